@@ -11,53 +11,24 @@ import selectors
 import socket
 import statistics
 import struct
-import subprocess
-import sys
-import tempfile
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from itertools import pairwise
 
 import psutil
 
+from benchmarks.simulated import SimulatedCluster
 from nanoserve.common.network import split_address
-from nanoserve.common.settings import Settings
 from nanoserve.protos.inference_pb2 import GenerateRequest, GenerateStreamResponse
-from nanoserve.protos.worker_pb2 import Capabilities, Hello, Ready, StepResult, WorkerMessage
-from nanoserve.router.pipeline import TextPipeline
-from nanoserve.worker.scheduler_link import EpochOverError, SchedulerLink
 
-_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer
 _STREAMS = 256
 _MAX_TOKENS = 8000
 _WARM_UP_SECONDS = 3
 _DATA, _HEADERS, _SETTINGS, _PING, _WINDOW_UPDATE = 0, 1, 4, 6, 8
 
 Arrivals = Iterator[tuple[int, int]]  # a stream, and the tokens in one of its messages
-
-
-def simulate_worker(address: str, step_seconds: float) -> None:
-    terms = TextPipeline(Settings(model=_MODEL)).terms
-    sizes = {"block_size": 256, "num_blocks": 32 * _STREAMS, "max_seq_len": 8192}
-    batch = {"max_num_seqs": _STREAMS, "max_num_batched_tokens": 8192}
-    limits = Capabilities(terms=terms, protocol_version=1, tensor_parallel_size=1, **sizes, **batch)
-    link = SchedulerLink(Settings(plan_address=address), "127.0.0.1")
-    with closing(link), suppress(EpochOverError):
-        link.send(WorkerMessage(hello=Hello(capabilities=limits)))
-        while not (start := link.poll("start", 100)):
-            pass
-        link.epoch, due = start.epoch, 0.0
-        link.send(WorkerMessage(ready=Ready()))
-        while True:
-            if message := link.poll("plan", 100):
-                due = max(due + step_seconds, time.perf_counter())
-                time.sleep(max(due - time.perf_counter(), 0))
-                step, count = message.plan.step, sum(message.plan.samples)
-                token_ids = [1000 + (step * _STREAMS + row) % 20_000 for row in range(count)]
-                link.send(WorkerMessage(result=StepResult(step=step, token_ids=token_ids)))
 
 
 def _frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
@@ -135,27 +106,16 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
-
-        def start(*words: str) -> psutil.Popen:
-            command = sys.executable, "-m", "nanoserve", *words
-            link = "--scheduler-address", f"unix:{folder}/scheduler"
-            process = psutil.Popen([*command, *link], stderr=subprocess.PIPE, text=True)
-            cleanup.callback(process.wait)
-            cleanup.callback(process.terminate)
-            return process
-
-        start("scheduler", "--plan-address", plans := f"unix:{folder}/plans")
-        router = start("router", _MODEL, "--grpc-port", "0", "--http-port", "0")
-        worker = plans, _STREAMS / arguments.tokens_per_second
-        threading.Thread(target=simulate_worker, args=worker, daemon=True).start()
-        ready = re.search(r"gRPC (\S+) and HTTP (\S+)", line := router.stderr.readline())
-        assert ready, line
-        fronts = [("gRPC", grpc_arrivals, ready[1]), ("HTTP", http_arrivals, ready[2])]
+    with SimulatedCluster() as cluster:
+        sizes = {"block_size": 256, "num_blocks": 32 * _STREAMS, "max_seq_len": 8192}
+        batch = {"max_num_seqs": _STREAMS, "max_num_batched_tokens": 8192}
+        cluster.add_replica(_STREAMS / arguments.tokens_per_second, **sizes, **batch)
+        router, grpc_address, http_address = cluster.add_router()
+        fronts = [("gRPC", grpc_arrivals, grpc_address), ("HTTP", http_arrivals, http_address)]
         for name, connect, address in fronts * arguments.rounds:
             with closing(connect(address)) as arrivals:
                 print(
-                    f"{name}: {measure(arrivals, arguments.seconds, *router.children())}",
+                    f"{name}: {measure(arrivals, arguments.seconds, router)}",
                     flush=True,
                 )
             time.sleep(1)

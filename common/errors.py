@@ -43,6 +43,8 @@ class Reason(StrEnum):
         return _HTTP_STATUSES[self.status]
 
 
+REQUEST_REASONS = list(Reason)[: list(Reason).index(Reason.INVALID_SETTING)]
+
 _STATUSES = {
     Reason.INVALID_FIELD: "INVALID_ARGUMENT",
     Reason.EMPTY_PROMPT: "INVALID_ARGUMENT",

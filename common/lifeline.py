@@ -70,6 +70,9 @@ class Lifeline:
     def report_ready(self, **addresses: str) -> None:
         self._send(ready=addresses)
 
+    def report_not_ready(self) -> None:
+        self._send(ready=None)
+
     def report_error(self, error: NanoserveError) -> None:
         self._send(reason=error.reason, message=error.message)
 

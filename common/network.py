@@ -26,19 +26,31 @@ RECONNECT_OPTIONS = [
 # Without pings, a stream over a cut link would wait for hours.
 CLIENT_OPTIONS = [
     *RECONNECT_OPTIONS,
+    # A name may stand for many routers. By default it is looked up again only after 30 s.
+    ("grpc.lb_policy_name", "round_robin"),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.max_receive_message_length", -1),
 ]
-FRONT_OPTIONS = [
-    *SERVER_OPTIONS,
-    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-    ("grpc.keepalive_time_ms", 60_000),
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
-]
+
+
+def front_options(max_streams: int, max_connection_age: float | None) -> Options:
+    options = [
+        *SERVER_OPTIONS,
+        ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+        ("grpc.keepalive_time_ms", 60_000),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+        # gRPC would cancel calls in a burst, before the gate can admit them or say why not.
+        ("grpc.server.max_pending_requests", 2 * max_streams),
+        ("grpc.server.max_pending_requests_hard_limit", 4 * max_streams),
+    ]
+    if max_connection_age:  # the grace for open streams is endless by default
+        options.append(("grpc.max_connection_age_ms", int(max_connection_age * 1000)))
+    return options
 
 
 def link_options(heartbeat_timeout: float) -> Options:

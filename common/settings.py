@@ -2,15 +2,13 @@
 
 import logging
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any
 
 from nanoserve.common.errors import NanoserveError, Reason, quote, suggestion
+from nanoserve.common.setting_spec import Reader, Spec
 
-# Who reads a setting. "llm" and "serve" also take everything that their own services read.
-Reader = Literal["llm", "serve", "router", "scheduler", "worker"]
 _TEXT: tuple[Reader, ...] = ("llm", "serve", "router")
 _ENGINE: tuple[Reader, ...] = ("llm", "serve", "worker")
 
@@ -21,55 +19,8 @@ _SECONDS = {"low": 0.1, "high": 86400}
 ALIASES = {"max_model_len": "max_seq_len"}
 _PREFIX = "NANOSERVE_"
 CLIENT_KEY_VARIABLE = "NANOSERVE_API_KEY"
-_BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Spec:
-    kind: type
-    readers: tuple[Reader, ...]
-    help: str
-    choices: tuple[object, ...] = ()
-    low: float = 1
-    high: float = 2**31 - 1
-    is_secret: bool = False
-
-    def check(self, label: str, value: object) -> Any:
-        """The value as this setting's type; flags and variables arrive as text."""
-        parsed: Any = self._parse(value) if isinstance(value, str) else value
-        if isinstance(parsed, os.PathLike):
-            parsed = os.fspath(parsed)
-        if self.kind is float and type(parsed) is int:
-            parsed = float(parsed)
-        if type(parsed) is self.kind and self._allows(parsed):
-            return parsed
-        message = f"{label} must be {self._expectation()}"
-        message += "" if self.is_secret else f", not {quote(value)}"
-        raise NanoserveError(Reason.INVALID_SETTING, message)
-
-    def _parse(self, text: str) -> object:
-        try:
-            return _BOOLEANS[text.lower()] if self.kind is bool else self.kind(text)
-        except (KeyError, ValueError):
-            return None
-
-    def _allows(self, value: Any) -> bool:
-        if self.choices:
-            return value in self.choices
-        if self.is_secret:  # it travels in a header
-            return all(re.fullmatch(rf"[!-~]{{{self.low},}}", key) for key in value.split(","))
-        return bool(self.low <= value <= self.high) if self.kind in (int, float) else value != ""
-
-    def _expectation(self) -> str:
-        if self.choices:
-            return f"one of {', '.join(map(str, self.choices))}"
-        if self.is_secret:
-            return f"at least {self.low} printable ASCII characters, without spaces"
-        span = f"from {self.low:,} to {self.high:,}"
-        kinds = {int: f"an integer {span}", float: f"a number {span}", bool: "true or false"}
-        return kinds.get(self.kind, "a string that is not empty")
 
 
 def _setting(
@@ -185,7 +136,9 @@ class Settings:
         None, int, _ENGINE, "Threads in each worker. Default: its share of the cores.", high=1024
     )
 
-    host: str = _setting("127.0.0.1", str, _FRONT, "The address to serve on.")
+    host: str = _setting(
+        "127.0.0.1", str, ("serve", *_SERVICES), "The address to serve clients and probes on."
+    )
     grpc_port: int = _setting(
         50051, int, _FRONT, "The gRPC port; 0 picks a free one.", low=0, high=65535
     )
@@ -195,10 +148,17 @@ class Settings:
     probe_port: int | None = _setting(
         None,
         int,
-        _FRONT,
-        "One more HTTP port, for health alone and never with TLS.",
+        ("serve", *_SERVICES),
+        "An HTTP port for health alone, and on a router for metrics; never with TLS.",
         low=0,
         high=65535,
+    )
+    max_connection_age: float | None = _setting(
+        None,
+        float,
+        _FRONT,
+        "Seconds after which a client is asked to connect anew; its open streams finish first.",
+        **_SECONDS,
     )
     tls_cert: str | None = _setting(None, str, _FRONT, "A PEM certificate chain; turns on TLS.")
     tls_key: str | None = _setting(None, str, _FRONT, "The PEM private key of tls_cert.")
@@ -232,7 +192,7 @@ class Settings:
         str,
         ("router", "scheduler"),
         "Where routers reach the scheduler: HOST:PORT or unix:PATH. A router takes several, with "
-        "commas between.",
+        "commas between, and follows every address that a name has.",
     )
     plan_address: str = _setting(
         "127.0.0.1:50053",
@@ -257,6 +217,37 @@ class Settings:
         int,
         ("worker",),
         "The workers that share this host's cores, memory and GPUs. Default: all.",
+    )
+    node_rank: int | None = _setting(
+        None,
+        int,
+        ("worker",),
+        "In place of rank: this host's place in its group. The command then runs all the host's "
+        "workers.",
+        low=0,
+    )
+
+    log_format: str = _setting(
+        "text",
+        str,
+        ("serve", *_SERVICES),
+        "How log lines are written; json is one object a line.",
+        choices=("text", "json"),
+    )
+    log_requests: bool = _setting(
+        False, bool, _FRONT, "Log a line for every call, with its id, outcome, tokens and times."
+    )
+    otlp_endpoint: str | None = _setting(
+        None,
+        str,
+        ("serve", "router", "scheduler"),
+        "An OpenTelemetry collector's gRPC URL, such as http://localhost:4317; turns on traces.",
+    )
+    profile: bool = _setting(
+        False,
+        bool,
+        ("llm", "serve", "router", "scheduler"),
+        "Record from the start where the time goes.",
     )
 
     heartbeat_timeout: float = _setting(

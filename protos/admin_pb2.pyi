@@ -63,7 +63,10 @@ class SchedulerStatus(_message.Message):
 
     ADDRESS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    IS_DRAINING_FIELD_NUMBER: _builtins.int
     address: _builtins.str
+    is_draining: _builtins.bool
+    """It takes no new requests."""
     @_builtins.property
     def load(self) -> Global___Load:
         """Unset if the scheduler, or one of its workers, is not there."""
@@ -73,10 +76,11 @@ class SchedulerStatus(_message.Message):
         *,
         address: _builtins.str = ...,
         load: Global___Load | None = ...,
+        is_draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "load", b"load"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "is_draining", b"is_draining", "load", b"load"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -84,7 +88,7 @@ Global___SchedulerStatus: _TypeAlias = SchedulerStatus  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):
-    """Of one scheduler, from all its routers."""
+    """Of one scheduler, from all its routers. It reports changes ten times a second."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -92,11 +96,17 @@ class Load(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     TOTAL_BLOCKS_FIELD_NUMBER: _builtins.int
     FREE_BLOCKS_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     total_blocks: _builtins.int
     free_blocks: _builtins.int
     """Held by no request. Some may still hold cached prefixes."""
+    replica: _builtins.str
+    """The scheduler's host, and a suffix that is new each time it starts."""
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankUsage]: ...
     def __init__(
         self,
         *,
@@ -104,11 +114,216 @@ class Load(_message.Message):
         waiting: _builtins.int = ...,
         total_blocks: _builtins.int = ...,
         free_blocks: _builtins.int = ...,
+        replica: _builtins.str = ...,
+        ranks: _abc.Iterable[Global___RankUsage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_blocks", b"free_blocks", "running", b"running", "total_blocks", b"total_blocks", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_blocks", b"free_blocks", "ranks", b"ranks", "replica", b"replica", "running", b"running", "total_blocks", b"total_blocks", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Load: _TypeAlias = Load  # noqa: Y015
+
+@_typing.final
+class RankUsage(_message.Message):
+    """The numbers are unset where they cannot be read, as on a GPU without NVML."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    MEMORY_LIMIT_BYTES_FIELD_NUMBER: _builtins.int
+    UTILIZATION_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    device: _builtins.str
+    """"cpu" or "cuda"."""
+    memory_bytes: _builtins.int
+    """On a GPU, the whole device's. On a CPU, what the rank holds, and what it could grow to."""
+    memory_limit_bytes: _builtins.int
+    utilization: _builtins.float
+    """From 0 to 1: the share of the time for which the GPU, or the rank's threads, ran."""
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        device: _builtins.str = ...,
+        memory_bytes: _builtins.int | None = ...,
+        memory_limit_bytes: _builtins.int | None = ...,
+        utilization: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_memory_limit_bytes", b"_memory_limit_bytes", "_utilization", b"_utilization", "memory_bytes", b"memory_bytes", "memory_limit_bytes", b"memory_limit_bytes", "utilization", b"utilization"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_memory_limit_bytes", b"_memory_limit_bytes", "_utilization", b"_utilization", "device", b"device", "memory_bytes", b"memory_bytes", "memory_limit_bytes", b"memory_limit_bytes", "rank", b"rank", "utilization", b"utilization"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
+    _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__memory_limit_bytes: _TypeAlias = _typing.Literal["memory_limit_bytes"]  # noqa: Y015
+    _WhichOneofArgType__memory_limit_bytes: _TypeAlias = _typing.Literal["_memory_limit_bytes", b"_memory_limit_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__utilization: _TypeAlias = _typing.Literal["utilization"]  # noqa: Y015
+    _WhichOneofArgType__utilization: _TypeAlias = _typing.Literal["_utilization", b"_utilization"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_bytes) -> _WhichOneofReturnType__memory_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_limit_bytes) -> _WhichOneofReturnType__memory_limit_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__utilization) -> _WhichOneofReturnType__utilization | None: ...
+
+Global___RankUsage: _TypeAlias = RankUsage  # noqa: Y015
+
+@_typing.final
+class ProfileRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SECONDS_FIELD_NUMBER: _builtins.int
+    seconds: _builtins.float
+    """How long to record, 600 at most. 0 returns what the setting `profile` has recorded so far."""
+    def __init__(
+        self,
+        *,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProfileRequest: _TypeAlias = ProfileRequest  # noqa: Y015
+
+@_typing.final
+class ProfileResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    REPORT_FIELD_NUMBER: _builtins.int
+    TIMELINE_FIELD_NUMBER: _builtins.int
+    report: _builtins.str
+    """The summary as a table."""
+    timeline: _builtins.str
+    """JSON in the Trace Event Format, which ui.perfetto.dev opens."""
+    @_builtins.property
+    def summary(self) -> Global___ProfileSummary: ...
+    def __init__(
+        self,
+        *,
+        summary: Global___ProfileSummary | None = ...,
+        report: _builtins.str = ...,
+        timeline: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["report", b"report", "summary", b"summary", "timeline", b"timeline"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProfileResponse: _TypeAlias = ProfileResponse  # noqa: Y015
+
+@_typing.final
+class ProfileSummary(_message.Message):
+    """Memory and bandwidth are those of one rank."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class StageSecondsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class BatchSizesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    STAGE_SECONDS_FIELD_NUMBER: _builtins.int
+    BUSY_SECONDS_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    BATCH_SIZES_FIELD_NUMBER: _builtins.int
+    COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    DECODE_BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
+    WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
+    KV_POOL_BYTES_FIELD_NUMBER: _builtins.int
+    KV_USED_BYTES_FIELD_NUMBER: _builtins.int
+    KV_WASTED_BYTES_FIELD_NUMBER: _builtins.int
+    PEAK_BYTES_FIELD_NUMBER: _builtins.int
+    busy_seconds: _builtins.float
+    """For which any stage was at work. Stages overlap, so their sum may be more."""
+    steps: _builtins.int
+    computed_tokens: _builtins.int
+    output_tokens: _builtins.int
+    tokens_per_second: _builtins.float
+    """Output tokens over busy_seconds."""
+    decode_bytes_per_second: _builtins.float
+    """The weights and KV that decoding steps had to read, over their time in the model."""
+    weight_bytes: _builtins.int
+    kv_pool_bytes: _builtins.int
+    kv_used_bytes: _builtins.int
+    """In the step that held the most blocks: their slots with a token, and without."""
+    kv_wasted_bytes: _builtins.int
+    peak_bytes: _builtins.int
+    """Since the rank started: resident on a CPU, reserved by torch on a GPU."""
+    @_builtins.property
+    def stage_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """By stage: tokenize, schedule, transport, prefill, decode, sample and detokenize."""
+
+    @_builtins.property
+    def batch_sizes(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """The number of steps, by the sequences in them."""
+
+    def __init__(
+        self,
+        *,
+        stage_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        busy_seconds: _builtins.float = ...,
+        steps: _builtins.int = ...,
+        batch_sizes: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        computed_tokens: _builtins.int = ...,
+        output_tokens: _builtins.int = ...,
+        tokens_per_second: _builtins.float = ...,
+        decode_bytes_per_second: _builtins.float = ...,
+        weight_bytes: _builtins.int = ...,
+        kv_pool_bytes: _builtins.int = ...,
+        kv_used_bytes: _builtins.int = ...,
+        kv_wasted_bytes: _builtins.int = ...,
+        peak_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_sizes", b"batch_sizes", "busy_seconds", b"busy_seconds", "computed_tokens", b"computed_tokens", "decode_bytes_per_second", b"decode_bytes_per_second", "kv_pool_bytes", b"kv_pool_bytes", "kv_used_bytes", b"kv_used_bytes", "kv_wasted_bytes", b"kv_wasted_bytes", "output_tokens", b"output_tokens", "peak_bytes", b"peak_bytes", "stage_seconds", b"stage_seconds", "steps", b"steps", "tokens_per_second", b"tokens_per_second", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProfileSummary: _TypeAlias = ProfileSummary  # noqa: Y015

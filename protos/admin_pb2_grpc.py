@@ -41,6 +41,11 @@ class AdminServiceStub:
                 request_serializer=nanoserve_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=nanoserve_dot_v1_dot_admin__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.Profile = channel.unary_unary(
+                '/nanoserve.v1.AdminService/Profile',
+                request_serializer=nanoserve_dot_v1_dot_admin__pb2.ProfileRequest.SerializeToString,
+                response_deserializer=nanoserve_dot_v1_dot_admin__pb2.ProfileResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer:
@@ -55,6 +60,13 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Profile(self, request, context):
+        """Records where this router and its replicas spend their time, and returns when that is over.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -62,6 +74,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=nanoserve_dot_v1_dot_admin__pb2.GetStatusRequest.FromString,
                     response_serializer=nanoserve_dot_v1_dot_admin__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'Profile': grpc.unary_unary_rpc_method_handler(
+                    servicer.Profile,
+                    request_deserializer=nanoserve_dot_v1_dot_admin__pb2.ProfileRequest.FromString,
+                    response_serializer=nanoserve_dot_v1_dot_admin__pb2.ProfileResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -93,6 +110,33 @@ class AdminService:
             '/nanoserve.v1.AdminService/GetStatus',
             nanoserve_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
             nanoserve_dot_v1_dot_admin__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Profile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nanoserve.v1.AdminService/Profile',
+            nanoserve_dot_v1_dot_admin__pb2.ProfileRequest.SerializeToString,
+            nanoserve_dot_v1_dot_admin__pb2.ProfileResponse.FromString,
             options,
             channel_credentials,
             insecure,

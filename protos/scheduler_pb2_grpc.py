@@ -39,10 +39,10 @@ class SchedulerServiceStub:
                 request_serializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.LinkRequest.SerializeToString,
                 response_deserializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.LinkResponse.FromString,
                 _registered_method=True)
-        self.GetLoad = channel.unary_unary(
-                '/nanoserve.scheduler.v1.SchedulerService/GetLoad',
-                request_serializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.GetLoadRequest.SerializeToString,
-                response_deserializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.GetLoadResponse.FromString,
+        self.Record = channel.unary_unary(
+                '/nanoserve.scheduler.v1.SchedulerService/Record',
+                request_serializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.RecordRequest.SerializeToString,
+                response_deserializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.RecordResponse.FromString,
                 _registered_method=True)
 
 
@@ -58,8 +58,8 @@ class SchedulerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def GetLoad(self, request, context):
-        """What the scheduler holds right now.
+    def Record(self, request, context):
+        """The scheduler's and the workers' part of a profile.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -73,10 +73,10 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     request_deserializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.LinkRequest.FromString,
                     response_serializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.LinkResponse.SerializeToString,
             ),
-            'GetLoad': grpc.unary_unary_rpc_method_handler(
-                    servicer.GetLoad,
-                    request_deserializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.GetLoadRequest.FromString,
-                    response_serializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.GetLoadResponse.SerializeToString,
+            'Record': grpc.unary_unary_rpc_method_handler(
+                    servicer.Record,
+                    request_deserializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.RecordRequest.FromString,
+                    response_serializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.RecordResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -117,7 +117,7 @@ class SchedulerService:
             _registered_method=True)
 
     @staticmethod
-    def GetLoad(request,
+    def Record(request,
             target,
             options=(),
             channel_credentials=None,
@@ -130,9 +130,9 @@ class SchedulerService:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/nanoserve.scheduler.v1.SchedulerService/GetLoad',
-            nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.GetLoadRequest.SerializeToString,
-            nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.GetLoadResponse.FromString,
+            '/nanoserve.scheduler.v1.SchedulerService/Record',
+            nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.RecordRequest.SerializeToString,
+            nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.RecordResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -36,8 +36,8 @@ class SchedulerServiceStub:
     workers are ready. When the call ends, so do the sequences that came through it, and the
     router submits them again. The scheduler ends the call when it loses a worker.
     """
-    GetLoad: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.GetLoadRequest, _scheduler_pb2.GetLoadResponse]
-    """What the scheduler holds right now."""
+    Record: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.RecordRequest, _scheduler_pb2.RecordResponse]
+    """The scheduler's and the workers' part of a profile."""
 
 @_typing.type_check_only
 class SchedulerServiceAsyncStub(SchedulerServiceStub):
@@ -47,8 +47,8 @@ class SchedulerServiceAsyncStub(SchedulerServiceStub):
     workers are ready. When the call ends, so do the sequences that came through it, and the
     router submits them again. The scheduler ends the call when it loses a worker.
     """
-    GetLoad: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.GetLoadRequest, _scheduler_pb2.GetLoadResponse]  # type: ignore[assignment]
-    """What the scheduler holds right now."""
+    Record: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.RecordRequest, _scheduler_pb2.RecordResponse]  # type: ignore[assignment]
+    """The scheduler's and the workers' part of a profile."""
 
 class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -63,11 +63,11 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
-    def GetLoad(
+    def Record(
         self,
-        request: _scheduler_pb2.GetLoadRequest,
+        request: _scheduler_pb2.RecordRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_scheduler_pb2.GetLoadResponse, _abc.Awaitable[_scheduler_pb2.GetLoadResponse]]:
-        """What the scheduler holds right now."""
+    ) -> _typing.Union[_scheduler_pb2.RecordResponse, _abc.Awaitable[_scheduler_pb2.RecordResponse]]:
+        """The scheduler's and the workers' part of a profile."""
 
 def add_SchedulerServiceServicer_to_server(servicer: SchedulerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

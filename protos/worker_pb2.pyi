@@ -12,6 +12,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from nanoserve.protos import admin_pb2 as _admin_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -32,6 +33,7 @@ class WorkerMessage(_message.Message):
     READY_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """From Start; 0 before it. Messages of another epoch are dropped."""
     @_builtins.property
@@ -42,6 +44,8 @@ class WorkerMessage(_message.Message):
     def result(self) -> Global___StepResult: ...
     @_builtins.property
     def leaving(self) -> Global___Leaving: ...
+    @_builtins.property
+    def usage(self) -> _admin_pb2.RankUsage: ...
     def __init__(
         self,
         *,
@@ -50,12 +54,13 @@ class WorkerMessage(_message.Message):
         ready: Global___Ready | None = ...,
         result: Global___StepResult | None = ...,
         leaving: Global___Leaving | None = ...,
+        usage: _admin_pb2.RankUsage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "hello", b"hello", "leaving", b"leaving", "ready", b"ready", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "hello", b"hello", "leaving", b"leaving", "ready", b"ready", "result", b"result", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "epoch", b"epoch", "hello", b"hello", "leaving", b"leaving", "ready", b"ready", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "epoch", b"epoch", "hello", b"hello", "leaving", b"leaving", "ready", b"ready", "result", b"result", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "ready", "result", "leaving"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "ready", "result", "leaving", "usage"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -72,6 +77,7 @@ class SchedulerMessage(_message.Message):
     PLAN_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
+    ASK_USAGE_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """A random id for this group of workers and everything that they hold."""
     refusal: _builtins.str
@@ -82,6 +88,8 @@ class SchedulerMessage(_message.Message):
     def plan(self) -> Global___Plan: ...
     @_builtins.property
     def stop(self) -> Global___Stop: ...
+    @_builtins.property
+    def ask_usage(self) -> Global___AskUsage: ...
     def __init__(
         self,
         *,
@@ -90,12 +98,13 @@ class SchedulerMessage(_message.Message):
         plan: Global___Plan | None = ...,
         refusal: _builtins.str = ...,
         stop: Global___Stop | None = ...,
+        ask_usage: Global___AskUsage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "plan", b"plan", "refusal", b"refusal", "start", b"start", "stop", b"stop"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ask_usage", b"ask_usage", "body", b"body", "plan", b"plan", "refusal", b"refusal", "start", b"start", "stop", b"stop"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "epoch", b"epoch", "plan", b"plan", "refusal", b"refusal", "start", b"start", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask_usage", b"ask_usage", "body", b"body", "epoch", b"epoch", "plan", b"plan", "refusal", b"refusal", "start", b"start", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["start", "plan", "refusal", "stop"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["start", "plan", "refusal", "stop", "ask_usage"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -168,6 +177,9 @@ class Capabilities(_message.Message):
     KERNELS_FIELD_NUMBER: _builtins.int
     BATCH_INVARIANT_FIELD_NUMBER: _builtins.int
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
+    WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
+    STEP_WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
+    KV_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
     tensor_parallel_size: _builtins.int
     """Equal in all the ranks of a group."""
     block_size: _builtins.int
@@ -183,6 +195,10 @@ class Capabilities(_message.Message):
     batch_invariant: _builtins.bool
     protocol_version: _builtins.int
     """The sender's. Versions that differ by one work together, so that upgrades can roll."""
+    weight_bytes: _builtins.int
+    """A group has rank 0's. A step reads all the weights but an embedding that is not tied."""
+    step_weight_bytes: _builtins.int
+    kv_bytes_per_token: _builtins.int
     @_builtins.property
     def terms(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What the services must agree on, by name, such as the tokenizer and the weights."""
@@ -202,10 +218,13 @@ class Capabilities(_message.Message):
         kernels: _builtins.str = ...,
         batch_invariant: _builtins.bool = ...,
         protocol_version: _builtins.int = ...,
+        weight_bytes: _builtins.int = ...,
+        step_weight_bytes: _builtins.int = ...,
+        kv_bytes_per_token: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "block_size", b"block_size", "dtype", b"dtype", "exchange", b"exchange", "kernels", b"kernels", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "num_blocks", b"num_blocks", "protocol_version", b"protocol_version", "tensor_parallel_size", b"tensor_parallel_size", "terms", b"terms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "block_size", b"block_size", "dtype", b"dtype", "exchange", b"exchange", "kernels", b"kernels", "kv_bytes_per_token", b"kv_bytes_per_token", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "num_blocks", b"num_blocks", "protocol_version", b"protocol_version", "step_weight_bytes", b"step_weight_bytes", "tensor_parallel_size", b"tensor_parallel_size", "terms", b"terms", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -285,6 +304,23 @@ class Stop(_message.Message):
 Global___Stop: _TypeAlias = Stop  # noqa: Y015
 
 @_typing.final
+class AskUsage(_message.Message):
+    """Ranks report only when asked, because an idle in-process engine reads nothing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AskUsage: _TypeAlias = AskUsage  # noqa: Y015
+
+@_typing.final
 class Plan(_message.Message):
     """One step. A running sequence occupies a slot, and workers remember what they were told about
     each slot, so a plan holds only what is new.
@@ -306,10 +342,12 @@ class Plan(_message.Message):
     SCORED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     SCORED_DRAWS_FIELD_NUMBER: _builtins.int
     NUM_TOP_SCORES_FIELD_NUMBER: _builtins.int
+    IS_PROFILED_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """Counts from 0 within an epoch. A gap is fatal."""
     num_top_scores: _builtins.int
     """How many of the likeliest tokens go with every score."""
+    is_profiled: _builtins.bool
     @_builtins.property
     def admissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Admission]: ...
     @_builtins.property
@@ -367,10 +405,11 @@ class Plan(_message.Message):
         scored_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         scored_draws: _abc.Iterable[_builtins.int] | None = ...,
         num_top_scores: _builtins.int = ...,
+        is_profiled: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "num_top_scores", b"num_top_scores", "samples", b"samples", "scored_draws", b"scored_draws", "scored_rows", b"scored_rows", "scored_token_ids", b"scored_token_ids", "slots", b"slots", "start_positions", b"start_positions", "step", b"step", "table_block_ids", b"table_block_ids", "table_indices", b"table_indices", "table_slots", b"table_slots", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "is_profiled", b"is_profiled", "num_top_scores", b"num_top_scores", "samples", b"samples", "scored_draws", b"scored_draws", "scored_rows", b"scored_rows", "scored_token_ids", b"scored_token_ids", "slots", b"slots", "start_positions", b"start_positions", "step", b"step", "table_block_ids", b"table_block_ids", "table_indices", b"table_indices", "table_slots", b"table_slots", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -556,6 +595,7 @@ class StepResult(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     ROW_SCORES_FIELD_NUMBER: _builtins.int
     DRAW_SCORES_FIELD_NUMBER: _builtins.int
+    TIMING_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -569,6 +609,10 @@ class StepResult(_message.Message):
 
     @_builtins.property
     def draw_scores(self) -> Global___Scores: ...
+    @_builtins.property
+    def timing(self) -> Global___Timing:
+        """If the plan is profiled."""
+
     def __init__(
         self,
         *,
@@ -576,11 +620,38 @@ class StepResult(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         row_scores: Global___Scores | None = ...,
         draw_scores: Global___Scores | None = ...,
+        timing: Global___Timing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["draw_scores", b"draw_scores", "row_scores", b"row_scores"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draw_scores", b"draw_scores", "row_scores", b"row_scores", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draw_scores", b"draw_scores", "row_scores", b"row_scores", "step", b"step", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draw_scores", b"draw_scores", "row_scores", b"row_scores", "step", b"step", "timing", b"timing", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StepResult: _TypeAlias = StepResult  # noqa: Y015
+
+@_typing.final
+class Timing(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_SECONDS_FIELD_NUMBER: _builtins.int
+    SAMPLE_SECONDS_FIELD_NUMBER: _builtins.int
+    PEAK_BYTES_FIELD_NUMBER: _builtins.int
+    model_seconds: _builtins.float
+    """Up to the logits, and from there on."""
+    sample_seconds: _builtins.float
+    peak_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        model_seconds: _builtins.float = ...,
+        sample_seconds: _builtins.float = ...,
+        peak_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_seconds", b"model_seconds", "peak_bytes", b"peak_bytes", "sample_seconds", b"sample_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Timing: _TypeAlias = Timing  # noqa: Y015

@@ -1,21 +1,27 @@
 """What the gRPC and the HTTP front share: from a caller's requests to pieces of the answers."""
 
-import logging
-import traceback
-from collections.abc import AsyncGenerator, Sequence
+import threading
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nanoserve.common.chat import Chat
 from nanoserve.common.completion import Completion
-from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.common.errors import Reason
+from nanoserve.common.recorder import Recorder
 from nanoserve.common.request import Request
 from nanoserve.router.answer import Answer
+from nanoserve.router.call_record import CallRecord, Observer
 from nanoserve.router.dispatcher import Dispatcher
 from nanoserve.router.gate import Gate, Tenant
 from nanoserve.router.heavy_work import LIGHT_BYTES, HeavyWork
 from nanoserve.router.pipeline import TextPipeline
 
-log = logging.getLogger(__name__)
+
+class Caller(NamedTuple):
+    tenant: Tenant
+    record: CallRecord
 
 
 @dataclass(frozen=True)
@@ -23,29 +29,46 @@ class Core:
     pipeline: TextPipeline
     dispatcher: Dispatcher
     gate: Gate
+    observer: Observer
+    recorder: Recorder
     heavy_work: HeavyWork = field(default_factory=HeavyWork)
 
-    async def prepare(self, requests: Sequence[Request], size: int, tenant: Tenant) -> list[Answer]:
+    @contextmanager
+    def admit(
+        self, call: str, headers: Mapping[str, str], timeout_seconds: float | None = None
+    ) -> Iterator[Caller]:
+        with (
+            self.observer.watch(call, headers, timeout_seconds) as record,
+            self.gate.admit(headers.get("authorization", "")) as tenant,
+        ):
+            yield Caller(tenant, record)
+
+    async def prepare(self, requests: Sequence[Request], size: int, caller: Caller) -> list[Answer]:
         """`size` is that of the message that they came in."""
-        max_seq_len = self.dispatcher.engine.max_seq_len
-        return await self.heavy_work.run(
-            size + LIGHT_BYTES * any(map(_may_need_a_grammar, requests)),
-            lambda: [self.pipeline.prepare(each, max_seq_len, tenant.name) for each in requests],
-            tenant.name,
-        )
+        (tenant, record), max_seq_len = caller, self.dispatcher.engine.max_seq_len
+
+        def prepare_all() -> list[Answer]:
+            with self.recorder.span(f"router {threading.current_thread().name}", "tokenize"):
+                return [self.pipeline.prepare(each, max_seq_len, tenant.name) for each in requests]
+
+        size += LIGHT_BYTES * any(map(_may_need_a_grammar, requests))
+        record.answers = answers = await self.heavy_work.run(size, prepare_all, tenant.name)
+        record.request_id = record.request_id or answers[0].request_id
+        return answers
 
     async def stream(
-        self, answers: Sequence[Answer], tenant: Tenant, timeout_seconds: float | None = None
+        self, answers: Sequence[Answer], caller: Caller
     ) -> AsyncGenerator[tuple[int, Completion], None]:
         """Pieces, each with its answer's index. What comes while the caller is busy is merged.
 
         A failure of any answer is raised, after the tokens that came before it.
         """
+        tenant = caller.tenant
         charged = sum(each.usage.prompt_tokens + each.usage.completion_tokens for each in answers)
         tenant.tokens.spend(charged)
         generations = [generation for answer in answers for generation in answer.unfinished]
         remaining = len(answers)
-        with self.dispatcher.running(generations, timeout_seconds) as has_news:
+        with self.dispatcher.running(generations, caller.record) as has_news:
             while remaining:
                 await has_news.wait()
                 has_news.clear()
@@ -66,12 +89,3 @@ def _may_need_a_grammar(request: Request) -> bool:
     """A few bytes of one can take a second to compile."""
     has_tools = isinstance(request.prompt, Chat) and bool(request.prompt.tools)
     return has_tools or request.sampling.is_constrained
-
-
-def as_known(error: Exception) -> NanoserveError:
-    if isinstance(error, NanoserveError):
-        return error
-    # The exception's own text may quote a prompt, so neither the log nor the client gets it.
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    log.error("a call failed with %s\nTraceback:\n%s", type(error).__name__, frames)
-    return NanoserveError(Reason.INTERNAL, "internal error")

@@ -4,31 +4,33 @@ import asyncio
 import logging
 import math
 import time
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 
 from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.common.recorder import Recorder
 from nanoserve.common.terms import fingerprint
 from nanoserve.protos.scheduler_pb2 import Ending, Update
 from nanoserve.protos.worker_pb2 import Capabilities
+from nanoserve.router.call_record import CallRecord
 from nanoserve.router.generation import Generation
+from nanoserve.router.metrics import Metrics
+from nanoserve.router.placement import choose
 from nanoserve.router.scheduler_link import SchedulerLink
 
 _CRASHES_TO_SUSPECT = 2
 _CRASHES_ALONE_TO_CONVICT = 2
-_MISMATCH_RETRY_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
 class _Call:
-    deadline: float
+    record: CallRecord
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
-    arrival: float = field(default_factory=time.monotonic)
+    accepted_at: float = field(default_factory=time.monotonic)
     has_begun: bool = False
 
 
@@ -38,25 +40,34 @@ class _Stream:
     call: _Call
     link: SchedulerLink | None = None
     engine: Capabilities | None = None  # that drew its tokens; no other kind may go on with them
+    last_token_at: float | None = None
     # Since its last token.
     crashes: int = 0
     crashes_as_suspect: int = 0
 
 
 class Dispatcher:
-    def __init__(self, links: Sequence[SchedulerLink], recovery_timeout: float) -> None:
+    def __init__(
+        self,
+        links: Collection[SchedulerLink],
+        recovery_timeout: float,
+        metrics: Metrics,
+        recorder: Recorder,
+    ) -> None:
+        """`links` is a live view."""
         self.links = links
+        self._metrics, self._recorder = metrics, recorder
         self._recovery_timeout = recovery_timeout
         self._placed: dict[int, _Stream] = {}  # by the id of the current attempt
         self._homeless: dict[_Stream, float] = {}  # and since when
-        self._loads: Counter[SchedulerLink] = Counter()
         self._attempt_ids = count()
+        self._num_new_tokens = 0  # counted once for each message, which is cheaper
         self._last_engine: Capabilities | None = None
         self._last_ready = -math.inf
 
     @property
     def is_ready(self) -> bool:
-        return any(link.capabilities and not link.is_draining for link in self.links)
+        return any(link.state == "ready" for link in self.links)
 
     @property
     def num_streams(self) -> int:
@@ -72,31 +83,20 @@ class Dispatcher:
 
     @contextmanager
     def running(
-        self, generations: Iterable[Generation], timeout_seconds: float | None
+        self, generations: Iterable[Generation], record: CallRecord
     ) -> Iterator[asyncio.Event]:
         """Advances one call's generations, and sets the event whenever one has news."""
-        deadline = time.monotonic() + (math.inf if timeout_seconds is None else timeout_seconds)
-        call = _Call(deadline)
+        call = _Call(record)
         streams = [_Stream(generation, call) for generation in generations]
         try:
             for stream in streams:
                 stream.generation.submission.is_sibling = stream is not streams[0]
+                stream.generation.submission.trace_context.update(record.trace_context)
                 self._place(stream)
             yield call.has_news
         finally:
             for stream in streams:
                 self._withdraw(stream, tell_scheduler=True)
-
-    async def keep_link(self, link: SchedulerLink) -> None:
-        """A mismatch is fatal before the first good link, as it is then surely a mistake."""
-        while True:
-            try:
-                await link.run(self._on_update, lambda: self._on_change(link))
-            except NanoserveError as error:
-                if self._last_engine is None and len(self.links) == 1:
-                    raise
-                log.warning("%s", error)
-            await asyncio.sleep(_MISMATCH_RETRY_SECONDS)
 
     def tick(self) -> None:
         """To be called several times a second."""
@@ -108,17 +108,32 @@ class Dispatcher:
             message = f"no scheduler could take the stream within {self._recovery_timeout:g} s"
             self._fail(stream, NanoserveError(Reason.UNAVAILABLE, message))
 
-    def _on_change(self, link: SchedulerLink) -> None:
-        self._last_ready = time.monotonic()
-        if link.capabilities is not None:
-            self._last_engine = link.capabilities
-        else:
-            for stream in [each for each in self._placed.values() if each.link is link]:
-                self._make_homeless(stream)
+    def on_change(self, link: SchedulerLink) -> None:
+        """A stream leaves a draining replica as soon as another can take it, and not before."""
+        if link.capabilities is None and link.num_streams:
+            log.warning(
+                "lost the scheduler at %s; moving its %d streams", link.address, link.num_streams
+            )
+        if link.state == "ready":
+            self._last_engine, self._last_ready = link.capabilities, time.monotonic()
+        for stream in list(self._placed.values()):
+            assert stream.link
+            if (state := stream.link.state) == "down":
+                self._make_homeless(stream, "lost")
+            elif state == "draining" and any(_can_take(each, stream) for each in self.links):
+                self._make_homeless(stream, "drained")
         for stream in list(self._homeless):
             self._place(stream)
 
-    def _on_update(self, update: Update) -> None:
+    def on_updates(self, updates: Sequence[Update]) -> None:
+        now = time.monotonic()
+        with self._recorder.span("router", "detokenize"):
+            for update in updates:
+                self._on_update(update, now)
+        self._metrics.output_tokens.inc(self._num_new_tokens)
+        self._num_new_tokens = 0
+
+    def _on_update(self, update: Update, now: float) -> None:
         if (stream := self._placed.get(update.id)) is None:
             return  # our cancellation is still on its way
         generation = stream.generation
@@ -137,10 +152,28 @@ class Dispatcher:
             stream.call.has_begun = True
             stream.engine = stream.engine or stream.link.capabilities
             stream.crashes = stream.crashes_as_suspect = 0
+            if update.HasField("token_id"):
+                self._measure(stream, update, now)
             generation.advance(update)
             stream.call.has_news.set()
             if generation.finish_reason:
                 self._withdraw(stream, tell_scheduler=not update.ending)
+
+    def _measure(self, stream: _Stream, update: Update, now: float) -> None:
+        metrics, record = self._metrics, stream.call.record
+        self._num_new_tokens += 1
+        if update.num_preemptions:
+            metrics.preemptions.inc(update.num_preemptions)
+        if stream.last_token_at is not None:
+            metrics.between_tokens.observe(now - stream.last_token_at)
+        else:
+            metrics.queue.observe(update.queue_seconds)
+            metrics.prompt_tokens.inc(stream.generation.submission.num_prompt_tokens)
+            metrics.cached_tokens.inc(update.num_cached_tokens)
+            if record.first_token_at is None:
+                record.first_token_at = now
+                metrics.first_token.observe(now - record.arrival)
+        stream.last_token_at = now
 
     def _note_crash(self, stream: _Stream, was_alone: bool) -> None:
         """The link ends next, and that moves the stream."""
@@ -157,20 +190,23 @@ class Dispatcher:
             return
         self._homeless.pop(stream, None)
         submission.id = next(self._attempt_ids)
-        submission.age_seconds = now - stream.call.arrival
+        submission.age_seconds = now - stream.call.accepted_at
         submission.is_suspect = stream.crashes >= _CRASHES_TO_SUSPECT
-        if stream.call.deadline < math.inf:
-            submission.timeout_seconds = stream.call.deadline - now
-        stream.link = min(links, key=self._loads.__getitem__)
+        if (deadline := stream.call.record.deadline) < math.inf:
+            submission.timeout_seconds = deadline - now
+        stream.link = choose(stream.generation.affinity_key, links)
         assert stream.link.capabilities
         submission.max_length = min(submission.max_length, stream.link.capabilities.max_seq_len)
         stream.link.submit(submission)
+        stream.call.record.replica = stream.link.load and stream.link.load.replica
         submission.is_retry = True  # from now on
         self._placed[submission.id] = stream
-        self._loads[stream.link] += 1
+        stream.link.num_streams += 1
 
-    def _make_homeless(self, stream: _Stream) -> None:
-        self._withdraw(stream, tell_scheduler=False)
+    def _make_homeless(self, stream: _Stream, cause: str) -> None:
+        self._metrics.recoveries.labels(cause).inc()
+        stream.call.record.num_moves += 1
+        self._withdraw(stream, tell_scheduler=cause == "drained")
         self._homeless[stream] = time.monotonic()
 
     def _fail(self, stream: _Stream, error: NanoserveError) -> None:
@@ -182,14 +218,14 @@ class Dispatcher:
         self._homeless.pop(stream, None)
         if link := stream.link:
             stream.link = None
-            self._loads[link] -= 1
+            link.num_streams -= 1
             del self._placed[stream.generation.submission.id]
             if tell_scheduler:
                 link.cancel(stream.generation.submission.id)
 
 
 def _can_take(link: SchedulerLink, stream: _Stream) -> bool:
-    if (engine := link.capabilities) is None or link.is_draining:
+    if (engine := link.capabilities) is None or link.state != "ready":
         return False
     is_same_kind = stream.engine is None or fingerprint(stream.engine) == fingerprint(engine)
     return is_same_kind and stream.generation.room_needed <= engine.max_seq_len

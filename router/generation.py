@@ -39,6 +39,7 @@ class Generation:
         parser: AnswerParser | None,
     ) -> None:
         self.submission = submission
+        self.affinity_key = b""  # sequences with equal keys are best run on one replica
         self.has_news = False
         self.finish_reason: FinishReason | None = None
         self.error: NanoserveError | None = None

@@ -1,4 +1,4 @@
-"""nanoserve.v1.InferenceService and AdminService."""
+"""nanoserve.v1.InferenceService."""
 
 import asyncio
 import logging
@@ -13,20 +13,18 @@ from nanoserve.common import wire
 from nanoserve.common.completion import Completion, join
 from nanoserve.common.grpc_errors import error_to_status
 from nanoserve.common.sampling_params import sampling_to_proto
-from nanoserve.protos import admin_pb2
 from nanoserve.protos import inference_pb2 as pb
-from nanoserve.protos.admin_pb2_grpc import AdminServiceServicer
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceServicer
-from nanoserve.router.core import Core, as_known
-from nanoserve.router.gate import Tenant
+from nanoserve.router.call_record import as_known
+from nanoserve.router.core import Caller, Core
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 
-class GrpcFront(InferenceServiceServicer, AdminServiceServicer):
+class GrpcFront(InferenceServiceServicer):
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._pipeline, self._dispatcher, self._gate = core.pipeline, core.dispatcher, core.gate
+        self._pipeline, self._dispatcher = core.pipeline, core.dispatcher
         self._heavy_work = core.heavy_work
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
@@ -41,7 +39,9 @@ class GrpcFront(InferenceServiceServicer, AdminServiceServicer):
         is_first = True
         async with self._generating(request, context) as pieces:
             async for _, piece in pieces:
-                await context.write(wire.piece_to_proto(piece, self._pipeline.model_name, is_first))
+                await _write(
+                    context, wire.piece_to_proto(piece, self._pipeline.model_name, is_first)
+                )
                 is_first = False
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
@@ -50,7 +50,7 @@ class GrpcFront(InferenceServiceServicer, AdminServiceServicer):
             token_ids = self._pipeline.encode(wire.prompt_from_proto(request))
             return pb.TokenizeResponse(token_ids=token_ids)
 
-        async with self._call(context) as tenant:
+        async with self._call("tokenize", context) as (tenant, _):
             return await self._heavy_work.run(request.ByteSize(), tokenize, tenant.name)
 
     async def Detokenize(
@@ -60,13 +60,13 @@ class GrpcFront(InferenceServiceServicer, AdminServiceServicer):
             self._pipeline.check_model(request.model)
             return pb.DetokenizeResponse(text=self._pipeline.decode(request.token_ids))
 
-        async with self._call(context) as tenant:
+        async with self._call("detokenize", context) as (tenant, _):
             return await self._heavy_work.run(request.ByteSize(), detokenize, tenant.name)
 
     async def GetModelInfo(
         self, request: pb.GetModelInfoRequest, context: Context
     ) -> pb.GetModelInfoResponse:
-        async with self._call(context):
+        async with self._call("model_info", context):
             self._pipeline.check_model(request.model)
             engine = self._dispatcher.engine
             return pb.GetModelInfoResponse(
@@ -85,35 +85,22 @@ class GrpcFront(InferenceServiceServicer, AdminServiceServicer):
                 num_kvcache_blocks=engine.num_blocks,
             )
 
-    async def GetStatus(
-        self, request: admin_pb2.GetStatusRequest, context: Context
-    ) -> admin_pb2.GetStatusResponse:
-        async with _errors_as_status(context):
-            self._gate.admit_admin(_authorization(context))
-            return admin_pb2.GetStatusResponse(
-                schedulers=await asyncio.gather(
-                    *(link.status() for link in self._dispatcher.links)
-                ),
-                open_streams=self._dispatcher.num_streams,
-            )
-
     @asynccontextmanager
-    async def _call(self, context: Context) -> AsyncIterator[Tenant]:
-        async with _errors_as_status(context):
-            with self._gate.admit(_authorization(context)) as tenant:
-                yield tenant
+    async def _call(self, name: str, context: Context) -> AsyncIterator[Caller]:
+        async with errors_as_status(context):
+            with self._core.admit(name, headers_of(context), context.time_remaining()) as caller:
+                yield caller
 
     @asynccontextmanager
     async def _generating(
         self, message: pb.GenerateRequest, context: Context
     ) -> AsyncIterator[AsyncIterator[tuple[int, Completion]]]:
-        async with self._call(context) as tenant:
+        async with self._call("generate", context) as caller:
+            caller.record.request_id = message.request_id
             size, parse = message.ByteSize(), partial(wire.request_from_proto, message)
-            request = await self._heavy_work.run(size, parse, tenant.name)
-            answers = await self._core.prepare([request], size, tenant)
-            async with aclosing(
-                self._core.stream(answers, tenant, context.time_remaining())
-            ) as pieces:
+            request = await self._heavy_work.run(size, parse, caller.tenant.name)
+            answers = await self._core.prepare([request], size, caller)
+            async with aclosing(self._core.stream(answers, caller)) as pieces:
                 yield pieces
 
 
@@ -122,16 +109,25 @@ def is_worth_logging(record: logging.LogRecord) -> bool:
     return not record.exc_info or type(record.exc_info[1]).__name__ != "ExecuteBatchError"
 
 
-def _authorization(context: Context) -> str:
-    values = (value for key, value in context.invocation_metadata() or () if key == "authorization")
-    return str(next(values, ""))
+def headers_of(context: Context) -> dict[str, str]:
+    """Of a header that is repeated, the first."""
+    return {key: str(value) for key, value in reversed(list(context.invocation_metadata() or ()))}
+
+
+async def _write(context: Context, message: pb.GenerateStreamResponse) -> None:
+    try:
+        await context.write(message)
+    except Exception as error:
+        if context.done() or type(error).__name__ == "ExecuteBatchError":  # the client has left
+            raise asyncio.CancelledError from error
+        raise
 
 
 @asynccontextmanager
-async def _errors_as_status(context: Context) -> AsyncIterator[None]:
+async def errors_as_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except Exception as error:
         if context.done():
-            raise asyncio.CancelledError from error  # a write to a client that has left
+            raise asyncio.CancelledError from error
         await context.abort(*error_to_status(as_known(error)))

@@ -23,8 +23,8 @@ Result = TypeVar("Result")
 class _Lane:
     """One thread. Work waits outside its executor, where a cancelled call leaves nothing behind."""
 
-    def __init__(self, initializer: Callable[[], None] | None = None) -> None:
-        self._thread = ThreadPoolExecutor(1, initializer=initializer)
+    def __init__(self, name: str, initializer: Callable[[], None] | None = None) -> None:
+        self._thread = ThreadPoolExecutor(1, name, initializer)
         self._turn = asyncio.Lock()
         self._queued_bytes: Counter[str] = Counter()  # by tenant
 
@@ -45,7 +45,7 @@ class HeavyWork:
     def __init__(self) -> None:
         # Otherwise the tokenizer hands its work to threads of its own, on every core.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        self._medium, self._large = _Lane(), _Lane(_give_way)
+        self._medium, self._large = _Lane("medium"), _Lane("large", _give_way)
 
     async def run(self, size: int, work: Callable[[], Result], tenant: str = "") -> Result:
         if size <= LIGHT_BYTES:

@@ -12,8 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.network import MAX_REQUEST_BYTES
-from nanoserve.router.core import as_known
-from nanoserve.router.gate import Gate, Tenant
+from nanoserve.router.call_record import as_known
+from nanoserve.router.core import Caller, Core
 from nanoserve.router.openai_api.replies import Body, error_body
 
 _UPLOAD_SECONDS = 60
@@ -62,24 +62,26 @@ class Exchange:
 class Endpoint:
     """An ASGI app. It admits the caller, reads the body, and cancels the work on a disconnect."""
 
-    gate: Gate
-    handle: Callable[[Exchange, Tenant], Awaitable[Body | None]]
+    core: Core
+    name: str  # of the call, in metrics and logs
+    handle: Callable[[Exchange, Caller], Awaitable[Body | None]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(request := Request(scope, receive), send)
         try:
-            with self.gate.admit(request.headers.get("authorization", "")) as tenant:
+            with self.core.admit(self.name, request.headers) as caller:
                 exchange.body = await _read_body(request)
-                work = asyncio.ensure_future(self.handle(exchange, tenant))
+                work = asyncio.ensure_future(self.handle(exchange, caller))
                 # After the body, the only message that can come is the disconnect.
                 gone = asyncio.ensure_future(receive())
                 gone.add_done_callback(lambda _: work.cancel())
-                await asyncio.wait([work])
-                gone.cancel()
-            if not work.cancelled():
-                await exchange.end(work.result())
-        except ClientDisconnect:
-            return
+                try:
+                    body = await work
+                finally:
+                    gone.cancel()
+            await exchange.end(body)
+        except asyncio.CancelledError:
+            return  # the client has left
         except Exception as failure:
             error = as_known(failure)
             await exchange.end(error_body(error), error.reason.http_status, error.retry_after)
@@ -94,6 +96,8 @@ async def _read_body(request: Request) -> bytes:
                 if len(body) > MAX_REQUEST_BYTES:
                     message = f"the body is over the limit of {MAX_REQUEST_BYTES:,} bytes"
                     raise NanoserveError(Reason.PROMPT_TOO_LONG, message)
+    except ClientDisconnect as error:
+        raise asyncio.CancelledError from error
     except TimeoutError:
         message = f"the body did not arrive within {_UPLOAD_SECONDS} s"
         raise NanoserveError(Reason.INVALID_FIELD, message) from None

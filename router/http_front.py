@@ -1,22 +1,22 @@
-"""The HTTP routes: health, OpenAI's API, and vLLM's two for tokens."""
+"""The HTTP routes: health, metrics, OpenAI's API, and vLLM's two for tokens."""
 
 import time
 from collections.abc import Callable
 from contextlib import aclosing
 from typing import Any, TypeVar
 
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import JSONResponse, PlainTextResponse
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from nanoserve.common import checks
 from nanoserve.common.completion import Completion, join
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.router.answer import Answer
-from nanoserve.router.core import Core
-from nanoserve.router.gate import Tenant
+from nanoserve.router.core import Caller, Core
 from nanoserve.router.http_exchange import Endpoint, Exchange
 from nanoserve.router.openai_api.replies import Body, Reply, error_body, usage_body
 from nanoserve.router.openai_api.requests import CHAT_FIELDS, Call, parse_call, parse_chat
@@ -24,8 +24,7 @@ from nanoserve.router.openai_api.requests import CHAT_FIELDS, Call, parse_call, 
 Result = TypeVar("Result")
 
 
-def http_app(is_ready: Callable[[], bool], core: Core | None) -> Starlette:
-    """Without `core`, it serves health alone."""
+def http_app(is_ready: Callable[[], bool], core: Core, serves_api: bool) -> Starlette:
 
     async def ready(request: Request) -> PlainTextResponse:
         return PlainTextResponse("ready\n") if is_ready() else PlainTextResponse("not ready\n", 503)
@@ -33,8 +32,11 @@ def http_app(is_ready: Callable[[], bool], core: Core | None) -> Starlette:
     async def live(request: Request) -> PlainTextResponse:
         return PlainTextResponse("alive\n")
 
-    routes = [Route("/health", ready), Route("/health/live", live)]
-    routes += _Api(core).routes() if core else []
+    async def metrics(request: Request) -> Response:
+        return Response(core.observer.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    routes = [Route("/health", ready), Route("/health/live", live), Route("/metrics", metrics)]
+    routes += _Api(core).routes() if serves_api else []
     return Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
 
 
@@ -51,24 +53,27 @@ class _Api:
 
     def routes(self) -> list[Route]:
         table = [
-            ("POST", "/v1/chat/completions", self._generate),
-            ("POST", "/v1/completions", self._generate),
-            ("GET", "/v1/models", self._models),
-            ("GET", "/v1/models/{name:path}", self._model),
-            ("POST", "/tokenize", self._tokenize),
-            ("POST", "/detokenize", self._detokenize),
+            ("POST", "/v1/chat/completions", "generate", self._generate),
+            ("POST", "/v1/completions", "generate", self._generate),
+            ("GET", "/v1/models", "model_info", self._models),
+            ("GET", "/v1/models/{name:path}", "model_info", self._model),
+            ("POST", "/tokenize", "tokenize", self._tokenize),
+            ("POST", "/detokenize", "detokenize", self._detokenize),
         ]
-        gate = self._core.gate
-        return [Route(path, Endpoint(gate, handle), methods=[verb]) for verb, path, handle in table]
+        return [
+            Route(path, Endpoint(self._core, name, handle), methods=[verb])
+            for verb, path, name, handle in table
+        ]
 
-    async def _generate(self, exchange: Exchange, tenant: Tenant) -> Body | None:
+    async def _generate(self, exchange: Exchange, caller: Caller) -> Body | None:
         is_chat = exchange.request.scope["path"].endswith("/chat/completions")
         call, reply = await self._with_body(
-            exchange, tenant, lambda body: self._parse(body, is_chat)
+            exchange, caller, lambda body: self._parse(body, is_chat)
         )
-        answers = await self._core.prepare(call.requests, len(exchange.body), tenant)
+        caller.record.request_id = call.id
+        answers = await self._core.prepare(call.requests, len(exchange.body), caller)
         kept: list[list[Completion]] = [[] for _ in answers]
-        async with aclosing(self._core.stream(answers, tenant)) as pieces:
+        async with aclosing(self._core.stream(answers, caller)) as pieces:
             async for index, piece in pieces:
                 if not call.is_streamed:
                     kept[index].append(piece)
@@ -87,10 +92,10 @@ class _Api:
         texts = [each if isinstance(each, str) else self._pipeline.decode(each) for each in echoed]
         return call, Reply(call, self._pipeline.model_name, texts)
 
-    async def _models(self, exchange: Exchange, tenant: Tenant) -> Body:
-        return {"object": "list", "data": [await self._model(exchange, tenant)]}
+    async def _models(self, exchange: Exchange, caller: Caller) -> Body:
+        return {"object": "list", "data": [await self._model(exchange, caller)]}
 
-    async def _model(self, exchange: Exchange, tenant: Tenant) -> Body:
+    async def _model(self, exchange: Exchange, caller: Caller) -> Body:
         self._pipeline.check_model(exchange.request.path_params.get("name", ""))
         return {
             "id": self._pipeline.model_name,
@@ -100,7 +105,7 @@ class _Api:
             "max_model_len": self._core.dispatcher.engine.max_seq_len,
         }
 
-    async def _tokenize(self, exchange: Exchange, tenant: Tenant) -> Body:
+    async def _tokenize(self, exchange: Exchange, caller: Caller) -> Body:
         tokenizer, limit = self._pipeline.tokenizer, self._core.dispatcher.engine.max_seq_len
 
         def tokenize(body: object) -> Body:
@@ -121,15 +126,15 @@ class _Api:
                 ]
             return reply
 
-        return await self._with_body(exchange, tenant, tokenize)
+        return await self._with_body(exchange, caller, tokenize)
 
-    async def _detokenize(self, exchange: Exchange, tenant: Tenant) -> Body:
+    async def _detokenize(self, exchange: Exchange, caller: Caller) -> Body:
         def detokenize(body: object) -> Body:
             if "tokens" not in (given := self._fields(body, "tokens")):
                 checks.refuse("tokens", "a list of integers", None)
             return {"prompt": self._pipeline.decode(given["tokens"])}
 
-        return await self._with_body(exchange, tenant, detokenize)
+        return await self._with_body(exchange, caller, detokenize)
 
     def _fields(self, body: object, *known: str) -> dict[str, Any]:
         given = checks.mapping("the request", body, ("model", *known))
@@ -137,11 +142,11 @@ class _Api:
         return given
 
     async def _with_body(
-        self, exchange: Exchange, tenant: Tenant, work: Callable[[object], Result]
+        self, exchange: Exchange, caller: Caller, work: Callable[[object], Result]
     ) -> Result:
         body = exchange.body
         return await self._core.heavy_work.run(
-            len(body), lambda: work(checks.parse_json("the body", body)), tenant.name
+            len(body), lambda: work(checks.parse_json("the body", body)), caller.tenant.name
         )
 
 

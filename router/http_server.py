@@ -1,5 +1,6 @@
 """An HTTP port of the router."""
 
+import math
 import socket
 import ssl
 from collections.abc import Iterator
@@ -13,27 +14,40 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from nanoserve.common.settings import Settings
 
 _IDLE_SECONDS = 75  # above the 60 after which load balancers close a connection themselves
+_CLOSE = b"connection", b"close"
 
 
 class _Connection(H11Protocol):
     """On h11, because httptools drops the body of a request that asks to upgrade to h2c."""
 
+    max_age = math.inf
+
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        self._old_at = self.loop.time() + self.max_age
         # uvicorn starts this clock only after a first response.
         self.timeout_keep_alive_task = self.loop.call_later(
             self.timeout_keep_alive, self.timeout_keep_alive_handler
         )
 
+    def handle_events(self) -> None:
+        super().handle_events()
+        # Said in a response, because a close without notice could cross the next request.
+        if self.cycle and self.loop.time() > self._old_at:
+            self.cycle.default_headers = [*self.server_state.default_headers, _CLOSE]
+
 
 class HttpServer(uvicorn.Server):
-    """Serves a socket that is already bound. With `tls`, it takes the settings' certificates."""
+    """Serves a socket that is already bound. `front` is None for the probes' port."""
 
-    def __init__(self, app: Starlette, listener: socket.socket, tls: Settings | None) -> None:
-        client_ca = tls.tls_client_ca if tls else None
+    def __init__(self, app: Starlette, listener: socket.socket, front: Settings | None) -> None:
+        class Connection(_Connection):
+            max_age = (front and front.max_connection_age) or math.inf
+
+        client_ca = front.tls_client_ca if front else None
         config = uvicorn.Config(
             app,
-            http=_Connection,
+            http=Connection,
             lifespan="off",
             ws="none",
             proxy_headers=False,
@@ -41,8 +55,8 @@ class HttpServer(uvicorn.Server):
             log_config=None,
             access_log=False,
             timeout_keep_alive=_IDLE_SECONDS,
-            ssl_certfile=tls.tls_cert if tls else None,
-            ssl_keyfile=tls.tls_key if tls else None,
+            ssl_certfile=front.tls_cert if front else None,
+            ssl_keyfile=front.tls_key if front else None,
             ssl_ca_certs=client_ca,
             ssl_cert_reqs=ssl.CERT_REQUIRED if client_ca else ssl.CERT_NONE,
         )

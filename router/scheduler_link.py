@@ -3,32 +3,34 @@
 import asyncio
 import logging
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import Literal
 
 import grpc
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.common.link_security import TLS_NAME, tls_identity
+from nanoserve.common.logs import SlowWarning
 from nanoserve.common.network import RECONNECT_OPTIONS, link_options
 from nanoserve.common.settings import Settings
 from nanoserve.common.terms import disagreement, version_gap
-from nanoserve.protos.admin_pb2 import SchedulerStatus
+from nanoserve.protos.admin_pb2 import Load
 from nanoserve.protos.scheduler_pb2 import (
-    GetLoadRequest,
     LinkRequest,
     LinkResponse,
+    RecordRequest,
+    RecordResponse,
     Submission,
     Update,
 )
 from nanoserve.protos.scheduler_pb2_grpc import SchedulerServiceStub
 from nanoserve.protos.worker_pb2 import Capabilities
 
-OnUpdate = Callable[[Update], None]
+OnUpdates = Callable[[Sequence[Update]], None]
 
 _RETRY_SECONDS = 0.05, 0.3  # with jitter, so that routers do not all come back at once
-_STATUS_SECONDS = 5
-_TRIES_BEFORE_A_WARNING = 50
+_RECORD_SLACK_SECONDS = 30
 # Steps that a busy router has not read must wait in the scheduler, which merges them: a merged
 # step costs one write to each client. In gRPC's own buffers they would only grow old.
 _SMALL_WINDOW = ("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4096)
@@ -40,12 +42,27 @@ class SchedulerLink:
     def __init__(self, address: str, settings: Settings, terms: Mapping[str, str]) -> None:
         self.address = address
         self.capabilities: Capabilities | None = None  # None while the link is down
-        self.is_draining = False
+        self.load: Load | None = None
+        self.is_listed = True  # scheduler_address still leads to it
+        self.num_streams = 0  # ours; the dispatcher counts them
+        self._num_of_others = 0  # other routers' sequences, as of the last load
+        self._is_draining = False
         self._terms = terms
+        self._unreachable = SlowWarning(log, settings)
         self._channel = _open_channel(address, settings)
         self._stub = SchedulerServiceStub(self._channel)
         self._outbox = LinkRequest()
         self._has_mail = asyncio.Event()
+
+    @property
+    def state(self) -> Literal["ready", "draining", "down"]:
+        if self.capabilities is None:
+            return "down"
+        return "draining" if self._is_draining or not self.is_listed else "ready"
+
+    @property
+    def num_sequences(self) -> int:
+        return self.num_streams + self._num_of_others
 
     def submit(self, submission: Submission) -> None:
         self._outbox.submissions.append(submission)
@@ -55,45 +72,50 @@ class SchedulerLink:
         self._outbox.cancellations.append(submission_id)
         self._has_mail.set()
 
-    async def status(self) -> SchedulerStatus:
-        status = SchedulerStatus(address=self.address)
-        with suppress(grpc.aio.AioRpcError):
-            reply = await self._stub.GetLoad(GetLoadRequest(), timeout=_STATUS_SECONDS)
-            if reply.HasField("load"):
-                status.load.CopyFrom(reply.load)
-        return status
+    async def record(self, seconds: float) -> RecordResponse:
+        try:
+            request, timeout = RecordRequest(seconds=seconds), seconds + _RECORD_SLACK_SECONDS
+            response: RecordResponse = await self._stub.Record(request, timeout=timeout)
+            return response
+        except grpc.aio.AioRpcError as error:
+            is_off = error.code() is grpc.StatusCode.FAILED_PRECONDITION
+            message = f"the scheduler at {self.address} gave no profile: {_cause(error)}"
+            raise NanoserveError(
+                Reason.INVALID_FIELD if is_off else Reason.UNAVAILABLE, message
+            ) from error
 
-    async def run(self, on_update: OnUpdate, on_change: Callable[[], None]) -> None:
+    async def run(self, on_updates: OnUpdates, on_change: Callable[[], None]) -> None:
         """Keeps the link up. Raises if the scheduler serves another model or version."""
-        failures = 0
         while True:
             try:
-                await self._converse(on_update, on_change)
+                await self._converse(on_updates, on_change)
             except grpc.aio.AioRpcError as error:
-                if (failures := failures + 1) == _TRIES_BEFORE_A_WARNING:
-                    cause = first_line(Exception(error.details()))
-                    log.warning("cannot reach the scheduler at %s: %s", self.address, cause)
+                advice = "start it, or check scheduler_address and cluster_key"
+                where = f"the scheduler at {self.address}"
+                self._unreachable.note(f"cannot reach {where}: {_cause(error)}; {advice}")
             if self.capabilities is not None:
-                self.capabilities, self.is_draining, self._outbox = None, False, LinkRequest()
-                failures = 0
+                self.capabilities = self.load = None
+                self._is_draining, self._outbox = False, LinkRequest()
                 on_change()
             await asyncio.sleep(random.uniform(*_RETRY_SECONDS))
 
     async def close(self) -> None:
         await self._channel.close()
 
-    async def _converse(self, on_update: OnUpdate, on_change: Callable[[], None]) -> None:
+    async def _converse(self, on_updates: OnUpdates, on_change: Callable[[], None]) -> None:
         call = self._stub.Link()
         writer = asyncio.create_task(self._write(call))
         try:
             async for response in call:
-                for update in response.updates:
-                    on_update(update)
+                if response.updates:
+                    on_updates(response.updates)
                 if response.HasField("capabilities"):
                     self._accept(response.capabilities)
-                    on_change()
-                if response.is_draining:
-                    self.is_draining = True
+                if response.HasField("load"):
+                    self.load = load = response.load
+                    self._num_of_others = max(load.running + load.waiting - self.num_streams, 0)
+                self._is_draining |= response.is_draining
+                if response.is_draining or response.HasField("capabilities"):
                     on_change()
         finally:
             call.cancel()
@@ -101,9 +123,11 @@ class SchedulerLink:
 
     def _accept(self, engine: Capabilities) -> None:
         if difference := version_gap(engine) or disagreement(self._terms, engine.terms):
-            message = f"refused the scheduler at {self.address}: its {difference}"
+            advice = "give the router and the workers the same model and revision"
+            message = f"refused the scheduler at {self.address}: its {difference}; {advice}"
             raise NanoserveError(Reason.MISMATCH, message)
         self.capabilities = engine
+        self._unreachable.reset()
 
     async def _write(self, call: "grpc.aio.StreamStreamCall[LinkRequest, LinkResponse]") -> None:
         with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the reader sees it too
@@ -111,6 +135,10 @@ class SchedulerLink:
                 self._has_mail.clear()
                 mail, self._outbox = self._outbox, LinkRequest()
                 await call.write(mail)
+
+
+def _cause(error: grpc.aio.AioRpcError) -> str:
+    return first_line(Exception(error.details()))
 
 
 def _open_channel(address: str, settings: Settings) -> grpc.aio.Channel:

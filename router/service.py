@@ -7,6 +7,7 @@ import ssl
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -15,21 +16,29 @@ from grpc_reflection.v1alpha import reflection
 from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.common.lifeline import Lifeline
 from nanoserve.common.network import (
-    FRONT_OPTIONS,
+    front_options,
     join_address,
     listen,
     open_listener,
 )
+from nanoserve.common.recorder import Recorder
 from nanoserve.common.settings import Settings
+from nanoserve.common.tracing import tracing
 from nanoserve.protos import admin_pb2_grpc, inference_pb2_grpc
+from nanoserve.router.admin_front import AdminFront
+from nanoserve.router.call_record import Observer
 from nanoserve.router.core import Core
 from nanoserve.router.dispatcher import Dispatcher
 from nanoserve.router.gate import Gate
 from nanoserve.router.grpc_front import GrpcFront, is_worth_logging
 from nanoserve.router.http_front import http_app
 from nanoserve.router.http_server import HttpServer
+from nanoserve.router.metrics import Metrics
 from nanoserve.router.pipeline import TextPipeline
-from nanoserve.router.scheduler_link import SchedulerLink
+from nanoserve.router.replicas import Replicas
+
+if TYPE_CHECKING:
+    from nanoserve.common.otlp import Tracer
 
 _INFERENCE, _ADMIN = "nanoserve.v1.InferenceService", "nanoserve.v1.AdminService"
 _TICK_SECONDS = 0.1
@@ -41,21 +50,18 @@ def run_router(settings: Settings, lifeline: Lifeline) -> None:
     with suppress(ValueError, OSError):  # each HTTP stream takes one, and 1,024 is a usual limit
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     logging.getLogger("grpc._cython.cygrpc").addFilter(is_worth_logging)
-    asyncio.run(_serve(settings, lifeline))
+    with tracing(settings, "router") as tracer:
+        asyncio.run(_serve(settings, lifeline, tracer))
 
 
-async def _serve(settings: Settings, lifeline: Lifeline) -> None:
+async def _serve(settings: Settings, lifeline: Lifeline, tracer: "Tracer | None") -> None:
     def is_ready() -> bool:
         return dispatcher.is_ready and not lifeline.is_draining
 
     # Ports first: one that is taken should not cost a download.
-    options = [
-        *FRONT_OPTIONS,
-        # gRPC would cancel calls in a burst, before the gate can admit them or say why not.
-        ("grpc.server.max_pending_requests", 2 * settings.max_streams),
-        ("grpc.server.max_pending_requests_hard_limit", 4 * settings.max_streams),
-    ]
-    server = grpc.aio.server(options=options)
+    server = grpc.aio.server(
+        options=front_options(settings.max_streams, settings.max_connection_age)
+    )
     grpc_address = listen(server, join_address(settings.host, settings.grpc_port), _tls(settings))
     ports = {"HTTP": settings.http_port, "probes": settings.probe_port}
     listeners = {
@@ -68,13 +74,16 @@ async def _serve(settings: Settings, lifeline: Lifeline) -> None:
     }
 
     gate, pipeline = Gate(settings), TextPipeline(settings)
-    schedulers = filter(None, map(str.strip, settings.scheduler_address.split(",")))
-    links = [SchedulerLink(address, settings, pipeline.terms) for address in schedulers]
-    core = Core(pipeline, dispatcher := Dispatcher(links, settings.recovery_timeout), gate)
-    http_servers = [HttpServer(http_app(is_ready, core), listeners["HTTP"], settings)]
+    replicas, recorder = Replicas(settings, pipeline.terms), Recorder(settings.profile)
+    metrics = Metrics(links := replicas.links.values())
+    dispatcher = Dispatcher(links, settings.recovery_timeout, metrics, recorder)
+    core = Core(
+        pipeline, dispatcher, gate, Observer(metrics, tracer, settings.log_requests), recorder
+    )
+    http_servers = [HttpServer(http_app(is_ready, core, True), listeners["HTTP"], settings)]
     if "probes" in listeners:
-        http_servers.append(HttpServer(http_app(is_ready, None), listeners["probes"], None))
-    status = await _add_services(server, GrpcFront(core))
+        http_servers.append(HttpServer(http_app(is_ready, core, False), listeners["probes"], None))
+    status = await _add_services(server, core)
     await server.start()
     lifeline.started()
 
@@ -98,7 +107,7 @@ async def _serve(settings: Settings, lifeline: Lifeline) -> None:
                 drain = asyncio.create_task(finish_calls())
             await asyncio.sleep(_TICK_SECONDS)
 
-    jobs = [watch(), *map(dispatcher.keep_link, links)]
+    jobs = [watch(), replicas.follow(dispatcher.on_updates, dispatcher.on_change)]
     jobs += [each.serve([each.listener]) for each in http_servers]
     try:
         tasks = [asyncio.create_task(job) for job in jobs]
@@ -108,12 +117,12 @@ async def _serve(settings: Settings, lifeline: Lifeline) -> None:
         await server.stop(grace=None)
 
 
-async def _add_services(server: grpc.aio.Server, front: GrpcFront) -> health.aio.HealthServicer:
+async def _add_services(server: grpc.aio.Server, core: Core) -> health.aio.HealthServicer:
     status = health.aio.HealthServicer()
     await status.set("liveness", _States.SERVING)
     await _set_readiness(status, False)
-    inference_pb2_grpc.add_InferenceServiceServicer_to_server(front, server)
-    admin_pb2_grpc.add_AdminServiceServicer_to_server(front, server)
+    inference_pb2_grpc.add_InferenceServiceServicer_to_server(GrpcFront(core), server)
+    admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminFront(core), server)
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     names = _INFERENCE, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME
     reflection.enable_server_reflection(names, server)

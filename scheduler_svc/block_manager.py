@@ -18,6 +18,10 @@ class BlockManager:
         # The hashes that running sequences are on their way to publishing.
         self.promised: dict[bytes, Sequence] = {}
 
+    @property
+    def num_held(self) -> int:
+        return len(self.ref_counts) - len(self.free)
+
     def cached_prefix(self, sequence: Sequence) -> list[int] | None:
         """The blocks that hold the sequence's start; None if the next one is being computed."""
         blocks: list[int] = []

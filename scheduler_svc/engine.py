@@ -1,12 +1,15 @@
 """The step loop, shared by the scheduler service and the in-process LLM."""
 
 import math
+import time
 from collections import deque
 from typing import Protocol
 
+from nanoserve.common.recorder import Recorder
 from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepResult
 from nanoserve.scheduler_svc.scheduler import News, Scheduler
 from nanoserve.scheduler_svc.step import Step
+from nanoserve.scheduler_svc.step_profiler import StepProfiler
 
 
 class Executor(Protocol):
@@ -22,10 +25,14 @@ class Executor(Protocol):
 
 
 class Engine:
-    def __init__(self, executor: Executor, max_waiting: float = math.inf) -> None:
+    def __init__(
+        self, executor: Executor, max_waiting: float = math.inf, recorder: Recorder | None = None
+    ) -> None:
         self.scheduler = Scheduler(executor.capabilities, max_waiting)
         self._executor = executor
         self._in_flight: deque[Step] = deque()
+        self._recorder = recorder or Recorder()
+        self._profiler = StepProfiler(self.scheduler, self._recorder)
 
     @property
     def has_work(self) -> bool:
@@ -34,16 +41,29 @@ class Engine:
     def step(self) -> News:
         # A crash with another's step still in flight would prove nothing about a suspect.
         depth = 1 if self.scheduler.has_suspects else self._executor.max_in_flight
-        while len(self._in_flight) < depth:
-            if (step := self.scheduler.plan()) is None:
-                break
+        while len(self._in_flight) < depth and (step := self._plan()):
             self._in_flight.append(step)
             self._executor.submit(step.plan)
         if not self._in_flight:
             return []
         result = self._executor.collect()  # if Ctrl-C interrupts this, the step stays in flight
-        return self.scheduler.commit(self._in_flight.popleft(), result)
+        return self._commit(self._in_flight.popleft(), result)
 
     def blame(self) -> News:
         """After the executor is lost: ends the sequences that it was working on."""
         return self.scheduler.blame(self._in_flight)
+
+    def _plan(self) -> Step | None:
+        if not self.scheduler.sequences:
+            return None
+        with self._recorder.span("scheduler", "schedule"):
+            step = self.scheduler.plan(time.monotonic())
+        if step and self._recorder.is_on:
+            self._profiler.before(step)
+        return step
+
+    def _commit(self, step: Step, result: StepResult) -> News:
+        if step.plan.is_profiled:
+            self._profiler.after(step, result)
+        with self._recorder.span("scheduler", "schedule"):
+            return self.scheduler.commit(step, result, time.monotonic())

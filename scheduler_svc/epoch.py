@@ -22,25 +22,26 @@ from nanoserve.scheduler_svc.scheduler import News
 from nanoserve.scheduler_svc.worker_group import WorkerGroup, WorkersLostError
 
 _IDLE_CHECK_SECONDS = 0.5
+_LOAD_REPORT_SECONDS = 0.1
 
 
 class Epoch:
     """`run` owns the engine. gRPC's threads call the other methods, which queue work for it."""
 
-    def __init__(self, workers: WorkerGroup, max_waiting: int) -> None:
-        self._workers = workers
-        self._engine = Engine(workers, max_waiting)
+    def __init__(self, workers: WorkerGroup, engine: Engine, replica: str) -> None:
+        self._workers, self._engine, self._replica = workers, engine, replica
         self._inbox: SimpleQueue[Callable[[], News | None]] = SimpleQueue()
         self._lock = threading.Lock()  # so that no router joins unseen as the epoch ends
         self._routers: set[Outbox] = set()
         self._is_draining = self._is_over = False
+        self._reported = self._load()
 
     def join(self, router: Outbox) -> bool:
         with self._lock:
             if self._is_draining or self._is_over:
                 return False
             self._routers.add(router)
-            router.put(LinkResponse(capabilities=self._workers.capabilities))
+            router.put(LinkResponse(capabilities=self._workers.capabilities, load=self._reported))
             return True
 
     def post(self, router: Outbox, request: LinkRequest) -> None:
@@ -52,18 +53,10 @@ class Epoch:
         self._inbox.put(partial(self._engine.scheduler.cancel_all, router))
         router.put(None)
 
-    def load(self) -> Load:
-        scheduler = self._engine.scheduler
-        return Load(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            total_blocks=scheduler.limits.num_blocks,
-            free_blocks=len(scheduler.blocks.free),
-        )
-
     def run(self, lifeline: Lifeline, on_drain: Callable[[], None]) -> None:
         """Returns after draining, and raises if the workers are lost."""
         engine = self._engine
+        threading.Thread(target=self._report_load, daemon=True).start()
         try:
             while engine.has_work or not self._is_draining:
                 lifeline.tick()
@@ -76,10 +69,30 @@ class Epoch:
                     self._tell_routers(LinkResponse(is_draining=True))
         except WorkersLostError:
             _deliver(engine.blame())
+            for owner, sequence_id in list(engine.scheduler.sequences):  # which ends their traces
+                engine.scheduler.cancel(owner, sequence_id)
             raise
         finally:
             self._is_over = True
             self._tell_routers(None)
+
+    def _report_load(self) -> None:
+        while not self._is_over:
+            if (load := self._load()) != self._reported:
+                self._reported = load
+                self._tell_routers(LinkResponse(load=load))
+            time.sleep(_LOAD_REPORT_SECONDS)
+
+    def _load(self) -> Load:
+        scheduler = self._engine.scheduler
+        return Load(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            total_blocks=scheduler.limits.num_blocks,
+            free_blocks=len(scheduler.blocks.free),
+            replica=self._replica,
+            ranks=filter(None, self._workers.usage),
+        )
 
     def _tell_routers(self, response: LinkResponse | None) -> None:
         with self._lock:

@@ -1,7 +1,9 @@
 """What waits to go to one router. A router is known by its outbox."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 from queue import SimpleQueue
+from typing import Any
 
 from nanoserve.protos.scheduler_pb2 import LinkResponse
 
@@ -19,11 +21,18 @@ class Outbox:
     def messages(self) -> Iterator[LinkResponse]:
         """What queues up while the router is busy goes out as one."""
         while first := self._queue.get():
-            merged = LinkResponse()  # `first` may be in other outboxes too
-            merged.CopyFrom(first)
-            for _ in range(min(self._queue.qsize(), _MAX_MERGED_STEPS - 1)):
-                if (response := self._queue.get()) is None:
-                    yield merged
-                    return
-                merged.MergeFrom(response)
-            yield merged
+            more = min(self._queue.qsize(), _MAX_MERGED_STEPS - 1)
+            responses = [first, *(self._queue.get() for _ in range(more))]
+            present = list(takewhile(lambda each: each is not None, responses))
+            yield _merged(present) if more else first
+            if len(present) < len(responses):
+                return
+
+
+def _merged(responses: list[Any]) -> LinkResponse:
+    merged = LinkResponse()  # a response may be in other outboxes too
+    for response in responses:
+        if response.HasField("load"):
+            merged.ClearField("load")  # a merge would keep the old numbers where the new are 0
+        merged.MergeFrom(response)
+    return merged

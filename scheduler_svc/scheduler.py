@@ -8,7 +8,7 @@ can be handed on at once, even if a step in flight still writes to it.
 """
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import count as count_up
 from itertools import islice
 from operator import attrgetter
@@ -34,6 +34,7 @@ class Scheduler:
         self.waiting = _queue()
         self.running: dict[Sequence, None] = {}  # in order of admission
         self.num_preemptions = 0
+        self.on_finish: Callable[[Sequence], None] = lambda sequence: None
         self._max_waiting = max_waiting
         self._sheddable = _queue()  # those of `waiting` on which no work has been spent
         self._suspects: dict[Sequence, None] = {}
@@ -49,7 +50,7 @@ class Scheduler:
         if not _is_runnable(submission, self.limits) or (owner, submission.id) in self.sequences:
             return [(owner, Update(id=submission.id, ending=Ending.ENDING_REFUSED))]
         rank = submission.priority, now - submission.age_seconds, next(self._tie_breakers)
-        sequence = self.sequences[owner, submission.id] = Sequence(owner, submission, rank)
+        sequence = self.sequences[owner, submission.id] = Sequence(owner, submission, rank, now)
         self.waiting.add(sequence)
         if submission.HasField("timeout_seconds"):
             self._deadlines.add(sequence, now + submission.timeout_seconds)
@@ -77,8 +78,8 @@ class Scheduler:
         ending = Ending.ENDING_CRASHED_ALONE if len(present) == 1 else Ending.ENDING_CRASHED
         return self._end([s for s in present if (s.owner, s.id) in self.sequences], ending)
 
-    def plan(self) -> Step | None:
-        step = Step()
+    def plan(self, now: float = 0) -> Step | None:
+        step = Step(now)
         candidates: Iterable[Sequence] = self.waiting
         if suspect := next(iter(self._suspects), None):
             for other in [each for each in self.running if each is not suspect]:
@@ -93,7 +94,7 @@ class Scheduler:
             self._admit_waiting(candidates, step)
         return step if step.chunks else None
 
-    def commit(self, step: Step, result: StepResult) -> News:
+    def commit(self, step: Step, result: StepResult, now: float = 0) -> News:
         news: News = []
         for (sequence, turn, start, end, *_), token_id, score, prompt_scores in step.read(result):
             if turn != sequence.turn:
@@ -104,7 +105,7 @@ class Scheduler:
             if token_id == GRAMMAR_PENDING:  # it tries again, and no step waits for the compiler
                 self._requeue(sequence)
             elif token_id is not None:
-                news.append((sequence.owner, self._accept(sequence, token_id, score)))
+                news.append((sequence.owner, self._accept(sequence, token_id, score, now)))
         return news
 
     def _admit_waiting(self, candidates: Iterable[Sequence], step: Step) -> None:
@@ -129,6 +130,7 @@ class Scheduler:
         sequence.num_scheduled = len(prefix) * self.blocks.block_size
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = min(sequence.num_scheduled, sequence.num_prompt_tokens)
+            sequence.milestones.append(step.planned_at)
         step.plan.admissions.append(sequence.admission())
         step.add_blocks(sequence, first=0)
         self._schedule(sequence, step)
@@ -148,24 +150,18 @@ class Scheduler:
     def _budget(self, step: Step) -> int:
         return self.limits.max_num_batched_tokens - len(step.plan.token_ids)
 
-    def _accept(self, sequence: Sequence, token_id: int, score: Scores | None) -> Update:
-        position = len(sequence.token_ids)
-        prompt_scores, sequence.prompt_scores = sequence.prompt_scores, None
+    def _accept(
+        self, sequence: Sequence, token_id: int, score: Scores | None, now: float
+    ) -> Update:
         self._suspects.pop(sequence, None)
-        if ending := sequence.accept(token_id):
+        update = sequence.update(token_id, score, now)
+        if update.ending:
             self._finish(sequence)
-        return Update(
-            id=sequence.id,
-            token_id=None if token_id < 0 else token_id,
-            score=score,
-            prompt_scores=prompt_scores,
-            position=position,
-            ending=ending,
-            num_cached_tokens=sequence.num_cached_tokens or 0,
-        )
+        return update
 
     def _preempt(self, sequence: Sequence) -> None:
         self.num_preemptions += 1
+        sequence.num_preemptions += 1
         self._requeue(sequence)
 
     def _requeue(self, sequence: Sequence) -> None:
@@ -185,6 +181,7 @@ class Scheduler:
             self._evict(sequence)
         else:
             self._dequeue(sequence)
+        self.on_finish(sequence)
 
     def _dequeue(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Hashable
 
 from nanoserve.common.terms import NOT_FINITE
-from nanoserve.protos.scheduler_pb2 import Ending, Submission
+from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
 from nanoserve.protos.worker_pb2 import Admission, Scores
 
 LAST_DRAWN = -1  # in a plan: the token that the workers drew last for this sequence
@@ -13,7 +13,7 @@ LAST_DRAWN = -1  # in a plan: the token that the workers drew last for this sequ
 
 class Sequence:
     def __init__(
-        self, owner: Hashable, submission: Submission, rank: tuple[int, float, int]
+        self, owner: Hashable, submission: Submission, rank: tuple[int, float, int], now: float
     ) -> None:
         self.owner = owner
         self.id = submission.id
@@ -29,6 +29,9 @@ class Sequence:
         # Gathered here until the first token takes them along.
         self.prompt_scores = Scores() if submission.HasField("prompt_logprobs") else None
         self.num_cached_tokens: int | None = None  # as of the first admission
+        self.milestones = [now]  # when it came, was first admitted, and drew its first token
+        self.num_preemptions = 0  # since its last token
+        self.trace_context = submission.trace_context
         self._salt = hashlib.sha256(submission.cache_salt.encode()).digest()
         self._hashes: list[bytes] = []
 
@@ -76,7 +79,27 @@ class Sequence:
         self.num_drawing += draws
         return self.token_ids[start : start + count] or [LAST_DRAWN], draws
 
-    def accept(self, token_id: int) -> Ending.ValueType:
+    def update(self, token_id: int, score: Scores | None, now: float) -> Update:
+        """Accepts a drawn token, and gives the news for the router."""
+        update = Update(
+            id=self.id,
+            token_id=None if token_id < 0 else token_id,
+            score=score,
+            position=len(self.token_ids),
+            ending=self._accept(token_id),
+            num_preemptions=self.num_preemptions,
+        )
+        self.num_preemptions = 0
+        if len(self.milestones) == 2:
+            self.milestones.append(now)
+            update.queue_seconds = self.milestones[1] - self.rank[1]
+            update.num_cached_tokens = self.num_cached_tokens or 0
+            if self.prompt_scores is not None:
+                update.prompt_scores.CopyFrom(self.prompt_scores)
+                self.prompt_scores = None
+        return update
+
+    def _accept(self, token_id: int) -> Ending.ValueType:
         self.num_drawing -= 1
         if token_id < 0:
             is_numeric = token_id == NOT_FINITE

@@ -1,29 +1,42 @@
 """The scheduler as a process: routers' links on gRPC's threads, and epochs on the main one."""
 
 import logging
+import secrets
+import socket
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from functools import partial
+from typing import TYPE_CHECKING
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from nanoserve.common.errors import NanoserveError
 from nanoserve.common.lifeline import Lifeline
 from nanoserve.common.link_security import require_protection, tls_identity
 from nanoserve.common.network import SERVER_OPTIONS, link_options, listen
+from nanoserve.common.recorder import Recorder
 from nanoserve.common.settings import Settings
+from nanoserve.common.tracing import tracing
 from nanoserve.protos import scheduler_pb2_grpc
 from nanoserve.protos.scheduler_pb2 import (
-    GetLoadRequest,
-    GetLoadResponse,
     LinkRequest,
     LinkResponse,
+    RecordRequest,
+    RecordResponse,
+    Span,
 )
+from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.epoch import Epoch
 from nanoserve.scheduler_svc.outbox import Outbox
+from nanoserve.scheduler_svc.sequence_trace import trace_sequence
 from nanoserve.scheduler_svc.worker_group import WorkerGroup, WorkersLostError
+
+if TYPE_CHECKING:
+    from nanoserve.common.otlp import Tracer
 
 _MAX_ROUTERS = 256
 _JOIN_POLL_SECONDS = 0.05
@@ -32,7 +45,9 @@ log = logging.getLogger(__name__)
 
 
 class SchedulerService(scheduler_pb2_grpc.SchedulerServiceServicer):
-    epoch: Epoch | None = None
+    def __init__(self, recorder: Recorder) -> None:
+        self.epoch: Epoch | None = None
+        self._recorder = recorder
 
     def Link(
         self, request_iterator: Iterator[LinkRequest], context: grpc.ServicerContext
@@ -45,9 +60,18 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServiceServicer):
         threading.Thread(target=_read, args=(epoch, request_iterator, outbox), daemon=True).start()
         yield from outbox.messages()
 
-    def GetLoad(self, request: GetLoadRequest, context: grpc.ServicerContext) -> GetLoadResponse:
-        epoch = self.epoch
-        return GetLoadResponse(load=epoch.load() if epoch else None)
+    def Record(self, request: RecordRequest, context: grpc.ServicerContext) -> RecordResponse:
+        if request.seconds:
+            has_left = threading.Event()
+            with self._recorder.recording() as spans:
+                if context.add_callback(has_left.set):
+                    has_left.wait(request.seconds)
+        else:
+            try:
+                spans = self._recorder.kept
+            except NanoserveError as error:
+                context.abort(grpc.StatusCode.FAILED_PRECONDITION, error.message)
+        return RecordResponse(spans=[Span(**span._asdict()) for span in spans.copy()])
 
 
 def _read(epoch: Epoch, requests: Iterator[LinkRequest], outbox: Outbox) -> None:
@@ -58,37 +82,47 @@ def _read(epoch: Epoch, requests: Iterator[LinkRequest], outbox: Outbox) -> None
 
 
 def run_scheduler(settings: Settings, lifeline: Lifeline) -> None:
-    service, status, states = (
-        SchedulerService(),
-        health.HealthServicer(),
-        health_pb2.HealthCheckResponse,
-    )
+    with tracing(settings, "scheduler") as tracer:
+        _serve(settings, lifeline, tracer)
+
+
+def _serve(settings: Settings, lifeline: Lifeline, tracer: "Tracer | None") -> None:
+    recorder, replica = Recorder(settings.profile), f"{socket.gethostname()}-{secrets.token_hex(2)}"
+    service, status = SchedulerService(recorder), health.HealthServicer()
+    states = health_pb2.HealthCheckResponse
 
     def while_waiting() -> None:
         lifeline.tick()
         if lifeline.is_draining and service.epoch is None:
             raise WorkersLostError("the scheduler is shutting down")
 
-    def set_ready(is_ready: bool) -> None:
-        status.set("", states.SERVING if is_ready else states.NOT_SERVING)
+    def set_unready() -> None:
+        status.set("", states.NOT_SERVING)
+        lifeline.report_not_ready()
+
+    def run_epoch() -> None:
+        workers.form()
+        engine = Engine(workers, settings.max_waiting, recorder)
+        if tracer:
+            engine.scheduler.on_finish = partial(trace_sequence, tracer, replica)
+        service.epoch = Epoch(workers, engine, replica)
+        status.set("", states.SERVING)
+        lifeline.report_ready(gRPC=address)
+        service.epoch.run(lifeline, on_drain=set_unready)
 
     with closing(WorkerGroup(settings, while_waiting)) as workers:
         status.set("liveness", states.SERVING)
-        set_ready(False)
+        set_unready()
         server, address = _start_server(settings, service, status)
         lifeline.started()
         while not lifeline.is_draining:
             try:
-                workers.form()
-                service.epoch = Epoch(workers, settings.max_waiting)
-                set_ready(True)
-                lifeline.report_ready(gRPC=address)
-                service.epoch.run(lifeline, on_drain=lambda: set_ready(False))
+                run_epoch()
             except WorkersLostError as error:
                 if not lifeline.is_draining:
                     log.warning("%s", error)
             service.epoch = None
-            set_ready(False)
+            set_unready()
             workers.disband()
         server.stop(grace=1).wait()  # the last tokens may still be on their way
 

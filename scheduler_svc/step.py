@@ -19,6 +19,7 @@ class Chunk(NamedTuple):
 
 @dataclass
 class Step:
+    planned_at: float
     plan: Plan = field(default_factory=Plan)
     chunks: list[Chunk] = field(default_factory=list)
     num_draws: int = 0

@@ -11,12 +11,15 @@ import zmq
 from google.protobuf.message import DecodeError
 from zmq.auth.thread import ThreadAuthenticator
 
-from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.common.link_security import curve_keys, plan_socket, require_protection
-from nanoserve.common.network import cannot_listen, resolve, zmq_endpoint
+from nanoserve.common.logs import SlowWarning
+from nanoserve.common.network import cannot_listen, is_unix, resolve, zmq_endpoint
 from nanoserve.common.settings import Settings
 from nanoserve.common.terms import step_allowance
+from nanoserve.protos.admin_pb2 import RankUsage
 from nanoserve.protos.worker_pb2 import (
+    AskUsage,
     Capabilities,
     Hello,
     Plan,
@@ -29,6 +32,7 @@ from nanoserve.protos.worker_pb2 import (
 from nanoserve.scheduler_svc.membership import combine, objection
 
 _POLL_MILLISECONDS = 100
+_USAGE_SECONDS = 1
 
 log = logging.getLogger(__name__)
 
@@ -55,16 +59,21 @@ class WorkerGroup:
         self._candidates: dict[int, tuple[bytes, Hello]] = {}  # for the next epoch, by rank
         self._peers: list[bytes] = []  # of this epoch, by rank
         self._epoch = 0
+        self.usage: list[RankUsage | None] = []  # the latest, by rank
+        self._usage_due = 0.0
 
     def form(self) -> None:
         """Starts an epoch, once every rank has said hello, however long that takes."""
+        missing = SlowWarning(log, self._settings)
         while not self._is_complete():
+            if not is_unix(self._settings.plan_address):  # else our own parent watches them
+                missing.note(self._whom_we_wait_for())
             self._while_waiting()
             self._receive(_POLL_MILLISECONDS)
         ranks = [self._candidates.pop(rank) for rank in sorted(self._candidates)]
         self._peers = [peer for peer, _ in ranks]
         self._epoch, self.is_leaving = secrets.randbits(63) + 1, False
-        self._num_submitted = 0
+        self._num_submitted, self.usage = 0, [None] * len(ranks)
         self._in_flight: deque[tuple[int, float]] = deque()  # step numbers, and their allowances
         self.capabilities = combine([hello.capabilities for _, hello in ranks])
         start = Start(num_blocks=self.capabilities.num_blocks, rendezvous=ranks[0][1].rendezvous)
@@ -82,6 +91,7 @@ class WorkerGroup:
         self._num_submitted += 1
         self._in_flight.append((plan.step, step_allowance(plan, self._settings.step_timeout)))
         self._broadcast(SchedulerMessage(plan=plan))
+        self._ask_usage()
 
     def collect(self) -> StepResult:
         step, allowance = self._in_flight[0]
@@ -93,8 +103,25 @@ class WorkerGroup:
 
     def check(self) -> None:
         """For when no step is in flight. Raises if a worker's connection has closed."""
-        self._receive(0)
+        for _ in range(2 * len(self._peers)):  # more than they can have said since the last check
+            self._receive(0)
         self._broadcast(SchedulerMessage())
+        self._ask_usage()
+
+    def _ask_usage(self) -> None:
+        if (now := time.monotonic()) > self._usage_due:
+            self._usage_due = now + _USAGE_SECONDS
+            self._broadcast(SchedulerMessage(ask_usage=AskUsage()))
+
+    def _whom_we_wait_for(self) -> str:
+        sizes = [hello.capabilities.tensor_parallel_size for _, hello in self._candidates.values()]
+        absent = [
+            str(rank) for rank in range(max(sizes, default=0)) if rank not in self._candidates
+        ]
+        whom = f"rank {', '.join(absent)}" if absent else "workers"
+        where = quote(self._settings.plan_address)
+        advice = "unless they are loading, check their plan_address, cluster_key and rank"
+        return f"still waiting for {whom} at {where}; {advice}"
 
     def _is_complete(self) -> bool:
         self._forget_the_departed()
@@ -130,6 +157,8 @@ class WorkerGroup:
         if message.epoch != self._epoch or peer not in self._peers:
             return WorkerMessage()
         self.is_leaving |= message.HasField("leaving")
+        if message.HasField("usage"):
+            self.usage[self._peers.index(peer)] = message.usage
         return message
 
     def _greet(self, peer: bytes, hello: Hello) -> None:

@@ -62,7 +62,7 @@ def test_every_setting_is_listed_with_its_default_and_meaning():
 
 
 def test_http_routes_and_fields_are_those_of_the_router():
-    routes = http_app(bool, Mock()).routes
+    routes = http_app(bool, Mock(), True).routes
     served = {f"{min(each.methods)} {each.path_format}" for each in routes}
     assert names("http.md", "Routes") == served
     assert names("http.md", "Request fields") == known_fields(True) | known_fields(False)

@@ -59,7 +59,7 @@ class Harness:
                 prompt = self.submissions[update.id].token_ids
                 assert update.position == len(prompt) + len(self.outputs[update.id])
                 self.outputs[update.id].append(update.token_id)
-                self.cached[update.id] = update.num_cached_tokens
+                self.cached.setdefault(update.id, update.num_cached_tokens)
             if update.ending:
                 self.endings[update.id] = update.ending
 

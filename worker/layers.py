@@ -22,7 +22,7 @@ class Shard:
         return Shard(range(self.part.start * factor, self.part.stop * factor), self.total * factor)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Parts:
     """What layers are made from."""
 
@@ -30,6 +30,12 @@ class Parts:
     kernels: Kernels
     group: RankGroup
     dtype: torch.dtype
+    packed_bytes: int = 0  # so far
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        matrix = self.kernels.pack(weight, bias)
+        self.packed_bytes += matrix.data.nbytes
+        return matrix
 
     def shard(self, total: int) -> Shard:
         return Shard(self.group.share(total), total)
@@ -66,7 +72,7 @@ class ColumnParallelLinear:
         self._kernels = parts.kernels
         rows = [parts.rows(f"{name}.weight", shard, inputs) for name, shard in outputs.items()]
         biases = [parts.vector(f"{name}.bias", shard) for name, shard in outputs.items() if bias]
-        self._weight = parts.kernels.pack(torch.cat(rows), torch.cat(biases) if bias else None)
+        self._weight = parts.pack(torch.cat(rows), torch.cat(biases) if bias else None)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.linear(x, self._weight)
@@ -80,7 +86,7 @@ class RowParallelLinear:
         weight = parts.weights.read(f"{name}.weight", (outputs, inputs.total), inputs.part, dim=1)
         whole = parts.vector(f"{name}.bias", Shard(range(outputs), outputs)) if bias else None
         once = whole if parts.group.rank == 0 else None
-        self._weight = parts.kernels.pack(weight.to(parts.dtype), once)
+        self._weight = parts.pack(weight.to(parts.dtype), once)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._group.sum(self._kernels.linear(x, self._weight))
@@ -98,9 +104,10 @@ class Vocabulary:
         if tied:  # either name may stand for both; as in transformers, two that differ stay apart
             names = [name for name in names if name in parts.weights] or names
         tables = [parts.rows(name, self._tokens, width) for name in names]
-        self._embedding: Matrix = parts.kernels.pack(tables[0])
+        self._embedding: Matrix = parts.pack(tables[0])
         shared = tied and (len(tables) == 1 or torch.equal(*tables))
-        self._output = self._embedding if shared else parts.kernels.pack(tables[1])
+        self._output = self._embedding if shared else parts.pack(tables[1])
+        self.lookup_bytes = 0 if shared else self._embedding.data.nbytes  # no step reads them all
 
     def embed(self, token_ids: Tensor) -> Tensor:
         held = self._kernels.embed(token_ids, self._embedding, self._tokens.part.start)

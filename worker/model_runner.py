@@ -25,6 +25,7 @@ from nanoserve.worker.sampler import SCORED_AT_ONCE, SCRATCH_BYTES_PER_LOGIT, Sa
 from nanoserve.worker.shaping import Shaper
 from nanoserve.worker.sizing import check_fit, choose_block_size, size_cache
 from nanoserve.worker.step_inputs import Step, StepInputs
+from nanoserve.worker.stopwatch import Stopwatch
 from nanoserve.worker.transfers import Drawn
 from nanoserve.worker.weights import DummyWeights, StoredWeights
 
@@ -57,7 +58,7 @@ class ModelRunner:
         check_fit(config, settings, weight_bytes, devices.free_memory(settings, device))
 
         self._group = group
-        self._model = Decoder(Parts(weights, kernels, group, dtype), config)
+        self._model = Decoder(parts := Parts(weights, kernels, group, dtype), config)
         longest = settings.max_seq_len or config.max_positions
         self._rotations = rotation_table(config.rope, config.head_size, longest).to(device)
         own_gpu = devices.own_gpu(settings, device)
@@ -65,6 +66,7 @@ class ModelRunner:
         # Of the exchanges between ranks, only NCCL's can be captured.
         self._may_replay = not settings.enforce_eager and (group.size == 1 or own_gpu is not None)
 
+        layer_token_bytes = kernels.cache_bytes_per_token(self._model.heads, dtype)
         default_budget = 512 if device.type == "cpu" else 8192
         self.capabilities = limits = Capabilities(
             terms=model_terms(checkpoint, config) | {"weights": weights.digest},
@@ -78,13 +80,15 @@ class ModelRunner:
             exchange=self._describe_exchange(),
             kernels=kernels.name,
             batch_invariant=kernels.batch_invariant,
+            weight_bytes=parts.packed_bytes,
+            step_weight_bytes=parts.packed_bytes - self._model.vocabulary.lookup_bytes,
+            kv_bytes_per_token=config.num_layers * layer_token_bytes,
         )
         self._largest_batch = min(limits.max_num_seqs, limits.max_num_batched_tokens)
         cache_size = limits.max_num_seqs + _SPARE_GRAMMARS
         self._grammars = None if group.rank else Grammars(checkpoint, config.vocab_size, cache_size)
         room = devices.measure_room(settings, device, self._run_largest_step)
-        token_bytes = config.num_layers * kernels.cache_bytes_per_token(self._model.heads, dtype)
-        sizes = size_cache(config, settings, block_size, token_bytes, room)
+        sizes = size_cache(config, settings, block_size, limits.kv_bytes_per_token, room)
         limits.num_blocks, limits.max_seq_len = sizes
 
     @_naming_lack_of_memory()
@@ -107,10 +111,13 @@ class ModelRunner:
 
     def launch(self, plan: Plan) -> Drawn:
         check_plan(plan, self.capabilities, self._num_blocks, self._config.vocab_size)
-        return Drawn(*self._run(plan))
+        stopwatch = Stopwatch(self.device) if plan.is_profiled else None
+        return Drawn(*self._run(plan, stopwatch), stopwatch)
 
     @torch.inference_mode()
-    def _run(self, plan: Plan) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    def _run(
+        self, plan: Plan, stopwatch: Stopwatch | None = None
+    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         num_draws = sum(plan.samples)
         if self._may_replay and num_draws == len(plan.token_ids):
             size = self._padded(num_draws)
@@ -121,10 +128,15 @@ class ModelRunner:
         else:
             hidden = self._forward(step := self._inputs.load(plan))
         row_scores = self._sampler.score_prompts(plan, hidden)
-        draw_scores = self._sampler.draw(plan, step, hidden)
+        logits = self._sampler.logits(step, hidden)
+        if stopwatch:
+            stopwatch.mark()
+        draw_scores = self._sampler.draw(plan, step, logits)
         if num_draws:
             self._group.broadcast(step.drawn)
         self._inputs.remember(step)
+        if stopwatch:
+            stopwatch.mark()
         return step.drawn[:num_draws], row_scores, draw_scores
 
     def _forward(self, step: Step) -> Tensor:
@@ -172,6 +184,6 @@ class ModelRunner:
             Plan(), [len(split(tokens, count, i)) for i in range(count)]
         )
         step = self._inputs.load(plan)
-        self._sampler.draw(plan, step, self._forward(step))
+        self._sampler.draw(plan, step, self._sampler.logits(step, self._forward(step)))
         scratch = max(count, SCORED_AT_ONCE), self._config.vocab_size, SCRATCH_BYTES_PER_LOGIT
         torch.empty(scratch, dtype=torch.uint8, device=self.device)

@@ -47,7 +47,8 @@ def _reach_store(address: str, seconds: float) -> dist.Store:
     try:  # the store would keep trying, but it was listening before its address was given out
         socket.create_connection(split_address(address), seconds).close()
     except OSError as error:
-        raise RankLostError(f"cannot reach rank 0: {first_line(error)}") from error
+        cause = f"{first_line(error)}; ranks' hosts must reach each other on every TCP port"
+        raise RankLostError(f"cannot reach rank 0: {cause}") from error
     return dist.TCPStore(*split_address(address), timeout=timedelta(seconds=seconds))
 
 

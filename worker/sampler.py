@@ -35,13 +35,16 @@ class Sampler:
                     pieces.append(_scores(logits.float().log_softmax(1), token_ids, plan))
         return [torch.cat(parts) for parts in zip(*pieces, strict=True)]
 
-    def draw(self, plan: Plan, step: Step, hidden: Tensor) -> list[Tensor]:
+    def logits(self, step: Step, hidden: Tensor) -> Tensor | None:
+        """Of the rows that draw, if there are any."""
+        if len(step.drawn) == 0:
+            return None
+        return self._logits(hidden if step.draw_rows is None else hidden[step.draw_rows])
+
+    def draw(self, plan: Plan, step: Step, logits: Tensor | None) -> list[Tensor]:
         """Writes `step.drawn`, and returns the scores that the plan asks for."""
         shaper, scores = self._shaper, []
         rows = shaper.load(plan) if shaper else []
-        if len(step.drawn) == 0:
-            return []
-        logits = self._logits(hidden if step.draw_rows is None else hidden[step.draw_rows])
         if logits is None:
             return []
         with _one_thread() if rows or plan.scored_draws else nullcontext():

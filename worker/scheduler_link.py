@@ -1,6 +1,7 @@
 """A worker's connection to the scheduler, for one epoch."""
 
 import socket
+from collections.abc import Callable
 
 import zmq
 from google.protobuf.message import DecodeError
@@ -10,6 +11,7 @@ from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.link_security import plan_socket
 from nanoserve.common.network import is_unix, split_address, zmq_endpoint
 from nanoserve.common.settings import Settings
+from nanoserve.protos.admin_pb2 import RankUsage
 from nanoserve.protos.worker_pb2 import SchedulerMessage, WorkerMessage
 
 
@@ -18,9 +20,10 @@ class EpochOverError(Exception):
 
 
 class SchedulerLink:
-    def __init__(self, settings: Settings, host: str) -> None:
+    def __init__(self, settings: Settings, host: str, usage: Callable[[], RankUsage]) -> None:
         self.epoch = 0
-        self._has_shaken_hands = False
+        self.has_shaken_hands = False
+        self._usage = usage
         self._socket = plan_socket(zmq.Context.instance(), zmq.DEALER, settings)
         self._socket.setsockopt(zmq.IPV6, ":" in host)
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
@@ -43,8 +46,8 @@ class SchedulerLink:
             return self._read(body)
         if readable:
             if recv_monitor_message(self._events)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._has_shaken_hands = True
-            elif self._has_shaken_hands:
+                self.has_shaken_hands = True
+            elif self.has_shaken_hands:
                 raise EpochOverError("lost the scheduler")
             else:
                 raise EpochOverError("it was never let in; check plan_address and cluster_key")
@@ -66,6 +69,8 @@ class SchedulerLink:
             return None
         if message.HasField("stop"):
             raise EpochOverError("the scheduler ended the epoch")
+        if message.HasField("ask_usage"):
+            self.send(WorkerMessage(usage=self._usage()))
         return message if message.WhichOneof("body") == body else None
 
 

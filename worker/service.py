@@ -8,8 +8,9 @@ from functools import partial
 
 import torch
 
-from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.common.lifeline import Lifeline
+from nanoserve.common.logs import SlowWarning
 from nanoserve.common.network import is_local, join_address
 from nanoserve.common.settings import Settings
 from nanoserve.common.terms import step_allowance
@@ -19,6 +20,7 @@ from nanoserve.worker.model_runner import ModelRunner
 from nanoserve.worker.rank_group import RankGroup, RankLostError
 from nanoserve.worker.scheduler_link import EpochOverError, SchedulerLink, host_toward
 from nanoserve.worker.transfers import Drawn
+from nanoserve.worker.usage import UsageMeter
 
 _IDLE_MILLISECONDS = 500
 _MEETING_MILLISECONDS = 10
@@ -36,6 +38,9 @@ class Worker:
         self._settings, self._lifeline = settings, lifeline
         self._group = RankGroup(settings.rank, size)
         self._runner = ModelRunner(settings, self._group)
+        self._meter = UsageMeter(settings.rank, self._runner.device, num_threads(settings))
+        self._meter.start()
+        self._unreachable = SlowWarning(log, settings)
 
     def run(self) -> None:
         self._lifeline.started()
@@ -45,19 +50,26 @@ class Worker:
             try:
                 if host := host_toward(self._settings.plan_address):
                     self._serve_epoch(host)
+                else:
+                    self._note_unreachable("its name has no address, or there is no route")
             except (EpochOverError, RankLostError) as error:
                 if str(error) != last_cause and not self._lifeline.is_draining:
                     log.warning("rank %d will join again: %s", self._group.rank, error)
                 last_cause = str(error)
+            self._lifeline.report_not_ready()
             self._group.disconnect()
             time.sleep(_RETRY_SECONDS)
+
+    def _note_unreachable(self, cause: str) -> None:
+        where = f"the scheduler at {quote(self._settings.plan_address)}"
+        self._unreachable.note(f"cannot reach {where}: {cause}; start it, or change plan_address")
 
     def _serve_epoch(self, host: str) -> None:
         settings, group, runner = self._settings, self._group, self._runner
         if group.size > 1 and not (settings.trust_network or is_local(join_address(host, 0))):
             message = f"ranks would exchange tensors through {host}, unprotected: set trust_network"
             raise NanoserveError(Reason.INVALID_SETTING, message)
-        with closing(SchedulerLink(settings, host)) as link:
+        with closing(SchedulerLink(settings, host, lambda: self._meter.latest)) as link:
             rendezvous = group.open_rendezvous(host)
             hello = Hello(rank=group.rank, capabilities=runner.capabilities, rendezvous=rendezvous)
             link.send(WorkerMessage(hello=hello))
@@ -65,6 +77,8 @@ class Worker:
                 self._lifeline.tick()
                 if self._lifeline.is_draining:
                     return
+                if not link.has_shaken_hands:
+                    self._note_unreachable("nothing answers")
             link.epoch = answer.epoch
             self._lifeline.allow(settings.step_timeout + runner.exchange.meeting_seconds, "meeting")
             pause = partial(link.poll, "stop", _MEETING_MILLISECONDS)
@@ -73,7 +87,10 @@ class Worker:
                 runner.start(answer.start.num_blocks)
             link.send(WorkerMessage(ready=Ready()))
             self._lifeline.report_ready(ZeroMQ=settings.plan_address)
-            self._run_plans(link)
+            try:
+                self._run_plans(link)
+            finally:
+                self._unreachable.reset()
 
     def _run_plans(self, link: SchedulerLink) -> None:
         """On a GPU, launches the next step while the last one is still running."""

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from nanoserve.protos.worker_pb2 import Scores, StepResult
+from nanoserve.worker.stopwatch import Stopwatch
 
 _ALIGNMENT = 16  # bytes; Triton compiles a kernel anew for a pointer that has less
 
@@ -51,8 +52,10 @@ class Drawn:
         token_ids: Tensor,
         row_scores: Sequence[Tensor] = (),
         draw_scores: Sequence[Tensor] = (),
+        stopwatch: Stopwatch | None = None,
     ) -> None:
         """Scores come in the order of the fields of `Scores`."""
+        self._stopwatch = stopwatch
         self._parts = [
             [each.flatten().to("cpu", non_blocking=True, copy=True) for each in part]
             for part in ([token_ids], row_scores, draw_scores)
@@ -66,7 +69,12 @@ class Drawn:
         if self._arrival is not None:
             self._arrival.synchronize()
         [token_ids], rows, draws = ([each.tolist() for each in part] for part in self._parts)
-        return StepResult(token_ids=token_ids, row_scores=_scores(rows), draw_scores=_scores(draws))
+        return StepResult(
+            token_ids=token_ids,
+            row_scores=_scores(rows),
+            draw_scores=_scores(draws),
+            timing=self._stopwatch.read() if self._stopwatch else None,
+        )
 
 
 def _scores(lists: list[list[Any]]) -> Scores | None:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from nanoserve.common.chat import Chat
     from nanoserve.common.completion import Completion, Logprob, ToolCall, Usage
     from nanoserve.common.errors import NanoserveError
+    from nanoserve.common.profile_report import ProfileSummary
     from nanoserve.common.sampling_params import SamplingParams
     from nanoserve.llm import LLM
     from nanoserve.llm_engine import LLMEngine
@@ -24,6 +25,7 @@ __all__ = [
     "LLMEngine",
     "Logprob",
     "NanoserveError",
+    "ProfileSummary",
     "SamplingParams",
     "ToolCall",
     "Usage",
@@ -39,6 +41,7 @@ _MODULES = {
     "LLMEngine": "llm_engine",
     "Logprob": "common.completion",
     "NanoserveError": "common.errors",
+    "ProfileSummary": "common.profile_report",
     "SamplingParams": "common.sampling_params",
     "ToolCall": "common.completion",
     "Usage": "common.completion",

@@ -27,7 +27,14 @@ Channel = TypeVar("Channel")
 
 _RETRY_SECONDS = 0.1, 0.5
 # How gRPC words a failure that came before any connection.
-_NEVER_CONNECTED = "failed to connect", "errors resolving", "DNS resolution", "name resolver"
+_NEVER_CONNECTED = (
+    "failed to connect",
+    "connections to all backends failing",
+    "errors resolving",
+    "DNS resolution",
+    "name resolver",
+    "empty address list",
+)
 
 
 class CallOptions(TypedDict, total=False):
@@ -114,6 +121,10 @@ class Attempts:
         else:
             error = error_from_call(failure, routers._addresses[self._index])
             routers._has_connected |= not (failure.details() or "").startswith(_NEVER_CONNECTED)
+        if not routers._has_connected:
+            error = NanoserveError(
+                error.reason, f"{error}; start a server there, or change the address"
+            )
         # A stream that has begun also waits out a refusal by the router that it moves to.
         is_busy = error.retry_after is not None and self._has_begun
         self._failing_since = self._failing_since or now

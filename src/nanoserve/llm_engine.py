@@ -1,20 +1,24 @@
 """The router's text pipeline and the scheduler's engine, joined in one process."""
 
 import os
+import time
 import weakref
 from contextlib import ExitStack
 from typing import Any, Self
 
 from nanoserve.common.completion import Completion
 from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.common.recorder import Recorder
 from nanoserve.common.request import Prompt, Request
 from nanoserve.common.sampling_params import SamplingParams
 from nanoserve.common.settings import Settings
 from nanoserve.executors import start_executor
+from nanoserve.profiler import Profiler
 from nanoserve.router.answer import Answer
 from nanoserve.router.generation import Generation
 from nanoserve.router.pipeline import TextPipeline
 from nanoserve.scheduler_svc.engine import Engine
+from nanoserve.scheduler_svc.scheduler import News
 
 
 class LLMEngine:
@@ -23,8 +27,12 @@ class LLMEngine:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         resolved = Settings.resolve("llm", {"model": model, **settings})
         self._pipeline = TextPipeline(resolved)
+        self._recorder = recorder = Recorder(resolved.profile)
+        self.profiler = Profiler(recorder)
         with ExitStack() as cleanup:
-            self._open_engine: Engine | None = Engine(start_executor(resolved, cleanup))
+            self._open_engine: Engine | None = Engine(
+                start_executor(resolved, cleanup), recorder=recorder
+            )
             self._release = weakref.finalize(self, cleanup.pop_all().close)
         self._answers: dict[str, Answer] = {}
         self._running: dict[int, tuple[Generation, Answer]] = {}  # by the id of the submission
@@ -47,18 +55,8 @@ class LLMEngine:
         except NanoserveError:  # the workers are lost, and with them every request
             self.close()
             raise
-        advanced: dict[Answer, None] = {}
-        for _, update in news:
-            generation, answer = self._running[update.id]
-            generation.advance(update)
-            advanced[answer] = None
-            if generation.finish_reason:
-                self._drop(generation)
-        pieces = [piece for answer in advanced for piece in answer.take()]
-        for answer in advanced:
-            if answer.is_over:
-                self.abort_request(answer.request_id)
-        return pieces
+        with self._recorder.span("text", "detokenize"):
+            return self._read(news)
 
     def is_finished(self) -> bool:
         return not self._answers
@@ -84,13 +82,28 @@ class LLMEngine:
 
     def _prepare(self, prompt: Prompt, sampling_params: SamplingParams | None) -> Answer:
         request = Request(prompt, SamplingParams() if sampling_params is None else sampling_params)
-        return self._pipeline.prepare(request, self._engine.scheduler.limits.max_seq_len)
+        with self._recorder.span("text", "tokenize"):
+            return self._pipeline.prepare(request, self._engine.scheduler.limits.max_seq_len)
 
     def _submit(self, answer: Answer) -> None:
         self._answers[answer.request_id] = answer
         for generation in answer.choices:
             self._running[generation.submission.id] = generation, answer
-            self._engine.scheduler.add(None, generation.submission, now=0)
+            self._engine.scheduler.add(None, generation.submission, time.monotonic())
+
+    def _read(self, news: News) -> list[Completion]:
+        advanced: dict[Answer, None] = {}
+        for _, update in news:
+            generation, answer = self._running[update.id]
+            generation.advance(update)
+            advanced[answer] = None
+            if generation.finish_reason:
+                self._drop(generation)
+        pieces = [piece for answer in advanced for piece in answer.take()]
+        for answer in advanced:
+            if answer.is_over:
+                self.abort_request(answer.request_id)
+        return pieces
 
     def _drop(self, generation: Generation) -> None:
         if self._running.pop(generation.submission.id, None):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
@@ -49,7 +49,7 @@ class Child:
                 # kernel hangs up on the orphaned group.
                 process_group=0,
             )
-        self.restart_at, self._unread = None, b""
+        self.restart_at, self._unread, self.is_ready = None, b"", False
         self._silence, self._patience = 0.0, LOADING_PATIENCE
 
     def listen(self, has_spoken: bool, seconds: float) -> None:
@@ -61,7 +61,8 @@ class Child:
             self._patience = report.get("patience", self._patience)
             if "reason" in report:
                 raise NanoserveError(Reason(report["reason"]), report["message"])
-            if "ready" in report:
+            self.is_ready = bool(report.get("ready", self.is_ready))
+            if report.get("ready"):
                 self._note_ready(report["ready"])
 
     def kill(self) -> None:
@@ -136,16 +137,19 @@ class Supervisor:
             is_done.set()
             thread.join()
 
-    def drain(self, child: Child, seconds: float) -> None:
-        """Lets one child finish its work, while the others are still looked after."""
-        self._children.remove(child)
+    def drain(self, children: Sequence[Child], seconds: float) -> None:
+        """Lets these finish their work, while the others are still looked after."""
+        self._children = [child for child in self._children if child not in children]
         try:
-            child.process.terminate()
+            for child in children:
+                child.is_ready = False
+                child.process.terminate()
             deadline = time.monotonic() + seconds
-            while child.process.poll() is None and time.monotonic() < deadline:
+            while any(c.process.poll() is None for c in children) and time.monotonic() < deadline:
                 self.watch(0.05)
         finally:
-            child.kill()
+            for child in children:
+                child.kill()
 
     def _restart(self, child: Child, error: NanoserveError) -> None:
         child.kill()

@@ -8,23 +8,27 @@ import sys
 from collections.abc import Sequence
 
 from nanoserve.cli import services
-from nanoserve.cli.parser import build_parser, given_settings
+from nanoserve.cli.parser import SERVICES, build_parser, given_settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.lifeline import Lifeline
+from nanoserve.common.logs import set_up_logs
 from nanoserve.common.settings import Settings, warn_of_unknown_variables
 
 log = logging.getLogger("nanoserve")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    logging.basicConfig(format="nanoserve: %(message)s")
-    log.setLevel(logging.INFO)
+    set_up_logs()
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would repeat our errors, at length
     # A container's first process gets no default handler, and `finally` blocks must run.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's `&` has it ignored
     try:
         arguments = build_parser().parse_args(argv)
+        if arguments.command in SERVICES:  # first, so that a bad setting is logged in that format
+            set_up_logs(
+                arguments.log_format or os.environ.get("NANOSERVE_LOG_FORMAT"), arguments.command
+            )
         warn_of_unknown_variables()
         _run(arguments)
         return 0
@@ -44,6 +48,11 @@ def _run(arguments: argparse.Namespace) -> None:
         from nanoserve.cli.talk import talk  # only clients need gRPC in this process
 
         talk(arguments)
+        return
+    if command == "profile":
+        from nanoserve.cli.profile import run_profile
+
+        run_profile(arguments)
         return
     if command == "batch":
         from nanoserve.cli.batch import run_batch

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote, suggestion
-from nanoserve.common.settings import ALIASES, Reader, Settings, specs_for
+from nanoserve.common.setting_spec import Reader
+from nanoserve.common.settings import ALIASES, Settings, specs_for
 
 DEFAULT_SERVER = f"{Settings.host}:{Settings.grpc_port}"
 
-_SERVICES: dict[Reader, str] = {
+SERVICES: dict[Reader, str] = {
     "serve": "Serve a model: start a router, a scheduler and workers on this machine.",
     "router": "Run only the router, which clients call.",
     "scheduler": "Run only the scheduler.",
@@ -40,7 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=version("nanoserve"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    for name, summary in _SERVICES.items():
+    for name, summary in SERVICES.items():
         service = commands.add_parser(name, help=summary, description=summary)
         if model := specs_for(name).get("model"):
             service.add_argument("model_argument", nargs="?", metavar="MODEL", help=model.help)
@@ -84,6 +85,24 @@ def build_parser() -> argparse.ArgumentParser:
         help="For lines that have none. Default: 1000, so that other requests go first.",
     )
     _add_client_flags(batch)
+
+    summary = "Show where a running server spends its time."
+    profile = commands.add_parser("profile", help=summary, description=summary)
+    profile.add_argument(
+        "--seconds",
+        type=float,
+        default=10,
+        metavar="N",
+        help="How long to record; 0 for what the server's --profile has recorded. Default: 10.",
+    )
+    profile.add_argument(
+        "-o", "--output", type=Path, metavar="TRACE.json", help="Write a timeline for Perfetto."
+    )
+    profile.add_argument(
+        "--server", metavar="ADDRESS", default=DEFAULT_SERVER, help=f"Default: {DEFAULT_SERVER}."
+    )
+    profile.add_argument("--admin-key", help="Default: the variable NANOSERVE_ADMIN_KEY.")
+    _add_tls_flags(profile)
     return parser
 
 
@@ -103,11 +122,15 @@ def _add_client_flags(parser: argparse.ArgumentParser) -> None:
         help=f"Used unless --model is given. Default: {DEFAULT_SERVER}.",
     )
     parser.add_argument("--api-key", help="For --server. Default: the variable NANOSERVE_API_KEY.")
+    _add_tls_flags(parser)
+    _add_settings(parser, "llm", title="settings, to run a model for this command alone")
+
+
+def _add_tls_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tls", action="store_true", help="Reach --server over TLS.")
     parser.add_argument("--tls-ca", metavar="FILE", help="Trust this authority; implies --tls.")
     parser.add_argument("--tls-cert", metavar="FILE", help="This client's certificate.")
     parser.add_argument("--tls-key", metavar="FILE", help="That certificate's key.")
-    _add_settings(parser, "llm", title="settings, to run a model for this command alone")
 
 
 def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:

@@ -2,12 +2,15 @@
 
 import logging
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.lifeline import Lifeline
 from nanoserve.common.settings import Settings
 from nanoserve.local_cluster import local_cluster
+from nanoserve.probes import probes
 from nanoserve.supervisor import Child, Supervisor
 
 log = logging.getLogger(__name__)
@@ -16,14 +19,39 @@ log = logging.getLogger(__name__)
 def serve(settings: Settings) -> None:
     with local_cluster(settings) as (supervisor, router):
         name = f"ready: {settings.served_model_name or settings.model}"
-        _watch_until_sigterm(supervisor, router, name, settings)
+        _watch_until_sigterm(supervisor, [router], name, settings)
 
 
 def supervise(service: str, settings: Settings) -> None:
     """Platforms restart only what exits, so this parent turns a stuck service into an exit."""
-    with Supervisor() as supervisor:
-        child = supervisor.start(service, settings)
-        _watch_until_sigterm(supervisor, child, f"{service} is ready", settings)
+    each = _ranks_of_host(settings) if service == "worker" else [settings]
+    children: list[Child] = []
+    with ExitStack() as stack:
+        if settings.probe_port is not None and service != "router":  # which has a server anyway
+
+            def is_ready() -> bool:
+                return bool(children) and all(child.is_ready for child in children)
+
+            address = stack.enter_context(probes(settings.host, settings.probe_port, is_ready))
+            log.info("%s answers probes on %s", service, address)
+        supervisor = stack.enter_context(Supervisor())
+        children += [supervisor.start(service, own) for own in each]
+        _watch_until_sigterm(supervisor, children, f"{service} is ready", settings)
+
+
+def _ranks_of_host(settings: Settings) -> list[Settings]:
+    if settings.node_rank is None:
+        return [settings]
+    if settings.rank:
+        raise NanoserveError(Reason.INVALID_SETTING, "give rank or node_rank, not both")
+    size, per_host = settings.tensor_parallel_size, settings.local_ranks
+    if not (ranks := range(size)[settings.node_rank * per_host :][:per_host]):
+        message = (
+            f"node_rank is {settings.node_rank}, and with ranks_per_host={per_host} the "
+            f"{size} ranks of tensor_parallel_size end before it"
+        )
+        raise NanoserveError(Reason.INVALID_SETTING, message)
+    return [replace(settings, rank=rank) for rank in ranks]
 
 
 def run_as_child(service: str, settings: Settings, lifeline: Lifeline) -> int:
@@ -47,18 +75,19 @@ def run_as_child(service: str, settings: Settings, lifeline: Lifeline) -> int:
 
 
 def _watch_until_sigterm(
-    supervisor: Supervisor, child: Child, news: str, settings: Settings
+    supervisor: Supervisor, children: Sequence[Child], news: str, settings: Settings
 ) -> None:
     signals: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     has_announced = False
     while not signals:
-        if child.addresses and not has_announced:
-            log.info("%s on %s", news, " and ".join(map(" ".join, child.addresses.items())))
+        if not has_announced and all(child.addresses for child in children):
+            addresses = children[0].addresses or {}
+            log.info("%s on %s", news, " and ".join(map(" ".join, addresses.items())))
             has_announced = True
         try:
             supervisor.watch()
         except NanoserveError:
             if not signals:  # else the child had the same signal, and has drained already
                 raise
-    supervisor.drain(child, settings.drain_timeout)
+    supervisor.drain(children, settings.drain_timeout)

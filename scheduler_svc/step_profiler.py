@@ -1,0 +1,57 @@
+"""Puts the workers' part of each step into a profile.
+
+Workers report durations, because their clocks are not ours. Whatever else passes between a plan's
+turn and its result is transport.
+"""
+
+import time
+from collections import deque
+
+from nanoserve.common.recorder import Recorder, Stage
+from nanoserve.protos.worker_pb2 import StepResult
+from nanoserve.scheduler_svc.scheduler import Scheduler
+from nanoserve.scheduler_svc.step import Step
+
+
+class StepProfiler:
+    def __init__(self, scheduler: Scheduler, recorder: Recorder) -> None:
+        self._scheduler, self._recorder = scheduler, recorder
+        self._submitted: deque[tuple[float, dict[str, int]]] = deque()
+        self._workers_free_at = 0.0
+
+    def before(self, step: Step) -> None:
+        scheduler, limits = self._scheduler, self._scheduler.limits
+        slots_held = scheduler.blocks.num_held * limits.block_size
+        # Only a sequence's last block has empty slots, and that one is never shared.
+        empty = sum(-each.num_scheduled % limits.block_size for each in scheduler.running)
+        token_bytes = limits.kv_bytes_per_token
+        sizes = {
+            "sequences": len(step.chunks),
+            "computed_tokens": len(step.plan.token_ids),
+            "read_bytes": limits.step_weight_bytes + token_bytes * sum(c.end for c in step.chunks),
+            "weight_bytes": limits.weight_bytes,
+            "kv_pool_bytes": token_bytes * limits.num_blocks * limits.block_size,
+            "kv_used_bytes": token_bytes * (slots_held - empty),
+            "kv_wasted_bytes": token_bytes * empty,
+        }
+        step.plan.is_profiled = True
+        self._submitted.append((time.monotonic(), sizes))
+
+    def after(self, step: Step, result: StepResult) -> None:
+        """Before the commit."""
+        (submitted, sizes), timing = self._submitted.popleft(), result.timing
+        sizes["output_tokens"] = sum(c.draws and c.turn == c.sequence.turn for c in step.chunks)
+        sizes["peak_bytes"] = timing.peak_bytes
+        is_decoding = all(c.start >= c.sequence.num_prompt_tokens and c.draws for c in step.chunks)
+        is_decoding &= len(step.plan.token_ids) == len(step.chunks)  # else it is a recomputation
+        start = max(submitted, self._workers_free_at)
+        transport = time.monotonic() - start - timing.model_seconds - timing.sample_seconds
+        parts: list[tuple[Stage, float, dict[str, int] | None]] = [
+            ("transport", max(transport, 0), None),
+            ("decode" if is_decoding else "prefill", timing.model_seconds, sizes),
+            ("sample", timing.sample_seconds, None),
+        ]
+        for stage, seconds, own_sizes in parts:
+            self._recorder.add("workers", stage, start, seconds, own_sizes)
+            start += seconds
+        self._workers_free_at = start

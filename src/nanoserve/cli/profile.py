@@ -1,0 +1,37 @@
+"""`nanoserve profile`."""
+
+import argparse
+import os
+from typing import Any
+
+import grpc
+
+from nanoserve.client import Client
+from nanoserve.common.errors import NanoserveError, Reason, first_line
+from nanoserve.common.grpc_errors import error_from_call
+from nanoserve.protos.admin_pb2 import ProfileRequest, ProfileResponse
+from nanoserve.protos.admin_pb2_grpc import AdminServiceStub
+
+TLS_OPTIONS = "tls", "tls_ca", "tls_cert", "tls_key"
+
+
+def run_profile(arguments: argparse.Namespace) -> None:
+    options = {name: getattr(arguments, name) for name in TLS_OPTIONS}
+    key = arguments.admin_key or os.environ.get("NANOSERVE_ADMIN_KEY")
+    response = fetch_profile(arguments.server, key, arguments.seconds, **options)
+    print(response.report, flush=True)
+    if path := arguments.output:
+        try:
+            path.write_text(response.timeline)
+        except OSError as error:
+            raise NanoserveError(Reason.BAD_FILE, first_line(error)) from error
+
+
+def fetch_profile(address: str, key: str | None, seconds: float, **tls: Any) -> ProfileResponse:
+    with Client(address, api_key=key, **tls) as client:
+        stub, request = AdminServiceStub(client._channels[0]), ProfileRequest(seconds=seconds)
+        try:
+            response: ProfileResponse = stub.Profile(request, metadata=client._metadata)
+            return response
+        except grpc.RpcError as error:
+            raise error_from_call(error, address) from None
