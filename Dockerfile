@@ -1,19 +1,37 @@
-# One image for all three services; the command picks which.
-FROM python:3.11-slim-bookworm AS build
-RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
-RUN python -m venv /opt/venv
-ENV PATH=/opt/venv/bin:$PATH
-WORKDIR /source
-COPY constraints.txt .
-# PyPI's torch brings several GB of CUDA libraries.
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN pip install --no-cache-dir --constraint constraints.txt --extra-index-url "$TORCH_INDEX" torch
-COPY . .
-RUN pip install --no-cache-dir --constraint constraints.txt .
-
-FROM python:3.11-slim-bookworm
+# Three images: `service` runs the router or the scheduler, and has no torch; `worker` and
+# `gpu-worker` run any command.
+FROM python:3.11-slim-bookworm AS base
+ENV PATH=/opt/nanoserve/venv/bin:$PATH PIP_NO_CACHE_DIR=1 HF_HOME=/models
 RUN useradd --uid 1000 --create-home nanoserve && install -d -o nanoserve /models
-COPY --from=build /opt/venv /opt/venv
-ENV PATH=/opt/venv/bin:$PATH HF_HOME=/models
-USER 1000
+WORKDIR /opt/nanoserve
+COPY constraints.txt pyproject.toml ./
+RUN python -m venv /opt/nanoserve/venv \
+    && pip install --constraint constraints.txt pip \
+    && pip install --constraint constraints.txt --group services
 ENTRYPOINT ["nanoserve"]
+
+FROM base AS wheel
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+COPY . source/
+RUN pip wheel --build-constraint constraints.txt --no-deps --wheel-dir wheels ./source
+
+FROM base AS service
+COPY --from=wheel /opt/nanoserve/wheels wheels/
+RUN pip install --no-deps wheels/*.whl
+USER 1000
+
+FROM base AS gpu-worker
+# Triton compiles a little C when it starts. PyPI's torch brings CUDA.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+RUN pip install --constraint constraints.txt torch
+COPY --from=wheel /opt/nanoserve/wheels wheels/
+RUN pip install --constraint constraints.txt wheels/*.whl
+USER 1000
+
+FROM base AS worker
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --constraint constraints.txt ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} torch
+COPY --from=wheel /opt/nanoserve/wheels wheels/
+RUN pip install --constraint constraints.txt wheels/*.whl
+USER 1000

@@ -42,7 +42,7 @@ gpu-check:
 gpu-wheels: $(INSTALLED)
 	$(BIN)/pip install --quiet --upgrade --constraint constraints.txt --target .gpu-wheels \
 		--only-binary :all: --platform manylinux2014_x86_64 --platform manylinux_2_31_x86_64 \
-		protobuf llguidance
+		protobuf llguidance nvidia-ml-py
 
 # protoc names Python modules after the .proto paths; ours all live in nanoserve.protos.
 protos: $(INSTALLED)

@@ -13,7 +13,7 @@ from benchmarks.simulated import SimulatedCluster
 from nanoserve import AsyncClient, SamplingParams
 
 _REPLICAS, _ROUTERS = 8, 2
-_STEP_SECONDS = 0.02
+_STEP_SECONDS = 0.1  # slow enough for two cores to run ten services
 _TOKENS_PER_USER = 4096  # of KV cache: about three whole chats
 _WORDS = "the of and to in is that for it as with was on be by at this not are from or have".split()  # noqa: SIM905
 
@@ -39,12 +39,12 @@ async def _chat(number: int, clients: list[AsyncClient], tally: Tally) -> None:
     messages = [{"role": "system", "content": _text(random.Random(-(number % 4)), 100, 200)}]
     for _ in range(rng.randint(3, 10)):
         messages.append({"role": "user", "content": _text(rng, 20, 200)})
-        params = SamplingParams(max_tokens=rng.randint(16, 64), ignore_eos=True)
+        params = SamplingParams(max_tokens=rng.randint(4, 16), ignore_eos=True)
         answer = await rng.choice(clients).generate(messages, params)
         messages.append({"role": "assistant", "content": answer.text})
         tally.prompt_tokens += answer.usage.prompt_tokens
         tally.cached_tokens += answer.usage.cached_tokens
-        await asyncio.sleep(rng.expovariate(1 / 0.2))
+        await asyncio.sleep(rng.expovariate(1 / 0.3))
 
 
 def _read_loads(http_address: str) -> Counter[str]:
@@ -84,8 +84,8 @@ async def _run(num_replicas: int, num_users: int, num_chats: int) -> Tally:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--users", type=int, nargs="+", default=[32, 128], help="chats at once")
-    parser.add_argument("--chats-per-user", type=int, default=8)
+    parser.add_argument("--users", type=int, nargs="+", default=[64, 192], help="chats at once")
+    parser.add_argument("--chats-per-user", type=int, default=4)
     arguments = parser.parse_args()
     for users in arguments.users:
         chats = users * arguments.chats_per_user

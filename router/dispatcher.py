@@ -194,7 +194,7 @@ class Dispatcher:
         submission.is_suspect = stream.crashes >= _CRASHES_TO_SUSPECT
         if (deadline := stream.call.record.deadline) < math.inf:
             submission.timeout_seconds = deadline - now
-        stream.link = choose(stream.generation.affinity_key, links)
+        stream.link = choose(stream.generation.affinity, links)
         assert stream.link.capabilities
         submission.max_length = min(submission.max_length, stream.link.capabilities.max_seq_len)
         stream.link.submit(submission)

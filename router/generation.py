@@ -10,6 +10,7 @@ from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
 from nanoserve.protos.worker_pb2 import Scores
 from nanoserve.router.answer_parser import AnswerParser
 from nanoserve.router.detokenizer import Detokenizer
+from nanoserve.router.placement import Affinity
 from nanoserve.router.tokenizer import Tokenizer
 
 _FINISHES: dict[int, FinishReason] = {
@@ -39,7 +40,7 @@ class Generation:
         parser: AnswerParser | None,
     ) -> None:
         self.submission = submission
-        self.affinity_key = b""  # sequences with equal keys are best run on one replica
+        self.affinity = Affinity()
         self.has_news = False
         self.finish_reason: FinishReason | None = None
         self.error: NanoserveError | None = None

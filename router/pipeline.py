@@ -26,7 +26,7 @@ from nanoserve.router.answer_parser import AnswerParser
 from nanoserve.router.chat_template import ChatTemplate
 from nanoserve.router.generation import Generation
 from nanoserve.router.grammar import build_grammar
-from nanoserve.router.placement import affinity_key
+from nanoserve.router.placement import affinity_of
 from nanoserve.router.tokenizer import Tokenizer
 from nanoserve.router.truncation import fit
 
@@ -103,9 +103,9 @@ class TextPipeline:
         )
         for so_far in request.resumed or [ChoiceSoFar()] * (params.n or 1):
             answer.choices.append(self._choice(answer, shared, params, form, so_far))
-        key = affinity_key(request.prompt, prompt, shared.cache_salt)
+        affinity = affinity_of(request.prompt, prompt, shared.cache_salt)
         for choice in answer.choices:
-            choice.affinity_key = key
+            choice.affinity = affinity
         if params.prompt_logprobs is not None and not request.resumed:
             answer.choices[0].submission.prompt_logprobs = params.prompt_logprobs
         return answer

@@ -11,18 +11,10 @@ import zipfile
 import psutil
 import pytest
 
-from nanoserve.cli.parser import build_parser, given_settings
-from nanoserve.common.settings import Settings
-from tests.support.local import ROOT
-from tests.support.servers import request, run_cli, serve
+from tests.support.local import ROOT, run
+from tests.support.servers import metrics_text, request, run_cli, serve
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
-
-
-def run(*command, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 def install(source, folder, env=None):
@@ -111,14 +103,10 @@ def test_grpcurl_streams_by_reflection_alone(tiny_server):
     assert [t for message in messages for t in message["delta"]["token_ids"]] == expected.token_ids
 
 
-def test_compose_gives_each_service_a_command_that_it_accepts():
-    services = json.loads(run("docker-compose", "config", "--format", "json", cwd=ROOT))["services"]
-    assert sorted(services) == ["router", "scheduler", "worker"]
-    for name, service in services.items():
-        arguments = build_parser().parse_args(service["command"])
-        settings = Settings.resolve(name, given_settings(arguments, name), service["environment"])
-        assert arguments.command == name
-        assert "scheduler:" in settings.scheduler_address + settings.plan_address
+def test_the_alerts_and_the_metrics_pass_promtool(tiny_server):
+    assert "SUCCESS" in run("promtool", "test", "rules", ROOT / "tests/alerts.yml")
+    tiny_server.stub.Generate(request("hi", max_tokens=2))
+    assert run("promtool", "check", "metrics", input=metrics_text(tiny_server)) == ""
 
 
 def test_make_run_answers_and_leaves_no_process(tiny_model):

@@ -67,3 +67,14 @@ def test_the_lowest_declared_versions_are_those_of_the_stubs():
     messages, services = ((ROOT / f"protos/inference_pb2{s}.py").read_text() for s in ("", "_grpc"))
     assert "protobuf>=" + re.search(r"Protobuf Python Version: (\S+)", messages)[1] in declared
     assert "grpcio>=" + re.search(r"GRPC_GENERATED_VERSION = '(.+)'", services)[1] in declared
+
+
+def test_the_images_without_torch_get_every_other_dependency():
+    text = (ROOT / "pyproject.toml").read_text()
+    settings = tomllib.loads(text)
+    project, only_for_workers = settings["project"], text.partition("# Only workers need")[2]
+    shared = [
+        each for each in project["dependencies"] if each not in only_for_workers.split("]")[0]
+    ]
+    expected = shared + project["optional-dependencies"]["otel"]
+    assert settings["dependency-groups"]["services"] == expected

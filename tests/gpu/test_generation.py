@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from nanoserve import LLM, NanoserveError, SamplingParams
-from tests.gpu.target import HALF, ON_GPU, SETTINGS
+from nanoserve.worker.usage import UsageMeter
+from tests.gpu.target import HALF, ON_GPU, SETTINGS, needs_gpu
 from tests.support.checkpoints import oracle, oracle_greedy, oracle_logits, save_checkpoint
 from tests.support.local import ROOT, all_logits, greedy
 
@@ -131,3 +132,22 @@ def test_penalties_grammars_and_logprobs_equal_the_reference(model):
         scores = [x.logprob for each in answers for x in (*each.logprobs, *each.prompt_logprobs)]
         results.append(([each.token_ids for each in answers], scores))
     assert results[0] == (results[1][0], pytest.approx(results[1][1], abs=1e-3))
+
+
+def test_a_profile_times_the_device(model):
+    with LLM(model, profile=True, **SETTINGS) as llm:
+        llm.generate(PROMPTS[0], greedy(3))
+    summary = llm.profiler.summary()
+    assert all(
+        0 < summary.stage_seconds[name] < summary.busy_seconds for name in ("decode", "sample")
+    )
+    assert summary.peak_bytes > summary.weight_bytes
+
+
+@needs_gpu
+def test_nvml_reports_the_devices_usage():
+    pytest.importorskip("pynvml")
+    held = torch.ones(1 << 28, dtype=torch.uint8, device="cuda")
+    (meter := UsageMeter(0, held.device, num_threads=1)).read()
+    assert held.nbytes < meter.latest.memory_bytes < meter.latest.memory_limit_bytes
+    assert meter.latest.HasField("utilization")

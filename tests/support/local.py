@@ -1,5 +1,6 @@
 """Ways to run nanoserve in the test's own process."""
 
+import subprocess
 from pathlib import Path
 
 import torch
@@ -36,3 +37,9 @@ def all_logits(model, token_ids, **settings):
     )
     hidden = runner._model(runner._inputs.load(plan).batch, runner._rotations, runner._caches)
     return runner._model.vocabulary.logits(hidden).to("cpu", torch.float32, copy=True)
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout

@@ -10,6 +10,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
+from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import psutil
 import pytest
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
+from prometheus_client.parser import text_string_to_metric_families
 
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.admin_pb2 import GetStatusRequest
@@ -93,7 +95,7 @@ def serve(model, *flags, **options):
         "serve", model, "--grpc-port", 0, "--admin-key", ADMIN_KEY, *flags, **options
     ) as server:
         server.address = server.wait_for_log(r"ready: .* gRPC (\S+)")[1]
-        server.http = "http://" + server.wait_for_log(r"HTTP (\S+)")[1]
+        server.http = "http://" + server.wait_for_log(r'HTTP ([^\s"]+)')[1]
         with grpc.insecure_channel(server.address) as server.channel:
             server.stub = InferenceServiceStub(server.channel)
             yield server
@@ -109,6 +111,24 @@ def http_status(url, **options):
         return urllib.request.urlopen(url, timeout=30, **options).status
     except urllib.error.HTTPError as error:
         return error.code
+
+
+def metrics_text(server):
+    return urllib.request.urlopen(f"{server.http}/metrics", timeout=30).read().decode()
+
+
+def parse_metrics(text):
+    """Sums, by a name alone and by a name with any one label."""
+    sums = Counter()
+    for family in text_string_to_metric_families(text):
+        for name, labels, value, *_ in family.samples:
+            for key in name, *(f'{name}{{{label}="{text}"}}' for label, text in labels.items()):
+                sums[key] += value
+    return sums
+
+
+def metrics_of(server):
+    return parse_metrics(metrics_text(server))
 
 
 def bearer(key):

@@ -1,0 +1,18 @@
+# Workers on NVIDIA GPUs, one each. Use it in place of compose.tp2.yaml:
+#   GPUS=2 docker compose -f compose.yaml -f compose.gpu.yaml up --build
+services:
+  worker:
+    build: {target: gpu-worker}
+    # All the ranks share a container, so that NCCL can go straight from GPU to GPU.
+    command: [worker, --node-rank, "0"]
+    shm_size: 2gb
+    environment:
+      NANOSERVE_DEVICE: cuda
+      NANOSERVE_TENSOR_PARALLEL_SIZE: ${GPUS:-1}
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: ${GPUS:-1}
+              capabilities: [gpu]

@@ -1,0 +1,83 @@
+# A replica is `size` pods. Each runs its node's ranks, and the leader also the scheduler.
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+metadata: {name: nanoserve-engine}
+spec:
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration: {maxSurge: 1, maxUnavailable: 0}
+  leaderWorkerTemplate:
+    size: 2
+    restartPolicy: None # the other ranks keep their weights, and join the one that comes back
+    workerTemplate:
+      metadata:
+        labels: {app.kubernetes.io/name: nanoserve, app.kubernetes.io/component: engine}
+      spec:
+        enableServiceLinks: false
+        automountServiceAccountToken: false
+        securityContext: &not-root
+          runAsNonRoot: true
+          fsGroup: 1000
+          seccompProfile: {type: RuntimeDefault}
+        containers:
+          - &workers
+            name: workers
+            image: nanoserve-gpu-worker
+            args:
+              - worker
+              - --node-rank=$(LWS_WORKER_INDEX)
+              - --plan-address=$(LWS_LEADER_ADDRESS):50053
+              - --ranks-per-host=1 # as many as nvidia.com/gpu
+              - --tensor-parallel-size=2 # that, times `size`
+              - --trust-network # nothing but the policy below guards traffic between ranks
+              - --probe-port=8002
+            envFrom: &settings [{configMapRef: {name: nanoserve}}, {secretRef: {name: nanoserve}}]
+            startupProbe: {httpGet: {path: /health/live, port: 8002}, periodSeconds: 2, failureThreshold: 30}
+            readinessProbe: {httpGet: {path: /health, port: 8002}, periodSeconds: 5}
+            livenessProbe: {httpGet: {path: /health/live, port: 8002}, timeoutSeconds: 5}
+            resources:
+              requests: {cpu: "2", memory: 8Gi, nvidia.com/gpu: 1}
+              limits: {memory: 8Gi, nvidia.com/gpu: 1}
+            securityContext: &unprivileged {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+            volumeMounts: [{name: models, mountPath: /models}, {name: shm, mountPath: /dev/shm}]
+        volumes: &volumes [{name: models, emptyDir: {}}, {name: shm, emptyDir: {medium: Memory}}]
+    leaderTemplate:
+      metadata:
+        labels:
+          app.kubernetes.io/name: nanoserve
+          app.kubernetes.io/component: engine
+          nanoserve-scheduler: "true"
+      spec:
+        enableServiceLinks: false
+        automountServiceAccountToken: false
+        securityContext: *not-root
+        containers:
+          - name: scheduler
+            image: nanoserve-service
+            args:
+              - scheduler
+              - --scheduler-address=0.0.0.0:50052
+              - --plan-address=0.0.0.0:50053
+              - --probe-port=8001
+            envFrom: *settings
+            ports: [{name: grpc, containerPort: 50052}]
+            startupProbe: {httpGet: {path: /health/live, port: 8001}, periodSeconds: 2, failureThreshold: 30}
+            readinessProbe: {httpGet: {path: /health, port: 8001}, periodSeconds: 5}
+            livenessProbe: {httpGet: {path: /health/live, port: 8001}, timeoutSeconds: 5}
+            resources:
+              requests: {cpu: "1", memory: 256Mi}
+              limits: {memory: 2Gi}
+            securityContext: *unprivileged
+          - *workers
+        volumes: *volumes
+---
+# torch.distributed picks its own ports.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: nanoserve-ranks}
+spec:
+  podSelector:
+    matchLabels: &engines {app.kubernetes.io/name: nanoserve, app.kubernetes.io/component: engine}
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{podSelector: {matchLabels: *engines}}]

@@ -1,0 +1,52 @@
+# A replica is one pod: a scheduler, and its ranks on that node's GPUs.
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: nanoserve-engine}
+spec:
+  progressDeadlineSeconds: 2100 # over load_timeout
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels: &labels
+      app.kubernetes.io/name: nanoserve
+      app.kubernetes.io/component: engine
+      nanoserve-scheduler: "true"
+  template:
+    metadata: {labels: *labels}
+    spec:
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 1000
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: scheduler
+          image: nanoserve-service
+          args: [scheduler, "--scheduler-address=0.0.0.0:50052", --probe-port=8001]
+          envFrom: &settings [{configMapRef: {name: nanoserve}}, {secretRef: {name: nanoserve}}]
+          ports: [{name: grpc, containerPort: 50052}]
+          startupProbe: {httpGet: {path: /health/live, port: 8001}, periodSeconds: 2, failureThreshold: 30}
+          readinessProbe: {httpGet: {path: /health, port: 8001}, periodSeconds: 5}
+          livenessProbe: {httpGet: {path: /health/live, port: 8001}, timeoutSeconds: 5}
+          resources:
+            requests: {cpu: "1", memory: 256Mi}
+            limits: {memory: 2Gi}
+          securityContext: &unprivileged {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+        - name: workers
+          image: nanoserve-gpu-worker
+          args:
+            - worker
+            - --node-rank=0
+            - --tensor-parallel-size=1 # as many as nvidia.com/gpu
+            - --probe-port=8002
+          envFrom: *settings
+          startupProbe: {httpGet: {path: /health/live, port: 8002}, periodSeconds: 2, failureThreshold: 30}
+          readinessProbe: {httpGet: {path: /health, port: 8002}, periodSeconds: 5}
+          livenessProbe: {httpGet: {path: /health/live, port: 8002}, timeoutSeconds: 5}
+          resources:
+            requests: {cpu: "2", memory: 8Gi, nvidia.com/gpu: 1}
+            limits: {memory: 8Gi, nvidia.com/gpu: 1}
+          securityContext: *unprivileged
+          volumeMounts: [{name: models, mountPath: /models}, {name: shm, mountPath: /dev/shm}]
+      volumes: [{name: models, emptyDir: {}}, {name: shm, emptyDir: {medium: Memory}}]

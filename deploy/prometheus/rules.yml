@@ -1,0 +1,57 @@
+# Every router repeats the gauges of each replica, so those are taken `max by (replica)`.
+groups:
+  - name: nanoserve
+    rules:
+      # What the engines' autoscaler follows.
+      - record: nanoserve:requests_in_engines:sum
+        expr: |
+          sum by (namespace) (
+            max by (namespace, replica) (nanoserve_requests_running + nanoserve_requests_waiting)
+          )
+
+      - alert: NanoserveGpuBusy
+        expr: max by (namespace, replica, rank) (nanoserve_rank_utilization_ratio{device="cuda"}) > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The GPU of {{ $labels.replica }}, rank {{ $labels.rank }}, is over 90% busy.
+
+      - alert: NanoserveSlowQueue
+        expr: |
+          histogram_quantile(0.95, sum by (namespace, le) (rate(nanoserve_queue_seconds_bucket[5m])))
+            > 0.5
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: More than one request in twenty waits over 500 ms to start.
+
+      - alert: NanoserveMemoryHigh
+        expr: |
+          max by (namespace, replica, rank) (
+            nanoserve_rank_memory_bytes / nanoserve_rank_memory_limit_bytes
+          ) > 0.9
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replica }}, rank {{ $labels.rank }}, uses over 90% of its memory."
+
+      # The server's failures, and not a caller's bad request, rate limit or cancellation.
+      - alert: NanoserveErrors
+        expr: |
+          sum by (namespace) (
+              rate(nanoserve_requests_total{status=~"INTERNAL|UNAVAILABLE|DEADLINE_EXCEEDED"}[5m])
+            or
+              rate(nanoserve_requests_total{reason="OVERLOADED"}[5m])
+          )
+          / sum by (namespace) (rate(nanoserve_requests_total[5m])) > 0.01
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 1% of requests fail.
+
+      - alert: NanoserveNoReplica
+        expr: nanoserve_replicas{state="ready"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The router {{ $labels.instance }} has no scheduler that takes requests.

@@ -1,0 +1,86 @@
+# For `promtool test rules`. Each alert has a case just over its limit, and one that must stay quiet.
+rule_files: [../deploy/prometheus/rules.yml]
+tests:
+  - name: a busy GPU fires once, however many routers repeat it; a CPU and a dip do not
+    interval: 1m
+    input_series:
+      - {series: 'nanoserve_rank_utilization_ratio{instance="a",replica="x",rank="0",device="cuda"}', values: 0.91x10}
+      - {series: 'nanoserve_rank_utilization_ratio{instance="b",replica="x",rank="0",device="cuda"}', values: 0.91x10}
+      - {series: 'nanoserve_rank_utilization_ratio{instance="a",replica="x",rank="1",device="cuda"}', values: 1 1 1 0.9 1x6}
+      - {series: 'nanoserve_rank_utilization_ratio{instance="a",replica="y",rank="0",device="cpu"}', values: 1x10}
+    alert_rule_test:
+      - {alertname: NanoserveGpuBusy, eval_time: 4m}
+      - alertname: NanoserveGpuBusy
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, replica: x, rank: "0"}
+            exp_annotations: {summary: "The GPU of x, rank 0, is over 90% busy."}
+
+  - name: 6% of requests wait too long, against 4%
+    interval: 1m
+    input_series:
+      - {series: 'nanoserve_queue_seconds_bucket{namespace="slow",le="0.5"}', values: 0+94x10}
+      - {series: 'nanoserve_queue_seconds_bucket{namespace="slow",le="1.0"}', values: 0+100x10}
+      - {series: 'nanoserve_queue_seconds_bucket{namespace="slow",le="+Inf"}', values: 0+100x10}
+      - {series: 'nanoserve_queue_seconds_bucket{namespace="fine",le="0.5"}', values: 0+96x10}
+      - {series: 'nanoserve_queue_seconds_bucket{namespace="fine",le="1.0"}', values: 0+100x10}
+      - {series: 'nanoserve_queue_seconds_bucket{namespace="fine",le="+Inf"}', values: 0+100x10}
+    alert_rule_test:
+      - alertname: NanoserveSlowQueue
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: slow}
+            exp_annotations: {summary: More than one request in twenty waits over 500 ms to start.}
+
+  - name: 91% of memory, against 89%
+    interval: 1m
+    input_series:
+      - {series: 'nanoserve_rank_memory_bytes{replica="x",rank="0"}', values: 91x10}
+      - {series: 'nanoserve_rank_memory_limit_bytes{replica="x",rank="0"}', values: 100x10}
+      - {series: 'nanoserve_rank_memory_bytes{replica="x",rank="1"}', values: 89x10}
+      - {series: 'nanoserve_rank_memory_limit_bytes{replica="x",rank="1"}', values: 100x10}
+    alert_rule_test:
+      - alertname: NanoserveMemoryHigh
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, replica: x, rank: "0"}
+            exp_annotations: {summary: "x, rank 0, uses over 90% of its memory."}
+
+  - name: two kinds of failure add up to 1.2%; the callers' own do not count
+    interval: 1m
+    input_series:
+      - {series: 'nanoserve_requests_total{namespace="bad",status="OK"}', values: 0+988x10}
+      - {series: 'nanoserve_requests_total{namespace="bad",status="INTERNAL",reason="INTERNAL"}', values: 0+6x10}
+      - {series: 'nanoserve_requests_total{namespace="bad",status="RESOURCE_EXHAUSTED",reason="OVERLOADED"}', values: 0+6x10}
+      - {series: 'nanoserve_requests_total{namespace="fine",status="OK"}', values: 0+791x10}
+      - {series: 'nanoserve_requests_total{namespace="fine",status="UNAVAILABLE",reason="UNAVAILABLE"}', values: 0+9x10}
+      - {series: 'nanoserve_requests_total{namespace="fine",status="RESOURCE_EXHAUSTED",reason="RATE_LIMITED"}', values: 0+100x10}
+      - {series: 'nanoserve_requests_total{namespace="fine",status="CANCELLED"}', values: 0+100x10}
+    alert_rule_test:
+      - alertname: NanoserveErrors
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: bad}
+            exp_annotations: {summary: Over 1% of requests fail.}
+
+  - name: a router without replicas; and the autoscaler's sum counts each replica once
+    interval: 1m
+    input_series:
+      - {series: 'nanoserve_replicas{instance="a",state="ready"}', values: 0x10}
+      - {series: 'nanoserve_replicas{instance="b",state="ready"}', values: 1x10}
+      - {series: 'nanoserve_requests_running{instance="a",replica="x"}', values: 3x10}
+      - {series: 'nanoserve_requests_waiting{instance="a",replica="x"}', values: 4x10}
+      - {series: 'nanoserve_requests_running{instance="b",replica="x"}', values: 3x10}
+      - {series: 'nanoserve_requests_waiting{instance="b",replica="x"}', values: 4x10}
+      - {series: 'nanoserve_requests_running{instance="b",replica="y"}', values: 10x10}
+      - {series: 'nanoserve_requests_waiting{instance="b",replica="y"}', values: 0x10}
+    alert_rule_test:
+      - alertname: NanoserveNoReplica
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, state: ready}
+            exp_annotations: {summary: The router a has no scheduler that takes requests.}
+    promql_expr_test:
+      - expr: nanoserve:requests_in_engines:sum
+        eval_time: 5m
+        exp_samples: [{labels: "nanoserve:requests_in_engines:sum", value: 17}]

@@ -1,0 +1,138 @@
+"""The Dockerfile's steps and compose.yaml's commands, with namespaces in place of containers."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+
+from nanoserve.cli.parser import build_parser, given_settings
+from nanoserve.common.settings import Settings
+from tests.support.hosts import Network
+from tests.support.images import Images, stages
+from tests.support.local import ROOT, run
+from tests.support.servers import wait_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+# The default context of the test model is too long to reserve, and the two cores are shared.
+SMALL = {"NANOSERVE_MAX_SEQ_LEN": "4096", "NANOSERVE_NUM_THREADS": "1", "NANOSERVE_HTTP_PORT": ""}
+
+
+def services_of(*overrides, profile="", **variables):
+    files = [f"--file={name}" for name in ("compose.yaml", *overrides)]
+    env = {"PATH": os.environ["PATH"], "COMPOSE_PROFILES": profile, **variables}
+    config = run("docker-compose", *files, "config", "--format=json", cwd=ROOT, env=env)
+    return json.loads(config)["services"]
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    return Images(tmp_path_factory.mktemp("images"))
+
+
+@pytest.fixture
+def network(tmp_path):
+    with Network(tmp_path) as network:
+        yield network
+
+
+def up(network, images, services):
+    """Returns the hosts, each with its `service`, once their own health checks pass."""
+    hosts, built = {}, {name: images[each["build"]["target"]] for name, each in services.items()}
+    for name, service in services.items():
+        host = hosts[name] = network.add_host(name)
+        given = {key: value for key, value in service["environment"].items() if value is not None}
+        command = *json.loads(built[name].settings["ENTRYPOINT"]), *service["command"]
+        host.service = host.start(*command, env=built[name].env | SMALL | given)
+    for name in services:
+        wait_for(lambda name=name: is_healthy(hosts[name], built[name], services[name]), 120)
+    return hosts
+
+
+def is_healthy(host, image, service):
+    assert host.service.process.poll() is None, host.service.log
+    kind, *command = service["healthcheck"]["test"]
+    assert kind == "CMD"
+    return host.run(*command, env=image.env).returncode == 0
+
+
+def test_hadolint():
+    assert run(Path(sys.executable).with_name("hadolint"), "Dockerfile", cwd=ROOT) == ""
+
+
+def test_no_image_runs_as_root_and_only_the_workers_has_torch(images):
+    for name in "service", "worker", "gpu-worker":
+        assert stages()[name][1][-1] == ("USER", "1000")
+    for name, has_torch in ("service", False), ("worker", True):
+        python = images[name].folder / "venv/bin/python"
+        assert (subprocess.run([python, "-c", "import torch"]).returncode == 0) == has_torch
+
+
+@pytest.mark.parametrize("override", [(), ["compose.tp2.yaml"], ["compose.gpu.yaml"]])
+def test_only_the_router_is_published_and_only_on_loopback(override):
+    services = services_of(*override)
+    assert [name for name, each in services.items() if "ports" in each] == ["router"]
+    for name, service in services_of(*override, profile="monitoring").items():
+        assert service["restart"] == "unless-stopped"
+        assert {port["host_ip"] for port in service.get("ports", ())} <= {"127.0.0.1"}
+        source = service["volumes"][0]["source"]
+        assert source == "models" if name in services else Path(source).is_dir()
+
+
+def test_the_gpu_override_gives_one_container_all_the_ranks():
+    worker = services_of("compose.gpu.yaml", GPUS="4")["worker"]
+    arguments = build_parser().parse_args(worker["command"])
+    settings = Settings.resolve(
+        "worker", given_settings(arguments, "worker"), worker["environment"]
+    )
+    [devices] = worker["deploy"]["resources"]["reservations"]["devices"]
+    assert (settings.device, settings.node_rank, settings.local_ranks) == ("cuda", 0, 4)
+    assert (devices["count"], worker["build"]["target"]) == (4, "gpu-worker")
+
+
+def test_streams_outlast_a_cut_link_and_the_dashboard_shows_it(
+    network, images, endless_model, tmp_path
+):
+    services = services_of(MODEL=endless_model)
+    hosts = up(network, images, services)
+    monitor = network.add_host("prometheus")
+    config = ROOT / "deploy/prometheus/prometheus.yml"
+    monitor.start("prometheus", f"--config.file={config}", f"--storage.tsdb.path={tmp_path}/tsdb")
+
+    def query(expression):
+        parameters = urlencode({"query": expression.replace("$__rate_interval", "5m")})
+        reply = monitor.get(9090, f"/api/v1/query?{parameters}")
+        results = json.loads(reply)["data"]["result"] if reply else []
+        return [value for each in results if math.isfinite(value := float(each["value"][1]))]
+
+    wait_for(lambda: query("nanoserve_requests_total"))
+    with network.streams("router:50051", count=2), network.cut(hosts["scheduler"]):
+        hosts["router"].service.wait_for_log("lost the scheduler")
+        hosts["worker"].service.wait_for_log("will join again")
+        for name in "router", "worker":
+            image = images[services[name]["build"]["target"]]
+            wait_for(lambda n=name, image=image: not is_healthy(hosts[n], image, services[n]))
+
+    assert wait_for(lambda: query('nanoserve_recoveries_total{cause="lost"} > 0'))
+    assert wait_for(lambda: query("nanoserve:requests_in_engines:sum"))
+    dashboard = json.loads((ROOT / "deploy/grafana/dashboards/nanoserve.json").read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    for expression in queries:  # the GPU's panel is checked on the CPU's series
+        assert wait_for(lambda e=expression: query(e.replace("cuda", "cpu")), 20)
+    for host in hosts.values():
+        assert all(
+            json.loads(line)["service"] == host.name for line in host.service.log.splitlines()
+        )
+
+
+def test_two_ranks_outlast_a_cut_link_to_one(network, images, endless_model):
+    hosts = up(network, images, services_of("compose.tp2.yaml", MODEL=endless_model))
+    assert sorted(hosts) == ["router", "scheduler", "worker", "worker-1"]
+    with network.streams("router:50051", count=1), network.cut(hosts["worker-1"]):
+        hosts["scheduler"].service.wait_for_log("rank 1 is gone")
+    assert hosts["router"].metrics()["nanoserve_recoveries_total"] >= 1

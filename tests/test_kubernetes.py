@@ -1,0 +1,191 @@
+"""The manifests: before a real API server, and with their pods' commands run in namespaces."""
+
+import re
+from itertools import count
+
+import pytest
+import yaml
+
+from tests.support.hosts import Network
+from tests.support.local import ROOT, run
+from tests.support.servers import NANOSERVE, wait_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+LAYOUTS = "single-node", "multi-node"
+
+
+def rendered(layout):
+    text = run("kubectl", "kustomize", ROOT / "deploy/kubernetes" / layout)
+    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text)}
+
+
+@pytest.fixture
+def network(tmp_path):
+    with Network(tmp_path) as network:
+        yield network
+
+
+def as_built_in_kinds(objects):
+    """The API server lacks the LeaderWorkerSet's definition, so it checks the pods in it."""
+    for (kind, _), each in objects.items():
+        if kind != "LeaderWorkerSet":
+            yield each
+            continue
+        for role in "leader", "worker":
+            pod = each["spec"]["leaderWorkerTemplate"][f"{role}Template"]
+            spec = {"selector": {"matchLabels": pod["metadata"]["labels"]}, "template": pod}
+            yield {
+                "apiVersion": "apps/v1",
+                "kind": "StatefulSet",
+                "metadata": {"name": role},
+                "spec": spec,
+            }
+
+
+def test_an_api_server_takes_them_under_the_restricted_policy(network, tmp_path):
+    host, key, tokens = network.add_host("api"), tmp_path / "key.pem", tmp_path / "tokens.csv"
+    run("openssl", "genrsa", "-out", key, 2048)
+    tokens.write_text("token,admin,1,system:masters\n")
+    host.start("etcd", f"--data-dir={tmp_path}/etcd")
+    server = host.start(
+        "kube-apiserver",
+        "--etcd-servers=http://127.0.0.1:2379",
+        f"--advertise-address={host.address}",
+        f"--cert-dir={tmp_path}",
+        f"--token-auth-file={tokens}",
+        "--service-account-issuer=https://api",
+        f"--service-account-key-file={key}",
+        f"--service-account-signing-key-file={key}",
+    )
+    access = "--server=https://127.0.0.1:6443", "--token=token", "--insecure-skip-tls-verify"
+
+    def kubectl(*words, **options):
+        return host.run("kubectl", *access, f"--cache-dir={tmp_path}/cache", *words, **options)
+
+    def apply(objects):
+        strict = "--dry-run=server", "--validate=strict", "--warnings-as-errors"
+        return kubectl("apply", *strict, "-f", "-", input=yaml.safe_dump_all(objects))
+
+    policy = "label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted"
+    wait_for(lambda: kubectl(*policy).returncode == 0, 120)
+    for layout in LAYOUTS:
+        result = apply(as_built_in_kinds(rendered(layout)))
+        assert result.returncode == 0, result.stderr
+    router = rendered(LAYOUTS[0])["Deployment", "nanoserve-router"]
+    del router["spec"]["template"]["spec"]["securityContext"]
+    assert "violate PodSecurity" in apply([router]).stderr
+    assert "unknown field" in apply([router | {"specs": {}}]).stderr
+    server.process.kill()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_selector_and_autoscaler_has_a_target(layout):
+    objects = rendered(layout)
+    templates = [
+        each["spec"].get("template") for each in as_built_in_kinds(objects) if "spec" in each
+    ]
+    labels = [each["metadata"]["labels"].items() for each in templates if each]
+    for (kind, _), each in objects.items():
+        spec = each.get("spec", {})
+        selector = spec.get("selector") or spec.get("podSelector") or {}
+        assert any(selector.get("matchLabels", selector).items() <= own for own in labels)
+        if kind == "HorizontalPodAutoscaler":
+            assert (spec["scaleTargetRef"]["kind"], spec["scaleTargetRef"]["name"]) in objects
+
+
+class Cluster:
+    """Does for a pod what the kubelet and the Services would."""
+
+    def __init__(self, network, layout, model):
+        self.objects, self._network, self._numbers = rendered(layout), network, count()
+        self._overrides = {
+            "NANOSERVE_MODEL": model,
+            "NANOSERVE_MAX_SEQ_LEN": "4096",
+            "NANOSERVE_NUM_THREADS": "1",
+            "NANOSERVE_HTTP_PORT": "",
+            "NANOSERVE_CLUSTER_KEY": "k" * 32,  # the Secret
+        }
+
+    def template(self, name):
+        return self.objects["Deployment", f"nanoserve-{name}"]["spec"]["template"]
+
+    def start(self, template, *flags, **injected):
+        pod = self._network.add_host(f"pod-{next(self._numbers)}")
+        pod.template, pod.containers = template, []
+        for container in template["spec"]["containers"]:
+            settings = self.objects["ConfigMap", container["envFrom"][0]["configMapRef"]["name"]]
+            words = [re.sub(r"\$\((\w+)\)", lambda m: injected[m[1]], w) for w in container["args"]]
+            env = settings["data"] | self._overrides
+            pod.containers.append(pod.start(*NANOSERVE, *words, *flags, env=env))
+        self._list(pod, is_ready=False)
+        return pod
+
+    def wait_until_ready(self, *pods):
+        for pod in pods:
+            for spec, container in zip(
+                pod.template["spec"]["containers"], pod.containers, strict=True
+            ):
+                for probe in "startup", "readiness", "liveness":
+                    self._wait_for_probe(pod, container, **spec[f"{probe}Probe"]["httpGet"])
+            self._list(pod, is_ready=True)
+
+    def delete(self, pod):
+        """Without the pause of preStop, so that clients also meet a port that has closed."""
+        for container in pod.containers:
+            container.process.terminate()
+        grace = pod.template["spec"].get("terminationGracePeriodSeconds", 30)
+        for container in pod.containers:
+            assert (container.process.wait(grace), "Traceback" in container.log) == (0, False)
+        self._network.unlist(pod)
+
+    def _wait_for_probe(self, pod, container, port, path):
+        wait_for(lambda: pod.get(port, path) or container.process.poll() is not None, 120)
+        assert container.process.poll() is None, container.log
+
+    def _list(self, pod, is_ready):
+        for (kind, name), each in self.objects.items():
+            spec, labels = each.get("spec"), pod.template["metadata"]["labels"]
+            is_selected = kind == "Service" and spec["selector"].items() <= labels.items()
+            if is_selected and spec.get("publishNotReadyAddresses", False) != is_ready:
+                self._network.list_under(name, pod)
+
+
+def test_a_rolling_restart_under_load_fails_no_stream(network, endless_model):
+    cluster = Cluster(network, "single-node", endless_model)
+
+    def start_router():
+        return cluster.start(cluster.template("router"), "--max-connection-age=2")
+
+    routers = [start_router() for _ in range(2)]
+    engines = [cluster.start(cluster.template("engine")) for _ in range(2)]
+    cluster.wait_until_ready(*engines, *routers)
+    with network.streams("nanoserve-grpc:50051", count=6):
+        for old in engines:
+            cluster.wait_until_ready(cluster.start(cluster.template("engine")))
+            cluster.delete(old)
+        moved = [router.metrics() for router in routers]
+        assert sum(each['nanoserve_recoveries_total{cause="drained"}'] for each in moved) > 0
+        for old in routers:
+            wait_for(lambda old=old: old.metrics()["nanoserve_replicas"] == 2)
+            cluster.wait_until_ready(new := start_router())
+            # The client finds it while the old ones are still there.
+            wait_for(lambda new=new: new.metrics()["nanoserve_output_tokens_total"])
+            cluster.delete(old)
+    assert new.metrics()['nanoserve_replicas{state="ready"}'] == 2
+
+
+def test_a_replica_across_two_nodes(network, endless_model):
+    cluster = Cluster(network, "multi-node", endless_model)
+    group = cluster.objects["LeaderWorkerSet", "nanoserve-engine"]["spec"]["leaderWorkerTemplate"]
+    pods = [
+        cluster.start(group[role], LWS_LEADER_ADDRESS="pod-0", LWS_WORKER_INDEX=str(index))
+        for index, role in enumerate(["leaderTemplate", "workerTemplate"])
+    ]
+    assert len(pods) == group["size"]
+    cluster.wait_until_ready(*pods, router := cluster.start(cluster.template("router")))
+    ask = "generate", "hi", "--max-tokens=5", "--server=nanoserve-grpc:50051"
+    assert "5 tokens" in network.add_host("client").run(*NANOSERVE, *ask).stderr
+    assert wait_for(lambda: 'rank="1"' in router.get(8001, "/metrics"))
+    cluster.delete(pods[1])
+    assert wait_for(lambda: router.get(8001, "/health") is None)

@@ -1,0 +1,110 @@
+"""Where requests go: the router's choice over real scheduler cores, in simulated time."""
+
+import random
+from collections import Counter, defaultdict
+from itertools import count
+
+import pytest
+
+from nanoserve import Chat
+from nanoserve.protos.scheduler_pb2 import Submission
+from nanoserve.protos.worker_pb2 import Capabilities, StepResult
+from nanoserve.router.placement import Affinity, affinity_of, choose
+from nanoserve.scheduler_svc.scheduler import Scheduler
+
+
+class Replica:
+    def __init__(self, number, num_blocks=1):
+        sizes = {"max_seq_len": 4096, "max_num_seqs": 256, "max_num_batched_tokens": 8192}
+        self.scheduler = Scheduler(Capabilities(block_size=16, num_blocks=num_blocks, **sizes))
+        self.address = f"replica-{number}:50052"
+
+    @property
+    def num_sequences(self):
+        return len(self.scheduler.sequences)
+
+    def add(self, number, token_ids, max_tokens):
+        size = len(token_ids)
+        lengths = {"num_prompt_tokens": size, "max_length": size + max_tokens}
+        assert not self.scheduler.add(
+            None, Submission(id=number, token_ids=token_ids, **lengths), 0
+        )
+
+    def step(self):
+        if step := self.scheduler.plan():
+            result = StepResult(token_ids=[7] * sum(step.plan.samples))
+            yield from (update for _, update in self.scheduler.commit(step, result))
+
+
+def turns(number):
+    """Each prompt of one chat, which has one of four system messages."""
+    rng = random.Random(number)
+    messages = [{"role": "system", "content": str(number % 4)}]
+    token_ids = [number % 4] * 150
+    for _ in range(rng.randint(3, 10)):
+        messages = [*messages, {"role": "user", "content": str(rng.random())}]
+        token_ids = token_ids + rng.choices(range(1000), k=rng.randint(20, 200))
+        yield Chat(messages), token_ids, (length := rng.randint(4, 16))
+        messages, token_ids = (
+            [*messages, {"role": "assistant", "content": ""}],
+            token_ids + [7] * length,
+        )
+
+
+def simulate(num_replicas, num_users, key=affinity_of):
+    """The hit rate, and the busiest replica's load over the mean."""
+    replicas = [Replica(i, num_users * 256 // num_replicas) for i in range(num_replicas)]
+    rng, chats, ids = random.Random(0), map(turns, range(600)), count()
+    due, running, totals, loads = defaultdict(list), {}, Counter(), Counter()
+    due[0] = [iter(())] * num_users
+    now = 0
+    while due or running:
+        for chat in due.pop(now, ()):
+            if turn := next(chat, None) or next(chat := next(chats, iter(())), None):
+                prompt, token_ids, length = turn
+                running[number := next(ids)] = chat
+                choose(key(prompt, token_ids, ""), replicas).add(number, token_ids, length)
+                totals["prompt"] += len(token_ids)
+        for replica in replicas:
+            loads[replica] += replica.num_sequences
+            for update in replica.step():
+                totals["cached"] += update.num_cached_tokens
+                if update.ending:
+                    due[now + rng.randint(1, 6)].append(running.pop(update.id))
+        now += 1
+    return totals["cached"] / totals["prompt"], max(loads.values()) * num_replicas / loads.total()
+
+
+@pytest.mark.slow
+def test_eight_replicas_hit_nearly_as_often_as_one_big_cache_and_share_the_load():
+    num_users = 96
+    (best, _), (hit_rate, imbalance) = simulate(1, num_users), simulate(8, num_users)
+    assert hit_rate >= 0.9 * best
+    assert imbalance <= 1.25
+    scattered, _ = simulate(8, num_users, key=lambda _, ids, salt: Affinity(repr(ids).encode()))
+    assert scattered < 0.7 * best
+
+
+def test_one_key_for_everyone_is_spread_within_the_bound():
+    replicas = [Replica(i, num_blocks=256) for i in range(8)]
+    for number in range(400):
+        choose(Affinity(b"popular"), replicas).add(number, [1], 1)
+    assert max(each.num_sequences for each in replicas) <= 1.25 * 400 / 8
+
+
+def test_a_replica_that_leaves_moves_only_its_own_keys():
+    replicas = [Replica(i) for i in range(8)]
+    for key in (Affinity(bytes([byte])) for byte in range(200)):
+        assert (first := choose(key, replicas)) is choose(key, replicas[::-1])
+        assert first is replicas[0] or first is choose(key, replicas[1:])
+
+
+def test_the_key_follows_a_chat_through_its_turns_and_no_further():
+    def key(*contents, salt=""):
+        roles = "system", "user", "assistant", "user"
+        chat = Chat([{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)])
+        return affinity_of(chat, [], salt).key
+
+    assert key("be brief", "hi") == key("be brief", "hi", "hello", "bye")
+    assert len({key("be brief", "hi"), key("be brief", "ho"), key("be brief", "hi", salt="x")}) == 3
+    assert affinity_of("", [1] * 300, "") == affinity_of("", [1] * 300 + [2], "")
