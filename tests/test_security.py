@@ -12,7 +12,7 @@ from nanoserve.common.settings import Settings
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.admin_pb2 import GetStatusRequest
 from nanoserve.protos.admin_pb2_grpc import AdminServiceStub
-from nanoserve.protos.scheduler_pb2 import GetLoadRequest
+from nanoserve.protos.scheduler_pb2 import RecordRequest, RecordResponse
 from nanoserve.protos.scheduler_pb2_grpc import SchedulerServiceStub
 from nanoserve.protos.worker_pb2 import WorkerMessage
 from tests.support.certificates import save_certificate
@@ -147,10 +147,10 @@ def test_inner_links_admit_only_those_with_the_cluster_key(tiny_model):
                 if tls
                 else grpc.insecure_channel(scheduler_address) as channel
             ):
-                return SchedulerServiceStub(channel).GetLoad(GetLoadRequest(), timeout=30)
+                return SchedulerServiceStub(channel).Record(RecordRequest(seconds=0.01), timeout=30)
 
         authority, *_ = right = tls_identity(key)
-        assert ask(right).load.total_blocks > 0
+        assert ask(right) == RecordResponse()
         for wrong in None, [authority], [authority, *tls_identity("x" * 32)[1:]]:
             assert refusal(ask, wrong).code() == grpc.StatusCode.UNAVAILABLE
 
