@@ -21,6 +21,8 @@ RUN pip install --no-deps wheels/*.whl
 USER 1000
 
 FROM base AS gpu-worker
+# Where some Kubernetes platforms mount the driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 # Triton compiles a little C when it starts. PyPI's torch brings CUDA.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*

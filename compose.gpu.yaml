@@ -8,6 +8,7 @@ services:
     shm_size: 2gb
     environment:
       NANOSERVE_DEVICE: cuda
+      NANOSERVE_GPU_MEMORY_UTILIZATION: "0.85" # clear of the memory alert
       NANOSERVE_TENSOR_PARALLEL_SIZE: ${GPUS:-1}
     deploy:
       resources:

@@ -14,7 +14,8 @@ import torch
 from benchmarks.workloads import Job, make_workload
 from nanoserve import LLM, SamplingParams
 from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.model_config import ModelConfig, load_config
+from nanoserve.common.model_config import ModelConfig
+from nanoserve.common.model_registry import load_config
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.interface import Batch, Draws, Heads, Norm
 
@@ -52,6 +53,8 @@ def decoding_batch(device: torch.device, sequences: int, length: int) -> Batch:
     return Batch(
         token_ids=rows[:-1],
         positions=torch.full_like(rows[:-1], length - 1),
+        rotation_rows=torch.full_like(rows[:-1], length - 1),
+        adapter_slots=torch.full_like(rows[:-1], -1),
         cache_slots=tables[:, -1] * _BLOCK_SIZE + _BLOCK_SIZE - 1,
         query_starts=rows,
         lengths=torch.full_like(rows[:-1], length),
@@ -85,7 +88,7 @@ def kernel_cases(
         )
 
     places = torch.arange(tokens, device=device).int()
-    prefill = Batch(**vars(batch) | {"positions": places % length, "cache_slots": places})
+    prefill = Batch(**vars(batch) | {"rotation_rows": places % length, "cache_slots": places})
     rotations, norm = randn(length, heads.size).float(), Norm(randn(heads.size).float(), 1e-6)
     arguments = qkv, heads, (norm, norm), rotations, cache, prefill
     yield (
@@ -100,7 +103,7 @@ def kernel_cases(
     yield "residual + RMSNorm", moved, lambda: kernels.add_rms_norm(update, residual, wide)
 
     gate_up = randn(tokens, 2 * config.intermediate_size)
-    yield "gated activation", gate_up.nbytes * 3 // 2, lambda: kernels.silu_gate(gate_up)
+    yield "gated activation", gate_up.nbytes * 3 // 2, lambda: kernels.gated(gate_up, "silu")
 
     logits, ones = randn(sequences, config.vocab_size), torch.ones(sequences, device=device)
     sizes, out = (ones * config.vocab_size).int(), ones.int()

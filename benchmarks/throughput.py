@@ -11,7 +11,7 @@ from benchmarks.cluster import Cluster
 from benchmarks.contenders import Nanoserve, Transformers
 from benchmarks.workloads import NAMES, Job, Workload, make_workload
 from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.model_config import load_config
+from nanoserve.common.model_registry import load_config
 
 _COMPARED = "single", "mixed"  # transformers has no prefix cache, and no chunked prefill
 _MIB = 2**20

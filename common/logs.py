@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from nanoserve.common.settings import Settings
 
 _HEARTBEATS_BEFORE_A_WARNING = 2
+_HANDLER = logging.StreamHandler()
 
 
 class SlowWarning:
@@ -52,8 +53,7 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
 
 
 def set_up_logs(log_format: str | None = None, service: str = "") -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Json(service) if log_format == "json" else _Text())
-    logging.basicConfig(handlers=[handler], force=True)
+    _HANDLER.setFormatter(_Json(service) if log_format == "json" else _Text())
+    logging.basicConfig(handlers=[_HANDLER])
     logging.captureWarnings(True)
     logging.getLogger("nanoserve").setLevel(logging.INFO)

@@ -60,6 +60,13 @@ class Settings:
         "dummy makes random weights from config.json alone, for measuring speed.",
         choices=("safetensors", "dummy"),
     )
+    lora_dir: str | None = _setting(
+        None, str, (*_TEXT, "worker"), "A folder of PEFT LoRA adapters, with a subfolder for each."
+    )
+    max_loras: int = _setting(
+        8, int, _ENGINE, "The most adapters that are loaded at once.", high=256
+    )
+    max_lora_rank: int = _setting(64, int, _ENGINE, "The highest rank of an adapter.", high=1024)
 
     device: str = _setting(
         "auto",
@@ -93,6 +100,13 @@ class Settings:
         "The most tokens in one step; longer prompts go in chunks. Default: 512 on a CPU, 8,192 "
         "on a GPU.",
         high=2**20,
+    )
+    max_token_gap_ms: float | None = _setting(
+        None,
+        float,
+        ("llm", "serve", "scheduler"),
+        "Cut prompts into chunks so small that running streams wait no longer for a token.",
+        high=3_600_000,
     )
     max_seq_len: int | None = _setting(
         None,

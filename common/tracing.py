@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from nanoserve.common.errors import NanoserveError, Reason, quote
+from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.common.settings import Settings
 
 if TYPE_CHECKING:
@@ -26,10 +26,15 @@ def tracing(settings: Settings, service: str) -> Iterator["Tracer | None"]:
         raise NanoserveError(Reason.INVALID_SETTING, message)
     try:
         from nanoserve.common.otlp import Tracer
+
+        tracer = Tracer(endpoint, service)
+    except ValueError as error:
+        message = f"an OTEL_ variable is wrong: {first_line(error)}"
+        raise NanoserveError(Reason.INVALID_SETTING, message) from error
     except ImportError as error:
         message = f"otlp_endpoint needs {error.name}: install nanoserve with its extra, otel"
         raise NanoserveError(Reason.INVALID_SETTING, message) from error
-    with closing(Tracer(endpoint, service)) as tracer:
+    with closing(tracer):
         yield tracer
 
 

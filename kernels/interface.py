@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
 MAX_HEAD_SIZE = 256
+LOW_RANK_PADDING = 16
+
+Activation = Literal["silu", "gelu_tanh"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,20 @@ class Matrix:
     outputs: int
     inputs: int
     bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """One projection's LoRA factors, for every adapter slot.
+
+    The last two sizes are padded to LOW_RANK_PADDING. A slot holds zeros up to its padded rank, and
+    anything beyond.
+    """
+
+    down: Tensor  # [slots, max rank, inputs]
+    up: Tensor  # [slots, max rank, outputs], scaled
+    ranks: Tensor  # int32 [slots]; 0 where the adapter leaves this projection alone
+    outputs: int
 
 
 @dataclass(frozen=True)
@@ -44,6 +61,8 @@ class Batch:
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
+    rotation_rows: Tensor  # [tokens]: the position, except in longrope's long sequences
+    adapter_slots: Tensor  # [tokens]; -1 for the base model
     cache_slots: Tensor  # [tokens]: block id * block_size + place in the block
     query_starts: Tensor  # [sequences + 1]: where each sequence's tokens begin
     lengths: Tensor  # [sequences]: each one's tokens, up to the end of this step
@@ -84,16 +103,21 @@ class Kernels(Protocol):
     def cache_bytes_per_token(self, heads: Heads, dtype: torch.dtype) -> int:
         """For one layer."""
 
-    def embed(self, token_ids: Tensor, table: Matrix, first_id: int) -> Tensor:
-        """Rows of a table that starts at `first_id`; zeros for the ids outside it. Float32."""
+    def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float = 1) -> Tensor:
+        """Scaled rows of a table that starts at `first_id`; zeros for other ids. Float32."""
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor: ...
+
+    def add_low_rank(
+        self, x: Tensor, weight: LowRank, slots: Tensor, out: Tensor, first: int
+    ) -> None:
+        """Adds x @ down.T @ up, of each row's own slot, to `out` from column `first` on."""
 
     def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         """Adds `update` to `residual` in place, and returns the sum, normalised."""
 
-    def silu_gate(self, gate_up: Tensor) -> Tensor:
-        """silu(first half of each row) * second half."""
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """activation(first half of each row) * second half."""
 
     def rotate_and_cache(
         self,
@@ -107,8 +131,8 @@ class Kernels(Protocol):
         """Normalises and rotates queries (in place) and keys, and caches keys and values.
 
         A value that is not finite is cached as zero, and its key as NaN: a mask can hide a key,
-        but only multiplies a value by zero. `rotations` is float32 [positions, head size]:
-        cosines, then sines.
+        but only multiplies a value by zero. `rotations` is float32 [rows, size]: cosines, then
+        sines, for the first `size` elements of a head.
         """
 
     def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:

@@ -910,6 +910,7 @@ class GetModelInfoResponse(_message.Message):
     MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
     KVCACHE_BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     NUM_KVCACHE_BLOCKS_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     max_seq_len: _builtins.int
     """The most tokens in one request, prompt and answer together."""
@@ -934,6 +935,10 @@ class GetModelInfoResponse(_message.Message):
     def default_sampling(self) -> Global___SamplingParams:
         """What a request's unset fields come to."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The LoRA adapters that a request's `model` may name."""
+
     def __init__(
         self,
         *,
@@ -950,10 +955,11 @@ class GetModelInfoResponse(_message.Message):
         max_num_seqs: _builtins.int = ...,
         kvcache_block_size: _builtins.int = ...,
         num_kvcache_blocks: _builtins.int = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "default_sampling", b"default_sampling", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "has_chat_template", b"has_chat_template", "kernels", b"kernels", "kvcache_block_size", b"kvcache_block_size", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "model", b"model", "num_kvcache_blocks", b"num_kvcache_blocks", "tensor_parallel_size", b"tensor_parallel_size", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "batch_invariant", b"batch_invariant", "default_sampling", b"default_sampling", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "has_chat_template", b"has_chat_template", "kernels", b"kernels", "kvcache_block_size", b"kvcache_block_size", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "model", b"model", "num_kvcache_blocks", b"num_kvcache_blocks", "tensor_parallel_size", b"tensor_parallel_size", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -43,6 +43,7 @@ class _EndingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Ending.ValueTy
     ENDING_CRASHED_ALONE: _Ending.ValueType  # 8
     ENDING_GRAMMAR_FAILED: _Ending.ValueType  # 9
     """The grammar allows no token, or has become too complex to follow."""
+    ENDING_BAD_ADAPTER: _Ending.ValueType  # 10
 
 class Ending(_Ending, metaclass=_EndingEnumTypeWrapper): ...
 
@@ -62,6 +63,7 @@ ENDING_CRASHED: Ending.ValueType  # 7
 ENDING_CRASHED_ALONE: Ending.ValueType  # 8
 ENDING_GRAMMAR_FAILED: Ending.ValueType  # 9
 """The grammar allows no token, or has become too complex to follow."""
+ENDING_BAD_ADAPTER: Ending.ValueType  # 10
 Global___Ending: _TypeAlias = Ending  # noqa: Y015
 
 @_typing.final
@@ -135,6 +137,7 @@ class Submission(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     IS_SIBLING_FIELD_NUMBER: _builtins.int
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
+    VARIANT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """New for each attempt, so that an earlier attempt's tokens cannot be taken for this one's."""
     num_prompt_tokens: _builtins.int
@@ -171,6 +174,8 @@ class Submission(_message.Message):
     def trace_context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The W3C headers of the router's span, if it is being recorded."""
 
+    @_builtins.property
+    def variant(self) -> _worker_pb2.Variant: ...
     def __init__(
         self,
         *,
@@ -191,10 +196,11 @@ class Submission(_message.Message):
         prompt_logprobs: _builtins.int | None = ...,
         is_sibling: _builtins.bool = ...,
         trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        variant: _worker_pb2.Variant | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "shaping", b"shaping", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "shaping", b"shaping", "timeout_seconds", b"timeout_seconds", "variant", b"variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "id", b"id", "is_retry", b"is_retry", "is_sibling", b"is_sibling", "is_suspect", b"is_suspect", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "shaping", b"shaping", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "id", b"id", "is_retry", b"is_retry", "is_sibling", b"is_sibling", "is_suspect", b"is_suspect", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "shaping", b"shaping", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context", "variant", b"variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -262,6 +268,7 @@ class Update(_message.Message):
     PROMPT_SCORES_FIELD_NUMBER: _builtins.int
     QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     NUM_PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     token_id: _builtins.int
     ending: Global___Ending.ValueType
@@ -273,6 +280,8 @@ class Update(_message.Message):
     """With the first token: from the request's arrival at the router until its first step."""
     num_preemptions: _builtins.int
     """Since the last token."""
+    cause: _builtins.str
+    """With ENDING_BAD_ADAPTER."""
     @_builtins.property
     def score(self) -> _worker_pb2.Scores: ...
     @_builtins.property
@@ -291,10 +300,11 @@ class Update(_message.Message):
         prompt_scores: _worker_pb2.Scores | None = ...,
         queue_seconds: _builtins.float = ...,
         num_preemptions: _builtins.int = ...,
+        cause: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_token_id", b"_token_id", "prompt_scores", b"prompt_scores", "score", b"score", "token_id", b"token_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token_id", b"_token_id", "ending", b"ending", "id", b"id", "num_cached_tokens", b"num_cached_tokens", "num_preemptions", b"num_preemptions", "position", b"position", "prompt_scores", b"prompt_scores", "queue_seconds", b"queue_seconds", "score", b"score", "token_id", b"token_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token_id", b"_token_id", "cause", b"cause", "ending", b"ending", "id", b"id", "num_cached_tokens", b"num_cached_tokens", "num_preemptions", b"num_preemptions", "position", b"position", "prompt_scores", b"prompt_scores", "queue_seconds", b"queue_seconds", "score", b"score", "token_id", b"token_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__token_id: _TypeAlias = _typing.Literal["token_id"]  # noqa: Y015
     _WhichOneofArgType__token_id: _TypeAlias = _typing.Literal["_token_id", b"_token_id"]  # noqa: Y015
@@ -307,16 +317,20 @@ class RecordRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SECONDS_FIELD_NUMBER: _builtins.int
+    MAX_SPANS_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
     """As in nanoserve.v1.ProfileRequest."""
+    max_spans: _builtins.int
+    """Only the latest are returned."""
     def __init__(
         self,
         *,
         seconds: _builtins.float = ...,
+        max_spans: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_spans", b"max_spans", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from nanoserve.protos import admin_pb2 as nanoserve_dot_v1_dot_admin__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n nanoserve/worker/v1/worker.proto\x12\x13nanoserve.worker.v1\x1a\x18nanoserve/v1/admin.proto\"\x8e\x02\n\rWorkerMessage\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12+\n\x05hello\x18\x02 \x01(\x0b\x32\x1a.nanoserve.worker.v1.HelloH\x00\x12+\n\x05ready\x18\x03 \x01(\x0b\x32\x1a.nanoserve.worker.v1.ReadyH\x00\x12\x31\n\x06result\x18\x04 \x01(\x0b\x32\x1f.nanoserve.worker.v1.StepResultH\x00\x12/\n\x07leaving\x18\x05 \x01(\x0b\x32\x1c.nanoserve.worker.v1.LeavingH\x00\x12(\n\x05usage\x18\x06 \x01(\x0b\x32\x17.nanoserve.v1.RankUsageH\x00\x42\x06\n\x04\x62ody\"\xf3\x01\n\x10SchedulerMessage\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12+\n\x05start\x18\x02 \x01(\x0b\x32\x1a.nanoserve.worker.v1.StartH\x00\x12)\n\x04plan\x18\x03 \x01(\x0b\x32\x19.nanoserve.worker.v1.PlanH\x00\x12\x11\n\x07refusal\x18\x04 \x01(\tH\x00\x12)\n\x04stop\x18\x05 \x01(\x0b\x32\x19.nanoserve.worker.v1.StopH\x00\x12\x32\n\task_usage\x18\x06 \x01(\x0b\x32\x1d.nanoserve.worker.v1.AskUsageH\x00\x42\x06\n\x04\x62ody\"b\n\x05Hello\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x37\n\x0c\x63\x61pabilities\x18\x02 \x01(\x0b\x32!.nanoserve.worker.v1.Capabilities\x12\x12\n\nrendezvous\x18\x03 \x01(\t\"\xbc\x03\n\x0c\x43\x61pabilities\x12;\n\x05terms\x18\x01 \x03(\x0b\x32,.nanoserve.worker.v1.Capabilities.TermsEntry\x12\x1c\n\x14tensor_parallel_size\x18\x02 \x01(\r\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x14\n\x0cmax_num_seqs\x18\x07 \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x08 \x01(\r\x12\x10\n\x08\x65xchange\x18\x0c \x01(\t\x12\x12\n\nnum_blocks\x18\x05 \x01(\r\x12\x13\n\x0bmax_seq_len\x18\x06 \x01(\r\x12\x0f\n\x07kernels\x18\t \x01(\t\x12\x17\n\x0f\x62\x61tch_invariant\x18\n \x01(\x08\x12\x18\n\x10protocol_version\x18\x0b \x01(\r\x12\x14\n\x0cweight_bytes\x18\r \x01(\x04\x12\x19\n\x11step_weight_bytes\x18\x0e \x01(\x04\x12\x1a\n\x12kv_bytes_per_token\x18\x0f \x01(\x04\x1a,\n\nTermsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"/\n\x05Start\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12\x12\n\nrendezvous\x18\x02 \x01(\t\"\x07\n\x05Ready\"\t\n\x07Leaving\"\x06\n\x04Stop\"\n\n\x08\x41skUsage\"\xe1\x02\n\x04Plan\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x32\n\nadmissions\x18\x02 \x03(\x0b\x32\x1e.nanoserve.worker.v1.Admission\x12\x13\n\x0btable_slots\x18\x03 \x03(\r\x12\x15\n\rtable_indices\x18\x04 \x03(\r\x12\x17\n\x0ftable_block_ids\x18\x05 \x03(\r\x12\r\n\x05slots\x18\x06 \x03(\r\x12\x17\n\x0fstart_positions\x18\x07 \x03(\r\x12\x14\n\x0ctoken_counts\x18\x08 \x03(\r\x12\x0f\n\x07samples\x18\t \x03(\x08\x12\x11\n\ttoken_ids\x18\n \x03(\x11\x12\x13\n\x0bscored_rows\x18\x0b \x03(\r\x12\x18\n\x10scored_token_ids\x18\x0c \x03(\r\x12\x14\n\x0cscored_draws\x18\r \x03(\r\x12\x16\n\x0enum_top_scores\x18\x0e \x01(\r\x12\x13\n\x0bis_profiled\x18\x0f \x01(\x08\"\xbf\x01\n\tAdmission\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x19\n\x11num_prompt_tokens\x18\x02 \x01(\r\x12/\n\x08sampling\x18\x03 \x01(\x0b\x32\x1d.nanoserve.worker.v1.Sampling\x12-\n\x07shaping\x18\x04 \x01(\x0b\x32\x1c.nanoserve.worker.v1.Shaping\x12\x11\n\ttoken_ids\x18\x05 \x03(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\"\x8e\x02\n\x07Shaping\x12\x18\n\x10presence_penalty\x18\x01 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x02 \x01(\x02\x12\x1f\n\x12repetition_penalty\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12?\n\nlogit_bias\x18\x04 \x03(\x0b\x32+.nanoserve.worker.v1.Shaping.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x0f\n\x07grammar\x18\x06 \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x15\n\x13_repetition_penalty\"G\n\x06Scores\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"n\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_p\x18\x02 \x01(\x02\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x03\x12\x12\n\nvocab_size\x18\x06 \x01(\r\"\xbd\x01\n\nStepResult\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x11\x12/\n\nrow_scores\x18\x03 \x01(\x0b\x32\x1b.nanoserve.worker.v1.Scores\x12\x30\n\x0b\x64raw_scores\x18\x04 \x01(\x0b\x32\x1b.nanoserve.worker.v1.Scores\x12+\n\x06timing\x18\x05 \x01(\x0b\x32\x1b.nanoserve.worker.v1.Timing\"K\n\x06Timing\x12\x15\n\rmodel_seconds\x18\x01 \x01(\x01\x12\x16\n\x0esample_seconds\x18\x02 \x01(\x01\x12\x12\n\npeak_bytes\x18\x03 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n nanoserve/worker/v1/worker.proto\x12\x13nanoserve.worker.v1\x1a\x18nanoserve/v1/admin.proto\"\x8e\x02\n\rWorkerMessage\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12+\n\x05hello\x18\x02 \x01(\x0b\x32\x1a.nanoserve.worker.v1.HelloH\x00\x12+\n\x05ready\x18\x03 \x01(\x0b\x32\x1a.nanoserve.worker.v1.ReadyH\x00\x12\x31\n\x06result\x18\x04 \x01(\x0b\x32\x1f.nanoserve.worker.v1.StepResultH\x00\x12/\n\x07leaving\x18\x05 \x01(\x0b\x32\x1c.nanoserve.worker.v1.LeavingH\x00\x12(\n\x05usage\x18\x06 \x01(\x0b\x32\x17.nanoserve.v1.RankUsageH\x00\x42\x06\n\x04\x62ody\"\xf3\x01\n\x10SchedulerMessage\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12+\n\x05start\x18\x02 \x01(\x0b\x32\x1a.nanoserve.worker.v1.StartH\x00\x12)\n\x04plan\x18\x03 \x01(\x0b\x32\x19.nanoserve.worker.v1.PlanH\x00\x12\x11\n\x07refusal\x18\x04 \x01(\tH\x00\x12)\n\x04stop\x18\x05 \x01(\x0b\x32\x19.nanoserve.worker.v1.StopH\x00\x12\x32\n\task_usage\x18\x06 \x01(\x0b\x32\x1d.nanoserve.worker.v1.AskUsageH\x00\x42\x06\n\x04\x62ody\"b\n\x05Hello\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x37\n\x0c\x63\x61pabilities\x18\x02 \x01(\x0b\x32!.nanoserve.worker.v1.Capabilities\x12\x12\n\nrendezvous\x18\x03 \x01(\t\"\xef\x03\n\x0c\x43\x61pabilities\x12;\n\x05terms\x18\x01 \x03(\x0b\x32,.nanoserve.worker.v1.Capabilities.TermsEntry\x12\x1c\n\x14tensor_parallel_size\x18\x02 \x01(\r\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x14\n\x0cmax_num_seqs\x18\x07 \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x08 \x01(\r\x12\x10\n\x08\x65xchange\x18\x0c \x01(\t\x12\x11\n\tmax_loras\x18\x10 \x01(\r\x12\x12\n\nnum_blocks\x18\x05 \x01(\r\x12\x13\n\x0bmax_seq_len\x18\x06 \x01(\r\x12\x0f\n\x07kernels\x18\t \x01(\t\x12\x17\n\x0f\x62\x61tch_invariant\x18\n \x01(\x08\x12\x18\n\x10protocol_version\x18\x0b \x01(\r\x12\x14\n\x0cweight_bytes\x18\r \x01(\x04\x12\x19\n\x11step_weight_bytes\x18\x0e \x01(\x04\x12\x1a\n\x12kv_bytes_per_token\x18\x0f \x01(\x04\x12\x1e\n\x16keys_per_token_of_work\x18\x11 \x01(\r\x1a,\n\nTermsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"/\n\x05Start\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12\x12\n\nrendezvous\x18\x02 \x01(\t\"\x07\n\x05Ready\"\t\n\x07Leaving\"\x06\n\x04Stop\"\n\n\x08\x41skUsage\"\xe1\x02\n\x04Plan\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x32\n\nadmissions\x18\x02 \x03(\x0b\x32\x1e.nanoserve.worker.v1.Admission\x12\x13\n\x0btable_slots\x18\x03 \x03(\r\x12\x15\n\rtable_indices\x18\x04 \x03(\r\x12\x17\n\x0ftable_block_ids\x18\x05 \x03(\r\x12\r\n\x05slots\x18\x06 \x03(\r\x12\x17\n\x0fstart_positions\x18\x07 \x03(\r\x12\x14\n\x0ctoken_counts\x18\x08 \x03(\r\x12\x0f\n\x07samples\x18\t \x03(\x08\x12\x11\n\ttoken_ids\x18\n \x03(\x11\x12\x13\n\x0bscored_rows\x18\x0b \x03(\r\x12\x18\n\x10scored_token_ids\x18\x0c \x03(\r\x12\x14\n\x0cscored_draws\x18\r \x03(\r\x12\x16\n\x0enum_top_scores\x18\x0e \x01(\r\x12\x13\n\x0bis_profiled\x18\x0f \x01(\x08\"\x84\x02\n\tAdmission\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x19\n\x11num_prompt_tokens\x18\x02 \x01(\r\x12/\n\x08sampling\x18\x03 \x01(\x0b\x32\x1d.nanoserve.worker.v1.Sampling\x12-\n\x07shaping\x18\x04 \x01(\x0b\x32\x1c.nanoserve.worker.v1.Shaping\x12\x11\n\ttoken_ids\x18\x05 \x03(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12-\n\x07variant\x18\x07 \x01(\x0b\x32\x1c.nanoserve.worker.v1.Variant\x12\x14\n\x0c\x61\x64\x61pter_slot\x18\x08 \x01(\r\"C\n\x07Variant\x12\x0f\n\x07\x61\x64\x61pter\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x02 \x01(\t\x12\x0f\n\x07is_long\x18\x03 \x01(\x08\"\x8e\x02\n\x07Shaping\x12\x18\n\x10presence_penalty\x18\x01 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x02 \x01(\x02\x12\x1f\n\x12repetition_penalty\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12?\n\nlogit_bias\x18\x04 \x03(\x0b\x32+.nanoserve.worker.v1.Shaping.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x0f\n\x07grammar\x18\x06 \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x15\n\x13_repetition_penalty\"G\n\x06Scores\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"n\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_p\x18\x02 \x01(\x02\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x03\x12\x12\n\nvocab_size\x18\x06 \x01(\r\"\xc5\x02\n\nStepResult\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x11\x12/\n\nrow_scores\x18\x03 \x01(\x0b\x32\x1b.nanoserve.worker.v1.Scores\x12\x30\n\x0b\x64raw_scores\x18\x04 \x01(\x0b\x32\x1b.nanoserve.worker.v1.Scores\x12+\n\x06timing\x18\x05 \x01(\x0b\x32\x1b.nanoserve.worker.v1.Timing\x12N\n\x10\x61\x64\x61pter_failures\x18\x06 \x03(\x0b\x32\x34.nanoserve.worker.v1.StepResult.AdapterFailuresEntry\x1a\x36\n\x14\x41\x64\x61pterFailuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"K\n\x06Timing\x12\x15\n\rmodel_seconds\x18\x01 \x01(\x01\x12\x16\n\x0esample_seconds\x18\x02 \x01(\x01\x12\x12\n\npeak_bytes\x18\x03 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,6 +36,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CAPABILITIES_TERMSENTRY']._serialized_options = b'8\001'
   _globals['_SHAPING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SHAPING_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_STEPRESULT_ADAPTERFAILURESENTRY']._loaded_options = None
+  _globals['_STEPRESULT_ADAPTERFAILURESENTRY']._serialized_options = b'8\001'
   _globals['_WORKERMESSAGE']._serialized_start=84
   _globals['_WORKERMESSAGE']._serialized_end=354
   _globals['_SCHEDULERMESSAGE']._serialized_start=357
@@ -43,33 +45,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HELLO']._serialized_start=602
   _globals['_HELLO']._serialized_end=700
   _globals['_CAPABILITIES']._serialized_start=703
-  _globals['_CAPABILITIES']._serialized_end=1147
-  _globals['_CAPABILITIES_TERMSENTRY']._serialized_start=1103
-  _globals['_CAPABILITIES_TERMSENTRY']._serialized_end=1147
-  _globals['_START']._serialized_start=1149
-  _globals['_START']._serialized_end=1196
-  _globals['_READY']._serialized_start=1198
-  _globals['_READY']._serialized_end=1205
-  _globals['_LEAVING']._serialized_start=1207
-  _globals['_LEAVING']._serialized_end=1216
-  _globals['_STOP']._serialized_start=1218
-  _globals['_STOP']._serialized_end=1224
-  _globals['_ASKUSAGE']._serialized_start=1226
-  _globals['_ASKUSAGE']._serialized_end=1236
-  _globals['_PLAN']._serialized_start=1239
-  _globals['_PLAN']._serialized_end=1592
-  _globals['_ADMISSION']._serialized_start=1595
-  _globals['_ADMISSION']._serialized_end=1786
-  _globals['_SHAPING']._serialized_start=1789
-  _globals['_SHAPING']._serialized_end=2059
-  _globals['_SHAPING_LOGITBIASENTRY']._serialized_start=1988
-  _globals['_SHAPING_LOGITBIASENTRY']._serialized_end=2036
-  _globals['_SCORES']._serialized_start=2061
-  _globals['_SCORES']._serialized_end=2132
-  _globals['_SAMPLING']._serialized_start=2134
-  _globals['_SAMPLING']._serialized_end=2244
-  _globals['_STEPRESULT']._serialized_start=2247
-  _globals['_STEPRESULT']._serialized_end=2436
-  _globals['_TIMING']._serialized_start=2438
-  _globals['_TIMING']._serialized_end=2513
+  _globals['_CAPABILITIES']._serialized_end=1198
+  _globals['_CAPABILITIES_TERMSENTRY']._serialized_start=1154
+  _globals['_CAPABILITIES_TERMSENTRY']._serialized_end=1198
+  _globals['_START']._serialized_start=1200
+  _globals['_START']._serialized_end=1247
+  _globals['_READY']._serialized_start=1249
+  _globals['_READY']._serialized_end=1256
+  _globals['_LEAVING']._serialized_start=1258
+  _globals['_LEAVING']._serialized_end=1267
+  _globals['_STOP']._serialized_start=1269
+  _globals['_STOP']._serialized_end=1275
+  _globals['_ASKUSAGE']._serialized_start=1277
+  _globals['_ASKUSAGE']._serialized_end=1287
+  _globals['_PLAN']._serialized_start=1290
+  _globals['_PLAN']._serialized_end=1643
+  _globals['_ADMISSION']._serialized_start=1646
+  _globals['_ADMISSION']._serialized_end=1906
+  _globals['_VARIANT']._serialized_start=1908
+  _globals['_VARIANT']._serialized_end=1975
+  _globals['_SHAPING']._serialized_start=1978
+  _globals['_SHAPING']._serialized_end=2248
+  _globals['_SHAPING_LOGITBIASENTRY']._serialized_start=2177
+  _globals['_SHAPING_LOGITBIASENTRY']._serialized_end=2225
+  _globals['_SCORES']._serialized_start=2250
+  _globals['_SCORES']._serialized_end=2321
+  _globals['_SAMPLING']._serialized_start=2323
+  _globals['_SAMPLING']._serialized_end=2433
+  _globals['_STEPRESULT']._serialized_start=2436
+  _globals['_STEPRESULT']._serialized_end=2761
+  _globals['_STEPRESULT_ADAPTERFAILURESENTRY']._serialized_start=2707
+  _globals['_STEPRESULT_ADAPTERFAILURESENTRY']._serialized_end=2761
+  _globals['_TIMING']._serialized_start=2763
+  _globals['_TIMING']._serialized_end=2838
 # @@protoc_insertion_point(module_scope)

@@ -172,6 +172,7 @@ class Capabilities(_message.Message):
     MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
     MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _builtins.int
     EXCHANGE_FIELD_NUMBER: _builtins.int
+    MAX_LORAS_FIELD_NUMBER: _builtins.int
     NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     MAX_SEQ_LEN_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
@@ -180,6 +181,7 @@ class Capabilities(_message.Message):
     WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     STEP_WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    KEYS_PER_TOKEN_OF_WORK_FIELD_NUMBER: _builtins.int
     tensor_parallel_size: _builtins.int
     """Equal in all the ranks of a group."""
     block_size: _builtins.int
@@ -188,6 +190,8 @@ class Capabilities(_message.Message):
     max_num_batched_tokens: _builtins.int
     exchange: _builtins.str
     """How ranks exchange tensors and pad their batches, in words."""
+    max_loras: _builtins.int
+    """0 without lora_dir."""
     num_blocks: _builtins.int
     """A group has the lowest limits of its ranks."""
     max_seq_len: _builtins.int
@@ -196,9 +200,11 @@ class Capabilities(_message.Message):
     protocol_version: _builtins.int
     """The sender's. Versions that differ by one work together, so that upgrades can roll."""
     weight_bytes: _builtins.int
-    """A group has rank 0's. A step reads all the weights but an embedding that is not tied."""
+    """A group has rank 0's. A step of one token does not read idle experts, or an untied embedding."""
     step_weight_bytes: _builtins.int
     kv_bytes_per_token: _builtins.int
+    keys_per_token_of_work: _builtins.int
+    """Attending to this many keys takes as many products as a token's matrices do."""
     @_builtins.property
     def terms(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What the services must agree on, by name, such as the tokenizer and the weights."""
@@ -213,6 +219,7 @@ class Capabilities(_message.Message):
         max_num_seqs: _builtins.int = ...,
         max_num_batched_tokens: _builtins.int = ...,
         exchange: _builtins.str = ...,
+        max_loras: _builtins.int = ...,
         num_blocks: _builtins.int = ...,
         max_seq_len: _builtins.int = ...,
         kernels: _builtins.str = ...,
@@ -221,10 +228,11 @@ class Capabilities(_message.Message):
         weight_bytes: _builtins.int = ...,
         step_weight_bytes: _builtins.int = ...,
         kv_bytes_per_token: _builtins.int = ...,
+        keys_per_token_of_work: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "block_size", b"block_size", "dtype", b"dtype", "exchange", b"exchange", "kernels", b"kernels", "kv_bytes_per_token", b"kv_bytes_per_token", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "num_blocks", b"num_blocks", "protocol_version", b"protocol_version", "step_weight_bytes", b"step_weight_bytes", "tensor_parallel_size", b"tensor_parallel_size", "terms", b"terms", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "block_size", b"block_size", "dtype", b"dtype", "exchange", b"exchange", "kernels", b"kernels", "keys_per_token_of_work", b"keys_per_token_of_work", "kv_bytes_per_token", b"kv_bytes_per_token", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "num_blocks", b"num_blocks", "protocol_version", b"protocol_version", "step_weight_bytes", b"step_weight_bytes", "tensor_parallel_size", b"tensor_parallel_size", "terms", b"terms", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -427,9 +435,13 @@ class Admission(_message.Message):
     SHAPING_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    VARIANT_FIELD_NUMBER: _builtins.int
+    ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     num_prompt_tokens: _builtins.int
     """Draws are numbered from the end of the prompt."""
+    adapter_slot: _builtins.int
+    """Where its adapter is, or is to be loaded."""
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -440,6 +452,8 @@ class Admission(_message.Message):
 
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def variant(self) -> Global___Variant: ...
     def __init__(
         self,
         *,
@@ -449,14 +463,45 @@ class Admission(_message.Message):
         shaping: Global___Shaping | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        variant: Global___Variant | None = ...,
+        adapter_slot: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling", "shaping", b"shaping"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling", "shaping", b"shaping", "variant", b"variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "shaping", b"shaping", "slot", b"slot", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slot", b"adapter_slot", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "shaping", b"shaping", "slot", b"slot", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "variant", b"variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Admission: _TypeAlias = Admission  # noqa: Y015
+
+@_typing.final
+class Variant(_message.Message):
+    """How a sequence's model departs from the base. Unlike variants share no cached block."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
+    IS_LONG_FIELD_NUMBER: _builtins.int
+    adapter: _builtins.str
+    """A subfolder of lora_dir, and the digest of its files when the request began."""
+    adapter_digest: _builtins.str
+    is_long: _builtins.bool
+    """Under longrope: it may pass the original context, so it has the long factors throughout."""
+    def __init__(
+        self,
+        *,
+        adapter: _builtins.str = ...,
+        adapter_digest: _builtins.str = ...,
+        is_long: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_digest", b"adapter_digest", "is_long", b"is_long"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Variant: _TypeAlias = Variant  # noqa: Y015
 
 @_typing.final
 class Shaping(_message.Message):
@@ -591,11 +636,32 @@ Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 class StepResult(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class AdapterFailuresEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STEP_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     ROW_SCORES_FIELD_NUMBER: _builtins.int
     DRAW_SCORES_FIELD_NUMBER: _builtins.int
     TIMING_FIELD_NUMBER: _builtins.int
+    ADAPTER_FAILURES_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -613,6 +679,10 @@ class StepResult(_message.Message):
     def timing(self) -> Global___Timing:
         """If the plan is profiled."""
 
+    @_builtins.property
+    def adapter_failures(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
+        """By slot: why the adapter of a sequence that this step admitted could not be loaded."""
+
     def __init__(
         self,
         *,
@@ -621,10 +691,11 @@ class StepResult(_message.Message):
         row_scores: Global___Scores | None = ...,
         draw_scores: Global___Scores | None = ...,
         timing: Global___Timing | None = ...,
+        adapter_failures: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draw_scores", b"draw_scores", "row_scores", b"row_scores", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draw_scores", b"draw_scores", "row_scores", b"row_scores", "step", b"step", "timing", b"timing", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_failures", b"adapter_failures", "draw_scores", b"draw_scores", "row_scores", b"row_scores", "step", b"step", "timing", b"timing", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

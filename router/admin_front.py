@@ -1,16 +1,16 @@
 """nanoserve.v1.AdminService."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 
 from nanoserve.common import checks
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.profile_report import summarize, timeline
-from nanoserve.common.recorder import Span
+from nanoserve.common.recorder import MAX_SPANS, Span
 from nanoserve.protos import admin_pb2 as pb
-from nanoserve.protos import scheduler_pb2
 from nanoserve.protos.admin_pb2_grpc import AdminServiceServicer
+from nanoserve.protos.scheduler_pb2 import RecordRequest, RecordResponse
 from nanoserve.router.core import Core
 from nanoserve.router.grpc_front import Context, errors_as_status, headers_of
 
@@ -44,22 +44,46 @@ class AdminFront(AdminServiceServicer):
             kept = None if seconds else self._recorder.kept.copy()
             if not (links := {k.load.replica: k for k in self._dispatcher.links if k.load}):
                 raise NanoserveError(Reason.UNAVAILABLE, "no scheduler is ready to be profiled")
+            # The router holds them all at once, so the replicas share one limit.
+            ask = RecordRequest(seconds=seconds, max_spans=MAX_SPANS // len(links))
             with self._recorder.recording() as recorded:
-                theirs = await asyncio.gather(*(link.record(seconds) for link in links.values()))
-            ours = recorded.copy() if kept is None else kept
-            return await asyncio.to_thread(_report, ours, dict(zip(links, theirs, strict=True)))
+                asking = (link.record(ask) for link in links.values())
+                replies = await asyncio.gather(*asking, return_exceptions=True)
+            if len(failures := [r for r in replies if isinstance(r, BaseException)]) == len(links):
+                raise failures[0]
+            theirs = {
+                n: r for n, r in zip(links, replies, strict=True) if isinstance(r, RecordResponse)
+            }
+            ours = list(recorded.copy() if kept is None else kept)
+            return await asyncio.to_thread(_report, ours, theirs, ask.max_spans, failures)
 
 
 def _report(
-    ours: Iterable[Span], by_replica: dict[str, scheduler_pb2.RecordResponse]
+    ours: list[Span],
+    by_replica: Mapping[str, RecordResponse],
+    max_spans: int,
+    failures: Iterable[BaseException],
 ) -> pb.ProfileResponse:
-    spans = [*ours]
+    # Where one source has lost its oldest spans, the others' would skew the shares.
+    cuts = [each.spans[0].start for each in by_replica.values() if len(each.spans) == max_spans]
+    begin = max([*cuts, ours[0].start if len(ours) == MAX_SPANS else 0])
+    spans = [span for span in ours if span.start >= begin]
     for replica, response in by_replica.items():
         spans += [
-            Span(f"{replica} {each.track}", each.stage, each.start, each.seconds, dict(each.sizes))
+            Span(
+                f"{replica} {each.track}",
+                each.stage,
+                each.start,
+                each.seconds,
+                dict(each.sizes) or None,
+            )
             for each in response.spans
+            if each.start >= begin
         ]
     summary = summarize(spans)
+    notes = [*map(str, failures), *["Only the latest spans were kept."] * bool(begin)]
     return pb.ProfileResponse(
-        summary=pb.ProfileSummary(**asdict(summary)), report=str(summary), timeline=timeline(spans)
+        summary=pb.ProfileSummary(**asdict(summary)),
+        report="\n".join([str(summary), *notes]),
+        timeline=timeline(spans),
     )

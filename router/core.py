@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from nanoserve.common.adapter_files import adapter_fault
 from nanoserve.common.chat import Chat
 from nanoserve.common.completion import Completion
 from nanoserve.common.errors import Reason
@@ -51,8 +52,12 @@ class Core:
             with self.recorder.span(f"router {threading.current_thread().name}", "tokenize"):
                 return [self.pipeline.prepare(each, max_seq_len, tenant.name) for each in requests]
 
-        size += LIGHT_BYTES * any(map(_may_need_a_grammar, requests))
+        # An adapter's files may have to be read.
+        names_adapter = requests[0].model not in ("", self.pipeline.model_name)
+        size += LIGHT_BYTES * (names_adapter or any(map(_may_need_a_grammar, requests)))
         record.answers = answers = await self.heavy_work.run(size, prepare_all, tenant.name)
+        if names_adapter and not self.dispatcher.engine.max_loras:
+            raise adapter_fault(requests[0].model, "the workers were started without lora_dir")
         record.request_id = record.request_id or answers[0].request_id
         return answers
 

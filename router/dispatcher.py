@@ -89,14 +89,20 @@ class Dispatcher:
         call = _Call(record)
         streams = [_Stream(generation, call) for generation in generations]
         try:
-            for stream in streams:
+            for earlier, stream in zip([None, *streams], streams, strict=False):
                 stream.generation.submission.is_sibling = stream is not streams[0]
                 stream.generation.submission.trace_context.update(record.trace_context)
-                self._place(stream)
+                # A request's choices start together, and so compute its prompt once.
+                is_twin = earlier and earlier.generation.affinity is stream.generation.affinity
+                self._place(stream, earlier.link if earlier and is_twin else None)
             yield call.has_news
         finally:
             for stream in streams:
                 self._withdraw(stream, tell_scheduler=True)
+                # The longest waits are those that nobody sat out.
+                error = stream.generation.error
+                if not (stream.last_token_at or (error and error.reason is Reason.OVERLOADED)):
+                    self._metrics.queue.observe(time.monotonic() - call.accepted_at)
 
     def tick(self) -> None:
         """To be called several times a second."""
@@ -183,9 +189,9 @@ class Dispatcher:
             message = "the workers crashed again and again while they ran this request alone"
             self._fail(stream, NanoserveError(Reason.CRASHES_WORKERS, message))
 
-    def _place(self, stream: _Stream) -> None:
+    def _place(self, stream: _Stream, link: SchedulerLink | None = None) -> None:
         now, submission = time.monotonic(), stream.generation.submission
-        if not (links := [link for link in self.links if _can_take(link, stream)]):
+        if not (links := [each for each in self.links if _can_take(each, stream)]):
             self._homeless.setdefault(stream, now)
             return
         self._homeless.pop(stream, None)
@@ -194,7 +200,8 @@ class Dispatcher:
         submission.is_suspect = stream.crashes >= _CRASHES_TO_SUSPECT
         if (deadline := stream.call.record.deadline) < math.inf:
             submission.timeout_seconds = deadline - now
-        stream.link = choose(stream.generation.affinity, links)
+        stream.link = link if link in links else choose(stream.generation.affinity, links)
+        assert stream.link
         assert stream.link.capabilities
         submission.max_length = min(submission.max_length, stream.link.capabilities.max_seq_len)
         stream.link.submit(submission)
@@ -226,6 +233,8 @@ class Dispatcher:
 
 def _can_take(link: SchedulerLink, stream: _Stream) -> bool:
     if (engine := link.capabilities) is None or link.state != "ready":
+        return False
+    if stream.generation.submission.variant.adapter and not engine.max_loras:
         return False
     is_same_kind = stream.engine is None or fingerprint(stream.engine) == fingerprint(engine)
     return is_same_kind and stream.generation.room_needed <= engine.max_seq_len

@@ -20,6 +20,7 @@ _FINISHES: dict[int, FinishReason] = {
 _FAILURES = {
     Ending.ENDING_DEADLINE: (Reason.DEADLINE_EXCEEDED, "the request's deadline passed"),
     Ending.ENDING_NOT_FINITE: (Reason.NOT_FINITE, "the model produced NaN or infinite logits"),
+    Ending.ENDING_BAD_ADAPTER: (Reason.BAD_ADAPTER, "the adapter cannot be loaded"),
     Ending.ENDING_GRAMMAR_FAILED: (
         Reason.INVALID_GRAMMAR,
         "the constraint allows no next token, or is too complex to follow",
@@ -72,7 +73,8 @@ class Generation:
     def advance(self, update: Update) -> None:
         """If this finishes the answer and the update has no ending, the caller must cancel it."""
         if not update.HasField("token_id"):
-            failure = NanoserveError(*_FAILURES.get(update.ending, _REFUSED))
+            reason, usual = _FAILURES.get(update.ending, _REFUSED)
+            failure = NanoserveError(reason, update.cause or usual)
             is_shed = update.ending == Ending.ENDING_SHED
             self.fail(overloaded("its queue is full") if is_shed else failure)
             return

@@ -30,18 +30,16 @@ class GrpcFront(InferenceServiceServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with self._generating(request, context) as pieces:
             answer = join([piece async for _, piece in pieces])
-            return wire.answer_to_proto(answer, self._pipeline.model_name)
+            return wire.answer_to_proto(answer, request.model or self._pipeline.model_name)
 
     async def GenerateStream(  # type: ignore[override]
         self, request: pb.GenerateRequest, context: Context
     ) -> None:
         # It writes: gRPC cancels a coroutine at once, but leaves a generator to the collector.
-        is_first = True
+        is_first, model = True, request.model or self._pipeline.model_name
         async with self._generating(request, context) as pieces:
             async for _, piece in pieces:
-                await _write(
-                    context, wire.piece_to_proto(piece, self._pipeline.model_name, is_first)
-                )
+                await _write(context, wire.piece_to_proto(piece, model, is_first))
                 is_first = False
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
@@ -67,10 +65,10 @@ class GrpcFront(InferenceServiceServicer):
         self, request: pb.GetModelInfoRequest, context: Context
     ) -> pb.GetModelInfoResponse:
         async with self._call("model_info", context):
-            self._pipeline.check_model(request.model)
-            engine = self._dispatcher.engine
+            model, engine = self._pipeline.check_model(request.model), self._dispatcher.engine
             return pb.GetModelInfoResponse(
-                model=self._pipeline.model_name,
+                model=model,
+                adapters=self._pipeline.adapter_names,
                 max_seq_len=engine.max_seq_len,
                 vocab_size=self._pipeline.vocab_size,
                 eos_token_ids=self._pipeline.eos_token_ids,

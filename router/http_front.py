@@ -16,6 +16,7 @@ from nanoserve.common import checks
 from nanoserve.common.completion import Completion, join
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.router.answer import Answer
+from nanoserve.router.call_record import CallRecord
 from nanoserve.router.core import Caller, Core
 from nanoserve.router.http_exchange import Endpoint, Exchange
 from nanoserve.router.openai_api.replies import Body, Reply, error_body, usage_body
@@ -68,7 +69,7 @@ class _Api:
     async def _generate(self, exchange: Exchange, caller: Caller) -> Body | None:
         is_chat = exchange.request.scope["path"].endswith("/chat/completions")
         call, reply = await self._with_body(
-            exchange, caller, lambda body: self._parse(body, is_chat)
+            exchange, caller, lambda body: self._parse(body, is_chat, caller.record)
         )
         caller.record.request_id = call.id
         answers = await self._core.prepare(call.requests, len(exchange.body), caller)
@@ -86,19 +87,25 @@ class _Api:
             return reply.whole([join(each) for each in kept])
         return reply.usage_chunk([each.usage for each in answers]) if call.includes_usage else None
 
-    def _parse(self, body: object, is_chat: bool) -> tuple[Call, Reply]:
+    def _parse(self, body: object, is_chat: bool, record: CallRecord) -> tuple[Call, Reply]:
+        if isinstance(body, dict) and isinstance(given := body.get("request_id"), str):
+            record.request_id = given  # for the log, even if the call is refused
         call = parse_call(body, is_chat)
         echoed = [request.prompt for request in call.requests if call.echoes]
         texts = [each if isinstance(each, str) else self._pipeline.decode(each) for each in echoed]
-        return call, Reply(call, self._pipeline.model_name, texts)
+        return call, Reply(call, call.requests[0].model or self._pipeline.model_name, texts)
 
     async def _models(self, exchange: Exchange, caller: Caller) -> Body:
-        return {"object": "list", "data": [await self._model(exchange, caller)]}
+        names = self._pipeline.model_name, *self._pipeline.adapter_names
+        return {"object": "list", "data": list(map(self._describe, names))}
 
     async def _model(self, exchange: Exchange, caller: Caller) -> Body:
-        self._pipeline.check_model(exchange.request.path_params.get("name", ""))
+        return self._describe(self._pipeline.check_model(exchange.request.path_params["name"]))
+
+    def _describe(self, name: str) -> Body:
         return {
-            "id": self._pipeline.model_name,
+            "id": name,
+            "parent": None if name == self._pipeline.model_name else self._pipeline.model_name,
             "object": "model",
             "created": self._start_time,
             "owned_by": "nanoserve",

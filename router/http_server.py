@@ -24,7 +24,7 @@ class _Connection(H11Protocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._old_at = self.loop.time() + self.max_age
+        self._made_at = self.loop.time()
         # uvicorn starts this clock only after a first response.
         self.timeout_keep_alive_task = self.loop.call_later(
             self.timeout_keep_alive, self.timeout_keep_alive_handler
@@ -33,7 +33,7 @@ class _Connection(H11Protocol):
     def handle_events(self) -> None:
         super().handle_events()
         # Said in a response, because a close without notice could cross the next request.
-        if self.cycle and self.loop.time() > self._old_at:
+        if self.cycle and self.loop.time() >= self._made_at + self.max_age:
             self.cycle.default_headers = [*self.server_state.default_headers, _CLOSE]
 
 
@@ -61,7 +61,11 @@ class HttpServer(uvicorn.Server):
             ssl_cert_reqs=ssl.CERT_REQUIRED if client_ca else ssl.CERT_NONE,
         )
         super().__init__(config)
-        self.listener = listener
+        self.listener, self._connection_class = listener, Connection
+
+    def send_clients_away(self) -> None:
+        """Else a client's pool would bring its retries back to a router that is leaving."""
+        self._connection_class.max_age = 0
 
     @property
     def is_busy(self) -> bool:

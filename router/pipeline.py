@@ -1,7 +1,6 @@
 """From a request to an answer that is ready to submit. Every front goes through here."""
 
 import hashlib
-import secrets
 import uuid
 from collections.abc import Sequence, Sized
 from dataclasses import replace
@@ -10,22 +9,23 @@ from itertools import count
 from typing import Any
 
 from nanoserve.common import checks
+from nanoserve.common.adapter_files import AdapterFiles
 from nanoserve.common.chat import Chat
 from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.common.model_config import load_config
+from nanoserve.common.model_registry import load_config
 from nanoserve.common.request import ChoiceSoFar, Prompt, Request
 from nanoserve.common.sampling_params import SamplingParams, set_fields
 from nanoserve.common.settings import Settings
 from nanoserve.common.terms import model_terms
 from nanoserve.protos.scheduler_pb2 import Submission
-from nanoserve.protos.worker_pb2 import Sampling, Shaping
+from nanoserve.protos.worker_pb2 import Variant
 from nanoserve.router.answer import Answer
 from nanoserve.router.answer_format import AnswerFormat
 from nanoserve.router.answer_parser import AnswerParser
 from nanoserve.router.chat_template import ChatTemplate
+from nanoserve.router.draw_options import sampling_for, shaping_for
 from nanoserve.router.generation import Generation
-from nanoserve.router.grammar import build_grammar
 from nanoserve.router.placement import affinity_of
 from nanoserve.router.tokenizer import Tokenizer
 from nanoserve.router.truncation import fit
@@ -35,7 +35,6 @@ _MAX_DETOKENIZE_IDS = 1 << 20
 _MAX_TOKENS_OVER_CHOICES = 1 << 21  # each choice holds a copy of the prompt
 _MAX_PROMPT_LOGPROBS = 1 << 17
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # between choices, so that neighbouring seeds share none
-_GREEDY_BELOW = 1e-20  # float32 cannot divide by much less, and the draw would be greedy anyway
 
 
 class TextPipeline:
@@ -57,11 +56,20 @@ class TextPipeline:
         except NanoserveError as error:
             raise checkpoint.fault(f"in its generation settings, {error}") from None
         self._ids = count()
+        self._adapters = AdapterFiles(settings.lora_dir) if settings.lora_dir else None
+        self._short_length = config.rope.short_length if config.rope else 0
 
-    def check_model(self, name: str) -> None:
-        if name and name != self.model_name:
+    @property
+    def adapter_names(self) -> list[str]:
+        return [n for n in self._adapters.names() if n != self.model_name] if self._adapters else []
+
+    def check_model(self, name: str) -> str:
+        """Returns the name, or the default's."""
+        if name and name != self.model_name and name not in (adapters := self.adapter_names):
             message = f"model {quote(name)} is not served here; {quote(self.model_name)} is"
-            raise NanoserveError(Reason.UNKNOWN_MODEL, message)
+            others = f", with the adapters {quote(adapters)}" if adapters else ""
+            raise NanoserveError(Reason.UNKNOWN_MODEL, message + others)
+        return name or self.model_name
 
     def encode(self, prompt: Prompt, max_seq_len: int | None = None) -> Sequence[int]:
         if isinstance(prompt, Chat):
@@ -78,7 +86,7 @@ class TextPipeline:
 
     def prepare(self, request: Request, max_seq_len: int, tenant: str = "") -> Answer:
         """Requests of different tenants never share cached blocks."""
-        self.check_model(request.model)
+        variant = self._variant(request.model)
         params = replace(self.defaults, **set_fields(request.sampling))
         prompt, num_dropped = self._fit_prompt(request.prompt, params.max_tokens, max_seq_len)
         _check_size(len(prompt), params)
@@ -92,23 +100,32 @@ class TextPipeline:
             num_prompt_tokens=len(prompt),
             max_length=_max_length(len(prompt), params.max_tokens, max_seq_len),
             stop_token_ids=[token_id for token_id in stop_ids if token_id < self.vocab_size],
-            sampling=self._sampling(params),
-            shaping=self._shaping(params, form, may_stop=bool(stop_ids)),
+            sampling=sampling_for(params, self.vocab_size),
+            shaping=shaping_for(
+                params, form, self.tokenizer, self.vocab_size, may_stop=bool(stop_ids)
+            ),
             logprobs=params.logprobs,
             cache_salt=f"{tenant}:{request.cache_salt}",
             priority=request.priority,
+            variant=variant,
         )
+        shared.variant.is_long = 0 < self._short_length < shared.max_length
         answer = Answer(
             request.request_id or uuid.uuid4().hex, shared.sampling.seed, [], num_dropped
         )
         for so_far in request.resumed or [ChoiceSoFar()] * (params.n or 1):
             answer.choices.append(self._choice(answer, shared, params, form, so_far))
-        affinity = affinity_of(request.prompt, prompt, shared.cache_salt)
+        affinity = affinity_of(request.prompt, prompt, f"{variant.adapter}/{shared.cache_salt}")
         for choice in answer.choices:
             choice.affinity = affinity
         if params.prompt_logprobs is not None and not request.resumed:
             answer.choices[0].submission.prompt_logprobs = params.prompt_logprobs
         return answer
+
+    def _variant(self, model: str) -> Variant:
+        if self.check_model(model) == self.model_name or not self._adapters:
+            return Variant()
+        return Variant(adapter=model, adapter_digest=self._adapters.digest(model))
 
     def _fit_prompt(
         self, prompt: Prompt, max_tokens: int | None, max_seq_len: int
@@ -152,38 +169,6 @@ class TextPipeline:
         elif resumed:
             generation.replay(resumed)
         return generation
-
-    def _sampling(self, params: SamplingParams) -> Sampling:
-        given = set_fields(params)
-        return Sampling(
-            temperature=0 if given["temperature"] < _GREEDY_BELOW else given["temperature"],
-            top_p=given["top_p"],
-            top_k=given["top_k"],
-            min_p=given["min_p"],
-            seed=given.get("seed", secrets.randbits(53)),
-            vocab_size=self.vocab_size,
-        )
-
-    def _shaping(
-        self, params: SamplingParams, form: AnswerFormat, may_stop: bool
-    ) -> Shaping | None:
-        checks.token_ids("logit_bias keys", list(params.logit_bias or ()), self.vocab_size)
-        shaping = Shaping(
-            presence_penalty=params.presence_penalty or 0,
-            frequency_penalty=params.frequency_penalty or 0,
-            repetition_penalty=None
-            if params.repetition_penalty == 1
-            else params.repetition_penalty,
-            logit_bias=params.logit_bias,
-            min_tokens=params.min_tokens or 0,
-            grammar=build_grammar(params, form, self.tokenizer.added_ids),
-        )
-        if shaping.grammar and (shaping.min_tokens or not may_stop):
-            message = (
-                "a constraint decides where the answer ends, so min_tokens and ignore_eos cannot"
-            )
-            raise NanoserveError(Reason.INVALID_FIELD, message)
-        return shaping if shaping.ByteSize() else None
 
     def _eos_ids(self, *configs: dict[str, Any]) -> list[int]:
         """Checkpoints scatter these over three files, and each of them ends an answer."""

@@ -72,9 +72,9 @@ class SchedulerLink:
         self._outbox.cancellations.append(submission_id)
         self._has_mail.set()
 
-    async def record(self, seconds: float) -> RecordResponse:
+    async def record(self, request: RecordRequest) -> RecordResponse:
         try:
-            request, timeout = RecordRequest(seconds=seconds), seconds + _RECORD_SLACK_SECONDS
+            timeout = request.seconds + _RECORD_SLACK_SECONDS
             response: RecordResponse = await self._stub.Record(request, timeout=timeout)
             return response
         except grpc.aio.AioRpcError as error:

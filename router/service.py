@@ -89,6 +89,7 @@ async def _serve(settings: Settings, lifeline: Lifeline, tracer: "Tracer | None"
 
     async def finish_calls() -> None:
         gate.is_closed, deadline = True, time.monotonic() + settings.drain_timeout
+        http_servers[0].send_clients_away()
         await server.stop(grace=settings.drain_timeout)
         while http_servers[0].is_busy and time.monotonic() < deadline:
             await asyncio.sleep(_TICK_SECONDS)

@@ -26,9 +26,13 @@ class Executor(Protocol):
 
 class Engine:
     def __init__(
-        self, executor: Executor, max_waiting: float = math.inf, recorder: Recorder | None = None
+        self,
+        executor: Executor,
+        max_waiting: float = math.inf,
+        recorder: Recorder | None = None,
+        max_gap_ms: float | None = None,
     ) -> None:
-        self.scheduler = Scheduler(executor.capabilities, max_waiting)
+        self.scheduler = Scheduler(executor.capabilities, max_waiting, max_gap_ms)
         self._executor = executor
         self._in_flight: deque[Step] = deque()
         self._recorder = recorder or Recorder()

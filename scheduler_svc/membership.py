@@ -23,7 +23,7 @@ def combine(ranks: Sequence[Capabilities]) -> Capabilities:
 
 def objection(hello: Hello, others: Sequence[Hello]) -> str | None:
     def terms(rank: Capabilities) -> dict[str, object]:
-        shared = {name: getattr(rank, name) for name in (*_SIZE_FIELDS, "exchange")}
+        shared = {name: getattr(rank, name) for name in (*_SIZE_FIELDS, "exchange", "max_loras")}
         return fingerprint(rank) | shared | {"kernels": None}  # processors may differ
 
     ours, theirs = terms(others[0].capabilities) if others else {}, hello.capabilities

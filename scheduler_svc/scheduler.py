@@ -18,8 +18,10 @@ from sortedcontainers import SortedKeyList
 from nanoserve.common.terms import GRAMMAR_PENDING
 from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
 from nanoserve.protos.worker_pb2 import Capabilities, Scores, StepResult
+from nanoserve.scheduler_svc.adapter_slots import AdapterSlots
 from nanoserve.scheduler_svc.block_manager import BlockManager
 from nanoserve.scheduler_svc.deadlines import Deadlines
+from nanoserve.scheduler_svc.pacer import Pacer
 from nanoserve.scheduler_svc.sequence import Sequence
 from nanoserve.scheduler_svc.step import Step
 
@@ -27,7 +29,9 @@ News = list[tuple[Hashable, Update]]  # each update, with the owner of its seque
 
 
 class Scheduler:
-    def __init__(self, limits: Capabilities, max_waiting: float = math.inf) -> None:
+    def __init__(
+        self, limits: Capabilities, max_waiting: float = math.inf, max_gap_ms: float | None = None
+    ) -> None:
         self.limits = limits
         self.blocks = BlockManager(limits.num_blocks, limits.block_size)
         self.sequences: dict[tuple[Hashable, int], Sequence] = {}
@@ -36,6 +40,10 @@ class Scheduler:
         self.num_preemptions = 0
         self.on_finish: Callable[[Sequence], None] = lambda sequence: None
         self._max_waiting = max_waiting
+        self._adapters = AdapterSlots(limits.max_loras)
+        self._pacer = (
+            Pacer(max_gap_ms / 1000, limits.keys_per_token_of_work) if max_gap_ms else None
+        )
         self._sheddable = _queue()  # those of `waiting` on which no work has been spent
         self._suspects: dict[Sequence, None] = {}
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
@@ -95,7 +103,9 @@ class Scheduler:
         return step if step.chunks else None
 
     def commit(self, step: Step, result: StepResult, now: float = 0) -> News:
-        news: News = []
+        if self._pacer:
+            self._pacer.learn(step, now)
+        news = self._end_without_adapter(step, result) if result.adapter_failures else []
         for (sequence, turn, start, end, *_), token_id, score, prompt_scores in step.read(result):
             if turn != sequence.turn:
                 continue  # finished or preempted since the step was planned
@@ -109,11 +119,16 @@ class Scheduler:
         return news
 
     def _admit_waiting(self, candidates: Iterable[Sequence], step: Step) -> None:
-        admitted = []
+        admitted, may_take_adapter = [], True
         # One that waits for another's blocks is passed over, but a slot is kept for it.
         for sequence in islice(candidates, len(self._free_slots)):
             if not self._budget(step):
                 break
+            # Once one waits for an adapter's slot, only the base model's requests may pass it.
+            if digest := sequence.variant.adapter_digest:
+                may_take_adapter &= self._adapters.has_room(digest)
+                if not may_take_adapter:
+                    continue
             if (prefix := self.blocks.cached_prefix(sequence)) is None:
                 continue
             if not self.blocks.has_room(sequence, prefix):
@@ -127,6 +142,8 @@ class Scheduler:
         self.blocks.admit(sequence, prefix)
         self.running[sequence] = None
         sequence.slot = self._free_slots.pop()
+        if digest := sequence.variant.adapter_digest:
+            sequence.adapter_slot = self._adapters.take(digest)
         sequence.num_scheduled = len(prefix) * self.blocks.block_size
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = min(sequence.num_scheduled, sequence.num_prompt_tokens)
@@ -139,6 +156,9 @@ class Scheduler:
         if not (count := min(sequence.num_behind, self._budget(step))):
             return
         start, num_blocks = sequence.num_scheduled, len(sequence.block_table)
+        if self._pacer and count > 1:
+            wanted, count = count, self._pacer.limit(step, start, count)
+            step.is_out_of_time = count < wanted
         while not self.blocks.grow(sequence, start + count):
             # The youngest comes last in the plan, so the victim is not in it yet.
             self._preempt(victim := next(reversed(self.running)))
@@ -148,7 +168,17 @@ class Scheduler:
         step.add(sequence, count)
 
     def _budget(self, step: Step) -> int:
-        return self.limits.max_num_batched_tokens - len(step.plan.token_ids)
+        """A chunk that is cut short is a step's last, so no stream is ever behind a prompt."""
+        left = self.limits.max_num_batched_tokens - len(step.plan.token_ids)
+        return 0 if step.is_out_of_time else left
+
+    def _end_without_adapter(self, step: Step, result: StepResult) -> News:
+        """Before their blocks can be published."""
+        news: News = []
+        for sequence, turn, *_ in step.chunks:
+            if turn == sequence.turn and (cause := result.adapter_failures.get(sequence.slot)):
+                news += self._end([sequence], Ending.ENDING_BAD_ADAPTER, cause)
+        return news
 
     def _accept(
         self, sequence: Sequence, token_id: int, score: Scores | None, now: float
@@ -168,10 +198,10 @@ class Scheduler:
         self._evict(sequence)
         self.waiting.add(sequence)
 
-    def _end(self, sequences: list[Sequence], ending: Ending.ValueType) -> News:
+    def _end(self, sequences: list[Sequence], ending: Ending.ValueType, cause: str = "") -> News:
         for sequence in sequences:
             self._finish(sequence)
-        return [(each.owner, Update(id=each.id, ending=ending)) for each in sequences]
+        return [(each.owner, Update(id=each.id, ending=ending, cause=cause)) for each in sequences]
 
     def _finish(self, sequence: Sequence) -> None:
         del self.sequences[sequence.owner, sequence.id]
@@ -191,6 +221,8 @@ class Scheduler:
         del self.running[sequence]
         self.blocks.release(sequence)
         self._free_slots.append(sequence.slot)
+        if digest := sequence.variant.adapter_digest:
+            self._adapters.release(digest)
         sequence.end_turn()
 
 
@@ -203,5 +235,7 @@ def _is_runnable(submission: Submission, limits: Capabilities) -> bool:
     return (
         0 < len(submission.token_ids) < submission.max_length <= limits.max_seq_len
         and max(submission.token_ids) < 2**31
+        and bool(submission.variant.adapter) == bool(submission.variant.adapter_digest)
+        and (limits.max_loras > 0 or not submission.variant.adapter)
         and math.isfinite(submission.age_seconds + submission.timeout_seconds)
     )

@@ -32,12 +32,15 @@ class Sequence:
         self.milestones = [now]  # when it came, was first admitted, and drew its first token
         self.num_preemptions = 0  # since its last token
         self.trace_context = submission.trace_context
-        self._salt = hashlib.sha256(submission.cache_salt.encode()).digest()
+        self.variant = variant = submission.variant
+        salt = f"{variant.is_long} {variant.adapter_digest} {submission.cache_salt}"
+        self._salt = hashlib.sha256(salt.encode()).digest()
         self._hashes: list[bytes] = []
 
         # These describe the current turn on the workers, and start over with the next.
         self.turn = 0
         self.slot = -1
+        self.adapter_slot = 0
         self.block_table: list[int] = []
         self.num_scheduled = 0  # tokens whose KV is computed, or in flight
         self.num_drawing = 0  # tokens drawn by steps in flight, and not yet seen here
@@ -66,6 +69,8 @@ class Sequence:
             slot=self.slot,
             num_prompt_tokens=self.num_prompt_tokens,
             sampling=self.sampling,
+            variant=self.variant,
+            adapter_slot=self.adapter_slot,
             shaping=self.shaping,
             token_ids=self.token_ids if self.shaping else None,
             stop_token_ids=self.stop_token_ids if self.shaping else None,

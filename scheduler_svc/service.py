@@ -71,7 +71,8 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServiceServicer):
                 spans = self._recorder.kept
             except NanoserveError as error:
                 context.abort(grpc.StatusCode.FAILED_PRECONDITION, error.message)
-        return RecordResponse(spans=[Span(**span._asdict()) for span in spans.copy()])
+        latest = list(spans.copy())[-request.max_spans :]
+        return RecordResponse(spans=[Span(**span._asdict()) for span in latest])
 
 
 def _read(epoch: Epoch, requests: Iterator[LinkRequest], outbox: Outbox) -> None:
@@ -102,7 +103,7 @@ def _serve(settings: Settings, lifeline: Lifeline, tracer: "Tracer | None") -> N
 
     def run_epoch() -> None:
         workers.form()
-        engine = Engine(workers, settings.max_waiting, recorder)
+        engine = Engine(workers, settings.max_waiting, recorder, settings.max_token_gap_ms)
         if tracer:
             engine.scheduler.on_finish = partial(trace_sequence, tracer, replica)
         service.epoch = Epoch(workers, engine, replica)

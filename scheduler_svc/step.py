@@ -16,6 +16,11 @@ class Chunk(NamedTuple):
     draws: bool
     num_scored: int  # tokens of the prompt
 
+    @property
+    def is_decoding(self) -> bool:
+        """It adds one token to an answer that has begun."""
+        return self.draws and self.sequence.num_prompt_tokens <= self.start == self.end - 1
+
 
 @dataclass
 class Step:
@@ -23,6 +28,7 @@ class Step:
     plan: Plan = field(default_factory=Plan)
     chunks: list[Chunk] = field(default_factory=list)
     num_draws: int = 0
+    is_out_of_time: bool = False
 
     def add(self, sequence: Sequence, count: int) -> None:
         plan, start = self.plan, sequence.num_scheduled

@@ -42,8 +42,7 @@ class StepProfiler:
         (submitted, sizes), timing = self._submitted.popleft(), result.timing
         sizes["output_tokens"] = sum(c.draws and c.turn == c.sequence.turn for c in step.chunks)
         sizes["peak_bytes"] = timing.peak_bytes
-        is_decoding = all(c.start >= c.sequence.num_prompt_tokens and c.draws for c in step.chunks)
-        is_decoding &= len(step.plan.token_ids) == len(step.chunks)  # else it is a recomputation
+        is_decoding = all(chunk.is_decoding for chunk in step.chunks)
         start = max(submitted, self._workers_free_at)
         transport = time.monotonic() - start - timing.model_seconds - timing.sample_seconds
         parts: list[tuple[Stage, float, dict[str, int] | None]] = [

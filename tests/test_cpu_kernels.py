@@ -14,7 +14,7 @@ from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.library import INSTRUCTION_SETS, usable_instruction_sets
 from nanoserve.kernels.interface import Heads, Norm
 from nanoserve.kernels.reference.backend import ReferenceKernels
-from tests.support.batches import attend, ints, random_qkv
+from tests.support.batches import attend, ints, low_rank_case, random_qkv
 
 REFERENCE = ReferenceKernels()
 every_dtype = pytest.mark.parametrize(
@@ -83,10 +83,19 @@ def test_mask(kernels, width):
         assert torch.equal(masked, expected)
 
 
-def test_silu_gate(kernels):
+@every_dtype
+def test_add_low_rank(kernels, dtype):
+    x, weight, slots, out = low_rank_case(101, 75, dtype)
+    kernels.add_low_rank(x, weight, slots, ours := out.clone(), 5)
+    REFERENCE.add_low_rank(x, weight, slots, out, 5)
+    assert_close(ours, out)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_gated(kernels, activation):
     gate_up = torch.randn(9, 2 * 101) * 5
     gate_up[0, :5] = torch.tensor([-1e4, -90, 0, 90, 1e4])
-    assert_close(kernels.silu_gate(gate_up), REFERENCE.silu_gate(gate_up))
+    assert_close(kernels.gated(gate_up, activation), REFERENCE.gated(gate_up, activation))
 
 
 @every_dtype

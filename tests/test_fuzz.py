@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from nanoserve import NanoserveError
 from nanoserve.common import wire
 from nanoserve.common.chat import Chat
-from nanoserve.common.model_config import parse_config
+from nanoserve.common.model_registry import parse_config
 from nanoserve.common.settings import Settings
 from nanoserve.executors import LocalExecutor
 from nanoserve.protos import inference_pb2 as pb

@@ -116,6 +116,7 @@ class Cluster:
         for container in template["spec"]["containers"]:
             settings = self.objects["ConfigMap", container["envFrom"][0]["configMapRef"]["name"]]
             words = [re.sub(r"\$\((\w+)\)", lambda m: injected[m[1]], w) for w in container["args"]]
+            words = [word.replace("=cuda", "=cpu") for word in words]
             env = settings["data"] | self._overrides
             pod.containers.append(pod.start(*NANOSERVE, *words, *flags, env=env))
         self._list(pod, is_ready=False)

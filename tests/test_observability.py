@@ -133,6 +133,7 @@ def test_gauges_and_outcomes_follow_calls_that_wait_fail_and_leave(server):
     grown = growth(server, before)
     labels = 'status="CANCELLED"', 'status="DEADLINE_EXCEEDED"', 'reason="EMPTY_PROMPT"'
     assert [grown[f"nanoserve_requests_total{{{each}}}"] for each in labels] == [3, 1, 1]
+    assert grown["nanoserve_queue_seconds_count"] == 4  # also the two that never started
 
 
 def test_a_client_that_leaves_http_is_counted_and_logged(server):
@@ -175,6 +176,9 @@ def test_a_callers_id_stays_text_in_the_log_and_its_prompt_stays_out(server):
     assert line_for(server, post(server, {"prompt": "a"})["id"])["completion_tokens"] == 16
     refusal(server.stub.Generate, request("", {"request_id": "empty"}))
     assert line_for(server, "empty")["reason"] == "EMPTY_PROMPT"
+    with pytest.raises(urllib.error.HTTPError):
+        post(server, {"prompt": "a", "max_tokens": -2, "request_id": "negative"})
+    assert line_for(server, "negative")["reason"] == "INVALID_FIELD"
 
 
 @pytest.mark.parametrize("front", ["gRPC", "HTTP"])
@@ -219,6 +223,12 @@ def test_traces_without_their_extra_say_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
     with pytest.raises(NanoserveError, match="its extra, otel"):
         tracing(Settings(otlp_endpoint="http://localhost:4317"), "router").__enter__()
+
+
+def test_a_bad_otel_variable_is_a_bad_setting(monkeypatch):
+    monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "100")
+    with pytest.raises(NanoserveError, match="an OTEL_ variable"):
+        tracing(Settings(otlp_endpoint=f"http://127.0.0.1:{free_port()}"), "router").__enter__()
 
 
 def test_a_collector_that_is_away_costs_one_line(monkeypatch, caplog):

@@ -10,6 +10,8 @@ from nanoserve.common.profile_report import summarize
 from nanoserve.common.recorder import Span
 from nanoserve.protos import admin_pb2
 from nanoserve.protos.admin_pb2_grpc import AdminServiceStub
+from nanoserve.protos.scheduler_pb2 import RecordResponse
+from nanoserve.router.admin_front import _report
 from tests.support.servers import ADMIN_KEY, bearer, reason_of, refusal, request, run_cli
 
 STAGES = "tokenize", "schedule", "transport", "prefill", "decode", "sample", "detokenize"
@@ -64,6 +66,16 @@ def test_busy_time_counts_overlaps_once_and_gaps_not_at_all():
     assert summarize([*spans, Span("a", "schedule", 10, 1)]).busy_seconds == 6
 
 
+def test_a_servers_report_covers_only_what_every_source_still_has():
+    ours = [Span("router", "detokenize", start, 0.5) for start in range(1, 11)]
+    theirs = [
+        {"track": "scheduler", "stage": "schedule", "start": s, "seconds": 1} for s in (9, 10)
+    ]
+    response = _report(ours, {"x": RecordResponse(spans=theirs)}, 2, [Exception("y left")])
+    assert (response.summary.busy_seconds, response.summary.stage_seconds["detokenize"]) == (2, 1)
+    assert response.report.endswith("y left\nOnly the latest spans were kept.")
+
+
 def test_the_summary_has_the_same_fields_in_python_and_over_grpc():
     in_proto = admin_pb2.ProfileSummary.DESCRIPTOR.fields_by_name
     assert [each.name for each in fields(ProfileSummary)] == list(in_proto)
@@ -91,7 +103,7 @@ def test_the_profile_command(tiny_server, tmp_path):
     assert "busy" in run_cli(*flags, tmp_path / "trace.json", env=env).stdout
     assert "traceEvents" in json.loads((tmp_path / "trace.json").read_text())
     nowhere = run_cli(*flags, tmp_path / "no/trace.json", env=env)
-    assert (nowhere.returncode, "No such file" in nowhere.stderr) == (1, True)
+    assert (nowhere.returncode, nowhere.stdout, "No such file" in nowhere.stderr) == (1, "", True)
     assert "need the admin key" in run_cli(*flags, tmp_path / "trace.json").stderr
 
 

@@ -1,9 +1,12 @@
 """Real processes are killed, frozen and stopped under real streams."""
 
+import http.client
 import signal
 import time
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -16,6 +19,7 @@ from nanoserve.common.completion import join
 from nanoserve.common.link_security import plan_socket
 from nanoserve.common.settings import Settings
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceStub
+from nanoserve.router.placement import affinity_of, choose
 from tests.support.checkpoints import REAL_MODEL, edit_json, edit_weights
 from tests.support.servers import (
     ADMIN_KEY,
@@ -134,6 +138,9 @@ def test_sigterm_drains(endless_model):
         server.child("worker").suspend()  # holds the stream open while we look
         server.process.terminate()
         wait_for(lambda: http_status(f"{server.http}/health") == 503)
+        web = http.client.HTTPConnection(server.http.removeprefix("http://"))
+        web.request("GET", "/v1/models")
+        assert web.getresponse().headers["connection"] == "close"
         server.child("worker").resume()
         assert gather([first, *call]) == expected
         assert server.process.wait(60) == 0
@@ -177,17 +184,50 @@ def test_a_stream_moves_off_a_frozen_scheduler_only_to_one_of_its_kind(
     endless_model, start_replica
 ):
     # Its own parent is slow to notice, so the router must.
-    first, frozen, _ = start_replica(scheduler_env={"NANOSERVE_HEARTBEAT_TIMEOUT": "1000"})
+    slow = {"NANOSERVE_HEARTBEAT_TIMEOUT": "1000"}
+    first, frozen, _ = start_replica(scheduler_env=slow)
     (unlike, *_), (alike, *_) = start_replica("--dtype", "bfloat16"), start_replica()
     frozen.wait_for_log("is ready")
     with router_for(endless_model, first, unlike, alike) as router:
         wait_for_links(router)
-        expected = gather(router.stub.GenerateStream(request("a", **LONG)))
-        call = router.stub.GenerateStream(request("a", **LONG))
+        links = [
+            SimpleNamespace(address=s.address, num_sequences=0)
+            for s in status_of(router).schedulers
+        ]
+
+        def preferred(salt, candidates):
+            return choose(affinity_of([5], [5], f"/:{salt}"), candidates)
+
+        # A request that prefers the first, and then the one that it must not move to.
+        salt = next(
+            s for s in map(str, count()) if [preferred(s, links[i:]) for i in (0, 1)] == links[:2]
+        )
+        long = request([5], {"cache_salt": salt}, **LONG)
+        expected = gather(router.stub.GenerateStream(long))
+        wait_for(lambda: not status_of(router).schedulers[0].load.running)
+        call = router.stub.GenerateStream(long)
         head = next(call)
-        assert status_of(router).schedulers[0].load.running == 1
+        wait_for(lambda: status_of(router).schedulers[0].load.running == 1)
         frozen.child("scheduler").suspend()
         assert gather([head, *call]) == expected
+        assert "lost the scheduler" in router.log
+
+
+@pytest.mark.slow
+def test_choices_stay_together_and_move_off_a_replica_that_drains(endless_model, start_replica):
+    replicas = [start_replica() for _ in range(2)]
+
+    def running():
+        return [each.load.running for each in status_of(router).schedulers]
+
+    with router_for(endless_model, *(env for env, *_ in replicas)) as router:
+        wait_for_links(router)
+        call = router.stub.GenerateStream(request("a", n=4, ignore_eos=True))
+        busy = wait_for(lambda: sum(loads := running()) == 4 and loads).index(4)
+        replicas[busy][1].process.terminate()
+        assert replicas[busy][1].process.wait(20) == 0  # its drain_timeout is 25
+        assert wait_for(lambda: running()[1 - busy] == 4)
+        call.cancel()
 
 
 @pytest.mark.parametrize("service", ["scheduler", "worker"])

@@ -6,7 +6,7 @@ import torch
 
 from nanoserve import LLM, NanoserveError
 from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.model_config import load_config
+from nanoserve.common.model_registry import load_config
 from nanoserve.common.settings import SPECS, Settings, warn_of_unknown_variables
 from nanoserve.worker import devices
 from nanoserve.worker.host import available_cores, available_memory

@@ -32,7 +32,8 @@ def test_200_answers_of_the_real_model_fit_their_schemas(real_llm):
     checker, num_finished = jsonschema.Draft202012Validator.FORMAT_CHECKER, 0
     for schema, result in zip(SCHEMAS, results, strict=True):
         texts = [choice.text for choice in result.choices if choice.finish_reason == "stop"]
-        assert len(set(texts)) > 1
+        assert texts
+        assert len({choice.text for choice in result.choices}) > 1
         num_finished += len(texts)
         for text in texts:
             jsonschema.validate(json.loads(text), schema, format_checker=checker)

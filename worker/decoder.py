@@ -1,82 +1,102 @@
-"""The decoder of the Llama and Qwen families; ModelConfig says how they differ."""
+"""The decoder of every built-in family; ModelConfig says how they differ."""
 
-from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
 from nanoserve.common.model_config import ModelConfig
-from nanoserve.kernels.interface import Batch, Heads
+from nanoserve.kernels.interface import Batch, Norm
+from nanoserve.worker.experts import MixtureOfExperts
 from nanoserve.worker.layers import (
     ColumnParallelLinear,
-    Parts,
+    PagedAttention,
     RowParallelLinear,
     Vocabulary,
-    shard_heads,
 )
+from nanoserve.worker.parts import Parts
+from nanoserve.worker.shards import fused
+
+_ROOTS = (
+    "model",
+    "language_model.model",
+    "model.language_model",
+)  # the last two, beside a vision tower
+
+
+def _norm(parts: Parts, config: ModelConfig, name: str, size: int = 0, scale: float = 1) -> Norm:
+    size = size or config.hidden_size
+    return parts.norm(name, size, config.norm_epsilon, config.norm_offset, scale)
 
 
 class Attention:
-    def __init__(self, parts: Parts, config: ModelConfig, name: str) -> None:
-        size, width, group = config.head_size, config.hidden_size, parts.group
-        query, kv = shard_heads(config.num_heads, config.num_kv_heads, group.rank, group.size)
-        self.kernels = parts.kernels
-        self.heads = Heads(len(query.part), len(kv.part), size)
-        query, kv = query.times(size), kv.times(size)
-        projections = {f"{name}.q_proj": query, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+    def __init__(self, parts: Parts, config: ModelConfig, name: str, layer: int) -> None:
+        width, norm, norms = config.hidden_size, partial(_norm, parts, config), None
+        if config.qk_norm:
+            query_norm = norm(f"{name}.q_norm", config.head_size, config.query_scale)
+            norms = query_norm, norm(f"{name}.k_norm", config.head_size)
+        self.attend = PagedAttention(parts, config, layer, norms)
+        query, kv = self.attend.query, self.attend.kv
+        projections = [(f"{name}.q_proj", query), (f"{name}.k_proj", kv), (f"{name}.v_proj", kv)]
+        if config.fused_projections:
+            projections = fused(f"{name}.qkv_proj", query, kv, kv)
         self.qkv = ColumnParallelLinear(parts, width, projections, config.qkv_bias)
         self.output = RowParallelLinear(parts, f"{name}.o_proj", query, width, config.output_bias)
-        self.qk_norms = None
-        if config.qk_norm:
-            self.qk_norms = (
-                parts.norm(f"{name}.q_norm", size, config.norm_epsilon),
-                parts.norm(f"{name}.k_norm", size, config.norm_epsilon),
-            )
 
-    def __call__(self, x: Tensor, rotations: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        qkv = self.qkv(x)
-        self.kernels.rotate_and_cache(qkv, self.heads, self.qk_norms, rotations, cache, batch)
-        return self.output(self.kernels.attention(qkv, self.heads, cache, batch))
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.output(self.attend(self.qkv(x, batch), batch), batch)
 
 
 class FeedForward:
     def __init__(self, parts: Parts, config: ModelConfig, name: str) -> None:
         width, inner = config.hidden_size, parts.shard(config.intermediate_size)
-        projections = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        self.kernels = parts.kernels
+        projections = [(f"{name}.gate_proj", inner), (f"{name}.up_proj", inner)]
+        if config.fused_projections:
+            projections = fused(f"{name}.gate_up_proj", inner, inner)
+        self.gated = partial(parts.kernels.gated, activation=config.activation)
         self.gate_up = ColumnParallelLinear(parts, width, projections, config.mlp_bias)
         self.down = RowParallelLinear(parts, f"{name}.down_proj", inner, width, config.mlp_bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.kernels.silu_gate(self.gate_up(x)))
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.down(self.gated(self.gate_up(x, batch)), batch)
 
 
-class Layer:
-    def __init__(self, parts: Parts, config: ModelConfig, name: str) -> None:
-        norm = config.hidden_size, config.norm_epsilon
-        self.attention_norm = parts.norm(f"{name}.input_layernorm", *norm)
-        self.attention = Attention(parts, config, f"{name}.self_attn")
-        self.feed_forward_norm = parts.norm(f"{name}.post_attention_layernorm", *norm)
-        self.feed_forward = FeedForward(parts, config, f"{name}.mlp")
+Block = tuple[Norm, Attention | FeedForward | MixtureOfExperts, Norm | None]  # with its two norms
+
+
+def _blocks(parts: Parts, config: ModelConfig, name: str, layer: int) -> list[Block]:
+    def norm(place: str) -> Norm:
+        return _norm(parts, config, f"{name}.{place}_layernorm")
+
+    attention, experts = Attention(parts, config, f"{name}.self_attn", layer), config.experts
+    mlp = (
+        MixtureOfExperts(parts, config, experts, f"{name}.mlp")
+        if experts and layer in experts.layers
+        else FeedForward(parts, config, f"{name}.mlp")
+    )
+    if not config.output_norms:
+        return [(norm("input"), attention, None), (norm("post_attention"), mlp, None)]
+    return [
+        (norm("input"), attention, norm("post_attention")),
+        (norm("pre_feedforward"), mlp, norm("post_feedforward")),
+    ]
 
 
 class Decoder:
     def __init__(self, parts: Parts, config: ModelConfig) -> None:
-        shape = config.vocab_size, config.hidden_size
+        root = next((each for each in _ROOTS if parts.has(f"{each}.norm.weight")), _ROOTS[0])
         self.kernels = parts.kernels
-        self.vocabulary = Vocabulary(
-            parts, "model.embed_tokens", "lm_head", *shape, config.tied_embeddings
-        )
-        self.layers = [Layer(parts, config, f"model.layers.{i}") for i in range(config.num_layers)]
-        self.norm = parts.norm("model.norm", config.hidden_size, config.norm_epsilon)
-        self.heads = self.layers[0].attention.heads
+        self.vocabulary = Vocabulary(parts, config, f"{root}.embed_tokens", "lm_head")
+        self.blocks = [
+            block
+            for layer in range(config.num_layers)
+            for block in _blocks(parts, config, f"{root}.layers.{layer}", layer)
+        ]
+        self.norm = _norm(parts, config, f"{root}.norm")
 
-    def __call__(self, batch: Batch, rotations: Tensor, caches: Sequence[Tensor]) -> Tensor:
-        """The final hidden state of every token: [tokens, hidden size]."""
+    def __call__(self, batch: Batch) -> Tensor:
         add_and_norm = self.kernels.add_rms_norm
         residual, update = self.vocabulary.embed(batch.token_ids), None
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x = add_and_norm(update, residual, layer.attention_norm)
-            update = layer.attention(x, rotations, cache, batch)
-            x = add_and_norm(update, residual, layer.feed_forward_norm)
-            update = layer.feed_forward(x)
+        for before, block, after in self.blocks:
+            update = block(add_and_norm(update, residual, before), batch)
+            update = add_and_norm(None, update, after) if after else update
         return add_and_norm(update, residual, self.norm)

@@ -1,7 +1,8 @@
 """Which device a rank uses, and how much of its memory the KV cache may have."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -71,6 +72,17 @@ def measure_room(
     return Room(
         free, free - left_alone, f"gpu_memory_utilization={settings.gpu_memory_utilization}"
     )
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """torch's threads would go on spinning afterwards, on the cores that the kernels need."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _ranks_per_gpu(settings: Settings) -> int:

@@ -1,117 +1,128 @@
-"""The layers that hide sharding: each loads this rank's part, and acts as the whole."""
+"""The layers that hide sharding, adapters and the KV cache. Each acts as the whole."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import Kernels, Matrix, Norm
-from nanoserve.worker.rank_group import RankGroup, split
-from nanoserve.worker.weights import Weights
+from nanoserve.common.model_config import ModelConfig
+from nanoserve.kernels.interface import Batch, Heads, Matrix, Norm
+from nanoserve.worker.parts import Parts
+from nanoserve.worker.shards import Shard, shard_heads
 
 
-@dataclass(frozen=True)
-class Shard:
-    """The part of a dimension that this rank holds."""
-
-    part: range
-    total: int
-
-    def times(self, factor: int) -> "Shard":
-        return Shard(range(self.part.start * factor, self.part.stop * factor), self.total * factor)
-
-
-@dataclass
-class Parts:
-    """What layers are made from."""
-
-    weights: Weights
-    kernels: Kernels
-    group: RankGroup
-    dtype: torch.dtype
-    packed_bytes: int = 0  # so far
-
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        matrix = self.kernels.pack(weight, bias)
-        self.packed_bytes += matrix.data.nbytes
-        return matrix
-
-    def shard(self, total: int) -> Shard:
-        return Shard(self.group.share(total), total)
-
-    def rows(self, name: str, outputs: Shard, inputs: int) -> Tensor:
-        return self.weights.read(name, (outputs.total, inputs), outputs.part).to(self.dtype)
-
-    def vector(self, name: str, shard: Shard) -> Tensor:
-        return self.weights.read(name, (shard.total,), shard.part).to(torch.float32, copy=True)
-
-    def norm(self, name: str, size: int, epsilon: float) -> Norm:
-        weight = self.vector(f"{name}.weight", Shard(range(size), size))
-        return Norm(weight.to(self.kernels.device), epsilon)
-
-
-def shard_heads(num_heads: int, num_kv_heads: int, rank: int, size: int) -> tuple[Shard, Shard]:
-    """A rank's query heads, and the KV heads that they read."""
-    group = num_heads // num_kv_heads
-    if size <= num_kv_heads:
-        kv = Shard(split(num_kv_heads, size, rank), num_kv_heads)
-        return kv.times(group), kv
-    # Several ranks hold a copy of one KV head, and share out its queries.
-    head = rank * num_kv_heads // size
-    copies = split(size, num_kv_heads, head)
-    queries = split(group, len(copies), rank - copies.start)
-    held = range(head * group + queries.start, head * group + queries.stop)
-    return Shard(held, num_heads), Shard(range(head, head + 1), num_kv_heads)
-
-
-class ColumnParallelLinear:
-    """Projections of one input, fused. Each rank computes its own share of their outputs."""
-
-    def __init__(self, parts: Parts, inputs: int, outputs: Mapping[str, Shard], bias: bool) -> None:
+class _Linear:
+    def __init__(
+        self,
+        parts: Parts,
+        inputs: Shard,
+        outputs: Sequence[tuple[str, Shard]],
+        bias: Tensor | None,
+        transposed: bool,
+    ) -> None:
         self._kernels = parts.kernels
-        rows = [parts.rows(f"{name}.weight", shard, inputs) for name, shard in outputs.items()]
-        biases = [parts.vector(f"{name}.bias", shard) for name, shard in outputs.items() if bias]
-        self._weight = parts.pack(torch.cat(rows), torch.cat(biases) if bias else None)
+        rows = [parts.matrix(f"{name}.weight", own, inputs, transposed) for name, own in outputs]
+        self._weight = parts.pack(torch.cat(rows), bias)
+        adapters, firsts = parts.adapters, accumulate(map(len, rows), initial=0)
+        self._low_ranks = [
+            (adapters.add_target(name, own, inputs), first)
+            for (name, own), first in zip(outputs, firsts, strict=False)
+            if adapters
+        ]
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(x, self._weight)
+    def _multiply(self, x: Tensor, batch: Batch) -> Tensor:
+        out = self._kernels.linear(x, self._weight)
+        for low_rank, first in self._low_ranks:
+            self._kernels.add_low_rank(x, low_rank, batch.adapter_slots, out, first)
+        return out
 
 
-class RowParallelLinear:
+class ColumnParallelLinear(_Linear):
+    """Projections of one input, side by side. Each rank computes its own share of each."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        inputs: int,
+        outputs: Sequence[tuple[str, Shard]],
+        bias: bool = False,
+        transposed: bool = False,
+    ) -> None:
+        biases = (
+            torch.cat([parts.vector(f"{name}.bias", own) for name, own in outputs])
+            if bias
+            else None
+        )
+        super().__init__(parts, Shard.whole(inputs), outputs, biases, transposed)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self._multiply(x, batch)
+
+
+class RowParallelLinear(_Linear):
     """Each rank multiplies its own share of the inputs, and the ranks add up their results."""
 
-    def __init__(self, parts: Parts, name: str, inputs: Shard, outputs: int, bias: bool) -> None:
-        self._kernels, self._group = parts.kernels, parts.group
-        weight = parts.weights.read(f"{name}.weight", (outputs, inputs.total), inputs.part, dim=1)
-        whole = parts.vector(f"{name}.bias", Shard(range(outputs), outputs)) if bias else None
-        once = whole if parts.group.rank == 0 else None
-        self._weight = parts.pack(weight.to(parts.dtype), once)
+    def __init__(
+        self,
+        parts: Parts,
+        name: str,
+        inputs: Shard,
+        outputs: int,
+        bias: bool = False,
+        transposed: bool = False,
+    ) -> None:
+        self._group, whole = parts.group, Shard.whole(outputs)
+        once = parts.vector(f"{name}.bias", whole) if bias and parts.group.rank == 0 else None
+        super().__init__(parts, inputs, [(name, whole)], once, transposed)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._group.sum(self._kernels.linear(x, self._weight))
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self._group.sum(self._multiply(x, batch))
+
+
+class PagedAttention:
+    """Takes this rank's queries, keys and values side by side; `query` and `kv` say which."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        config: ModelConfig,
+        layer: int,
+        qk_norms: tuple[Norm, Norm] | None = None,
+    ) -> None:
+        size, group, slides = config.head_size, parts.group, layer in config.window_layers
+        query, kv = shard_heads(config.num_heads, config.num_kv_heads, group.rank, group.size)
+        self.query, self.kv = query.times(size), kv.times(size)
+        self._heads = Heads(len(query.part), len(kv.part), size, config.window if slides else 0)
+        self._rotations = parts.rotations((slides and config.window_rope) or config.rope, size)
+        self._kernels, self._caches, self._layer = parts.kernels, parts.caches, layer
+        self._qk_norms = qk_norms
+
+    def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
+        kernels, heads, cache = self._kernels, self._heads, self._caches[self._layer]
+        kernels.rotate_and_cache(qkv, heads, self._qk_norms, self._rotations, cache, batch)
+        return kernels.attention(qkv, heads, cache, batch)
 
 
 class Vocabulary:
     """The embedding and the output layer. Each rank holds a share of the tokens."""
 
-    def __init__(
-        self, parts: Parts, embedding: str, output: str, size: int, width: int, tied: bool
-    ) -> None:
+    def __init__(self, parts: Parts, config: ModelConfig, embedding: str, output: str) -> None:
         self._kernels, self._group = parts.kernels, parts.group
-        self._tokens = parts.shard(size)
-        names = [f"{embedding}.weight", f"{output}.weight"]
+        self._tokens, width = parts.shard(config.vocab_size), Shard.whole(config.hidden_size)
+        self._scale = torch.tensor(config.embedding_scale, dtype=parts.dtype).item()  # as trained
+        names, tied = [f"{embedding}.weight", f"{output}.weight"], config.tied_embeddings
         if tied:  # either name may stand for both; as in transformers, two that differ stay apart
-            names = [name for name in names if name in parts.weights] or names
-        tables = [parts.rows(name, self._tokens, width) for name in names]
+            names = [name for name in names if parts.has(name)] or names
+        tables = [parts.matrix(name, self._tokens, width) for name in names]
         self._embedding: Matrix = parts.pack(tables[0])
         shared = tied and (len(tables) == 1 or torch.equal(*tables))
         self._output = self._embedding if shared else parts.pack(tables[1])
-        self.lookup_bytes = 0 if shared else self._embedding.data.nbytes  # no step reads them all
+        parts.unread_bytes += 0 if shared else self._embedding.data.nbytes
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        held = self._kernels.embed(token_ids, self._embedding, self._tokens.part.start)
-        return self._group.sum(held)
+        first = self._tokens.part.start
+        return self._group.sum(self._kernels.embed(token_ids, self._embedding, first, self._scale))
 
     def logits(self, hidden: Tensor) -> Tensor | None:
         """None except on rank 0, which samples."""

@@ -1,7 +1,7 @@
 """One rank's model and KV cache: plans in, drawn tokens out."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -9,20 +9,23 @@ from torch import Tensor
 
 from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.errors import NanoserveError, Reason, first_line
-from nanoserve.common.model_config import load_config
+from nanoserve.common.model_registry import import_named, load_config
 from nanoserve.common.settings import Settings
 from nanoserve.common.terms import PROTOCOL_VERSION, model_terms
+from nanoserve.kernels.cpu.backend import CpuKernels
+from nanoserve.kernels.interface import Heads
 from nanoserve.protos.worker_pb2 import Capabilities, Plan
 from nanoserve.worker import devices
+from nanoserve.worker.adapters import Adapters
 from nanoserve.worker.backends import select_kernels
 from nanoserve.worker.decoder import Decoder
 from nanoserve.worker.grammars import Grammars
-from nanoserve.worker.layers import Parts
+from nanoserve.worker.parts import Model, Parts
 from nanoserve.worker.plan_check import check_plan
 from nanoserve.worker.rank_group import Exchange, RankGroup, split
-from nanoserve.worker.rotary import rotation_table
 from nanoserve.worker.sampler import SCORED_AT_ONCE, SCRATCH_BYTES_PER_LOGIT, Sampler
 from nanoserve.worker.shaping import Shaper
+from nanoserve.worker.shards import shard_heads
 from nanoserve.worker.sizing import check_fit, choose_block_size, size_cache
 from nanoserve.worker.step_inputs import Step, StepInputs
 from nanoserve.worker.stopwatch import Stopwatch
@@ -57,16 +60,27 @@ class ModelRunner:
         weight_bytes = config.num_parameters * dtype.itemsize
         check_fit(config, settings, weight_bytes, devices.free_memory(settings, device))
 
-        self._group = group
-        self._model = Decoder(parts := Parts(weights, kernels, group, dtype), config)
-        longest = settings.max_seq_len or config.max_positions
-        self._rotations = rotation_table(config.rope, config.head_size, longest).to(device)
+        self._group, longest = group, settings.max_seq_len or config.max_positions
+        folder = settings.lora_dir
+        self._adapters = Adapters(folder, settings, group, device, dtype) if folder else None
+        parts = Parts(weights, kernels, group, dtype, longest, self._adapters)
+        self._model: Model = import_named(config.model_class)(parts, config)
+        self._caches = parts.caches
+        self._first_long_rotation = min(config.rope.short_length, longest) if config.rope else 0
+        query, kv = shard_heads(config.num_heads, config.num_kv_heads, group.rank, group.size)
+        self._heads = Heads(len(query.part), len(kv.part), config.head_size)
+        # What torch computes between the kernels cannot be recorded, nor vouched for.
+        is_built_in = isinstance(self._model, Decoder)
+        uses_kernels_alone = is_built_in and not config.experts
+        has_own_threads = isinstance(kernels, CpuKernels) and not uses_kernels_alone
+        self._around_model = devices.one_torch_thread if has_own_threads else nullcontext
         own_gpu = devices.own_gpu(settings, device)
         self.exchange = Exchange(own_gpu, kernels.batch_invariant, 2 * settings.heartbeat_timeout)
         # Of the exchanges between ranks, only NCCL's can be captured.
-        self._may_replay = not settings.enforce_eager and (group.size == 1 or own_gpu is not None)
+        can_capture = uses_kernels_alone and (group.size == 1 or own_gpu is not None)
+        self._may_replay = can_capture and not settings.enforce_eager
 
-        layer_token_bytes = kernels.cache_bytes_per_token(self._model.heads, dtype)
+        layer_token_bytes = kernels.cache_bytes_per_token(self._heads, dtype)
         default_budget = 512 if device.type == "cpu" else 8192
         self.capabilities = limits = Capabilities(
             terms=model_terms(checkpoint, config) | {"weights": weights.digest},
@@ -79,9 +93,11 @@ class ModelRunner:
             max_num_batched_tokens=settings.max_num_batched_tokens or default_budget,
             exchange=self._describe_exchange(),
             kernels=kernels.name,
-            batch_invariant=kernels.batch_invariant,
+            batch_invariant=kernels.batch_invariant and is_built_in,
             weight_bytes=parts.packed_bytes,
-            step_weight_bytes=parts.packed_bytes - self._model.vocabulary.lookup_bytes,
+            step_weight_bytes=parts.packed_bytes - parts.unread_bytes,
+            keys_per_token_of_work=config.keys_per_token_of_work,
+            max_loras=settings.max_loras if folder else 0,
             kv_bytes_per_token=config.num_layers * layer_token_bytes,
         )
         self._largest_batch = min(limits.max_num_seqs, limits.max_num_batched_tokens)
@@ -95,6 +111,8 @@ class ModelRunner:
     def start(self, num_blocks: int) -> None:
         """Begins with an empty cache. All the ranks call it together, with one size."""
         self._allocate(num_blocks)
+        if self._adapters:
+            self._adapters.forget()
         if self._kernels.compiles:
             # Largest first, so that the smaller graphs fit in its memory.
             sizes = {self._padded(size) for size in range(1, self._largest_batch + 1)}
@@ -111,8 +129,12 @@ class ModelRunner:
 
     def launch(self, plan: Plan) -> Drawn:
         check_plan(plan, self.capabilities, self._num_blocks, self._config.vocab_size)
+        failures = None
+        if self._adapters and plan.admissions:
+            with devices.one_torch_thread():
+                failures = self._adapters.provide(plan.admissions)
         stopwatch = Stopwatch(self.device) if plan.is_profiled else None
-        return Drawn(*self._run(plan, stopwatch), stopwatch)
+        return Drawn(*self._run(plan, stopwatch), stopwatch, failures)
 
     @torch.inference_mode()
     def _run(
@@ -140,7 +162,8 @@ class ModelRunner:
         return step.drawn[:num_draws], row_scores, draw_scores
 
     def _forward(self, step: Step) -> Tensor:
-        return self._model(step.batch, self._rotations, self._caches)
+        with self._around_model():
+            return self._model(step.batch)
 
     def _describe_exchange(self) -> str:
         """Ranks that differ in any of this would wait for each other for ever."""
@@ -157,10 +180,12 @@ class ModelRunner:
 
     def _allocate(self, num_blocks: int) -> None:
         self._replays: dict[int, Callable[[], Tensor]] = {}  # of decoding steps, by batch size
-        self._caches: list[Tensor] = []  # the old and the new would not fit together
+        self._caches.clear()  # the old and the new would not fit together
         shape = self._config.num_layers, (num_blocks + 1) * self.capabilities.block_size
-        self._caches = self._kernels.new_cache(*shape, self._model.heads, self._dtype)
-        self._inputs = StepInputs(self.capabilities, num_blocks, self.device)
+        self._caches += self._kernels.new_cache(*shape, self._heads, self._dtype)
+        self._inputs = StepInputs(
+            self.capabilities, num_blocks, self.device, self._first_long_rotation
+        )
         shaper = (
             Shaper(self.capabilities, self._grammars, self._kernels) if self._grammars else None
         )

@@ -26,6 +26,7 @@ def check_plan(plan: Plan, limits: Capabilities, num_blocks: int, vocab_size: in
     for admission in plan.admissions:
         bounds += [
             ([admission.slot], limits.max_num_seqs),
+            ([admission.adapter_slot] if admission.variant.adapter else [], limits.max_loras),
             ([len(admission.token_ids)], limits.max_seq_len),
             ([*admission.stop_token_ids, *admission.shaping.logit_bias], vocab_size),
         ]

@@ -1,7 +1,7 @@
 """From a step's hidden states to its tokens and their scores. Only rank 0 gets logits."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nanoserve.kernels.interface import Kernels
 from nanoserve.protos.worker_pb2 import Plan
+from nanoserve.worker.devices import one_torch_thread
 from nanoserve.worker.shaping import Shaper
 from nanoserve.worker.step_inputs import Step
 from nanoserve.worker.transfers import send_up
@@ -28,7 +29,7 @@ class Sampler:
         pieces = []
         for first in range(0, len(plan.scored_rows), SCORED_AT_ONCE):
             some = slice(first, first + SCORED_AT_ONCE)
-            with _one_thread():
+            with one_torch_thread():
                 logits = self._logits(hidden[self._indices(plan.scored_rows[some])])
                 if logits is not None:
                     token_ids = self._indices(plan.scored_token_ids[some])
@@ -47,7 +48,7 @@ class Sampler:
         rows = shaper.load(plan) if shaper else []
         if logits is None:
             return []
-        with _one_thread() if rows or plan.scored_draws else nullcontext():
+        with one_torch_thread() if rows or plan.scored_draws else nullcontext():
             if plan.scored_draws:
                 scored = self._indices(plan.scored_draws)
                 logprobs = logits[scored].float().log_softmax(1)
@@ -66,14 +67,3 @@ def _scores(logprobs: Tensor, token_ids: Tensor, plan: Plan) -> list[Tensor]:
     own = logprobs.gather(1, token_ids.long().clamp(0, width - 1)[:, None])
     top = logprobs.topk(min(plan.num_top_scores, width))
     return [own, top.indices, top.values]
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """torch's threads would go on spinning afterwards, on the cores that the kernels need."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

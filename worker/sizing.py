@@ -10,7 +10,8 @@ from nanoserve.worker.devices import Room
 def check_fit(config: ModelConfig, settings: Settings, weight_bytes: int, free_bytes: int) -> None:
     """What can be refused before any weights load."""
     size = settings.tensor_parallel_size
-    if size > (most := min(config.num_heads, config.intermediate_size, config.vocab_size)):
+    inner = (config.experts or config).intermediate_size
+    if size > (most := min(config.num_heads, config.intermediate_size, inner, config.vocab_size)):
         message = f"tensor_parallel_size is {size}, and this model splits {most} ways at most"
         raise NanoserveError(Reason.INVALID_SETTING, message)
     if settings.max_seq_len and settings.max_seq_len > config.max_positions:

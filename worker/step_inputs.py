@@ -18,6 +18,7 @@ _OPTIONS = *_FLOAT_OPTIONS, *_INT_OPTIONS
 _SLOT = np.dtype(
     [(name, np.float32) for name in _FLOAT_OPTIONS]
     + [(name, np.int64) for name in (*_INT_OPTIONS, "seed", "num_prompt_tokens")]
+    + [(name, np.int32) for name in ("adapter_slot", "first_rotation")]
 )
 
 
@@ -37,19 +38,29 @@ class StepInputs:
     pad a batch and warm up the kernels.
     """
 
-    def __init__(self, limits: Capabilities, num_blocks: int, device: torch.device) -> None:
+    def __init__(
+        self, limits: Capabilities, num_blocks: int, device: torch.device, first_long_rotation: int
+    ) -> None:
         tokens, slots = limits.max_num_batched_tokens, limits.max_num_seqs + 1
         width = -(-limits.max_seq_len // limits.block_size)
         self._block_size = limits.block_size
+        self._first_long_rotation = first_long_rotation
         self._filler_slot = limits.max_num_seqs
         self._slots = np.zeros(slots, _SLOT)
-        self._slots["vocab_size"] = 1
+        self._slots["vocab_size"], self._slots["adapter_slot"] = 1, -1
         self._tables = np.zeros((slots, width), np.int32)
         self._tables[self._filler_slot] = num_blocks
         self._device_tables = torch.tensor(self._tables, device=device)
         self._last_drawn = torch.zeros(slots, dtype=torch.int32, device=device)
         self._drawn = torch.zeros_like(self._last_drawn)
-        per_token = "token_ids", "token_slots", "positions", "cache_slots"
+        per_token = (
+            "token_ids",
+            "token_slots",
+            "positions",
+            "cache_slots",
+            "rotation_rows",
+            "adapter_slots",
+        )
         per_slot = "query_starts", "lengths", "table_rows", "draw_rows", "draw_slots", *_INT_OPTIONS
         arrays = {
             **dict.fromkeys(per_token, (torch.int32, tokens)),
@@ -75,7 +86,13 @@ class StepInputs:
     def load(self, plan: Plan) -> Step:
         for admission in plan.admissions:
             sampling = [getattr(admission.sampling, name) for name in (*_OPTIONS, "seed")]
-            self._slots[admission.slot] = (*sampling, admission.num_prompt_tokens)
+            variant = admission.variant
+            self._slots[admission.slot] = (
+                *sampling,
+                admission.num_prompt_tokens,
+                admission.adapter_slot if variant.adapter else -1,
+                self._first_long_rotation if variant.is_long else 0,
+            )
         entries = np.array([plan.table_slots, plan.table_indices, plan.table_block_ids], np.int32)
         self._tables[entries[0], entries[1]] = entries[2]
 
@@ -91,6 +108,8 @@ class StepInputs:
             token_ids=np.array(plan.token_ids),
             token_slots=token_slots,
             positions=positions,
+            rotation_rows=positions + self._slots["first_rotation"][token_slots],
+            adapter_slots=self._slots["adapter_slot"][token_slots],
             cache_slots=self._tables[token_slots, block_indices] * self._block_size + places,
             query_starts=np.append(0, ends),
             lengths=lengths,

@@ -53,9 +53,10 @@ class Drawn:
         row_scores: Sequence[Tensor] = (),
         draw_scores: Sequence[Tensor] = (),
         stopwatch: Stopwatch | None = None,
+        adapter_failures: Mapping[int, str] | None = None,
     ) -> None:
         """Scores come in the order of the fields of `Scores`."""
-        self._stopwatch = stopwatch
+        self._stopwatch, self._adapter_failures = stopwatch, adapter_failures
         self._parts = [
             [each.flatten().to("cpu", non_blocking=True, copy=True) for each in part]
             for part in ([token_ids], row_scores, draw_scores)
@@ -73,6 +74,7 @@ class Drawn:
             token_ids=token_ids,
             row_scores=_scores(rows),
             draw_scores=_scores(draws),
+            adapter_failures=self._adapter_failures,
             timing=self._stopwatch.read() if self._stopwatch else None,
         )
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from nanoserve.kernels.cpu.allocators import ActivationPool, WeightArena, unleased
 from nanoserve.kernels.cpu.library import FORMATS, Library
 from nanoserve.kernels.host_memory import untouched_zeros
-from nanoserve.kernels.interface import Batch, Draws, Heads, Matrix, Norm
+from nanoserve.kernels.interface import Activation, Batch, Draws, Heads, LowRank, Matrix, Norm
 
 _MATRIX_PADDING = 32  # kPanel and kChunk in linear.cpp
 _HEAD_PADDING = 16  # as Cache in kernel.h
@@ -47,24 +47,32 @@ class CpuKernels:
     def cache_bytes_per_token(self, heads: Heads, dtype: torch.dtype) -> int:
         return 2 * heads.kv * _round_up(heads.size, _HEAD_PADDING) * dtype.itemsize
 
-    def embed(self, token_ids: Tensor, table: Matrix, first_id: int) -> Tensor:
+    def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float = 1) -> Tensor:
         out = self._empty(len(token_ids), table.inputs)
-        self._call("embed", *_matrix(table), token_ids, len(token_ids), first_id, out)
+        self._call("embed", *_matrix(table), token_ids, len(token_ids), first_id, float(scale), out)
         return out
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         out = self._empty(len(x), weight.outputs)
-        self._call("linear", *_matrix(weight), x, weight.bias, len(x), out)
+        self._call("linear", *_matrix(weight), _as_activation(x), weight.bias, len(x), out)
         return out
+
+    def add_low_rank(
+        self, x: Tensor, weight: LowRank, slots: Tensor, out: Tensor, first: int
+    ) -> None:
+        factors = weight.down, weight.up, FORMATS[weight.down.dtype]
+        sizes = len(weight.down), weight.down.shape[1], x.shape[1], weight.outputs, weight.ranks
+        rows = _as_activation(x), slots, len(x), out[:, first:], out.shape[1]
+        self._call("add_low_rank", *factors, *sizes, *rows)
 
     def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         out = self._empty(*residual.shape)
         self._call("add_rms_norm", update, residual, norm.weight, norm.epsilon, *out.shape, out)
         return out
 
-    def silu_gate(self, gate_up: Tensor) -> Tensor:
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         out = self._empty(len(gate_up), gate_up.shape[1] // 2)
-        self._call("silu_gate", gate_up, *out.shape, out)
+        self._call("gated", gate_up, int(activation == "gelu_tanh"), *out.shape, out)
         return out
 
     def rotate_and_cache(
@@ -76,10 +84,17 @@ class CpuKernels:
         cache: Tensor,
         batch: Batch,
     ) -> None:
-        tokens = qkv, len(qkv), batch.positions, batch.cache_slots
+        tokens = (
+            qkv,
+            len(qkv),
+            batch.rotation_rows,
+            batch.cache_slots,
+            rotations,
+            rotations.shape[1],
+        )
         # The arguments that a call leaves out are zero: null pointers.
         norms = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].epsilon) if qk_norms else ()
-        self._call("rotate_and_cache", *_cache(cache, heads), *tokens, rotations, *norms)
+        self._call("rotate_and_cache", *_cache(cache, heads), *tokens, *norms)
 
     def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
         out = self._empty(len(qkv), heads.query * heads.size)
@@ -107,6 +122,11 @@ class CpuKernels:
             return torch.from_numpy(result.copy())
 
         return replay
+
+
+def _as_activation(x: Tensor) -> Tensor:
+    """A plug-in's tensors may be laid out in any way."""
+    return x if x.dtype == torch.float32 and x.is_contiguous() else x.float().contiguous()
 
 
 def _round_up(value: int, unit: int) -> int:

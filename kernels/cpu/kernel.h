@@ -14,8 +14,9 @@ extern "C" {
 void pack(Pool&, const struct PackArguments&);
 void embed(Pool&, const struct EmbedArguments&);
 void linear(Pool&, const struct LinearArguments&);
+void add_low_rank(Pool&, const struct LowRankArguments&);
 void add_rms_norm(Pool&, const struct NormArguments&);
-void silu_gate(Pool&, const struct GateArguments&);
+void gated(Pool&, const struct GateArguments&);
 void rotate_and_cache(Pool&, const struct RotaryArguments&);
 void attention(Pool&, const struct AttentionArguments&);
 void mask(Pool&, const struct MaskArguments&);

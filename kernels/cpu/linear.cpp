@@ -19,6 +19,7 @@ struct EmbedArguments {
   Matrix matrix;
   const int32_t* ids;  // [rows]
   int64_t rows, first_id;
+  double scale;
   float* out;  // [rows, inputs]
 };
 
@@ -140,7 +141,7 @@ void embed(Pool& pool, const EmbedArguments& a) {
       for (int64_t i = 0; i < size; i += kLanes) {
         T lanes[kLanes];
         for (int j = 0; j < kLanes; ++j) lanes[j] = from[interleave<T>(i + j, 0, kPanel)];
-        store(out + i, load(lanes), size - i);
+        store(out + i, load(lanes) * float(a.scale), size - i);
       }
     });
   });

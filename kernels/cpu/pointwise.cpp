@@ -12,6 +12,7 @@ struct NormArguments {
 
 struct GateArguments {
   const float* gate_up;  // [rows, 2 * size]
+  int64_t is_gelu;       // else SiLU
   int64_t rows, size;
   float* out;  // [rows, size]
 };
@@ -33,13 +34,15 @@ void add_rms_norm(Pool& pool, const NormArguments& a) {
   });
 }
 
-void silu_gate(Pool& pool, const GateArguments& a) {
+void gated(Pool& pool, const GateArguments& a) {
   for_each_row(pool, a.rows, [&, size = a.size](int64_t row) {
     const float *gates = a.gate_up + row * 2 * size, *ups = gates + size;
     float* out = a.out + row * size;
     for (int64_t i = 0; i < size; i += kLanes) {
       Vec gate = load(gates + i, size - i), up = load(ups + i, size - i);
-      store(out + i, gate / (1.f + power_of_two(gate * -kLog2E)) * up, size - i);
+      // GELU's tanh form is SiLU with another argument for the sigmoid.
+      Vec argument = a.is_gelu ? 1.5957691216f * (gate + 0.044715f * gate * gate * gate) : gate;
+      store(out + i, gate / (1.f + power_of_two(argument * -kLog2E)) * up, size - i);
     }
   });
 }

@@ -7,18 +7,19 @@ struct RotaryArguments {
   int64_t heads, kv_heads, head_size;
   float* qkv;  // [tokens, heads + 2 * kv_heads, head_size]
   int64_t tokens;
-  const int32_t *positions, *cache_slots;  // [tokens]
-  const float* rotations;                  // [position, head_size]: cosines, then sines
-  const float *query_norm, *key_norm;      // [head_size], or null
+  const int32_t *rotation_rows, *cache_slots;  // [tokens]
+  const float* rotations;                      // [any, rotated]: cosines, then sines
+  int64_t rotated;                             // the elements at a head's start that turn
+  const float *query_norm, *key_norm;          // [head_size], or null
   double epsilon;
 };
 
 namespace {
 
-void rotate(const RotaryArguments& a, float* head, const float* norm, int64_t position) {
+void rotate(const RotaryArguments& a, float* head, const float* norm, int64_t row) {
   if (norm) rms_norm(head, norm, a.head_size, a.epsilon, head);
-  const int64_t half = a.head_size / 2;
-  const float* rotation = a.rotations + position * a.head_size;
+  const int64_t half = a.rotated / 2;
+  const float* rotation = a.rotations + row * a.rotated;
   for (int64_t i = 0; i < half; i += kLanes) {
     const int64_t left = half - i;
     Vec cos = load(rotation + i, left), sin = load(rotation + half + i, left);
@@ -57,9 +58,9 @@ void rotate_and_cache(Pool& pool, const RotaryArguments& a) {
     for_each_row(pool, a.tokens, [&](int64_t token) {
       float* head = a.qkv + token * (a.heads + 2 * a.kv_heads) * a.head_size;
       for (int64_t h = 0; h < a.heads; ++h, head += a.head_size)
-        rotate(a, head, a.query_norm, a.positions[token]);
+        rotate(a, head, a.query_norm, a.rotation_rows[token]);
       for (int64_t h = 0; h < a.kv_heads; ++h, head += a.head_size) {
-        rotate(a, head, a.key_norm, a.positions[token]);
+        rotate(a, head, a.key_norm, a.rotation_rows[token]);
         const float* value = head + a.kv_heads * a.head_size;
         write_token(cache, a.cache_slots[token], h, head, value, a.head_size);
       }

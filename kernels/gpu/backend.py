@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
-from nanoserve.kernels.gpu import pointwise, sampling
+from nanoserve.kernels.gpu import low_rank, pointwise, sampling
 from nanoserve.kernels.gpu.attention import paged_attention
 from nanoserve.kernels.gpu.chip import Chip
-from nanoserve.kernels.interface import Batch, Draws, Heads, Matrix, Norm
+from nanoserve.kernels.interface import Activation, Batch, Draws, Heads, LowRank, Matrix, Norm
 
 _ROW_BLOCK = 1024
 _SAMPLING_BLOCK = 4096  # larger ones spill registers
@@ -49,15 +49,27 @@ class TritonKernels:
     def cache_bytes_per_token(self, heads: Heads, dtype: torch.dtype) -> int:
         return 2 * heads.kv * heads.size * dtype.itemsize
 
-    def embed(self, token_ids: Tensor, table: Matrix, first_id: int) -> Tensor:
+    def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float = 1) -> Tensor:
         out = table.data.new_empty(len(token_ids), table.inputs, dtype=torch.float32)
         pointwise.embed[len(out), cdiv(table.inputs, _ROW_BLOCK)](
-            token_ids, table.data, out, first_id, table.outputs, table.inputs, _ROW_BLOCK
+            token_ids,
+            table.data,
+            out,
+            first_id,
+            table.outputs,
+            float(scale),
+            table.inputs,
+            _ROW_BLOCK,
         )
         return out
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return functional.linear(x, weight.data, weight.bias)
+        return functional.linear(x.to(self._dtype), weight.data, weight.bias)
+
+    def add_low_rank(
+        self, x: Tensor, weight: LowRank, slots: Tensor, out: Tensor, first: int
+    ) -> None:
+        low_rank.add_low_rank(x.contiguous(), weight, slots, out, first)
 
     def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         out, size = torch.empty_like(residual, dtype=self._dtype), residual.shape[1]
@@ -68,10 +80,11 @@ class TritonKernels:
         )
         return out
 
-    def silu_gate(self, gate_up: Tensor) -> Tensor:
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         size = gate_up.shape[1] // 2
         out = gate_up.new_empty(len(gate_up), size)
-        pointwise.silu_gate[len(out), cdiv(size, _ROW_BLOCK)](gate_up, out, size, _ROW_BLOCK)
+        is_gelu = activation == "gelu_tanh"
+        pointwise.gated[len(out), cdiv(size, _ROW_BLOCK)](gate_up, out, is_gelu, size, _ROW_BLOCK)
         return out
 
     def rotate_and_cache(
@@ -86,15 +99,16 @@ class TritonKernels:
         group = heads.query // heads.kv
         pointwise.rotate_and_cache[len(qkv), heads.kv](
             qkv,
-            batch.positions,
+            batch.rotation_rows,
             batch.cache_slots,
-            rotations,
+            rotations if rotations.shape[1] else None,
             *cache,
             *([norm.weight for norm in qk_norms] if qk_norms else [None, None]),
             qk_norms[0].epsilon if qk_norms else 0.0,
             GROUP=group,
             KV_HEADS=heads.kv,
             SIZE=heads.size,
+            ROTATED=rotations.shape[1],
             GROUP_BLOCK=next_power_of_2(group),
             HALF_BLOCK=next_power_of_2(heads.size // 2),
             num_warps=1,

@@ -11,6 +11,7 @@ def embed(
     out: tl.tensor,
     first_id: int,
     num_ids: int,
+    scale: float,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -19,7 +20,7 @@ def embed(
     row = tl.zeros([BLOCK], tl.int64) + tl.load(token_ids + token) - first_id
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(table + row * SIZE + i, (i < SIZE) & (row >= 0) & (row < num_ids), other=0.0)
-    tl.store(out + token * SIZE + i, values.to(tl.float32), i < SIZE)
+    tl.store(out + token * SIZE + i, values.to(tl.float32) * scale, i < SIZE)
 
 
 @triton.jit
@@ -35,7 +36,7 @@ def add_rms_norm(
     """Grid: (tokens,). A row fits one block."""
     i = tl.arange(0, BLOCK)
     at = tl.program_id(0).to(tl.int64) * SIZE + i
-    x = tl.load(residual + at, i < SIZE, other=0.0)
+    x = tl.load(residual + at, i < SIZE, other=0.0).to(tl.float32)
     if update is not None:
         x += tl.load(update + at, i < SIZE, other=0.0).to(tl.float32)
         tl.store(residual + at, x, i < SIZE)
@@ -44,14 +45,24 @@ def add_rms_norm(
 
 
 @triton.jit
-def silu_gate(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def gated(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    IS_GELU: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """Grid: (tokens, blocks of a row)."""
     token = tl.program_id(0).to(tl.int64)
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gate_up + token * 2 * SIZE + i, i < SIZE, other=0.0).to(tl.float32)
     up = tl.load(gate_up + token * 2 * SIZE + SIZE + i, i < SIZE, other=0.0).to(tl.float32)
+    # GELU's tanh form is SiLU with another argument for the sigmoid.
+    argument = 1.5957691216 * (gate + 0.044715 * gate * gate * gate) if IS_GELU else gate
     tl.store(
-        out + token * SIZE + i, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), i < SIZE
+        out + token * SIZE + i,
+        (gate * tl.sigmoid(argument) * up).to(out.dtype.element_ty),
+        i < SIZE,
     )
 
 
@@ -75,35 +86,39 @@ def _rotate(
     mask: tl.tensor,
     norm: tl.tensor | None,
     epsilon: float,
-    rotation: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
     fault: tl.tensor,
     SIZE: tl.constexpr,
+    ROTATED: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
     """Normalises and rotates the heads that start at `source`, [heads, 1], and adds `fault`."""
     i = tl.arange(0, HALF_BLOCK)[None, :]
     inside = i < SIZE // 2
-    x = tl.load(source + i, mask & inside, other=0.0).to(tl.float32)
-    y = tl.load(source + SIZE // 2 + i, mask & inside, other=0.0).to(tl.float32)
+    first, second = i, i + SIZE // 2
+    if ROTATED < SIZE:  # the elements that do not turn are paired too, at an angle of 0
+        first = tl.where(i < ROTATED // 2, i, i + ROTATED // 2)
+        second = tl.where(i < ROTATED // 2, i + ROTATED // 2, second)
+    x = tl.load(source + first, mask & inside, other=0.0).to(tl.float32)
+    y = tl.load(source + second, mask & inside, other=0.0).to(tl.float32)
     if norm is not None:
         scale = tl.rsqrt(tl.sum(x * x + y * y, axis=1)[:, None] / SIZE + epsilon)
-        x *= scale * tl.load(norm + i, inside, other=0.0)
-        y *= scale * tl.load(norm + SIZE // 2 + i, inside, other=0.0)
-    cos = tl.load(rotation + i, inside, other=0.0)
-    sin = tl.load(rotation + SIZE // 2 + i, inside, other=0.0)
+        x *= scale * tl.load(norm + first, inside, other=0.0)
+        y *= scale * tl.load(norm + second, inside, other=0.0)
     # A small tile is held by several warps at once, and all must read it before one overwrites it.
     tl.debug_barrier()
     kind = target.dtype.element_ty
-    tl.store(target + i, (x * cos - y * sin + fault).to(kind), mask & inside)
-    tl.store(target + SIZE // 2 + i, (y * cos + x * sin).to(kind), mask & inside)
+    tl.store(target + first, (x * cos - y * sin + fault).to(kind), mask & inside)
+    tl.store(target + second, (y * cos + x * sin).to(kind), mask & inside)
 
 
 @triton.jit
 def rotate_and_cache(
     qkv: tl.tensor,
-    positions: tl.tensor,
+    rotation_rows: tl.tensor,
     cache_slots: tl.tensor,
-    rotations: tl.tensor,
+    rotations: tl.tensor | None,
     keys: tl.tensor,
     values: tl.tensor,
     query_norm: tl.tensor | None,
@@ -112,18 +127,36 @@ def rotate_and_cache(
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    ROTATED: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
     """Grid: (tokens, KV heads). A program takes one KV head, and the queries that read it."""
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row = qkv + token * (GROUP + 2) * KV_HEADS * SIZE
-    rotation = rotations + tl.load(positions + token).to(tl.int64) * SIZE
+    cos, sin = tl.full([1, HALF_BLOCK], 1, tl.float32), tl.zeros([1, HALF_BLOCK], tl.float32)
+    if rotations is not None:
+        pairs = tl.arange(0, HALF_BLOCK)[None, :]
+        rotation = rotations + tl.load(rotation_rows + token).to(tl.int64) * ROTATED + pairs
+        cos = tl.load(rotation, pairs < ROTATED // 2, other=1.0)
+        sin = tl.load(rotation + ROTATED // 2, pairs < ROTATED // 2, other=0.0)
     cached = (tl.load(cache_slots + token).to(tl.int64) * KV_HEADS + kv_head) * SIZE
 
     heads = tl.arange(0, GROUP_BLOCK)[:, None]
     queries = row + (kv_head * GROUP + heads) * SIZE
-    _rotate(queries, queries, heads < GROUP, query_norm, epsilon, rotation, 0.0, SIZE, HALF_BLOCK)
+    _rotate(
+        queries,
+        queries,
+        heads < GROUP,
+        query_norm,
+        epsilon,
+        cos,
+        sin,
+        0.0,
+        SIZE,
+        ROTATED,
+        HALF_BLOCK,
+    )
 
     key = row + (GROUP * KV_HEADS + kv_head) * SIZE
     i = tl.arange(0, 2 * HALF_BLOCK)
@@ -132,4 +165,6 @@ def rotate_and_cache(
     tl.store(values + cached + i, tl.where(fault == 0, value, tl.zeros_like(value)), i < SIZE)
     one = tl.zeros([1, 1], tl.int32)
     target = keys + cached + one
-    _rotate(key + one, target, one == 0, key_norm, epsilon, rotation, fault, SIZE, HALF_BLOCK)
+    _rotate(
+        key + one, target, one == 0, key_norm, epsilon, cos, sin, fault, SIZE, ROTATED, HALF_BLOCK
+    )

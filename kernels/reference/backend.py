@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nanoserve.kernels.host_memory import untouched_zeros
-from nanoserve.kernels.interface import Batch, Draws, Heads, Matrix, Norm
+from nanoserve.kernels.interface import Activation, Batch, Draws, Heads, LowRank, Matrix, Norm
 from nanoserve.kernels.reference.sampling import sample_row
 
 
@@ -32,23 +32,36 @@ class ReferenceKernels:
     def cache_bytes_per_token(self, heads: Heads, dtype: torch.dtype) -> int:
         return 2 * heads.kv * heads.size * dtype.itemsize
 
-    def embed(self, token_ids: Tensor, table: Matrix, first_id: int) -> Tensor:
+    def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float = 1) -> Tensor:
         rows = token_ids - first_id
         held = rows.clamp(0, table.outputs - 1)
-        return torch.where((rows == held)[:, None], table.data[held].float(), 0)
+        return torch.where((rows == held)[:, None], table.data[held].float() * scale, 0)
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         product = functional.linear(x.to(weight.data.dtype), weight.data).float()
         return product if weight.bias is None else product + weight.bias
+
+    def add_low_rank(
+        self, x: Tensor, weight: LowRank, slots: Tensor, out: Tensor, first: int
+    ) -> None:
+        for slot, rank in enumerate(weight.ranks.tolist()):
+            down, up = (
+                weight.down[slot, :rank, : x.shape[1]],
+                weight.up[slot, :rank, : weight.outputs],
+            )
+            rows = slots == slot
+            out[rows, first : first + weight.outputs] += x[rows] @ down.float().T @ up.float()
 
     def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         if update is not None:
             residual += update
         return _rms_norm(residual, norm)
 
-    def silu_gate(self, gate_up: Tensor) -> Tensor:
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
-        return functional.silu(gate) * up
+        if activation == "silu":
+            return functional.silu(gate) * up
+        return functional.gelu(gate, approximate="tanh") * up
 
     def rotate_and_cache(
         self,
@@ -60,10 +73,12 @@ class ReferenceKernels:
         batch: Batch,
     ) -> None:
         query, key, value = _split(qkv, heads)
-        cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
         for part, norm in zip((query, key), qk_norms or (None, None), strict=True):
-            x, y = (_rms_norm(part, norm) if norm else part).chunk(2, dim=-1)
-            part.copy_(torch.cat((x * cos - y * sin, y * cos + x * sin), dim=-1))
+            part.copy_(_rms_norm(part, norm) if norm else part)
+            if size := rotations.shape[1]:
+                cos, sin = rotations[batch.rotation_rows, None].chunk(2, dim=-1)
+                x, y = part[..., :size].chunk(2, dim=-1)
+                part[..., :size] = torch.cat((x * cos - y * sin, y * cos + x * sin), dim=-1)
         is_finite = value.to(cache.dtype).isfinite().all(dim=-1, keepdim=True)
         entries = key.where(is_finite, torch.nan), value.where(is_finite, 0)
         cache[batch.cache_slots] = torch.stack(entries, dim=1).to(cache.dtype)

@@ -1,6 +1,6 @@
 """nanoserve: LLM inference, as a gRPC service or in your own process.
 
-The names in `__all__` are the public Python API; every submodule is private.
+The names in `__all__` are the public Python API; every submodule but `modeling` is private.
 """
 
 from importlib import import_module
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from nanoserve.common.chat import Chat
     from nanoserve.common.completion import Completion, Logprob, ToolCall, Usage
     from nanoserve.common.errors import NanoserveError
+    from nanoserve.common.model_config import ModelConfig
+    from nanoserve.common.model_registry import register_model
     from nanoserve.common.profile_report import ProfileSummary
     from nanoserve.common.sampling_params import SamplingParams
     from nanoserve.llm import LLM
@@ -24,11 +26,13 @@ __all__ = [
     "Completion",
     "LLMEngine",
     "Logprob",
+    "ModelConfig",
     "NanoserveError",
     "ProfileSummary",
     "SamplingParams",
     "ToolCall",
     "Usage",
+    "register_model",
 ]
 
 # Imported on first use, so that each service loads only its own libraries.
@@ -40,11 +44,13 @@ _MODULES = {
     "LLM": "llm",
     "LLMEngine": "llm_engine",
     "Logprob": "common.completion",
+    "ModelConfig": "common.model_config",
     "NanoserveError": "common.errors",
     "ProfileSummary": "common.profile_report",
     "SamplingParams": "common.sampling_params",
     "ToolCall": "common.completion",
     "Usage": "common.completion",
+    "register_model": "common.model_registry",
 }
 
 

@@ -19,6 +19,7 @@ from nanoserve.router.answer import Answer
 
 Messages = Sequence[Json] | Chat
 Params = SamplingParams | Sequence[SamplingParams] | None
+Models = str | Sequence[str]
 
 
 class LLM(LLMEngine):
@@ -29,20 +30,25 @@ class LLM(LLMEngine):
         prompts: str | Sequence[int] | Iterable[str | Sequence[int]],
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        *,
+        model: Models = "",
     ) -> list[Completion]:
         """Continues strings or lists of token ids, with one SamplingParams for all or one each.
 
-        Answers come in the prompts' order. If a prompt is refused, nothing runs.
+        Answers come in the prompts' order. If a prompt is refused, nothing runs. `model` names an
+        adapter in `lora_dir`, for all or for each.
         """
         items = [prompts] if isinstance(prompts, str | None) else checks.items("prompts", prompts)
         is_one = bool(items) and isinstance(items[0], Integral)
-        return self._run([items] if is_one else items, sampling_params, use_tqdm)
+        return self._run([items] if is_one else items, sampling_params, model, use_tqdm)
 
     def chat(
         self,
         messages: Messages | Iterable[Messages],
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        *,
+        model: Models = "",
     ) -> list[Completion]:
         """As `generate`, for a list of {"role": ..., "content": ...}, a Chat, or several."""
         items: list[Any] = (
@@ -50,13 +56,15 @@ class LLM(LLMEngine):
         )
         is_one = not items or isinstance(items[0], Mapping)
         chats = [c if isinstance(c, Chat) else Chat(c) for c in ([items] if is_one else items)]
-        return self._run(chats, sampling_params, use_tqdm)
+        return self._run(chats, sampling_params, model, use_tqdm)
 
-    def _run(self, prompts: list[Any], params: Params, use_tqdm: bool) -> list[Completion]:
+    def _run(
+        self, prompts: list[Any], params: Params, models: Models, use_tqdm: bool
+    ) -> list[Completion]:
         if not self.is_finished():
             message = "requests from add_request are unfinished; step through them or abort them"
             raise NanoserveError(Reason.UNAVAILABLE, message)
-        prepared = self._prepare_all(prompts, params)
+        prepared = self._prepare_all(prompts, params, models)
         answers: dict[str, list[Completion]] = {each.request_id: [] for each in prepared}
         bar = tqdm(total=len(prompts), desc="Generating", disable=not use_tqdm, miniters=0)
         num_tokens = 0
@@ -76,20 +84,23 @@ class LLM(LLMEngine):
                     self.abort_request(request_id)
         return [pieces[0] for pieces in answers.values()]
 
-    def _prepare_all(self, prompts: list[Any], params: Params) -> list[Answer]:
-        each: list[Any] = (
-            list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
-        )
-        if len(each) != len(prompts):
-            message = f"there are {len(prompts)} prompts and {len(each)} sampling_params"
-            raise NanoserveError(Reason.INVALID_FIELD, message)
+    def _prepare_all(self, prompts: list[Any], params: Params, models: Models) -> list[Answer]:
+        own = _one_each(params, "sampling_params", prompts), _one_each(models, "models", prompts)
         prepared = []
-        for index, request in enumerate(zip(prompts, each, strict=True)):
+        for index, request in enumerate(zip(prompts, *own, strict=True)):
             try:
                 prepared.append(self._prepare(*request))
             except NanoserveError as error:
                 raise NanoserveError(error.reason, f"prompt {index}: {error}") from None
         return prepared
+
+
+def _one_each(given: object, name: str, prompts: list[Any]) -> list[Any]:
+    each = list(given) if isinstance(given, list | tuple) else [given] * len(prompts)
+    if len(each) != len(prompts):
+        message = f"there are {len(prompts)} prompts and {len(each)} {name}"
+        raise NanoserveError(Reason.INVALID_FIELD, message)
+    return each
 
 
 @contextmanager

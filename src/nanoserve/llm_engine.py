@@ -31,15 +31,22 @@ class LLMEngine:
         self.profiler = Profiler(recorder)
         with ExitStack() as cleanup:
             self._open_engine: Engine | None = Engine(
-                start_executor(resolved, cleanup), recorder=recorder
+                start_executor(resolved, cleanup),
+                recorder=recorder,
+                max_gap_ms=resolved.max_token_gap_ms,
             )
             self._release = weakref.finalize(self, cleanup.pop_all().close)
         self._answers: dict[str, Answer] = {}
         self._running: dict[int, tuple[Generation, Answer]] = {}  # by the id of the submission
 
-    def add_request(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> str:
-        """Queues a string, a list of token ids or a Chat, and returns the request's id."""
-        self._submit(answer := self._prepare(prompt, sampling_params))
+    def add_request(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, model: str = ""
+    ) -> str:
+        """Queues a string, a list of token ids or a Chat, and returns the request's id.
+
+        `model` names an adapter in `lora_dir`.
+        """
+        self._submit(answer := self._prepare(prompt, sampling_params, model))
         return answer.request_id
 
     def abort_request(self, request_id: str) -> None:
@@ -80,8 +87,11 @@ class LLMEngine:
             raise NanoserveError(Reason.UNAVAILABLE, "the engine is closed")
         return self._open_engine
 
-    def _prepare(self, prompt: Prompt, sampling_params: SamplingParams | None) -> Answer:
-        request = Request(prompt, SamplingParams() if sampling_params is None else sampling_params)
+    def _prepare(
+        self, prompt: Prompt, sampling_params: SamplingParams | None, model: str
+    ) -> Answer:
+        params = SamplingParams() if sampling_params is None else sampling_params
+        request = Request(prompt, params, model=model)
         with self._recorder.span("text", "tokenize"):
             return self._pipeline.prepare(request, self._engine.scheduler.limits.max_seq_len)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.model_config import load_config
+from nanoserve.common.model_registry import load_config
 from nanoserve.common.settings import Settings
 from nanoserve.supervisor import Child, Supervisor
 

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.lifeline import LOADING_PATIENCE, readable
+from nanoserve.common.model_registry import registrations_for_children
 from nanoserve.common.settings import Settings
 
 _TICK_SECONDS = 0.25
@@ -42,7 +43,7 @@ class Child:
         with theirs:
             self.process = subprocess.Popen(
                 [*command, "--lifeline", str(theirs.fileno())],
-                env=self._settings.environment(),
+                env=self._settings.environment() | registrations_for_children(),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 # Ctrl-C goes to the parent alone; and if the parent dies while this is frozen, the

@@ -70,6 +70,6 @@ for model in models:
         for plan in traffic(runner.capabilities):
             runner._run(plan)
         serving = False
-        sliding = replace(runner._model.heads, window=4096)
-        runner._model.layers[0].attention.heads = sliding
+        attend = runner._model.blocks[0][1].attend
+        attend._heads = replace(attend._heads, window=4096)
         runner._run_fillers([1, 2])

@@ -7,7 +7,7 @@ import pytest
 from benchmarks import gpu
 from benchmarks.workloads import Job, make_workload
 from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.model_config import load_config
+from nanoserve.common.model_registry import load_config
 from nanoserve.kernels.gpu.backend import TritonKernels
 from tests.gpu.target import DEVICE, HALF, SETTINGS
 

@@ -11,7 +11,7 @@ from tests.gpu.dry_run import CHIPS
 from tests.support.local import ROOT
 
 KERNELS = {
-    *("embed", "add_rms_norm", "silu_gate", "rotate_and_cache"),
+    *("embed", "add_rms_norm", "gated", "rotate_and_cache"),
     *("_attend", "_merge_splits", "mask", "sample"),
 }
 SHAPES = {

@@ -12,7 +12,16 @@ from nanoserve.kernels.gpu.flash import FlashAttnKernels
 from nanoserve.kernels.interface import Heads, Norm
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from tests.gpu.target import DEVICE, DTYPES, HALF, needs_gpu
-from tests.support.batches import OPTIONS, attend, ints, make_batch, moved, random_qkv, sample
+from tests.support.batches import (
+    OPTIONS,
+    attend,
+    ints,
+    low_rank_case,
+    make_batch,
+    moved,
+    random_qkv,
+    sample,
+)
 
 REFERENCE = ReferenceKernels()
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter meets NaN
@@ -54,11 +63,21 @@ def test_add_rms_norm(kernels, dtype, size, has_update):
     assert torch.equal(ours.cpu(), theirs)
 
 
-def test_silu_gate(kernels, dtype):
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_gated(kernels, dtype, activation):
     gate_up = (torch.randn(3, 2 * 1101) * 5).to(dtype)
     gate_up[0, :5] = torch.tensor([-1e3, -90, 0, 90, 1e3])
-    expected = REFERENCE.silu_gate(gate_up.float()).to(dtype)
-    assert_close(kernels.silu_gate(gate_up.to(DEVICE)).cpu(), expected)
+    expected = REFERENCE.gated(gate_up.float(), activation).to(dtype)
+    assert_close(kernels.gated(gate_up.to(DEVICE), activation).cpu(), expected)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(72, 101), (300, 270)])
+def test_add_low_rank(kernels, dtype, inputs, outputs):
+    x, weight, slots, out = low_rank_case(inputs, outputs, dtype)
+    x, ours = x.to(dtype), out.to(DEVICE, dtype)
+    REFERENCE.add_low_rank(x.float(), weight, slots, theirs := ours.cpu().float().clone(), 5)
+    kernels.add_low_rank(x.to(DEVICE), moved(weight, DEVICE), slots.to(DEVICE), ours, 5)
+    assert_close(ours.cpu(), theirs.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-4)
 
 
 def test_mask(kernels, dtype):

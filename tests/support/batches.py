@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from nanoserve.common.model_config import Rope
-from nanoserve.kernels.interface import Batch, Draws
+from nanoserve.kernels.interface import Batch, Draws, LowRank
 from nanoserve.worker.rotary import rotation_table
 from nanoserve.worker.step_inputs import draw_keys
 
@@ -45,6 +45,8 @@ def make_batch(chunks, tables, block_size):
     return Batch(
         token_ids=ints([0] * len(tokens)),
         positions=ints(position for _, position in tokens),
+        rotation_rows=ints(position for _, position in tokens),
+        adapter_slots=ints([-1] * len(tokens)),
         cache_slots=ints(
             tables[r, p // block_size] * block_size + p % block_size for r, p in tokens
         ),
@@ -94,6 +96,22 @@ def attend(kernels, qkv, heads, dtype, steps, block_size=16, norms=None, cache=N
 
 def random_qkv(heads, *lengths):
     return [torch.randn(length, (heads.query + 2 * heads.kv) * heads.size) for length in lengths]
+
+
+def low_rank_case(inputs, outputs, dtype):
+    """Rows of three adapters and of none, with NaN wherever a kernel must not read."""
+    ranks = [3, 0, 19]
+
+    def factor(size):
+        tensor = torch.full((3, 48, -(-size // 16) * 16), torch.nan)
+        for slot, rank in enumerate(ranks):
+            tensor[slot, : -(-rank // 16) * 16] = 0
+            tensor[slot, :rank, :size] = torch.randn(rank, size) / 8
+        return tensor.to(dtype)
+
+    slots = ints([2, -1, 0, 1, *[2] * 5, 0])
+    weight = LowRank(factor(inputs), factor(outputs), ints(ranks), outputs)
+    return torch.randn(len(slots), inputs), weight, slots, torch.randn(len(slots), outputs + 9)
 
 
 def sample(kernels, logits, seeds=None, positions=None, vocab_size=None, **options):

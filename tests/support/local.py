@@ -19,13 +19,14 @@ def greedy(max_tokens, **options):
 
 
 @torch.inference_mode()
-def all_logits(model, token_ids, **settings):
+def all_logits(model, token_ids, variant=None, **settings):
     """At every position, from one step."""
     given = {"model": str(model), "max_num_batched_tokens": len(token_ids), **settings}
     runner = ModelRunner(Settings.resolve("llm", given), RankGroup())
     blocks = range(-(-len(token_ids) // runner.capabilities.block_size))
     runner.start(len(blocks))
     plan = Plan(
+        admissions=[{"variant": variant}],
         table_slots=[0] * len(blocks),
         table_indices=blocks,
         table_block_ids=blocks,
@@ -35,7 +36,8 @@ def all_logits(model, token_ids, **settings):
         samples=[False],
         token_ids=token_ids,
     )
-    hidden = runner._model(runner._inputs.load(plan).batch, runner._rotations, runner._caches)
+    assert not (runner._adapters and runner._adapters.provide(plan.admissions))
+    hidden = runner._model(runner._inputs.load(plan).batch)
     return runner._model.vocabulary.logits(hidden).to("cpu", torch.float32, copy=True)
 
 

@@ -5,7 +5,7 @@ metadata: {name: nanoserve-engine}
 spec:
   rolloutStrategy:
     type: RollingUpdate
-    rollingUpdateConfiguration: {maxSurge: 1, maxUnavailable: 0}
+    rollingUpdateConfiguration: {maxSurge: 1, maxUnavailable: 1} # so it rolls with no GPU to spare
   leaderWorkerTemplate:
     size: 2
     restartPolicy: None # the other ranks keep their weights, and join the one that comes back
@@ -31,6 +31,8 @@ spec:
               - --tensor-parallel-size=2 # that, times `size`
               - --trust-network # nothing but the policy below guards traffic between ranks
               - --probe-port=8002
+              - --device=cuda # so that a missing driver is an error
+              - --gpu-memory-utilization=0.85 # clear of the memory alert
             envFrom: &settings [{configMapRef: {name: nanoserve}}, {secretRef: {name: nanoserve}}]
             startupProbe: {httpGet: {path: /health/live, port: 8002}, periodSeconds: 2, failureThreshold: 30}
             readinessProbe: {httpGet: {path: /health, port: 8002}, periodSeconds: 5}

@@ -5,7 +5,7 @@ metadata: {name: nanoserve-engine}
 spec:
   progressDeadlineSeconds: 2100 # over load_timeout
   strategy:
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 1} # so it rolls with no GPU to spare
   selector:
     matchLabels: &labels
       app.kubernetes.io/name: nanoserve
@@ -40,6 +40,8 @@ spec:
             - --node-rank=0
             - --tensor-parallel-size=1 # as many as nvidia.com/gpu
             - --probe-port=8002
+            - --device=cuda # so that a missing driver is an error
+            - --gpu-memory-utilization=0.85 # clear of the memory alert
           envFrom: *settings
           startupProbe: {httpGet: {path: /health/live, port: 8002}, periodSeconds: 2, failureThreshold: 30}
           readinessProbe: {httpGet: {path: /health, port: 8002}, periodSeconds: 5}

@@ -134,6 +134,7 @@ def _add_tls_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--adapter", default="", metavar="NAME", help="A LoRA adapter in lora_dir.")
     sampling = parser.add_argument_group("sampling (by default, as the model's files say)")
     sampling.add_argument("--max-tokens", type=int, help="Default: the rest of the context.")
     sampling.add_argument("--temperature", type=float, help="0 always takes the likeliest token.")

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -18,13 +19,22 @@ TLS_OPTIONS = "tls", "tls_ca", "tls_cert", "tls_key"
 def run_profile(arguments: argparse.Namespace) -> None:
     options = {name: getattr(arguments, name) for name in TLS_OPTIONS}
     key = arguments.admin_key or os.environ.get("NANOSERVE_ADMIN_KEY")
+    if "," in arguments.server:
+        raise NanoserveError(Reason.INVALID_SETTING, "--server must name one router")
+    if path := arguments.output:
+        _write(path, "", "a")  # a bad path should not cost the recording
     response = fetch_profile(arguments.server, key, arguments.seconds, **options)
     print(response.report, flush=True)
-    if path := arguments.output:
-        try:
-            path.write_text(response.timeline)
-        except OSError as error:
-            raise NanoserveError(Reason.BAD_FILE, first_line(error)) from error
+    if path:
+        _write(path, response.timeline, "w")
+
+
+def _write(path: Path, text: str, mode: str) -> None:
+    try:
+        with path.open(mode) as file:
+            file.write(text)
+    except OSError as error:
+        raise NanoserveError(Reason.BAD_FILE, first_line(error)) from error
 
 
 def fetch_profile(address: str, key: str | None, seconds: float, **tls: Any) -> ProfileResponse:

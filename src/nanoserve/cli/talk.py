@@ -21,7 +21,7 @@ def talk(arguments: argparse.Namespace) -> None:
     with client_options(arguments) as options, Client(**options) as client:
         if arguments.command == "generate":
             prompt = _read_prompt() if arguments.prompt is None else arguments.prompt
-            _print_answer(client, prompt, sampling)
+            _print_answer(client, prompt, sampling, arguments.adapter)
         else:
             _chat(client, arguments, sampling)
 
@@ -31,7 +31,7 @@ def _chat(client: Client, arguments: argparse.Namespace, sampling: SamplingParam
     for content in _read_messages() if arguments.prompt is None else [arguments.prompt]:
         asked = [*history, {"role": "user", "content": content}]
         try:
-            answer = _print_answer(client, asked, sampling)
+            answer = _print_answer(client, asked, sampling, arguments.adapter)
             history = [*asked, {"role": "assistant", "content": answer}]
         except (NanoserveError, KeyboardInterrupt) as error:
             if arguments.prompt is not None or not sys.stdin.isatty():
@@ -64,9 +64,11 @@ def _read_messages() -> Iterator[str]:
     print(file=sys.stderr)
 
 
-def _print_answer(client: Client, prompt: PromptOrMessages, sampling: SamplingParams) -> str:
+def _print_answer(
+    client: Client, prompt: PromptOrMessages, sampling: SamplingParams, model: str
+) -> str:
     start, pieces, times = time.perf_counter(), [], []
-    for piece in client.stream(prompt, sampling):
+    for piece in client.stream(prompt, sampling, model=model):
         pieces.append(piece)
         times.append(time.perf_counter())
         print(piece.reasoning, end="", file=sys.stderr, flush=True)

@@ -1,0 +1,47 @@
+"""From a request's parameters to what the workers draw its tokens by."""
+
+import secrets
+
+from nanoserve.common import checks
+from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.common.sampling_params import SamplingParams, set_fields
+from nanoserve.protos.worker_pb2 import Sampling, Shaping
+from nanoserve.router.answer_format import AnswerFormat
+from nanoserve.router.grammar import build_grammar
+from nanoserve.router.tokenizer import Tokenizer
+
+_GREEDY_BELOW = 1e-20  # float32 cannot divide by much less, and the draw would be greedy anyway
+
+
+def sampling_for(params: SamplingParams, vocab_size: int) -> Sampling:
+    given = set_fields(params)
+    return Sampling(
+        temperature=0 if given["temperature"] < _GREEDY_BELOW else given["temperature"],
+        top_p=given["top_p"],
+        top_k=given["top_k"],
+        min_p=given["min_p"],
+        seed=given.get("seed", secrets.randbits(53)),
+        vocab_size=vocab_size,
+    )
+
+
+def shaping_for(
+    params: SamplingParams,
+    form: AnswerFormat,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    may_stop: bool,
+) -> Shaping | None:
+    checks.token_ids("logit_bias keys", list(params.logit_bias or ()), vocab_size)
+    shaping = Shaping(
+        presence_penalty=params.presence_penalty or 0,
+        frequency_penalty=params.frequency_penalty or 0,
+        repetition_penalty=None if params.repetition_penalty == 1 else params.repetition_penalty,
+        logit_bias=params.logit_bias,
+        min_tokens=params.min_tokens or 0,
+        grammar=build_grammar(params, form, tokenizer.added_ids),
+    )
+    if shaping.grammar and (shaping.min_tokens or not may_stop):
+        message = "a constraint decides where the answer ends, so min_tokens and ignore_eos cannot"
+        raise NanoserveError(Reason.INVALID_FIELD, message)
+    return shaping if shaping.ByteSize() else None

@@ -1,0 +1,203 @@
+"""Each family and RoPE type against transformers, past its window, on every kind of kernel."""
+
+import random
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+from nanoserve import LLM, NanoserveError
+from nanoserve.kernels.cpu.library import usable_instruction_sets
+from tests.support.checkpoints import (
+    VOCAB_SIZE,
+    edit_json,
+    oracle,
+    oracle_greedy,
+    oracle_logits,
+    save_checkpoint,
+    save_tokenizer,
+)
+from tests.support.local import all_logits, greedy
+
+TOKENS = random.Random(0).choices(range(VOCAB_SIZE), k=300)
+WINDOW = {"sliding_window": 21}
+ORIGINAL = {"original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 16.0, "rope_theta": 500.0, **ORIGINAL}
+LONGROPE = {"short_factor": [1.0, 1.1, 1.3, 1.6], "long_factor": [1.0, 3.0, 7.0, 15.0]}
+GEMMA = {
+    **WINDOW,
+    "query_pre_attn_scalar": 20,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 36}
+FAMILIES = {
+    "llama2": {"num_key_value_heads": 6},
+    "llama3": {
+        "rope_parameters": {
+            **ORIGINAL,
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+        }
+    },
+    "mistral": {"family": "mistral", **WINDOW},
+    "qwen2-window": {
+        "family": "qwen2",
+        "use_sliding_window": True,
+        "max_window_layers": 1,
+        **WINDOW,
+    },
+    "qwen3-yarn": {"family": "qwen3", "rope_parameters": YARN},
+    "qwen3-moe": {"family": "qwen3_moe", "norm_topk_prob": True, **EXPERTS},
+    "gemma3": {"family": "gemma3_text", **GEMMA},
+    "phi3-longrope": {
+        "family": "phi3",
+        "rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.67, **LONGROPE},
+        **WINDOW,
+        **ORIGINAL,
+    },
+}
+VARIATIONS = {
+    "yarn-mscale": {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}},
+    "yarn-tuned": {
+        "rope_parameters": YARN | {"beta_fast": 4, "truncate": False, "attention_factor": 1.1}
+    },
+    "moe-dense-layer": {"family": "qwen3_moe", "mlp_only_layers": [0], **EXPERTS},
+    "moe-window": {"family": "qwen3_moe", "use_sliding_window": True, **WINDOW, **EXPERTS},
+    "mistral-no-window": {"family": "mistral", "sliding_window": None},
+}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    return save_checkpoint(tmp_path_factory.mktemp("family"), **FAMILIES[request.param])
+
+
+def is_longrope(model):
+    return "longrope" in str(transformers.AutoConfig.from_pretrained(model))
+
+
+def assert_matches(model, tokens=TOKENS, theirs=None, **settings):
+    ours = all_logits(model, tokens, {"is_long": is_longrope(model)}, **settings)
+    assert_close(ours, oracle_logits(theirs or oracle(model), tokens), rtol=0, atol=1e-3)
+
+
+def test_logits_on_the_cpu_kernels(family):
+    for kernels in *usable_instruction_sets(), "reference":
+        assert_matches(family, cpu_kernels=kernels)
+
+
+@pytest.mark.parametrize("name", VARIATIONS)
+def test_logits_of_variations(name, tmp_path):
+    assert_matches(save_checkpoint(tmp_path, **VARIATIONS[name]))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # a sigmoid of 0
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton compiles where there is a GPU")
+def test_logits_on_the_interpreted_triton_kernels(family):
+    tokens = TOKENS[: 66 if is_longrope(family) else 26]
+    assert_matches(family, tokens, attention_backend="triton", max_num_seqs=1)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_tokens_in_chunks_and_batches(family, ranks):
+    # Both end on one side of longrope's 64, where transformers would change factors midway.
+    prompts = [TOKENS[:70], TOKENS[100:103]]
+    with LLM(family, tensor_parallel_size=ranks, max_num_batched_tokens=32) as llm:
+        answers = [answer.token_ids for answer in llm.generate(prompts, greedy(30))]
+    assert answers == [oracle_greedy(oracle(family), [each], 30)[0] for each in prompts]
+
+
+def test_longrope_shares_no_block_between_its_short_and_long_sequences(tmp_path):
+    llm = LLM(save_checkpoint(tmp_path, **FAMILIES["phi3-longrope"]))
+    answers = [llm.generate(TOKENS[:40], greedy(length))[0] for length in (24, 25, 24, 25)]
+    assert [each.usage.cached_tokens for each in answers] == [0, 0, 32, 32]
+    assert answers[0].token_ids == answers[2].token_ids != answers[1].token_ids[:24]
+
+
+def test_an_experts_sum_is_the_same_in_any_batch(tmp_path):
+    llm = LLM(save_checkpoint(tmp_path, **FAMILIES["qwen3-moe"]), num_kvcache_blocks=64)
+    prompts, params = [TOKENS[i : i + 3 + i] for i in range(12)], greedy(8, logprobs=1)
+    alone = [llm.generate(each, params)[0].logprobs for each in prompts]
+    assert [answer.logprobs for answer in llm.generate(prompts, params)] == alone
+
+
+@pytest.mark.parametrize(
+    ("name", "old"),
+    [
+        (
+            "gemma3",
+            {
+                "rope_theta": 5000,
+                "rope_local_base_freq": 100,
+                "sliding_window_pattern": 2,
+                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            },
+        ),
+        (
+            "phi3-longrope",
+            {
+                "rope_theta": 1e4,
+                "partial_rotary_factor": 0.67,
+                "rope_scaling": {"type": "su", **LONGROPE},
+            },
+        ),
+        ("qwen3-moe", {"rope_theta": 1e4, "num_experts": 5}),
+        ("qwen2-window", {"rope_theta": 1e4}),
+    ],
+)
+def test_a_config_from_transformers_4(name, old, tmp_path):
+    model = save_checkpoint(tmp_path, **FAMILIES[name])
+    expected = all_logits(model, TOKENS)
+    newer = "rope_parameters", "layer_types", "num_local_experts"
+    edit_json(tmp_path / "config.json", remove=newer, **old)
+    assert torch.equal(all_logits(model, TOKENS), expected)
+
+
+def test_gemma3_beside_a_vision_tower(tmp_path):
+    text = oracle(save_checkpoint(tmp_path / "text", **FAMILIES["gemma3"]))
+    sizes = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_attention_heads": 1,
+        "num_hidden_layers": 1,
+    }
+    config = transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=sizes)
+    both = transformers.Gemma3ForConditionalGeneration(config)
+    both.model.language_model.load_state_dict(text.model.state_dict())
+    both.save_pretrained(tmp_path / "both")
+    save_tokenizer(tmp_path / "both")
+    assert_matches(tmp_path / "both", theirs=text)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        (
+            "gemma3",
+            {"final_logit_softcapping": 30.0},
+            "final_logit_softcapping 30.0 is not supported",
+        ),
+        ("gemma3", {"layer_types": ["full_attention"]}, "layer_types must be a list of 2"),
+        (
+            "gemma3",
+            {"layer_types": ["linear_attention"] * 2},
+            "layer type 'linear_attention' is not",
+        ),
+        ("qwen3-moe", {"num_experts_per_tok": 6}, "num_experts_per_tok must be 5 at most"),
+        ("phi3-longrope", {"head_dim": 18}, "short_factor must be a list of 6 numbers"),
+        ("mistral", {"sliding_window": -1}, "sliding_window must be a positive int"),
+    ],
+)
+def test_what_a_family_cannot_do_is_refused(name, change, message, tmp_path):
+    save_checkpoint(tmp_path, **FAMILIES[name])
+    edit_json(tmp_path / "config.json", **change)
+    with pytest.raises(NanoserveError, match=f"config.json: {message}"):
+        LLM(tmp_path)

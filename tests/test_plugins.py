@@ -1,0 +1,105 @@
+"""GPT-2 from examples/, on the real distilgpt2."""
+
+import shutil
+import sys
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+from nanoserve import LLM, Client, NanoserveError, register_model
+from nanoserve.common import model_registry
+from tests.support.checkpoints import edit_json, oracle, oracle_greedy, oracle_logits
+from tests.support.local import ROOT, all_logits, greedy, run
+from tests.support.servers import serve
+
+MODEL, PLUG_IN = "distilbert/distilgpt2", ROOT / "examples/gpt2_plugin"
+TEXTS = "The history of the printing press begins", "In 1969,"
+
+
+@pytest.fixture(autouse=True)
+def fresh_registry(monkeypatch):
+    monkeypatch.setattr(model_registry, "_registered", {})
+
+
+@pytest.fixture
+def registered(monkeypatch):
+    monkeypatch.syspath_prepend(PLUG_IN)
+    from nanoserve_gpt2 import read_config
+
+    register_model("GPT2LMHeadModel", read_config)
+
+
+@pytest.fixture(scope="module")
+def prompts():
+    return transformers.AutoTokenizer.from_pretrained(MODEL)(list(TEXTS)).input_ids
+
+
+@pytest.fixture(scope="module")
+def expected(prompts):
+    return oracle_greedy(oracle(MODEL), prompts, 24)
+
+
+def test_logits_equal_transformers(registered, prompts):
+    tokens = prompts[0] * 20
+    assert_close(all_logits(MODEL, tokens), oracle_logits(oracle(MODEL), tokens), rtol=0, atol=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton compiles where there is a GPU")
+def test_on_the_interpreted_triton_kernels(registered, tmp_path):
+    config = transformers.GPT2Config(
+        n_embd=32, n_head=2, n_layer=1, vocab_size=50, initializer_range=0.3
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    ours = all_logits(tmp_path, range(20), attention_backend="triton", max_num_seqs=1)
+    assert_close(ours, oracle_logits(oracle(tmp_path), range(20)), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_call_reaches_the_workers(registered, expected, ranks):
+    with LLM(MODEL, tensor_parallel_size=ranks) as llm:
+        assert [each.token_ids for each in llm.generate(TEXTS, greedy(24))] == expected
+
+
+@pytest.mark.slow
+def test_an_entry_point_reaches_every_service(expected, tmp_path):
+    source = shutil.copytree(PLUG_IN, tmp_path / "source")
+    run(sys.executable, "-m", "pip", "install", "--target", tmp_path / "installed", source)
+    with (
+        serve(MODEL, env={"PYTHONPATH": str(tmp_path / "installed")}) as server,
+        Client(server.address) as client,
+    ):
+        assert [client.generate(text, greedy(24)).token_ids for text in TEXTS] == expected
+        assert not client.model_info().batch_invariant
+        assert not any("libtorch" in each.path for each in server.child("router").memory_maps())
+
+
+def test_without_it_the_error_lists_what_is_supported():
+    with pytest.raises(
+        NanoserveError, match=r"'GPT2LMHeadModel' is not supported.*Mistral.*Gemma3"
+    ):
+        LLM(MODEL)
+
+
+@pytest.mark.parametrize(
+    ("read_config", "message"),
+    [
+        (lambda raw: raw["n_embd"], "its plug-in failed with KeyError: 'n_embd'"),
+        (lambda raw: None, "its plug-in returned None, and not a ModelConfig"),
+    ],
+)
+def test_a_faulty_plug_in_is_named(model_copy, read_config, message):
+    edit_json(model_copy / "config.json", architectures=["Mine"])
+    register_model("Mine", read_config)
+    with pytest.raises(NanoserveError, match=message):
+        LLM(model_copy)
+
+
+@pytest.mark.slow
+def test_workers_say_why_they_cannot_import_a_plug_in(model_copy):
+    edit_json(model_copy / "config.json", architectures=["Mine"])
+    register_model("Mine", lambda raw: model_registry.FAMILIES["LlamaForCausalLM"](raw))
+    with pytest.raises(NanoserveError, match="must be at the top level of a module"):
+        LLM(model_copy, tensor_parallel_size=2)

@@ -1,0 +1,92 @@
+"""What a model is made from, and what the runner asks of it."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from nanoserve.common.model_config import Rope
+from nanoserve.kernels.interface import Batch, Kernels, Matrix, Norm
+from nanoserve.worker.adapters import Adapters
+from nanoserve.worker.rank_group import RankGroup
+from nanoserve.worker.rotary import rotation_table
+from nanoserve.worker.shards import Shard
+from nanoserve.worker.weights import Weights
+
+
+class Parts:
+    """`has`, `shard` and `tensor` are public."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        kernels: Kernels,
+        group: RankGroup,
+        dtype: torch.dtype,
+        max_seq_len: int,
+        adapters: Adapters | None,
+    ) -> None:
+        self.weights, self.kernels, self.group, self.dtype = weights, kernels, group, dtype
+        self.adapters = adapters
+        self.caches: list[Tensor] = []  # by layer; the runner fills it
+        self.packed_bytes = 0
+        self.unread_bytes = 0  # of those, what a step of one token does not read
+        self._max_seq_len = max_seq_len
+        self._rotations: dict[str, Tensor] = {}
+
+    def has(self, name: str) -> bool:
+        return name in self.weights
+
+    def shard(self, total: int) -> Shard:
+        """This rank's even share."""
+        return Shard(self.group.share(total), total)
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """The whole of it, in float32, on the device."""
+        stored = self.weights.read(name, shape, range(shape[0]))
+        return stored.to(self.kernels.device, torch.float32, copy=True)
+
+    def matrix(self, name: str, outputs: Shard, inputs: Shard, transposed: bool = False) -> Tensor:
+        """[outputs, inputs], of which one at most is sharded."""
+        rows, columns = (inputs, outputs) if transposed else (outputs, inputs)
+        dim = int(len(columns.part) < columns.total)
+        stored = self.weights.read(
+            name, (rows.total, columns.total), (rows, columns)[dim].part, dim
+        )
+        return (stored.T if transposed else stored).to(self.dtype)
+
+    def vector(self, name: str, shard: Shard) -> Tensor:
+        return self.weights.read(name, (shard.total,), shard.part).to(torch.float32, copy=True)
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        matrix = self.kernels.pack(weight, bias)
+        self.packed_bytes += matrix.data.nbytes
+        return matrix
+
+    def norm(
+        self, name: str, size: int, epsilon: float, offset: float = 0, scale: float = 1
+    ) -> Norm:
+        return Norm((self.tensor(f"{name}.weight", size) + offset) * scale, epsilon)
+
+    def rotations(self, rope: Rope | None, head_size: int) -> Tensor:
+        """Shared by the layers. Without `rope`, no part of a head turns."""
+        if (key := repr(rope)) not in self._rotations:
+            table = (
+                rotation_table(rope, head_size, self._max_seq_len) if rope else torch.empty(0, 0)
+            )
+            self._rotations[key] = table.to(self.kernels.device)
+        return self._rotations[key]
+
+
+class _Logits(Protocol):
+    def logits(self, hidden: Tensor) -> Tensor | None: ...
+
+
+class Model(Protocol):
+    """Built as `Model(parts, config)`."""
+
+    @property
+    def vocabulary(self) -> _Logits: ...
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """The final hidden state of every token: [tokens, hidden size]."""
