@@ -97,7 +97,8 @@ def gemma3(raw: Raw) -> ModelConfig:
 
 def gemma3_without_vision(raw: Raw) -> ModelConfig:
     dtypes = {name: raw.get(name) for name in ("dtype", "torch_dtype")}
-    return gemma3(dtypes | read(raw, "text_config", dict))
+    tied = {name: raw[name] for name in ["tie_word_embeddings"] if name in raw}
+    return gemma3(dtypes | read(raw, "text_config", dict) | tied)
 
 
 FAMILIES: Mapping[str, Callable[[Raw], ModelConfig]] = {

@@ -1,11 +1,11 @@
 """What services must agree on before they work together."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 
 from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.errors import quote
-from nanoserve.common.model_config import ModelConfig
 from nanoserve.protos.worker_pb2 import Capabilities, Plan
 
 # Of the two inner protos. Each version must work with the one before it.
@@ -15,9 +15,10 @@ PROTOCOL_VERSION = 1
 NOT_FINITE, GRAMMAR_FAILED, GRAMMAR_PENDING = -1, -2, -3
 
 
-def model_terms(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, str]:
+def model_terms(checkpoint: Checkpoint) -> dict[str, str]:
     parts = {
-        "model config": repr(config),
+        # The file's content, because our reading of it may change from release to release.
+        "model config": json.dumps(checkpoint.read_json("config.json"), sort_keys=True),
         "tokenizer": checkpoint.read_text("tokenizer.json") or "",
     }
     return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in parts.items()}

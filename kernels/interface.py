@@ -87,6 +87,7 @@ class Draws:
 class Kernels(Protocol):
     name: str
     device: torch.device
+    activation_dtype: torch.dtype
     smallest_block: int  # in tokens; any larger power of two will do as well
     # Whether first runs are slow, so that every kind of step should be run before serving.
     compiles: bool

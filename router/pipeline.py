@@ -42,7 +42,7 @@ class TextPipeline:
         checkpoint = Checkpoint(settings.model, settings.revision)
         config = load_config(checkpoint)
         self.model_name = settings.served_model_name or settings.model
-        self.terms = model_terms(checkpoint, config)
+        self.terms = model_terms(checkpoint)
         is_dummy = settings.load_format == "dummy"
         self.tokenizer = Tokenizer(checkpoint, config.vocab_size if is_dummy else None)
         self.template = ChatTemplate(checkpoint, self.tokenizer, settings)

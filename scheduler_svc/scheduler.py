@@ -8,7 +8,7 @@ can be handed on at once, even if a step in flight still writes to it.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import count as count_up
 from itertools import islice
 from operator import attrgetter
@@ -119,16 +119,11 @@ class Scheduler:
         return news
 
     def _admit_waiting(self, candidates: Iterable[Sequence], step: Step) -> None:
-        admitted, may_take_adapter = [], True
+        admitted = []
         # One that waits for another's blocks is passed over, but a slot is kept for it.
-        for sequence in islice(candidates, len(self._free_slots)):
+        for sequence in islice(self._with_adapter_slot(candidates), len(self._free_slots)):
             if not self._budget(step):
                 break
-            # Once one waits for an adapter's slot, only the base model's requests may pass it.
-            if digest := sequence.variant.adapter_digest:
-                may_take_adapter &= self._adapters.has_room(digest)
-                if not may_take_adapter:
-                    continue
             if (prefix := self.blocks.cached_prefix(sequence)) is None:
                 continue
             if not self.blocks.has_room(sequence, prefix):
@@ -137,6 +132,15 @@ class Scheduler:
             admitted.append(sequence)
         for sequence in admitted:
             self._dequeue(sequence)
+
+    def _with_adapter_slot(self, candidates: Iterable[Sequence]) -> Iterator[Sequence]:
+        """Once one waits for an adapter's slot, only the base model's requests may pass it."""
+        is_open = True
+        for sequence in candidates:
+            if digest := sequence.variant.adapter_digest:
+                is_open = is_open and self._adapters.has_room(digest)
+            if is_open or not digest:
+                yield sequence
 
     def _admit(self, sequence: Sequence, prefix: list[int], step: Step) -> None:
         self.blocks.admit(sequence, prefix)

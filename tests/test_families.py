@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from nanoserve import LLM, NanoserveError
 from nanoserve.kernels.cpu.library import usable_instruction_sets
+from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import (
     VOCAB_SIZE,
     edit_json,
@@ -83,9 +84,9 @@ def is_longrope(model):
     return "longrope" in str(transformers.AutoConfig.from_pretrained(model))
 
 
-def assert_matches(model, tokens=TOKENS, theirs=None, **settings):
+def assert_matches(model, tokens=TOKENS, **settings):
     ours = all_logits(model, tokens, {"is_long": is_longrope(model)}, **settings)
-    assert_close(ours, oracle_logits(theirs or oracle(model), tokens), rtol=0, atol=1e-3)
+    assert_close(ours, oracle_logits(oracle(model), tokens), rtol=0, atol=1e-3)
 
 
 def test_logits_on_the_cpu_kernels(family):
@@ -161,7 +162,8 @@ def test_a_config_from_transformers_4(name, old, tmp_path):
     assert torch.equal(all_logits(model, TOKENS), expected)
 
 
-def test_gemma3_beside_a_vision_tower(tmp_path):
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_gemma3_beside_a_vision_tower_with_an_adapter_for_both(tmp_path, is_tied):
     text = oracle(save_checkpoint(tmp_path / "text", **FAMILIES["gemma3"]))
     sizes = {
         "hidden_size": 8,
@@ -169,12 +171,23 @@ def test_gemma3_beside_a_vision_tower(tmp_path):
         "num_attention_heads": 1,
         "num_hidden_layers": 1,
     }
-    config = transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=sizes)
+    config = transformers.Gemma3Config(
+        text_config=text.config.to_dict(), vision_config=sizes, tie_word_embeddings=is_tied
+    )
     both = transformers.Gemma3ForConditionalGeneration(config)
     both.model.language_model.load_state_dict(text.model.state_dict())
     both.save_pretrained(tmp_path / "both")
     save_tokenizer(tmp_path / "both")
-    assert_matches(tmp_path / "both", theirs=text)
+    assert_matches(tmp_path / "both")
+
+    adapter = save_adapter(tmp_path / "adapters/a", tmp_path / "both", target_modules=["q_proj"])
+    with LLM(tmp_path / "both", lora_dir=adapter.parent) as llm:
+        base, adapted = llm.generate([TOKENS[:30]] * 2, greedy(1, logprobs=1), model=["", "a"])
+    theirs = oracle_logits(adapted_oracle(tmp_path / "both", adapter), TOKENS[:30])[-1]
+    assert adapted.logprobs[0].logprob == pytest.approx(
+        theirs.log_softmax(0).max().item(), abs=1e-4
+    )
+    assert adapted.logprobs != base.logprobs
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,9 @@ def test_an_answer_is_the_same_in_any_batch(tiny_model, lora_dir, dtype):
 
 
 def replace_adapter(folder, name, by):
-    shutil.copytree(folder / by, folder / name, dirs_exist_ok=True)
+    shutil.copytree(folder / by, folder / ".new")
+    (folder / name).rename(folder / ".old")
+    (folder / ".new").rename(folder / name)
 
 
 def test_a_replaced_adapter_serves_new_requests_while_the_old_one_finishes(
@@ -156,9 +158,9 @@ def cut(filename):
     return lambda folder: (folder / filename).write_bytes((folder / filename).read_bytes()[:-9])
 
 
-def renamed(stored, name):
+def one_too_deep(stored, name):
     for each in name, name.replace("_A", "_B"):
-        stored[each.replace("layers.0", "layers.9")] = stored.pop(each)
+        stored[each.replace("layers.0", "layers.9")] = stored[each].clone()
 
 
 @pytest.mark.parametrize(
@@ -170,6 +172,11 @@ def renamed(stored, name):
         (config(init_lora_weights="pissa"), f"{CONFIG}: init_lora_weights 'pissa'"),
         (config(lora_alpha="8"), f"{CONFIG}: lora_alpha must be a positive float"),
         (config(rank_pattern={"(": 4}), f"{CONFIG}: missing )"),
+        (config(rank_pattern={"a{99999999999999999999}": 4}), f"{CONFIG}: the repetition number"),
+        (
+            tensors(lambda stored, _: [stored.pop(n) for n in list(stored) if ".1." in n]),
+            f"'layers.1.self_attn.q_proj' is missing, though {CONFIG} targets it",
+        ),
         (config(r=5), f"has rank 4; {CONFIG} says 5"),
         (cut(CONFIG), f"{CONFIG}: it is not valid JSON"),
         (cut(WEIGHTS), f"{WEIGHTS}: it cannot be read"),
@@ -180,7 +187,7 @@ def renamed(stored, name):
             tensors(lambda stored, name: stored.update({name: torch.ones(4, 9)})),
             "weight of [72, 9]; this model's is [72, 101]",
         ),
-        (tensors(renamed), "'model.layers.9.mlp.down_proj' is not a layer of this model"),
+        (tensors(one_too_deep), "'layers.9.mlp.down_proj' is not a layer of this model"),
         (
             lambda folder: replace_adapter(folder.parent, "plain", by="rs"),
             "its rank is 19, and max_lora_rank is 16",
@@ -222,6 +229,13 @@ def test_only_the_folders_own_subfolders_can_be_named(tiny_model, own_dir):
         llm.generate("a", model="few")
     with pytest.raises(NanoserveError, match=r"lora_dir .* is not a folder"):
         LLM(tiny_model, lora_dir=own_dir / "nope")
+
+
+def test_the_base_model_passes_those_that_wait_for_a_slot_and_no_adapter_does(tiny_model, lora_dir):
+    llm = LLM(tiny_model, lora_dir=lora_dir, max_loras=1, max_num_seqs=3)
+    names = "plain", "few", "few", "few", "plain", ""
+    ids = [llm.add_request("a", greedy(5), model=name) for name in names]
+    assert [piece.request_id for piece in llm.step()] == [ids[0], ids[5]]
 
 
 def test_slots_keep_the_adapters_that_were_used_last():

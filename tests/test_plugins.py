@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from nanoserve import LLM, Client, NanoserveError, register_model
 from nanoserve.common import model_registry
+from nanoserve.modeling import PagedAttention
 from tests.support.checkpoints import edit_json, oracle, oracle_greedy, oracle_logits
 from tests.support.local import ROOT, all_logits, greedy, run
 from tests.support.servers import serve
@@ -74,6 +75,18 @@ def test_an_entry_point_reaches_every_service(expected, tmp_path):
         assert [client.generate(text, greedy(24)).token_ids for text in TEXTS] == expected
         assert not client.model_info().batch_invariant
         assert not any("libtorch" in each.path for each in server.child("router").memory_maps())
+
+
+def test_attention_takes_a_plug_ins_tensor_in_any_layout_but_only_one_size(registered, monkeypatch):
+    expected, attend = all_logits(MODEL, range(9)), PagedAttention.__call__
+
+    def give(change):
+        monkeypatch.setattr(PagedAttention, "__call__", lambda own, x, b: attend(own, change(x), b))
+        return all_logits(MODEL, range(9))
+
+    assert torch.equal(give(lambda x: x.double().T.contiguous().T), expected)
+    with pytest.raises(ValueError, match=r"takes a tensor of \(9, 2304\), not \(9, 768\)"):
+        give(lambda x: x[:, :768])
 
 
 def test_without_it_the_error_lists_what_is_supported():

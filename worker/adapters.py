@@ -7,11 +7,11 @@ from collections.abc import Iterable
 import torch
 
 from nanoserve.common.adapter_files import AdapterFiles, adapter_fault
-from nanoserve.common.errors import NanoserveError, Reason, quote
+from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.common.settings import Settings
 from nanoserve.kernels.interface import LOW_RANK_PADDING, LowRank
 from nanoserve.protos.worker_pb2 import Admission, Variant
-from nanoserve.worker.peft_format import Factors, read_adapter, weights_fault
+from nanoserve.worker.peft_format import Factors, layer_key, read_adapter, weights_fault
 from nanoserve.worker.rank_group import RankGroup
 from nanoserve.worker.shards import Shard
 
@@ -30,7 +30,7 @@ class Adapters:
         self._files, self._group = AdapterFiles(folder), group
         self._num_slots, self._max_rank = settings.max_loras, settings.max_lora_rank
         self._device, self._dtype = device, dtype
-        # By module. One that is stored fused has several.
+        # By layer key. One that is stored fused has several.
         self._targets: defaultdict[str, list[tuple[LowRank, Shard, Shard]]] = defaultdict(list)
         self.forget()
 
@@ -46,7 +46,7 @@ class Adapters:
         ranks = torch.zeros(self._num_slots, dtype=torch.int32, device=self._device)
         width = len(outputs.part)
         low_rank = LowRank(empty(len(inputs.part)), empty(width), ranks, width)
-        self._targets[module].append((low_rank, outputs, inputs))
+        self._targets[layer_key(module)].append((low_rank, outputs, inputs))
         return low_rank
 
     def provide(self, admissions: Iterable[Admission]) -> dict[int, str]:
@@ -74,16 +74,19 @@ class Adapters:
         return ""
 
     def _read(self, variant: Variant) -> dict[str, Factors]:
-        config, weights, digest = self._files.read(variant.adapter)
+        try:
+            config, weights, digest = self._files.read(variant.adapter)
+        except MemoryError as error:
+            raise adapter_fault(variant.adapter, "its files do not fit into memory") from error
         try:
             if digest != variant.adapter_digest:
                 message = "its files have changed since the request began, or differ between hosts"
                 raise NanoserveError(Reason.BAD_ADAPTER, message)
-            factors = read_adapter(config, weights)
+            factors = read_adapter(config, weights, self._targets)
             for module, pair in factors.items():
                 self._check(module, pair)
-        except NanoserveError as error:
-            raise adapter_fault(variant.adapter, error.message) from error
+        except Exception as error:  # whatever the files hold, only their own requests may fail
+            raise adapter_fault(variant.adapter, first_line(error)) from error
         return factors
 
     def _check(self, module: str, pair: Factors) -> None:

@@ -84,8 +84,9 @@ def _blocks(parts: Parts, config: ModelConfig, name: str, layer: int) -> list[Bl
 class Decoder:
     def __init__(self, parts: Parts, config: ModelConfig) -> None:
         root = next((each for each in _ROOTS if parts.has(f"{each}.norm.weight")), _ROOTS[0])
+        head = "language_model.lm_head" if root == "language_model.model" else "lm_head"
         self.kernels = parts.kernels
-        self.vocabulary = Vocabulary(parts, config, f"{root}.embed_tokens", "lm_head")
+        self.vocabulary = Vocabulary(parts, config, f"{root}.embed_tokens", head)
         self.blocks = [
             block
             for layer in range(config.num_layers)

@@ -100,6 +100,12 @@ class PagedAttention:
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         kernels, heads, cache = self._kernels, self._heads, self._caches[self._layer]
+        # The kernels trust their pointers, and a plug-in's tensor may be anything.
+        if qkv.shape != (
+            shape := (len(batch.positions), (heads.query + 2 * heads.kv) * heads.size)
+        ):
+            raise ValueError(f"attention takes a tensor of {shape}, not {tuple(qkv.shape)}")
+        qkv = qkv.to(kernels.activation_dtype).contiguous()
         kernels.rotate_and_cache(qkv, heads, self._qk_norms, self._rotations, cache, batch)
         return kernels.attention(qkv, heads, cache, batch)
 

@@ -83,7 +83,7 @@ class ModelRunner:
         layer_token_bytes = kernels.cache_bytes_per_token(self._heads, dtype)
         default_budget = 512 if device.type == "cpu" else 8192
         self.capabilities = limits = Capabilities(
-            terms=model_terms(checkpoint, config) | {"weights": weights.digest},
+            terms=model_terms(checkpoint) | {"weights": weights.digest},
             protocol_version=PROTOCOL_VERSION,
             tensor_parallel_size=group.size,
             block_size=block_size,

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import safetensors.torch
@@ -14,12 +14,13 @@ from nanoserve.common.config_file import read, supported
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_VISION = re.compile(r"\b(vision_tower|multi_modal_projector)\.")
 # These change what an adapter computes.
 _REFUSED_OPTIONS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "layer_replication"),
     *("trainable_token_indices", "target_parameters", "alora_invocation_tokens", "arrow_config"),
 )
-# Any other way of starting also changed the base model's weights.
+# Most other ways of starting also change the base model's weights.
 _PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"
 
 
@@ -30,21 +31,32 @@ class Factors(NamedTuple):
     up: Tensor  # [outputs, rank], in float32, scaled
 
 
-def read_adapter(config: bytes, weights: bytes) -> dict[str, Factors]:
-    """By the module's name."""
+def layer_key(module: str) -> str:
+    """From the list of layers on. Checkpoints and adapters disagree on what stands before it."""
+    found = re.search(r"\b\w+\.\d+\..+", module)
+    return found[0] if found else module
+
+
+def read_adapter(config: bytes, weights: bytes, layer_keys: Iterable[str]) -> dict[str, Factors]:
+    """By `layer_key`. Those of the model tell whether the adapter is whole."""
     options, tensors = _read_options(config), _read_tensors(weights)
     factors = {}
     for module, pair in tensors.items():
+        if _VISION.search(module):
+            continue  # no text passes through it
         if len(pair) < 2:
             raise weights_fault(f"{quote(module)} has only lora_{next(iter(pair))}")
         try:
             rank, scale = _rank_and_scale(options, module)
-        except (NanoserveError, re.error) as error:
+        except (NanoserveError, re.error, OverflowError, RecursionError) as error:
             raise _config_fault(first_line(error)) from error
         down, up = pair["A"], pair["B"]
         if not down.shape[0] == up.shape[1] == rank:
             raise weights_fault(f"{quote(module)} has rank {len(down)}; {CONFIG} says {rank}")
-        factors[module] = Factors(down, up.float() * scale)
+        factors[layer_key(module)] = Factors(down, up.float() * scale)
+    for key in layer_keys:
+        if key not in factors and _is_targeted(options, key):
+            raise weights_fault(f"{quote(key)} is missing, though {CONFIG} targets it")
     return factors
 
 
@@ -89,6 +101,15 @@ def _read_tensors(weights: bytes) -> dict[str, dict[str, Tensor]]:
     if not pairs:
         raise weights_fault("it holds no tensor")
     return pairs
+
+
+def _is_targeted(options: Mapping[str, Any], key: str) -> bool:
+    """False also where only PEFT's own names for the modules could tell."""
+    targets = options.get("target_modules")
+    is_narrowed = options.get("layers_to_transform") is not None or options.get("exclude_modules")
+    if is_narrowed or not isinstance(targets, list):
+        return False
+    return any(f".{key}".endswith(f".{layer_key(str(each))}") for each in targets)
 
 
 def _rank_and_scale(options: Mapping[str, Any], module: str) -> tuple[int, float]:

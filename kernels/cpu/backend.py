@@ -21,6 +21,7 @@ _HEAD_PADDING = 16  # as Cache in kernel.h
 class CpuKernels:
     batch_invariant = True
     device = torch.device("cpu")
+    activation_dtype = torch.float32
     smallest_block = 16
     compiles = False
 

@@ -29,7 +29,7 @@ class TritonKernels:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self._dtype = dtype
+        self.activation_dtype = dtype
         self._chip = Chip.of(device)
         # Graphs run one at a time and their results are used at once, so they share their memory.
         self._graphs: list[torch.cuda.CUDAGraph] = []
@@ -64,7 +64,7 @@ class TritonKernels:
         return out
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return functional.linear(x.to(self._dtype), weight.data, weight.bias)
+        return functional.linear(x.to(self.activation_dtype), weight.data, weight.bias)
 
     def add_low_rank(
         self, x: Tensor, weight: LowRank, slots: Tensor, out: Tensor, first: int
@@ -72,7 +72,7 @@ class TritonKernels:
         low_rank.add_low_rank(x.contiguous(), weight, slots, out, first)
 
     def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
-        out, size = torch.empty_like(residual, dtype=self._dtype), residual.shape[1]
+        out, size = torch.empty_like(residual, dtype=self.activation_dtype), residual.shape[1]
         block = next_power_of_2(size)
         warps = self._chip.warps(min(block // 8, 1024))
         pointwise.add_rms_norm[(len(out),)](

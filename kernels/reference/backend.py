@@ -16,6 +16,7 @@ class ReferenceKernels:
     name = "reference"
     batch_invariant = False
     device = torch.device("cpu")
+    activation_dtype = torch.float32
     smallest_block = 16
     compiles = False
 
