@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from pkgutil import resolve_name
@@ -15,7 +16,7 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.common.families import FAMILIES, Raw
 from nanoserve.common.model_config import ModelConfig
 
-ENTRY_POINTS = "nanoserve.models"
+_ENTRY_POINTS = "nanoserve.models"
 _VARIABLE = "_NANOSERVE_MODELS"  # carries registrations to the processes that this one starts
 
 _registered: dict[str, Callable[[Raw], ModelConfig]] = {}
@@ -50,7 +51,7 @@ def load_config(checkpoint: Checkpoint) -> ModelConfig:
 def parse_config(raw: Raw) -> ModelConfig:
     architecture: Any = next(iter(read(raw, "architectures", list)), None)
     inherited = json.loads(os.environ.get(_VARIABLE, "{}"))
-    installed = {each.name: each.value for each in entry_points(group=ENTRY_POINTS)}
+    installed = _installed()
     supported("architecture", architecture, *{**FAMILIES, **installed, **inherited, **_registered})
     if raw.get("quantization_config"):
         raise NanoserveError(Reason.UNSUPPORTED_MODEL, "quantization_config is not supported")
@@ -72,6 +73,11 @@ def import_named(name: str) -> Any:
         advice = "a plug-in must be at the top level of a module that is not the main script"
         message = f"cannot import {quote(name)} ({first_line(error)}); {advice}"
         raise NanoserveError(Reason.UNSUPPORTED_MODEL, message) from error
+
+
+@cache
+def _installed() -> dict[str, str]:
+    return {each.name: each.value for each in entry_points(group=_ENTRY_POINTS)}
 
 
 def _call_plug_in(read_config: Callable[[Raw], ModelConfig], raw: Raw) -> ModelConfig:

@@ -5,12 +5,14 @@ import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import uvicorn
 from starlette.applications import Starlette
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from nanoserve.common.lifeline import Lifeline
 from nanoserve.common.settings import Settings
 
 _IDLE_SECONDS = 75  # above the 60 after which load balancers close a connection themselves
@@ -20,11 +22,12 @@ _CLOSE = b"connection", b"close"
 class _Connection(H11Protocol):
     """On h11, because httptools drops the body of a request that asks to upgrade to h2c."""
 
-    max_age = math.inf
+    def __init__(self, max_age: float, lifeline: Lifeline, **uvicorns: Any) -> None:
+        super().__init__(**uvicorns)
+        self._old_at, self._lifeline = self.loop.time() + max_age, lifeline
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._made_at = self.loop.time()
         # uvicorn starts this clock only after a first response.
         self.timeout_keep_alive_task = self.loop.call_later(
             self.timeout_keep_alive, self.timeout_keep_alive_handler
@@ -32,22 +35,24 @@ class _Connection(H11Protocol):
 
     def handle_events(self) -> None:
         super().handle_events()
-        # Said in a response, because a close without notice could cross the next request.
-        if self.cycle and self.loop.time() >= self._made_at + self.max_age:
+        # Else a client's pool would bring its retries back to a router that is leaving. It is said
+        # in a response, because a close without notice could cross the next request.
+        if self.cycle and (self.loop.time() > self._old_at or self._lifeline.is_draining):
             self.cycle.default_headers = [*self.server_state.default_headers, _CLOSE]
 
 
 class HttpServer(uvicorn.Server):
     """Serves a socket that is already bound. `front` is None for the probes' port."""
 
-    def __init__(self, app: Starlette, listener: socket.socket, front: Settings | None) -> None:
-        class Connection(_Connection):
-            max_age = (front and front.max_connection_age) or math.inf
-
+    def __init__(
+        self, app: Starlette, listener: socket.socket, front: Settings | None, lifeline: Lifeline
+    ) -> None:
+        max_age = (front and front.max_connection_age) or math.inf
+        connection: Any = partial(_Connection, max_age, lifeline)
         client_ca = front.tls_client_ca if front else None
         config = uvicorn.Config(
             app,
-            http=Connection,
+            http=connection,
             lifespan="off",
             ws="none",
             proxy_headers=False,
@@ -61,11 +66,7 @@ class HttpServer(uvicorn.Server):
             ssl_cert_reqs=ssl.CERT_REQUIRED if client_ca else ssl.CERT_NONE,
         )
         super().__init__(config)
-        self.listener, self._connection_class = listener, Connection
-
-    def send_clients_away(self) -> None:
-        """Else a client's pool would bring its retries back to a router that is leaving."""
-        self._connection_class.max_age = 0
+        self.listener = listener
 
     @property
     def is_busy(self) -> bool:

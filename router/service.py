@@ -80,16 +80,19 @@ async def _serve(settings: Settings, lifeline: Lifeline, tracer: "Tracer | None"
     core = Core(
         pipeline, dispatcher, gate, Observer(metrics, tracer, settings.log_requests), recorder
     )
-    http_servers = [HttpServer(http_app(is_ready, core, True), listeners["HTTP"], settings)]
+    http_servers = [
+        HttpServer(http_app(is_ready, core, True), listeners["HTTP"], settings, lifeline)
+    ]
     if "probes" in listeners:
-        http_servers.append(HttpServer(http_app(is_ready, core, False), listeners["probes"], None))
+        http_servers.append(
+            HttpServer(http_app(is_ready, core, False), listeners["probes"], None, lifeline)
+        )
     status = await _add_services(server, core)
     await server.start()
     lifeline.started()
 
     async def finish_calls() -> None:
         gate.is_closed, deadline = True, time.monotonic() + settings.drain_timeout
-        http_servers[0].send_clients_away()
         await server.stop(grace=settings.drain_timeout)
         while http_servers[0].is_busy and time.monotonic() < deadline:
             await asyncio.sleep(_TICK_SECONDS)
