@@ -81,7 +81,7 @@ def gemma3(raw: Raw) -> ModelConfig:
     )
     config = _plain(raw | {"rope_parameters": ropes.get("full_attention"), "hidden_act": "silu"})
     local = {"rope_parameters": ropes.get("sliding_attention"), "rope_scaling": None}
-    return replace(
+    config = replace(
         _with_window(config, raw, lambda layer: (layer + 1) % period != 0),
         window_rope=read_rope(
             raw | local | {"rope_theta": raw["rope_local_base_freq"]}, config.head_size
@@ -93,6 +93,11 @@ def gemma3(raw: Raw) -> ModelConfig:
         output_norms=True,
         embedding_scale=config.hidden_size**0.5,
     )
+    for rope in filter(
+        None, (config.rope, config.window_rope)
+    ):  # longrope needs one for all layers
+        supported("RoPE type", rope.kind, "default", "linear", "llama3", "yarn")
+    return config
 
 
 def gemma3_without_vision(raw: Raw) -> ModelConfig:

@@ -204,6 +204,11 @@ def test_gemma3_beside_a_vision_tower_with_an_adapter_for_both(tmp_path, is_tied
             {"layer_types": ["linear_attention"] * 2},
             "layer type 'linear_attention' is not",
         ),
+        (
+            "gemma3",
+            {"rope_scaling": {"type": "longrope", "partial_rotary_factor": 0.67, **LONGROPE}},
+            "RoPE type 'longrope' is not supported",
+        ),
         ("qwen3-moe", {"num_experts_per_tok": 6}, "num_experts_per_tok must be 5 at most"),
         ("phi3-longrope", {"head_dim": 18}, "short_factor must be a list of 6 numbers"),
         ("mistral", {"sliding_window": -1}, "sliding_window must be a positive int"),

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 
 from nanoserve import LLM, Client, NanoserveError, register_model
 from nanoserve.common import model_registry
+from nanoserve.common.families import llama
 from nanoserve.modeling import PagedAttention
 from tests.support.checkpoints import edit_json, oracle, oracle_greedy, oracle_logits
 from tests.support.local import ROOT, all_logits, greedy, run
@@ -101,6 +103,7 @@ def test_without_it_the_error_lists_what_is_supported():
     [
         (lambda raw: raw["n_embd"], "its plug-in failed with KeyError: 'n_embd'"),
         (lambda raw: None, "its plug-in returned None, and not a ModelConfig"),
+        (lambda raw: replace(llama(raw), rope=None), "must name its model_class"),
     ],
 )
 def test_a_faulty_plug_in_is_named(model_copy, read_config, message):
@@ -113,6 +116,6 @@ def test_a_faulty_plug_in_is_named(model_copy, read_config, message):
 @pytest.mark.slow
 def test_workers_say_why_they_cannot_import_a_plug_in(model_copy):
     edit_json(model_copy / "config.json", architectures=["Mine"])
-    register_model("Mine", lambda raw: model_registry.FAMILIES["LlamaForCausalLM"](raw))
+    register_model("Mine", lambda raw: llama(raw))
     with pytest.raises(NanoserveError, match="must be at the top level of a module"):
         LLM(model_copy, tensor_parallel_size=2)

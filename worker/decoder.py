@@ -4,6 +4,7 @@ from functools import partial
 
 from torch import Tensor
 
+from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.model_config import ModelConfig
 from nanoserve.kernels.interface import Batch, Norm
 from nanoserve.worker.experts import MixtureOfExperts
@@ -83,6 +84,9 @@ def _blocks(parts: Parts, config: ModelConfig, name: str, layer: int) -> list[Bl
 
 class Decoder:
     def __init__(self, parts: Parts, config: ModelConfig) -> None:
+        if config.rope is None:
+            message = "a plug-in's ModelConfig must name its model_class"
+            raise NanoserveError(Reason.UNSUPPORTED_MODEL, message)
         root = next((each for each in _ROOTS if parts.has(f"{each}.norm.weight")), _ROOTS[0])
         head = "language_model.lm_head" if root == "language_model.model" else "lm_head"
         self.kernels = parts.kernels

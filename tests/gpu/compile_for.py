@@ -65,7 +65,8 @@ triton.runtime.driver.set_active(AbsentDriver())
 seen = set()
 for model in models:
     serving = False
-    with dry_runner(model, chip, compile_launch) as runner:
+    lora_dir = model if model == models[0] else None  # any folder will do
+    with dry_runner(model, chip, compile_launch, lora_dir=lora_dir) as runner:
         serving = True
         for plan in traffic(runner.capabilities):
             runner._run(plan)

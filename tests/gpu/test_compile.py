@@ -12,7 +12,7 @@ from tests.support.local import ROOT
 
 KERNELS = {
     *("embed", "add_rms_norm", "gated", "rotate_and_cache"),
-    *("_attend", "_merge_splits", "mask", "sample"),
+    *("_attend", "_merge_splits", "mask", "sample", "_shrink", "_expand"),
 }
 SHAPES = {
     "qwen3-0.6b": ("qwen3-0.6b", {}),
@@ -21,8 +21,19 @@ SHAPES = {
         "qwen2.5-7b",
         {"hidden_size": 960, "num_attention_heads": 15, "num_key_value_heads": 5},
     ),
-    "heads-of-96": ("qwen3-0.6b", {"head_dim": 96, "num_key_value_heads": 16, "vocab_size": 32003}),
-    "heads-of-256": ("qwen3-0.6b", {"head_dim": 256, "hidden_size": 8192}),
+    "heads-of-96": (
+        "qwen3-0.6b",
+        {
+            "head_dim": 96,
+            "num_key_value_heads": 16,
+            "vocab_size": 32003,
+            "partial_rotary_factor": 0.75,
+        },
+    ),
+    "heads-of-256": (
+        "qwen3-0.6b",
+        {"head_dim": 256, "hidden_size": 8192, "architectures": ["Gemma3ForCausalLM"]},
+    ),
 }
 
 
