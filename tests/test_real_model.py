@@ -77,6 +77,7 @@ def test_bf16_logits_are_as_close_to_fp32_as_those_of_transformers(tokenizer):
 
 
 @pytest.mark.skipif(not usable_instruction_sets(), reason="the kernels are not built")
+@pytest.mark.slow
 def test_a_seeded_request_gives_the_same_tokens_however_it_is_run():
     prompt = PROMPTS[-1][:400]
     params = SamplingParams(seed=7, temperature=1.2, top_p=0.95, max_tokens=64, ignore_eos=True)

@@ -69,7 +69,11 @@ def cluster(endless_model):
         assert "Traceback" not in server.log
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize(
+    "how",
+    [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)],
+    ids=["killed", "frozen"],
+)
 @pytest.mark.parametrize("service", ["worker", "scheduler"])
 def test_a_stream_goes_on_unchanged(cluster, service, how):
     victim = cluster.child(service)

@@ -10,6 +10,7 @@ from nanoserve import Client, NanoserveError, SamplingParams
 from tests.support.servers import Service, free_port, http_status, run_cli, serve, wait_for
 
 
+@pytest.mark.slow
 def test_each_service_says_once_what_to_change_when_its_peer_is_away(tiny_model):
     nobody = f"127.0.0.1:{free_port()}"
     own = [f"--{name}-address=127.0.0.1:{free_port()}" for name in ("scheduler", "plan")]

@@ -25,6 +25,7 @@ def real_llm():
     return LLM(REAL_MODEL)
 
 
+@pytest.mark.slow
 def test_200_answers_of_the_real_model_fit_their_schemas(real_llm):
     chat = [{"role": "user", "content": "Make up an example, as JSON."}]
     params = [SamplingParams(json_schema=each, n=23, seed=0, max_tokens=150) for each in SCHEMAS]

@@ -16,3 +16,4 @@ SETTINGS = {
 }
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+slow_without_gpu = (lambda test: test) if ON_GPU else pytest.mark.slow

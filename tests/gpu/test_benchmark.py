@@ -9,9 +9,10 @@ from benchmarks.workloads import Job, make_workload
 from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.model_registry import load_config
 from nanoserve.kernels.gpu.backend import TritonKernels
-from tests.gpu.target import DEVICE, HALF, SETTINGS
+from tests.gpu.target import DEVICE, HALF, SETTINGS, slow_without_gpu
 
 
+@slow_without_gpu
 def test_every_line_is_reported(tiny_model, capsys):
     kernels = TritonKernels(DEVICE, HALF)
     cases = gpu.kernel_cases(kernels, load_config(Checkpoint(tiny_model)), HALF, 1, 16)

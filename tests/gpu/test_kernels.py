@@ -11,7 +11,7 @@ from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.flash import FlashAttnKernels
 from nanoserve.kernels.interface import Heads, Norm
 from nanoserve.kernels.reference.backend import ReferenceKernels
-from tests.gpu.target import DEVICE, DTYPES, HALF, needs_gpu
+from tests.gpu.target import DEVICE, DTYPES, HALF, needs_gpu, slow_without_gpu
 from tests.support.batches import (
     OPTIONS,
     attend,
@@ -123,6 +123,7 @@ def test_rotation_cache_write_and_attention(kernels, dtype, heads, block_size, q
 
 
 @pytest.mark.parametrize("window", [0, 37])
+@slow_without_gpu
 def test_flash_attn(flash_attn, window):
     kernels = FlashAttnKernels(DEVICE, HALF)
     check_attention(kernels, HALF, Heads(6, 2, 64, window), kernels.smallest_block)
