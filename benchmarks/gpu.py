@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.workloads import Job, make_workload
 from nanoserve import LLM, SamplingParams
+from nanoserve.bench.workloads import SHAPES, Job
 from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.model_config import ModelConfig
 from nanoserve.common.model_registry import load_config
@@ -168,10 +168,10 @@ def main() -> None:
     bandwidth = report_kernels(kernels, cases, copy_bytes=1 << 30)
     del kernels, cases
 
-    report_model(small, {"gpu workload": make_workload("gpu", 0).jobs}, bandwidth, **settings)
+    report_model(small, {"gpu workload": SHAPES["gpu"].draw(0).jobs}, bandwidth, **settings)
     batches = {
         f"7B shape, batch {size}": [
-            make_workload("single", 100 * size + i).jobs[0] for i in range(size)
+            SHAPES["single"].draw(100 * size + i).jobs[0] for i in range(size)
         ]
         for size in (1, 8, 16)
     }

@@ -1,13 +1,10 @@
-"""What int8 costs in perplexity and gains in memory and speed, against 16 bits in the same run."""
+"""What int8 costs in perplexity and gains in memory, against 16 bits in the same run."""
 
 import argparse
 import math
 from pathlib import Path
 
-from benchmarks.cluster import Cluster
-from benchmarks.contenders import Nanoserve
-from benchmarks.throughput import measure, summary
-from benchmarks.workloads import Job, make_workload
+from benchmarks.contenders import MODEL
 from nanoserve import LLM, SamplingParams
 from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.router.tokenizer import Tokenizer
@@ -43,31 +40,15 @@ def compare_accuracy(model: str, text: str, num_windows: int, variants: list[str
         )
 
 
-def compare_speed(model: str, rounds: int) -> None:
-    with Cluster(model) as plain, Cluster(model, "--quantization", "int8") as quantized:
-        engines = Nanoserve(plain), Nanoserve(quantized)
-        for engine in engines:
-            engine.run([Job([100] * 32, 4)])
-        for name in "single", "mixed":
-            pairs = [[measure(e, make_workload(name, n)) for e in engines] for n in range(rounds)]
-            ratios = sorted(round(ours / theirs, 2) for theirs, ours in pairs)
-            before, after = (summary(list(column)) for column in zip(*pairs, strict=True))
-            print(f"{name}: 16 bits {before}, int8 {after} tokens/s; ratios {ratios}", flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--text", type=Path, help="for the perplexity; without it, only speed")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("text", type=Path, help="a long file of plain text")
     parser.add_argument("--windows", type=int, default=20, help=f"of {_WINDOW} tokens")
     parser.add_argument("--variants", nargs="+", choices=_VARIANTS, default=list(_VARIANTS))
-    parser.add_argument("--rounds", type=int, default=3, help="of the speed; 0 leaves it out")
     arguments = parser.parse_args()
-    if arguments.text:
-        text = arguments.text.read_text()
-        compare_accuracy(arguments.model, text, arguments.windows, arguments.variants)
-    if arguments.rounds:
-        compare_speed(arguments.model, arguments.rounds)
+    text = arguments.text.read_text()
+    compare_accuracy(arguments.model, text, arguments.windows, arguments.variants)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ from pathlib import Path
 import peft
 import transformers
 
-from benchmarks.workloads import MAX_IN_FLIGHT, make_workload
 from nanoserve import LLM, SamplingParams
+from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES
 
 _ADAPTERS = [f"adapter-{i}" for i in range(8)]
 
@@ -26,7 +26,7 @@ def _save_adapters(model: str, folder: Path) -> None:
 
 
 def _speed(llm: LLM, models: list[str], round_number: int) -> float:
-    jobs = (workload := make_workload("mixed", round_number)).jobs
+    jobs = (workload := SHAPES["mixed"].draw(round_number)).jobs
     params = [
         SamplingParams(temperature=0, max_tokens=j.output_tokens, ignore_eos=True) for j in jobs
     ]

@@ -10,7 +10,7 @@ from itertools import accumulate, islice
 from pathlib import Path
 
 from benchmarks.simulator import Arrival, Simulation
-from benchmarks.workloads import MAX_IN_FLIGHT, Job, make_workload
+from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES, Job
 from nanoserve.protos.worker_pb2 import StepResult
 
 Bars = dict[str, float]
@@ -42,7 +42,7 @@ def paging(count: int) -> Bars:
     simulation = Simulation(max_num_seqs=256, max_num_batched_tokens=8192)
     scheduler, last = simulation.engine.scheduler, 0.0
     live = paged = exact = longest = 0.0
-    for _ in simulation.steps(Arrival(0, job) for job in make_workload("gpu", 0).jobs[:count]):
+    for _ in simulation.steps(Arrival(0, job) for job in SHAPES["gpu"].draw(0).jobs[:count]):
         seconds, last = simulation.now - last, simulation.now
         live += seconds * sum(each.num_scheduled for each in scheduler.running)
         paged += seconds * scheduler.blocks.num_held * scheduler.blocks.block_size

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from benchmarks.step_cost import StepCost, sizes_of
-from benchmarks.workloads import MAX_IN_FLIGHT, Job
+from nanoserve.bench.workloads import MAX_IN_FLIGHT, Job
 from nanoserve.protos.scheduler_pb2 import Submission
 from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepResult
 from nanoserve.scheduler_svc.engine import Engine

@@ -4,13 +4,10 @@ import argparse
 import statistics
 import time
 from contextlib import ExitStack
-from functools import partial
 
-from benchmarks.cluster import Cluster
-from benchmarks.contenders import Nanoserve
-from benchmarks.throughput import measure
-from benchmarks.workloads import NAMES, Job, make_workload
+from benchmarks.contenders import MODEL, WORKLOADS, nanoserve, speeds
 from nanoserve import Client, SamplingParams
+from nanoserve.bench.workloads import SHAPES
 
 _NOTICE = """Dear residents,
 
@@ -60,22 +57,19 @@ def report(name: str, drafters: list[str], rounds: list[list[float]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     small = "HuggingFaceTB/SmolLM2-135M-Instruct"
     parser.add_argument("--drafters", nargs="+", default=["ngram", small])
     parser.add_argument(
-        "--cases", nargs="+", choices=[*PROMPTS, *NAMES], default=[*PROMPTS, *NAMES]
+        "--cases", nargs="+", choices=[*PROMPTS, *WORKLOADS], default=[*PROMPTS, *WORKLOADS]
     )
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
     with ExitStack() as stack:
-        start = partial(Cluster, arguments.model)
         flags = [(), *(("--speculative-model", each) for each in arguments.drafters)]
-        clusters = [stack.enter_context(start(*own)) for own in flags]
-        engines, clients = [*map(Nanoserve, clusters)], [Client(each.address) for each in clusters]
-        for engine in engines:
-            engine.run([Job([100] * 32, 4)])
+        engines = [stack.enter_context(nanoserve(arguments.model, *own)) for own in flags]
+        clients = [each.stream.client for each in engines]
         for name in arguments.cases:
             numbers, answers = range(arguments.rounds), set()
             if name in PROMPTS:
@@ -84,8 +78,8 @@ def main() -> None:
                     for n in numbers
                 ]
                 assert len(answers) == 1, "speculation changed a token"
-            else:
-                rounds = [[measure(e, make_workload(name, n)) for e in engines] for n in numbers]
+            else:  # one at a time, as a server that is suspended would misjudge its steps
+                rounds = [[speeds([e], SHAPES[name].draw(n))[0] for e in engines] for n in numbers]
             report(name, arguments.drafters, rounds)
 
 

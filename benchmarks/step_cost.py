@@ -6,8 +6,8 @@ import random
 import time
 from dataclasses import astuple, dataclass
 
-from benchmarks.workloads import MAX_IN_FLIGHT, Job, make_workload
 from nanoserve import LLM, SamplingParams
+from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES, Job
 from nanoserve.protos.worker_pb2 import Plan
 
 Sizes = tuple[int, int, int, int]
@@ -73,7 +73,7 @@ def main() -> None:
     jobs = [Job(rng.choices(range(100, 9999), k=length), count) for length, count in shapes]
     print(cost := fit(record(llm, jobs[1:]) + record(llm, jobs[:1])))
     for name in "single", "mixed", "long":
-        jobs = make_workload(name, 0).jobs
+        jobs = SHAPES[name].draw(0).jobs
         real = sum(seconds for _, seconds in record(llm, jobs))
         simulated = Simulation(cost=cost).run([Arrival(0, job) for job in jobs]).now
         print(f"{name}: {real:.1f} s, simulated {simulated:.1f} s ({simulated / real - 1:+.0%})")

@@ -1,69 +1,64 @@
-"""Output tokens per second of wall time, prefill included, beside transformers in the same run.
+"""Output tokens per second of wall time, prefill included: a whole cluster against its peers."""
 
-Flags that are not listed here go to `nanoserve serve`. Run it on a machine that is otherwise idle.
-"""
-
-import argparse
+import json
 import statistics
-import time
+from contextlib import ExitStack
+from pathlib import Path
 
-from benchmarks.cluster import Cluster
-from benchmarks.contenders import Nanoserve, Transformers
-from benchmarks.workloads import NAMES, Job, Workload, make_workload
+from benchmarks.contenders import WORKLOADS, speeds
+from benchmarks.entrants import OURS, Entrant, make_parser, start_all
+from benchmarks.limits import Probe, Work
+from benchmarks.turns import ratio, spread
+from nanoserve.bench.workloads import SHAPES
 from nanoserve.common.checkpoint import Checkpoint
+from nanoserve.common.model_config import ModelConfig
 from nanoserve.common.model_registry import load_config
 
-_COMPARED = "single", "mixed"  # transformers has no prefix cache, and no chunked prefill
-_MIB = 2**20
+LIMIT = "the limit"
+# Each round's tokens/s, by the bits of the weights and the engine's name.
+Rounds = dict[str, dict[str, list[float]]]
+
+# These would compute the shared prefix for every request, which takes many minutes a round.
+_LEFT_OUT = {"prefix": {"transformers", "llama.cpp"}}
 
 
-def measure(engine: Nanoserve | Transformers, workload: Workload) -> float:
-    if workload.seen_before:
-        engine.run([workload.seen_before])
-    start = time.perf_counter()
-    engine.run(workload.jobs)
-    return workload.output_tokens / (time.perf_counter() - start)
+def race(
+    name: str, entrants: list[Entrant], count: int, probe: Probe, model: ModelConfig
+) -> Rounds:
+    entrants = [each for each in entrants if each.name not in _LEFT_OUT.get(name, ())]
+    rounds: Rounds = {str(each.bits): {} for each in entrants}
+    for number in range(count):
+        workload, limits = SHAPES[name].draw(number), probe.measure()
+        print(f"{name}, round {number + 1}: {limits}", flush=True)
+        measured = speeds([each.contender for each in entrants], workload)
+        for each, speed in zip(entrants, measured, strict=True):
+            rounds[str(each.bits)].setdefault(each.name, []).append(speed)
+        for bits, engines in rounds.items():
+            engines.setdefault(LIMIT, []).append(Work(model, int(bits), limits).speed(workload))
+    return rounds
 
 
-def summary(values: list[float]) -> str:
-    return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
-
-
-def report_memory(cluster: Nanoserve, model: str) -> None:
-    config = load_config(Checkpoint(model))
-    weights = 2 * config.num_parameters
-    cache = cluster.computed_tokens * 4 * config.num_layers * config.num_kv_heads * config.head_size
-    peak = cluster.peak_memory()
-    print(
-        f"peak memory {peak / _MIB:.0f} MiB = 16-bit weights {weights / _MIB:.0f}"
-        f" + KV written {cache / _MIB:.0f} + the rest {(peak - weights - cache) / _MIB:.0f}"
-    )
+def report(rounds: Rounds) -> None:
+    print(f"{'':22} {'tokens/s: median (range)':26} nanoserve's ratio (95% interval)")
+    for bits, engines in rounds.items():
+        for name, own in sorted(engines.items(), key=lambda item: -statistics.median(item[1])):
+            compared = "" if name == OURS else ratio(engines[OURS], own)
+            print(f"{bits:>2} bits {name:14} {spread(own, '.3g'):26} {compared}", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--alone", action="store_true", help="leave out transformers")
-    arguments, server_flags = parser.parse_known_args()
-
-    with Cluster(arguments.model, *server_flags) as server:
-        print(f"ready in {server.seconds_to_ready:.1f} s")
-        cluster = Nanoserve(server)
-        peers = [] if arguments.alone else [Transformers(arguments.model)]
-        for engine in cluster, *peers:
-            engine.run([Job([100] * 32, 4)])
+    parser = make_parser(__doc__, bits=[16, 8])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--output", type=Path, help="JSON, for benchmarks.chart")
+    arguments, flags = parser.parse_known_args()
+    model, probe, results = load_config(Checkpoint(arguments.model)), Probe(arguments.avx2), {}
+    with ExitStack() as stack:
+        entrants = start_all(stack, arguments, flags)
         for name in arguments.workloads:
-            engines = [cluster, *(peers if name in _COMPARED else [])]
-            workloads = [make_workload(name, number) for number in range(arguments.rounds)]
-            rounds = [[measure(engine, each) for engine in engines] for each in workloads]
-            for column, engine in enumerate(engines):
-                line = f"{name:7} {engine.name:13} {summary([r[column] for r in rounds])} tokens/s"
-                if column:
-                    line += f"; nanoserve's ratio {summary([r[0] / r[column] for r in rounds])}"
-                print(line, flush=True)
-            report_memory(cluster, arguments.model)
+            results[name] = race(name, entrants, arguments.rounds, probe, model)
+            report(results[name])
+            if arguments.output:
+                arguments.output.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

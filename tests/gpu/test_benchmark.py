@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import gpu
-from benchmarks.workloads import Job, make_workload
+from nanoserve.bench.workloads import SHAPES, Job
 from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.model_registry import load_config
 from nanoserve.kernels.gpu.backend import TritonKernels
@@ -31,4 +31,4 @@ def test_every_line_is_reported(tiny_model, capsys):
 
 def test_the_ceiling_at_three_terabytes_a_second():
     config = load_config(Checkpoint(str(gpu.CONFIGS / "qwen3-0.6b")))
-    assert gpu.ceiling(config, make_workload("gpu", 0).jobs, 3e12) == pytest.approx(25_000, rel=0.1)
+    assert gpu.ceiling(config, SHAPES["gpu"].draw(0).jobs, 3e12) == pytest.approx(25_000, rel=0.1)

@@ -21,6 +21,7 @@ _COMMANDS = {
     "chat": "talk:talk",
     "profile": "profile:run_profile",
     "batch": "batch:run_batch",
+    "bench": "bench:run_bench",
     "quantize": "quantize:run_quantize",
 }
 

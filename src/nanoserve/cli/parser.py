@@ -5,6 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
+from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote, suggestion
 from nanoserve.common.setting_spec import Reader, Spec
 from nanoserve.common.settings import ALIASES, SPECS, Settings, specs_for
@@ -87,6 +88,9 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _add_client_flags(batch)
 
+    summary = "Measure a server's throughput and latency: this project's, or any with OpenAI's API."
+    _add_bench_flags(commands.add_parser("bench", help=summary, description=summary))
+
     summary = "Show where a running server spends its time."
     profile = commands.add_parser("profile", help=summary, description=summary)
     profile.add_argument(
@@ -128,6 +132,36 @@ def _add_client_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--api-key", help="For --server. Default: the variable NANOSERVE_API_KEY.")
     _add_tls_flags(parser)
     _add_settings(parser, specs_for("llm"), title="settings, to run a model for this command alone")
+
+
+def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
+    shape = parser.add_argument_group("workload (the other flags change parts of the named one)")
+    shape.add_argument("--workload", choices=SHAPES, default="mixed", help="Default: mixed.")
+    shape.add_argument("--requests", type=int, metavar="N", help="For each load.")
+    shape.add_argument("--input-tokens", metavar="N[-N]", help="A count, or a range to draw from.")
+    shape.add_argument("--output-tokens", metavar="N[-N]")
+    shape.add_argument(
+        "--shared-tokens", type=int, metavar="N", help="A prefix that the server has seen before."
+    )
+    shape.add_argument("--temperature", type=float, default=0, help="Default: 0.")
+    shape.add_argument("--top-p", type=float, default=1, help="Default: 1.")
+    shape.add_argument(
+        "--seed", type=int, help="For the prompts. Default: a new one, which no cache has seen."
+    )
+    loads = parser.add_argument_group("load (each value is one run)").add_mutually_exclusive_group()
+    text = f"Requests in flight. Default: {MAX_IN_FLIGHT}."
+    loads.add_argument("--concurrency", type=int, nargs="+", metavar="N", help=text)
+    text = "Requests a second, at Poisson times, however many are in flight."
+    loads.add_argument("--rate", type=float, nargs="+", metavar="N", help=text)
+    parser.add_argument("-o", "--output", type=Path, metavar="OUT.json", help="Write every figure.")
+    parser.add_argument(
+        "--plot", type=Path, metavar="OUT.svg", help="Draw latency against throughput."
+    )
+    parser.add_argument("--url", help="An OpenAI-style server, such as http://127.0.0.1:8000/v1.")
+    parser.add_argument(
+        "--name", default="", help="The model or adapter to ask for. Default: the server's first."
+    )
+    _add_client_flags(parser)
 
 
 def _add_quantize_flags(parser: argparse.ArgumentParser) -> None:

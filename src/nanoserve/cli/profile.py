@@ -2,13 +2,13 @@
 
 import argparse
 import os
-from pathlib import Path
 from typing import Any
 
 import grpc
 
+from nanoserve.cli.output_files import check_writable, naming_file_errors
 from nanoserve.client import Client
-from nanoserve.common.errors import NanoserveError, Reason, first_line
+from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.grpc_errors import error_from_call
 from nanoserve.protos.admin_pb2 import ProfileRequest, ProfileResponse
 from nanoserve.protos.admin_pb2_grpc import AdminServiceStub
@@ -22,19 +22,12 @@ def run_profile(arguments: argparse.Namespace) -> None:
     if "," in arguments.server:
         raise NanoserveError(Reason.INVALID_SETTING, "--server must name one router")
     if path := arguments.output:
-        _write(path, "", "a")  # a bad path should not cost the recording
+        check_writable(path)
     response = fetch_profile(arguments.server, key, arguments.seconds, **options)
     print(response.report, flush=True)
     if path:
-        _write(path, response.timeline, "w")
-
-
-def _write(path: Path, text: str, mode: str) -> None:
-    try:
-        with path.open(mode) as file:
-            file.write(text)
-    except OSError as error:
-        raise NanoserveError(Reason.BAD_FILE, first_line(error)) from error
+        with naming_file_errors():
+            path.write_text(response.timeline)
 
 
 def fetch_profile(address: str, key: str | None, seconds: float, **tls: Any) -> ProfileResponse:

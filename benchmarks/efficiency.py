@@ -1,0 +1,65 @@
+"""A cluster's share of the machine's limits, and its memory. Other flags go to `nanoserve serve`."""
+
+import argparse
+import re
+from pathlib import Path
+
+from benchmarks.cluster import Cluster
+from benchmarks.contenders import MODEL, Contender
+from benchmarks.limits import Probe, Work
+from benchmarks.turns import spread
+from nanoserve import Client
+from nanoserve.bench.streams import GrpcStream
+from nanoserve.bench.workloads import Shape
+from nanoserve.common.checkpoint import Checkpoint
+from nanoserve.common.model_config import ModelConfig
+from nanoserve.common.model_registry import load_config
+
+_DECODE, _PREFILL = Shape(1, (8, 8), (64, 64)), Shape(1, (512, 512), (1, 1))
+_MIB = 2**20
+
+
+def report_shares(cluster: Contender, config: ModelConfig, bits: int, rounds: int) -> None:
+    probe, reading, multiplying = Probe(), [], []
+    for number in range(rounds):
+        work = Work(config, bits, probe.measure())
+        decode, prefill = _DECODE.draw(number), _PREFILL.draw(number)
+        figures = cluster.run(decode.jobs)
+        later_ms = figures.request_ms["max"] - figures.first_token_ms["max"]
+        reading.append(100_000 * work.decode(decode) / later_ms)
+        multiplying.append(100 * work.prefill(prefill) / cluster.run(prefill.jobs).seconds)
+    print(f"decode at batch 1 reads at {spread(reading, '.0f')}% of the bandwidth")
+    print(f"prefill multiplies at {spread(multiplying, '.0f')}% of the multiply rate")
+
+
+def report_memory(cluster: Contender, config: ModelConfig, bits: int, rounds: int) -> None:
+    """The sum of each process's own peak resident set."""
+    statuses = [
+        Path(f"/proc/{each.pid}/status") for each in (cluster.process, *cluster.process.children())
+    ]
+    peak = sum(1024 * int(re.findall(r"VmHWM:\s*(\d+)", s.read_text())[0]) for s in statuses)
+    tokens = rounds * sum(s.input_tokens[0] + s.output_tokens[0] for s in (_DECODE, _PREFILL))
+    weights = config.num_parameters * bits // 8
+    cache = tokens * 4 * config.num_layers * config.num_kv_heads * config.head_size
+    print(
+        f"peak memory {peak / _MIB:.0f} MiB = weights {weights / _MIB:.0f}"
+        f" + KV written {cache / _MIB:.0f} + the rest {(peak - weights - cache) / _MIB:.0f}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments, flags = parser.parse_known_args()
+    config = load_config(Checkpoint(arguments.model))
+    for bits, own in (16, []), (8, ["--quantization", "int8"]):
+        with Cluster(arguments.model, *own, *flags) as server, Client(server.address) as client:
+            print(f"{bits} bits: ready in {server.seconds_to_ready:.1f} s")
+            cluster = Contender(GrpcStream(client), server.process).warmed_up()
+            report_shares(cluster, config, bits, arguments.rounds)
+            report_memory(cluster, config, bits, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""The engines of a race, as its command line names them."""
+
+import argparse
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import psutil
+
+from benchmarks.contenders import MODEL, Contender, nanoserve
+from benchmarks.peers import servers
+from nanoserve.bench.streams import OpenAiStream
+
+OURS = "nanoserve"
+_PEERS = {
+    "openvino": servers.openvino,
+    "llama.cpp": servers.llama_cpp,
+    "transformers": servers.transformers,
+}
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    bits: int  # of its weights
+    contender: Contender
+
+
+def make_parser(description: str | None, bits: list[int]) -> argparse.ArgumentParser:
+    epilog = "Other flags go to `nanoserve serve`. Run it on a machine that is otherwise idle."
+    parser = argparse.ArgumentParser(description=description, epilog=epilog, allow_abbrev=False)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--bits", type=int, nargs="+", choices=[16, 8], default=bits)
+    parser.add_argument("--peers", nargs="*", choices=_PEERS, default=list(_PEERS))
+    parser.add_argument(
+        "--url",
+        action="append",
+        nargs="+",
+        default=[],
+        metavar=("NAME URL", "PID"),
+        help="one more 16-bit peer, already running. With its process id it takes short turns like "
+        "the others, and is suspended between them",
+    )
+    parser.add_argument("--avx2", action="store_true", help="hold us and llama.cpp to AVX2")
+    return parser
+
+
+def start_all(stack: ExitStack, arguments: argparse.Namespace, flags: list[str]) -> list[Entrant]:
+    entrants = []
+    for name, url, *pid in arguments.url:
+        process = psutil.Process(int(pid[0])) if pid else None
+        entrants.append(Entrant(name, 16, Contender(OpenAiStream(url), process).warmed_up()))
+    flags = [*flags, *(["--cpu-kernels", "avx2"] if arguments.avx2 else [])]
+    for bits in arguments.bits:
+        own = ["--quantization", "int8"] if bits == 8 else []
+        starts = {OURS: nanoserve(arguments.model, *own, *flags)}
+        starts |= {n: _PEERS[n](arguments.model, bits, arguments.avx2) for n in arguments.peers}
+        entrants += [Entrant(n, bits, stack.enter_context(s)) for n, s in starts.items() if s]
+    return [each for each in entrants if each.bits in arguments.bits]

@@ -1,0 +1,90 @@
+// Prints what the machine can do on THREADS cores: bytes read from memory each second, then
+// multiply-adds each second for 16-bit weights and for int8. The operands stay in registers.
+#include <sys/mman.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "../kernels/cpu/int8_product.h"
+
+// Each of `threads` does `work` units in `body(thread)`. The median of five tries, in units a second.
+template <class Body>
+double rate(int threads, double work, Body body) {
+  using Clock = std::chrono::steady_clock;
+  double rates[5] = {};
+  for (double& total : rates) {
+    std::vector<double> seconds(threads);
+    std::vector<std::thread> running;
+    for (int thread = 0; thread < threads; ++thread)
+      running.emplace_back([&, thread] {
+        const auto start = Clock::now();
+        body(thread);
+        seconds[thread] = std::chrono::duration<double>(Clock::now() - start).count();
+      });
+    for (std::thread& each : running) each.join();
+    for (double each : seconds) total += work / each;
+  }
+  std::sort(rates, rates + 5);
+  return rates[2];
+}
+
+// Keeps the compiler from knowing or dropping `v`.
+template <class V>
+V hide(V v) {
+#if defined(__aarch64__)
+  asm volatile("" : "+w"(v));
+#else
+  asm volatile("" : "+v"(v));
+#endif
+  return v;
+}
+
+// Processors differ in how many streams at once fill their path to memory.
+template <int Streams>
+double bandwidth(int threads, const char* memory, int64_t bytes) {
+  const int64_t length = bytes / threads / Streams / 4096 * 4096 - 4096 - 64;
+  return rate(threads, length * Streams, [&](int thread) {
+    Words sum{};
+    for (int64_t i = 0; i < length; i += 64)
+      unroll<Streams>([&](int stream) {
+        const char* line = memory + (thread * Streams + stream) * length + i;
+        prefetch(line + 2048);
+        sum ^= read<Words>(line);
+      });
+    hide(sum);
+  });
+}
+
+template <class V, class Step, class... Sums>
+[[gnu::flatten]] void repeat(int rounds, Step step, V factor, Sums... sums) {
+  for (int round = 0; round < rounds; ++round) ((factor = hide(factor), sums = hide(step(sums, factor))), ...);
+}
+
+// Twelve sums hide the latency of each, and fit the fewest registers.
+template <class V, class Step>
+double multiply_rate(int threads, int terms, Step step) {
+  constexpr int kRounds = 10'000'000;
+  return rate(threads, 12. * kRounds * kLanes * terms, [&](int) {
+    const V z{};
+    repeat(kRounds, step, z, z, z, z, z, z, z, z, z, z, z, z, z);
+  });
+}
+
+int main(int, char** arguments) {
+  const int threads = std::atoi(arguments[1]);
+  const int64_t bytes = int64_t{2} << 30;
+  char* memory = static_cast<char*>(std::aligned_alloc(2 << 20, bytes));
+  madvise(memory, bytes, MADV_HUGEPAGE);
+  std::memset(memory, 1, bytes);
+  const double reads = std::max({bandwidth<1>(threads, memory, bytes), bandwidth<2>(threads, memory, bytes),
+                                 bandwidth<4>(threads, memory, bytes)});
+#if defined(__AVX512BF16__)
+  const double wide = multiply_rate<Vec>(threads, 2, [](Vec sum, Vec x) {
+    return Vec(_mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x)));
+  });
+#else
+  const double wide = multiply_rate<Vec>(threads, 1, [](Vec sum, Vec x) { return add_product(sum, x, x); });
+#endif
+  const double narrow = multiply_rate<Ints>(threads, 4, [](Ints sum, Ints x) { return add_products(sum, x, x); });
+  std::printf("%g %g %g\n", reads, wide, narrow);
+}

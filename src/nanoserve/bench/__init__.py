@@ -1,0 +1,1 @@
+"""The load generator of `nanoserve bench`. Its Python names are private."""

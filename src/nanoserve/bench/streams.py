@@ -1,0 +1,123 @@
+"""Two ways to send a job: our gRPC, and OpenAI's HTTP, which most other servers speak."""
+
+import http.client
+import json
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from nanoserve.bench.workloads import Job
+from nanoserve.client import Client
+from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
+from nanoserve.common.sampling_params import SamplingParams
+
+# Yields as each piece of the answer arrives. Raises NanoserveError unless all of it did.
+Stream = Callable[[Job], Iterator[None]]
+
+_SILENCE_SECONDS = 900  # after which an HTTP request has failed; gRPC has its keepalive
+_CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+
+
+@dataclass(frozen=True)
+class GrpcStream:
+    client: Client
+    model: str = ""
+    temperature: float = 0
+    top_p: float = 1
+
+    def __call__(self, job: Job) -> Iterator[None]:
+        params = SamplingParams(**_sampling(job, self.temperature, self.top_p))
+        received = 0
+        for piece in self.client.stream(job.prompt, params, model=self.model):
+            if piece.error:
+                raise piece.error
+            received += len(piece.token_ids)
+            if piece.token_ids:
+                yield
+        _check_length(job, received)
+
+
+class OpenAiStream:
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None = None,
+        model: str = "",
+        temperature: float = 0,
+        top_p: float = 1,
+    ) -> None:
+        """`url` is what OpenAI's clients call the base URL; without a path, /v1 is taken."""
+        try:
+            parts = urlsplit(url)
+            self._connect, self._address = _CONNECTIONS[parts.scheme], (parts.hostname, parts.port)
+        except (KeyError, ValueError):
+            parts = urlsplit("")
+        if not parts.hostname or parts.username is not None or parts.query or not url.isascii():
+            message = "the URL must be like http://HOST:PORT/v1, without a user or a query"
+            raise NanoserveError(Reason.INVALID_SETTING, message)
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise NanoserveError(Reason.INVALID_SETTING, "the API key must be printable ASCII")
+        self._url, self._path = url, parts.path.rstrip("/") or "/v1"
+        self._headers = {"Content-Type": "application/json"}
+        self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._sampling = temperature, top_p
+        self.model = model or self._first_model()
+
+    def __call__(self, job: Job) -> Iterator[None]:
+        body = _sampling(job, *self._sampling) | {"model": self.model, "prompt": job.prompt}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        received = None
+        with self._request("POST", "completions", json.dumps(body)) as response:
+            for line in response:
+                data = line.removeprefix(b"data:").strip()
+                if not line.startswith(b"data:") or data == b"[DONE]":
+                    continue
+                chunk = json.loads(data)
+                if error := chunk.get("error"):
+                    raise NanoserveError(Reason.INTERNAL, f"the stream failed: {quote(error, 300)}")
+                received = (chunk.get("usage") or {}).get("completion_tokens", received)
+                # Some servers close a stream with a chunk that holds no token.
+                choices = chunk.get("choices") or ()
+                if any(each.get("text") or not each.get("finish_reason") for each in choices):
+                    yield
+        if received is None:
+            raise NanoserveError(Reason.UNAVAILABLE, "the stream ended without its usage")
+        _check_length(job, received)
+
+    def _first_model(self) -> str:
+        with self._request("GET", "models") as response:
+            return str(json.load(response)["data"][0]["id"])
+
+    @contextmanager
+    def _request(
+        self, method: str, route: str, body: str | None = None
+    ) -> Iterator[http.client.HTTPResponse]:
+        where = f"{quote(self._url)} ({method} {route})"
+        try:
+            host, port = self._address
+            with closing(self._connect(str(host), port, timeout=_SILENCE_SECONDS)) as connection:
+                connection.request(method, f"{self._path}/{route}", body, self._headers)
+                with connection.getresponse() as response:
+                    if response.status != 200:
+                        text = quote(response.read(300).decode(errors="replace"), 300)
+                        message = f"{where} answered {response.status}: {text}"
+                        raise NanoserveError(Reason.UNAVAILABLE, message)
+                    yield response
+        except (OSError, http.client.HTTPException) as error:
+            raise NanoserveError(Reason.UNAVAILABLE, f"{where}: {first_line(error)}") from None
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            message = f"{where} did not answer as OpenAI's API does: {first_line(error)}"
+            raise NanoserveError(Reason.MISMATCH, message) from None
+
+
+def _sampling(job: Job, temperature: float, top_p: float) -> dict[str, Any]:
+    chosen = {"temperature": temperature, "top_p": top_p}
+    return chosen | {"max_tokens": job.output_tokens, "ignore_eos": True}
+
+
+def _check_length(job: Job, received: object) -> None:
+    if received != job.output_tokens:
+        message = f"an answer had {quote(received)} tokens, not {job.output_tokens}"
+        raise NanoserveError(Reason.MISMATCH, f"{message}; the server must honour ignore_eos")
