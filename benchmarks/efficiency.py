@@ -1,4 +1,4 @@
-"""A cluster's share of the machine's limits, and its memory. Other flags go to `nanoserve serve`."""
+"""A cluster's share of the machine's limits, and its memory. Other flags go to the server."""
 
 import argparse
 import re

@@ -39,8 +39,8 @@ V hide(V v) {
   return v;
 }
 
-// Processors differ in how many streams at once fill their path to memory.
-template <int Streams>
+// Processors differ in what fills their path to memory.
+template <int Streams, bool Prefetches>
 double bandwidth(int threads, const char* memory, int64_t bytes) {
   const int64_t length = bytes / threads / Streams / 4096 * 4096 - 4096 - 64;
   return rate(threads, length * Streams, [&](int thread) {
@@ -48,7 +48,7 @@ double bandwidth(int threads, const char* memory, int64_t bytes) {
     for (int64_t i = 0; i < length; i += 64)
       unroll<Streams>([&](int stream) {
         const char* line = memory + (thread * Streams + stream) * length + i;
-        prefetch(line + 2048);
+        if (Prefetches) prefetch(line + 1024);
         sum ^= read<Words>(line);
       });
     hide(sum);
@@ -76,8 +76,9 @@ int main(int, char** arguments) {
   char* memory = static_cast<char*>(std::aligned_alloc(2 << 20, bytes));
   madvise(memory, bytes, MADV_HUGEPAGE);
   std::memset(memory, 1, bytes);
-  const double reads = std::max({bandwidth<1>(threads, memory, bytes), bandwidth<2>(threads, memory, bytes),
-                                 bandwidth<4>(threads, memory, bytes)});
+  const double reads = std::max({bandwidth<1, true>(threads, memory, bytes),
+                                 bandwidth<4, true>(threads, memory, bytes),
+                                 bandwidth<4, false>(threads, memory, bytes)});
 #if defined(__AVX512BF16__)
   const double wide = multiply_rate<Vec>(threads, 2, [](Vec sum, Vec x) {
     return Vec(_mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x)));

@@ -17,7 +17,7 @@ from nanoserve.kernels.host_memory import untouched_zeros
 from nanoserve.kernels.int8 import Int8Weight, Weight, vector_bytes
 from nanoserve.kernels.interface import Activation, Batch, Draws, Heads, LowRank, Matrix, Norm
 
-_MATRIX_PADDING = 32  # kPanel and kChunk in panels.h
+_MATRIX_PADDING = 32  # kPair and kChunk in panels.h
 _HEAD_PADDING = 16  # as Cache in kernel.h
 
 

@@ -64,19 +64,15 @@ struct Int8Product {
 
   template <int Rows>
   [[gnu::flatten, gnu::noinline]] static void tile(const LinearArguments& a, const Chunk* x,
-                                                   int64_t first_row, int64_t first_output,
-                                                   const char* first_ahead, int64_t ahead_bytes) {
-    constexpr int kVectors = widest_tile(Rows, kPanel / kLanes), kStrip = kVectors * kLanes;
-    constexpr int kTerms = kDepth<Weight>;
+                                                   const Place& place) {
+    constexpr int kVectors = Walk<Weight, Rows>::kVectors;
     const int64_t chunks = ceil_div(a.matrix.inputs, kChunk), span = a.matrix.span / kChunk;
-    Ahead ahead(first_ahead, ahead_bytes, 2 * chunks * (kChunk / kTerms) * (kPanel / kStrip));
     auto each = [](auto body) {
       unroll<Rows>([&](int r) { unroll<kVectors>([&](int v) { body(r, v); }); });
     };
 
-    for (int64_t strip = first_output; strip < first_output + kPanel; strip += kStrip) {
-      const Weight* weights = element<Weight>(a.matrix, strip, 0);
-      const float* scales = a.matrix.scales + strip;
+    for (Walk<Weight, Rows> walk(a.matrix, place); walk.next_strip();) {
+      const float* scales = a.matrix.scales;
       Vec totals[Rows][kVectors] = {};
       for (int64_t first = 0; first < chunks; first += span) {
         Vec parts[Rows][kVectors] = {};
@@ -85,11 +81,9 @@ struct Int8Product {
           Ints sums[Rows][kVectors];
           each([&](int r, int v) { sums[r][v] = Ints{} + chunk[r].start; });
 #pragma GCC unroll 8
-          for (int i = 0; i < kChunk; i += kTerms, weights += kPanel * kTerms) {
-            ahead.fetch();
-            ahead.fetch();
+          for (int i = 0; i < kChunk; i += kDepth<Weight>, walk.step()) {
             Ints terms[kVectors];
-            unroll<kVectors>([&](int v) { terms[v] = read<Ints>(weights + v * kLanes * kTerms); });
+            unroll<kVectors>([&](int v) { terms[v] = read<Ints>(walk.weights(v)); });
             each([&](int r, int v) {
               const Ints factors = Ints{} + read<int32_t>(chunk[r].values + i);
               sums[r][v] = add_products(sums[r][v], terms[v], factors);
@@ -101,11 +95,11 @@ struct Int8Product {
           });
         }
         each([&](int r, int v) {
-          totals[r][v] = multiply_add(parts[r][v], load(scales + v * kLanes), totals[r][v]);
+          totals[r][v] = multiply_add(parts[r][v], load(scales + walk.output(v)), totals[r][v]);
         });
-        scales += round_up(a.matrix.outputs, kPanel);
+        scales += round_up(a.matrix.outputs, kPair);
       }
-      each([&](int r, int v) { a.put(first_row + r, strip + v * kLanes, totals[r][v]); });
+      each([&](int r, int v) { a.put(place.row + r, walk.output(v), totals[r][v]); });
     }
   }
 };

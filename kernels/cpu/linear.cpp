@@ -31,25 +31,17 @@ struct FloatProduct {
 
   template <int Rows>
   [[gnu::flatten, gnu::noinline]] static void tile(const LinearArguments& a, const Chunk* x,
-                                                   int64_t first_row, int64_t first_output,
-                                                   const char* first_ahead, int64_t ahead_bytes) {
-    constexpr int kVectors = widest_tile(Rows, kPanel / kLanes), kStrip = kVectors * kLanes;
-    const int64_t chunks = ceil_div(a.matrix.inputs, kChunk);
-    Ahead ahead(first_ahead, ahead_bytes, 2 * chunks * (kChunk / kDepth<T>) * (kPanel / kStrip));
-
-    for (int64_t strip = first_output; strip < first_output + kPanel; strip += kStrip) {
-      Tile<T, Rows, kVectors> tile;
-      const T* weights = element<T>(a.matrix, strip, 0);
-      for (const Chunk* chunk = x; chunk < x + chunks * Rows; chunk += Rows) {
-#pragma GCC unroll 2
-        for (int i = 0; i < kChunk; i += kDepth<T>, weights += kPanel * kDepth<T>) {
-          ahead.fetch();
-          ahead.fetch();
+                                                   const Place& place) {
+    const Chunk* end = x + ceil_div(a.matrix.inputs, kChunk) * Rows;
+    for (Walk<T, Rows> walk(a.matrix, place); walk.next_strip();) {
+      Tile<T, Rows, Walk<T, Rows>::kVectors> tile;
+      for (const Chunk* chunk = x; chunk < end; chunk += Rows) {
+#pragma GCC unroll 1  // else GCC runs out of registers
+        for (int i = 0; i < kChunk; i += kDepth<T>, walk.step())
           tile.accumulate([&](int row) { return chunk[row].values + i; },
-                          [&](int v) { return weights + v * kLanes * kDepth<T>; });
-        }
+                          [&](int v) { return walk.weights(v); });
       }
-      tile.each([&](int row, int v, Vec sum) { a.put(first_row + row, strip + v * kLanes, sum); });
+      tile.each([&](int row, int v, Vec sum) { a.put(place.row + row, walk.output(v), sum); });
     }
   }
 };
@@ -78,7 +70,7 @@ void pack(Pool& pool, const PackArguments& a) {
 // Reads the packed matrix, so that a tied embedding and output layer are stored once.
 void embed(Pool& pool, const EmbedArguments& a) {
   const Matrix matrix = a.matrix;
-  const int64_t size = matrix.inputs, stride = round_up(matrix.outputs, kPanel);
+  const int64_t size = matrix.inputs, stride = round_up(matrix.outputs, kPair);
   with_any_format(matrix.format, [&](auto zero) {
     using T = decltype(zero);
     using Weight = typename ProductOf<T>::Weight;

@@ -1,7 +1,8 @@
 // How weight matrices are laid out, and how threads share a product.
 //
-// A matrix [outputs, inputs] is packed once into panels of 32 outputs, each contiguous, with both
-// sizes padded to a multiple of 32. A step then reads it front to back.
+// A matrix [outputs, inputs] is packed once into panels of 16 outputs, each contiguous, with both
+// sizes padded to a multiple of 32. A task takes a pair of panels, one from each half of the matrix:
+// a core's prefetcher draws up to half as much again from two long streams as from one.
 #pragma once
 
 #include "kernel.h"
@@ -27,7 +28,7 @@ struct LinearArguments {
   }
 };
 
-constexpr int64_t kPanel = 32;
+constexpr int64_t kPanel = 16, kPair = 2 * kPanel;
 constexpr int64_t kChunk = 32;  // inputs that a packed row keeps together; INT8_GROUP in Python
 
 template <class T>
@@ -36,29 +37,68 @@ T* element(const Matrix& matrix, int64_t output, int64_t input) {
   return static_cast<T*>(matrix.panels) + panel + interleave<T>(input, output % kPanel, kPanel);
 }
 
-// Bytes that a tile prefetches while it works, at an even pace.
-struct Ahead {
-  const char* next;
-  int64_t pace;
+// Where a tile lies, and the bytes of each half that it prefetches while it works.
+struct Place {
+  int64_t row, output;  // the output is in the first half
+  const char* ahead;
+  int64_t ahead_bytes;
+};
 
-  Ahead(const char* first, int64_t bytes, int64_t fetches)
-      : next(first), pace(ceil_div(bytes, fetches)) {}
+// Walks along a pair's weights, in as many strips as a tile of `Rows` rows needs for its registers.
+template <class T, int Rows>
+class Walk {
+ public:
+  static constexpr int kVectors = widest_tile(Rows, kPair / kLanes), kStrip = kVectors * kLanes;
 
-  void fetch() {
-    prefetch(next);
-    next += pace;
+  Walk(const Matrix& matrix, const Place& place)
+      : matrix_(matrix),
+        place_(place),
+        half_(round_up(matrix.outputs, kPair) / 2),
+        apart_(half_ * round_up(matrix.inputs, kChunk)),
+        pace_(ceil_div(place.ahead_bytes, round_up(matrix.inputs, kChunk) / kDepth<T> * (kPair / kStrip))),
+        ahead_(place.ahead) {}
+
+  bool next_strip() {
+    if ((strip_ += kStrip) == kPair) return false;
+    weights_ = element<T>(matrix_, output(0), 0);
+    return true;
   }
+
+  // Moves on by kDepth<T> inputs.
+  void step() {
+    weights_ += kPanel * kDepth<T>;
+    prefetch(ahead_);
+    prefetch(ahead_ + apart_ * sizeof(T));
+    ahead_ += pace_;
+  }
+
+  int64_t output(int vector) const {
+    const int lane = strip_ + vector * kLanes;
+    return place_.output + lane / kPanel * half_ + lane % kPanel;
+  }
+
+  const T* weights(int vector) const {
+    return weights_ + vector * kLanes / kPanel * apart_ + vector * kLanes % kPanel * kDepth<T>;
+  }
+
+ private:
+  const Matrix& matrix_;
+  const Place& place_;
+  const int64_t half_, apart_, pace_;
+  const char* ahead_;
+  const T* weights_ = nullptr;
+  int strip_ = -kStrip;
 };
 
 // `Product` has kTileRows, the types Weight and Chunk, and two functions: `pack` makes a Chunk of
-// activations, and `tile<Rows>` multiplies such chunks, laid out as [chunk][row], by one panel.
+// activations, and `tile<Rows>` multiplies such chunks, laid out as [chunk][row], by one pair.
 template <class Product>
 void multiply(Pool& pool, const LinearArguments& a) {
   using Weight = typename Product::Weight;
   using Chunk = typename Product::Chunk;
   constexpr int kTileRows = Product::kTileRows;
   constexpr int64_t kBandBytes = 384 << 10;  // activations that stay in L2 while panels pass by
-  constexpr int64_t kLookAhead = 4096;       // bytes; covers the latency of memory
+  constexpr int64_t kLookAhead = 512;        // bytes; covers the latency of memory
 
   const int64_t inputs = a.matrix.inputs, chunks = ceil_div(inputs, kChunk);
   // Tiles are of even height: a last tile of one row would take half as long as a full one.
@@ -74,15 +114,15 @@ void multiply(Pool& pool, const LinearArguments& a) {
         Product::pack(a.x + row * inputs + i, inputs - i, *to++);
   });
 
-  const int64_t panels = ceil_div(a.matrix.outputs, kPanel);
+  const int64_t pairs = ceil_div(a.matrix.outputs, kPair);
   const int64_t panel_bytes = kPanel * chunks * kChunk * sizeof(Weight);
   const int64_t bands = std::min(tiles, ceil_div(a.rows * chunks * sizeof(Chunk), kBandBytes));
-  const bool is_one_pass = tiles == 1 && widest_tile(a.rows, kPanel / kLanes) * kLanes == kPanel;
-  pool.for_each(bands * panels, [&](int64_t task) {
-    const int64_t band = task / panels, output = task % panels * kPanel;
+  const bool is_one_pass = tiles == 1 && widest_tile(a.rows, kPair / kLanes) * kLanes == kPair;
+  pool.for_each(bands * pairs, [&](int64_t task) {
+    const int64_t band = task / pairs, output = task % pairs * kPanel;
     const int64_t begin = band * tiles / bands, end = (band + 1) * tiles / bands;
-    // A lone pass over the panel prefetches just ahead of itself. Several share out the next
-    // panel, so that memory stays busy while they work on this one from the cache.
+    // A lone pass over the pair prefetches just ahead of itself. Several share out the next pair,
+    // so that memory stays busy while they work on this one from the cache.
     const int64_t share = panel_bytes / (end - begin);
     const char* ahead = reinterpret_cast<const char*>(element<Weight>(a.matrix, output, 0)) +
                         (is_one_pass ? kLookAhead : panel_bytes);
@@ -90,7 +130,10 @@ void multiply(Pool& pool, const LinearArguments& a) {
       const int64_t row = first_row(tile);
       with_constant<kTileRows>(first_row(tile + 1) - row, [&](auto rows) {
         constexpr int kRows = decltype(rows)::value;
-        Product::template tile<kRows>(a, packed + row * chunks, row, output, ahead, share);
+        unroll<2 * kRows>([&](int i) {  // lone cache lines, which no hardware would foresee
+          __builtin_prefetch(a.out + (row + i / 2) * a.matrix.outputs + output + i % 2 * pairs * kPanel, 1);
+        });
+        Product::template tile<kRows>(a, packed + row * chunks, {row, output, ahead, share});
       });
     }
   });

@@ -63,6 +63,20 @@ inline Vec add_product(Vec sum, Vec a, Vec b) {
 #endif
 }
 
+// The first or the second bf16 of each lane. With 16 registers, none is free for a mask or a copy.
+inline Vec widen_half(const BFloat16* pairs, bool second) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  static constexpr Words kUpper = Words{} + 0xffff0000;
+  const auto& words = *reinterpret_cast<const BFloat16(*)[2 * kLanes]>(pairs);
+  Vec v;
+  if (second) asm volatile("vmovdqu %1, %0; vpand %2, %0, %0" : "=x"(v) : "m"(words), "m"(kUpper));
+  else asm volatile("vmovdqu %1, %0; vpslld $16, %0, %0" : "=x"(v) : "m"(words));
+  return v;
+#else
+  return Vec(second ? read<Words>(pairs) & 0xffff0000 : read<Words>(pairs) << 16);
+#endif
+}
+
 template <class T, int Rows, int Vectors>
 struct Tile {
   Vec sums[Rows][Vectors] = {};
@@ -98,7 +112,7 @@ struct Tile {
 
   static Vec widen(const T* from, [[maybe_unused]] int term) {
     if constexpr (kDepth<T> == 1) return load(from);
-    else return Vec(term ? read<Words>(from) & 0xffff0000 : read<Words>(from) << 16);
+    else return widen_half(from, term);
   }
 };
 

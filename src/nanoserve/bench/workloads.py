@@ -31,7 +31,7 @@ class Shape:
     shared_tokens: int = 0
 
     def draw(self, seed: object) -> Workload:
-        """Every seed gives the same lengths, and new tokens, so that no run warms another's cache."""
+        """Each seed gives the same lengths and new tokens, so no run warms another's cache."""
         lengths, tokens = random.Random(0), random.Random(f"{self} {seed}")
         shared = tokens.choices(_TOKEN_IDS, k=self.shared_tokens)
 
