@@ -5,8 +5,10 @@ STUBS ?= protos
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
+BENCHMARKS := efficiency margins latency chaos soak scale relay replicas structured lora long \
+	scheduling ranks speculation
 
-.PHONY: run test test-slow lint bench chaos soak scale relay replicas structured lora long int8 scheduling ranks speculation protos install gpu-check gpu-wheels
+.PHONY: run test test-slow lint bench $(BENCHMARKS) protos install gpu-check gpu-wheels
 
 # The prompt goes through the environment, unexpanded, so that quotes and $ in it stay text.
 unexport PROMPT
@@ -26,10 +28,10 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.throughput --model "$(MODEL)"
+	$(BIN)/python -m benchmarks.throughput --model "$(MODEL)" $(ARGS)
 
-chaos soak scale relay replicas structured lora long int8 scheduling ranks speculation: $(INSTALLED)
-	$(BIN)/python -m benchmarks.$@
+$(BENCHMARKS): $(INSTALLED)
+	$(BIN)/python -m benchmarks.$@ $(ARGS)
 
 # Runs from the source tree, with the torch and Triton that $(PYTHON) has, and needs no network.
 gpu-check: export PYTHONPATH := src:.gpu-wheels

@@ -22,12 +22,14 @@ _MIB = 2**20
 def report_shares(cluster: Contender, config: ModelConfig, bits: int, rounds: int) -> None:
     probe, reading, multiplying = Probe(), [], []
     for number in range(rounds):
-        work = Work(config, bits, probe.measure())
         decode, prefill = _DECODE.draw(number), _PREFILL.draw(number)
+        # Each beside the probe's measurement of its own limit, as the limits drift.
+        prefill_seconds = cluster.run(prefill.jobs).seconds
+        work = Work(config, bits, probe.measure())
         figures = cluster.run(decode.jobs)
-        later_ms = figures.request_ms["max"] - figures.first_token_ms["max"]
-        reading.append(100_000 * work.decode(decode) / later_ms)
-        multiplying.append(100 * work.prefill(prefill) / cluster.run(prefill.jobs).seconds)
+        decode_seconds = (figures.request_ms["max"] - figures.first_token_ms["max"]) / 1000
+        reading.append(100 * work.decode(decode) / decode_seconds)
+        multiplying.append(100 * work.prefill(prefill) / prefill_seconds)
     print(f"decode at batch 1 reads at {spread(reading, '.0f')}% of the bandwidth")
     print(f"prefill multiplies at {spread(multiplying, '.0f')}% of the multiply rate")
 

@@ -72,13 +72,10 @@ double multiply_rate(int threads, int terms, Step step) {
 
 int main(int, char** arguments) {
   const int threads = std::atoi(arguments[1]);
-  const int64_t bytes = int64_t{2} << 30;
+  const int64_t bytes = int64_t{1} << 30;
   char* memory = static_cast<char*>(std::aligned_alloc(2 << 20, bytes));
   madvise(memory, bytes, MADV_HUGEPAGE);
   std::memset(memory, 1, bytes);
-  const double reads = std::max({bandwidth<1, true>(threads, memory, bytes),
-                                 bandwidth<4, true>(threads, memory, bytes),
-                                 bandwidth<4, false>(threads, memory, bytes)});
 #if defined(__AVX512BF16__)
   const double wide = multiply_rate<Vec>(threads, 2, [](Vec sum, Vec x) {
     return Vec(_mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x)));
@@ -87,5 +84,8 @@ int main(int, char** arguments) {
   const double wide = multiply_rate<Vec>(threads, 1, [](Vec sum, Vec x) { return add_product(sum, x, x); });
 #endif
   const double narrow = multiply_rate<Ints>(threads, 4, [](Ints sum, Ints x) { return add_products(sum, x, x); });
+  const double reads = std::max({bandwidth<1, true>(threads, memory, bytes),
+                                 bandwidth<4, true>(threads, memory, bytes),
+                                 bandwidth<4, false>(threads, memory, bytes)});
   std::printf("%g %g %g\n", reads, wide, narrow);
 }

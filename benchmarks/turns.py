@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import psutil
 
-_TURN_SECONDS = 0.5  # long beside the few milliseconds in which caches fill again
+_TURN_SECONDS = 0.25  # long beside the few milliseconds in which caches fill again
 # Student's t for 95%, by degrees of freedom; the last is a little wide for more.
 _T = 12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23
 

@@ -7,6 +7,8 @@ from unittest.mock import Mock
 import pytest
 
 import nanoserve
+from nanoserve.bench.load import Figures
+from nanoserve.bench.workloads import SHAPES
 from nanoserve.common.errors import Reason
 from nanoserve.common.settings import SPECS, Settings
 from nanoserve.protos import admin_pb2, inference_pb2
@@ -59,6 +61,15 @@ def test_every_setting_is_listed_with_its_default_and_meaning():
         _, default, _, meaning = listed[each.name]
         assert default == ("" if each.default is None else str(each.default).lower())
         assert meaning.startswith(SPECS[each.name].help)
+
+
+def test_the_load_generators_workloads_and_figures_are_listed():
+    assert names("load-testing.md", "Figures") == {each.name for each in fields(Figures)}
+    listed = {row[0].split("`")[1]: row[1:] for row in rows("load-testing.md", "Workloads")[1:]}
+    for name, shape in SHAPES.items():
+        ranges = (sorted(set(each)) for each in (shape.input_tokens, shape.output_tokens))
+        lengths = ["-".join(map(str, each)) for each in ranges]
+        assert listed[name] == [str(shape.requests), str(shape.shared_tokens), *lengths]
 
 
 def test_http_routes_and_fields_are_those_of_the_router():

@@ -104,7 +104,7 @@ def test_a_seeded_request_gives_the_same_tokens_however_it_is_run():
 
 
 def test_int8_predicts_nearly_the_same(tokenizer):
-    """A guard against coarse scales, on the hard first tokens; `make int8` has the perplexity."""
+    """Guards against coarse scales, on the hard first tokens; a benchmark has the perplexity."""
     token_ids = tokenizer.encode("\n".join(PROMPTS[:9]))
     exact = all_logits(REAL_MODEL, token_ids).log_softmax(1)
     for setting in "quantization", "kv_cache_dtype":

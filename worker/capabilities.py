@@ -8,6 +8,7 @@ import torch
 from nanoserve.common.settings import Settings
 from nanoserve.common.terms import PROTOCOL_VERSION
 from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepCost
+from nanoserve.worker.drafter import may_replay_drafts
 from nanoserve.worker.forward import Forward
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.rank_group import Exchange
@@ -51,7 +52,7 @@ def describe(
         speculation="a draft model" if settings.draft_model else settings.speculative_model or "",
         max_drafts=_MAX_DRAFTS if settings.speculative_model else 0,
         step_cost=_measure_cost(loaded, may_replay) if settings.speculative_model else None,
-        draft_cost=_measure_cost(draft, draft.uses_kernels_alone and may_replay) if draft else None,
+        draft_cost=draft and _measure_cost(draft, may_replay_drafts(draft, settings.enforce_eager)),
     )
 
 

@@ -11,13 +11,15 @@ from nanoserve.worker.sampler import Sampler
 from nanoserve.worker.step_inputs import StepInputs
 
 
+def may_replay_drafts(draft: LoadedModel, is_eager: bool) -> bool:
+    return draft.uses_kernels_alone and not is_eager and not draft.kernels.compiles
+
+
 class Drafter:
     def __init__(self, loaded: LoadedModel, inputs: StepInputs, is_eager: bool) -> None:
         self._inputs, self._forward = inputs, Forward(loaded, 0)
         self._sampler = Sampler(loaded.kernels, loaded.model.vocabulary.logits, None)
-        self._may_replay = (
-            loaded.uses_kernels_alone and not is_eager and not loaded.kernels.compiles
-        )
+        self._may_replay = may_replay_drafts(loaded, is_eager)
 
     def guess(self, plan: Plan) -> list[int]:
         """The plan's drafts, sequence after sequence."""

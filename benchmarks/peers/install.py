@@ -10,6 +10,7 @@ from functools import wraps
 from pathlib import Path
 
 from benchmarks.limits import THREADS
+from nanoserve.common.checkpoint import Checkpoint
 
 HOME = Path(__file__).parents[2] / ".peers"
 NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -46,6 +47,14 @@ def _kept(make: Callable[..., None]) -> Callable[..., Path]:
     return made
 
 
+def model_folder(model: str) -> Path:
+    """With all that the converters read."""
+    checkpoint = Checkpoint(model)
+    for name in "tokenizer.json", "tokenizer_config.json", "generation_config.json":
+        checkpoint.find(name)
+    return checkpoint.weight_files()[0].parent
+
+
 @_kept
 def environment(folder: Path, peer: str) -> None:
     _run(sys.executable, "-m", "venv", folder)
@@ -55,7 +64,8 @@ def environment(folder: Path, peer: str) -> None:
 
 
 @_kept
-def openvino_model(folder: Path, source: Path, weights: str) -> None:
+def openvino_model(folder: Path, model: str, weights: str) -> None:
+    source = model_folder(model)
     export = environment("openvino") / "bin/optimum-cli", "export", "openvino", "--model", source
     _run(*export, "--task", "text-generation-with-past", "--weight-format", weights, folder)
 
@@ -79,7 +89,7 @@ def llama_cpp(folder: Path, target: str) -> None:
 
 
 @_kept
-def llama_cpp_model(folder: Path, source: Path, weights: str) -> None:
+def llama_cpp_model(folder: Path, model: str, weights: str) -> None:
     python, tree = environment("transformers") / "bin/python", _llama_cpp_source() / "tree"
     output = "--outtype", weights, "--outfile", folder / "model.gguf"
-    _run(python, tree / "convert_hf_to_gguf.py", source, *output)
+    _run(python, tree / "convert_hf_to_gguf.py", model_folder(model), *output)

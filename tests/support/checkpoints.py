@@ -64,6 +64,15 @@ def save_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1GB
     return str(folder)
 
 
+def save_benchmark_checkpoint(folder):
+    """With the token ids that the benchmarks' prompts use."""
+    model = save_checkpoint(folder, vocab_size=10_000)
+    tokenizer = tokenizers.Tokenizer.from_file(f"{model}/tokenizer.json")
+    tokenizer.add_tokens([f"[{i}]" for i in range(tokenizer.get_vocab_size(), 10_000)])
+    tokenizer.save(f"{model}/tokenizer.json")
+    return model
+
+
 def copy_checkpoint(source, folder):
     return shutil.copytree(source, folder / "model")
 

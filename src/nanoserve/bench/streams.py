@@ -59,7 +59,7 @@ class OpenAiStream:
             raise NanoserveError(Reason.INVALID_SETTING, message)
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise NanoserveError(Reason.INVALID_SETTING, "the API key must be printable ASCII")
-        self._url, self._path = url, parts.path.rstrip("/") or "/v1"
+        self.url, self._path = url, parts.path.rstrip("/") or "/v1"
         self._headers = {"Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._sampling = temperature, top_p
@@ -94,7 +94,7 @@ class OpenAiStream:
     def _request(
         self, method: str, route: str, body: str | None = None
     ) -> Iterator[http.client.HTTPResponse]:
-        where = f"{quote(self._url)} ({method} {route})"
+        where = f"{quote(self.url)} ({method} {route})"
         try:
             host, port = self._address
             with closing(self._connect(str(host), port, timeout=_SILENCE_SECONDS)) as connection:

@@ -40,7 +40,7 @@ def run_bench(arguments: argparse.Namespace) -> None:
     seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
     runs: list[Figures] = []
     with _open_stream(arguments) as stream:
-        list(stream(Job(shape.draw("warm-up").jobs[0].prompt[:32], 2)))
+        list(stream(Job(shape.draw((seed, "warm-up")).jobs[0].prompt[:32], 2)))
         print(_ROW.format("", "", "", "first token, ms", "between tokens, ms"))
         print(_ROW.format("load", "tokens/s", "failed", *[_columns("p50", "p90", "p99")] * 2))
         for concurrency, rate in loads:
