@@ -23,7 +23,8 @@ def describe(
     """All but the size of the cache."""
     kernels, parts = loaded.kernels, loaded.parts
     default_budget = 512 if kernels.device.type == "cpu" else 8192
-    may_replay = loaded.uses_kernels_alone and not settings.enforce_eager
+    is_eager = settings.enforce_eager
+    may_replay = loaded.uses_kernels_alone and not is_eager
     # Ranks that differ in any of this would wait for each other for ever.
     traits = {
         "NCCL" if exchange.own_gpu else "gloo": True,
@@ -52,7 +53,7 @@ def describe(
         speculation="a draft model" if settings.draft_model else settings.speculative_model or "",
         max_drafts=_MAX_DRAFTS if settings.speculative_model else 0,
         step_cost=_measure_cost(loaded, may_replay) if settings.speculative_model else None,
-        draft_cost=draft and _measure_cost(draft, may_replay_drafts(draft, settings.enforce_eager)),
+        draft_cost=_measure_cost(draft, may_replay_drafts(draft, is_eager)) if draft else None,
     )
 
 
