@@ -46,7 +46,9 @@ def make_parser(description: str | None, bits: list[int]) -> argparse.ArgumentPa
 
 
 def start_all(stack: ExitStack, arguments: argparse.Namespace, flags: list[str]) -> list[Entrant]:
-    entrants = []
+    entrants, names = [], [OURS, *arguments.peers, *(each[0] for each in arguments.url)]
+    if len(set(names)) < len(names) or (arguments.url and 16 not in arguments.bits):
+        raise SystemExit("each --url needs a name of its own, and 16 among --bits")
     for name, url, *pid in arguments.url:
         process = psutil.Process(int(pid[0])) if pid else None
         entrants.append(Entrant(name, 16, Contender(OpenAiStream(url), process).warmed_up()))
@@ -56,4 +58,4 @@ def start_all(stack: ExitStack, arguments: argparse.Namespace, flags: list[str])
         starts = {OURS: nanoserve(arguments.model, *own, *flags)}
         starts |= {n: _PEERS[n](arguments.model, bits, arguments.avx2) for n in arguments.peers}
         entrants += [Entrant(n, bits, stack.enter_context(s)) for n, s in starts.items() if s]
-    return [each for each in entrants if each.bits in arguments.bits]
+    return entrants

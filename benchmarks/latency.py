@@ -17,16 +17,16 @@ def compare(ours: Entrant, peers: list[Entrant], rounds: int) -> None:
     rate = _LOAD * capacity * len(workload.jobs) / workload.output_tokens
     print(f"{best.bits} bits: {best.name} does {capacity:.1f} tokens/s; {rate:.2f} requests/s")
     # Whole runs in turn: to suspend a server would be to add to its latency.
-    runs = [
-        [each.contender.run(SHAPES["mixed"].draw(number).jobs, rate) for each in (ours, best)]
-        for number in range(rounds)
-    ]
-    for each, own in zip((ours, best), zip(*runs, strict=True), strict=True):
+    runs = {ours.name: [], best.name: []}
+    for number in range(rounds):
+        for each in (best, ours) if number % 2 else (ours, best):
+            runs[each.name].append(each.contender.run(SHAPES["mixed"].draw(number).jobs, rate))
+    for name, own in runs.items():
         for field in "first_token_ms", "token_gap_ms":
             ranks = [
                 f"{r} {spread([getattr(f, field)[r] for f in own], '.0f')}" for r in ("p50", "p99")
             ]
-            print(f"{each.name:14} {field:15} {'; '.join(ranks)}", flush=True)
+            print(f"{name:14} {field:15} {'; '.join(ranks)}", flush=True)
 
 
 def main() -> None:
@@ -35,6 +35,8 @@ def main() -> None:
         entrants = start_all(stack, arguments, flags)
         for ours in (each for each in entrants if each.name == OURS):
             peers = [each for each in entrants if each.bits == ours.bits and each is not ours]
+            if not peers:
+                raise SystemExit(f"no peer has {ours.bits} bits")
             compare(ours, peers, arguments.rounds)
 
 

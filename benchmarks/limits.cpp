@@ -1,5 +1,6 @@
 // Prints what the machine can do on THREADS cores: bytes read from memory each second, then
-// multiply-adds each second for 16-bit weights and for int8. The operands stay in registers.
+// multiply-adds each second for 16-bit weights and for int8. The products are in the instructions
+// that our kernels use, on operands that stay in registers.
 #include <sys/mman.h>
 
 #include <cstdio>

@@ -64,17 +64,20 @@ class Work:
         spans = [range(shared + 1, len(job.prompt) + 1) for job in workload.jobs]
         return self.multiplying(sum(map(len, spans)), len(spans), sum(map(sum, spans)))
 
-    def decode(self, workload: Workload) -> float:
-        """Whichever takes longer, multiplying or reading. A step reads shared keys once."""
+    def decode(self, workload: Workload, beside: float = 0) -> float:
+        """Whichever takes longer: multiplying, with `beside` seconds more of that, or reading."""
         jobs, shared = workload.jobs, _shared_tokens(workload)
         spans = [range(len(j.prompt) + 1, len(j.prompt) + j.output_tokens) for j in jobs]
         tokens, keys = sum(map(len, spans)), sum(map(sum, spans))
         steps = max(*map(len, spans), tokens / MAX_IN_FLIGHT)
-        keys_read = keys - round((tokens - steps) * shared)
-        return max(self.multiplying(tokens, tokens, keys), self.reading(steps, keys_read))
+        keys_read = keys - round((tokens - steps) * shared)  # shared ones once in a step
+        return max(beside + self.multiplying(tokens, tokens, keys), self.reading(steps, keys_read))
 
     def speed(self, workload: Workload) -> float:
-        return workload.output_tokens / (self.prefill(workload) + self.decode(workload))
+        """One request's prefill can hide the reads of another's decode, but not of its own."""
+        prefill, is_alone = self.prefill(workload), len(workload.jobs) == 1
+        seconds = prefill + self.decode(workload) if is_alone else self.decode(workload, prefill)
+        return workload.output_tokens / seconds
 
 
 def _shared_tokens(workload: Workload) -> int:

@@ -8,9 +8,11 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from benchmarks.contenders import MODEL, WORKLOADS, nanoserve
+from benchmarks.contenders import MODEL, nanoserve
 from benchmarks.turns import ratio, seconds_in_turns, spread
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES, Job
+
+_WORKLOADS = "single", "mixed"
 
 
 def _answer_in_process(model: str, pipe: Connection) -> None:
@@ -31,7 +33,7 @@ def _ask(pipe: Connection, jobs: list[Job]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["single", "mixed"])
+    parser.add_argument("--workloads", nargs="+", choices=_WORKLOADS, default=_WORKLOADS)
     parser.add_argument("--rounds", type=int, default=3)
     arguments, (pipe, far_end) = parser.parse_args(), multiprocessing.Pipe()
     child = multiprocessing.Process(

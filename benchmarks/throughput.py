@@ -43,7 +43,7 @@ def report(rounds: Rounds) -> None:
     for bits, engines in rounds.items():
         for name, own in sorted(engines.items(), key=lambda item: -statistics.median(item[1])):
             compared = "" if name == OURS else ratio(engines[OURS], own)
-            print(f"{bits:>2} bits {name:14} {spread(own, '.3g'):26} {compared}", flush=True)
+            print(f"{bits:>2} bits {name:14} {spread(own, '.2f'):26} {compared}", flush=True)
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ so slows them alike, where whole runs one after the other would differ by 20%.
 """
 
 import math
+import signal
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from contextlib import suppress
 import psutil
 
 _TURN_SECONDS = 0.25  # long beside the few milliseconds in which caches fill again
+_ENDING_SIGNALS = signal.SIGTERM, signal.SIGHUP
 # Student's t for 95%, by degrees of freedom; the last is a little wide for more.
 _T = 12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23
 
@@ -28,27 +30,32 @@ def seconds_in_turns(sides: Sequence[Side]) -> list[float]:
     # The long turns come first, while no other side has a call open that could time out.
     waiting = sorted(range(len(sides)), key=lambda number: bool(trees[number]))
 
-    def signal(action: Callable[[psutil.Process], None], *numbers: int) -> None:
+    # These would end us without running `finally`, and leave servers suspended.
+    handlers = {n: signal.signal(n, signal.default_int_handler) for n in _ENDING_SIGNALS}
+
+    def apply(action: Callable[[psutil.Process], None], *numbers: int) -> None:
         for process in (process for number in numbers for process in trees[number]):
             with suppress(psutil.NoSuchProcess):
                 action(process)
 
     with ThreadPoolExecutor(len(sides)) as pool:
         try:
-            signal(psutil.Process.suspend, *waiting)
+            apply(psutil.Process.suspend, *waiting)
             while waiting:
                 number, start = waiting.pop(0), time.perf_counter()
-                signal(psutil.Process.resume, number)
+                apply(psutil.Process.resume, number)
                 call = calls[number] = calls.get(number) or pool.submit(sides[number][1])
                 wait([call], _TURN_SECONDS if trees[number] and waiting else None)
-                signal(psutil.Process.suspend, number)
+                apply(psutil.Process.suspend, number)
                 seconds[number] += time.perf_counter() - start
                 if call.done():
                     call.result()
                 else:
                     waiting.append(number)
         finally:
-            signal(psutil.Process.resume, *range(len(sides)))
+            apply(psutil.Process.resume, *range(len(sides)))
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
     return seconds
 
 

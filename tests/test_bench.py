@@ -82,6 +82,7 @@ def test_failed_requests_are_counted_and_fail_the_command(server, front, tmp_pat
         (["--output-tokens", "0"], "--output-tokens must be"),
         (["--requests", "0"], "--requests must be"),
         (["--concurrency", "1", "0"], "--concurrency must be"),
+        (["--concurrency", "65", "--concurrency", "1"], "needs as many --requests"),
         (["--rate", "nan"], "--rate must be"),
         (["--rate", "1", "--concurrency", "1"], "not allowed with"),
         (["--top-p", "2"], "top_p must be"),
@@ -100,6 +101,11 @@ def test_bad_flags_are_named_before_anything_runs(flags, message, tmp_path, monk
     with pytest.raises(NanoserveError, match=message):
         bench(*flags, *nowhere)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_grpc_address_is_no_url(server):
+    with pytest.raises(NanoserveError, match="for gRPC use --server"):
+        bench("--url", f"http://{server.address}")
 
 
 def test_a_server_that_is_not_there_costs_no_earlier_output(tmp_path):
@@ -121,18 +127,15 @@ def answering(*events):
 
     with HTTPServer(("127.0.0.1", 0), Handler) as other:
         threading.Thread(target=other.handle_request).start()
-        yield OpenAiStream(f"http://127.0.0.1:{other.server_port}", model="theirs")
+        yield OpenAiStream(f"http://127.0.0.1:{other.server_port}", "sk-secret", "theirs")
 
 
-TOKEN, END = (
-    '{"choices": [{"text": "a"}]}',
-    '{"choices": [{"text": "", "finish_reason": "length"}]}',
-)
+TOKEN, EMPTY = '{"choices": [{"text": "a"}]}', '{"choices": [{"text": ""}]}'
 USAGE = '{"choices": [], "usage": {"completion_tokens": 2}}'
 
 
 def test_only_chunks_with_tokens_are_timed():
-    with answering(TOKEN, TOKEN, END, USAGE, "[DONE]") as stream:
+    with answering(EMPTY, TOKEN, TOKEN, EMPTY, USAGE, "[DONE]", "never read") as stream:
         assert len(list(stream(Job([100], 2)))) == 2
 
 
@@ -140,8 +143,9 @@ def test_only_chunks_with_tokens_are_timed():
     ("events", "message"),
     [
         ([TOKEN, USAGE], "had 2 tokens, not 3"),
-        ([TOKEN], "ended without its usage"),
-        ([TOKEN, '{"error": {"message": "out of\\nmemory"}}'], r"out of\\nmemory"),
+        ([TOKEN], "cut short"),
+        ([TOKEN, '{"error": "out of\\nmemory"}'], r"out of\\nmemory"),
+        (['{"error": "sk-secret is wrong"}'], r"\[key\] is wrong"),
         (["<html>"], "did not answer as OpenAI"),
         (["[1]"], "did not answer as OpenAI"),
     ],

@@ -12,7 +12,7 @@ from front import Front
 def main(port: str, folder: str, *settings: str) -> None:
     properties = dict(each.split("=") for each in settings)
     scheduling = openvino_genai.SchedulerConfig()
-    scheduling.enable_prefix_caching, scheduling.cache_size = True, 1  # in GB
+    scheduling.enable_prefix_caching, scheduling.cache_size = True, 2  # in GB
     scheduling.max_num_batched_tokens = int(properties.pop("max_num_batched_tokens"))
     pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduling, "CPU", properties)
     front, running, numbers = Front(int(port)), [], count()

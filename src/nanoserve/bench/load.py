@@ -92,7 +92,7 @@ def run_load(
     whole = [call for call in calls if call.error is None]
     output_tokens = sum(call.job.output_tokens for call in whole)
     return Figures(
-        concurrency=None if rate else concurrency,
+        concurrency=None if rate else min(concurrency, len(calls)),
         rate=rate,
         seconds=seconds,
         completed=len(whole),

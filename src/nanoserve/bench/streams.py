@@ -62,7 +62,7 @@ class OpenAiStream:
         self.url, self._path = url, parts.path.rstrip("/") or "/v1"
         self._headers = {"Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self._sampling = temperature, top_p
+        self._key, self._sampling = api_key, (temperature, top_p)
         self.model = model or self._first_model()
 
     def __call__(self, job: Job) -> Iterator[None]:
@@ -72,23 +72,30 @@ class OpenAiStream:
         with self._request("POST", "completions", json.dumps(body)) as response:
             for line in response:
                 data = line.removeprefix(b"data:").strip()
-                if not line.startswith(b"data:") or data == b"[DONE]":
+                if not line.startswith(b"data:"):
                     continue
+                if data == b"[DONE]":
+                    break
                 chunk = json.loads(data)
                 if error := chunk.get("error"):
-                    raise NanoserveError(Reason.INTERNAL, f"the stream failed: {quote(error, 300)}")
+                    raise NanoserveError(Reason.INTERNAL, f"the stream failed: {self._show(error)}")
                 received = (chunk.get("usage") or {}).get("completion_tokens", received)
-                # Some servers close a stream with a chunk that holds no token.
-                choices = chunk.get("choices") or ()
-                if any(each.get("text") or not each.get("finish_reason") for each in choices):
+                if any(choice.get("text") for choice in chunk.get("choices") or ()):
                     yield
         if received is None:
-            raise NanoserveError(Reason.UNAVAILABLE, "the stream ended without its usage")
+            message = "the stream was cut short, or the server does not stream with usage"
+            raise NanoserveError(Reason.UNAVAILABLE, message)
         _check_length(job, received)
 
     def _first_model(self) -> str:
         with self._request("GET", "models") as response:
-            return str(json.load(response)["data"][0]["id"])
+            if not (models := json.load(response)["data"]):
+                raise NanoserveError(Reason.UNKNOWN_MODEL, "the server lists no model; give --name")
+            return str(models[0]["id"])
+
+    def _show(self, reply: object) -> str:
+        """Some servers repeat a key that they refuse."""
+        return quote(str(reply).replace(self._key, "[key]") if self._key else reply, 300)
 
     @contextmanager
     def _request(
@@ -101,12 +108,14 @@ class OpenAiStream:
                 connection.request(method, f"{self._path}/{route}", body, self._headers)
                 with connection.getresponse() as response:
                     if response.status != 200:
-                        text = quote(response.read(300).decode(errors="replace"), 300)
+                        text = self._show(response.read(65536).decode(errors="replace"))
                         message = f"{where} answered {response.status}: {text}"
                         raise NanoserveError(Reason.UNAVAILABLE, message)
                     yield response
         except (OSError, http.client.HTTPException) as error:
-            raise NanoserveError(Reason.UNAVAILABLE, f"{where}: {first_line(error)}") from None
+            is_foreign = type(error) is http.client.BadStatusLine
+            cause = "it is not HTTP; for gRPC use --server" if is_foreign else first_line(error)
+            raise NanoserveError(Reason.UNAVAILABLE, f"{where}: {cause}") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             message = f"{where} did not answer as OpenAI's API does: {first_line(error)}"
             raise NanoserveError(Reason.MISMATCH, message) from None

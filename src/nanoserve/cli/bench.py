@@ -34,7 +34,8 @@ _ROW = "{:>12} {:>9} {:>7} {:>26} {:>26}"
 
 
 def run_bench(arguments: argparse.Namespace) -> None:
-    shape, loads = _shape(arguments), _loads(arguments)
+    shape = _shape(arguments)
+    loads = _loads(arguments, shape.requests)
     SamplingParams(temperature=arguments.temperature, top_p=arguments.top_p)  # checks them
     _check_outputs(arguments.output, arguments.plot)
     seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
@@ -78,12 +79,15 @@ def _lengths(flag: str, text: str | None) -> tuple[int, int] | None:
     return least, most
 
 
-def _loads(arguments: argparse.Namespace) -> list[tuple[int, float | None]]:
+def _loads(arguments: argparse.Namespace, requests: int) -> list[tuple[int, float | None]]:
     if arguments.rate:
         return [(0, checks.number("--rate", rate, 1e-3, 1e4)) for rate in arguments.rate]
-    for count in (counts := arguments.concurrency or [MAX_IN_FLIGHT]):
+    for count in arguments.concurrency or ():
         checks.integer("--concurrency", count, 1, 4096)
-    return [(count, None) for count in counts]
+        if count > requests:
+            message = f"--concurrency {count} needs as many --requests, and there are {requests}"
+            raise NanoserveError(Reason.INVALID_SETTING, message)
+    return [(count, None) for count in arguments.concurrency or [MAX_IN_FLIGHT]]
 
 
 def _check_outputs(output: Path | None, plot: Path | None) -> None:

@@ -150,9 +150,11 @@ def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
     )
     loads = parser.add_argument_group("load (each value is one run)").add_mutually_exclusive_group()
     text = f"Requests in flight. Default: {MAX_IN_FLIGHT}."
-    loads.add_argument("--concurrency", type=int, nargs="+", metavar="N", help=text)
+    loads.add_argument(
+        "--concurrency", type=int, nargs="+", action="extend", metavar="N", help=text
+    )
     text = "Requests a second, at Poisson times, however many are in flight."
-    loads.add_argument("--rate", type=float, nargs="+", metavar="N", help=text)
+    loads.add_argument("--rate", type=float, nargs="+", action="extend", metavar="N", help=text)
     parser.add_argument("-o", "--output", type=Path, metavar="OUT.json", help="Write every figure.")
     parser.add_argument(
         "--plot", type=Path, metavar="OUT.svg", help="Draw latency against throughput."
