@@ -9,6 +9,7 @@ import psutil
 from benchmarks.contenders import MODEL, Contender, nanoserve
 from benchmarks.peers import servers
 from nanoserve.bench.streams import OpenAiStream
+from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES
 
 OURS = "nanoserve"
 _PEERS = {
@@ -16,6 +17,8 @@ _PEERS = {
     "llama.cpp": servers.llama_cpp,
     "transformers": servers.transformers,
 }
+# These would compute the shared prefix for every request, which takes many minutes a round.
+_LEFT_OUT = {"prefix": {"transformers", "llama.cpp"}}
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,9 @@ def make_parser(description: str | None, bits: list[int]) -> argparse.ArgumentPa
     return parser
 
 
-def start_all(stack: ExitStack, arguments: argparse.Namespace, flags: list[str]) -> list[Entrant]:
+def start_all(
+    stack: ExitStack, arguments: argparse.Namespace, flags: list[str], workload: str
+) -> list[Entrant]:
     entrants, names = [], [OURS, *arguments.peers, *(each[0] for each in arguments.url)]
     if len(set(names)) < len(names) or (arguments.url and 16 not in arguments.bits):
         raise SystemExit("each --url needs a name of its own, and 16 among --bits")
@@ -53,9 +58,11 @@ def start_all(stack: ExitStack, arguments: argparse.Namespace, flags: list[str])
         process = psutil.Process(int(pid[0])) if pid else None
         entrants.append(Entrant(name, 16, Contender(OpenAiStream(url), process).warmed_up()))
     flags = [*flags, *(["--cpu-kernels", "avx2"] if arguments.avx2 else [])]
+    peers = [name for name in arguments.peers if name not in _LEFT_OUT.get(workload, ())]
+    options = {"avx2": arguments.avx2, "in_flight": min(SHAPES[workload].requests, MAX_IN_FLIGHT)}
     for bits in arguments.bits:
         own = ["--quantization", "int8"] if bits == 8 else []
         starts = {OURS: nanoserve(arguments.model, *own, *flags)}
-        starts |= {n: _PEERS[n](arguments.model, bits, arguments.avx2) for n in arguments.peers}
+        starts |= {name: _PEERS[name](arguments.model, bits, **options) for name in peers}
         entrants += [Entrant(n, bits, stack.enter_context(s)) for n, s in starts.items() if s]
     return entrants

@@ -32,7 +32,7 @@ def compare(ours: Entrant, peers: list[Entrant], rounds: int) -> None:
 def main() -> None:
     arguments, flags = make_parser(__doc__, bits=[16]).parse_known_args()
     with ExitStack() as stack:
-        entrants = start_all(stack, arguments, flags)
+        entrants = start_all(stack, arguments, flags, "mixed")
         for ours in (each for each in entrants if each.name == OURS):
             peers = [each for each in entrants if each.bits == ours.bits and each is not ours]
             if not peers:

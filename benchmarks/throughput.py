@@ -18,14 +18,10 @@ LIMIT = "the limit"
 # Each round's tokens/s, by the bits of the weights and the engine's name.
 Rounds = dict[str, dict[str, list[float]]]
 
-# These would compute the shared prefix for every request, which takes many minutes a round.
-_LEFT_OUT = {"prefix": {"transformers", "llama.cpp"}}
-
 
 def race(
     name: str, entrants: list[Entrant], count: int, probe: Probe, model: ModelConfig
 ) -> Rounds:
-    entrants = [each for each in entrants if each.name not in _LEFT_OUT.get(name, ())]
     rounds: Rounds = {str(each.bits): {} for each in entrants}
     for number in range(count):
         workload, limits = SHAPES[name].draw(number), probe.measure()
@@ -33,6 +29,7 @@ def race(
         measured = speeds([each.contender for each in entrants], workload)
         for each, speed in zip(entrants, measured, strict=True):
             rounds[str(each.bits)].setdefault(each.name, []).append(speed)
+            print(f"  {each.name}, {each.bits} bits: {speed:.2f} tokens/s", flush=True)
         for bits, engines in rounds.items():
             engines.setdefault(LIMIT, []).append(Work(model, int(bits), limits).speed(workload))
     return rounds
@@ -52,13 +49,13 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="JSON, for benchmarks.chart")
     arguments, flags = parser.parse_known_args()
     model, probe, results = load_config(Checkpoint(arguments.model)), Probe(arguments.avx2), {}
-    with ExitStack() as stack:
-        entrants = start_all(stack, arguments, flags)
-        for name in arguments.workloads:
+    for name in arguments.workloads:
+        with ExitStack() as stack:  # afresh, so that no workload's cache burdens the next
+            entrants = start_all(stack, arguments, flags, name)
             results[name] = race(name, entrants, arguments.rounds, probe, model)
-            report(results[name])
-            if arguments.output:
-                arguments.output.write_text(json.dumps(results))
+        report(results[name])
+        if arguments.output:
+            arguments.output.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -16,30 +16,32 @@ from benchmarks.limits import THREADS
 from benchmarks.peers import install
 from nanoserve import NanoserveError
 from nanoserve.bench.streams import OpenAiStream
-from nanoserve.bench.workloads import MAX_IN_FLIGHT
 
 _HERE = Path(__file__).parent
 PORT = object()  # in a command, stands for a free one
 
 
-def openvino(model: str, bits: int, avx2: bool) -> AbstractContextManager[Contender]:
+def openvino(model: str, bits: int, **_: object) -> AbstractContextManager[Contender]:
     folder = install.openvino_model(model, "fp16" if bits == 16 else "int8")
     python = install.environment("openvino") / "bin/python"
     settings = "max_num_batched_tokens=512", "KV_CACHE_PRECISION=f16"
     return serving(python, _HERE / "serve_openvino.py", PORT, folder, *settings)
 
 
-def llama_cpp(model: str, bits: int, avx2: bool) -> AbstractContextManager[Contender]:
+def llama_cpp(
+    model: str, bits: int, avx2: bool, in_flight: int
+) -> AbstractContextManager[Contender]:
     has_bf16 = not avx2 and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
     weights = "q8_0" if bits == 8 else "bf16" if has_bf16 else "f16"
     file = install.llama_cpp_model(model, weights) / "model.gguf"
     program = install.llama_cpp("avx2" if avx2 else "native") / "bin/llama-server"
-    sizes = "--threads", THREADS, "--parallel", MAX_IN_FLIGHT, "--ctx-size", 16384
+    # No more slots than are used: an idle one keeps its keys, and slows the others' attention.
+    sizes = "--threads", THREADS, "--parallel", in_flight, "--ctx-size", 16384
     settings = "--kv-unified", "--flash-attn", "on", "--cache-ram", 0, "--offline"
     return serving(program, "--model", file, "--port", PORT, *sizes, *settings)
 
 
-def transformers(model: str, bits: int, avx2: bool) -> AbstractContextManager[Contender] | None:
+def transformers(model: str, bits: int, **_: object) -> AbstractContextManager[Contender] | None:
     if bits == 8:
         return None
     python = install.environment("transformers") / "bin/python"

@@ -24,7 +24,7 @@ namespace {
 constexpr int64_t kSpan = 256;     // keys between two rescalings of the softmax
 constexpr int64_t kTaskRows = 48;  // queries that share one pass over the cache
 constexpr int kTileRows = 6;
-constexpr int kVectors = widest_tile(kTileRows, 4), kStrip = kVectors * kLanes;
+constexpr int kMostVectors = 4;
 
 // Some queries of one sequence that read one KV head. A row is a (token, query head) pair.
 struct Task { int64_t sequence, kv_head, first_row, rows; };
@@ -41,6 +41,8 @@ struct alignas(64) Query {
 // One span of keys, for one tile of queries.
 template <class T, int Rows>
 struct Span {
+  static constexpr int kVectors = widest_tile(Rows, kMostVectors), kStrip = kVectors * kLanes;
+
   const Cache<T> cache;
   const T* const* pages;
   Query<T>* queries;
@@ -70,6 +72,7 @@ struct Span {
       for (int64_t i = 0; i < cache.width; i += kDepth<T>) {
         if (cold)
           unroll<kVectors>([&](int v) {
+            if (v * kLanes % kPage) return;  // it shares its cache line with the one before
             prefetch(strip[v] + (cache.width + i) * kPage);
             prefetch(next[v] + i * kPage);
           });
@@ -167,7 +170,7 @@ void run_task(const AttentionArguments& a, const Task& task) {
   const float scale = kLog2E / std::sqrt(float(a.head_size));
   for (int64_t start = queries[0].begin / kSpan * kSpan; start < length; start += kSpan) {
     // Past the sequence's end the last page repeats: it is safe to read, and masked.
-    const T* pages[kSpan / kPage + ceil_div(kStrip, kPage)];
+    const T* pages[kSpan / kPage + kMostVectors * kLanes / kPage];
     for (size_t i = 0; i < std::size(pages); ++i) {
       int64_t position = std::min<int64_t>(start + i * kPage, length - 1);
       int64_t slot = table[position >> block_bits] * a.block_size + (position & (a.block_size - 1));
