@@ -37,8 +37,8 @@ def llama_cpp(
     program = install.llama_cpp("avx2" if avx2 else "native") / "bin/llama-server"
     # No more slots than are used: an idle one keeps its keys, and slows the others' attention.
     sizes = "--threads", THREADS, "--parallel", in_flight, "--ctx-size", 16384
-    settings = "--kv-unified", "--flash-attn", "on", "--cache-ram", 0, "--offline"
-    return serving(program, "--model", file, "--port", PORT, *sizes, *settings)
+    settings = "--kv-unified", "--flash-attn", "on", "--cache-ram", 0, "--load-mode", "none"
+    return serving(program, "--model", file, "--port", PORT, "--offline", *sizes, *settings)
 
 
 def transformers(model: str, bits: int, **_: object) -> AbstractContextManager[Contender] | None:
