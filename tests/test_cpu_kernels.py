@@ -169,6 +169,24 @@ def test_attention_is_the_same_in_any_chunks_blocks_and_threads(kernels, dtype, 
 
 
 @every_cache_dtype
+@pytest.mark.parametrize("heads", [Heads(1, 1, 16), Heads(6, 2, 16), Heads(2, 1, 16, 99)], ids=str)
+@pytest.mark.parametrize("block_size", [16, 512])
+def test_sequences_that_share_blocks_attend_as_they_do_alone(kernels, dtype, heads, block_size):
+    # Each has some tokens in shared blocks, some of its own, and some in the step that is compared.
+    sizes = [(0, 1030, 1), (1024, 1, 1), (1024, 0, 2), (512, 600, 1), (768, 9, 1), (752, 300, 1)]
+    sizes += [(256, 0, 1), (240, 15, 2), (0, 700, 1), (1024, 5, 1), (1024, 3, 40), (512, 0, 1)]
+    qkv, shared = random_qkv(heads, *map(sum, sizes)), [each[0] for each in sizes]
+    before = [[(i, n // block_size * block_size, n + own)] for i, (n, own, _) in enumerate(sizes)]
+    before = [step for step in before if step[0][1] < step[0][2]]
+    chunks = [(i, n + own, n + own + new) for i, (n, own, new) in enumerate(sizes)]
+    together, alone = (
+        attend(kernels, qkv, heads, dtype, [*before, *steps], block_size, shared=shared)
+        for steps in ([chunks], [[chunk] for chunk in chunks])
+    )
+    assert torch.equal(together, alone)
+
+
+@every_cache_dtype
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_a_bad_value_harms_neither_earlier_tokens_nor_the_next_owner(kernels, dtype, poison):
     heads = Heads(2, 1, 16)

@@ -24,9 +24,11 @@ namespace {
 constexpr int64_t kSpan = 256;     // keys between two rescalings of the softmax
 constexpr int64_t kTaskRows = 48;  // queries that share one pass over the cache
 constexpr int kTileRows = 6;
+constexpr int64_t kSharedRows = 2 * kTileRows;  // more would leave too few tasks for many cores
 constexpr int kMostVectors = 4;
 
-// Some queries of one sequence that read one KV head. A row is a (token, query head) pair.
+// Neighbouring queries that read one KV head, from `sequence` on. A row is a (token, query head)
+// pair, counted over the whole batch.
 struct Task { int64_t sequence, kv_head, first_row, rows; };
 
 template <class T>
@@ -36,6 +38,7 @@ struct alignas(64) Query {
   Vec total;                     // the sum of weights, lane by lane
   float peak;                    // the score that has weight 1
   int64_t begin, end;            // the keys that it may see
+  int64_t sequence;
 };
 
 // One span of keys, for one tile of queries.
@@ -143,18 +146,54 @@ struct Span {
   }
 };
 
+const int32_t* block_table(const AttentionArguments& a, int64_t sequence) {
+  return a.block_tables + a.table_rows[sequence] * a.table_width;
+}
+
+// Whether both sequences' queries come after the span at `start`, and have it in the same blocks.
+bool share_span(const AttentionArguments& a, int64_t one, int64_t other, int64_t start) {
+  if (std::min(a.positions[a.query_starts[one]], a.positions[a.query_starts[other]]) < start + kSpan)
+    return false;
+  const int64_t first = start / a.block_size, end = ceil_div(start + kSpan, a.block_size);
+  return std::equal(block_table(a, one) + first, block_table(a, one) + end, block_table(a, other) + first);
+}
+
+// For queries that find this span in the same blocks.
+template <class T>
+void attend_span(const AttentionArguments& a, int64_t kv_head, int64_t start, Query<T>* queries,
+                 int64_t count) {
+  const Cache<T> cache(a.cache, a.kv_heads, a.head_size);
+  const Query<T>& last = queries[count - 1];
+  const int32_t* table = block_table(a, last.sequence);
+  const int block_bits = __builtin_ctzll(a.block_size);
+  // Past the sequence's end the last page repeats: it is safe to read, and masked.
+  const T* pages[(kSpan + kMostVectors * kLanes) / kPage];
+  for (size_t i = 0; i < std::size(pages); ++i) {
+    int64_t position = std::min<int64_t>(start + i * kPage, last.end - 1);
+    int64_t slot = table[position >> block_bits] * a.block_size + (position & (a.block_size - 1));
+    pages[i] = cache.page(slot / kPage, kv_head);
+  }
+  const float scale = kLog2E / std::sqrt(float(a.head_size));
+  for (int64_t row = 0; row < count; row += kTileRows)
+    with_constant<kTileRows>(count - row, [&](auto rows) {
+      int64_t keys = std::min(kSpan, queries[row + rows - 1].end - start);
+      if (keys <= 0) return;
+      Span<T, decltype(rows)::value>(cache, pages, queries + row, keys).attend(start, scale, !row);
+    });
+}
+
 template <class T>
 void run_task(const AttentionArguments& a, const Task& task) {
   const Cache<T> cache(a.cache, a.kv_heads, a.head_size);
   const int64_t group = a.heads / a.kv_heads;
-  auto token = [&](int64_t row) {
-    return a.query_starts[task.sequence] + (task.first_row + row) / group;
-  };
+  auto token = [&](int64_t row) { return (task.first_row + row) / group; };
   auto head = [&](int64_t row) { return task.kv_head * group + (task.first_row + row) % group; };
 
   Query<T> queries[kTaskRows];
-  for (int64_t row = 0; row < task.rows; ++row) {
+  int64_t begin = INT64_MAX, end = 0;
+  for (int64_t row = 0, sequence = task.sequence; row < task.rows; ++row) {
     Query<T>& query = queries[row];
+    query.sequence = sequence += token(row) == a.query_starts[sequence + 1];
     const float* from = a.qkv + (token(row) * (a.heads + 2 * a.kv_heads) + head(row)) * a.head_size;
     convert(from, a.head_size, query.elements, cache.width);
     std::fill_n(query.weighted, cache.width, 0.f);
@@ -162,27 +201,16 @@ void run_task(const AttentionArguments& a, const Task& task) {
     query.peak = -1e30f;  // finite, so that a fully masked span gives no NaN
     query.end = a.positions[token(row)] + 1;
     query.begin = a.window ? std::max<int64_t>(query.end - a.window, 0) : 0;
+    begin = std::min(begin, query.begin), end = std::max(end, query.end);
   }
 
-  const int32_t* table = a.block_tables + a.table_rows[task.sequence] * a.table_width;
-  const int64_t length = queries[task.rows - 1].end;
-  const int block_bits = __builtin_ctzll(a.block_size);
-  const float scale = kLog2E / std::sqrt(float(a.head_size));
-  for (int64_t start = queries[0].begin / kSpan * kSpan; start < length; start += kSpan) {
-    // Past the sequence's end the last page repeats: it is safe to read, and masked.
-    const T* pages[kSpan / kPage + kMostVectors * kLanes / kPage];
-    for (size_t i = 0; i < std::size(pages); ++i) {
-      int64_t position = std::min<int64_t>(start + i * kPage, length - 1);
-      int64_t slot = table[position >> block_bits] * a.block_size + (position & (a.block_size - 1));
-      pages[i] = cache.page(slot / kPage, task.kv_head);
+  for (int64_t start = begin / kSpan * kSpan; start < end; start += kSpan)
+    for (int64_t first = 0, row = 1; row <= task.rows; ++row) {
+      const int64_t one = queries[row - 1].sequence;
+      if (row < task.rows && (queries[row].sequence == one || share_span(a, one, one + 1, start))) continue;
+      attend_span(a, task.kv_head, start, queries + first, row - first);
+      first = row;
     }
-    for (int64_t row = 0; row < task.rows; row += kTileRows)
-      with_constant<kTileRows>(task.rows - row, [&](auto rows) {
-        int64_t keys = std::min(kSpan, queries[row + rows - 1].end - start);
-        if (keys <= 0) return;
-        Span<T, decltype(rows)::value>(cache, pages, queries + row, keys).attend(start, scale, !row);
-      });
-  }
 
   for (int64_t row = 0; row < task.rows; ++row) {
     float* out = a.out + (token(row) * a.heads + head(row)) * a.head_size;
@@ -198,11 +226,16 @@ void attention(Pool& pool, const AttentionArguments& a) {
   const int64_t group = a.heads / a.kv_heads, tokens = a.query_starts[a.sequences];
   Task* tasks = pool.scratch.hold<Task>(tokens * a.heads / kTaskRows + a.sequences * a.kv_heads);
   int64_t count = 0;
-  for (int64_t sequence = 0; sequence < a.sequences; ++sequence) {
-    const int64_t rows = (a.query_starts[sequence + 1] - a.query_starts[sequence]) * group;
+  for (int64_t first = 0, next = 1; next <= a.sequences; ++next) {
+    const int64_t begin = a.query_starts[first] * group, end = a.query_starts[next] * group;
+    // Decoding sequences with one prefix fill tiles together, and read its keys once.
+    if (next < a.sequences && a.query_starts[next + 1] * group - begin <= kSharedRows &&
+        !a.window && share_span(a, first, next, 0))
+      continue;
     for (int64_t kv_head = 0; kv_head < a.kv_heads; ++kv_head)
-      for (int64_t row = 0; row < rows; row += kTaskRows)
-        tasks[count++] = {sequence, kv_head, row, std::min(kTaskRows, rows - row)};
+      for (int64_t row = begin; row < end; row += kTaskRows)
+        tasks[count++] = {first, kv_head, row, std::min(kTaskRows, end - row)};
+    first = next;
   }
   with_any_format(a.format, [&](auto zero) {
     pool.for_each(count, [&](int64_t i) { run_task<decltype(zero)>(a, tasks[i]); });

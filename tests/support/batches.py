@@ -74,9 +74,14 @@ def make_draws(keys, vocab_size, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0)
     )
 
 
-def attend(kernels, qkv, heads, dtype, steps, block_size=16, norms=None, cache=None):
-    """Runs `steps`, each a list of (sequence, start, end), and gathers each sequence's results."""
+def attend(kernels, qkv, heads, dtype, steps, block_size=16, norms=None, cache=None, shared=()):
+    """Runs `steps`, each a list of (sequence, start, end), and gathers each sequence's results.
+
+    `shared` says how many of its first tokens each sequence has in the first one's blocks.
+    """
     tables = shuffled_tables([len(each) for each in qkv], block_size)
+    for table, count in zip(tables, shared, strict=False):
+        table[: count // block_size] = tables[0, : count // block_size]
     if cache is None:
         [cache] = kernels.new_cache(1, tables.numel() * block_size, heads, dtype)
     rotations = rotation_table(Rope("default", 1e4, {}), heads.size, max(map(len, qkv)))
