@@ -61,6 +61,8 @@ class Cluster:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind:
+            print(*self.log[-40:], sep="", end="", file=sys.stderr)
         self.process.send_signal(signal.SIGINT)
         self.process.wait()
