@@ -29,11 +29,8 @@ def draw(results: dict[str, Rounds], path: Path) -> None:
         labels = [f"{_TITLES.get(name, name)}, {bits} bits" for bits, _, name in bars]
         colours = ["#1f6feb" if name == OURS else "#b1bac4" for _, _, name in bars]
         speeds = [speed for _, speed, _ in bars]
-        axes.bar_label(
-            axes.barh(labels, speeds, color=colours),
-            fmt=lambda speed: f"{speed:.{(speed < 10) + (speed < 100)}f}",
-            padding=3,
-        )
+        figures = [f"{speed:.{(speed < 10) + (speed < 100)}f}" for speed in speeds]
+        axes.bar_label(axes.barh(labels, speeds, color=colours), figures, padding=3)
         axes.set(title=workload, xticks=[], xlim=(0, 1.15 * max(speeds)))
         axes.tick_params(length=0)
         axes.spines[["bottom", "top", "right"]].set_visible(False)
