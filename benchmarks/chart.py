@@ -26,7 +26,7 @@ def draw(results: dict[str, Rounds], path: Path) -> None:
             if name != LIMIT
         ]
         bars.sort(key=lambda bar: (-bar[0], bar[1]))
-        labels = [f"{_TITLES.get(name, name)}, {bits} bits" for bits, _, name in bars]
+        labels = [_TITLES.get(name, name) + ", int8" * (bits == 8) for bits, _, name in bars]
         colours = ["#1f6feb" if name == OURS else "#b1bac4" for _, _, name in bars]
         speeds = [speed for _, speed, _ in bars]
         figures = [f"{speed:.{(speed < 10) + (speed < 100)}f}" for speed in speeds]

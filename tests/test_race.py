@@ -94,4 +94,4 @@ def test_the_race_runs_against_a_url_and_draws_its_chart(tmp_path):
     )
     assert ratio(speeds["nanoserve"], speeds["theirs"]) in printed
     run("chart", results, "--output", chart)
-    assert "theirs, 16 bits" in chart.read_text()
+    assert ">theirs<" in chart.read_text()
