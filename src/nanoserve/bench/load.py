@@ -35,6 +35,10 @@ class Figures:
     request_ms: Percentiles
     client_cpu_share: float  # of one core; near 1, this process was the limit
 
+    @property
+    def load(self) -> str:
+        return f"{self.rate:g}/s" if self.rate else f"{self.concurrency} at once"
+
 
 @dataclass
 class _Call:

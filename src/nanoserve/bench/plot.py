@@ -21,9 +21,8 @@ def plot(runs: Sequence[Figures], title: str, path: Path) -> None:
         for rank in "p99", "p50":
             axes.plot(speeds, [getattr(run, field)[rank] for run in timed], "o-", label=rank)
         for run, speed in zip(timed, speeds, strict=True):
-            label = f"{run.rate:g}/s" if run.rate else f"{run.concurrency} at once"
             point = speed, getattr(run, field)["p99"]
-            axes.annotate(label, point, (0, 6), textcoords="offset points", ha="center", size=8)
+            axes.annotate(run.load, point, (0, 6), textcoords="offset points", ha="center", size=8)
         axes.margins(0.12)
         axes.set(title=heading, xlabel="Output tokens/s", ylabel="ms", xlim=0, ylim=0)
         axes.legend(loc="upper left")

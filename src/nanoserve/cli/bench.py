@@ -122,13 +122,12 @@ def _columns(*cells: str) -> str:
 
 
 def _print_row(run: Figures) -> None:
-    load = f"{run.rate:g}/s" if run.rate else f"{run.concurrency} at once"
     times = [
         _columns(*(f"{each[rank]:.1f}" if each else "-" for rank in ("p50", "p90", "p99")))
         for each in (run.first_token_ms, run.token_gap_ms)
     ]
     speed, failed = f"{run.output_tokens_per_second:.1f}", sum(run.errors.values())
-    print(_ROW.format(load, speed, failed, *times), flush=True)
+    print(_ROW.format(run.load, speed, failed, *times), flush=True)
     if run.client_cpu_share > _BUSY_CLIENT:
         share = f"{run.client_cpu_share:.0%}"
         print(f"this client used {share} of a core: the server may do more", file=sys.stderr)
