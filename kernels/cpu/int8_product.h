@@ -71,7 +71,7 @@ struct Int8Product {
       unroll<Rows>([&](int r) { unroll<kVectors>([&](int v) { body(r, v); }); });
     };
 
-    for (Walk<Weight, Rows> walk(a.matrix, place); walk.next_strip();) {
+    for (Walk<Weight, Rows> walk(a, place); walk.next_strip();) {
       const float* scales = a.matrix.scales;
       Vec totals[Rows][kVectors] = {};
       for (int64_t first = 0; first < chunks; first += span) {
@@ -99,7 +99,7 @@ struct Int8Product {
         });
         scales += round_up(a.matrix.outputs, kPair);
       }
-      each([&](int r, int v) { a.put(place.row + r, walk.output(v), totals[r][v]); });
+      walk.put(totals);
     }
   }
 };

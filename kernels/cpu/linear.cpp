@@ -33,7 +33,7 @@ struct FloatProduct {
   [[gnu::flatten, gnu::noinline]] static void tile(const LinearArguments& a, const Chunk* x,
                                                    const Place& place) {
     const Chunk* end = x + ceil_div(a.matrix.inputs, kChunk) * Rows;
-    for (Walk<T, Rows> walk(a.matrix, place); walk.next_strip();) {
+    for (Walk<T, Rows> walk(a, place); walk.next_strip();) {
       Tile<T, Rows, Walk<T, Rows>::kVectors> tile;
       for (const Chunk* chunk = x; chunk < end; chunk += Rows) {
 #pragma GCC unroll 1  // else GCC runs out of registers
@@ -41,7 +41,7 @@ struct FloatProduct {
           tile.accumulate([&](int row) { return chunk[row].values + i; },
                           [&](int v) { return walk.weights(v); });
       }
-      tile.each([&](int row, int v, Vec sum) { a.put(place.row + row, walk.output(v), sum); });
+      walk.put(tile.sums);
     }
   }
 };

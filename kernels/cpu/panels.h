@@ -21,11 +21,6 @@ struct LinearArguments {
   const float* bias;  // [outputs], or null
   int64_t rows;
   float* out;  // [rows, outputs]
-
-  void put(int64_t row, int64_t output, Vec sum) const {
-    if (bias) sum += load(bias + output, matrix.outputs - output);
-    store(out + row * matrix.outputs + output, sum, matrix.outputs - output);
-  }
 };
 
 constexpr int64_t kPanel = 16, kPair = 2 * kPanel;
@@ -50,17 +45,17 @@ class Walk {
  public:
   static constexpr int kVectors = widest_tile(Rows, kPair / kLanes), kStrip = kVectors * kLanes;
 
-  Walk(const Matrix& matrix, const Place& place)
-      : matrix_(matrix),
+  Walk(const LinearArguments& a, const Place& place)
+      : a_(a),
         place_(place),
-        half_(round_up(matrix.outputs, kPair) / 2),
-        apart_(half_ * round_up(matrix.inputs, kChunk)),
-        pace_(ceil_div(place.ahead_bytes, round_up(matrix.inputs, kChunk) / kDepth<T> * (kPair / kStrip))),
+        half_(round_up(a.matrix.outputs, kPair) / 2),
+        apart_(half_ * round_up(a.matrix.inputs, kChunk)),
+        pace_(ceil_div(place.ahead_bytes, round_up(a.matrix.inputs, kChunk) / kDepth<T> * (kPair / kStrip))),
         ahead_(place.ahead) {}
 
   bool next_strip() {
     if ((strip_ += kStrip) == kPair) return false;
-    weights_ = element<T>(matrix_, output(0), 0);
+    weights_ = element<T>(a_.matrix, output(0), 0);
     return true;
   }
 
@@ -81,8 +76,20 @@ class Walk {
     return weights_ + vector * kLanes / kPanel * apart_ + vector * kLanes % kPanel * kDepth<T>;
   }
 
+  // Writes the strip's results.
+  void put(const Vec (&sums)[Rows][kVectors]) const {
+    const int64_t width = a_.matrix.outputs;
+    unroll<kVectors>([&](int v) {
+      const int64_t count = width - output(v);
+      const Vec bias = a_.bias ? load(a_.bias + output(v), count) : Vec{};
+      float* out = a_.out + place_.row * width + output(v);
+      if (count >= kLanes) unroll<Rows>([&](int r) { store(out + r * width, sums[r][v] + bias); });
+      else unroll<Rows>([&](int r) { store(out + r * width, sums[r][v] + bias, count); });
+    });
+  }
+
  private:
-  const Matrix& matrix_;
+  const LinearArguments& a_;
   const Place& place_;
   const int64_t half_, apart_, pace_;
   const char* ahead_;
