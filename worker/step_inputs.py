@@ -15,6 +15,7 @@ from nanoserve.worker.transfers import Upload
 _FLOAT_OPTIONS = "temperature", "top_p", "min_p"
 _INT_OPTIONS = "top_k", "vocab_size"
 _OPTIONS = *_FLOAT_OPTIONS, *_INT_OPTIONS
+_BATCH_FIELDS = [each.name for each in fields(Batch)]
 _SLOT = np.dtype(
     [(name, np.float32) for name in _FLOAT_OPTIONS]
     + [(name, np.int64) for name in (*_INT_OPTIONS, "seed", "num_prompt_tokens")]
@@ -62,13 +63,13 @@ class StepInputs:
             "rotation_rows",
             "adapter_slots",
         )
-        per_draw = "draw_rows", "draw_slots", *_INT_OPTIONS
+        per_draw = "draw_rows", *_INT_OPTIONS
         arrays = {
             **dict.fromkeys(per_token, (torch.int32, tokens)),
             **dict.fromkeys(("query_starts", "lengths", "table_rows"), (torch.int32, slots)),
             **dict.fromkeys(per_draw, (torch.int32, draws)),
             **dict.fromkeys(_FLOAT_OPTIONS, (torch.float32, draws)),
-            "keys": (torch.int64, draws),
+            **dict.fromkeys(("keys", "draw_slots"), (torch.int64, draws)),
             "table_entries": (torch.int32, 3 * slots * width),
         }
         self._upload = Upload(arrays, device)
@@ -106,7 +107,7 @@ class StepInputs:
         block_indices, places = np.divmod(positions, self._block_size)
         # A sequence's draws follow its last tokens.
         draws_of_each = np.add(plan.samples, plan.draft_counts or 0, dtype=np.int64)
-        draw_rows = np.flatnonzero(positions >= (lengths - draws_of_each).repeat(counts))
+        draw_rows = (positions >= (lengths - draws_of_each).repeat(counts)).nonzero()[0]
         drawing = self._slots[draw_slots := token_slots[draw_rows]]
         up = self._upload(
             token_ids=np.array(plan.token_ids),
@@ -115,7 +116,7 @@ class StepInputs:
             rotation_rows=positions + self._slots["first_rotation"][token_slots],
             adapter_slots=self._slots["adapter_slot"][token_slots],
             cache_slots=self._tables[token_slots, block_indices] * self._block_size + places,
-            query_starts=np.append(0, ends),
+            query_starts=np.concatenate(([0], ends)),
             lengths=lengths,
             table_rows=slots,
             draw_rows=draw_rows,
@@ -130,21 +131,21 @@ class StepInputs:
         if entries.size:
             owners, columns, blocks = up["table_entries"].view(3, -1)
             self._device_tables[owners, columns] = blocks
-        token_ids = up["token_ids"]
-        torch.where(token_ids < 0, self._last_drawn[up["token_slots"]], token_ids, out=token_ids)
+        token_ids, drawn = up["token_ids"], self._last_drawn.index_select(0, up["token_slots"])
+        torch.where(token_ids < 0, drawn, token_ids, out=token_ids)
         batch = Batch(
-            **{each.name: up[each.name] for each in fields(Batch) if each.name in up},
+            **{name: up[name] for name in _BATCH_FIELDS if name in up},
             block_tables=self._device_tables,
             block_size=self._block_size,
-            longest_query=int(counts.max()),
+            longest_query=max(plan.token_counts),
         )
-        draws = Draws(**{each.name: up[each.name] for each in fields(Draws)})
+        draws = Draws(**{name: up[name] for name in (*_OPTIONS, "keys")})
         rows = None if len(drawing) == len(positions) else up["draw_rows"]
         return Step(batch, draws, rows, up["draw_slots"], self._drawn[: len(drawing)])
 
     def remember(self, step: Step) -> None:
         """It keeps nothing of use for a sequence with drafts, whose next plan names its token."""
-        self._last_drawn[step.draw_slots] = step.drawn
+        self._last_drawn.scatter_(0, step.draw_slots, step.drawn)
 
 
 def draw_keys(seeds: NDArray[np.int64], output_positions: NDArray[np.integer]) -> NDArray[np.int64]:

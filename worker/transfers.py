@@ -1,6 +1,7 @@
 """A step's copies, to the device and back. On a GPU the host waits for neither."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from nanoserve.protos.worker_pb2 import Scores, StepResult
 from nanoserve.worker.stopwatch import Stopwatch
 
 _ALIGNMENT = 16  # bytes; Triton compiles a kernel anew for a pointer that has less
+_KEPT_VIEWS = 256
 
 
 class Upload:
@@ -23,25 +25,37 @@ class Upload:
         for name, (dtype, capacity) in arrays.items():
             self._offsets[name] = size
             size += -(-capacity * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        self._buffer = torch.zeros(size, dtype=torch.uint8, device=device)
-        self._views = {n: self._buffer[self._offsets[n] :].view(t) for n, (t, _) in arrays.items()}
-        self._kinds = {n: torch.empty(0, dtype=t).numpy().dtype for n, (t, _) in arrays.items()}
+        self._host = torch.zeros(size, dtype=torch.uint8)
+        self._buffer = self._host.to(device)  # on a CPU they are one
+
+        def views(whole: Tensor) -> dict[str, Tensor]:
+            return {n: whole[self._offsets[n] :].view(t) for n, (t, _) in arrays.items()}
+
+        self._host_views = {name: view.numpy() for name, view in views(self._host).items()}
+        on_device = views(self._buffer)
+        # Most steps have the last one's sizes, and slicing a tensor is slow.
+        self._front = lru_cache(_KEPT_VIEWS)(lambda name, length: on_device[name][:length])
 
     def __call__(self, **arrays: NDArray[Any]) -> dict[str, Tensor]:
-        ends = {n: self._offsets[n] + len(a) * self._kinds[n].itemsize for n, a in arrays.items()}
-        # torch's pinned allocator reuses this memory, but only once the copy has finished.
-        staged = torch.empty(max(ends.values()), dtype=torch.uint8, pin_memory=self._buffer.is_cuda)
-        raw = staged.numpy()
         for name, array in arrays.items():
-            raw[self._offsets[name] : ends[name]].view(self._kinds[name])[:] = array
-        self._buffer[: len(staged)].copy_(staged, non_blocking=True)
-        return {name: self._views[name][: len(array)] for name, array in arrays.items()}
+            self._host_views[name][: len(array)] = array
+        if self._buffer is not self._host:
+            views = self._host_views
+            end = max(self._offsets[n] + len(a) * views[n].itemsize for n, a in arrays.items())
+            staged = _staged(self._host[:end], self._buffer.device)
+            self._buffer[:end].copy_(staged, non_blocking=True)
+        return {name: self._front(name, len(array)) for name, array in arrays.items()}
 
 
 def send_up(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> Tensor:
     """For what only some steps need, and no captured step reads."""
     tensor = torch.from_numpy(np.array(values)).to(dtype)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    return _staged(tensor, device).to(device, non_blocking=True)
+
+
+def _staged(tensor: Tensor, device: torch.device) -> Tensor:
+    """For a GPU, a pinned copy: torch reuses that memory, but only once it has been sent."""
+    return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 class Drawn:
