@@ -9,6 +9,7 @@ from pathlib import Path
 import peft
 import transformers
 
+from benchmarks.contenders import MODEL
 from nanoserve import LLM, SamplingParams
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES
 
@@ -39,7 +40,7 @@ def _speed(llm: LLM, models: list[str], round_number: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=3)
     arguments, ratios = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:

@@ -6,6 +6,7 @@ import time
 import timeit
 from pathlib import Path
 
+from benchmarks.contenders import MODEL
 from nanoserve import LLM, SamplingParams
 from nanoserve.common.recorder import Recorder
 
@@ -30,7 +31,7 @@ def _hooks_when_off(recorder: Recorder) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     model = parser.parse_args().model
     off, on = (LLM(_TINY, load_format="dummy", profile=each) for each in (False, True))
     pairs = [(_step_seconds(off), _step_seconds(on)) for _ in range(100)]

@@ -6,6 +6,7 @@ import random
 import time
 from dataclasses import astuple, dataclass
 
+from benchmarks.contenders import MODEL
 from nanoserve import LLM, SamplingParams
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES, Job
 from nanoserve.protos.worker_pb2 import Plan
@@ -67,7 +68,7 @@ def main() -> None:
     from benchmarks.simulator import Arrival, Simulation
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     llm, rng = LLM(parser.parse_args().model, max_num_seqs=MAX_IN_FLIGHT), random.Random(0)
     shapes = [(2000, 70), *((rng.randint(4, 100), rng.randint(2, 60)) for _ in range(31))]
     jobs = [Job(rng.choices(range(100, 9999), k=length), count) for length, count in shapes]

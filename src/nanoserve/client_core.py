@@ -68,9 +68,7 @@ class Routers(Generic[Channel]):
         self._addresses = [addresses] if isinstance(addresses, str) else list(addresses)
         if not self._addresses:
             checks.refuse("addresses", "at least one HOST:PORT", addresses)
-        if api_key and not (api_key.isascii() and api_key.isprintable()):
-            raise NanoserveError(Reason.INVALID_FIELD, "api_key must be printable ASCII")
-        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+        self._metadata = key_headers(api_key)
         self._retry_seconds = retry_seconds
         self._current = 0
         self._has_connected = False
@@ -183,6 +181,12 @@ def tokenize_request(prompt: str | Chat | Sequence[Json]) -> pb.TokenizeRequest:
 
 def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
     return pb.DetokenizeRequest(token_ids=checks.token_ids("token_ids", token_ids))
+
+
+def key_headers(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise NanoserveError(Reason.INVALID_FIELD, "api_key must be printable ASCII")
+    return (("authorization", f"Bearer {api_key}"),) if api_key else ()
 
 
 def _credentials(*files: File) -> grpc.ChannelCredentials:

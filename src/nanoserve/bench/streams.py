@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from nanoserve.bench.workloads import Job
 from nanoserve.client import Client
+from nanoserve.client_core import key_headers
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.common.sampling_params import SamplingParams
 
@@ -57,11 +58,8 @@ class OpenAiStream:
         if not parts.hostname or parts.username is not None or parts.query or not url.isascii():
             message = "the URL must be like http://HOST:PORT/v1, without a user or a query"
             raise NanoserveError(Reason.INVALID_SETTING, message)
-        if api_key and not (api_key.isascii() and api_key.isprintable()):
-            raise NanoserveError(Reason.INVALID_SETTING, "the API key must be printable ASCII")
         self.url, self._path = url, parts.path.rstrip("/") or "/v1"
-        self._headers = {"Content-Type": "application/json"}
-        self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._headers = {"content-type": "application/json"} | dict(key_headers(api_key))
         self._key, self._sampling = api_key, (temperature, top_p)
         self.model = model or self._first_model()
 

@@ -41,7 +41,8 @@ def run_bench(arguments: argparse.Namespace) -> None:
     seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
     runs: list[Figures] = []
     with _open_stream(arguments) as stream:
-        list(stream(Job(shape.draw((seed, "warm-up")).jobs[0].prompt[:32], 2)))
+        [warm_up] = replace(shape, requests=1).draw((seed, "warm-up")).jobs
+        list(stream(Job(warm_up.prompt[:32], 2)))
         print(_ROW.format("", "", "", "first token, ms", "between tokens, ms"))
         print(_ROW.format("load", "tokens/s", "failed", *[_columns("p50", "p90", "p99")] * 2))
         for concurrency, rate in loads:
@@ -81,7 +82,7 @@ def _lengths(flag: str, text: str | None) -> tuple[int, int] | None:
 
 def _loads(arguments: argparse.Namespace, requests: int) -> list[tuple[int, float | None]]:
     if arguments.rate:
-        return [(0, checks.number("--rate", rate, 1e-3, 1e4)) for rate in arguments.rate]
+        return [(requests, checks.number("--rate", rate, 1e-3, 1e4)) for rate in arguments.rate]
     for count in arguments.concurrency or ():
         checks.integer("--concurrency", count, 1, 4096)
         if count > requests:
