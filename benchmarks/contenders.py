@@ -16,6 +16,7 @@ from nanoserve.bench.workloads import Job, Workload
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 WORKLOADS = "single", "mixed", "prefix", "long"
+_DAY_SECONDS = 86_400
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Contender:
 @contextmanager
 def nanoserve(model: str, *flags: object, **sampling: float) -> Iterator[Contender]:
     """A whole cluster, driven by streaming gRPC calls."""
-    patience = "--heartbeat-timeout", 600, "--step-timeout", 600  # while others have their turns
+    # It is suspended until the slowest peer has finished, and must not take that for being stuck.
+    patience = "--heartbeat-timeout", _DAY_SECONDS, "--step-timeout", _DAY_SECONDS
     with Cluster(model, *patience, *flags) as cluster, Client(cluster.address) as client:
         yield Contender(GrpcStream(client, **sampling), cluster.process).warmed_up()
 

@@ -38,24 +38,25 @@ def seconds_in_turns(sides: Sequence[Side]) -> list[float]:
             with suppress(psutil.NoSuchProcess):
                 action(process)
 
-    with ThreadPoolExecutor(len(sides)) as pool:
-        try:
-            apply(psutil.Process.suspend, *waiting)
-            while waiting:
-                number, start = waiting.pop(0), time.perf_counter()
-                apply(psutil.Process.resume, number)
-                call = calls[number] = calls.get(number) or pool.submit(sides[number][1])
-                wait([call], _TURN_SECONDS if trees[number] and waiting else None)
-                apply(psutil.Process.suspend, number)
-                seconds[number] += time.perf_counter() - start
-                if call.done():
-                    call.result()
-                else:
-                    waiting.append(number)
-        finally:
-            apply(psutil.Process.resume, *range(len(sides)))
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+    pool = ThreadPoolExecutor(len(sides))
+    try:
+        apply(psutil.Process.suspend, *waiting)
+        while waiting:
+            number, start = waiting.pop(0), time.perf_counter()
+            apply(psutil.Process.resume, number)
+            call = calls[number] = calls.get(number) or pool.submit(sides[number][1])
+            wait([call], _TURN_SECONDS if trees[number] and waiting else None)
+            apply(psutil.Process.suspend, number)
+            seconds[number] += time.perf_counter() - start
+            if call.done():
+                call.result()
+            else:
+                waiting.append(number)
+    finally:
+        apply(psutil.Process.resume, *range(len(sides)))
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        pool.shutdown(wait=False)  # a failure is reported now, not when the others have finished
     return seconds
 
 

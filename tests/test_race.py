@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import psutil
@@ -50,9 +51,14 @@ def test_each_side_runs_while_the_other_is_suspended(processes):
     wait_for(lambda: not any(map(is_suspended, processes)))
 
 
-def test_a_failure_leaves_nothing_suspended(processes):
+def test_a_failure_waits_for_no_other_side_and_leaves_nothing_suspended(processes):
+    is_reported, outcomes = threading.Event(), []
+    calls = lambda: outcomes.append(is_reported.wait(30)), lambda: 1 / 0
     with pytest.raises(ZeroDivisionError):
-        seconds_in_turns([(process, lambda: 1 / 0) for process in processes])
+        seconds_in_turns(list(zip(processes, calls, strict=True)))
+    is_reported.set()
+    wait_for(lambda: outcomes)
+    assert outcomes == [True]
     wait_for(lambda: not any(map(is_suspended, processes)))
 
 
