@@ -43,7 +43,10 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("docs/speed.svg"))
     arguments = parser.parse_args()
     files = [json.loads(path.read_text()) for path in arguments.results]
-    draw({name: rounds for file in files for name, rounds in file.items()}, arguments.output)
+    results = {name: rounds for file in files for name, rounds in file.items()}
+    if len(results) < sum(map(len, files)):
+        raise SystemExit("a workload is in two files, and speeds compare only within a run")
+    draw(results, arguments.output)
 
 
 if __name__ == "__main__":

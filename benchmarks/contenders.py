@@ -16,7 +16,7 @@ from nanoserve.bench.workloads import Job, Workload
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 WORKLOADS = "single", "mixed", "prefix", "long"
-_DAY_SECONDS = 86_400
+PATIENCE_SECONDS = 86_400  # for every timeout, as an engine may be suspended for most of a round
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,7 @@ class Contender:
 @contextmanager
 def nanoserve(model: str, *flags: object, **sampling: float) -> Iterator[Contender]:
     """A whole cluster, driven by streaming gRPC calls."""
-    # It is suspended until the slowest peer has finished, and must not take that for being stuck.
-    patience = "--heartbeat-timeout", _DAY_SECONDS, "--step-timeout", _DAY_SECONDS
+    patience = "--heartbeat-timeout", PATIENCE_SECONDS, "--step-timeout", PATIENCE_SECONDS
     with Cluster(model, *patience, *flags) as cluster, Client(cluster.address) as client:
         yield Contender(GrpcStream(client, **sampling), cluster.process).warmed_up()
 

@@ -19,8 +19,10 @@ _DECODE, _PREFILL = Shape(1, (8, 8), (64, 64)), Shape(1, (512, 512), (1, 1))
 _MIB = 2**20
 
 
-def report_shares(cluster: Contender, config: ModelConfig, bits: int, rounds: int) -> None:
-    probe, reading, multiplying = Probe(), [], []
+def report_shares(
+    cluster: Contender, config: ModelConfig, bits: int, rounds: int, probe: Probe
+) -> None:
+    reading, multiplying = [], []
     for number in range(rounds):
         decode, prefill = _DECODE.draw(number), _PREFILL.draw(number)
         # Each beside the probe's measurement of its own limit, as the limits drift.
@@ -54,12 +56,12 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=7)
     arguments, flags = parser.parse_known_args()
-    config = load_config(Checkpoint(arguments.model))
+    config, probe = load_config(Checkpoint(arguments.model)), Probe("avx2" in flags)
     for bits, own in (16, []), (8, ["--quantization", "int8"]):
         with Cluster(arguments.model, *own, *flags) as server, Client(server.address) as client:
             print(f"{bits} bits: ready in {server.seconds_to_ready:.1f} s")
             cluster = Contender(GrpcStream(client), server.process).warmed_up()
-            report_shares(cluster, config, bits, arguments.rounds)
+            report_shares(cluster, config, bits, arguments.rounds, probe)
             report_memory(cluster, config, bits, arguments.rounds)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from benchmarks.contenders import MODEL, Contender, nanoserve
+from benchmarks.contenders import MODEL, PATIENCE_SECONDS, Contender, nanoserve
 from benchmarks.peers import servers
 from nanoserve.bench.streams import OpenAiStream
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES
@@ -56,7 +56,8 @@ def start_all(
         raise SystemExit("each --url needs a name of its own, and 16 among --bits")
     for name, url, *pid in arguments.url:
         process = psutil.Process(int(pid[0])) if pid else None
-        entrants.append(Entrant(name, 16, Contender(OpenAiStream(url), process).warmed_up()))
+        stream = OpenAiStream(url, silence_seconds=PATIENCE_SECONDS)
+        entrants.append(Entrant(name, 16, Contender(stream, process).warmed_up()))
     flags = [*flags, *(["--cpu-kernels", "avx2"] if arguments.avx2 else [])]
     peers = [name for name in arguments.peers if name not in _LEFT_OUT.get(workload, ())]
     options = {"avx2": arguments.avx2, "in_flight": min(SHAPES[workload].requests, MAX_IN_FLIGHT)}

@@ -1,6 +1,7 @@
 """Latency under Poisson arrivals of `mixed`, at 70% of the best peer's capacity."""
 
 from contextlib import ExitStack
+from uuid import uuid4
 
 from benchmarks.contenders import speeds
 from benchmarks.entrants import OURS, Entrant, make_parser, start_all
@@ -11,7 +12,7 @@ _LOAD = 0.7
 
 
 def compare(ours: Entrant, peers: list[Entrant], rounds: int) -> None:
-    workload = SHAPES["mixed"].draw("capacity")
+    workload = SHAPES["mixed"].draw(uuid4())
     capacities = speeds([each.contender for each in peers], workload)
     capacity, best = max(zip(capacities, peers, strict=True), key=lambda pair: pair[0])
     rate = _LOAD * capacity * len(workload.jobs) / workload.output_tokens
@@ -20,7 +21,7 @@ def compare(ours: Entrant, peers: list[Entrant], rounds: int) -> None:
     runs = {ours.name: [], best.name: []}
     for number in range(rounds):
         for each in (best, ours) if number % 2 else (ours, best):
-            runs[each.name].append(each.contender.run(SHAPES["mixed"].draw(number).jobs, rate))
+            runs[each.name].append(each.contender.run(SHAPES["mixed"].draw(uuid4()).jobs, rate))
     for name, own in runs.items():
         for field in "first_token_ms", "token_gap_ms":
             ranks = [

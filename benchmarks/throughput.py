@@ -4,6 +4,7 @@ import json
 import statistics
 from contextlib import ExitStack
 from pathlib import Path
+from uuid import uuid4
 
 from benchmarks.contenders import WORKLOADS, speeds
 from benchmarks.entrants import OURS, Entrant, make_parser, start_all
@@ -24,7 +25,8 @@ def race(
 ) -> Rounds:
     rounds: Rounds = {str(each.bits): {} for each in entrants}
     for number in range(count):
-        workload, limits = SHAPES[name].draw(number), probe.measure()
+        # New tokens, as a peer that outlives a run keeps its prefix cache.
+        workload, limits = SHAPES[name].draw(uuid4()), probe.measure()
         print(f"{name}, round {number + 1}: {limits}", flush=True)
         measured = speeds([each.contender for each in entrants], workload)
         for each, speed in zip(entrants, measured, strict=True):
@@ -48,7 +50,8 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--output", type=Path, help="JSON, for benchmarks.chart")
     arguments, flags = parser.parse_known_args()
-    model, probe, results = load_config(Checkpoint(arguments.model)), Probe(arguments.avx2), {}
+    model, results = load_config(Checkpoint(arguments.model)), {}
+    probe = Probe(arguments.avx2 or "avx2" in flags)
     for name in arguments.workloads:
         with ExitStack() as stack:  # afresh, so that no workload's cache burdens the next
             entrants = start_all(stack, arguments, flags, name)

@@ -81,7 +81,7 @@ def _llama_cpp_source(folder: Path) -> None:
 
 @_kept
 def llama_cpp(folder: Path, target: str) -> None:
-    """`target` is "native" or "avx2", which is what its build takes when it is not native."""
+    """For this processor, unless `target` is "avx2": what its build takes when it is not native."""
     off = [*_SERVER_ALONE, *(["GGML_NATIVE"] if target == "avx2" else [])]
     options = ["-DCMAKE_BUILD_TYPE=Release", *(f"-D{name}=OFF" for name in off)]
     _run("cmake", "-S", _llama_cpp_source() / "tree", "-B", folder, *options)

@@ -5,13 +5,14 @@ import socket
 import subprocess
 import tempfile
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-from benchmarks.contenders import Contender
+from benchmarks.contenders import PATIENCE_SECONDS, Contender
 from benchmarks.limits import THREADS
 from benchmarks.peers import install
 from nanoserve import NanoserveError
@@ -31,10 +32,13 @@ def openvino(model: str, bits: int, **_: object) -> AbstractContextManager[Conte
 def llama_cpp(
     model: str, bits: int, avx2: bool, in_flight: int
 ) -> AbstractContextManager[Contender]:
-    has_bf16 = not avx2 and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    features = next(line for line in lines if line.startswith(("flags", "Features")))
+    has_bf16 = not avx2 and "avx512_bf16" in features
     weights = "q8_0" if bits == 8 else "bf16" if has_bf16 else "f16"
     file = install.llama_cpp_model(model, weights) / "model.gguf"
-    program = install.llama_cpp("avx2" if avx2 else "native") / "bin/llama-server"
+    target = "avx2" if avx2 else f"{zlib.crc32(features.encode()):x}"  # a build for each processor
+    program = install.llama_cpp(target) / "bin/llama-server"
     # No more slots than are used: an idle one keeps its keys, and slows the others' attention.
     sizes = "--threads", THREADS, "--parallel", in_flight, "--ctx-size", 16384
     settings = "--kv-unified", "--flash-attn", "on", "--cache-ram", 0, "--load-mode", "none"
@@ -72,5 +76,5 @@ def serving(*command: object) -> Iterator[Contender]:
 
 def _connect(port: int) -> OpenAiStream | None:
     with suppress(NanoserveError):
-        return OpenAiStream(f"http://127.0.0.1:{port}")
+        return OpenAiStream(f"http://127.0.0.1:{port}", silence_seconds=PATIENCE_SECONDS)
     return None

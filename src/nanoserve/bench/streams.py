@@ -17,7 +17,6 @@ from nanoserve.common.sampling_params import SamplingParams
 # Yields as each piece of the answer arrives. Raises NanoserveError unless all of it did.
 Stream = Callable[[Job], Iterator[None]]
 
-_SILENCE_SECONDS = 900  # after which an HTTP request has failed; gRPC has its keepalive
 _CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 
 
@@ -48,6 +47,7 @@ class OpenAiStream:
         model: str = "",
         temperature: float = 0,
         top_p: float = 1,
+        silence_seconds: float = 900,  # after which a request has failed; gRPC has its keepalive
     ) -> None:
         """`url` is what OpenAI's clients call the base URL; without a path, /v1 is taken."""
         try:
@@ -60,7 +60,7 @@ class OpenAiStream:
             raise NanoserveError(Reason.INVALID_SETTING, message)
         self.url, self._path = url, parts.path.rstrip("/") or "/v1"
         self._headers = {"content-type": "application/json"} | dict(key_headers(api_key))
-        self._key, self._sampling = api_key, (temperature, top_p)
+        self._key, self._sampling, self._silence = api_key, (temperature, top_p), silence_seconds
         self.model = model or self._first_model()
 
     def __call__(self, job: Job) -> Iterator[None]:
@@ -102,7 +102,7 @@ class OpenAiStream:
         where = f"{quote(self.url)} ({method} {route})"
         try:
             host, port = self._address
-            with closing(self._connect(str(host), port, timeout=_SILENCE_SECONDS)) as connection:
+            with closing(self._connect(str(host), port, timeout=self._silence)) as connection:
                 connection.request(method, f"{self._path}/{route}", body, self._headers)
                 with connection.getresponse() as response:
                     if response.status != 200:
