@@ -1,4 +1,4 @@
-"""Speed with speculation over speed without, in turns, on real prompts and standard workloads."""
+"""Speed with speculation over speed without, on real prompts and standard workloads."""
 
 import argparse
 import statistics
