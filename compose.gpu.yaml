@@ -1,4 +1,4 @@
-# Workers on NVIDIA GPUs, one each. Use it in place of compose.tp2.yaml:
+# Workers on NVIDIA GPUs, one each, with driver 580 or later. Use it in place of compose.tp2.yaml:
 #   GPUS=2 docker compose -f compose.yaml -f compose.gpu.yaml up --build
 services:
   worker:
@@ -6,6 +6,8 @@ services:
     # All the ranks share a container, so that NCCL can go straight from GPU to GPU.
     command: [worker, --node-rank, "0"]
     shm_size: 2gb
+    volumes:
+      - triton-cache:/triton-cache
     environment:
       NANOSERVE_DEVICE: cuda
       NANOSERVE_GPU_MEMORY_UTILIZATION: "0.85" # clear of the memory alert
@@ -17,3 +19,6 @@ services:
             - driver: nvidia
               count: ${GPUS:-1}
               capabilities: [gpu]
+
+volumes:
+  triton-cache:

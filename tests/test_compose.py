@@ -13,7 +13,7 @@ import pytest
 from nanoserve.cli.parser import build_parser, given_settings
 from nanoserve.common.settings import Settings
 from tests.support.hosts import Network
-from tests.support.images import Images, stages
+from tests.support.images import Images, stages, variables
 from tests.support.local import ROOT, run
 from tests.support.servers import wait_for
 
@@ -93,6 +93,8 @@ def test_the_gpu_override_gives_one_container_all_the_ranks():
     [devices] = worker["deploy"]["resources"]["reservations"]["devices"]
     assert (settings.device, settings.node_rank, settings.local_ranks) == ("cuda", 0, 4)
     assert (devices["count"], worker["build"]["target"]) == (4, "gpu-worker")
+    volumes = {each["target"]: each["type"] for each in worker["volumes"]}
+    assert volumes == {"/models": "volume", variables("gpu-worker")["TRITON_CACHE_DIR"]: "volume"}
 
 
 def test_streams_outlast_a_cut_link_and_the_dashboard_shows_it(

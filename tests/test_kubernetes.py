@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from tests.support.hosts import Network
+from tests.support.images import variables
 from tests.support.local import ROOT, run
 from tests.support.servers import NANOSERVE, wait_for
 
@@ -92,6 +93,21 @@ def test_every_selector_and_autoscaler_has_a_target(layout):
         assert any(selector.get("matchLabels", selector).items() <= own for own in labels)
         if kind == "HorizontalPodAutoscaler":
             assert (spec["scaleTargetRef"]["kind"], spec["scaleTargetRef"]["name"]) in objects
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_gpu_workers_keep_tritons_cache_and_share_layers_only_within_a_node(layout):
+    engines = [
+        each for each in as_built_in_kinds(rendered(layout)) if "template" in each.get("spec", {})
+    ]
+    pods = [each["spec"]["template"]["spec"] for each in engines]
+    workers = [each for pod in pods for each in pod["containers"] if each["name"] == "workers"]
+    assert workers
+    for container in workers:
+        mounts = [each["mountPath"] for each in container["volumeMounts"]]
+        assert variables("gpu-worker")["TRITON_CACHE_DIR"] in mounts
+        gpus = container["resources"]["limits"]["nvidia.com/gpu"]
+        assert f"--tensor-parallel-size={gpus}" in container["args"]
 
 
 class Cluster:

@@ -39,6 +39,12 @@ def stages():
     return found
 
 
+def variables(name):
+    """Those that the stage itself sets."""
+    settings = (rest.split() for verb, rest in stages()[name][1] if verb == "ENV")
+    return dict(pair.split("=", 1) for pairs in settings for pair in pairs)
+
+
 class Images:
     def __init__(self, folder):
         self._folder, self._built = folder, {}

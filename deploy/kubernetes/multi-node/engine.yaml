@@ -1,4 +1,5 @@
-# A replica is `size` pods. Each runs its node's ranks, and the leader also the scheduler.
+# A replica is `size` pods. Each runs one pipeline stage, and the leader also the scheduler.
+# The pods have no RDMA. Stages send once a step, and tensor-parallel ranks twice for each layer.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata: {name: nanoserve-engine}
@@ -28,7 +29,8 @@ spec:
               - --node-rank=$(LWS_WORKER_INDEX)
               - --plan-address=$(LWS_LEADER_ADDRESS):50053
               - --ranks-per-host=1 # as many as nvidia.com/gpu
-              - --tensor-parallel-size=2 # that, times `size`
+              - --tensor-parallel-size=1 # the same number
+              - --pipeline-parallel-size=2 # as `size`
               - --trust-network # nothing but the policy below guards traffic between ranks
               - --probe-port=8002
               - --device=cuda # so that a missing driver is an error
@@ -41,8 +43,14 @@ spec:
               requests: {cpu: "2", memory: 8Gi, nvidia.com/gpu: 1}
               limits: {memory: 8Gi, nvidia.com/gpu: 1}
             securityContext: &unprivileged {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
-            volumeMounts: [{name: models, mountPath: /models}, {name: shm, mountPath: /dev/shm}]
-        volumes: &volumes [{name: models, emptyDir: {}}, {name: shm, emptyDir: {medium: Memory}}]
+            volumeMounts:
+              - {name: models, mountPath: /models}
+              - {name: triton-cache, mountPath: /triton-cache}
+              - {name: shm, mountPath: /dev/shm}
+        volumes: &volumes
+          - {name: models, emptyDir: {}}
+          - {name: triton-cache, emptyDir: {}} # outlasts a restart of the container
+          - {name: shm, emptyDir: {medium: Memory}}
     leaderTemplate:
       metadata:
         labels:

@@ -50,5 +50,11 @@ spec:
             requests: {cpu: "2", memory: 8Gi, nvidia.com/gpu: 1}
             limits: {memory: 8Gi, nvidia.com/gpu: 1}
           securityContext: *unprivileged
-          volumeMounts: [{name: models, mountPath: /models}, {name: shm, mountPath: /dev/shm}]
-      volumes: [{name: models, emptyDir: {}}, {name: shm, emptyDir: {medium: Memory}}]
+          volumeMounts:
+            - {name: models, mountPath: /models}
+            - {name: triton-cache, mountPath: /triton-cache}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - {name: models, emptyDir: {}}
+        - {name: triton-cache, emptyDir: {}} # outlasts a restart of the container
+        - {name: shm, emptyDir: {medium: Memory}}
