@@ -1,8 +1,8 @@
 """What a model may ask of a back end. Activations are contiguous [tokens, features] tensors."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -79,9 +79,30 @@ class Norm:
     epsilon: float
 
 
+class BatchShape(NamedTuple):
+    """The sizes of a batch's tensors."""
+
+    sequences: int
+    tokens: int
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether no sequence has more than one token."""
+        return self.tokens == self.sequences
+
+    @property
+    def longest_query(self) -> int:
+        """The most tokens that a sequence can have in any batch that is padded to this shape."""
+        return 1 if self.is_decoding else self.tokens
+
+
 @dataclass(frozen=True)
 class Batch:
-    """One step's tokens, sequence after sequence. All tensors are int32."""
+    """One step's tokens, sequence after sequence. All tensors are int32.
+
+    Padding comes last: sequences without tokens, and tokens of no sequence, whose results may be
+    anything, NaN included.
+    """
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
@@ -93,8 +114,12 @@ class Batch:
     table_rows: Tensor  # [sequences]: each sequence's row of block_tables
     block_tables: Tensor  # [max sequences, max blocks]
     block_size: int
-    longest_query: int  # the most tokens that one sequence has in this step
+    longest_query: int  # no sequence has more tokens in this step
+    has_adapters: bool = False  # whether any token has an adapter slot
     residual: Tensor | None = None  # float32 [tokens, hidden size], from the stage before
+    # What a back end derives from the tensors above, once for all the layers. To run a batch again
+    # after its tensors were rewritten, give it an empty one.
+    memo: dict[Hashable, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -180,11 +205,14 @@ class Kernels(Protocol):
         this rarely changes its pick when the logits change slightly. May overwrite `logits`.
         """
 
-    def bucket(self, batch_size: int) -> int:
-        """The size to pad a decoding batch to, so that few steps need capturing."""
+    def replay_shape(self, shape: BatchShape, largest: BatchShape) -> BatchShape | None:
+        """The shape to pad a step to, so that few need capturing; None if it should run eagerly."""
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A faster way to run `step` on the same tensors. Its result lasts until the next step.
 
         `step` must compute through these kernels alone. Capturing may or may not run it.
         """
+
+    def drop_captures(self) -> None:
+        """Frees what `capture` has made, which must not be run again."""

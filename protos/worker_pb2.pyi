@@ -265,18 +265,22 @@ class StepCost(_message.Message):
 
     READ_SECONDS_FIELD_NUMBER: _builtins.int
     TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    STALL_SECONDS_FIELD_NUMBER: _builtins.int
     read_seconds: _builtins.float
     """What the smallest step takes, and what each token takes in a large one."""
     token_seconds: _builtins.float
+    stall_seconds: _builtins.float
+    """What a step with drafts takes beyond that, because a GPU idles while the host launches it."""
     def __init__(
         self,
         *,
         read_seconds: _builtins.float = ...,
         token_seconds: _builtins.float = ...,
+        stall_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["read_seconds", b"read_seconds", "token_seconds", b"token_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["read_seconds", b"read_seconds", "stall_seconds", b"stall_seconds", "token_seconds", b"token_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,6 +26,7 @@ def combine(ranks: Sequence[Capabilities]) -> Capabilities:
         group.kernels = ", ".join(rank.kernels for rank in ranks)
     group.step_cost.read_seconds = sum(each.step_cost.read_seconds for each in firsts)
     group.step_cost.token_seconds = sum(each.step_cost.token_seconds for each in firsts)
+    group.step_cost.stall_seconds = sum(each.step_cost.stall_seconds for each in firsts)
     group.batch_invariant = all(rank.batch_invariant for rank in ranks)
     group.protocol_version = PROTOCOL_VERSION  # routers talk to us, and not to the workers
     return group

@@ -47,8 +47,8 @@ class Speculator:
             return  # the step is so full that even a sure guess would not pay
         offers = [self._offer(chunk) for chunk in step.chunks if chunk.is_decoding]
         saving = self._choose(step, offers)
-        if self._has_model and not self._catching_up_pays(offers, saving):
-            offers = []
+        if saving <= 0 or (self._has_model and not self._catching_up_pays(offers, saving)):
+            return
         for offer in offers:
             chunk, sequence = offer.chunk, offer.chunk.sequence
             if not (offer.count and self._blocks.grow(sequence, chunk.end + offer.count)):
@@ -86,11 +86,14 @@ class Speculator:
     def _choose(self, step: Step, offers: list[_Offer]) -> float:
         """Lengthens the offers round by round, while the step's rate rises.
 
-        Returns the seconds that this is expected to save on each token of a sequence.
+        Returns the seconds that this is expected to save on each token of a sequence. The stall
+        is paid once for all the drafts, so it can make that negative.
         """
         limits, tokens = self._limits, float(step.num_tokens)
-        work, drafting = tokens + sum(offer.work - 1 for offer in offers), 0.0
-        plain = seconds = _seconds(limits.step_cost, work)
+        work = tokens + sum(offer.work - 1 for offer in offers)
+        plain = _seconds(limits.step_cost, work)
+        drafting = limits.step_cost.stall_seconds
+        seconds = plain + drafting
         room = min(step.room, limits.max_drafts)
         for depth in range(_MOST_DRAFTS):
             marginal = _seconds(limits.step_cost, work + 1) - _seconds(limits.step_cost, work)
@@ -104,7 +107,7 @@ class Speculator:
             if not offers:
                 break
             gain, more = sum(each.chances[depth] for each in offers), sum(o.work for o in offers)
-            drafting += _seconds(limits.draft_cost, more)
+            drafting += _seconds(limits.draft_cost, more) + limits.draft_cost.stall_seconds
             longer = _seconds(limits.step_cost, work + more) + drafting
             if gain / tokens <= _MARGIN * (longer / seconds - 1):
                 break

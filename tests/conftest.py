@@ -9,7 +9,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # also when run in the
 os.environ["NANOSERVE_HTTP_PORT"] = "0"
 os.environ["NANOSERVE_DEVICE"] = "cpu"  # tests/gpu asks for a GPU by name
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
 
 from tests.support.checkpoints import copy_checkpoint, edit_json, save_checkpoint  # noqa: E402
 from tests.support.tools import save_thinking_checkpoint  # noqa: E402

@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 from subprocess import Popen
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.kernels.cpu.shared_board import SharedBoard
 from nanoserve.kernels.interface import RankLostError
+from nanoserve.worker import rank_group
+from nanoserve.worker.rank_group import Exchange, RankGroup
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import REAL_MODEL, edit_json, save_checkpoint
 from tests.support.local import greedy
@@ -63,6 +66,22 @@ def test_more_stages_than_layers_are_refused_before_weights_load(model_copy):
     (model_copy / "model.safetensors").unlink()
     with pytest.raises(NanoserveError, match="pipeline_parallel_size is 3; the model has 2 layers"):
         LLM(model_copy, pipeline_parallel_size=3)
+
+
+def test_each_link_between_stages_has_a_process_group_of_its_own(monkeypatch):
+    """NCCL runs one group's sends and receives in order, so a shared one would stall a stage."""
+    dist = Mock(
+        new_group=lambda ranks, timeout: tuple(ranks), new_subgroups=lambda *_, **__: (0, 0)
+    )
+    monkeypatch.setattr(rank_group, "dist", dist)
+    for name in "Meeting", "reach_store":
+        monkeypatch.setattr(rank_group, name, Mock())
+    group = RankGroup(worker=3, size=2, num_stages=3)
+    group.connect("127.0.0.1", "", 1, Exchange(None, None, 1), pause=Mock())
+    group.receive(torch.zeros(1))
+    group.pass_on(torch.zeros(1))
+    assert dist.recv.call_args.args[1:] == (1, (1, 3))
+    assert dist.isend.call_args.args[1:] == (5, (3, 5))
 
 
 PEER = """

@@ -171,3 +171,21 @@ def test_two_ranks_with_two_steps_in_flight_give_the_same(llm, tiny_model):
         assert ours.token_ids == expected.token_ids
         scores = [[x.logprob for x in (*a.prompt_logprobs, *a.logprobs)] for a in (ours, expected)]
         assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("penalty", "expected"),
+    [
+        ({"frequency_penalty": 0.05}, [5, 5, 5, 6]),
+        ({"presence_penalty": 0.2}, [5, 6, 5, 5]),
+        ({"presence_penalty": 0.3}, [5, 6, 7, 5]),
+    ],
+    ids=str,
+)
+def test_penalties_are_not_rounded_to_a_gpus_bfloat16_logits(tiny_model, penalty, expected):
+    """Near 20, neighbouring bfloat16 numbers are 0.125 apart."""
+    logits = torch.zeros(1, 259, dtype=torch.bfloat16)
+    logits[0, 5:8] = torch.tensor([20, 19.875, 19.75])
+    with LLM(tiny_model, cpu_kernels="reference") as llm:
+        llm._engine._executor._runner._sampler._logits = lambda hidden: logits.clone()
+        assert llm.generate([1], greedy(4, **penalty))[0].token_ids == expected

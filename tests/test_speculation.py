@@ -11,7 +11,7 @@ from nanoserve.scheduler_svc.guesses import Lookup
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import copy_checkpoint, edit_weights
 from tests.support.harness import Harness
-from tests.support.local import greedy
+from tests.support.local import greedy, make_drafts_free
 from tests.support.servers import metrics_of, serve
 
 pytestmark = pytest.mark.skipif(not usable_instruction_sets(), reason="the kernels are not built")
@@ -55,20 +55,6 @@ def content(answers):
     return [[getattr(choice, name) for name in names] for a in answers for choice in a.choices]
 
 
-def make_eager(llm):
-    """Makes drafts seem free, and returns a list that gathers each chunk that has some."""
-    scheduler, drafted = llm._engine.scheduler, []
-    limits, commit = scheduler.limits, scheduler.commit
-    limits.step_cost.read_seconds, limits.step_cost.token_seconds = 1000, 0
-
-    def commit_and_note(step, *rest):
-        drafted.extend(chunk for chunk in step.chunks if chunk.drafts)
-        return commit(step, *rest)
-
-    scheduler.commit = commit_and_note
-    return drafted
-
-
 @pytest.mark.parametrize("drafter", ["ngram", "model"])
 @pytest.mark.parametrize(
     "settings",
@@ -82,7 +68,7 @@ def make_eager(llm):
 def test_every_kind_of_answer_is_unchanged(tiny_model, draft_model, expected, drafter, settings):
     source = draft_model if drafter == "model" else drafter
     with LLM(tiny_model, speculative_model=source, **settings) as llm:
-        drafted = make_eager(llm)
+        drafted = make_drafts_free(llm)
         assert content(llm.generate(PROMPTS, CASES)) == expected
         assert bool(llm._engine.scheduler.num_preemptions) == ("enforce_eager" in settings)
         assert not any(llm._engine.scheduler.blocks.ref_counts)
@@ -99,7 +85,7 @@ def test_every_kind_of_answer_is_unchanged(tiny_model, draft_model, expected, dr
 def test_a_model_that_drafts_for_itself_is_always_right(tiny_model):
     """So its cache and random keys are in step with the target's, at any temperature."""
     llm = LLM(tiny_model, speculative_model=tiny_model, max_num_batched_tokens=20)
-    drafted = make_eager(llm)
+    drafted = make_drafts_free(llm)
     llm.generate(["a" * 70, "b"], PLAIN)
     assert sum(c.num_accepted for c in drafted) == sum(len(c.drafts) for c in drafted) > 80
 
@@ -111,7 +97,7 @@ def test_with_two_ranks_int8_and_an_adapter(tiny_model, draft_model, tmp_path):
     with LLM(tiny_model, **settings) as llm:
         theirs = content(llm.generate(PROMPTS, CASES, model="a"))
     with LLM(tiny_model, speculative_model=draft_model, **settings) as llm:
-        drafted = make_eager(llm)
+        drafted = make_drafts_free(llm)
         assert content(llm.generate(PROMPTS, CASES, model="a")) == theirs
     assert any(chunk.num_accepted for chunk in drafted)
 
@@ -161,6 +147,17 @@ def test_a_draft_model_that_is_wrong_or_dear_is_left_alone():
     harness.worker.collect = all_wrong
     harness.add([1] * 30, max_tokens=600)
     assert 0 < sum(drafts_by_step(harness)) < 0.06 * 600  # each costs 0.4 of a step
+
+
+def test_a_stall_is_paid_only_for_drafts_that_outweigh_it():
+    def drafts(stall_seconds):
+        costs = COSTS | {"step_cost": COSTS["step_cost"] | {"stall_seconds": stall_seconds}}
+        harness = Harness(num_blocks=400, **costs)
+        harness.add([0] * 30, max_tokens=200, vocab_size=1)
+        return [count for count in drafts_by_step(harness) if count]
+
+    assert min(drafts(stall_seconds=1.5)) >= 3  # no single draft can pay for it
+    assert not drafts(stall_seconds=20)
 
 
 def test_lookup_follows_the_longest_match_and_repeats_a_cycle():

@@ -35,7 +35,7 @@ def select_kernels(settings: Settings, device: torch.device, dtype: torch.dtype)
 def _gpu_kernels(settings: Settings, device: torch.device, dtype: torch.dtype) -> Kernels:
     try:
         from nanoserve.kernels.gpu.backend import TritonKernels
-        from nanoserve.kernels.gpu.flash import FlashAttnKernels
+        from nanoserve.kernels.gpu.flash import FlashAttnKernels, UnsupportedChipError
     except ImportError as error:
         raise _refusal(f"the GPU kernels need Triton: {first_line(error)}") from error
     if settings.attention_backend != FlashAttnKernels.name:
@@ -49,6 +49,8 @@ def _gpu_kernels(settings: Settings, device: torch.device, dtype: torch.dtype) -
     except ImportError as error:
         problem = f"attention_backend flash-attn cannot be imported ({first_line(error)})"
         raise _refusal(f"{problem}; install the flash-attn extra, or use triton") from error
+    except UnsupportedChipError as error:
+        raise _refusal(f"{error}; use attention_backend triton") from error
 
 
 def _refusal(message: str) -> NanoserveError:

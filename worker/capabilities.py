@@ -1,18 +1,11 @@
 """What a rank tells the scheduler about itself."""
 
-import math
-import time
-
-import torch
-
 from nanoserve.common.settings import Settings
 from nanoserve.common.terms import PROTOCOL_VERSION
-from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepCost
-from nanoserve.worker.drafter import may_replay_drafts
-from nanoserve.worker.forward import Forward
+from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.rank_group import Exchange
-from nanoserve.worker.step_inputs import StepInputs
+from nanoserve.worker.step_cost import measure_step_cost
 
 _MAX_DRAFTS = 128
 
@@ -24,13 +17,16 @@ def describe(
     kernels, parts = loaded.kernels, loaded.parts
     default_budget = 512 if kernels.device.type == "cpu" else 8192
     is_eager = settings.enforce_eager
-    may_replay = loaded.uses_kernels_alone and not is_eager
+    # The ranks have not met yet. Those on CPUs are expected to find that they share memory.
+    sums_can_be_captured = parts.group.size == 1 or bool(exchange.own_gpu or exchange.cpu_kernels)
+    may_replay = sums_can_be_captured and not is_eager
+    has_graphs = kernels.compiles and loaded.uses_kernels_alone and not is_eager
     # Ranks that differ in any of this would wait for each other for ever.
     traits = {
         "NCCL" if exchange.own_gpu else "gloo": True,
         "in rank order": exchange.cpu_kernels,
         "with a warm-up": kernels.compiles,
-        "with graphs": kernels.compiles and may_replay,
+        f"with {kernels.name}'s graphs": has_graphs,
     }
     return Capabilities(
         terms=loaded.terms,
@@ -52,30 +48,6 @@ def describe(
         kv_bytes_per_token=loaded.kv_bytes_per_token + (draft.kv_bytes_per_token if draft else 0),
         speculation="a draft model" if settings.draft_model else settings.speculative_model or "",
         max_drafts=_MAX_DRAFTS if settings.speculative_model else 0,
-        step_cost=_measure_cost(loaded, may_replay) if settings.speculative_model else None,
-        draft_cost=_measure_cost(draft, may_replay_drafts(draft, is_eager)) if draft else None,
+        step_cost=measure_step_cost(loaded, may_replay) if settings.speculative_model else None,
+        draft_cost=measure_step_cost(draft, not is_eager) if draft else None,
     )
-
-
-@torch.inference_mode()
-def _measure_cost(loaded: LoadedModel, replays: bool) -> StepCost:
-    """From the fastest of a few steps with one token, and of a few with many."""
-    device = loaded.kernels.device
-    many = 32 if device.type == "cpu" else 512
-    limits = Capabilities(
-        max_num_seqs=many, max_num_batched_tokens=many, max_seq_len=1, block_size=loaded.block_size
-    )
-    loaded.allocate_cache(1)
-    inputs, forward = StepInputs(limits, 0, device, 0), Forward(loaded, many)
-
-    def seconds(count: int) -> float:
-        start = time.perf_counter()
-        hidden = forward(inputs.load(inputs.with_fillers(Plan(), [1] * count)).batch, replays)
-        if loaded.parts.group.is_last_stage:
-            loaded.model.vocabulary.logits(hidden)
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter() - start
-
-    small, large = (min(seconds(count) for _ in range(n)) for count, n in ((1, 6), (many, 3)))
-    return StepCost(read_seconds=small, token_seconds=math.sqrt(max(large**2 - small**2, 0)) / many)

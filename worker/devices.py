@@ -9,9 +9,11 @@ import torch
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.common.settings import Settings
+from nanoserve.worker.gpu_diagnosis import host_has_gpu, why_torch_has_no_gpu
 from nanoserve.worker.host import available_memory
 
 _NCCL_BYTES = 1 << 30  # allowed for the buffers that it makes when the ranks connect
+_GRAPH_BYTES = 4 << 20  # allowed for the driver's own copy of each CUDA graph
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +27,14 @@ class Room:
 
 def select_device(settings: Settings) -> torch.device:
     """ROCm's torch also answers to "cuda"."""
-    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+    if settings.device == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        message = f"device is cuda, and torch {torch.__version__} sees no GPU"
-        raise NanoserveError(Reason.INVALID_SETTING, message)
+        if settings.device == "cuda":
+            raise _unusable_gpu("device is cuda", why_torch_has_no_gpu())
+        if host_has_gpu():  # on its CPU, the model would be a hundred times slower than expected
+            raise _unusable_gpu("this host has a GPU", why_torch_has_no_gpu())
+        return torch.device("cpu")
     if _ranks_per_gpu(settings) > 1:
         log.warning(
             "%d ranks share %d GPUs, so they exchange through gloo, which is slow. "
@@ -38,8 +43,18 @@ def select_device(settings: Settings) -> torch.device:
             torch.cuda.device_count(),
         )
     device = torch.device("cuda", settings.rank % settings.local_ranks % torch.cuda.device_count())
-    torch.cuda.set_device(device)
+    try:
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device)  # fails if torch was not built for this chip
+    except RuntimeError as error:
+        cause = f"torch {torch.__version__} cannot use it: {first_line(error)}"
+        raise _unusable_gpu("this host has a GPU", cause) from error
     return device
+
+
+def _unusable_gpu(situation: str, cause: str) -> NanoserveError:
+    message = f"{situation}, but {cause}; to run on the CPU, set device to cpu (--device cpu)"
+    return NanoserveError(Reason.INVALID_SETTING, message)
 
 
 def own_gpu(settings: Settings, device: torch.device) -> torch.device | None:
@@ -54,17 +69,16 @@ def free_memory(settings: Settings, device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] // _ranks_per_gpu(settings)
 
 
-def measure_room(
-    settings: Settings, device: torch.device, largest_step: Callable[[], None]
-) -> Room:
+def measure_room(settings: Settings, device: torch.device, largest_step: Callable[[], int]) -> Room:
+    """`largest_step` runs that step, and returns the number of graphs to leave room for."""
     if device.type != "cuda":
         free = free_memory(settings, device)
         return Room(free, free // 4, "a quarter of the free memory")
     torch.cuda.reset_peak_memory_stats(device)
-    largest_step()
+    num_graphs = largest_step()
     peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
     # Graphs have a pool of their own, which is no larger than an eager step's.
-    needed = peak * (1 if settings.enforce_eager else 2)
+    needed = peak * (2 if num_graphs else 1) + num_graphs * _GRAPH_BYTES
     needed += _NCCL_BYTES if settings.num_ranks > 1 else 0
     free = max(free_memory(settings, device) - needed, 0)
     total = torch.cuda.mem_get_info(device)[1] // _ranks_per_gpu(settings)

@@ -11,15 +11,12 @@ from nanoserve.worker.sampler import Sampler
 from nanoserve.worker.step_inputs import StepInputs
 
 
-def may_replay_drafts(draft: LoadedModel, is_eager: bool) -> bool:
-    return draft.uses_kernels_alone and not is_eager and not draft.kernels.compiles
-
-
 class Drafter:
-    def __init__(self, loaded: LoadedModel, inputs: StepInputs, is_eager: bool) -> None:
-        self._inputs, self._forward = inputs, Forward(loaded, 0)
-        self._sampler = Sampler(loaded.kernels, loaded.model.vocabulary.logits, None)
-        self._may_replay = may_replay_drafts(loaded, is_eager)
+    """Runs the draft model once for each guess. The host reads each guess to plan the next."""
+
+    def __init__(self, loaded: LoadedModel, inputs: StepInputs, may_replay: bool) -> None:
+        self.forward = Forward(loaded, inputs, may_replay)
+        self.sampler = Sampler(loaded.kernels, loaded.model.vocabulary.logits, None)
 
     def guess(self, plan: Plan) -> list[int]:
         """The plan's drafts, sequence after sequence."""
@@ -48,8 +45,7 @@ class Drafter:
         return [token_id for own in guesses.values() for token_id in own]
 
     def _draw(self, plan: Plan) -> list[int]:
-        step = self._inputs.load(plan)
-        hidden = self._forward(step.batch, self._may_replay and max(plan.token_counts) <= 2)
-        self._sampler.draw(plan, step, self._sampler.logits(step, hidden))
+        step, hidden = self.forward(plan)
+        self.sampler.draw(plan, step, self.sampler.logits(step, hidden))
         drawn: list[int] = step.drawn.tolist()
         return drawn

@@ -35,8 +35,9 @@ class _Linear:
 
     def _multiply(self, x: Tensor, batch: Batch) -> Tensor:
         out = self._kernels.linear(x, self._weight)
-        for low_rank, first in self._low_ranks:
-            self._kernels.add_low_rank(x, low_rank, batch.adapter_slots, out, first)
+        if batch.has_adapters:
+            for low_rank, first in self._low_ranks:
+                self._kernels.add_low_rank(x, low_rank, batch.adapter_slots, out, first)
         return out
 
 

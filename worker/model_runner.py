@@ -1,12 +1,10 @@
 """One rank's model and KV cache: plans in, drawn tokens out."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from nanoserve.common.settings import Settings
-from nanoserve.common.terms import DRAFT, num_draws
+from nanoserve.common.terms import DRAFT
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker import devices
@@ -16,7 +14,7 @@ from nanoserve.worker.forward import Forward
 from nanoserve.worker.grammars import Grammars
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.plan_check import check_plan
-from nanoserve.worker.rank_group import Exchange, RankGroup, split
+from nanoserve.worker.rank_group import Exchange, RankGroup
 from nanoserve.worker.sampler import SCORED_AT_ONCE, SCRATCH_BYTES_PER_LOGIT, Sampler
 from nanoserve.worker.shaping import Shaper
 from nanoserve.worker.sizing import size_cache
@@ -25,10 +23,11 @@ from nanoserve.worker.stopwatch import Stopwatch
 from nanoserve.worker.transfers import Drawn
 
 _SPARE_GRAMMARS = 64  # kept compiled, beyond those that running sequences may need
-_MOST_RECORDED_TOKENS = 32  # in a step with drafts; beyond, Python's share of the time is small
 
 
 class ModelRunner:
+    """Loads the model once. `start` and `stop` bound each epoch, and `launch` runs its steps."""
+
     @devices.naming_lack_of_memory()
     def __init__(self, settings: Settings, group: RankGroup) -> None:
         self._loaded = loaded = LoadedModel(settings, group)
@@ -39,7 +38,6 @@ class ModelRunner:
         cpu_kernels = loaded.kernels if isinstance(loaded.kernels, CpuKernels) else None
         self.exchange = Exchange(own_gpu, cpu_kernels, 2 * settings.heartbeat_timeout)
         self.capabilities = limits = describe(settings, loaded, self._draft, self.exchange)
-        self._largest_batch = min(limits.max_num_seqs, limits.max_num_batched_tokens)
         grammars = (
             loaded.checkpoint,
             loaded.config.vocab_size,
@@ -53,20 +51,21 @@ class ModelRunner:
     @devices.naming_lack_of_memory()
     def start(self, num_blocks: int) -> None:
         """Begins with an empty cache. All the ranks call it together, with one size."""
-        self._allocate(num_blocks)
+        self._allocate(num_blocks, self._group.sums_can_be_captured and not self._is_eager)
         if self._loaded.adapters:
             self._loaded.adapters.forget()
         if self._kernels.compiles:
-            # Largest first, so that the smaller graphs fit in its memory.
-            sizes = {self._padded(size) for size in range(1, self._largest_batch + 1)}
-            for size in sorted(sizes, reverse=True):
-                self._run_fillers([1] * size)
-            if self.capabilities.max_num_batched_tokens > 1:
-                self._run_fillers([2])
-            self._compile_mask()
+            self._warm_up(self._forward, self._sampler, self._group.is_last_stage)
+            if self._drafter:
+                self._warm_up(self._drafter.forward, self._drafter.sampler, has_logits=True)
+
+    def stop(self) -> None:
+        """Ends an epoch. NCCL cannot leave a group while a CUDA graph holds its collectives."""
+        self._kernels.drop_captures()
 
     def close(self) -> None:
         """Gives the memory back, also to other processes."""
+        self.stop()
         vars(self).clear()
         torch.cuda.empty_cache()
 
@@ -83,12 +82,13 @@ class ModelRunner:
     @torch.inference_mode()
     def _with_guesses(self, plan: Plan) -> tuple[Plan, list[int]]:
         own = self._drafter.guess(plan) if self._drafter else [0] * sum(plan.draft_counts)
-        shared = torch.tensor(own, dtype=torch.int32, device=self.device)
-        for exchange in (
-            (self._group.receive, self._group.broadcast, self._group.pass_on) if own else ()
-        ):
-            exchange(shared)
-        filled, guesses = Plan(), iter(own := shared.tolist())
+        if own and self._group.size * self._group.num_stages > 1:
+            shared = torch.tensor(own, dtype=torch.int32, device=self.device)
+            self._group.receive(shared)
+            self._group.broadcast(shared)
+            self._group.pass_on(shared)
+            own = shared.tolist()
+        filled, guesses = Plan(), iter(own)
         filled.CopyFrom(plan)
         filled.token_ids[:] = [next(guesses) if each == DRAFT else each for each in plan.token_ids]
         return filled, own
@@ -97,10 +97,7 @@ class ModelRunner:
     def _run(
         self, plan: Plan, stopwatch: Stopwatch | None = None
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        count, replays = num_draws(plan), self._replays(plan)
-        fillers = [1] * (self._padded(count) - count if replays and not plan.draft_counts else 0)
-        step = self._inputs.load(self._inputs.with_fillers(plan, fillers))
-        hidden = self._forward(step.batch, replays)
+        step, hidden = self._forward(plan)
         if not self._group.is_last_stage:
             return step.drawn[:0], [], []
         row_scores = self._sampler.score_prompts(plan, hidden)
@@ -108,58 +105,45 @@ class ModelRunner:
         if stopwatch:
             stopwatch.mark()
         draw_scores = self._sampler.draw(plan, step, logits)
-        if count and self._group.is_first_stage:  # in a pipeline, tokens come back with a plan
+        # In a pipeline, the tokens come back with a plan instead.
+        if len(step.drawn) and self._group.is_first_stage:
             self._group.broadcast(step.drawn)
             self._inputs.remember(step)
         if stopwatch:
             stopwatch.mark()
-        return step.drawn[:count], row_scores, draw_scores
+        return step.drawn, row_scores, draw_scores
 
-    def _replays(self, plan: Plan) -> bool:
-        """Steps in which every token draws come in few shapes. On a GPU, those without drafts."""
-        count = len(plan.token_ids)
-        if self._is_eager or not self._loaded.uses_kernels_alone or num_draws(plan) < count:
-            return False
-        is_rare = plan.draft_counts and (self._kernels.compiles or count > _MOST_RECORDED_TOKENS)
-        return self._group.sums_can_be_captured and not is_rare
-
-    def _padded(self, batch_size: int) -> int:
-        return min(self._kernels.bucket(batch_size), self._largest_batch)
-
-    def _allocate(self, num_blocks: int) -> None:
+    def _allocate(self, num_blocks: int, may_replay: bool) -> None:
         loaded, limits = self._loaded, self.capabilities
-        self._forward = Forward(loaded, limits.max_num_batched_tokens)
-        self._drafter: Drafter | None = None
+        self.stop()  # the captured steps point into the last cache
         for each in filter(None, (loaded, self._draft)):
             each.allocate_cache(num_blocks + 1)
         rope = loaded.config.rope
         first_long_rotation = min(rope.short_length, loaded.max_seq_len) if rope else 0
         self._inputs = StepInputs(limits, num_blocks, self.device, first_long_rotation)
-        if self._draft:
-            self._drafter = Drafter(self._draft, self._inputs, self._is_eager)
+        self._forward = Forward(loaded, self._inputs, may_replay)
+        self._drafter = self._draft and Drafter(self._draft, self._inputs, not self._is_eager)
         shaper = Shaper(limits, self._grammars, self._kernels) if self._grammars else None
         self._sampler = Sampler(self._kernels, loaded.model.vocabulary.logits, shaper)
         self._num_blocks = num_blocks
 
-    def _run_fillers(self, token_counts: list[int]) -> None:
-        self._run(self._inputs.with_fillers(Plan(), token_counts))
-
-    def _compile_mask(self) -> None:
-        zeros, width = partial(torch.zeros, device=self.device), self._loaded.config.vocab_size
-        allowed = zeros(1, -(-width // 8), dtype=torch.uint8)
-        logits = zeros(1, width, dtype=self._loaded.dtype)
-        self._kernels.mask(logits, zeros(1, dtype=torch.int64), allowed)
+    @torch.inference_mode()
+    def _warm_up(self, forward: Forward, sampler: Sampler, has_logits: bool) -> None:
+        forward.warm_up()
+        step, hidden = forward(self._inputs.filler_plan([1]))
+        if has_logits:
+            sampler.warm_up(step, hidden)
 
     @torch.inference_mode()
-    def _run_largest_step(self) -> None:
-        limits, count = self.capabilities, self._largest_batch
-        tokens = min(limits.max_num_batched_tokens, count * limits.max_seq_len)
-        self._allocate(num_blocks=0)
-        counts = [len(split(tokens, count, i)) for i in range(count)]
-        step = self._inputs.load(plan := self._inputs.with_fillers(Plan(), counts))
-        hidden = self._forward(step.batch)
+    def _run_largest_step(self) -> int:
+        """Runs it eagerly, and returns the number of graphs that `start` will capture at most."""
+        self._allocate(num_blocks=0, may_replay=not self._is_eager)
+        largest = self._inputs.largest
+        hidden = self._forward.run_fillers(largest)
         if self._group.is_last_stage:
-            self._sampler.draw(plan, step, self._sampler.logits(step, hidden))
-            rows = max(count, SCORED_AT_ONCE) + limits.max_drafts
+            self._loaded.model.vocabulary.logits(hidden[: largest.sequences])
+            rows = max(largest.sequences, SCORED_AT_ONCE) + self.capabilities.max_drafts
             scratch = rows, self._loaded.config.vocab_size, SCRATCH_BYTES_PER_LOGIT
             torch.empty(scratch, dtype=torch.uint8, device=self.device)
+        forwards = [self._forward, self._drafter.forward] if self._drafter else [self._forward]
+        return sum(len(forward.captured_kinds()) for forward in forwards)

@@ -55,6 +55,9 @@ class RankGroup:
         self._store: dist.Store | None = None
         self._exchange: Exchange | None = None  # while it is connected
         self._stage_group: dist.ProcessGroup | None = None  # None is all the workers
+        # Each has this rank and its counterpart in the stage before, or in the stage after.
+        self._upstream: dist.ProcessGroup | None = None
+        self._downstream: dist.ProcessGroup | None = None
         self._board: SharedBoard | None = None
         self._sends: deque[tuple[dist.Work | None, Tensor]] = deque()
 
@@ -91,16 +94,23 @@ class RankGroup:
         meeting.start_process_group(host, self.worker, count, exchange.own_gpu)
         if 1 < self.size < count:
             self._stage_group, _ = dist.new_subgroups(self.size, timeout=GROUP_TIMEOUT)
+        self._link_stages()
         self._exchange = exchange
 
     def disconnect(self) -> None:
-        """Closing the sockets also frees any rank that is waiting for this one."""
+        """Does not wait for the other ranks. No CUDA graph may still hold a collective."""
         if self._board:
             self._board.close()
-        self._sends.clear()
-        self._store = self._exchange = self._stage_group = self._board = None
         if dist.is_initialized():
-            dist.destroy_process_group()
+            if dist.get_backend() == "nccl":
+                # Destroying would wait for the collectives in flight, whose peer may be dead.
+                dist.distributed_c10d._abort_process_group()
+            else:
+                dist.destroy_process_group()
+        # Dropping gloo's groups closes their sockets, which frees any rank that waits for this one.
+        self._sends.clear()
+        self._stage_group = self._upstream = self._downstream = None
+        self._store = self._exchange = self._board = None
 
     def sum(self, x: Tensor) -> Tensor:
         """May overwrite `x`."""
@@ -155,7 +165,7 @@ class RankGroup:
         """Fills `x` with what this rank of the stage before passed on."""
         if self._exchange and not self.is_first_stage:
             with _exchanging():
-                dist.recv(landing := self._carried(x), self.worker - self.size)
+                dist.recv(landing := self._carried(x), self.worker - self.size, self._upstream)
             if landing is not x:
                 x.copy_(landing)
 
@@ -164,10 +174,25 @@ class RankGroup:
         if self._exchange and not self.is_last_stage:
             copy = self._carried(x).clone()
             with _exchanging():
-                self._sends.append((dist.isend(copy, self.worker + self.size), copy))
+                send = dist.isend(copy, self.worker + self.size, self._downstream)
+                self._sends.append((send, copy))
                 # Two for each step in flight, so the oldest has long arrived.
                 if len(self._sends) > 2 * (self.num_stages + 1) and (w := self._sends.popleft()[0]):
                     w.wait()
+
+    def _link_stages(self) -> None:
+        """Gives each link between stages a process group. Every worker takes part in making each.
+
+        A group that is bound to a device runs all its sends and receives on one NCCL stream, so a
+        stage could not receive its next step until the stage after it had taken the last one.
+        """
+        for sender in range(self.size * (self.num_stages - 1)):
+            receiver = sender + self.size
+            link = dist.new_group([sender, receiver], timeout=GROUP_TIMEOUT)
+            if self.worker == sender:
+                self._downstream = link
+            if self.worker == receiver:
+                self._upstream = link
 
     def _carried(self, x: Tensor) -> Tensor:
         """gloo sends nothing from a GPU."""

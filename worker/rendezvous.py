@@ -85,6 +85,8 @@ class Meeting:
             if any(each.address == host for each in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        # Otherwise torch's watchdog answers a lost rank by crashing this process.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
         try:
             dist.init_process_group(
                 "gloo" if own_gpu is None else "nccl",

@@ -15,7 +15,7 @@ from nanoserve.worker.step_inputs import Step
 from nanoserve.worker.transfers import send_up
 
 SCORED_AT_ONCE = 64  # rows; a whole step's logits would take gigabytes
-SCRATCH_BYTES_PER_LOGIT = 16  # at most, for shaping and scoring a row
+SCRATCH_BYTES_PER_LOGIT = 24  # at most: the logit, its float32 copy, and shaping and scoring it
 
 
 class Sampler:
@@ -53,6 +53,7 @@ class Sampler:
                 scored = self._indices(plan.scored_draws)
                 logprobs = logits[scored].float().log_softmax(1)
             if shaper and rows:
+                logits = logits.float()  # in bfloat16, 20 - 0.05 is 20
                 shaper.shape(logits, rows)
             self._kernels.sample(logits, step.draws, step.drawn)
             if shaper and rows:
@@ -60,6 +61,18 @@ class Sampler:
             if plan.scored_draws:
                 scores = _scores(logprobs, step.drawn[scored], plan)
         return scores
+
+    def warm_up(self, step: Step, hidden: Tensor) -> None:
+        """Compiles the kernels for any draw, given a step of one token."""
+        self._logits(hidden.repeat(SCORED_AT_ONCE, 1))  # int8 has another kernel for many rows
+        if (logits := self._logits(hidden)) is None:
+            return
+        self._kernels.sample(logits, step.draws, step.drawn)
+        if self._shaper:
+            logits = logits.float()
+            allowed = logits.new_zeros(1, -(-logits.shape[1] // 8), dtype=torch.uint8)
+            self._kernels.mask(logits, self._indices([0]), allowed)
+            self._kernels.sample(logits, step.draws, step.drawn)
 
 
 def _scores(logprobs: Tensor, token_ids: Tensor, plan: Plan) -> list[Tensor]:

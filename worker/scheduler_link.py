@@ -1,6 +1,8 @@
 """A worker's connection to the scheduler, for one epoch."""
 
 import socket
+import threading
+from collections import deque
 from collections.abc import Callable
 
 import zmq
@@ -16,14 +18,19 @@ from nanoserve.protos.worker_pb2 import SchedulerMessage, WorkerMessage
 
 
 class EpochOverError(Exception):
-    pass
+    """The worker must drop what it holds for this epoch, and join the next."""
 
 
 class SchedulerLink:
+    """One thread uses it; a second one may ask `is_epoch_over` meanwhile."""
+
     def __init__(self, settings: Settings, host: str, usage: Callable[[], RankUsage]) -> None:
         self.epoch = 0
         self.has_shaken_hands = False
         self._usage = usage
+        self._lock = threading.RLock()  # a ZeroMQ socket is for one thread at a time
+        self._unread: deque[SchedulerMessage] = deque()
+        self._end: EpochOverError | NanoserveError | None = None  # that `is_epoch_over` met
         self._socket = plan_socket(zmq.Context.instance(), zmq.DEALER, settings)
         self._socket.setsockopt(zmq.IPV6, ":" in host)
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
@@ -36,29 +43,51 @@ class SchedulerLink:
     def send(self, message: WorkerMessage) -> None:
         message.epoch = self.epoch
         try:
-            self._socket.send(message.SerializeToString(), zmq.DONTWAIT)
+            with self._lock:
+                self._socket.send(message.SerializeToString(), zmq.DONTWAIT)
         except zmq.Again:
             raise EpochOverError("lost the scheduler") from None
 
     def poll(self, body: str, milliseconds: int) -> SchedulerMessage | None:
-        readable = dict(self._poller.poll(milliseconds))
-        if self._socket in readable:
-            return self._read(body)
-        if readable:
-            if recv_monitor_message(self._events)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self.has_shaken_hands = True
-            elif self.has_shaken_hands:
-                raise EpochOverError("lost the scheduler")
-            else:
-                raise EpochOverError("it was never let in; check plan_address and cluster_key")
-        return None
+        """The next message, if it has that body. Raises once the epoch is over."""
+        with self._lock:
+            if self._end:
+                raise self._end
+            if not self._unread:
+                self._receive(milliseconds)
+            message = self._unread.popleft() if self._unread else None
+        return message if message and message.WhichOneof("body") == body else None
+
+    def is_epoch_over(self) -> bool:
+        """Reads ahead to find out, and keeps the messages for `poll`."""
+        with self._lock:
+            try:
+                while not self._end and self._receive(0):
+                    pass
+            except (EpochOverError, NanoserveError) as error:
+                self._end = error
+            return self._end is not None
 
     def close(self) -> None:
         self._socket.disable_monitor()
         self._events.close()
         self._socket.close()
 
-    def _read(self, body: str) -> SchedulerMessage | None:
+    def _receive(self, milliseconds: int) -> bool:
+        """Takes in one message or one event of the connection. False if none came."""
+        readable = dict(self._poller.poll(milliseconds))
+        if self._socket in readable:
+            self._read()
+        elif readable:
+            if recv_monitor_message(self._events)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self.has_shaken_hands = True
+            elif self.has_shaken_hands:
+                raise EpochOverError("lost the scheduler")
+            else:
+                raise EpochOverError("it was never let in; check plan_address and cluster_key")
+        return bool(readable)
+
+    def _read(self) -> None:
         try:
             message = SchedulerMessage.FromString(self._socket.recv())
         except DecodeError:
@@ -66,12 +95,13 @@ class SchedulerLink:
         if message.HasField("refusal"):
             raise NanoserveError(Reason.MISMATCH, f"refused by the scheduler: {message.refusal}")
         if self.epoch not in (0, message.epoch):
-            return None
+            return
         if message.HasField("stop"):
             raise EpochOverError("the scheduler ended the epoch")
         if message.HasField("ask_usage"):
             self.send(WorkerMessage(usage=self._usage()))
-        return message if message.WhichOneof("body") == body else None
+        elif message.WhichOneof("body"):
+            self._unread.append(message)
 
 
 def host_toward(address: str) -> str | None:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 
 import torch
@@ -15,11 +15,12 @@ from nanoserve.common.network import is_local, join_address
 from nanoserve.common.settings import Settings
 from nanoserve.common.terms import step_allowance
 from nanoserve.kernels.interface import RankLostError
-from nanoserve.protos.worker_pb2 import Hello, Leaving, Ready, WorkerMessage
+from nanoserve.protos.worker_pb2 import Hello, Leaving, Ready, Start, WorkerMessage
 from nanoserve.worker.backends import num_threads
 from nanoserve.worker.model_runner import ModelRunner
 from nanoserve.worker.rank_group import RankGroup
 from nanoserve.worker.scheduler_link import EpochOverError, SchedulerLink, host_toward
+from nanoserve.worker.stuck_collective import exiting_if_stuck
 from nanoserve.worker.transfers import Drawn
 from nanoserve.worker.usage import UsageMeter
 
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 
 
 class Worker:
+    """One rank. It keeps its weights from epoch to epoch."""
+
     def __init__(self, settings: Settings, lifeline: Lifeline) -> None:
         if settings.rank >= (size := settings.num_ranks):
             message = f"rank is {settings.rank}, and must be below {size}: "
@@ -61,6 +64,8 @@ class Worker:
                     log.warning("rank %d will join again: %s", self._group.worker, error)
                 last_cause = str(error)
             self._lifeline.report_not_ready()
+            self._lifeline.allow(self._settings.step_timeout, "leaving its process group")
+            self._runner.stop()
             self._group.disconnect()
             time.sleep(_RETRY_SECONDS)
 
@@ -88,17 +93,25 @@ class Worker:
                 if not link.has_shaken_hands:
                     self._note_unreachable("nothing answers")
             link.epoch = answer.epoch
-            self._lifeline.allow(settings.step_timeout + runner.exchange.meeting_seconds, "meeting")
-            pause = partial(link.poll, "stop", _MEETING_MILLISECONDS)
-            group.connect(host, answer.start.rendezvous, answer.epoch, runner.exchange, pause)
-            with self._lifeline.loading("warming up"):
-                runner.start(answer.start.num_blocks)
-            link.send(WorkerMessage(ready=Ready()))
-            self._lifeline.report_ready(ZeroMQ=settings.plan_address)
-            try:
-                self._run_plans(link)
-            finally:
-                self._unreachable.reset()
+            # gloo and shared memory notice a dead rank by themselves.
+            uses_nccl = settings.num_ranks > 1 and runner.exchange.own_gpu
+            guard = exiting_if_stuck(link, self._lifeline, settings.heartbeat_timeout)
+            with guard if uses_nccl else nullcontext():
+                self._start(link, host, answer.start)
+                try:
+                    self._run_plans(link)
+                finally:
+                    self._unreachable.reset()
+
+    def _start(self, link: SchedulerLink, host: str, start: Start) -> None:
+        exchange = self._runner.exchange
+        self._lifeline.allow(self._settings.step_timeout + exchange.meeting_seconds, "meeting")
+        pause = partial(link.poll, "stop", _MEETING_MILLISECONDS)
+        self._group.connect(host, start.rendezvous, link.epoch, exchange, pause)
+        with self._lifeline.loading("warming up"):
+            self._runner.start(start.num_blocks)
+        link.send(WorkerMessage(ready=Ready()))
+        self._lifeline.report_ready(ZeroMQ=self._settings.plan_address)
 
     def _run_plans(self, link: SchedulerLink) -> None:
         """On a GPU, launches the next step while the last one is still running."""

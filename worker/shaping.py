@@ -80,6 +80,7 @@ class Shaper:
         return rows
 
     def shape(self, logits: Tensor, rows: list[Row]) -> None:
+        """Changes float32 logits in place."""
         self._penalise(logits, [row for row in rows if row.sequence.penalties])
         self._add_biases(logits, rows)
         self._mask(logits, _runs(rows))
@@ -131,9 +132,9 @@ class Shaper:
         ids = self._history[slots, positions.minimum(ends - 1)].clamp(0, logits.shape[1] - 1).long()
         in_answer = ((starts <= positions) & (positions < ends)).float()
         counts = in_answer.new_zeros(len(rows), logits.shape[1]).scatter_add_(1, ids, in_answer)
-        counts, values = counts.gather(1, ids), logits[places, ids].float()
+        counts, values = counts.gather(1, ids), logits[places, ids]
         values = torch.where(values > 0, values / repetition, values * repetition)
-        logits[places, ids] = (values - frequency * counts - presence * (counts > 0)).to(logits)
+        logits[places, ids] = values - frequency * counts - presence * (counts > 0)
 
     def _add_biases(self, logits: Tensor, rows: list[Row]) -> None:
         addends: dict[int, float] = {}  # by the place in the flat logits
@@ -143,7 +144,7 @@ class Shaper:
             if length - sequence.num_prompt_tokens < sequence.shaping.min_tokens:
                 addends |= {first + i: -np.inf for i in sequence.stop_ids}
         if addends:
-            values = self._up(list(addends.values()), logits.dtype)
+            values = self._up(list(addends.values()), torch.float32)
             logits.view(-1).index_add_(0, self._up(list(addends), torch.int64), values)
 
     def _mask(self, logits: Tensor, runs: list[_Run]) -> None:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch, Draws
+from nanoserve.kernels.interface import Batch, BatchShape, Draws
 from nanoserve.protos.worker_pb2 import Capabilities, Plan
 from nanoserve.worker.transfers import Upload
 
@@ -25,9 +25,11 @@ _SLOT = np.dtype(
 
 @dataclass(frozen=True)
 class Step:
+    """A plan as tensors. Only `batch` is padded."""
+
     batch: Batch
     draws: Draws
-    draw_rows: Tensor | None  # the tokens that a draw follows; None if all are
+    draw_rows: Tensor | None  # the tokens that a draw follows; None if all of the plan's are
     draw_slots: Tensor
     drawn: Tensor  # for the result
 
@@ -35,8 +37,8 @@ class Step:
 class StepInputs:
     """Remembers what plans have said about each slot.
 
-    One more slot and one more block than the scheduler knows of belong to filler sequences, which
-    pad a batch and warm up the kernels.
+    One more slot and one more block than the scheduler knows of belong to fillers: the tokens
+    that pad a batch, and the sequences that warm up the kernels.
     """
 
     def __init__(
@@ -45,6 +47,7 @@ class StepInputs:
         tokens, slots = limits.max_num_batched_tokens, limits.max_num_seqs + 1
         draws = slots + limits.max_drafts
         width = -(-limits.max_seq_len // limits.block_size)
+        self.largest = BatchShape(min(limits.max_num_seqs, tokens), tokens)
         self._block_size = limits.block_size
         self._first_long_rotation = first_long_rotation
         self._filler_slot = limits.max_num_seqs
@@ -74,19 +77,17 @@ class StepInputs:
         }
         self._upload = Upload(arrays, device)
 
-    def with_fillers(self, plan: Plan, token_counts: Sequence[int]) -> Plan:
-        if not token_counts:
-            return plan
-        padded = Plan()
-        padded.CopyFrom(plan)
-        padded.slots.extend([self._filler_slot] * len(token_counts))
-        padded.start_positions.extend([0] * len(token_counts))
-        padded.token_counts.extend(token_counts)
-        padded.samples.extend([True] * len(token_counts))
-        padded.token_ids.extend([0] * sum(token_counts))
-        return padded
+    def filler_plan(self, token_counts: Sequence[int]) -> Plan:
+        return Plan(
+            slots=[self._filler_slot] * len(token_counts),
+            start_positions=[0] * len(token_counts),
+            token_counts=token_counts,
+            samples=[True] * len(token_counts),
+            token_ids=[0] * sum(token_counts),
+        )
 
-    def load(self, plan: Plan) -> Step:
+    def load(self, plan: Plan, shape: BatchShape | None = None) -> Step:
+        """Pads the batch to `shape`, if there is one."""
         for admission in plan.admissions:
             sampling = [getattr(admission.sampling, name) for name in (*_OPTIONS, "seed")]
             variant = admission.variant
@@ -104,26 +105,35 @@ class StepInputs:
         ends, lengths = counts.cumsum(), starts + counts
         token_slots = slots.repeat(counts)
         positions = np.arange(ends[-1]) + (lengths - ends).repeat(counts)
-        block_indices, places = np.divmod(positions, self._block_size)
         # A sequence's draws follow its last tokens.
         draws_of_each = np.add(plan.samples, plan.draft_counts or 0, dtype=np.int64)
         draw_rows = (positions >= (lengths - draws_of_each).repeat(counts)).nonzero()[0]
         drawing = self._slots[draw_slots := token_slots[draw_rows]]
+        draw_positions = positions[draw_rows] + 1 - drawing["num_prompt_tokens"]
+        token_ids = np.array(plan.token_ids)
+
+        if shape and shape != (len(slots), len(token_ids)):
+            token_ids = _padded(token_ids, shape.tokens, 0)
+            token_slots = _padded(token_slots, shape.tokens, self._filler_slot)
+            positions = _padded(positions, shape.tokens, 0)
+            slots = _padded(slots, shape.sequences, self._filler_slot)
+            ends = _padded(ends, shape.sequences, ends[-1])
+            lengths = _padded(lengths, shape.sequences, 0)
+        block_indices, places = np.divmod(positions, self._block_size)
+        adapter_slots = self._slots["adapter_slot"][token_slots]
         up = self._upload(
-            token_ids=np.array(plan.token_ids),
+            token_ids=token_ids,
             token_slots=token_slots,
             positions=positions,
             rotation_rows=positions + self._slots["first_rotation"][token_slots],
-            adapter_slots=self._slots["adapter_slot"][token_slots],
+            adapter_slots=adapter_slots,
             cache_slots=self._tables[token_slots, block_indices] * self._block_size + places,
             query_starts=np.concatenate(([0], ends)),
             lengths=lengths,
             table_rows=slots,
             draw_rows=draw_rows,
             draw_slots=draw_slots,
-            keys=draw_keys(
-                drawing["seed"], positions[draw_rows] + 1 - drawing["num_prompt_tokens"]
-            ),
+            keys=draw_keys(drawing["seed"], draw_positions),
             table_entries=entries.ravel(),
             **{name: drawing[name] for name in _OPTIONS},
         )
@@ -131,21 +141,29 @@ class StepInputs:
         if entries.size:
             owners, columns, blocks = up["table_entries"].view(3, -1)
             self._device_tables[owners, columns] = blocks
-        token_ids, drawn = up["token_ids"], self._last_drawn.index_select(0, up["token_slots"])
-        torch.where(token_ids < 0, drawn, token_ids, out=token_ids)
+        last_drawn = self._last_drawn.index_select(0, up["token_slots"])
+        torch.where(up["token_ids"] < 0, last_drawn, up["token_ids"], out=up["token_ids"])
         batch = Batch(
             **{name: up[name] for name in _BATCH_FIELDS if name in up},
             block_tables=self._device_tables,
             block_size=self._block_size,
-            longest_query=max(plan.token_counts),
+            longest_query=shape.longest_query if shape else max(plan.token_counts),
+            has_adapters=bool(adapter_slots.max() >= 0),
+            memo={},
         )
         draws = Draws(**{name: up[name] for name in (*_OPTIONS, "keys")})
-        rows = None if len(drawing) == len(positions) else up["draw_rows"]
+        rows = None if len(drawing) == len(plan.token_ids) else up["draw_rows"]
         return Step(batch, draws, rows, up["draw_slots"], self._drawn[: len(drawing)])
 
     def remember(self, step: Step) -> None:
         """It keeps nothing of use for a sequence with drafts, whose next plan names its token."""
         self._last_drawn.scatter_(0, step.draw_slots, step.drawn)
+
+
+def _padded(values: NDArray[np.int64], size: int, filler: int) -> NDArray[np.int64]:
+    padded = np.full(size, filler, np.int64)
+    padded[: len(values)] = values
+    return padded
 
 
 def draw_keys(seeds: NDArray[np.int64], output_positions: NDArray[np.integer]) -> NDArray[np.int64]:

@@ -15,10 +15,20 @@ from nanoserve.kernels.cpu.library import FORMATS, Library
 from nanoserve.kernels.cpu.shared_board import SharedBoard
 from nanoserve.kernels.host_memory import untouched_zeros
 from nanoserve.kernels.int8 import Int8Weight, Weight, vector_bytes
-from nanoserve.kernels.interface import Activation, Batch, Draws, Heads, LowRank, Matrix, Norm
+from nanoserve.kernels.interface import (
+    Activation,
+    Batch,
+    BatchShape,
+    Draws,
+    Heads,
+    LowRank,
+    Matrix,
+    Norm,
+)
 
 _MATRIX_PADDING = 32  # kPair and kChunk in panels.h
 _HEAD_PADDING = 16  # as Cache in kernel.h
+_MOST_RECORDED_TOKENS = 32  # unless decoding; in a larger step, Python's share of the time is small
 
 
 class CpuKernels:
@@ -123,8 +133,9 @@ class CpuKernels:
         filters = draws.temperature, draws.top_p, draws.min_p, draws.top_k, draws.vocab_size
         self._call("sample", logits, *logits.shape, *filters, draws.keys, out)
 
-    def bucket(self, batch_size: int) -> int:
-        return batch_size
+    def replay_shape(self, shape: BatchShape, largest: BatchShape) -> BatchShape | None:
+        """Recording costs no more than an eager step, so nothing is padded."""
+        return shape if shape.is_decoding or shape.tokens <= _MOST_RECORDED_TOKENS else None
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         with self._library.recording() as run_calls:
@@ -135,6 +146,9 @@ class CpuKernels:
             return torch.from_numpy(result.copy())
 
         return replay
+
+    def drop_captures(self) -> None:
+        """A recording lives in the function that replays it, and holds nothing else."""
 
 
 def _as_activation(x: Tensor) -> Tensor:

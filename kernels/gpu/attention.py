@@ -1,7 +1,9 @@
 """Causal attention over the paged cache, tile by tile, with an online softmax.
 
 A tile's rows are (token, query head) pairs that read one KV head, so grouped queries share their
-loads. Sequences with one new token and those with more are launched apart, each with its own tiles.
+loads. Short queries (decoding, and a few drafts) are bound by memory and take small tiles; long
+ones (prompts) are bound by arithmetic and take large tiles. Each kind has a launch of its own.
+attention_work.py decides which program takes which rows and keys.
 """
 
 import math
@@ -12,48 +14,80 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanoserve.kernels.gpu.attention_work import (
+    Sharing,
+    WorkList,
+    list_work,
+    load_merge,
+    load_task,
+)
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.int8 import split_cache
 from nanoserve.kernels.interface import Batch, Heads
 
-_MAX_SPLITS = 32
-_PROGRAMS_PER_MULTIPROCESSOR = 3  # as many as its shared memory holds at once
+_SMALLEST_TILE = 16  # of a matrix instruction
+# Shared memory holds three programs with small tiles. Two shares for each shorten the last wave.
+_SHORT_SHARES_PER_MULTIPROCESSOR = 6
+_MERGED_AT_ONCE = 4096  # floats of partial results
+_MERGE_PROGRAMS_PER_TILE = 8
 
 
 @triton.jit
-def _find_sequence(
-    query_starts: tl.tensor,
-    num_sequences: int,
-    tile: tl.tensor,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
+def _load_keys_and_values(
+    keys: tl.tensor,
+    values: tl.tensor,
+    key_scales: tl.tensor | None,
+    value_scales: tl.tensor | None,
+    entries: tl.tensor,
+    is_cached: tl.tensor,
+    query: tl.tensor,
+    SIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`entries` and `is_cached` are [keys, 1]. The results have the query's width and dtype."""
+    i = tl.arange(0, query.shape[1])[None, :]
+    key = tl.load(keys + entries * SIZE + i, is_cached & (i < SIZE), other=0)
+    value = tl.load(values + entries * SIZE + i, is_cached & (i < SIZE), other=0)
+    if key_scales is not None and value_scales is not None:
+        key = (key * tl.load(key_scales + entries, is_cached, other=0.0)).to(query.dtype)
+        value = (value * tl.load(value_scales + entries, is_cached, other=0.0)).to(query.dtype)
+    return key, value
+
+
+@triton.jit
+def _add_to_softmax(
+    peak: tl.tensor, total: tl.tensor, weighted: tl.tensor, scores: tl.tensor, value: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """One step of the online softmax, in base 2."""
+    new_peak = tl.maximum(peak, tl.max(scores, axis=1))
+    weights = tl.exp2(scores - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    total = total * decay + tl.sum(weights, axis=1)
+    weighted *= decay[:, None]
+    weighted = tl.dot(weights.to(value.dtype), value, weighted, input_precision="ieee")
+    return new_peak, total, weighted
+
+
+@triton.jit
+def _head_offsets(
+    rows: tl.tensor, kv_head: tl.tensor, GROUP: tl.constexpr, TOKEN_HEADS: tl.constexpr
 ) -> tl.tensor:
-    """Sequence s has the tiles from start * GROUP // ROWS + s on, which is room enough."""
-    low = tile * 0
-    high = low + num_sequences
-    while high - low > 1:
-        middle = (low + high) // 2
-        is_reached = tl.load(query_starts + middle) * GROUP // ROWS + middle <= tile
-        low = tl.where(is_reached, middle, low)
-        high = tl.where(is_reached, high, middle)
-    return low
+    """Where each row's head is, counted in heads, in a tensor with TOKEN_HEADS for each token."""
+    return ((rows // GROUP).to(tl.int64) * TOKEN_HEADS + kv_head * GROUP + rows % GROUP)[:, None]
 
 
-@triton.jit(do_not_specialize=["num_sequences"])
+@triton.jit(do_not_specialize=["table_width"])
 def _attend(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     key_scales: tl.tensor | None,
     value_scales: tl.tensor | None,
-    query_starts: tl.tensor,
-    lengths: tl.tensor,
-    table_rows: tl.tensor,
     block_tables: tl.tensor,
+    counts: tl.tensor,
+    tasks: tl.tensor,
     out: tl.tensor,
-    partials: tl.tensor | None,
-    log_totals: tl.tensor | None,
-    num_sequences: int,
+    partials: tl.tensor,
+    log_totals: tl.tensor,
     table_width: int,
     scale: float,
     GROUP: tl.constexpr,
@@ -61,133 +95,163 @@ def _attend(
     SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    DECODE: tl.constexpr,
+    IS_SHORT: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Grid: (sequences if DECODE else tiles, KV heads, splits of the keys)."""
-    kv_head, split = tl.program_id(1), tl.program_id(2)
-    if DECODE:
-        sequence = tl.program_id(0)
-    else:
-        tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's costliest tiles go first
-        sequence = _find_sequence(query_starts, num_sequences, tile, GROUP, ROWS)
-    start = tl.load(query_starts + sequence)
-    count = tl.load(query_starts + sequence + 1) - start
-    if DECODE:
-        first_row = start * 0
-        is_mine = count == 1
-    else:
-        first_row = (tile - (start * GROUP // ROWS + sequence)) * ROWS
-        is_mine = (count > 1) & (first_row < count * GROUP)
-    if not is_mine:
+    """Grid: (tasks * KV heads,). A task's heads run together, because they share DRAM pages."""
+    task = tl.program_id(0) // KV_HEADS
+    kv_head = tl.program_id(0) % KV_HEADS
+    if task >= tl.load(counts):
         return
+    first_row, end_row, position_offset, table_row, begin, end, partial = load_task(tasks, task)
 
     rows = first_row + tl.arange(0, ROWS)
     i = tl.arange(0, WIDTH)[None, :]
-    is_real = (rows < count * GROUP)[:, None] & (i < SIZE)
-    tokens, heads = (start + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
-    query = qkv + (tokens * (GROUP + 2) * KV_HEADS + heads)[:, None] * SIZE + i
-    query = tl.load(query, is_real, other=0.0)
+    is_real = (rows < end_row)[:, None] & (i < SIZE)
+    at_query = _head_offsets(rows, kv_head, GROUP, (GROUP + 2) * KV_HEADS) * SIZE + i
+    query = tl.load(qkv + at_query, is_real, other=0.0)
+    positions = (rows // GROUP + position_offset)[:, None]
+    table = block_tables + table_row.to(tl.int64) * table_width
 
-    past = tl.load(lengths + sequence) - count
-    positions = (past + rows // GROUP)[:, None]
-    begin = past * 0
-    end = past + tl.minimum(count, (first_row + ROWS - 1) // GROUP + 1)
-    if WINDOW:
-        begin = tl.maximum(past + first_row // GROUP + 1 - WINDOW, 0) // KEYS * KEYS
-    if partials is not None:
-        share = tl.cdiv(tl.cdiv(end - begin, KEYS), tl.num_programs(2)) * KEYS
-        begin += split * share
-        end = tl.minimum(end, begin + share)
+    # The keys come in three parts: at the window's edge, seen by every row, and at the diagonal.
+    # The middle one needs no mask. A short query takes all as one masked part: the mask costs it
+    # little, and each further loop would have to fill its pipeline of loads.
+    edge = begin
+    diagonal = begin
+    if not IS_SHORT:
+        if WINDOW:
+            last_position = (end_row - 1) // GROUP + position_offset
+            edge = tl.cdiv(tl.maximum(last_position + 1 - WINDOW, 0), KEYS) * KEYS
+            edge = tl.minimum(tl.maximum(edge, begin), end)
+        diagonal = (first_row // GROUP + position_offset + 1) // KEYS * KEYS
+        diagonal = tl.minimum(tl.maximum(diagonal, edge), end)
+    bounds = begin, edge, diagonal, end
 
-    table = block_tables + tl.load(table_rows + sequence).to(tl.int64) * table_width
     peak = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a fully masked tile gives no NaN
     total = tl.zeros([ROWS], tl.float32)
     weighted = tl.zeros([ROWS, WIDTH], tl.float32)
-    for first in range(begin, end, KEYS):
-        at = first + tl.arange(0, KEYS)
-        blocks = tl.load(table + at // BLOCK_SIZE, at < end, other=0).to(tl.int64)
-        entries = ((blocks * BLOCK_SIZE + at % BLOCK_SIZE) * KV_HEADS + kv_head)[:, None]
-        is_cached = (at < end)[:, None]
-        key = tl.load(keys + entries * SIZE + i, is_cached & (i < SIZE), other=0)
-        value = tl.load(values + entries * SIZE + i, is_cached & (i < SIZE), other=0)
-        if key_scales is not None and value_scales is not None:
-            key = (key * tl.load(key_scales + entries, is_cached, other=0.0)).to(query.dtype)
-            value = (value * tl.load(value_scales + entries, is_cached, other=0.0)).to(query.dtype)
+    for part in tl.static_range(2 if IS_SHORT else 0 if WINDOW else 1, 3):
+        for first in range(bounds[part], bounds[part + 1], KEYS):
+            at = first + tl.arange(0, KEYS)
+            is_cached = tl.full([KEYS], True, tl.int1) if part == 1 else at < end
+            blocks = tl.load(table + at // BLOCK_SIZE, is_cached, other=0).to(tl.int64)
+            entries = ((blocks * BLOCK_SIZE + at % BLOCK_SIZE) * KV_HEADS + kv_head)[:, None]
+            key, value = _load_keys_and_values(
+                keys, values, key_scales, value_scales, entries, is_cached[:, None], query, SIZE
+            )
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+            if part != 1:
+                is_visible = at[None, :] <= positions
+                if WINDOW:
+                    is_visible &= at[None, :] > positions - WINDOW
+                scores = tl.where(is_visible, scores, -float("inf"))
+            peak, total, weighted = _add_to_softmax(peak, total, weighted, scores, value)
 
-        is_visible = at[None, :] <= positions
-        if WINDOW:
-            is_visible &= at[None, :] > positions - WINDOW
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        scores = tl.where(is_visible, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, axis=1)
-        weighted *= decay[:, None]
-        weighted = tl.dot(weights.to(value.dtype), value, weighted, input_precision="ieee")
-        peak = new_peak
-
-    total = tl.where(total == 0, 1.0, total)  # a split past the end; its peak gives it no weight
+    # A row may see no key of its split. Its peak then gives it no weight in the merge.
+    total = tl.where(total == 0, 1.0, total)
     weighted /= total[:, None]
-    if partials is None:
-        at_out = (tokens * GROUP * KV_HEADS + heads)[:, None] * SIZE + i
+    if partial < 0:
+        at_out = _head_offsets(rows, kv_head, GROUP, GROUP * KV_HEADS) * SIZE + i
         tl.store(out + at_out, weighted.to(out.dtype.element_ty), is_real)
     else:
-        parts = (sequence * GROUP * KV_HEADS + heads) * tl.num_programs(2) + split
+        parts = (partial * KV_HEADS + kv_head) * ROWS + tl.arange(0, ROWS)
         tl.store(partials + parts[:, None] * SIZE + i, weighted, is_real)
-        tl.store(log_totals + parts, peak + tl.log2(total), rows < GROUP)
+        tl.store(log_totals + parts, peak + tl.log2(total), rows < end_row)
 
 
-@triton.jit(do_not_specialize=["num_splits"])
+@triton.jit
 def _merge_splits(
     partials: tl.tensor,
     log_totals: tl.tensor,
-    query_starts: tl.tensor,
+    counts: tl.tensor,
+    merges: tl.tensor,
     out: tl.tensor,
-    num_splits: int,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
 ) -> None:
-    """Grid: (sequences, query heads)."""
-    sequence, head, num_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    token = tl.load(query_starts + sequence)
-    if tl.load(query_starts + sequence + 1) - token != 1:
+    """Grid: (blocks of a tile's rows, KV heads, split tiles). Works on [splits, rows, WIDTH]."""
+    kv_head = tl.program_id(1)
+    if tl.program_id(2) >= tl.load(counts + 1):
         return
-    splits, i = tl.arange(0, MAX_SPLITS), tl.arange(0, WIDTH)
-    parts = (sequence * num_heads + head) * num_splits + splits
-    logs = tl.load(log_totals + parts, splits < num_splits, other=-float("inf"))
-    weights = tl.exp2(logs - tl.max(logs))
-    is_real = (splits < num_splits)[:, None] & (i < SIZE)[None, :]
-    results = tl.load(partials + parts[:, None] * SIZE + i[None, :], is_real, other=0.0)
-    result = tl.sum(results * weights[:, None], axis=0) / tl.sum(weights)
-    at_out = (token.to(tl.int64) * num_heads + head) * SIZE + i
-    tl.store(out + at_out, result.to(out.dtype.element_ty), i < SIZE)
+    first_row, end_row, first_partial, num_splits = load_merge(merges, tl.program_id(2))
+    if first_row + tl.program_id(0) * ROWS >= end_row:
+        return
+    in_tile = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    is_row = first_row + in_tile < end_row
+    i = tl.arange(0, WIDTH)
+
+    peak = tl.full([ROWS], -1e30, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    weighted = tl.zeros([ROWS, WIDTH], tl.float32)
+    for first in range(0, num_splits, SPLITS):
+        splits = first + tl.arange(0, SPLITS)[:, None]
+        parts = ((first_partial + splits) * KV_HEADS + kv_head) * TILE_ROWS + in_tile[None, :]
+        is_part = (splits < num_splits) & is_row[None, :]
+        logs = tl.load(log_totals + parts, is_part, other=-float("inf"))
+        at_results = parts[:, :, None] * SIZE + i[None, None, :]
+        is_result = is_part[:, :, None] & (i < SIZE)[None, None, :]
+        results = tl.load(partials + at_results, is_result, other=0.0)
+
+        new_peak = tl.maximum(peak, tl.max(logs, axis=0))
+        weights = tl.exp2(logs - new_peak[None, :])
+        decay = tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, axis=0)
+        weighted = weighted * decay[:, None] + tl.sum(results * weights[:, :, None], axis=0)
+        peak = new_peak
+
+    result = weighted / tl.where(is_row, total, 1.0)[:, None]
+    heads = _head_offsets(first_row + in_tile, kv_head, GROUP, GROUP * KV_HEADS)
+    is_real = is_row[:, None] & (i < SIZE)[None, :]
+    tl.store(out + heads * SIZE + i[None, :], result.to(out.dtype.element_ty), is_real)
 
 
 @dataclass(frozen=True)
 class _Tiling:
-    rows: int
-    keys: int
+    """The sizes of one launch of `_attend`."""
+
+    sharing: Sharing
     threads: int
-    stages: int
+    stages: int  # of the pipeline that loads keys and values ahead
 
 
-def _tiling(chip: Chip, group: int, row_bytes: int, decode: bool) -> _Tiling:
+def _tiling(chip: Chip, heads: Heads, itemsize: int, is_short: bool) -> _Tiling:
     """The largest tiles whose sums fit the registers, and whose operands fit shared memory."""
-    if decode:
-        rows, threads = max(16, triton.next_power_of_2(group)), 128
+    row_bytes = _padded(heads.size) * itemsize
+    short_rows = _padded(heads.query // heads.kv)
+    if is_short:
+        rows = short_rows
+        threads = 128
+        num_shares = _SHORT_SHARES_PER_MULTIPROCESSOR * chip.multiprocessors
+        shortest_split = 128
     else:
-        rows, threads = (128 if row_bytes <= 256 else 64), (128 if row_bytes <= 128 else 256)
+        rows = 128 if row_bytes <= 256 else 64
+        threads = 128 if row_bytes <= 128 else 256
+        num_shares = chip.multiprocessors
+        shortest_split = 512
+
+    def fits(keys: int) -> bool:
+        """The queries, and two buffers each for keys and values."""
+        return (rows + 4 * keys) * row_bytes <= chip.shared_bytes
+
     keys = 64 if row_bytes <= 256 else 32
-    while keys > 16 and (rows + 4 * keys) * row_bytes > chip.shared_bytes:
+    while keys > _SMALLEST_TILE and not fits(keys):
         keys //= 2
-    if (rows + 4 * keys) * row_bytes > chip.shared_bytes:
-        return _Tiling(rows, keys, threads, stages=1)
-    # Two buffers each for keys and values. When decoding, the block table's load takes two stages.
-    return _Tiling(rows, keys, threads, stages=5 if decode and chip.warp_size == 32 else 3)
+    # With small tiles, the load from the block table takes two stages of its own.
+    stages = 5 if is_short and chip.warp_size == 32 else 3
+    shares_per_head = max(num_shares // heads.kv, 1)
+    sharing = Sharing(is_short, short_rows, rows, keys, shares_per_head, shortest_split)
+    return _Tiling(sharing, threads, stages if fits(keys) else 1)
+
+
+def _padded(size: int) -> int:
+    return max(_SMALLEST_TILE, 1 << (size - 1).bit_length())
 
 
 def cache_planes(cache: Tensor) -> tuple[Tensor | None, ...]:
@@ -199,51 +263,70 @@ def cache_planes(cache: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def paged_attention(chip: Chip, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
-    """What is launched depends on the tensors' shapes alone, so a CUDA graph can hold it."""
-    group, sequences = heads.query // heads.kv, len(batch.table_rows)
-    width = max(16, triton.next_power_of_2(heads.size))
+    """What is launched depends on the batch's shape alone, so a CUDA graph can hold it."""
     out = qkv.new_empty(len(qkv), heads.query * heads.size)
-
-    def launch(decode: bool, splits: int, partials: Tensor | None, logs: Tensor | None) -> None:
-        tiling = _tiling(chip, group, width * qkv.itemsize, decode)
-        programs = sequences + (0 if decode else len(qkv) * group // tiling.rows)
-        _attend[programs, heads.kv, splits](
-            qkv,
-            *cache_planes(cache),
-            batch.query_starts,
-            batch.lengths,
-            batch.table_rows,
-            batch.block_tables,
-            out,
-            partials,
-            logs,
-            sequences,
-            batch.block_tables.shape[1],
-            math.log2(math.e) / math.sqrt(heads.size),
-            GROUP=group,
-            KV_HEADS=heads.kv,
-            SIZE=heads.size,
-            WINDOW=heads.window,
-            BLOCK_SIZE=batch.block_size,
-            DECODE=decode,
-            ROWS=tiling.rows,
-            KEYS=tiling.keys,
-            WIDTH=width,
-            num_warps=chip.warps(tiling.threads),
-            num_stages=tiling.stages,
-        )
-
-    if len(qkv) > sequences:
-        launch(False, 1, None, None)
-    # Too few sequences would leave multiprocessors idle: share out each one's keys as well.
-    wanted = _PROGRAMS_PER_MULTIPROCESSOR * chip.multiprocessors // (sequences * heads.kv)
-    if (splits := min(wanted, _MAX_SPLITS)) < 2:
-        launch(True, 1, None, None)
-        return out
-    logs = qkv.new_empty(sequences, heads.query, splits, dtype=torch.float32)
-    partials = logs.new_empty(*logs.shape, heads.size)
-    launch(True, splits, partials, logs)
-    _merge_splits[sequences, heads.query](
-        partials, logs, batch.query_starts, out, splits, heads.size, width, _MAX_SPLITS
-    )
+    longest_rows = batch.longest_query * (heads.query // heads.kv)
+    for is_short in False, True:
+        tiling = _tiling(chip, heads, qkv.itemsize, is_short)
+        if is_short or longest_rows > tiling.sharing.short_rows:
+            if (heads, tiling) not in batch.memo:
+                batch.memo[heads, tiling] = list_work(batch, heads, tiling.sharing)
+            _launch(chip, qkv, heads, cache, batch, tiling, batch.memo[heads, tiling], out)
     return out
+
+
+def _launch(
+    chip: Chip,
+    qkv: Tensor,
+    heads: Heads,
+    cache: Tensor,
+    batch: Batch,
+    tiling: _Tiling,
+    work: WorkList,
+    out: Tensor,
+) -> None:
+    group = heads.query // heads.kv
+    rows = tiling.sharing.rows
+    width = _padded(heads.size)
+    log_totals = qkv.new_empty(work.max_partials, heads.kv, rows, dtype=torch.float32)
+    partials = log_totals.new_empty(*log_totals.shape, heads.size)
+    _attend[(len(work.tasks) * heads.kv,)](
+        qkv,
+        *cache_planes(cache),
+        batch.block_tables,
+        work.counts,
+        work.tasks,
+        out,
+        partials,
+        log_totals,
+        batch.block_tables.shape[1],
+        math.log2(math.e) / math.sqrt(heads.size),
+        GROUP=group,
+        KV_HEADS=heads.kv,
+        SIZE=heads.size,
+        WINDOW=heads.window,
+        BLOCK_SIZE=batch.block_size,
+        IS_SHORT=tiling.sharing.is_short,
+        ROWS=rows,
+        KEYS=tiling.sharing.keys,
+        WIDTH=width,
+        num_warps=chip.warps(tiling.threads),
+        num_stages=tiling.stages,
+    )
+
+    merged_rows = rows // _MERGE_PROGRAMS_PER_TILE
+    row_blocks = triton.cdiv(min(rows, batch.longest_query * group), merged_rows)
+    _merge_splits[row_blocks, heads.kv, len(work.merges)](
+        partials,
+        log_totals,
+        work.counts,
+        work.merges,
+        out,
+        GROUP=group,
+        KV_HEADS=heads.kv,
+        SIZE=heads.size,
+        TILE_ROWS=rows,
+        ROWS=merged_rows,
+        SPLITS=max(_MERGED_AT_ONCE // (merged_rows * width), 1),
+        WIDTH=width,
+    )

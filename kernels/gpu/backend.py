@@ -14,11 +14,13 @@ from triton import cdiv, next_power_of_2
 from nanoserve.kernels.gpu import low_rank, pointwise, sampling
 from nanoserve.kernels.gpu.attention import cache_planes, paged_attention
 from nanoserve.kernels.gpu.chip import Chip
+from nanoserve.kernels.gpu.graphs import Graphs, graph_shape
 from nanoserve.kernels.gpu.int8 import int8_linear
 from nanoserve.kernels.int8 import Weight, vector_bytes
 from nanoserve.kernels.interface import (
     Activation,
     Batch,
+    BatchShape,
     Draws,
     Heads,
     LowRank,
@@ -28,8 +30,6 @@ from nanoserve.kernels.interface import (
 )
 
 _ROW_BLOCK = 1024
-_SAMPLING_BLOCK = 4096  # larger ones spill registers
-_DISTINCT_BITS = {torch.bfloat16: 16, torch.float16: 19, torch.float32: 32}
 
 
 class TritonKernels:
@@ -42,8 +42,7 @@ class TritonKernels:
         self.device = device
         self.activation_dtype = dtype
         self._chip = Chip.of(device)
-        # Graphs run one at a time and their results are used at once, so they share their memory.
-        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._graphs: Graphs | None = None  # from the first capture on
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         bias = None if bias is None else bias.to(self.device, self.activation_dtype)
@@ -53,7 +52,6 @@ class TritonKernels:
         self, num_layers: int, num_tokens: int, heads: Heads, dtype: torch.dtype
     ) -> list[Tensor]:
         """Each layer's is [keys and values, tokens, KV heads, size], as flash-attn reads it too."""
-        self._graphs.clear()  # they point into the last cache
         shape = (
             num_layers,
             2,
@@ -90,7 +88,8 @@ class TritonKernels:
     def add_low_rank(
         self, x: Tensor, weight: LowRank, slots: Tensor, out: Tensor, first: int
     ) -> None:
-        low_rank.add_low_rank(x.contiguous(), weight, slots, out, first)
+        x = x.to(self.activation_dtype).contiguous()
+        low_rank.add_low_rank(self._chip, x, weight, slots, out, first)
 
     def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         out, size = torch.empty_like(residual, dtype=self.activation_dtype), residual.shape[1]
@@ -143,29 +142,17 @@ class TritonKernels:
         pointwise.mask[len(rows), cdiv(width, _ROW_BLOCK)](logits, rows, allowed, width, _ROW_BLOCK)
 
     def sample(self, logits: Tensor, draws: Draws, out: Tensor) -> None:
-        filters = draws.temperature, draws.top_p, draws.min_p, draws.top_k, draws.vocab_size
-        rows, width = logits.shape
-        block = min(next_power_of_2(width), _SAMPLING_BLOCK)
-        sizes = _DISTINCT_BITS[logits.dtype], width, block
-        warps = self._chip.warps(block // 4)
-        sampling.sample[(rows,)](logits, *filters, draws.keys, out, *sizes, num_warps=warps)
+        sampling.sample(self._chip, logits, draws, out)
 
-    def bucket(self, batch_size: int) -> int:
-        step = 8 if batch_size <= 256 else 32
-        return min(1 << (batch_size - 1).bit_length(), -(-batch_size // step) * step)
+    def replay_shape(self, shape: BatchShape, largest: BatchShape) -> BatchShape | None:
+        return graph_shape(shape, largest)
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        if self.device.type != "cuda":
+        if self.device.type != "cuda":  # Triton's interpreter
             return step
-        step()  # compiles and loads what the step needs, which a capture must not do
-        graph, pool = torch.cuda.CUDAGraph(), self._graphs[0].pool() if self._graphs else None
-        # By default, NCCL's watchdog thread could void the capture with a call of its own.
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            result = step()
-        self._graphs.append(graph)
+        self._graphs = self._graphs or Graphs(self.device)
+        return self._graphs.capture(step)
 
-        def replay() -> Tensor:
-            graph.replay()
-            return result
-
-        return replay
+    def drop_captures(self) -> None:
+        if self._graphs:
+            self._graphs.drop()

@@ -52,7 +52,7 @@ def _multiply_int8(
     bias: tl.tensor | None,
     out: tl.tensor,
     num_rows: int,
-    OUTPUTS: tl.constexpr,
+    num_outputs: int,
     INPUTS: tl.constexpr,
     SPAN: tl.constexpr,
     GROUP: tl.constexpr,
@@ -62,7 +62,7 @@ def _multiply_int8(
     """Grid: (tiles of rows, tiles of outputs)."""
     rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     outputs = (tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    is_row, is_output = rows < num_rows, outputs < OUTPUTS
+    is_row, is_output = rows < num_rows, outputs < num_outputs
     num_groups = (INPUTS + GROUP - 1) // GROUP
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for group in range(num_groups):
@@ -72,13 +72,14 @@ def _multiply_int8(
         right = tl.load(weight + outputs * INPUTS + down, is_output & (down < INPUTS), other=0)
         scale = tl.load(x_scales + rows * num_groups + group, is_row, other=0.0)
         if SPAN < INPUTS:
-            scale *= tl.load(weight_scales + group * GROUP // SPAN * OUTPUTS + outputs, is_output)
+            span = group * GROUP // SPAN
+            scale *= tl.load(weight_scales + span * num_outputs + outputs, is_output)
         total += tl.dot(left, right, out_dtype=tl.int32).to(tl.float32) * scale
     if SPAN >= INPUTS:
         total *= tl.load(weight_scales + outputs, is_output)
     if bias is not None:
         total += tl.load(bias + outputs, is_output).to(tl.float32)
-    tl.store(out + rows * OUTPUTS + outputs, total.to(out.dtype.element_ty), is_row & is_output)
+    tl.store(out + rows * num_outputs + outputs, total.to(out.dtype.element_ty), is_row & is_output)
 
 
 def int8_linear(chip: Chip, x: Tensor, weight: Matrix, dtype: torch.dtype) -> Tensor:

@@ -1,83 +1,158 @@
-"""LoRA: adds to each row the product of its own adapter's two factors."""
+"""LoRA: adds to each row the product of its own adapter's two factors, on the matrix units.
+
+A program takes a tile of neighbouring tokens, and multiplies once for each adapter among them. A
+prompt's tile has one or two. A decoding batch has few tiles with many adapters each, so there
+several programs share a tile: each takes some of the adapters (its lane), and some of the inputs.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.interface import LOW_RANK_PADDING, LowRank
 
-_COLUMNS = 256
+_ROWS = tl.constexpr(32)
+_COLUMNS = tl.constexpr(128)
+_RANKS = tl.constexpr(LOW_RANK_PADDING)
+_NO_SLOT = tl.constexpr(2**31 - 1)
+_MAX_LANES = 8
+_MAX_SPLITS = 8
+_SHORTEST_SPLIT = 512  # inputs
 
 
 @triton.jit
+def _load_tile(slots: tl.tensor, num_tokens: int) -> tuple[tl.tensor, tl.tensor]:
+    """This program's tokens and their slots, both [rows, 1]. Other lanes' tokens have -1."""
+    tokens = (tl.program_id(0) * _ROWS + tl.arange(0, _ROWS))[:, None]
+    own = tl.load(slots + tokens, tokens < num_tokens, other=-1)
+    return tokens.to(tl.int64), tl.where(own % tl.num_programs(1) == tl.program_id(1), own, -1)
+
+
+@triton.jit
+def _next_slot(slots: tl.tensor, after: tl.tensor) -> tl.tensor:
+    return tl.min(tl.where(slots > after, slots, _NO_SLOT))
+
+
+@triton.jit(do_not_specialize=["num_tokens", "num_splits"])
 def _shrink(
     x: tl.tensor,
     down: tl.tensor,
     ranks: tl.tensor,
     slots: tl.tensor,
     inner: tl.tensor,
-    INPUTS: tl.constexpr,
-    STRIDE: tl.constexpr,
-    MAX_RANK: tl.constexpr,
-    RANKS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    num_tokens: int,
+    num_splits: int,
+    num_inputs: int,
+    stride: int,
+    max_rank: int,
 ) -> None:
-    """Grid: (tokens, blocks of ranks)."""
-    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * RANKS
-    slot = tl.load(slots + token).to(tl.int64)
-    if first >= tl.load(ranks + slot, slot >= 0, other=0):
-        return
-    r = first + tl.arange(0, RANKS)
-    sums = tl.zeros([RANKS, COLUMNS], tl.float32)
-    for start in range(0, INPUTS, COLUMNS):
-        i = start + tl.arange(0, COLUMNS)[None, :]
-        weights = tl.load(down + (slot * MAX_RANK + r[:, None]) * STRIDE + i, i < INPUTS, other=0.0)
-        terms = tl.load(x + token * INPUTS + i, i < INPUTS, other=0.0)
-        sums += weights.to(tl.float32) * terms.to(tl.float32)
-    tl.store(inner + token * MAX_RANK + r, tl.sum(sums, axis=1))
+    """Grid: (tiles, lanes, blocks of ranks * splits of the inputs)."""
+    split = tl.program_id(2) % num_splits
+    first_rank = tl.program_id(2) // num_splits * _RANKS
+    r = (first_rank + tl.arange(0, _RANKS))[None, :]
+    split_inputs = tl.cdiv(num_inputs, num_splits * _COLUMNS) * _COLUMNS
+    begin = split * split_inputs
+    end = tl.minimum(begin + split_inputs, num_inputs)
+
+    tokens, own_slots = _load_tile(slots, num_tokens)
+    slot = _next_slot(own_slots, -1)
+    while slot != _NO_SLOT:
+        if first_rank < tl.load(ranks + slot):
+            is_own = own_slots == slot
+            factor = down + (slot.to(tl.int64) * max_rank + r) * stride
+            sums = tl.zeros([_ROWS, _RANKS], tl.float32)
+            for first in range(begin, end, _COLUMNS):
+                i = first + tl.arange(0, _COLUMNS)
+                is_input = i < num_inputs
+                at_x = tokens * num_inputs + i[None, :]
+                terms = tl.load(x + at_x, is_own & is_input[None, :], other=0.0)
+                weights = tl.load(factor + i[:, None], is_input[:, None], other=0.0)
+                sums = tl.dot(terms, weights, sums, input_precision="ieee")
+            tl.store(inner + (tokens * num_splits + split) * max_rank + r, sums, is_own)
+        slot = _next_slot(own_slots, slot)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_tokens", "num_splits"])
 def _expand(
     inner: tl.tensor,
     up: tl.tensor,
     ranks: tl.tensor,
     slots: tl.tensor,
     out: tl.tensor,
-    FIRST: tl.constexpr,
-    OUT_WIDTH: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    STRIDE: tl.constexpr,
-    MAX_RANK: tl.constexpr,
-    RANKS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    num_tokens: int,
+    num_splits: int,
+    first_column: int,
+    out_width: int,
+    num_outputs: int,
+    stride: int,
+    max_rank: int,
 ) -> None:
-    """Grid: (tokens, blocks of outputs)."""
-    token = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + token).to(tl.int64)
-    rank = tl.load(ranks + slot, slot >= 0, other=0)
-    if rank == 0:
-        return
-    i = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    target = out + token * OUT_WIDTH + FIRST + i
-    total = tl.load(target, i < OUTPUTS, other=0.0).to(tl.float32)
-    for first in range(0, rank, RANKS):
-        r = first + tl.arange(0, RANKS)[:, None]
-        at = (slot * MAX_RANK + r) * STRIDE + i[None, :]
-        weights = tl.load(up + at, (i < OUTPUTS)[None, :], other=0.0).to(tl.float32)
-        total += tl.sum(weights * tl.load(inner + token * MAX_RANK + r), axis=0)
-    tl.store(target, total.to(out.dtype.element_ty), i < OUTPUTS)
+    """Grid: (tiles, lanes, blocks of outputs)."""
+    i = (tl.program_id(2) * _COLUMNS + tl.arange(0, _COLUMNS))[None, :]
+    is_output = i < num_outputs
+    tokens, own_slots = _load_tile(slots, num_tokens)
+    slot = _next_slot(own_slots, -1)
+    while slot != _NO_SLOT:
+        rank = tl.load(ranks + slot)
+        if rank > 0:
+            is_own = own_slots == slot
+            sums = tl.zeros([_ROWS, _COLUMNS], tl.float32)
+            for first_rank in range(0, rank, _RANKS):
+                r = first_rank + tl.arange(0, _RANKS)
+                terms = tl.zeros([_ROWS, _RANKS], tl.float32)
+                for split in range(num_splits):
+                    at_inner = (tokens * num_splits + split) * max_rank + r[None, :]
+                    terms += tl.load(inner + at_inner, is_own, other=0.0)
+                at_factor = (slot.to(tl.int64) * max_rank + r[:, None]) * stride + i
+                weights = tl.load(up + at_factor, is_output, other=0.0)
+                rounded = terms.to(weights.dtype)
+                sums = tl.dot(rounded, weights, sums, input_precision="ieee")
+                if weights.dtype != tl.float32:
+                    # A second product, of what the rounding lost, is free: memory is the limit.
+                    sums = tl.dot((terms - rounded).to(weights.dtype), weights, sums)
+            target = out + tokens * out_width + first_column + i
+            sums += tl.load(target, is_own & is_output, other=0.0)
+            tl.store(target, sums.to(out.dtype.element_ty), is_own & is_output)
+        slot = _next_slot(own_slots, slot)
 
 
-def add_low_rank(x: Tensor, weight: LowRank, slots: Tensor, out: Tensor, first: int) -> None:
-    max_rank = weight.down.shape[1]
-    inner = x.new_empty(len(x), max_rank, dtype=torch.float32)
-    blocks = max_rank, LOW_RANK_PADDING, _COLUMNS
-    _shrink[len(x), max_rank // LOW_RANK_PADDING](
-        x, weight.down, weight.ranks, slots, inner, x.shape[1], weight.down.shape[2], *blocks
+def add_low_rank(
+    chip: Chip, x: Tensor, weight: LowRank, slots: Tensor, out: Tensor, first: int
+) -> None:
+    num_tokens, num_inputs = x.shape
+    num_slots, max_rank, _ = weight.down.shape
+    tiles = triton.cdiv(num_tokens, _ROWS.value)
+    programs_per_tile = triton.cdiv(chip.multiprocessors, tiles)
+    lanes = min(programs_per_tile, num_slots, _MAX_LANES)
+    splits = min(programs_per_tile, triton.cdiv(num_inputs, _SHORTEST_SPLIT), _MAX_SPLITS)
+    inner = x.new_empty(num_tokens, splits, max_rank, dtype=torch.float32)
+    _shrink[tiles, lanes, max_rank // LOW_RANK_PADDING * splits](
+        x,
+        weight.down,
+        weight.ranks,
+        slots,
+        inner,
+        num_tokens,
+        splits,
+        num_inputs,
+        weight.down.shape[2],
+        max_rank,
+        num_warps=chip.warps(128),
     )
-    widths = first, out.shape[1], weight.outputs, weight.up.shape[2]
-    _expand[len(x), triton.cdiv(weight.outputs, _COLUMNS)](
-        inner, weight.up, weight.ranks, slots, out, *widths, *blocks
+    _expand[tiles, lanes, triton.cdiv(weight.outputs, _COLUMNS.value)](
+        inner,
+        weight.up,
+        weight.ranks,
+        slots,
+        out,
+        num_tokens,
+        splits,
+        first,
+        out.shape[1],
+        weight.outputs,
+        weight.up.shape[2],
+        max_rank,
+        num_warps=chip.warps(128),
     )

@@ -75,15 +75,15 @@ def gated(
 
 @triton.jit
 def mask(
-    logits: tl.tensor, rows: tl.tensor, allowed: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    logits: tl.tensor, rows: tl.tensor, allowed: tl.tensor, width: int, BLOCK: tl.constexpr
 ) -> None:
     """Grid: (masked rows, blocks of a row)."""
     index = tl.program_id(0).to(tl.int64)
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    bits = tl.load(allowed + index * ((WIDTH + 7) // 8) + i // 8, i < WIDTH, other=0).to(tl.int32)
-    is_banned = (i < WIDTH) & ((bits >> (i % 8)) & 1 == 0)
+    bits = tl.load(allowed + index * ((width + 7) // 8) + i // 8, i < width, other=0).to(tl.int32)
+    is_banned = (i < width) & ((bits >> (i % 8)) & 1 == 0)
     banned = tl.full([BLOCK], float("-inf"), tl.float32).to(logits.dtype.element_ty)
-    tl.store(logits + tl.load(rows + index) * WIDTH + i, banned, is_banned)
+    tl.store(logits + tl.load(rows + index) * width + i, banned, is_banned)
 
 
 @triton.jit

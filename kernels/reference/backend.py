@@ -20,6 +20,7 @@ from nanoserve.kernels.int8 import (
 from nanoserve.kernels.interface import (
     Activation,
     Batch,
+    BatchShape,
     Draws,
     Heads,
     LowRank,
@@ -139,11 +140,14 @@ class ReferenceKernels:
         for row in range(len(logits)):
             out[row] = sample_row(logits[row], draws, row)
 
-    def bucket(self, batch_size: int) -> int:
-        return batch_size
+    def replay_shape(self, shape: BatchShape, largest: BatchShape) -> BatchShape | None:
+        return None
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return step
+
+    def drop_captures(self) -> None:
+        pass
 
 
 def _rows(matrix: Matrix, rows: Tensor | slice) -> Tensor:

@@ -60,6 +60,23 @@ def make_batch(chunks, tables, block_size):
     )
 
 
+def padded(batch, sequences, tokens):
+    """With that many more empty sequences, and tokens of no sequence."""
+
+    def grown(name, count, value):
+        return torch.cat([getattr(batch, name), ints([value] * count)])
+
+    per_token = "token_ids", "positions", "rotation_rows", "adapter_slots", "cache_slots"
+    return replace(
+        batch,
+        **{name: grown(name, tokens, 0) for name in per_token},
+        query_starts=grown("query_starts", sequences, len(batch.positions)),
+        lengths=grown("lengths", sequences, 0),
+        table_rows=grown("table_rows", sequences, 0),
+        longest_query=1 if batch.longest_query == 1 else len(batch.positions) + tokens,
+    )
+
+
 def make_draws(keys, vocab_size, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0):
     def column(value, dtype):
         return torch.full((len(keys),), value, dtype=dtype)
@@ -74,7 +91,9 @@ def make_draws(keys, vocab_size, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0)
     )
 
 
-def attend(kernels, qkv, heads, dtype, steps, block_size=16, norms=None, cache=None, shared=()):
+def attend(
+    kernels, qkv, heads, dtype, steps, block_size=16, norms=None, cache=None, shared=(), rope=None
+):
     """Runs `steps`, each a list of (sequence, start, end), and gathers each sequence's results.
 
     `shared` says how many of its first tokens each sequence has in the first one's blocks.
@@ -84,7 +103,7 @@ def attend(kernels, qkv, heads, dtype, steps, block_size=16, norms=None, cache=N
         table[: count // block_size] = tables[0, : count // block_size]
     if cache is None:
         [cache] = kernels.new_cache(1, tables.numel() * block_size, heads, dtype)
-    rotations = rotation_table(Rope("default", 1e4, {}), heads.size, max(map(len, qkv)))
+    rotations = rotation_table(rope or Rope("default", 1e4, {}), heads.size, max(map(len, qkv)))
     rotations = rotations.to(kernels.device)
     norms = norms and tuple(moved(norm, kernels.device) for norm in norms)
     results = [[] for _ in qkv]
@@ -104,7 +123,7 @@ def random_qkv(heads, *lengths):
     return [torch.randn(length, (heads.query + 2 * heads.kv) * heads.size) for length in lengths]
 
 
-def low_rank_case(inputs, outputs, dtype):
+def low_rank_case(inputs, outputs, dtype, slots=(2, -1, 0, 1, *[2] * 5, 0)):
     """Rows of three adapters and of none, with NaN wherever a kernel must not read."""
     ranks = [3, 0, 19]
 
@@ -115,7 +134,7 @@ def low_rank_case(inputs, outputs, dtype):
             tensor[slot, :rank, :size] = torch.randn(rank, size) / 8
         return tensor.to(dtype)
 
-    slots = ints([2, -1, 0, 1, *[2] * 5, 0])
+    slots = ints(slots)
     weight = LowRank(factor(inputs), factor(outputs), ints(ranks), outputs)
     return torch.randn(len(slots), inputs), weight, slots, torch.randn(len(slots), outputs + 9)
 

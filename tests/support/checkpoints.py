@@ -106,3 +106,10 @@ def oracle_greedy(model, prompts, count):
         ids.clamp(min=0), attention_mask=(ids >= 0).long(), do_sample=False, max_new_tokens=count
     )
     return output[:, width:].tolist()
+
+
+def assert_greedy(model, prompt, token_ids, tolerance):
+    """Each token is the likeliest after those before it, but for a tie within the tolerance."""
+    logits = oracle_logits(model, [*prompt, *token_ids])[len(prompt) - 1 : -1]
+    shortfall = logits.max(1).values - logits[range(len(token_ids)), token_ids]
+    assert shortfall.max() < tolerance

@@ -42,6 +42,20 @@ def all_logits(model, token_ids, variant=None, **settings):
     return loaded.model.vocabulary.logits(hidden).to("cpu", torch.float32, copy=True)
 
 
+def make_drafts_free(llm):
+    """Makes drafts seem free, and returns a list that gathers each chunk that has some."""
+    scheduler, drafted = llm._engine.scheduler, []
+    limits, commit = scheduler.limits, scheduler.commit
+    limits.step_cost.read_seconds, limits.step_cost.token_seconds = 1000, 0
+
+    def commit_and_note(step, *rest):
+        drafted.extend(chunk for chunk in step.chunks if chunk.drafts)
+        return commit(step, *rest)
+
+    scheduler.commit = commit_and_note
+    return drafted
+
+
 def run(*command, **options):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -70,8 +70,8 @@ class Service:
     def log(self):
         return self._log.read_text()
 
-    def wait_for_log(self, pattern):
-        wait_for(lambda: re.search(pattern, self.log) or self.process.poll() is not None)
+    def wait_for_log(self, pattern, seconds=60):
+        wait_for(lambda: re.search(pattern, self.log) or self.process.poll() is not None, seconds)
         found = re.search(pattern, self.log)
         assert found, self.log
         return found
@@ -90,11 +90,11 @@ class Service:
 
 
 @contextmanager
-def serve(model, *flags, **options):
+def serve(model, *flags, ready_seconds=60, **options):
     with Service(
         "serve", model, "--grpc-port", 0, "--admin-key", ADMIN_KEY, *flags, **options
     ) as server:
-        server.address = server.wait_for_log(r"ready: .* gRPC (\S+)")[1]
+        server.address = server.wait_for_log(r"ready: .* gRPC (\S+)", ready_seconds)[1]
         server.http = "http://" + server.wait_for_log(r'HTTP ([^\s"]+)')[1]
         with grpc.insecure_channel(server.address) as server.channel:
             server.stub = InferenceServiceStub(server.channel)
