@@ -34,17 +34,12 @@ $(BENCHMARKS): $(INSTALLED)
 	$(BIN)/python -m benchmarks.$@ $(ARGS)
 
 # Runs from the source tree, with the torch and Triton that $(PYTHON) has, and needs no network.
-gpu-check: export PYTHONPATH := src:.gpu-wheels
 gpu-check:
-	@$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "gpu-check: torch sees no GPU")'
-	$(PYTHON) -m pytest -q tests/gpu
-	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m benchmarks.gpu.check $(ARGS)
 
-# For a GPU machine that has no network, and lacks these: run this first, and copy the folder.
-gpu-wheels: $(INSTALLED)
-	$(BIN)/pip install --quiet --upgrade --constraint constraints.txt --target .gpu-wheels \
-		--only-binary :all: --platform manylinux2014_x86_64 --platform manylinux_2_31_x86_64 \
-		protobuf llguidance nvidia-ml-py
+# For a GPU machine without a network: run this first, and copy .gpu-wheels there. It needs only pip.
+gpu-wheels:
+	$(PYTHON) -m benchmarks.gpu.wheels $(ARGS)
 
 # protoc names Python modules after the .proto paths; ours all live in nanoserve.protos.
 protos: $(INSTALLED)

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+pytest.importorskip("triton")
+
 from tests.gpu import flash_attn_double
 from tests.gpu.target import ON_GPU
-
-pytest.importorskip("triton")
 
 
 @pytest.fixture(autouse=True)

@@ -1,12 +1,16 @@
 """Runs the real runner on tensors that hold no data, for a GPU that need not be there."""
 
-from contextlib import contextmanager
+from collections import Counter
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
 from nanoserve.common.settings import Settings
+from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.protos.scheduler_pb2 import Submission
 from nanoserve.protos.worker_pb2 import StepResult
@@ -15,31 +19,96 @@ from nanoserve.worker import devices
 from nanoserve.worker.model_runner import ModelRunner
 from nanoserve.worker.rank_group import RankGroup
 
-CHIPS = {
-    "sm_80": Chip(108, 163 << 10),
-    "sm_89": Chip(128, 99 << 10),
-    "sm_90": Chip(132, 227 << 10),
-    "gfx942": Chip(304, 64 << 10, warp_size=64),
-}
+_ALLOCATIONS = "empty", "new_empty", "empty_like"
+_SCALAR_READS = "item", "is_nonzero", "_local_scalar_dense"
+
+
+class MetaGpu(TorchDispatchMode):
+    """Counts what the host asks of the meta device, and stands in for graphs and Triton's launches.
+
+    What the host reads back is all zeros.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+        self.kernels = []  # the names of the Triton kernels that ran, in graphs too
+        self.num_graphs = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, operation.overloadpacket.__name__
+        given = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
+        on_device = any(each.is_meta for each in given)
+        names = [argument.name for argument in operation._schema.arguments]
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        if on_device and arguments.get("device") == torch.device("cpu"):
+            self.counts["downloads" if arguments.get("non_blocking") else "syncs"] += 1
+            return torch.zeros(given[0].shape, dtype=given[0].dtype)
+        if on_device and name in _SCALAR_READS:
+            self.counts["syncs"] += 1
+            return 0
+
+        result = operation(*args, **kwargs)
+        made = [each for each in tree_leaves(result) if torch.is_tensor(each)]
+        if any(each.is_meta for each in made):
+            is_view = any(each.untyped_storage() is made[0].untyped_storage() for each in given)
+            if any(not each.is_meta and each.ndim for each in given):
+                self.counts["uploads" if arguments.get("non_blocking") else "syncs"] += 1
+            elif name not in _ALLOCATIONS and (operation._schema.is_mutable or not is_view):
+                self.counts["launches"] += 1
+        return result
+
+    def launch(self, kernel, grid, *args, **kwargs):
+        assert all(x.is_meta and x.is_contiguous() for x in args if torch.is_tensor(x)), kernel
+        limits = 2**31 - 1, 65535, 65535
+        assert all(0 < size <= limit for size, limit in zip(grid, limits, strict=False)), kernel
+        self.counts["launches"] += 1
+        self.kernels.append(kernel.fn.__name__)
+
+    def capture(self, step):
+        outside = self.counts, self.kernels
+        self.counts, self.kernels = Counter(), []
+        result = step()
+        counts, kernels = self.counts, self.kernels
+        self.counts, self.kernels = outside
+        assert set(counts) <= {"launches"}, "a graph cannot copy from or to the host"
+        self.num_graphs += 1
+
+        def replay():
+            self.counts.update(replays=1, launches_in_graphs=counts["launches"])
+            self.kernels += kernels
+            return result
+
+        return replay
+
+    def measure(self, run):
+        self.counts, self.kernels = Counter(), []
+        run()
+        return dict(self.counts)
 
 
 @contextmanager
-def dry_runner(model, chip, on_launch, **settings):
-    """Launches go to `on_launch(kernel, grid, args, kwargs)`."""
+def dry_runner(model, chip, launches_through_triton=False, **settings):
+    """Gives a runner that has warmed up, and its MetaGpu."""
+    gpu = MetaGpu()
 
     def launcher(kernel, grid):
-        return lambda *args, **kwargs: on_launch(kernel, grid, args, kwargs)
+        return lambda *args, **kwargs: gpu.launch(kernel, grid, *args, **kwargs)
 
+    own_launches = patch.object(KernelInterface, "__getitem__", launcher)
     given = {"model": str(model), "load_format": "dummy", "num_kvcache_blocks": 4096, **settings}
     with (
-        patch.object(KernelInterface, "__getitem__", launcher),
+        nullcontext() if launches_through_triton else own_launches,
         patch.object(Chip, "of", return_value=chip),
+        patch.object(TritonKernels, "capture", staticmethod(gpu.capture)),
         patch.object(devices, "select_device", return_value=torch.device("meta")),
         patch.object(devices, "free_memory", return_value=80 << 30),
+        patch.object(torch.cuda, "synchronize", lambda _: gpu.counts.update(syncs=1)),
+        gpu,
     ):
         runner = ModelRunner(Settings.resolve("llm", given), RankGroup())
         runner.start(runner.capabilities.num_blocks)
-        yield runner
+        yield runner, gpu
 
 
 def traffic(capabilities):
@@ -51,8 +120,26 @@ def traffic(capabilities):
             submission = Submission(
                 id=100 * number + index, token_ids=prompt, max_length=len(prompt) + 3 + index % 9
             )
+            if index == 2:
+                submission.shaping.presence_penalty = 1
+                submission.logprobs = submission.prompt_logprobs = 1
             scheduler.add(None, submission, now=0)
         if (step := scheduler.plan()) is None:
             return
         yield step.plan
-        scheduler.commit(step, StepResult(token_ids=[1] * sum(step.plan.samples)))
+        scheduler.commit(step, _result_for(step.plan))
+
+
+def _result_for(plan):
+    def scores(rows):
+        return {
+            "logprobs": [0] * len(rows),
+            "top_token_ids": [0] * len(rows),
+            "top_logprobs": [0] * len(rows),
+        }
+
+    return StepResult(
+        token_ids=[1] * sum(plan.samples),
+        row_scores=scores(plan.scored_rows),
+        draw_scores=scores(plan.scored_draws),
+    )

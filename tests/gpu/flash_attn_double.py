@@ -4,8 +4,11 @@ import inspect
 import sys
 from itertools import pairwise
 from types import ModuleType
+from unittest.mock import Mock
 
 import torch
+
+from nanoserve.kernels.gpu import flash
 
 VARLEN_2 = (
     "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k",
@@ -46,10 +49,12 @@ def attend(q, k, v, query_starts, lengths, tables, causal, window_size):
     assert (q.ndim, k.ndim, q.shape[-1] % 8) == (3, 4, 0)
     left, right = (None if side == -1 else side for side in window_size)
     right = 0 if causal else right
-    results = []
+    out = torch.full_like(q, torch.nan)
     for (start, end), length, table in zip(
         pairwise(query_starts.tolist()), lengths, tables, strict=True
     ):
+        if start == end or length == 0:  # padding
+            continue
         pages, group = table[: -(-length // k.shape[1])], q.shape[1] // k.shape[2]
         keys, values = (x[pages].flatten(0, 1).repeat_interleave(group, 1).float() for x in (k, v))
         scores = torch.einsum("qhd,khd->hqk", q[start:end].float(), keys) / q.shape[-1] ** 0.5
@@ -59,8 +64,8 @@ def attend(q, k, v, query_starts, lengths, tables, causal, window_size):
         hidden = hidden if left is None else hidden | (ahead < -left)
         hidden = hidden if right is None else hidden | (ahead > right)
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-        results.append(torch.einsum("hqk,khd->qhd", weights, values))
-    return torch.cat(results).to(q.dtype)
+        out[start:end] = torch.einsum("hqk,khd->qhd", weights, values)
+    return out
 
 
 def check_bounds(query_starts, lengths, max_seqlen_q, max_seqlen_k):
@@ -98,7 +103,7 @@ def varlen_4(
     return attend(q, k, v, cu_seqlens_q, seqused_k, page_table, causal, window_size), None
 
 
-def install(version, monkeypatch):
+def install(version, monkeypatch, release="4.0.0b43"):
     package, cute = ModuleType("flash_attn"), ModuleType("flash_attn.cute")
     monkeypatch.setitem(sys.modules, "flash_attn", package)
     if version == "2":
@@ -106,3 +111,4 @@ def install(version, monkeypatch):
     else:
         cute.flash_attn_varlen_func = varlen_4
         monkeypatch.setitem(sys.modules, "flash_attn.cute", cute)
+        monkeypatch.setattr(flash, "metadata", Mock(version={"flash-attn-4": release}.get))

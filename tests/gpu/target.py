@@ -1,11 +1,22 @@
+"""Where the tests run: on a GPU, under Triton's interpreter, or in a rehearsal (rehearsal.py)."""
+
+import os
+
 import pytest
 import torch
 
 ON_GPU = torch.cuda.is_available()
+IS_REHEARSAL = "GPU_REHEARSAL" in os.environ
+FULL_SIZE = ON_GPU or IS_REHEARSAL  # the interpreter would take hours
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 # The interpreter gets bfloat16 arithmetic wrong, silently.
-HALF = torch.bfloat16 if ON_GPU else torch.float16
-DTYPES = [HALF, torch.float16 if ON_GPU else torch.float32]
+HALF = torch.bfloat16 if FULL_SIZE else torch.float16
+DTYPES = [HALF, torch.float16 if FULL_SIZE else torch.float32]
+
+if IS_REHEARSAL:
+    from tests.gpu import rehearsal
+
+    rehearsal.install(os.environ["GPU_REHEARSAL"])
 
 SETTINGS = {
     "device": DEVICE.type,
@@ -16,4 +27,5 @@ SETTINGS = {
 }
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-slow_without_gpu = (lambda test: test) if ON_GPU else pytest.mark.slow
+needs_full_size = pytest.mark.skipif(not FULL_SIZE, reason="too large for the interpreter")
+needs_real_kernels = pytest.mark.skipif(IS_REHEARSAL, reason="a rehearsal runs no kernel")

@@ -1,84 +1,187 @@
-"""On the meta device, reading a value raises, so a step that runs there never waits for the GPU."""
+"""What the host asks of a GPU in each kind of step, counted on the meta device."""
+
+import random
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from nanoserve.common.adapter_files import AdapterFiles
 from nanoserve.common.settings import Settings
-from nanoserve.protos.scheduler_pb2 import Submission
-from nanoserve.scheduler_svc.scheduler import Scheduler
-from nanoserve.worker import devices
-from tests.gpu.dry_run import CHIPS, dry_runner, traffic
-from tests.support.local import ROOT
+from nanoserve.common.terms import DRAFT
+from nanoserve.kernels.gpu.backend import TritonKernels
+from nanoserve.kernels.gpu.graphs import graph_shape
+from nanoserve.kernels.interface import BatchShape
+from nanoserve.protos.worker_pb2 import Plan
+from nanoserve.worker import devices, step_cost
+from tests.gpu.dry_run import MetaGpu, dry_runner, traffic
+from tests.gpu.variants import CHIPS
+from tests.support.adapters import save_adapter
+
+H100 = CHIPS["sm_90"]
+LIMITS = {"max_num_seqs": 5, "max_num_batched_tokens": 70}
+LAYERS = 2  # of the tiny model
 
 
-def replayed_sizes(runner):
-    return [size for size, _ in runner._forward.replays]
+def plan_of(*token_counts, admission=None, **fields):
+    """Every sequence samples, and gets a new block."""
+    slots = range(len(token_counts))
+    usual = {
+        "admissions": [{"slot": slot, **(admission or {})} for slot in slots],
+        "table_slots": slots,
+        "table_indices": [0] * len(slots),
+        "table_block_ids": slots,
+        "slots": slots,
+        "start_positions": [0] * len(slots),
+        "token_counts": token_counts,
+        "samples": [True] * len(slots),
+        "token_ids": [1] * sum(token_counts),
+    }
+    return Plan(**usual | fields)
 
 
-class Crossings(TorchDispatchMode):
-    """Notes each operation that mixes the host's tensors with the device's."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **kwargs or {})
-        if len({x.device for x in tree_leaves((args, kwargs, result)) if torch.is_tensor(x)}) > 1:
-            self.seen.append((str(operation), args[-1] is True))
-        return result
+@pytest.fixture(scope="module")
+def lora_dir(tiny_model, tmp_path_factory):
+    return save_adapter(tmp_path_factory.mktemp("adapters") / "a", tiny_model).parent
 
 
-@pytest.mark.parametrize("shape", ["qwen3-0.6b", "qwen2.5-7b"])
-def test_a_step_makes_one_asynchronous_copy_and_never_reads_back(shape):
-    def check_launch(kernel, grid, args, kwargs):
-        assert all(x.is_meta and x.is_contiguous() for x in args if torch.is_tensor(x)), kernel
-        assert all(
-            0 < size <= limit for size, limit in zip(grid, (2**31, 65535, 65535), strict=False)
-        )
+def measure(tiny_model, plan, **settings):
+    """The counts and the Triton kernels of a step that has run before, as its adapter has."""
+    with dry_runner(tiny_model, H100, **LIMITS | settings) as (runner, gpu):
+        graphs = gpu.num_graphs
+        runner.launch(plan)
+        counts = gpu.measure(lambda: runner.launch(plan))
+        assert gpu.num_graphs == graphs, "the warm-up must leave nothing to capture"
+    return counts, gpu.kernels
 
-    kinds = set()
-    model = ROOT / "benchmarks/configs" / shape
-    with dry_runner(model, CHIPS["sm_90"], check_launch, max_num_seqs=20) as runner:
-        assert sorted(replayed_sizes(runner)) == [1, 2, 4, 8, 16, 20]
+
+# A layer has two norms, four products, RoPE, the activation, and attention with its merge. Around
+# the layers are the embedding, the last norm, and the list of attention's tasks.
+DECODE = 10 * LAYERS + 3
+MIXED = 12 * LAYERS + 4  # prompts have an attention, a merge and a list of their own
+PLAIN = {"replays": 1, "uploads": 1, "downloads": 1}
+PENALTY = {"shaping": {"presence_penalty": 1, "logit_bias": {1: 2}}, "token_ids": [1]}
+BUDGETS = {
+    "decode": (plan_of(1, 1, 1), PLAIN | {"launches": 8, "launches_in_graphs": DECODE}),
+    "prefill": (plan_of(50), PLAIN | {"launches": 9, "launches_in_graphs": MIXED}),
+    "mixed": (plan_of(1, 1, 40), PLAIN | {"launches": 9, "launches_in_graphs": MIXED}),
+    "a chunk that does not sample": (
+        plan_of(70, samples=[False]),
+        PLAIN | {"launches": 4, "launches_in_graphs": MIXED},
+    ),
+    "drafts": (
+        plan_of(5, 1, draft_counts=[4, 0]),
+        PLAIN | {"launches": 8, "launches_in_graphs": DECODE},
+    ),
+    "logprobs": (
+        plan_of(1, scored_draws=[0], num_top_scores=2),
+        {"replays": 1, "uploads": 2, "downloads": 4, "launches": 15, "launches_in_graphs": DECODE},
+    ),
+    "penalties": (
+        plan_of(1, admission=PENALTY),
+        {"replays": 1, "uploads": 7, "downloads": 1, "launches": 36, "launches_in_graphs": DECODE},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", BUDGETS)
+def test_a_step_keeps_its_budget_and_never_waits_for_the_device(tiny_model, kind):
+    plan, budget = BUDGETS[kind]
+    with patch.object(step_cost, "_SMALL_REPEATS", 1):
+        counts, _ = measure(tiny_model, plan, speculative_model="ngram")
+    assert counts == budget
+
+
+def test_a_draft_model_replays_graphs_and_waits_once_for_each_guess(tiny_model):
+    first_pass = plan_of(2, admissions=[], table_slots=[], table_indices=[], table_block_ids=[])
+    plan = plan_of(4, draft_counts=[3], token_ids=[1, *[DRAFT] * 3], draft_pass=first_pass)
+    counts, _ = measure(tiny_model, plan, speculative_model=tiny_model)
+    assert (counts["replays"], counts["syncs"], counts["uploads"]) == (4, 3, 4)
+    assert counts["launches"] <= 4 * 8
+
+
+@pytest.mark.parametrize("enforce_eager", [False, True])
+@pytest.mark.parametrize("token_counts", [(1, 1), (1, 40)], ids=["decode", "mixed"])
+def test_only_a_step_with_an_adapter_launches_for_lora(
+    tiny_model, lora_dir, token_counts, enforce_eager
+):
+    settings = {"lora_dir": lora_dir, "enforce_eager": enforce_eager}
+    plain = measure(tiny_model, plan_of(*token_counts), enforce_eager=enforce_eager)
+    assert measure(tiny_model, plan_of(*token_counts), **settings) == plain
+
+    variant = {"adapter": "a", "adapter_digest": AdapterFiles(lora_dir).read("a")[2]}
+    plan = plan_of(*token_counts, admission={"variant": variant})
+    counts, kernels = measure(tiny_model, plan, **settings)
+    assert kernels.count("_shrink") == kernels.count("_expand") == 7 * LAYERS
+    assert (counts.get("syncs"), counts.get("replays")) == (None, None if enforce_eager else 1)
+
+
+def test_with_a_gpus_default_limits_every_step_is_one_replay(endless_model):
+    with dry_runner(endless_model, H100, max_seq_len=16384) as (runner, gpu):
+        assert gpu.num_graphs < 100
+        graphs, sizes = gpu.num_graphs, set()
         for plan in traffic(runner.capabilities):
-            kind = min(plan.token_counts) == 1, max(plan.token_counts) > 1, any(plan.samples)
-            if kind not in kinds:
-                kinds.add(kind)
-                with Crossings() as crossings:
-                    drawn, *_ = runner._run(plan)
-                assert crossings.seen == [("aten.copy_.default", True)]
-                assert (drawn.is_meta, len(drawn)) == (True, sum(plan.samples))
-    decode, mixed, chunk = (True, False, True), (True, True, True), (False, True, False)
-    assert {decode, mixed, chunk} <= kinds
+            counts = gpu.measure(lambda plan=plan: runner.launch(plan))
+            assert (counts["replays"], counts.get("syncs")) == (1, None)
+            sizes.add(len(plan.token_ids))
+        assert gpu.num_graphs == graphs
+    assert (min(sizes), max(sizes)) == (3, 8192)
 
 
-def test_penalties_and_logprobs_never_read_back_either(tiny_model):
-    shaping = {"presence_penalty": 1, "logit_bias": {1: 2}, "min_tokens": 9}
-    asked = {"shaping": shaping, "logprobs": 2, "prompt_logprobs": 1, "stop_token_ids": [3]}
-    with dry_runner(tiny_model, CHIPS["sm_90"], lambda *_: None, max_num_seqs=3) as runner:
-        scheduler = Scheduler(runner.capabilities)
-        scheduler.add(None, Submission(token_ids=[1] * 70, max_length=99, **asked), now=0)
-        for is_prefill in True, False:
-            with Crossings() as crossings:
-                _, row_scores, draw_scores = runner._run(scheduler.plan().plan)
-            assert {name for name, _ in crossings.seen} == {
-                "aten.copy_.default",
-                "aten.to.dtype_layout",
-            }
-            assert (len(row_scores), len(draw_scores)) == (3 * is_prefill, 3)
+@pytest.mark.parametrize("largest", [(1, 1), (3, 3), (5, 70), (17, 100), (256, 8192), (999, 5000)])
+def test_every_step_fits_a_bucket_that_the_warm_up_captures(largest):
+    largest, rng = BatchShape(*largest), random.Random(0)
+    captured = {graph_shape(BatchShape(n, n), largest) for n in range(1, largest.sequences + 1)}
+    captured |= {graph_shape(BatchShape(1, n), largest) for n in range(1, largest.tokens + 1)}
+    for _ in range(2000):
+        sequences = rng.randint(1, largest.sequences)
+        tokens = min(sequences + int(rng.random() ** 8 * largest.tokens), largest.tokens)
+        bucket = graph_shape(BatchShape(sequences, tokens), largest)
+        assert bucket in captured
+        assert sequences <= bucket.sequences <= largest.sequences
+        assert tokens <= bucket.tokens <= min(largest.tokens, max(tokens + 31, tokens * 1.125))
+        assert bucket.is_decoding == (tokens == sequences)
 
 
-@pytest.mark.parametrize("limit", [3, 5, 17])
-def test_every_batch_size_has_a_graph(tiny_model, limit):
-    with dry_runner(tiny_model, CHIPS["sm_90"], lambda *_: None, max_num_seqs=limit) as runner:
-        assert {runner._padded(size) for size in range(1, limit + 1)} == set(replayed_sizes(runner))
-        assert max(replayed_sizes(runner)) == limit
+@contextmanager
+def simulated_time():
+    """A launch costs the host 20 us. The device takes 1 ms for any step, and can overlap."""
+    clock, measure_launch = {"host": 0.0, "device": 0.0}, MetaGpu.launch
+
+    def launch(gpu, kernel, *arguments, **keywords):
+        measure_launch(gpu, kernel, *arguments, **keywords)
+        clock["host"] += 20e-6
+        if kernel.fn.__name__ == "_pick":  # a step's last kernel
+            clock["device"] = max(clock["device"], clock["host"]) + 1e-3
+
+    def now():
+        clock["host"] = max(clock["host"], clock["device"])
+        return clock["host"]
+
+    with patch.object(MetaGpu, "launch", launch), patch.object(step_cost, "time") as time:
+        time.perf_counter = now
+        yield
 
 
-def test_the_cache_gets_what_the_peak_and_the_utilization_leave(monkeypatch):
+def test_the_cost_of_drafts_is_measured_on_the_path_that_they_take(tiny_model):
+    def cost(**settings):
+        given = {"speculative_model": "ngram", **LIMITS, **settings}
+        with simulated_time(), dry_runner(tiny_model, H100, **given) as (runner, _):
+            return runner.capabilities.step_cost
+
+    def decoding_only(kernels, shape, largest):
+        return graph_shape(shape, largest) if shape.is_decoding else None
+
+    replayed = cost()
+    with patch.object(TritonKernels, "replay_shape", decoding_only):
+        eager = cost()
+    assert replayed.read_seconds == eager.read_seconds == pytest.approx(1e-3, rel=0.01)
+    assert 0 < replayed.stall_seconds < 2 * 20e-6  # the two launches of sampling
+    assert eager.stall_seconds > 6 * LAYERS * 20e-6
+
+
+def test_the_cache_gets_what_the_peak_the_graphs_and_the_utilization_leave(monkeypatch):
     gib, steps = 2**30, []
     readings = {
         "device_count": lambda: 1,
@@ -86,21 +189,25 @@ def test_the_cache_gets_what_the_peak_and_the_utilization_leave(monkeypatch):
         "reset_peak_memory_stats": lambda _: None,
         "mem_get_info": lambda _: (60 * gib, 80 * gib),
         "memory_allocated": lambda _: 15 * gib,
-        "max_memory_allocated": lambda _: (15 + 2 * len(steps)) * gib,
+        "max_memory_allocated": lambda _: (15 + 2 * bool(steps)) * gib,
     }
     for name, reading in readings.items():
         monkeypatch.setattr(torch.cuda, name, reading)
-    settings = Settings(gpu_memory_utilization=0.75)
-    room = devices.measure_room(settings, torch.device("cuda"), lambda: steps.append("ran"))
-    assert (room.free, room.for_cache) == (56 * gib, 36 * gib)
+
+    def room(num_graphs):
+        steps.clear()
+        settings, device = Settings(gpu_memory_utilization=0.75), torch.device("cuda")
+        own = devices.measure_room(settings, device, lambda: steps.append("ran") or num_graphs)
+        return own.free / gib, own.for_cache / gib
+
+    assert (room(num_graphs=0), room(num_graphs=256)) == ((58, 38), (55, 35))
 
 
-def test_the_profiled_step_is_as_large_as_any(tiny_model):
-    grids = []
-    limits = {"max_num_seqs": 7, "max_num_batched_tokens": 100}
-    with dry_runner(
-        tiny_model, CHIPS["sm_90"], lambda _, g, *__: grids.append(g), **limits
-    ) as runner:
-        grids.clear()
-        runner._run_largest_step()
-    assert (grids[0][0], grids[-1][0]) == (100, 7)  # embedded tokens, sampled rows
+def test_the_profiled_step_is_as_large_as_any_graph(tiny_model):
+    with (
+        dry_runner(tiny_model, H100, max_seq_len=4, **LIMITS) as (runner, gpu),
+        patch.object(gpu, "launch") as launch,
+    ):
+        assert runner._run_largest_step() == gpu.num_graphs
+    embedding_grid = launch.call_args_list[0].args[1]
+    assert embedding_grid[0] == LIMITS["max_num_batched_tokens"]

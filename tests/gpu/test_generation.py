@@ -1,20 +1,26 @@
 """Whole models on the Triton kernels, through the runner's buckets, padding and static buffers."""
 
-import json
 import random
-import subprocess
-import sys
 
 import pytest
 import torch
 
-from nanoserve import LLM, NanoserveError, SamplingParams
+from nanoserve import LLM, SamplingParams
 from nanoserve.worker.usage import UsageMeter
-from tests.gpu.target import HALF, ON_GPU, SETTINGS, needs_gpu
-from tests.support.checkpoints import oracle, oracle_greedy, oracle_logits, save_checkpoint
-from tests.support.local import ROOT, all_logits, greedy
+from tests.gpu.target import FULL_SIZE, HALF, ON_GPU, SETTINGS, needs_full_size, needs_gpu
+from tests.support.adapters import adapted_oracle, save_adapter
+from tests.support.checkpoints import (
+    assert_greedy,
+    copy_checkpoint,
+    edit_weights,
+    oracle,
+    oracle_greedy,
+    oracle_logits,
+    save_checkpoint,
+)
+from tests.support.local import all_logits, greedy, make_drafts_free
 
-pytestmark = [] if ON_GPU else [pytest.mark.slow]  # the interpreter takes a minute
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 RNG = random.Random(0)
 PROMPTS = [RNG.choices(range(256), k=length) for length in (3, 60, 1, 17, 5)]
@@ -46,14 +52,61 @@ def test_fp32_tokens_equal_the_reference(model, enforce_eager):
 
 
 def test_graphs_equal_eager_steps_in_16_bits(model):
-    """In batches that need no padding, both run the very same kernels."""
-    answers = []
+    """In steps that need no padding, both run the very same kernels."""
+    prompts, answers = [PROMPTS[1][:13], PROMPTS[0]], []
     for enforce_eager in False, True:
         with LLM(model, dtype=HALF_NAME, enforce_eager=enforce_eager, **SETTINGS) as llm:
-            answers.append(
-                [each.token_ids for each in llm.generate(PROMPTS[2:4], greedy(50 if ON_GPU else 2))]
-            )
+            params = greedy(50 if FULL_SIZE else 2, logprobs=0)
+            answers.append([(a.token_ids, a.logprobs) for a in llm.generate(prompts, params)])
+            assert bool(llm._engine._executor._runner._forward._replays) != enforce_eager
     assert answers[0] == answers[1]
+
+
+@needs_full_size
+def test_long_prompts_join_a_running_batch(tmp_path):
+    """With the default budget of a GPU, so with its largest graphs, and with split attention."""
+    shape = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+    model = save_checkpoint(tmp_path, "qwen3", max_position_embeddings=4096, **shape)
+    prompts = [RNG.choices(range(256), k=length) for length in (3000, *range(1, 1200, 40))]
+    limits = {"max_num_seqs": 20, "max_num_batched_tokens": 8192, "max_seq_len": 4096}
+    with LLM(model, **SETTINGS | limits) as llm:
+        answers = llm.generate(prompts, [greedy(20 - i % 17) for i in range(len(prompts))])
+    theirs = oracle(model)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_greedy(theirs, prompt, answer.token_ids, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("enforce_eager", [False, True])
+def test_adapters_equal_peft(model, tmp_path, enforce_eager):
+    """The base model's answer is the longest, so its last steps have no adapter."""
+    oracles = {"": oracle(model)}
+    for seed, name in enumerate("ab"):
+        oracles[name] = adapted_oracle(model, save_adapter(tmp_path / name, model, seed))
+    prompts, counts = [PROMPTS[0], PROMPTS[3], PROMPTS[4]], [4, 2, 3]
+    with LLM(
+        model, lora_dir=tmp_path, max_lora_rank=16, enforce_eager=enforce_eager, **SETTINGS
+    ) as llm:
+        answers = llm.generate(prompts, list(map(greedy, counts)), model=list(oracles))
+    for theirs, prompt, answer in zip(oracles.values(), prompts, answers, strict=True):
+        assert_greedy(theirs, prompt, answer.token_ids, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "model"])
+def test_speculation_equals_transformers(model, drafter, tmp_path, monkeypatch):
+    if not ON_GPU:  # the interpreter would take minutes over steps whose times are replaced below
+        monkeypatch.setattr("nanoserve.worker.capabilities.measure_step_cost", lambda *_: {})
+    draft = copy_checkpoint(model, tmp_path)
+    edit_weights(draft, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"][:9].zero_())
+    source = draft if drafter == "model" else drafter
+    # With one token far likelier than the rest, the answer repeats itself.
+    prompts, count = [[7, 7], PROMPTS[4]], 40 if FULL_SIZE else 7
+    params = [greedy(count, logit_bias={7: 100}), greedy(count)]
+    with LLM(model, speculative_model=source, **SETTINGS) as llm:
+        drafted = make_drafts_free(llm)
+        answers = llm.generate(prompts, params)
+    assert answers[0].token_ids == [7] * count
+    assert_greedy(oracle(model), prompts[1], answers[1].token_ids, tolerance=1e-3)
+    assert any(chunk.num_accepted for chunk in drafted)
 
 
 def test_16_bit_logits_are_about_as_accurate_as_in_transformers(model):
@@ -71,50 +124,28 @@ def test_flash_attn_picks_tokens_that_transformers_finds_likeliest(model, flash_
     with LLM(model, enforce_eager=ON_GPU and flash_attn != "installed", **settings) as llm:
         answers = llm.generate(PROMPTS[:3], greedy(5))
     for prompt, answer in zip(PROMPTS, answers, strict=False):
-        logits = oracle_logits(oracle(model), prompt + answer.token_ids)[len(prompt) - 1 : -1]
-        shortfall = logits.max(1).values - logits[range(5), answer.token_ids]
-        assert shortfall.max() < 100 * torch.finfo(HALF).eps
+        assert_greedy(oracle(model), prompt, answer.token_ids, 100 * torch.finfo(HALF).eps)
 
 
-def test_two_ranks_equal_transformers(model):
+@pytest.mark.parametrize("setting", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_two_ranks_and_two_stages_equal_transformers(model, setting):
     """Through NCCL if there are two GPUs, and through gloo if there is one or none."""
-    task = (
-        json.dumps({"model": model, "tensor_parallel_size": 2, **SETTINGS}),
-        json.dumps(PROMPTS[:3]),
-    )
-
-    def start(rank, rendezvous):
-        command = [sys.executable, "-m", "tests.gpu.one_rank", str(rank), rendezvous, *task]
-        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT)
-
-    ranks = [start(0, "")]
-    try:
-        ranks.append(start(1, ranks[0].stdout.readline().strip()))
-        outputs = [json.loads(rank.stdout.readlines()[-1]) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.communicate()
-    assert outputs == [oracle_greedy(oracle(model), PROMPTS[:3], 4)] * 2
+    pytest.importorskip("zmq")
+    prompts = [PROMPTS[0], PROMPTS[3], PROMPTS[2]]
+    with LLM(model, **SETTINGS | {setting: 2}) as llm:
+        answers = llm.generate(prompts, greedy(4))
+    assert [each.token_ids for each in answers] == oracle_greedy(oracle(model), prompts, 4)
 
 
-@pytest.mark.parametrize("flash_attn", ["2"], indirect=True)
-def test_flash_attn_2_refuses_small_blocks(model, flash_attn):
-    settings = SETTINGS | {"attention_backend": "flash-attn", "dtype": HALF_NAME}
-    with pytest.raises(NanoserveError, match="kvcache_block_size is 16; this flash-attn needs 256"):
-        LLM(model, kvcache_block_size=16, **settings)
-
-
-def test_a_back_end_that_is_missing_is_named(model, monkeypatch):
-    monkeypatch.setitem(sys.modules, "flash_attn", None)
-    with pytest.raises(NanoserveError, match=r"flash-attn cannot be imported.*install the"):
-        LLM(model, **SETTINGS | {"attention_backend": "flash-attn", "dtype": HALF_NAME})
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    with pytest.raises(NanoserveError, match="attention_backend triton needs a GPU"):
-        LLM(model, device="cpu", attention_backend="triton")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(NanoserveError, match="sees no GPU"):
-        LLM(model, device="cuda")
+def test_a_small_difference_between_biases_counts_on_16_bit_logits(model):
+    """Two tokens are pushed far above the rest, where 16 bits could not tell their logits apart."""
+    with LLM(model, dtype=HALF_NAME, **SETTINGS) as llm:
+        [answer] = llm.generate(PROMPTS[0], greedy(1, logprobs=2))
+        first, second = answer.logprobs[0].top
+        level = 90 - (first.logprob - second.logprob)
+        for margin, winner in (-0.001, first), (0.001, second):
+            params = greedy(1, logit_bias={first.token_id: level, second.token_id: 90 + margin})
+            assert llm.generate(PROMPTS[0], params)[0].token_ids == [winner.token_id]
 
 
 def test_penalties_grammars_and_logprobs_equal_the_reference(model):
@@ -132,6 +163,15 @@ def test_penalties_grammars_and_logprobs_equal_the_reference(model):
         scores = [x.logprob for each in answers for x in (*each.logprobs, *each.prompt_logprobs)]
         results.append(([each.token_ids for each in answers], scores))
     assert results[0] == (results[1][0], pytest.approx(results[1][1], abs=1e-3))
+
+
+def test_closing_one_llm_leaves_the_graphs_of_another_whole(model):
+    settings = {"dtype": HALF_NAME, **SETTINGS}
+    with LLM(model, **settings) as kept:
+        [before] = kept.generate(PROMPTS[0], greedy(3, logprobs=0))
+        LLM(model, **settings).close()
+        [after] = kept.generate(PROMPTS[0], greedy(3, logprobs=0))
+    assert after.logprobs == before.logprobs
 
 
 def test_a_profile_times_the_device(model):

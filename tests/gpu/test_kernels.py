@@ -2,16 +2,33 @@
 
 import math
 import random
+from dataclasses import replace
+from itertools import chain
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+from nanoserve.common.checkpoint import Checkpoint
+from nanoserve.common.model_registry import load_config
+from nanoserve.kernels.gpu.attention_work import Sharing, list_work
 from nanoserve.kernels.gpu.backend import TritonKernels
+from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.flash import FlashAttnKernels
 from nanoserve.kernels.interface import Heads, Norm
 from nanoserve.kernels.reference.backend import ReferenceKernels
-from tests.gpu.target import DEVICE, DTYPES, HALF, needs_gpu, slow_without_gpu
+from tests.gpu import production
+from tests.gpu.target import (
+    DEVICE,
+    DTYPES,
+    FULL_SIZE,
+    HALF,
+    needs_full_size,
+    needs_gpu,
+    needs_real_kernels,
+)
+from tests.gpu.variants import CHIPS
 from tests.support.batches import (
     OPTIONS,
     attend,
@@ -20,8 +37,10 @@ from tests.support.batches import (
     low_rank_case,
     make_batch,
     moved,
+    padded,
     random_qkv,
     sample,
+    shuffled_tables,
 )
 
 REFERENCE = ReferenceKernels()
@@ -47,16 +66,34 @@ def poisoned_outputs():
     torch.use_deterministic_algorithms(False)
 
 
-def test_embed(kernels, dtype):
-    table, ids = torch.randn(70, 1100).to(dtype), ints([10, 79, 9, 80, -1, 43])
+@pytest.fixture
+def large_chip():
+    """The interpreter's own chip is so small that it seldom splits anything."""
+    if FULL_SIZE:
+        return TritonKernels(DEVICE, HALF)
+    with patch.object(Chip, "of", return_value=Chip(16, CHIPS["sm_90"].shared_bytes)):
+        return TritonKernels(DEVICE, HALF)
+
+
+def check_embed(kernels, dtype, size):
+    table, ids = torch.randn(70, size).to(dtype), ints([10, 79, 9, 80, -1, 43])
     ours = kernels.embed(ids.to(DEVICE), kernels.pack(table), 10)
     assert torch.equal(ours.cpu(), REFERENCE.embed(ids, REFERENCE.pack(table), 10))
 
 
+def test_embed(kernels, dtype):
+    check_embed(kernels, dtype, 1100)
+
+
 @pytest.mark.parametrize(("shape", "rows"), [((33, 45, 64), 3), ((70, 130, 64), 66)])
 def test_int8_linear_and_embed(kernels, dtype, shape, rows):
+    check_int8(kernels, dtype, shape, rows, has_bias=True)
+
+
+def check_int8(kernels, dtype, shape, rows, has_bias):
     weight, bias, x, exact = int8_case(*shape, rows)
-    matrix, ids = kernels.pack(weight, bias), ints([10, 9, 42, 80])
+    exact -= 0 if has_bias else bias
+    matrix, ids = kernels.pack(weight, bias if has_bias else None), ints([10, 9, 42, 80])
     x[1, 40], exact[1] = math.inf, math.nan
     ours, error = kernels.linear(x.to(DEVICE, dtype), matrix).cpu(), torch.finfo(dtype).eps
     assert_close(ours, exact.to(dtype), rtol=error, atol=1e-4, equal_nan=True)
@@ -65,12 +102,18 @@ def test_int8_linear_and_embed(kernels, dtype, shape, rows):
 
 
 def test_attention_over_an_int8_cache():
-    heads, kernels = Heads(4, 2, 24), TritonKernels(DEVICE, HALF)
+    check_int8_cache(Heads(4, 2, 24))
+
+
+def check_int8_cache(heads, norms=None):
+    kernels = TritonKernels(DEVICE, HALF)
     qkv = [each.to(HALF) for each in random_qkv(heads, 20, 4)]
     qkv[1][2:, -1] = math.inf
     steps = [[(0, 0, 19), (1, 0, 4)], [(0, 19, 20)]]
-    ours = attend(kernels, qkv, heads, torch.int8, steps)
-    theirs = attend(REFERENCE, [each.float() for each in qkv], heads, torch.int8, steps)
+    ours = attend(kernels, qkv, heads, torch.int8, steps, norms=norms)
+    theirs = attend(
+        REFERENCE, [each.float() for each in qkv], heads, torch.int8, steps, norms=norms
+    )
     assert_close(ours, theirs, rtol=0, atol=0.04, equal_nan=True)  # one step of a large value
     assert ours[:22].isfinite().all()
 
@@ -78,6 +121,10 @@ def test_attention_over_an_int8_cache():
 @pytest.mark.parametrize("size", [72, 3584])
 @pytest.mark.parametrize("has_update", [False, True])
 def test_add_rms_norm(kernels, dtype, size, has_update):
+    check_add_rms_norm(kernels, dtype, size, has_update)
+
+
+def check_add_rms_norm(kernels, dtype, size, has_update):
     update = torch.randn(5, size).to(DEVICE, dtype) if has_update else None
     theirs, norm = torch.randn(5, size), Norm(torch.randn(size), 1e-2)
     ours = theirs.to(DEVICE, copy=True)
@@ -88,30 +135,54 @@ def test_add_rms_norm(kernels, dtype, size, has_update):
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 def test_gated(kernels, dtype, activation):
-    gate_up = (torch.randn(3, 2 * 1101) * 5).to(dtype)
+    check_gated(kernels, dtype, activation, 1101)
+
+
+def check_gated(kernels, dtype, activation, size):
+    gate_up = (torch.randn(3, 2 * size) * 5).to(dtype)
     gate_up[0, :5] = torch.tensor([-1e3, -90, 0, 90, 1e3])
     expected = REFERENCE.gated(gate_up.float(), activation).to(dtype)
     assert_close(kernels.gated(gate_up.to(DEVICE), activation).cpu(), expected)
 
 
-@pytest.mark.parametrize(("inputs", "outputs"), [(72, 101), (300, 270)])
-def test_add_low_rank(kernels, dtype, inputs, outputs):
-    x, weight, slots, out = low_rank_case(inputs, outputs, dtype)
-    x, ours = x.to(dtype), out.to(DEVICE, dtype)
-    REFERENCE.add_low_rank(x.float(), weight, slots, theirs := ours.cpu().float().clone(), 5)
-    kernels.add_low_rank(x.to(DEVICE), moved(weight, DEVICE), slots.to(DEVICE), ours, 5)
+SLOTS = {
+    "decoding": [2, -1, 0, 1, *[2] * 5, 0],
+    "prompts": [*[0] * 40, *[-1] * 56, *[2] * (5000 if FULL_SIZE else 35), 1, 0],
+}
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(72, 101), (300, 270), (1100, 40)])
+@pytest.mark.parametrize("step", SLOTS)
+def test_add_low_rank(kernels, dtype, inputs, outputs, step):
+    check_low_rank(kernels, dtype, inputs, outputs, SLOTS[step])
+
+
+def check_low_rank(kernels, dtype, inputs, outputs, slots, first=5, margin=9):
+    x, weight, slots, _ = low_rank_case(inputs, outputs, dtype, slots)
+    x, ours = x.to(dtype), torch.randn(len(x), outputs + margin).to(DEVICE, dtype)
+    x[slots < 0] = math.nan  # as padding may be
+    REFERENCE.add_low_rank(x.float(), weight, slots, theirs := ours.cpu().float().clone(), first)
+    kernels.add_low_rank(x.to(DEVICE), moved(weight, DEVICE), slots.to(DEVICE), ours, first)
     assert_close(ours.cpu(), theirs.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-4)
 
 
-def test_mask(kernels, dtype):
-    logits, rows = torch.randn(4, 1101).to(dtype), torch.tensor([3, 1])
-    allowed = torch.randint(256, (2, 138), dtype=torch.uint8)
+def test_mask(kernels):
+    check_mask(kernels, 1101)
+
+
+def check_mask(kernels, width):
+    logits, rows = torch.randn(4, width), torch.tensor([3, 1])
+    allowed = torch.randint(256, (2, -(-width // 8)), dtype=torch.uint8)
     kernels.mask(masked := logits.clone().to(DEVICE), rows.to(DEVICE), allowed.to(DEVICE))
     REFERENCE.mask(logits, rows, allowed)
     assert torch.equal(masked.cpu(), logits)
 
 
-def check_attention(kernels, dtype, heads, block_size=16, qk_norm=False):
+def random_norms(heads):
+    return tuple(Norm(torch.rand(heads.size) + 0.5, 1e-3) for _ in "qk")
+
+
+def check_attention(kernels, dtype, heads, block_size=16, qk_norm=False, rope=None):
     rng = random.Random(str(heads))
     long, short = rng.randint(130, 150), rng.randint(5, 20)
     cut = rng.randint(30, 90)
@@ -119,12 +190,12 @@ def check_attention(kernels, dtype, heads, block_size=16, qk_norm=False):
     steps = [
         [(0, 0, cut), (2, 0, 1), (1, 0, short - 2)],
         [(1, short - 2, short - 1), (0, cut, long - 2)],
-        [(0, long - 2, long - 1)],  # alone, so its keys are split
+        [(0, long - 2, long - 1)],
         [(2, 1, 2), (0, long - 1, long), (1, short - 1, short), *((r, 0, 1) for r in range(3, 11))],
     ]
-    norms = tuple(Norm(torch.rand(heads.size) + 0.5, 1e-3) for _ in "qk") if qk_norm else None
-    ours = attend(kernels, qkv, heads, dtype, steps, block_size, norms)
-    theirs = attend(REFERENCE, [each.float() for each in qkv], heads, dtype, steps, norms=norms)
+    options = {"norms": random_norms(heads) if qk_norm else None, "rope": rope}
+    ours = attend(kernels, qkv, heads, dtype, steps, block_size, **options)
+    theirs = attend(REFERENCE, [each.float() for each in qkv], heads, dtype, steps, **options)
     # Results reach 4; queries, weights and results are each rounded once more on our side.
     assert_close(ours, theirs, rtol=0, atol=max(6 * torch.finfo(dtype).eps, 1e-5))
 
@@ -145,8 +216,101 @@ def test_rotation_cache_write_and_attention(kernels, dtype, heads, block_size, q
     check_attention(kernels, dtype, heads, block_size, qk_norm)
 
 
+def step_cases():
+    """For each sequence of a step, its first and its end position."""
+    far, many = (6000, 250) if FULL_SIZE else (1100, 20)
+    return {
+        "a-long-chunk": [(70, 2100 if FULL_SIZE else 500)],
+        "a-short-chunk-after-a-long-prefix": [(far, far + 40)],
+        "one-long-context-in-a-batch": [(far, far + 1), *((n, n + 1) for n in range(many))],
+        "a-large-even-batch": [(250, 251)] * (1100 if FULL_SIZE else 100),
+        "drafts-and-prompts": [(far, far + 3), (0, 1), (30, 38), (far, far + 9), (5, 200), (9, 10)],
+    }
+
+
+def check_step(kernels, heads, spans):
+    """Attention alone, over a cache of random values, in a padded batch. Returns that batch."""
+    tables = shuffled_tables([end for _, end in spans], 16)
+    used = torch.cat([row[: -(-end // 16)] for row, (_, end) in zip(tables, spans, strict=True)])
+    tables = torch.searchsorted(used.sort().values, tables).int()  # only those blocks need memory
+    cache = torch.randn(2, len(used) * 16, heads.kv, heads.size).to(HALF)
+    batch = make_batch([(row, *span) for row, span in enumerate(spans)], tables, 16)
+    count = len(batch.positions)
+    qkv = random_qkv(heads, count + 3)[0].to(HALF)
+    theirs = REFERENCE.attention(qkv[:count].float(), heads, cache.transpose(0, 1), batch)
+
+    batch = moved(padded(batch, sequences=3, tokens=3), DEVICE)
+    ours = kernels.attention(qkv.to(DEVICE), heads, cache.to(DEVICE), batch)
+    # A mean of many values is small, so the bound follows each token's own results.
+    sizes = theirs.abs().amax(1, keepdim=True)
+    assert_close(ours[:count].cpu() / sizes, theirs / sizes, rtol=0, atol=2 * torch.finfo(HALF).eps)
+    return batch
+
+
+@pytest.mark.parametrize("window", [0, 300])
+@pytest.mark.parametrize("case", step_cases())
+def test_attention_in_long_and_padded_steps(large_chip, case, window):
+    check_step(large_chip, Heads(2, 1, 16, window), step_cases()[case])
+
+
+@needs_real_kernels
+def test_keys_are_split_by_length_and_not_by_the_number_of_sequences(large_chip):
+    def key_counts(case):
+        """For each tile, those of its tasks. The tile of the step's first token comes first."""
+        by_tile = {}
+        for work in check_step(large_chip, Heads(2, 1, 16), step_cases()[case]).memo.values():
+            for first_row, *_, first_key, end_key, _ in work.tasks[: work.counts[0]].tolist():
+                by_tile.setdefault(first_row, []).append(end_key - first_key)
+        return [by_tile[first_row] for first_row in sorted(by_tile)]
+
+    long, *others = key_counts("one-long-context-in-a-batch")
+    assert len(long) > 4
+    assert max(long) <= max(128, *map(sum, others))
+    [continuation] = key_counts("a-short-chunk-after-a-long-prefix")
+    assert len(continuation) > 2
+    assert {len(splits) for splits in key_counts("a-large-even-batch")} == {1}
+
+
+@needs_real_kernels
+@pytest.mark.parametrize("seed", range(12))
+def test_a_work_list_covers_each_row_and_key_once_within_its_bounds(seed):
+    rng = random.Random(seed)
+    heads = Heads(rng.choice([1, 2, 7]), 1, 16, window=rng.choice([0, 0, 200]))
+    spans = []
+    for _ in range(rng.choice([1, 5, 300])):  # 300 are more than the kernel takes at once
+        start = int(rng.random() ** 6 * 5000)
+        spans.append((start, start + rng.choice([1, 1, 1, 2, 9, rng.randint(1, 150)])))
+    chunks = [(row, *span) for row, span in enumerate(spans)]
+    batch = padded(make_batch(chunks, torch.zeros(len(spans), 21).int(), 256), 2, 5)
+    positions = batch.positions.tolist()
+
+    key_ranges = {}  # by tile
+    for is_short, rows in (True, 16), (False, 128):
+        sharing = Sharing(is_short, 16, rows, 64, rng.choice([1, 16, 99]), 128)
+        work = list_work(moved(batch, DEVICE), heads, sharing)
+        num_tasks, num_merges = work.counts.tolist()
+        assert num_tasks <= len(work.tasks)
+        assert num_merges <= len(work.merges)
+        partials = {}
+        for first_row, end_row, *_, first_key, end_key, partial in work.tasks[:num_tasks].tolist():
+            key_ranges.setdefault((first_row, end_row), []).append(range(first_key, end_key))
+            if partial >= 0:
+                partials.setdefault((first_row, end_row), []).append(partial)
+        merges = work.merges[:num_merges].tolist()
+        assert partials == {(a, b): list(range(first, first + n)) for a, b, first, n in merges}
+        used = sorted(chain(*partials.values()))
+        assert used == list(range(min(len(used), work.max_partials)))
+
+    num_rows = (len(positions) - 5) * heads.query
+    assert sorted(row for tile in key_ranges for row in range(*tile)) == list(range(num_rows))
+    for (first_row, end_row), ranges in key_ranges.items():
+        first, last = positions[first_row // heads.query], positions[(end_row - 1) // heads.query]
+        lowest = max(first + 1 - heads.window, 0) // 64 * 64 if heads.window else 0
+        assert list(chain(*ranges)) == list(range(lowest, last + 1))
+
+
 @pytest.mark.parametrize("window", [0, 37])
-@slow_without_gpu
+@pytest.mark.slow
 def test_flash_attn(flash_attn, window):
     kernels = FlashAttnKernels(DEVICE, HALF)
     check_attention(kernels, HALF, Heads(6, 2, 64, window), kernels.smallest_block)
@@ -183,6 +347,28 @@ def test_sampling_draws_what_the_cpu_draws(kernels, dtype, options):
     assert sample(kernels, logits, **options) == sample(REFERENCE, logits, **options)
 
 
+def awkward_logits():
+    peaked = torch.randn(9001) * 4
+    clustered = peaked.sort().values  # the likeliest tokens share their groups
+    tied = peaked.round()
+    zeros = torch.where(peaked > 0, 0.0, -0.0)
+    masked = torch.where(torch.arange(9001) % 3000 == 2999, peaked, -math.inf)
+    return torch.stack([torch.randn(9001) / 10, clustered, tied, zeros, masked])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [{"top_k": 20, "top_p": 0.8}, {"top_k": 500}, {"top_p": 0.3}, {"min_p": 0.9}],
+    ids=str,
+)
+def test_sampling_from_flat_tied_and_masked_logits(options):
+    logits = awkward_logits().repeat(40 if FULL_SIZE else 1, 1)
+    kernels = TritonKernels(DEVICE, HALF)
+    for each in logits, logits.to(HALF):  # they are float32 in a step with penalties
+        assert sample(kernels, each, **options) == sample(REFERENCE, each, **options)
+
+
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_a_row_that_is_not_finite_fails_alone(kernels, dtype, temperature):
     logits = torch.full((4, 50), -math.inf, dtype=dtype)
@@ -191,10 +377,63 @@ def test_a_row_that_is_not_finite_fails_alone(kernels, dtype, temperature):
     assert sample(kernels, logits, temperature=temperature, top_k=5, top_p=0.9) == [-1, 7, -1, -1]
 
 
+@needs_full_size
+@pytest.mark.parametrize("shape", production.SHAPES)
+class TestAtTheSizesOfRealModels:
+    """test_compile.py holds that these reach every variant of a kernel that those models launch."""
+
+    @pytest.fixture
+    def config(self, shape, tmp_path):
+        return load_config(Checkpoint(str(production.save_shape(shape, tmp_path))))
+
+    @pytest.fixture
+    def kernels(self):
+        return TritonKernels(DEVICE, HALF)
+
+    @pytest.fixture
+    def heads(self, config):
+        return Heads(config.num_heads, config.num_kv_heads, config.head_size)
+
+    def test_pointwise(self, kernels, config):
+        check_embed(kernels, HALF, config.hidden_size)
+        for has_update in False, True:
+            check_add_rms_norm(kernels, HALF, config.hidden_size, has_update)
+        x, norm = (
+            torch.randn(2, config.hidden_size).to(HALF),
+            Norm(torch.ones(config.hidden_size), 1),
+        )
+        ours = kernels.add_rms_norm(None, x.to(DEVICE), moved(norm, DEVICE))  # of a layer's output
+        assert_close(ours.cpu(), REFERENCE.add_rms_norm(None, x.float(), norm).to(HALF))
+        check_gated(kernels, HALF, config.activation, config.intermediate_size)
+
+    def test_attention(self, kernels, config, heads):
+        layers = range(config.num_layers)
+        for window in {config.window if layer in config.window_layers else 0 for layer in layers}:
+            own = replace(heads, window=window)
+            check_attention(kernels, HALF, own, qk_norm=config.qk_norm, rope=config.rope)
+            check_step(kernels, own, [(100, 900), (3000, 3001), (3000, 3003), (2000, 2040)])
+            check_step(kernels, own, [(140, 141)] * 256)
+
+    def test_sampling(self, kernels, config):
+        check_mask(kernels, config.vocab_size)
+        logits = torch.randn(8, config.vocab_size) * 3
+        for options in {"temperature": 0.0}, {}, {"top_p": 0.9}, {"top_k": 20, "top_p": 0.95}:
+            for each in logits, logits.to(HALF):
+                assert sample(kernels, each, **options) == sample(REFERENCE, each, **options)
+
+    def test_int8_and_lora(self, kernels, config, heads, shape):
+        if shape == production.INT8_SHAPE:
+            check_int8_cache(heads, random_norms(heads))
+        for inputs in config.hidden_size, heads.query * heads.size, config.intermediate_size:
+            for rows in (3, 66) if shape == production.INT8_SHAPE else ():
+                check_int8(kernels, HALF, (96, inputs, inputs), rows, has_bias=False)
+        check_low_rank(kernels, HALF, config.hidden_size, 512, SLOTS["prompts"][:99], 16, 32)
+
+
 @needs_gpu
 def test_a_graph_reads_its_inputs_anew(kernels, dtype):
-    update, total = torch.ones(3, 64, dtype=dtype, device=DEVICE), torch.zeros(3, 64, device=DEVICE)
-    norm = Norm(torch.ones(64, device=DEVICE), 1e-6)
+    update, total = torch.ones(3, 72, dtype=dtype, device=DEVICE), torch.zeros(3, 72, device=DEVICE)
+    norm = Norm(torch.ones(72, device=DEVICE), 1e-6)
     replay = kernels.capture(lambda: kernels.add_rms_norm(update, total, norm))
     update.fill_(2)
     assert torch.equal(replay(), kernels.add_rms_norm(None, total, norm))

@@ -1,0 +1,1 @@
+"""`make gpu-check`: its runner, and the parts of it that time a GPU."""

@@ -1,0 +1,199 @@
+"""Times each kernel against the GPU's copy bandwidth, and attention beside torch's SDPA."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right
+
+from benchmarks.gpu.timing import CONFIGS, copy_bandwidth, seconds_per_call, verdict
+from nanoserve.common.checkpoint import Checkpoint
+from nanoserve.common.model_config import ModelConfig
+from nanoserve.common.model_registry import load_config
+from nanoserve.kernels.gpu.backend import TritonKernels
+from nanoserve.kernels.interface import Batch, Draws, Heads, LowRank, Norm
+
+_BLOCK_SIZE = 16
+_DECODE_GOAL = 0.85  # of the copy bandwidth, on an H100
+_LORA_RANK = 16
+_LORA_SLOTS = 8
+
+
+@dataclass(frozen=True)
+class Case:
+    """One line of the report."""
+
+    name: str
+    call: Callable[[], object]
+    num_bytes: int = 0  # that it must read and write, if memory is its limit
+    operations: int = 0  # that it must do, if arithmetic is
+    sdpa: Callable[[], object] | None = None  # the same work on keys that are not paged
+    goal: float | None = None
+
+
+class Cases:
+    """At a model's sizes. The defaults move far more data than a GPU's L2 cache holds."""
+
+    def __init__(
+        self, kernels: TritonKernels, config: ModelConfig, sequences: int = 256, length: int = 1024
+    ) -> None:
+        self._kernels = kernels
+        self._config = config
+        self._sequences = sequences
+        self._length = length
+        self._heads = Heads(config.num_heads, config.num_kv_heads, config.head_size)
+        self._qkv_width = (config.num_heads + 2 * config.num_kv_heads) * config.head_size
+        [self._cache] = kernels.new_cache(
+            1, sequences * length, self._heads, kernels.activation_dtype
+        )
+        self._cache.normal_()
+
+    def __iter__(self) -> Iterator[Case]:
+        yield from self._attention_cases()
+        yield from self._pointwise_cases()
+        yield from self._sampling_cases()
+        yield from self._lora_cases()
+
+    def _attention_cases(self) -> Iterator[Case]:
+        many, length = self._sequences, self._length
+        few = max(many // 32, 1)
+        for count in many, few:
+            context = many * length // count
+            case = self._attention(f"decode attention, {count} x {context}", 1, [context] * count)
+            yield replace(case, goal=_DECODE_GOAL)
+        ragged = [many * length // 2] + [length // 2] * (many - 1)
+        yield self._attention(f"decode attention, one of {ragged[0]} in {many}", 1, ragged)
+        yield self._attention(f"prefill attention, {few} x {length}", length, [length] * few)
+        yield self._attention(f"prefill attention, {few * length}", few * length, [few * length])
+        chunk, prefix = length // 16, 4 * few * length
+        yield self._attention(f"prefill attention, the last {chunk} of {prefix}", chunk, [prefix])
+
+    def _attention(self, name: str, new_tokens: int, lengths: list[int]) -> Case:
+        """The last `new_tokens` of each sequence."""
+        heads = self._heads
+        batch = self._batch(new_tokens, lengths)
+        qkv = self._random(new_tokens * len(lengths), self._qkv_width)
+        call = partial(self._kernels.attention, qkv, heads, self._cache, batch)
+        sdpa = self._sdpa(len(lengths), new_tokens, lengths[0]) if len(set(lengths)) == 1 else None
+        if new_tokens == 1:
+            token_bytes = self._kernels.cache_bytes_per_token(heads, qkv.dtype)
+            return Case(name, call, num_bytes=sum(lengths) * token_bytes, sdpa=sdpa)
+        pairs = sum(new_tokens * (2 * length - new_tokens + 1) // 2 for length in lengths)
+        return Case(name, call, operations=4 * pairs * heads.query * heads.size, sdpa=sdpa)
+
+    def _sdpa(self, count: int, new_tokens: int, length: int) -> Callable[[], Tensor]:
+        heads = self._heads
+        query = self._random(count, heads.query, new_tokens, heads.size)
+        key, value = self._random(2, count, heads.kv, length, heads.size)
+        attend = partial(functional.scaled_dot_product_attention, query, key, value)
+        if new_tokens in (1, length):
+            return partial(attend, is_causal=new_tokens > 1, enable_gqa=True)
+        return partial(attend, causal_lower_right(new_tokens, length), enable_gqa=True)
+
+    def _pointwise_cases(self) -> Iterator[Case]:
+        kernels, config, heads = self._kernels, self._config, self._heads
+        count = max(self._sequences // 4, 1)
+        batch = self._batch(self._length, [self._length] * count)
+        tokens = count * self._length
+
+        qkv = self._random(tokens, self._qkv_width)
+        rotations = self._random(self._length, heads.size).float()
+        norms = (Norm(self._random(heads.size).float(), 1e-6),) * 2
+        call = partial(kernels.rotate_and_cache, qkv, heads, norms, rotations, self._cache, batch)
+        yield Case("QK-norm + RoPE + cache write", call, 2 * qkv.nbytes)
+
+        update = self._random(tokens, config.hidden_size)
+        residual = update.float()
+        call = partial(kernels.add_rms_norm, update, residual, Norm(update[0].float(), 1e-6))
+        yield Case("residual + RMSNorm", call, 2 * (update.nbytes + residual.nbytes))
+
+        gate_up = self._random(tokens, 2 * config.intermediate_size)
+        call = partial(kernels.gated, gate_up, "silu")
+        yield Case("gated activation", call, gate_up.nbytes * 3 // 2)
+
+    def _sampling_cases(self) -> Iterator[Case]:
+        """Random logits are flatter than a model's, which is the worst case for top-p."""
+        filters = {"no filter": (0, 1), "top-p": (0, 0.9), "top-k and top-p": (20, 0.95)}
+        for rows in self._sequences, 1:
+            logits = self._random(rows, self._config.vocab_size)
+            ones = torch.ones(rows, device=logits.device)
+            for name, (top_k, top_p) in filters.items():
+                draws = Draws(
+                    temperature=ones * 0.6,
+                    top_p=ones * top_p,
+                    min_p=ones * 0,
+                    top_k=ones.int() * top_k,
+                    vocab_size=ones.int() * self._config.vocab_size,
+                    keys=torch.arange(rows, device=logits.device) * 7919,
+                )
+                call = partial(self._kernels.sample, logits, draws, ones.int())
+                yield Case(f"sampling, {name}, batch {rows}", call, logits.nbytes)
+
+    def _lora_cases(self) -> Iterator[Case]:
+        inputs, outputs = self._config.hidden_size, self._config.intermediate_size
+        factors = (
+            self._random(_LORA_SLOTS, _LORA_RANK, size + -size % 16) for size in (inputs, outputs)
+        )
+        weight = LowRank(*factors, self._ints([_LORA_RANK] * _LORA_SLOTS), outputs)
+        for name, run in ("prompts", self._length), ("decoding", 1):
+            slots = self._ints([slot for slot in range(_LORA_SLOTS) for _ in range(run)])
+            x, out = self._random(len(slots), inputs), self._random(len(slots), outputs)
+            call = partial(self._kernels.add_low_rank, x, weight, slots, out, 0)
+            size = x.nbytes + 2 * out.nbytes + weight.down.nbytes + weight.up.nbytes
+            yield Case(f"LoRA, {_LORA_SLOTS} adapters, {name}", call, size)
+
+    def _batch(self, new_tokens: int, lengths: list[int]) -> Batch:
+        """The sequences' blocks are scattered over the cache."""
+        widths = [-(-length // _BLOCK_SIZE) for length in lengths]
+        blocks = torch.randperm(self._cache.shape[1] // _BLOCK_SIZE).int()[: sum(widths)]
+        tables = torch.nn.utils.rnn.pad_sequence(list(blocks.split(widths)), batch_first=True)
+        rows = torch.arange(len(lengths)).repeat_interleave(new_tokens)
+        positions = torch.cat([torch.arange(length - new_tokens, length) for length in lengths])
+        slots = tables[rows, positions // _BLOCK_SIZE] * _BLOCK_SIZE + positions % _BLOCK_SIZE
+        return Batch(
+            token_ids=self._ints([0] * len(rows)),
+            positions=self._ints(positions),
+            rotation_rows=self._ints(positions),
+            adapter_slots=self._ints([-1] * len(rows)),
+            cache_slots=self._ints(slots),
+            query_starts=self._ints(list(accumulate([new_tokens] * len(lengths), initial=0))),
+            lengths=self._ints(lengths),
+            table_rows=self._ints(list(range(len(lengths)))),
+            block_tables=self._ints(tables),
+            block_size=_BLOCK_SIZE,
+            longest_query=new_tokens,
+        )
+
+    def _ints(self, values: list[int] | Tensor) -> Tensor:
+        return torch.as_tensor(values).to(self._kernels.device, torch.int32)
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=self._kernels.activation_dtype, device=self._kernels.device)
+
+
+def report(kernels: TritonKernels, cases: Cases, bandwidth: float, repeats: int = 10) -> None:
+    print(f"{'copy':46} {bandwidth / 1e9:8.0f} GB/s")
+    for case in cases:
+        seconds = seconds_per_call(kernels, case.call, repeats)
+        line = f"{case.name:46} {seconds * 1e6:8.0f} us, "
+        if case.operations:
+            line += f"{case.operations / seconds / 1e12:.0f} TFLOP/s"
+        else:
+            share = case.num_bytes / seconds / bandwidth
+            line += f"{share:.0%} of the bandwidth{verdict(share, case.goal, '.0%')}"
+        if case.sdpa:
+            line += f"; SDPA {seconds_per_call(kernels, case.sdpa, repeats) * 1e6:.0f} us"
+        print(line)
+
+
+def full_size_cases(kernels: TritonKernels) -> Cases:
+    return Cases(kernels, load_config(Checkpoint(str(CONFIGS / "qwen3-0.6b"))))
+
+
+if __name__ == "__main__":
+    gpu = TritonKernels(torch.device("cuda"), torch.bfloat16)
+    report(gpu, full_size_cases(gpu), copy_bandwidth(gpu))

@@ -1,0 +1,82 @@
+"""gpu-check's runner, and its timed parts at a tiny size, so that they work when a GPU comes."""
+
+import os
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import transformers
+
+from benchmarks.gpu import check, kernels, models, peer, timing
+from benchmarks.gpu.check import Check, Stage
+from nanoserve.bench.workloads import SHAPES, Job
+from nanoserve.common.checkpoint import Checkpoint
+from nanoserve.common.model_registry import load_config
+from nanoserve.kernels.gpu.backend import TritonKernels
+from tests.gpu.target import DEVICE, HALF, SETTINGS
+from tests.support.local import ROOT
+from tests.support.servers import is_gone, run_cli, wait_for
+
+HANGS = """
+import subprocess, sys, time
+print(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"]).pid, flush=True)
+time.sleep(100)
+"""
+
+
+def test_a_part_that_fails_or_hangs_costs_no_other(tmp_path):
+    path = tmp_path / "report"
+    stages = [
+        Stage({"fails": ["-c", "raise SystemExit('the cause')"], "hangs": ["-c", HANGS]}, 3),
+        Stage({"reads": ["-c", f"print('the cause' in open({str(path)!r}).read())"]}, 100),
+    ]
+    with path.open("w") as report:
+        fails, hangs, reads = Check(report, os.environ).run(stages, seconds=103)
+    assert [fails.status, hangs.status, reads.status] == ["FAILED", "TIMED OUT", "passed"]
+    assert reads.lines == ["True"], "the report must be written as the check goes"
+    assert "[fails] the cause\n" in path.read_text()
+    grandchild = int(hangs.lines[0])
+    wait_for(lambda: not psutil.pid_exists(grandchild) or is_gone(psutil.Process(grandchild)), 10)
+
+
+def test_each_part_can_run_alone_and_all_fit_ten_minutes():
+    for name in (name for stage in check.STAGES for name in stage.parts):
+        assert [list(stage.parts) for stage in check.choose(check.STAGES, [name])] == [[name]]
+    assert check.choose(check.STAGES, []) == check.STAGES
+    assert sum(stage.seconds for stage in check.STAGES) <= check._SECONDS < 580
+
+
+def test_without_a_gpu_it_says_so(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu.check"]
+    options = {"command": command, "cwd": ROOT, "env": {"CUDA_VISIBLE_DEVICES": ""}}
+    result = run_cli("--report", tmp_path / "report", **options)
+    assert (result.returncode, "sees no GPU" in result.stdout) == (1, True)
+    assert "there is no part kernel" in run_cli("kernel", **options).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_every_timed_line_is_reported(tiny_model, capsys):
+    triton, model = TritonKernels(DEVICE, HALF), Path(tiny_model)
+    cases = kernels.Cases(triton, load_config(Checkpoint(tiny_model)), sequences=4, length=32)
+    bandwidth = timing.copy_bandwidth(triton, size=1024)
+    kernels.report(triton, cases, bandwidth, repeats=1)
+    lines = capsys.readouterr().out.splitlines()
+    words = "SDPA", "TFLOP/s", "goal 85%", "top-k and top-p", "LoRA"
+    assert [sum(word in line for line in lines) for word in words] == [5, 3, 2, 2, 2]
+
+    runs = [models.Run("run", [Job([1], 2), Job([2, 3], 3)], speed_goal=1e9)]
+    settings = {name: SETTINGS[name] for name in SETTINGS.keys() - {"max_num_seqs"}}
+    models.report(model, runs, bandwidth, **settings)
+    assert capsys.readouterr().out.endswith("of the ceiling; goal 1000000000: MISSED\n")
+
+    batching = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
+    peer.report(peer.load(model, DEVICE, HALF), runs, batching)
+    assert capsys.readouterr().out.endswith(" tokens/s\n"), "it must give every token"
+
+
+def test_the_ceiling_at_three_terabytes_a_second():
+    config = load_config(Checkpoint(str(timing.CONFIGS / "qwen3-0.6b")))
+    jobs = SHAPES["gpu"].draw(0).jobs
+    assert models.ceiling(config, jobs, 3e12) == pytest.approx(25_000, rel=0.1)

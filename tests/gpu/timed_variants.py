@@ -1,0 +1,21 @@
+"""Notes the variants that the timed parts of gpu-check launch on an H100, in the named file."""
+
+import sys
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.gpu.kernels import full_size_cases
+from benchmarks.gpu.models import standard_runs
+from nanoserve.kernels.gpu.backend import TritonKernels
+from nanoserve.kernels.gpu.chip import Chip
+from tests.gpu import production
+from tests.gpu.variants import CHIPS, note_variants
+
+note_variants("sm_90", sys.argv[1])
+with patch.object(Chip, "of", return_value=CHIPS["sm_90"]):
+    for case in full_size_cases(TritonKernels(torch.device("meta"), torch.bfloat16)):
+        case.call()
+
+# The whole models that it times are among those whose variants production.py notes.
+assert all(production.SHAPES[model.name] == (model.name, {}) for model in standard_runs())

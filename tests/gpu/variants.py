@@ -1,0 +1,59 @@
+"""Notes which variants of the kernels a process would compile, for a GPU that is not there.
+
+Triton compiles a kernel anew for each set of constants, dtypes and alignments. Its own description
+of such a variant is enough to compile it later, in another process.
+"""
+
+import json
+from pathlib import Path
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from nanoserve.kernels.gpu.chip import Chip
+
+CHIPS = {
+    "sm_80": Chip(108, 163 << 10, capability=(8, 0)),
+    "sm_89": Chip(128, 99 << 10, capability=(8, 9)),
+    "sm_90": Chip(132, 227 << 10, capability=(9, 0)),
+    "gfx942": Chip(304, 64 << 10, warp_size=64),
+}
+
+
+class AbsentDriver:
+    """All that Triton asks of a driver, short of launching."""
+
+    def __init__(self, chip_name):
+        if chip_name.startswith("sm_"):
+            self._target = GPUTarget("cuda", int(chip_name.removeprefix("sm_")), 32)
+        else:
+            self._target = GPUTarget("hip", chip_name, 64)
+
+    def get_current_target(self):
+        return self._target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def note_variants(chip_name, path):
+    """From here on a launch runs nothing. Each new variant is appended to the file, and listed.
+
+    The process must not have TRITON_INTERPRET=1.
+    """
+    noted = []
+
+    def note(*, fn, compile, **_):
+        line = json.dumps([fn.module, fn.name.rpartition(".")[2], compile["specialization_data"]])
+        if line not in noted:
+            noted.append(line)
+            with Path(path).open("a") as file:
+                file.write(line + "\n")
+        return True  # Triton then neither compiles nor launches
+
+    triton.runtime.driver.set_active(AbsentDriver(chip_name))
+    triton.knobs.runtime.jit_cache_hook = note
+    return noted
