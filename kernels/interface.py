@@ -117,8 +117,8 @@ class Batch:
     longest_query: int  # no sequence has more tokens in this step
     has_adapters: bool = False  # whether any token has an adapter slot
     residual: Tensor | None = None  # float32 [tokens, hidden size], from the stage before
-    # What a back end derives from the tensors above, once for all the layers. To run a batch again
-    # after its tensors were rewritten, give it an empty one.
+    # Attention metadata that a back end derives from the tensors above, once for all the layers.
+    # To run a batch again after its tensors were rewritten, give it an empty dict.
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
 

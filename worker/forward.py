@@ -40,7 +40,7 @@ class Forward:
         padded = self._replay_shape(BatchShape(len(plan.slots), num_tokens))
         step = self._inputs.load(plan, padded)
         batch = self._own_batch(step.batch, step.batch.has_adapters and self._takes_adapters)
-        # Capturing may run the step and spoil its input, so it comes before receiving.
+        # Capturing runs the step, which updates the residual in place, so it precedes receiving.
         replay = self._replay(batch, padded) if padded else None
         if batch.residual is not None:
             self._group.receive(batch.residual[:num_tokens])
@@ -51,16 +51,20 @@ class Forward:
         self._group.pass_on(hidden)
         return step, hidden
 
-    def warm_up(self) -> None:
-        """Compiles the kernels, and captures every shape. A stage's ranks call it together."""
+    def warm_up(self, check_epoch: Callable[[], object]) -> None:
+        """Compiles the kernels, and captures every shape. A stage's ranks call it together.
+
+        That can take minutes, so `check_epoch` is called between shapes, and may raise.
+        """
         for shape, has_adapters in self.captured_kinds():
+            check_epoch()
             self._replay(self._filler_batch(shape, has_adapters), shape)
         if not self._may_replay:
             self.run_fillers(BatchShape(1, min(_EAGER_WARM_UP_TOKENS, self._inputs.largest.tokens)))
             self.run_fillers(BatchShape(1, 1))
 
     def run_fillers(self, shape: BatchShape) -> Tensor:
-        """Runs a step of that shape eagerly, and sends nothing to the next stage."""
+        """Runs a step of only padding eagerly, and sends nothing to the next stage."""
         return self._model(self._filler_batch(shape, self._takes_adapters))
 
     def captured_kinds(self) -> list[tuple[BatchShape, bool]]:

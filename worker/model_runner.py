@@ -1,5 +1,7 @@
 """One rank's model and KV cache: plans in, drawn tokens out."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -49,15 +51,19 @@ class ModelRunner:
         limits.num_blocks, limits.max_seq_len = size_cache(loaded.config, settings, *sizes, room)
 
     @devices.naming_lack_of_memory()
-    def start(self, num_blocks: int) -> None:
-        """Begins with an empty cache. All the ranks call it together, with one size."""
+    def start(self, num_blocks: int, check_epoch: Callable[[], object] = lambda: None) -> None:
+        """Begins with an empty cache. All the ranks call it together, with one size.
+
+        `check_epoch` may raise to cut the warm-up short.
+        """
         self._allocate(num_blocks, self._group.sums_can_be_captured and not self._is_eager)
         if self._loaded.adapters:
             self._loaded.adapters.forget()
         if self._kernels.compiles:
-            self._warm_up(self._forward, self._sampler, self._group.is_last_stage)
+            sampler = self._sampler if self._group.is_last_stage else None
+            self._warm_up(self._forward, sampler, check_epoch)
             if self._drafter:
-                self._warm_up(self._drafter.forward, self._drafter.sampler, has_logits=True)
+                self._warm_up(self._drafter.forward, self._drafter.sampler, check_epoch)
 
     def stop(self) -> None:
         """Ends an epoch. NCCL cannot leave a group while a CUDA graph holds its collectives."""
@@ -128,10 +134,12 @@ class ModelRunner:
         self._num_blocks = num_blocks
 
     @torch.inference_mode()
-    def _warm_up(self, forward: Forward, sampler: Sampler, has_logits: bool) -> None:
-        forward.warm_up()
+    def _warm_up(
+        self, forward: Forward, sampler: Sampler | None, check_epoch: Callable[[], object]
+    ) -> None:
+        forward.warm_up(check_epoch)
         step, hidden = forward(self._inputs.filler_plan([1]))
-        if has_logits:
+        if sampler:
             sampler.warm_up(step, hidden)
 
     @torch.inference_mode()

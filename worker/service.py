@@ -109,7 +109,7 @@ class Worker:
         pause = partial(link.poll, "stop", _MEETING_MILLISECONDS)
         self._group.connect(host, start.rendezvous, link.epoch, exchange, pause)
         with self._lifeline.loading("warming up"):
-            self._runner.start(start.num_blocks)
+            self._runner.start(start.num_blocks, partial(link.poll, "stop", 0))
         link.send(WorkerMessage(ready=Ready()))
         self._lifeline.report_ready(ZeroMQ=self._settings.plan_address)
 

@@ -56,7 +56,8 @@ def measure_step_cost(loaded: LoadedModel, may_replay: bool) -> StepCost:
     large = min(seconds(with_a_draft_each(many // 2)) for _ in range(_LARGE_REPEATS))
     kernels.drop_captures()
 
-    # The scheduler's model is hypot(read_seconds, tokens * token_seconds) + stall_seconds.
+    # The scheduler's model is hypot(read_seconds, tokens * token_seconds) + stall_seconds. The
+    # stall is the time that the device is idle around a step with drafts, waiting for the host.
     per_token = math.sqrt(max(large**2 - small**2, 0)) / many
     stall = max(small - math.hypot(plain, 2 * per_token), 0)
     return StepCost(read_seconds=plain, token_seconds=per_token, stall_seconds=stall)

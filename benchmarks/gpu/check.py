@@ -21,6 +21,7 @@ from typing import TextIO
 from benchmarks.gpu.wheels import ROOT, WHEELS
 
 _SECONDS = 560
+_SECONDS_FOR_A_TEST = 200  # the first ones compile, and `serve` starts twice
 _SECONDS_TO_STOP = 5  # after Ctrl-C's signal, in which pytest prints its failures
 _SUMMARY_LINES = 25
 _DESCRIBE_GPU = """
@@ -52,8 +53,14 @@ class Outcome:
 
 def pytest_arguments(file: str, share_of_cores: float) -> list[str]:
     processes = max(int((os.cpu_count() or 1) * share_of_cores), 1)
-    options = "-v", "-rfEs", "--tb=short", "-p", "no:cacheprovider", "-m", "slow or not slow"
-    return ["-m", "pytest", *options, f"--numprocesses={min(processes, 8)}", f"tests/gpu/{file}"]
+    return [
+        *("-m", "pytest", "-v", "-rfEs", "--tb=short", "-m", "slow or not slow"),
+        *("-p", "no:cacheprovider", "-p", "benchmarks.gpu.pytest_plugin"),
+        # A signal cannot interrupt a wait for the GPU, so a thread ends a test that hangs.
+        *("--timeout-method=thread", f"--timeout={_SECONDS_FOR_A_TEST}"),
+        *(f"--numprocesses={min(processes, 8)}", "--max-worker-restart=50"),
+        f"tests/gpu/{file}",
+    ]
 
 
 # The tests share the GPU, because they mostly wait for the compiler. A timing has it to itself.

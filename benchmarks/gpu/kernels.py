@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 
-from benchmarks.gpu.timing import CONFIGS, copy_bandwidth, seconds_per_call, verdict
+from benchmarks.gpu.timing import CONFIGS, Attempts, copy_bandwidth, seconds_per_call, verdict
 from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.model_config import ModelConfig
 from nanoserve.common.model_registry import load_config
@@ -175,19 +175,26 @@ class Cases:
         return torch.randn(shape, dtype=self._kernels.activation_dtype, device=self._kernels.device)
 
 
+def describe(kernels: TritonKernels, case: Case, bandwidth: float, repeats: int) -> str:
+    seconds = seconds_per_call(kernels, case.call, repeats)
+    if case.operations:
+        return f"{seconds * 1e6:8.0f} us, {case.operations / seconds / 1e12:.0f} TFLOP/s"
+    share = case.num_bytes / seconds / bandwidth
+    return (
+        f"{seconds * 1e6:8.0f} us, {share:.0%} of the bandwidth{verdict(share, case.goal, '.0%')}"
+    )
+
+
 def report(kernels: TritonKernels, cases: Cases, bandwidth: float, repeats: int = 10) -> None:
     print(f"{'copy':46} {bandwidth / 1e9:8.0f} GB/s")
-    for case in cases:
-        seconds = seconds_per_call(kernels, case.call, repeats)
-        line = f"{case.name:46} {seconds * 1e6:8.0f} us, "
-        if case.operations:
-            line += f"{case.operations / seconds / 1e12:.0f} TFLOP/s"
-        else:
-            share = case.num_bytes / seconds / bandwidth
-            line += f"{share:.0%} of the bandwidth{verdict(share, case.goal, '.0%')}"
-        if case.sdpa:
-            line += f"; SDPA {seconds_per_call(kernels, case.sdpa, repeats) * 1e6:.0f} us"
-        print(line)
+    with Attempts() as attempts:
+        for case in cases:
+            with attempts.attempt(case.name):
+                print(f"{case.name:46} {describe(kernels, case, bandwidth, repeats)}")
+            if case.sdpa:
+                with attempts.attempt(f"SDPA for {case.name}"):
+                    seconds = seconds_per_call(kernels, case.sdpa, repeats)
+                    print(f"{'  SDPA':46} {seconds * 1e6:8.0f} us")
 
 
 def full_size_cases(kernels: TritonKernels) -> Cases:

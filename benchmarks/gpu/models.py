@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu.timing import CONFIGS, copy_bandwidth, verdict
+from benchmarks.gpu.timing import CONFIGS, Attempts, copy_bandwidth, verdict
 from nanoserve import LLM, SamplingParams
 from nanoserve.bench.workloads import SHAPES, Job
 from nanoserve.common.checkpoint import Checkpoint
@@ -62,6 +62,8 @@ def report(model: Path, runs: list[Run], bandwidth: float, **settings: object) -
     start = time.perf_counter()
     with LLM(model, load_format="dummy", max_num_seqs=most_clients, **settings) as llm:
         print(f"{model.name} started in {time.perf_counter() - start:.0f} s")
+        # The first request pays for the host's lazy imports and first allocations.
+        llm.generate([[1, 2]], SamplingParams(max_tokens=2, ignore_eos=True), use_tqdm=False)
         for run in runs:
             params = [
                 SamplingParams(max_tokens=n, temperature=TEMPERATURE, ignore_eos=True)
@@ -82,8 +84,10 @@ def main() -> None:
     parser.add_argument("--attention-backend", default="triton")
     settings = {"device": "cuda", "max_seq_len": 4096, **vars(parser.parse_args())}
     bandwidth = copy_bandwidth(TritonKernels(torch.device("cuda"), torch.bfloat16))
-    for model, runs in standard_runs().items():
-        report(model, runs, bandwidth, **settings)
+    with Attempts() as attempts:
+        for model, runs in standard_runs().items():
+            with attempts.attempt(model.name):
+                report(model, runs, bandwidth, **settings)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from benchmarks.gpu.models import TEMPERATURE, Run, standard_runs
+from benchmarks.gpu.timing import Attempts
 from nanoserve.bench.workloads import Job
 
 _SECONDS_FOR_A_RUN = 30
@@ -53,6 +54,8 @@ def report(
     )
     for run in runs:
         manager = model.init_continuous_batching(sampling, batching)
+        graphs = manager.continuous_batching_config.use_cuda_graph
+        print(f"with {model.config._attn_implementation}; graphs for (mixed, decode): {graphs}")
         manager.warmup()
         manager.start()
         try:
@@ -70,9 +73,11 @@ def report(
 
 def main() -> None:
     print(f"transformers {transformers.__version__}")
-    for folder, runs in standard_runs().items():
-        report(load(folder, torch.device("cuda"), torch.bfloat16), runs)
-        torch.cuda.empty_cache()
+    with Attempts() as attempts:
+        for folder, runs in standard_runs().items():
+            with attempts.attempt(folder.name):
+                report(load(folder, torch.device("cuda"), torch.bfloat16), runs)
+            torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

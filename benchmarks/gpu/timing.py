@@ -1,14 +1,39 @@
-"""What the timed parts share: a timer, the copy bandwidth, and the goals."""
+"""What the timed parts share: a timer, the copy bandwidth, the goals, and going on after errors."""
 
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Self
 
 import torch
 
 from nanoserve.kernels.gpu.backend import TritonKernels
 
 CONFIGS = Path(__file__).parents[1] / "configs"
+
+
+class Attempts:
+    """Measurements that go on after one fails. Leaving the block then exits with their names."""
+
+    def __init__(self) -> None:
+        self._failed: list[str] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._failed and kind is None:
+            raise SystemExit(f"FAILED: {'; '.join(self._failed)}")
+
+    @contextmanager
+    def attempt(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            traceback.print_exc()
+            self._failed.append(name)
 
 
 def seconds_per_call(kernels: TritonKernels, call: Callable[[], object], repeats: int) -> float:

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nanoserve.kernels.gpu.attention_work import (
-    Sharing,
+    SplitPlan,
     WorkList,
     list_work,
     load_merge,
@@ -26,8 +26,9 @@ from nanoserve.kernels.int8 import split_cache
 from nanoserve.kernels.interface import Batch, Heads
 
 _SMALLEST_TILE = 16  # of a matrix instruction
-# Shared memory holds three programs with small tiles. Two shares for each shorten the last wave.
-_SHORT_SHARES_PER_MULTIPROCESSOR = 6
+# A multiprocessor runs three programs with small tiles at once. Twice as many tasks make two waves,
+# so that little of the chip is idle at the end.
+_SHORT_TASKS_PER_MULTIPROCESSOR = 6
 _MERGED_AT_ONCE = 4096  # floats of partial results
 _MERGE_PROGRAMS_PER_TILE = 8
 
@@ -57,7 +58,7 @@ def _load_keys_and_values(
 def _add_to_softmax(
     peak: tl.tensor, total: tl.tensor, weighted: tl.tensor, scores: tl.tensor, value: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """One step of the online softmax, in base 2."""
+    """One step of the online softmax, in base 2. FlashAttention calls the three m, l and acc."""
     new_peak = tl.maximum(peak, tl.max(scores, axis=1))
     weights = tl.exp2(scores - new_peak[:, None])
     decay = tl.exp2(peak - new_peak)
@@ -100,7 +101,10 @@ def _attend(
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Grid: (tasks * KV heads,). A task's heads run together, because they share DRAM pages."""
+    """Grid: (tasks * KV heads,). A task's heads run together, because they share DRAM pages.
+
+    A task of a split tile writes its result to `partials`, and its log-sum-exp to `log_totals`.
+    """
     task = tl.program_id(0) // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
     if task >= tl.load(counts):
@@ -132,7 +136,8 @@ def _attend(
     peak = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a fully masked tile gives no NaN
     total = tl.zeros([ROWS], tl.float32)
     weighted = tl.zeros([ROWS, WIDTH], tl.float32)
-    for part in tl.static_range(2 if IS_SHORT else 0 if WINDOW else 1, 3):
+    first_part: tl.constexpr = 2 if IS_SHORT else 0 if WINDOW else 1  # earlier ones are empty
+    for part in tl.static_range(first_part, 3):
         for first in range(bounds[part], bounds[part + 1], KEYS):
             at = first + tl.arange(0, KEYS)
             is_cached = tl.full([KEYS], True, tl.int1) if part == 1 else at < end
@@ -216,7 +221,7 @@ def _merge_splits(
 class _Tiling:
     """The sizes of one launch of `_attend`."""
 
-    sharing: Sharing
+    plan: SplitPlan
     threads: int
     stages: int  # of the pipeline that loads keys and values ahead
 
@@ -228,26 +233,28 @@ def _tiling(chip: Chip, heads: Heads, itemsize: int, is_short: bool) -> _Tiling:
     if is_short:
         rows = short_rows
         threads = 128
-        num_shares = _SHORT_SHARES_PER_MULTIPROCESSOR * chip.multiprocessors
+        target_tasks = _SHORT_TASKS_PER_MULTIPROCESSOR * chip.multiprocessors
         shortest_split = 128
     else:
         rows = 128 if row_bytes <= 256 else 64
         threads = 128 if row_bytes <= 128 else 256
-        num_shares = chip.multiprocessors
+        target_tasks = chip.multiprocessors
         shortest_split = 512
 
-    def fits(keys: int) -> bool:
-        """The queries, and two buffers each for keys and values."""
-        return (rows + 4 * keys) * row_bytes <= chip.shared_bytes
+    def fits(keys: int, buffers: int = 2) -> bool:
+        """Shared memory holds the queries, and that many buffers each for keys and values."""
+        return (rows + 2 * buffers * keys) * row_bytes <= chip.shared_bytes
 
     keys = 64 if row_bytes <= 256 else 32
     while keys > _SMALLEST_TILE and not fits(keys):
         keys //= 2
-    # With small tiles, the load from the block table takes two stages of its own.
-    stages = 5 if is_short and chip.warp_size == 32 else 3
-    shares_per_head = max(num_shares // heads.kv, 1)
-    sharing = Sharing(is_short, short_rows, rows, keys, shares_per_head, shortest_split)
-    return _Tiling(sharing, threads, stages if fits(keys) else 1)
+    # The load from the block table takes two stages of its own, so keys are loaded ahead only with
+    # five. Large tiles then need a third buffer, because wgmma reads its operands asynchronously.
+    loads_ahead = chip.warp_size == 32 and (is_short or fits(keys, buffers=3))
+    stages = 5 if loads_ahead else 3
+    tasks_per_head = max(target_tasks // heads.kv, 1)
+    plan = SplitPlan(is_short, short_rows, rows, keys, tasks_per_head, shortest_split)
+    return _Tiling(plan, threads, stages if fits(keys) else 1)
 
 
 def _padded(size: int) -> int:
@@ -268,9 +275,9 @@ def paged_attention(chip: Chip, qkv: Tensor, heads: Heads, cache: Tensor, batch:
     longest_rows = batch.longest_query * (heads.query // heads.kv)
     for is_short in False, True:
         tiling = _tiling(chip, heads, qkv.itemsize, is_short)
-        if is_short or longest_rows > tiling.sharing.short_rows:
+        if is_short or longest_rows > tiling.plan.short_rows:
             if (heads, tiling) not in batch.memo:
-                batch.memo[heads, tiling] = list_work(batch, heads, tiling.sharing)
+                batch.memo[heads, tiling] = list_work(batch, heads, tiling.plan)
             _launch(chip, qkv, heads, cache, batch, tiling, batch.memo[heads, tiling], out)
     return out
 
@@ -286,7 +293,7 @@ def _launch(
     out: Tensor,
 ) -> None:
     group = heads.query // heads.kv
-    rows = tiling.sharing.rows
+    rows = tiling.plan.rows
     width = _padded(heads.size)
     log_totals = qkv.new_empty(work.max_partials, heads.kv, rows, dtype=torch.float32)
     partials = log_totals.new_empty(*log_totals.shape, heads.size)
@@ -306,9 +313,9 @@ def _launch(
         SIZE=heads.size,
         WINDOW=heads.window,
         BLOCK_SIZE=batch.block_size,
-        IS_SHORT=tiling.sharing.is_short,
+        IS_SHORT=tiling.plan.is_short,
         ROWS=rows,
-        KEYS=tiling.sharing.keys,
+        KEYS=tiling.plan.keys,
         WIDTH=width,
         num_warps=chip.warps(tiling.threads),
         num_stages=tiling.stages,

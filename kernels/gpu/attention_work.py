@@ -1,8 +1,8 @@
-"""Shares out a step's attention among programs, by the lengths of its sequences.
+"""Split-KV: divides a step's attention among programs, by the lengths of its sequences.
 
 A row is a (token, query head) pair, numbered token * group + the head's place in its group. A tile
-is a run of one sequence's rows, and a task is a tile with a range of keys. A tile with more than a
-fair share of the step's keys is split into several tasks, whose results are merged afterwards.
+is a run of one sequence's rows, and a task is a tile with a range of keys. A tile with more keys
+than one task should have is split into several tasks, whose results are merged afterwards.
 
 The lists are made on the device, because a CUDA graph must serve any lengths. The host only knows
 an upper bound for each list, and launches that many programs.
@@ -23,14 +23,14 @@ _MERGE_WORDS = tl.constexpr(4)
 
 
 @dataclass(frozen=True)
-class Sharing:
-    """How one launch cuts up its sequences."""
+class SplitPlan:
+    """How one launch of the attention kernel divides its sequences into tasks."""
 
-    is_short: bool  # it takes the sequences of at most `short_rows` rows, or else all the others
-    short_rows: int
+    is_short: bool  # whether it takes the short queries (decoding, drafts) or the long ones
+    short_rows: int  # a query of at most this many rows is short
     rows: int  # in a tile
     keys: int  # that a program reads at once; a split is a multiple of it
-    num_shares: int  # tasks of equal length that would keep the chip busy, for each KV head
+    target_tasks: int  # tasks of equal length that would keep the chip busy, for each KV head
     shortest_split: int  # in keys; a shorter one would cost more to merge than it saves
 
 
@@ -75,7 +75,11 @@ def load_merge(merges: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
 def _find_sequences(
     query_starts: tl.tensor, num_sequences: int, tiles: tl.tensor, group: int, rows: int
 ) -> tl.tensor:
-    """Sequence s owns the tile numbers from start * group // rows + s on, which are enough."""
+    """The sequence that each tile number belongs to, by binary search.
+
+    Sequence s has the numbers from query_starts[s] * group // rows + s on. That leaves it a number
+    for each of its tiles without a prefix sum, at the price of at most one unused number.
+    """
     low = tl.zeros_like(tiles)
     high = low + num_sequences
     while tl.max(high - low) > 1:
@@ -92,7 +96,7 @@ def _describe_tiles(
     lengths: tl.tensor,
     num_sequences: int,
     num_tiles: int,
-    places: tl.tensor,
+    indices: tl.tensor,
     group: int,
     window: int,
     short_rows: int,
@@ -100,9 +104,9 @@ def _describe_tiles(
     keys: int,
     IS_SHORT: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """A place that holds no tile of this launch gets an empty range of keys."""
+    """An index that stands for no tile of this launch gets an empty range of keys."""
     # Backwards, so that a prompt's last tiles, which have the most keys, start first.
-    tiles = tl.maximum(num_tiles - 1 - places, 0)
+    tiles = tl.maximum(num_tiles - 1 - indices, 0)
     if IS_SHORT:
         sequences = tiles
     else:
@@ -116,7 +120,7 @@ def _describe_tiles(
         first_row += (tiles - (start * group // rows + sequences)) * rows
     end_row = tl.minimum(first_row + rows, end * group)
     is_short = (end - start) * group <= short_rows
-    is_tile = (places < num_tiles) & (first_row < end_row) & (is_short == IS_SHORT)
+    is_tile = (indices < num_tiles) & (first_row < end_row) & (is_short == IS_SHORT)
 
     first_position = first_row // group + position_offset
     first_key = tl.where(window > 0, tl.maximum(first_position + 1 - window, 0), 0) // keys * keys
@@ -124,7 +128,7 @@ def _describe_tiles(
     return sequences, first_row, end_row, position_offset, first_key, end_key
 
 
-_SIZES = "num_sequences num_tiles group window short_rows rows keys num_shares shortest_split"
+_SIZES = "num_sequences num_tiles group window short_rows rows keys target_tasks shortest_split"
 
 
 @triton.jit(do_not_specialize=_SIZES.split())
@@ -142,7 +146,7 @@ def _list_work(
     short_rows: int,
     rows: int,
     keys: int,
-    num_shares: int,
+    target_tasks: int,
     shortest_split: int,
     IS_SHORT: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -153,22 +157,23 @@ def _list_work(
 
     all_steps = tl.zeros([], tl.int64)  # a step of a program's loop reads `keys` keys
     for first in range(0, num_tiles, BLOCK):
-        places = first + tl.arange(0, BLOCK)
-        _, _, _, _, first_key, end_key = _describe_tiles(*batch, places, *sizes, IS_SHORT)
+        indices = first + tl.arange(0, BLOCK)
+        _, _, _, _, first_key, end_key = _describe_tiles(*batch, indices, *sizes, IS_SHORT)
         all_steps += tl.sum(tl.cdiv(end_key - first_key, keys).to(tl.int64))
-    fair_share = tl.maximum(tl.cdiv(all_steps, num_shares).to(tl.int32), shortest_split // keys)
+    even_split = tl.cdiv(all_steps, target_tasks).to(tl.int32)
+    steps_per_task = tl.maximum(even_split, shortest_split // keys)
 
     num_tasks = tl.zeros([], tl.int32)
     num_merges = tl.zeros([], tl.int32)
     num_partials = tl.zeros([], tl.int32)
     for first in range(0, num_tiles, BLOCK):
-        places = first + tl.arange(0, BLOCK)
+        indices = first + tl.arange(0, BLOCK)
         sequences, first_row, end_row, position_offset, first_key, end_key = _describe_tiles(
-            *batch, places, *sizes, IS_SHORT
+            *batch, indices, *sizes, IS_SHORT
         )
         table_row = tl.load(table_rows + sequences)
         steps = tl.cdiv(end_key - first_key, keys)
-        splits = tl.cdiv(steps, fair_share)
+        splits = tl.cdiv(steps, steps_per_task)
         split_keys = tl.cdiv(steps, tl.maximum(splits, 1)) * keys
         is_split = splits > 1
         partials = tl.where(is_split, splits, 0)
@@ -200,28 +205,28 @@ def _list_work(
     tl.store(counts + 1, num_merges)
 
 
-def list_work(batch: Batch, heads: Heads, sharing: Sharing) -> WorkList:
+def list_work(batch: Batch, heads: Heads, plan: SplitPlan) -> WorkList:
     group = heads.query // heads.kv
     num_sequences = len(batch.table_rows)
-    if sharing.is_short:
+    if plan.is_short:
         num_tiles = num_sequences
         max_real_tiles = num_sequences
     else:
         num_rows = len(batch.positions) * group
-        num_tiles = num_rows // sharing.rows + num_sequences
-        max_long_sequences = min(num_sequences, num_rows // (sharing.short_rows + 1))
-        max_real_tiles = num_rows // sharing.rows + max_long_sequences
+        num_tiles = num_rows // plan.rows + num_sequences
+        max_long_sequences = min(num_sequences, num_rows // (plan.short_rows + 1))
+        max_real_tiles = num_rows // plan.rows + max_long_sequences
 
-    # A tile gets a task for each whole share of the keys, and one for the rest. A split tile has
-    # more than one share, and there are `num_shares` in all.
-    max_merges = min(max_real_tiles, sharing.num_shares)
-    max_tasks = max_real_tiles + sharing.num_shares
+    # There are at most `target_tasks` tasks of full length, and each tile adds at most one shorter
+    # task. Each split tile has more than a full task's keys, so there are no more of those either.
+    max_merges = min(max_real_tiles, plan.target_tasks)
+    max_tasks = max_real_tiles + plan.target_tasks
     device = batch.lengths.device
     work = WorkList(
         counts=torch.empty(2, dtype=torch.int32, device=device),
         tasks=torch.empty(max_tasks, _TASK_WORDS.value, dtype=torch.int32, device=device),
         merges=torch.empty(max_merges, _MERGE_WORDS.value, dtype=torch.int32, device=device),
-        max_partials=max_merges + sharing.num_shares,
+        max_partials=max_merges + plan.target_tasks,
     )
     _list_work[(1,)](
         batch.query_starts,
@@ -234,12 +239,12 @@ def list_work(batch: Batch, heads: Heads, sharing: Sharing) -> WorkList:
         num_tiles,
         group,
         heads.window,
-        sharing.short_rows,
-        sharing.rows,
-        sharing.keys,
-        sharing.num_shares,
-        sharing.shortest_split,
-        IS_SHORT=sharing.is_short,
+        plan.short_rows,
+        plan.rows,
+        plan.keys,
+        plan.target_tasks,
+        plan.shortest_split,
+        IS_SHORT=plan.is_short,
         BLOCK=_TILES_AT_ONCE,
     )
     return work

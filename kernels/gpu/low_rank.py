@@ -2,7 +2,8 @@
 
 A program takes a tile of neighbouring tokens, and multiplies once for each adapter among them. A
 prompt's tile has one or two. A decoding batch has few tiles with many adapters each, so there
-several programs share a tile: each takes some of the adapters (its lane), and some of the inputs.
+several programs share a tile: each takes some of the inputs (split-K), and one group of the
+adapters, which is those whose slot modulo the number of groups is its own number.
 """
 
 import torch
@@ -17,14 +18,14 @@ _ROWS = tl.constexpr(32)
 _COLUMNS = tl.constexpr(128)
 _RANKS = tl.constexpr(LOW_RANK_PADDING)
 _NO_SLOT = tl.constexpr(2**31 - 1)
-_MAX_LANES = 8
+_MAX_ADAPTER_GROUPS = 8
 _MAX_SPLITS = 8
 _SHORTEST_SPLIT = 512  # inputs
 
 
 @triton.jit
 def _load_tile(slots: tl.tensor, num_tokens: int) -> tuple[tl.tensor, tl.tensor]:
-    """This program's tokens and their slots, both [rows, 1]. Other lanes' tokens have -1."""
+    """This program's tokens and their slots, both [rows, 1]. Other groups' tokens have -1."""
     tokens = (tl.program_id(0) * _ROWS + tl.arange(0, _ROWS))[:, None]
     own = tl.load(slots + tokens, tokens < num_tokens, other=-1)
     return tokens.to(tl.int64), tl.where(own % tl.num_programs(1) == tl.program_id(1), own, -1)
@@ -48,7 +49,7 @@ def _shrink(
     stride: int,
     max_rank: int,
 ) -> None:
-    """Grid: (tiles, lanes, blocks of ranks * splits of the inputs)."""
+    """Grid: (tiles, adapter groups, blocks of ranks * splits of the inputs)."""
     split = tl.program_id(2) % num_splits
     first_rank = tl.program_id(2) // num_splits * _RANKS
     r = (first_rank + tl.arange(0, _RANKS))[None, :]
@@ -89,7 +90,7 @@ def _expand(
     stride: int,
     max_rank: int,
 ) -> None:
-    """Grid: (tiles, lanes, blocks of outputs)."""
+    """Grid: (tiles, adapter groups, blocks of outputs)."""
     i = (tl.program_id(2) * _COLUMNS + tl.arange(0, _COLUMNS))[None, :]
     is_output = i < num_outputs
     tokens, own_slots = _load_tile(slots, num_tokens)
@@ -125,10 +126,10 @@ def add_low_rank(
     num_slots, max_rank, _ = weight.down.shape
     tiles = triton.cdiv(num_tokens, _ROWS.value)
     programs_per_tile = triton.cdiv(chip.multiprocessors, tiles)
-    lanes = min(programs_per_tile, num_slots, _MAX_LANES)
+    adapter_groups = min(programs_per_tile, num_slots, _MAX_ADAPTER_GROUPS)
     splits = min(programs_per_tile, triton.cdiv(num_inputs, _SHORTEST_SPLIT), _MAX_SPLITS)
     inner = x.new_empty(num_tokens, splits, max_rank, dtype=torch.float32)
-    _shrink[tiles, lanes, max_rank // LOW_RANK_PADDING * splits](
+    _shrink[tiles, adapter_groups, max_rank // LOW_RANK_PADDING * splits](
         x,
         weight.down,
         weight.ranks,
@@ -141,7 +142,7 @@ def add_low_rank(
         max_rank,
         num_warps=chip.warps(128),
     )
-    _expand[tiles, lanes, triton.cdiv(weight.outputs, _COLUMNS.value)](
+    _expand[tiles, adapter_groups, triton.cdiv(weight.outputs, _COLUMNS.value)](
         inner,
         weight.up,
         weight.ranks,

@@ -1,13 +1,15 @@
 """Sampling, as interface.py defines it, in one pass over the vocabulary and two launches.
 
-A token's score is its weight divided by its noise, and the best score among the kept tokens wins.
+It is an exponential race, which equals the Gumbel-max trick: a token's score is its probability
+divided by exponential noise, and the best score among the kept tokens wins. The noise is a hash of
+the token's id and the row's random key.
 
 1. `_summarize` spreads each row over many programs. Each finds the best score of its chunk as if
    nothing were filtered, and notes the peak of each group of 32 logits.
 2. `_pick` finishes a row. The peaks tell it which groups hold a logit above a cut-off, and it reads
    only those. The k largest logits all lie in the k groups with the largest peaks. Top-p and min-p
-   need no cut-off: if the winner is not kept, then only likelier tokens are, and they race again.
-   That takes 1 + ln(1 / top_p) rounds on average.
+   use rejection sampling: if the winner is not kept, then only likelier tokens are, and they race
+   again. That takes 1 + ln(1 / top_p) rounds on average.
 """
 
 import torch

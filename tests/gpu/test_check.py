@@ -40,6 +40,31 @@ def test_a_part_that_fails_or_hangs_costs_no_other(tmp_path):
     wait_for(lambda: not psutil.pid_exists(grandchild) or is_gone(psutil.Process(grandchild)), 10)
 
 
+def test_a_failure_is_printed_before_the_tests_end(tmp_path):
+    tests = "def test_first(): assert 1 + 1 == 3\ndef test_second(): __import__('time').sleep(100)"
+    (tmp_path / "test_two.py").write_text(tests)
+    arguments = *check.pytest_arguments("", 0)[:-1], str(tmp_path)
+    with (tmp_path / "report").open("w") as report:
+        outcome = Check(report, os.environ).run_part("tests", [*arguments, "--timeout=1"], 60)
+    printed = "\n".join(outcome.lines)
+    assert printed.index("assert (1 + 1) == 3") < printed.index("test_second")
+    assert outcome.status == "FAILED"
+
+
+def test_timings_go_on_after_one_fails():
+    done = []
+
+    def measure(divisors):
+        with timing.Attempts() as attempts:
+            for divisor in divisors:
+                with attempts.attempt(f"by {divisor}"):
+                    done.append(6 // divisor)
+
+    with pytest.raises(SystemExit, match="FAILED: by 0"):
+        measure([0, 2])
+    assert done == [3]
+
+
 def test_each_part_can_run_alone_and_all_fit_ten_minutes():
     for name in (name for stage in check.STAGES for name in stage.parts):
         assert [list(stage.parts) for stage in check.choose(check.STAGES, [name])] == [[name]]

@@ -73,8 +73,12 @@ def tested_variants(folder):
     """Those that gpu-check's tests launch, from a rehearsal of them."""
     paths = ROOT / "tests/gpu/in_workers", ROOT
     env = {"GPU_REHEARSAL": str(folder / "tested"), "PYTHONPATH": os.pathsep.join(map(str, paths))}
+
+    def rehearse(arguments):
+        python(folder, *arguments, "--timeout=900", env=env)  # a CPU needs longer
+
     with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda arguments: python(folder, *arguments, env=env), TESTS.values()))
+        list(threads.map(rehearse, TESTS.values()))
     return set((folder / "tested").read_text().splitlines())
 
 

@@ -2,7 +2,7 @@
 
 import random
 from contextlib import contextmanager
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -91,6 +91,15 @@ def test_a_step_keeps_its_budget_and_never_waits_for_the_device(tiny_model, kind
     with patch.object(step_cost, "_SMALL_REPEATS", 1):
         counts, _ = measure(tiny_model, plan, speculative_model="ngram")
     assert counts == budget
+
+
+def test_the_end_of_an_epoch_cuts_the_warm_up_short(tiny_model):
+    check_epoch = Mock(side_effect=[None, None, TimeoutError])
+    with dry_runner(tiny_model, H100, **LIMITS) as (runner, gpu):
+        before = gpu.num_graphs
+        with pytest.raises(TimeoutError):
+            runner.start(runner.capabilities.num_blocks, check_epoch)
+    assert gpu.num_graphs - before == 2
 
 
 def test_a_draft_model_replays_graphs_and_waits_once_for_each_guess(tiny_model):

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.model_registry import load_config
-from nanoserve.kernels.gpu.attention_work import Sharing, list_work
+from nanoserve.kernels.gpu.attention_work import SplitPlan, list_work
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.flash import FlashAttnKernels
@@ -286,8 +286,8 @@ def test_a_work_list_covers_each_row_and_key_once_within_its_bounds(seed):
 
     key_ranges = {}  # by tile
     for is_short, rows in (True, 16), (False, 128):
-        sharing = Sharing(is_short, 16, rows, 64, rng.choice([1, 16, 99]), 128)
-        work = list_work(moved(batch, DEVICE), heads, sharing)
+        plan = SplitPlan(is_short, 16, rows, 64, rng.choice([1, 16, 99]), 128)
+        work = list_work(moved(batch, DEVICE), heads, plan)
         num_tasks, num_merges = work.counts.tolist()
         assert num_tasks <= len(work.tasks)
         assert num_merges <= len(work.merges)

@@ -48,7 +48,6 @@ def stream_through_a_kill(server, params):
     return token_ids
 
 
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_stream_outlives_a_killed_worker(tiny_model, ranks):
     """Two ranks use NCCL if there are two GPUs, and otherwise gloo."""

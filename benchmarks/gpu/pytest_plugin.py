@@ -1,0 +1,29 @@
+"""Keeps one test that fails on a GPU from hiding what the others would show."""
+
+import os
+import sys
+
+import pytest
+
+_has_failed = False
+
+
+def pytest_runtest_logreport(report: pytest.TestReport) -> None:
+    """Prints a failure at once. pytest would wait for the end, which a hang may prevent."""
+    global _has_failed
+    if report.failed:
+        _has_failed = True
+        print(f"\n{report.nodeid} failed:\n{report.longreprtext}", flush=True)
+
+
+def pytest_runtest_logfinish() -> None:
+    """After a fault such as an illegal access, every CUDA call fails until the process ends.
+
+    So the process exits, and pytest-xdist starts another for the remaining tests.
+    """
+    torch = sys.modules.get("torch")
+    if _has_failed and torch and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
