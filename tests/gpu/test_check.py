@@ -72,6 +72,12 @@ def test_each_part_can_run_alone_and_all_fit_ten_minutes():
     assert sum(stage.seconds for stage in check.STAGES) <= check._SECONDS < 580
 
 
+def test_the_command_line_runs_from_a_checkout_that_is_not_installed():
+    command = [sys.executable, "-S", "-m", "nanoserve"]  # -S leaves out all that is installed
+    result = run_cli("worker", "--help", command=command, env={"PYTHONPATH": str(ROOT / "src")})
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def test_without_a_gpu_it_says_so(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu.check"]
     options = {"command": command, "cwd": ROOT, "env": {"CUDA_VISIBLE_DEVICES": ""}}

@@ -38,9 +38,17 @@ class _Parser(argparse.ArgumentParser):
         return parsed, unknown
 
 
+class _PrintVersion(argparse.Action):
+    """Looks the version up only when asked, because a checkout that is not installed has none."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        print(version("nanoserve"))
+        parser.exit()
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="nanoserve", description="A small, fast LLM inference service.")
-    parser.add_argument("--version", action="version", version=version("nanoserve"))
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="Print the version.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     for name, summary in SERVICES.items():
