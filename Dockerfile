@@ -2,7 +2,7 @@
 # `gpu-worker` run any command.
 FROM python:3.11-slim-bookworm AS base
 ENV PATH=/opt/nanoserve/venv/bin:$PATH PIP_NO_CACHE_DIR=1 HF_HOME=/models
-RUN useradd --uid 1000 --create-home nanoserve && install -d -o nanoserve /models
+RUN useradd --uid 1000 --create-home nanoserve && install -d -o nanoserve /models /cluster-key
 WORKDIR /opt/nanoserve
 COPY constraints.txt pyproject.toml ./
 RUN python -m venv /opt/nanoserve/venv \

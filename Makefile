@@ -4,7 +4,17 @@ PYTHON ?= $(if $(wildcard .venv/bin/python),.venv/bin/python,python3)
 STUBS ?= protos
 
 BIN := .venv/bin
+RUNNABLE := .venv/runnable
 INSTALLED := .venv/installed
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# The versions for which everything in constraints.txt has a wheel.
+IS_SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))
+PYTHONS := $(PYTHON) python3.14 python3.13 python3.12 python3.11
+# On Linux, PyPI's torch brings gigabytes of CUDA. So without a GPU it comes from PyTorch's own
+# index, unless pip has been given another source of packages.
+GPU_DEVICES := $(wildcard /dev/nvidiactl /dev/dxg)
+OWN_SOURCE = $(shell $(BIN)/pip config list | grep -E 'index-url|find-links')
+TORCH_INDEX ?= $(if $(GPU_DEVICES)$(OWN_SOURCE),,https://download.pytorch.org/whl/cpu)
 BENCHMARKS := efficiency margins latency chaos soak scale relay replicas structured lora long \
 	scheduling ranks speculation
 
@@ -13,7 +23,7 @@ BENCHMARKS := efficiency margins latency chaos soak scale relay replicas structu
 # The prompt goes through the environment, unexpanded, so that quotes and $ in it stay text.
 unexport PROMPT
 run: export RUN_PROMPT := $(value PROMPT)
-run: $(INSTALLED)
+run: $(RUNNABLE)
 	@$(BIN)/nanoserve chat --model "$(MODEL)" --max-tokens 512 -- "$$RUN_PROMPT"
 
 test: $(INSTALLED)
@@ -55,11 +65,21 @@ protos: $(INSTALLED)
 
 install: $(INSTALLED)
 
+$(BIN)/pip:
+	@for python in $(PYTHONS); do \
+		"$$python" -c '$(IS_SUPPORTED)' 2> /dev/null && exec "$$python" -m venv .venv; \
+	done; echo "This needs Python 3.11 to 3.14. Name one: make PYTHON=/path/to/python" >&2; exit 1
+
 # An editable install: Python changes apply at once, and C++ changes come through this rule.
-$(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/cpu/*.cpp kernels/cpu/*.h)
+$(RUNNABLE): pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/cpu/*.cpp kernels/cpu/*.h) | $(BIN)/pip
 	@echo "Setting up .venv and compiling the kernels; the first time takes a few minutes."
-	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	@$(BIN)/pip install --quiet --constraint constraints.txt pip
-	@$(BIN)/pip install --quiet --constraint constraints.txt --group dev --editable . \
-		--config-settings build-dir=.venv/build
+	@$(PIP) pip
+	@test -z "$(TORCH_INDEX)" || $(PIP) --no-deps --index-url "$(TORCH_INDEX)" torch \
+		|| echo "There is no CPU build of torch to be had from $(TORCH_INDEX); taking PyPI's."
+	@$(PIP) --editable . --config-settings build-dir=.venv/build
+	@touch $@
+
+$(INSTALLED): $(RUNNABLE)
+	@echo "Installing the tools for development."
+	@$(PIP) --group dev
 	@touch $@

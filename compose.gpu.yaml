@@ -3,9 +3,7 @@
 services:
   worker:
     build: {target: gpu-worker}
-    # All the ranks share a container, so that NCCL can go straight from GPU to GPU.
-    command: [worker, --node-rank, "0"]
-    shm_size: 2gb
+    shm_size: 2gb # for NCCL
     volumes:
       - triton-cache:/triton-cache
     environment:

@@ -2,27 +2,25 @@
 # docs/deployment.md has the overrides and the monitoring profile.
 name: nanoserve
 
+x-settings: &settings
+  NANOSERVE_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
+  NANOSERVE_HOST: 0.0.0.0
+  NANOSERVE_PROBE_PORT: "8001"
+  NANOSERVE_SCHEDULER_ADDRESS: scheduler:50052
+  NANOSERVE_PLAN_ADDRESS: scheduler:50053
+  NANOSERVE_CLUSTER_KEY_FILE: /cluster-key/key # the first service to start makes it
+  NANOSERVE_LOG_FORMAT: json
+  NANOSERVE_LOG_REQUESTS: "true"
+
+# A variable without a value passes through from the shell, if it is set there.
 x-service: &service
   build: {context: ., target: service}
   restart: unless-stopped
   stop_grace_period: 30s
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  environment:
-    NANOSERVE_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
-    NANOSERVE_HOST: 0.0.0.0
-    NANOSERVE_PROBE_PORT: "8001"
-    NANOSERVE_SCHEDULER_ADDRESS: scheduler:50052
-    NANOSERVE_PLAN_ADDRESS: scheduler:50053
-    NANOSERVE_TRUST_NETWORK: "true" # compose's own, which stays within this host
-    NANOSERVE_LOG_FORMAT: json
-    NANOSERVE_LOG_REQUESTS: "true"
-    # These pass through from the shell, if they are set there.
-    NANOSERVE_API_KEYS:
-    NANOSERVE_ADMIN_KEY:
-    NANOSERVE_OTLP_ENDPOINT:
-    HF_TOKEN:
   volumes:
+    - cluster-key:/cluster-key
     - models:/models
   healthcheck:
     test:
@@ -42,6 +40,16 @@ services:
   router:
     <<: *service
     command: [router]
+    environment:
+      <<: *settings
+      # The ports are published on loopback only. Remove this line if you change that.
+      NANOSERVE_ALLOW_ANONYMOUS: "true"
+      NANOSERVE_API_KEY:
+      NANOSERVE_API_KEYS:
+      NANOSERVE_ADMIN_KEY:
+      NANOSERVE_ALLOWED_HOSTS:
+      NANOSERVE_OTLP_ENDPOINT:
+      HF_TOKEN:
     ports:
       - 127.0.0.1:50051:50051
       - 127.0.0.1:8000:8000
@@ -50,10 +58,19 @@ services:
   scheduler:
     <<: *service
     command: [scheduler]
+    environment:
+      <<: *settings
+      NANOSERVE_OTLP_ENDPOINT:
+    volumes:
+      - cluster-key:/cluster-key
   worker:
     <<: *service
     build: {context: ., target: worker}
-    command: [worker]
+    # All the ranks share this container, and so its memory and its loopback.
+    command: [worker, --node-rank, "0"]
+    environment:
+      <<: *settings
+      HF_TOKEN:
 
   prometheus:
     profiles: [monitoring]
@@ -76,5 +93,6 @@ services:
       - ./deploy/grafana:/etc/grafana/provisioning:ro
 
 volumes:
+  cluster-key:
   models:
   prometheus:

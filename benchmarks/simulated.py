@@ -43,9 +43,11 @@ class SimulatedCluster(ExitStack):
         parent = self._start(
             "router", MODEL, *flags, "--scheduler-address", ",".join(self._schedulers)
         )
-        ready = re.search(r"gRPC (\S+) and HTTP (\S+)", line := parent.stderr.readline())
-        assert ready, line
-        return parent.children()[0], ready[1], ready[2]
+        for line in parent.stderr:
+            if ready := re.search(r"gRPC (\S+) and HTTP (\S+)", line):
+                return parent.children()[0], ready[1], ready[2]
+            print(line, end="", file=sys.stderr)
+        raise SystemExit("the router did not start")
 
     def _start(self, *words: str) -> psutil.Popen:
         command = sys.executable, "-m", "nanoserve", *words

@@ -79,6 +79,7 @@ def _message(name: str, value: object) -> Json:
     # Templates paste the role between control tokens.
     if not re.fullmatch(r"[\w-]{1,64}", role := checks.text(f"{name}.role", given.get("role"))):
         checks.refuse(f"{name}.role", "one word, such as 'user'", role)
+    role = role.lower()
     calls = checks.items(f"{name}.tool_calls", given.get("tool_calls"), MAX_TOOLS)
     content = given.get("content", "" if role == "assistant" else None)
     given.setdefault("reasoning_content", given.get("reasoning"))

@@ -1,7 +1,6 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
 import json
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,7 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
-
-log = logging.getLogger(__name__)
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 def read_as_saved(path: Path) -> str:
@@ -23,29 +21,34 @@ def read_as_saved(path: Path) -> str:
 class Checkpoint:
     """Fetches each file when it is first needed, so that a router downloads no weights.
 
-    The local hub cache comes first: a model that is on disk starts without the network.
+    A text file is read once, so all its readers see the same content.
     """
 
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.name = model
-        self._revision = revision
-        folder = Path(os.path.expanduser(model))  # noqa: PTH111  (Path's own raises on a typo)
-        self._folder = folder if os.path.isdir(folder) else None  # noqa: PTH112
-        if self._folder is None:
-            self._pin_commit()
+        self._folder = Path(os.path.expanduser(model))  # noqa: PTH111  (Path's own raises on a typo)
+        self._snapshot = None
+        self._texts: dict[str, str | None] = {}
+        if not os.path.isdir(self._folder):  # noqa: PTH112
+            from nanoserve.common.hub import HubSnapshot  # slow to import
+
+            self._snapshot = HubSnapshot(model, revision)
         elif revision is not None:
             message = f"revision applies to hub models, and {quote(model)} is a folder"
             raise NanoserveError(Reason.INVALID_SETTING, message)
 
+    @property
+    def commit(self) -> str | None:
+        """The revision that gives these very files again; None for a folder."""
+        return self._snapshot.commit if self._snapshot else None
+
     def find(self, filename: str) -> Path | None:
-        if self._folder is not None:
-            path = self._folder / filename
-            return path if path.is_file() else None
-        try:
-            return self._download(filename)
-        except _HubUnreachableError as error:
-            log.warning("going on without %s, which is not in the cache: %s", filename, error)
-            return None
+        if self._snapshot:
+            return self._snapshot.find(filename)
+        path = self._folder / filename
+        if path.is_symlink() and not path.exists():  # as in a snapshot copied without its blobs
+            raise self.fault(f"{filename} is a link to a file that is missing")
+        return path if path.is_file() else None
 
     def require(self, filename: str) -> Path:
         if (path := self.find(filename)) is None:
@@ -53,12 +56,13 @@ class Checkpoint:
         return path
 
     def read_text(self, filename: str) -> str | None:
-        if (path := self.find(filename)) is None:
-            return None
-        try:
-            return read_as_saved(path)
-        except (OSError, UnicodeError) as error:
-            raise self.fault(f"cannot read {filename}: {first_line(error)}") from error
+        if filename not in self._texts:
+            path = self.find(filename)
+            try:
+                self._texts[filename] = read_as_saved(path) if path else None
+            except (OSError, UnicodeError) as error:
+                raise self.fault(f"cannot read {filename}: {first_line(error)}") from error
+        return self._texts[filename]
 
     def read_json(self, filename: str) -> dict[str, Any]:
         """Empty if there is no such file."""
@@ -72,6 +76,9 @@ class Checkpoint:
         return content
 
     def weight_files(self) -> list[Path]:
+        if self.find(_ADAPTER_CONFIG):  # transformers would apply that adapter
+            advice = "merge it into the weights, or move it to a subfolder of lora_dir"
+            raise self.fault(f"{_ADAPTER_CONFIG} shows an adapter beside the weights; {advice}")
         if single := self.find(_WEIGHTS):
             return [single]
         if not (index := self.read_json(_WEIGHT_INDEX)):
@@ -83,41 +90,3 @@ class Checkpoint:
 
     def fault(self, problem: str, reason: Reason = Reason.BAD_CHECKPOINT) -> NanoserveError:
         return NanoserveError(reason, f"model {quote(self.name)}: {problem}")
-
-    def _pin_commit(self) -> None:
-        """Later files must come from the commit that config.json came from."""
-        try:
-            config = self._download("config.json")
-        except (NanoserveError, _HubUnreachableError) as error:
-            message = f"model {quote(self.name)} is not a folder, nor to be had from the hub: "
-            cause = first_line(error.__cause__ or error)
-            raise NanoserveError(Reason.UNKNOWN_MODEL, message + cause) from error
-        if config is None:
-            raise self.fault(
-                "the hub has no such model, or no config.json in it", Reason.UNKNOWN_MODEL
-            )
-        self._revision = config.parent.name
-
-    def _download(self, filename: str) -> Path | None:
-        import huggingface_hub as hub  # slow to import, and a folder does not need it
-        from huggingface_hub import errors
-
-        try:
-            cached = hub.try_to_load_from_cache(self.name, filename, revision=self._revision)
-            if cached is None:
-                cached = hub.hf_hub_download(self.name, filename, revision=self._revision)
-        except errors.LocalEntryNotFoundError as error:
-            # A mirror may answer 404 without the header by which the library knows a missing file.
-            if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
-                return None
-            raise _HubUnreachableError(first_line(error.__cause__ or error)) from None
-        except errors.EntryNotFoundError:
-            return None
-        except Exception as error:  # the hub's own, its HTTP client's, or the disk's
-            raise self.fault(f"cannot fetch {filename}: {first_line(error)}") from error
-        # Anything else is the cache's note that the hub has no such file.
-        return Path(cached) if isinstance(cached, str) else None
-
-
-class _HubUnreachableError(Exception):
-    pass

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from nanoserve.common.errors import NanoserveError
+from nanoserve.common.errors import NanoserveError, Reason
 
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
 
@@ -41,6 +41,7 @@ class Completion:
 
     request_id: str
     seed: int
+    fingerprint: str = ""  # of the model that answered
     index: int = 0
     text: str
     token_ids: list[int]
@@ -65,6 +66,15 @@ class Completion:
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
+
+
+class GenerationError(NanoserveError):
+    """Some requests of a call to an LLM failed. The reason is that of the first."""
+
+    def __init__(self, reason: Reason, message: str, answers: list[Completion]) -> None:
+        super().__init__(reason, message)
+        self.args = reason, message, answers  # so that it can cross between processes
+        self.answers = answers  # one for each prompt; those that failed have an `error`
 
 
 def join(pieces: Sequence[Completion]) -> Completion:

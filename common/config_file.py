@@ -46,7 +46,8 @@ def supported(what: str, value: Any, *choices: object) -> Any:
     return value
 
 
-def read_rope(raw: Mapping[str, Any], head_size: int) -> Rope:
+def read_rope(raw: Mapping[str, Any], head_size: int, may_be_partial: bool = False) -> Rope:
+    """`may_be_partial` is for a family whose attention can rotate only a part of each head."""
     nested = read(raw, "rope_scaling", dict, {}) or read(raw, "rope_parameters", dict, {})
     longest = read(raw, "max_position_embeddings", int)
     # As in transformers, the outer original length comes first.
@@ -60,6 +61,8 @@ def read_rope(raw: Mapping[str, Any], head_size: int) -> Rope:
     scaling = {name: read(given, name, float) for name in names}
 
     share = read(given, "partial_rotary_factor", float, 1.0)
+    if not may_be_partial:  # transformers then ignores the factor, or fails if RoPE is scaled
+        share = 1.0 if kind == "default" else supported("partial_rotary_factor", share, 1.0)
     if share > 1 or (size := int(head_size * share)) % 2 or not size:
         refuse("partial_rotary_factor", "a share of the head that is an even size", share)
     if kind == "yarn":

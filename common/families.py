@@ -66,7 +66,8 @@ def phi3(raw: Raw) -> ModelConfig:
     scaling = read(raw, "rope_scaling", dict, {})
     if scaling.get("rope_type", scaling.get("type")) in ("su", "yarn"):  # its first names
         raw["rope_scaling"] = scaling | {"rope_type": "longrope"}
-    return replace(_with_window(_plain(raw), raw, lambda layer: True), fused_projections=True)
+    config = _with_window(_plain(raw, has_partial_rope=True), raw, lambda layer: True)
+    return replace(config, fused_projections=True)
 
 
 def gemma3(raw: Raw) -> ModelConfig:
@@ -118,11 +119,12 @@ FAMILIES: Mapping[str, Callable[[Raw], ModelConfig]] = {
 }
 
 
-def _plain(raw: Raw) -> ModelConfig:
+def _plain(raw: Raw, has_partial_rope: bool = False) -> ModelConfig:
     supported("hidden_act", raw.get("hidden_act", "silu"), "silu")
     hidden_size, num_heads = read(raw, "hidden_size", int), read(raw, "num_attention_heads", int)
     head_size = read(raw, "head_dim", int, hidden_size // num_heads)
-    rope, longest = read_rope(raw, head_size), read(raw, "max_position_embeddings", int)
+    rope = read_rope(raw, head_size, has_partial_rope)
+    longest = read(raw, "max_position_embeddings", int)
     if rope.kind == "yarn":  # Qwen's instructions for it leave max_position_embeddings as it was
         stretched = rope.scaling["factor"] * rope.scaling["original_max_position_embeddings"]
         longest = max(longest, int(min(stretched, 2**31 - 1)))

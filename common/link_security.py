@@ -1,28 +1,73 @@
 """Keys for the inner links, all derived from the one secret that services share."""
 
 import hashlib
+import os
+import secrets
+import tempfile
+from contextlib import suppress
 from datetime import datetime
+from pathlib import Path
 
 import zmq
 from zmq.utils import z85
 
-from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.common.network import is_local
-from nanoserve.common.settings import Settings
+from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
+from nanoserve.common.network import is_local, is_unix
+from nanoserve.common.settings import SPECS, Settings
 
 TLS_NAME = "nanoserve.internal"
 
 
-def require_protection(settings: Settings, address: str) -> None:
-    if not (settings.cluster_key or settings.trust_network or is_local(address)):
+def link_key(settings: Settings, address: str) -> str | None:
+    """The secret for the link at that address, if it has one.
+
+    Every user of a host can reach its loopback ports. So if no key is set, services there share
+    one through a file that only their own user can read. A Unix socket has file permissions.
+    """
+    if settings.cluster_key and settings.cluster_key_file:
+        raise NanoserveError(
+            Reason.INVALID_SETTING, "set cluster_key or cluster_key_file, not both"
+        )
+    if settings.cluster_key:
+        return settings.cluster_key
+    if settings.cluster_key_file:
+        return _key_in(settings.cluster_key_file)
+    if settings.trust_network or is_unix(address) or not is_local(address):
+        return None
+    state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    return _key_in(f"{state}/nanoserve/cluster-key")
+
+
+def listening_key(settings: Settings, address: str) -> str | None:
+    """As `link_key`, for the scheduler's end, which refuses to be open by an oversight."""
+    key = link_key(settings, address)
+    if not (key or settings.trust_network or is_unix(address)):
         message = (
             f"other hosts could reach {quote(address)}: set cluster_key, or else trust_network"
         )
         raise NanoserveError(Reason.INVALID_SETTING, message)
+    return key
+
+
+def _key_in(filename: str) -> str:
+    try:
+        path = Path(filename).expanduser()
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # Services start together. A link never replaces a file, or shows one half written.
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+                print(secrets.token_hex(32), file=draft, flush=True)
+                with suppress(FileExistsError):
+                    os.link(draft.name, path)
+        key = path.read_text("utf-8-sig").strip()
+    except (OSError, RuntimeError, UnicodeError) as error:
+        message = f"cannot keep the cluster key in {quote(filename)}: {first_line(error)}"
+        raise NanoserveError(Reason.INVALID_SETTING, f"{message}; set cluster_key") from error
+    return str(SPECS["cluster_key"].check(f"the key in {quote(filename)}", key))
 
 
 def plan_socket(
-    context: zmq.Context[zmq.Socket[bytes]], kind: int, settings: Settings
+    context: zmq.Context[zmq.Socket[bytes]], kind: int, settings: Settings, key: str | None
 ) -> zmq.Socket[bytes]:
     """The scheduler's ROUTER or a worker's DEALER. ZeroMQ's own thread drops a silent peer."""
     socket = context.socket(kind)
@@ -31,7 +76,7 @@ def plan_socket(
         socket.setsockopt(zmq.RCVHWM, 0)
     socket.setsockopt(zmq.HEARTBEAT_IVL, int(settings.heartbeat_timeout * 200))
     socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, int(settings.heartbeat_timeout * 1000))
-    if key := settings.cluster_key:
+    if key:
         public, secret = curve_keys(key, "scheduler" if kind == zmq.ROUTER else "worker")
         socket.setsockopt(zmq.CURVE_PUBLICKEY, public)
         socket.setsockopt(zmq.CURVE_SECRETKEY, secret)

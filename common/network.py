@@ -2,8 +2,9 @@
 
 import os
 import socket
-from ipaddress import ip_address
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 
@@ -11,11 +12,14 @@ if TYPE_CHECKING:
     import grpc
 
 MAX_REQUEST_BYTES = 8 << 20
+_INTERNAL_DOMAINS = ".localhost", ".local", ".internal", ".svc"
 
 Options = list[tuple[str, int]]
 
 # By default two gRPC servers share a port without a word.
 SERVER_OPTIONS = [("grpc.so_reuseport", 0)]
+# gRPC would dial through https_proxy, which is usually set for the hub's sake.
+NO_PROXY = ("grpc.enable_http_proxy", 0)
 # By default the wait between two attempts to connect grows to two minutes.
 RECONNECT_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -87,16 +91,48 @@ def resolve(address: str) -> str:
     """The address with a number in place of a host name."""
     if is_unix(address):
         return address
-    host, port = split_address(address)
-    try:
-        return join_address(str(socket.getaddrinfo(host, port)[0][4][0]), port)
-    except (OSError, UnicodeError) as error:
-        raise cannot_listen(address, error) from error
+    return join_address(_look_up(address)[0], split_address(address)[1])
 
 
 def is_local(address: str) -> bool:
     """Whether no other host can reach it."""
-    return is_unix(address) or ip_address(split_address(resolve(address))[0]).is_loopback
+    return is_unix(address) or all(ip_address(each).is_loopback for each in _look_up(address))
+
+
+def _look_up(address: str) -> list[str]:
+    try:
+        return [str(found[4][0]) for found in socket.getaddrinfo(*split_address(address))]
+    except (OSError, UnicodeError) as error:
+        raise cannot_listen(address, error) from error
+
+
+def as_ip_address(host: str) -> IPv4Address | IPv6Address | None:
+    try:
+        return ip_address(host)
+    except ValueError:
+        return None
+
+
+def is_loopback_name(host: str) -> bool:
+    number = as_ip_address(host)
+    return number.is_loopback if number else f".{host}".endswith(".localhost")
+
+
+def is_internal_name(host: str) -> bool:
+    """Whether it is a name that nobody can have on the internet."""
+    return bool(host) and ("." not in host or host.endswith(_INTERNAL_DOMAINS))
+
+
+def proxy_options(target: str) -> Options:
+    """For a channel to a gRPC target or a URL: only a public address is dialled through a proxy."""
+    authority = target.rpartition("/")[2] if ":///" in target else target.split("://")[-1]
+    try:
+        host = urlsplit(f"//{authority}").hostname or ""
+    except ValueError:
+        return []  # gRPC will say what is wrong with it
+    number = as_ip_address(host)
+    is_public = number.is_global if number else not is_internal_name(host)
+    return [] if is_public else [NO_PROXY]
 
 
 def zmq_endpoint(address: str) -> str:
@@ -109,7 +145,11 @@ def open_listener(address: str) -> socket.socket:
     host, port = split_address(address)
     try:
         family, *_, where = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(where, family=family)
+        is_dual = family == socket.AF_INET6 and socket.has_dualstack_ipv6()  # as gRPC's ports are
+        listener = socket.create_server(where, family=family, dualstack_ipv6=is_dual)
+        # Connections inherit it. Otherwise a reply's second packet waits 40 ms for an ACK.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener
     except (OSError, UnicodeError) as error:
         raise cannot_listen(address, error) from error
 

@@ -13,6 +13,7 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from nanoserve.common.network import proxy_options
 from nanoserve.common.recorder import unix_offset
 
 _HEADERS = TraceContextTextMapPropagator()
@@ -46,7 +47,9 @@ class Tracer:
         name = os.environ.get("OTEL_SERVICE_NAME") or f"nanoserve-{service}"
         resource = Resource.create({"service.name": name})
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(_Exporter(endpoint)))
+        options: Any = tuple(proxy_options(endpoint)) or None
+        exporter = _Exporter(endpoint, channel_options=options)
+        self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("nanoserve")
 
     def start(

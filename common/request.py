@@ -27,6 +27,7 @@ class Request:
     priority: int = 0
     cache_salt: str = ""
     first_token_target_ms: float | None = None
+    fingerprint: str = ""  # if set, no other model may answer
     resumed: Sequence[ChoiceSoFar] = ()  # none, or one for each choice
 
     def __post_init__(self) -> None:
@@ -37,6 +38,7 @@ class Request:
         checks.text("model", self.model)
         checks.text("request_id", self.request_id, MAX_LABEL_LENGTH)
         checks.text("cache_salt", self.cache_salt, MAX_LABEL_LENGTH)
+        checks.text("fingerprint", self.fingerprint, MAX_LABEL_LENGTH)
         if len(self.resumed) not in (0, n := self.sampling.n or 1):
             checks.refuse("the number of resumed choices", f"n, {n}", len(self.resumed))
         if self.resumed and all(each.is_finished for each in self.resumed):

@@ -18,6 +18,7 @@ MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_GRAMMAR_LENGTH = 1 << 20
 _MAX_INT32 = 2**31 - 1
+_RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +28,7 @@ class SamplingParams:
     max_tokens: the longest answer; by default, the rest of the context.
     temperature: 0 always takes the likeliest token; 1 by default.
     top_k, top_p, min_p: filters, applied in this order; off by default.
-    seed: fixes the random draws; by default one is picked, and reported in the result.
+    seed: fixes the random draws; if unset or -1, one is picked, and reported in the result.
     stop: strings that end the answer, and are left out of it.
     stop_token_ids: ids that end the answer.
     ignore_eos: go on past the model's own end-of-sequence ids.
@@ -64,13 +65,14 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         top_k = checks.integer("top_k", self.top_k, -1, 2**63 - 1)
+        seed = checks.integer("seed", self.seed, -(2**63), 2**63 - 1)
         clean = {
             "max_tokens": checks.integer("max_tokens", self.max_tokens, 0, _MAX_INT32),
             "temperature": checks.number("temperature", self.temperature, 0, MAX_TEMPERATURE),
             "top_p": checks.number("top_p", self.top_p, 0, 1),
             "top_k": top_k and min(max(top_k, 0), _MAX_INT32),  # both ends mean "all"
             "min_p": checks.number("min_p", self.min_p, 0, 1),
-            "seed": checks.integer("seed", self.seed, -(2**63), 2**63 - 1),
+            "seed": None if seed == _RANDOM_SEED else seed,
             "stop": _stop_strings(self.stop),
             "stop_token_ids": checks.token_ids(
                 "stop_token_ids", self.stop_token_ids, max_count=MAX_STOP_IDS

@@ -22,6 +22,7 @@ class Spec:
     low: float = 1
     high: float = 2**31 - 1
     is_secret: bool = False
+    protects: bool = False  # so, as for a secret, an empty variable is a mistake and not "unset"
 
     def check(self, label: str, value: object) -> Any:
         """The value as this setting's type; flags and variables arrive as text."""

@@ -1,6 +1,5 @@
 """Every setting, declared once. Each is a keyword argument, a --flag and a NANOSERVE_* variable."""
 
-import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -8,6 +7,7 @@ from typing import Any
 
 from nanoserve.common.errors import NanoserveError, Reason, quote, suggestion
 from nanoserve.common.setting_spec import Reader, Spec
+from nanoserve.common.variables import PREFIX, is_from_kubernetes
 
 _TEXT: tuple[Reader, ...] = ("llm", "serve", "router")
 _ENGINE: tuple[Reader, ...] = ("llm", "serve", "worker")
@@ -17,10 +17,7 @@ _SERVICES: tuple[Reader, ...] = ("router", "scheduler", "worker")
 _SECONDS = {"low": 0.1, "high": 86400}
 
 ALIASES = {"max_model_len": "max_seq_len"}
-_PREFIX = "NANOSERVE_"
 CLIENT_KEY_VARIABLE = "NANOSERVE_API_KEY"
-
-log = logging.getLogger(__name__)
 
 
 def _setting(
@@ -48,6 +45,9 @@ class Settings:
         _TEXT,
         "How the model writes tool calls; auto tells from the chat template.",
         choices=("auto", "hermes", "llama3"),
+    )
+    override_generation_config: str | None = _setting(
+        None, str, _TEXT, "A JSON object whose keys replace those of generation_config.json."
     )
     allow_control_tokens: bool = _setting(
         False, bool, _TEXT, "Let control tokens typed into chat messages act as control tokens."
@@ -177,7 +177,10 @@ class Settings:
     )
 
     host: str = _setting(
-        "127.0.0.1", str, ("serve", *_SERVICES), "The address to serve clients and probes on."
+        "127.0.0.1",
+        str,
+        ("serve", *_SERVICES),
+        "The address to serve clients and probes on; with unix:PATH, a router serves only gRPC.",
     )
     grpc_port: int = _setting(
         50051, int, _FRONT, "The gRPC port; 0 picks a free one.", low=0, high=65535
@@ -200,13 +203,33 @@ class Settings:
         "Seconds after which a client is asked to connect anew; its open streams finish first.",
         **_SECONDS,
     )
-    tls_cert: str | None = _setting(None, str, _FRONT, "A PEM certificate chain; turns on TLS.")
-    tls_key: str | None = _setting(None, str, _FRONT, "The PEM private key of tls_cert.")
+    tls_cert: str | None = _setting(
+        None, str, _FRONT, "A PEM certificate chain; turns on TLS.", protects=True
+    )
+    tls_key: str | None = _setting(
+        None, str, _FRONT, "The PEM private key of tls_cert.", protects=True
+    )
     tls_client_ca: str | None = _setting(
-        None, str, _FRONT, "PEM authorities; clients must show a certificate from one of them."
+        None,
+        str,
+        _FRONT,
+        "PEM authorities; clients must show a certificate from one of them.",
+        protects=True,
     )
     api_keys: str | None = _setting(
         None, str, _FRONT, "Keys, with commas between; calls must carry one.", is_secret=True, low=8
+    )
+    api_key: str | None = _setting(
+        None, str, _FRONT, "One key, in place of api_keys. Clients read it too.", is_secret=True
+    )
+    allow_anonymous: bool = _setting(
+        False, bool, _FRONT, "Start without keys even where other hosts or keyed routers are."
+    )
+    allowed_hosts: str | None = _setting(
+        None,
+        str,
+        _FRONT,
+        "Names, with commas between, that a server without keys accepts in Host and Origin.",
     )
     admin_key: str | None = _setting(
         None,
@@ -217,10 +240,14 @@ class Settings:
         low=8,
     )
     requests_per_minute: int | None = _setting(
-        None, int, _FRONT, "A limit for each key, on each router."
+        None, int, _FRONT, "A limit for each key, on each router.", protects=True
     )
     tokens_per_minute: int | None = _setting(
-        None, int, _FRONT, "A limit on prompt and answer tokens for each key, on each router."
+        None,
+        int,
+        _FRONT,
+        "A limit on prompt and answer tokens for each key, on each router.",
+        protects=True,
     )
     max_streams: int = _setting(4096, int, _FRONT, "The most calls that a router has open.")
     max_waiting: int = _setting(
@@ -248,8 +275,15 @@ class Settings:
         is_secret=True,
         low=32,
     )
+    cluster_key_file: str | None = _setting(
+        None,
+        str,
+        _SERVICES,
+        "In place of cluster_key: a file that holds it. The first service to start makes the file.",
+        protects=True,
+    )
     trust_network: bool = _setting(
-        False, bool, ("scheduler", "worker"), "Allow unprotected inner links beyond loopback."
+        False, bool, _SERVICES, "Allow inner links that no key protects."
     )
     rank: int = _setting(0, int, ("worker",), "This worker's place in its group.", low=0)
     ranks_per_host: int | None = _setting(
@@ -343,19 +377,24 @@ class Settings:
             if value is not None:
                 values[name] = specs[name].check(keyword, value)
         for variable, text in environ.items():
-            setting = _VARIABLES.get(variable)
-            if setting in specs and setting not in values and text:
+            setting = VARIABLES.get(variable)
+            if setting not in specs or setting in values or is_from_kubernetes(variable, text):
+                continue
+            if text:
                 values[setting] = specs[setting].check(variable, text)
+            elif specs[setting].protects or specs[setting].is_secret:
+                message = f"{variable} is empty; give it a value, or unset it to go without"
+                raise NanoserveError(Reason.INVALID_SETTING, message)
         if "model" in specs and "model" not in values:
             message = "no model is given: name a Hugging Face model or a folder"
             raise NanoserveError(Reason.INVALID_SETTING, message)
         return cls(**values)
 
-    def environment(self) -> dict[str, str]:
-        """This process's variables, with ours replaced by ones that give these settings."""
-        others = {k: v for k, v in os.environ.items() if not k.startswith(_PREFIX)}
-        ours = {name: getattr(self, name) for name in SPECS}
-        return others | {_PREFIX + k.upper(): str(v) for k, v in ours.items() if v is not None}
+    def environment(self, reader: Reader) -> dict[str, str]:
+        """This process's variables, with ours replaced by the settings that `reader` reads."""
+        others = {k: v for k, v in os.environ.items() if not k.startswith(PREFIX)}
+        ours = {name: getattr(self, name) for name in specs_for(reader)}
+        return others | {PREFIX + k.upper(): str(v) for k, v in ours.items() if v is not None}
 
     @property
     def num_ranks(self) -> int:
@@ -371,15 +410,8 @@ class Settings:
 
 
 SPECS: dict[str, Spec] = {each.name: each.metadata["spec"] for each in fields(Settings)}
-_VARIABLES = {_PREFIX + name.upper(): ALIASES.get(name, name) for name in (*SPECS, *ALIASES)}
+VARIABLES = {PREFIX + name.upper(): ALIASES.get(name, name) for name in (*SPECS, *ALIASES)}
 
 
 def specs_for(reader: Reader) -> dict[str, Spec]:
     return {name: spec for name, spec in SPECS.items() if reader in spec.readers}
-
-
-def warn_of_unknown_variables(environ: Mapping[str, str] = os.environ) -> None:
-    """Only a warning: Kubernetes sets NANOSERVE_* variables for a Service of that name."""
-    for variable in environ:
-        if variable.startswith(_PREFIX) and variable not in (*_VARIABLES, CLIENT_KEY_VARIABLE):
-            log.warning("ignoring %s%s", quote(variable), suggestion(variable, _VARIABLES))

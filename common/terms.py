@@ -1,17 +1,14 @@
 """What services must agree on before they work together."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Mapping
 from itertools import takewhile
 from operator import eq
 
-from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.errors import quote
 from nanoserve.protos.worker_pb2 import Capabilities, Plan
 
-# Of the two inner protos. Each version must work with the one before it.
-PROTOCOL_VERSION = 1
+# Of the two inner protos. Services work only with others of the same version.
+PROTOCOL_VERSION = 2
 
 # In a step's result, in place of a token.
 NOT_FINITE, GRAMMAR_FAILED, GRAMMAR_PENDING = -1, -2, -3
@@ -32,19 +29,10 @@ def num_ranks(engine: Capabilities) -> int:
     return engine.tensor_parallel_size * (engine.pipeline_parallel_size or 1)
 
 
-def model_terms(checkpoint: Checkpoint) -> dict[str, str]:
-    parts = {
-        # The file's content, because our reading of it may change from release to release.
-        "model config": json.dumps(checkpoint.read_json("config.json"), sort_keys=True),
-        "tokenizer": checkpoint.read_text("tokenizer.json") or "",
-    }
-    return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in parts.items()}
-
-
-def fingerprint(engine: Capabilities) -> dict[str, object]:
-    """Engines that agree on all this give a request the same tokens."""
-    numerics = "dtype", "tensor_parallel_size", "kernels"
-    return {**engine.terms, **{name: getattr(engine, name) for name in numerics}}
+def engine_kind(engine: Capabilities) -> dict[str, object]:
+    """Engines that agree on all this give a request the very same tokens."""
+    hardware = {"tensor_parallel_size": engine.tensor_parallel_size, "kernels": engine.kernels}
+    return {**engine.terms, **hardware}
 
 
 def disagreement(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str | None:
@@ -56,7 +44,7 @@ def disagreement(ours: Mapping[str, object], theirs: Mapping[str, object]) -> st
 
 
 def version_gap(theirs: Capabilities) -> str | None:
-    if abs(theirs.protocol_version - PROTOCOL_VERSION) <= 1:
+    if theirs.protocol_version == PROTOCOL_VERSION:
         return None
     return f"protocol version differs: {theirs.protocol_version} against {PROTOCOL_VERSION}"
 

@@ -66,6 +66,7 @@ def request_from_proto(message: pb.GenerateRequest) -> Request:
         if message.HasField("first_token_target_ms")
         else None,
         cache_salt=message.cache_salt,
+        fingerprint=message.fingerprint,
         resumed=resumed,
     )
 
@@ -78,6 +79,7 @@ def request_to_proto(request: Request) -> pb.GenerateRequest:
         priority=request.priority,
         first_token_target_ms=request.first_token_target_ms,
         cache_salt=request.cache_salt,
+        fingerprint=request.fingerprint,
         **prompt_to_proto(request.prompt),
     )
 
@@ -104,6 +106,7 @@ def piece_from_proto(message: pb.GenerateStreamResponse, request: pb.GenerateReq
     return Completion(
         request_id=request.request_id,
         seed=request.sampling.seed,
+        fingerprint=request.fingerprint,
         index=delta.index,
         text=delta.text,
         token_ids=list(delta.token_ids),
@@ -125,6 +128,7 @@ def _opening(piece: Completion, model: str) -> dict[str, Any]:
         "request_id": piece.request_id,
         "model": model,
         "seed": piece.seed,
+        "fingerprint": piece.fingerprint,
         "prompt_logprobs": _logprobs_to_proto(piece.prompt_logprobs),
         "dropped_messages": piece.dropped_messages,
     }

@@ -64,9 +64,12 @@ class SchedulerStatus(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     IS_DRAINING_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     is_draining: _builtins.bool
     """It takes no new requests."""
+    fingerprint: _builtins.str
+    """Of the model that it holds. Only one model at a time gets new requests."""
     @_builtins.property
     def load(self) -> Global___Load:
         """Unset if the scheduler, or one of its workers, is not there."""
@@ -77,10 +80,11 @@ class SchedulerStatus(_message.Message):
         address: _builtins.str = ...,
         load: Global___Load | None = ...,
         is_draining: _builtins.bool = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "is_draining", b"is_draining", "load", b"load"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "fingerprint", b"fingerprint", "is_draining", b"is_draining", "load", b"load"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

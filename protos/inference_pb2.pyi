@@ -92,6 +92,7 @@ class GenerateRequest(_message.Message):
     RESUME_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     RESUME_CHOICES_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_TARGET_MS_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """A label of up to 256 characters, echoed in the reply. It need not be unique.
     Empty: the server makes one.
@@ -108,6 +109,10 @@ class GenerateRequest(_message.Message):
     """How soon the first token should come. The `deadline` policy orders requests by this, and
     refuses one that would be late.
     """
+    fingerprint: _builtins.str
+    """From an earlier reply. Only that very model may answer; if it is gone, the call fails with
+    MODEL_CHANGED. Empty: the model that the name stands for now.
+    """
     @_builtins.property
     def token_ids(self) -> Global___TokenIds:
         """Ids to continue, with nothing added."""
@@ -120,8 +125,9 @@ class GenerateRequest(_message.Message):
     def sampling(self) -> Global___SamplingParams: ...
     @_builtins.property
     def resume_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """To continue a broken stream, send the same request with the stream's seed and every token id
-        received so far. The reply holds only what comes after; `usage` covers the whole answer.
+        """To continue a broken stream, send the same request with the stream's seed, its fingerprint and
+        every token id received so far. The reply holds only what comes after; `usage` covers the whole
+        answer.
         """
 
     @_builtins.property
@@ -142,10 +148,11 @@ class GenerateRequest(_message.Message):
         resume_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         resume_choices: _abc.Iterable[Global___ChoiceSoFar] | None = ...,
         first_token_target_ms: _builtins.float | None = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_first_token_target_ms", b"_first_token_target_ms", "chat", b"chat", "first_token_target_ms", b"first_token_target_ms", "input", b"input", "prompt", b"prompt", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token_target_ms", b"_first_token_target_ms", "cache_salt", b"cache_salt", "chat", b"chat", "first_token_target_ms", b"first_token_target_ms", "input", b"input", "model", b"model", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "resume_choices", b"resume_choices", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token_target_ms", b"_first_token_target_ms", "cache_salt", b"cache_salt", "chat", b"chat", "fingerprint", b"fingerprint", "first_token_target_ms", b"first_token_target_ms", "input", b"input", "model", b"model", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "resume_choices", b"resume_choices", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__first_token_target_ms: _TypeAlias = _typing.Literal["first_token_target_ms"]  # noqa: Y015
     _WhichOneofArgType__first_token_target_ms: _TypeAlias = _typing.Literal["_first_token_target_ms", b"_first_token_target_ms"]  # noqa: Y015
@@ -329,7 +336,7 @@ class Message(_message.Message):
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     role: _builtins.str
-    """Such as "system", "user", "assistant" or "tool": letters, digits, "_" and "-"."""
+    """"system", "user", "assistant", "tool", or another that the chat template names, in any case."""
     content: _builtins.str
     """Control tokens typed here stay plain text, unless the server allows them."""
     reasoning: _builtins.str
@@ -421,7 +428,7 @@ class SamplingParams(_message.Message):
     min_p: _builtins.float
     """0 to 1. Drops tokens below this share of the likeliest one's probability. Default: 0."""
     seed: _builtins.int
-    """Fixes the random draws. Default: the server picks one, and reports it."""
+    """Fixes the random draws. Unset or -1: the server picks one, and reports it."""
     ignore_eos: _builtins.bool
     """Goes on past the model's end-of-sequence ids; stop_token_ids still apply. Default: false."""
     presence_penalty: _builtins.float
@@ -705,12 +712,15 @@ class GenerateResponse(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     DROPPED_MESSAGES_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     model: _builtins.str
     seed: _builtins.int
     """The seed that was used. One that the server picks is below 2^53, so JavaScript holds it exactly."""
     dropped_messages: _builtins.int
     """How many of the oldest messages, system messages aside, were dropped to make the chat fit."""
+    fingerprint: _builtins.str
+    """Of the model that answered; see GetModelInfoResponse."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]: ...
     @_builtins.property
@@ -729,10 +739,11 @@ class GenerateResponse(_message.Message):
         usage: Global___Usage | None = ...,
         prompt_logprobs: _abc.Iterable[Global___Logprob] | None = ...,
         dropped_messages: _builtins.int = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "dropped_messages", b"dropped_messages", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "dropped_messages", b"dropped_messages", "fingerprint", b"fingerprint", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -749,6 +760,7 @@ class GenerateStreamResponse(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     DROPPED_MESSAGES_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """On the first message only."""
     model: _builtins.str
@@ -756,6 +768,8 @@ class GenerateStreamResponse(_message.Message):
     seed: _builtins.int
     """On the first message only."""
     dropped_messages: _builtins.int
+    """On the first message only."""
+    fingerprint: _builtins.str
     """On the first message only."""
     @_builtins.property
     def delta(self) -> Global___Choice:
@@ -781,10 +795,11 @@ class GenerateStreamResponse(_message.Message):
         usage: Global___Usage | None = ...,
         prompt_logprobs: _abc.Iterable[Global___Logprob] | None = ...,
         dropped_messages: _builtins.int = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "delta", b"delta", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "delta", b"delta", "dropped_messages", b"dropped_messages", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "delta", b"delta", "dropped_messages", b"dropped_messages", "fingerprint", b"fingerprint", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
@@ -923,6 +938,7 @@ class GetModelInfoResponse(_message.Message):
     NUM_KVCACHE_BLOCKS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     max_seq_len: _builtins.int
     """The most tokens in one request, prompt and answer together."""
@@ -942,6 +958,10 @@ class GetModelInfoResponse(_message.Message):
     """In tokens. Prefixes are cached in whole blocks."""
     num_kvcache_blocks: _builtins.int
     pipeline_parallel_size: _builtins.int
+    fingerprint: _builtins.str
+    """Tells this model from any other: it covers the weights, the tokenizer, the chat template, the
+    generation settings and the number types. An adapter's is the model's, "+", and its own digest.
+    """
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -970,10 +990,11 @@ class GetModelInfoResponse(_message.Message):
         num_kvcache_blocks: _builtins.int = ...,
         adapters: _abc.Iterable[_builtins.str] | None = ...,
         pipeline_parallel_size: _builtins.int = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "batch_invariant", b"batch_invariant", "default_sampling", b"default_sampling", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "has_chat_template", b"has_chat_template", "kernels", b"kernels", "kvcache_block_size", b"kvcache_block_size", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "model", b"model", "num_kvcache_blocks", b"num_kvcache_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "tensor_parallel_size", b"tensor_parallel_size", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "batch_invariant", b"batch_invariant", "default_sampling", b"default_sampling", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "kernels", b"kernels", "kvcache_block_size", b"kvcache_block_size", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "model", b"model", "num_kvcache_blocks", b"num_kvcache_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "tensor_parallel_size", b"tensor_parallel_size", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

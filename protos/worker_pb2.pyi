@@ -181,6 +181,7 @@ class Capabilities(_message.Message):
     KERNELS_FIELD_NUMBER: _builtins.int
     BATCH_INVARIANT_FIELD_NUMBER: _builtins.int
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
+    SHORT_ROPE_LENGTH_FIELD_NUMBER: _builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     STEP_WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
@@ -208,7 +209,9 @@ class Capabilities(_message.Message):
     kernels: _builtins.str
     batch_invariant: _builtins.bool
     protocol_version: _builtins.int
-    """The sender's. Versions that differ by one work together, so that upgrades can roll."""
+    """Services refuse any other than their own."""
+    short_rope_length: _builtins.int
+    """Under longrope, a sequence that grows past this length is computed again; otherwise 0."""
     weight_bytes: _builtins.int
     """A group has rank 0's. A step of one token does not read idle experts, or an untied embedding."""
     step_weight_bytes: _builtins.int
@@ -244,6 +247,7 @@ class Capabilities(_message.Message):
         kernels: _builtins.str = ...,
         batch_invariant: _builtins.bool = ...,
         protocol_version: _builtins.int = ...,
+        short_rope_length: _builtins.int = ...,
         weight_bytes: _builtins.int = ...,
         step_weight_bytes: _builtins.int = ...,
         kv_bytes_per_token: _builtins.int = ...,
@@ -253,7 +257,7 @@ class Capabilities(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft_cost", b"draft_cost", "step_cost", b"step_cost"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "block_size", b"block_size", "draft_cost", b"draft_cost", "dtype", b"dtype", "exchange", b"exchange", "kernels", b"kernels", "keys_per_token_of_work", b"keys_per_token_of_work", "kv_bytes_per_token", b"kv_bytes_per_token", "max_drafts", b"max_drafts", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "num_blocks", b"num_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "protocol_version", b"protocol_version", "speculation", b"speculation", "step_cost", b"step_cost", "step_weight_bytes", b"step_weight_bytes", "tensor_parallel_size", b"tensor_parallel_size", "terms", b"terms", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "block_size", b"block_size", "draft_cost", b"draft_cost", "dtype", b"dtype", "exchange", b"exchange", "kernels", b"kernels", "keys_per_token_of_work", b"keys_per_token_of_work", "kv_bytes_per_token", b"kv_bytes_per_token", "max_drafts", b"max_drafts", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "num_blocks", b"num_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "protocol_version", b"protocol_version", "short_rope_length", b"short_rope_length", "speculation", b"speculation", "step_cost", b"step_cost", "step_weight_bytes", b"step_weight_bytes", "tensor_parallel_size", b"tensor_parallel_size", "terms", b"terms", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -547,7 +551,7 @@ class Variant(_message.Message):
     """A subfolder of lora_dir, and the digest of its files when the request began."""
     adapter_digest: _builtins.str
     is_long: _builtins.bool
-    """Under longrope: it may pass the original context, so it has the long factors throughout."""
+    """Set by the scheduler, under longrope: the sequence is past short_rope_length."""
     def __init__(
         self,
         *,
@@ -595,6 +599,7 @@ class Shaping(_message.Message):
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    BANS_FIELD_NUMBER: _builtins.int
     presence_penalty: _builtins.float
     frequency_penalty: _builtins.float
     repetition_penalty: _builtins.float
@@ -604,6 +609,8 @@ class Shaping(_message.Message):
     """In llguidance's Lark syntax."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
+    @_builtins.property
+    def bans(self) -> Global___Bans: ...
     def __init__(
         self,
         *,
@@ -613,16 +620,75 @@ class Shaping(_message.Message):
         logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         min_tokens: _builtins.int = ...,
         grammar: _builtins.str = ...,
+        bans: Global___Bans | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "repetition_penalty", b"repetition_penalty"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "bans", b"bans", "repetition_penalty", b"repetition_penalty"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "bans", b"bans", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
 
 Global___Shaping: _TypeAlias = Shaping  # noqa: Y015
+
+@_typing.final
+class Bans(_message.Message):
+    """What the model's generation_config.json forbids."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    SEQUENCES_FIELD_NUMBER: _builtins.int
+    NO_REPEAT_NGRAM_SIZE_FIELD_NUMBER: _builtins.int
+    no_repeat_ngram_size: _builtins.int
+    """No run of this many tokens may occur twice, counting the prompt; 0 for no such rule."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def first_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As the first token of the answer."""
+
+    @_builtins.property
+    def sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___BannedSequence]:
+        """Each has two tokens or more. Its last one may not follow the others."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        first_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        sequences: _abc.Iterable[Global___BannedSequence] | None = ...,
+        no_repeat_ngram_size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_token_ids", b"first_token_ids", "no_repeat_ngram_size", b"no_repeat_ngram_size", "sequences", b"sequences", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Bans: _TypeAlias = Bans  # noqa: Y015
+
+@_typing.final
+class BannedSequence(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BannedSequence: _TypeAlias = BannedSequence  # noqa: Y015
 
 @_typing.final
 class Scores(_message.Message):

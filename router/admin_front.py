@@ -28,7 +28,10 @@ class AdminFront(AdminServiceServicer):
             self._gate.admit_admin(headers_of(context).get("authorization", ""))
             schedulers = [
                 pb.SchedulerStatus(
-                    address=k.address, load=k.load, is_draining=k.state == "draining"
+                    address=k.address,
+                    load=k.load,
+                    is_draining=k.state == "draining",
+                    fingerprint=k.model.fingerprint if k.model and k.is_up else "",
                 )
                 for k in self._dispatcher.links
             ]

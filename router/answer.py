@@ -11,6 +11,7 @@ from nanoserve.router.generation import Generation
 class Answer:
     request_id: str
     seed: int
+    fingerprint: str
     choices: list[Generation]
     dropped_messages: int
     is_over: bool = False  # its last piece has been taken
@@ -45,4 +46,9 @@ class Answer:
         if news[-1]["finish_reason"] and (failed or not self.unfinished):
             self.is_over = True
             news[-1] |= {"usage": self.usage, "error": fresh[-1][1].error}
-        return [Completion(request_id=self.request_id, seed=self.seed, **each) for each in news]
+        return [
+            Completion(
+                request_id=self.request_id, seed=self.seed, fingerprint=self.fingerprint, **each
+            )
+            for each in news
+        ]

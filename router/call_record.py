@@ -112,5 +112,6 @@ def _facts(record: CallRecord, now: float) -> dict[str, Any]:
         for name in "prompt_tokens", "cached_tokens", "completion_tokens":
             facts[name] = sum(getattr(answer.usage, name) for answer in record.answers)
         facts["first_token_seconds"] = round(record.first_token_at - record.arrival, 4)
+        facts["fingerprint"] = record.answers[0].fingerprint
         facts |= {"replica": record.replica, "moves": record.num_moves}
     return facts

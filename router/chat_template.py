@@ -3,7 +3,8 @@
 import json
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -26,12 +27,16 @@ from nanoserve.router.answer_format import (
     AnswerFormat,
     call_format_of,
 )
+from nanoserve.router.chat_roles import Roles
 from nanoserve.router.tokenizer import Tokenizer
 
 _TAIL_TOKENS = 8
+_LABEL = f"{secrets.randbits(64)}x"  # no filter of a template changes digits
 
 
 class ChatTemplate:
+    """A model's chat template, and what it tells about the form of the model's answers."""
+
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings) -> None:
         sources = _sources(checkpoint, tokenizer, settings.chat_template)
         self.source = sources.get("default")
@@ -40,6 +45,7 @@ class ChatTemplate:
             self._tool_source or ""
         )
         self._may_think = END_THINK in tokenizer.added_ids and THINK in (self.source or "")
+        self._roles = Roles(_syntax_trees(sources.values()))
         self._tokenizer = tokenizer
         self._allow_control = settings.allow_control_tokens
         longest_first = sorted(tokenizer.control_ids, key=len, reverse=True)
@@ -59,6 +65,7 @@ class ChatTemplate:
 
         variables = self._variables(chat, messages or chat.messages)
         rendered = self._render(variables if self._allow_control else _map_text(hide, variables))
+        self._check_all_shown(variables)
         if mark not in rendered:  # the template writes its own BOS
             return self._tokenizer.encode(rendered, add_special_tokens=False)
         token_ids = []
@@ -89,16 +96,37 @@ class ChatTemplate:
         arguments = chat.template_arguments or {}
         for name in arguments.keys() & {"messages", "tools", *self._tokenizer.named_tokens}:
             raise NanoserveError(Reason.INVALID_FIELD, f"template_arguments cannot set {name}")
-        if "developer" not in (self.source or ""):  # OpenAI's newer name for "system"
-            messages = [
-                {**m, "role": "system"} if m["role"] == "developer" else m for m in messages
-            ]
+        messages = [
+            {**message, "role": self._roles.spelling(message["role"], index)}
+            for index, message in enumerate(messages)
+        ]
         tools = [
             {**tool, "function": {k: v for k, v in tool["function"].items() if k != "strict"}}
             for tool in (chat.tools if chat.callable_tools else ())
         ]
         usual = {"add_generation_prompt": True, "documents": None, "tools": tools or None}
         return {**usual, **arguments, "messages": messages}
+
+    def _check_all_shown(self, variables: dict[str, Any]) -> None:
+        """Many templates pass over a message whose role they do not expect, or not at that place.
+
+        To find out, the chat is rendered again with a label for each message's content. Templates
+        may leave out an assistant's text beside its tool calls.
+        """
+        messages = list(variables["messages"])
+        labelled = [i for i, m in enumerate(messages) if m["content"] and "tool_calls" not in m]
+        for index in labelled:
+            messages[index] = {**messages[index], "content": f"{_LABEL}{index}x"}
+        try:
+            rendered = self._render(variables | {"messages": messages})
+        except NanoserveError:
+            return  # the template needs the real content, and it has taken that
+        shown = set(map(int, re.findall(rf"{_LABEL}(\d+)", rendered.lower())))
+        for index in labelled:
+            if index not in shown:
+                role = quote(messages[index]["role"])
+                message = f"the chat template would drop messages[{index}], whose role is {role}"
+                raise NanoserveError(Reason.CHAT_TEMPLATE, message)
 
     def _render(self, variables: dict[str, Any]) -> str:
         source = self._tool_source if variables["tools"] else self.source
@@ -132,15 +160,25 @@ def _sources(checkpoint: Checkpoint, tokenizer: Tokenizer, override: str | None)
     return {name: source for name, source in named.items() if isinstance(source, str)}
 
 
-@lru_cache
-def _compile(source: str) -> jinja2.Template:
+def _environment() -> jinja2.Environment:
     """In the dialect that templates are written for, which is transformers'."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
     )
     environment.filters["tojson"] = _to_json
+    return environment
+
+
+@lru_cache
+def _compile(source: str) -> jinja2.Template:
     helpers = {"raise_exception": _refuse, "strftime_now": _format_now}
-    return environment.from_string(source, globals=helpers)
+    return _environment().from_string(source, globals=helpers)
+
+
+def _syntax_trees(sources: Iterable[str]) -> Iterator[jinja2.nodes.Template]:
+    for source in sources:
+        with suppress(jinja2.TemplateError):  # a broken one fails the chats that need it
+            yield _environment().parse(source)
 
 
 def _map_text(change: Callable[[str], str], value: Any) -> Any:

@@ -18,6 +18,7 @@ from nanoserve.router.dispatcher import Dispatcher
 from nanoserve.router.gate import Gate, Tenant
 from nanoserve.router.heavy_work import LIGHT_BYTES, HeavyWork
 from nanoserve.router.pipeline import TextPipeline
+from nanoserve.router.served_models import ServedModel
 
 
 class Caller(NamedTuple):
@@ -25,14 +26,28 @@ class Caller(NamedTuple):
     record: CallRecord
 
 
+class Prepared(NamedTuple):
+    """A call's answers before they run, and the model that they were prepared for."""
+
+    answers: list[Answer]
+    model: ServedModel
+    is_pinned: bool  # by a fingerprint in the request
+
+
 @dataclass(frozen=True)
 class Core:
-    pipeline: TextPipeline
+    """Admits a call, prepares its requests, and streams their answers."""
+
     dispatcher: Dispatcher
     gate: Gate
     observer: Observer
     recorder: Recorder
     heavy_work: HeavyWork = field(default_factory=HeavyWork)
+
+    @property
+    def pipeline(self) -> TextPipeline:
+        """That of the model which new requests go to."""
+        return self.dispatcher.models.pipeline
 
     @contextmanager
     def admit(
@@ -44,36 +59,42 @@ class Core:
         ):
             yield Caller(tenant, record)
 
-    async def prepare(self, requests: Sequence[Request], size: int, caller: Caller) -> list[Answer]:
-        """`size` is that of the message that they came in."""
-        (tenant, record), max_seq_len = caller, self.dispatcher.engine.max_seq_len
+    async def prepare(self, requests: Sequence[Request], size: int, caller: Caller) -> Prepared:
+        """`size` is that of the message that they came in. All of them name the same model."""
+        tenant, record = caller
+        model = self.dispatcher.model(requests[0].fingerprint)
+        pipeline, engine = model.pipeline, model.engine
 
         def prepare_all() -> list[Answer]:
             with self.recorder.span(f"router {threading.current_thread().name}", "tokenize"):
-                return [self.pipeline.prepare(each, max_seq_len, tenant.name) for each in requests]
+                return [
+                    pipeline.prepare(each, engine.max_seq_len, tenant.name, model.fingerprint)
+                    for each in requests
+                ]
 
         # An adapter's files may have to be read.
-        names_adapter = requests[0].model not in ("", self.pipeline.model_name)
+        names_adapter = requests[0].model not in ("", pipeline.model_name)
         size += LIGHT_BYTES * (names_adapter or any(map(_may_need_a_grammar, requests)))
         record.answers = answers = await self.heavy_work.run(size, prepare_all, tenant.name)
-        if names_adapter and not self.dispatcher.engine.max_loras:
+        if names_adapter and not engine.max_loras:
             raise adapter_fault(requests[0].model, "the workers were started without lora_dir")
         record.request_id = record.request_id or answers[0].request_id
-        return answers
+        return Prepared(answers, model, is_pinned=bool(requests[0].fingerprint))
 
     async def stream(
-        self, answers: Sequence[Answer], caller: Caller
+        self, prepared: Prepared, caller: Caller
     ) -> AsyncGenerator[tuple[int, Completion], None]:
         """Pieces, each with its answer's index. What comes while the caller is busy is merged.
 
         A failure of any answer is raised, after the tokens that came before it.
         """
         tenant = caller.tenant
+        answers, model, is_pinned = prepared
         charged = sum(each.usage.prompt_tokens + each.usage.completion_tokens for each in answers)
         tenant.tokens.spend(charged)
         generations = [generation for answer in answers for generation in answer.unfinished]
         remaining = len(answers)
-        with self.dispatcher.running(generations, caller.record) as has_news:
+        with self.dispatcher.running(generations, caller.record, model, is_pinned) as has_news:
             while remaining:
                 await has_news.wait()
                 has_news.clear()

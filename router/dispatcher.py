@@ -11,7 +11,7 @@ from itertools import count
 
 from nanoserve.common.errors import TURNED_AWAY, NanoserveError, Reason
 from nanoserve.common.recorder import Recorder
-from nanoserve.common.terms import fingerprint
+from nanoserve.common.terms import engine_kind
 from nanoserve.protos.scheduler_pb2 import Ending, Update
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.router.call_record import CallRecord
@@ -19,6 +19,7 @@ from nanoserve.router.generation import Generation
 from nanoserve.router.metrics import Metrics
 from nanoserve.router.placement import choose
 from nanoserve.router.scheduler_link import SchedulerLink
+from nanoserve.router.served_models import ServedModel, ServedModels
 
 _CRASHES_TO_SUSPECT = 2
 _CRASHES_ALONE_TO_CONVICT = 2
@@ -28,7 +29,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class _Call:
+    """The streams of one call, which all run on one model."""
+
     record: CallRecord
+    model: ServedModel
+    is_pinned: bool  # the caller has named the model's fingerprint
+    streams: list["_Stream"] = field(default_factory=list)
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
     accepted_at: float = field(default_factory=time.monotonic)
     has_begun: bool = False
@@ -50,44 +56,48 @@ class Dispatcher:
     def __init__(
         self,
         links: Collection[SchedulerLink],
+        models: ServedModels,
         recovery_timeout: float,
         metrics: Metrics,
         recorder: Recorder,
     ) -> None:
         """`links` is a live view."""
         self.links = links
+        self.models = models
         self._metrics, self._recorder = metrics, recorder
         self._recovery_timeout = recovery_timeout
         self._placed: dict[int, _Stream] = {}  # by the id of the current attempt
         self._homeless: dict[_Stream, float] = {}  # and since when
         self._attempt_ids = count()
         self._num_new_tokens = 0  # counted once for each message, which is cheaper
-        self._last_engine: Capabilities | None = None
         self._last_ready = -math.inf
 
     @property
     def is_ready(self) -> bool:
-        return any(link.state == "ready" for link in self.links)
+        return any(k.state == "ready" and k.model is self.models.current for k in self.links)
 
     @property
     def num_streams(self) -> int:
         return len(self._placed) + len(self._homeless)
 
-    @property
-    def engine(self) -> Capabilities:
-        """To check requests against. During a recovery they are accepted, and wait."""
+    def model(self, fingerprint: str = "") -> ServedModel:
+        """For a new call. During a recovery, calls are accepted and wait."""
         is_recovering = time.monotonic() < self._last_ready + self._recovery_timeout
-        if self._last_engine is None or not (self.is_ready or is_recovering):
+        if self.models.current is None or not (self.is_ready or is_recovering):
             raise NanoserveError(Reason.UNAVAILABLE, "the scheduler or its workers are not ready")
-        return self._last_engine
+        return self.models.find(fingerprint) if fingerprint else self.models.current
 
     @contextmanager
     def running(
-        self, generations: Iterable[Generation], record: CallRecord
+        self,
+        generations: Iterable[Generation],
+        record: CallRecord,
+        model: ServedModel,
+        is_pinned: bool,
     ) -> Iterator[asyncio.Event]:
         """Advances one call's generations, and sets the event whenever one has news."""
-        call = _Call(record)
-        streams = [_Stream(generation, call) for generation in generations]
+        call = _Call(record, model, is_pinned)
+        streams = call.streams = [_Stream(generation, call) for generation in generations]
         try:
             for earlier, stream in zip([None, *streams], streams, strict=False):
                 stream.generation.submission.is_sibling = stream is not streams[0]
@@ -97,6 +107,7 @@ class Dispatcher:
                 self._place(stream, earlier.link if earlier and is_twin else None)
             yield call.has_news
         finally:
+            call.streams = []  # they refer to the call, and would wait for the collector
             for stream in streams:
                 self._withdraw(stream, tell_scheduler=True)
                 # The longest waits are those that nobody sat out.
@@ -106,8 +117,9 @@ class Dispatcher:
 
     def tick(self) -> None:
         """To be called several times a second."""
+        self._review_models()
+        self._place_homeless()
         now = time.monotonic()
-        self._last_ready = now if self.is_ready else self._last_ready
         for stream in [
             s for s, since in self._homeless.items() if now > since + self._recovery_timeout
         ]:
@@ -120,16 +132,14 @@ class Dispatcher:
             log.warning(
                 "lost the scheduler at %s; moving its %d streams", link.address, link.num_streams
             )
-        if link.state == "ready":
-            self._last_engine, self._last_ready = link.capabilities, time.monotonic()
+        self._review_models()
         for stream in list(self._placed.values()):
             assert stream.link
             if (state := stream.link.state) == "down":
                 self._make_homeless(stream, "lost")
             elif state == "draining" and any(_can_take(each, stream) for each in self.links):
                 self._make_homeless(stream, "drained")
-        for stream in list(self._homeless):
-            self._place(stream)
+        self._place_homeless()
 
     def on_updates(self, updates: Sequence[Update]) -> None:
         now = time.monotonic()
@@ -138,6 +148,35 @@ class Dispatcher:
                 self._on_update(update, now)
         self._metrics.output_tokens.inc(self._num_new_tokens)
         self._num_new_tokens = 0
+
+    def _review_models(self) -> None:
+        self.models.review()
+        if self.is_ready:
+            self._last_ready = time.monotonic()
+
+    def _place_homeless(self) -> None:
+        """Fails those whose model has made way for another, since they would wait in vain."""
+        for stream in list(self._homeless):
+            call = stream.call
+            self._follow_switch(call)
+            if not self.models.is_gone(call.model):
+                self._place(stream)
+            elif call.has_begun or call.is_pinned:
+                self._fail(stream, self.models.changed(call.model.fingerprint))
+            else:
+                message = "the model changed while the request waited; send it again"
+                self._fail(stream, NanoserveError(Reason.UNAVAILABLE, message))
+
+    def _follow_switch(self, call: _Call) -> None:
+        """A call that has not started goes to the new model, if that reads its prompt alike."""
+        old, new = call.model, self.models.current
+        if new is None or new is old or new.pipeline is not old.pipeline:
+            return
+        if call.has_begun or call.is_pinned or any(stream.link for stream in call.streams):
+            return
+        call.model = new
+        for answer in call.record.answers:
+            answer.fingerprint = answer.fingerprint.replace(old.fingerprint, new.fingerprint)
 
     def _on_update(self, update: Update, now: float) -> None:
         if (stream := self._placed.get(update.id)) is None:
@@ -237,7 +276,9 @@ class Dispatcher:
 def _can_take(link: SchedulerLink, stream: _Stream) -> bool:
     if (engine := link.capabilities) is None or link.state != "ready":
         return False
+    if link.model is None or link.model.fingerprint != stream.call.model.fingerprint:
+        return False
     if stream.generation.submission.variant.adapter and not engine.max_loras:
         return False
-    is_same_kind = stream.engine is None or fingerprint(stream.engine) == fingerprint(engine)
+    is_same_kind = stream.engine is None or engine_kind(stream.engine) == engine_kind(engine)
     return is_same_kind and stream.generation.room_needed <= engine.max_seq_len

@@ -7,6 +7,7 @@ from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.sampling_params import SamplingParams, set_fields
 from nanoserve.protos.worker_pb2 import Sampling, Shaping
 from nanoserve.router.answer_format import AnswerFormat
+from nanoserve.router.generation_config import GenerationConfig
 from nanoserve.router.grammar import build_grammar
 from nanoserve.router.tokenizer import Tokenizer
 
@@ -31,17 +32,24 @@ def shaping_for(
     tokenizer: Tokenizer,
     vocab_size: int,
     may_stop: bool,
+    generation_config: GenerationConfig,
+    num_prompt_tokens: int,
 ) -> Shaping | None:
     checks.token_ids("logit_bias keys", list(params.logit_bias or ()), vocab_size)
+    grammar = build_grammar(params, form, tokenizer.added_ids)
+    if grammar and (params.min_tokens or not may_stop):
+        message = "a constraint decides where the answer ends, so min_tokens and ignore_eos cannot"
+        raise NanoserveError(Reason.INVALID_FIELD, message)
+    min_tokens = params.min_tokens
+    if min_tokens is None and not grammar:
+        min_tokens = generation_config.min_tokens(num_prompt_tokens)
     shaping = Shaping(
         presence_penalty=params.presence_penalty or 0,
         frequency_penalty=params.frequency_penalty or 0,
         repetition_penalty=None if params.repetition_penalty == 1 else params.repetition_penalty,
         logit_bias=params.logit_bias,
-        min_tokens=params.min_tokens or 0,
-        grammar=build_grammar(params, form, tokenizer.added_ids),
+        min_tokens=min_tokens or 0,
+        grammar=grammar,
+        bans=generation_config.bans(is_constrained=bool(grammar)),
     )
-    if shaping.grammar and (shaping.min_tokens or not may_stop):
-        message = "a constraint decides where the answer ends, so min_tokens and ignore_eos cannot"
-        raise NanoserveError(Reason.INVALID_FIELD, message)
     return shaping if shaping.ByteSize() else None

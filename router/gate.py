@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from nanoserve.common.access import client_keys
 from nanoserve.common.errors import NanoserveError, Reason, overloaded
 from nanoserve.common.settings import Settings
 
@@ -44,7 +45,7 @@ class Gate:
     """Keys are kept and compared as digests, so neither timing nor a salt gives one away."""
 
     def __init__(self, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
-        keys = settings.api_keys.split(",") if settings.api_keys else []
+        keys = client_keys(settings)
         if settings.admin_key in keys:
             raise NanoserveError(Reason.INVALID_SETTING, "admin_key must not be among api_keys")
         self._tenants = {name: Tenant(name, settings, clock) for name in map(_digest, keys)}

@@ -10,7 +10,7 @@ from nanoserve.common.scores import score_rows
 from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
 from nanoserve.protos.worker_pb2 import Scores
 from nanoserve.router.answer_parser import AnswerParser
-from nanoserve.router.detokenizer import Detokenizer
+from nanoserve.router.detokenizer import Detokenizer, StopStrings
 from nanoserve.router.placement import Affinity
 from nanoserve.router.tokenizer import Tokenizer
 
@@ -42,6 +42,7 @@ class Generation:
         self,
         submission: Submission,
         params: SamplingParams,
+        stop: StopStrings,
         tokenizer: Tokenizer,
         parser: AnswerParser | None,
     ) -> None:
@@ -61,9 +62,7 @@ class Generation:
 
         end = submission.num_prompt_tokens
         tail = submission.token_ids[max(end - _UTF8_LOOK_BACK, 0) : end]
-        self._detokenizer = Detokenizer(
-            b"".join(map(tokenizer.token_bytes, tail)), params.stop or ()
-        )
+        self._detokenizer = Detokenizer(b"".join(map(tokenizer.token_bytes, tail)), stop)
 
     def replay(self, token_ids: Iterable[int]) -> None:
         """Reading again what a client already has brings back the text that was being held."""
@@ -137,6 +136,7 @@ class Generation:
             b"" if is_stop_id else self._tokenizer.token_bytes(token_id),
             final=bool(ending),
             may_stop=self._num_read > (self._params.min_tokens or 0),
+            token_id=None if is_stop_id else token_id,
         )
         if stop_string := self._detokenizer.matched_stop:
             self.finish_reason, self._stop_reason = "stop", stop_string

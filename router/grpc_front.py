@@ -17,6 +17,7 @@ from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceServicer
 from nanoserve.router.call_record import as_known
 from nanoserve.router.core import Caller, Core
+from nanoserve.router.heavy_work import LIGHT_BYTES
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -24,19 +25,18 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 class GrpcFront(InferenceServiceServicer):
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._pipeline, self._dispatcher = core.pipeline, core.dispatcher
         self._heavy_work = core.heavy_work
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with self._generating(request, context) as pieces:
             answer = join([piece async for _, piece in pieces])
-            return wire.answer_to_proto(answer, request.model or self._pipeline.model_name)
+            return wire.answer_to_proto(answer, request.model or self._core.pipeline.model_name)
 
     async def GenerateStream(  # type: ignore[override]
         self, request: pb.GenerateRequest, context: Context
     ) -> None:
         # It writes: gRPC cancels a coroutine at once, but leaves a generator to the collector.
-        is_first, model = True, request.model or self._pipeline.model_name
+        is_first, model = True, request.model or self._core.pipeline.model_name
         async with self._generating(request, context) as pieces:
             async for _, piece in pieces:
                 await _write(context, wire.piece_to_proto(piece, model, is_first))
@@ -44,8 +44,8 @@ class GrpcFront(InferenceServiceServicer):
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         def tokenize() -> pb.TokenizeResponse:
-            self._pipeline.check_model(request.model)
-            token_ids = self._pipeline.encode(wire.prompt_from_proto(request))
+            self._core.pipeline.check_model(request.model)
+            token_ids = self._core.pipeline.encode(wire.prompt_from_proto(request))
             return pb.TokenizeResponse(token_ids=token_ids)
 
         async with self._call("tokenize", context) as (tenant, _):
@@ -55,8 +55,8 @@ class GrpcFront(InferenceServiceServicer):
         self, request: pb.DetokenizeRequest, context: Context
     ) -> pb.DetokenizeResponse:
         def detokenize() -> pb.DetokenizeResponse:
-            self._pipeline.check_model(request.model)
-            return pb.DetokenizeResponse(text=self._pipeline.decode(request.token_ids))
+            self._core.pipeline.check_model(request.model)
+            return pb.DetokenizeResponse(text=self._core.pipeline.decode(request.token_ids))
 
         async with self._call("detokenize", context) as (tenant, _):
             return await self._heavy_work.run(request.ByteSize(), detokenize, tenant.name)
@@ -64,16 +64,22 @@ class GrpcFront(InferenceServiceServicer):
     async def GetModelInfo(
         self, request: pb.GetModelInfoRequest, context: Context
     ) -> pb.GetModelInfoResponse:
-        async with self._call("model_info", context):
-            model, engine = self._pipeline.check_model(request.model), self._dispatcher.engine
+        async with self._call("model_info", context) as (tenant, _):
+            served = self._core.dispatcher.model()
+            pipeline, engine = served.pipeline, served.engine
+            name = pipeline.check_model(request.model)
+            # An adapter's files may have to be read.
+            size = 0 if name == pipeline.model_name else LIGHT_BYTES + 1
+            identify = partial(pipeline.fingerprint, engine, name)
             return pb.GetModelInfoResponse(
-                model=model,
-                adapters=self._pipeline.adapter_names,
+                model=name,
+                fingerprint=await self._heavy_work.run(size, identify, tenant.name),
+                adapters=pipeline.adapter_names,
                 max_seq_len=engine.max_seq_len,
-                vocab_size=self._pipeline.vocab_size,
-                eos_token_ids=self._pipeline.eos_token_ids,
-                default_sampling=sampling_to_proto(self._pipeline.defaults),
-                has_chat_template=self._pipeline.template.source is not None,
+                vocab_size=pipeline.vocab_size,
+                eos_token_ids=pipeline.generation.eos_token_ids,
+                default_sampling=sampling_to_proto(pipeline.generation.defaults),
+                has_chat_template=pipeline.template.source is not None,
                 dtype=engine.dtype,
                 kernels=engine.kernels,
                 batch_invariant=engine.batch_invariant,
@@ -98,8 +104,8 @@ class GrpcFront(InferenceServiceServicer):
             caller.record.request_id = message.request_id
             size, parse = message.ByteSize(), partial(wire.request_from_proto, message)
             request = await self._heavy_work.run(size, parse, caller.tenant.name)
-            answers = await self._core.prepare([request], size, caller)
-            async with aclosing(self._core.stream(answers, caller)) as pieces:
+            prepared = await self._core.prepare([request], size, caller)
+            async with aclosing(self._core.stream(prepared, caller)) as pieces:
                 yield pieces
 
 

@@ -43,17 +43,24 @@ class Exchange:
         data = f"data: {_to_json(event)}\n\n".encode()
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
-    async def end(
-        self, body: Body | None, status: int = 200, retry_after: float | None = None
-    ) -> None:
+    async def end(self, body: Body | None) -> None:
+        await self._end(body, 200, {})
+
+    async def fail(self, error: NanoserveError) -> None:
+        status = error.reason.http_status
+        headers = {"www-authenticate": "Bearer"} if status == 401 else {}
+        if error.retry_after is not None:
+            headers["retry-after"] = str(math.ceil(error.retry_after))
+        if status == 500:  # it would fail the same way again, and OpenAI's clients retry any 500
+            headers["x-should-retry"] = "false"
+        await self._end(error_body(error), status, headers)
+
+    async def _end(self, body: Body | None, status: int, headers: dict[str, str]) -> None:
         if self.is_streaming:
             if body is not None:
                 await self.send_event(body)
             await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
             return
-        headers = {"www-authenticate": "Bearer"} if status == 401 else {}
-        if retry_after is not None:
-            headers["retry-after"] = str(math.ceil(retry_after))
         response = Response(_to_json(body), status, headers, "application/json")
         await response(self.request.scope, self.request.receive, self._send)
 
@@ -83,8 +90,7 @@ class Endpoint:
         except asyncio.CancelledError:
             return  # the client has left
         except Exception as failure:
-            error = as_known(failure)
-            await exchange.end(error_body(error), error.reason.http_status, error.retry_after)
+            await exchange.fail(as_known(failure))
 
 
 async def _read_body(request: Request) -> bytes:

@@ -49,7 +49,7 @@ async def _no_such_route(request: Request, error: Any) -> JSONResponse:
 
 class _Api:
     def __init__(self, core: Core) -> None:
-        self._core, self._pipeline = core, core.pipeline
+        self._core = core
         self._start_time = int(time.time())
 
     def routes(self) -> list[Route]:
@@ -72,9 +72,10 @@ class _Api:
             exchange, caller, lambda body: self._parse(body, is_chat, caller.record)
         )
         caller.record.request_id = call.id
-        answers = await self._core.prepare(call.requests, len(exchange.body), caller)
+        prepared = await self._core.prepare(call.requests, len(exchange.body), caller)
+        answers = prepared.answers
         kept: list[list[Completion]] = [[] for _ in answers]
-        async with aclosing(self._core.stream(answers, caller)) as pieces:
+        async with aclosing(self._core.stream(prepared, caller)) as pieces:
             async for index, piece in pieces:
                 if not call.is_streamed:
                     kept[index].append(piece)
@@ -92,28 +93,35 @@ class _Api:
             record.request_id = given  # for the log, even if the call is refused
         call = parse_call(body, is_chat)
         echoed = [request.prompt for request in call.requests if call.echoes]
-        texts = [each if isinstance(each, str) else self._pipeline.decode(each) for each in echoed]
-        return call, Reply(call, call.requests[0].model or self._pipeline.model_name, texts)
+        texts = [
+            each if isinstance(each, str) else self._core.pipeline.decode(each) for each in echoed
+        ]
+        return call, Reply(call, call.requests[0].model or self._core.pipeline.model_name, texts)
 
     async def _models(self, exchange: Exchange, caller: Caller) -> Body:
-        names = self._pipeline.model_name, *self._pipeline.adapter_names
+        names = self._core.pipeline.model_name, *self._core.pipeline.adapter_names
         return {"object": "list", "data": list(map(self._describe, names))}
 
     async def _model(self, exchange: Exchange, caller: Caller) -> Body:
-        return self._describe(self._pipeline.check_model(exchange.request.path_params["name"]))
+        return self._describe(self._core.pipeline.check_model(exchange.request.path_params["name"]))
 
     def _describe(self, name: str) -> Body:
         return {
             "id": name,
-            "parent": None if name == self._pipeline.model_name else self._pipeline.model_name,
+            "parent": None
+            if name == self._core.pipeline.model_name
+            else self._core.pipeline.model_name,
             "object": "model",
             "created": self._start_time,
             "owned_by": "nanoserve",
-            "max_model_len": self._core.dispatcher.engine.max_seq_len,
+            "max_model_len": self._core.dispatcher.model().engine.max_seq_len,
         }
 
     async def _tokenize(self, exchange: Exchange, caller: Caller) -> Body:
-        tokenizer, limit = self._pipeline.tokenizer, self._core.dispatcher.engine.max_seq_len
+        tokenizer, limit = (
+            self._core.pipeline.tokenizer,
+            self._core.dispatcher.model().engine.max_seq_len,
+        )
 
         def tokenize(body: object) -> Body:
             is_chat = isinstance(body, dict) and body.get("messages") is not None
@@ -123,7 +131,7 @@ class _Api:
             if is_chat and adds:
                 checks.refuse("add_special_tokens", "false, since the template adds them", adds)
             if is_chat:
-                tokens = self._pipeline.template.encode(parse_chat(given))
+                tokens = self._core.pipeline.template.encode(parse_chat(given))
             else:
                 tokens = tokenizer.encode(checks.text("prompt", given.get("prompt")), adds)
             reply: Body = {"count": len(tokens), "max_model_len": limit, "tokens": tokens}
@@ -139,13 +147,13 @@ class _Api:
         def detokenize(body: object) -> Body:
             if "tokens" not in (given := self._fields(body, "tokens")):
                 checks.refuse("tokens", "a list of integers", None)
-            return {"prompt": self._pipeline.decode(given["tokens"])}
+            return {"prompt": self._core.pipeline.decode(given["tokens"])}
 
         return await self._with_body(exchange, caller, detokenize)
 
     def _fields(self, body: object, *known: str) -> dict[str, Any]:
         given = checks.mapping("the request", body, ("model", *known))
-        self._pipeline.check_model(given.get("model", ""))
+        self._core.pipeline.check_model(given.get("model", ""))
         return given
 
     async def _with_body(

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import uvicorn
-from starlette.applications import Starlette
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from nanoserve.common.lifeline import Lifeline
@@ -45,7 +45,7 @@ class HttpServer(uvicorn.Server):
     """Serves a socket that is already bound. `front` is None for the probes' port."""
 
     def __init__(
-        self, app: Starlette, listener: socket.socket, front: Settings | None, lifeline: Lifeline
+        self, app: ASGIApp, listener: socket.socket, front: Settings | None, lifeline: Lifeline
     ) -> None:
         max_age = (front and front.max_connection_age) or math.inf
         connection: Any = partial(_Connection, max_age, lifeline)

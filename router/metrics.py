@@ -4,6 +4,7 @@ Counters and histograms cover this router's own requests, so they add up across 
 with a `replica` label repeat what schedulers report, and are the same on every router.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 
 import prometheus_client as prometheus
@@ -12,17 +13,20 @@ from prometheus_client.registry import Collector
 
 from nanoserve.common.errors import REQUEST_REASONS, Reason
 from nanoserve.router.scheduler_link import SchedulerLink
+from nanoserve.router.served_models import ServedModels
 
 _WAITS = 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300
 _GAPS = 0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.2, 0.5, 1, 2.5, 5, 15
 
 
 class Metrics:
-    def __init__(self, links: Collection[SchedulerLink]) -> None:
+    """One router's metrics."""
+
+    def __init__(self, links: Collection[SchedulerLink], models: ServedModels) -> None:
         """`links` is a live view."""
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = prometheus.CollectorRegistry()
-        registry.register(_ReplicaGauges(links))
+        registry.register(_ReplicaGauges(links, models))
         prometheus.ProcessCollector(registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> prometheus.Counter:
@@ -62,16 +66,23 @@ class Metrics:
 
 
 class _ReplicaGauges(Collector):
-    def __init__(self, links: Collection[SchedulerLink]) -> None:
+    """Reads the links at each scrape."""
+
+    def __init__(self, links: Collection[SchedulerLink], models: ServedModels) -> None:
         self._links = links
+        self._models = models
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
             return GaugeMetricFamily(f"nanoserve_{name}", meaning, labels=labels)
 
         states = gauge("replicas", "Schedulers, as this router sees them.", "state")
-        for state in "ready", "draining", "down":
-            states.add_metric([state], sum(link.state == state for link in self._links))
+        counts = Counter(map(self._state, self._links))
+        for state in "ready", "other_model", "draining", "down":
+            states.add_metric([state], counts[state])
+        info = gauge("model_info", "The model that gets new requests.", "model", "fingerprint")
+        if current := self._models.current:
+            info.add_metric([current.pipeline.model_name, current.fingerprint], 1)
         running = gauge("requests_running", "Sequences that are in the batch.", "replica")
         waiting = gauge("requests_waiting", "Sequences queued, or preempted.", "replica")
         kv = gauge("kv_cache_usage_ratio", "The share of KV blocks that are held.", "replica")
@@ -90,4 +101,8 @@ class _ReplicaGauges(Collector):
                 for field, value in usage.ListFields():
                     if family := of_ranks.get(field.name):
                         family.add_metric([replica, str(usage.rank), usage.device], value)
-        yield from (states, running, waiting, kv, *of_ranks.values())
+        yield from (states, info, running, waiting, kv, *of_ranks.values())
+
+    def _state(self, link: SchedulerLink) -> str:
+        has_other_model = link.state == "ready" and link.model is not self._models.current
+        return "other_model" if has_other_model or link.is_refused else link.state

@@ -6,31 +6,31 @@ from collections.abc import Sequence, Sized
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any
 
 from nanoserve.common import checks
 from nanoserve.common.adapter_files import AdapterFiles
 from nanoserve.common.chat import Chat
 from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.errors import NanoserveError, Reason, quote
+from nanoserve.common.fingerprint import digest, file_terms, model_fingerprint, with_adapter
 from nanoserve.common.model_registry import load_config
 from nanoserve.common.request import ChoiceSoFar, Prompt, Request
 from nanoserve.common.sampling_params import SamplingParams, set_fields
 from nanoserve.common.settings import Settings
-from nanoserve.common.terms import model_terms
 from nanoserve.protos.scheduler_pb2 import Submission
-from nanoserve.protos.worker_pb2 import Variant
+from nanoserve.protos.worker_pb2 import Capabilities, Variant
 from nanoserve.router.answer import Answer
 from nanoserve.router.answer_format import AnswerFormat
 from nanoserve.router.answer_parser import AnswerParser
 from nanoserve.router.chat_template import ChatTemplate
+from nanoserve.router.detokenizer import StopStrings
 from nanoserve.router.draw_options import sampling_for, shaping_for
 from nanoserve.router.generation import Generation
+from nanoserve.router.generation_config import GenerationConfig
 from nanoserve.router.placement import affinity_of
 from nanoserve.router.tokenizer import Tokenizer
 from nanoserve.router.truncation import fit
 
-_BUILT_IN = SamplingParams(temperature=1, top_p=1, top_k=0, min_p=0, repetition_penalty=1)
 _MAX_DETOKENIZE_IDS = 1 << 20
 _MAX_TOKENS_OVER_CHOICES = 1 << 21  # each choice holds a copy of the prompt
 _MAX_PROMPT_LOGPROBS = 1 << 17
@@ -38,26 +38,30 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # between choices, so that neighbouring seeds
 
 
 class TextPipeline:
-    def __init__(self, settings: Settings) -> None:
-        checkpoint = Checkpoint(settings.model, settings.revision)
+    """A model's tokenizer, chat template and generation settings. Threads may share it."""
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint | None = None) -> None:
+        checkpoint = checkpoint or Checkpoint(settings.model, settings.revision)
         config = load_config(checkpoint)
         self.model_name = settings.served_model_name or settings.model
-        self.terms = model_terms(checkpoint)
         is_dummy = settings.load_format == "dummy"
         self.tokenizer = Tokenizer(checkpoint, config.vocab_size if is_dummy else None)
         self.template = ChatTemplate(checkpoint, self.tokenizer, settings)
         self.vocab_size = min(config.vocab_size, self.tokenizer.size)
-        generation_config = checkpoint.read_json("generation_config.json")
-        try:
-            self.defaults = _defaults(generation_config)
-            self.eos_token_ids = self._eos_ids(
-                checkpoint.read_json("config.json"), generation_config
-            )
-        except NanoserveError as error:
-            raise checkpoint.fault(f"in its generation settings, {error}") from None
+        overrides = checks.json_object(
+            "override_generation_config", settings.override_generation_config or {}
+        )
+        self.generation = GenerationConfig(checkpoint, self.tokenizer, self.vocab_size, overrides)
+        self.terms = file_terms(checkpoint, config)  # the workers must have the same
+        own_settings = self.template.source, settings.allow_control_tokens, settings.tool_format
+        self._own_terms = {"router settings": digest([*own_settings, overrides])}
         self._ids = count()
         self._adapters = AdapterFiles(settings.lora_dir) if settings.lora_dir else None
-        self._short_length = config.rope.short_length if config.rope else 0
+
+    def fingerprint(self, engine: Capabilities, model: str = "") -> str:
+        """Of the base model on that engine, or of the adapter that `model` names."""
+        base = model_fingerprint({**engine.terms, **self._own_terms})
+        return with_adapter(base, self._variant(model).adapter_digest)
 
     @property
     def adapter_names(self) -> list[str]:
@@ -84,17 +88,29 @@ class TextPipeline:
         limits = self.vocab_size, _MAX_DETOKENIZE_IDS
         return self.tokenizer.decode(checks.token_ids("token_ids", token_ids, *limits))
 
-    def prepare(self, request: Request, max_seq_len: int, tenant: str = "") -> Answer:
-        """Requests of different tenants never share cached blocks."""
+    def prepare(
+        self, request: Request, max_seq_len: int, tenant: str = "", fingerprint: str = ""
+    ) -> Answer:
+        """`fingerprint` is the base model's. Different tenants never share cached blocks."""
         variant = self._variant(request.model)
-        params = replace(self.defaults, **set_fields(request.sampling))
+        own_fingerprint = with_adapter(fingerprint, variant.adapter_digest)
+        if request.fingerprint not in ("", fingerprint, own_fingerprint):
+            name = quote(request.model or self.model_name)
+            message = f"{name} is now {own_fingerprint}, and not {quote(request.fingerprint)}"
+            raise NanoserveError(Reason.MODEL_CHANGED, f"the model has changed: {message}")
+        params = replace(self.generation.defaults, **set_fields(request.sampling))
         prompt, num_dropped = self._fit_prompt(request.prompt, params.max_tokens, max_seq_len)
         _check_size(len(prompt), params)
         form = AnswerFormat()
         if isinstance(request.prompt, Chat):
             form = self.template.answer_format(request.prompt, prompt)
         own_stops = checks.token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size)
-        stop_ids = {*own_stops, *(() if params.ignore_eos else self.eos_token_ids)}
+        stop_ids = set(own_stops)
+        stop_strings = list(params.stop or ())
+        if not params.ignore_eos:
+            stop_ids.update(self.generation.eos_token_ids)
+            stop_strings += self.generation.stop_strings
+        stop = StopStrings(stop_strings, self.tokenizer.unseen_tokens_in(stop_strings))
         shared = Submission(
             token_ids=prompt,
             num_prompt_tokens=len(prompt),
@@ -102,7 +118,13 @@ class TextPipeline:
             stop_token_ids=[token_id for token_id in stop_ids if token_id < self.vocab_size],
             sampling=sampling_for(params, self.vocab_size),
             shaping=shaping_for(
-                params, form, self.tokenizer, self.vocab_size, may_stop=bool(stop_ids)
+                params,
+                form,
+                self.tokenizer,
+                self.vocab_size,
+                may_stop=bool(stop_ids),
+                generation_config=self.generation,
+                num_prompt_tokens=len(prompt),
             ),
             logprobs=params.logprobs,
             cache_salt=f"{tenant}:{request.cache_salt}",
@@ -110,12 +132,10 @@ class TextPipeline:
             first_token_seconds=(request.first_token_target_ms or 0) / 1000,
             variant=variant,
         )
-        shared.variant.is_long = 0 < self._short_length < shared.max_length
-        answer = Answer(
-            request.request_id or uuid.uuid4().hex, shared.sampling.seed, [], num_dropped
-        )
+        request_id = request.request_id or uuid.uuid4().hex
+        answer = Answer(request_id, shared.sampling.seed, own_fingerprint, [], num_dropped)
         for so_far in request.resumed or [ChoiceSoFar()] * (params.n or 1):
-            answer.choices.append(self._choice(answer, shared, params, form, so_far))
+            answer.choices.append(self._choice(answer, shared, params, stop, form, so_far))
         affinity = affinity_of(request.prompt, prompt, f"{variant.adapter}/{shared.cache_salt}")
         for choice in answer.choices:
             choice.affinity = affinity
@@ -147,6 +167,7 @@ class TextPipeline:
         answer: Answer,
         shared: Submission,
         params: SamplingParams,
+        stop: StopStrings,
         form: AnswerFormat,
         so_far: ChoiceSoFar,
     ) -> Generation:
@@ -156,9 +177,9 @@ class TextPipeline:
         parser = None
         if form != AnswerFormat():
             # The same after a resume, which repeats the request's id.
-            digest = hashlib.sha256(f"{answer.seed} {index} {answer.request_id}".encode())
-            parser = AnswerParser(form, f"call_{digest.hexdigest()[:20]}")
-        generation = Generation(submission, params, self.tokenizer, parser)
+            call_id = hashlib.sha256(f"{answer.seed} {index} {answer.request_id}".encode())
+            parser = AnswerParser(form, f"call_{call_id.hexdigest()[:20]}")
+        generation = Generation(submission, params, stop, self.tokenizer, parser)
         room = shared.max_length - shared.num_prompt_tokens
         resumed = checks.token_ids("resume_token_ids", so_far.token_ids, self.vocab_size, room)
         if so_far.is_finished:
@@ -170,22 +191,6 @@ class TextPipeline:
         elif resumed:
             generation.replay(resumed)
         return generation
-
-    def _eos_ids(self, *configs: dict[str, Any]) -> list[int]:
-        """Checkpoints scatter these over three files, and each of them ends an answer."""
-        ids = [self.tokenizer.token_id(self.tokenizer.named_tokens.get("eos_token", ""))]
-        for config in configs:
-            named = config.get("eos_token_id")
-            ids += named if isinstance(named, list) else [named]
-        return sorted({*checks.token_ids("eos_token_id", [i for i in ids if i not in (None, -1)])})
-
-
-def _defaults(generation_config: dict[str, Any]) -> SamplingParams:
-    names = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
-    given: dict[str, Any] = {name: generation_config.get(name) for name in names}
-    if generation_config.get("do_sample") is False:
-        given["temperature"] = 0
-    return replace(_BUILT_IN, **set_fields(SamplingParams(**given)))
 
 
 def _check_size(num_prompt_tokens: int, params: SamplingParams) -> None:

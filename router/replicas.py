@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.common.logs import SlowWarning
 from nanoserve.common.network import is_unix, join_address, split_address
 from nanoserve.common.settings import Settings
 from nanoserve.router.scheduler_link import OnUpdates, SchedulerLink
+from nanoserve.router.served_models import ServedModels
 
 OnChange = Callable[[SchedulerLink], None]
 
@@ -21,9 +22,12 @@ log = logging.getLogger(__name__)
 
 
 class Replicas:
-    def __init__(self, settings: Settings, terms: Mapping[str, str]) -> None:
+    """Keeps `links` in step with the addresses that the schedulers' names have."""
+
+    def __init__(self, settings: Settings) -> None:
         self.links: dict[str, SchedulerLink] = {}  # by address
-        self._settings, self._terms = settings, terms
+        self.models = ServedModels(settings, self.links.values())
+        self._settings = settings
         names = filter(None, map(str.strip, settings.scheduler_address.split(",")))
         self._addresses: dict[str, list[str]] = {name: [] for name in names}
         for name in self._addresses:
@@ -63,7 +67,7 @@ class Replicas:
         listed = [address for each in self._addresses.values() for address in each]
         for address in listed:
             if address not in self.links:
-                link = self.links[address] = SchedulerLink(address, self._settings, self._terms)
+                link = self.links[address] = SchedulerLink(address, self._settings, self.models)
                 self._keepers[link] = self._tasks.create_task(self._keep(link))
         for address, link in list(self.links.items()):
             if link.is_listed != (address in listed):

@@ -2,19 +2,22 @@
 
 import asyncio
 import logging
+import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Literal
 
 import grpc
 
+from nanoserve.common.access import ACCESS_HEADER, access_of
 from nanoserve.common.errors import NanoserveError, Reason, first_line
-from nanoserve.common.link_security import TLS_NAME, tls_identity
+from nanoserve.common.link_security import TLS_NAME, link_key, tls_identity
 from nanoserve.common.logs import SlowWarning
-from nanoserve.common.network import RECONNECT_OPTIONS, link_options
+from nanoserve.common.network import NO_PROXY, RECONNECT_OPTIONS, link_options
 from nanoserve.common.settings import Settings
-from nanoserve.common.terms import disagreement, version_gap
+from nanoserve.common.terms import version_gap
 from nanoserve.protos.admin_pb2 import Load
 from nanoserve.protos.scheduler_pb2 import (
     LinkRequest,
@@ -26,11 +29,13 @@ from nanoserve.protos.scheduler_pb2 import (
 )
 from nanoserve.protos.scheduler_pb2_grpc import SchedulerServiceStub
 from nanoserve.protos.worker_pb2 import Capabilities
+from nanoserve.router.served_models import ServedModel, ServedModels
 
 OnUpdates = Callable[[Sequence[Update]], None]
 
 _RETRY_SECONDS = 0.05, 0.3  # with jitter, so that routers do not all come back at once
 _RECORD_SLACK_SECONDS = 30
+_HEARTBEATS_TO_RESTART = 2  # a scheduler that crashed is back within this many timeouts
 # Steps that a busy router has not read must wait in the scheduler, which merges them: a merged
 # step costs one write to each client. In gRPC's own buffers they would only grow old.
 _SMALL_WINDOW = ("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4096)
@@ -39,15 +44,22 @@ log = logging.getLogger(__name__)
 
 
 class SchedulerLink:
-    def __init__(self, address: str, settings: Settings, terms: Mapping[str, str]) -> None:
+    """One replica, as the router sees it. The link outlives the replica's restarts."""
+
+    def __init__(self, address: str, settings: Settings, models: ServedModels) -> None:
         self.address = address
         self.capabilities: Capabilities | None = None  # None while the link is down
+        self.model: ServedModel | None = None  # the last that it held
+        self.is_refused = False  # it holds a model whose files this router lacks
         self.load: Load | None = None
         self.is_listed = True  # scheduler_address still leads to it
         self.num_streams = 0  # ours; the dispatcher counts them
         self._num_of_others = 0  # other routers' sequences, as of the last load
         self._is_draining = False
-        self._terms = terms
+        self._crashed_at = -math.inf
+        self._settings = settings
+        self._models = models
+        self._headers = ((ACCESS_HEADER, str(access_of(settings))),)
         self._unreachable = SlowWarning(log, settings)
         self._channel = _open_channel(address, settings)
         self._stub = SchedulerServiceStub(self._channel)
@@ -59,6 +71,19 @@ class SchedulerLink:
         if self.capabilities is None:
             return "down"
         return "draining" if self._is_draining or not self.is_listed else "ready"
+
+    @property
+    def is_up(self) -> bool:
+        return self.capabilities is not None
+
+    @property
+    def may_return(self) -> bool:
+        """It went down without draining, and there is still reason to expect it back."""
+        patience = _HEARTBEATS_TO_RESTART * self._settings.heartbeat_timeout
+        if self._channel.get_state() is grpc.ChannelConnectivity.READY:  # its workers are loading
+            patience = self._settings.recovery_timeout
+        is_due = time.monotonic() < self._crashed_at + patience
+        return self.is_listed and not self.is_up and is_due
 
     @property
     def num_sequences(self) -> int:
@@ -85,15 +110,20 @@ class SchedulerLink:
             ) from error
 
     async def run(self, on_updates: OnUpdates, on_change: Callable[[], None]) -> None:
-        """Keeps the link up. Raises if the scheduler serves another model or version."""
+        """Keeps the link up. Raises if this router and the scheduler cannot work together."""
         while True:
             try:
                 await self._converse(on_updates, on_change)
             except grpc.aio.AioRpcError as error:
+                if error.code() is grpc.StatusCode.PERMISSION_DENIED:
+                    message = f"refused by the scheduler at {self.address}: {_cause(error)}"
+                    raise NanoserveError(Reason.MISMATCH, message) from error
+                self.is_refused = False
                 advice = "start it, or check scheduler_address and cluster_key"
                 where = f"the scheduler at {self.address}"
                 self._unreachable.note(f"cannot reach {where}: {_cause(error)}; {advice}")
             if self.capabilities is not None:
+                self._crashed_at = -math.inf if self._is_draining else time.monotonic()
                 self.capabilities = self.load = None
                 self._is_draining, self._outbox = False, LinkRequest()
                 on_change()
@@ -103,14 +133,14 @@ class SchedulerLink:
         await self._channel.close()
 
     async def _converse(self, on_updates: OnUpdates, on_change: Callable[[], None]) -> None:
-        call = self._stub.Link()
+        call = self._stub.Link(metadata=self._headers)
         writer = asyncio.create_task(self._write(call))
         try:
             async for response in call:
                 if response.updates:
                     on_updates(response.updates)
                 if response.HasField("capabilities"):
-                    self._accept(response.capabilities)
+                    await self._accept(response.capabilities)
                 if response.HasField("load"):
                     self.load = load = response.load
                     self._num_of_others = max(load.running + load.waiting - self.num_streams, 0)
@@ -121,12 +151,19 @@ class SchedulerLink:
             call.cancel()
             writer.cancel()
 
-    def _accept(self, engine: Capabilities) -> None:
-        if difference := version_gap(engine) or disagreement(self._terms, engine.terms):
-            advice = "give the router and the workers the same model and revision"
-            message = f"refused the scheduler at {self.address}: its {difference}; {advice}"
-            raise NanoserveError(Reason.MISMATCH, message)
-        self.capabilities = engine
+    async def _accept(self, engine: Capabilities) -> None:
+        refusal = f"refused the scheduler at {self.address}"
+        if difference := version_gap(engine):
+            raise NanoserveError(Reason.MISMATCH, f"{refusal}: its {difference}")
+        try:
+            model = await self._models.identify(engine)
+        except NanoserveError as error:
+            self.model, self.is_refused = None, True
+            raise NanoserveError(Reason.MISMATCH, f"{refusal}: {error}") from error
+        if (current := self._models.current) and model not in (current, self.model):
+            fingerprints = model.fingerprint, current.fingerprint
+            log.warning("the scheduler at %s holds %s, and not %s", self.address, *fingerprints)
+        self.capabilities, self.model, self.is_refused = engine, model, False
         self._unreachable.reset()
 
     async def _write(self, call: "grpc.aio.StreamStreamCall[LinkRequest, LinkResponse]") -> None:
@@ -142,10 +179,11 @@ def _cause(error: grpc.aio.AioRpcError) -> str:
 
 
 def _open_channel(address: str, settings: Settings) -> grpc.aio.Channel:
-    options = [*RECONNECT_OPTIONS, *_SMALL_WINDOW, *link_options(settings.heartbeat_timeout)]
-    if not settings.cluster_key:
+    options = [NO_PROXY, *RECONNECT_OPTIONS, *_SMALL_WINDOW]
+    options += link_options(settings.heartbeat_timeout)
+    if (key := link_key(settings, address)) is None:
         return grpc.aio.insecure_channel(address, options)
-    tls = grpc.ssl_channel_credentials(*tls_identity(settings.cluster_key))
+    tls = grpc.ssl_channel_credentials(*tls_identity(key))
     return grpc.aio.secure_channel(
         address, tls, [*options, ("grpc.ssl_target_name_override", TLS_NAME)]
     )

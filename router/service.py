@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import resource
+import socket
 import ssl
 import time
 from contextlib import suppress
@@ -10,13 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from starlette.types import ASGIApp
 
+from nanoserve.common.access import access_of, client_keys
 from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.common.lifeline import Lifeline
 from nanoserve.common.network import (
     front_options,
+    is_unix,
     join_address,
     listen,
     open_listener,
@@ -30,19 +32,18 @@ from nanoserve.router.call_record import Observer
 from nanoserve.router.core import Core
 from nanoserve.router.dispatcher import Dispatcher
 from nanoserve.router.gate import Gate
+from nanoserve.router.grpc_extras import Health, add_reflection
 from nanoserve.router.grpc_front import GrpcFront, is_worth_logging
 from nanoserve.router.http_front import http_app
 from nanoserve.router.http_server import HttpServer
 from nanoserve.router.metrics import Metrics
-from nanoserve.router.pipeline import TextPipeline
+from nanoserve.router.origin_check import OriginCheck
 from nanoserve.router.replicas import Replicas
 
 if TYPE_CHECKING:
     from nanoserve.common.otlp import Tracer
 
-_INFERENCE, _ADMIN = "nanoserve.v1.InferenceService", "nanoserve.v1.AdminService"
 _TICK_SECONDS = 0.1
-_States = health_pb2.HealthCheckResponse
 
 
 def run_router(settings: Settings, lifeline: Lifeline) -> None:
@@ -58,43 +59,45 @@ async def _serve(settings: Settings, lifeline: Lifeline, tracer: "Tracer | None"
     def is_ready() -> bool:
         return dispatcher.is_ready and not lifeline.is_draining
 
-    # Ports first: one that is taken should not cost a download.
+    # Keys and ports first: a mistake there should not cost a download.
+    access_of(settings)
+    gate = Gate(settings)
     server = grpc.aio.server(
         options=front_options(settings.max_streams, settings.max_connection_age)
     )
-    grpc_address = listen(server, join_address(settings.host, settings.grpc_port), _tls(settings))
-    ports = {"HTTP": settings.http_port, "probes": settings.probe_port}
-    listeners = {
-        name: open_listener(join_address(settings.host, port))
-        for name, port in ports.items()
-        if port is not None
-    }
-    addresses = {"gRPC": grpc_address} | {
-        name: join_address(settings.host, each.getsockname()[1]) for name, each in listeners.items()
-    }
+    addresses, listeners = _open_ports(settings, server)
 
-    gate, pipeline = Gate(settings), TextPipeline(settings)
-    replicas, recorder = Replicas(settings, pipeline.terms), Recorder(settings.profile)
-    metrics = Metrics(links := replicas.links.values())
-    dispatcher = Dispatcher(links, settings.recovery_timeout, metrics, recorder)
-    core = Core(
-        pipeline, dispatcher, gate, Observer(metrics, tracer, settings.log_requests), recorder
-    )
-    http_servers = [
-        HttpServer(http_app(is_ready, core, True), listeners["HTTP"], settings, lifeline)
-    ]
+    replicas = Replicas(settings)
+    links = replicas.links.values()
+    recorder = Recorder(settings.profile)
+    metrics = Metrics(links, replicas.models)
+    dispatcher = Dispatcher(links, replicas.models, settings.recovery_timeout, metrics, recorder)
+    core = Core(dispatcher, gate, Observer(metrics, tracer, settings.log_requests), recorder)
+
+    http_servers = []
+    if "HTTP" in listeners:
+        api: ASGIApp = http_app(is_ready, core, serves_api=True)
+        if not client_keys(settings):
+            api = OriginCheck(api, settings)
+        http_servers.append(HttpServer(api, listeners["HTTP"], settings, lifeline))
     if "probes" in listeners:
-        http_servers.append(
-            HttpServer(http_app(is_ready, core, False), listeners["probes"], None, lifeline)
-        )
-    status = await _add_services(server, core)
+        probes = http_app(is_ready, core, serves_api=False)
+        http_servers.append(HttpServer(probes, listeners["probes"], None, lifeline))
+    inference_pb2_grpc.add_InferenceServiceServicer_to_server(GrpcFront(core), server)
+    admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminFront(core), server)
+    is_draining = asyncio.Event()
+    add_reflection(server, is_draining)
+    health = Health(server, is_draining)
+    await health.set_readiness(False)
     await server.start()
     lifeline.started()
 
     async def finish_calls() -> None:
         gate.is_closed, deadline = True, time.monotonic() + settings.drain_timeout
+        await asyncio.sleep(_TICK_SECONDS)  # for health watchers to hear NOT_SERVING
+        is_draining.set()
         await server.stop(grace=settings.drain_timeout)
-        while http_servers[0].is_busy and time.monotonic() < deadline:
+        while any(each.is_busy for each in http_servers) and time.monotonic() < deadline:
             await asyncio.sleep(_TICK_SECONDS)
 
     async def watch() -> None:
@@ -104,7 +107,7 @@ async def _serve(settings: Settings, lifeline: Lifeline, tracer: "Tracer | None"
             lifeline.tick()
             dispatcher.tick()
             if was_ready != is_ready():
-                await _set_readiness(status, was_ready := not was_ready)
+                await health.set_readiness(was_ready := not was_ready)
                 if was_ready:
                     lifeline.report_ready(**addresses)
             if lifeline.is_draining and drain is None:
@@ -121,21 +124,20 @@ async def _serve(settings: Settings, lifeline: Lifeline, tracer: "Tracer | None"
         await server.stop(grace=None)
 
 
-async def _add_services(server: grpc.aio.Server, core: Core) -> health.aio.HealthServicer:
-    status = health.aio.HealthServicer()
-    await status.set("liveness", _States.SERVING)
-    await _set_readiness(status, False)
-    inference_pb2_grpc.add_InferenceServiceServicer_to_server(GrpcFront(core), server)
-    admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminFront(core), server)
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    names = _INFERENCE, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME
-    reflection.enable_server_reflection(names, server)
-    return status
-
-
-async def _set_readiness(status: health.aio.HealthServicer, is_ready: bool) -> None:
-    for service in "", _INFERENCE:
-        await status.set(service, _States.SERVING if is_ready else _States.NOT_SERVING)
+def _open_ports(
+    settings: Settings, server: grpc.aio.Server
+) -> tuple[dict[str, str], dict[str, socket.socket]]:
+    """By name: the addresses that the router got, and the sockets for HTTP."""
+    host = settings.host
+    if is_unix(host):
+        return {"gRPC": listen(server, host, _tls(settings))}, {}
+    addresses = {"gRPC": listen(server, join_address(host, settings.grpc_port), _tls(settings))}
+    listeners = {}
+    for name, port in ("HTTP", settings.http_port), ("probes", settings.probe_port):
+        if port is not None:
+            listeners[name] = open_listener(join_address(host, port))
+            addresses[name] = join_address(host, listeners[name].getsockname()[1])
+    return addresses, listeners
 
 
 def _tls(settings: Settings) -> grpc.ServerCredentials | None:

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import tokenizers
 
 from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.errors import first_line
+from nanoserve.common.tokenizer_files import named_tokens, read_tokenizer
 from nanoserve.router.answer_format import MARKERS
 
 # Byte-level BPE spells a printable Latin-1 byte as itself, and the others in turn from U+0100.
@@ -21,22 +20,15 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, stand_in_size: int | None = None) -> None:
         """With `stand_in_size`, a checkpoint without a tokenizer gets one whose words are ids."""
         if stand_in_size and not checkpoint.find("tokenizer.json"):
-            definition = _numerals(stand_in_size).to_str()
+            self._tokenizer = _numerals(stand_in_size)
         else:
-            checkpoint.require("tokenizer.json")
-            definition = checkpoint.read_text("tokenizer.json") or ""
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # the library raises nothing narrower
-            raise checkpoint.fault(f"cannot read tokenizer.json: {first_line(error)}") from error
+            self._tokenizer = read_tokenizer(checkpoint)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._text_tokenizer = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
         self._text_tokenizer.encode_special_tokens = True
         self.config = checkpoint.read_json("tokenizer_config.json")
-        # Such as "bos_token"; chat templates refer to these.
-        self.named_tokens = _named_tokens(checkpoint.read_json("special_tokens_map.json"))
-        self.named_tokens |= _named_tokens(self.config)
+        self.named_tokens = named_tokens(checkpoint)
 
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_ids = {token.content: i for i, token in added.items()}
@@ -70,6 +62,12 @@ class Tokenizer:
         """As `token_bytes`, but a control token is spelt out."""
         return self._control_names.get(token_id) or self.token_bytes(token_id)
 
+    def unseen_tokens_in(self, texts: Sequence[str]) -> dict[str, int]:
+        """The ids of the control tokens that the texts name, and that add no text themselves."""
+        joined = "\0".join(texts)
+        names = self.control_ids.items() if joined else ()
+        return {name: i for name, i in names if name in joined and not self.token_bytes(i)}
+
     def _spell(self, token_id: int) -> bytes:
         # After another token, because SentencePiece drops a space at the start of a text.
         text = self.decode([*self._anchor, token_id]).removeprefix(self.decode(self._anchor))
@@ -95,12 +93,3 @@ def _numerals(size: int) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.Tokenizer(words)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return tokenizer
-
-
-def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    tokens = {
-        name: token.get("content") if isinstance(token, dict) else token
-        for name, token in config.items()
-        if name.endswith("_token")
-    }
-    return {name: token for name, token in tokens.items() if isinstance(token, str)}

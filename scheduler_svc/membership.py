@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from nanoserve.common.terms import (
-    PROTOCOL_VERSION,
     disagreement,
-    fingerprint,
+    engine_kind,
     num_ranks,
     version_gap,
 )
@@ -28,14 +27,13 @@ def combine(ranks: Sequence[Capabilities]) -> Capabilities:
     group.step_cost.token_seconds = sum(each.step_cost.token_seconds for each in firsts)
     group.step_cost.stall_seconds = sum(each.step_cost.stall_seconds for each in firsts)
     group.batch_invariant = all(rank.batch_invariant for rank in ranks)
-    group.protocol_version = PROTOCOL_VERSION  # routers talk to us, and not to the workers
     return group
 
 
 def objection(hello: Hello, others: Sequence[Hello]) -> str | None:
     def terms(rank: Capabilities) -> dict[str, object]:
         shared = {name: getattr(rank, name) for name in (*_SIZE_FIELDS, *_OTHER_FIELDS)}
-        return fingerprint(rank) | shared | {"kernels": None}  # processors may differ
+        return engine_kind(rank) | shared | {"kernels": None}  # processors may differ
 
     ours, theirs = terms(others[0].capabilities) if others else {}, hello.capabilities
     if difference := version_gap(theirs) or disagreement(ours, terms(theirs)):

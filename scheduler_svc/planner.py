@@ -95,7 +95,7 @@ class Planner:
         streams = [
             each
             for each in self.running
-            if each.num_scheduled + 1 == len(each.token_ids) + each.num_drawing < each.max_length
+            if each.num_scheduled + 1 == len(each.token_ids) + each.num_drawing < each.length_limit
         ]
         if paused:
             streams = [each for each in streams if each not in paused]

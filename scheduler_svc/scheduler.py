@@ -50,7 +50,8 @@ class Scheduler:
     def add(self, owner: Hashable, submission: Submission, now: float) -> News:
         if not _is_runnable(submission, self.limits) or (owner, submission.id) in self.sequences:
             return [(owner, Update(id=submission.id, ending=Ending.ENDING_REFUSED))]
-        sequence = Sequence(owner, submission, next(self._tie_breakers), now)
+        number = next(self._tie_breakers)
+        sequence = Sequence(owner, submission, number, now, self.limits.short_rope_length)
         self.sequences[owner, submission.id], self._planner.now = sequence, now
         self.waiting.add(sequence)
         if submission.HasField("timeout_seconds"):
@@ -110,6 +111,9 @@ class Scheduler:
                 news.append((sequence.owner, update))
                 if has_ended:
                     self._finish(sequence)
+                elif len(sequence.token_ids) == sequence.length_limit:
+                    sequence.choose_rope()
+                    self._planner.requeue(sequence)
         return news
 
     def _end_without_adapter(self, step: Step, result: StepResult) -> News:

@@ -7,13 +7,22 @@ from collections.abc import Hashable
 
 from nanoserve.common.terms import NOT_FINITE
 from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
-from nanoserve.protos.worker_pb2 import Admission, Scores
+from nanoserve.protos.worker_pb2 import Admission, Scores, Variant
 
 Rank = tuple[tuple[float, ...], float, int]  # the policy's key, the arrival, and a tie breaker
 
 
 class Sequence:
-    def __init__(self, owner: Hashable, submission: Submission, number: int, now: float) -> None:
+    """A submission, as the scheduler follows it from the queue to its last token."""
+
+    def __init__(
+        self,
+        owner: Hashable,
+        submission: Submission,
+        number: int,
+        now: float,
+        short_rope_length: int = 0,
+    ) -> None:
         self.owner = owner
         self.id = submission.id
         self.priority, self.arrival = submission.priority, now - submission.age_seconds
@@ -39,10 +48,11 @@ class Sequence:
         self.milestones = [now]  # when it came, was first admitted, and drew its first token
         self.counts: Counter[str] = Counter()  # since its last token, as fields of an Update
         self.trace_context = submission.trace_context
-        self.variant = variant = submission.variant
-        salt = f"{variant.is_long} {variant.adapter_digest} {submission.cache_salt}"
-        self._salt = hashlib.sha256(salt.encode()).digest()
-        self._hashes: list[bytes] = []
+        self.variant = Variant()
+        self.variant.CopyFrom(submission.variant)
+        self._cache_salt = submission.cache_salt
+        self._short_rope_length = short_rope_length
+        self.choose_rope()
 
         # These describe the current turn on the workers, and start over with the next.
         self.turn = 0
@@ -53,6 +63,20 @@ class Sequence:
         self.num_drafted = 0  # tokens whose KV the draft model has
         self.num_scheduled = 0  # tokens whose KV is computed, or in flight
         self.num_drawing = 0  # tokens drawn by steps in flight, and not yet seen here
+
+    def choose_rope(self) -> None:
+        """Under longrope, the KV of all its tokens depends on whether the sequence is long.
+
+        So a short one stops at `length_limit`, one token past the short length, and starts over.
+        """
+        short_length = self._short_rope_length
+        self.variant.is_long = 0 < short_length < len(self.token_ids)
+        self.length_limit = self.max_length
+        if short_length and not self.variant.is_long:
+            self.length_limit = min(self.max_length, short_length + 1)
+        salt = f"{self.variant.is_long} {self.variant.adapter_digest} {self._cache_salt}"
+        self._salt = hashlib.sha256(salt.encode()).digest()
+        self._hashes: list[bytes] = []
 
     @property
     def is_first_turn(self) -> bool:

@@ -9,14 +9,16 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from nanoserve.common.access import ACCESS_HEADER, Access
 from nanoserve.common.errors import NanoserveError
 from nanoserve.common.lifeline import Lifeline
-from nanoserve.common.link_security import require_protection, tls_identity
+from nanoserve.common.link_security import listening_key, tls_identity
 from nanoserve.common.network import SERVER_OPTIONS, link_options, listen
 from nanoserve.common.recorder import Recorder
 from nanoserve.common.settings import Settings
@@ -41,24 +43,39 @@ if TYPE_CHECKING:
 
 _MAX_ROUTERS = 256
 _JOIN_POLL_SECONDS = 0.05
+_NEEDS_KEYS = "its other routers ask for keys; set api_keys here too, or else allow_anonymous"
 
 log = logging.getLogger(__name__)
 
 
 class SchedulerService(scheduler_pb2_grpc.SchedulerServiceServicer):
+    """What routers call. Each call runs on a thread of its own."""
+
     def __init__(self, recorder: Recorder) -> None:
         self.epoch: Epoch | None = None
         self._recorder = recorder
+        # Once a router has asked its callers for keys, one that forgot to must not get past it.
+        self._has_keyed_router = False
 
     def Link(
         self, request_iterator: Iterator[LinkRequest], context: grpc.ServicerContext
     ) -> Iterator[LinkResponse]:
+        access = dict(context.invocation_metadata()).get(ACCESS_HEADER, Access.UNSET)
+        if access == Access.AUTHENTICATED:
+            self._has_keyed_router = True
+
+        def is_admitted() -> bool:
+            return access != Access.UNSET or not self._has_keyed_router
+
         outbox = Outbox()
-        while not ((epoch := self.epoch) and epoch.join(outbox)):
+        while not (is_admitted() and (epoch := self.epoch) and epoch.join(outbox)):
+            if not is_admitted():
+                context.abort(grpc.StatusCode.PERMISSION_DENIED, _NEEDS_KEYS)
             if not context.is_active():
                 return
             time.sleep(_JOIN_POLL_SECONDS)
-        threading.Thread(target=_read, args=(epoch, request_iterator, outbox), daemon=True).start()
+        requests = takewhile(lambda _: is_admitted(), request_iterator)
+        threading.Thread(target=_read, args=(epoch, requests, outbox), daemon=True).start()
         yield from outbox.messages()
 
     def Record(self, request: RecordRequest, context: grpc.ServicerContext) -> RecordResponse:
@@ -133,10 +150,9 @@ def _serve(settings: Settings, lifeline: Lifeline, tracer: "Tracer | None") -> N
 def _start_server(
     settings: Settings, service: SchedulerService, status: health.HealthServicer
 ) -> tuple[grpc.Server, str]:
-    require_protection(settings, settings.scheduler_address)
     tls = None
-    if settings.cluster_key:
-        authority, key, certificate = tls_identity(settings.cluster_key)
+    if cluster_key := listening_key(settings, settings.scheduler_address):
+        authority, key, certificate = tls_identity(cluster_key)
         tls = grpc.ssl_server_credentials([(key, certificate)], authority, require_client_auth=True)
     server = grpc.server(
         ThreadPoolExecutor(_MAX_ROUTERS),

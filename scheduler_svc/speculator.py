@@ -69,7 +69,7 @@ class Speculator:
             self._own[sequence] = Lookup(), Odds(self._odds)
         lookup, odds = self._own[sequence]
         odds.fade()
-        most = min(_MOST_DRAFTS, sequence.max_length - chunk.end - 1)
+        most = min(_MOST_DRAFTS, sequence.length_limit - chunk.end - 1)
         unseen = chunk.end - len(sequence.token_ids)  # tokens that steps in flight are drawing
         if self._has_model:
             guesses, evidence = [DRAFT] * (most if unseen < 2 else 0), MAX_EVIDENCE

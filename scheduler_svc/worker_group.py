@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from zmq.auth.thread import ThreadAuthenticator
 
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.common.link_security import curve_keys, plan_socket, require_protection
+from nanoserve.common.link_security import curve_keys, listening_key, plan_socket
 from nanoserve.common.logs import SlowWarning
 from nanoserve.common.network import cannot_listen, is_unix, resolve, zmq_endpoint
 from nanoserve.common.settings import Settings
@@ -204,14 +204,14 @@ class _OnlyOurWorkers:
 
 
 def _bind(settings: Settings, cleanup: ExitStack) -> zmq.Socket[bytes]:
-    require_protection(settings, settings.plan_address)
+    key = listening_key(settings, settings.plan_address)
     context: zmq.Context[zmq.Socket[bytes]] = cleanup.enter_context(zmq.Context())
-    if settings.cluster_key:
+    if key:
         authenticator = ThreadAuthenticator(context)
         authenticator.start()
         cleanup.callback(authenticator.stop)
-        authenticator.configure_curve_callback("*", _OnlyOurWorkers(settings.cluster_key))
-    socket = cleanup.enter_context(plan_socket(context, zmq.ROUTER, settings))
+        authenticator.configure_curve_callback("*", _OnlyOurWorkers(key))
+    socket = cleanup.enter_context(plan_socket(context, zmq.ROUTER, settings, key))
     socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
     address = resolve(settings.plan_address)  # ZeroMQ does not look up the names that it binds
     socket.setsockopt(zmq.IPV6, address.startswith("["))

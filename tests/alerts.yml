@@ -84,3 +84,46 @@ tests:
       - expr: nanoserve:requests_in_engines:sum
         eval_time: 5m
         exp_samples: [{labels: "nanoserve:requests_in_engines:sum", value: 17}]
+
+  - name: one namespace loses its last router, and another only one of two
+    interval: 1m
+    input_series:
+      - {series: 'nanoserve_replicas{namespace="dead",instance="a",state="ready"}', values: 1 1 stale}
+      - {series: 'nanoserve_replicas{namespace="fine",instance="b",state="ready"}', values: 1 1 stale}
+      - {series: 'nanoserve_replicas{namespace="fine",instance="c",state="ready"}', values: 1x10}
+    alert_rule_test:
+      - {alertname: NanoserveNoRouter, eval_time: 3m}
+      - alertname: NanoserveNoRouter
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: dead}
+            exp_annotations: {summary: No router answers Prometheus.}
+
+  - name: no router has ever answered
+    interval: 1m
+    input_series:
+      - {series: 'up{job="nanoserve"}', values: 0x10}
+    alert_rule_test:
+      - alertname: NanoserveNoRouter
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: No router answers Prometheus.}
+
+  - name: a stray replica, and routers that disagree, against an upgrade that ends
+    interval: 1m
+    input_series:
+      - {series: 'nanoserve_replicas{namespace="stray",state="other_model"}', values: 1x70}
+      - {series: 'nanoserve_model_info{namespace="split",instance="a",fingerprint="x"}', values: 1x70}
+      - {series: 'nanoserve_model_info{namespace="split",instance="b",fingerprint="y"}', values: 1x70}
+      - {series: 'nanoserve_replicas{namespace="fine",state="other_model"}', values: 1x30 0x40}
+      - {series: 'nanoserve_model_info{namespace="fine",instance="a",fingerprint="x"}', values: 1x70}
+      - {series: 'nanoserve_model_info{namespace="fine",instance="b",fingerprint="x"}', values: 1x70}
+    alert_rule_test:
+      - alertname: NanoserveMixedModels
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: stray}
+            exp_annotations: {summary: The replicas or the routers do not all have the same model.}
+          - exp_labels: {severity: warning, namespace: split}
+            exp_annotations: {summary: The replicas or the routers do not all have the same model.}

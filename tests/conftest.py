@@ -3,6 +3,7 @@ import signal
 
 import pytest
 import torch
+from huggingface_hub import constants as hub_constants
 
 pytest.register_assert_rewrite("tests.support")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # also when run in the background
@@ -13,6 +14,13 @@ if not torch.cuda.is_available():
 
 from tests.support.checkpoints import copy_checkpoint, edit_json, save_checkpoint  # noqa: E402
 from tests.support.tools import save_thinking_checkpoint  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_state(tmp_path_factory):
+    """Keeps the cluster key and the digests of weights out of the user's home."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+    os.environ["HF_ASSETS_CACHE"] = hub_constants.HF_ASSETS_CACHE = os.environ["XDG_STATE_HOME"]
 
 
 @pytest.fixture(scope="session")
@@ -30,7 +38,8 @@ def model_copy(tiny_model, tmp_path):
 def tiny_server(tiny_model):
     from tests.support.servers import serve  # tests/gpu runs without gRPC
 
-    with serve(tiny_model, "--served-model-name", "tiny") as server:
+    flags = "--served-model-name", "tiny", "--allowed-hosts", "llm.example.org, chat.example.org"
+    with serve(tiny_model, *flags) as server:
         yield server
 
 
@@ -49,6 +58,14 @@ def endless_model(tmp_path_factory):
     save_checkpoint(folder, max_position_embeddings=500_000, eos_token_id=None)
     edit_json(folder / "tokenizer_config.json", remove=["eos_token"])
     return str(folder)
+
+
+@pytest.fixture
+def start_replica(endless_model, tmp_path_factory):
+    from tests.support.replicas import Replicas  # tests/gpu runs without gRPC
+
+    with Replicas(endless_model, tmp_path_factory) as replicas:
+        yield replicas
 
 
 @pytest.fixture(scope="session")

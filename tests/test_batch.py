@@ -5,6 +5,7 @@ import pytest
 
 from nanoserve import Client, SamplingParams
 from nanoserve.cli.main import main
+from tests.support.checkpoints import edit_weights, save_fine_tune
 from tests.support.servers import Service, run_cli, serve, wait_for
 from tests.support.tools import QUESTION
 
@@ -119,6 +120,66 @@ def test_a_run_goes_on_from_wherever_its_output_was_cut(batch):
         assert batch(TEXT)[0] == 0
         assert results(output) == expected
         assert output.read_bytes().startswith(whole[: whole.rfind(b"\n", 0, cut) + 1])
+
+
+def rewrite_bodies(path, count, change):
+    """Keeps that many results, and half of one more if there is one."""
+    lines = records(path)
+    for record in lines:
+        change(record["response"]["body"])
+    texts = [json.dumps(record) + "\n" for record in lines]
+    path.write_text("".join(texts[:count]) + "".join(texts[count:])[:60])
+
+
+@pytest.mark.parametrize("count", [2, len(LINES)], ids=["half", "whole"])
+def test_an_output_of_another_model_is_refused_and_left_as_it_is(batch, count, caplog):
+    _, output = batch(TEXT)
+    rewrite_bodies(output, count, lambda body: body.update(system_fingerprint="fp_0"))
+    before = output.read_bytes()
+    assert (batch(TEXT)[0], output.read_bytes()) == (1, before)
+    assert "is from another model: 'tiny fp_0', and not 'tiny fp_" in caplog.text
+
+
+def test_an_output_without_fingerprints_goes_on_under_the_same_name(batch, caplog):
+    """The first release wrote such files."""
+    _, output = batch(TEXT)
+    expected = results(output)
+    rewrite_bodies(output, 2, lambda body: body.pop("system_fingerprint"))
+    assert (batch(TEXT)[0], results(output)) == (0, expected)
+    rewrite_bodies(output, 2, lambda body: body.update(model="other"))
+    assert batch(TEXT)[0] == 1
+    assert "is from another model: 'other', and not 'tiny fp_" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_with_a_copy_of_its_model_and_not_with_a_fine_tune(
+    tiny_model, model_copy, tmp_path
+):
+    (source := tmp_path / "in").write_text(TEXT)
+    command = "batch", source, "-o", (output := tmp_path / "out"), "--model"
+    assert run_cli(*command, tiny_model).returncode == 0
+    expected = results(output)
+    rewrite_bodies(output, 2, lambda body: None)
+    refused = run_cli(*command, save_fine_tune(tiny_model, tmp_path))
+    assert (refused.returncode, "is from another model" in refused.stderr) == (1, True)
+    assert (run_cli(*command, model_copy).returncode, results(output)) == (0, expected)
+
+
+@pytest.mark.slow
+def test_a_run_stops_when_its_server_changes_the_model(model_copy, tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    source.write_text('{"prompt": "a", "max_tokens": 300, "ignore_eos": true}\n' * 2000)
+    with (
+        serve(model_copy) as server,
+        Service(
+            "batch", source, "-o", output, "--server", server.address, "--concurrency=2"
+        ) as run,
+    ):
+        wait_for(lambda: output.exists() and output.read_text())
+        edit_weights(model_copy, lambda tensors: tensors["lm_head.weight"].neg_())
+        server.child("worker").kill()
+        assert (run.process.wait(60), "the model has changed" in run.log) == (1, True)
+    assert len({each["response"]["body"]["system_fingerprint"] for each in records(output)}) == 1
 
 
 def test_another_file_is_never_overwritten(batch, tmp_path, caplog):

@@ -4,7 +4,7 @@ import json
 import statistics
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, HTTPServer, ThreadingHTTPServer
 from itertools import pairwise
 from xml.etree import ElementTree
 
@@ -132,6 +132,33 @@ def answering(*events):
 
 TOKEN, EMPTY = '{"choices": [{"text": "a"}]}', '{"choices": [{"text": ""}]}'
 USAGE = '{"choices": [], "usage": {"completion_tokens": 2}}'
+
+
+def test_another_server_gets_one_connection_and_only_a_key_that_is_meant_for_it(monkeypatch):
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            requests.append((self.client_address, self.headers["Authorization"]))
+            body = "".join(f"data: {each}\n\n" for each in (TOKEN, TOKEN, USAGE, "[DONE]"))
+            self.send_response_only(200)
+            self.send_header("Content-Length", len(body))
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+    monkeypatch.setenv("NANOSERVE_API_KEY", "for-our-own-server")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as other:
+        threading.Thread(target=other.serve_forever, args=[0.01], daemon=True).start()
+        words = "--url", f"http://127.0.0.1:{other.server_port}", "--name", "theirs"
+        words += "--requests", 3, "--concurrency", 1, "--output-tokens", 2
+        for flags, sent in ((), None), (("--api-key", "theirs"), "Bearer theirs"):
+            requests.clear()
+            bench(*words, *flags)
+            assert requests == [(requests[0][0], sent)] * 4
+        other.shutdown()
 
 
 def test_only_chunks_with_tokens_are_timed():

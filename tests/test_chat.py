@@ -106,7 +106,9 @@ def llm(request, thinking_model, tmp_path_factory):
     if request.param == "marker tokens":
         return LLM(thinking_model)
     template = tmp_path_factory.mktemp("template") / "llama.jinja"
-    template.write_text('{{ tools | tojson }} {"name": "", "parameters": {}}', "utf-16")
+    template.write_text(
+        '{{ tools | tojson }} {{ messages }} {"name": "", "parameters": {}}', "utf-16"
+    )
     chosen = template if request.param == "llama3" else TOOL_TEMPLATE
     model = save_checkpoint(tmp_path_factory.mktemp("plain"), max_position_embeddings=4096)
     return LLM(model, chat_template=chosen)
@@ -179,7 +181,7 @@ def test_strict_tools_leave_text_free_and_hold_arguments(llm):
     opening = llm._pipeline.template.answer_format(chat, [1]).calls.opening
     start = llm._pipeline.tokenizer.encode(f"Hm {opening}" if opening else "{", False)
     request = Request(chat, SamplingParams(seed=0, max_tokens=2000), resumed=[ChoiceSoFar(start)])
-    llm._submit(llm._pipeline.prepare(request, 4096))
+    llm._submit(llm._pipeline.prepare(request, 4096), llm._unread)
     pieces = []
     while not llm.is_finished():
         pieces += llm.step()
@@ -247,7 +249,7 @@ def test_a_bad_chat_is_refused(tiny_model, options, message):
 
 
 def test_an_unknown_call_format_or_template_file_is_named(model_copy):
-    (model_copy / "chat_template.jinja").write_text("{{ tools }}")
+    (model_copy / "chat_template.jinja").write_text("{{ tools }}{{ messages }}")
     request = Request(Chat(QUESTION, tools=TOOLS))
     with pytest.raises(NanoserveError, match="needs tool_format"):
         pipeline_for(model_copy).prepare(request, 999)

@@ -41,17 +41,24 @@ def network(tmp_path):
         yield network
 
 
-def up(network, images, services):
+def up(network, images, services, key_volume):
     """Returns the hosts, each with its `service`, once their own health checks pass."""
     hosts, built = {}, {name: images[each["build"]["target"]] for name, each in services.items()}
     for name, service in services.items():
         host = hosts[name] = network.add_host(name)
         given = {key: value for key, value in service["environment"].items() if value is not None}
+        key_file = Path(given["NANOSERVE_CLUSTER_KEY_FILE"])
+        assert ("cluster-key", str(key_file.parent)) in mounts_of(service)
+        given["NANOSERVE_CLUSTER_KEY_FILE"] = str(key_volume / key_file.name)
         command = *json.loads(built[name].settings["ENTRYPOINT"]), *service["command"]
         host.service = host.start(*command, env=built[name].env | SMALL | given)
     for name in services:
         wait_for(lambda name=name: is_healthy(hosts[name], built[name], services[name]), 120)
     return hosts
+
+
+def mounts_of(service):
+    return [(each["source"], each["target"]) for each in service["volumes"]]
 
 
 def is_healthy(host, image, service):
@@ -80,8 +87,20 @@ def test_only_the_router_is_published_and_only_on_loopback(override):
     for name, service in services_of(*override, profile="monitoring").items():
         assert service["restart"] == "unless-stopped"
         assert {port["host_ip"] for port in service.get("ports", ())} <= {"127.0.0.1"}
-        source = service["volumes"][0]["source"]
-        assert source == "models" if name in services else Path(source).is_dir()
+        assert name in services or Path(service["volumes"][0]["source"]).is_dir()
+
+
+@pytest.mark.parametrize("override", [(), ["compose.tp2.yaml"], ["compose.gpu.yaml"]])
+def test_each_service_gets_only_its_own_secrets_and_none_trusts_the_network(override):
+    names = "NANOSERVE_API_KEY", "NANOSERVE_API_KEYS", "NANOSERVE_ADMIN_KEY", "HF_TOKEN"
+    services = services_of(*override, **dict.fromkeys(names, "a-secret"))
+    given = {name: each["environment"] for name, each in services.items()}
+    secrets = {name: {k for k, v in env.items() if v == "a-secret"} for name, env in given.items()}
+    assert secrets == {"router": set(names), "scheduler": set(), "worker": {"HF_TOKEN"}}
+    assert not any("NANOSERVE_TRUST_NETWORK" in env for env in given.values())
+    assert ("models", "/models") in mounts_of(services["worker"])
+    made_for_the_user = next(rest for _, rest in stages()["base"][1] if "install -d" in rest)
+    assert dict(mounts_of(services["scheduler"]))["cluster-key"] in made_for_the_user.split()
 
 
 def test_the_gpu_override_gives_one_container_all_the_ranks():
@@ -94,14 +113,19 @@ def test_the_gpu_override_gives_one_container_all_the_ranks():
     assert (settings.device, settings.node_rank, settings.local_ranks) == ("cuda", 0, 4)
     assert (devices["count"], worker["build"]["target"]) == (4, "gpu-worker")
     volumes = {each["target"]: each["type"] for each in worker["volumes"]}
-    assert volumes == {"/models": "volume", variables("gpu-worker")["TRITON_CACHE_DIR"]: "volume"}
+    assert volumes[variables("gpu-worker")["TRITON_CACHE_DIR"]] == "volume"
 
 
 def test_streams_outlast_a_cut_link_and_the_dashboard_shows_it(
     network, images, endless_model, tmp_path
 ):
     services = services_of(MODEL=endless_model)
-    hosts = up(network, images, services)
+    hosts = up(network, images, services, tmp_path)
+    stranger = network.add_host("stranger").start(
+        *("nanoserve", "router", endless_model, "--scheduler-address=scheduler:50052"),
+        env=images["service"].env | {"NANOSERVE_HEARTBEAT_TIMEOUT": "1"},
+    )
+    stranger.wait_for_log("cannot reach the scheduler")
     monitor = network.add_host("prometheus")
     config = ROOT / "deploy/prometheus/prometheus.yml"
     monitor.start("prometheus", f"--config.file={config}", f"--storage.tsdb.path={tmp_path}/tsdb")
@@ -132,9 +156,11 @@ def test_streams_outlast_a_cut_link_and_the_dashboard_shows_it(
         )
 
 
-def test_two_ranks_outlast_a_cut_link_to_one(network, images, endless_model):
-    hosts = up(network, images, services_of("compose.tp2.yaml", MODEL=endless_model))
-    assert sorted(hosts) == ["router", "scheduler", "worker", "worker-1"]
-    with network.streams("router:50051", count=1), network.cut(hosts["worker-1"]):
-        hosts["scheduler"].service.wait_for_log("rank 1 is gone")
-    assert hosts["router"].metrics()["nanoserve_recoveries_total"] >= 1
+def test_two_ranks_share_memory_and_talk_only_on_loopback(network, images, endless_model, tmp_path):
+    hosts = up(network, images, services_of("compose.tp2.yaml", MODEL=endless_model), tmp_path)
+    ranks = hosts["worker"].service.process.children()
+    with network.streams("router:50051", count=1):
+        assert ["/dev/shm/nanoserve-" in str(each.memory_maps()) for each in ranks] == [True] * 2
+    listening = hosts["worker"].run("ss", "--no-header", "--listening", "--tcp", "--numeric").stdout
+    addresses = {line.split()[3] for line in listening.splitlines()} - {"0.0.0.0:8001"}
+    assert {address.rpartition(":")[0] for address in addresses} == {"127.0.0.1"}

@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from nanoserve import LLM, NanoserveError
+from nanoserve import LLM, NanoserveError, SamplingParams
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import (
@@ -18,7 +18,7 @@ from tests.support.checkpoints import (
     oracle_logits,
     save_checkpoint,
 )
-from tests.support.local import all_logits, greedy
+from tests.support.local import all_logits, greedy, make_drafts_free
 
 TOKENS = random.Random(0).choices(range(VOCAB_SIZE), k=300)
 WINDOW = {"sliding_window": 21}
@@ -122,18 +122,37 @@ def test_logits_on_the_interpreted_triton_kernels(family):
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_tokens_in_chunks_and_batches(family, ranks):
-    # Both end on one side of longrope's 64, where transformers would change factors midway.
     prompts = [TOKENS[:70], TOKENS[100:103]]
     with LLM(family, tensor_parallel_size=ranks, max_num_batched_tokens=32) as llm:
         answers = [answer.token_ids for answer in llm.generate(prompts, greedy(30))]
     assert answers == [oracle_greedy(oracle(family), [each], 30)[0] for each in prompts]
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"speculative_model": "ngram"},
+        {"num_kvcache_blocks": 7, "max_num_batched_tokens": 9},
+        pytest.param({"pipeline_parallel_size": 2}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_longrope_changes_factors_where_transformers_does(tmp_path, settings):
+    model = save_checkpoint(tmp_path, **FAMILIES["phi3-longrope"])
+    prompts = [TOKENS[:20] * 3, *(TOKENS[:length] for length in (40, 63, 64, 65))]
+    with LLM(model, max_seq_len=100, **settings) as llm:
+        drafted = make_drafts_free(llm)
+        answers = llm.generate(prompts, SamplingParams(temperature=0, ignore_eos=True))
+    expected = [oracle_greedy(oracle(model), [each], 100 - len(each))[0] for each in prompts]
+    assert [answer.token_ids for answer in answers] == expected
+    assert bool(drafted) == ("speculative_model" in settings)
+
+
 def test_longrope_shares_no_block_between_its_short_and_long_sequences(tmp_path):
     llm = LLM(save_checkpoint(tmp_path, **FAMILIES["phi3-longrope"]))
-    answers = [llm.generate(TOKENS[:40], greedy(length))[0] for length in (24, 25, 24, 25)]
-    assert [each.usage.cached_tokens for each in answers] == [0, 0, 32, 32]
-    assert answers[0].token_ids == answers[2].token_ids != answers[1].token_ids[:24]
+    answers = [llm.generate(TOKENS[:length], greedy(1))[0] for length in (64, 65, 64, 65)]
+    assert [each.usage.cached_tokens for each in answers] == [0, 0, 48, 64]
 
 
 def test_an_experts_sum_is_the_same_in_any_batch(tmp_path):
@@ -206,7 +225,7 @@ def test_gemma3_beside_a_vision_tower_with_an_adapter_for_both(tmp_path, is_tied
         ),
         (
             "gemma3",
-            {"rope_scaling": {"type": "longrope", "partial_rotary_factor": 0.67, **LONGROPE}},
+            {"rope_scaling": {"type": "longrope", "short_factor": [1] * 6, "long_factor": [2] * 6}},
             "RoPE type 'longrope' is not supported",
         ),
         ("qwen3-moe", {"num_experts_per_tok": 6}, "num_experts_per_tok must be 5 at most"),

@@ -225,10 +225,9 @@ def test_config_json(tiny_model):
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        ({"protocol_version": 2}, None),
         ({"kernels": "portable", "num_blocks": 1}, None),
-        ({"protocol_version": 3}, "protocol version differs: 3 against 1"),
-        ({"dtype": "float16"}, "dtype differs"),
+        ({"protocol_version": 1}, "protocol version differs: 1 against 2"),
+        ({"terms": {"dtype": "float16"}}, "dtype differs"),
         ({"max_num_seqs": 5}, "max_num_seqs differs"),
         ({"exchange": "NCCL"}, "exchange differs"),
     ],

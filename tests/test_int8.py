@@ -11,7 +11,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 
 from nanoserve import LLM, NanoserveError
 from nanoserve.common.adapter_files import AdapterFiles
-from nanoserve.common.terms import disagreement, fingerprint
+from nanoserve.common.terms import disagreement, engine_kind
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import (
@@ -124,8 +124,8 @@ def test_memory_and_the_fingerprint(tmp_path):
     )
     assert 0.5 < weights.weight_bytes / plain.weight_bytes < 0.51
     assert plain.kv_bytes_per_token / cache.kv_bytes_per_token > 1.88
-    assert "quantization differs" in disagreement(fingerprint(plain), fingerprint(weights))
-    assert "kv_cache_dtype differs" in disagreement(fingerprint(plain), fingerprint(cache))
+    assert "quantization differs" in disagreement(engine_kind(plain), engine_kind(weights))
+    assert "kv_cache_dtype differs" in disagreement(engine_kind(plain), engine_kind(cache))
 
 
 def test_an_answer_is_the_same_in_any_batch(tiny_model):
@@ -211,7 +211,7 @@ def scale(change):
         (scheme(config_groups=[]), "config_groups must be a dict"),
         (scale(lambda _: None), "down_proj.weight_scale is missing"),
         (scale(lambda each: each[1:]), r"model.safetensors: .*weight_scale is \[127, 1\]"),
-        (scale(lambda each: each / 0), "weight_scale holds a value that is not finite"),
+        (scale(lambda each: each / 0), "weight_scale' holds a value that is not finite"),
         (lambda f: edit_json(f / "config.json", remove=["quantization_config"]), "is I8; supp"),
     ],
 )

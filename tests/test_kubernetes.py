@@ -14,6 +14,8 @@ from tests.support.servers import NANOSERVE, wait_for
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 LAYOUTS = "single-node", "multi-node"
+API_KEY = "key-of-alice"
+SECRET = {"NANOSERVE_CLUSTER_KEY": "k" * 32, "NANOSERVE_API_KEYS": API_KEY}
 
 
 def rendered(layout):
@@ -110,6 +112,30 @@ def test_gpu_workers_keep_tritons_cache_and_share_layers_only_within_a_node(layo
         assert f"--tensor-parallel-size={gpus}" in container["args"]
 
 
+def secrets_of(container, secret):
+    given = dict(secret) if any("secretRef" in each for each in container["envFrom"]) else {}
+    for variable in container.get("env", ()):
+        reference = variable["valueFrom"]["secretKeyRef"]
+        if reference["key"] in secret or not reference.get("optional"):
+            given[variable["name"]] = secret[reference["key"]]
+    return given
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_container_gets_only_its_own_secrets(layout):
+    secret = SECRET | {"HF_TOKEN": "token"}
+    expected = {
+        "router": set(secret),
+        "scheduler": {"NANOSERVE_CLUSTER_KEY"},
+        "workers": {"NANOSERVE_CLUSTER_KEY", "HF_TOKEN"},
+    }
+    pods = [each.get("spec", {}).get("template") for each in as_built_in_kinds(rendered(layout))]
+    containers = [each for pod in filter(None, pods) for each in pod["spec"]["containers"]]
+    assert {each["name"] for each in containers} == set(expected)
+    for container in containers:
+        assert set(secrets_of(container, secret)) == expected[container["name"]]
+
+
 class Cluster:
     """Does for a pod what the kubelet and the Services would."""
 
@@ -120,8 +146,8 @@ class Cluster:
             "NANOSERVE_MAX_SEQ_LEN": "4096",
             "NANOSERVE_NUM_THREADS": "1",
             "NANOSERVE_HTTP_PORT": "",
-            "NANOSERVE_CLUSTER_KEY": "k" * 32,  # the Secret
         }
+        self.secret = dict(SECRET)
 
     def template(self, name):
         return self.objects["Deployment", f"nanoserve-{name}"]["spec"]["template"]
@@ -133,7 +159,7 @@ class Cluster:
             settings = self.objects["ConfigMap", container["envFrom"][0]["configMapRef"]["name"]]
             words = [re.sub(r"\$\((\w+)\)", lambda m: injected[m[1]], w) for w in container["args"]]
             words = [word.replace("=cuda", "=cpu") for word in words]
-            env = settings["data"] | self._overrides
+            env = settings["data"] | secrets_of(container, self.secret) | self._overrides
             pod.containers.append(pod.start(*NANOSERVE, *words, *flags, env=env))
         self._list(pod, is_ready=False)
         return pod
@@ -168,6 +194,13 @@ class Cluster:
                 self._network.list_under(name, pod)
 
 
+def test_a_router_does_not_start_without_keys(network, endless_model):
+    cluster = Cluster(network, "single-node", endless_model)
+    del cluster.secret["NANOSERVE_API_KEYS"]
+    [router] = cluster.start(cluster.template("router")).containers
+    assert (router.process.wait(60), "no key is set" in router.log) == (2, True)
+
+
 def test_a_rolling_restart_under_load_fails_no_stream(network, endless_model):
     cluster = Cluster(network, "single-node", endless_model)
 
@@ -177,7 +210,7 @@ def test_a_rolling_restart_under_load_fails_no_stream(network, endless_model):
     routers = [start_router() for _ in range(2)]
     engines = [cluster.start(cluster.template("engine")) for _ in range(2)]
     cluster.wait_until_ready(*engines, *routers)
-    with network.streams("nanoserve-grpc:50051", count=6):
+    with network.streams("nanoserve-grpc:50051", count=6, api_key=API_KEY):
         for old in engines:
             cluster.wait_until_ready(cluster.start(cluster.template("engine")))
             cluster.delete(old)
@@ -202,7 +235,11 @@ def test_a_replica_across_two_nodes(network, endless_model):
     assert len(pods) == group["size"]
     cluster.wait_until_ready(*pods, router := cluster.start(cluster.template("router")))
     ask = "generate", "hi", "--max-tokens=5", "--server=nanoserve-grpc:50051"
+    ask += (f"--api-key={API_KEY}",)
     assert "5 tokens" in network.add_host("client").run(*NANOSERVE, *ask).stderr
     assert wait_for(lambda: 'rank="1"' in router.get(8001, "/metrics"))
+    with network.streams("nanoserve-grpc:50051", 1, API_KEY), network.cut(pods[1]):
+        pods[0].containers[0].wait_for_log("rank 1 is gone")
+    assert router.metrics()["nanoserve_recoveries_total"] >= 1
     cluster.delete(pods[1])
     assert wait_for(lambda: router.get(8001, "/health") is None)

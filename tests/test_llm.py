@@ -1,13 +1,15 @@
+import pickle
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
 
-from nanoserve import LLM, LLMEngine, NanoserveError, SamplingParams
+from nanoserve import LLM, GenerationError, LLMEngine, NanoserveError, SamplingParams
 from tests.support.checkpoints import oracle, oracle_greedy
 from tests.support.local import greedy
-from tests.support.servers import is_gone
+from tests.support.servers import is_gone, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +57,62 @@ def test_the_reported_seed_repeats_an_answer(llm):
     [first] = llm.generate("a", SamplingParams(max_tokens=20))
     [again] = llm.generate("a", SamplingParams(max_tokens=20, seed=first.seed))
     assert again.token_ids == first.token_ids
+
+
+def test_the_seed_minus_one_is_a_new_one_each_time(llm):
+    answers = llm.generate(["a"] * 3, SamplingParams(max_tokens=1, seed=-1))
+    assert len({answer.seed for answer in answers} - {-1}) == 3
+
+
+def test_a_request_that_fails_raises_with_the_other_answers(llm):
+    stuck = SamplingParams(regex=r"[^\s\S]")
+    with pytest.raises(
+        GenerationError, match="1 of 3 requests failed; prompt 1: the con"
+    ) as caught:
+        llm.generate(["a", "b", "c"], [greedy(9), stuck, greedy(2)])
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert [each.finish_reason for each in error.answers] == ["length", "error", "length"]
+    assert error.answers[0].token_ids == llm.generate("a", greedy(9))[0].token_ids
+    assert (isinstance(error, NanoserveError), error.reason) == (True, "INVALID_GRAMMAR")
+
+
+def test_threads_get_their_own_answers_from_shared_batches(tiny_model):
+    llm = LLM(tiny_model, profile=True)
+    jobs = [([1 + i % 7] * (1 + i % 40), greedy(5 + i % 50)) for i in range(160)]
+    expected = [answer.token_ids for answer in llm.generate(*map(list, zip(*jobs, strict=True)))]
+    llm.profiler.reset()
+
+    def ask(job):
+        return llm.generate(*job, use_tqdm=False)[0].token_ids
+
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(ask, jobs)) == expected
+    assert max(llm.profiler.summary().batch_sizes) > 1
+    assert not any(llm._engine.scheduler.blocks.ref_counts)
+
+
+def test_one_thread_steps_while_others_add_abort_and_generate(llm):
+    def add(number):
+        llm.abort_request(llm.add_request([number], greedy(500)))
+        [answer] = llm.generate([number], greedy(20), use_tqdm=False)
+        return llm.add_request([number], greedy(20)), answer.token_ids
+
+    pieces = []
+    with ThreadPoolExecutor(4) as threads:
+        adding = [threads.submit(add, number) for number in range(40)]
+        while not (all(each.done() for each in adding) and llm.is_finished()):
+            pieces += llm.step()
+    for request_id, expected in (each.result() for each in adding):
+        assert [t for p in pieces if p.request_id == request_id for t in p.token_ids] == expected
+
+
+def test_closing_ends_the_calls_of_other_threads(endless_model):
+    llm = LLM(endless_model, max_seq_len=100_000, max_num_seqs=3)
+    with ThreadPoolExecutor(3) as threads:
+        calls = [threads.submit(llm.generate, "a", None, False) for _ in range(3)]
+        wait_for(lambda: len(llm._engine.scheduler.running) == 3)
+        llm.close()
+    assert [str(call.exception()) for call in calls] == ["the engine is closed"] * 3
 
 
 def test_a_bad_prompt_is_named_and_nothing_is_left_queued(llm):

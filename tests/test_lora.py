@@ -22,7 +22,7 @@ from tests.support.checkpoints import (
     oracle_logits,
     save_checkpoint,
 )
-from tests.support.local import all_logits, greedy
+from tests.support.local import all_logits, answers_despite_failures, greedy
 from tests.support.servers import run_cli, serve
 
 TOKENS = random.Random(0).choices(range(256), k=70)
@@ -200,7 +200,7 @@ def test_a_bad_adapter_fails_alone_and_works_once_mended(
     damage(own_dir / "plain")
     llm = LLM(tiny_model, lora_dir=own_dir, max_lora_rank=16, max_loras=1)
     names = "few", "plain", "", "plain", "few"
-    answers = llm.generate([TOKENS] * 5, greedy(12), model=names)
+    answers = answers_despite_failures(llm.generate, [TOKENS] * 5, greedy(12), model=names)
     assert [each.token_ids for each in answers] == [
         [] if n == "plain" else expected[n] for n in names
     ]

@@ -1,6 +1,5 @@
 """Model families and checkpoint formats, against transformers on small random checkpoints."""
 
-import math
 import random
 import shutil
 
@@ -20,7 +19,7 @@ from tests.support.checkpoints import (
     oracle_logits,
     save_checkpoint,
 )
-from tests.support.local import all_logits, greedy
+from tests.support.local import all_logits, answers_despite_failures, greedy
 
 TOKENS = random.Random(0).choices(range(VOCAB_SIZE), k=400)
 LLAMA3_ROPE = {
@@ -176,12 +175,21 @@ def test_output_rows_that_the_tokenizer_lacks_are_never_drawn(tmp_path):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
-def test_a_request_that_meets_nan_fails_alone(model_copy, tiny_model, kernels):
-    [expected] = LLM(tiny_model).generate([1, 2], greedy(20))
+def test_a_request_that_meets_nan_fails_alone(model_copy, kernels):
+    edit_weights(model_copy, lambda tensors: tensors["model.embed_tokens.weight"][:, 0].zero_())
+    [expected] = LLM(model_copy).generate([1, 2], greedy(20))
     bad = next(token for token in range(3, 256) if token not in expected.token_ids)
-    edit_weights(model_copy, lambda t: t["model.embed_tokens.weight"][bad].fill_(math.nan))
+
+    def overflow_on_that_token(tensors):
+        """Only it has a first feature, which the first layer then scales past any float."""
+        tensors["model.embed_tokens.weight"][bad, 0] = 100
+        tensors["model.layers.0.input_layernorm.weight"][0] = 3e38
+
+    edit_weights(model_copy, overflow_on_that_token)
     llm = LLM(model_copy, cpu_kernels=kernels, num_kvcache_blocks=4)
-    failed, neighbour = llm.generate([[1, *[bad] * 30], [1, 2]], greedy(20))
+    failed, neighbour = answers_despite_failures(
+        llm.generate, [[1, *[bad] * 30], [1, 2]], greedy(20)
+    )
     assert (failed.finish_reason, failed.error.reason, failed.token_ids) == (
         "error",
         "NOT_FINITE",

@@ -45,7 +45,8 @@ def test_output_equals_that_of_one_stage(stages, ranks, options, tmp_path):
     adapters, results = (["", "a"] * len(CASES))[: len(CASES)], []
     for own in {}, {"pipeline_parallel_size": stages, "num_kvcache_blocks": 20}:
         with LLM(model, **settings, **own) as llm:
-            assert llm.generate("a", greedy(2), model="bad")[0].error.reason == "BAD_ADAPTER"
+            with pytest.raises(NanoserveError, match="adapter 'bad'"):
+                llm.generate("a", greedy(2), model="bad")
             results.append(content(llm.generate(PROMPTS, CASES, model=adapters)))
             assert bool(llm._engine.scheduler.num_preemptions) == bool(own)
     assert results[1] == results[0]

@@ -8,7 +8,7 @@ from benchmarks import scheduling
 from nanoserve import LLM, Client, LLMEngine, NanoserveError, SchedulingPolicy
 from nanoserve.protos.scheduler_pb2 import Ending
 from tests.support.harness import B, Harness
-from tests.support.local import ROOT, greedy
+from tests.support.local import ROOT, answers_despite_failures, greedy
 from tests.support.servers import serve
 
 EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/scheduling.md").read_text(), re.DOTALL)[1]
@@ -225,7 +225,7 @@ def test_a_refusal_in_process_ends_only_its_request(tiny_model):
             return request.prompt_tokens > 2
 
     llm = LLM(tiny_model, scheduling_policy=OnlyShort)
-    refused, served = llm.generate([[1, 2, 3], [1]], greedy(2, n=2))
+    refused, served = answers_despite_failures(llm.generate, [[1, 2, 3], [1]], greedy(2, n=2))
     assert (refused.error.reason, served.error, len(served.token_ids)) == ("DECLINED", None, 2)
 
 

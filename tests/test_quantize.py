@@ -152,7 +152,7 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(model_copy, text, t
 
 def test_weights_that_are_not_finite_are_refused(model_copy, text, tmp_path):
     edit_weights(model_copy, lambda tensors: tensors["lm_head.weight"][3].fill_(torch.nan))
-    with pytest.raises(NanoserveError, match=r"model.safetensors: lm_head.weight .* not finite"):
+    with pytest.raises(NanoserveError, match=r"model.safetensors: 'lm_head.weight' .* not finite"):
         run_quantize(model_copy, "-o", tmp_path / "out", "--calibration", text, "--keep", 0, *FEW)
     assert not (tmp_path / "out").exists()
 

@@ -3,7 +3,6 @@
 import http.client
 import signal
 import time
-from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,11 +17,10 @@ from nanoserve import LLM, Client, NanoserveError, SamplingParams
 from nanoserve.common.completion import join
 from nanoserve.common.link_security import plan_socket
 from nanoserve.common.settings import Settings
-from nanoserve.protos.inference_pb2_grpc import InferenceServiceStub
 from nanoserve.router.placement import affinity_of, choose
 from tests.support.checkpoints import REAL_MODEL, edit_json, edit_weights
+from tests.support.replicas import QUICK, router_for, wait_for_links
 from tests.support.servers import (
-    ADMIN_KEY,
     Service,
     http_status,
     metrics_of,
@@ -37,7 +35,6 @@ from tests.support.servers import (
 
 # Long enough to be under way when a fault comes, however fast the machine.
 LONG = {"seed": 5, "max_tokens": 4000, "ignore_eos": True, "stop": ["\n\n\n\n"]}
-QUICK = {"NANOSERVE_HEARTBEAT_TIMEOUT": "2"}
 FAULTY = {"PYTHONPATH": str(Path(__file__).parent / "support/faulty")}
 
 
@@ -172,39 +169,6 @@ def test_sigterm_drains(endless_model):
         assert server.process.wait(60) == 0
 
 
-@contextmanager
-def router_for(model, *schedulers, flags=(), env=None):
-    addresses = ",".join(each["NANOSERVE_SCHEDULER_ADDRESS"] for each in schedulers)
-    flags = "--grpc-port", 0, "--admin-key", ADMIN_KEY, "--scheduler-address", addresses, *flags
-    with Service("router", model, *flags, env=QUICK | (env or {})) as router:
-        router.address = router.wait_for_log(r"ready on gRPC (\S+)")[1]
-        with grpc.insecure_channel(router.address) as router.channel:
-            router.stub = InferenceServiceStub(router.channel)
-            yield router
-
-
-@pytest.fixture
-def start_replica(endless_model, tmp_path_factory):
-    """Starts a scheduler and its worker, apart, and returns them with their variables."""
-
-    def start(*worker_flags, scheduler_env=None):
-        folder = tmp_path_factory.mktemp("r")
-        env = QUICK | {
-            f"NANOSERVE_{n}_ADDRESS": f"unix:{folder}/{n}" for n in ("SCHEDULER", "PLAN")
-        }
-        flags = "--max-seq-len", 8192, "--num-threads", 1, *worker_flags
-        worker = stack.enter_context(Service("worker", endless_model, *flags, env=env))
-        scheduler = stack.enter_context(Service("scheduler", env=env | (scheduler_env or {})))
-        return env, scheduler, worker
-
-    with ExitStack() as stack:
-        yield start
-
-
-def wait_for_links(router):
-    wait_for(lambda: all(each.HasField("load") for each in status_of(router).schedulers))
-
-
 @pytest.mark.slow
 def test_a_stream_moves_off_a_frozen_scheduler_only_to_one_of_its_kind(
     endless_model, start_replica
@@ -212,7 +176,7 @@ def test_a_stream_moves_off_a_frozen_scheduler_only_to_one_of_its_kind(
     # Its own parent is slow to notice, so the router must.
     slow = {"NANOSERVE_HEARTBEAT_TIMEOUT": "1000"}
     first, frozen, _ = start_replica(scheduler_env=slow)
-    (unlike, *_), (alike, *_) = start_replica("--dtype", "bfloat16"), start_replica()
+    (unlike, *_), (alike, *_) = start_replica("--cpu-kernels", "reference"), start_replica()
     frozen.wait_for_log("is ready")
     with router_for(endless_model, first, unlike, alike) as router:
         wait_for_links(router)
@@ -312,8 +276,8 @@ def test_a_worker_too_busy_to_read_keeps_its_link(tmp_path):
     settings, endpoint = Settings(heartbeat_timeout=0.5), f"ipc://{tmp_path}/plans"
     with (
         zmq.Context() as context,
-        plan_socket(context, zmq.ROUTER, settings) as scheduler,
-        plan_socket(context, zmq.DEALER, settings) as worker,
+        plan_socket(context, zmq.ROUTER, settings, None) as scheduler,
+        plan_socket(context, zmq.DEALER, settings, None) as worker,
     ):
         scheduler.setsockopt(zmq.ROUTER_MANDATORY, 1)
         scheduler.bind(endpoint)
@@ -330,10 +294,11 @@ def test_a_worker_too_busy_to_read_keeps_its_link(tmp_path):
 
 def test_a_router_for_another_model_or_tokenizer_is_refused(tiny_model, model_copy, addresses):
     with Service("scheduler", env=addresses), Service("worker", tiny_model, env=addresses):
-        for filename, term in ("tokenizer.json", "tokenizer"), ("config.json", "model config"):
-            change = (
-                {"normalizer": {"type": "NFC"}} if term == "tokenizer" else {"rms_norm_eps": 0.5}
-            )
+        for filename, term, change in (
+            ("tokenizer.json", "tokenizer", {"normalizer": {"type": "NFC"}}),
+            ("config.json", "model config", {"rms_norm_eps": 0.5}),
+            ("generation_config.json", "generation config", {"top_k": 5}),
+        ):
             edit_json(model_copy / filename, **change)
             result = run_cli("router", model_copy, "--grpc-port", 0, env=addresses)
             assert (result.returncode, f"its {term} differs" in result.stderr) == (1, True)

@@ -7,7 +7,7 @@ import torch
 from nanoserve import LLM, NanoserveError
 from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.model_registry import load_config
-from nanoserve.common.settings import SPECS, Settings, warn_of_unknown_variables
+from nanoserve.common.settings import SPECS, Settings
 from nanoserve.worker import devices
 from nanoserve.worker.host import available_cores, available_memory
 from nanoserve.worker.sizing import size_cache
@@ -26,7 +26,7 @@ def test_keywords_override_variables_which_override_defaults():
 
 def test_settings_reach_a_child_through_its_environment():
     settings = Settings(model="m", enforce_eager=True, step_timeout=1.5, max_seq_len=7, rank=1)
-    assert Settings.resolve("worker", {}, settings.environment()) == settings
+    assert Settings.resolve("worker", {}, settings.environment("worker")) == settings
 
 
 def test_every_default_passes_its_own_check():
@@ -57,11 +57,6 @@ def test_every_default_passes_its_own_check():
 def test_a_bad_setting_is_refused_by_name(tiny_model, settings, message):
     with pytest.raises(NanoserveError, match=message):
         LLM(tiny_model, **settings)
-
-
-def test_an_unknown_variable_is_only_a_warning(caplog):
-    warn_of_unknown_variables({"NANOSERVE_DTYPES": "x", "NANOSERVE_DTYPE": "x", "HOME": "/"})
-    assert caplog.messages == ["ignoring 'NANOSERVE_DTYPES'; did you mean NANOSERVE_DTYPE?"]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +95,8 @@ def test_the_pool_costs_no_memory_until_it_is_used(tiny_model):
         {
             "proc/self/cgroup": "4:memory:/docker/1\n3:cpu,cpuacct:/docker/1",
             "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
-            "sys/fs/cgroup/memory/memory.usage_in_bytes": "600",
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": "700",
+            "sys/fs/cgroup/memory/memory.stat": "inactive_file 1\ntotal_inactive_file 100",
             "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "100000",
             "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
         },

@@ -84,7 +84,7 @@ def test_draws_follow_the_definition(llm, model, options):
     for seed in range(24):
         params = SamplingParams(seed=seed, n=128, max_tokens=len(so_far) + 1, **options)
         request = Request(PROMPT, params, resumed=[ChoiceSoFar(so_far)] * 128)
-        llm._submit(llm._pipeline.prepare(request, 999))
+        llm._submit(llm._pipeline.prepare(request, 999), llm._unread)
         while not llm.is_finished():
             drawn += [piece.token_ids[0] for piece in llm.step()]
     assert misfit(drawn, shaped_logits(model, so_far, options).softmax(0)) < 4

@@ -13,7 +13,7 @@ from nanoserve.common.completion import join
 from nanoserve.common.request import ChoiceSoFar, Request
 from nanoserve.common.settings import Settings
 from nanoserve.protos.scheduler_pb2 import Ending, Update
-from nanoserve.router.detokenizer import Detokenizer
+from nanoserve.router.detokenizer import Detokenizer, StopStrings
 from nanoserve.router.pipeline import TextPipeline
 from tests.support.checkpoints import BOS, END, REAL_MODEL, START, VOCAB_SIZE, edit_json
 
@@ -84,7 +84,7 @@ def test_random_tokens_stream_to_the_text_that_they_decode_to(real):
     ],
 )
 def test_stop_strings(stops, tokens, texts, stopped):
-    detokenizer = Detokenizer(b"", stops)
+    detokenizer = Detokenizer(b"", StopStrings(stops, {}))
     assert [detokenizer.push(token.encode(), final=not token) for token in tokens] == texts
     assert bool(detokenizer.matched_stop) == stopped
 
@@ -140,7 +140,7 @@ def test_text_is_split_as_tokenizer_json_says(real):
 
 def test_templates_have_the_helpers_that_transformers_gives_them(model_copy):
     (model_copy / "chat_template.jinja").write_text(
-        "{% for m in messages %}\n  {% if loop.index > 2 %}{% break %}{% endif %}\n"
+        "{% for m in messages %}\n  {% if loop.index > 9 %}{% break %}{% endif %}\n"
         "{% generation %}{{ m | tojson(indent=1) }}{% endgeneration %}{{ eos_token }}\n{% endfor %}"
         "{{ strftime_now('%Y') | length }}{{ tools is none }}"
     )

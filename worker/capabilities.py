@@ -29,13 +29,14 @@ def describe(
         f"with {kernels.name}'s graphs": has_graphs,
     }
     return Capabilities(
-        terms=loaded.terms,
+        terms=loaded.terms(),
         protocol_version=PROTOCOL_VERSION,
         tensor_parallel_size=settings.tensor_parallel_size,
         pipeline_parallel_size=settings.pipeline_parallel_size,
         block_size=loaded.block_size,
         dtype=str(loaded.dtype).removeprefix("torch."),
         max_seq_len=loaded.max_seq_len,
+        short_rope_length=loaded.config.rope.short_length if loaded.config.rope else 0,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens or default_budget,
         exchange=", ".join(trait for trait, applies in traits.items() if applies),

@@ -49,6 +49,4 @@ class CompressedWeights(StoredWeights):
             scales = self.read(name, stored, rows)[:, None]
         else:
             scales = self.read(name, stored if stored in sizes else (outputs, 1), rows)
-        if not scales.isfinite().all():
-            raise self._checkpoint.fault(f"{name} holds a value that is not finite")
         return scales.float(), sizes.get((outputs, scales.shape[1]), inputs)

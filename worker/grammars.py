@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache, partial
 
 import numpy as np
-import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
@@ -14,6 +13,7 @@ from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.deep_stack import on_deep_stack
 from nanoserve.common.errors import first_line
 from nanoserve.common.terms import GRAMMAR_FAILED, GRAMMAR_PENDING
+from nanoserve.common.tokenizer_files import read_tokenizer
 
 _END = "<|end of grammar|>"
 _COMPILERS = 4  # a huge schema takes seconds, and must not hold up the small ones
@@ -89,10 +89,10 @@ class Cursor:
 
 def _tokenizer(checkpoint: Checkpoint, vocab_size: int) -> LLTokenizer | None:
     """Its end token is one that is never drawn, because each request has its own stop ids."""
-    if (definition := checkpoint.read_text("tokenizer.json")) is None:
+    if checkpoint.read_text("tokenizer.json") is None:
         return None
     try:
-        extended = tokenizers.Tokenizer.from_str(definition)
+        extended = read_tokenizer(checkpoint)
         extended.add_special_tokens([_END])
         end_id = extended.get_vocab()[_END]
         return LLTokenizer(extended.to_str(), n_vocab=max(vocab_size, end_id) + 1, eos_token=end_id)

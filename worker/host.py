@@ -30,7 +30,9 @@ def available_memory(root: Path = Path("/")) -> int:
             words = _words(folder, "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=True))
             # The usage includes cached files, such as the checkpoint, which the kernel can drop.
-            cached = sum(int(stat.get(name, 0)) for name in ("active_file", "inactive_file"))
+            # In version 1, only the totals count the groups below, as the usage does.
+            prefix = "total_" if "total_inactive_file" in stat else ""
+            cached = sum(int(stat.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
             limits.append(int(usage[0]) - int(usage[1]) + cached)
     return max(min(limits), 0)
 

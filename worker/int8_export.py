@@ -36,8 +36,6 @@ def write_int8(original: LoadedModel, names: Collection[str], folder: Path) -> N
                 ignored += [name] * (tensor.ndim == 2)
                 continue
             weight = Int8Weight.nearest(tensor.to(original.dtype))
-            if not weight.scales.isfinite().all():
-                raise checkpoint.fault(f"{source.name}: {stored} holds a value that is not finite")
             tensors[f"{name}_scale"] = weight.scales.to(original.dtype)
             tensors |= _packed(name, weight.values) if is_expert(name) else {name: weight.values}
         _add_tied_scale(original, tensors)

@@ -1,5 +1,6 @@
 """The layers that hide sharding, adapters and the KV cache. Each acts as the whole."""
 
+import re
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -76,7 +77,8 @@ class RowParallelLinear(_Linear):
         transposed: bool = False,
     ) -> None:
         self._group, whole = parts.group, Shard.whole(outputs)
-        once = parts.vector(f"{name}.bias", whole) if bias and parts.group.rank == 0 else None
+        stored = parts.vector(f"{name}.bias", whole) if bias else None
+        once = stored if parts.group.rank == 0 else None
         super().__init__(parts, inputs, [(name, whole)], once, transposed)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -127,6 +129,7 @@ class Vocabulary:
         names, tied = [f"{embedding}.weight", f"{output}.weight"], config.tied_embeddings
         if tied:  # either name may stand for both; as in transformers, two that differ stay apart
             names = [name for name in names if parts.has(name)] or names
+            parts.ignore(rf"^{re.escape(output)}\.weight_scale$")  # transformers needs this copy
         tables = [parts.matrix(name, self._tokens, width) for name in names]
         shared = tied and (len(tables) == 1 or torch.equal(*map(as_float, tables)))
         if parts.group.is_first_stage:

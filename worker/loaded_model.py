@@ -8,9 +8,9 @@ import torch
 from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.combinations import check_combination
 from nanoserve.common.compressed_config import read_group_sizes
+from nanoserve.common.fingerprint import NUMERICS_VERSION, file_terms
 from nanoserve.common.model_registry import import_named, load_config
 from nanoserve.common.settings import Settings
-from nanoserve.common.terms import model_terms
 from nanoserve.kernels.interface import Heads, Kernels
 from nanoserve.worker import devices
 from nanoserve.worker.adapters import Adapters
@@ -20,12 +20,15 @@ from nanoserve.worker.parts import Model, Parts
 from nanoserve.worker.rank_group import RankGroup
 from nanoserve.worker.shards import shard_heads
 from nanoserve.worker.sizing import check_fit, choose_block_size
+from nanoserve.worker.unused_tensors import check_all_used
 from nanoserve.worker.weights import DummyWeights, StoredWeights, Weights
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
 class LoadedModel:
+    """A rank's layers, with the config, kernels and number types that they were built for."""
+
     def __init__(self, settings: Settings, group: RankGroup, target: Self | None = None) -> None:
         """`target` is the model that this one drafts for."""
         self.checkpoint = checkpoint = Checkpoint(settings.model, settings.revision)
@@ -45,6 +48,8 @@ class LoadedModel:
 
         named = config.dtype if settings.dtype == "auto" else settings.dtype
         self.dtype = dtype = _DTYPES.get(named or "") or weights.stored_dtype()
+        if isinstance(weights, StoredWeights):
+            weights.loaded_as = dtype
         self.cache_dtype = torch.int8 if settings.kv_cache_dtype == "int8" else dtype
         # Two pools of threads would take the cores from each other.
         self.kernels: Kernels = (
@@ -74,12 +79,21 @@ class LoadedModel:
             weights, kernels, group, dtype, self.max_seq_len, self.adapters, quantizes, layers
         )
         self.model: Model = import_named(config.model_class)(self.parts, config)
+        if isinstance(weights, StoredWeights):
+            check_all_used(weights, elsewhere, self.parts.ignored)
         query, kv = shard_heads(config.num_heads, config.num_kv_heads, group.rank, group.size)
         self._heads = Heads(len(query.part), len(kv.part), config.head_size)
-        self.terms = model_terms(checkpoint) | {
-            "weights": weights.digest,
-            "quantization": "int8" if is_int8 else "none",
-            "kv_cache_dtype": settings.kv_cache_dtype,
+        self._is_int8 = is_int8
+        self._kv_cache_dtype = settings.kv_cache_dtype
+
+    def terms(self) -> dict[str, str]:
+        """The workers' part of the fingerprint. It may have to read every byte of the weights."""
+        return file_terms(self.checkpoint, self.config) | {
+            "weights": self.parts.weights.digest(),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "quantization": "int8" if self._is_int8 else "none",
+            "kv_cache_dtype": self._kv_cache_dtype,
+            "numerics version": str(NUMERICS_VERSION),
         }
 
     @property

@@ -1,5 +1,6 @@
 """One rank's model and KV cache: plans in, drawn tokens out."""
 
+import logging
 from collections.abc import Callable
 
 import torch
@@ -26,6 +27,8 @@ from nanoserve.worker.transfers import Drawn
 
 _SPARE_GRAMMARS = 64  # kept compiled, beyond those that running sequences may need
 
+log = logging.getLogger(__name__)
+
 
 class ModelRunner:
     """Loads the model once. `start` and `stop` bound each epoch, and `launch` runs its steps."""
@@ -49,6 +52,13 @@ class ModelRunner:
         room = devices.measure_room(settings, self.device, self._run_largest_step)
         sizes = limits.block_size, limits.kv_bytes_per_token
         limits.num_blocks, limits.max_seq_len = size_cache(loaded.config, settings, *sizes, room)
+        if limits.max_seq_len < loaded.max_seq_len:
+            log.warning(
+                "the context is cut from %d to %d tokens, which is what the KV cache holds; "
+                "for more, raise num_kvcache_blocks or set kv_cache_dtype to int8",
+                loaded.max_seq_len,
+                limits.max_seq_len,
+            )
 
     @devices.naming_lack_of_memory()
     def start(self, num_blocks: int, check_epoch: Callable[[], object] = lambda: None) -> None:

@@ -16,7 +16,7 @@ from nanoserve.worker.weights import Weights
 
 
 class Parts:
-    """`has`, `shard` and `tensor` are public."""
+    """Reads a model's tensors for one rank. `has`, `ignore`, `shard` and `tensor` are public."""
 
     def __init__(
         self,
@@ -34,6 +34,7 @@ class Parts:
         self.layers = layers  # of this rank's stage
         self.caches: list[Tensor] = []  # for those; the runner fills it
         self.matrix_names: dict[str, None] = {}  # that were read
+        self.ignored: list[str] = []
         self.packed_bytes = 0
         self.unread_bytes = 0  # of those, what a step of one token does not read
         self._max_seq_len, self._quantizes = max_seq_len, quantizes
@@ -41,6 +42,10 @@ class Parts:
 
     def has(self, name: str) -> bool:
         return name in self.weights
+
+    def ignore(self, pattern: str) -> None:
+        """Tensors whose names hold a match of this regular expression may stay unread."""
+        self.ignored.append(pattern)
 
     def shard(self, total: int) -> Shard:
         """This rank's even share."""

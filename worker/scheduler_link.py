@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError
 from zmq.utils.monitor import recv_monitor_message
 
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.link_security import plan_socket
-from nanoserve.common.network import is_unix, split_address, zmq_endpoint
+from nanoserve.common.link_security import link_key, plan_socket
+from nanoserve.common.network import is_unix, join_address, split_address, zmq_endpoint
 from nanoserve.common.settings import Settings
 from nanoserve.protos.admin_pb2 import RankUsage
 from nanoserve.protos.worker_pb2 import SchedulerMessage, WorkerMessage
@@ -31,7 +31,10 @@ class SchedulerLink:
         self._lock = threading.RLock()  # a ZeroMQ socket is for one thread at a time
         self._unread: deque[SchedulerMessage] = deque()
         self._end: EpochOverError | NanoserveError | None = None  # that `is_epoch_over` met
-        self._socket = plan_socket(zmq.Context.instance(), zmq.DEALER, settings)
+        # `host` is this end of the link, and is on loopback if the scheduler's end is.
+        own_end = settings.plan_address if is_unix(settings.plan_address) else join_address(host, 0)
+        key = link_key(settings, own_end)
+        self._socket = plan_socket(zmq.Context.instance(), zmq.DEALER, settings, key)
         self._socket.setsockopt(zmq.IPV6, ":" in host)
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         self._events: zmq.Socket[bytes] = self._socket.get_monitor_socket(events)

@@ -75,13 +75,9 @@ class Worker:
 
     def _serve_epoch(self, host: str) -> None:
         settings, group, runner = self._settings, self._group, self._runner
-        if settings.num_ranks > 1 and not (
-            settings.trust_network or is_local(join_address(host, 0))
-        ):
-            message = f"ranks would exchange tensors through {host}, unprotected: set trust_network"
-            raise NanoserveError(Reason.INVALID_SETTING, message)
+        ranks_host = self._host_for_ranks(host)
         with closing(SchedulerLink(settings, host, lambda: self._meter.latest)) as link:
-            rendezvous = group.open_rendezvous(host)
+            rendezvous = group.open_rendezvous(ranks_host)
             hello = Hello(
                 rank=group.worker, capabilities=runner.capabilities, rendezvous=rendezvous
             )
@@ -97,11 +93,21 @@ class Worker:
             uses_nccl = settings.num_ranks > 1 and runner.exchange.own_gpu
             guard = exiting_if_stuck(link, self._lifeline, settings.heartbeat_timeout)
             with guard if uses_nccl else nullcontext():
-                self._start(link, host, answer.start)
+                self._start(link, ranks_host, answer.start)
                 try:
                     self._run_plans(link)
                 finally:
                     self._unreachable.reset()
+
+    def _host_for_ranks(self, host: str) -> str:
+        """Where the other ranks reach this one. `host` is where the scheduler does."""
+        settings = self._settings
+        if settings.node_rank is not None and settings.local_ranks >= settings.num_ranks:
+            return "127.0.0.1"  # one command runs them all
+        if settings.num_ranks == 1 or settings.trust_network or is_local(join_address(host, 0)):
+            return host
+        message = f"ranks would exchange tensors through {host}, unprotected: set trust_network"
+        raise NanoserveError(Reason.INVALID_SETTING, message)
 
     def _start(self, link: SchedulerLink, host: str, start: Start) -> None:
         exchange = self._runner.exchange

@@ -1,4 +1,4 @@
-"""Changes logits before a draw: penalties, biases, min_tokens and grammars.
+"""Changes logits before a draw: penalties, biases, bans, min_tokens and grammars.
 
 All that is kept here is rebuilt from a sequence's tokens when it is admitted, so it holds through
 preemption and recovery. Only a grammar makes the host wait for the last step's tokens.
@@ -17,6 +17,7 @@ from torch import Tensor
 from nanoserve.common.terms import num_accepted
 from nanoserve.kernels.interface import Kernels
 from nanoserve.protos.worker_pb2 import Admission, Capabilities, Plan, Shaping
+from nanoserve.worker.bans import TokenBans
 from nanoserve.worker.grammars import Cursor, Grammars
 from nanoserve.worker.transfers import Drawn, send_up
 
@@ -31,6 +32,11 @@ class _Sequence:
     shaping: Shaping
     stop_ids: list[int]
     cursor: Cursor | None
+    bans: TokenBans | None
+
+    @property
+    def needs_history(self) -> bool:
+        return bool(self.penalties or (self.bans and self.bans.needs_history))
 
 
 class Row(NamedTuple):
@@ -53,7 +59,7 @@ class Shaper:
         self._grammars, self._kernels = grammars, kernels
         self._up = partial(send_up, device=kernels.device)
         self._sequences: dict[int, _Sequence] = {}  # by slot
-        # The tokens of the sequences with penalties. Host memory costs nothing until it is written.
+        # The tokens of the sequences that need them. Host memory costs nothing until it is written.
         shape = limits.max_num_seqs, limits.max_seq_len + 1
         self._history = torch.empty(shape, dtype=torch.int32, device=kernels.device)
         self._refusals: dict[int, int] = {}  # of this step: what stands for a row's token
@@ -81,16 +87,20 @@ class Shaper:
 
     def shape(self, logits: Tensor, rows: list[Row]) -> None:
         """Changes float32 logits in place."""
+        self._note_drafts([row for row in rows if row.sequence.needs_history])
         self._penalise(logits, [row for row in rows if row.sequence.penalties])
         self._add_biases(logits, rows)
+        for place, length, sequence, _ in rows:
+            if sequence.bans:
+                history = self._history[sequence.slot, :length]
+                sequence.bans.apply(logits[place], history, length == sequence.num_prompt_tokens)
         self._mask(logits, _runs(rows))
 
     def follow(self, drawn: Tensor, rows: list[Row]) -> None:
         """Takes note of the tokens, and marks the rows that could have none."""
-        if penalised := [
-            (r.place, r.sequence.slot, r.length) for r in rows if r.sequence.penalties
-        ]:
-            places, slots, lengths = self._up(penalised, torch.int64).T
+        followed = [(r.place, r.sequence.slot, r.length) for r in rows if r.sequence.needs_history]
+        if followed:
+            places, slots, lengths = self._up(followed, torch.int64).T
             self._history[slots, lengths] = drawn[places]
         if self._refusals:
             places, codes = self._up(list(self._refusals.items()), torch.int32).T
@@ -102,27 +112,32 @@ class Shaper:
         shaping, token_ids = admission.shaping, admission.token_ids
         repetition = shaping.repetition_penalty or 1
         penalties = repetition, shaping.frequency_penalty, shaping.presence_penalty
-        if has_penalties := penalties != (1, 0, 0):
-            self._history[admission.slot, : len(token_ids)] = self._up(token_ids, torch.int32)
         cursor, stop_ids = None, list(admission.stop_token_ids)
         if shaping.grammar:
             answer = token_ids[admission.num_prompt_tokens :]
             cursor = Cursor(self._grammars.compile(shaping.grammar), answer, stop_ids)
-        return _Sequence(
+        sequence = _Sequence(
             admission.slot,
             admission.num_prompt_tokens,
-            penalties if has_penalties else None,
+            None if penalties == (1, 0, 0) else penalties,
             shaping,
             stop_ids,
             cursor,
+            TokenBans(shaping.bans, self._kernels.device) if shaping.HasField("bans") else None,
         )
+        if sequence.needs_history:
+            self._history[admission.slot, : len(token_ids)] = self._up(token_ids, torch.int32)
+        return sequence
+
+    def _note_drafts(self, rows: list[Row]) -> None:
+        """A row after a draft must see that draft in the history."""
+        if drafts := [(r.sequence.slot, r.length, r.draft) for r in rows if r.draft is not None]:
+            slots, lengths, token_ids = self._up(drafts, torch.int32).T
+            self._history[slots, lengths] = token_ids
 
     def _penalise(self, logits: Tensor, rows: list[Row]) -> None:
         if not rows:
             return
-        if drafts := [(r.sequence.slot, r.length, r.draft) for r in rows if r.draft is not None]:
-            slots, lengths, token_ids = self._up(drafts, torch.int32).T
-            self._history[slots, lengths] = token_ids
         table = [(r.place, r.sequence.slot, r.sequence.num_prompt_tokens, r.length) for r in rows]
         places, slots, starts, ends = self._up(table, torch.int64).T[:, :, None]
         penalties = self._up([row.sequence.penalties or () for row in rows], torch.float32)

@@ -1,6 +1,5 @@
 """Reads parts of a checkpoint's tensors, or makes them up."""
 
-import hashlib
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -12,16 +11,20 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.errors import Reason, first_line
+from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.kernels.int8 import Weight
+from nanoserve.worker.file_digests import digest_files, file_state
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 class Weights(Protocol):
-    digest: str  # tells one set of weights from another
+    """Where a model's tensors come from."""
 
     def __contains__(self, name: str) -> bool: ...
+
+    def digest(self) -> str:
+        """Tells these weights from any others. Call it after the last read."""
 
     def stored_dtype(self) -> torch.dtype: ...
 
@@ -37,13 +40,14 @@ class Weights(Protocol):
 class DummyWeights(Weights):
     """Random, and scaled so that activations keep a realistic size. For measuring speed."""
 
-    digest = "dummy"
-
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
     def __contains__(self, name: str) -> bool:
         return not name.startswith("lm_head.")  # so a tied model stores one table
+
+    def digest(self) -> str:
+        return "dummy"
 
     def stored_dtype(self) -> torch.dtype:
         return torch.bfloat16
@@ -59,23 +63,41 @@ class DummyWeights(Weights):
 
 
 class StoredWeights(Weights):
+    """The tensors of a checkpoint's safetensors files."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self.files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.kinds: dict[str, str] = {}  # such as BF16
-        starts = {}  # of every tensor: hashing them whole would read every rank's shard
-        for path in checkpoint.weight_files():
+        self.names_read: set[str] = set()
+        self.loaded_as = torch.float32  # values that this type cannot hold are refused
+        with self._naming_file_errors("its weights"):
+            self._states = {path: file_state(path) for path in checkpoint.weight_files()}
+        for path in self._states:
             with self._open(path) as file:
                 for name in file.keys():  # noqa: SIM118  (it is no mapping)
                     stored = file.get_slice(name)
                     self.files[name], self.kinds[name] = path, stored.get_dtype()
                     self.shapes[name] = tuple(stored.get_shape())
-                    starts[name] = stored[:1].flatten()[:64].tolist() if self.shapes[name] else []
-        self.digest = hashlib.sha256(repr(sorted(starts.items())).encode()).hexdigest()[:16]
 
     def __contains__(self, name: str) -> bool:
         return name in self.files
+
+    def digest(self) -> str:
+        with self._naming_file_errors("its weights"):
+            digest = digest_files(list(self._states))
+            changed = [path for path, state in self._states.items() if file_state(path) != state]
+        if changed:
+            raise self._checkpoint.fault(f"{changed[0].name} changed while it was being loaded")
+        return digest
+
+    def is_zero(self, name: str) -> bool:
+        with self._open(self.files[name]) as file:
+            return not file.get_tensor(name).any()
+
+    def tensor_fault(self, name: str, problem: str) -> NanoserveError:
+        return self._checkpoint.fault(f"{self.files[name].name}: {quote(name)} {problem}")
 
     def stored_dtype(self) -> torch.dtype:
         """That of the first matrix of floats."""
@@ -103,12 +125,28 @@ class StoredWeights(Weights):
         with self._open(self.files[name]) as file:
             index = *[slice(None)] * dim, slice(part.start, part.stop)
             tensor: Tensor = file.get_slice(name)[index] if shape else file.get_tensor(name)
-            return tensor
+        self._check_values(name, tensor)
+        self.names_read.add(name)
+        return tensor
+
+    def _check_values(self, name: str, tensor: Tensor) -> None:
+        if not (tensor.is_floating_point() and tensor.numel()):
+            return
+        extremes = torch.stack(tensor.aminmax())  # a NaN anywhere makes both NaN
+        if not extremes.isfinite().all():
+            raise self.tensor_fault(name, "holds a value that is not finite")
+        if tensor.ndim == 2 and not extremes.to(self.loaded_as).isfinite().all():
+            dtype = str(self.loaded_as).removeprefix("torch.")
+            raise self.tensor_fault(name, f"holds a value too large for {dtype}; change dtype")
 
     @contextmanager
     def _open(self, path: Path) -> Iterator[Any]:
+        with self._naming_file_errors(path.name), safe_open(path, framework="pt") as file:
+            yield file
+
+    @contextmanager
+    def _naming_file_errors(self, what: str) -> Iterator[None]:
         try:
-            with safe_open(path, framework="pt") as file:
-                yield file
+            yield
         except (SafetensorError, OSError) as error:
-            raise self._checkpoint.fault(f"cannot read {path.name}: {first_line(error)}") from error
+            raise self._checkpoint.fault(f"cannot read {what}: {first_line(error)}") from error

@@ -55,3 +55,27 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The router {{ $labels.instance }} has no scheduler that takes requests.
+
+      # A router that is down reports nothing, so none of the alerts above can fire for it.
+      - alert: NanoserveNoRouter
+        expr: |
+          (
+              group by (namespace) (last_over_time(nanoserve_replicas[1d]))
+            unless
+              group by (namespace) (nanoserve_replicas)
+          )
+          or absent(nanoserve_replicas)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No router answers Prometheus.
+
+      # An upgrade passes through this state, but should not stay in it.
+      - alert: NanoserveMixedModels
+        expr: |
+          max by (namespace) (nanoserve_replicas{state="other_model"}) > 0
+          or count by (namespace) (group by (namespace, fingerprint) (nanoserve_model_info)) > 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The replicas or the routers do not all have the same model.

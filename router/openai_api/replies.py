@@ -20,7 +20,7 @@ class Reply:
         self._call, self._prompt_texts = call, prompt_texts
         self._params = call.requests[0].sampling
         kind = "chat.completion.chunk" if call.is_streamed else "chat.completion"
-        self._head = {
+        self._head: Body = {
             "id": call.id,
             "object": kind if call.is_chat else "text_completion",
             "created": int(time.time()),
@@ -30,6 +30,7 @@ class Reply:
         self._offsets: dict[int, int] = {}  # by choice, once it has begun: of the next token's text
 
     def whole(self, answers: Sequence[Completion]) -> Body:
+        self._head["system_fingerprint"] = answers[0].fingerprint
         choices = [
             self._choice(prompt, choice)
             for prompt, answer in enumerate(answers)
@@ -39,6 +40,7 @@ class Reply:
         return {**self._head, "choices": choices, "usage": usage, **self._opening(answers[0])}
 
     def chunks(self, prompt: int, piece: Completion) -> list[Body]:
+        self._head["system_fingerprint"] = piece.fingerprint
         opening, pieces = {} if self._offsets else self._opening(piece), [piece]
         # The role goes alone, as OpenAI sends it: its client counts a first chunk's lists twice.
         if self._call.is_chat and piece.index not in self._offsets:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nanoserve.client import AsyncClient, Client
     from nanoserve.common.chat import Chat
-    from nanoserve.common.completion import Completion, Logprob, ToolCall, Usage
+    from nanoserve.common.completion import Completion, GenerationError, Logprob, ToolCall, Usage
     from nanoserve.common.errors import NanoserveError
     from nanoserve.common.model_config import ModelConfig
     from nanoserve.common.model_registry import register_model
@@ -25,6 +25,7 @@ __all__ = [
     "Chat",
     "Client",
     "Completion",
+    "GenerationError",
     "LLMEngine",
     "Logprob",
     "ModelConfig",
@@ -45,6 +46,7 @@ _MODULES = {
     "Chat": "common.chat",
     "Client": "client",
     "Completion": "common.completion",
+    "GenerationError": "common.completion",
     "LLM": "llm",
     "LLMEngine": "llm_engine",
     "Logprob": "common.completion",

@@ -51,8 +51,10 @@ class Client(Routers[grpc.Channel]):
     def detokenize(self, token_ids: Sequence[int]) -> str:
         return str(self._call("Detokenize", detokenize_request(token_ids)).text)
 
-    def model_info(self) -> pb.GetModelInfoResponse:
-        info: pb.GetModelInfoResponse = self._call("GetModelInfo", pb.GetModelInfoRequest())
+    def model_info(self, model: str = "") -> pb.GetModelInfoResponse:
+        info: pb.GetModelInfoResponse = self._call(
+            "GetModelInfo", pb.GetModelInfoRequest(model=model)
+        )
         return info
 
     def close(self) -> None:
@@ -118,8 +120,10 @@ class AsyncClient(Routers[grpc.aio.Channel]):
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         return str((await self._call("Detokenize", detokenize_request(token_ids))).text)
 
-    async def model_info(self) -> pb.GetModelInfoResponse:
-        info: pb.GetModelInfoResponse = await self._call("GetModelInfo", pb.GetModelInfoRequest())
+    async def model_info(self, model: str = "") -> pb.GetModelInfoResponse:
+        info: pb.GetModelInfoResponse = await self._call(
+            "GetModelInfo", pb.GetModelInfoRequest(model=model)
+        )
         return info
 
     async def close(self) -> None:

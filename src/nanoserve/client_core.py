@@ -15,7 +15,7 @@ from nanoserve.common.chat import Chat, Json
 from nanoserve.common.completion import Completion
 from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.common.grpc_errors import error_from_call
-from nanoserve.common.network import CLIENT_OPTIONS
+from nanoserve.common.network import CLIENT_OPTIONS, proxy_options
 from nanoserve.common.request import Prompt, Request
 from nanoserve.common.sampling_params import SamplingParams
 from nanoserve.protos import inference_pb2 as pb
@@ -43,6 +43,7 @@ class CallOptions(TypedDict, total=False):
     priority: int
     first_token_target_ms: float | None
     cache_salt: str
+    fingerprint: str
     timeout: float | None
 
 
@@ -74,16 +75,19 @@ class Routers(Generic[Channel]):
         self._has_connected = False
         files = tls_ca, tls_key, tls_cert
         self._credentials = _credentials(*files) if tls or any(files) else None
+        if self._library is grpc:  # now, so that threads cannot race to make them
+            self._channels = [self._open_channel(address) for address in self._addresses]
 
     @cached_property
     def _channels(self) -> list[Channel]:
         """On first use, because an asyncio channel belongs to the loop that it was made in."""
+        return [self._open_channel(address) for address in self._addresses]
+
+    def _open_channel(self, address: str) -> Any:
+        options = CLIENT_OPTIONS + proxy_options(address)
         if self._credentials is None:
-            return [self._library.insecure_channel(a, CLIENT_OPTIONS) for a in self._addresses]
-        return [
-            self._library.secure_channel(a, self._credentials, CLIENT_OPTIONS)
-            for a in self._addresses
-        ]
+            return self._library.insecure_channel(address, options)
+        return self._library.secure_channel(address, self._credentials, options)
 
     @cached_property
     def _stubs(self) -> list[Any]:
@@ -102,6 +106,7 @@ class Attempts:
         self._index, self._num_failures = routers._current, 0
         self._failing_since: float | None = None
         self._has_begun = False
+        self._refusals_by_model = 0
 
     def start(self) -> Any:
         timeout = None if self._deadline is None else self._deadline - time.monotonic()
@@ -132,7 +137,11 @@ class Attempts:
         has_tried_all = self._num_failures >= len(routers._addresses)
         if has_tried_all and now >= self._failing_since + patience:
             raise error from None
-        if not (error.reason is Reason.UNAVAILABLE or is_busy):
+        # Another router may still reach a replica with the stream's model, so each gets a try.
+        has_other_model = error.reason is Reason.MODEL_CHANGED
+        self._refusals_by_model += has_other_model
+        may_be_elsewhere = has_other_model and self._refusals_by_model < len(routers._addresses)
+        if not (error.reason is Reason.UNAVAILABLE or is_busy or may_be_elsewhere):
             raise error from None
         self._index = (self._index + 1) % len(routers._addresses)
         return min(error.retry_after or random.uniform(*_RETRY_SECONDS), routers._retry_seconds)
@@ -157,6 +166,7 @@ class StreamAttempts(Attempts):
         request: pb.GenerateRequest = self._request
         if response.HasField("seed"):
             request.request_id, request.sampling.seed = response.request_id, response.seed
+            request.fingerprint = response.fingerprint
             self.succeeded()
         while len(request.resume_choices) < (request.sampling.n or 1):
             request.resume_choices.add()

@@ -1,5 +1,6 @@
 """Whole answers for a list of prompts."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,13 +8,12 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from nanoserve.common import checks
 from nanoserve.common.chat import Chat, Json
-from nanoserve.common.completion import Completion, join
+from nanoserve.common.completion import Completion
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.sampling_params import SamplingParams
+from nanoserve.llm_call import Call
 from nanoserve.llm_engine import LLMEngine
 from nanoserve.router.answer import Answer
 
@@ -22,9 +22,18 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 Models = str | Sequence[str]
 Priorities = int | Sequence[int]
 
+_WAKE_SECONDS = 0.1  # for a waiting thread to notice Ctrl-C
+
 
 class LLM(LLMEngine):
-    """`LLM(model, **settings)`: the model is a Hugging Face name or a folder."""
+    """`LLM(model, **settings)`: the model is a Hugging Face name or a folder.
+
+    Calls from several threads share their batches: one caller steps the engine for all.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        super().__init__(model, **settings)
+        self._calls: list[Call] = []  # under the lock; the first one's thread is the one that steps
 
     def generate(
         self,
@@ -37,8 +46,9 @@ class LLM(LLMEngine):
     ) -> list[Completion]:
         """Continues strings or lists of token ids, with one SamplingParams for all or one each.
 
-        Answers come in the prompts' order. If a prompt is refused, nothing runs. `model` names an
-        adapter in `lora_dir`; it and `priority` are for all or for each.
+        Answers come in the prompts' order. If a prompt is refused, nothing runs. If one fails
+        while it runs, the others finish, and a GenerationError holds all the answers. `model`
+        names an adapter in `lora_dir`; it and `priority` are for all or for each.
         """
         items = [prompts] if isinstance(prompts, str | None) else checks.items("prompts", prompts)
         is_one = bool(items) and isinstance(items[0], Integral)
@@ -69,30 +79,39 @@ class LLM(LLMEngine):
         priorities: Priorities,
         use_tqdm: bool,
     ) -> list[Completion]:
-        if not self.is_finished():
-            message = "requests from add_request are unfinished; step through them or abort them"
-            raise NanoserveError(Reason.UNAVAILABLE, message)
         prepared = self._prepare_all(
             prompts, sampling_params=params, models=models, priorities=priorities
         )
-        answers: dict[str, list[Completion]] = {each.request_id: [] for each in prepared}
-        bar = tqdm(total=len(prompts), desc="Generating", disable=not use_tqdm, miniters=0)
-        num_tokens = 0
-        with bar, _ctrl_c_held_back() as interrupts:
+        with Call(prepared, use_tqdm) as call, _ctrl_c_held_back() as interrupts:
             try:
-                for answer in prepared:
-                    self._submit(answer)
-                while not (self.is_finished() or interrupts):
-                    for piece in (pieces := self.step()):
-                        _extend(answers[piece.request_id], piece)
-                    num_tokens += sum(len(piece.token_ids) for piece in pieces)
-                    if elapsed := bar.format_dict["elapsed"]:
-                        bar.set_postfix_str(f"{num_tokens / elapsed:.0f} tokens/s", refresh=False)
-                    bar.update(sum(piece.usage is not None for piece in pieces))
-            finally:  # so that the next call starts clean
-                for request_id in answers:
-                    self.abort_request(request_id)
-        return [pieces[0] for pieces in answers.values()]
+                with self._lock:
+                    self._calls.append(call)
+                    for answer in prepared:
+                        self._submit(answer, call.unread)
+                while not (call.is_done or interrupts):
+                    self._step_or_wait(call)
+            finally:
+                self._leave(call)
+        return call.answers()
+
+    def _step_or_wait(self, call: Call) -> None:
+        if self._calls[0] is not call:
+            call.has_news.wait(_WAKE_SECONDS)
+            call.has_news.clear()
+            return
+        with self._lock:
+            self._advance()
+            for each in self._calls:
+                each.read()
+
+    def _leave(self, call: Call) -> None:
+        with self._lock:
+            for request_id in call.request_ids:  # any that are unfinished
+                self._end(request_id)
+            if call in self._calls:
+                self._calls.remove(call)
+            if self._calls:
+                self._calls[0].has_news.set()  # it may be its turn to step
 
     def _prepare_all(self, prompts: list[Any], **options: object) -> list[Answer]:
         own = [_one_each(given, name, prompts) for name, given in options.items()]
@@ -127,10 +146,3 @@ def _ctrl_c_held_back() -> Iterator[list[int]]:
             signal.signal(signal.SIGINT, signal.default_int_handler)
     if interrupts:
         raise KeyboardInterrupt
-
-
-def _extend(pieces: list[Completion], piece: Completion) -> None:
-    """Joins an answer's pieces as soon as it ends; they take far more memory apart."""
-    pieces.append(piece)
-    if piece.usage:
-        pieces[:] = [join(pieces)]

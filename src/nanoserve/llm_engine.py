@@ -4,15 +4,19 @@ import os
 import time
 import weakref
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Self
 
+from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.completion import Completion
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.recorder import Recorder
 from nanoserve.common.request import Prompt, Request
 from nanoserve.common.sampling_params import SamplingParams
 from nanoserve.common.settings import Settings
+from nanoserve.common.terms import disagreement
 from nanoserve.executors import start_executor
+from nanoserve.fair_lock import FairLock
 from nanoserve.profiler import Profiler
 from nanoserve.router.answer import Answer
 from nanoserve.router.generation import Generation
@@ -23,14 +27,16 @@ from nanoserve.scheduler_svc.scheduler import News
 
 
 class LLMEngine:
-    """Add requests at any time, and call `step` until `is_finished`. For one thread at a time."""
+    """Add requests at any time, and call `step` until `is_finished`. Threads may share it."""
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         named = settings.get("scheduling_policy")
         own_class = settings.pop("scheduling_policy") if not isinstance(named, str | None) else None
         resolved = Settings.resolve("llm", {"model": model, **settings})
         policy = GuardedPolicy(own_class or resolved.scheduling_policy)
-        self._pipeline = TextPipeline(resolved)
+        checkpoint = Checkpoint(resolved.model, resolved.revision)
+        resolved = replace(resolved, revision=checkpoint.commit)
+        self._pipeline = TextPipeline(resolved, checkpoint)
         self._recorder = recorder = Recorder(resolved.profile)
         self.profiler = Profiler(recorder)
         with ExitStack() as cleanup:
@@ -40,8 +46,15 @@ class LLMEngine:
                 max_gap_ms=resolved.max_token_gap_ms,
                 policy=policy,
             )
+            limits = self._open_engine.scheduler.limits
+            if difference := disagreement(self._pipeline.terms, limits.terms):
+                raise checkpoint.fault(f"its files changed while it was loading: the {difference}")
             self._release = weakref.finalize(self, cleanup.pop_all().close)
-        self._answers: dict[str, Answer] = {}
+        self._fingerprint = self._pipeline.fingerprint(limits)
+        self._lock = FairLock()  # guards the engine and all that follows
+        # Each open request, with the list that its pieces go to.
+        self._answers: dict[str, tuple[Answer, list[Completion]]] = {}
+        self._unread: list[Completion] = []  # that list, for requests from add_request
         self._refusals: News = []
         self._running: dict[int, tuple[Generation, Answer]] = {}  # by the id of the submission
 
@@ -59,36 +72,34 @@ class LLMEngine:
         `model` names an adapter in `lora_dir`.
         """
         answer = self._prepare(prompt, sampling_params, model, priority, first_token_target_ms)
-        self._submit(answer)
+        with self._lock:
+            self._submit(answer, self._unread)
         return answer.request_id
 
     def abort_request(self, request_id: str) -> None:
         """Ends a request without another piece. One that has ended is passed over."""
-        if answer := self._answers.pop(request_id, None):
-            for generation in answer.choices:
-                self._drop(generation)
+        with self._lock:
+            self._end(request_id)
+            self._unread[:] = [piece for piece in self._unread if piece.request_id != request_id]
 
     def step(self) -> list[Completion]:
         """Runs the model once, and returns the new piece of each choice that grew or ended."""
-        refusals, self._refusals = self._refusals, []
-        refusals += self._engine.scheduler.expire(time.monotonic())
-        try:
-            news = refusals or self._engine.step()
-        except NanoserveError:  # the workers are lost, and with them every request
-            self.close()
-            raise
-        with self._recorder.span("text", "detokenize"):
-            return self._read(news)
+        with self._lock:
+            self._advance()
+            pieces = self._unread.copy()
+            self._unread.clear()
+        return pieces
 
     def is_finished(self) -> bool:
-        return not self._answers
+        """Whether `step` has returned the last piece of every request from `add_request`."""
+        with self._lock:
+            is_open = any(pieces is self._unread for _, pieces in self._answers.values())
+            return not (is_open or self._unread)
 
     def close(self) -> None:
         """Frees the model, and stops any workers. This also happens when the program ends."""
-        self._open_engine = None
-        self._answers.clear()
-        self._running.clear()
-        self._release()
+        with self._lock:
+            self._close()
 
     def __enter__(self) -> Self:
         return self
@@ -115,18 +126,31 @@ class LLMEngine:
             prompt, params, model=model, priority=priority, first_token_target_ms=target_ms
         )
         with self._recorder.span("text", "tokenize"):
-            return self._pipeline.prepare(request, self._engine.scheduler.limits.max_seq_len)
+            max_seq_len = self._engine.scheduler.limits.max_seq_len
+            return self._pipeline.prepare(request, max_seq_len, fingerprint=self._fingerprint)
 
-    def _submit(self, answer: Answer) -> None:
-        self._answers[answer.request_id] = answer
+    # The methods below need the lock.
+
+    def _submit(self, answer: Answer, pieces: list[Completion]) -> None:
+        scheduler = self._engine.scheduler
+        self._answers[answer.request_id] = answer, pieces
         for generation in answer.choices:
             self._running[generation.submission.id] = generation, answer
             generation.submission.is_sibling = generation is not answer.choices[0]
-            self._refusals += self._engine.scheduler.add(
-                None, generation.submission, time.monotonic()
-            )
+            self._refusals += scheduler.add(None, generation.submission, time.monotonic())
 
-    def _read(self, news: News) -> list[Completion]:
+    def _advance(self) -> None:
+        refusals, self._refusals = self._refusals, []
+        refusals += self._engine.scheduler.expire(time.monotonic())
+        try:
+            news = refusals or self._engine.step()
+        except NanoserveError:  # the workers are lost, and with them every request
+            self._close()
+            raise
+        with self._recorder.span("text", "detokenize"):
+            self._deliver(news)
+
+    def _deliver(self, news: News) -> None:
         advanced: dict[Answer, None] = {}
         for _, update in news:
             if update.id not in self._running:  # aborted, or a stop string came before in this step
@@ -136,11 +160,24 @@ class LLMEngine:
             advanced[answer] = None
             if generation.finish_reason:
                 self._drop(generation)
-        pieces = [piece for answer in advanced for piece in answer.take()]
         for answer in advanced:
+            _, pieces = self._answers[answer.request_id]
+            pieces += answer.take()
             if answer.is_over:
-                self.abort_request(answer.request_id)
-        return pieces
+                self._end(answer.request_id)
+
+    def _end(self, request_id: str) -> None:
+        if request_id in self._answers:
+            answer, _ = self._answers.pop(request_id)
+            for generation in answer.choices:
+                self._drop(generation)
+
+    def _close(self) -> None:
+        self._open_engine = None
+        self._answers.clear()
+        self._unread.clear()
+        self._running.clear()
+        self._release()
 
     def _drop(self, generation: Generation) -> None:
         if self._running.pop(generation.submission.id, None):

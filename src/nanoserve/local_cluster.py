@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.combinations import check_combination
+from nanoserve.common.fingerprint import file_terms
 from nanoserve.common.model_registry import load_config
 from nanoserve.common.settings import Settings
 from nanoserve.scheduler_svc.policy_guard import GuardedPolicy
@@ -18,8 +19,10 @@ def local_workers(settings: Settings) -> Iterator[tuple[Supervisor, Settings]]:
     """Starts the workers, and gives the settings with which the other services find them."""
     # Here, a download shows one progress bar, and a bad model is refused at once.
     checkpoint = Checkpoint(settings.model, settings.revision)
-    check_combination(settings, checkpoint, load_config(checkpoint))
-    checkpoint.find("tokenizer.json")
+    settings = replace(settings, revision=checkpoint.commit)  # also for services that restart
+    config = load_config(checkpoint)
+    check_combination(settings, checkpoint, config)
+    file_terms(checkpoint, config)
     if settings.load_format != "dummy":
         checkpoint.weight_files()
         if settings.draft_model:
@@ -36,10 +39,17 @@ def local_workers(settings: Settings) -> Iterator[tuple[Supervisor, Settings]]:
 
 
 @contextmanager
-def local_cluster(settings: Settings) -> Iterator[tuple[Supervisor, Child]]:
-    """Gives the router, once every service is ready. From then on, what fails is restarted."""
+def local_cluster(
+    settings: Settings, is_private: bool = False
+) -> Iterator[tuple[Supervisor, Child]]:
+    """Gives the router, once every service is ready. From then on, what fails is restarted.
+
+    A private cluster's router opens no port: it too listens in the private folder.
+    """
     GuardedPolicy(settings.scheduling_policy)  # a bad one is refused before any weights load
     with local_workers(settings) as (supervisor, settings):
+        if is_private:
+            settings = replace(settings, host=f"unix:{supervisor.private_folder}/router")
         supervisor.start("scheduler", settings)
         router = supervisor.start("router", settings)
         while not router.addresses:

@@ -15,6 +15,8 @@ from typing import Any, Self
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.lifeline import LOADING_PATIENCE, readable
 from nanoserve.common.model_registry import registrations_for_children
+from nanoserve.common.network import is_unix
+from nanoserve.common.setting_spec import Reader
 from nanoserve.common.settings import Settings
 
 _TICK_SECONDS = 0.25
@@ -27,23 +29,24 @@ log = logging.getLogger(__name__)
 class Child:
     """One service, through all its restarts. The other end of its socket is a Lifeline."""
 
-    def __init__(self, service: str, settings: Settings, private_folder: str | None) -> None:
+    def __init__(self, service: Reader, settings: Settings, private_folder: str | None) -> None:
         self.name = f"worker {settings.rank}" if service == "worker" else f"the {service}"
         self.addresses: dict[str, str] | None = None  # once it has been ready
         self.failures = 0
         self.restart_at: float | None = None
-        self._service, self._settings = service, settings
+        self.service: Reader = service
+        self._settings = settings
         self._flags = ["--private-folder", private_folder] if private_folder else []
         self.start()
 
     def start(self) -> None:
         self.socket, theirs = socket.socketpair()
         # -P: a folder in the working directory must not shadow a package.
-        command = [sys.executable, "-P", "-m", "nanoserve", self._service, *self._flags]
+        command = [sys.executable, "-P", "-m", "nanoserve", self.service, *self._flags]
         with theirs:
             self.process = subprocess.Popen(
                 [*command, "--lifeline", str(theirs.fileno())],
-                env=self._settings.environment() | registrations_for_children(),
+                env=self._settings.environment(self.service) | registrations_for_children(),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 # Ctrl-C goes to the parent alone; and if the parent dies while this is frozen, the
@@ -82,7 +85,8 @@ class Child:
 
     def _note_ready(self, addresses: dict[str, str]) -> None:
         self.addresses, self.failures = addresses, 0
-        if self._service == "router":  # after a restart, clients must find it on the same ports
+        # After a restart, clients must find a router on the same ports.
+        if self.service == "router" and not is_unix(self._settings.host):
             ports: dict[str, Any] = {
                 _PORT_SETTINGS[name]: int(address.rpartition(":")[2])
                 for name, address in addresses.items()
@@ -97,11 +101,11 @@ class Supervisor:
     def __init__(self, private_folder: str | None = None) -> None:
         """Children remove `private_folder` if they outlive this process."""
         self.restarts = False
-        self._private_folder = private_folder
+        self.private_folder = private_folder
         self._children: list[Child] = []
 
-    def start(self, service: str, settings: Settings) -> Child:
-        self._children.append(Child(service, settings, self._private_folder))
+    def start(self, service: Reader, settings: Settings) -> Child:
+        self._children.append(Child(service, settings, self.private_folder))
         return self._children[-1]
 
     def watch(self, seconds: float = _TICK_SECONDS) -> None:
@@ -115,12 +119,16 @@ class Supervisor:
         # Time for which this process was itself held up is not a child's silence.
         waited = min(time.monotonic() - start, seconds)
         for child in running:
+            if child.restart_at is not None:  # along with one before it in this loop
+                continue
             try:
                 child.listen(child.socket in speakers, waited)
             except NanoserveError as error:
                 if not self.restarts:
                     raise
                 self._restart(child, error)
+                if error.reason is Reason.MISMATCH:
+                    self._reload_workers()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -151,6 +159,13 @@ class Supervisor:
         finally:
             for child in children:
                 child.kill()
+
+    def _reload_workers(self) -> None:
+        """The children share their settings, so only a change of the model's files parts them."""
+        cause = NanoserveError(Reason.MISMATCH, "the model's files have changed since it started")
+        for child in self._children:
+            if child.service == "worker" and child.restart_at is None:
+                self._restart(child, cause)
 
     def _restart(self, child: Child, error: NanoserveError) -> None:
         child.kill()

@@ -24,6 +24,7 @@ SHAPES = {
     "heads-of-96": (
         "qwen3-0.6b",
         {
+            "architectures": ["Phi3ForCausalLM"],
             "head_dim": 96,
             "num_key_value_heads": 16,
             "vocab_size": 32003,

@@ -77,6 +77,13 @@ def copy_checkpoint(source, folder):
     return shutil.copytree(source, folder / "model")
 
 
+def save_fine_tune(source, folder):
+    """The same config and tokenizer, with other weights."""
+    model = shutil.copytree(source, folder / "fine-tune")
+    edit_weights(model, lambda tensors: tensors["model.layers.1.mlp.down_proj.weight"].neg_())
+    return str(model)
+
+
 def edit_json(path, remove=(), **changes):
     content = json.loads(path.read_text()) if path.exists() else {}
     path.write_text(json.dumps({k: v for k, v in content.items() if k not in remove} | changes))

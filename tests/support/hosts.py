@@ -95,10 +95,11 @@ class Network(ExitStack):
         self._switch.shell(f"ip link set to-{host.holder.pid} master lan")
 
     @contextmanager
-    def streams(self, address, count):
+    def streams(self, address, count, api_key=""):
         """Keeps streams of the Python client running. All must end well, and alike for a seed."""
         script = Path(__file__).with_name("steady_streams.py")
-        client = self.add_host("client").start(sys.executable, script, address, count)
+        env = {"NANOSERVE_API_KEY": api_key}
+        client = self.add_host("client").start(sys.executable, script, address, count, env=env)
         client.wait_for_log("streaming")
         yield
         client.process.terminate()

@@ -3,9 +3,10 @@
 import subprocess
 from pathlib import Path
 
+import pytest
 import torch
 
-from nanoserve import SamplingParams
+from nanoserve import GenerationError, SamplingParams
 from nanoserve.common.settings import Settings
 from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker.model_runner import ModelRunner
@@ -16,6 +17,12 @@ ROOT = Path(__file__).parents[2]
 
 def greedy(max_tokens, **options):
     return SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True, **options)
+
+
+def answers_despite_failures(generate, *arguments, **options):
+    with pytest.raises(GenerationError) as caught:
+        generate(*arguments, **options)
+    return caught.value.answers
 
 
 @torch.inference_mode()

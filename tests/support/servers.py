@@ -1,5 +1,7 @@
 """Ways to run nanoserve as real processes."""
 
+import http.client
+import json
 import os
 import re
 import signal
@@ -11,7 +13,7 @@ import time
 import urllib.error
 import urllib.request
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import grpc
@@ -111,6 +113,16 @@ def http_status(url, **options):
         return urllib.request.urlopen(url, timeout=30, **options).status
     except urllib.error.HTTPError as error:
         return error.code
+
+
+def post(server, path, body, headers=None):
+    """The reply, with its `status` and `text`. Without a body, it is a GET."""
+    with closing(http.client.HTTPConnection(server.http.removeprefix("http://"))) as connection:
+        method, text = ("GET", None) if body is None else ("POST", json.dumps(body))
+        connection.request(method, path, text, headers or {})
+        reply = connection.getresponse()
+        reply.text = reply.read().decode()
+    return reply
 
 
 def metrics_text(server):

@@ -1,6 +1,7 @@
 """ADDRESS COUNT: repeats COUNT seeded streams until SIGTERM, then prints their answers' digests."""
 
 import json
+import os
 import signal
 import sys
 import threading
@@ -30,5 +31,8 @@ def repeat(seed):
     raise TimeoutError
 
 
-with Client(sys.argv[1]) as client, ThreadPoolExecutor(count := int(sys.argv[2])) as threads:
+with (
+    Client(sys.argv[1], api_key=os.environ["NANOSERVE_API_KEY"]) as client,
+    ThreadPoolExecutor(count := int(sys.argv[2])) as threads,
+):
     print(json.dumps(list(threads.map(repeat, range(count)))), file=sys.stderr)

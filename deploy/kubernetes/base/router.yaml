@@ -31,6 +31,7 @@ spec:
             - --scheduler-address=nanoserve-schedulers:50052
             - --probe-port=8001
             - --max-connection-age=120 # then clients look the name up again, and find new routers
+          # It does not start unless the Secret has NANOSERVE_API_KEYS, or --allow-anonymous is added.
           envFrom: [{configMapRef: {name: nanoserve}}, {secretRef: {name: nanoserve}}]
           ports:
             - {name: grpc, containerPort: 50051}

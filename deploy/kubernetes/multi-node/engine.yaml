@@ -9,7 +9,9 @@ spec:
     rollingUpdateConfiguration: {maxSurge: 1, maxUnavailable: 1} # so it rolls with no GPU to spare
   leaderWorkerTemplate:
     size: 2
-    restartPolicy: None # the other ranks keep their weights, and join the one that comes back
+    # When a container restarts or a worker's pod is replaced, the other ranks keep their weights.
+    # The leader's pod owns the others, so evicting it replaces the whole group.
+    restartPolicy: None
     workerTemplate:
       metadata:
         labels: {app.kubernetes.io/name: nanoserve, app.kubernetes.io/component: engine}
@@ -35,7 +37,13 @@ spec:
               - --probe-port=8002
               - --device=cuda # so that a missing driver is an error
               - --gpu-memory-utilization=0.85 # clear of the memory alert
-            envFrom: &settings [{configMapRef: {name: nanoserve}}, {secretRef: {name: nanoserve}}]
+            envFrom: &settings [{configMapRef: {name: nanoserve}}]
+            env: # of the Secret, only what this container needs
+              - &cluster-key
+                name: NANOSERVE_CLUSTER_KEY
+                valueFrom: {secretKeyRef: {name: nanoserve, key: NANOSERVE_CLUSTER_KEY}}
+              - name: HF_TOKEN
+                valueFrom: {secretKeyRef: {name: nanoserve, key: HF_TOKEN, optional: true}}
             startupProbe: {httpGet: {path: /health/live, port: 8002}, periodSeconds: 2, failureThreshold: 30}
             readinessProbe: {httpGet: {path: /health, port: 8002}, periodSeconds: 5}
             livenessProbe: {httpGet: {path: /health/live, port: 8002}, timeoutSeconds: 5}
@@ -70,6 +78,7 @@ spec:
               - --plan-address=0.0.0.0:50053
               - --probe-port=8001
             envFrom: *settings
+            env: [*cluster-key]
             ports: [{name: grpc, containerPort: 50052}]
             startupProbe: {httpGet: {path: /health/live, port: 8001}, periodSeconds: 2, failureThreshold: 30}
             readinessProbe: {httpGet: {path: /health, port: 8001}, periodSeconds: 5}

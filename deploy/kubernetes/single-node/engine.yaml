@@ -24,7 +24,11 @@ spec:
         - name: scheduler
           image: nanoserve-service
           args: [scheduler, "--scheduler-address=0.0.0.0:50052", --probe-port=8001]
-          envFrom: &settings [{configMapRef: {name: nanoserve}}, {secretRef: {name: nanoserve}}]
+          envFrom: &settings [{configMapRef: {name: nanoserve}}]
+          env: # of the Secret, only what this container needs
+            - &cluster-key
+              name: NANOSERVE_CLUSTER_KEY
+              valueFrom: {secretKeyRef: {name: nanoserve, key: NANOSERVE_CLUSTER_KEY}}
           ports: [{name: grpc, containerPort: 50052}]
           startupProbe: {httpGet: {path: /health/live, port: 8001}, periodSeconds: 2, failureThreshold: 30}
           readinessProbe: {httpGet: {path: /health, port: 8001}, periodSeconds: 5}
@@ -43,6 +47,10 @@ spec:
             - --device=cuda # so that a missing driver is an error
             - --gpu-memory-utilization=0.85 # clear of the memory alert
           envFrom: *settings
+          env:
+            - *cluster-key
+            - name: HF_TOKEN
+              valueFrom: {secretKeyRef: {name: nanoserve, key: HF_TOKEN, optional: true}}
           startupProbe: {httpGet: {path: /health/live, port: 8002}, periodSeconds: 2, failureThreshold: 30}
           readinessProbe: {httpGet: {path: /health, port: 8002}, periodSeconds: 5}
           livenessProbe: {httpGet: {path: /health/live, port: 8002}, timeoutSeconds: 5}

@@ -3,7 +3,7 @@
 import http.client
 import json
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,12 +12,16 @@ from nanoserve.bench.workloads import Job
 from nanoserve.client import Client
 from nanoserve.client_core import key_headers
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
+from nanoserve.common.lifeline import readable
 from nanoserve.common.sampling_params import SamplingParams
 
 # Yields as each piece of the answer arrives. Raises NanoserveError unless all of it did.
 Stream = Callable[[Job], Iterator[None]]
 
-_CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+_CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
+    "http": http.client.HTTPConnection,
+    "https": http.client.HTTPSConnection,
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class GrpcStream:
 
 
 class OpenAiStream:
+    """Reuses its connections, as OpenAI's clients do. Threads may share it."""
+
     def __init__(
         self,
         url: str,
@@ -61,6 +67,7 @@ class OpenAiStream:
         self.url, self._path = url, parts.path.rstrip("/") or "/v1"
         self._headers = {"content-type": "application/json"} | dict(key_headers(api_key))
         self._key, self._sampling, self._silence = api_key, (temperature, top_p), silence_seconds
+        self._idle: list[http.client.HTTPConnection] = []
         self.model = model or self._first_model()
 
     def __call__(self, job: Job) -> Iterator[None]:
@@ -85,11 +92,25 @@ class OpenAiStream:
             raise NanoserveError(Reason.UNAVAILABLE, message)
         _check_length(job, received)
 
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
     def _first_model(self) -> str:
         with self._request("GET", "models") as response:
             if not (models := json.load(response)["data"]):
                 raise NanoserveError(Reason.UNKNOWN_MODEL, "the server lists no model; give --name")
             return str(models[0]["id"])
+
+    def _take_connection(self) -> http.client.HTTPConnection:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            host, port = self._address
+            return self._connect(str(host), port, timeout=self._silence)
+        if connection.sock and readable([connection.sock], 0):  # the server has closed it
+            connection.close()  # the next request opens it again
+        return connection
 
     def _show(self, reply: object) -> str:
         """Some servers repeat a key that they refuse."""
@@ -101,8 +122,8 @@ class OpenAiStream:
     ) -> Iterator[http.client.HTTPResponse]:
         where = f"{quote(self.url)} ({method} {route})"
         try:
-            host, port = self._address
-            with closing(self._connect(str(host), port, timeout=self._silence)) as connection:
+            with ExitStack() as on_failure:
+                connection = on_failure.enter_context(closing(self._take_connection()))
                 connection.request(method, f"{self._path}/{route}", body, self._headers)
                 with connection.getresponse() as response:
                     if response.status != 200:
@@ -110,6 +131,9 @@ class OpenAiStream:
                         message = f"{where} answered {response.status}: {text}"
                         raise NanoserveError(Reason.UNAVAILABLE, message)
                     yield response
+                    response.read()  # to its end, or the connection could not be used again
+                on_failure.pop_all()
+                self._idle.append(connection)
         except (OSError, http.client.HTTPException) as error:
             is_foreign = type(error) is http.client.BadStatusLine
             cause = "it is not HTTP; for gRPC use --server" if is_foreign else first_line(error)

@@ -19,7 +19,8 @@ from nanoserve.cli.connection import client_options
 from nanoserve.client import AsyncClient
 from nanoserve.common import checks
 from nanoserve.common.completion import Completion
-from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.common.errors import NanoserveError, Reason, quote
+from nanoserve.common.fingerprint import without_adapter
 from nanoserve.common.network import MAX_REQUEST_BYTES
 from nanoserve.common.request import Request
 from nanoserve.router.openai_api.replies import Body, Reply
@@ -29,7 +30,7 @@ Result = TypeVar("Result")
 
 _IS_CHAT = {"/v1/chat/completions": True, "/v1/completions": False}
 # These are no fault of a line's, so they stop the run, and the next run tries the line again.
-_FATAL = Reason.UNAVAILABLE, Reason.UNAUTHENTICATED, Reason.PERMISSION_DENIED
+_FATAL = Reason.UNAVAILABLE, Reason.UNAUTHENTICATED, Reason.PERMISSION_DENIED, Reason.MODEL_CHANGED
 # Lines in memory, for each one that may be running: one long answer must not idle the rest.
 _WINDOW_FACTOR = 4
 _WINDOW_CHARACTERS = 64 << 20
@@ -40,7 +41,8 @@ def run_batch(arguments: argparse.Namespace) -> None:
     checks.integer("--priority", arguments.priority, -(2**31), 2**31 - 1)
     with closing(Input(arguments.input)) as source, closing(Output(arguments.output)) as output:
         total, lines = source.count(), output.skip_done(source.lines())
-        if first := list(islice(lines, 1)):  # else no model need start
+        first = list(islice(lines, 1))
+        if first or output.earlier_models:  # a whole output must still be this model's
             with (
                 client_options(arguments) as options,
                 tqdm(total=total, initial=output.num_written, unit=" lines") as bar,
@@ -55,6 +57,8 @@ def run_batch(arguments: argparse.Namespace) -> None:
 
 
 class _Batch:
+    """One run. Every answer in its output comes from one model, or from that model's adapters."""
+
     def __init__(
         self, client: AsyncClient, concurrency: int, priority: int, bar: "tqdm[Any]"
     ) -> None:
@@ -62,12 +66,14 @@ class _Batch:
         self._turns = asyncio.Semaphore(concurrency)
         self._window_lines = _WINDOW_FACTOR * concurrency
         self._model = ""
+        self._fingerprints: dict[str, str] = {}  # by the name of the model or of an adapter
 
     async def run(self, lines: Iterator[Line], output: Output) -> None:
         window: deque[tuple[asyncio.Task[Body], int]] = deque()
         characters = 0
         async with self._client:
-            self._model = (await self._patiently(self._client.model_info)).model
+            await self._identify_models(output)
+            output.mend()
             try:
                 while True:
                     has_room = len(window) < self._window_lines and characters < _WINDOW_CHARACTERS
@@ -84,6 +90,29 @@ class _Batch:
                 for task, _ in window:
                     task.cancel()
                 await asyncio.gather(*(task for task, _ in window), return_exceptions=True)
+
+    async def _identify_models(self, output: Output) -> None:
+        """Refuses an output in which another model has answered."""
+        info = await self._patiently(self._client.model_info)
+        self._model = info.model
+        self._fingerprints[info.model] = info.fingerprint
+        for (name, fingerprint), number in output.earlier_models.items():
+            if name in info.adapters:
+                adapter = await self._patiently(partial(self._client.model_info, name))
+                self._fingerprints[name] = adapter.fingerprint
+            current = self._fingerprints.get(name)
+            if not fingerprint:
+                is_same = current is not None
+            elif current:
+                is_same = fingerprint == current
+            else:  # the same files under another name, or an adapter that has been removed
+                is_same = without_adapter(fingerprint) == info.fingerprint
+            if not is_same:
+                theirs = quote(f"{name} {fingerprint}".rstrip(), 400)
+                ours = quote(
+                    f"{name} {current}" if current else f"{info.model} {info.fingerprint}", 400
+                )
+                raise output.refusal(number, f"is from another model: {theirs}, and not {ours}")
 
     async def _result(self, line: Line) -> Body:
         record: Body = {"id": line.id, "custom_id": None, "response": None, "error": None}
@@ -129,7 +158,8 @@ class _Batch:
         return Reply(call, request.model or self._model, texts).whole(answers)
 
     async def _answer(self, request: Request) -> Completion:
-        return await self._client.generate(
+        name = request.model or self._model
+        answer = await self._client.generate(
             request.prompt,
             request.sampling,
             model=request.model,
@@ -137,7 +167,12 @@ class _Batch:
             priority=request.priority,
             first_token_target_ms=request.first_token_target_ms,
             cache_salt=request.cache_salt,
+            fingerprint=self._fingerprints[self._model],
         )
+        if self._fingerprints.setdefault(name, answer.fingerprint) != answer.fingerprint:
+            message = f"the adapter {quote(name)} has changed during the run"
+            raise NanoserveError(Reason.MODEL_CHANGED, message)
+        return answer
 
     async def _text(self, prompt: Any) -> str:
         return prompt if isinstance(prompt, str) else await self._client.detokenize(prompt)

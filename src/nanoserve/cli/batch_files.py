@@ -75,8 +75,15 @@ class Input:
 
 
 class Output:
+    """The results. What an earlier run wrote stays untouched until `mend`."""
+
     def __init__(self, path: Path) -> None:
         self.num_written = self.num_failed = 0
+        # Each model's name and fingerprint, with the first line that it answered. The first
+        # release wrote no fingerprints, so there they are empty.
+        self.earlier_models: dict[tuple[str, str], int] = {}
+        self._torn_at: int | None = None
+        self._lacks_line_end = False
         self._path = path
         with naming_faults(path):
             # Written without a buffer, so that a full disk fails one write and not also the close.
@@ -95,18 +102,26 @@ class Output:
                 line, record = next(lines, None), _record(raw)
                 if line and record.get("id") == line.id:
                     self._count(record)
-                    if not raw.endswith(b"\n"):
-                        self._write(b"\n")
-                        break
+                    self._note_model(record, number)
+                    self._lacks_line_end = not raw.endswith(b"\n")
                 elif line and _is_torn(raw, line):
-                    self._file.truncate(earlier.tell() - len(raw))
+                    self._torn_at = earlier.tell() - len(raw)
                     return chain([line], lines)
                 else:
-                    problem = (
-                        f"line {number} of {quote(str(self._path))} is no result of this input"
-                    )
-                    raise NanoserveError(Reason.BAD_FILE, f"{problem}; name another output")
+                    raise self.refusal(number, "is no result of this input")
         return lines
+
+    def refusal(self, number: int, problem: str) -> NanoserveError:
+        message = f"line {number} of {quote(str(self._path))} {problem}; name another output"
+        return NanoserveError(Reason.BAD_FILE, message)
+
+    def mend(self) -> None:
+        """Drops or completes a last line that a crash left half written."""
+        if self._torn_at is not None:
+            with naming_faults(self._path):
+                self._file.truncate(self._torn_at)
+        elif self._lacks_line_end:
+            self._write(b"\n")
 
     def append(self, record: dict[str, Any]) -> None:
         self._write(json.dumps(record).encode() + b"\n")
@@ -121,6 +136,12 @@ class Output:
         with naming_faults(self._path):
             while data:
                 data = data[self._file.write(data) :]
+
+    def _note_model(self, record: dict[str, Any], number: int) -> None:
+        match record:
+            case {"response": {"body": {"model": str(name)} as body}}:
+                fingerprint = str(body.get("system_fingerprint") or "")
+                self.earlier_models.setdefault((name, fingerprint), number)
 
     def _count(self, record: dict[str, Any]) -> None:
         self.num_written += 1

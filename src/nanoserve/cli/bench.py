@@ -2,12 +2,11 @@
 
 import argparse
 import json
-import os
 import re
 import secrets
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,7 +24,6 @@ from nanoserve.client import Client
 from nanoserve.common import checks
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.sampling_params import SamplingParams
-from nanoserve.common.settings import CLIENT_KEY_VARIABLE
 
 _FORMAT_VERSION = 1
 _MOST_TOKENS = 10**8  # in all prompts together; they are held in memory
@@ -114,8 +112,9 @@ def _open_stream(arguments: argparse.Namespace) -> Iterator[GrpcStream | OpenAiS
         hint = "; --name chooses among a server's models" if other == "model" else ""
         message = f"--url cannot go with --{other.replace('_', '-')}{hint}"
         raise NanoserveError(Reason.INVALID_SETTING, message)
-    key = arguments.api_key or os.environ.get(CLIENT_KEY_VARIABLE)
-    yield OpenAiStream(arguments.url, key, arguments.name, *sampling)
+    # NANOSERVE_API_KEY is for the user's own servers, and this URL may be anyone's.
+    with closing(OpenAiStream(arguments.url, arguments.api_key, arguments.name, *sampling)) as http:
+        yield http
 
 
 def _columns(*cells: str) -> str:

@@ -29,8 +29,8 @@ def client_options(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
         message = f"--{here} is for running a model here, so it cannot go with --{there}"
         raise NanoserveError(Reason.INVALID_SETTING, message.replace("_", "-"))
     key = secrets.token_hex()
-    settings = replace(Settings.resolve("llm", given), grpc_port=0, http_port=0, admin_key=key)
-    with local_cluster(settings) as (supervisor, router), supervisor.watching():
+    settings = replace(Settings.resolve("llm", given), admin_key=key)
+    with local_cluster(settings, is_private=True) as (supervisor, router), supervisor.watching():
         yield {"addresses": (address := (router.addresses or {})["gRPC"])}
         if settings.profile:
             print(fetch_profile(address, key, seconds=0).report, file=sys.stderr)

@@ -13,7 +13,8 @@ from nanoserve.cli.parser import SERVICES, build_parser, given_settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.lifeline import Lifeline
 from nanoserve.common.logs import set_up_logs
-from nanoserve.common.settings import Settings, warn_of_unknown_variables
+from nanoserve.common.settings import VARIABLES, Settings
+from nanoserve.common.variables import misspelt_variables
 
 # Imported on use: clients need gRPC, and quantize needs torch.
 _COMMANDS = {
@@ -40,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             set_up_logs(
                 arguments.log_format or os.environ.get("NANOSERVE_LOG_FORMAT"), arguments.command
             )
-        warn_of_unknown_variables()
+        _check_variables(arguments)
         _run(arguments)
         return 0
     except NanoserveError as error:
@@ -51,6 +52,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `nanoserve generate ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+
+
+def _check_variables(arguments: argparse.Namespace) -> None:
+    """A server does not start with a misspelt variable, which may have been meant to protect it."""
+    if getattr(arguments, "lifeline", None) is not None:
+        return  # its parent has looked
+    for message in misspelt_variables(os.environ, VARIABLES):
+        if arguments.command in SERVICES:
+            raise NanoserveError(Reason.INVALID_SETTING, f"the variable {message}")
+        log.warning("ignoring a variable: %s", message)
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -65,6 +76,7 @@ def _run(arguments: argparse.Namespace) -> None:
     elif arguments.lifeline is None:
         services.supervise(command, settings)
     else:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the parent decides what a hang-up means
         lifeline = Lifeline(arguments.lifeline, settings, arguments.private_folder)
         # An orderly exit would wait for threads that libraries have left running.
         os._exit(services.run_as_child(command, settings, lifeline))

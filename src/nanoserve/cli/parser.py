@@ -137,7 +137,9 @@ def _add_client_flags(parser: argparse.ArgumentParser) -> None:
         metavar="ADDRESS",
         help=f"Used unless --model is given. Default: {DEFAULT_SERVER}.",
     )
-    parser.add_argument("--api-key", help="For --server. Default: the variable NANOSERVE_API_KEY.")
+    parser.add_argument(
+        "--api-key", help="Default, for --server only: the variable NANOSERVE_API_KEY."
+    )
     _add_tls_flags(parser)
     _add_settings(parser, specs_for("llm"), title="settings, to run a model for this command alone")
 

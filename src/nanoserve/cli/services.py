@@ -1,13 +1,16 @@
 """`nanoserve serve`, and the commands for one service each."""
 
 import logging
+import os
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
+from nanoserve.common.access import access_of
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.lifeline import Lifeline
+from nanoserve.common.setting_spec import Reader
 from nanoserve.common.settings import Settings
 from nanoserve.local_cluster import local_cluster
 from nanoserve.probes import probes
@@ -17,12 +20,13 @@ log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings) -> None:
+    access_of(settings)  # a missing key is refused before any weights load
     with local_cluster(settings) as (supervisor, router):
         name = f"ready: {settings.served_model_name or settings.model}"
         _watch_until_sigterm(supervisor, [router], name, settings)
 
 
-def supervise(service: str, settings: Settings) -> None:
+def supervise(service: Reader, settings: Settings) -> None:
     """Platforms restart only what exits, so this parent turns a stuck service into an exit."""
     each = _ranks_of_host(settings) if service == "worker" else [settings]
     children: list[Child] = []
@@ -74,11 +78,28 @@ def run_as_child(service: str, settings: Settings, lifeline: Lifeline) -> int:
     return 1
 
 
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
 def _watch_until_sigterm(
     supervisor: Supervisor, children: Sequence[Child], news: str, settings: Settings
 ) -> None:
     signals: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    had_terminal = _has_terminal()
+
+    def on_hang_up(number: int, _: object) -> None:
+        """Supervisors and log rotation send it too, and do not mean to stop the service."""
+        if had_terminal and not _has_terminal():
+            signals.append(number)
+
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, on_hang_up)
     has_announced = False
     while not signals:
         if not has_announced and all(child.addresses for child in children):

@@ -1,0 +1,54 @@
+"""Builds a checkpoint's tokenizer, with the tokens that files beside tokenizer.json add."""
+
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken
+
+from nanoserve.common.checkpoint import Checkpoint
+from nanoserve.common.errors import first_line
+
+_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
+
+
+def read_tokenizer(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
+    checkpoint.require("tokenizer.json")
+    definition = checkpoint.read_text("tokenizer.json") or ""
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # the library raises nothing narrower
+        raise checkpoint.fault(f"cannot read tokenizer.json: {first_line(error)}") from error
+    # As in transformers, a token that is new gets the next free id.
+    named = list(named_tokens(checkpoint).values())
+    tokenizer.add_tokens(_listed_tokens(checkpoint, named))
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    tokenizer.add_special_tokens([token for token in named if token not in added])
+    return tokenizer
+
+
+def named_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+    """Such as "bos_token"; chat templates refer to these."""
+    found = {}
+    for filename in "special_tokens_map.json", "tokenizer_config.json":
+        for name, token in checkpoint.read_json(filename).items():
+            content = token.get("content") if isinstance(token, dict) else token
+            if name.endswith("_token") and isinstance(content, str):
+                found[name] = content
+    return found
+
+
+def _listed_tokens(checkpoint: Checkpoint, named: list[str]) -> list[AddedToken]:
+    """Those of `added_tokens_decoder`, in the order of their ids."""
+    listed: Any = checkpoint.read_json("tokenizer_config.json").get("added_tokens_decoder") or {}
+    tokens = []
+    try:
+        for token_id in sorted(listed, key=int):
+            entry = listed[token_id]
+            flags = {name: entry[name] for name in _FLAGS if name in entry}
+            if entry["content"] in named:
+                flags["special"] = True
+            tokens.append(AddedToken(entry["content"], **flags))
+    except (LookupError, TypeError, ValueError) as error:
+        problem = "added_tokens_decoder must map ids to tokens that have a content"
+        raise checkpoint.fault(f"tokenizer_config.json: {problem}") from error
+    return tokens

@@ -1,0 +1,56 @@
+"""Digests of every byte of large files, kept on disk so that a second start reads none of them."""
+
+import hashlib
+import json
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import constants
+
+from nanoserve.common.fingerprint import digest
+
+# Some file systems keep times so coarsely that a write within this long could leave them unchanged.
+_SETTLING_NANOSECONDS = 2 * 10**9
+_THREADS = 8
+
+
+class FileState(NamedTuple):
+    """Any write changes it, because no program can set a file's ctime back."""
+
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+
+def file_state(path: Path) -> FileState:
+    stat = path.stat()
+    return FileState(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+def digest_files(paths: Sequence[Path]) -> str:
+    with ThreadPoolExecutor(_THREADS) as threads:
+        return digest(list(threads.map(_digest_file, paths)))
+
+
+def _digest_file(path: Path) -> str:
+    # Beside the hub's cache, which deployments already keep on a volume.
+    note = Path(constants.HF_ASSETS_CACHE, "nanoserve", "digests", digest(str(path.resolve())))
+    state = file_state(path)
+    with suppress(OSError, ValueError):
+        *noted_state, noted_digest = json.loads(note.read_bytes())
+        if tuple(noted_state) == state:
+            return str(noted_digest)
+
+    has_settled = time.time_ns() - state.ctime_ns > _SETTLING_NANOSECONDS
+    with path.open("rb") as file:
+        result = hashlib.file_digest(file, "sha256").hexdigest()
+    if has_settled:
+        with suppress(OSError):  # with a read-only cache, every start hashes
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(json.dumps([*state, result]))
+    return result
