@@ -3,13 +3,36 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _ADAPTER_CONFIG = "adapter_config.json"
+_TEXT_FILES = (
+    *("config.json", "generation_config.json", "chat_template.jinja", "tokenizer.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+)
+# Before generation_config.json existed, these were in config.json.
+_OLD_GENERATION_KEYS = (
+    *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
+    *("no_repeat_ngram_size", "min_length"),
+)
+
+
+class FileState(NamedTuple):
+    """Any write changes it, because no program can set a file's ctime back."""
+
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+
+def file_state(path: Path) -> FileState:
+    stat = path.stat()
+    return FileState(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 def read_as_saved(path: Path) -> str:
@@ -41,6 +64,11 @@ class Checkpoint:
     def commit(self) -> str | None:
         """The revision that gives these very files again; None for a folder."""
         return self._snapshot.commit if self._snapshot else None
+
+    @property
+    def source(self) -> str:
+        """Where the files come from, however the user has spelt that."""
+        return f"{self.name}@{self.commit}" if self._snapshot else str(self._folder.resolve())
 
     def find(self, filename: str) -> Path | None:
         if self._snapshot:
@@ -74,6 +102,20 @@ class Checkpoint:
         if not isinstance(content, dict):
             raise self.fault(f"{filename} must hold a JSON object")
         return content
+
+    def generation_settings(self) -> dict[str, Any]:
+        if self.read_text("generation_config.json") is not None:
+            return self.read_json("generation_config.json")
+        config = self.read_json("config.json")
+        return {key: config[key] for key in _OLD_GENERATION_KEYS if config.get(key)}
+
+    def text_file_states(self) -> dict[Path, FileState]:
+        """Fetches every file but the weights. The result changes when one of them does."""
+        paths = filter(None, map(self.find, _TEXT_FILES))
+        try:
+            return {path: file_state(path) for path in paths}
+        except OSError as error:
+            raise self.fault(f"cannot read its files: {first_line(error)}") from error
 
     def weight_files(self) -> list[Path]:
         if self.find(_ADAPTER_CONFIG):  # transformers would apply that adapter

@@ -24,19 +24,20 @@ def digest(value: object) -> str:
 
 
 def file_terms(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, str]:
-    """Of the files' content, so an editor's encoding or indentation makes no difference."""
+    """Of the files' content, so their encoding makes no difference."""
     raw_config = checkpoint.read_json("config.json")
     # Only the values that the decoder uses count. A plug-in may use any key.
     used_values = {name: value for name, value in asdict(config).items() if value}
     tokenizer_config = checkpoint.read_json("tokenizer_config.json")
     embedded_template = tokenizer_config.pop("chat_template", None)
-    generation_config = checkpoint.read_json("generation_config.json")
+    generation_config = checkpoint.generation_settings()
     for key in _NOTES:
         generation_config.pop(key, None)
     parts = {
         "model config": used_values if config.is_built_in else raw_config,
         "tokenizer": [
-            checkpoint.read_json("tokenizer.json"),
+            checkpoint.read_text("tokenizer.json"),  # parsing it would take a second
+            checkpoint.read_json("added_tokens.json"),
             tokenizer_config,
             checkpoint.read_json("special_tokens_map.json"),
         ],

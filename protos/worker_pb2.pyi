@@ -182,6 +182,7 @@ class Capabilities(_message.Message):
     BATCH_INVARIANT_FIELD_NUMBER: _builtins.int
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     SHORT_ROPE_LENGTH_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     STEP_WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
@@ -212,6 +213,8 @@ class Capabilities(_message.Message):
     """Services refuse any other than their own."""
     short_rope_length: _builtins.int
     """Under longrope, a sequence that grows past this length is computed again; otherwise 0."""
+    source: _builtins.str
+    """The folder, or the hub name and commit, that the model was loaded from."""
     weight_bytes: _builtins.int
     """A group has rank 0's. A step of one token does not read idle experts, or an untied embedding."""
     step_weight_bytes: _builtins.int
@@ -248,6 +251,7 @@ class Capabilities(_message.Message):
         batch_invariant: _builtins.bool = ...,
         protocol_version: _builtins.int = ...,
         short_rope_length: _builtins.int = ...,
+        source: _builtins.str = ...,
         weight_bytes: _builtins.int = ...,
         step_weight_bytes: _builtins.int = ...,
         kv_bytes_per_token: _builtins.int = ...,
@@ -257,7 +261,7 @@ class Capabilities(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft_cost", b"draft_cost", "step_cost", b"step_cost"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "block_size", b"block_size", "draft_cost", b"draft_cost", "dtype", b"dtype", "exchange", b"exchange", "kernels", b"kernels", "keys_per_token_of_work", b"keys_per_token_of_work", "kv_bytes_per_token", b"kv_bytes_per_token", "max_drafts", b"max_drafts", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "num_blocks", b"num_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "protocol_version", b"protocol_version", "short_rope_length", b"short_rope_length", "speculation", b"speculation", "step_cost", b"step_cost", "step_weight_bytes", b"step_weight_bytes", "tensor_parallel_size", b"tensor_parallel_size", "terms", b"terms", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "block_size", b"block_size", "draft_cost", b"draft_cost", "dtype", b"dtype", "exchange", b"exchange", "kernels", b"kernels", "keys_per_token_of_work", b"keys_per_token_of_work", "kv_bytes_per_token", b"kv_bytes_per_token", "max_drafts", b"max_drafts", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "num_blocks", b"num_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "protocol_version", b"protocol_version", "short_rope_length", b"short_rope_length", "source", b"source", "speculation", b"speculation", "step_cost", b"step_cost", "step_weight_bytes", b"step_weight_bytes", "tensor_parallel_size", b"tensor_parallel_size", "terms", b"terms", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,13 +10,13 @@ _STANDARD_ROLES = "system", "user", "assistant", "tool"
 
 
 class Roles:
-    """OpenAI's roles, and any other that the template compares a value with or has as a key.
+    """OpenAI's roles, and any other that the template's code has to do with.
 
     Many templates paste any role into the prompt, though the model was trained on only these.
     """
 
     def __init__(self, templates: Iterable[nodes.Template]) -> None:
-        words = sorted({word for template in templates for word in _words_in(template)})
+        words = sorted({word for template in templates for word in _roles_in(template)})
         self._spellings = {word.lower(): word for word in words}  # lower case sorts last, and wins
         for role in _STANDARD_ROLES:
             self._spellings.setdefault(role, role)
@@ -31,10 +31,27 @@ class Roles:
         return self._spellings[role]
 
 
-def _words_in(template: nodes.Template) -> Iterator[str]:
-    for parent in template.find_all((nodes.Compare, nodes.Test, nodes.Pair)):
-        # In `message["role"] == "user"`, "role" is a key and no value.
-        keys = {id(item.arg) for item in parent.find_all(nodes.Getitem)}
-        for constant in parent.find_all(nodes.Const):
-            if isinstance(constant.value, str) and id(constant) not in keys:
-                yield constant.value
+def _roles_in(template: nodes.Template) -> Iterator[str]:
+    """The strings that it compares with a role or assigns to one, and its tables' roles."""
+    for node in template.find_all((nodes.Compare, nodes.Test, nodes.Assign)):
+        if any("role" in name.lower() for name in _names_in(node)):
+            keys = {id(item.arg) for item in node.find_all(nodes.Getitem)}
+            yield from _strings(each for each in node.find_all(nodes.Const) if id(each) not in keys)
+    for call in template.find_all(nodes.Filter):  # selectattr("role", "equalto", "tool")
+        if _strings(call.args[:1]) == ["role"]:
+            yield from _strings(call.args[2:])
+    for table in template.find_all(nodes.Dict):
+        if "user" in (by_role := _strings(pair.key for pair in table.items)):
+            yield from by_role
+
+
+def _names_in(node: nodes.Node) -> list[str]:
+    """Of its variables, attributes and keys."""
+    names = [each.name for each in node.find_all(nodes.Name)]
+    names += [each.attr for each in node.find_all(nodes.Getattr)]
+    return names + _strings(each.arg for each in node.find_all(nodes.Getitem))
+
+
+def _strings(expressions: Iterable[nodes.Node]) -> list[str]:
+    values = (each.value for each in expressions if isinstance(each, nodes.Const))
+    return [value for value in values if isinstance(value, str)]

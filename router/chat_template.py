@@ -110,23 +110,22 @@ class ChatTemplate:
     def _check_all_shown(self, variables: dict[str, Any]) -> None:
         """Many templates pass over a message whose role they do not expect, or not at that place.
 
-        To find out, the chat is rendered again with a label for each message's content. Templates
-        may leave out an assistant's text beside its tool calls.
+        To find out, the chat is rendered again with a label in each message.
         """
-        messages = list(variables["messages"])
-        labelled = [i for i, m in enumerate(messages) if m["content"] and "tool_calls" not in m]
-        for index in labelled:
-            messages[index] = {**messages[index], "content": f"{_LABEL}{index}x"}
+        messages = variables["messages"]
+        labelled = [_with_label(message, index) for index, message in enumerate(messages)]
         try:
-            rendered = self._render(variables | {"messages": messages})
+            rendered = self._render(variables | {"messages": labelled})
         except NanoserveError:
             return  # the template needs the real content, and it has taken that
         shown = set(map(int, re.findall(rf"{_LABEL}(\d+)", rendered.lower())))
-        for index in labelled:
-            if index not in shown:
-                role = quote(messages[index]["role"])
-                message = f"the chat template would drop messages[{index}], whose role is {role}"
-                raise NanoserveError(Reason.CHAT_TEMPLATE, message)
+        for index, message in enumerate(messages):
+            if index not in shown and labelled[index] is not message:
+                what = "the tool calls of " if "tool_calls" in message else ""
+                what += f"messages[{index}], whose role is {quote(message['role'])}"
+                advice = "change the chat, or give the server a chat_template that shows it"
+                problem = f"the chat template would drop {what}; {advice}"
+                raise NanoserveError(Reason.CHAT_TEMPLATE, problem)
 
     def _render(self, variables: dict[str, Any]) -> str:
         source = self._tool_source if variables["tools"] else self.source
@@ -143,6 +142,15 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can raise anything
             message = f"the chat template failed: {first_line(error)}"
             raise NanoserveError(Reason.CHAT_TEMPLATE, message) from error
+
+
+def _with_label(message: Json, index: int) -> Json:
+    """In its tool calls if it has any, because many templates leave out the text beside those."""
+    label = f"{_LABEL}{index}x"
+    if calls := message.get("tool_calls"):
+        renamed = [{**call, "function": {**call["function"], "name": label}} for call in calls]
+        return {**message, "tool_calls": renamed}
+    return {**message, "content": label} if message["content"] else message
 
 
 def _sources(checkpoint: Checkpoint, tokenizer: Tokenizer, override: str | None) -> dict[str, str]:

@@ -63,6 +63,8 @@ class Core:
         """`size` is that of the message that they came in. All of them name the same model."""
         tenant, record = caller
         model = self.dispatcher.model(requests[0].fingerprint)
+        if requests[0].resumed and not requests[0].fingerprint:
+            self.dispatcher.models.check_blind_resume()
         pipeline, engine = model.pipeline, model.engine
 
         def prepare_all() -> list[Answer]:

@@ -42,7 +42,7 @@ class GenerationConfig:
         vocab_size: int,
         overrides: dict[str, Any],
     ) -> None:
-        raw = checkpoint.read_json("generation_config.json") | overrides
+        raw = checkpoint.generation_settings() | overrides
         model_config = checkpoint.read_json("config.json")
         self._vocab_size = vocab_size
         try:

@@ -52,6 +52,7 @@ class TextPipeline:
             "override_generation_config", settings.override_generation_config or {}
         )
         self.generation = GenerationConfig(checkpoint, self.tokenizer, self.vocab_size, overrides)
+        self.source = checkpoint.source
         self.terms = file_terms(checkpoint, config)  # the workers must have the same
         own_settings = self.template.source, settings.allow_control_tokens, settings.tool_format
         self._own_terms = {"router settings": digest([*own_settings, overrides])}
@@ -106,11 +107,8 @@ class TextPipeline:
             form = self.template.answer_format(request.prompt, prompt)
         own_stops = checks.token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size)
         stop_ids = set(own_stops)
-        stop_strings = list(params.stop or ())
         if not params.ignore_eos:
             stop_ids.update(self.generation.eos_token_ids)
-            stop_strings += self.generation.stop_strings
-        stop = StopStrings(stop_strings, self.tokenizer.unseen_tokens_in(stop_strings))
         shared = Submission(
             token_ids=prompt,
             num_prompt_tokens=len(prompt),
@@ -132,6 +130,10 @@ class TextPipeline:
             first_token_seconds=(request.first_token_target_ms or 0) / 1000,
             variant=variant,
         )
+        stop_strings = list(params.stop or ())
+        if not (params.ignore_eos or shared.shaping.grammar):  # a grammar knows where it ends
+            stop_strings += self.generation.stop_strings
+        stop = StopStrings(stop_strings, self.tokenizer.unseen_tokens_in(stop_strings))
         request_id = request.request_id or uuid.uuid4().hex
         answer = Answer(request_id, shared.sampling.seed, own_fingerprint, [], num_dropped)
         for so_far in request.resumed or [ChoiceSoFar()] * (params.n or 1):

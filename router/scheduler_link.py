@@ -160,9 +160,6 @@ class SchedulerLink:
         except NanoserveError as error:
             self.model, self.is_refused = None, True
             raise NanoserveError(Reason.MISMATCH, f"{refusal}: {error}") from error
-        if (current := self._models.current) and model not in (current, self.model):
-            fingerprints = model.fingerprint, current.fingerprint
-            log.warning("the scheduler at %s holds %s, and not %s", self.address, *fingerprints)
         self.capabilities, self.model, self.is_refused = engine, model, False
         self._unreachable.reset()
 

@@ -6,6 +6,8 @@ another, so an upgrade can roll, and it never switches back while the new model 
 
 import asyncio
 import logging
+import math
+import time
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -13,8 +15,7 @@ from typing import TYPE_CHECKING
 
 from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.common.fingerprint import file_terms, without_adapter
-from nanoserve.common.model_registry import load_config
+from nanoserve.common.fingerprint import without_adapter
 from nanoserve.common.settings import Settings
 from nanoserve.common.terms import disagreement
 from nanoserve.protos.worker_pb2 import Capabilities
@@ -22,6 +23,8 @@ from nanoserve.router.pipeline import TextPipeline
 
 if TYPE_CHECKING:
     from nanoserve.router.scheduler_link import SchedulerLink
+
+_GATHERING_SECONDS = 1  # a new router waits this long for its other links, before it picks a model
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +38,11 @@ class ServedModel:
     engine: Capabilities  # of its replica that linked last; requests are checked against it
     was_replaced: bool = False
 
+    @property
+    def is_routers_own(self) -> bool:
+        """It comes from the folder or the commit that the router was given."""
+        return self.engine.source == self.pipeline.source
+
 
 class ServedModels:
     """The models that this router's replicas hold, and the one that gets new requests."""
@@ -44,8 +52,14 @@ class ServedModels:
         self.current: ServedModel | None = None
         self._settings = settings
         self._links = links
-        self._latest_pipeline = TextPipeline(settings)
+        self._first_ready_at = math.inf
+        self._switched_at = -math.inf
+        self._last_mix: list[str] = []
         self._reading = asyncio.Lock()
+        # The router's own files, as they were when it last looked.
+        checkpoint = Checkpoint(settings.model, settings.revision)
+        self._file_states = checkpoint.text_file_states()
+        self._latest_pipeline = TextPipeline(settings, checkpoint)
 
     @property
     def pipeline(self) -> TextPipeline:
@@ -57,6 +71,13 @@ class ServedModels:
             if model.fingerprint == without_adapter(fingerprint) and not self.is_gone(model):
                 return model
         raise self.changed(fingerprint)
+
+    def check_blind_resume(self) -> None:
+        """A stream that resumes without its fingerprint may have begun on another model."""
+        has_switched = time.monotonic() < self._switched_at + self._settings.recovery_timeout
+        if has_switched or any(k.is_up and k.model is not self.current for k in self._links):
+            message = "the model is being replaced, so a stream needs its fingerprint to resume"
+            raise NanoserveError(Reason.MODEL_CHANGED, message)
 
     def changed(self, fingerprint: str) -> NanoserveError:
         message = f"the model has changed: no replica holds {quote(fingerprint)} any more"
@@ -82,20 +103,43 @@ class ServedModels:
         return ServedModel(fingerprint, pipeline, engine)
 
     def review(self) -> None:
-        """Switches, if it is time to. A replica that is recovering from a crash still counts."""
+        """Switches, if it is time to, and warns once of each mix of models."""
+        ready = Counter(k.model for k in self._links if k.model and k.state == "ready")
+        if not ready or (self.current is None and self._is_gathering()):
+            return
+        self._choose(ready)
+        mix = sorted(model.fingerprint for model in ready)
+        if self.current and len(mix) > 1 and mix != self._last_mix:
+            self._last_mix = mix
+            news = f"the replicas hold {' and '.join(mix)}"
+            log.warning("%s; new requests go to %s", news, self.current.fingerprint)
+
+    def _choose(self, ready: Counter[ServedModel]) -> None:
+        """A replica that is recovering from a crash still counts for the current model."""
         current = self.current
-        ready = Counter(link.model for link in self._links if link.state == "ready")
         recovering = sum(link.model is current and link.may_return for link in self._links)
-        num_held = ready[current] + recovering
-        for model, count in ready.most_common():
-            if model and count > num_held and not (model.was_replaced and num_held):
-                self._switch_to(model)
-                return
+        num_held = ready[current] + recovering if current else 0
+        candidates = [m for m in ready if not (m.was_replaced and num_held)]
+        if not candidates:
+            return
+        best = max(candidates, key=lambda model: (ready[model], model.is_routers_own))
+        if (ready[best], best.is_routers_own) > (
+            num_held,
+            bool(current and current.is_routers_own),
+        ):
+            self._switch_to(best)
+
+    def _is_gathering(self) -> bool:
+        """Links come up within moments of each other, and the first is not the majority."""
+        self._first_ready_at = min(self._first_ready_at, now := time.monotonic())
+        has_heard_all = all(link.is_up or link.is_refused for link in self._links)
+        return not has_heard_all and now < self._first_ready_at + _GATHERING_SECONDS
 
     def _switch_to(self, model: ServedModel) -> None:
         name = quote(model.pipeline.model_name)
         if old := self.current:
             old.was_replaced = True
+            self._switched_at = time.monotonic()
             log.warning("switched %s from %s to %s", name, old.fingerprint, model.fingerprint)
         else:
             log.info("serving %s with the fingerprint %s", name, model.fingerprint)
@@ -109,14 +153,15 @@ class ServedModels:
             for pipeline in self._latest_pipeline, *(model.pipeline for model in self._known()):
                 if not disagreement(pipeline.terms, engine.terms):
                     return pipeline
-            self._latest_pipeline = await asyncio.to_thread(self._read_again, engine)
+            await asyncio.to_thread(self._read_files_again)
+            if difference := disagreement(self._latest_pipeline.terms, engine.terms):
+                advice = "give the router and the workers the same model and revision"
+                raise NanoserveError(Reason.MISMATCH, f"its {difference}; {advice}")
             return self._latest_pipeline
 
-    def _read_again(self, engine: Capabilities) -> TextPipeline:
-        """The model's files may have changed since this router started."""
+    def _read_files_again(self) -> None:
+        """Only if they have changed, because reading a tokenizer holds up every stream."""
         checkpoint = Checkpoint(self._settings.model, self._settings.revision)
-        terms = file_terms(checkpoint, load_config(checkpoint))
-        if difference := disagreement(terms, engine.terms):
-            advice = "give the router and the workers the same model and revision"
-            raise NanoserveError(Reason.MISMATCH, f"its {difference}; {advice}")
-        return TextPipeline(self._settings, checkpoint)
+        if (states := checkpoint.text_file_states()) != self._file_states:
+            self._file_states = states
+            self._latest_pipeline = TextPipeline(self._settings, checkpoint)

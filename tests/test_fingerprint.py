@@ -1,5 +1,6 @@
 """A name means one model: what a fingerprint covers, and what happens when it changes."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -10,13 +11,26 @@ import pytest
 
 from nanoserve import LLM, Client, NanoserveError, SamplingParams
 from nanoserve.common.completion import join
+from nanoserve.common.settings import Settings
+from nanoserve.router import served_models
+from nanoserve.router.served_models import ServedModels
 from nanoserve.worker import file_digests, loaded_model
 from nanoserve.worker.weights import StoredWeights
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import copy_checkpoint, edit_json, edit_weights, save_fine_tune
 from tests.support.local import greedy
 from tests.support.replicas import QUICK, router_for, wait_for_links
-from tests.support.servers import free_port, metrics_of, post, serve, status_of, wait_for
+from tests.support.servers import (
+    free_port,
+    metrics_of,
+    post,
+    reason_of,
+    refusal,
+    request,
+    serve,
+    status_of,
+    wait_for,
+)
 from tests.support.tools import TOOL_TEMPLATE
 
 ENDLESS = SamplingParams(ignore_eos=True, seed=1)
@@ -51,7 +65,7 @@ def edit_template(folder):
 
 def save_again_on_windows(folder):
     for path in folder.glob("*.json"):
-        path.write_text(json.dumps(json.loads(path.read_text())), "utf-16", newline="\r\n")
+        path.write_text(path.read_text(), "utf-16", newline="\r\n")
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +80,7 @@ def original(tiny_model):
         edit_template,
         json_edit("tokenizer.json", normalizer={"type": "NFC"}),
         json_edit("tokenizer_config.json", eos_token="<|start|>"),
+        json_edit("added_tokens.json", new=259),
         json_edit("config.json", rms_norm_eps=1e-3),
         json_edit("config.json", eos_token_id=7),
         json_edit("generation_config.json", temperature=0.5),
@@ -176,6 +191,8 @@ def test_a_server_follows_its_folder_and_never_splices(endless_model, tmp_path):
             assert (waited.token_ids, waited.fingerprint) == (alone.token_ids, alone.fingerprint)
             assert f"from {seen[-1]} to {alone.fingerprint}" in server.log
             seen.append(alone.fingerprint)
+        blind = request("a", {"resume_token_ids": [5]}, seed=1)
+        assert reason_of(refusal(server.stub.Generate, blind)) == "MODEL_CHANGED"
         assert (server.log.count("switched"), "Traceback" in server.log) == (2, False)
 
 
@@ -219,6 +236,38 @@ def test_a_client_does_not_resume_on_a_replaced_adapter(endless_model, tmp_path)
 
 
 @pytest.mark.slow
+def test_in_a_tie_each_router_serves_the_model_that_it_was_given(
+    endless_model, start_replica, tmp_path
+):
+    models = endless_model, save_fine_tune(endless_model, tmp_path)
+    replicas = [start_replica(model=model) for model in models]
+    for replica in replicas:
+        replica.scheduler.wait_for_log("is ready")
+    for model in models:
+        with (
+            router_for(model, *(each.env for each in replicas)) as router,
+            Client(router.address) as client,
+        ):
+            served = {client.generate([i], greedy(1)).fingerprint for i in range(20)}
+            assert served == {fingerprint_of(model)}
+            assert ("switched" in router.log, "the replicas hold" in router.log) == (False, True)
+
+
+def test_a_router_reads_its_files_again_only_if_they_have_changed(model_copy):
+    models = ServedModels(Settings(model=str(model_copy)), [])
+    theirs = shutil.copytree(model_copy, model_copy.parent / "theirs")
+    edit_template(theirs)
+    engine = LLM(theirs)._engine.scheduler.limits
+    with (
+        patch.object(served_models, "TextPipeline", side_effect=AssertionError),
+        pytest.raises(NanoserveError, match="its chat template differs"),
+    ):
+        asyncio.run(models.identify(engine))
+    edit_template(model_copy)
+    assert asyncio.run(models.identify(engine)).fingerprint == fingerprint_of(theirs)
+
+
+@pytest.mark.slow
 def test_an_upgrade_rolls_with_one_switch(endless_model, start_replica, tmp_path):
     new_model = save_fine_tune(endless_model, tmp_path)
     patient = {"NANOSERVE_HEARTBEAT_TIMEOUT": "100", "NANOSERVE_STEP_TIMEOUT": "100"}
@@ -240,7 +289,7 @@ def test_an_upgrade_rolls_with_one_switch(endless_model, start_replica, tmp_path
         start_replica(model=new_model, env=new_addresses[0])
         wait_for(lambda: num_other() == 1)
         assert fingerprints() == {expected.fingerprint}
-        assert f"and not {expected.fingerprint}" in router.log
+        assert f"new requests go to {expected.fingerprint}" in router.log
 
         first = next(pieces := client.stream("a", params))
         old.worker.child("worker").suspend()  # holds the stream open

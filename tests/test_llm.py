@@ -1,5 +1,6 @@
 import pickle
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -113,6 +114,23 @@ def test_closing_ends_the_calls_of_other_threads(endless_model):
         wait_for(lambda: len(llm._engine.scheduler.running) == 3)
         llm.close()
     assert [str(call.exception()) for call in calls] == ["the engine is closed"] * 3
+
+
+def test_a_signal_handler_may_close_it(endless_model):
+    llm = LLM(endless_model, max_seq_len=100_000, max_num_seqs=1)
+    commit = llm._engine.scheduler.commit
+
+    def commit_and_signal(*arguments):
+        signal.raise_signal(signal.SIGUSR1)
+        return commit(*arguments)
+
+    llm._engine.scheduler.commit = commit_and_signal
+    previous = signal.signal(signal.SIGUSR1, lambda *_: (llm.close(), sys.exit(7)))
+    try:
+        with pytest.raises(SystemExit, match="7"):
+            llm.generate("a", use_tqdm=False)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
 
 
 def test_a_bad_prompt_is_named_and_nothing_is_left_queued(llm):

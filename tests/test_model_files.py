@@ -136,6 +136,14 @@ def test_generation_config_bans_tokens_as_in_transformers(model_copy, tiny_model
     assert drafted
 
 
+def test_without_generation_config_the_bans_of_config_json_apply(model_copy):
+    usual = transformers_answer(model_copy)
+    (model_copy / "generation_config.json").unlink()
+    edit_json(model_copy / "config.json", suppress_tokens=usual[:1])
+    [answer] = LLM(model_copy).generate(PROMPT, SamplingParams(temperature=0, max_tokens=40))
+    assert answer.token_ids == transformers_answer(model_copy) != usual
+
+
 def test_stop_strings_of_the_model(model_copy):
     edit_json(model_copy / "generation_config.json", stop_strings=["xx"])
     llm = LLM(model_copy)
@@ -145,6 +153,7 @@ def test_stop_strings_of_the_model(model_copy):
     ]
     answers = llm.generate(["a"] * 2, params)
     assert [(each.text, each.stop_reason) for each in answers] == [("", "xx"), ("xxxxx", None)]
+    assert llm.generate("a", SamplingParams(regex="xxx"))[0].text == "xxx"
 
 
 def test_a_way_of_decoding_that_we_lack_is_refused_with_the_way_out(model_copy):
@@ -165,6 +174,24 @@ def test_an_eos_that_only_added_tokens_decoder_lists(tmp_path):
         params = SamplingParams(logit_bias={theirs.eos_token_id: 100}, max_tokens=5, **constraint)
         [answer] = llm.generate("a", params)
         assert (answer.text, answer.stop_reason) == (text, VOCAB_SIZE + 1)
+
+
+@pytest.mark.parametrize(
+    ("filename", "content"),
+    [
+        ("tokenizer_config.json", {"additional_special_tokens": ["<|a|>", "<|b|>"]}),
+        ("tokenizer_config.json", {"extra_special_tokens": ["<|a|>", "<|b|>"]}),
+        ("tokenizer_config.json", {"extra_special_tokens": {"a_token": "<|a|>"}}),
+        ("tokenizer_config.json", {"pad_token": "<|b|>"}),
+        ("special_tokens_map.json", {"additional_special_tokens": ["<|b|>"]}),
+        ("added_tokens.json", {"<|a|>": VOCAB_SIZE + 1, "<|b|>": VOCAB_SIZE}),
+    ],
+)
+def test_other_ways_to_add_a_token(model_copy, filename, content):
+    edit_json(model_copy / filename, **content)
+    expected = transformers.AutoTokenizer.from_pretrained(model_copy).encode("x<|a|><|b|>")
+    assert max(expected) >= VOCAB_SIZE
+    assert TextPipeline(Settings(model=str(model_copy))).tokenizer.encode("x<|a|><|b|>") == expected
 
 
 @pytest.mark.parametrize(
@@ -196,6 +223,10 @@ CHOOSES = (
     "{% elif m.role in ['assistant', 'Observation'] %}A{{ m.content | tojson }}"
     "{% elif m.role == 'system' and loop.first %}S{{ m.content }}{% endif %}{% endfor %}"
 )
+RENAMES = (
+    "{% for m in messages %}{% set role = 'model' if m.role == 'assistant' else m.role %}"
+    "{% if m.type == 'text' %}{% endif %}[{{ role }}]{{ m.content }}{% endfor %}"
+)
 
 
 def prompt_text(folder, template, *roles):
@@ -208,6 +239,13 @@ def test_a_role_may_be_in_any_case(model_copy):
     roles = "Developer", "User", "ASSISTANT"
     assert prompt_text(model_copy, PASTES, *roles, "Tool") == "[system]x[user]x[assistant]x[tool]x"
     assert prompt_text(model_copy, CHOOSES, *roles, "observation") == 'SxUXA"x"A"x"'
+    assert prompt_text(model_copy, RENAMES, "Assistant", "Model") == "[model]x[model]x"
+
+
+def test_tool_calls_that_the_template_cannot_show_are_refused(tiny_model):
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
+    with pytest.raises(NanoserveError, match=r"would drop the tool calls of messages\[0\]"):
+        TextPipeline(Settings(model=tiny_model)).encode(Chat([called]))
 
 
 @pytest.mark.parametrize(
@@ -217,6 +255,7 @@ def test_a_role_may_be_in_any_case(model_copy):
         (PASTES, "asistant", "did you mean assistant"),
         (CHOOSES, "human", "which the chat template lacks"),
         (CHOOSES, "role", "which the chat template lacks"),
+        (RENAMES, "text", "which the chat template lacks"),
         (CHOOSES, "tool", r"would drop messages\[1\], whose role is 'tool'"),
         (CHOOSES, "system", r"would drop messages\[1\], whose role is 'system'"),
     ],

@@ -30,6 +30,7 @@ def describe(
     }
     return Capabilities(
         terms=loaded.terms(),
+        source=loaded.checkpoint.source,
         protocol_version=PROTOCOL_VERSION,
         tensor_parallel_size=settings.tensor_parallel_size,
         pipeline_parallel_size=settings.pipeline_parallel_size,

@@ -7,29 +7,15 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from huggingface_hub import constants
 
+from nanoserve.common.checkpoint import file_state
 from nanoserve.common.fingerprint import digest
 
 # Some file systems keep times so coarsely that a write within this long could leave them unchanged.
 _SETTLING_NANOSECONDS = 2 * 10**9
 _THREADS = 8
-
-
-class FileState(NamedTuple):
-    """Any write changes it, because no program can set a file's ctime back."""
-
-    inode: int
-    size: int
-    mtime_ns: int
-    ctime_ns: int
-
-
-def file_state(path: Path) -> FileState:
-    stat = path.stat()
-    return FileState(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 def digest_files(paths: Sequence[Path]) -> str:

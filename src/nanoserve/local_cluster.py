@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.combinations import check_combination
-from nanoserve.common.fingerprint import file_terms
 from nanoserve.common.model_registry import load_config
 from nanoserve.common.settings import Settings
 from nanoserve.scheduler_svc.policy_guard import GuardedPolicy
@@ -20,9 +19,8 @@ def local_workers(settings: Settings) -> Iterator[tuple[Supervisor, Settings]]:
     # Here, a download shows one progress bar, and a bad model is refused at once.
     checkpoint = Checkpoint(settings.model, settings.revision)
     settings = replace(settings, revision=checkpoint.commit)  # also for services that restart
-    config = load_config(checkpoint)
-    check_combination(settings, checkpoint, config)
-    file_terms(checkpoint, config)
+    check_combination(settings, checkpoint, load_config(checkpoint))
+    checkpoint.text_file_states()
     if settings.load_format != "dummy":
         checkpoint.weight_files()
         if settings.draft_model:

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings) -> None:
+    _outlive_hang_ups()
     access_of(settings)  # a missing key is refused before any weights load
     with local_cluster(settings) as (supervisor, router):
         name = f"ready: {settings.served_model_name or settings.model}"
@@ -28,6 +29,7 @@ def serve(settings: Settings) -> None:
 
 def supervise(service: Reader, settings: Settings) -> None:
     """Platforms restart only what exits, so this parent turns a stuck service into an exit."""
+    _outlive_hang_ups()
     each = _ranks_of_host(settings) if service == "worker" else [settings]
     children: list[Child] = []
     with ExitStack() as stack:
@@ -78,6 +80,18 @@ def run_as_child(service: str, settings: Settings, lifeline: Lifeline) -> int:
     return 1
 
 
+def _outlive_hang_ups() -> None:
+    """Supervisors and log rotation send SIGHUP too. Only a closed terminal means to stop."""
+    had_terminal = _has_terminal()
+
+    def on_hang_up(*_: object) -> None:
+        if had_terminal and not _has_terminal():
+            signal.raise_signal(signal.SIGTERM)
+
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, on_hang_up)
+
+
 def _has_terminal() -> bool:
     try:
         os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
@@ -91,15 +105,6 @@ def _watch_until_sigterm(
 ) -> None:
     signals: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
-    had_terminal = _has_terminal()
-
-    def on_hang_up(number: int, _: object) -> None:
-        """Supervisors and log rotation send it too, and do not mean to stop the service."""
-        if had_terminal and not _has_terminal():
-            signals.append(number)
-
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
-        signal.signal(signal.SIGHUP, on_hang_up)
     has_announced = False
     while not signals:
         if not has_announced and all(child.addresses for child in children):
