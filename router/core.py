@@ -31,7 +31,7 @@ class Prepared(NamedTuple):
 
     answers: list[Answer]
     model: ServedModel
-    is_pinned: bool  # by a fingerprint in the request
+    is_pinned: bool  # no other model may answer: the request names a fingerprint, or resumes
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Core:
         tenant, record = caller
         model = self.dispatcher.model(requests[0].fingerprint)
         if requests[0].resumed and not requests[0].fingerprint:
-            self.dispatcher.models.check_blind_resume()
+            self.dispatcher.models.check_resume_without_fingerprint()
         pipeline, engine = model.pipeline, model.engine
 
         def prepare_all() -> list[Answer]:
@@ -81,7 +81,8 @@ class Core:
         if names_adapter and not engine.max_loras:
             raise adapter_fault(requests[0].model, "the workers were started without lora_dir")
         record.request_id = record.request_id or answers[0].request_id
-        return Prepared(answers, model, is_pinned=bool(requests[0].fingerprint))
+        is_pinned = bool(requests[0].fingerprint or requests[0].resumed)
+        return Prepared(answers, model, is_pinned)
 
     async def stream(
         self, prepared: Prepared, caller: Caller

@@ -33,7 +33,7 @@ class _Call:
 
     record: CallRecord
     model: ServedModel
-    is_pinned: bool  # the caller has named the model's fingerprint
+    is_pinned: bool  # it may not follow a switch, even before it has begun
     streams: list["_Stream"] = field(default_factory=list)
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
     accepted_at: float = field(default_factory=time.monotonic)

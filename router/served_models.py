@@ -72,8 +72,8 @@ class ServedModels:
                 return model
         raise self.changed(fingerprint)
 
-    def check_blind_resume(self) -> None:
-        """A stream that resumes without its fingerprint may have begun on another model."""
+    def check_resume_without_fingerprint(self) -> None:
+        """Raises if such a stream may have begun on another model than the current one."""
         has_switched = time.monotonic() < self._switched_at + self._settings.recovery_timeout
         if has_switched or any(k.is_up and k.model is not self.current for k in self._links):
             message = "the model is being replaced, so a stream needs its fingerprint to resume"
@@ -87,7 +87,7 @@ class ServedModels:
         return NanoserveError(Reason.MODEL_CHANGED, message)
 
     def is_gone(self, model: ServedModel) -> bool:
-        """Its replicas are lost or replaced, and some replica has another model to show for it."""
+        """Whether it has no replica to wait for, while some replica holds another model."""
         if any(link.model is model and (link.is_up or link.may_return) for link in self._links):
             return False
         return any(link.is_up or link.is_refused for link in self._links)
@@ -123,14 +123,12 @@ class ServedModels:
         if not candidates:
             return
         best = max(candidates, key=lambda model: (ready[model], model.is_routers_own))
-        if (ready[best], best.is_routers_own) > (
-            num_held,
-            bool(current and current.is_routers_own),
-        ):
+        wins_a_tie = best.is_routers_own and not (current and current.is_routers_own)
+        if ready[best] > num_held or (ready[best] == num_held and wins_a_tie):
             self._switch_to(best)
 
     def _is_gathering(self) -> bool:
-        """Links come up within moments of each other, and the first is not the majority."""
+        """Links come up within moments of each other, and the first may be the odd one out."""
         self._first_ready_at = min(self._first_ready_at, now := time.monotonic())
         has_heard_all = all(link.is_up or link.is_refused for link in self._links)
         return not has_heard_all and now < self._first_ready_at + _GATHERING_SECONDS

@@ -137,7 +137,7 @@ def test_an_output_of_another_model_is_refused_and_left_as_it_is(batch, count, c
     rewrite_bodies(output, count, lambda body: body.update(system_fingerprint="fp_0"))
     before = output.read_bytes()
     assert (batch(TEXT)[0], output.read_bytes()) == (1, before)
-    assert "is from another model: 'tiny fp_0', and not 'tiny fp_" in caplog.text
+    assert "is from another model: 'tiny' 'fp_0', and not 'tiny' 'fp_" in caplog.text
 
 
 def test_an_output_without_fingerprints_goes_on_under_the_same_name(batch, caplog):
@@ -148,7 +148,7 @@ def test_an_output_without_fingerprints_goes_on_under_the_same_name(batch, caplo
     assert (batch(TEXT)[0], results(output)) == (0, expected)
     rewrite_bodies(output, 2, lambda body: body.update(model="other"))
     assert batch(TEXT)[0] == 1
-    assert "is from another model: 'other', and not 'tiny fp_" in caplog.text
+    assert "is from another model: 'other', and not 'tiny' 'fp_" in caplog.text
 
 
 @pytest.mark.slow

@@ -210,6 +210,15 @@ def test_services_that_outlive_a_change_of_the_files_reload(model_copy, ranks, v
 
 
 @pytest.mark.slow
+def test_a_resume_that_waits_through_a_switch_does_not_follow_it(model_copy):
+    with serve(model_copy) as server:
+        change_all_but_a_row(model_copy)
+        server.child("worker").kill()
+        resumed = request("a", {"resume_token_ids": [5]}, seed=1)
+        assert reason_of(refusal(server.stub.Generate, resumed)) == "MODEL_CHANGED"
+
+
+@pytest.mark.slow
 def test_a_client_does_not_resume_on_another_model(endless_model, tmp_path):
     flags = *SHORT_CONTEXT, "--served-model-name", "m", "--grpc-port", (port := free_port())
     with Client(f"127.0.0.1:{port}", retry_seconds=100) as client:

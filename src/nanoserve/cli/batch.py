@@ -108,10 +108,8 @@ class _Batch:
             else:  # the same files under another name, or an adapter that has been removed
                 is_same = without_adapter(fingerprint) == info.fingerprint
             if not is_same:
-                theirs = quote(f"{name} {fingerprint}".rstrip(), 400)
-                ours = quote(
-                    f"{name} {current}" if current else f"{info.model} {info.fingerprint}", 400
-                )
+                theirs = f"{quote(name)} {quote(fingerprint)}" if fingerprint else quote(name)
+                ours = f"{quote(info.model)} {quote(current or info.fingerprint)}"
                 raise output.refusal(number, f"is from another model: {theirs}, and not {ours}")
 
     async def _result(self, line: Line) -> Body:
