@@ -26,8 +26,9 @@ run: export RUN_PROMPT := $(value PROMPT)
 run: $(RUNNABLE)
 	@$(BIN)/nanoserve chat --model "$(MODEL)" --max-tokens 512 -- "$$RUN_PROMPT"
 
+# Much of a test is waiting for processes to start. A file stays together, to share its servers.
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 test-slow: $(INSTALLED)
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m slow
