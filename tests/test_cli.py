@@ -98,7 +98,10 @@ def test_no_process_or_socket_outlives_the_server(tiny_model, how, tmp_path):
     with serve(tiny_model, env={"TMPDIR": str(tmp_path)}) as server:
         children = server.process.children()
         assert len(children) == 3
-        server.child("worker").suspend()
+        (worker := server.child("worker")).suspend()
+        # The kernel wakes an orphan only if all its threads had stopped when its parent died.
+        threads = [psutil.Process(each.id) for each in worker.threads()]
+        wait_for(lambda: all(each.status() == psutil.STATUS_STOPPED for each in threads))
         server.process.send_signal(how)
         wait_for(lambda: all(map(is_gone, children)))
         wait_for(lambda: not list(tmp_path.glob("nanoserve*")))
