@@ -4,6 +4,7 @@ import hashlib
 import os
 from pathlib import Path
 
+from nanoserve.common.checkpoint import file_state
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -30,10 +31,9 @@ class AdapterFiles:
     def digest(self, name: str) -> str:
         """Of the content. The files are read again only when they have changed."""
         try:
-            stats = [(self._folder / name / each).stat() for each in (CONFIG, WEIGHTS)]
+            state = [file_state(self._folder / name / each) for each in (CONFIG, WEIGHTS)]
         except OSError as error:
             raise _unreadable(name, error) from error
-        state = [(each.st_ino, each.st_size, each.st_ctime_ns) for each in stats]
         if self._digests.get(name, (None, ""))[0] != state:
             self._digests[name] = state, self.read(name)[2]
         return self._digests[name][1]

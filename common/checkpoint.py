@@ -22,7 +22,7 @@ _OLD_GENERATION_KEYS = (
 
 
 class FileState(NamedTuple):
-    """Any write changes it, because no program can set a file's ctime back."""
+    """Tells whether a file has changed. No program can set its ctime back after a write."""
 
     inode: int
     size: int
@@ -67,7 +67,7 @@ class Checkpoint:
 
     @property
     def source(self) -> str:
-        """Where the files come from, however the user has spelt that."""
+        """The hub name and commit, or the folder's absolute path."""
         return f"{self.name}@{self.commit}" if self._snapshot else str(self._folder.resolve())
 
     def find(self, filename: str) -> Path | None:

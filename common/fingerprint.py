@@ -12,11 +12,12 @@ from dataclasses import asdict
 from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.model_config import ModelConfig
 
-# Raise it when the same files and settings give other bits than they did in the last release.
+# Raise this when a release changes the logits that the same files and settings give.
 NUMERICS_VERSION = 1
 
 _ADAPTER_MARK = "+"
-_NOTES = "transformers_version", "_from_model_config"  # of the program that saved a file
+# These keys only describe the program that saved the file.
+_BOOKKEEPING_KEYS = "transformers_version", "_from_model_config"
 
 
 def digest(value: object) -> str:
@@ -24,14 +25,14 @@ def digest(value: object) -> str:
 
 
 def file_terms(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, str]:
-    """Of the files' content, so their encoding makes no difference."""
+    """A digest for each kind of small file. It is taken of the text, not of its encoding."""
     raw_config = checkpoint.read_json("config.json")
     # Only the values that the decoder uses count. A plug-in may use any key.
     used_values = {name: value for name, value in asdict(config).items() if value}
     tokenizer_config = checkpoint.read_json("tokenizer_config.json")
     embedded_template = tokenizer_config.pop("chat_template", None)
     generation_config = checkpoint.generation_settings()
-    for key in _NOTES:
+    for key in _BOOKKEEPING_KEYS:
         generation_config.pop(key, None)
     parts = {
         "model config": used_values if config.is_built_in else raw_config,

@@ -26,16 +26,18 @@ class HubSnapshot:
             message = f"model {quote(name)}: the hub has no such model, or no config.json in it"
             raise NanoserveError(Reason.UNKNOWN_MODEL, message)
         self.commit = config.parent.name
+        self._absent: set[str] = set()  # the cache cannot note these if a mirror answered
         self._listing: set[str] | None = None
         with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` leaves one
             self._listing = {f.path for f in hub.get_cached_repo_tree(name, revision=self.commit)}
 
     def find(self, filename: str) -> Path | None:
         """None only if the commit has no such file. A failure to find that out is an error."""
-        if self._listing is not None and filename not in self._listing:
+        is_unlisted = self._listing is not None and filename not in self._listing
+        if is_unlisted or filename in self._absent:
             return None
         try:
-            return self._download(filename, self.commit)
+            path = self._download(filename, self.commit)
         except Exception as error:
             if self._listing is None and constants.is_offline_mode():
                 return None  # by that setting, the user says that the cache is all there is
@@ -43,6 +45,9 @@ class HubSnapshot:
             if self._listing is None:
                 message += "; if the cache has all the model's files, set HF_HUB_OFFLINE=1"
             raise NanoserveError(Reason.BAD_CHECKPOINT, message) from error
+        if path is None:
+            self._absent.add(filename)
+        return path
 
     def _download(self, filename: str, revision: str | None) -> Path | None:
         try:

@@ -11,6 +11,7 @@ from pathlib import Path
 import zmq
 from zmq.utils import z85
 
+from nanoserve.common.checkpoint import read_as_saved
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.common.network import is_local, is_unix
 from nanoserve.common.settings import SPECS, Settings
@@ -39,7 +40,7 @@ def link_key(settings: Settings, address: str) -> str | None:
 
 
 def listening_key(settings: Settings, address: str) -> str | None:
-    """As `link_key`, for the scheduler's end, which refuses to be open by an oversight."""
+    """As `link_key`, for the scheduler. Raises if other hosts could connect without a key."""
     key = link_key(settings, address)
     if not (key or settings.trust_network or is_unix(address)):
         message = (
@@ -54,12 +55,12 @@ def _key_in(filename: str) -> str:
         path = Path(filename).expanduser()
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            # Services start together. A link never replaces a file, or shows one half written.
+            # Services may race to make the file. A hard link lets one win, with a whole key.
             with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
                 print(secrets.token_hex(32), file=draft, flush=True)
                 with suppress(FileExistsError):
                     os.link(draft.name, path)
-        key = path.read_text("utf-8-sig").strip()
+        key = read_as_saved(path).strip()
     except (OSError, RuntimeError, UnicodeError) as error:
         message = f"cannot keep the cluster key in {quote(filename)}: {first_line(error)}"
         raise NanoserveError(Reason.INVALID_SETTING, f"{message}; set cluster_key") from error

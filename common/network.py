@@ -119,7 +119,7 @@ def is_loopback_name(host: str) -> bool:
 
 
 def is_internal_name(host: str) -> bool:
-    """Whether it is a name that nobody can have on the internet."""
+    """Whether the name can only resolve on a private network."""
     return bool(host) and ("." not in host or host.endswith(_INTERNAL_DOMAINS))
 
 

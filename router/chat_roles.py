@@ -10,7 +10,7 @@ _STANDARD_ROLES = "system", "user", "assistant", "tool"
 
 
 class Roles:
-    """OpenAI's roles, and any other that the template's code has to do with.
+    """The roles that a chat may use: OpenAI's, and any other that the template names.
 
     Many templates paste any role into the prompt, though the model was trained on only these.
     """
@@ -32,7 +32,7 @@ class Roles:
 
 
 def _roles_in(template: nodes.Template) -> Iterator[str]:
-    """The strings that it compares with a role or assigns to one, and its tables' roles."""
+    """Strings that are compared with a role or assigned to one, and keys of role mappings."""
     for node in template.find_all((nodes.Compare, nodes.Test, nodes.Assign)):
         if any("role" in name.lower() for name in _names_in(node)):
             keys = {id(item.arg) for item in node.find_all(nodes.Getitem)}
@@ -46,7 +46,7 @@ def _roles_in(template: nodes.Template) -> Iterator[str]:
 
 
 def _names_in(node: nodes.Node) -> list[str]:
-    """Of its variables, attributes and keys."""
+    """The names of the variables, attributes and keys that an expression uses."""
     names = [each.name for each in node.find_all(nodes.Name)]
     names += [each.attr for each in node.find_all(nodes.Getattr)]
     return names + _strings(each.arg for each in node.find_all(nodes.Getitem))

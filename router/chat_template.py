@@ -117,7 +117,7 @@ class ChatTemplate:
         try:
             rendered = self._render(variables | {"messages": labelled})
         except NanoserveError:
-            return  # the template needs the real content, and it has taken that
+            return  # the template parses the content, so labels cannot stand in for it
         shown = set(map(int, re.findall(rf"{_LABEL}(\d+)", rendered.lower())))
         for index, message in enumerate(messages):
             if index not in shown and labelled[index] is not message:
@@ -145,7 +145,7 @@ class ChatTemplate:
 
 
 def _with_label(message: Json, index: int) -> Json:
-    """In its tool calls if it has any, because many templates leave out the text beside those."""
+    """Labels a message's content, or its tool calls: templates may omit the text beside those."""
     label = f"{_LABEL}{index}x"
     if calls := message.get("tool_calls"):
         renamed = [{**call, "function": {**call["function"], "name": label}} for call in calls]

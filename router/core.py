@@ -46,7 +46,7 @@ class Core:
 
     @property
     def pipeline(self) -> TextPipeline:
-        """That of the model which new requests go to."""
+        """The text pipeline of the model that gets new requests."""
         return self.dispatcher.models.pipeline
 
     @contextmanager

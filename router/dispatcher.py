@@ -81,7 +81,7 @@ class Dispatcher:
         return len(self._placed) + len(self._homeless)
 
     def model(self, fingerprint: str = "") -> ServedModel:
-        """For a new call. During a recovery, calls are accepted and wait."""
+        """The model for a new call. During a recovery, calls are accepted and wait."""
         is_recovering = time.monotonic() < self._last_ready + self._recovery_timeout
         if self.models.current is None or not (self.is_ready or is_recovering):
             raise NanoserveError(Reason.UNAVAILABLE, "the scheduler or its workers are not ready")
@@ -107,7 +107,7 @@ class Dispatcher:
                 self._place(stream, earlier.link if earlier and is_twin else None)
             yield call.has_news
         finally:
-            call.streams = []  # they refer to the call, and would wait for the collector
+            call.streams = []  # breaks the reference cycle, so that the call is freed at once
             for stream in streams:
                 self._withdraw(stream, tell_scheduler=True)
                 # The longest waits are those that nobody sat out.
@@ -155,7 +155,7 @@ class Dispatcher:
             self._last_ready = time.monotonic()
 
     def _place_homeless(self) -> None:
-        """Fails those whose model has made way for another, since they would wait in vain."""
+        """Places the streams that wait for a replica, and fails those whose model is gone."""
         for stream in list(self._homeless):
             call = stream.call
             self._follow_switch(call)
@@ -168,7 +168,7 @@ class Dispatcher:
                 self._fail(stream, NanoserveError(Reason.UNAVAILABLE, message))
 
     def _follow_switch(self, call: _Call) -> None:
-        """A call that has not started goes to the new model, if that reads its prompt alike."""
+        """Moves a call that has not started to the new model, if both tokenize alike."""
         old, new = call.model, self.models.current
         if new is None or new is old or new.pipeline is not old.pipeline:
             return

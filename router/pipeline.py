@@ -60,7 +60,7 @@ class TextPipeline:
         self._adapters = AdapterFiles(settings.lora_dir) if settings.lora_dir else None
 
     def fingerprint(self, engine: Capabilities, model: str = "") -> str:
-        """Of the base model on that engine, or of the adapter that `model` names."""
+        """The base model's on that engine, or that of the adapter which `model` names."""
         base = model_fingerprint({**engine.terms, **self._own_terms})
         return with_adapter(base, self._variant(model).adapter_digest)
 

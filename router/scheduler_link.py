@@ -49,7 +49,7 @@ class SchedulerLink:
     def __init__(self, address: str, settings: Settings, models: ServedModels) -> None:
         self.address = address
         self.capabilities: Capabilities | None = None  # None while the link is down
-        self.model: ServedModel | None = None  # the last that it held
+        self.model: ServedModel | None = None  # the one that the replica last held
         self.is_refused = False  # it holds a model whose files this router lacks
         self.load: Load | None = None
         self.is_listed = True  # scheduler_address still leads to it

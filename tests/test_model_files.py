@@ -1,5 +1,6 @@
 """Nothing in a checkpoint is passed over: it acts as in transformers, or is refused by name."""
 
+import json
 import math
 
 import pytest
@@ -24,6 +25,7 @@ from tests.support.checkpoints import (
     save_checkpoint,
 )
 from tests.support.local import all_logits, greedy, make_drafts_free
+from tests.support.servers import post
 
 PROMPT = [5, 3, 1, 5, 3]
 
@@ -264,6 +266,15 @@ def test_a_message_that_the_template_cannot_show_is_refused(model_copy, template
     with pytest.raises(NanoserveError, match=message) as caught:
         prompt_text(model_copy, template, "user", role)
     assert caught.value.reason.http_status == 400
+
+
+def test_the_seed_minus_one_and_an_unknown_role_over_http(tiny_server):
+    body = {"prompt": "a", "max_tokens": 1, "seed": -1}
+    seeds = {json.loads(post(tiny_server, "/v1/completions", body).text)["seed"] for _ in "abc"}
+    assert len(seeds - {-1}) == 3
+    for role, status in ("User", 200), ("human", 400), ("asistant", 400):
+        chat = {"messages": [{"role": role, "content": "Hi"}], "max_tokens": 1}
+        assert post(tiny_server, "/v1/chat/completions", chat).status == status
 
 
 def test_a_context_that_shrinks_to_fit_the_cache_is_logged(tiny_model, caplog):

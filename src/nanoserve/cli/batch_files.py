@@ -75,7 +75,7 @@ class Input:
 
 
 class Output:
-    """The results. What an earlier run wrote stays untouched until `mend`."""
+    """The file of results. What an earlier run wrote stays untouched until `mend`."""
 
     def __init__(self, path: Path) -> None:
         self.num_written = self.num_failed = 0
