@@ -11,9 +11,9 @@ from benchmarks.turns import spread
 from nanoserve import Client
 from nanoserve.bench.streams import GrpcStream
 from nanoserve.bench.workloads import Shape
-from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.model_config import ModelConfig
-from nanoserve.common.model_registry import load_config
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.models.config import ModelConfig
+from nanoserve.worker.models.registry import load_config
 
 _DECODE, _PREFILL = Shape(1, (8, 8), (64, 64)), Shape(1, (512, 512), (1, 1))
 _MIB = 2**20

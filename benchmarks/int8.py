@@ -6,8 +6,8 @@ from pathlib import Path
 
 from benchmarks.contenders import MODEL
 from nanoserve import LLM, SamplingParams
-from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.router.tokenizer import Tokenizer
+from nanoserve.worker.loading.checkpoint import Checkpoint
 
 _WINDOW = 1024
 _VARIANTS = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, Workload
-from nanoserve.common.model_config import ModelConfig
+from nanoserve.worker.models.config import ModelConfig
 
 THREADS = len(os.sched_getaffinity(0))
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from benchmarks.cluster import Cluster
 from nanoserve import Client, SamplingParams
-from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.model_registry import parse_config
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.models.registry import parse_config
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LAYERS = 4  # for the memory run: working memory is that of one layer

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.contenders import MODEL
 from nanoserve import LLM, SamplingParams
-from nanoserve.common.recorder import Recorder
+from nanoserve.common.telemetry.spans import Recorder
 
 _TINY = Path(__file__).parent / "configs/tiny"  # whose steps are short enough to show microseconds
 _STEPS = 128

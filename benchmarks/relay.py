@@ -20,7 +20,7 @@ from itertools import pairwise
 import psutil
 
 from benchmarks.simulated import SimulatedCluster
-from nanoserve.common.network import split_address
+from nanoserve.common.cluster.network import split_address
 from nanoserve.protos.inference_pb2 import GenerateRequest, GenerateStreamResponse
 
 _STREAMS = 256

@@ -10,8 +10,8 @@ from contextlib import ExitStack, closing, suppress
 
 import psutil
 
-from nanoserve.common.settings import Settings
-from nanoserve.common.terms import PROTOCOL_VERSION
+from nanoserve.common.cluster.protocol import PROTOCOL_VERSION
+from nanoserve.common.config.settings import Settings
 from nanoserve.protos.admin_pb2 import RankUsage
 from nanoserve.protos.worker_pb2 import Capabilities, Hello, Ready, StepResult, WorkerMessage
 from nanoserve.router.pipeline import TextPipeline

@@ -11,9 +11,9 @@ from benchmarks.entrants import OURS, Entrant, make_parser, start_all
 from benchmarks.limits import Probe, Work
 from benchmarks.turns import ratio, spread
 from nanoserve.bench.workloads import SHAPES
-from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.model_config import ModelConfig
-from nanoserve.common.model_registry import load_config
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.models.config import ModelConfig
+from nanoserve.worker.models.registry import load_config
 
 LIMIT = "the limit"
 # Each round's tokens/s, by the bits of the weights and the engine's name.

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 
-from nanoserve.common import checks
+from nanoserve.common.api import checks
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.profile_report import summarize, timeline
-from nanoserve.common.recorder import MAX_SPANS, Span
+from nanoserve.common.telemetry.profile import summarize, timeline
+from nanoserve.common.telemetry.spans import MAX_SPANS, Span
 from nanoserve.protos import admin_pb2 as pb
 from nanoserve.protos.admin_pb2_grpc import AdminServiceServicer
 from nanoserve.protos.scheduler_pb2 import RecordRequest, RecordResponse

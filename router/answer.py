@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nanoserve.common.completion import Completion, Usage
+from nanoserve.common.api.completion import Completion, Usage
 from nanoserve.router.generation import Generation
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from nanoserve.common.chat import Json
+from nanoserve.common.api.chat import Json
 
 THINK, END_THINK = "<think>", "</think>"
 

@@ -9,8 +9,8 @@ import re
 from collections.abc import Generator
 from typing import TypeVar
 
-from nanoserve.common import checks
-from nanoserve.common.completion import ToolCall
+from nanoserve.common.api import checks
+from nanoserve.common.api.completion import ToolCall
 from nanoserve.common.errors import NanoserveError
 from nanoserve.router.answer_format import END_THINK, THINK, AnswerFormat
 from nanoserve.router.detokenizer import possible_start

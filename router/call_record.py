@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from nanoserve.common.api.request import MAX_LABEL_LENGTH
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.request import MAX_LABEL_LENGTH
-from nanoserve.common.tracing import TRACE_HEADERS
+from nanoserve.common.telemetry.tracing import TRACE_HEADERS
 from nanoserve.router.answer import Answer
 from nanoserve.router.metrics import Metrics
 
 if TYPE_CHECKING:
-    from nanoserve.common.otlp import Tracer
+    from nanoserve.common.telemetry.otlp import Tracer
 
 # A client's timer ends a call a little before ours would.
 _DEADLINE_SLACK_SECONDS = 0.02

@@ -16,10 +16,9 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from nanoserve.common.chat import Chat, Json
-from nanoserve.common.checkpoint import Checkpoint, read_as_saved
+from nanoserve.common.api.chat import Chat, Json
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.common.settings import Settings
 from nanoserve.router.answer_format import (
     CALL_FORMATS,
     END_THINK,
@@ -29,6 +28,7 @@ from nanoserve.router.answer_format import (
 )
 from nanoserve.router.chat_roles import Roles
 from nanoserve.router.tokenizer import Tokenizer
+from nanoserve.worker.loading.checkpoint import Checkpoint, read_as_saved
 
 _TAIL_TOKENS = 8
 _LABEL = f"{secrets.randbits(64)}x"  # no filter of a template changes digits

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nanoserve.common.adapter_files import adapter_fault
-from nanoserve.common.chat import Chat
-from nanoserve.common.completion import Completion
+from nanoserve.common.api.chat import Chat
+from nanoserve.common.api.completion import Completion
+from nanoserve.common.api.request import Request
+from nanoserve.common.config.adapter_files import adapter_fault
 from nanoserve.common.errors import TURNED_AWAY
-from nanoserve.common.recorder import Recorder
-from nanoserve.common.request import Request
+from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.router.answer import Answer
 from nanoserve.router.call_record import CallRecord, Observer
 from nanoserve.router.dispatcher import Dispatcher

@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Mapping, Sequence
 
-from nanoserve.common import checks
+from nanoserve.common.api import checks
 
 _SURROGATES = range(0xD800, 0xE000)
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 
+from nanoserve.common.cluster.protocol import engine_kind
 from nanoserve.common.errors import TURNED_AWAY, NanoserveError, Reason
-from nanoserve.common.recorder import Recorder
-from nanoserve.common.terms import engine_kind
+from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.protos.scheduler_pb2 import Ending, Update
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.router.call_record import CallRecord

@@ -2,9 +2,9 @@
 
 import secrets
 
-from nanoserve.common import checks
+from nanoserve.common.api import checks
+from nanoserve.common.api.sampling_params import SamplingParams, set_fields
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.sampling_params import SamplingParams, set_fields
 from nanoserve.protos.worker_pb2 import Sampling, Shaping
 from nanoserve.router.answer_format import AnswerFormat
 from nanoserve.router.generation_config import GenerationConfig

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from nanoserve.common.completion import FinishReason, Logprob, join_calls
+from nanoserve.common.api.completion import FinishReason, Logprob, join_calls
+from nanoserve.common.api.sampling_params import SamplingParams
+from nanoserve.common.cluster.logprob_rows import score_rows
 from nanoserve.common.errors import NanoserveError, Reason, overloaded
-from nanoserve.common.sampling_params import SamplingParams
-from nanoserve.common.scores import score_rows
 from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
 from nanoserve.protos.worker_pb2 import Scores
 from nanoserve.router.answer_parser import AnswerParser

@@ -7,11 +7,11 @@ from functools import lru_cache, partial
 
 from llguidance import LLMatcher, regex_to_lark
 
-from nanoserve.common import checks
-from nanoserve.common.chat import Json
+from nanoserve.common.api import checks
+from nanoserve.common.api.chat import Json
+from nanoserve.common.api.sampling_params import MAX_GRAMMAR_LENGTH, SamplingParams
 from nanoserve.common.deep_stack import on_deep_stack
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.common.sampling_params import MAX_GRAMMAR_LENGTH, SamplingParams
 from nanoserve.router.answer_format import END_THINK, THINK, AnswerFormat
 
 # A space, or a line break and an indent. Left free, a small model may write white space for ever.

@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from nanoserve.common import wire
-from nanoserve.common.completion import Completion, join
-from nanoserve.common.grpc_errors import error_to_status
-from nanoserve.common.sampling_params import sampling_to_proto
+from nanoserve.common.api import conversion
+from nanoserve.common.api.completion import Completion, join
+from nanoserve.common.api.grpc_errors import error_to_status
+from nanoserve.common.api.sampling_params import sampling_to_proto
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceServicer
 from nanoserve.router.call_record import as_known
@@ -30,7 +30,9 @@ class GrpcFront(InferenceServiceServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with self._generating(request, context) as pieces:
             answer = join([piece async for _, piece in pieces])
-            return wire.answer_to_proto(answer, request.model or self._core.pipeline.model_name)
+            return conversion.answer_to_proto(
+                answer, request.model or self._core.pipeline.model_name
+            )
 
     async def GenerateStream(  # type: ignore[override]
         self, request: pb.GenerateRequest, context: Context
@@ -39,13 +41,13 @@ class GrpcFront(InferenceServiceServicer):
         is_first, model = True, request.model or self._core.pipeline.model_name
         async with self._generating(request, context) as pieces:
             async for _, piece in pieces:
-                await _write(context, wire.piece_to_proto(piece, model, is_first))
+                await _write(context, conversion.piece_to_proto(piece, model, is_first))
                 is_first = False
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         def tokenize() -> pb.TokenizeResponse:
             self._core.pipeline.check_model(request.model)
-            token_ids = self._core.pipeline.encode(wire.prompt_from_proto(request))
+            token_ids = self._core.pipeline.encode(conversion.prompt_from_proto(request))
             return pb.TokenizeResponse(token_ids=token_ids)
 
         async with self._call("tokenize", context) as (tenant, _):
@@ -102,7 +104,7 @@ class GrpcFront(InferenceServiceServicer):
     ) -> AsyncIterator[AsyncIterator[tuple[int, Completion]]]:
         async with self._call("generate", context) as caller:
             caller.record.request_id = message.request_id
-            size, parse = message.ByteSize(), partial(wire.request_from_proto, message)
+            size, parse = message.ByteSize(), partial(conversion.request_from_proto, message)
             request = await self._heavy_work.run(size, parse, caller.tenant.name)
             prepared = await self._core.prepare([request], size, caller)
             async with aclosing(self._core.stream(prepared, caller)) as pieces:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from nanoserve.common.cluster.network import MAX_REQUEST_BYTES
 from nanoserve.common.errors import overloaded
-from nanoserve.common.network import MAX_REQUEST_BYTES
 
 LIGHT_BYTES = 4096  # about a millisecond of tokenizing
 _MAX_QUEUED_BYTES = 4 * MAX_REQUEST_BYTES

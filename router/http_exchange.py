@@ -10,8 +10,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from nanoserve.common.cluster.network import MAX_REQUEST_BYTES
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.network import MAX_REQUEST_BYTES
 from nanoserve.router.call_record import as_known
 from nanoserve.router.core import Caller, Core
 from nanoserve.router.openai_api.replies import Body, error_body

@@ -12,8 +12,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from nanoserve.common import checks
-from nanoserve.common.completion import Completion, join
+from nanoserve.common.api import checks
+from nanoserve.common.api.completion import Completion, join
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.router.answer import Answer
 from nanoserve.router.call_record import CallRecord

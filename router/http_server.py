@@ -12,8 +12,8 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from nanoserve.common.lifeline import Lifeline
-from nanoserve.common.settings import Settings
+from nanoserve.common.cluster.heartbeat import Lifeline
+from nanoserve.common.config.settings import Settings
 
 _IDLE_SECONDS = 75  # above the 60 after which load balancers close a connection themselves
 _CLOSE = b"connection", b"close"

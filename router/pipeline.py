@@ -7,16 +7,14 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 
-from nanoserve.common import checks
-from nanoserve.common.adapter_files import AdapterFiles
-from nanoserve.common.chat import Chat
-from nanoserve.common.checkpoint import Checkpoint
+from nanoserve.common.api import checks
+from nanoserve.common.api.chat import Chat
+from nanoserve.common.api.request import ChoiceSoFar, Prompt, Request
+from nanoserve.common.api.sampling_params import SamplingParams, set_fields
+from nanoserve.common.cluster.fingerprint import digest, file_terms, model_fingerprint, with_adapter
+from nanoserve.common.config.adapter_files import AdapterFiles
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.common.fingerprint import digest, file_terms, model_fingerprint, with_adapter
-from nanoserve.common.model_registry import load_config
-from nanoserve.common.request import ChoiceSoFar, Prompt, Request
-from nanoserve.common.sampling_params import SamplingParams, set_fields
-from nanoserve.common.settings import Settings
 from nanoserve.protos.scheduler_pb2 import Submission
 from nanoserve.protos.worker_pb2 import Capabilities, Variant
 from nanoserve.router.answer import Answer
@@ -30,6 +28,8 @@ from nanoserve.router.generation_config import GenerationConfig
 from nanoserve.router.placement import affinity_of
 from nanoserve.router.tokenizer import Tokenizer
 from nanoserve.router.truncation import fit
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.models.registry import load_config
 
 _MAX_DETOKENIZE_IDS = 1 << 20
 _MAX_TOKENS_OVER_CHOICES = 1 << 21  # each choice holds a copy of the prompt

@@ -10,8 +10,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
-from nanoserve.common.chat import Chat
-from nanoserve.common.request import Prompt
+from nanoserve.common.api.chat import Chat
+from nanoserve.common.api.request import Prompt
 
 _MOST_OVER_MEAN = 1.25
 # Under light load, chance alone often passes that bound, and a move would cost far more than a few

@@ -5,10 +5,10 @@ import logging
 import socket
 from collections.abc import Callable
 
+from nanoserve.common.cluster.network import is_unix, join_address, split_address
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.common.logs import SlowWarning
-from nanoserve.common.network import is_unix, join_address, split_address
-from nanoserve.common.settings import Settings
+from nanoserve.common.telemetry.logs import SlowWarning
 from nanoserve.router.scheduler_link import OnUpdates, SchedulerLink
 from nanoserve.router.served_models import ServedModels
 

@@ -11,13 +11,13 @@ from typing import Literal
 
 import grpc
 
-from nanoserve.common.access import ACCESS_HEADER, access_of
+from nanoserve.common.cluster.access import ACCESS_HEADER, access_of
+from nanoserve.common.cluster.link_security import TLS_NAME, link_key, tls_identity
+from nanoserve.common.cluster.network import NO_PROXY, RECONNECT_OPTIONS, link_options
+from nanoserve.common.cluster.protocol import version_gap
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line
-from nanoserve.common.link_security import TLS_NAME, link_key, tls_identity
-from nanoserve.common.logs import SlowWarning
-from nanoserve.common.network import NO_PROXY, RECONNECT_OPTIONS, link_options
-from nanoserve.common.settings import Settings
-from nanoserve.common.terms import version_gap
+from nanoserve.common.telemetry.logs import SlowWarning
 from nanoserve.protos.admin_pb2 import Load
 from nanoserve.protos.scheduler_pb2 import (
     LinkRequest,

@@ -13,13 +13,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from nanoserve.common.checkpoint import Checkpoint
+from nanoserve.common.cluster.fingerprint import without_adapter
+from nanoserve.common.cluster.protocol import disagreement
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.common.fingerprint import without_adapter
-from nanoserve.common.settings import Settings
-from nanoserve.common.terms import disagreement
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.router.pipeline import TextPipeline
+from nanoserve.worker.loading.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from nanoserve.router.scheduler_link import SchedulerLink

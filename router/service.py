@@ -13,19 +13,19 @@ from typing import TYPE_CHECKING
 import grpc
 from starlette.types import ASGIApp
 
-from nanoserve.common.access import access_of, client_keys
-from nanoserve.common.errors import NanoserveError, Reason, first_line
-from nanoserve.common.lifeline import Lifeline
-from nanoserve.common.network import (
+from nanoserve.common.cluster.access import access_of, client_keys
+from nanoserve.common.cluster.heartbeat import Lifeline
+from nanoserve.common.cluster.network import (
     front_options,
     is_unix,
     join_address,
     listen,
     open_listener,
 )
-from nanoserve.common.recorder import Recorder
-from nanoserve.common.settings import Settings
-from nanoserve.common.tracing import tracing
+from nanoserve.common.config.settings import Settings
+from nanoserve.common.errors import NanoserveError, Reason, first_line
+from nanoserve.common.telemetry.spans import Recorder
+from nanoserve.common.telemetry.tracing import tracing
 from nanoserve.protos import admin_pb2_grpc, inference_pb2_grpc
 from nanoserve.router.admin_front import AdminFront
 from nanoserve.router.call_record import Observer
@@ -41,7 +41,7 @@ from nanoserve.router.origin_check import OriginCheck
 from nanoserve.router.replicas import Replicas
 
 if TYPE_CHECKING:
-    from nanoserve.common.otlp import Tracer
+    from nanoserve.common.telemetry.otlp import Tracer
 
 _TICK_SECONDS = 0.1
 

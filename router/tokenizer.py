@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import tokenizers
 
-from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.tokenizer_files import named_tokens, read_tokenizer
 from nanoserve.router.answer_format import MARKERS
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.tokenizer_files import named_tokens, read_tokenizer
 
 # Byte-level BPE spells a printable Latin-1 byte as itself, and the others in turn from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from nanoserve.common.chat import Json
+from nanoserve.common.api.chat import Json
 
 _KEPT_ROLES = "system", "developer"
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from nanoserve.common.recorder import Recorder
+from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepResult
 from nanoserve.scheduler_svc.policy_guard import GuardedPolicy
 from nanoserve.scheduler_svc.scheduler import News, Scheduler

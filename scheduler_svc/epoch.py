@@ -13,7 +13,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import cast
 
-from nanoserve.common.lifeline import Lifeline
+from nanoserve.common.cluster.heartbeat import Lifeline
 from nanoserve.protos.admin_pb2 import Load
 from nanoserve.protos.scheduler_pb2 import LinkRequest, LinkResponse
 from nanoserve.scheduler_svc.engine import Engine

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nanoserve.common.terms import (
+from nanoserve.common.cluster.protocol import (
     disagreement,
     engine_kind,
     num_ranks,

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable
 from itertools import count as count_up
 
-from nanoserve.common.terms import GRAMMAR_PENDING
+from nanoserve.common.cluster.protocol import GRAMMAR_PENDING
 from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
 from nanoserve.protos.worker_pb2 import Capabilities, StepResult
 from nanoserve.scheduler_svc.deadlines import Deadlines

@@ -5,7 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Hashable
 
-from nanoserve.common.terms import NOT_FINITE
+from nanoserve.common.cluster.protocol import NOT_FINITE
 from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
 from nanoserve.protos.worker_pb2 import Admission, Scores, Variant
 

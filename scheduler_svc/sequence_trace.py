@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from nanoserve.scheduler_svc.sequence import Sequence
 
 if TYPE_CHECKING:
-    from nanoserve.common.otlp import Tracer
+    from nanoserve.common.telemetry.otlp import Tracer
 
 
 def trace_sequence(tracer: "Tracer", replica: str, sequence: Sequence) -> None:

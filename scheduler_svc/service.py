@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from nanoserve.common.access import ACCESS_HEADER, Access
+from nanoserve.common.cluster.access import ACCESS_HEADER, Access
+from nanoserve.common.cluster.heartbeat import Lifeline
+from nanoserve.common.cluster.link_security import listening_key, tls_identity
+from nanoserve.common.cluster.network import SERVER_OPTIONS, link_options, listen
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError
-from nanoserve.common.lifeline import Lifeline
-from nanoserve.common.link_security import listening_key, tls_identity
-from nanoserve.common.network import SERVER_OPTIONS, link_options, listen
-from nanoserve.common.recorder import Recorder
-from nanoserve.common.settings import Settings
-from nanoserve.common.tracing import tracing
+from nanoserve.common.telemetry.spans import Recorder
+from nanoserve.common.telemetry.tracing import tracing
 from nanoserve.protos import scheduler_pb2_grpc
 from nanoserve.protos.scheduler_pb2 import (
     LinkRequest,
@@ -39,7 +39,7 @@ from nanoserve.scheduler_svc.sequence_trace import trace_sequence
 from nanoserve.scheduler_svc.worker_group import WorkerGroup, WorkersLostError
 
 if TYPE_CHECKING:
-    from nanoserve.common.otlp import Tracer
+    from nanoserve.common.telemetry.otlp import Tracer
 
 _MAX_ROUTERS = 256
 _JOIN_POLL_SECONDS = 0.05

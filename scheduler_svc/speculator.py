@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from nanoserve.common.terms import DRAFT, LAST_DRAWN
+from nanoserve.common.cluster.protocol import DRAFT, LAST_DRAWN
 from nanoserve.protos.worker_pb2 import Capabilities, StepCost, StepResult
 from nanoserve.scheduler_svc.block_manager import BlockManager
 from nanoserve.scheduler_svc.guesses import MAX_EVIDENCE, Lookup, Odds

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from nanoserve.common.scores import ScoreRow, score_rows
-from nanoserve.common.terms import DRAFT, LAST_DRAWN, num_accepted
+from nanoserve.common.cluster.logprob_rows import ScoreRow, score_rows
+from nanoserve.common.cluster.protocol import DRAFT, LAST_DRAWN, num_accepted
 from nanoserve.protos.worker_pb2 import Plan, Scores, StepResult
 from nanoserve.scheduler_svc.sequence import Sequence
 

@@ -7,7 +7,7 @@ turn and its result is transport.
 import time
 from collections import deque
 
-from nanoserve.common.recorder import Recorder, Stage
+from nanoserve.common.telemetry.spans import Recorder, Stage
 from nanoserve.protos.worker_pb2 import StepResult
 from nanoserve.scheduler_svc.scheduler import Scheduler
 from nanoserve.scheduler_svc.step import Step

@@ -11,12 +11,12 @@ import zmq
 from google.protobuf.message import DecodeError
 from zmq.auth.thread import ThreadAuthenticator
 
+from nanoserve.common.cluster.link_security import curve_keys, listening_key, plan_socket
+from nanoserve.common.cluster.network import cannot_listen, is_unix, resolve, zmq_endpoint
+from nanoserve.common.cluster.protocol import num_ranks, step_allowance
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.common.link_security import curve_keys, listening_key, plan_socket
-from nanoserve.common.logs import SlowWarning
-from nanoserve.common.network import cannot_listen, is_unix, resolve, zmq_endpoint
-from nanoserve.common.settings import Settings
-from nanoserve.common.terms import num_ranks, step_allowance
+from nanoserve.common.telemetry.logs import SlowWarning
 from nanoserve.protos.admin_pb2 import RankUsage
 from nanoserve.protos.worker_pb2 import (
     AskUsage,

@@ -8,10 +8,10 @@ import pytest
 import transformers
 
 from nanoserve import LLM, Chat, NanoserveError, SamplingParams
-from nanoserve.common import wire
-from nanoserve.common.completion import join_calls
-from nanoserve.common.request import ChoiceSoFar, Request
-from nanoserve.common.settings import Settings
+from nanoserve.common.api import conversion
+from nanoserve.common.api.completion import join_calls
+from nanoserve.common.api.request import ChoiceSoFar, Request
+from nanoserve.common.config.settings import Settings
 from nanoserve.router.answer_format import CALL_FORMATS, AnswerFormat
 from nanoserve.router.answer_parser import AnswerParser
 from nanoserve.router.pipeline import TextPipeline
@@ -151,7 +151,7 @@ def test_a_call_that_is_cut_short_says_so_and_can_come_back_as_history(llm):
     function = {"name": call.name, "arguments": call.arguments}
     chat = Chat([*QUESTION, {"role": "assistant", "tool_calls": [{"function": function}]}])
     assert chat.messages[1]["tool_calls"][0]["function"] == function
-    assert wire.request_from_proto(wire.request_to_proto(Request(chat))).prompt == chat
+    assert conversion.request_from_proto(conversion.request_to_proto(Request(chat))).prompt == chat
 
 
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(llm):
@@ -216,7 +216,9 @@ def test_tools_calls_and_arguments_reach_the_template_as_in_transformers(thinkin
         arguments = {"enable_thinking": False}
         chat = Chat(HISTORY, tools=TOOLS, tool_choice=choice, template_arguments=arguments)
         assert list(pipeline.encode(chat)) == expected
-        assert wire.request_from_proto(wire.request_to_proto(Request(chat))).prompt == chat
+        assert (
+            conversion.request_from_proto(conversion.request_to_proto(Request(chat))).prompt == chat
+        )
 
 
 def test_control_tokens_stay_text_in_every_field(model_copy):

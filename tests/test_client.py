@@ -8,8 +8,8 @@ import grpc
 import pytest
 
 from nanoserve import AsyncClient, Chat, Client, NanoserveError, SamplingParams
-from nanoserve.common.completion import join
-from nanoserve.common.network import split_address
+from nanoserve.common.api.completion import join
+from nanoserve.common.cluster.network import split_address
 from tests.support.servers import free_port, serve, status_of, wait_for
 from tests.support.tools import QUESTION, TOOLS
 

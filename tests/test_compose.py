@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 import pytest
 
 from nanoserve.cli.parser import build_parser, given_settings
-from nanoserve.common.settings import Settings
+from nanoserve.common.config.settings import Settings
 from tests.support.hosts import Network
 from tests.support.images import Images, stages, variables
 from tests.support.local import ROOT, run

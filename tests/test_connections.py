@@ -15,8 +15,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2
 
 from nanoserve import Client, SamplingParams
-from nanoserve.common.completion import join
-from nanoserve.common.network import NO_PROXY, open_listener, proxy_options
+from nanoserve.common.api.completion import join
+from nanoserve.common.cluster.network import NO_PROXY, open_listener, proxy_options
 from tests.support.replicas import router_for
 from tests.support.servers import (
     NANOSERVE,

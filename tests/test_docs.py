@@ -9,8 +9,8 @@ import pytest
 import nanoserve
 from nanoserve.bench.load import Figures
 from nanoserve.bench.workloads import SHAPES
+from nanoserve.common.config.settings import SPECS, Settings
 from nanoserve.common.errors import Reason
-from nanoserve.common.settings import SPECS, Settings
 from nanoserve.protos import admin_pb2, inference_pb2
 from nanoserve.router.http_front import http_app
 from nanoserve.router.openai_api.requests import known_fields

@@ -10,8 +10,8 @@ from unittest.mock import patch
 import pytest
 
 from nanoserve import LLM, Client, NanoserveError, SamplingParams
-from nanoserve.common.completion import join
-from nanoserve.common.settings import Settings
+from nanoserve.common.api.completion import join
+from nanoserve.common.config.settings import Settings
 from nanoserve.router import served_models
 from nanoserve.router.served_models import ServedModels
 from nanoserve.worker import file_digests, loaded_model

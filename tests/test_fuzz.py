@@ -10,10 +10,9 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from nanoserve import NanoserveError
-from nanoserve.common import wire
-from nanoserve.common.chat import Chat
-from nanoserve.common.model_registry import parse_config
-from nanoserve.common.settings import Settings
+from nanoserve.common.api import conversion
+from nanoserve.common.api.chat import Chat
+from nanoserve.common.config.settings import Settings
 from nanoserve.executors import LocalExecutor
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.scheduler_pb2 import Ending, Submission
@@ -23,6 +22,7 @@ from nanoserve.router.pipeline import TextPipeline
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.membership import objection
 from nanoserve.worker.model_runner import ModelRunner
+from nanoserve.worker.models.registry import parse_config
 from nanoserve.worker.rank_group import RankGroup
 from tests.support.tools import QUESTION, TOOL_TEMPLATE, TOOLS, named
 
@@ -76,9 +76,9 @@ def runner(tiny_model):
         {"token_ids": {"ids": [1, 200]}},
         {"chat": {"messages": [{"role": "user", "content": "<|end|>"}]}},
         {
-            "chat": wire.prompt_to_proto(Chat(QUESTION, tools=TOOLS[1:], tool_choice="required"))[
-                "chat"
-            ]
+            "chat": conversion.prompt_to_proto(
+                Chat(QUESTION, tools=TOOLS[1:], tool_choice="required")
+            )["chat"]
         },
     ],
     ids=["text", "ids", "chat", "tools"],
@@ -91,7 +91,9 @@ def test_requests(tiny_model, prompt):
         sampling=sampling, resume_token_ids=[7], request_id="r", priority=1, **prompt
     )
     inputs = mutations(good, random.Random(0))
-    assert_only_clean_errors(lambda m: pipeline.prepare(wire.request_from_proto(m), 999), inputs)
+    assert_only_clean_errors(
+        lambda m: pipeline.prepare(conversion.request_from_proto(m), 999), inputs
+    )
 
 
 @pytest.mark.parametrize("is_chat", [False, True])

@@ -15,8 +15,8 @@ HF = [str(Path(sys.executable).with_name("hf"))]
 # All that the services read, without the cost of starting them.
 READ_MODEL = f"""
 from nanoserve.common.errors import NanoserveError
-from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.settings import Settings
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.common.config.settings import Settings
 from nanoserve.router.pipeline import TextPipeline
 try:
     print(TextPipeline(Settings(model={NAME!r})).terms, len(Checkpoint({NAME!r}).weight_files()))

@@ -10,8 +10,8 @@ from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization.utils import calculate_qparams
 
 from nanoserve import LLM, NanoserveError
-from nanoserve.common.adapter_files import AdapterFiles
-from nanoserve.common.terms import disagreement, engine_kind
+from nanoserve.common.cluster.protocol import disagreement, engine_kind
+from nanoserve.common.config.adapter_files import AdapterFiles
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import (

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from nanoserve import LLM, Client, NanoserveError
-from nanoserve.common.adapter_files import CONFIG, WEIGHTS, AdapterFiles
-from nanoserve.common.completion import join
+from nanoserve.common.api.completion import join
+from nanoserve.common.config.adapter_files import CONFIG, WEIGHTS, AdapterFiles
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.scheduler_svc.adapter_slots import AdapterSlots
 from tests.support.adapters import adapted_oracle, save_adapter

@@ -9,8 +9,8 @@ import transformers
 from torch.testing import assert_close
 
 from nanoserve import LLM, Chat, NanoserveError, SamplingParams
-from nanoserve.common.request import Request
-from nanoserve.common.settings import Settings
+from nanoserve.common.api.request import Request
+from nanoserve.common.config.settings import Settings
 from nanoserve.protos.scheduler_pb2 import Ending, Update
 from nanoserve.router.pipeline import TextPipeline
 from tests.support.adapters import save_adapter

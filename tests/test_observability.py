@@ -12,8 +12,8 @@ import torch
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from nanoserve import Client, NanoserveError, SamplingParams
-from nanoserve.common.settings import Settings
-from nanoserve.common.tracing import tracing
+from nanoserve.common.config.settings import Settings
+from nanoserve.common.telemetry.tracing import tracing
 from nanoserve.protos.admin_pb2 import Load
 from nanoserve.protos.scheduler_pb2 import LinkResponse
 from nanoserve.scheduler_svc.outbox import Outbox
@@ -219,7 +219,7 @@ def test_a_bad_collector_address_is_refused(endpoint):
 
 
 def test_traces_without_their_extra_say_what_to_install(monkeypatch):
-    monkeypatch.delitem(sys.modules, "nanoserve.common.otlp", raising=False)
+    monkeypatch.delitem(sys.modules, "nanoserve.common.telemetry.otlp", raising=False)
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
     with pytest.raises(NanoserveError, match="its extra, otel"):
         tracing(Settings(otlp_endpoint="http://localhost:4317"), "router").__enter__()

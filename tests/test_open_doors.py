@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 from nanoserve import NanoserveError
-from nanoserve.common.access import Access, access_of
-from nanoserve.common.link_security import link_key
-from nanoserve.common.settings import VARIABLES, Settings
-from nanoserve.common.variables import misspelt_variables
+from nanoserve.common.cluster.access import Access, access_of
+from nanoserve.common.cluster.link_security import link_key
+from nanoserve.common.config.settings import VARIABLES, Settings
+from nanoserve.common.config.variables import misspelt_variables
 from nanoserve.protos.scheduler_pb2 import RecordRequest
 from nanoserve.protos.scheduler_pb2_grpc import SchedulerServiceStub
 from tests.support.replicas import router_for

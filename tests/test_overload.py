@@ -10,8 +10,8 @@ import grpc
 import pytest
 
 from nanoserve import Client, NanoserveError, SamplingParams
-from nanoserve.common.network import split_address
-from nanoserve.common.settings import Settings
+from nanoserve.common.cluster.network import split_address
+from nanoserve.common.config.settings import Settings
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.scheduler_pb2 import LinkResponse
 from nanoserve.router.gate import Gate

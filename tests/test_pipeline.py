@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from nanoserve import LLM, NanoserveError
-from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.model_registry import load_config
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.kernels.cpu.shared_board import SharedBoard
 from nanoserve.kernels.interface import RankLostError
 from nanoserve.worker import rank_group
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.models.registry import load_config
 from nanoserve.worker.rank_group import Exchange, RankGroup
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import REAL_MODEL, edit_json, save_checkpoint

@@ -10,9 +10,9 @@ import transformers
 from torch.testing import assert_close
 
 from nanoserve import LLM, Client, NanoserveError, register_model
-from nanoserve.common import model_registry
-from nanoserve.common.families import llama
 from nanoserve.modeling import PagedAttention
+from nanoserve.worker.models import registry
+from nanoserve.worker.models.families import llama
 from tests.support.checkpoints import edit_json, oracle, oracle_greedy, oracle_logits
 from tests.support.int8 import run_quantize
 from tests.support.local import ROOT, all_logits, greedy, run
@@ -24,7 +24,7 @@ TEXTS = "The history of the printing press begins", "In 1969,"
 
 @pytest.fixture(autouse=True)
 def fresh_registry(monkeypatch):
-    monkeypatch.setattr(model_registry, "_registered", {})
+    monkeypatch.setattr(registry, "_registered", {})
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import pytest
 from safetensors.torch import load_file
 
 from nanoserve import LLM, NanoserveError, ProfileSummary, SamplingParams
-from nanoserve.common.profile_report import summarize
-from nanoserve.common.recorder import Span
+from nanoserve.common.telemetry.profile import summarize
+from nanoserve.common.telemetry.spans import Span
 from nanoserve.protos import admin_pb2
 from nanoserve.protos.admin_pb2_grpc import AdminServiceStub
 from nanoserve.protos.scheduler_pb2 import RecordResponse

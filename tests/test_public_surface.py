@@ -17,8 +17,8 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 import nanoserve
 from nanoserve import modeling
 from nanoserve.cli.parser import build_parser
+from nanoserve.common.config.settings import VARIABLES
 from nanoserve.common.errors import Reason
-from nanoserve.common.settings import VARIABLES
 from nanoserve.profiler import Profiler
 from nanoserve.protos import admin_pb2, inference_pb2
 from nanoserve.router.http_front import http_app

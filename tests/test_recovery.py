@@ -14,9 +14,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from benchmarks import chaos
 from nanoserve import LLM, Client, NanoserveError, SamplingParams
-from nanoserve.common.completion import join
-from nanoserve.common.link_security import plan_socket
-from nanoserve.common.settings import Settings
+from nanoserve.common.api.completion import join
+from nanoserve.common.cluster.link_security import plan_socket
+from nanoserve.common.config.settings import Settings
 from nanoserve.router.placement import affinity_of, choose
 from tests.support.checkpoints import REAL_MODEL, edit_json, edit_weights
 from tests.support.replicas import QUICK, router_for, wait_for_links

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from nanoserve import LLM, NanoserveError
-from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.model_registry import load_config
-from nanoserve.common.settings import SPECS, Settings
+from nanoserve.common.config.settings import SPECS, Settings
 from nanoserve.worker import devices
 from nanoserve.worker.host import available_cores, available_memory
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.models.registry import load_config
 from nanoserve.worker.sizing import size_cache
 from tests.support.local import greedy
 

@@ -9,7 +9,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from nanoserve import LLM, SamplingParams
-from nanoserve.common.request import ChoiceSoFar, Request
+from nanoserve.common.api.request import ChoiceSoFar, Request
 from tests.support.checkpoints import END, REAL_MODEL, VOCAB_SIZE, oracle, oracle_logits
 from tests.support.local import greedy
 

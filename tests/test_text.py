@@ -8,10 +8,10 @@ import tokenizers
 import transformers
 
 from nanoserve import NanoserveError, SamplingParams
-from nanoserve.common.chat import Chat
-from nanoserve.common.completion import join
-from nanoserve.common.request import ChoiceSoFar, Request
-from nanoserve.common.settings import Settings
+from nanoserve.common.api.chat import Chat
+from nanoserve.common.api.completion import join
+from nanoserve.common.api.request import ChoiceSoFar, Request
+from nanoserve.common.config.settings import Settings
 from nanoserve.protos.scheduler_pb2 import Ending, Update
 from nanoserve.router.detokenizer import Detokenizer, StopStrings
 from nanoserve.router.pipeline import TextPipeline

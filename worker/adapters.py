@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 import torch
 
-from nanoserve.common.adapter_files import AdapterFiles, adapter_fault
+from nanoserve.common.config.adapter_files import AdapterFiles, adapter_fault
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.common.settings import Settings
 from nanoserve.kernels.interface import LOW_RANK_PADDING, LowRank
 from nanoserve.protos.worker_pb2 import Admission, Variant
 from nanoserve.worker.peft_format import Factors, layer_key, read_adapter, weights_fault

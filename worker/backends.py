@@ -5,8 +5,8 @@ import os
 
 import torch
 
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line
-from nanoserve.common.settings import Settings
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.kernels.interface import Kernels

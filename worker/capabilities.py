@@ -1,7 +1,7 @@
 """What a rank tells the scheduler about itself."""
 
-from nanoserve.common.settings import Settings
-from nanoserve.common.terms import PROTOCOL_VERSION
+from nanoserve.common.cluster.protocol import PROTOCOL_VERSION
+from nanoserve.common.config.settings import Settings
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.rank_group import Exchange

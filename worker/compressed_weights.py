@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.kernels.int8 import Int8Weight, Weight
+from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.weights import StoredWeights
 
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.model_config import ModelConfig
 from nanoserve.kernels.interface import Batch, Norm
 from nanoserve.worker.experts import MixtureOfExperts
 from nanoserve.worker.layers import (
@@ -16,6 +15,7 @@ from nanoserve.worker.layers import (
     RowParallelLinear,
     Vocabulary,
 )
+from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.parts import Parts
 from nanoserve.worker.shards import fused
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line
-from nanoserve.common.settings import Settings
 from nanoserve.worker.gpu_diagnosis import host_has_gpu, why_torch_has_no_gpu
 from nanoserve.worker.host import available_memory
 

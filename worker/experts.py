@@ -5,8 +5,8 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from nanoserve.common.model_config import Experts, ModelConfig
 from nanoserve.kernels.interface import Batch
+from nanoserve.worker.models.config import Experts, ModelConfig
 from nanoserve.worker.parts import Parts
 from nanoserve.worker.shards import Shard
 

@@ -9,11 +9,11 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from nanoserve.common.checkpoint import Checkpoint
+from nanoserve.common.cluster.protocol import GRAMMAR_FAILED, GRAMMAR_PENDING
 from nanoserve.common.deep_stack import on_deep_stack
 from nanoserve.common.errors import first_line
-from nanoserve.common.terms import GRAMMAR_FAILED, GRAMMAR_PENDING
-from nanoserve.common.tokenizer_files import read_tokenizer
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.tokenizer_files import read_tokenizer
 
 _END = "<|end of grammar|>"
 _COMPILERS = 4  # a huge schema takes seconds, and must not hold up the small ones

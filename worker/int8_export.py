@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 
-from nanoserve.common.compressed_config import describe_int8
 from nanoserve.kernels.int8 import Int8Weight
 from nanoserve.worker.loaded_model import LoadedModel
+from nanoserve.worker.loading.compressed_config import describe_int8
 
 _COMPANIONS = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),

@@ -7,9 +7,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from nanoserve.common.model_config import ModelConfig
 from nanoserve.kernels.int8 import as_float
 from nanoserve.kernels.interface import Batch, Heads, Norm
+from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.parts import Parts
 from nanoserve.worker.shards import Shard, shard_heads
 

@@ -5,17 +5,17 @@ from typing import Self
 
 import torch
 
-from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.combinations import check_combination
-from nanoserve.common.compressed_config import read_group_sizes
-from nanoserve.common.fingerprint import NUMERICS_VERSION, file_terms
-from nanoserve.common.model_registry import import_named, load_config
-from nanoserve.common.settings import Settings
+from nanoserve.common.cluster.fingerprint import NUMERICS_VERSION, file_terms
+from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.interface import Heads, Kernels
 from nanoserve.worker import devices
 from nanoserve.worker.adapters import Adapters
 from nanoserve.worker.backends import select_kernels
 from nanoserve.worker.compressed_weights import CompressedWeights
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.compressed_config import read_group_sizes
+from nanoserve.worker.models.compatibility import check_combination
+from nanoserve.worker.models.registry import import_named, load_config
 from nanoserve.worker.parts import Model, Parts
 from nanoserve.worker.rank_group import RankGroup
 from nanoserve.worker.shards import shard_heads

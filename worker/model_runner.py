@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nanoserve.common.settings import Settings
-from nanoserve.common.terms import DRAFT
+from nanoserve.common.cluster.protocol import DRAFT
+from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker import devices

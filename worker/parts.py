@@ -5,10 +5,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from nanoserve.common.model_config import Rope
 from nanoserve.kernels.int8 import Int8Weight, Weight, as_float, stack_int8
 from nanoserve.kernels.interface import Batch, Kernels, Matrix, Norm
 from nanoserve.worker.adapters import Adapters
+from nanoserve.worker.models.config import Rope
 from nanoserve.worker.rank_group import RankGroup
 from nanoserve.worker.rotary import rotation_table
 from nanoserve.worker.shards import Shard

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import safetensors.torch
 from torch import Tensor
 
-from nanoserve.common.adapter_files import CONFIG, WEIGHTS
-from nanoserve.common.config_file import read, supported
+from nanoserve.common.config.adapter_files import CONFIG, WEIGHTS
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
+from nanoserve.worker.loading.config_file import read, supported
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _VISION = re.compile(r"\b(vision_tower|multi_modal_projector)\.")

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sized
 from operator import add, sub
 
+from nanoserve.common.cluster.protocol import num_draws
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.terms import num_draws
 from nanoserve.protos.worker_pb2 import Capabilities, Plan
 
 

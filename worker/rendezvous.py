@@ -12,8 +12,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from nanoserve.common.cluster.network import join_address, open_listener, split_address
 from nanoserve.common.errors import NanoserveError, Reason, first_line
-from nanoserve.common.network import join_address, open_listener, split_address
 from nanoserve.kernels.cpu.shared_board import SharedBoard
 
 _SHARED_MEMORY = Path("/dev/shm")

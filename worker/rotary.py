@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanoserve.common.model_config import Rope
+from nanoserve.worker.models.config import Rope
 
 
 def rotation_table(rope: Rope, head_size: int, num_positions: int) -> Tensor:

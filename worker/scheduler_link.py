@@ -9,10 +9,10 @@ import zmq
 from google.protobuf.message import DecodeError
 from zmq.utils.monitor import recv_monitor_message
 
+from nanoserve.common.cluster.link_security import link_key, plan_socket
+from nanoserve.common.cluster.network import is_unix, join_address, split_address, zmq_endpoint
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.link_security import link_key, plan_socket
-from nanoserve.common.network import is_unix, join_address, split_address, zmq_endpoint
-from nanoserve.common.settings import Settings
 from nanoserve.protos.admin_pb2 import RankUsage
 from nanoserve.protos.worker_pb2 import SchedulerMessage, WorkerMessage
 

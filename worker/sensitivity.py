@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import Reason
-from nanoserve.common.settings import Settings
 from nanoserve.kernels.interface import Batch
 from nanoserve.protos.worker_pb2 import Capabilities, Plan
 from nanoserve.worker.decoder import Block, Decoder

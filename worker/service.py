@@ -8,12 +8,12 @@ from functools import partial
 
 import torch
 
+from nanoserve.common.cluster.heartbeat import Lifeline
+from nanoserve.common.cluster.network import is_local, join_address
+from nanoserve.common.cluster.protocol import step_allowance
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.common.lifeline import Lifeline
-from nanoserve.common.logs import SlowWarning
-from nanoserve.common.network import is_local, join_address
-from nanoserve.common.settings import Settings
-from nanoserve.common.terms import step_allowance
+from nanoserve.common.telemetry.logs import SlowWarning
 from nanoserve.kernels.interface import RankLostError
 from nanoserve.protos.worker_pb2 import Hello, Leaving, Ready, Start, WorkerMessage
 from nanoserve.worker.backends import num_threads

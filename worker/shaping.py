@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanoserve.common.terms import num_accepted
+from nanoserve.common.cluster.protocol import num_accepted
 from nanoserve.kernels.interface import Kernels
 from nanoserve.protos.worker_pb2 import Admission, Capabilities, Plan, Shaping
 from nanoserve.worker.bans import TokenBans

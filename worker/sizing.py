@@ -1,10 +1,10 @@
 """Fits the model and its KV cache into memory, or says what does not fit."""
 
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.model_config import ModelConfig
-from nanoserve.common.settings import Settings
 from nanoserve.kernels.interface import MAX_HEAD_SIZE, Kernels
 from nanoserve.worker.devices import Room
+from nanoserve.worker.models.config import ModelConfig
 
 
 def check_fit(config: ModelConfig, weight_bytes: int, free_bytes: int) -> None:

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nanoserve.common.lifeline import Lifeline
+from nanoserve.common.cluster.heartbeat import Lifeline
 from nanoserve.worker.scheduler_link import SchedulerLink
 
 

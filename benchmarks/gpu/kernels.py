@@ -11,11 +11,11 @@ from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 
 from benchmarks.gpu.timing import CONFIGS, Attempts, copy_bandwidth, seconds_per_call, verdict
-from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.model_config import ModelConfig
-from nanoserve.common.model_registry import load_config
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.interface import Batch, Draws, Heads, LowRank, Norm
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.models.config import ModelConfig
+from nanoserve.worker.models.registry import load_config
 
 _BLOCK_SIZE = 16
 _DECODE_GOAL = 0.85  # of the copy bandwidth, on an H100

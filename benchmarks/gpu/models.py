@@ -11,10 +11,10 @@ import torch
 from benchmarks.gpu.timing import CONFIGS, Attempts, copy_bandwidth, verdict
 from nanoserve import LLM, SamplingParams
 from nanoserve.bench.workloads import SHAPES, Job
-from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.model_config import ModelConfig
-from nanoserve.common.model_registry import load_config
 from nanoserve.kernels.gpu.backend import TritonKernels
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.models.config import ModelConfig
+from nanoserve.worker.models.registry import load_config
 
 TEMPERATURE = 0.6
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from nanoserve.common.completion import Completion, Logprob, ToolCall, Usage
+from nanoserve.common.api.completion import Completion, Logprob, ToolCall, Usage
 from nanoserve.common.errors import NanoserveError
 from nanoserve.router.openai_api.requests import Call
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from nanoserve.common import checks
-from nanoserve.common.chat import Chat
+from nanoserve.common.api import checks
+from nanoserve.common.api.chat import Chat
+from nanoserve.common.api.request import Prompt, Request
+from nanoserve.common.api.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.request import Prompt, Request
-from nanoserve.common.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
 
 _MAX_CHOICES_IN_ALL = 256
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions alone

@@ -8,16 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nanoserve.client import AsyncClient, Client
-    from nanoserve.common.chat import Chat
-    from nanoserve.common.completion import Completion, GenerationError, Logprob, ToolCall, Usage
+    from nanoserve.common.api.chat import Chat
+    from nanoserve.common.api.completion import (
+        Completion,
+        GenerationError,
+        Logprob,
+        ToolCall,
+        Usage,
+    )
+    from nanoserve.common.api.sampling_params import SamplingParams
     from nanoserve.common.errors import NanoserveError
-    from nanoserve.common.model_config import ModelConfig
-    from nanoserve.common.model_registry import register_model
-    from nanoserve.common.profile_report import ProfileSummary
-    from nanoserve.common.sampling_params import SamplingParams
+    from nanoserve.common.telemetry.profile import ProfileSummary
     from nanoserve.llm import LLM
     from nanoserve.llm_engine import LLMEngine
     from nanoserve.scheduler_svc.policies import PriorityPolicy, RequestInfo, SchedulingPolicy
+    from nanoserve.worker.models.config import ModelConfig
+    from nanoserve.worker.models.registry import register_model
 
 __all__ = [
     "LLM",
@@ -43,23 +49,23 @@ __all__ = [
 # Imported on first use, so that each service loads only its own libraries.
 _MODULES = {
     "AsyncClient": "client",
-    "Chat": "common.chat",
+    "Chat": "common.api.chat",
     "Client": "client",
-    "Completion": "common.completion",
-    "GenerationError": "common.completion",
+    "Completion": "common.api.completion",
+    "GenerationError": "common.api.completion",
     "LLM": "llm",
     "LLMEngine": "llm_engine",
-    "Logprob": "common.completion",
-    "ModelConfig": "common.model_config",
+    "Logprob": "common.api.completion",
+    "ModelConfig": "worker.models.config",
     "NanoserveError": "common.errors",
     "PriorityPolicy": "scheduler_svc.policies",
-    "ProfileSummary": "common.profile_report",
+    "ProfileSummary": "common.telemetry.profile",
     "RequestInfo": "scheduler_svc.policies",
-    "SamplingParams": "common.sampling_params",
+    "SamplingParams": "common.api.sampling_params",
     "SchedulingPolicy": "scheduler_svc.policies",
-    "ToolCall": "common.completion",
-    "Usage": "common.completion",
-    "register_model": "common.model_registry",
+    "ToolCall": "common.api.completion",
+    "Usage": "common.api.completion",
+    "register_model": "worker.models.registry",
 }
 
 

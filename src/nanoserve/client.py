@@ -16,9 +16,9 @@ from nanoserve.client_core import (
     detokenize_request,
     tokenize_request,
 )
-from nanoserve.common.chat import Chat, Json
-from nanoserve.common.completion import Completion, join
-from nanoserve.common.sampling_params import SamplingParams
+from nanoserve.common.api.chat import Chat, Json
+from nanoserve.common.api.completion import Completion, join
+from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.protos import inference_pb2 as pb
 
 

@@ -10,14 +10,14 @@ from typing import Any, Generic, TypedDict, TypeVar
 
 import grpc
 
-from nanoserve.common import checks, wire
-from nanoserve.common.chat import Chat, Json
-from nanoserve.common.completion import Completion
+from nanoserve.common.api import checks, conversion
+from nanoserve.common.api.chat import Chat, Json
+from nanoserve.common.api.completion import Completion
+from nanoserve.common.api.grpc_errors import error_from_call
+from nanoserve.common.api.request import Prompt, Request
+from nanoserve.common.api.sampling_params import SamplingParams
+from nanoserve.common.cluster.network import CLIENT_OPTIONS, proxy_options
 from nanoserve.common.errors import NanoserveError, Reason, first_line
-from nanoserve.common.grpc_errors import error_from_call
-from nanoserve.common.network import CLIENT_OPTIONS, proxy_options
-from nanoserve.common.request import Prompt, Request
-from nanoserve.common.sampling_params import SamplingParams
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceStub
 
@@ -160,7 +160,7 @@ class StreamAttempts(Attempts):
         given = checks.mapping("the call", options, CallOptions.__annotations__)
         timeout = given.pop("timeout", None)
         request = Request(as_prompt(prompt), params or SamplingParams(), **given)
-        super().__init__(routers, "GenerateStream", wire.request_to_proto(request), timeout)
+        super().__init__(routers, "GenerateStream", conversion.request_to_proto(request), timeout)
 
     def receive(self, response: pb.GenerateStreamResponse) -> Completion:
         request: pb.GenerateRequest = self._request
@@ -173,7 +173,7 @@ class StreamAttempts(Attempts):
         so_far = request.resume_choices[response.delta.index]
         so_far.token_ids.extend(response.delta.token_ids)
         so_far.is_finished = bool(response.delta.finish_reason)
-        return wire.piece_from_proto(response, request)
+        return conversion.piece_from_proto(response, request)
 
 
 def as_prompt(prompt: PromptOrMessages) -> Prompt:
@@ -184,7 +184,7 @@ def as_prompt(prompt: PromptOrMessages) -> Prompt:
 
 
 def tokenize_request(prompt: str | Chat | Sequence[Json]) -> pb.TokenizeRequest:
-    if "token_ids" in (field := wire.prompt_to_proto(as_prompt(prompt))):
+    if "token_ids" in (field := conversion.prompt_to_proto(as_prompt(prompt))):
         checks.refuse("prompt", "text or a chat", prompt)
     return pb.TokenizeRequest(**field)
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING
 
-from nanoserve.common.settings import Settings
+from nanoserve.common.config.settings import Settings
 from nanoserve.local_cluster import local_workers
 from nanoserve.protos.worker_pb2 import Plan, StepResult
 from nanoserve.scheduler_svc.engine import Executor

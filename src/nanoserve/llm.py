@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
-from nanoserve.common import checks
-from nanoserve.common.chat import Chat, Json
-from nanoserve.common.completion import Completion
+from nanoserve.common.api import checks
+from nanoserve.common.api.chat import Chat, Json
+from nanoserve.common.api.completion import Completion
+from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.sampling_params import SamplingParams
 from nanoserve.llm_call import Call
 from nanoserve.llm_engine import LLMEngine
 from nanoserve.router.answer import Answer

@@ -6,7 +6,7 @@ from typing import Self
 
 from tqdm.auto import tqdm
 
-from nanoserve.common.completion import Completion, GenerationError, join
+from nanoserve.common.api.completion import Completion, GenerationError, join
 from nanoserve.router.answer import Answer
 
 

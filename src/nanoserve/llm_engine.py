@@ -7,14 +7,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self
 
-from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.completion import Completion
+from nanoserve.common.api.completion import Completion
+from nanoserve.common.api.request import Prompt, Request
+from nanoserve.common.api.sampling_params import SamplingParams
+from nanoserve.common.cluster.protocol import disagreement
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.recorder import Recorder
-from nanoserve.common.request import Prompt, Request
-from nanoserve.common.sampling_params import SamplingParams
-from nanoserve.common.settings import Settings
-from nanoserve.common.terms import disagreement
+from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.executors import start_executor
 from nanoserve.fair_lock import FairLock
 from nanoserve.profiler import Profiler
@@ -24,6 +23,7 @@ from nanoserve.router.pipeline import TextPipeline
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.policy_guard import GuardedPolicy
 from nanoserve.scheduler_svc.scheduler import News
+from nanoserve.worker.loading.checkpoint import Checkpoint
 
 
 class LLMEngine:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.combinations import check_combination
-from nanoserve.common.model_registry import load_config
-from nanoserve.common.settings import Settings
+from nanoserve.common.config.settings import Settings
 from nanoserve.scheduler_svc.policy_guard import GuardedPolicy
 from nanoserve.supervisor import Child, Supervisor
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.models.compatibility import check_combination
+from nanoserve.worker.models.registry import load_config
 
 
 @contextmanager

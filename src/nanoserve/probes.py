@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from nanoserve.common.network import join_address, open_listener
+from nanoserve.common.cluster.network import join_address, open_listener
 
 
 class _Server(ThreadingHTTPServer):

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from nanoserve.common.profile_report import ProfileSummary, summarize, timeline
-from nanoserve.common.recorder import Recorder
+from nanoserve.common.telemetry.profile import ProfileSummary, summarize, timeline
+from nanoserve.common.telemetry.spans import Recorder
 
 
 class Profiler:

@@ -12,12 +12,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
+from nanoserve.common.cluster.heartbeat import LOADING_PATIENCE, readable
+from nanoserve.common.cluster.network import is_unix
+from nanoserve.common.config.setting_spec import Reader
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.lifeline import LOADING_PATIENCE, readable
-from nanoserve.common.model_registry import registrations_for_children
-from nanoserve.common.network import is_unix
-from nanoserve.common.setting_spec import Reader
-from nanoserve.common.settings import Settings
+from nanoserve.worker.models.registry import registrations_for_children
 
 _TICK_SECONDS = 0.25
 _BACKOFF_SECONDS = 0, 0.5, 1, 2, 5, 10  # by the failures since the child was last ready

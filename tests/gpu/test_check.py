@@ -11,9 +11,9 @@ import transformers
 from benchmarks.gpu import check, kernels, models, peer, timing
 from benchmarks.gpu.check import Check, Stage
 from nanoserve.bench.workloads import SHAPES, Job
-from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.model_registry import load_config
 from nanoserve.kernels.gpu.backend import TritonKernels
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.models.registry import load_config
 from tests.gpu.target import DEVICE, HALF, SETTINGS
 from tests.support.local import ROOT
 from tests.support.servers import is_gone, run_cli, wait_for

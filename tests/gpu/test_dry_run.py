@@ -7,9 +7,9 @@ from unittest.mock import Mock, patch
 import pytest
 import torch
 
-from nanoserve.common.adapter_files import AdapterFiles
-from nanoserve.common.settings import Settings
-from nanoserve.common.terms import DRAFT
+from nanoserve.common.cluster.protocol import DRAFT
+from nanoserve.common.config.adapter_files import AdapterFiles
+from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.graphs import graph_shape
 from nanoserve.kernels.interface import BatchShape

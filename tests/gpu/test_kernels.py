@@ -10,14 +10,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.model_registry import load_config
 from nanoserve.kernels.gpu.attention_work import SplitPlan, list_work
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.flash import FlashAttnKernels
 from nanoserve.kernels.interface import Heads, Norm
 from nanoserve.kernels.reference.backend import ReferenceKernels
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.models.registry import load_config
 from tests.gpu import production
 from tests.gpu.target import (
     DEVICE,

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nanoserve import LLM, NanoserveError
-from nanoserve.common.settings import Settings
+from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.worker.devices import select_device
 from nanoserve.worker.gpu_diagnosis import host_has_gpu

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nanoserve import GenerationError, SamplingParams
-from nanoserve.common.settings import Settings
+from nanoserve.common.config.settings import Settings
 from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker.model_runner import ModelRunner
 from nanoserve.worker.rank_group import RankGroup

@@ -4,7 +4,7 @@ so one stale or misplaced KV entry changes the answer."""
 import zlib
 from collections import deque
 
-from nanoserve.common.terms import DRAFT
+from nanoserve.common.cluster.protocol import DRAFT
 from nanoserve.protos.worker_pb2 import StepResult
 
 

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 from nanoserve.bench.workloads import Job
 from nanoserve.client import Client
 from nanoserve.client_core import key_headers
+from nanoserve.common.api.sampling_params import SamplingParams
+from nanoserve.common.cluster.heartbeat import readable
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.common.lifeline import readable
-from nanoserve.common.sampling_params import SamplingParams
 
 # Yields as each piece of the answer arrives. Raises NanoserveError unless all of it did.
 Stream = Callable[[Job], Iterator[None]]

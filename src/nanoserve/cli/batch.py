@@ -17,12 +17,12 @@ from tqdm import tqdm
 from nanoserve.cli.batch_files import DAMAGE, Input, Line, Output
 from nanoserve.cli.connection import client_options
 from nanoserve.client import AsyncClient
-from nanoserve.common import checks
-from nanoserve.common.completion import Completion
+from nanoserve.common.api import checks
+from nanoserve.common.api.completion import Completion
+from nanoserve.common.api.request import Request
+from nanoserve.common.cluster.fingerprint import without_adapter
+from nanoserve.common.cluster.network import MAX_REQUEST_BYTES
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.common.fingerprint import without_adapter
-from nanoserve.common.network import MAX_REQUEST_BYTES
-from nanoserve.common.request import Request
 from nanoserve.router.openai_api.replies import Body, Reply
 from nanoserve.router.openai_api.requests import Call, parse_call
 

@@ -13,8 +13,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
+from nanoserve.common.cluster.network import MAX_REQUEST_BYTES
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.common.network import MAX_REQUEST_BYTES
 
 # Damaged bytes become a lone surrogate, which fails their line and no other.
 DAMAGE = "\udfff"

@@ -21,9 +21,9 @@ from nanoserve.cli.output_files import check_writable, naming_file_errors
 from nanoserve.cli.parser import given_settings
 from nanoserve.cli.profile import TLS_OPTIONS
 from nanoserve.client import Client
-from nanoserve.common import checks
+from nanoserve.common.api import checks
+from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.sampling_params import SamplingParams
 
 _FORMAT_VERSION = 1
 _MOST_TOKENS = 10**8  # in all prompts together; they are held in memory

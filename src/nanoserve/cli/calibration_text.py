@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from nanoserve.cli.parser import QUANTIZE_SETTINGS
-from nanoserve.common.checkpoint import Checkpoint, read_as_saved
+from nanoserve.common.api.sampling_params import SamplingParams
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.common.sampling_params import SamplingParams
-from nanoserve.common.settings import Settings
 from nanoserve.llm import LLM
 from nanoserve.router.tokenizer import Tokenizer
+from nanoserve.worker.loading.checkpoint import Checkpoint, read_as_saved
 
 Windows = list[list[int]]
 

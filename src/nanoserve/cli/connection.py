@@ -11,8 +11,8 @@ from typing import Any
 
 from nanoserve.cli.parser import DEFAULT_SERVER, given_settings
 from nanoserve.cli.profile import TLS_OPTIONS, fetch_profile
+from nanoserve.common.config.settings import CLIENT_KEY_VARIABLE, Settings
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.settings import CLIENT_KEY_VARIABLE, Settings
 from nanoserve.local_cluster import local_cluster
 
 

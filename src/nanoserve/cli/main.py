@@ -10,11 +10,11 @@ from pkgutil import resolve_name
 
 from nanoserve.cli import services
 from nanoserve.cli.parser import SERVICES, build_parser, given_settings
+from nanoserve.common.cluster.heartbeat import Lifeline
+from nanoserve.common.config.settings import VARIABLES, Settings
+from nanoserve.common.config.variables import misspelt_variables
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.lifeline import Lifeline
-from nanoserve.common.logs import set_up_logs
-from nanoserve.common.settings import VARIABLES, Settings
-from nanoserve.common.variables import misspelt_variables
+from nanoserve.common.telemetry.logs import set_up_logs
 
 # Imported on use: clients need gRPC, and quantize needs torch.
 _COMMANDS = {

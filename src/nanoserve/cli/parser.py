@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES
+from nanoserve.common.config.setting_spec import Reader, Spec
+from nanoserve.common.config.settings import ALIASES, SPECS, Settings, specs_for
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote, suggestion
-from nanoserve.common.setting_spec import Reader, Spec
-from nanoserve.common.settings import ALIASES, SPECS, Settings, specs_for
 
 DEFAULT_SERVER = f"{Settings.host}:{Settings.grpc_port}"
 QUANTIZE_SETTINGS = "revision", "device", "dtype", "num_threads"

@@ -8,8 +8,8 @@ import grpc
 
 from nanoserve.cli.output_files import check_writable, naming_file_errors
 from nanoserve.client import Client
+from nanoserve.common.api.grpc_errors import error_from_call
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.grpc_errors import error_from_call
 from nanoserve.protos.admin_pb2 import ProfileRequest, ProfileResponse
 from nanoserve.protos.admin_pb2_grpc import AdminServiceStub
 

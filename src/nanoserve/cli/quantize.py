@@ -16,13 +16,13 @@ from tqdm import tqdm
 
 from nanoserve.cli.calibration_text import Windows, read_windows, sample_windows
 from nanoserve.cli.parser import QUANTIZE_SETTINGS
-from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.compressed_config import read_group_sizes
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.common.model_config import ModelConfig
-from nanoserve.common.model_registry import load_config
-from nanoserve.common.settings import Settings
 from nanoserve.worker.int8_export import is_expert, write_int8
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.compressed_config import read_group_sizes
+from nanoserve.worker.models.config import ModelConfig
+from nanoserve.worker.models.registry import load_config
 from nanoserve.worker.sensitivity import VOCABULARY, WINDOW, Reader, compare, layer_harms
 from nanoserve.worker.weights import StoredWeights
 

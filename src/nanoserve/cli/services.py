@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from nanoserve.common.access import access_of
+from nanoserve.common.cluster.access import access_of
+from nanoserve.common.cluster.heartbeat import Lifeline
+from nanoserve.common.config.setting_spec import Reader
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.lifeline import Lifeline
-from nanoserve.common.setting_spec import Reader
-from nanoserve.common.settings import Settings
 from nanoserve.local_cluster import local_cluster
 from nanoserve.probes import probes
 from nanoserve.supervisor import Child, Supervisor

@@ -10,9 +10,9 @@ from dataclasses import fields
 from nanoserve.cli.connection import client_options
 from nanoserve.client import Client
 from nanoserve.client_core import PromptOrMessages
-from nanoserve.common.completion import join
+from nanoserve.common.api.completion import join
+from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.sampling_params import SamplingParams
 
 
 def talk(arguments: argparse.Namespace) -> None:

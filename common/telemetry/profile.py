@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, get_args
 
-from nanoserve.common.recorder import Span, Stage
+from nanoserve.common.telemetry.spans import Span, Stage
 
 
 @dataclass(frozen=True, repr=False)

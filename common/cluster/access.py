@@ -2,9 +2,9 @@
 
 from enum import StrEnum
 
+from nanoserve.common.cluster.network import is_local, is_unix, join_address
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.common.network import is_local, is_unix, join_address
-from nanoserve.common.settings import Settings
 
 ACCESS_HEADER = "nanoserve-access"  # in which a router tells a scheduler its Access
 

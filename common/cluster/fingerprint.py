@@ -9,8 +9,8 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict
 
-from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.model_config import ModelConfig
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.models.config import ModelConfig
 
 # Raise this when a release changes the logits that the same files and settings give.
 NUMERICS_VERSION = 1

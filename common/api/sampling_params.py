@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from nanoserve.common import checks
+from nanoserve.common.api import checks
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.protos import inference_pb2
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from nanoserve.common import checks
+from nanoserve.common.api import checks
 from nanoserve.common.errors import NanoserveError, Reason
 
 MAX_MESSAGES = 10_000

@@ -10,12 +10,12 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from nanoserve.common.checkpoint import Checkpoint
-from nanoserve.common.compressed_config import read_group_sizes
-from nanoserve.common.config_file import read, supported
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.common.families import FAMILIES, Raw
-from nanoserve.common.model_config import ModelConfig
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.compressed_config import read_group_sizes
+from nanoserve.worker.loading.config_file import read, supported
+from nanoserve.worker.models.config import ModelConfig
+from nanoserve.worker.models.families import FAMILIES, Raw
 
 _ENTRY_POINTS = "nanoserve.models"
 _VARIABLE = "_NANOSERVE_MODELS"  # carries registrations to the processes that this one starts

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from nanoserve.common.config_file import read, read_rope, refuse, supported
-from nanoserve.common.model_config import Experts, ModelConfig
+from nanoserve.worker.loading.config_file import read, read_rope, refuse, supported
+from nanoserve.worker.models.config import Experts, ModelConfig
 
 Raw = Mapping[str, Any]
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from nanoserve.common.config.setting_spec import Reader, Spec
+from nanoserve.common.config.variables import PREFIX, is_from_kubernetes
 from nanoserve.common.errors import NanoserveError, Reason, quote, suggestion
-from nanoserve.common.setting_spec import Reader, Spec
-from nanoserve.common.variables import PREFIX, is_from_kubernetes
 
 _TEXT: tuple[Reader, ...] = ("llm", "serve", "router")
 _ENGINE: tuple[Reader, ...] = ("llm", "serve", "worker")

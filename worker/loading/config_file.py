@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.common.model_config import Rope
+from nanoserve.worker.models.config import Rope
 
 _ORIGINAL = "original_max_position_embeddings"
 # Each RoPE type, with the numbers that it needs and those that it may have.

@@ -1,10 +1,10 @@
 """Refuses, from the small files alone, settings that cannot work with a model."""
 
-from nanoserve.common.checkpoint import Checkpoint
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.common.model_config import ModelConfig
-from nanoserve.common.model_registry import load_config
-from nanoserve.common.settings import Settings
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.models.config import ModelConfig
+from nanoserve.worker.models.registry import load_config
 
 
 def check_combination(settings: Settings, checkpoint: Checkpoint, config: ModelConfig) -> None:

@@ -15,8 +15,8 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.settings import Settings
 
 # Importing and loading can hold the interpreter's lock, and so delay heartbeats, for a long time.
 LOADING_PATIENCE = 12

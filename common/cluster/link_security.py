@@ -11,10 +11,10 @@ from pathlib import Path
 import zmq
 from zmq.utils import z85
 
-from nanoserve.common.checkpoint import read_as_saved
+from nanoserve.common.cluster.network import is_local, is_unix
+from nanoserve.common.config.settings import SPECS, Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.common.network import is_local, is_unix
-from nanoserve.common.settings import SPECS, Settings
+from nanoserve.worker.loading.checkpoint import read_as_saved
 
 TLS_NAME = "nanoserve.internal"
 

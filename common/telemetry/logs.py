@@ -5,7 +5,7 @@ import logging
 import time
 from datetime import UTC, datetime
 
-from nanoserve.common.settings import Settings
+from nanoserve.common.config.settings import Settings
 
 _HEARTBEATS_BEFORE_A_WARNING = 2
 _HANDLER = logging.StreamHandler()

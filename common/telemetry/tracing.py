@@ -5,11 +5,11 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.common.settings import Settings
 
 if TYPE_CHECKING:
-    from nanoserve.common.otlp import Tracer
+    from nanoserve.common.telemetry.otlp import Tracer
 
 TRACE_HEADERS = "traceparent", "tracestate"
 
@@ -25,7 +25,7 @@ def tracing(settings: Settings, service: str) -> Iterator["Tracer | None"]:
         )
         raise NanoserveError(Reason.INVALID_SETTING, message)
     try:
-        from nanoserve.common.otlp import Tracer
+        from nanoserve.common.telemetry.otlp import Tracer
 
         tracer = Tracer(endpoint, service)
     except ValueError as error:

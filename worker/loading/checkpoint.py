@@ -53,7 +53,7 @@ class Checkpoint:
         self._snapshot = None
         self._texts: dict[str, str | None] = {}
         if not os.path.isdir(self._folder):  # noqa: PTH112
-            from nanoserve.common.hub import HubSnapshot  # slow to import
+            from nanoserve.worker.loading.hub import HubSnapshot  # slow to import
 
             self._snapshot = HubSnapshot(model, revision)
         elif revision is not None:

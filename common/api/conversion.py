@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, cast
 
-from nanoserve.common import checks
-from nanoserve.common.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Json
-from nanoserve.common.completion import Completion, FinishReason, Logprob, ToolCall, Usage
+from nanoserve.common.api import checks
+from nanoserve.common.api.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Json
+from nanoserve.common.api.completion import Completion, FinishReason, Logprob, ToolCall, Usage
+from nanoserve.common.api.request import ChoiceSoFar, Prompt, Request
+from nanoserve.common.api.sampling_params import MAX_CHOICES, sampling_from_proto, sampling_to_proto
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.request import ChoiceSoFar, Prompt, Request
-from nanoserve.common.sampling_params import MAX_CHOICES, sampling_from_proto, sampling_to_proto
 from nanoserve.protos import inference_pb2 as pb
 
 _FINISH_CODES: dict[FinishReason | None, pb.FinishReason.ValueType] = {

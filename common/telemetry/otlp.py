@@ -13,8 +13,8 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from nanoserve.common.network import proxy_options
-from nanoserve.common.recorder import unix_offset
+from nanoserve.common.cluster.network import proxy_options
+from nanoserve.common.telemetry.spans import unix_offset
 
 _HEADERS = TraceContextTextMapPropagator()
 _FLUSH_SECONDS = 2

@@ -5,8 +5,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken
 
-from nanoserve.common.checkpoint import Checkpoint
 from nanoserve.common.errors import first_line
+from nanoserve.worker.loading.checkpoint import Checkpoint
 
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nanoserve.common import checks
-from nanoserve.common.chat import Chat
-from nanoserve.common.sampling_params import SamplingParams
+from nanoserve.common.api import checks
+from nanoserve.common.api.chat import Chat
+from nanoserve.common.api.sampling_params import SamplingParams
 
 MAX_LABEL_LENGTH = 256
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nanoserve.common.config_file import read, refuse, supported
 from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.worker.loading.config_file import read, refuse, supported
 
 _METHOD = "compressed-tensors"
 _FORMATS = "int-quantized", "pack-quantized", "naive-quantized"

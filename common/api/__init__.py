@@ -1,0 +1,1 @@
+"""Requests and answers, as Python types and as the public protobuf messages."""

@@ -1,0 +1,1 @@
+"""How the services find, trust and understand each other."""

@@ -1,0 +1,1 @@
+"""Logs, spans and profiles."""

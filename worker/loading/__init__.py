@@ -1,0 +1,1 @@
+"""Reads a checkpoint: its config, tokenizer and tensors, and LoRA adapters."""

@@ -1,0 +1,1 @@
+"""The model families, and the layers that they are built from."""
