@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.contenders import MODEL
 from nanoserve import LLM, SamplingParams
-from nanoserve.router.tokenizer import Tokenizer
+from nanoserve.router.text.tokenizer import Tokenizer
 from nanoserve.worker.loading.checkpoint import Checkpoint
 
 _WINDOW = 1024

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 from nanoserve.common.api.request import MAX_LABEL_LENGTH
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.telemetry.tracing import TRACE_HEADERS
-from nanoserve.router.answer import Answer
 from nanoserve.router.metrics import Metrics
+from nanoserve.router.text.answer import Answer
 
 if TYPE_CHECKING:
     from nanoserve.common.telemetry.otlp import Tracer

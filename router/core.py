@@ -12,13 +12,13 @@ from nanoserve.common.api.request import Request
 from nanoserve.common.config.adapter_files import adapter_fault
 from nanoserve.common.errors import TURNED_AWAY
 from nanoserve.common.telemetry.spans import Recorder
-from nanoserve.router.answer import Answer
+from nanoserve.router.auth import Gate, Tenant
 from nanoserve.router.call_record import CallRecord, Observer
-from nanoserve.router.dispatcher import Dispatcher
-from nanoserve.router.gate import Gate, Tenant
+from nanoserve.router.cluster.dispatcher import Dispatcher
+from nanoserve.router.cluster.served_models import ServedModel
 from nanoserve.router.heavy_work import LIGHT_BYTES, HeavyWork
-from nanoserve.router.pipeline import TextPipeline
-from nanoserve.router.served_models import ServedModel
+from nanoserve.router.text.answer import Answer
+from nanoserve.router.text.pipeline import TextPipeline
 
 
 class Caller(NamedTuple):

@@ -12,8 +12,8 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from nanoserve.common.errors import REQUEST_REASONS, Reason
-from nanoserve.router.scheduler_link import SchedulerLink
-from nanoserve.router.served_models import ServedModels
+from nanoserve.router.cluster.scheduler_link import SchedulerLink
+from nanoserve.router.cluster.served_models import ServedModels
 
 _WAITS = 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300
 _GAPS = 0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.2, 0.5, 1, 2.5, 5, 15

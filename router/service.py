@@ -27,18 +27,18 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.common.telemetry.tracing import tracing
 from nanoserve.protos import admin_pb2_grpc, inference_pb2_grpc
-from nanoserve.router.admin_front import AdminFront
+from nanoserve.router.api.admin_service import AdminFront
+from nanoserve.router.api.grpc_extras import Health, add_reflection
+from nanoserve.router.api.grpc_service import GrpcFront, is_worth_logging
+from nanoserve.router.api.http_routes import http_app
+from nanoserve.router.api.http_server import HttpServer
+from nanoserve.router.api.origin_check import OriginCheck
+from nanoserve.router.auth import Gate
 from nanoserve.router.call_record import Observer
+from nanoserve.router.cluster.dispatcher import Dispatcher
+from nanoserve.router.cluster.replicas import Replicas
 from nanoserve.router.core import Core
-from nanoserve.router.dispatcher import Dispatcher
-from nanoserve.router.gate import Gate
-from nanoserve.router.grpc_extras import Health, add_reflection
-from nanoserve.router.grpc_front import GrpcFront, is_worth_logging
-from nanoserve.router.http_front import http_app
-from nanoserve.router.http_server import HttpServer
 from nanoserve.router.metrics import Metrics
-from nanoserve.router.origin_check import OriginCheck
-from nanoserve.router.replicas import Replicas
 
 if TYPE_CHECKING:
     from nanoserve.common.telemetry.otlp import Tracer

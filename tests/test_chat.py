@@ -12,9 +12,9 @@ from nanoserve.common.api import conversion
 from nanoserve.common.api.completion import join_calls
 from nanoserve.common.api.request import ChoiceSoFar, Request
 from nanoserve.common.config.settings import Settings
-from nanoserve.router.answer_format import CALL_FORMATS, AnswerFormat
-from nanoserve.router.answer_parser import AnswerParser
-from nanoserve.router.pipeline import TextPipeline
+from nanoserve.router.text.answer_format import CALL_FORMATS, AnswerFormat
+from nanoserve.router.text.answer_parser import AnswerParser
+from nanoserve.router.text.pipeline import TextPipeline
 from tests.support.checkpoints import END, START, save_checkpoint
 from tests.support.tools import (
     CALL,

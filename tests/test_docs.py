@@ -12,8 +12,8 @@ from nanoserve.bench.workloads import SHAPES
 from nanoserve.common.config.settings import SPECS, Settings
 from nanoserve.common.errors import Reason
 from nanoserve.protos import admin_pb2, inference_pb2
-from nanoserve.router.http_front import http_app
-from nanoserve.router.openai_api.requests import known_fields
+from nanoserve.router.api.http_routes import http_app
+from nanoserve.router.api.openai.requests import known_fields
 from tests.support.local import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *(ROOT / "docs").glob("*.md")]

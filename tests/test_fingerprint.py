@@ -12,8 +12,8 @@ import pytest
 from nanoserve import LLM, Client, NanoserveError, SamplingParams
 from nanoserve.common.api.completion import join
 from nanoserve.common.config.settings import Settings
-from nanoserve.router import served_models
-from nanoserve.router.served_models import ServedModels
+from nanoserve.router.cluster import served_models
+from nanoserve.router.cluster.served_models import ServedModels
 from nanoserve.worker import file_digests, loaded_model
 from nanoserve.worker.weights import StoredWeights
 from tests.support.adapters import save_adapter

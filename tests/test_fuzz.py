@@ -17,8 +17,8 @@ from nanoserve.executors import LocalExecutor
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.scheduler_pb2 import Ending, Submission
 from nanoserve.protos.worker_pb2 import Capabilities, Hello, Plan
-from nanoserve.router.openai_api.requests import parse_call
-from nanoserve.router.pipeline import TextPipeline
+from nanoserve.router.api.openai.requests import parse_call
+from nanoserve.router.text.pipeline import TextPipeline
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.membership import objection
 from nanoserve.worker.model_runner import ModelRunner

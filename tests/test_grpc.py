@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from nanoserve import LLM, SamplingParams
 from nanoserve.protos import inference_pb2 as pb
-from nanoserve.router.grpc_front import is_worth_logging
+from nanoserve.router.api.grpc_service import is_worth_logging
 from tests.support.checkpoints import END, VOCAB_SIZE
 from tests.support.servers import reason_of, request, serve
 

@@ -17,7 +17,7 @@ READ_MODEL = f"""
 from nanoserve.common.errors import NanoserveError
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.common.config.settings import Settings
-from nanoserve.router.pipeline import TextPipeline
+from nanoserve.router.text.pipeline import TextPipeline
 try:
     print(TextPipeline(Settings(model={NAME!r})).terms, len(Checkpoint({NAME!r}).weight_files()))
 except NanoserveError as error:

@@ -12,7 +12,7 @@ from nanoserve import LLM, Chat, NanoserveError, SamplingParams
 from nanoserve.common.api.request import Request
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos.scheduler_pb2 import Ending, Update
-from nanoserve.router.pipeline import TextPipeline
+from nanoserve.router.text.pipeline import TextPipeline
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import (
     END,

@@ -9,7 +9,7 @@ import pytest
 from nanoserve import Chat
 from nanoserve.protos.scheduler_pb2 import Submission
 from nanoserve.protos.worker_pb2 import Capabilities, StepResult
-from nanoserve.router.placement import Affinity, affinity_of, choose
+from nanoserve.router.cluster.placement import Affinity, affinity_of, choose
 from nanoserve.scheduler_svc.scheduler import Scheduler
 
 

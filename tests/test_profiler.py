@@ -11,7 +11,7 @@ from nanoserve.common.telemetry.spans import Span
 from nanoserve.protos import admin_pb2
 from nanoserve.protos.admin_pb2_grpc import AdminServiceStub
 from nanoserve.protos.scheduler_pb2 import RecordResponse
-from nanoserve.router.admin_front import _report
+from nanoserve.router.api.admin_service import _report
 from tests.support.servers import ADMIN_KEY, bearer, reason_of, refusal, request, run_cli
 
 STAGES = "tokenize", "schedule", "transport", "prefill", "decode", "sample", "detokenize"

@@ -21,8 +21,8 @@ from nanoserve.common.config.settings import VARIABLES
 from nanoserve.common.errors import Reason
 from nanoserve.profiler import Profiler
 from nanoserve.protos import admin_pb2, inference_pb2
-from nanoserve.router.http_front import http_app
-from nanoserve.router.openai_api.requests import known_fields
+from nanoserve.router.api.http_routes import http_app
+from nanoserve.router.api.openai.requests import known_fields
 
 RECORD = Path(__file__).with_name("public_surface.txt")
 

@@ -17,7 +17,7 @@ from nanoserve import LLM, Client, NanoserveError, SamplingParams
 from nanoserve.common.api.completion import join
 from nanoserve.common.cluster.link_security import plan_socket
 from nanoserve.common.config.settings import Settings
-from nanoserve.router.placement import affinity_of, choose
+from nanoserve.router.cluster.placement import affinity_of, choose
 from tests.support.checkpoints import REAL_MODEL, edit_json, edit_weights
 from tests.support.replicas import QUICK, router_for, wait_for_links
 from tests.support.servers import (

@@ -13,8 +13,8 @@ from nanoserve.common.api.completion import join
 from nanoserve.common.api.request import ChoiceSoFar, Request
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos.scheduler_pb2 import Ending, Update
-from nanoserve.router.detokenizer import Detokenizer, StopStrings
-from nanoserve.router.pipeline import TextPipeline
+from nanoserve.router.text.detokenizer import Detokenizer, StopStrings
+from nanoserve.router.text.pipeline import TextPipeline
 from tests.support.checkpoints import BOS, END, REAL_MODEL, START, VOCAB_SIZE, edit_json
 
 CHAT = [

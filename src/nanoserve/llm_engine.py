@@ -17,9 +17,9 @@ from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.executors import start_executor
 from nanoserve.fair_lock import FairLock
 from nanoserve.profiler import Profiler
-from nanoserve.router.answer import Answer
-from nanoserve.router.generation import Generation
-from nanoserve.router.pipeline import TextPipeline
+from nanoserve.router.text.answer import Answer
+from nanoserve.router.text.generation import Generation
+from nanoserve.router.text.pipeline import TextPipeline
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.policy_guard import GuardedPolicy
 from nanoserve.scheduler_svc.scheduler import News

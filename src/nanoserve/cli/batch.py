@@ -23,8 +23,8 @@ from nanoserve.common.api.request import Request
 from nanoserve.common.cluster.fingerprint import without_adapter
 from nanoserve.common.cluster.network import MAX_REQUEST_BYTES
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.router.openai_api.replies import Body, Reply
-from nanoserve.router.openai_api.requests import Call, parse_call
+from nanoserve.router.api.openai.replies import Body, Reply
+from nanoserve.router.api.openai.requests import Call, parse_call
 
 Result = TypeVar("Result")
 

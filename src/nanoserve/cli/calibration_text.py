@@ -9,7 +9,7 @@ from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.llm import LLM
-from nanoserve.router.tokenizer import Tokenizer
+from nanoserve.router.text.tokenizer import Tokenizer
 from nanoserve.worker.loading.checkpoint import Checkpoint, read_as_saved
 
 Windows = list[list[int]]

@@ -6,7 +6,7 @@ from typing import Any
 
 from nanoserve.common.api.completion import Completion, Logprob, ToolCall, Usage
 from nanoserve.common.errors import NanoserveError
-from nanoserve.router.openai_api.requests import Call
+from nanoserve.router.api.openai.requests import Call
 
 Body = dict[str, Any]
 

@@ -15,11 +15,11 @@ from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.protos.scheduler_pb2 import Ending, Update
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.router.call_record import CallRecord
-from nanoserve.router.generation import Generation
+from nanoserve.router.cluster.placement import choose
+from nanoserve.router.cluster.scheduler_link import SchedulerLink
+from nanoserve.router.cluster.served_models import ServedModel, ServedModels
 from nanoserve.router.metrics import Metrics
-from nanoserve.router.placement import choose
-from nanoserve.router.scheduler_link import SchedulerLink
-from nanoserve.router.served_models import ServedModel, ServedModels
+from nanoserve.router.text.generation import Generation
 
 _CRASHES_TO_SUSPECT = 2
 _CRASHES_ALONE_TO_CONVICT = 2

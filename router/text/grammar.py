@@ -12,7 +12,7 @@ from nanoserve.common.api.chat import Json
 from nanoserve.common.api.sampling_params import MAX_GRAMMAR_LENGTH, SamplingParams
 from nanoserve.common.deep_stack import on_deep_stack
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.router.answer_format import END_THINK, THINK, AnswerFormat
+from nanoserve.router.text.answer_format import END_THINK, THINK, AnswerFormat
 
 # A space, or a line break and an indent. Left free, a small model may write white space for ever.
 _WHITE_SPACE = r" |\n[ \t]{0,32}"

@@ -9,10 +9,10 @@ from nanoserve.common.cluster.logprob_rows import score_rows
 from nanoserve.common.errors import NanoserveError, Reason, overloaded
 from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
 from nanoserve.protos.worker_pb2 import Scores
-from nanoserve.router.answer_parser import AnswerParser
-from nanoserve.router.detokenizer import Detokenizer, StopStrings
-from nanoserve.router.placement import Affinity
-from nanoserve.router.tokenizer import Tokenizer
+from nanoserve.router.cluster.placement import Affinity
+from nanoserve.router.text.answer_parser import AnswerParser
+from nanoserve.router.text.detokenizer import Detokenizer, StopStrings
+from nanoserve.router.text.tokenizer import Tokenizer
 
 _FINISHES: dict[int, FinishReason] = {
     Ending.ENDING_STOP_TOKEN: "stop",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tokenizers
 
-from nanoserve.router.answer_format import MARKERS
+from nanoserve.router.text.answer_format import MARKERS
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.loading.tokenizer_files import named_tokens, read_tokenizer
 

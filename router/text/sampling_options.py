@@ -6,10 +6,10 @@ from nanoserve.common.api import checks
 from nanoserve.common.api.sampling_params import SamplingParams, set_fields
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.protos.worker_pb2 import Sampling, Shaping
-from nanoserve.router.answer_format import AnswerFormat
-from nanoserve.router.generation_config import GenerationConfig
-from nanoserve.router.grammar import build_grammar
-from nanoserve.router.tokenizer import Tokenizer
+from nanoserve.router.text.answer_format import AnswerFormat
+from nanoserve.router.text.generation_config import GenerationConfig
+from nanoserve.router.text.grammar import build_grammar
+from nanoserve.router.text.tokenizer import Tokenizer
 
 _GREEDY_BELOW = 1e-20  # float32 cannot divide by much less, and the draw would be greedy anyway
 

@@ -19,15 +19,15 @@ import jinja2.sandbox
 from nanoserve.common.api.chat import Chat, Json
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.router.answer_format import (
+from nanoserve.router.text.answer_format import (
     CALL_FORMATS,
     END_THINK,
     THINK,
     AnswerFormat,
     call_format_of,
 )
-from nanoserve.router.chat_roles import Roles
-from nanoserve.router.tokenizer import Tokenizer
+from nanoserve.router.text.chat_roles import Roles
+from nanoserve.router.text.tokenizer import Tokenizer
 from nanoserve.worker.loading.checkpoint import Checkpoint, read_as_saved
 
 _TAIL_TOKENS = 8

@@ -17,17 +17,17 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.protos.scheduler_pb2 import Submission
 from nanoserve.protos.worker_pb2 import Capabilities, Variant
-from nanoserve.router.answer import Answer
-from nanoserve.router.answer_format import AnswerFormat
-from nanoserve.router.answer_parser import AnswerParser
-from nanoserve.router.chat_template import ChatTemplate
-from nanoserve.router.detokenizer import StopStrings
-from nanoserve.router.draw_options import sampling_for, shaping_for
-from nanoserve.router.generation import Generation
-from nanoserve.router.generation_config import GenerationConfig
-from nanoserve.router.placement import affinity_of
-from nanoserve.router.tokenizer import Tokenizer
-from nanoserve.router.truncation import fit
+from nanoserve.router.cluster.placement import affinity_of
+from nanoserve.router.text.answer import Answer
+from nanoserve.router.text.answer_format import AnswerFormat
+from nanoserve.router.text.answer_parser import AnswerParser
+from nanoserve.router.text.chat_template import ChatTemplate
+from nanoserve.router.text.detokenizer import StopStrings
+from nanoserve.router.text.generation import Generation
+from nanoserve.router.text.generation_config import GenerationConfig
+from nanoserve.router.text.sampling_options import sampling_for, shaping_for
+from nanoserve.router.text.tokenizer import Tokenizer
+from nanoserve.router.text.truncation import fit
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.models.registry import load_config
 

@@ -12,8 +12,8 @@ from typing import TypeVar
 from nanoserve.common.api import checks
 from nanoserve.common.api.completion import ToolCall
 from nanoserve.common.errors import NanoserveError
-from nanoserve.router.answer_format import END_THINK, THINK, AnswerFormat
-from nanoserve.router.detokenizer import possible_start
+from nanoserve.router.text.answer_format import END_THINK, THINK, AnswerFormat
+from nanoserve.router.text.detokenizer import possible_start
 
 Result = TypeVar("Result")
 Steps = Generator[None, None, Result]

@@ -11,7 +11,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from nanoserve.router.grpc_front import Context
+from nanoserve.router.api.grpc_service import Context
 
 _INFERENCE = "nanoserve.v1.InferenceService"
 _LISTED = _INFERENCE, "nanoserve.v1.AdminService", health.SERVICE_NAME, reflection.SERVICE_NAME

@@ -12,9 +12,9 @@ from starlette.types import Receive, Scope, Send
 
 from nanoserve.common.cluster.network import MAX_REQUEST_BYTES
 from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.router.api.openai.replies import Body, error_body
 from nanoserve.router.call_record import as_known
 from nanoserve.router.core import Caller, Core
-from nanoserve.router.openai_api.replies import Body, error_body
 
 _UPLOAD_SECONDS = 60
 _EVENT_HEADERS = [

@@ -11,8 +11,8 @@ from nanoserve.common.telemetry.spans import MAX_SPANS, Span
 from nanoserve.protos import admin_pb2 as pb
 from nanoserve.protos.admin_pb2_grpc import AdminServiceServicer
 from nanoserve.protos.scheduler_pb2 import RecordRequest, RecordResponse
+from nanoserve.router.api.grpc_service import Context, errors_as_status, headers_of
 from nanoserve.router.core import Core
-from nanoserve.router.grpc_front import Context, errors_as_status, headers_of
 
 _MAX_PROFILE_SECONDS = 600
 

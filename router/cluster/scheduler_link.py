@@ -29,7 +29,7 @@ from nanoserve.protos.scheduler_pb2 import (
 )
 from nanoserve.protos.scheduler_pb2_grpc import SchedulerServiceStub
 from nanoserve.protos.worker_pb2 import Capabilities
-from nanoserve.router.served_models import ServedModel, ServedModels
+from nanoserve.router.cluster.served_models import ServedModel, ServedModels
 
 OnUpdates = Callable[[Sequence[Update]], None]
 

@@ -15,12 +15,12 @@ from starlette.routing import Route
 from nanoserve.common.api import checks
 from nanoserve.common.api.completion import Completion, join
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.router.answer import Answer
+from nanoserve.router.api.http_call import Endpoint, Exchange
+from nanoserve.router.api.openai.replies import Body, Reply, error_body, usage_body
+from nanoserve.router.api.openai.requests import CHAT_FIELDS, Call, parse_call, parse_chat
 from nanoserve.router.call_record import CallRecord
 from nanoserve.router.core import Caller, Core
-from nanoserve.router.http_exchange import Endpoint, Exchange
-from nanoserve.router.openai_api.replies import Body, Reply, error_body, usage_body
-from nanoserve.router.openai_api.requests import CHAT_FIELDS, Call, parse_call, parse_chat
+from nanoserve.router.text.answer import Answer
 
 Result = TypeVar("Result")
 

@@ -9,8 +9,8 @@ from nanoserve.common.cluster.network import is_unix, join_address, split_addres
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.common.telemetry.logs import SlowWarning
-from nanoserve.router.scheduler_link import OnUpdates, SchedulerLink
-from nanoserve.router.served_models import ServedModels
+from nanoserve.router.cluster.scheduler_link import OnUpdates, SchedulerLink
+from nanoserve.router.cluster.served_models import ServedModels
 
 OnChange = Callable[[SchedulerLink], None]
 

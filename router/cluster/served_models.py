@@ -18,11 +18,11 @@ from nanoserve.common.cluster.protocol import disagreement
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.protos.worker_pb2 import Capabilities
-from nanoserve.router.pipeline import TextPipeline
+from nanoserve.router.text.pipeline import TextPipeline
 from nanoserve.worker.loading.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
-    from nanoserve.router.scheduler_link import SchedulerLink
+    from nanoserve.router.cluster.scheduler_link import SchedulerLink
 
 _GATHERING_SECONDS = 1  # a new router waits this long for its other links, before it picks a model
 
