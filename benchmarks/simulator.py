@@ -11,7 +11,7 @@ from nanoserve.bench.workloads import MAX_IN_FLIGHT, Job
 from nanoserve.protos.scheduler_pb2 import Submission
 from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepResult
 from nanoserve.scheduler_svc.engine import Engine
-from nanoserve.scheduler_svc.policy_guard import GuardedPolicy
+from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.scheduler_svc.scheduler import News
 
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepResult
-from nanoserve.scheduler_svc.policy_guard import GuardedPolicy
+from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.scheduler_svc.scheduler import News, Scheduler
 from nanoserve.scheduler_svc.step import Step
 from nanoserve.scheduler_svc.step_profiler import StepProfiler

@@ -11,15 +11,15 @@ from itertools import islice
 from operator import attrgetter
 
 from nanoserve.protos.worker_pb2 import Capabilities, StepResult
-from nanoserve.scheduler_svc.forecast import Forecast
-from nanoserve.scheduler_svc.pacer import Pacer
-from nanoserve.scheduler_svc.policies import RequestInfo
-from nanoserve.scheduler_svc.policy_guard import GuardedPolicy
-from nanoserve.scheduler_svc.seats import Seats
+from nanoserve.scheduler_svc.policy.budget import Pacer
+from nanoserve.scheduler_svc.policy.cost_model import Forecast
+from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
+from nanoserve.scheduler_svc.policy.policies import RequestInfo
+from nanoserve.scheduler_svc.running_set import Seats
 from nanoserve.scheduler_svc.sequence import Sequence
-from nanoserve.scheduler_svc.speculator import Speculator
+from nanoserve.scheduler_svc.speculation.speculator import Speculator
 from nanoserve.scheduler_svc.step import Step
-from nanoserve.scheduler_svc.waiting import Waiting
+from nanoserve.scheduler_svc.waiting_queue import Waiting
 
 _LOOK_AHEAD = 256  # how far past the free slots a step looks into the queue
 # A stage idles while its neighbour runs a longer step, so prompts get this part of the budget.

@@ -13,7 +13,7 @@ from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
 from nanoserve.protos.worker_pb2 import Capabilities, StepResult
 from nanoserve.scheduler_svc.deadlines import Deadlines
 from nanoserve.scheduler_svc.planner import Planner
-from nanoserve.scheduler_svc.policy_guard import GuardedPolicy
+from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.scheduler_svc.sequence import Sequence
 from nanoserve.scheduler_svc.step import Step
 

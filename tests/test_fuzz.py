@@ -20,7 +20,7 @@ from nanoserve.protos.worker_pb2 import Capabilities, Hello, Plan
 from nanoserve.router.api.openai.requests import parse_call
 from nanoserve.router.text.pipeline import TextPipeline
 from nanoserve.scheduler_svc.engine import Engine
-from nanoserve.scheduler_svc.membership import objection
+from nanoserve.scheduler_svc.server.membership import objection
 from nanoserve.worker.model_runner import ModelRunner
 from nanoserve.worker.models.registry import parse_config
 from nanoserve.worker.rank_group import RankGroup

@@ -16,7 +16,7 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.common.telemetry.tracing import tracing
 from nanoserve.protos.admin_pb2 import Load
 from nanoserve.protos.scheduler_pb2 import LinkResponse
-from nanoserve.scheduler_svc.outbox import Outbox
+from nanoserve.scheduler_svc.server.outbox import Outbox
 from nanoserve.worker.usage import UsageMeter
 from tests.support.local import ROOT
 from tests.support.servers import (

@@ -7,8 +7,8 @@ from nanoserve import SchedulingPolicy
 from nanoserve.protos.scheduler_pb2 import Ending, Submission
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.scheduler_svc.deadlines import Deadlines
-from nanoserve.scheduler_svc.membership import combine
-from nanoserve.scheduler_svc.policies import BUILT_IN
+from nanoserve.scheduler_svc.policy.policies import BUILT_IN
+from nanoserve.scheduler_svc.server.membership import combine
 from tests.support.harness import B, Harness
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from nanoserve import LLM, Client, NanoserveError, SamplingParams
 from nanoserve.kernels.cpu.library import usable_instruction_sets
-from nanoserve.scheduler_svc.guesses import Lookup
+from nanoserve.scheduler_svc.speculation.ngram import Lookup
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import copy_checkpoint, edit_weights
 from tests.support.harness import Harness

@@ -21,7 +21,11 @@ if TYPE_CHECKING:
     from nanoserve.common.telemetry.profile import ProfileSummary
     from nanoserve.llm import LLM
     from nanoserve.llm_engine import LLMEngine
-    from nanoserve.scheduler_svc.policies import PriorityPolicy, RequestInfo, SchedulingPolicy
+    from nanoserve.scheduler_svc.policy.policies import (
+        PriorityPolicy,
+        RequestInfo,
+        SchedulingPolicy,
+    )
     from nanoserve.worker.models.config import ModelConfig
     from nanoserve.worker.models.registry import register_model
 
@@ -58,11 +62,11 @@ _MODULES = {
     "Logprob": "common.api.completion",
     "ModelConfig": "worker.models.config",
     "NanoserveError": "common.errors",
-    "PriorityPolicy": "scheduler_svc.policies",
+    "PriorityPolicy": "scheduler_svc.policy.policies",
     "ProfileSummary": "common.telemetry.profile",
-    "RequestInfo": "scheduler_svc.policies",
+    "RequestInfo": "scheduler_svc.policy.policies",
     "SamplingParams": "common.api.sampling_params",
-    "SchedulingPolicy": "scheduler_svc.policies",
+    "SchedulingPolicy": "scheduler_svc.policy.policies",
     "ToolCall": "common.api.completion",
     "Usage": "common.api.completion",
     "register_model": "worker.models.registry",

@@ -48,7 +48,7 @@ def start_executor(settings: Settings, cleanup: ExitStack) -> Executor:
         cleanup.callback(runner.close)
         return LocalExecutor(runner)
 
-    from nanoserve.scheduler_svc.worker_group import WorkerGroup
+    from nanoserve.scheduler_svc.server.worker_group import WorkerGroup
 
     supervisor, settings = cleanup.enter_context(local_workers(settings))
     workers = cleanup.enter_context(closing(WorkerGroup(settings, partial(supervisor.watch, 0.01))))

@@ -21,7 +21,7 @@ from nanoserve.router.text.answer import Answer
 from nanoserve.router.text.generation import Generation
 from nanoserve.router.text.pipeline import TextPipeline
 from nanoserve.scheduler_svc.engine import Engine
-from nanoserve.scheduler_svc.policy_guard import GuardedPolicy
+from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.scheduler_svc.scheduler import News
 from nanoserve.worker.loading.checkpoint import Checkpoint
 

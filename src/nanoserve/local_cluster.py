@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from nanoserve.common.config.settings import Settings
-from nanoserve.scheduler_svc.policy_guard import GuardedPolicy
+from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.supervisor import Child, Supervisor
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.models.compatibility import check_combination

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from nanoserve.protos.scheduler_pb2 import Ending, Submission
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.scheduler_svc.engine import Engine
-from nanoserve.scheduler_svc.policy_guard import GuardedPolicy
+from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from tests.support.simulated_worker import SimulatedWorker, expected_output
 
 B = 4

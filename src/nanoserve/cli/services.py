@@ -66,7 +66,7 @@ def run_as_child(service: str, settings: Settings, lifeline: Lifeline) -> int:
     if service == "router":
         from nanoserve.router.service import run_router as run
     elif service == "scheduler":
-        from nanoserve.scheduler_svc.service import run_scheduler as run
+        from nanoserve.scheduler_svc.server.service import run_scheduler as run
     else:
         from nanoserve.worker.service import run_worker as run
     try:

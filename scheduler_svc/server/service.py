@@ -32,11 +32,11 @@ from nanoserve.protos.scheduler_pb2 import (
     Span,
 )
 from nanoserve.scheduler_svc.engine import Engine
-from nanoserve.scheduler_svc.epoch import Epoch
-from nanoserve.scheduler_svc.outbox import Outbox
-from nanoserve.scheduler_svc.policy_guard import GuardedPolicy
-from nanoserve.scheduler_svc.sequence_trace import trace_sequence
-from nanoserve.scheduler_svc.worker_group import WorkerGroup, WorkersLostError
+from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
+from nanoserve.scheduler_svc.server.epoch import Epoch
+from nanoserve.scheduler_svc.server.outbox import Outbox
+from nanoserve.scheduler_svc.server.sequence_trace import trace_sequence
+from nanoserve.scheduler_svc.server.worker_group import WorkerGroup, WorkersLostError
 
 if TYPE_CHECKING:
     from nanoserve.common.telemetry.otlp import Tracer

@@ -29,7 +29,7 @@ from nanoserve.protos.worker_pb2 import (
     Stop,
     WorkerMessage,
 )
-from nanoserve.scheduler_svc.membership import combine, objection
+from nanoserve.scheduler_svc.server.membership import combine, objection
 
 _POLL_MILLISECONDS = 100
 _USAGE_SECONDS = 1

@@ -17,9 +17,9 @@ from nanoserve.common.cluster.heartbeat import Lifeline
 from nanoserve.protos.admin_pb2 import Load
 from nanoserve.protos.scheduler_pb2 import LinkRequest, LinkResponse
 from nanoserve.scheduler_svc.engine import Engine
-from nanoserve.scheduler_svc.outbox import Outbox
 from nanoserve.scheduler_svc.scheduler import News
-from nanoserve.scheduler_svc.worker_group import WorkerGroup, WorkersLostError
+from nanoserve.scheduler_svc.server.outbox import Outbox
+from nanoserve.scheduler_svc.server.worker_group import WorkerGroup, WorkersLostError
 
 _IDLE_CHECK_SECONDS = 0.5
 _LOAD_REPORT_SECONDS = 0.1

@@ -11,7 +11,7 @@ from pkgutil import resolve_name
 from typing import TypeVar
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote, suggestion
-from nanoserve.scheduler_svc.policies import BUILT_IN, RequestInfo, SchedulingPolicy
+from nanoserve.scheduler_svc.policy.policies import BUILT_IN, RequestInfo, SchedulingPolicy
 
 Answer = TypeVar("Answer")
 

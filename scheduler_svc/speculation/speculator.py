@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 from nanoserve.common.cluster.protocol import DRAFT, LAST_DRAWN
 from nanoserve.protos.worker_pb2 import Capabilities, StepCost, StepResult
 from nanoserve.scheduler_svc.block_manager import BlockManager
-from nanoserve.scheduler_svc.guesses import MAX_EVIDENCE, Lookup, Odds
 from nanoserve.scheduler_svc.sequence import Sequence
+from nanoserve.scheduler_svc.speculation.ngram import MAX_EVIDENCE, Lookup, Odds
 from nanoserve.scheduler_svc.step import Chunk, Step
 
 _MOST_DRAFTS = 16  # for one sequence in one step
