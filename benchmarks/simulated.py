@@ -15,7 +15,7 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.protos.admin_pb2 import RankUsage
 from nanoserve.protos.worker_pb2 import Capabilities, Hello, Ready, StepResult, WorkerMessage
 from nanoserve.router.text.pipeline import TextPipeline
-from nanoserve.worker.scheduler_link import EpochOverError, SchedulerLink
+from nanoserve.worker.server.scheduler_connection import EpochOverError, SchedulerLink
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer
 

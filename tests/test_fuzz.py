@@ -21,9 +21,9 @@ from nanoserve.router.api.openai.requests import parse_call
 from nanoserve.router.text.pipeline import TextPipeline
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.server.membership import objection
+from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.model_runner import ModelRunner
 from nanoserve.worker.models.registry import parse_config
-from nanoserve.worker.rank_group import RankGroup
 from tests.support.tools import QUESTION, TOOL_TEMPLATE, TOOLS, named
 
 ROUNDS = 5000

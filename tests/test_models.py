@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from nanoserve import LLM, NanoserveError, SamplingParams
 from nanoserve.kernels.cpu.library import usable_instruction_sets
-from nanoserve.worker.shards import shard_heads
+from nanoserve.worker.distributed.shards import shard_heads
 from tests.support.checkpoints import (
     VOCAB_SIZE,
     edit_json,

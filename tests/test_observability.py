@@ -17,7 +17,7 @@ from nanoserve.common.telemetry.tracing import tracing
 from nanoserve.protos.admin_pb2 import Load
 from nanoserve.protos.scheduler_pb2 import LinkResponse
 from nanoserve.scheduler_svc.server.outbox import Outbox
-from nanoserve.worker.usage import UsageMeter
+from nanoserve.worker.device.usage import UsageMeter
 from tests.support.local import ROOT
 from tests.support.servers import (
     free_port,

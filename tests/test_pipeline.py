@@ -14,10 +14,10 @@ from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.kernels.cpu.shared_board import SharedBoard
 from nanoserve.kernels.interface import RankLostError
-from nanoserve.worker import rank_group
+from nanoserve.worker.distributed import rank_group
+from nanoserve.worker.distributed.rank_group import Exchange, RankGroup
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.models.registry import load_config
-from nanoserve.worker.rank_group import Exchange, RankGroup
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import REAL_MODEL, edit_json, save_checkpoint
 from tests.support.local import greedy

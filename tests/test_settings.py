@@ -6,11 +6,11 @@ import torch
 
 from nanoserve import LLM, NanoserveError
 from nanoserve.common.config.settings import SPECS, Settings
-from nanoserve.worker import devices
-from nanoserve.worker.host import available_cores, available_memory
+from nanoserve.worker.device import devices
+from nanoserve.worker.device.host import available_cores, available_memory
+from nanoserve.worker.device.memory import size_cache
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.models.registry import load_config
-from nanoserve.worker.sizing import size_cache
 from tests.support.local import greedy
 
 

@@ -3,8 +3,8 @@
 from nanoserve.common.cluster.protocol import PROTOCOL_VERSION
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos.worker_pb2 import Capabilities
+from nanoserve.worker.distributed.rank_group import Exchange
 from nanoserve.worker.loaded_model import LoadedModel
-from nanoserve.worker.rank_group import Exchange
 from nanoserve.worker.step_cost import measure_step_cost
 
 _MAX_DRAFTS = 128

@@ -7,7 +7,7 @@ draw the same token. One rank runs all of it.
 from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker.forward import Forward
 from nanoserve.worker.loaded_model import LoadedModel
-from nanoserve.worker.sampler import Sampler
+from nanoserve.worker.sampling.sampler import Sampler
 from nanoserve.worker.step_inputs import StepInputs
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.interface import Batch, BatchShape
 from nanoserve.protos.worker_pb2 import Plan
-from nanoserve.worker import devices
+from nanoserve.worker.device import devices
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.step_inputs import Step, StepInputs
 

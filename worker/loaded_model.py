@@ -8,20 +8,20 @@ import torch
 from nanoserve.common.cluster.fingerprint import NUMERICS_VERSION, file_terms
 from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.interface import Heads, Kernels
-from nanoserve.worker import devices
-from nanoserve.worker.adapters import Adapters
-from nanoserve.worker.backends import select_kernels
-from nanoserve.worker.compressed_weights import CompressedWeights
+from nanoserve.worker.device import devices
+from nanoserve.worker.device.backends import select_kernels
+from nanoserve.worker.device.memory import check_fit, choose_block_size
+from nanoserve.worker.distributed.rank_group import RankGroup
+from nanoserve.worker.distributed.shards import shard_heads
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.loading.compressed_config import read_group_sizes
+from nanoserve.worker.loading.compressed_tensors import CompressedWeights
+from nanoserve.worker.loading.lora import Adapters
+from nanoserve.worker.loading.unused_tensors import check_all_used
+from nanoserve.worker.loading.weights import DummyWeights, StoredWeights, Weights
 from nanoserve.worker.models.compatibility import check_combination
+from nanoserve.worker.models.parts import Model, Parts
 from nanoserve.worker.models.registry import import_named, load_config
-from nanoserve.worker.parts import Model, Parts
-from nanoserve.worker.rank_group import RankGroup
-from nanoserve.worker.shards import shard_heads
-from nanoserve.worker.sizing import check_fit, choose_block_size
-from nanoserve.worker.unused_tensors import check_all_used
-from nanoserve.worker.weights import DummyWeights, StoredWeights, Weights
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 

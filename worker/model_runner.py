@@ -10,20 +10,20 @@ from nanoserve.common.cluster.protocol import DRAFT
 from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.protos.worker_pb2 import Plan
-from nanoserve.worker import devices
 from nanoserve.worker.capabilities import describe
+from nanoserve.worker.device import devices
+from nanoserve.worker.device.memory import size_cache
+from nanoserve.worker.device.stopwatch import Stopwatch
+from nanoserve.worker.device.transfers import Drawn
+from nanoserve.worker.distributed.rank_group import Exchange, RankGroup
 from nanoserve.worker.drafter import Drafter
 from nanoserve.worker.forward import Forward
-from nanoserve.worker.grammars import Grammars
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.plan_check import check_plan
-from nanoserve.worker.rank_group import Exchange, RankGroup
-from nanoserve.worker.sampler import SCORED_AT_ONCE, SCRATCH_BYTES_PER_LOGIT, Sampler
-from nanoserve.worker.shaping import Shaper
-from nanoserve.worker.sizing import size_cache
+from nanoserve.worker.sampling.grammars import Grammars
+from nanoserve.worker.sampling.logits_processor import Shaper
+from nanoserve.worker.sampling.sampler import SCORED_AT_ONCE, SCRATCH_BYTES_PER_LOGIT, Sampler
 from nanoserve.worker.step_inputs import StepInputs
-from nanoserve.worker.stopwatch import Stopwatch
-from nanoserve.worker.transfers import Drawn
 
 _SPARE_GRAMMARS = 64  # kept compiled, beyond those that running sequences may need
 

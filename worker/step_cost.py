@@ -8,7 +8,7 @@ import torch
 from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepCost
 from nanoserve.worker.forward import Forward
 from nanoserve.worker.loaded_model import LoadedModel
-from nanoserve.worker.sampler import Sampler
+from nanoserve.worker.sampling.sampler import Sampler
 from nanoserve.worker.step_inputs import StepInputs
 
 _SMALL_REPEATS = 5

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nanoserve.kernels.interface import Batch, BatchShape, Draws
 from nanoserve.protos.worker_pb2 import Capabilities, Plan
-from nanoserve.worker.transfers import Upload
+from nanoserve.worker.device.transfers import Upload
 
 _FLOAT_OPTIONS = "temperature", "top_p", "min_p"
 _INT_OPTIONS = "top_k", "vocab_size"

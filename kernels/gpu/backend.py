@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
-from nanoserve.kernels.gpu import low_rank, pointwise, sampling
+from nanoserve.kernels.gpu import lora, pointwise, sampling
 from nanoserve.kernels.gpu.attention import cache_planes, paged_attention
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.graphs import Graphs, graph_shape
@@ -89,7 +89,7 @@ class TritonKernels:
         self, x: Tensor, weight: LowRank, slots: Tensor, out: Tensor, first: int
     ) -> None:
         x = x.to(self.activation_dtype).contiguous()
-        low_rank.add_low_rank(self._chip, x, weight, slots, out, first)
+        lora.add_low_rank(self._chip, x, weight, slots, out, first)
 
     def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         out, size = torch.empty_like(residual, dtype=self.activation_dtype), residual.shape[1]

@@ -11,8 +11,8 @@ from nanoserve.protos.worker_pb2 import Plan, StepResult
 from nanoserve.scheduler_svc.engine import Executor
 
 if TYPE_CHECKING:
+    from nanoserve.worker.device.transfers import Drawn
     from nanoserve.worker.model_runner import ModelRunner
-    from nanoserve.worker.transfers import Drawn
 
 
 class LocalExecutor:
@@ -40,8 +40,8 @@ class LocalExecutor:
 def start_executor(settings: Settings, cleanup: ExitStack) -> Executor:
     """Each case imports only what it needs: torch for one rank, ZeroMQ for several."""
     if settings.num_ranks == 1:
+        from nanoserve.worker.distributed.rank_group import RankGroup
         from nanoserve.worker.model_runner import ModelRunner
-        from nanoserve.worker.rank_group import RankGroup
 
         runner = ModelRunner(settings, RankGroup())
         runner.start(runner.capabilities.num_blocks)

@@ -1,14 +1,14 @@
 """What a plug-in's model is built from. Each layer hides sharding, adapters and the KV cache."""
 
 from nanoserve.kernels.interface import Batch
-from nanoserve.worker.layers import (
+from nanoserve.worker.distributed.shards import fused
+from nanoserve.worker.models.layers import (
     ColumnParallelLinear,
     PagedAttention,
     RowParallelLinear,
     Vocabulary,
 )
-from nanoserve.worker.parts import Parts
-from nanoserve.worker.shards import fused
+from nanoserve.worker.models.parts import Parts
 
 __all__ = [
     "Batch",

@@ -15,9 +15,9 @@ from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.protos.scheduler_pb2 import Submission
 from nanoserve.protos.worker_pb2 import StepResult
 from nanoserve.scheduler_svc.scheduler import Scheduler
-from nanoserve.worker import devices
+from nanoserve.worker.device import devices
+from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.model_runner import ModelRunner
-from nanoserve.worker.rank_group import RankGroup
 
 _ALLOCATIONS = "empty", "new_empty", "empty_like"
 _SCALAR_READS = "item", "is_nonzero", "_local_scalar_dense"

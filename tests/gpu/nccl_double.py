@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from nanoserve.kernels.gpu.backend import TritonKernels
-from nanoserve.worker import devices
-from nanoserve.worker.transfers import Drawn
+from nanoserve.worker.device import devices
+from nanoserve.worker.device.transfers import Drawn
 
 
 class State:

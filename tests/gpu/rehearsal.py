@@ -13,7 +13,8 @@ import torch
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.reference.backend import ReferenceKernels
-from nanoserve.worker import backends, loaded_model
+from nanoserve.worker import loaded_model
+from nanoserve.worker.device import backends
 from tests.gpu.variants import CHIPS, note_variants
 
 REFERENCE = ReferenceKernels()

@@ -14,7 +14,8 @@ from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.graphs import graph_shape
 from nanoserve.kernels.interface import BatchShape
 from nanoserve.protos.worker_pb2 import Plan
-from nanoserve.worker import devices, step_cost
+from nanoserve.worker import step_cost
+from nanoserve.worker.device import devices
 from tests.gpu.dry_run import MetaGpu, dry_runner, traffic
 from tests.gpu.variants import CHIPS
 from tests.support.adapters import save_adapter

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nanoserve import LLM, SamplingParams
-from nanoserve.worker.usage import UsageMeter
+from nanoserve.worker.device.usage import UsageMeter
 from tests.gpu.target import FULL_SIZE, HALF, ON_GPU, SETTINGS, needs_full_size, needs_gpu
 from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import (

@@ -10,8 +10,8 @@ import torch
 from nanoserve import LLM, NanoserveError
 from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.gpu.chip import Chip
-from nanoserve.worker.devices import select_device
-from nanoserve.worker.gpu_diagnosis import host_has_gpu
+from nanoserve.worker.device.devices import select_device
+from nanoserve.worker.device.gpu_diagnosis import host_has_gpu
 from tests.gpu import flash_attn_double
 from tests.gpu.target import HALF, SETTINGS
 

@@ -11,8 +11,8 @@ pytest.importorskip("zmq")
 
 from nanoserve import Client, SamplingParams
 from nanoserve.kernels.gpu.backend import TritonKernels
-from nanoserve.worker.rank_group import RankGroup
-from nanoserve.worker.rendezvous import Meeting, open_store
+from nanoserve.worker.distributed.rank_group import RankGroup
+from nanoserve.worker.distributed.rendezvous import Meeting, open_store
 from tests.gpu.target import DEVICE, FULL_SIZE, HALF, SETTINGS, needs_gpu
 from tests.support.checkpoints import assert_greedy, oracle, oracle_greedy
 from tests.support.local import ROOT, greedy

@@ -10,7 +10,7 @@ import torch
 from nanoserve.kernels.int8 import Int8Weight, as_float
 from nanoserve.kernels.interface import Batch, Draws, LowRank
 from nanoserve.worker.models.config import Rope
-from nanoserve.worker.rotary import rotation_table
+from nanoserve.worker.models.rotary import rotation_table
 from nanoserve.worker.step_inputs import draw_keys
 
 OPTIONS = [

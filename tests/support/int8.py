@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from nanoserve.cli import quantize
 from nanoserve.cli.parser import build_parser
-from nanoserve.worker import parts
+from nanoserve.worker.models import parts
 from tests.support.checkpoints import oracle_logits
 from tests.support.local import all_logits
 

@@ -9,8 +9,8 @@ import torch
 from nanoserve import GenerationError, SamplingParams
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos.worker_pb2 import Plan
+from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.model_runner import ModelRunner
-from nanoserve.worker.rank_group import RankGroup
 
 ROOT = Path(__file__).parents[2]
 

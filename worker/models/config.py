@@ -44,7 +44,7 @@ class ModelConfig:
     tied_embeddings: bool = False
     dtype: str | None = None
     # As MODULE:CLASS, because only workers may import it.
-    model_class: str = "nanoserve.worker.decoder:Decoder"
+    model_class: str = "nanoserve.worker.models.decoder:Decoder"
     extra: Mapping[str, Any] = field(default_factory=dict)  # for a model class of one's own
 
     # How the built-in decoder departs from Llama. These are not public.

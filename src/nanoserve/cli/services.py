@@ -68,7 +68,7 @@ def run_as_child(service: str, settings: Settings, lifeline: Lifeline) -> int:
     elif service == "scheduler":
         from nanoserve.scheduler_svc.server.service import run_scheduler as run
     else:
-        from nanoserve.worker.service import run_worker as run
+        from nanoserve.worker.server.service import run_worker as run
     try:
         run(settings, lifeline)
     except NanoserveError as error:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from nanoserve.protos.worker_pb2 import Scores, StepResult
-from nanoserve.worker.stopwatch import Stopwatch
+from nanoserve.worker.device.stopwatch import Stopwatch
 
 _ALIGNMENT = 16  # bytes; Triton compiles a kernel anew for a pointer that has less
 _KEPT_VIEWS = 256

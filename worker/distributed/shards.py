@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nanoserve.worker.rank_group import split
+from nanoserve.worker.distributed.rank_group import split
 
 
 @dataclass(frozen=True)

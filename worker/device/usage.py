@@ -11,7 +11,7 @@ import torch
 
 from nanoserve.common.errors import first_line
 from nanoserve.protos.admin_pb2 import RankUsage
-from nanoserve.worker.host import available_memory
+from nanoserve.worker.device.host import available_memory
 
 _SECONDS_BETWEEN = 2
 

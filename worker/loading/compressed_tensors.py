@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nanoserve.kernels.int8 import Int8Weight, Weight
 from nanoserve.worker.loading.checkpoint import Checkpoint
-from nanoserve.worker.weights import StoredWeights
+from nanoserve.worker.loading.weights import StoredWeights
 
 
 class CompressedWeights(StoredWeights):

@@ -16,13 +16,13 @@ from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.common.telemetry.logs import SlowWarning
 from nanoserve.kernels.interface import RankLostError
 from nanoserve.protos.worker_pb2 import Hello, Leaving, Ready, Start, WorkerMessage
-from nanoserve.worker.backends import num_threads
+from nanoserve.worker.device.backends import num_threads
+from nanoserve.worker.device.transfers import Drawn
+from nanoserve.worker.device.usage import UsageMeter
+from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.model_runner import ModelRunner
-from nanoserve.worker.rank_group import RankGroup
-from nanoserve.worker.scheduler_link import EpochOverError, SchedulerLink, host_toward
-from nanoserve.worker.stuck_collective import exiting_if_stuck
-from nanoserve.worker.transfers import Drawn
-from nanoserve.worker.usage import UsageMeter
+from nanoserve.worker.server.scheduler_connection import EpochOverError, SchedulerLink, host_toward
+from nanoserve.worker.server.stuck_collective import exiting_if_stuck
 
 _IDLE_MILLISECONDS = 500
 _MEETING_MILLISECONDS = 10

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.kernels.interface import Batch, Norm
-from nanoserve.worker.experts import MixtureOfExperts
-from nanoserve.worker.layers import (
+from nanoserve.worker.distributed.shards import fused
+from nanoserve.worker.models.config import ModelConfig
+from nanoserve.worker.models.layers import (
     ColumnParallelLinear,
     PagedAttention,
     RowParallelLinear,
     Vocabulary,
 )
-from nanoserve.worker.models.config import ModelConfig
-from nanoserve.worker.parts import Parts
-from nanoserve.worker.shards import fused
+from nanoserve.worker.models.moe import MixtureOfExperts
+from nanoserve.worker.models.parts import Parts
 
 _ROOTS = (
     "model",

@@ -3,7 +3,7 @@
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.kernels.interface import MAX_HEAD_SIZE, Kernels
-from nanoserve.worker.devices import Room
+from nanoserve.worker.device.devices import Room
 from nanoserve.worker.models.config import ModelConfig
 
 

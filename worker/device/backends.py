@@ -11,7 +11,7 @@ from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.kernels.interface import Kernels
 from nanoserve.kernels.reference.backend import ReferenceKernels
-from nanoserve.worker.host import available_cores
+from nanoserve.worker.device.host import available_cores
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ import torch
 
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line
-from nanoserve.worker.gpu_diagnosis import host_has_gpu, why_torch_has_no_gpu
-from nanoserve.worker.host import available_memory
+from nanoserve.worker.device.gpu_diagnosis import host_has_gpu, why_torch_has_no_gpu
+from nanoserve.worker.device.host import available_memory
 
 _NCCL_BYTES = 1 << 30  # allowed for the buffers that it makes when the ranks connect
 _GRAPH_BYTES = 4 << 20  # allowed for the driver's own copy of each CUDA graph

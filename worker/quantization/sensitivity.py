@@ -10,10 +10,10 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import Reason
 from nanoserve.kernels.interface import Batch
 from nanoserve.protos.worker_pb2 import Capabilities, Plan
-from nanoserve.worker.decoder import Block, Decoder
-from nanoserve.worker.devices import naming_lack_of_memory
+from nanoserve.worker.device.devices import naming_lack_of_memory
+from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loaded_model import LoadedModel
-from nanoserve.worker.rank_group import RankGroup
+from nanoserve.worker.models.decoder import Block, Decoder
 from nanoserve.worker.step_inputs import StepInputs
 
 WINDOW = 256  # tokens; each window of a text is read on its own

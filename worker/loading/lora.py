@@ -11,9 +11,9 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.kernels.interface import LOW_RANK_PADDING, LowRank
 from nanoserve.protos.worker_pb2 import Admission, Variant
-from nanoserve.worker.peft_format import Factors, layer_key, read_adapter, weights_fault
-from nanoserve.worker.rank_group import RankGroup
-from nanoserve.worker.shards import Shard
+from nanoserve.worker.distributed.rank_group import RankGroup
+from nanoserve.worker.distributed.shards import Shard
+from nanoserve.worker.loading.peft_format import Factors, layer_key, read_adapter, weights_fault
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.protos.worker_pb2 import Bans
-from nanoserve.worker.transfers import send_up
+from nanoserve.worker.device.transfers import send_up
 
 
 class TokenBans:

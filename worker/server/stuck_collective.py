@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nanoserve.common.cluster.heartbeat import Lifeline
-from nanoserve.worker.scheduler_link import SchedulerLink
+from nanoserve.worker.server.scheduler_connection import SchedulerLink
 
 
 @contextmanager

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from nanoserve.kernels.int8 import Int8Weight, Weight, as_float, stack_int8
 from nanoserve.kernels.interface import Batch, Kernels, Matrix, Norm
-from nanoserve.worker.adapters import Adapters
+from nanoserve.worker.distributed.rank_group import RankGroup
+from nanoserve.worker.distributed.shards import Shard
+from nanoserve.worker.loading.lora import Adapters
+from nanoserve.worker.loading.weights import Weights
 from nanoserve.worker.models.config import Rope
-from nanoserve.worker.rank_group import RankGroup
-from nanoserve.worker.rotary import rotation_table
-from nanoserve.worker.shards import Shard
-from nanoserve.worker.weights import Weights
+from nanoserve.worker.models.rotary import rotation_table
 
 
 class Parts:

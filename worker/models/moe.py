@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from nanoserve.kernels.interface import Batch
+from nanoserve.worker.distributed.shards import Shard
 from nanoserve.worker.models.config import Experts, ModelConfig
-from nanoserve.worker.parts import Parts
-from nanoserve.worker.shards import Shard
+from nanoserve.worker.models.parts import Parts
 
 
 class MixtureOfExperts:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from nanoserve.kernels.int8 import as_float
 from nanoserve.kernels.interface import Batch, Heads, Norm
+from nanoserve.worker.distributed.shards import Shard, shard_heads
 from nanoserve.worker.models.config import ModelConfig
-from nanoserve.worker.parts import Parts
-from nanoserve.worker.shards import Shard, shard_heads
+from nanoserve.worker.models.parts import Parts
 
 
 class _Linear:

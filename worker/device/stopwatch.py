@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 
 from nanoserve.protos.worker_pb2 import Timing
-from nanoserve.worker.usage import peak_memory
+from nanoserve.worker.device.usage import peak_memory
 
 
 class Stopwatch:

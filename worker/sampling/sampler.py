@@ -9,10 +9,10 @@ from torch import Tensor
 
 from nanoserve.kernels.interface import Kernels
 from nanoserve.protos.worker_pb2 import Plan
-from nanoserve.worker.devices import one_torch_thread
-from nanoserve.worker.shaping import Shaper
+from nanoserve.worker.device.devices import one_torch_thread
+from nanoserve.worker.device.transfers import send_up
+from nanoserve.worker.sampling.logits_processor import Shaper
 from nanoserve.worker.step_inputs import Step
-from nanoserve.worker.transfers import send_up
 
 SCORED_AT_ONCE = 64  # rows; a whole step's logits would take gigabytes
 SCRATCH_BYTES_PER_LOGIT = 24  # at most: the logit, its float32 copy, and shaping and scoring it

@@ -17,9 +17,9 @@ from torch import Tensor
 from nanoserve.common.cluster.protocol import num_accepted
 from nanoserve.kernels.interface import Kernels
 from nanoserve.protos.worker_pb2 import Admission, Capabilities, Plan, Shaping
-from nanoserve.worker.bans import TokenBans
-from nanoserve.worker.grammars import Cursor, Grammars
-from nanoserve.worker.transfers import Drawn, send_up
+from nanoserve.worker.device.transfers import Drawn, send_up
+from nanoserve.worker.sampling.bans import TokenBans
+from nanoserve.worker.sampling.grammars import Cursor, Grammars
 
 _COMPILE_WAIT_SECONDS = 0.005
 

@@ -17,7 +17,7 @@ from nanoserve.common.errors import first_line
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.shared_board import SharedBoard
 from nanoserve.kernels.interface import RankLostError
-from nanoserve.worker.rendezvous import GROUP_TIMEOUT, Meeting, open_store, reach_store
+from nanoserve.worker.distributed.rendezvous import GROUP_TIMEOUT, Meeting, open_store, reach_store
 
 
 def split(total: int, parts: int, index: int) -> range:

@@ -1,0 +1,1 @@
+"""The CPU or GPU that a worker runs on: its kernels, memory and copies."""

@@ -1,0 +1,1 @@
+"""Tensor and pipeline parallelism: process groups, collectives and shards."""

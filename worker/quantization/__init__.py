@@ -1,0 +1,1 @@
+"""The work behind `nanoserve quantize`. Serving does not use it."""

@@ -1,0 +1,1 @@
+"""The worker as a process, with its connection to the scheduler."""
