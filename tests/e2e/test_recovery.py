@@ -35,7 +35,7 @@ from tests.support.servers import (
 
 # Long enough to be under way when a fault comes, however fast the machine.
 LONG = {"seed": 5, "max_tokens": 4000, "ignore_eos": True, "stop": ["\n\n\n\n"]}
-FAULTY = {"PYTHONPATH": str(Path(__file__).parent / "support/faulty")}
+FAULTY = {"PYTHONPATH": str(Path(__file__).parents[1] / "support/faulty")}
 
 
 def gather(messages):

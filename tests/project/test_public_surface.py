@@ -1,7 +1,7 @@
 """Holds everything that the user docs name, so that a redesign cannot change it by accident.
 
 public_surface.txt has a line for each name, signature, flag, variable, route and proto
-field. To add to it, run `python -m tests.test_public_surface`. A line that changes or goes
+field. To add to it, run `python -m tests.project.test_public_surface`. A line that changes or goes
 breaks users' programs, and needs an upgrade step in CHANGELOG.md.
 """
 

@@ -20,7 +20,7 @@ from nanoserve.worker.loading.checkpoint import Checkpoint
 from tests.support.checkpoints import BOS, edit_weights, oracle, oracle_logits, save_checkpoint
 from tests.support.int8 import assert_same_weights, run_quantize
 from tests.support.local import all_logits, greedy
-from tests.test_families import FAMILIES, TOKENS, is_longrope, save_with_vision_tower
+from tests.worker.test_families import FAMILIES, TOKENS, is_longrope, save_with_vision_tower
 
 FEW = "--calibration-tokens", 40, "--evaluation-tokens", 40
 

@@ -21,8 +21,8 @@ from nanoserve.worker.models.registry import load_config
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import REAL_MODEL, edit_json, save_checkpoint
 from tests.support.local import greedy
-from tests.test_families import FAMILIES
-from tests.test_speculation import CASES, PROMPTS, content
+from tests.worker.test_families import FAMILIES
+from tests.worker.test_speculation import CASES, PROMPTS, content
 
 pytestmark = pytest.mark.skipif(not usable_instruction_sets(), reason="the kernels are not built")
 

@@ -51,7 +51,7 @@ def test_transformers_still_finds_its_own_kernels_package():
 
 
 def test_everything_but_the_worker_runs_without_torch():
-    modules = "router.service", "scheduler_svc.service", "cli.main", "cli.talk", "cli.bench"
+    modules = "router.service", "scheduler_svc.server.service", "cli.main", "cli.talk", "cli.bench"
     blocked = f"import sys; sys.modules.update(dict.fromkeys({TENSOR_LIBRARIES}))"
     script = "\n".join([blocked, *(f"import nanoserve.{module}" for module in modules)])
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
