@@ -1,4 +1,4 @@
-"""Draws what `benchmarks.throughput --output` wrote, from one file or several."""
+"""SamplingMetadata what `benchmarks.throughput --output` wrote, from one file or several."""
 
 import argparse
 import json

@@ -32,7 +32,7 @@ class SimulatedCluster(ExitStack):
         self._schedulers.append(own)
         self._start("scheduler", "--scheduler-address", own, "--plan-address", f"{own}.plans")
         engine = Capabilities(
-            terms=self._terms, protocol_version=PROTOCOL_VERSION, tensor_parallel_size=1, **limits
+            fingerprint_parts=self._terms, protocol_version=PROTOCOL_VERSION, tensor_parallel_size=1, **limits
         )
         worker = f"{own}.plans", engine, step_seconds
         threading.Thread(target=_work, args=worker, daemon=True).start()
@@ -69,6 +69,6 @@ def _work(address: str, engine: Capabilities, step_seconds: float) -> None:
             if message := link.poll("plan", 100):
                 due = max(due + step_seconds, time.perf_counter())
                 time.sleep(max(due - time.perf_counter(), 0))
-                step, count = message.plan.step, sum(message.plan.samples)
+                step, count = message.plan.step, sum(message.plan.should_sample)
                 token_ids = [1000 + (step * 256 + row) % 20_000 for row in range(count)]
                 link.send(WorkerMessage(result=StepResult(step=step, token_ids=token_ids)))

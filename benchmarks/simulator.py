@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from benchmarks.step_cost import StepCost, sizes_of
+from benchmarks.step_cost import StepTimings, sizes_of
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, Job
 from nanoserve.protos.scheduler_pb2 import Submission
 from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepResult
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
-from nanoserve.scheduler_svc.scheduler import News
+from nanoserve.scheduler_svc.scheduler import Updates
 
 
 @dataclass
@@ -32,23 +32,23 @@ class Simulation:
     max_in_flight = 2
 
     def __init__(
-        self, policy: str = "priority", cost: StepCost | None = None, **limits: int
+        self, policy: str = "priority", cost: StepTimings | None = None, **limits: int
     ) -> None:
         usual = {"max_num_seqs": MAX_IN_FLIGHT, "max_num_batched_tokens": 512, "num_blocks": 32768}
         self.capabilities = Capabilities(block_size=16, max_seq_len=8192, **usual | limits)
         self.now = 0.0
         self.engine = Engine(self, policy=GuardedPolicy(policy), clock=lambda: self.now)
-        self._cost, self._free_at = cost or StepCost(), 0.0
+        self._cost, self._free_at = cost or StepTimings(), 0.0
         self._steps: deque[tuple[float, int]] = deque()  # when each ends, and its draws
         self._arrivals: list[Arrival] = []
 
     def submit(self, plan: Plan) -> None:
         self._free_at = max(self._free_at, self.now) + self._cost.seconds(sizes_of(plan))
-        self._steps.append((self._free_at, sum(plan.samples)))
+        self._steps.append((self._free_at, sum(plan.should_sample)))
 
     def collect(self) -> StepResult:
-        self.now, num_draws = self._steps.popleft()
-        return StepResult(token_ids=[1] * num_draws)
+        self.now, num_samples = self._steps.popleft()
+        return StepResult(token_ids=[1] * num_samples)
 
     def run(self, arrivals: Iterable[Arrival]) -> Self:
         for _ in self.steps(arrivals):
@@ -80,7 +80,7 @@ class Simulation:
         self._arrivals.append(arrival)
         self.engine.scheduler.add(None, submission, self.now)
 
-    def _note(self, news: News) -> None:
+    def _note(self, news: Updates) -> None:
         for _, update in news:
             arrival = self._arrivals[update.id]
             arrival.first_token = min(arrival.first_token, self.now - arrival.at)

@@ -18,11 +18,11 @@ def sizes_of(plan: Plan) -> Sizes:
     """Tokens, draws, keys that are read, and products of a query and a key."""
     chunks = list(zip(plan.start_positions, plan.token_counts, strict=True))
     products = sum(count * (start + count // 2) for start, count in chunks)
-    return len(plan.token_ids), sum(plan.samples), sum(map(sum, chunks)), products
+    return len(plan.token_ids), sum(plan.should_sample), sum(map(sum, chunks)), products
 
 
 @dataclass(frozen=True)
-class StepCost:
+class StepTimings:
     """In seconds. The defaults are SmolLM2-360M's in bf16, on two Zen 3 cores."""
 
     weights: float = 0.0285
@@ -37,16 +37,16 @@ class StepCost:
         return math.hypot(self.weights, multiplying) + keys * self.key + products * self.product
 
 
-def fit(steps: list[tuple[Sizes, float]]) -> StepCost:
+def fit(steps: list[tuple[Sizes, float]]) -> StepTimings:
     """The least squares of the relative errors, weighted by time, by a seeded random search."""
 
-    def error(cost: StepCost) -> float:
+    def error(cost: StepTimings) -> float:
         return sum((cost.seconds(sizes) - seconds) ** 2 / seconds for sizes, seconds in steps)
 
-    rng, best = random.Random(0), (error(StepCost()), StepCost())
+    rng, best = random.Random(0), (error(StepTimings()), StepTimings())
     for trial in range(4000):
         spread = 0.5 * 0.999**trial
-        cost = StepCost(*(each * rng.lognormvariate(0, spread) for each in astuple(best[1])))
+        cost = StepTimings(*(each * rng.lognormvariate(0, spread) for each in astuple(best[1])))
         best = min(best, (error(cost), cost), key=lambda pair: pair[0])
     return best[1]
 

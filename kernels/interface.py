@@ -10,7 +10,7 @@ from torch import Tensor
 from nanoserve.kernels.int8 import Weight
 
 MAX_HEAD_SIZE = 256
-LOW_RANK_PADDING = 16
+LORA_RANK_PADDING = 16
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -48,16 +48,16 @@ def plain_matrix(weight: Weight, bias: Tensor | None, device: torch.device) -> M
 
 
 @dataclass(frozen=True)
-class LowRank:
+class LoraWeights:
     """One projection's LoRA factors, for every adapter slot.
 
-    The last two sizes are padded to LOW_RANK_PADDING. A slot holds zeros up to its padded rank, and
+    The last two sizes are padded to LORA_RANK_PADDING. A slot holds zeros up to its padded rank, and
     anything beyond.
     """
 
     down: Tensor  # [slots, max rank, inputs]
     up: Tensor  # [slots, max rank, outputs], scaled
-    ranks: Tensor  # int32 [slots]; 0 where the adapter leaves this projection alone
+    lora_ranks: Tensor  # int32 [slots]; 0 where the adapter leaves this projection alone
     outputs: int
 
 
@@ -91,7 +91,7 @@ class BatchShape(NamedTuple):
         return self.tokens == self.sequences
 
     @property
-    def longest_query(self) -> int:
+    def max_query_len(self) -> int:
         """The most tokens that a sequence can have in any batch that is padded to this shape."""
         return 1 if self.is_decoding else self.tokens
 
@@ -108,13 +108,13 @@ class Batch:
     positions: Tensor  # [tokens]
     rotation_rows: Tensor  # [tokens]: the position, except in longrope's long sequences
     adapter_slots: Tensor  # [tokens]; -1 for the base model
-    cache_slots: Tensor  # [tokens]: block id * block_size + place in the block
+    slot_mapping: Tensor  # [tokens]: block id * block_size + place in the block
     query_starts: Tensor  # [sequences + 1]: where each sequence's tokens begin
     lengths: Tensor  # [sequences]: each one's tokens, up to the end of this step
     table_rows: Tensor  # [sequences]: each sequence's row of block_tables
     block_tables: Tensor  # [max sequences, max blocks]
     block_size: int
-    longest_query: int  # no sequence has more tokens in this step
+    max_query_len: int  # no sequence has more tokens in this step
     has_adapters: bool = False  # whether any token has an adapter slot
     residual: Tensor | None = None  # float32 [tokens, hidden size], from the stage before
     # Attention metadata that a back end derives from the tensors above, once for all the layers.
@@ -123,7 +123,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingMetadata:
     """How to draw one token from each row of logits. All tensors are [rows]."""
 
     temperature: Tensor  # float32; 0 takes the first likeliest token
@@ -131,7 +131,7 @@ class Draws:
     min_p: Tensor  # float32
     top_k: Tensor  # int32; 0 keeps all
     vocab_size: Tensor  # int32; ids from here on are never drawn
-    keys: Tensor  # int64; the draw's only source of randomness
+    rng_keys: Tensor  # int64; the draw's only source of randomness
 
 
 class Kernels(Protocol):
@@ -160,8 +160,8 @@ class Kernels(Protocol):
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         """For an int8 weight, each group of `x` is first rounded to int8."""
 
-    def add_low_rank(
-        self, x: Tensor, weight: LowRank, slots: Tensor, out: Tensor, first: int
+    def add_lora(
+        self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first: int
     ) -> None:
         """Adds x @ down.T @ up, of each row's own slot, to `out` from column `first` on."""
 
@@ -196,7 +196,7 @@ class Kernels(Protocol):
         `allowed` is uint8 [len(rows), ceil(tokens / 8)], with the lowest bit first.
         """
 
-    def sample(self, logits: Tensor, draws: Draws, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
         """Writes a token id for each row to `out`, or -1 if the row has a NaN or no finite peak.
 
         After temperature come top-k, top-p and min-p, in that order; each keeps all ties. The

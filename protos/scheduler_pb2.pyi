@@ -35,7 +35,7 @@ class _EndingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Ending.ValueTy
     ENDING_NOT_FINITE: _Ending.ValueType  # 4
     """The model gave logits that were not finite."""
     ENDING_REFUSED: _Ending.ValueType  # 5
-    """The scheduler cannot run the submission as it stands."""
+    """The submission is malformed, or outside the scheduler's limits."""
     ENDING_SHED: _Ending.ValueType  # 6
     """The queue was full, and this was its least urgent request."""
     ENDING_CRASHED: _Ending.ValueType  # 7
@@ -45,7 +45,7 @@ class _EndingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Ending.ValueTy
     """The grammar allows no token, or has become too complex to follow."""
     ENDING_BAD_ADAPTER: _Ending.ValueType  # 10
     ENDING_DECLINED: _Ending.ValueType  # 11
-    """By the scheduling policy, before it started."""
+    """The scheduling policy turned it away before it started."""
 
 class Ending(_Ending, metaclass=_EndingEnumTypeWrapper): ...
 
@@ -57,7 +57,7 @@ ENDING_DEADLINE: Ending.ValueType  # 3
 ENDING_NOT_FINITE: Ending.ValueType  # 4
 """The model gave logits that were not finite."""
 ENDING_REFUSED: Ending.ValueType  # 5
-"""The scheduler cannot run the submission as it stands."""
+"""The submission is malformed, or outside the scheduler's limits."""
 ENDING_SHED: Ending.ValueType  # 6
 """The queue was full, and this was its least urgent request."""
 ENDING_CRASHED: Ending.ValueType  # 7
@@ -67,12 +67,12 @@ ENDING_GRAMMAR_FAILED: Ending.ValueType  # 9
 """The grammar allows no token, or has become too complex to follow."""
 ENDING_BAD_ADAPTER: Ending.ValueType  # 10
 ENDING_DECLINED: Ending.ValueType  # 11
-"""By the scheduling policy, before it started."""
+"""The scheduling policy turned it away before it started."""
 Global___Ending: _TypeAlias = Ending  # noqa: Y015
 
 @_typing.final
 class LinkRequest(_message.Message):
-    """Whatever the router has gathered since its last message. Submissions apply first."""
+    """All that the router has queued since its last message. Submissions apply before cancellations."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -82,7 +82,7 @@ class LinkRequest(_message.Message):
     def submissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Submission]: ...
     @_builtins.property
     def cancellations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Ids to stop. No update follows; an id that has ended is passed over."""
+        """The ids of sequences to stop. No update follows, and an id that has ended is ignored."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ Global___LinkRequest: _TypeAlias = LinkRequest  # noqa: Y015
 
 @_typing.final
 class Submission(_message.Message):
-    """A request that the router has validated."""
+    """One attempt to run one choice of a request that the router has validated."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -136,7 +136,7 @@ class Submission(_message.Message):
     AGE_SECONDS_FIELD_NUMBER: _builtins.int
     IS_RETRY_FIELD_NUMBER: _builtins.int
     IS_SUSPECT_FIELD_NUMBER: _builtins.int
-    SHAPING_FIELD_NUMBER: _builtins.int
+    LOGITS_PROCESSING_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     IS_SIBLING_FIELD_NUMBER: _builtins.int
@@ -150,24 +150,24 @@ class Submission(_message.Message):
     """The length, prompt included, at which the sequence ends."""
     cache_salt: _builtins.str
     timeout_seconds: _builtins.float
-    """The time left; unset for no deadline. A duration, because clocks differ between hosts."""
+    """The time left, or unset for no deadline. It is a duration because clocks differ between hosts."""
     priority: _builtins.int
     age_seconds: _builtins.float
-    """Since the request reached the router. It keeps its place in the queue across attempts."""
+    """The time since the request reached the router. So a retry keeps its place in the queue."""
     is_retry: _builtins.bool
-    """An earlier attempt was lost, so this one is never shed."""
+    """An earlier attempt was lost. A retry is never shed."""
     is_suspect: _builtins.bool
-    """Workers have crashed under it repeatedly: run it alone until it draws a token."""
+    """Workers have crashed repeatedly while running it, so it runs alone until it samples a token."""
     logprobs: _builtins.int
-    """If set, tokens are scored, each with this many of the likeliest."""
+    """If set, each token comes with its logprob and those of this many of the likeliest tokens."""
     prompt_logprobs: _builtins.int
     is_sibling: _builtins.bool
-    """Not the first of its call's sequences. A call gets into the queue, or is refused, as a whole."""
+    """Set on all but the first sequence of a call, so that the call is queued or refused as a whole."""
     first_token_seconds: _builtins.float
-    """The target for its first token, from its arrival at the router; 0 for none."""
+    """The target time from its arrival at the router to its first token, or 0 for none."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The prompt, then any output that the client already has."""
+        """The prompt, followed by any output that the client already has."""
 
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -176,7 +176,7 @@ class Submission(_message.Message):
     @_builtins.property
     def sampling(self) -> _worker_pb2.Sampling: ...
     @_builtins.property
-    def shaping(self) -> _worker_pb2.Shaping: ...
+    def logits_processing(self) -> _worker_pb2.LogitsProcessing: ...
     @_builtins.property
     def trace_context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The W3C headers of the router's span, if it is being recorded."""
@@ -198,7 +198,7 @@ class Submission(_message.Message):
         age_seconds: _builtins.float = ...,
         is_retry: _builtins.bool = ...,
         is_suspect: _builtins.bool = ...,
-        shaping: _worker_pb2.Shaping | None = ...,
+        logits_processing: _worker_pb2.LogitsProcessing | None = ...,
         logprobs: _builtins.int | None = ...,
         prompt_logprobs: _builtins.int | None = ...,
         is_sibling: _builtins.bool = ...,
@@ -206,9 +206,9 @@ class Submission(_message.Message):
         variant: _worker_pb2.Variant | None = ...,
         first_token_seconds: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "shaping", b"shaping", "timeout_seconds", b"timeout_seconds", "variant", b"variant"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "logits_processing", b"logits_processing", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "timeout_seconds", b"timeout_seconds", "variant", b"variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "first_token_seconds", b"first_token_seconds", "id", b"id", "is_retry", b"is_retry", "is_sibling", b"is_sibling", "is_suspect", b"is_suspect", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "shaping", b"shaping", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context", "variant", b"variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "first_token_seconds", b"first_token_seconds", "id", b"id", "is_retry", b"is_retry", "is_sibling", b"is_sibling", "is_suspect", b"is_suspect", "logits_processing", b"logits_processing", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context", "variant", b"variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -227,7 +227,7 @@ Global___Submission: _TypeAlias = Submission  # noqa: Y015
 
 @_typing.final
 class LinkResponse(_message.Message):
-    """At most one for each step; those that a router has not read yet are merged."""
+    """There is at most one for each step. Those that a router has not read yet are merged."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -236,14 +236,14 @@ class LinkResponse(_message.Message):
     IS_DRAINING_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     is_draining: _builtins.bool
-    """The scheduler will finish what it has and end the call. Submit no more."""
+    """The scheduler will finish what it has and end the call. The router must submit no more."""
     @_builtins.property
     def capabilities(self) -> _worker_pb2.Capabilities: ...
     @_builtins.property
     def updates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Update]: ...
     @_builtins.property
     def load(self) -> _admin_pb2.Load:
-        """With `capabilities`, and then whenever it has changed."""
+        """Sent with `capabilities`, and then whenever it has changed."""
 
     def __init__(
         self,
@@ -263,7 +263,7 @@ Global___LinkResponse: _TypeAlias = LinkResponse  # noqa: Y015
 
 @_typing.final
 class Update(_message.Message):
-    """News of one sequence: a token, its end, or both."""
+    """A sequence's next token, its end, or both."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -272,8 +272,8 @@ class Update(_message.Message):
     ENDING_FIELD_NUMBER: _builtins.int
     NUM_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     POSITION_FIELD_NUMBER: _builtins.int
-    SCORE_FIELD_NUMBER: _builtins.int
-    PROMPT_SCORES_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     NUM_PREEMPTIONS_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
@@ -283,23 +283,23 @@ class Update(_message.Message):
     token_id: _builtins.int
     ending: Global___Ending.ValueType
     num_cached_tokens: _builtins.int
-    """With the first token: prompt tokens that came from the prefix cache."""
+    """With the first token: the number of prompt tokens that came from the prefix cache."""
     position: _builtins.int
-    """Of the token in its sequence, counting the prompt."""
+    """The token's position in its sequence, counting the prompt."""
     queue_seconds: _builtins.float
-    """With the first token: from the request's arrival at the router until its first step."""
+    """With the first token: the time from the request's arrival at the router to its first step."""
     num_preemptions: _builtins.int
-    """Since the last token."""
+    """The number of times that the sequence was preempted since its last token."""
     cause: _builtins.str
-    """With ENDING_BAD_ADAPTER."""
+    """With ENDING_BAD_ADAPTER: the error message."""
     num_drafts: _builtins.int
-    """With the first token of a step that checked drafts."""
+    """With the first token of a step that verified draft tokens."""
     num_accepted_drafts: _builtins.int
     @_builtins.property
-    def score(self) -> _worker_pb2.Scores: ...
+    def logprobs(self) -> _worker_pb2.Logprobs: ...
     @_builtins.property
-    def prompt_scores(self) -> _worker_pb2.Scores:
-        """With the first token: of the prompt, from its second token on."""
+    def prompt_logprobs(self) -> _worker_pb2.Logprobs:
+        """With the first token: the logprobs of the prompt, from its second token on."""
 
     def __init__(
         self,
@@ -309,23 +309,63 @@ class Update(_message.Message):
         ending: Global___Ending.ValueType = ...,
         num_cached_tokens: _builtins.int = ...,
         position: _builtins.int = ...,
-        score: _worker_pb2.Scores | None = ...,
-        prompt_scores: _worker_pb2.Scores | None = ...,
+        logprobs: _worker_pb2.Logprobs | None = ...,
+        prompt_logprobs: _worker_pb2.Logprobs | None = ...,
         queue_seconds: _builtins.float = ...,
         num_preemptions: _builtins.int = ...,
         cause: _builtins.str = ...,
         num_drafts: _builtins.int = ...,
         num_accepted_drafts: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_token_id", b"_token_id", "prompt_scores", b"prompt_scores", "score", b"score", "token_id", b"token_id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_token_id", b"_token_id", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "token_id", b"token_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token_id", b"_token_id", "cause", b"cause", "ending", b"ending", "id", b"id", "num_accepted_drafts", b"num_accepted_drafts", "num_cached_tokens", b"num_cached_tokens", "num_drafts", b"num_drafts", "num_preemptions", b"num_preemptions", "position", b"position", "prompt_scores", b"prompt_scores", "queue_seconds", b"queue_seconds", "score", b"score", "token_id", b"token_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token_id", b"_token_id", "cause", b"cause", "ending", b"ending", "id", b"id", "logprobs", b"logprobs", "num_accepted_drafts", b"num_accepted_drafts", "num_cached_tokens", b"num_cached_tokens", "num_drafts", b"num_drafts", "num_preemptions", b"num_preemptions", "position", b"position", "prompt_logprobs", b"prompt_logprobs", "queue_seconds", b"queue_seconds", "token_id", b"token_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__token_id: _TypeAlias = _typing.Literal["token_id"]  # noqa: Y015
     _WhichOneofArgType__token_id: _TypeAlias = _typing.Literal["_token_id", b"_token_id"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__token_id) -> _WhichOneofReturnType__token_id | None: ...
 
 Global___Update: _TypeAlias = Update  # noqa: Y015
+
+@_typing.final
+class GetTextAssetsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    """From Capabilities.text_assets_digest."""
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetTextAssetsRequest: _TypeAlias = GetTextAssetsRequest  # noqa: Y015
+
+@_typing.final
+class GetTextAssetsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_ASSETS_FIELD_NUMBER: _builtins.int
+    text_assets: _builtins.bytes
+    """A serialized nanoserve.worker.v1.TextAssets."""
+    def __init__(
+        self,
+        *,
+        text_assets: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["text_assets", b"text_assets"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetTextAssetsResponse: _TypeAlias = GetTextAssetsResponse  # noqa: Y015
 
 @_typing.final
 class RecordRequest(_message.Message):
@@ -336,7 +376,7 @@ class RecordRequest(_message.Message):
     seconds: _builtins.float
     """As in nanoserve.v1.ProfileRequest."""
     max_spans: _builtins.int
-    """Only the latest are returned."""
+    """If there are more spans, only the latest are returned."""
     def __init__(
         self,
         *,
@@ -357,11 +397,11 @@ class RecordResponse(_message.Message):
 
     SPANS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]: ...
+    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___RecordedSpan]: ...
     def __init__(
         self,
         *,
-        spans: _abc.Iterable[Global___Span] | None = ...,
+        spans: _abc.Iterable[Global___RecordedSpan] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -372,13 +412,13 @@ class RecordResponse(_message.Message):
 Global___RecordResponse: _TypeAlias = RecordResponse  # noqa: Y015
 
 @_typing.final
-class Span(_message.Message):
-    """A stretch of time in one stage. Those of one track never overlap."""
+class RecordedSpan(_message.Message):
+    """A Span of common/telemetry/spans.py. Those of one track never overlap."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
-    class SizesEntry(_message.Message):
+    class AttributesEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         KEY_FIELD_NUMBER: _builtins.int
@@ -398,32 +438,32 @@ class Span(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     TRACK_FIELD_NUMBER: _builtins.int
-    STAGE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
-    SIZES_FIELD_NUMBER: _builtins.int
+    ATTRIBUTES_FIELD_NUMBER: _builtins.int
     track: _builtins.str
-    stage: _builtins.str
+    name: _builtins.str
     start: _builtins.float
     """Unix time."""
     seconds: _builtins.float
     @_builtins.property
-    def sizes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """On a step's time in the model: its sizes, by name."""
+    def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """A span of the model's forward pass has the sizes of its step here."""
 
     def __init__(
         self,
         *,
         track: _builtins.str = ...,
-        stage: _builtins.str = ...,
+        name: _builtins.str = ...,
         start: _builtins.float = ...,
         seconds: _builtins.float = ...,
-        sizes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        attributes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["seconds", b"seconds", "sizes", b"sizes", "stage", b"stage", "start", b"start", "track", b"track"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "name", b"name", "seconds", b"seconds", "start", b"start", "track", b"track"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Span: _TypeAlias = Span  # noqa: Y015
+Global___RecordedSpan: _TypeAlias = RecordedSpan  # noqa: Y015

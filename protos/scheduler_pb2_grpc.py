@@ -39,6 +39,11 @@ class SchedulerServiceStub:
                 request_serializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.LinkRequest.SerializeToString,
                 response_deserializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.LinkResponse.FromString,
                 _registered_method=True)
+        self.GetTextAssets = channel.unary_unary(
+                '/nanoserve.scheduler.v1.SchedulerService/GetTextAssets',
+                request_serializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.GetTextAssetsRequest.SerializeToString,
+                response_deserializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.GetTextAssetsResponse.FromString,
+                _registered_method=True)
         self.Record = channel.unary_unary(
                 '/nanoserve.scheduler.v1.SchedulerService/Record',
                 request_serializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.RecordRequest.SerializeToString,
@@ -58,6 +63,14 @@ class SchedulerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetTextAssets(self, request, context):
+        """The tokenizer, templates and stop ids of the workers' model. NOT_FOUND if the workers are gone,
+        or now hold other assets.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Record(self, request, context):
         """The scheduler's and the workers' part of a profile.
         """
@@ -72,6 +85,11 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.Link,
                     request_deserializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.LinkRequest.FromString,
                     response_serializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.LinkResponse.SerializeToString,
+            ),
+            'GetTextAssets': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTextAssets,
+                    request_deserializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.GetTextAssetsRequest.FromString,
+                    response_serializer=nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.GetTextAssetsResponse.SerializeToString,
             ),
             'Record': grpc.unary_unary_rpc_method_handler(
                     servicer.Record,
@@ -106,6 +124,33 @@ class SchedulerService:
             '/nanoserve.scheduler.v1.SchedulerService/Link',
             nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.LinkRequest.SerializeToString,
             nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.LinkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTextAssets(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nanoserve.scheduler.v1.SchedulerService/GetTextAssets',
+            nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.GetTextAssetsRequest.SerializeToString,
+            nanoserve_dot_scheduler_dot_v1_dot_scheduler__pb2.GetTextAssetsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -36,6 +36,10 @@ class SchedulerServiceStub:
     workers are ready. When the call ends, so do the sequences that came through it, and the
     router submits them again. The scheduler ends the call when it loses a worker.
     """
+    GetTextAssets: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.GetTextAssetsRequest, _scheduler_pb2.GetTextAssetsResponse]
+    """The tokenizer, templates and stop ids of the workers' model. NOT_FOUND if the workers are gone,
+    or now hold other assets.
+    """
     Record: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.RecordRequest, _scheduler_pb2.RecordResponse]
     """The scheduler's and the workers' part of a profile."""
 
@@ -46,6 +50,10 @@ class SchedulerServiceAsyncStub(SchedulerServiceStub):
     """One long call for each router. The first response holds `capabilities`, and comes when the
     workers are ready. When the call ends, so do the sequences that came through it, and the
     router submits them again. The scheduler ends the call when it loses a worker.
+    """
+    GetTextAssets: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.GetTextAssetsRequest, _scheduler_pb2.GetTextAssetsResponse]  # type: ignore[assignment]
+    """The tokenizer, templates and stop ids of the workers' model. NOT_FOUND if the workers are gone,
+    or now hold other assets.
     """
     Record: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.RecordRequest, _scheduler_pb2.RecordResponse]  # type: ignore[assignment]
     """The scheduler's and the workers' part of a profile."""
@@ -60,6 +68,16 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         """One long call for each router. The first response holds `capabilities`, and comes when the
         workers are ready. When the call ends, so do the sequences that came through it, and the
         router submits them again. The scheduler ends the call when it loses a worker.
+        """
+
+    @_abc_1.abstractmethod
+    def GetTextAssets(
+        self,
+        request: _scheduler_pb2.GetTextAssetsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_scheduler_pb2.GetTextAssetsResponse, _abc.Awaitable[_scheduler_pb2.GetTextAssetsResponse]]:
+        """The tokenizer, templates and stop ids of the workers' model. NOT_FOUND if the workers are gone,
+        or now hold other assets.
         """
 
     @_abc_1.abstractmethod

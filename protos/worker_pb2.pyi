@@ -35,7 +35,7 @@ class WorkerMessage(_message.Message):
     LEAVING_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
-    """From Start; 0 before it. Messages of another epoch are dropped."""
+    """The id from Start, or 0 before it. Messages of another epoch are dropped."""
     @_builtins.property
     def hello(self) -> Global___Hello: ...
     @_builtins.property
@@ -79,7 +79,7 @@ class SchedulerMessage(_message.Message):
     STOP_FIELD_NUMBER: _builtins.int
     ASK_USAGE_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
-    """A random id for this group of workers and everything that they hold."""
+    """An epoch is the life of one group of workers. Its id is random."""
     refusal: _builtins.str
     """Why this worker may not join."""
     @_builtins.property
@@ -112,16 +112,19 @@ Global___SchedulerMessage: _TypeAlias = SchedulerMessage  # noqa: Y015
 
 @_typing.final
 class Hello(_message.Message):
-    """Sent once the rank's weights are loaded."""
+    """A worker sends this once its weights are loaded."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RANK_FIELD_NUMBER: _builtins.int
     CAPABILITIES_FIELD_NUMBER: _builtins.int
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
+    TEXT_ASSETS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     rendezvous: _builtins.str
-    """From rank 0 of several: the host:port at which torch.distributed meets."""
+    """Rank 0 of several ranks sets this to the host:port of torch.distributed's store."""
+    text_assets: _builtins.bytes
+    """Rank 0 sets this to a serialized TextAssets. The scheduler passes it to routers unread."""
     @_builtins.property
     def capabilities(self) -> Global___Capabilities: ...
     def __init__(
@@ -130,10 +133,11 @@ class Hello(_message.Message):
         rank: _builtins.int = ...,
         capabilities: Global___Capabilities | None = ...,
         rendezvous: _builtins.str = ...,
+        text_assets: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "rank", b"rank", "rendezvous", b"rendezvous"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "rank", b"rank", "rendezvous", b"rendezvous", "text_assets", b"text_assets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -146,7 +150,7 @@ class Capabilities(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
-    class TermsEntry(_message.Message):
+    class FingerprintPartsEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         KEY_FIELD_NUMBER: _builtins.int
@@ -165,15 +169,15 @@ class Capabilities(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    TERMS_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_PARTS_FIELD_NUMBER: _builtins.int
     TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
+    PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
     MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _builtins.int
-    EXCHANGE_FIELD_NUMBER: _builtins.int
+    COLLECTIVES_FIELD_NUMBER: _builtins.int
     MAX_LORAS_FIELD_NUMBER: _builtins.int
-    PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
     MAX_DRAFTS_FIELD_NUMBER: _builtins.int
     NUM_BLOCKS_FIELD_NUMBER: _builtins.int
@@ -183,66 +187,73 @@ class Capabilities(_message.Message):
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     SHORT_ROPE_LENGTH_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
+    TEXT_ASSETS_DIGEST_FIELD_NUMBER: _builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     STEP_WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
     KEYS_PER_TOKEN_OF_WORK_FIELD_NUMBER: _builtins.int
-    STEP_COST_FIELD_NUMBER: _builtins.int
-    DRAFT_COST_FIELD_NUMBER: _builtins.int
+    STEP_TIMINGS_FIELD_NUMBER: _builtins.int
+    DRAFT_TIMINGS_FIELD_NUMBER: _builtins.int
     tensor_parallel_size: _builtins.int
-    """Equal in all the ranks of a group."""
+    """These are equal in all the ranks of a group."""
+    pipeline_parallel_size: _builtins.int
     block_size: _builtins.int
     dtype: _builtins.str
     max_num_seqs: _builtins.int
     max_num_batched_tokens: _builtins.int
-    exchange: _builtins.str
-    """How ranks exchange tensors and pad their batches, in words."""
+    collectives: _builtins.str
+    """Describes how the rank runs collectives and pads batches. Ranks that differed would deadlock."""
     max_loras: _builtins.int
-    """0 without lora_dir."""
-    pipeline_parallel_size: _builtins.int
+    """0 if lora_dir is not set."""
     speculation: _builtins.str
     """Empty, "ngram", or "a draft model"."""
     max_drafts: _builtins.int
-    """In one step; 0 without speculation."""
+    """The most draft tokens in one step, or 0 without speculation."""
     num_blocks: _builtins.int
     """A group has the lowest limits of its ranks."""
     max_seq_len: _builtins.int
     kernels: _builtins.str
     batch_invariant: _builtins.bool
     protocol_version: _builtins.int
-    """Services refuse any other than their own."""
+    """Services refuse any version but their own. This field keeps its number in every version."""
     short_rope_length: _builtins.int
-    """Under longrope, a sequence that grows past this length is computed again; otherwise 0."""
-    source: _builtins.str
-    """The folder, or the hub name and commit, that the model was loaded from."""
+    """Under longrope, a sequence that grows past this length is recomputed. Otherwise it is 0."""
+    text_assets_digest: _builtins.str
+    """The SHA-256 of Hello.text_assets, by which routers fetch and cache them."""
     weight_bytes: _builtins.int
-    """A group has rank 0's. A step of one token does not read idle experts, or an untied embedding."""
     step_weight_bytes: _builtins.int
+    """The weights that a step of one token reads. That excludes idle experts and an untied embedding."""
     kv_bytes_per_token: _builtins.int
     keys_per_token_of_work: _builtins.int
-    """Attending to this many keys takes as many products as a token's matrices do."""
+    """Attention over this many keys takes as many FLOPs as one token's linear layers do."""
     @_builtins.property
-    def terms(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """What the services must agree on, by name, such as the tokenizer and the weights."""
+    def fingerprint_parts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """A digest or a value for each thing that identifies the model, such as "tokenizer" and
+        "weights". The model's fingerprint is computed from these.
+        """
 
     @_builtins.property
-    def step_cost(self) -> Global___StepCost:
-        """Measured with speculation only: for the model, and for a draft model if there is one."""
+    def source(self) -> Global___ModelSource:
+        """A group has rank 0's values of the fields from here to step_cost."""
 
     @_builtins.property
-    def draft_cost(self) -> Global___StepCost: ...
+    def step_timings(self) -> Global___StepTimings:
+        """Measured only with speculation, for the model and for a draft model if there is one."""
+
+    @_builtins.property
+    def draft_timings(self) -> Global___StepTimings: ...
     def __init__(
         self,
         *,
-        terms: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        fingerprint_parts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         tensor_parallel_size: _builtins.int = ...,
+        pipeline_parallel_size: _builtins.int = ...,
         block_size: _builtins.int = ...,
         dtype: _builtins.str = ...,
         max_num_seqs: _builtins.int = ...,
         max_num_batched_tokens: _builtins.int = ...,
-        exchange: _builtins.str = ...,
+        collectives: _builtins.str = ...,
         max_loras: _builtins.int = ...,
-        pipeline_parallel_size: _builtins.int = ...,
         speculation: _builtins.str = ...,
         max_drafts: _builtins.int = ...,
         num_blocks: _builtins.int = ...,
@@ -251,34 +262,155 @@ class Capabilities(_message.Message):
         batch_invariant: _builtins.bool = ...,
         protocol_version: _builtins.int = ...,
         short_rope_length: _builtins.int = ...,
-        source: _builtins.str = ...,
+        source: Global___ModelSource | None = ...,
+        text_assets_digest: _builtins.str = ...,
         weight_bytes: _builtins.int = ...,
         step_weight_bytes: _builtins.int = ...,
         kv_bytes_per_token: _builtins.int = ...,
         keys_per_token_of_work: _builtins.int = ...,
-        step_cost: Global___StepCost | None = ...,
-        draft_cost: Global___StepCost | None = ...,
+        step_timings: Global___StepTimings | None = ...,
+        draft_timings: Global___StepTimings | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["draft_cost", b"draft_cost", "step_cost", b"step_cost"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draft_timings", b"draft_timings", "source", b"source", "step_timings", b"step_timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "block_size", b"block_size", "draft_cost", b"draft_cost", "dtype", b"dtype", "exchange", b"exchange", "kernels", b"kernels", "keys_per_token_of_work", b"keys_per_token_of_work", "kv_bytes_per_token", b"kv_bytes_per_token", "max_drafts", b"max_drafts", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "num_blocks", b"num_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "protocol_version", b"protocol_version", "short_rope_length", b"short_rope_length", "source", b"source", "speculation", b"speculation", "step_cost", b"step_cost", "step_weight_bytes", b"step_weight_bytes", "tensor_parallel_size", b"tensor_parallel_size", "terms", b"terms", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "block_size", b"block_size", "collectives", b"collectives", "draft_timings", b"draft_timings", "dtype", b"dtype", "fingerprint_parts", b"fingerprint_parts", "kernels", b"kernels", "keys_per_token_of_work", b"keys_per_token_of_work", "kv_bytes_per_token", b"kv_bytes_per_token", "max_drafts", b"max_drafts", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "num_blocks", b"num_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "protocol_version", b"protocol_version", "short_rope_length", b"short_rope_length", "source", b"source", "speculation", b"speculation", "step_timings", b"step_timings", "step_weight_bytes", b"step_weight_bytes", "tensor_parallel_size", b"tensor_parallel_size", "text_assets_digest", b"text_assets_digest", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Capabilities: _TypeAlias = Capabilities  # noqa: Y015
 
 @_typing.final
-class StepCost(_message.Message):
+class ModelSource(_message.Message):
+    """Where a worker loaded its model from."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The hub name, or the folder's absolute path."""
+    revision: _builtins.str
+    """For a hub model: the revision setting, if there is one, and the commit that was loaded."""
+    commit: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        revision: _builtins.str = ...,
+        commit: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "name", b"name", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelSource: _TypeAlias = ModelSource  # noqa: Y015
+
+@_typing.final
+class TextAssets(_message.Message):
+    """All that a router needs to turn text into tokens and back, in one form for every file format."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class SpecialTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ChatTemplatesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TOKENIZER_JSON_FIELD_NUMBER: _builtins.int
+    SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    CHAT_TEMPLATES_FIELD_NUMBER: _builtins.int
+    VOCAB_SIZE_FIELD_NUMBER: _builtins.int
+    EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    GENERATION_CONFIG_JSON_FIELD_NUMBER: _builtins.int
+    tokenizer_json: _builtins.str
+    """In the format of the tokenizers library, with all the added tokens."""
+    vocab_size: _builtins.int
+    """The rows of the model's embedding, which may be more or fewer than the tokenizer's tokens."""
+    generation_config_json: _builtins.str
+    """A JSON object with the keys of generation_config.json."""
+    @_builtins.property
+    def special_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By the names that chat templates use, such as "bos_token"."""
+
+    @_builtins.property
+    def chat_templates(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Jinja source by name. The usual one is "default", and some models also have "tool_use"."""
+
+    @_builtins.property
+    def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The stop ids of the tokenizer and of the model's config. The generation config may add more."""
+
+    def __init__(
+        self,
+        *,
+        tokenizer_json: _builtins.str = ...,
+        special_tokens: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        chat_templates: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        vocab_size: _builtins.int = ...,
+        eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        generation_config_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_templates", b"chat_templates", "eos_token_ids", b"eos_token_ids", "generation_config_json", b"generation_config_json", "special_tokens", b"special_tokens", "tokenizer_json", b"tokenizer_json", "vocab_size", b"vocab_size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TextAssets: _TypeAlias = TextAssets  # noqa: Y015
+
+@_typing.final
+class StepTimings(_message.Message):
+    """How long a worker's steps took when it timed them at start-up."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     READ_SECONDS_FIELD_NUMBER: _builtins.int
     TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     STALL_SECONDS_FIELD_NUMBER: _builtins.int
     read_seconds: _builtins.float
-    """What the smallest step takes, and what each token takes in a large one."""
+    """The time of the smallest step, which is bound by reading the weights."""
     token_seconds: _builtins.float
+    """The time for each token of a large step, which is bound by arithmetic."""
     stall_seconds: _builtins.float
-    """What a step with drafts takes beyond that, because a GPU idles while the host launches it."""
+    """The extra time of a step with draft tokens, because a GPU idles while the host launches it."""
     def __init__(
         self,
         *,
@@ -292,7 +424,7 @@ class StepCost(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___StepCost: _TypeAlias = StepCost  # noqa: Y015
+Global___StepTimings: _TypeAlias = StepTimings  # noqa: Y015
 
 @_typing.final
 class Start(_message.Message):
@@ -318,7 +450,7 @@ Global___Start: _TypeAlias = Start  # noqa: Y015
 
 @_typing.final
 class Ready(_message.Message):
-    """The rank has its KV cache and has joined the others."""
+    """The rank has allocated its KV cache and has joined the others."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -369,7 +501,7 @@ Global___Stop: _TypeAlias = Stop  # noqa: Y015
 
 @_typing.final
 class AskUsage(_message.Message):
-    """Ranks report only when asked, because an idle in-process engine reads nothing."""
+    """Ranks report their usage only when asked, because an idle in-process engine reads no messages."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -386,8 +518,8 @@ Global___AskUsage: _TypeAlias = AskUsage  # noqa: Y015
 
 @_typing.final
 class Plan(_message.Message):
-    """One step. A running sequence occupies a slot, and workers remember what they were told about
-    each slot, so a plan holds only what is new.
+    """One step. A running sequence occupies a slot, which is its row in the workers' tables. Workers
+    remember each slot's block table and sampling parameters, so a plan holds only what is new.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -400,19 +532,19 @@ class Plan(_message.Message):
     SLOTS_FIELD_NUMBER: _builtins.int
     START_POSITIONS_FIELD_NUMBER: _builtins.int
     TOKEN_COUNTS_FIELD_NUMBER: _builtins.int
-    SAMPLES_FIELD_NUMBER: _builtins.int
+    SHOULD_SAMPLE_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    SCORED_ROWS_FIELD_NUMBER: _builtins.int
-    SCORED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    SCORED_DRAWS_FIELD_NUMBER: _builtins.int
-    NUM_TOP_SCORES_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROB_ROWS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROB_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    SAMPLE_LOGPROB_INDICES_FIELD_NUMBER: _builtins.int
+    NUM_TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     IS_PROFILED_FIELD_NUMBER: _builtins.int
     DRAFT_COUNTS_FIELD_NUMBER: _builtins.int
     DRAFT_PASS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
-    """Counts from 0 within an epoch. A gap is fatal."""
-    num_top_scores: _builtins.int
-    """How many of the likeliest tokens go with every score."""
+    """Counts from 0 within an epoch. A gap ends the epoch."""
+    num_top_logprobs: _builtins.int
+    """How many of the likeliest tokens go with every logprob."""
     is_profiled: _builtins.bool
     @_builtins.property
     def admissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Admission]: ...
@@ -430,37 +562,39 @@ class Plan(_message.Message):
 
     @_builtins.property
     def start_positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The position of each one's first token in this step."""
+        """The position of each sequence's first token in this step."""
 
     @_builtins.property
     def token_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def samples(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
-        """Whether to draw a token after its last one."""
+    def should_sample(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
+        """Whether to sample after its last token. This is false for all but the last chunk of a prompt."""
 
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The tokens of all those sequences, end to end. -1 stands for the token last drawn for the slot,
-        which the scheduler has not seen yet, and -2 for a guess of the draft model.
+        """The tokens of all those sequences, end to end. A negative value is a placeholder for a token
+        that only the workers know; common/cluster/protocol.py lists them.
         """
 
     @_builtins.property
-    def scored_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Places in token_ids, each with the token that follows it, whose probability is wanted."""
+    def prompt_logprob_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For prompt logprobs: indices into token_ids, and the prompt token that follows each."""
 
     @_builtins.property
-    def scored_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def prompt_logprob_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def scored_draws(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Places among this step's draws."""
+    def sample_logprob_indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The samples whose logprobs are wanted, as indices into StepResult.token_ids."""
 
     @_builtins.property
     def draft_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Empty, or for each sequence: how many of its tokens are guesses. Each has a draw after it too."""
+        """Empty, or for each sequence, how many of its last tokens are drafts. A token is also sampled
+        after each draft.
+        """
 
     @_builtins.property
     def draft_pass(self) -> Global___Plan:
-        """What the draft model reads first. Its draws are the first guesses."""
+        """The tokens that the draft model computes first. Its samples are the first draft tokens."""
 
     def __init__(
         self,
@@ -473,19 +607,19 @@ class Plan(_message.Message):
         slots: _abc.Iterable[_builtins.int] | None = ...,
         start_positions: _abc.Iterable[_builtins.int] | None = ...,
         token_counts: _abc.Iterable[_builtins.int] | None = ...,
-        samples: _abc.Iterable[_builtins.bool] | None = ...,
+        should_sample: _abc.Iterable[_builtins.bool] | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        scored_rows: _abc.Iterable[_builtins.int] | None = ...,
-        scored_token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        scored_draws: _abc.Iterable[_builtins.int] | None = ...,
-        num_top_scores: _builtins.int = ...,
+        prompt_logprob_rows: _abc.Iterable[_builtins.int] | None = ...,
+        prompt_logprob_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        sample_logprob_indices: _abc.Iterable[_builtins.int] | None = ...,
+        num_top_logprobs: _builtins.int = ...,
         is_profiled: _builtins.bool = ...,
         draft_counts: _abc.Iterable[_builtins.int] | None = ...,
         draft_pass: Global___Plan | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft_pass", b"draft_pass"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "draft_counts", b"draft_counts", "draft_pass", b"draft_pass", "is_profiled", b"is_profiled", "num_top_scores", b"num_top_scores", "samples", b"samples", "scored_draws", b"scored_draws", "scored_rows", b"scored_rows", "scored_token_ids", b"scored_token_ids", "slots", b"slots", "start_positions", b"start_positions", "step", b"step", "table_block_ids", b"table_block_ids", "table_indices", b"table_indices", "table_slots", b"table_slots", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "draft_counts", b"draft_counts", "draft_pass", b"draft_pass", "is_profiled", b"is_profiled", "num_top_logprobs", b"num_top_logprobs", "prompt_logprob_rows", b"prompt_logprob_rows", "prompt_logprob_token_ids", b"prompt_logprob_token_ids", "sample_logprob_indices", b"sample_logprob_indices", "should_sample", b"should_sample", "slots", b"slots", "start_positions", b"start_positions", "step", b"step", "table_block_ids", b"table_block_ids", "table_indices", b"table_indices", "table_slots", b"table_slots", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -500,23 +634,23 @@ class Admission(_message.Message):
     SLOT_FIELD_NUMBER: _builtins.int
     NUM_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
-    SHAPING_FIELD_NUMBER: _builtins.int
+    LOGITS_PROCESSING_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     VARIANT_FIELD_NUMBER: _builtins.int
     ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     num_prompt_tokens: _builtins.int
-    """Draws are numbered from the end of the prompt."""
+    """The random number of a sample depends on its position, counted from the end of the prompt."""
     adapter_slot: _builtins.int
-    """Where its adapter is, or is to be loaded."""
+    """The LoRA slot that holds its adapter, or into which the adapter is to be loaded."""
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
-    def shaping(self) -> Global___Shaping: ...
+    def logits_processing(self) -> Global___LogitsProcessing: ...
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Only with shaping: all the sequence's tokens so far, and the ids that end it."""
+        """Sent only with logits_processing: all the sequence's tokens so far, and the ids that end it."""
 
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -528,15 +662,15 @@ class Admission(_message.Message):
         slot: _builtins.int = ...,
         num_prompt_tokens: _builtins.int = ...,
         sampling: Global___Sampling | None = ...,
-        shaping: Global___Shaping | None = ...,
+        logits_processing: Global___LogitsProcessing | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         variant: Global___Variant | None = ...,
         adapter_slot: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling", "shaping", b"shaping", "variant", b"variant"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["logits_processing", b"logits_processing", "sampling", b"sampling", "variant", b"variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slot", b"adapter_slot", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "shaping", b"shaping", "slot", b"slot", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "variant", b"variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slot", b"adapter_slot", "logits_processing", b"logits_processing", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "slot", b"slot", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "variant", b"variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -544,7 +678,7 @@ Global___Admission: _TypeAlias = Admission  # noqa: Y015
 
 @_typing.final
 class Variant(_message.Message):
-    """How a sequence's model departs from the base. Unlike variants share no cached block."""
+    """How a sequence's model differs from the base model. Different variants share no cached block."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -555,7 +689,7 @@ class Variant(_message.Message):
     """A subfolder of lora_dir, and the digest of its files when the request began."""
     adapter_digest: _builtins.str
     is_long: _builtins.bool
-    """Set by the scheduler, under longrope: the sequence is past short_rope_length."""
+    """The scheduler sets this under longrope, once the sequence is past short_rope_length."""
     def __init__(
         self,
         *,
@@ -572,8 +706,8 @@ class Variant(_message.Message):
 Global___Variant: _TypeAlias = Variant  # noqa: Y015
 
 @_typing.final
-class Shaping(_message.Message):
-    """What changes the logits before a draw. Most requests have none."""
+class LogitsProcessing(_message.Message):
+    """Changes to the logits before sampling. Most requests have none."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -607,7 +741,7 @@ class Shaping(_message.Message):
     presence_penalty: _builtins.float
     frequency_penalty: _builtins.float
     repetition_penalty: _builtins.float
-    """Unset: 1."""
+    """Unset means 1."""
     min_tokens: _builtins.int
     grammar: _builtins.str
     """In llguidance's Lark syntax."""
@@ -634,11 +768,11 @@ class Shaping(_message.Message):
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
 
-Global___Shaping: _TypeAlias = Shaping  # noqa: Y015
+Global___LogitsProcessing: _TypeAlias = LogitsProcessing  # noqa: Y015
 
 @_typing.final
 class Bans(_message.Message):
-    """What the model's generation_config.json forbids."""
+    """The tokens that the model's generation_config.json forbids."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -647,12 +781,12 @@ class Bans(_message.Message):
     SEQUENCES_FIELD_NUMBER: _builtins.int
     NO_REPEAT_NGRAM_SIZE_FIELD_NUMBER: _builtins.int
     no_repeat_ngram_size: _builtins.int
-    """No run of this many tokens may occur twice, counting the prompt; 0 for no such rule."""
+    """No run of this many tokens may occur twice, counting the prompt. 0 turns the rule off."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def first_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """As the first token of the answer."""
+        """These are forbidden only as the first token of the answer."""
 
     @_builtins.property
     def sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___BannedSequence]:
@@ -695,8 +829,8 @@ class BannedSequence(_message.Message):
 Global___BannedSequence: _TypeAlias = BannedSequence  # noqa: Y015
 
 @_typing.final
-class Scores(_message.Message):
-    """Log probabilities of some tokens. Each has the same number of likeliest tokens, end to end."""
+class Logprobs(_message.Message):
+    """The log probabilities of some tokens, and of the likeliest tokens at the same positions."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -704,9 +838,13 @@ class Scores(_message.Message):
     TOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """[tokens]"""
+
     @_builtins.property
-    def top_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def top_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Both are [tokens, top], flattened."""
+
     @_builtins.property
     def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
@@ -722,7 +860,7 @@ class Scores(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Scores: _TypeAlias = Scores  # noqa: Y015
+Global___Logprobs: _TypeAlias = Logprobs  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
@@ -743,7 +881,7 @@ class Sampling(_message.Message):
     min_p: _builtins.float
     seed: _builtins.int
     vocab_size: _builtins.int
-    """Ids from here on, which the tokenizer does not know, are never drawn."""
+    """Ids from here on are unknown to the tokenizer, and are never sampled."""
     def __init__(
         self,
         *,
@@ -788,27 +926,27 @@ class StepResult(_message.Message):
 
     STEP_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    ROW_SCORES_FIELD_NUMBER: _builtins.int
-    DRAW_SCORES_FIELD_NUMBER: _builtins.int
-    TIMING_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    SAMPLE_LOGPROBS_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
     ADAPTER_FAILURES_FIELD_NUMBER: _builtins.int
     DRAFT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """One for each draw, in the plan's order. -1: its logits were not finite.
-        -2: its grammar failed. -3: its grammar is still being compiled, so admit it again.
+        """One for each sample, in the plan's order. A negative value says why there is no token;
+        common/cluster/protocol.py lists them.
         """
 
     @_builtins.property
-    def row_scores(self) -> Global___Scores:
-        """For the plan's scored_rows, and its scored_draws."""
+    def prompt_logprobs(self) -> Global___Logprobs:
+        """For the plan's prompt_logprob_rows, and for its sample_logprob_indices."""
 
     @_builtins.property
-    def draw_scores(self) -> Global___Scores: ...
+    def sample_logprobs(self) -> Global___Logprobs: ...
     @_builtins.property
-    def timing(self) -> Global___Timing:
-        """If the plan is profiled."""
+    def profile(self) -> Global___StepProfile:
+        """Set if the plan is profiled."""
 
     @_builtins.property
     def adapter_failures(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
@@ -816,36 +954,36 @@ class StepResult(_message.Message):
 
     @_builtins.property
     def draft_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """What the draft model guessed, in the plan's order."""
+        """The tokens that the draft model proposed, in the plan's order."""
 
     def __init__(
         self,
         *,
         step: _builtins.int = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        row_scores: Global___Scores | None = ...,
-        draw_scores: Global___Scores | None = ...,
-        timing: Global___Timing | None = ...,
+        prompt_logprobs: Global___Logprobs | None = ...,
+        sample_logprobs: Global___Logprobs | None = ...,
+        profile: Global___StepProfile | None = ...,
         adapter_failures: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         draft_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["draw_scores", b"draw_scores", "row_scores", b"row_scores", "timing", b"timing"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile", "prompt_logprobs", b"prompt_logprobs", "sample_logprobs", b"sample_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_failures", b"adapter_failures", "draft_token_ids", b"draft_token_ids", "draw_scores", b"draw_scores", "row_scores", b"row_scores", "step", b"step", "timing", b"timing", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_failures", b"adapter_failures", "draft_token_ids", b"draft_token_ids", "profile", b"profile", "prompt_logprobs", b"prompt_logprobs", "sample_logprobs", b"sample_logprobs", "step", b"step", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StepResult: _TypeAlias = StepResult  # noqa: Y015
 
 @_typing.final
-class Timing(_message.Message):
+class StepProfile(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MODEL_SECONDS_FIELD_NUMBER: _builtins.int
     SAMPLE_SECONDS_FIELD_NUMBER: _builtins.int
     PEAK_BYTES_FIELD_NUMBER: _builtins.int
     model_seconds: _builtins.float
-    """Up to the logits, and from there on."""
+    """The time up to the logits, and the time from there on."""
     sample_seconds: _builtins.float
     peak_bytes: _builtins.int
     def __init__(
@@ -861,4 +999,4 @@ class Timing(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Timing: _TypeAlias = Timing  # noqa: Y015
+Global___StepProfile: _TypeAlias = StepProfile  # noqa: Y015

@@ -14,7 +14,7 @@ import grpc
 from starlette.types import ASGIApp
 
 from nanoserve.common.cluster.access import access_of, client_keys
-from nanoserve.common.cluster.heartbeat import Lifeline
+from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.cluster.network import (
     front_options,
     is_unix,
@@ -46,18 +46,18 @@ if TYPE_CHECKING:
 _TICK_SECONDS = 0.1
 
 
-def run_router(settings: Settings, lifeline: Lifeline) -> None:
+def run_router(settings: Settings, heartbeat: Heartbeat) -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):  # each HTTP stream takes one, and 1,024 is a usual limit
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     logging.getLogger("grpc._cython.cygrpc").addFilter(is_worth_logging)
     with tracing(settings, "router") as tracer:
-        asyncio.run(_serve(settings, lifeline, tracer))
+        asyncio.run(_serve(settings, heartbeat, tracer))
 
 
-async def _serve(settings: Settings, lifeline: Lifeline, tracer: "Tracer | None") -> None:
+async def _serve(settings: Settings, heartbeat: Heartbeat, tracer: "Tracer | None") -> None:
     def is_ready() -> bool:
-        return dispatcher.is_ready and not lifeline.is_draining
+        return dispatcher.is_ready and not heartbeat.is_draining
 
     # Keys and ports first: a mistake there should not cost a download.
     access_of(settings)
@@ -79,10 +79,10 @@ async def _serve(settings: Settings, lifeline: Lifeline, tracer: "Tracer | None"
         api: ASGIApp = http_app(is_ready, core, serves_api=True)
         if not client_keys(settings):
             api = OriginCheck(api, settings)
-        http_servers.append(HttpServer(api, listeners["HTTP"], settings, lifeline))
+        http_servers.append(HttpServer(api, listeners["HTTP"], settings, heartbeat))
     if "probes" in listeners:
         probes = http_app(is_ready, core, serves_api=False)
-        http_servers.append(HttpServer(probes, listeners["probes"], None, lifeline))
+        http_servers.append(HttpServer(probes, listeners["probes"], None, heartbeat))
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(GrpcFront(core), server)
     admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminFront(core), server)
     is_draining = asyncio.Event()
@@ -90,7 +90,7 @@ async def _serve(settings: Settings, lifeline: Lifeline, tracer: "Tracer | None"
     health = Health(server, is_draining)
     await health.set_readiness(False)
     await server.start()
-    lifeline.started()
+    heartbeat.started()
 
     async def finish_calls() -> None:
         gate.is_closed, deadline = True, time.monotonic() + settings.drain_timeout
@@ -104,13 +104,13 @@ async def _serve(settings: Settings, lifeline: Lifeline, tracer: "Tracer | None"
         """Ends once the router has drained."""
         was_ready, drain = False, None
         while not (drain and drain.done()):
-            lifeline.tick()
+            heartbeat.tick()
             dispatcher.tick()
             if was_ready != is_ready():
                 await health.set_readiness(was_ready := not was_ready)
                 if was_ready:
-                    lifeline.report_ready(**addresses)
-            if lifeline.is_draining and drain is None:
+                    heartbeat.report_ready(**addresses)
+            if heartbeat.is_draining and drain is None:
                 drain = asyncio.create_task(finish_calls())
             await asyncio.sleep(_TICK_SECONDS)
 

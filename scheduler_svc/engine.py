@@ -9,7 +9,7 @@ from typing import Protocol
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepResult
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
-from nanoserve.scheduler_svc.scheduler import News, Scheduler
+from nanoserve.scheduler_svc.scheduler import Updates, Scheduler
 from nanoserve.scheduler_svc.step import Step
 from nanoserve.scheduler_svc.step_profiler import StepProfiler
 
@@ -46,7 +46,7 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self.scheduler.sequences or self._in_flight)
 
-    def step(self) -> News:
+    def step(self) -> Updates:
         while self._may_plan() and (step := self._plan()):
             self._in_flight.append(step)
             self._executor.submit(step.plan)
@@ -55,7 +55,7 @@ class Engine:
         result = self._executor.collect()  # if Ctrl-C interrupts this, the step stays in flight
         return self._commit(self._in_flight.popleft(), result)
 
-    def blame(self) -> News:
+    def blame(self) -> Updates:
         """After the executor is lost: ends the sequences that it was working on."""
         return self.scheduler.blame(self._in_flight)
 
@@ -78,7 +78,7 @@ class Engine:
             self._profiler.before(step)
         return step
 
-    def _commit(self, step: Step, result: StepResult) -> News:
+    def _commit(self, step: Step, result: StepResult) -> Updates:
         if step.plan.is_profiled:
             self._profiler.after(step, result)
         with self._recorder.span("scheduler", "schedule"):

@@ -15,11 +15,11 @@ from nanoserve.scheduler_svc.policy.budget import Pacer
 from nanoserve.scheduler_svc.policy.cost_model import Forecast
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.scheduler_svc.policy.policies import RequestInfo
-from nanoserve.scheduler_svc.running_set import Seats
+from nanoserve.scheduler_svc.running_set import RunningSet
 from nanoserve.scheduler_svc.sequence import Sequence
 from nanoserve.scheduler_svc.speculation.speculator import Speculator
 from nanoserve.scheduler_svc.step import Step
-from nanoserve.scheduler_svc.waiting_queue import Waiting
+from nanoserve.scheduler_svc.waiting_queue import WaitingQueue
 
 _LOOK_AHEAD = 256  # how far past the free slots a step looks into the queue
 # A stage idles while its neighbour runs a longer step, so prompts get this part of the budget.
@@ -33,12 +33,12 @@ class Planner:
         self, limits: Capabilities, policy: GuardedPolicy, max_gap_ms: float | None
     ) -> None:
         self.now, self.num_preemptions = 0.0, 0
-        self.waiting = Waiting(lambda sequence: policy.key(self._describe(sequence)))
-        self._seats = Seats(limits)
+        self.waiting = WaitingQueue(lambda sequence: policy.key(self._describe(sequence)))
+        self._seats = RunningSet(limits)
         self.running, self.blocks = self._seats.running, self._seats.blocks
         self._policy, self._forecast = policy, Forecast()
         self._budget = limits.max_num_batched_tokens
-        self._stages = limits.pipeline_parallel_size or 1
+        self._stages = limits.pipeline_parallel_size
         self._pacer = (
             Pacer(max_gap_ms / 1000, limits.keys_per_token_of_work) if max_gap_ms else None
         )
@@ -95,18 +95,18 @@ class Planner:
         streams = [
             each
             for each in self.running
-            if each.num_scheduled + 1 == len(each.token_ids) + each.num_drawing < each.length_limit
+            if each.num_scheduled + 1 == len(each.token_ids) + each.num_pending_tokens < each.length_limit
         ]
         if paused:
             streams = [each for each in streams if each not in paused]
         if self._stages > 1:  # only the last stage knows the token that is being drawn
-            streams = [each for each in streams if not each.num_drawing]
+            streams = [each for each in streams if not each.num_pending_tokens]
         del streams[min(self._budget, -(-len(self.running) // self._stages)) :]
         size = self.blocks.block_size
         for sequence in [s for s in streams if s.num_scheduled == len(s.block_table) * size]:
             # With a draw in flight it waits: every preemption so follows some progress.
             while sequence in self.running and not (
-                self.blocks.grow(sequence, sequence.num_scheduled + 1) or sequence.num_drawing
+                self.blocks.grow(sequence, sequence.num_scheduled + 1) or sequence.num_pending_tokens
             ):
                 ordered = sorted(self.running, key=_by_rank)
                 self._preempt(ordered[self._policy.victim(list(map(self._describe, ordered)))])
@@ -162,7 +162,7 @@ class Planner:
             step.limit(affordable if affordable >= step.num_tokens else self._budget)
 
     def _start_urgent(self) -> set[Sequence]:
-        """Seats new sequences that may displace others. Returns those who sit this step out."""
+        """RunningSet new sequences that may displace others. Returns those who sit this step out."""
         paused: set[Sequence] = set()
         while self._policy.may_displace and (sequence := next(self._eligible(self.waiting), None)):
             if not sequence.is_first_turn:

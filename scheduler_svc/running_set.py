@@ -6,12 +6,12 @@ from nanoserve.scheduler_svc.block_manager import BlockManager
 from nanoserve.scheduler_svc.sequence import Sequence
 
 
-class Seats:
+class RunningSet:
     def __init__(self, limits: Capabilities) -> None:
         self.blocks = BlockManager(limits.num_blocks, limits.block_size)
         self.running: dict[Sequence, None] = {}  # in order of admission
         # More streams than the steps have tokens for would only stand in a newcomer's way.
-        most = limits.max_num_batched_tokens * (limits.pipeline_parallel_size or 1)
+        most = limits.max_num_batched_tokens * limits.pipeline_parallel_size
         self.free_slots = list(reversed(range(min(limits.max_num_seqs, most))))
         self._adapters = AdapterSlots(limits.max_loras)
 

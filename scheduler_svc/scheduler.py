@@ -17,7 +17,7 @@ from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.scheduler_svc.sequence import Sequence
 from nanoserve.scheduler_svc.step import Step
 
-News = list[tuple[Hashable, Update]]  # each update, with the owner of its sequence
+Updates = list[tuple[Hashable, Update]]  # each update, with the owner of its sequence
 
 
 class Scheduler:
@@ -47,7 +47,7 @@ class Scheduler:
     def num_preemptions(self) -> int:
         return self._planner.num_preemptions
 
-    def add(self, owner: Hashable, submission: Submission, now: float) -> News:
+    def add(self, owner: Hashable, submission: Submission, now: float) -> Updates:
         if not _is_runnable(submission, self.limits) or (owner, submission.id) in self.sequences:
             return [(owner, Update(id=submission.id, ending=Ending.ENDING_REFUSED))]
         number = next(self._tie_breakers)
@@ -73,7 +73,7 @@ class Scheduler:
         for sequence in [each for each in self.sequences.values() if each.owner == owner]:
             self._finish(sequence)
 
-    def expire(self, now: float) -> News:
+    def expire(self, now: float) -> Updates:
         """Ends those past their deadline. The policy may refuse the late, and the next to start."""
         self._planner.now = now
         news = self._end(self._deadlines.pop_due(now), Ending.ENDING_DEADLINE)
@@ -83,7 +83,7 @@ class Scheduler:
             news += self._end([new[0]], Ending.ENDING_DECLINED)
         return news
 
-    def blame(self, steps: Iterable[Step]) -> News:
+    def blame(self, steps: Iterable[Step]) -> Updates:
         """Ends the sequences in steps that the workers did not survive."""
         present = {chunk.sequence: None for step in steps for chunk in step.chunks}
         ending = Ending.ENDING_CRASHED_ALONE if len(present) == 1 else Ending.ENDING_CRASHED
@@ -92,7 +92,7 @@ class Scheduler:
     def plan(self, now: float = 0) -> Step | None:
         return self._planner.plan(now, alone=next(iter(self._suspects), None))
 
-    def commit(self, step: Step, result: StepResult, now: float = 0) -> News:
+    def commit(self, step: Step, result: StepResult, now: float = 0) -> Updates:
         news = self._end_without_adapter(step, result) if result.adapter_failures else []
         self._planner.learn(step, result, now)
         size = self.blocks.block_size
@@ -116,15 +116,15 @@ class Scheduler:
                     self._planner.requeue(sequence)
         return news
 
-    def _end_without_adapter(self, step: Step, result: StepResult) -> News:
+    def _end_without_adapter(self, step: Step, result: StepResult) -> Updates:
         """Before their blocks can be published."""
-        news: News = []
+        news: Updates = []
         for sequence in [each.sequence for each in step.chunks if each.is_current]:
             if cause := result.adapter_failures.get(sequence.slot):
                 news += self._end([sequence], Ending.ENDING_BAD_ADAPTER, cause)
         return news
 
-    def _end(self, sequences: list[Sequence], ending: Ending.ValueType, cause: str = "") -> News:
+    def _end(self, sequences: list[Sequence], ending: Ending.ValueType, cause: str = "") -> Updates:
         for sequence in sequences:
             self._finish(sequence)
         return [(each.owner, Update(id=each.id, ending=ending, cause=cause)) for each in sequences]

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from nanoserve.common.cluster.protocol import NOT_FINITE
 from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
-from nanoserve.protos.worker_pb2 import Admission, Scores, Variant
+from nanoserve.protos.worker_pb2 import Admission, Logprobs, Variant
 
 Rank = tuple[tuple[float, ...], float, int]  # the policy's key, the arrival, and a tie breaker
 
@@ -38,11 +38,11 @@ class Sequence:
         self.max_length = submission.max_length
         self.stop_token_ids = frozenset(submission.stop_token_ids)
         self.sampling = submission.sampling
-        self.shaping = submission.shaping if submission.HasField("shaping") else None
+        self.logits_processing = submission.logits_processing if submission.HasField("logits_processing") else None
         self.logprobs = submission.logprobs if submission.HasField("logprobs") else None
         self.prompt_logprobs = submission.prompt_logprobs
         # Gathered here until the first token takes them along.
-        self.prompt_scores = Scores() if submission.HasField("prompt_logprobs") else None
+        self.prompt_scores = Logprobs() if submission.HasField("prompt_logprobs") else None
         self.is_scored = self.logprobs is not None or self.prompt_scores is not None
         self.num_cached_tokens: int | None = None  # as of the first admission
         self.milestones = [now]  # when it came, was first admitted, and drew its first token
@@ -62,7 +62,7 @@ class Sequence:
         self.num_told_blocks = 0  # that the workers know of
         self.num_drafted = 0  # tokens whose KV the draft model has
         self.num_scheduled = 0  # tokens whose KV is computed, or in flight
-        self.num_drawing = 0  # tokens drawn by steps in flight, and not yet seen here
+        self.num_pending_tokens = 0  # tokens drawn by steps in flight, and not yet seen here
 
     def choose_rope(self) -> None:
         """Under longrope, the KV of all its tokens depends on whether the sequence is long.
@@ -106,9 +106,9 @@ class Sequence:
             sampling=self.sampling,
             variant=self.variant,
             adapter_slot=self.adapter_slot,
-            shaping=self.shaping,
-            token_ids=self.token_ids if self.shaping else None,
-            stop_token_ids=self.stop_token_ids if self.shaping else None,
+            logits_processing=self.logits_processing,
+            token_ids=self.token_ids if self.logits_processing else None,
+            stop_token_ids=self.stop_token_ids if self.logits_processing else None,
         )
 
     def begin_turn(self, slot: int, num_cached: int, now: float) -> None:
@@ -120,20 +120,20 @@ class Sequence:
     def end_turn(self) -> None:
         self.turn += 1
         self.slot = -1
-        self.num_scheduled = self.num_drawing = self.num_told_blocks = self.num_drafted = 0
+        self.num_scheduled = self.num_pending_tokens = self.num_told_blocks = self.num_drafted = 0
 
     def settle(self, num_drafts: int, num_accepted: int) -> None:
         """Each accepted draft brings a drawn token; the KV of the others is void."""
         self.num_scheduled -= num_drafts - num_accepted
-        self.num_drawing += num_accepted
+        self.num_pending_tokens += num_accepted
         # The draft model has read every draft but the last.
         self.num_drafted = self.num_scheduled - (num_accepted == num_drafts)
         self.counts.update(num_drafts=num_drafts, num_accepted_drafts=num_accepted)
 
-    def accept(self, token_id: int, score: Scores | None, now: float) -> tuple[Update, bool]:
+    def accept(self, token_id: int, score: Logprobs | None, now: float) -> tuple[Update, bool]:
         """Takes a drawn token. Returns the news for the router, and whether that is the end."""
         position, ending = len(self.token_ids), None
-        self.num_drawing -= 1
+        self.num_pending_tokens -= 1
         if token_id < 0:
             is_numeric = token_id == NOT_FINITE
             ending = Ending.ENDING_NOT_FINITE if is_numeric else Ending.ENDING_GRAMMAR_FAILED
@@ -148,9 +148,9 @@ class Sequence:
             self._add_details(update, score, now)
         return update, ending is not None
 
-    def _add_details(self, update: Update, score: Scores | None, now: float) -> None:
+    def _add_details(self, update: Update, score: Logprobs | None, now: float) -> None:
         if score is not None:
-            update.score.CopyFrom(score)
+            update.logprobs.CopyFrom(score)
         while self.counts:
             setattr(update, *self.counts.popitem())
         if len(self.milestones) == 2:
@@ -158,7 +158,7 @@ class Sequence:
             update.queue_seconds = self.milestones[1] - self.arrival
             update.num_cached_tokens = self.num_cached_tokens or 0
             if self.prompt_scores is not None:
-                update.prompt_scores.CopyFrom(self.prompt_scores)
+                update.prompt_logprobs.CopyFrom(self.prompt_scores)
                 self.prompt_scores = None
 
     def block_hash(self, index: int, block_size: int) -> bytes:

@@ -41,9 +41,9 @@ class StepProfiler:
 
     def after(self, step: Step, result: StepResult) -> None:
         """Before the commit."""
-        (submitted, sizes), timing = self._submitted.popleft(), result.timing
+        (submitted, sizes), timing = self._submitted.popleft(), result.profile
         step.check_drafts(result)
-        kept = [chunk for chunk in step.chunks if chunk.num_draws and chunk.is_current]
+        kept = [chunk for chunk in step.chunks if chunk.num_samples and chunk.is_current]
         sizes["output_tokens"] = sum(1 + chunk.num_accepted for chunk in kept)
         sizes["peak_bytes"] = timing.peak_bytes
         is_decoding = all(chunk.is_decoding for chunk in step.chunks)

@@ -12,7 +12,7 @@ from nanoserve.scheduler_svc.sequence import Rank, Sequence
 _REFRESHED_AT_ONCE = 4
 
 
-class Waiting:
+class WaitingQueue:
     def __init__(self, key: Callable[[Sequence], tuple[float, ...]]) -> None:
         self._key = key
         self._all: SortedKeyList[Sequence, Rank] = SortedKeyList(key=attrgetter("rank"))

@@ -3,7 +3,7 @@
 from nanoserve.common.cluster.protocol import PROTOCOL_VERSION
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos.worker_pb2 import Capabilities
-from nanoserve.worker.distributed.rank_group import Exchange
+from nanoserve.worker.distributed.rank_group import Collectives
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.step_cost import measure_step_cost
 
@@ -11,7 +11,7 @@ _MAX_DRAFTS = 128
 
 
 def describe(
-    settings: Settings, loaded: LoadedModel, draft: LoadedModel | None, exchange: Exchange
+    settings: Settings, loaded: LoadedModel, draft: LoadedModel | None, exchange: Collectives
 ) -> Capabilities:
     """All but the size of the cache."""
     kernels, parts = loaded.kernels, loaded.parts
@@ -29,7 +29,7 @@ def describe(
         f"with {kernels.name}'s graphs": has_graphs,
     }
     return Capabilities(
-        terms=loaded.terms(),
+        fingerprint_parts=loaded.terms(),
         source=loaded.checkpoint.source,
         protocol_version=PROTOCOL_VERSION,
         tensor_parallel_size=settings.tensor_parallel_size,
@@ -40,7 +40,7 @@ def describe(
         short_rope_length=loaded.config.rope.short_length if loaded.config.rope else 0,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens or default_budget,
-        exchange=", ".join(trait for trait, applies in traits.items() if applies),
+        collectives=", ".join(trait for trait, applies in traits.items() if applies),
         kernels=kernels.name,
         batch_invariant=kernels.batch_invariant and loaded.config.is_built_in,
         weight_bytes=parts.packed_bytes + (draft.parts.packed_bytes if draft else 0),
@@ -50,6 +50,6 @@ def describe(
         kv_bytes_per_token=loaded.kv_bytes_per_token + (draft.kv_bytes_per_token if draft else 0),
         speculation="a draft model" if settings.draft_model else settings.speculative_model or "",
         max_drafts=_MAX_DRAFTS if settings.speculative_model else 0,
-        step_cost=measure_step_cost(loaded, may_replay) if settings.speculative_model else None,
-        draft_cost=measure_step_cost(draft, not is_eager) if draft else None,
+        step_timings=measure_step_cost(loaded, may_replay) if settings.speculative_model else None,
+        draft_timings=measure_step_cost(draft, not is_eager) if draft else None,
     )

@@ -31,7 +31,7 @@ class Drafter:
         wanted = {slot: (start, count) for slot, start, count in chunks if count}
         guesses: dict[int, list[int]] = {slot: [] for slot in wanted}
         while current.slots:
-            drawing = [slot for slot, s in zip(current.slots, current.samples, strict=True) if s]
+            drawing = [slot for slot, s in zip(current.slots, current.should_sample, strict=True) if s]
             for slot, token_id in zip(drawing, self._draw(current), strict=True):
                 guesses[slot].append(max(token_id, 0))  # a failed draw is just a bad guess
             slots = [slot for slot in drawing if len(guesses[slot]) < wanted[slot][1]]
@@ -39,7 +39,7 @@ class Drafter:
                 slots=slots,
                 start_positions=[wanted[slot][0] + len(guesses[slot]) for slot in slots],
                 token_counts=[1] * len(slots),
-                samples=[True] * len(slots),
+                should_sample=[True] * len(slots),
                 token_ids=[guesses[slot][-1] for slot in slots],
             )
         return [token_id for own in guesses.values() for token_id in own]

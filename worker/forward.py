@@ -12,7 +12,7 @@ from nanoserve.kernels.interface import Batch, BatchShape
 from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker.device import devices
 from nanoserve.worker.loaded_model import LoadedModel
-from nanoserve.worker.step_inputs import Step, StepInputs
+from nanoserve.worker.step_inputs import StepTensors, StepInputs
 
 _EAGER_WARM_UP_TOKENS = 32  # enough to reach the kernels that prompts use
 
@@ -34,7 +34,7 @@ class Forward:
         rows = 0 if self._group.is_first_stage else inputs.largest.tokens
         self._received = torch.zeros(rows, loaded.config.hidden_size, device=self._kernels.device)
 
-    def __call__(self, plan: Plan) -> tuple[Step, Tensor]:
+    def __call__(self, plan: Plan) -> tuple[StepTensors, Tensor]:
         """On the last stage, the tensor is the final hidden states of the plan's tokens."""
         num_tokens = len(plan.token_ids)
         padded = self._replay_shape(BatchShape(len(plan.slots), num_tokens))

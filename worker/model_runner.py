@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nanoserve.common.cluster.protocol import DRAFT
+from nanoserve.common.cluster.protocol import DRAFT_TOKEN
 from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.protos.worker_pb2 import Plan
@@ -14,8 +14,8 @@ from nanoserve.worker.capabilities import describe
 from nanoserve.worker.device import devices
 from nanoserve.worker.device.memory import size_cache
 from nanoserve.worker.device.stopwatch import Stopwatch
-from nanoserve.worker.device.transfers import Drawn
-from nanoserve.worker.distributed.rank_group import Exchange, RankGroup
+from nanoserve.worker.device.transfers import PendingResult
+from nanoserve.worker.distributed.rank_group import Collectives, RankGroup
 from nanoserve.worker.drafter import Drafter
 from nanoserve.worker.forward import Forward
 from nanoserve.worker.loaded_model import LoadedModel
@@ -41,7 +41,7 @@ class ModelRunner:
         self._is_eager = settings.enforce_eager
         own_gpu = devices.own_gpu(settings, self.device)
         cpu_kernels = loaded.kernels if isinstance(loaded.kernels, CpuKernels) else None
-        self.exchange = Exchange(own_gpu, cpu_kernels, 2 * settings.heartbeat_timeout)
+        self.exchange = Collectives(own_gpu, cpu_kernels, 2 * settings.heartbeat_timeout)
         self.capabilities = limits = describe(settings, loaded, self._draft, self.exchange)
         grammars = (
             loaded.checkpoint,
@@ -85,7 +85,7 @@ class ModelRunner:
         vars(self).clear()
         torch.cuda.empty_cache()
 
-    def launch(self, plan: Plan) -> Drawn:
+    def launch(self, plan: Plan) -> PendingResult:
         check_plan(plan, self.capabilities, self._num_blocks, self._loaded.config.vocab_size)
         failures = None
         if self._loaded.adapters and plan.admissions:
@@ -93,7 +93,7 @@ class ModelRunner:
                 failures = self._loaded.adapters.provide(plan.admissions)
         stopwatch = Stopwatch(self.device) if plan.is_profiled else None
         plan, guesses = self._with_guesses(plan) if plan.draft_pass.slots else (plan, [])
-        return Drawn(*self._run(plan, stopwatch), stopwatch, failures, guesses)
+        return PendingResult(*self._run(plan, stopwatch), stopwatch, failures, guesses)
 
     @torch.inference_mode()
     def _with_guesses(self, plan: Plan) -> tuple[Plan, list[int]]:
@@ -106,7 +106,7 @@ class ModelRunner:
             own = shared.tolist()
         filled, guesses = Plan(), iter(own)
         filled.CopyFrom(plan)
-        filled.token_ids[:] = [next(guesses) if each == DRAFT else each for each in plan.token_ids]
+        filled.token_ids[:] = [next(guesses) if each == DRAFT_TOKEN else each for each in plan.token_ids]
         return filled, own
 
     @torch.inference_mode()
@@ -116,18 +116,18 @@ class ModelRunner:
         step, hidden = self._forward(plan)
         if not self._group.is_last_stage:
             return step.drawn[:0], [], []
-        row_scores = self._sampler.score_prompts(plan, hidden)
+        prompt_logprobs = self._sampler.score_prompts(plan, hidden)
         logits = self._sampler.logits(step, hidden)
         if stopwatch:
             stopwatch.mark()
-        draw_scores = self._sampler.draw(plan, step, logits)
+        sample_logprobs = self._sampler.draw(plan, step, logits)
         # In a pipeline, the tokens come back with a plan instead.
         if len(step.drawn) and self._group.is_first_stage:
             self._group.broadcast(step.drawn)
             self._inputs.remember(step)
         if stopwatch:
             stopwatch.mark()
-        return step.drawn, row_scores, draw_scores
+        return step.drawn, prompt_logprobs, sample_logprobs
 
     def _allocate(self, num_blocks: int, may_replay: bool) -> None:
         loaded, limits = self._loaded, self.capabilities

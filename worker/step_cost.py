@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepCost
+from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepTimings
 from nanoserve.worker.forward import Forward
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.sampling.sampler import Sampler
@@ -16,7 +16,7 @@ _LARGE_REPEATS = 3
 
 
 @torch.inference_mode()
-def measure_step_cost(loaded: LoadedModel, may_replay: bool) -> StepCost:
+def measure_step_cost(loaded: LoadedModel, may_replay: bool) -> StepTimings:
     """The steps go through `Forward`, so they are padded, replayed or eager just as in serving."""
     kernels = loaded.kernels
     is_gpu = kernels.device.type != "cpu"
@@ -60,4 +60,4 @@ def measure_step_cost(loaded: LoadedModel, may_replay: bool) -> StepCost:
     # stall is the time that the device is idle around a step with drafts, waiting for the host.
     per_token = math.sqrt(max(large**2 - small**2, 0)) / many
     stall = max(small - math.hypot(plain, 2 * per_token), 0)
-    return StepCost(read_seconds=plain, token_seconds=per_token, stall_seconds=stall)
+    return StepTimings(read_seconds=plain, token_seconds=per_token, stall_seconds=stall)

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch, BatchShape, Draws
+from nanoserve.kernels.interface import Batch, BatchShape, SamplingMetadata
 from nanoserve.protos.worker_pb2 import Capabilities, Plan
 from nanoserve.worker.device.transfers import Upload
 
@@ -24,11 +24,11 @@ _SLOT = np.dtype(
 
 
 @dataclass(frozen=True)
-class Step:
+class StepTensors:
     """A plan as tensors. Only `batch` is padded."""
 
     batch: Batch
-    draws: Draws
+    draws: SamplingMetadata
     draw_rows: Tensor | None  # the tokens that a draw follows; None if all of the plan's are
     draw_slots: Tensor
     drawn: Tensor  # for the result
@@ -62,7 +62,7 @@ class StepInputs:
             "token_ids",
             "token_slots",
             "positions",
-            "cache_slots",
+            "slot_mapping",
             "rotation_rows",
             "adapter_slots",
         )
@@ -72,7 +72,7 @@ class StepInputs:
             **dict.fromkeys(("query_starts", "lengths", "table_rows"), (torch.int32, slots)),
             **dict.fromkeys(per_draw, (torch.int32, draws)),
             **dict.fromkeys(_FLOAT_OPTIONS, (torch.float32, draws)),
-            **dict.fromkeys(("keys", "draw_slots"), (torch.int64, draws)),
+            **dict.fromkeys(("rng_keys", "draw_slots"), (torch.int64, draws)),
             "table_entries": (torch.int32, 3 * slots * width),
         }
         self._upload = Upload(arrays, device)
@@ -82,11 +82,11 @@ class StepInputs:
             slots=[self._filler_slot] * len(token_counts),
             start_positions=[0] * len(token_counts),
             token_counts=token_counts,
-            samples=[True] * len(token_counts),
+            should_sample=[True] * len(token_counts),
             token_ids=[0] * sum(token_counts),
         )
 
-    def load(self, plan: Plan, shape: BatchShape | None = None) -> Step:
+    def load(self, plan: Plan, shape: BatchShape | None = None) -> StepTensors:
         """Pads the batch to `shape`, if there is one."""
         for admission in plan.admissions:
             sampling = [getattr(admission.sampling, name) for name in (*_OPTIONS, "seed")]
@@ -106,7 +106,7 @@ class StepInputs:
         token_slots = slots.repeat(counts)
         positions = np.arange(ends[-1]) + (lengths - ends).repeat(counts)
         # A sequence's draws follow its last tokens.
-        draws_of_each = np.add(plan.samples, plan.draft_counts or 0, dtype=np.int64)
+        draws_of_each = np.add(plan.should_sample, plan.draft_counts or 0, dtype=np.int64)
         draw_rows = (positions >= (lengths - draws_of_each).repeat(counts)).nonzero()[0]
         drawing = self._slots[draw_slots := token_slots[draw_rows]]
         draw_positions = positions[draw_rows] + 1 - drawing["num_prompt_tokens"]
@@ -127,13 +127,13 @@ class StepInputs:
             positions=positions,
             rotation_rows=positions + self._slots["first_rotation"][token_slots],
             adapter_slots=adapter_slots,
-            cache_slots=self._tables[token_slots, block_indices] * self._block_size + places,
+            slot_mapping=self._tables[token_slots, block_indices] * self._block_size + places,
             query_starts=np.concatenate(([0], ends)),
             lengths=lengths,
             table_rows=slots,
             draw_rows=draw_rows,
             draw_slots=draw_slots,
-            keys=draw_keys(drawing["seed"], draw_positions),
+            rng_keys=sampling_keys(drawing["seed"], draw_positions),
             table_entries=entries.ravel(),
             **{name: drawing[name] for name in _OPTIONS},
         )
@@ -147,15 +147,15 @@ class StepInputs:
             **{name: up[name] for name in _BATCH_FIELDS if name in up},
             block_tables=self._device_tables,
             block_size=self._block_size,
-            longest_query=shape.longest_query if shape else max(plan.token_counts),
+            max_query_len=shape.max_query_len if shape else max(plan.token_counts),
             has_adapters=bool(adapter_slots.max() >= 0),
             memo={},
         )
-        draws = Draws(**{name: up[name] for name in (*_OPTIONS, "keys")})
+        draws = SamplingMetadata(**{name: up[name] for name in (*_OPTIONS, "rng_keys")})
         rows = None if len(drawing) == len(plan.token_ids) else up["draw_rows"]
-        return Step(batch, draws, rows, up["draw_slots"], self._drawn[: len(drawing)])
+        return StepTensors(batch, draws, rows, up["draw_slots"], self._drawn[: len(drawing)])
 
-    def remember(self, step: Step) -> None:
+    def remember(self, step: StepTensors) -> None:
         """It keeps nothing of use for a sequence with drafts, whose next plan names its token."""
         self._last_drawn.scatter_(0, step.draw_slots, step.drawn)
 
@@ -166,7 +166,7 @@ def _padded(values: NDArray[np.int64], size: int, filler: int) -> NDArray[np.int
     return padded
 
 
-def draw_keys(seeds: NDArray[np.int64], output_positions: NDArray[np.integer]) -> NDArray[np.int64]:
+def sampling_keys(seeds: NDArray[np.int64], output_positions: NDArray[np.integer]) -> NDArray[np.int64]:
     """Randomness that depends on nothing but the seed and the place in the answer."""
     return _mix(_mix(seeds.astype(np.uint64)) + output_positions.astype(np.uint64)).view(np.int64)
 

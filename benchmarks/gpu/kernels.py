@@ -12,7 +12,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 from benchmarks.gpu.timing import CONFIGS, Attempts, copy_bandwidth, seconds_per_call, verdict
 from nanoserve.kernels.gpu.backend import TritonKernels
-from nanoserve.kernels.interface import Batch, Draws, Heads, LowRank, Norm
+from nanoserve.kernels.interface import Batch, SamplingMetadata, Heads, LoraWeights, Norm
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.registry import load_config
@@ -122,13 +122,13 @@ class Cases:
             logits = self._random(rows, self._config.vocab_size)
             ones = torch.ones(rows, device=logits.device)
             for name, (top_k, top_p) in filters.items():
-                draws = Draws(
+                draws = SamplingMetadata(
                     temperature=ones * 0.6,
                     top_p=ones * top_p,
                     min_p=ones * 0,
                     top_k=ones.int() * top_k,
                     vocab_size=ones.int() * self._config.vocab_size,
-                    keys=torch.arange(rows, device=logits.device) * 7919,
+                    rng_keys=torch.arange(rows, device=logits.device) * 7919,
                 )
                 call = partial(self._kernels.sample, logits, draws, ones.int())
                 yield Case(f"sampling, {name}, batch {rows}", call, logits.nbytes)
@@ -138,11 +138,11 @@ class Cases:
         factors = (
             self._random(_LORA_SLOTS, _LORA_RANK, size + -size % 16) for size in (inputs, outputs)
         )
-        weight = LowRank(*factors, self._ints([_LORA_RANK] * _LORA_SLOTS), outputs)
+        weight = LoraWeights(*factors, self._ints([_LORA_RANK] * _LORA_SLOTS), outputs)
         for name, run in ("prompts", self._length), ("decoding", 1):
             slots = self._ints([slot for slot in range(_LORA_SLOTS) for _ in range(run)])
             x, out = self._random(len(slots), inputs), self._random(len(slots), outputs)
-            call = partial(self._kernels.add_low_rank, x, weight, slots, out, 0)
+            call = partial(self._kernels.add_lora, x, weight, slots, out, 0)
             size = x.nbytes + 2 * out.nbytes + weight.down.nbytes + weight.up.nbytes
             yield Case(f"LoRA, {_LORA_SLOTS} adapters, {name}", call, size)
 
@@ -159,13 +159,13 @@ class Cases:
             positions=self._ints(positions),
             rotation_rows=self._ints(positions),
             adapter_slots=self._ints([-1] * len(rows)),
-            cache_slots=self._ints(slots),
+            slot_mapping=self._ints(slots),
             query_starts=self._ints(list(accumulate([new_tokens] * len(lengths), initial=0))),
             lengths=self._ints(lengths),
             table_rows=self._ints(list(range(len(lengths)))),
             block_tables=self._ints(tables),
             block_size=_BLOCK_SIZE,
-            longest_query=new_tokens,
+            max_query_len=new_tokens,
         )
 
     def _ints(self, values: list[int] | Tensor) -> Tensor:

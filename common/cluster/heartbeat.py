@@ -29,7 +29,7 @@ def readable(sockets: Iterable[socket.socket], seconds: float) -> list[object]:
         return [key.fileobj for key, _ in selector.select(seconds)]
 
 
-class Lifeline:
+class Heartbeat:
     def __init__(self, descriptor: int, settings: Settings, private_folder: str | None) -> None:
         self.is_draining = False
         self._socket = socket.socket(fileno=descriptor)

@@ -1,56 +1,86 @@
-"""What services must agree on before they work together."""
+"""The parts of the two inner protocols that their .proto files cannot state."""
 
-from collections.abc import Iterable, Mapping
-from itertools import takewhile
-from operator import eq
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
 
 from nanoserve.common.errors import quote
-from nanoserve.protos.worker_pb2 import Capabilities, Plan
+from nanoserve.protos.worker_pb2 import Capabilities, Logprobs, Plan
 
-# Of the two inner protos. Services work only with others of the same version.
-PROTOCOL_VERSION = 2
+# Services work only with others of the same version. Raise it when an inner proto changes.
+PROTOCOL_VERSION = 3
 
-# In a step's result, in place of a token.
-NOT_FINITE, GRAMMAR_FAILED, GRAMMAR_PENDING = -1, -2, -3
-# In a plan, in place of a token: the one drawn last for the sequence, and the draft model's guess.
-LAST_DRAWN, DRAFT = -1, -2
+# Codes that stand in place of a token id. Each has one meaning, wherever it appears.
+# In a StepResult:
+NOT_FINITE = -1  # the logits held a NaN or no finite value; the sampling kernels write this code
+GRAMMAR_FAILED = -2  # the grammar allows no token
+GRAMMAR_PENDING = -3  # the grammar is still compiling, so the sequence must be admitted again
+# In a Plan:
+PENDING_TOKEN = -4  # the token last sampled for this slot, which the scheduler has not seen yet
+DRAFT_TOKEN = -5  # a token that the draft model is to propose
 
-
-def num_accepted(drafts: Iterable[int], drawn: Iterable[int]) -> int:
-    """A draft stands if it, and every draft before it, is what was drawn in its place."""
-    return sum(takewhile(bool, map(eq, drafts, drawn)))
-
-
-def num_draws(plan: Plan) -> int:
-    return sum(plan.samples) + sum(plan.draft_counts)
+# A token's logprob, the ids of the likeliest tokens at its position, and their logprobs.
+LogprobRow = tuple[float, list[int], list[float]]
 
 
-def num_ranks(engine: Capabilities) -> int:
-    return engine.tensor_parallel_size * (engine.pipeline_parallel_size or 1)
+def num_accepted(drafts: Iterable[int], sampled: Iterable[int]) -> int:
+    """Counts the draft tokens before the first that differs from the token sampled in its place."""
+    count = 0
+    for draft, token_id in zip(drafts, sampled, strict=False):
+        if draft != token_id:
+            break
+        count += 1
+    return count
 
 
-def engine_kind(engine: Capabilities) -> dict[str, object]:
-    """Engines that agree on all this give a request the very same tokens."""
-    hardware = {"tensor_parallel_size": engine.tensor_parallel_size, "kernels": engine.kernels}
-    return {**engine.terms, **hardware}
+def num_samples(plan: Plan) -> int:
+    """The number of tokens in the plan's result."""
+    return sum(plan.should_sample) + sum(plan.draft_counts)
 
 
-def disagreement(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str | None:
-    """The first of our terms that the other side has differently."""
+def logprob_rows(message: Logprobs) -> Iterator[LogprobRow]:
+    """Splits the message's flat arrays into a row for each token."""
+    width = len(message.top_token_ids) // max(len(message.logprobs), 1)
+    for row, logprob in enumerate(message.logprobs):
+        top = slice(row * width, (row + 1) * width)
+        yield logprob, message.top_token_ids[top], message.top_logprobs[top]
+
+
+def step_time_limit(plan: Plan, step_timeout: float) -> float:
+    """The seconds after which a step counts as stuck.
+
+    That is `step_timeout`, as much again for every 256 tokens, and more for long contexts.
+    """
+    num_tokens = len(plan.token_ids) + len(plan.draft_pass.token_ids)
+    context = max(plan.start_positions, default=0) + num_tokens
+    return step_timeout * (1 + num_tokens / 256 * (1 + context / 8192))
+
+
+def text_assets_digest(serialized: bytes) -> str:
+    return hashlib.sha256(serialized).hexdigest()
+
+
+def num_ranks(capabilities: Capabilities) -> int:
+    return capabilities.tensor_parallel_size * capabilities.pipeline_parallel_size
+
+
+def numerics_key(capabilities: Capabilities) -> dict[str, object]:
+    """Replicas with equal keys give a request exactly the same tokens."""
+    return {
+        **capabilities.fingerprint_parts,
+        "tensor_parallel_size": capabilities.tensor_parallel_size,
+        "kernels": capabilities.kernels,
+    }
+
+
+def first_difference(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str | None:
+    """Describes the first of our values that the other side does not share, if there is one."""
     for name in sorted(ours):
         if theirs.get(name) != ours[name]:
             return f"{name} differs: {quote(theirs.get(name))} against {quote(ours[name])}"
     return None
 
 
-def version_gap(theirs: Capabilities) -> str | None:
+def version_mismatch(theirs: Capabilities) -> str | None:
     if theirs.protocol_version == PROTOCOL_VERSION:
         return None
     return f"protocol version differs: {theirs.protocol_version} against {PROTOCOL_VERSION}"
-
-
-def step_allowance(plan: Plan, step_timeout: float) -> float:
-    """Seconds: one more `step_timeout` for every 256 tokens, and more for long contexts."""
-    tokens = len(plan.token_ids) + len(plan.draft_pass.token_ids)
-    context = max(plan.start_positions, default=0) + tokens
-    return step_timeout * (1 + tokens / 256 * (1 + context / 8192))

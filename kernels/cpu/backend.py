@@ -19,9 +19,9 @@ from nanoserve.kernels.interface import (
     Activation,
     Batch,
     BatchShape,
-    Draws,
+    SamplingMetadata,
     Heads,
-    LowRank,
+    LoraWeights,
     Matrix,
     Norm,
 )
@@ -75,13 +75,13 @@ class CpuKernels:
         self._call("linear", *_matrix(weight), _as_activation(x), weight.bias, len(x), out)
         return out
 
-    def add_low_rank(
-        self, x: Tensor, weight: LowRank, slots: Tensor, out: Tensor, first: int
+    def add_lora(
+        self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first: int
     ) -> None:
         factors = weight.down, weight.up, FORMATS[weight.down.dtype]
-        sizes = len(weight.down), weight.down.shape[1], x.shape[1], weight.outputs, weight.ranks
+        sizes = len(weight.down), weight.down.shape[1], x.shape[1], weight.outputs, weight.lora_ranks
         rows = _as_activation(x), slots, len(x), out[:, first:], out.shape[1]
-        self._call("add_low_rank", *factors, *sizes, *rows)
+        self._call("add_lora", *factors, *sizes, *rows)
 
     def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         out = self._empty(*residual.shape)
@@ -106,7 +106,7 @@ class CpuKernels:
             qkv,
             len(qkv),
             batch.rotation_rows,
-            batch.cache_slots,
+            batch.slot_mapping,
             rotations,
             rotations.shape[1],
         )
@@ -129,9 +129,9 @@ class CpuKernels:
     def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         self._call("mask", logits, logits.shape[1], rows, len(rows), allowed)
 
-    def sample(self, logits: Tensor, draws: Draws, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
         filters = draws.temperature, draws.top_p, draws.min_p, draws.top_k, draws.vocab_size
-        self._call("sample", logits, *logits.shape, *filters, draws.keys, out)
+        self._call("sample", logits, *logits.shape, *filters, draws.rng_keys, out)
 
     def replay_shape(self, shape: BatchShape, largest: BatchShape) -> BatchShape | None:
         """Recording costs no more than an eager step, so nothing is padded."""

@@ -14,7 +14,7 @@ extern "C" {
 void pack(Pool&, const struct PackArguments&);
 void embed(Pool&, const struct EmbedArguments&);
 void linear(Pool&, const struct LinearArguments&);
-void add_low_rank(Pool&, const struct LowRankArguments&);
+void add_lora(Pool&, const struct LoraArguments&);
 void add_rms_norm(Pool&, const struct NormArguments&);
 void gated(Pool&, const struct GateArguments&);
 void rotate_and_cache(Pool&, const struct RotaryArguments&);

@@ -3,7 +3,7 @@
 // Rows that share an adapter share its loads, but never a sum, so the batch changes no result.
 #include "kernel.h"
 
-struct LowRankArguments {
+struct LoraArguments {
   const void* down;  // [slots, max_rank, inputs], with both sizes padded with zeros
   const void* up;    // [slots, max_rank, outputs], likewise
   Format format;
@@ -18,13 +18,13 @@ struct LowRankArguments {
 
 namespace {
 
-constexpr int64_t kPadding = 16;  // LOW_RANK_PADDING in interface.py
+constexpr int64_t kPadding = 16;  // LORA_RANK_PADDING in interface.py
 constexpr int kRows = 4, kRanks = kRegisters / 8;
 
 struct Group { int64_t slot, count, rows[kRows]; };
 
 template <class T, int Rows>
-[[gnu::flatten]] void add_ranks(const LowRankArguments& a, const Group& group, int64_t first) {
+[[gnu::flatten]] void add_ranks(const LoraArguments& a, const Group& group, int64_t first) {
   const int64_t inputs = a.inputs, outputs = a.outputs, at = group.slot * a.max_rank + first;
   const int64_t down_stride = round_up(inputs, kPadding), up_stride = round_up(outputs, kPadding);
   const T* down = static_cast<const T*>(a.down) + at * down_stride;
@@ -72,7 +72,7 @@ template <class T, int Rows>
 
 }  // namespace
 
-void add_low_rank(Pool& pool, const LowRankArguments& a) {
+void add_lora(Pool& pool, const LoraArguments& a) {
   Group* groups = pool.scratch.hold<Group>(a.rows);
   int64_t count = 0;
   for (int64_t slot = 0; slot < a.slots; ++slot)

@@ -7,7 +7,7 @@ struct RotaryArguments {
   int64_t heads, kv_heads, head_size;
   float* qkv;  // [tokens, heads + 2 * kv_heads, head_size]
   int64_t tokens;
-  const int32_t *rotation_rows, *cache_slots;  // [tokens]
+  const int32_t *rotation_rows, *slot_mapping;  // [tokens]
   const float* rotations;                      // [any, rotated]: cosines, then sines
   int64_t rotated;                             // the elements at a head's start that turn
   const float *query_norm, *key_norm;          // [head_size], or null
@@ -68,7 +68,7 @@ void rotate_and_cache(Pool& pool, const RotaryArguments& a) {
       for (int64_t h = 0; h < a.kv_heads; ++h, head += a.head_size) {
         rotate(a, head, a.key_norm, a.rotation_rows[token]);
         const float* value = head + a.kv_heads * a.head_size;
-        write_token(cache, a.cache_slots[token], h, head, value, a.head_size);
+        write_token(cache, a.slot_mapping[token], h, head, value, a.head_size);
       }
     });
   });

@@ -272,7 +272,7 @@ def cache_planes(cache: Tensor) -> tuple[Tensor | None, ...]:
 def paged_attention(chip: Chip, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
     """What is launched depends on the batch's shape alone, so a CUDA graph can hold it."""
     out = qkv.new_empty(len(qkv), heads.query * heads.size)
-    longest_rows = batch.longest_query * (heads.query // heads.kv)
+    longest_rows = batch.max_query_len * (heads.query // heads.kv)
     for is_short in False, True:
         tiling = _tiling(chip, heads, qkv.itemsize, is_short)
         if is_short or longest_rows > tiling.plan.short_rows:
@@ -322,7 +322,7 @@ def _launch(
     )
 
     merged_rows = rows // _MERGE_PROGRAMS_PER_TILE
-    row_blocks = triton.cdiv(min(rows, batch.longest_query * group), merged_rows)
+    row_blocks = triton.cdiv(min(rows, batch.max_query_len * group), merged_rows)
     _merge_splits[row_blocks, heads.kv, len(work.merges)](
         partials,
         log_totals,

@@ -21,9 +21,9 @@ from nanoserve.kernels.interface import (
     Activation,
     Batch,
     BatchShape,
-    Draws,
+    SamplingMetadata,
     Heads,
-    LowRank,
+    LoraWeights,
     Matrix,
     Norm,
     plain_matrix,
@@ -85,11 +85,11 @@ class TritonKernels:
             return int8_linear(self._chip, x.contiguous(), weight, self.activation_dtype)
         return functional.linear(x.to(self.activation_dtype), weight.data, weight.bias)
 
-    def add_low_rank(
-        self, x: Tensor, weight: LowRank, slots: Tensor, out: Tensor, first: int
+    def add_lora(
+        self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first: int
     ) -> None:
         x = x.to(self.activation_dtype).contiguous()
-        lora.add_low_rank(self._chip, x, weight, slots, out, first)
+        lora.add_lora(self._chip, x, weight, slots, out, first)
 
     def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         out, size = torch.empty_like(residual, dtype=self.activation_dtype), residual.shape[1]
@@ -120,7 +120,7 @@ class TritonKernels:
         pointwise.rotate_and_cache[len(qkv), heads.kv](
             qkv,
             batch.rotation_rows,
-            batch.cache_slots,
+            batch.slot_mapping,
             rotations if rotations.shape[1] else None,
             *cache_planes(cache),
             *([norm.weight for norm in qk_norms] if qk_norms else [None, None]),
@@ -141,7 +141,7 @@ class TritonKernels:
         width = logits.shape[1]
         pointwise.mask[len(rows), cdiv(width, _ROW_BLOCK)](logits, rows, allowed, width, _ROW_BLOCK)
 
-    def sample(self, logits: Tensor, draws: Draws, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
         sampling.sample(self._chip, logits, draws, out)
 
     def replay_shape(self, shape: BatchShape, largest: BatchShape) -> BatchShape | None:

@@ -75,14 +75,14 @@ class FlashAttnKernels(TritonKernels):
             "k": keys,
             "v": values,
             "cu_seqlens_q": batch.query_starts,
-            "max_seqlen_q": batch.longest_query,
+            "max_seqlen_q": batch.max_query_len,
             "max_seqlen_k": tables.shape[1] * batch.block_size,
         }
         if not is_version_2(self._library):
             out, _ = self._library.flash_attn_varlen_func(
                 **ragged, seqused_k=batch.lengths, page_table=tables, causal=True, **window
             )
-        elif batch.longest_query == 1:
+        elif batch.max_query_len == 1:
             out = self._library.flash_attn_with_kvcache(
                 q=query[:, None],
                 k_cache=keys,

@@ -12,11 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from nanoserve.kernels.gpu.chip import Chip
-from nanoserve.kernels.interface import LOW_RANK_PADDING, LowRank
+from nanoserve.kernels.interface import LORA_RANK_PADDING, LoraWeights
 
 _ROWS = tl.constexpr(32)
 _COLUMNS = tl.constexpr(128)
-_RANKS = tl.constexpr(LOW_RANK_PADDING)
+_RANKS = tl.constexpr(LORA_RANK_PADDING)
 _NO_SLOT = tl.constexpr(2**31 - 1)
 _MAX_ADAPTER_GROUPS = 8
 _MAX_SPLITS = 8
@@ -119,8 +119,8 @@ def _expand(
         slot = _next_slot(own_slots, slot)
 
 
-def add_low_rank(
-    chip: Chip, x: Tensor, weight: LowRank, slots: Tensor, out: Tensor, first: int
+def add_lora(
+    chip: Chip, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first: int
 ) -> None:
     num_tokens, num_inputs = x.shape
     num_slots, max_rank, _ = weight.down.shape
@@ -129,10 +129,10 @@ def add_low_rank(
     adapter_groups = min(programs_per_tile, num_slots, _MAX_ADAPTER_GROUPS)
     splits = min(programs_per_tile, triton.cdiv(num_inputs, _SHORTEST_SPLIT), _MAX_SPLITS)
     inner = x.new_empty(num_tokens, splits, max_rank, dtype=torch.float32)
-    _shrink[tiles, adapter_groups, max_rank // LOW_RANK_PADDING * splits](
+    _shrink[tiles, adapter_groups, max_rank // LORA_RANK_PADDING * splits](
         x,
         weight.down,
-        weight.ranks,
+        weight.lora_ranks,
         slots,
         inner,
         num_tokens,
@@ -145,7 +145,7 @@ def add_low_rank(
     _expand[tiles, adapter_groups, triton.cdiv(weight.outputs, _COLUMNS.value)](
         inner,
         weight.up,
-        weight.ranks,
+        weight.lora_ranks,
         slots,
         out,
         num_tokens,

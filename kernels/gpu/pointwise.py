@@ -129,7 +129,7 @@ def _rotate(
 def rotate_and_cache(
     qkv: tl.tensor,
     rotation_rows: tl.tensor,
-    cache_slots: tl.tensor,
+    slot_mapping: tl.tensor,
     rotations: tl.tensor | None,
     keys: tl.tensor,
     values: tl.tensor,
@@ -154,7 +154,7 @@ def rotate_and_cache(
         rotation = rotations + tl.load(rotation_rows + token).to(tl.int64) * ROTATED + pairs
         cos = tl.load(rotation, pairs < ROTATED // 2, other=1.0)
         sin = tl.load(rotation + ROTATED // 2, pairs < ROTATED // 2, other=0.0)
-    entry = tl.load(cache_slots + token).to(tl.int64) * KV_HEADS + kv_head
+    entry = tl.load(slot_mapping + token).to(tl.int64) * KV_HEADS + kv_head
 
     heads = tl.arange(0, GROUP_BLOCK)[:, None]
     queries = row + (kv_head * GROUP + heads) * SIZE

@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nanoserve.kernels.gpu.chip import Chip
-from nanoserve.kernels.interface import Draws
+from nanoserve.kernels.interface import SamplingMetadata
 
 _GROUP = tl.constexpr(32)  # logits
 _CHUNK_GROUPS = tl.constexpr(64)  # for a program of the first launch
@@ -278,7 +278,7 @@ def _pick(
     tl.store(out + index, token)
 
 
-def sample(chip: Chip, logits: Tensor, draws: Draws, out: Tensor) -> None:
+def sample(chip: Chip, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
     rows, width = logits.shape
     chunks = triton.cdiv(width, _CHUNK_GROUPS.value * _GROUP.value)
     group_peaks = logits.new_empty(rows, chunks * _CHUNK_GROUPS.value, dtype=torch.float32)
@@ -289,7 +289,7 @@ def sample(chip: Chip, logits: Tensor, draws: Draws, out: Tensor) -> None:
         draws.temperature,
         draws.top_k,
         draws.vocab_size,
-        draws.keys,
+        draws.rng_keys,
         group_peaks,
         summaries,
         winners,
@@ -303,7 +303,7 @@ def sample(chip: Chip, logits: Tensor, draws: Draws, out: Tensor) -> None:
         draws.min_p,
         draws.top_k,
         draws.vocab_size,
-        draws.keys,
+        draws.rng_keys,
         group_peaks,
         summaries,
         winners,

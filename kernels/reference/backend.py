@@ -21,9 +21,9 @@ from nanoserve.kernels.interface import (
     Activation,
     Batch,
     BatchShape,
-    Draws,
+    SamplingMetadata,
     Heads,
-    LowRank,
+    LoraWeights,
     Matrix,
     Norm,
     plain_matrix,
@@ -66,10 +66,10 @@ class ReferenceKernels:
         product = functional.linear(x.to(rows.dtype), rows).float()
         return product if weight.bias is None else product + weight.bias
 
-    def add_low_rank(
-        self, x: Tensor, weight: LowRank, slots: Tensor, out: Tensor, first: int
+    def add_lora(
+        self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first: int
     ) -> None:
-        for slot, rank in enumerate(weight.ranks.tolist()):
+        for slot, rank in enumerate(weight.lora_ranks.tolist()):
             down, up = (
                 weight.down[slot, :rank, : x.shape[1]],
                 weight.up[slot, :rank, : weight.outputs],
@@ -109,9 +109,9 @@ class ReferenceKernels:
         entries = torch.stack((key.where(is_finite, torch.nan), value.where(is_finite, 0)), dim=1)
         if is_int8:
             values, scales = split_cache(cache)
-            values[batch.cache_slots], scales[batch.cache_slots] = round_to_int8(entries)
+            values[batch.slot_mapping], scales[batch.slot_mapping] = round_to_int8(entries)
         else:
-            cache[batch.cache_slots] = entries.to(cache.dtype)
+            cache[batch.slot_mapping] = entries.to(cache.dtype)
 
     def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
         queries = _split(qkv, heads)[0]
@@ -136,7 +136,7 @@ class ReferenceKernels:
         is_banned = allowed[:, ids // 8] >> ids % 8 & 1 == 0
         logits[rows] = logits[rows].masked_fill(is_banned, -torch.inf)
 
-    def sample(self, logits: Tensor, draws: Draws, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
         for row in range(len(logits)):
             out[row] = sample_row(logits[row], draws, row)
 

@@ -5,10 +5,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nanoserve.kernels.interface import Draws
+from nanoserve.kernels.interface import SamplingMetadata
 
 
-def sample_row(logits: Tensor, draws: Draws, row: int) -> int:
+def sample_row(logits: Tensor, draws: SamplingMetadata, row: int) -> int:
     logits = logits[: int(draws.vocab_size[row])].double()
     if not logits.max().isfinite():  # the maximum of a row with a NaN is NaN
         return -1
@@ -23,7 +23,7 @@ def sample_row(logits: Tensor, draws: Draws, row: int) -> int:
         last_kept = (ranked.cumsum(0) < draws.top_p[row] * ranked.sum()).sum()
         weights[weights < ranked[last_kept]] = 0
     weights[weights < draws.min_p[row]] = 0
-    return int((weights / _exponential_noise(int(draws.keys[row]), len(weights))).argmax())
+    return int((weights / _exponential_noise(int(draws.rng_keys[row]), len(weights))).argmax())
 
 
 def _exponential_noise(key: int, size: int) -> Tensor:

@@ -86,7 +86,7 @@ class GrpcFront(InferenceServiceServicer):
                 kernels=engine.kernels,
                 batch_invariant=engine.batch_invariant,
                 tensor_parallel_size=engine.tensor_parallel_size,
-                pipeline_parallel_size=engine.pipeline_parallel_size or 1,
+                pipeline_parallel_size=engine.pipeline_parallel_size,
                 max_num_seqs=engine.max_num_seqs,
                 kvcache_block_size=engine.block_size,
                 num_kvcache_blocks=engine.num_blocks,

@@ -26,7 +26,7 @@ _EVENT_HEADERS = [
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-class Exchange:
+class HttpCall:
     def __init__(self, request: Request, send: Send) -> None:
         self.request = request
         self.body = b""
@@ -71,14 +71,14 @@ class Endpoint:
 
     core: Core
     name: str  # of the call, in metrics and logs
-    handle: Callable[[Exchange, Caller], Awaitable[Body | None]]
+    handle: Callable[[HttpCall, Caller], Awaitable[Body | None]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(request := Request(scope, receive), send)
+        http_call = HttpCall(request := Request(scope, receive), send)
         try:
             with self.core.admit(self.name, request.headers) as caller:
-                exchange.body = await _read_body(request)
-                work = asyncio.ensure_future(self.handle(exchange, caller))
+                http_call.body = await _read_body(request)
+                work = asyncio.ensure_future(self.handle(http_call, caller))
                 # After the body, the only message that can come is the disconnect.
                 gone = asyncio.ensure_future(receive())
                 gone.add_done_callback(lambda _: work.cancel())
@@ -86,11 +86,11 @@ class Endpoint:
                     body = await work
                 finally:
                     gone.cancel()
-            await exchange.end(body)
+            await http_call.end(body)
         except asyncio.CancelledError:
             return  # the client has left
         except Exception as failure:
-            await exchange.fail(as_known(failure))
+            await http_call.fail(as_known(failure))
 
 
 async def _read_body(request: Request) -> bytes:

@@ -15,7 +15,7 @@ from starlette.routing import Route
 from nanoserve.common.api import checks
 from nanoserve.common.api.completion import Completion, join
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.router.api.http_call import Endpoint, Exchange
+from nanoserve.router.api.http_call import Endpoint, HttpCall
 from nanoserve.router.api.openai.replies import Body, Reply, error_body, usage_body
 from nanoserve.router.api.openai.requests import CHAT_FIELDS, Call, parse_call, parse_chat
 from nanoserve.router.call_record import CallRecord
@@ -66,13 +66,13 @@ class _Api:
             for verb, path, name, handle in table
         ]
 
-    async def _generate(self, exchange: Exchange, caller: Caller) -> Body | None:
-        is_chat = exchange.request.scope["path"].endswith("/chat/completions")
+    async def _generate(self, http_call: HttpCall, caller: Caller) -> Body | None:
+        is_chat = http_call.request.scope["path"].endswith("/chat/completions")
         call, reply = await self._with_body(
-            exchange, caller, lambda body: self._parse(body, is_chat, caller.record)
+            http_call, caller, lambda body: self._parse(body, is_chat, caller.record)
         )
         caller.record.request_id = call.id
-        prepared = await self._core.prepare(call.requests, len(exchange.body), caller)
+        prepared = await self._core.prepare(call.requests, len(http_call.body), caller)
         answers = prepared.answers
         kept: list[list[Completion]] = [[] for _ in answers]
         async with aclosing(self._core.stream(prepared, caller)) as pieces:
@@ -83,7 +83,7 @@ class _Api:
                 for chunk in reply.chunks(index, piece):
                     if call.includes_usage or call.has_continuous_usage:
                         chunk["usage"] = _usage_so_far(call, answers)
-                    await exchange.send_event(chunk)
+                    await http_call.send_event(chunk)
         if not call.is_streamed:
             return reply.whole([join(each) for each in kept])
         return reply.usage_chunk([each.usage for each in answers]) if call.includes_usage else None
@@ -98,12 +98,12 @@ class _Api:
         ]
         return call, Reply(call, call.requests[0].model or self._core.pipeline.model_name, texts)
 
-    async def _models(self, exchange: Exchange, caller: Caller) -> Body:
+    async def _models(self, http_call: HttpCall, caller: Caller) -> Body:
         names = self._core.pipeline.model_name, *self._core.pipeline.adapter_names
         return {"object": "list", "data": list(map(self._describe, names))}
 
-    async def _model(self, exchange: Exchange, caller: Caller) -> Body:
-        return self._describe(self._core.pipeline.check_model(exchange.request.path_params["name"]))
+    async def _model(self, http_call: HttpCall, caller: Caller) -> Body:
+        return self._describe(self._core.pipeline.check_model(http_call.request.path_params["name"]))
 
     def _describe(self, name: str) -> Body:
         return {
@@ -117,7 +117,7 @@ class _Api:
             "max_model_len": self._core.dispatcher.model().engine.max_seq_len,
         }
 
-    async def _tokenize(self, exchange: Exchange, caller: Caller) -> Body:
+    async def _tokenize(self, http_call: HttpCall, caller: Caller) -> Body:
         tokenizer, limit = (
             self._core.pipeline.tokenizer,
             self._core.dispatcher.model().engine.max_seq_len,
@@ -141,15 +141,15 @@ class _Api:
                 ]
             return reply
 
-        return await self._with_body(exchange, caller, tokenize)
+        return await self._with_body(http_call, caller, tokenize)
 
-    async def _detokenize(self, exchange: Exchange, caller: Caller) -> Body:
+    async def _detokenize(self, http_call: HttpCall, caller: Caller) -> Body:
         def detokenize(body: object) -> Body:
             if "tokens" not in (given := self._fields(body, "tokens")):
                 checks.refuse("tokens", "a list of integers", None)
             return {"prompt": self._core.pipeline.decode(given["tokens"])}
 
-        return await self._with_body(exchange, caller, detokenize)
+        return await self._with_body(http_call, caller, detokenize)
 
     def _fields(self, body: object, *known: str) -> dict[str, Any]:
         given = checks.mapping("the request", body, ("model", *known))
@@ -157,9 +157,9 @@ class _Api:
         return given
 
     async def _with_body(
-        self, exchange: Exchange, caller: Caller, work: Callable[[object], Result]
+        self, http_call: HttpCall, caller: Caller, work: Callable[[object], Result]
     ) -> Result:
-        body = exchange.body
+        body = http_call.body
         return await self._core.heavy_work.run(
             len(body), lambda: work(checks.parse_json("the body", body)), caller.tenant.name
         )

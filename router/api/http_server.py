@@ -12,7 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from nanoserve.common.cluster.heartbeat import Lifeline
+from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.config.settings import Settings
 
 _IDLE_SECONDS = 75  # above the 60 after which load balancers close a connection themselves
@@ -22,9 +22,9 @@ _CLOSE = b"connection", b"close"
 class _Connection(H11Protocol):
     """On h11, because httptools drops the body of a request that asks to upgrade to h2c."""
 
-    def __init__(self, max_age: float, lifeline: Lifeline, **uvicorns: Any) -> None:
+    def __init__(self, max_age: float, heartbeat: Heartbeat, **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
-        self._old_at, self._lifeline = self.loop.time() + max_age, lifeline
+        self._old_at, self._heartbeat = self.loop.time() + max_age, heartbeat
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -37,7 +37,7 @@ class _Connection(H11Protocol):
         super().handle_events()
         # Else a client's pool would bring its retries back to a router that is leaving. It is said
         # in a response, because a close without notice could cross the next request.
-        if self.cycle and (self.loop.time() > self._old_at or self._lifeline.is_draining):
+        if self.cycle and (self.loop.time() > self._old_at or self._heartbeat.is_draining):
             self.cycle.default_headers = [*self.server_state.default_headers, _CLOSE]
 
 
@@ -45,10 +45,10 @@ class HttpServer(uvicorn.Server):
     """Serves a socket that is already bound. `front` is None for the probes' port."""
 
     def __init__(
-        self, app: ASGIApp, listener: socket.socket, front: Settings | None, lifeline: Lifeline
+        self, app: ASGIApp, listener: socket.socket, front: Settings | None, heartbeat: Heartbeat
     ) -> None:
         max_age = (front and front.max_connection_age) or math.inf
-        connection: Any = partial(_Connection, max_age, lifeline)
+        connection: Any = partial(_Connection, max_age, heartbeat)
         client_ca = front.tls_client_ca if front else None
         config = uvicorn.Config(
             app,

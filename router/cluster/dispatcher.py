@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 
-from nanoserve.common.cluster.protocol import engine_kind
+from nanoserve.common.cluster.protocol import numerics_key
 from nanoserve.common.errors import TURNED_AWAY, NanoserveError, Reason
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.protos.scheduler_pb2 import Ending, Update
@@ -280,5 +280,5 @@ def _can_take(link: SchedulerLink, stream: _Stream) -> bool:
         return False
     if stream.generation.submission.variant.adapter and not engine.max_loras:
         return False
-    is_same_kind = stream.engine is None or engine_kind(stream.engine) == engine_kind(engine)
+    is_same_kind = stream.engine is None or numerics_key(stream.engine) == numerics_key(engine)
     return is_same_kind and stream.generation.room_needed <= engine.max_seq_len

@@ -14,7 +14,7 @@ import grpc
 from nanoserve.common.cluster.access import ACCESS_HEADER, access_of
 from nanoserve.common.cluster.link_security import TLS_NAME, link_key, tls_identity
 from nanoserve.common.cluster.network import NO_PROXY, RECONNECT_OPTIONS, link_options
-from nanoserve.common.cluster.protocol import version_gap
+from nanoserve.common.cluster.protocol import version_mismatch
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.common.telemetry.logs import SlowWarning
@@ -153,7 +153,7 @@ class SchedulerLink:
 
     async def _accept(self, engine: Capabilities) -> None:
         refusal = f"refused the scheduler at {self.address}"
-        if difference := version_gap(engine):
+        if difference := version_mismatch(engine):
             raise NanoserveError(Reason.MISMATCH, f"{refusal}: its {difference}")
         try:
             model = await self._models.identify(engine)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nanoserve.common.cluster.fingerprint import without_adapter
-from nanoserve.common.cluster.protocol import disagreement
+from nanoserve.common.cluster.protocol import first_difference
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.protos.worker_pb2 import Capabilities
@@ -149,10 +149,10 @@ class ServedModels:
     async def _pipeline_for(self, engine: Capabilities) -> TextPipeline:
         async with self._reading:
             for pipeline in self._latest_pipeline, *(model.pipeline for model in self._known()):
-                if not disagreement(pipeline.terms, engine.terms):
+                if not first_difference(pipeline.terms, engine.fingerprint_parts):
                     return pipeline
             await asyncio.to_thread(self._read_files_again)
-            if difference := disagreement(self._latest_pipeline.terms, engine.terms):
+            if difference := first_difference(self._latest_pipeline.terms, engine.fingerprint_parts):
                 advice = "give the router and the workers the same model and revision"
                 raise NanoserveError(Reason.MISMATCH, f"its {difference}; {advice}")
             return self._latest_pipeline

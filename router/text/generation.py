@@ -5,10 +5,10 @@ from typing import Any
 
 from nanoserve.common.api.completion import FinishReason, Logprob, join_calls
 from nanoserve.common.api.sampling_params import SamplingParams
-from nanoserve.common.cluster.logprob_rows import score_rows
+from nanoserve.common.cluster.protocol import logprob_rows
 from nanoserve.common.errors import NanoserveError, Reason, overloaded
 from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
-from nanoserve.protos.worker_pb2 import Scores
+from nanoserve.protos.worker_pb2 import Logprobs
 from nanoserve.router.cluster.placement import Affinity
 from nanoserve.router.text.answer_parser import AnswerParser
 from nanoserve.router.text.detokenizer import Detokenizer, StopStrings
@@ -89,7 +89,7 @@ class Generation:
             self.finish_reason = "length"
             return
         if self._params.logprobs is not None:
-            self._logprobs += self._scored([update.token_id], update.score)
+            self._logprobs += self._scored([update.token_id], update.logprobs)
         self._read(update.token_id, update.ending)
 
     def fail(self, error: NanoserveError) -> None:
@@ -125,7 +125,7 @@ class Generation:
             self.submission.ClearField("prompt_logprobs")  # a later attempt need not score again
             first, *rest = self.submission.token_ids
             unscored = Logprob(first, self._tokenizer.token_name(first), None)
-            self.prompt_logprobs = unscored, *self._scored(rest, update.prompt_scores)
+            self.prompt_logprobs = unscored, *self._scored(rest, update.prompt_logprobs)
 
     def _read(self, token_id: int, ending: int) -> None:
         self.submission.token_ids.append(token_id)
@@ -151,13 +151,13 @@ class Generation:
         if parser.is_complete or (has_whole_calls and self.finish_reason == "stop"):
             self.finish_reason = "tool_calls"
 
-    def _scored(self, token_ids: list[int], scores: Scores) -> list[Logprob]:
+    def _scored(self, token_ids: list[int], scores: Logprobs) -> list[Logprob]:
         def entry(token_id: int, logprob: float, top: Iterable[Logprob] = ()) -> Logprob:
             return Logprob(token_id, self._tokenizer.token_name(token_id), logprob, tuple(top))
 
         return [
             entry(token_id, logprob, map(entry, ids, logprobs))
             for token_id, (logprob, ids, logprobs) in zip(
-                token_ids, score_rows(scores), strict=True
+                token_ids, logprob_rows(scores), strict=True
             )
         ]

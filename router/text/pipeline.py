@@ -61,7 +61,7 @@ class TextPipeline:
 
     def fingerprint(self, engine: Capabilities, model: str = "") -> str:
         """The base model's on that engine, or that of the adapter which `model` names."""
-        base = model_fingerprint({**engine.terms, **self._own_terms})
+        base = model_fingerprint({**engine.fingerprint_parts, **self._own_terms})
         return with_adapter(base, self._variant(model).adapter_digest)
 
     @property
@@ -115,7 +115,7 @@ class TextPipeline:
             max_length=_max_length(len(prompt), params.max_tokens, max_seq_len),
             stop_token_ids=[token_id for token_id in stop_ids if token_id < self.vocab_size],
             sampling=sampling_for(params, self.vocab_size),
-            shaping=shaping_for(
+            logits_processing=shaping_for(
                 params,
                 form,
                 self.tokenizer,
@@ -131,7 +131,7 @@ class TextPipeline:
             variant=variant,
         )
         stop_strings = list(params.stop or ())
-        if not (params.ignore_eos or shared.shaping.grammar):  # a grammar knows where it ends
+        if not (params.ignore_eos or shared.logits_processing.grammar):  # a grammar knows where it ends
             stop_strings += self.generation.stop_strings
         stop = StopStrings(stop_strings, self.tokenizer.unseen_tokens_in(stop_strings))
         request_id = request.request_id or uuid.uuid4().hex

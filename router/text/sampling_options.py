@@ -5,7 +5,7 @@ import secrets
 from nanoserve.common.api import checks
 from nanoserve.common.api.sampling_params import SamplingParams, set_fields
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.protos.worker_pb2 import Sampling, Shaping
+from nanoserve.protos.worker_pb2 import Sampling, LogitsProcessing
 from nanoserve.router.text.answer_format import AnswerFormat
 from nanoserve.router.text.generation_config import GenerationConfig
 from nanoserve.router.text.grammar import build_grammar
@@ -34,7 +34,7 @@ def shaping_for(
     may_stop: bool,
     generation_config: GenerationConfig,
     num_prompt_tokens: int,
-) -> Shaping | None:
+) -> LogitsProcessing | None:
     checks.token_ids("logit_bias keys", list(params.logit_bias or ()), vocab_size)
     grammar = build_grammar(params, form, tokenizer.added_ids)
     if grammar and (params.min_tokens or not may_stop):
@@ -43,7 +43,7 @@ def shaping_for(
     min_tokens = params.min_tokens
     if min_tokens is None and not grammar:
         min_tokens = generation_config.min_tokens(num_prompt_tokens)
-    shaping = Shaping(
+    shaping = LogitsProcessing(
         presence_penalty=params.presence_penalty or 0,
         frequency_penalty=params.frequency_penalty or 0,
         repetition_penalty=None if params.repetition_penalty == 1 else params.repetition_penalty,

@@ -13,11 +13,11 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import cast
 
-from nanoserve.common.cluster.heartbeat import Lifeline
+from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.protos.admin_pb2 import Load
 from nanoserve.protos.scheduler_pb2 import LinkRequest, LinkResponse
 from nanoserve.scheduler_svc.engine import Engine
-from nanoserve.scheduler_svc.scheduler import News
+from nanoserve.scheduler_svc.scheduler import Updates
 from nanoserve.scheduler_svc.server.outbox import Outbox
 from nanoserve.scheduler_svc.server.worker_group import WorkerGroup, WorkersLostError
 
@@ -30,7 +30,7 @@ class Epoch:
 
     def __init__(self, workers: WorkerGroup, engine: Engine, replica: str) -> None:
         self._workers, self._engine, self._replica = workers, engine, replica
-        self._inbox: SimpleQueue[Callable[[], News | None]] = SimpleQueue()
+        self._inbox: SimpleQueue[Callable[[], Updates | None]] = SimpleQueue()
         self._lock = threading.Lock()  # so that no router joins unseen as the epoch ends
         self._routers: set[Outbox] = set()
         self._is_draining = self._is_over = False
@@ -53,17 +53,17 @@ class Epoch:
         self._inbox.put(partial(self._engine.scheduler.cancel_all, router))
         router.put(None)
 
-    def run(self, lifeline: Lifeline, on_drain: Callable[[], None]) -> None:
+    def run(self, heartbeat: Heartbeat, on_drain: Callable[[], None]) -> None:
         """Returns after draining, and raises if the workers are lost."""
         engine = self._engine
         threading.Thread(target=self._report_load, daemon=True).start()
         try:
             while engine.has_work or not self._is_draining:
-                lifeline.tick()
+                heartbeat.tick()
                 news = self._take_requests() + engine.scheduler.expire(time.monotonic())
                 _deliver(news)  # a refusal does not wait for the step
                 _deliver(engine.step())
-                if (lifeline.is_draining or self._workers.is_leaving) and not self._is_draining:
+                if (heartbeat.is_draining or self._workers.is_leaving) and not self._is_draining:
                     self._is_draining = True
                     on_drain()
                     self._tell_routers(LinkResponse(is_draining=True))
@@ -99,7 +99,7 @@ class Epoch:
             for router in self._routers:
                 router.put(response)
 
-    def _take_requests(self) -> News:
+    def _take_requests(self) -> Updates:
         tasks = []
         if not self._engine.has_work:
             with suppress(Empty):
@@ -108,7 +108,7 @@ class Epoch:
         tasks += [self._inbox.get() for _ in range(self._inbox.qsize())]
         return [each for task in tasks for each in task() or ()]
 
-    def _apply(self, router: Outbox, request: LinkRequest) -> News:
+    def _apply(self, router: Outbox, request: LinkRequest) -> Updates:
         scheduler, news = self._engine.scheduler, []
         for submission in request.submissions:
             news += scheduler.add(router, submission, time.monotonic())
@@ -117,7 +117,7 @@ class Epoch:
         return news
 
 
-def _deliver(news: News) -> None:
+def _deliver(news: Updates) -> None:
     responses: defaultdict[Hashable, LinkResponse] = defaultdict(LinkResponse)
     for router, update in news:
         responses[router].updates.append(update)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from nanoserve.common.cluster.protocol import (
-    disagreement,
-    engine_kind,
+    first_difference,
+    numerics_key,
     num_ranks,
-    version_gap,
+    version_mismatch,
 )
 from nanoserve.protos.worker_pb2 import Capabilities, Hello
 
@@ -18,14 +18,14 @@ _OTHER_FIELDS = "pipeline_parallel_size", "exchange", "max_loras", "speculation"
 def combine(ranks: Sequence[Capabilities]) -> Capabilities:
     group = Capabilities()
     group.CopyFrom(ranks[0])
-    firsts = ranks[:: group.tensor_parallel_size or 1]  # of each stage
+    firsts = ranks[:: group.tensor_parallel_size]  # of each stage
     for name in _LIMIT_FIELDS:
         setattr(group, name, min(getattr(rank, name) for rank in ranks))
     if any(rank.kernels != group.kernels for rank in ranks):
         group.kernels = ", ".join(rank.kernels for rank in ranks)
-    group.step_cost.read_seconds = sum(each.step_cost.read_seconds for each in firsts)
-    group.step_cost.token_seconds = sum(each.step_cost.token_seconds for each in firsts)
-    group.step_cost.stall_seconds = sum(each.step_cost.stall_seconds for each in firsts)
+    group.step_timings.read_seconds = sum(each.step_timings.read_seconds for each in firsts)
+    group.step_timings.token_seconds = sum(each.step_timings.token_seconds for each in firsts)
+    group.step_timings.stall_seconds = sum(each.step_timings.stall_seconds for each in firsts)
     group.batch_invariant = all(rank.batch_invariant for rank in ranks)
     return group
 
@@ -33,10 +33,10 @@ def combine(ranks: Sequence[Capabilities]) -> Capabilities:
 def objection(hello: Hello, others: Sequence[Hello]) -> str | None:
     def terms(rank: Capabilities) -> dict[str, object]:
         shared = {name: getattr(rank, name) for name in (*_SIZE_FIELDS, *_OTHER_FIELDS)}
-        return engine_kind(rank) | shared | {"kernels": None}  # processors may differ
+        return numerics_key(rank) | shared | {"kernels": None}  # processors may differ
 
     ours, theirs = terms(others[0].capabilities) if others else {}, hello.capabilities
-    if difference := version_gap(theirs) or disagreement(ours, terms(theirs)):
+    if difference := version_mismatch(theirs) or first_difference(ours, terms(theirs)):
         return f"rank {hello.rank}'s {difference}"
     if hello.rank >= num_ranks(theirs):
         return f"rank {hello.rank} is outside its tensor_parallel_size and pipeline_parallel_size"

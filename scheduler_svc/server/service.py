@@ -16,7 +16,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from nanoserve.common.cluster.access import ACCESS_HEADER, Access
-from nanoserve.common.cluster.heartbeat import Lifeline
+from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.cluster.link_security import listening_key, tls_identity
 from nanoserve.common.cluster.network import SERVER_OPTIONS, link_options, listen
 from nanoserve.common.config.settings import Settings
@@ -100,25 +100,25 @@ def _read(epoch: Epoch, requests: Iterator[LinkRequest], outbox: Outbox) -> None
     epoch.leave(outbox)
 
 
-def run_scheduler(settings: Settings, lifeline: Lifeline) -> None:
+def run_scheduler(settings: Settings, heartbeat: Heartbeat) -> None:
     with tracing(settings, "scheduler") as tracer:
-        _serve(settings, lifeline, tracer)
+        _serve(settings, heartbeat, tracer)
 
 
-def _serve(settings: Settings, lifeline: Lifeline, tracer: "Tracer | None") -> None:
+def _serve(settings: Settings, heartbeat: Heartbeat, tracer: "Tracer | None") -> None:
     recorder, replica = Recorder(settings.profile), f"{socket.gethostname()}-{secrets.token_hex(2)}"
     service, status = SchedulerService(recorder), health.HealthServicer()
     policy = GuardedPolicy(settings.scheduling_policy)
     states = health_pb2.HealthCheckResponse
 
     def while_waiting() -> None:
-        lifeline.tick()
-        if lifeline.is_draining and service.epoch is None:
+        heartbeat.tick()
+        if heartbeat.is_draining and service.epoch is None:
             raise WorkersLostError("the scheduler is shutting down")
 
     def set_unready() -> None:
         status.set("", states.NOT_SERVING)
-        lifeline.report_not_ready()
+        heartbeat.report_not_ready()
 
     def run_epoch() -> None:
         workers.form()
@@ -127,19 +127,19 @@ def _serve(settings: Settings, lifeline: Lifeline, tracer: "Tracer | None") -> N
             engine.scheduler.on_finish = partial(trace_sequence, tracer, replica)
         service.epoch = Epoch(workers, engine, replica)
         status.set("", states.SERVING)
-        lifeline.report_ready(gRPC=address)
-        service.epoch.run(lifeline, on_drain=set_unready)
+        heartbeat.report_ready(gRPC=address)
+        service.epoch.run(heartbeat, on_drain=set_unready)
 
     with closing(WorkerGroup(settings, while_waiting)) as workers:
         status.set("liveness", states.SERVING)
         set_unready()
         server, address = _start_server(settings, service, status)
-        lifeline.started()
-        while not lifeline.is_draining:
+        heartbeat.started()
+        while not heartbeat.is_draining:
             try:
                 run_epoch()
             except WorkersLostError as error:
-                if not lifeline.is_draining:
+                if not heartbeat.is_draining:
                     log.warning("%s", error)
             service.epoch = None
             set_unready()

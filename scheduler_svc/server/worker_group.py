@@ -13,7 +13,7 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from nanoserve.common.cluster.link_security import curve_keys, listening_key, plan_socket
 from nanoserve.common.cluster.network import cannot_listen, is_unix, resolve, zmq_endpoint
-from nanoserve.common.cluster.protocol import num_ranks, step_allowance
+from nanoserve.common.cluster.protocol import num_ranks, step_time_limit
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.common.telemetry.logs import SlowWarning
@@ -91,7 +91,7 @@ class WorkerGroup:
     def submit(self, plan: Plan) -> None:
         plan.step = self._num_submitted
         self._num_submitted += 1
-        self._in_flight.append((plan.step, step_allowance(plan, self._settings.step_timeout)))
+        self._in_flight.append((plan.step, step_time_limit(plan, self._settings.step_timeout)))
         self._broadcast(SchedulerMessage(plan=plan))
         self._ask_usage()
 

@@ -8,8 +8,8 @@ import math
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from nanoserve.common.cluster.protocol import DRAFT, LAST_DRAWN
-from nanoserve.protos.worker_pb2 import Capabilities, StepCost, StepResult
+from nanoserve.common.cluster.protocol import DRAFT_TOKEN, PENDING_TOKEN
+from nanoserve.protos.worker_pb2 import Capabilities, StepTimings, StepResult
 from nanoserve.scheduler_svc.block_manager import BlockManager
 from nanoserve.scheduler_svc.sequence import Sequence
 from nanoserve.scheduler_svc.speculation.ngram import MAX_EVIDENCE, Lookup, Odds
@@ -36,12 +36,12 @@ class Speculator:
         budget = limits.max_num_batched_tokens
         self._most_read = min(budget, _PACED_READ) if is_paced else budget  # by the draft model
         self._limits, self._blocks = limits, blocks
-        self._has_model = limits.HasField("draft_cost")
+        self._has_model = limits.HasField("draft_timings")
         self._odds = Odds()
         self._own: WeakKeyDictionary[Sequence, tuple[Lookup, Odds]] = WeakKeyDictionary()
 
     def add_drafts(self, step: Step) -> None:
-        cost, count = self._limits.step_cost, step.num_tokens
+        cost, count = self._limits.step_timings, step.num_tokens
         self._odds.fade()
         if _MARGIN * count * (_seconds(cost, count + 1) / _seconds(cost, count) - 1) >= 1:
             return  # the step is so full that even a sure guess would not pay
@@ -72,7 +72,7 @@ class Speculator:
         most = min(_MOST_DRAFTS, sequence.length_limit - chunk.end - 1)
         unseen = chunk.end - len(sequence.token_ids)  # tokens that steps in flight are drawing
         if self._has_model:
-            guesses, evidence = [DRAFT] * (most if unseen < 2 else 0), MAX_EVIDENCE
+            guesses, evidence = [DRAFT_TOKEN] * (most if unseen < 2 else 0), MAX_EVIDENCE
         else:
             guesses, evidence = lookup.guess(sequence.token_ids, unseen + most)
         chance, chances = 1.0, []
@@ -91,12 +91,12 @@ class Speculator:
         """
         limits, tokens = self._limits, float(step.num_tokens)
         work = tokens + sum(offer.work - 1 for offer in offers)
-        plain = _seconds(limits.step_cost, work)
-        drafting = limits.step_cost.stall_seconds
+        plain = _seconds(limits.step_timings, work)
+        drafting = limits.step_timings.stall_seconds
         seconds = plain + drafting
         room = min(step.room, limits.max_drafts)
         for depth in range(_MOST_DRAFTS):
-            marginal = _seconds(limits.step_cost, work + 1) - _seconds(limits.step_cost, work)
+            marginal = _seconds(limits.step_timings, work + 1) - _seconds(limits.step_timings, work)
             price = _MARGIN * marginal * tokens / seconds  # in tokens, of one more unit of work
             offers = [
                 each
@@ -107,8 +107,8 @@ class Speculator:
             if not offers:
                 break
             gain, more = sum(each.chances[depth] for each in offers), sum(o.work for o in offers)
-            drafting += _seconds(limits.draft_cost, more) + limits.draft_cost.stall_seconds
-            longer = _seconds(limits.step_cost, work + more) + drafting
+            drafting += _seconds(limits.draft_timings, more) + limits.draft_timings.stall_seconds
+            longer = _seconds(limits.step_timings, work + more) + drafting
             if gain / tokens <= _MARGIN * (longer / seconds - 1):
                 break
             tokens, work, seconds, room = tokens + gain, work + more, longer, room - len(offers)
@@ -122,7 +122,7 @@ class Speculator:
         unread = sum((o.chunk.start - o.chunk.sequence.num_drafted) * o.work for o in chosen)
         left = [min(o.chunk.sequence.max_length - o.chunk.end, _HORIZON) for o in chosen]
         expected = saving * sum(left) / max(len(offers), 1)
-        return expected > 2 * unread * self._limits.draft_cost.token_seconds
+        return expected > 2 * unread * self._limits.draft_timings.token_seconds
 
     def _add_draft_pass(self, step: Step, chunk: Chunk) -> bool:
         """Has the draft model read on, within a step's budget. True if it gets to the end."""
@@ -132,12 +132,12 @@ class Speculator:
             plan.slots.append(sequence.slot)
             plan.start_positions.append(start)
             plan.token_counts.append(end - start)
-            plan.samples.append(end == chunk.end)
-            plan.token_ids.extend([*sequence.token_ids[start:end], LAST_DRAWN][: end - start])
+            plan.should_sample.append(end == chunk.end)
+            plan.token_ids.extend([*sequence.token_ids[start:end], PENDING_TOKEN][: end - start])
             sequence.num_drafted = end
         return end == chunk.end
 
 
-def _seconds(cost: StepCost, work: float) -> float:
+def _seconds(cost: StepTimings, work: float) -> float:
     """Reading the weights and multiplying overlap, but not fully."""
     return math.hypot(cost.read_seconds, work * cost.token_seconds)

@@ -11,7 +11,7 @@ from nanoserve.protos.worker_pb2 import Plan, StepResult
 from nanoserve.scheduler_svc.engine import Executor
 
 if TYPE_CHECKING:
-    from nanoserve.worker.device.transfers import Drawn
+    from nanoserve.worker.device.transfers import PendingResult
     from nanoserve.worker.model_runner import ModelRunner
 
 
@@ -22,7 +22,7 @@ class LocalExecutor:
         # A GPU works on while the scheduler plans the next step.
         self.max_in_flight = 2 if runner.device.type == "cuda" else 1
         self._plans: deque[Plan] = deque()
-        self._launched: deque[Drawn] = deque()
+        self._launched: deque[PendingResult] = deque()
 
     def submit(self, plan: Plan) -> None:
         self._plans.append(plan)

@@ -10,7 +10,7 @@ from typing import Any, Self
 from nanoserve.common.api.completion import Completion
 from nanoserve.common.api.request import Prompt, Request
 from nanoserve.common.api.sampling_params import SamplingParams
-from nanoserve.common.cluster.protocol import disagreement
+from nanoserve.common.cluster.protocol import first_difference
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.telemetry.spans import Recorder
@@ -22,7 +22,7 @@ from nanoserve.router.text.generation import Generation
 from nanoserve.router.text.pipeline import TextPipeline
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
-from nanoserve.scheduler_svc.scheduler import News
+from nanoserve.scheduler_svc.scheduler import Updates
 from nanoserve.worker.loading.checkpoint import Checkpoint
 
 
@@ -47,7 +47,7 @@ class LLMEngine:
                 policy=policy,
             )
             limits = self._open_engine.scheduler.limits
-            if difference := disagreement(self._pipeline.terms, limits.terms):
+            if difference := first_difference(self._pipeline.terms, limits.fingerprint_parts):
                 raise checkpoint.fault(f"its files changed while it was loading: the {difference}")
             self._release = weakref.finalize(self, cleanup.pop_all().close)
         self._fingerprint = self._pipeline.fingerprint(limits)
@@ -55,7 +55,7 @@ class LLMEngine:
         # Each open request, with the list that its pieces go to.
         self._answers: dict[str, tuple[Answer, list[Completion]]] = {}
         self._unread: list[Completion] = []  # that list, for requests from add_request
-        self._refusals: News = []
+        self._refusals: Updates = []
         self._running: dict[int, tuple[Generation, Answer]] = {}  # by the id of the submission
 
     def add_request(
@@ -150,7 +150,7 @@ class LLMEngine:
         with self._recorder.span("text", "detokenize"):
             self._deliver(news)
 
-    def _deliver(self, news: News) -> None:
+    def _deliver(self, news: Updates) -> None:
         advanced: dict[Answer, None] = {}
         for _, update in news:
             if update.id not in self._running:  # aborted, or a stop string came before in this step

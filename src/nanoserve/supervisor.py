@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Child:
-    """One service, through all its restarts. The other end of its socket is a Lifeline."""
+    """One service, through all its restarts. The other end of its socket is a Heartbeat."""
 
     def __init__(self, service: Reader, settings: Settings, private_folder: str | None) -> None:
         self.name = f"worker {settings.rank}" if service == "worker" else f"the {service}"
@@ -45,7 +45,7 @@ class Child:
         command = [sys.executable, "-P", "-m", "nanoserve", self.service, *self._flags]
         with theirs:
             self.process = subprocess.Popen(
-                [*command, "--lifeline", str(theirs.fileno())],
+                [*command, "--heartbeat", str(theirs.fileno())],
                 env=self._settings.environment(self.service) | registrations_for_children(),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

@@ -153,7 +153,7 @@ def test_plans_on_the_real_kernels(runner):
                 "slot": 1,
                 "num_prompt_tokens": 3,
                 "sampling": SAMPLING | {"vocab_size": 259},
-                "shaping": {
+                "logits_processing": {
                     "frequency_penalty": 1,
                     "logit_bias": {200: 1},
                     "min_tokens": 1,
@@ -169,12 +169,12 @@ def test_plans_on_the_real_kernels(runner):
         slots=[2, 1],
         start_positions=[20, 0],
         token_counts=[1, 3],
-        samples=[True, True],
+        should_sample=[True, True],
         token_ids=[-1, 5, 200, 6],
-        scored_rows=[1],
-        scored_token_ids=[200],
-        scored_draws=[1],
-        num_top_scores=2,
+        prompt_logprob_rows=[1],
+        prompt_logprob_token_ids=[200],
+        sample_logprob_indices=[1],
+        num_top_logprobs=2,
     )
     assert_only_clean_errors(
         lambda plan: runner.launch(plan).wait(), mutations(good, random.Random(0))

@@ -121,7 +121,7 @@ def traffic(capabilities):
                 id=100 * number + index, token_ids=prompt, max_length=len(prompt) + 3 + index % 9
             )
             if index == 2:
-                submission.shaping.presence_penalty = 1
+                submission.logits_processing.presence_penalty = 1
                 submission.logprobs = submission.prompt_logprobs = 1
             scheduler.add(None, submission, now=0)
         if (step := scheduler.plan()) is None:
@@ -139,7 +139,7 @@ def _result_for(plan):
         }
 
     return StepResult(
-        token_ids=[1] * sum(plan.samples),
-        row_scores=scores(plan.scored_rows),
-        draw_scores=scores(plan.scored_draws),
+        token_ids=[1] * sum(plan.should_sample),
+        prompt_logprobs=scores(plan.prompt_logprob_rows),
+        sample_logprobs=scores(plan.sample_logprob_indices),
     )

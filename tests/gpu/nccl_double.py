@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.worker.device import devices
-from nanoserve.worker.device.transfers import Drawn
+from nanoserve.worker.device.transfers import PendingResult
 
 
 class State:
@@ -39,7 +39,7 @@ def never_failing(collective):
 
 def install():
     init, destroy = dist.init_process_group, dist.destroy_process_group
-    wait, is_ready = Drawn.wait, Drawn.is_ready
+    wait, is_ready = PendingResult.wait, PendingResult.is_ready
 
     def init_nccl(backend, *, device_id, **options):
         assert (backend, device_id) == ("nccl", torch.device("cpu"))
@@ -72,5 +72,5 @@ def install():
         setattr(dist, name, never_failing(getattr(dist, name)))
     TritonKernels.capture = capture
     TritonKernels.drop_captures = lambda kernels: setattr(State, "num_graphs", 0)
-    Drawn.wait = wait_for_result
-    Drawn.is_ready = lambda drawn: is_ready(drawn) and not State.is_waiting_for_the_dead
+    PendingResult.wait = wait_for_result
+    PendingResult.is_ready = lambda drawn: is_ready(drawn) and not State.is_waiting_for_the_dead

@@ -39,8 +39,8 @@ class Results:
             out.copy_(REFERENCE.linear(x.float(), weight))
 
     @staticmethod
-    def add_low_rank(_, x, weight, slots, out, first):
-        REFERENCE.add_low_rank(x.float(), weight, slots, total := out.float(), first)
+    def add_lora(_, x, weight, slots, out, first):
+        REFERENCE.add_lora(x.float(), weight, slots, total := out.float(), first)
         out.copy_(total)
 
     @staticmethod

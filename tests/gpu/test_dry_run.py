@@ -7,7 +7,7 @@ from unittest.mock import Mock, patch
 import pytest
 import torch
 
-from nanoserve.common.cluster.protocol import DRAFT
+from nanoserve.common.cluster.protocol import DRAFT_TOKEN
 from nanoserve.common.config.adapter_files import AdapterFiles
 from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.gpu.backend import TritonKernels
@@ -62,13 +62,13 @@ def measure(tiny_model, plan, **settings):
 DECODE = 10 * LAYERS + 3
 MIXED = 12 * LAYERS + 4  # prompts have an attention, a merge and a list of their own
 PLAIN = {"replays": 1, "uploads": 1, "downloads": 1}
-PENALTY = {"shaping": {"presence_penalty": 1, "logit_bias": {1: 2}}, "token_ids": [1]}
+PENALTY = {"logits_processing": {"presence_penalty": 1, "logit_bias": {1: 2}}, "token_ids": [1]}
 BUDGETS = {
     "decode": (plan_of(1, 1, 1), PLAIN | {"launches": 8, "launches_in_graphs": DECODE}),
     "prefill": (plan_of(50), PLAIN | {"launches": 9, "launches_in_graphs": MIXED}),
     "mixed": (plan_of(1, 1, 40), PLAIN | {"launches": 9, "launches_in_graphs": MIXED}),
     "a chunk that does not sample": (
-        plan_of(70, samples=[False]),
+        plan_of(70, should_sample=[False]),
         PLAIN | {"launches": 4, "launches_in_graphs": MIXED},
     ),
     "drafts": (
@@ -76,7 +76,7 @@ BUDGETS = {
         PLAIN | {"launches": 8, "launches_in_graphs": DECODE},
     ),
     "logprobs": (
-        plan_of(1, scored_draws=[0], num_top_scores=2),
+        plan_of(1, sample_logprob_indices=[0], num_top_logprobs=2),
         {"replays": 1, "uploads": 2, "downloads": 4, "launches": 15, "launches_in_graphs": DECODE},
     ),
     "penalties": (
@@ -105,7 +105,7 @@ def test_the_end_of_an_epoch_cuts_the_warm_up_short(tiny_model):
 
 def test_a_draft_model_replays_graphs_and_waits_once_for_each_guess(tiny_model):
     first_pass = plan_of(2, admissions=[], table_slots=[], table_indices=[], table_block_ids=[])
-    plan = plan_of(4, draft_counts=[3], token_ids=[1, *[DRAFT] * 3], draft_pass=first_pass)
+    plan = plan_of(4, draft_counts=[3], token_ids=[1, *[DRAFT_TOKEN] * 3], draft_pass=first_pass)
     counts, _ = measure(tiny_model, plan, speculative_model=tiny_model)
     assert (counts["replays"], counts["syncs"], counts["uploads"]) == (4, 3, 4)
     assert counts["launches"] <= 4 * 8
@@ -178,7 +178,7 @@ def test_the_cost_of_drafts_is_measured_on_the_path_that_they_take(tiny_model):
     def cost(**settings):
         given = {"speculative_model": "ngram", **LIMITS, **settings}
         with simulated_time(), dry_runner(tiny_model, H100, **given) as (runner, _):
-            return runner.capabilities.step_cost
+            return runner.capabilities.step_timings
 
     def decoding_only(kernels, shape, largest):
         return graph_shape(shape, largest) if shape.is_decoding else None

@@ -34,7 +34,7 @@ from tests.support.batches import (
     attend,
     int8_case,
     ints,
-    low_rank_case,
+    lora_case,
     make_batch,
     moved,
     padded,
@@ -153,16 +153,16 @@ SLOTS = {
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(72, 101), (300, 270), (1100, 40)])
 @pytest.mark.parametrize("step", SLOTS)
-def test_add_low_rank(kernels, dtype, inputs, outputs, step):
-    check_low_rank(kernels, dtype, inputs, outputs, SLOTS[step])
+def test_add_lora(kernels, dtype, inputs, outputs, step):
+    check_lora(kernels, dtype, inputs, outputs, SLOTS[step])
 
 
-def check_low_rank(kernels, dtype, inputs, outputs, slots, first=5, margin=9):
-    x, weight, slots, _ = low_rank_case(inputs, outputs, dtype, slots)
+def check_lora(kernels, dtype, inputs, outputs, slots, first=5, margin=9):
+    x, weight, slots, _ = lora_case(inputs, outputs, dtype, slots)
     x, ours = x.to(dtype), torch.randn(len(x), outputs + margin).to(DEVICE, dtype)
     x[slots < 0] = math.nan  # as padding may be
-    REFERENCE.add_low_rank(x.float(), weight, slots, theirs := ours.cpu().float().clone(), first)
-    kernels.add_low_rank(x.to(DEVICE), moved(weight, DEVICE), slots.to(DEVICE), ours, first)
+    REFERENCE.add_lora(x.float(), weight, slots, theirs := ours.cpu().float().clone(), first)
+    kernels.add_lora(x.to(DEVICE), moved(weight, DEVICE), slots.to(DEVICE), ours, first)
     assert_close(ours.cpu(), theirs.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-4)
 
 
@@ -427,7 +427,7 @@ class TestAtTheSizesOfRealModels:
         for inputs in config.hidden_size, heads.query * heads.size, config.intermediate_size:
             for rows in (3, 66) if shape == production.INT8_SHAPE else ():
                 check_int8(kernels, HALF, (96, inputs, inputs), rows, has_bias=False)
-        check_low_rank(kernels, HALF, config.hidden_size, 512, SLOTS["prompts"][:99], 16, 32)
+        check_lora(kernels, HALF, config.hidden_size, 512, SLOTS["prompts"][:99], 16, 32)
 
 
 @needs_gpu

@@ -15,7 +15,7 @@ from nanoserve.kernels.cpu.library import FORMATS, INSTRUCTION_SETS, usable_inst
 from nanoserve.kernels.int8 import Int8Weight, as_float
 from nanoserve.kernels.interface import Heads, Norm
 from nanoserve.kernels.reference.backend import ReferenceKernels
-from tests.support.batches import attend, int8_case, ints, low_rank_case, random_qkv
+from tests.support.batches import attend, int8_case, ints, lora_case, random_qkv
 
 REFERENCE = ReferenceKernels()
 every_dtype = pytest.mark.parametrize(
@@ -117,10 +117,10 @@ def test_mask(kernels, width):
 
 
 @every_dtype
-def test_add_low_rank(kernels, dtype):
-    x, weight, slots, out = low_rank_case(101, 75, dtype)
-    kernels.add_low_rank(x, weight, slots, ours := out.clone(), 5)
-    REFERENCE.add_low_rank(x, weight, slots, out, 5)
+def test_add_lora(kernels, dtype):
+    x, weight, slots, out = lora_case(101, 75, dtype)
+    kernels.add_lora(x, weight, slots, ours := out.clone(), 5)
+    REFERENCE.add_lora(x, weight, slots, out, 5)
     assert_close(ours, out)
 
 

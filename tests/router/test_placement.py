@@ -32,7 +32,7 @@ class Replica:
 
     def step(self):
         if step := self.scheduler.plan():
-            result = StepResult(token_ids=[7] * sum(step.plan.samples))
+            result = StepResult(token_ids=[7] * sum(step.plan.should_sample))
             yield from (update for _, update in self.scheduler.commit(step, result))
 
 

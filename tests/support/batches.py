@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from nanoserve.kernels.int8 import Int8Weight, as_float
-from nanoserve.kernels.interface import Batch, Draws, LowRank
+from nanoserve.kernels.interface import Batch, SamplingMetadata, LoraWeights
 from nanoserve.worker.models.config import Rope
 from nanoserve.worker.models.rotary import rotation_table
-from nanoserve.worker.step_inputs import draw_keys
+from nanoserve.worker.step_inputs import sampling_keys
 
 OPTIONS = [
     {},
@@ -48,12 +48,12 @@ def make_batch(chunks, tables, block_size):
         positions=ints(position for _, position in tokens),
         rotation_rows=ints(position for _, position in tokens),
         adapter_slots=ints([-1] * len(tokens)),
-        cache_slots=ints(
+        slot_mapping=ints(
             tables[r, p // block_size] * block_size + p % block_size for r, p in tokens
         ),
         query_starts=ints(accumulate((end - start for _, start, end in chunks), initial=0)),
         lengths=ints(end for _, _, end in chunks),
-        longest_query=max(end - start for _, start, end in chunks),
+        max_query_len=max(end - start for _, start, end in chunks),
         table_rows=ints(row for row, _, _ in chunks),
         block_tables=tables,
         block_size=block_size,
@@ -66,14 +66,14 @@ def padded(batch, sequences, tokens):
     def grown(name, count, value):
         return torch.cat([getattr(batch, name), ints([value] * count)])
 
-    per_token = "token_ids", "positions", "rotation_rows", "adapter_slots", "cache_slots"
+    per_token = "token_ids", "positions", "rotation_rows", "adapter_slots", "slot_mapping"
     return replace(
         batch,
         **{name: grown(name, tokens, 0) for name in per_token},
         query_starts=grown("query_starts", sequences, len(batch.positions)),
         lengths=grown("lengths", sequences, 0),
         table_rows=grown("table_rows", sequences, 0),
-        longest_query=1 if batch.longest_query == 1 else len(batch.positions) + tokens,
+        max_query_len=1 if batch.max_query_len == 1 else len(batch.positions) + tokens,
     )
 
 
@@ -81,13 +81,13 @@ def make_draws(keys, vocab_size, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0)
     def column(value, dtype):
         return torch.full((len(keys),), value, dtype=dtype)
 
-    return Draws(
+    return SamplingMetadata(
         temperature=column(temperature, torch.float32),
         top_p=column(top_p, torch.float32),
         min_p=column(min_p, torch.float32),
         top_k=column(top_k, torch.int32),
         vocab_size=column(vocab_size, torch.int32),
-        keys=torch.as_tensor(keys),
+        rng_keys=torch.as_tensor(keys),
     )
 
 
@@ -123,7 +123,7 @@ def random_qkv(heads, *lengths):
     return [torch.randn(length, (heads.query + 2 * heads.kv) * heads.size) for length in lengths]
 
 
-def low_rank_case(inputs, outputs, dtype, slots=(2, -1, 0, 1, *[2] * 5, 0)):
+def lora_case(inputs, outputs, dtype, slots=(2, -1, 0, 1, *[2] * 5, 0)):
     """Rows of three adapters and of none, with NaN wherever a kernel must not read."""
     ranks = [3, 0, 19]
 
@@ -135,7 +135,7 @@ def low_rank_case(inputs, outputs, dtype, slots=(2, -1, 0, 1, *[2] * 5, 0)):
         return tensor.to(dtype)
 
     slots = ints(slots)
-    weight = LowRank(factor(inputs), factor(outputs), ints(ranks), outputs)
+    weight = LoraWeights(factor(inputs), factor(outputs), ints(ranks), outputs)
     return torch.randn(len(slots), inputs), weight, slots, torch.randn(len(slots), outputs + 9)
 
 
@@ -155,7 +155,7 @@ def int8_case(outputs, inputs, span, rows):
 
 def sample(kernels, logits, seeds=None, positions=None, vocab_size=None, **options):
     count = np.arange(len(logits))
-    keys = draw_keys(count if seeds is None else seeds, count if positions is None else positions)
+    keys = sampling_keys(count if seeds is None else seeds, count if positions is None else positions)
     out = torch.full((len(logits),), -7, dtype=torch.int32, device=kernels.device)
     draws = moved(make_draws(keys, vocab_size or logits.shape[1], **options), kernels.device)
     kernels.sample(logits.to(kernels.device, copy=True), draws, out)

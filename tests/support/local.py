@@ -40,7 +40,7 @@ def all_logits(model, token_ids, variant=None, **settings):
         slots=[0],
         start_positions=[0],
         token_counts=[len(token_ids)],
-        samples=[False],
+        should_sample=[False],
         token_ids=token_ids,
     )
     loaded = runner._loaded
@@ -53,7 +53,7 @@ def make_drafts_free(llm):
     """Makes drafts seem free, and returns a list that gathers each chunk that has some."""
     scheduler, drafted = llm._engine.scheduler, []
     limits, commit = scheduler.limits, scheduler.commit
-    limits.step_cost.read_seconds, limits.step_cost.token_seconds = 1000, 0
+    limits.step_timings.read_seconds, limits.step_timings.token_seconds = 1000, 0
 
     def commit_and_note(step, *rest):
         drafted.extend(chunk for chunk in step.chunks if chunk.drafts)

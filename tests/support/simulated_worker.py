@@ -4,7 +4,7 @@ so one stale or misplaced KV entry changes the answer."""
 import zlib
 from collections import deque
 
-from nanoserve.common.cluster.protocol import DRAFT
+from nanoserve.common.cluster.protocol import DRAFT_TOKEN
 from nanoserve.protos.worker_pb2 import StepResult
 
 
@@ -52,7 +52,7 @@ class SimulatedWorker:
         tokens, writers, drawn, guesses = iter(plan.token_ids), {}, [], []
         drafted = dict(zip(plan.slots, plan.draft_counts, strict=False))
         self._check_draft_pass(plan, drafted)
-        rows = zip(plan.slots, plan.start_positions, plan.token_counts, plan.samples, strict=True)
+        rows = zip(plan.slots, plan.start_positions, plan.token_counts, plan.should_sample, strict=True)
         for slot, start, count, samples in rows:
             size = self.capabilities.block_size
             places = [(self._tables[slot][p // size], p % size) for p in range(start + count)]
@@ -60,7 +60,7 @@ class SimulatedWorker:
             for position, place in enumerate(places):
                 if position >= start:
                     assert writers.setdefault(place[0], slot) == slot, "a block has two writers"
-                    if (token := next(tokens)) == DRAFT:  # right two times in three
+                    if (token := next(tokens)) == DRAFT_TOKEN:  # right two times in three
                         guesses.append(token := drawn[-1] if position % 3 else 0)
                     self._cache[place] = (*context, self._last_drawn[slot] if token < 0 else token)
                 *computed_after, token = self._cache[place]
@@ -75,7 +75,7 @@ class SimulatedWorker:
     def _check_draft_pass(self, plan, drafted):
         own = plan.draft_pass
         assert len(own.token_ids) <= self.capabilities.max_num_batched_tokens
-        rows = zip(own.slots, own.start_positions, own.token_counts, own.samples, strict=True)
+        rows = zip(own.slots, own.start_positions, own.token_counts, own.should_sample, strict=True)
         for slot, start, count, samples in rows:
             assert start <= self._num_drafted[slot], "the draft model has not read what came before"
             assert samples == bool(drafted.get(slot))

@@ -10,7 +10,7 @@ from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization.utils import calculate_qparams
 
 from nanoserve import LLM, NanoserveError
-from nanoserve.common.cluster.protocol import disagreement, engine_kind
+from nanoserve.common.cluster.protocol import first_difference, numerics_key
 from nanoserve.common.config.adapter_files import AdapterFiles
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from tests.support.adapters import adapted_oracle, save_adapter
@@ -124,8 +124,8 @@ def test_memory_and_the_fingerprint(tmp_path):
     )
     assert 0.5 < weights.weight_bytes / plain.weight_bytes < 0.51
     assert plain.kv_bytes_per_token / cache.kv_bytes_per_token > 1.88
-    assert "quantization differs" in disagreement(engine_kind(plain), engine_kind(weights))
-    assert "kv_cache_dtype differs" in disagreement(engine_kind(plain), engine_kind(cache))
+    assert "quantization differs" in first_difference(numerics_key(plain), numerics_key(weights))
+    assert "kv_cache_dtype differs" in first_difference(numerics_key(plain), numerics_key(cache))
 
 
 def test_an_answer_is_the_same_in_any_batch(tiny_model):

@@ -32,7 +32,7 @@ def run_beside_a_prompt(max_gap_ms, num_streams=2, token_ms=1.0):
         step = scheduler.plan(now)
         work = sum((chunk.end - chunk.start) * (1 + chunk.start / 2000) for chunk in step.chunks)
         now += (20 + work * token_ms) * rng.uniform(0.9, 1.1) / 1000
-        news = scheduler.commit(step, StepResult(token_ids=[3] * sum(step.plan.samples)), now)
+        news = scheduler.commit(step, StepResult(token_ids=[3] * sum(step.plan.should_sample)), now)
         times += [now] * any(owner == "stream" for owner, _ in news)
     return 1000 * max((b - a for a, b in pairwise(times)), default=0), 1000 * now
 

@@ -15,7 +15,7 @@ from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.kernels.cpu.shared_board import SharedBoard
 from nanoserve.kernels.interface import RankLostError
 from nanoserve.worker.distributed import rank_group
-from nanoserve.worker.distributed.rank_group import Exchange, RankGroup
+from nanoserve.worker.distributed.rank_group import Collectives, RankGroup
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.models.registry import load_config
 from tests.support.adapters import save_adapter
@@ -78,7 +78,7 @@ def test_each_link_between_stages_has_a_process_group_of_its_own(monkeypatch):
     for name in "Meeting", "reach_store":
         monkeypatch.setattr(rank_group, name, Mock())
     group = RankGroup(worker=3, size=2, num_stages=3)
-    group.connect("127.0.0.1", "", 1, Exchange(None, None, 1), pause=Mock())
+    group.connect("127.0.0.1", "", 1, Collectives(None, None, 1), pause=Mock())
     group.receive(torch.zeros(1))
     group.pass_on(torch.zeros(1))
     assert dist.recv.call_args.args[1:] == (1, (1, 3))

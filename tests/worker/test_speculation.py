@@ -77,7 +77,7 @@ def test_every_kind_of_answer_is_unchanged(tiny_model, draft_model, expected, dr
         lambda shaping: shaping.frequency_penalty,
         lambda shaping: shaping.min_tokens,
     ):
-        own = [c for c in drafted if c.sequence.shaping and is_of_kind(c.sequence.shaping)]
+        own = [c for c in drafted if c.sequence.logits_processing and is_of_kind(c.sequence.logits_processing)]
         own = own and (own if drafter == "ngram" else drafted)  # a model knows nothing of these
         assert 0 < sum(c.num_accepted for c in own) < sum(len(c.drafts) for c in own)
 
@@ -131,12 +131,12 @@ def test_drafts_grow_with_acceptance_and_vanish_under_load():
 
 def test_a_draft_model_that_is_wrong_or_dear_is_left_alone():
     for cost, is_used in (0.1, True), (0.9, False):
-        harness = Harness(num_blocks=400, draft_cost={"read_seconds": cost}, **COSTS)
+        harness = Harness(num_blocks=400, draft_timings={"read_seconds": cost}, **COSTS)
         harness.add([1] * 30, max_tokens=200)
         assert (sum(drafts_by_step(harness)) > 100) == is_used
         assert any(plan.draft_pass.slots for plan in harness.worker.plans) == is_used
 
-    harness = Harness(num_blocks=400, draft_cost={"read_seconds": 0.4}, **COSTS)
+    harness = Harness(num_blocks=400, draft_timings={"read_seconds": 0.4}, **COSTS)
     collect = harness.worker.collect
 
     def all_wrong():

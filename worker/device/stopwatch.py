@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import torch
 
-from nanoserve.protos.worker_pb2 import Timing
+from nanoserve.protos.worker_pb2 import StepProfile
 from nanoserve.worker.device.usage import peak_memory
 
 
@@ -24,9 +24,9 @@ class Stopwatch:
         else:
             self._times.append(time.perf_counter())
 
-    def read(self) -> Timing:
+    def read(self) -> StepProfile:
         """Once the step is over."""
         on_gpu = [a.elapsed_time(b) / 1000 for a, b in pairwise(self._events)]
         model, sample = on_gpu or [b - a for a, b in pairwise(self._times)]
         peak = peak_memory(self._device)
-        return Timing(model_seconds=model, sample_seconds=sample, peak_bytes=peak)
+        return StepProfile(model_seconds=model, sample_seconds=sample, peak_bytes=peak)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from nanoserve.protos.worker_pb2 import Scores, StepResult
+from nanoserve.protos.worker_pb2 import Logprobs, StepResult
 from nanoserve.worker.device.stopwatch import Stopwatch
 
 _ALIGNMENT = 16  # bytes; Triton compiles a kernel anew for a pointer that has less
@@ -58,24 +58,24 @@ def _staged(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
-class Drawn:
+class PendingResult:
     """A step's tokens and scores, on their way to the host."""
 
     def __init__(
         self,
         token_ids: Tensor,
-        row_scores: Sequence[Tensor] = (),
-        draw_scores: Sequence[Tensor] = (),
+        prompt_logprobs: Sequence[Tensor] = (),
+        sample_logprobs: Sequence[Tensor] = (),
         stopwatch: Stopwatch | None = None,
         adapter_failures: Mapping[int, str] | None = None,
         guesses: Sequence[int] = (),
     ) -> None:
-        """Scores come in the order of the fields of `Scores`."""
+        """Logprobs come in the order of the fields of `Logprobs`."""
         self._stopwatch, self._adapter_failures = stopwatch, adapter_failures
         self._guesses = guesses
         self._parts = [
             [each.flatten().to("cpu", non_blocking=True, copy=True) for each in part]
-            for part in ([token_ids], row_scores, draw_scores)
+            for part in ([token_ids], prompt_logprobs, sample_logprobs)
         ]
         self._arrival = torch.cuda.current_stream().record_event() if token_ids.is_cuda else None
 
@@ -88,15 +88,15 @@ class Drawn:
         [token_ids], rows, draws = ([each.tolist() for each in part] for part in self._parts)
         return StepResult(
             token_ids=token_ids,
-            row_scores=_scores(rows),
-            draw_scores=_scores(draws),
+            prompt_logprobs=_scores(rows),
+            sample_logprobs=_scores(draws),
             adapter_failures=self._adapter_failures,
             draft_token_ids=self._guesses,
-            timing=self._stopwatch.read() if self._stopwatch else None,
+            profile=self._stopwatch.read() if self._stopwatch else None,
         )
 
 
-def _scores(lists: list[list[Any]]) -> Scores | None:
+def _scores(lists: list[list[Any]]) -> Logprobs | None:
     if not lists:
         return None
-    return Scores(logprobs=lists[0], top_token_ids=lists[1], top_logprobs=lists[2])
+    return Logprobs(logprobs=lists[0], top_token_ids=lists[1], top_logprobs=lists[2])

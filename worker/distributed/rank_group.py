@@ -26,7 +26,7 @@ def split(total: int, parts: int, index: int) -> range:
 
 
 @dataclass(frozen=True)
-class Exchange:
+class Collectives:
     """How the ranks exchange tensors."""
 
     own_gpu: torch.device | None  # NCCL needs one for each rank; else gloo
@@ -53,7 +53,7 @@ class RankGroup:
         self.samples = self.is_last_stage and self.rank == 0
         self._peers = range(worker - self.rank, worker - self.rank + size)
         self._store: dist.Store | None = None
-        self._exchange: Exchange | None = None  # while it is connected
+        self._exchange: Collectives | None = None  # while it is connected
         self._stage_group: dist.ProcessGroup | None = None  # None is all the workers
         # Each has this rank and its counterpart in the stage before, or in the stage after.
         self._upstream: dist.ProcessGroup | None = None
@@ -81,7 +81,7 @@ class RankGroup:
         host: str,
         rendezvous: str,
         epoch: int,
-        exchange: Exchange,
+        exchange: Collectives,
         pause: Callable[[], object],
     ) -> None:
         """`pause` is called while a rank is missing, and raises if it will never come."""

@@ -9,7 +9,7 @@ import torch
 from nanoserve.common.config.adapter_files import AdapterFiles, adapter_fault
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.kernels.interface import LOW_RANK_PADDING, LowRank
+from nanoserve.kernels.interface import LORA_RANK_PADDING, LoraWeights
 from nanoserve.protos.worker_pb2 import Admission, Variant
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.distributed.shards import Shard
@@ -33,21 +33,21 @@ class Adapters:
         self._device, self._dtype = device, dtype
         self._others_prefixes = tuple(f"layers.{layer}." for layer in layers_elsewhere)
         # By layer key. One that is stored fused has several.
-        self._targets: defaultdict[str, list[tuple[LowRank, Shard, Shard]]] = defaultdict(list)
+        self._targets: defaultdict[str, list[tuple[LoraWeights, Shard, Shard]]] = defaultdict(list)
         self.forget()
 
     def forget(self) -> None:
         """Ranks must agree on what needs loading, and a new epoch may have a new rank."""
         self._digests: dict[int, str] = {}  # by slot
 
-    def add_target(self, module: str, outputs: Shard, inputs: Shard) -> LowRank:
+    def add_target(self, module: str, outputs: Shard, inputs: Shard) -> LoraWeights:
         def empty(size: int) -> torch.Tensor:  # on a CPU, only what is written costs memory
             shape = self._num_slots, _padded(self._max_rank), _padded(size)
             return torch.empty(shape, dtype=self._dtype, device=self._device)
 
         ranks = torch.zeros(self._num_slots, dtype=torch.int32, device=self._device)
         width = len(outputs.part)
-        low_rank = LowRank(empty(len(inputs.part)), empty(width), ranks, width)
+        low_rank = LoraWeights(empty(len(inputs.part)), empty(width), ranks, width)
         self._targets[layer_key(module)].append((low_rank, outputs, inputs))
         return low_rank
 
@@ -107,7 +107,7 @@ class Adapters:
         for module, targets in self._targets.items():
             for low_rank, outputs, inputs in targets:
                 rank = len(pair.down) if (pair := factors.get(module)) else 0
-                low_rank.ranks[slot] = rank
+                low_rank.lora_ranks[slot] = rank
                 if pair:
                     _fill(low_rank.down[slot], pair.down[:, inputs.part.start : inputs.part.stop])
                     _fill(low_rank.up[slot], pair.up[outputs.part.start : outputs.part.stop].T)
@@ -119,4 +119,4 @@ def _fill(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def _padded(size: int) -> int:
-    return -(-size // LOW_RANK_PADDING) * LOW_RANK_PADDING
+    return -(-size // LORA_RANK_PADDING) * LORA_RANK_PADDING

@@ -38,7 +38,7 @@ class _Linear:
         out = self._kernels.linear(x, self._weight)
         if batch.has_adapters:
             for low_rank, first in self._low_ranks:
-                self._kernels.add_low_rank(x, low_rank, batch.adapter_slots, out, first)
+                self._kernels.add_lora(x, low_rank, batch.adapter_slots, out, first)
         return out
 
 

@@ -49,7 +49,7 @@ class Reader:
             slots=[0],
             start_positions=[0],
             token_counts=[len(window)],
-            samples=[False],
+            should_sample=[False],
             token_ids=window,
         )
         return self._inputs.load(plan).batch

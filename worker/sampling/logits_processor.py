@@ -16,8 +16,8 @@ from torch import Tensor
 
 from nanoserve.common.cluster.protocol import num_accepted
 from nanoserve.kernels.interface import Kernels
-from nanoserve.protos.worker_pb2 import Admission, Capabilities, Plan, Shaping
-from nanoserve.worker.device.transfers import Drawn, send_up
+from nanoserve.protos.worker_pb2 import Admission, Capabilities, Plan, LogitsProcessing
+from nanoserve.worker.device.transfers import PendingResult, send_up
 from nanoserve.worker.sampling.bans import TokenBans
 from nanoserve.worker.sampling.grammars import Cursor, Grammars
 
@@ -29,7 +29,7 @@ class _Sequence:
     slot: int
     num_prompt_tokens: int
     penalties: tuple[float, float, float] | None  # repetition, frequency and presence
-    shaping: Shaping
+    shaping: LogitsProcessing
     stop_ids: list[int]
     cursor: Cursor | None
     bans: TokenBans | None
@@ -63,13 +63,13 @@ class Shaper:
         shape = limits.max_num_seqs, limits.max_seq_len + 1
         self._history = torch.empty(shape, dtype=torch.int32, device=kernels.device)
         self._refusals: dict[int, int] = {}  # of this step: what stands for a row's token
-        self._unfollowed: tuple[Drawn, list[_Run]] | None = None
+        self._unfollowed: tuple[PendingResult, list[_Run]] | None = None
 
     def load(self, plan: Plan) -> list[Row]:
         """The draws of this step that need shaping."""
         for admission in plan.admissions:
             self._sequences.pop(admission.slot, None)
-            if admission.HasField("shaping"):
+            if admission.HasField("logits_processing"):
                 self._sequences[admission.slot] = self._admit(admission)
         if not self._sequences:
             return []
@@ -78,7 +78,7 @@ class Shaper:
         chunks = zip(
             plan.slots, plan.start_positions, plan.token_counts, drafted, ends, strict=False
         )
-        for slot, start, count, num_drafts, end in compress(chunks, plan.samples):
+        for slot, start, count, num_drafts, end in compress(chunks, plan.should_sample):
             if sequence := self._sequences.get(slot):
                 for i, draft in enumerate([*plan.token_ids[end - num_drafts : end], None]):
                     rows.append(Row(place + i, start + count - num_drafts + i, sequence, draft))
@@ -106,10 +106,10 @@ class Shaper:
             places, codes = self._up(list(self._refusals.items()), torch.int32).T
             drawn[places] = codes
         if runs := _runs(rows):
-            self._unfollowed = Drawn(drawn), runs
+            self._unfollowed = PendingResult(drawn), runs
 
     def _admit(self, admission: Admission) -> _Sequence:
-        shaping, token_ids = admission.shaping, admission.token_ids
+        shaping, token_ids = admission.logits_processing, admission.token_ids
         repetition = shaping.repetition_penalty or 1
         penalties = repetition, shaping.frequency_penalty, shaping.presence_penalty
         cursor, stop_ids = None, list(admission.stop_token_ids)
@@ -155,8 +155,8 @@ class Shaper:
         addends: dict[int, float] = {}  # by the place in the flat logits
         for place, length, sequence, _ in rows:
             first = place * logits.shape[1]
-            addends |= {first + i: bias for i, bias in sequence.shaping.logit_bias.items()}
-            if length - sequence.num_prompt_tokens < sequence.shaping.min_tokens:
+            addends |= {first + i: bias for i, bias in sequence.logits_processing.logit_bias.items()}
+            if length - sequence.num_prompt_tokens < sequence.logits_processing.min_tokens:
                 addends |= {first + i: -np.inf for i in sequence.stop_ids}
         if addends:
             values = self._up(list(addends.values()), torch.float32)

@@ -12,7 +12,7 @@ from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker.device.devices import one_torch_thread
 from nanoserve.worker.device.transfers import send_up
 from nanoserve.worker.sampling.logits_processor import Shaper
-from nanoserve.worker.step_inputs import Step
+from nanoserve.worker.step_inputs import StepTensors
 
 SCORED_AT_ONCE = 64  # rows; a whole step's logits would take gigabytes
 SCRATCH_BYTES_PER_LOGIT = 24  # at most: the logit, its float32 copy, and shaping and scoring it
@@ -27,30 +27,30 @@ class Sampler:
 
     def score_prompts(self, plan: Plan, hidden: Tensor) -> list[Tensor]:
         pieces = []
-        for first in range(0, len(plan.scored_rows), SCORED_AT_ONCE):
+        for first in range(0, len(plan.prompt_logprob_rows), SCORED_AT_ONCE):
             some = slice(first, first + SCORED_AT_ONCE)
             with one_torch_thread():
-                logits = self._logits(hidden[self._indices(plan.scored_rows[some])])
+                logits = self._logits(hidden[self._indices(plan.prompt_logprob_rows[some])])
                 if logits is not None:
-                    token_ids = self._indices(plan.scored_token_ids[some])
+                    token_ids = self._indices(plan.prompt_logprob_token_ids[some])
                     pieces.append(_scores(logits.float().log_softmax(1), token_ids, plan))
         return [torch.cat(parts) for parts in zip(*pieces, strict=True)]
 
-    def logits(self, step: Step, hidden: Tensor) -> Tensor | None:
+    def logits(self, step: StepTensors, hidden: Tensor) -> Tensor | None:
         """Of the rows that draw, if there are any."""
         if len(step.drawn) == 0:
             return None
         return self._logits(hidden if step.draw_rows is None else hidden[step.draw_rows])
 
-    def draw(self, plan: Plan, step: Step, logits: Tensor | None) -> list[Tensor]:
+    def draw(self, plan: Plan, step: StepTensors, logits: Tensor | None) -> list[Tensor]:
         """Writes `step.drawn`, and returns the scores that the plan asks for."""
         shaper, scores = self._shaper, []
         rows = shaper.load(plan) if shaper else []
         if logits is None:
             return []
-        with one_torch_thread() if rows or plan.scored_draws else nullcontext():
-            if plan.scored_draws:
-                scored = self._indices(plan.scored_draws)
+        with one_torch_thread() if rows or plan.sample_logprob_indices else nullcontext():
+            if plan.sample_logprob_indices:
+                scored = self._indices(plan.sample_logprob_indices)
                 logprobs = logits[scored].float().log_softmax(1)
             if shaper and rows:
                 logits = logits.float()  # in bfloat16, 20 - 0.05 is 20
@@ -58,11 +58,11 @@ class Sampler:
             self._kernels.sample(logits, step.draws, step.drawn)
             if shaper and rows:
                 shaper.follow(step.drawn, rows)
-            if plan.scored_draws:
+            if plan.sample_logprob_indices:
                 scores = _scores(logprobs, step.drawn[scored], plan)
         return scores
 
-    def warm_up(self, step: Step, hidden: Tensor) -> None:
+    def warm_up(self, step: StepTensors, hidden: Tensor) -> None:
         """Compiles the kernels for any draw, given a step of one token."""
         self._logits(hidden.repeat(SCORED_AT_ONCE, 1))  # int8 has another kernel for many rows
         if (logits := self._logits(hidden)) is None:
@@ -78,5 +78,5 @@ class Sampler:
 def _scores(logprobs: Tensor, token_ids: Tensor, plan: Plan) -> list[Tensor]:
     width = logprobs.shape[1]
     own = logprobs.gather(1, token_ids.long().clamp(0, width - 1)[:, None])
-    top = logprobs.topk(min(plan.num_top_scores, width))
+    top = logprobs.topk(min(plan.num_top_logprobs, width))
     return [own, top.indices, top.values]

@@ -21,7 +21,7 @@ class EpochOverError(Exception):
     """The worker must drop what it holds for this epoch, and join the next."""
 
 
-class SchedulerLink:
+class SchedulerConnection:
     """One thread uses it; a second one may ask `is_epoch_over` meanwhile."""
 
     def __init__(self, settings: Settings, host: str, usage: Callable[[], RankUsage]) -> None:

@@ -8,20 +8,20 @@ from functools import partial
 
 import torch
 
-from nanoserve.common.cluster.heartbeat import Lifeline
+from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.cluster.network import is_local, join_address
-from nanoserve.common.cluster.protocol import step_allowance
+from nanoserve.common.cluster.protocol import step_time_limit
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.common.telemetry.logs import SlowWarning
 from nanoserve.kernels.interface import RankLostError
 from nanoserve.protos.worker_pb2 import Hello, Leaving, Ready, Start, WorkerMessage
 from nanoserve.worker.device.backends import num_threads
-from nanoserve.worker.device.transfers import Drawn
+from nanoserve.worker.device.transfers import PendingResult
 from nanoserve.worker.device.usage import UsageMeter
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.model_runner import ModelRunner
-from nanoserve.worker.server.scheduler_connection import EpochOverError, SchedulerLink, host_toward
+from nanoserve.worker.server.scheduler_connection import EpochOverError, SchedulerConnection, host_toward
 from nanoserve.worker.server.stuck_collective import exiting_if_stuck
 
 _IDLE_MILLISECONDS = 500
@@ -34,13 +34,13 @@ log = logging.getLogger(__name__)
 class Worker:
     """One rank. It keeps its weights from epoch to epoch."""
 
-    def __init__(self, settings: Settings, lifeline: Lifeline) -> None:
+    def __init__(self, settings: Settings, heartbeat: Heartbeat) -> None:
         if settings.rank >= (size := settings.num_ranks):
             message = f"rank is {settings.rank}, and must be below {size}: "
             message += "tensor_parallel_size times pipeline_parallel_size"
             raise NanoserveError(Reason.INVALID_SETTING, message)
         torch.set_num_threads(num_threads(settings))
-        self._settings, self._lifeline = settings, lifeline
+        self._settings, self._heartbeat = settings, heartbeat
         self._group = RankGroup(
             settings.rank, settings.tensor_parallel_size, settings.pipeline_parallel_size
         )
@@ -50,21 +50,21 @@ class Worker:
         self._unreachable = SlowWarning(log, settings)
 
     def run(self) -> None:
-        self._lifeline.started()
+        self._heartbeat.started()
         last_cause = ""
-        while not self._lifeline.is_draining:
-            self._lifeline.tick()
+        while not self._heartbeat.is_draining:
+            self._heartbeat.tick()
             try:
                 if host := host_toward(self._settings.plan_address):
                     self._serve_epoch(host)
                 else:
                     self._note_unreachable("its name has no address, or there is no route")
             except (EpochOverError, RankLostError) as error:
-                if str(error) != last_cause and not self._lifeline.is_draining:
+                if str(error) != last_cause and not self._heartbeat.is_draining:
                     log.warning("rank %d will join again: %s", self._group.worker, error)
                 last_cause = str(error)
-            self._lifeline.report_not_ready()
-            self._lifeline.allow(self._settings.step_timeout, "leaving its process group")
+            self._heartbeat.report_not_ready()
+            self._heartbeat.allow(self._settings.step_timeout, "leaving its process group")
             self._runner.stop()
             self._group.disconnect()
             time.sleep(_RETRY_SECONDS)
@@ -76,22 +76,22 @@ class Worker:
     def _serve_epoch(self, host: str) -> None:
         settings, group, runner = self._settings, self._group, self._runner
         ranks_host = self._host_for_ranks(host)
-        with closing(SchedulerLink(settings, host, lambda: self._meter.latest)) as link:
+        with closing(SchedulerConnection(settings, host, lambda: self._meter.latest)) as link:
             rendezvous = group.open_rendezvous(ranks_host)
             hello = Hello(
                 rank=group.worker, capabilities=runner.capabilities, rendezvous=rendezvous
             )
             link.send(WorkerMessage(hello=hello))
             while (answer := link.poll("start", _IDLE_MILLISECONDS)) is None:
-                self._lifeline.tick()
-                if self._lifeline.is_draining:
+                self._heartbeat.tick()
+                if self._heartbeat.is_draining:
                     return
                 if not link.has_shaken_hands:
                     self._note_unreachable("nothing answers")
             link.epoch = answer.epoch
             # gloo and shared memory notice a dead rank by themselves.
             uses_nccl = settings.num_ranks > 1 and runner.exchange.own_gpu
-            guard = exiting_if_stuck(link, self._lifeline, settings.heartbeat_timeout)
+            guard = exiting_if_stuck(link, self._heartbeat, settings.heartbeat_timeout)
             with guard if uses_nccl else nullcontext():
                 self._start(link, ranks_host, answer.start)
                 try:
@@ -109,24 +109,24 @@ class Worker:
         message = f"ranks would exchange tensors through {host}, unprotected: set trust_network"
         raise NanoserveError(Reason.INVALID_SETTING, message)
 
-    def _start(self, link: SchedulerLink, host: str, start: Start) -> None:
+    def _start(self, link: SchedulerConnection, host: str, start: Start) -> None:
         exchange = self._runner.exchange
-        self._lifeline.allow(self._settings.step_timeout + exchange.meeting_seconds, "meeting")
+        self._heartbeat.allow(self._settings.step_timeout + exchange.meeting_seconds, "meeting")
         pause = partial(link.poll, "stop", _MEETING_MILLISECONDS)
         self._group.connect(host, start.rendezvous, link.epoch, exchange, pause)
-        with self._lifeline.loading("warming up"):
+        with self._heartbeat.loading("warming up"):
             self._runner.start(start.num_blocks, partial(link.poll, "stop", 0))
         link.send(WorkerMessage(ready=Ready()))
-        self._lifeline.report_ready(ZeroMQ=self._settings.plan_address)
+        self._heartbeat.report_ready(ZeroMQ=self._settings.plan_address)
 
-    def _run_plans(self, link: SchedulerLink) -> None:
+    def _run_plans(self, link: SchedulerConnection) -> None:
         """On a GPU, launches the next step while the last one is still running."""
-        running: deque[tuple[int, Drawn]] = deque()
+        running: deque[tuple[int, PendingResult]] = deque()
         due, has_given_notice = 0, False
         while True:
             if not running:
-                self._lifeline.tick()
-            if self._lifeline.is_draining and not has_given_notice:
+                self._heartbeat.tick()
+            if self._heartbeat.is_draining and not has_given_notice:
                 link.send(WorkerMessage(leaving=Leaving()))
                 has_given_notice = True
             if running and running[0][1].is_ready():
@@ -137,12 +137,12 @@ class Worker:
             elif message := link.poll("plan", 0 if running else _IDLE_MILLISECONDS):
                 if message.plan.step != due:
                     raise EpochOverError(f"step {due} was due, and step {message.plan.step} came")
-                allowance = step_allowance(message.plan, self._settings.step_timeout)
-                earlier = self._lifeline.time_left if running else 0
-                self._lifeline.allow(earlier + allowance, "a step")
+                allowance = step_time_limit(message.plan, self._settings.step_timeout)
+                earlier = self._heartbeat.time_left if running else 0
+                self._heartbeat.allow(earlier + allowance, "a step")
                 running.append((due, self._runner.launch(message.plan)))
                 due += 1
 
 
-def run_worker(settings: Settings, lifeline: Lifeline) -> None:
-    Worker(settings, lifeline).run()
+def run_worker(settings: Settings, heartbeat: Heartbeat) -> None:
+    Worker(settings, heartbeat).run()

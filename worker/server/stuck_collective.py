@@ -11,19 +11,19 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nanoserve.common.cluster.heartbeat import Lifeline
-from nanoserve.worker.server.scheduler_connection import SchedulerLink
+from nanoserve.common.cluster.heartbeat import Heartbeat
+from nanoserve.worker.server.scheduler_connection import SchedulerConnection
 
 
 @contextmanager
-def exiting_if_stuck(link: SchedulerLink, lifeline: Lifeline, seconds: float) -> Iterator[None]:
+def exiting_if_stuck(link: SchedulerConnection, heartbeat: Heartbeat, seconds: float) -> Iterator[None]:
     """Once the epoch is over, the block has `seconds` to end."""
     has_left = threading.Event()
 
     def watch() -> None:
         while not has_left.wait(seconds / 5):
-            if link.is_epoch_over() and lifeline.time_left > seconds:
-                lifeline.allow(seconds, "a collective of an epoch that is over")
+            if link.is_epoch_over() and heartbeat.time_left > seconds:
+                heartbeat.allow(seconds, "a collective of an epoch that is over")
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()

@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 
 from nanoserve.cli import services
 from nanoserve.cli.parser import SERVICES, build_parser, given_settings
-from nanoserve.common.cluster.heartbeat import Lifeline
+from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.config.settings import VARIABLES, Settings
 from nanoserve.common.config.variables import misspelt_variables
 from nanoserve.common.errors import NanoserveError, Reason
@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _check_variables(arguments: argparse.Namespace) -> None:
     """A server does not start with a misspelt variable, which may have been meant to protect it."""
-    if getattr(arguments, "lifeline", None) is not None:
+    if getattr(arguments, "heartbeat", None) is not None:
         return  # its parent has looked
     for message in misspelt_variables(os.environ, VARIABLES):
         if arguments.command in SERVICES:
@@ -73,10 +73,10 @@ def _run(arguments: argparse.Namespace) -> None:
     settings = Settings.resolve(command, given_settings(arguments, command))
     if command == "serve":
         services.serve(settings)
-    elif arguments.lifeline is None:
+    elif arguments.heartbeat is None:
         services.supervise(command, settings)
     else:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the parent decides what a hang-up means
-        lifeline = Lifeline(arguments.lifeline, settings, arguments.private_folder)
+        heartbeat = Heartbeat(arguments.heartbeat, settings, arguments.private_folder)
         # An orderly exit would wait for threads that libraries have left running.
-        os._exit(services.run_as_child(command, settings, lifeline))
+        os._exit(services.run_as_child(command, settings, heartbeat))

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from nanoserve.common.cluster.access import access_of
-from nanoserve.common.cluster.heartbeat import Lifeline
+from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.config.setting_spec import Reader
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
@@ -60,8 +60,8 @@ def _ranks_of_host(settings: Settings) -> list[Settings]:
     return [replace(settings, rank=rank) for rank in ranks]
 
 
-def run_as_child(service: str, settings: Settings, lifeline: Lifeline) -> int:
-    run: Callable[[Settings, Lifeline], None]
+def run_as_child(service: str, settings: Settings, heartbeat: Heartbeat) -> int:
+    run: Callable[[Settings, Heartbeat], None]
     # Each service imports only its own libraries.
     if service == "router":
         from nanoserve.router.service import run_router as run
@@ -70,11 +70,11 @@ def run_as_child(service: str, settings: Settings, lifeline: Lifeline) -> int:
     else:
         from nanoserve.worker.server.service import run_worker as run
     try:
-        run(settings, lifeline)
+        run(settings, heartbeat)
     except NanoserveError as error:
-        lifeline.report_error(error)
+        heartbeat.report_error(error)
     except MemoryError as error:
-        lifeline.report_error(NanoserveError(Reason.OUT_OF_MEMORY, f"too little memory: {error}"))
+        heartbeat.report_error(NanoserveError(Reason.OUT_OF_MEMORY, f"too little memory: {error}"))
     else:
         return 0
     return 1
