@@ -11,7 +11,7 @@ from benchmarks.turns import spread
 from nanoserve import Client
 from nanoserve.bench.streams import GrpcStream
 from nanoserve.bench.workloads import Shape
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.registry import load_config
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.contenders import MODEL
 from nanoserve import LLM, SamplingParams
 from nanoserve.router.text.tokenizer import Tokenizer
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 
 _WINDOW = 1024
 _VARIANTS = {

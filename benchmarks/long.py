@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.cluster import Cluster
 from nanoserve import Client, SamplingParams
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 from nanoserve.worker.models.registry import parse_config
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

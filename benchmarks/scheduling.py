@@ -100,7 +100,10 @@ def planning(policy: str, num_waiting: int, num_blocks: int) -> Iterator[float]:
     for _ in simulation.steps(
         Arrival(0, Job(_prompt(rng), 1000)) for _ in range(256 + num_waiting)
     ):
-        if all(each.num_pending_tokens for each in scheduler.running) and len(scheduler.running) == 256:
+        if (
+            all(each.num_pending_tokens for each in scheduler.running)
+            and len(scheduler.running) == 256
+        ):
             break
     while True:
         start = time.perf_counter()

@@ -32,7 +32,10 @@ class SimulatedCluster(ExitStack):
         self._schedulers.append(own)
         self._start("scheduler", "--scheduler-address", own, "--plan-address", f"{own}.plans")
         engine = Capabilities(
-            fingerprint_parts=self._terms, protocol_version=PROTOCOL_VERSION, tensor_parallel_size=1, **limits
+            fingerprint_parts=self._terms,
+            protocol_version=PROTOCOL_VERSION,
+            tensor_parallel_size=1,
+            **limits,
         )
         worker = f"{own}.plans", engine, step_seconds
         threading.Thread(target=_work, args=worker, daemon=True).start()

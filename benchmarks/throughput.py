@@ -11,7 +11,7 @@ from benchmarks.entrants import OURS, Entrant, make_parser, start_all
 from benchmarks.limits import Probe, Work
 from benchmarks.turns import ratio, spread
 from nanoserve.bench.workloads import SHAPES
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.registry import load_config
 

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from nanoserve.common.cluster.access import client_keys
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, overloaded
+from nanoserve.router.access import client_keys
 
 
 class Allowance:

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 import grpc
 from starlette.types import ASGIApp
 
-from nanoserve.common.cluster.access import access_of, client_keys
 from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.cluster.network import (
     front_options,
@@ -27,6 +26,7 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.common.telemetry.tracing import tracing
 from nanoserve.protos import admin_pb2_grpc, inference_pb2_grpc
+from nanoserve.router.access import access_of, client_keys
 from nanoserve.router.api.admin_service import AdminFront
 from nanoserve.router.api.grpc_extras import Health, add_reflection
 from nanoserve.router.api.grpc_service import GrpcFront, is_worth_logging

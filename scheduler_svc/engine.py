@@ -9,7 +9,7 @@ from typing import Protocol
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepResult
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
-from nanoserve.scheduler_svc.scheduler import Updates, Scheduler
+from nanoserve.scheduler_svc.scheduler import Scheduler, Updates
 from nanoserve.scheduler_svc.step import Step
 from nanoserve.scheduler_svc.step_profiler import StepProfiler
 

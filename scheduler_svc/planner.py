@@ -95,7 +95,9 @@ class Planner:
         streams = [
             each
             for each in self.running
-            if each.num_scheduled + 1 == len(each.token_ids) + each.num_pending_tokens < each.length_limit
+            if each.num_scheduled + 1
+            == len(each.token_ids) + each.num_pending_tokens
+            < each.length_limit
         ]
         if paused:
             streams = [each for each in streams if each not in paused]
@@ -106,7 +108,8 @@ class Planner:
         for sequence in [s for s in streams if s.num_scheduled == len(s.block_table) * size]:
             # With a draw in flight it waits: every preemption so follows some progress.
             while sequence in self.running and not (
-                self.blocks.grow(sequence, sequence.num_scheduled + 1) or sequence.num_pending_tokens
+                self.blocks.grow(sequence, sequence.num_scheduled + 1)
+                or sequence.num_pending_tokens
             ):
                 ordered = sorted(self.running, key=_by_rank)
                 self._preempt(ordered[self._policy.victim(list(map(self._describe, ordered)))])

@@ -38,7 +38,9 @@ class Sequence:
         self.max_length = submission.max_length
         self.stop_token_ids = frozenset(submission.stop_token_ids)
         self.sampling = submission.sampling
-        self.logits_processing = submission.logits_processing if submission.HasField("logits_processing") else None
+        self.logits_processing = (
+            submission.logits_processing if submission.HasField("logits_processing") else None
+        )
         self.logprobs = submission.logprobs if submission.HasField("logprobs") else None
         self.prompt_logprobs = submission.prompt_logprobs
         # Gathered here until the first token takes them along.

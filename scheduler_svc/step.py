@@ -4,9 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from nanoserve.common.cluster.protocol import LogprobRow, logprob_rows
-from nanoserve.common.cluster.protocol import DRAFT_TOKEN, PENDING_TOKEN, num_accepted
-from nanoserve.protos.worker_pb2 import Plan, Logprobs, StepResult
+from nanoserve.common.cluster.protocol import (
+    DRAFT_TOKEN,
+    PENDING_TOKEN,
+    LogprobRow,
+    logprob_rows,
+    num_accepted,
+)
+from nanoserve.protos.worker_pb2 import Logprobs, Plan, StepResult
 from nanoserve.scheduler_svc.sequence import Sequence
 
 
@@ -28,7 +33,9 @@ class Chunk:
     @property
     def is_decoding(self) -> bool:
         """It adds to an answer that has begun."""
-        return self.num_samples > 0 and self.sequence.num_prompt_tokens <= self.start == self.end - 1
+        return (
+            self.num_samples > 0 and self.sequence.num_prompt_tokens <= self.start == self.end - 1
+        )
 
 
 class Step:
@@ -104,7 +111,9 @@ class Step:
                 if chunk.is_current and (gathered := chunk.sequence.prompt_scores) is not None:
                     gathered.MergeFrom(_cut(row, chunk.sequence.prompt_logprobs))
         drawn, place = list(result.token_ids), 0
-        scores = dict(zip(self.plan.sample_logprob_indices, logprob_rows(result.sample_logprobs), strict=True))
+        scores = dict(
+            zip(self.plan.sample_logprob_indices, logprob_rows(result.sample_logprobs), strict=True)
+        )
         for chunk in self.chunks:
             if chunk.num_samples == 1 and not scores:  # nearly always
                 yield chunk, chunk.start, chunk.end, drawn[place], None
@@ -131,8 +140,12 @@ class Step:
     def _ask_scores(self, chunk: Chunk, first_row: int, first_draw: int) -> None:
         plan, sequence = self.plan, chunk.sequence
         if scored := sequence.to_score(chunk.start, chunk.end):
-            plan.prompt_logprob_rows.extend(first_row + position - chunk.start for position in scored)
-            plan.prompt_logprob_token_ids.extend(sequence.token_ids[scored.start + 1 : scored.stop + 1])
+            plan.prompt_logprob_rows.extend(
+                first_row + position - chunk.start for position in scored
+            )
+            plan.prompt_logprob_token_ids.extend(
+                sequence.token_ids[scored.start + 1 : scored.stop + 1]
+            )
             plan.num_top_logprobs = max(plan.num_top_logprobs, sequence.prompt_logprobs)
             self._scored.append((chunk, len(scored)))
         if chunk.num_samples and sequence.logprobs is not None:
@@ -143,4 +156,6 @@ class Step:
 def _cut(row: LogprobRow, num_top: int) -> Logprobs:
     """With no more of the likeliest tokens than its sequence wants."""
     logprob, ids, logprobs = row
-    return Logprobs(logprobs=[logprob], top_token_ids=ids[:num_top], top_logprobs=logprobs[:num_top])
+    return Logprobs(
+        logprobs=[logprob], top_token_ids=ids[:num_top], top_logprobs=logprobs[:num_top]
+    )

@@ -31,7 +31,9 @@ class Drafter:
         wanted = {slot: (start, count) for slot, start, count in chunks if count}
         guesses: dict[int, list[int]] = {slot: [] for slot in wanted}
         while current.slots:
-            drawing = [slot for slot, s in zip(current.slots, current.should_sample, strict=True) if s]
+            drawing = [
+                slot for slot, s in zip(current.slots, current.should_sample, strict=True) if s
+            ]
             for slot, token_id in zip(drawing, self._draw(current), strict=True):
                 guesses[slot].append(max(token_id, 0))  # a failed draw is just a bad guess
             slots = [slot for slot in drawing if len(guesses[slot]) < wanted[slot][1]]

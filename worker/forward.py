@@ -12,7 +12,7 @@ from nanoserve.kernels.interface import Batch, BatchShape
 from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker.device import devices
 from nanoserve.worker.loaded_model import LoadedModel
-from nanoserve.worker.step_inputs import StepTensors, StepInputs
+from nanoserve.worker.step_inputs import StepInputs, StepTensors
 
 _EAGER_WARM_UP_TOKENS = 32  # enough to reach the kernels that prompts use
 

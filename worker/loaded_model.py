@@ -13,12 +13,16 @@ from nanoserve.worker.device.backends import select_kernels
 from nanoserve.worker.device.memory import check_fit, choose_block_size
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.distributed.shards import shard_heads
-from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.loading.compressed_config import read_group_sizes
-from nanoserve.worker.loading.compressed_tensors import CompressedWeights
 from nanoserve.worker.loading.lora import Adapters
-from nanoserve.worker.loading.unused_tensors import check_all_used
-from nanoserve.worker.loading.weights import DummyWeights, StoredWeights, Weights
+from nanoserve.worker.loading.model_files import Checkpoint
+from nanoserve.worker.loading.readers.compressed_tensors import CompressedWeights
+from nanoserve.worker.loading.readers.safetensors_weights import (
+    DummyWeights,
+    StoredWeights,
+    Weights,
+)
+from nanoserve.worker.loading.readers.unused_tensors import check_all_used
 from nanoserve.worker.models.compatibility import check_combination
 from nanoserve.worker.models.parts import Model, Parts
 from nanoserve.worker.models.registry import import_named, load_config

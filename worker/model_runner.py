@@ -106,7 +106,9 @@ class ModelRunner:
             own = shared.tolist()
         filled, guesses = Plan(), iter(own)
         filled.CopyFrom(plan)
-        filled.token_ids[:] = [next(guesses) if each == DRAFT_TOKEN else each for each in plan.token_ids]
+        filled.token_ids[:] = [
+            next(guesses) if each == DRAFT_TOKEN else each for each in plan.token_ids
+        ]
         return filled, own
 
     @torch.inference_mode()

@@ -166,7 +166,9 @@ def _padded(values: NDArray[np.int64], size: int, filler: int) -> NDArray[np.int
     return padded
 
 
-def sampling_keys(seeds: NDArray[np.int64], output_positions: NDArray[np.integer]) -> NDArray[np.int64]:
+def sampling_keys(
+    seeds: NDArray[np.int64], output_positions: NDArray[np.integer]
+) -> NDArray[np.int64]:
     """Randomness that depends on nothing but the seed and the place in the answer."""
     return _mix(_mix(seeds.astype(np.uint64)) + output_positions.astype(np.uint64)).view(np.int64)
 

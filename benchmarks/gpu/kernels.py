@@ -12,8 +12,8 @@ from torch.nn.attention.bias import causal_lower_right
 
 from benchmarks.gpu.timing import CONFIGS, Attempts, copy_bandwidth, seconds_per_call, verdict
 from nanoserve.kernels.gpu.backend import TritonKernels
-from nanoserve.kernels.interface import Batch, SamplingMetadata, Heads, LoraWeights, Norm
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.kernels.interface import Batch, Heads, LoraWeights, Norm, SamplingMetadata
+from nanoserve.worker.loading.model_files import Checkpoint
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.registry import load_config
 

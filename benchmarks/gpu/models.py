@@ -12,7 +12,7 @@ from benchmarks.gpu.timing import CONFIGS, Attempts, copy_bandwidth, verdict
 from nanoserve import LLM, SamplingParams
 from nanoserve.bench.workloads import SHAPES, Job
 from nanoserve.kernels.gpu.backend import TritonKernels
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.registry import load_config
 

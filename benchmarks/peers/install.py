@@ -10,7 +10,7 @@ from functools import wraps
 from pathlib import Path
 
 from benchmarks.limits import THREADS
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 
 HOME = Path(__file__).parents[2] / ".peers"
 NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}

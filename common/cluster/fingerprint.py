@@ -9,7 +9,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict
 
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 from nanoserve.worker.models.config import ModelConfig
 
 # Raise this when a release changes the logits that the same files and settings give.

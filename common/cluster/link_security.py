@@ -14,7 +14,7 @@ from zmq.utils import z85
 from nanoserve.common.cluster.network import is_local, is_unix
 from nanoserve.common.config.settings import SPECS, Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.worker.loading.checkpoint import read_as_saved
+from nanoserve.worker.loading.model_files import read_as_saved
 
 TLS_NAME = "nanoserve.internal"
 

@@ -19,11 +19,11 @@ from nanoserve.kernels.interface import (
     Activation,
     Batch,
     BatchShape,
-    SamplingMetadata,
     Heads,
     LoraWeights,
     Matrix,
     Norm,
+    SamplingMetadata,
 )
 
 _MATRIX_PADDING = 32  # kPair and kChunk in panels.h
@@ -79,7 +79,13 @@ class CpuKernels:
         self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first: int
     ) -> None:
         factors = weight.down, weight.up, FORMATS[weight.down.dtype]
-        sizes = len(weight.down), weight.down.shape[1], x.shape[1], weight.outputs, weight.lora_ranks
+        sizes = (
+            len(weight.down),
+            weight.down.shape[1],
+            x.shape[1],
+            weight.outputs,
+            weight.lora_ranks,
+        )
         rows = _as_activation(x), slots, len(x), out[:, first:], out.shape[1]
         self._call("add_lora", *factors, *sizes, *rows)
 

@@ -21,11 +21,11 @@ from nanoserve.kernels.interface import (
     Activation,
     Batch,
     BatchShape,
-    SamplingMetadata,
     Heads,
     LoraWeights,
     Matrix,
     Norm,
+    SamplingMetadata,
     plain_matrix,
 )
 from nanoserve.kernels.reference.sampling import sample_row

@@ -103,7 +103,9 @@ class _Api:
         return {"object": "list", "data": list(map(self._describe, names))}
 
     async def _model(self, http_call: HttpCall, caller: Caller) -> Body:
-        return self._describe(self._core.pipeline.check_model(http_call.request.path_params["name"]))
+        return self._describe(
+            self._core.pipeline.check_model(http_call.request.path_params["name"])
+        )
 
     def _describe(self, name: str) -> Body:
         return {

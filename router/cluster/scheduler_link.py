@@ -11,7 +11,6 @@ from typing import Literal
 
 import grpc
 
-from nanoserve.common.cluster.access import ACCESS_HEADER, access_of
 from nanoserve.common.cluster.link_security import TLS_NAME, link_key, tls_identity
 from nanoserve.common.cluster.network import NO_PROXY, RECONNECT_OPTIONS, link_options
 from nanoserve.common.cluster.protocol import version_mismatch
@@ -29,6 +28,7 @@ from nanoserve.protos.scheduler_pb2 import (
 )
 from nanoserve.protos.scheduler_pb2_grpc import SchedulerServiceStub
 from nanoserve.protos.worker_pb2 import Capabilities
+from nanoserve.router.access import ACCESS_HEADER, access_of
 from nanoserve.router.cluster.served_models import ServedModel, ServedModels
 
 OnUpdates = Callable[[Sequence[Update]], None]

@@ -19,7 +19,7 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.router.text.pipeline import TextPipeline
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 
 if TYPE_CHECKING:
     from nanoserve.router.cluster.scheduler_link import SchedulerLink
@@ -152,7 +152,9 @@ class ServedModels:
                 if not first_difference(pipeline.terms, engine.fingerprint_parts):
                     return pipeline
             await asyncio.to_thread(self._read_files_again)
-            if difference := first_difference(self._latest_pipeline.terms, engine.fingerprint_parts):
+            if difference := first_difference(
+                self._latest_pipeline.terms, engine.fingerprint_parts
+            ):
                 advice = "give the router and the workers the same model and revision"
                 raise NanoserveError(Reason.MISMATCH, f"its {difference}; {advice}")
             return self._latest_pipeline

@@ -28,7 +28,7 @@ from nanoserve.router.text.answer_format import (
 )
 from nanoserve.router.text.chat_roles import Roles
 from nanoserve.router.text.tokenizer import Tokenizer
-from nanoserve.worker.loading.checkpoint import Checkpoint, read_as_saved
+from nanoserve.worker.loading.model_files import Checkpoint, read_as_saved
 
 _TAIL_TOKENS = 8
 _LABEL = f"{secrets.randbits(64)}x"  # no filter of a template changes digits

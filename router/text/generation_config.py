@@ -8,7 +8,7 @@ from nanoserve.common.api.sampling_params import SamplingParams, set_fields
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.protos.worker_pb2 import Bans
 from nanoserve.router.text.tokenizer import Tokenizer
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 
 _BUILT_IN = SamplingParams(temperature=1, top_p=1, top_k=0, min_p=0, repetition_penalty=1)
 _SAMPLING_KEYS = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"

@@ -28,7 +28,7 @@ from nanoserve.router.text.generation_config import GenerationConfig
 from nanoserve.router.text.sampling_options import sampling_for, shaping_for
 from nanoserve.router.text.tokenizer import Tokenizer
 from nanoserve.router.text.truncation import fit
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 from nanoserve.worker.models.registry import load_config
 
 _MAX_DETOKENIZE_IDS = 1 << 20
@@ -131,7 +131,9 @@ class TextPipeline:
             variant=variant,
         )
         stop_strings = list(params.stop or ())
-        if not (params.ignore_eos or shared.logits_processing.grammar):  # a grammar knows where it ends
+        if not (
+            params.ignore_eos or shared.logits_processing.grammar
+        ):  # a grammar knows where it ends
             stop_strings += self.generation.stop_strings
         stop = StopStrings(stop_strings, self.tokenizer.unseen_tokens_in(stop_strings))
         request_id = request.request_id or uuid.uuid4().hex

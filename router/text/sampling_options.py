@@ -5,7 +5,7 @@ import secrets
 from nanoserve.common.api import checks
 from nanoserve.common.api.sampling_params import SamplingParams, set_fields
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.protos.worker_pb2 import Sampling, LogitsProcessing
+from nanoserve.protos.worker_pb2 import LogitsProcessing, Sampling
 from nanoserve.router.text.answer_format import AnswerFormat
 from nanoserve.router.text.generation_config import GenerationConfig
 from nanoserve.router.text.grammar import build_grammar

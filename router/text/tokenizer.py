@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import tokenizers
 
 from nanoserve.router.text.answer_format import MARKERS
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 from nanoserve.worker.loading.tokenizer_files import named_tokens, read_tokenizer
 
 # Byte-level BPE spells a printable Latin-1 byte as itself, and the others in turn from U+0100.

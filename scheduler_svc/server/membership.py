@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from nanoserve.common.cluster.protocol import (
     first_difference,
-    numerics_key,
     num_ranks,
+    numerics_key,
     version_mismatch,
 )
 from nanoserve.protos.worker_pb2 import Capabilities, Hello

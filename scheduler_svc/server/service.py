@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from nanoserve.common.cluster.access import ACCESS_HEADER, Access
 from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.cluster.link_security import listening_key, tls_identity
 from nanoserve.common.cluster.network import SERVER_OPTIONS, link_options, listen
@@ -31,6 +30,7 @@ from nanoserve.protos.scheduler_pb2 import (
     RecordResponse,
     Span,
 )
+from nanoserve.router.access import ACCESS_HEADER, Access
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.scheduler_svc.server.epoch import Epoch

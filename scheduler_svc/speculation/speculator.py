@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from nanoserve.common.cluster.protocol import DRAFT_TOKEN, PENDING_TOKEN
-from nanoserve.protos.worker_pb2 import Capabilities, StepTimings, StepResult
+from nanoserve.protos.worker_pb2 import Capabilities, StepResult, StepTimings
 from nanoserve.scheduler_svc.block_manager import BlockManager
 from nanoserve.scheduler_svc.sequence import Sequence
 from nanoserve.scheduler_svc.speculation.ngram import MAX_EVIDENCE, Lookup, Odds

@@ -8,7 +8,7 @@ from dataclasses import replace
 from nanoserve.common.config.settings import Settings
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.supervisor import Child, Supervisor
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 from nanoserve.worker.models.compatibility import check_combination
 from nanoserve.worker.models.registry import load_config
 

@@ -9,7 +9,7 @@ from nanoserve.common.config.settings import SPECS, Settings
 from nanoserve.worker.device import devices
 from nanoserve.worker.device.host import available_cores, available_memory
 from nanoserve.worker.device.memory import size_cache
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 from nanoserve.worker.models.registry import load_config
 from tests.support.local import greedy
 

@@ -15,8 +15,8 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.router.cluster import served_models
 from nanoserve.router.cluster.served_models import ServedModels
 from nanoserve.worker import loaded_model
-from nanoserve.worker.loading import file_digests
-from nanoserve.worker.loading.weights import StoredWeights
+from nanoserve.worker.loading.readers import file_digests
+from nanoserve.worker.loading.readers.safetensors_weights import StoredWeights
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import copy_checkpoint, edit_json, edit_weights, save_fine_tune
 from tests.support.local import greedy

@@ -9,12 +9,12 @@ import psutil
 import pytest
 
 from nanoserve import NanoserveError
-from nanoserve.common.cluster.access import Access, access_of
 from nanoserve.common.cluster.link_security import link_key
 from nanoserve.common.config.settings import VARIABLES, Settings
 from nanoserve.common.config.variables import misspelt_variables
 from nanoserve.protos.scheduler_pb2 import RecordRequest
 from nanoserve.protos.scheduler_pb2_grpc import SchedulerServiceStub
+from nanoserve.router.access import Access, access_of
 from tests.support.replicas import router_for
 from tests.support.servers import (
     NANOSERVE,

@@ -12,7 +12,7 @@ from benchmarks.gpu import check, kernels, models, peer, timing
 from benchmarks.gpu.check import Check, Stage
 from nanoserve.bench.workloads import SHAPES, Job
 from nanoserve.kernels.gpu.backend import TritonKernels
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 from nanoserve.worker.models.registry import load_config
 from tests.gpu.target import DEVICE, HALF, SETTINGS
 from tests.support.local import ROOT

@@ -16,7 +16,7 @@ import torch
 from nanoserve import LLM
 from nanoserve.cli.calibration_text import read_windows
 from nanoserve.common.errors import NanoserveError
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 from tests.support.checkpoints import BOS, edit_weights, oracle, oracle_logits, save_checkpoint
 from tests.support.int8 import assert_same_weights, run_quantize
 from tests.support.local import all_logits, greedy

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from nanoserve.kernels.int8 import Int8Weight, as_float
-from nanoserve.kernels.interface import Batch, SamplingMetadata, LoraWeights
+from nanoserve.kernels.interface import Batch, LoraWeights, SamplingMetadata
 from nanoserve.worker.models.config import Rope
 from nanoserve.worker.models.rotary import rotation_table
 from nanoserve.worker.step_inputs import sampling_keys
@@ -155,7 +155,9 @@ def int8_case(outputs, inputs, span, rows):
 
 def sample(kernels, logits, seeds=None, positions=None, vocab_size=None, **options):
     count = np.arange(len(logits))
-    keys = sampling_keys(count if seeds is None else seeds, count if positions is None else positions)
+    keys = sampling_keys(
+        count if seeds is None else seeds, count if positions is None else positions
+    )
     out = torch.full((len(logits),), -7, dtype=torch.int32, device=kernels.device)
     draws = moved(make_draws(keys, vocab_size or logits.shape[1], **options), kernels.device)
     kernels.sample(logits.to(kernels.device, copy=True), draws, out)

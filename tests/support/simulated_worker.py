@@ -52,7 +52,9 @@ class SimulatedWorker:
         tokens, writers, drawn, guesses = iter(plan.token_ids), {}, [], []
         drafted = dict(zip(plan.slots, plan.draft_counts, strict=False))
         self._check_draft_pass(plan, drafted)
-        rows = zip(plan.slots, plan.start_positions, plan.token_counts, plan.should_sample, strict=True)
+        rows = zip(
+            plan.slots, plan.start_positions, plan.token_counts, plan.should_sample, strict=True
+        )
         for slot, start, count, samples in rows:
             size = self.capabilities.block_size
             places = [(self._tables[slot][p // size], p % size) for p in range(start + count)]

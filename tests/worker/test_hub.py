@@ -15,7 +15,7 @@ HF = [str(Path(sys.executable).with_name("hf"))]
 # All that the services read, without the cost of starting them.
 READ_MODEL = f"""
 from nanoserve.common.errors import NanoserveError
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 from nanoserve.common.config.settings import Settings
 from nanoserve.router.text.pipeline import TextPipeline
 try:

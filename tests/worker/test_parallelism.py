@@ -16,7 +16,7 @@ from nanoserve.kernels.cpu.shared_board import SharedBoard
 from nanoserve.kernels.interface import RankLostError
 from nanoserve.worker.distributed import rank_group
 from nanoserve.worker.distributed.rank_group import Collectives, RankGroup
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 from nanoserve.worker.models.registry import load_config
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import REAL_MODEL, edit_json, save_checkpoint

@@ -77,7 +77,11 @@ def test_every_kind_of_answer_is_unchanged(tiny_model, draft_model, expected, dr
         lambda shaping: shaping.frequency_penalty,
         lambda shaping: shaping.min_tokens,
     ):
-        own = [c for c in drafted if c.sequence.logits_processing and is_of_kind(c.sequence.logits_processing)]
+        own = [
+            c
+            for c in drafted
+            if c.sequence.logits_processing and is_of_kind(c.sequence.logits_processing)
+        ]
         own = own and (own if drafter == "ngram" else drafted)  # a model knows nothing of these
         assert 0 < sum(c.num_accepted for c in own) < sum(len(c.drafts) for c in own)
 

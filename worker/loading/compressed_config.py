@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.worker.loading.config_file import read, refuse, supported
+from nanoserve.worker.loading.config_fields import read, refuse, supported
 
 _METHOD = "compressed-tensors"
 _FORMATS = "int-quantized", "pack-quantized", "naive-quantized"

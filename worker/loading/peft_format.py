@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nanoserve.common.config.adapter_files import CONFIG, WEIGHTS
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.worker.loading.config_file import read, supported
+from nanoserve.worker.loading.config_fields import read, supported
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _VISION = re.compile(r"\b(vision_tower|multi_modal_projector)\.")

@@ -6,7 +6,7 @@ import tokenizers
 from tokenizers import AddedToken
 
 from nanoserve.common.errors import first_line
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 

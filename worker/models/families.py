@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from nanoserve.worker.loading.config_file import read, read_rope, refuse, supported
+from nanoserve.worker.loading.config_fields import read, read_rope, refuse, supported
 from nanoserve.worker.models.config import Experts, ModelConfig
 
 Raw = Mapping[str, Any]

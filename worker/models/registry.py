@@ -11,9 +11,9 @@ from pkgutil import resolve_name
 from typing import Any
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.loading.compressed_config import read_group_sizes
-from nanoserve.worker.loading.config_file import read, supported
+from nanoserve.worker.loading.config_fields import read, supported
+from nanoserve.worker.loading.model_files import Checkpoint
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.families import FAMILIES, Raw
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nanoserve.common.cluster.protocol import GRAMMAR_FAILED, GRAMMAR_PENDING
 from nanoserve.common.deep_stack import on_deep_stack
 from nanoserve.common.errors import first_line
-from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.model_files import Checkpoint
 from nanoserve.worker.loading.tokenizer_files import read_tokenizer
 
 _END = "<|end of grammar|>"

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nanoserve.common.cluster.protocol import num_accepted
 from nanoserve.kernels.interface import Kernels
-from nanoserve.protos.worker_pb2 import Admission, Capabilities, Plan, LogitsProcessing
+from nanoserve.protos.worker_pb2 import Admission, Capabilities, LogitsProcessing, Plan
 from nanoserve.worker.device.transfers import PendingResult, send_up
 from nanoserve.worker.sampling.bans import TokenBans
 from nanoserve.worker.sampling.grammars import Cursor, Grammars
@@ -155,7 +155,9 @@ class Shaper:
         addends: dict[int, float] = {}  # by the place in the flat logits
         for place, length, sequence, _ in rows:
             first = place * logits.shape[1]
-            addends |= {first + i: bias for i, bias in sequence.logits_processing.logit_bias.items()}
+            addends |= {
+                first + i: bias for i, bias in sequence.logits_processing.logit_bias.items()
+            }
             if length - sequence.num_prompt_tokens < sequence.logits_processing.min_tokens:
                 addends |= {first + i: -np.inf for i in sequence.stop_ids}
         if addends:

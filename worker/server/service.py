@@ -21,7 +21,11 @@ from nanoserve.worker.device.transfers import PendingResult
 from nanoserve.worker.device.usage import UsageMeter
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.model_runner import ModelRunner
-from nanoserve.worker.server.scheduler_connection import EpochOverError, SchedulerConnection, host_toward
+from nanoserve.worker.server.scheduler_connection import (
+    EpochOverError,
+    SchedulerConnection,
+    host_toward,
+)
 from nanoserve.worker.server.stuck_collective import exiting_if_stuck
 
 _IDLE_MILLISECONDS = 500

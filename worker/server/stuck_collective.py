@@ -16,7 +16,9 @@ from nanoserve.worker.server.scheduler_connection import SchedulerConnection
 
 
 @contextmanager
-def exiting_if_stuck(link: SchedulerConnection, heartbeat: Heartbeat, seconds: float) -> Iterator[None]:
+def exiting_if_stuck(
+    link: SchedulerConnection, heartbeat: Heartbeat, seconds: float
+) -> Iterator[None]:
     """Once the epoch is over, the block has `seconds` to end."""
     has_left = threading.Event()
 

@@ -10,7 +10,7 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.llm import LLM
 from nanoserve.router.text.tokenizer import Tokenizer
-from nanoserve.worker.loading.checkpoint import Checkpoint, read_as_saved
+from nanoserve.worker.loading.model_files import Checkpoint, read_as_saved
 
 Windows = list[list[int]]
 

@@ -18,9 +18,9 @@ from nanoserve.cli.calibration_text import Windows, read_windows, sample_windows
 from nanoserve.cli.parser import QUANTIZE_SETTINGS
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.loading.compressed_config import read_group_sizes
-from nanoserve.worker.loading.weights import StoredWeights
+from nanoserve.worker.loading.model_files import Checkpoint
+from nanoserve.worker.loading.readers.safetensors_weights import StoredWeights
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.registry import load_config
 from nanoserve.worker.quantization.int8_export import is_expert, write_int8

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from nanoserve.common.cluster.access import access_of
 from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.config.setting_spec import Reader
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.local_cluster import local_cluster
 from nanoserve.probes import probes
+from nanoserve.router.access import access_of
 from nanoserve.supervisor import Child, Supervisor
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.kernels.int8 import Weight
-from nanoserve.worker.loading.checkpoint import Checkpoint, file_state
-from nanoserve.worker.loading.file_digests import digest_files
+from nanoserve.worker.loading.model_files import Checkpoint, file_state
+from nanoserve.worker.loading.readers.file_digests import digest_files
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from nanoserve.kernels.int8 import Int8Weight, Weight
-from nanoserve.worker.loading.checkpoint import Checkpoint
-from nanoserve.worker.loading.weights import StoredWeights
+from nanoserve.worker.loading.model_files import Checkpoint
+from nanoserve.worker.loading.readers.safetensors_weights import StoredWeights
 
 
 class CompressedWeights(StoredWeights):

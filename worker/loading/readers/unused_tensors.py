@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from nanoserve.worker.loading.weights import StoredWeights
+from nanoserve.worker.loading.readers.safetensors_weights import StoredWeights
 
 _HARMLESS = (
     # Buffers that older versions of transformers saved, and that follow from the config.
