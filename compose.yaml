@@ -49,7 +49,6 @@ services:
       NANOSERVE_ADMIN_KEY:
       NANOSERVE_ALLOWED_HOSTS:
       NANOSERVE_OTLP_ENDPOINT:
-      HF_TOKEN:
     ports:
       - 127.0.0.1:50051:50051
       - 127.0.0.1:8000:8000

@@ -11,7 +11,7 @@ from benchmarks.turns import spread
 from nanoserve import Client
 from nanoserve.bench.streams import GrpcStream
 from nanoserve.bench.workloads import Shape
-from nanoserve.worker.loading.model_files import Checkpoint
+from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.registry import load_config
 
@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=7)
     arguments, flags = parser.parse_known_args()
-    config, probe = load_config(Checkpoint(arguments.model)), Probe("avx2" in flags)
+    config, probe = load_config(open_checkpoint(arguments.model)), Probe("avx2" in flags)
     for bits, own in (16, []), (8, ["--quantization", "int8"]):
         with Cluster(arguments.model, *own, *flags) as server, Client(server.address) as client:
             print(f"{bits} bits: ready in {server.seconds_to_ready:.1f} s")

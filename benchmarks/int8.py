@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.contenders import MODEL
 from nanoserve import LLM, SamplingParams
 from nanoserve.router.text.tokenizer import Tokenizer
-from nanoserve.worker.loading.model_files import Checkpoint
+from nanoserve.worker.loading.formats import open_checkpoint
 
 _WINDOW = 1024
 _VARIANTS = {
@@ -19,7 +19,7 @@ _VARIANTS = {
 
 
 def compare_accuracy(model: str, text: str, num_windows: int, variants: list[str]) -> None:
-    token_ids = Tokenizer(Checkpoint(model)).encode(text)
+    token_ids = Tokenizer(open_checkpoint(model).read_text_assets(vocab_size=0)).encode(text)
     if len(token_ids) < num_windows * _WINDOW:
         raise SystemExit(f"the text has {len(token_ids):,} tokens, which is too few")
     stride = len(token_ids) // num_windows

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.cluster import Cluster
 from nanoserve import Client, SamplingParams
-from nanoserve.worker.loading.model_files import Checkpoint
+from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.registry import parse_config
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,7 +25,7 @@ def _prompt(length: int) -> list[int]:
 
 
 def measure_memory() -> None:
-    raw = Checkpoint(_MODEL).read_json("config.json")
+    raw = open_checkpoint(_MODEL).read_config()
     raw |= {"max_position_embeddings": 32_768, "num_hidden_layers": _LAYERS}
     config = parse_config(raw)
     token_bytes = _LAYERS * 2 * config.num_kv_heads * config.head_size * 2

@@ -10,12 +10,12 @@ from contextlib import ExitStack, closing, suppress
 
 import psutil
 
-from nanoserve.common.cluster.protocol import PROTOCOL_VERSION
+from nanoserve.common.cluster.protocol import PROTOCOL_VERSION, text_assets_digest
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos.admin_pb2 import RankUsage
 from nanoserve.protos.worker_pb2 import Capabilities, Hello, Ready, StepResult, WorkerMessage
-from nanoserve.router.text.pipeline import TextPipeline
-from nanoserve.worker.server.scheduler_connection import EpochOverError, SchedulerLink
+from nanoserve.worker.loading.formats import open_checkpoint
+from nanoserve.worker.server.scheduler_connection import EpochOverError, SchedulerConnection
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer
 
@@ -24,7 +24,9 @@ class SimulatedCluster(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._folder = self.enter_context(tempfile.TemporaryDirectory())
-        self._terms = TextPipeline(Settings(model=MODEL)).terms
+        checkpoint = open_checkpoint(MODEL)
+        assets = checkpoint.read_text_assets(checkpoint.read_config()["vocab_size"])
+        self._text_assets = assets.SerializeToString()
         self._schedulers: list[str] = []
 
     def add_replica(self, step_seconds: float, **limits: int) -> None:
@@ -32,12 +34,17 @@ class SimulatedCluster(ExitStack):
         self._schedulers.append(own)
         self._start("scheduler", "--scheduler-address", own, "--plan-address", f"{own}.plans")
         engine = Capabilities(
-            fingerprint_parts=self._terms,
+            text_assets_digest=text_assets_digest(self._text_assets),
+            pipeline_parallel_size=1,
             protocol_version=PROTOCOL_VERSION,
             tensor_parallel_size=1,
             **limits,
         )
-        worker = f"{own}.plans", engine, step_seconds
+        worker = (
+            f"{own}.plans",
+            Hello(capabilities=engine, text_assets=self._text_assets),
+            step_seconds,
+        )
         threading.Thread(target=_work, args=worker, daemon=True).start()
 
     def add_router(self) -> tuple[psutil.Process, str, str]:
@@ -60,10 +67,10 @@ class SimulatedCluster(ExitStack):
         return process
 
 
-def _work(address: str, engine: Capabilities, step_seconds: float) -> None:
-    link = SchedulerLink(Settings(plan_address=address), "127.0.0.1", RankUsage)
+def _work(address: str, hello: Hello, step_seconds: float) -> None:
+    link = SchedulerConnection(Settings(plan_address=address), "127.0.0.1", RankUsage)
     with closing(link), suppress(EpochOverError):
-        link.send(WorkerMessage(hello=Hello(capabilities=engine)))
+        link.send(WorkerMessage(hello=hello))
         while not (start := link.poll("start", 100)):
             pass
         link.epoch, due = start.epoch, 0.0

@@ -35,7 +35,9 @@ class Simulation:
         self, policy: str = "priority", cost: StepTimings | None = None, **limits: int
     ) -> None:
         usual = {"max_num_seqs": MAX_IN_FLIGHT, "max_num_batched_tokens": 512, "num_blocks": 32768}
-        self.capabilities = Capabilities(block_size=16, max_seq_len=8192, **usual | limits)
+        self.capabilities = Capabilities(
+            block_size=16, max_seq_len=8192, pipeline_parallel_size=1, **usual | limits
+        )
         self.now = 0.0
         self.engine = Engine(self, policy=GuardedPolicy(policy), clock=lambda: self.now)
         self._cost, self._free_at = cost or StepTimings(), 0.0

@@ -11,7 +11,7 @@ from benchmarks.entrants import OURS, Entrant, make_parser, start_all
 from benchmarks.limits import Probe, Work
 from benchmarks.turns import ratio, spread
 from nanoserve.bench.workloads import SHAPES
-from nanoserve.worker.loading.model_files import Checkpoint
+from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.registry import load_config
 
@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--output", type=Path, help="JSON, for benchmarks.chart")
     arguments, flags = parser.parse_known_args()
-    model, results = load_config(Checkpoint(arguments.model)), {}
+    model, results = load_config(open_checkpoint(arguments.model)), {}
     probe = Probe(arguments.avx2 or "avx2" in flags)
     for name in arguments.workloads:
         with ExitStack() as stack:  # afresh, so that no workload's cache burdens the next

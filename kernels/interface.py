@@ -51,8 +51,8 @@ def plain_matrix(weight: Weight, bias: Tensor | None, device: torch.device) -> M
 class LoraWeights:
     """One projection's LoRA factors, for every adapter slot.
 
-    The last two sizes are padded to LORA_RANK_PADDING. A slot holds zeros up to its padded rank, and
-    anything beyond.
+    The last two sizes are padded to LORA_RANK_PADDING. A slot holds zeros up to its padded rank,
+    and anything beyond.
     """
 
     down: Tensor  # [slots, max rank, inputs]

@@ -1,20 +1,9 @@
 """Who may call a router. One that other hosts can reach needs keys, unless that is waived."""
 
-from enum import StrEnum
-
 from nanoserve.common.cluster.network import is_local, is_unix, join_address
+from nanoserve.common.cluster.protocol import Access
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
-
-ACCESS_HEADER = "nanoserve-access"  # in which a router tells a scheduler its Access
-
-
-class Access(StrEnum):
-    """How a router admits its callers."""
-
-    AUTHENTICATED = "authenticated"  # by a key or a certificate
-    ANONYMOUS = "anonymous"  # by allow_anonymous
-    UNSET = "unset"  # anyone on this host, because no setting says otherwise
 
 
 def access_of(settings: Settings) -> Access:

@@ -8,16 +8,13 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nanoserve.common.api.request import MAX_LABEL_LENGTH
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.telemetry.tracing import TRACE_HEADERS
+from nanoserve.common.telemetry.spans import TRACE_HEADERS, Recorder
 from nanoserve.router.metrics import Metrics
 from nanoserve.router.text.answer import Answer
-
-if TYPE_CHECKING:
-    from nanoserve.common.telemetry.otlp import Tracer
 
 # A client's timer ends a call a little before ours would.
 _DEADLINE_SLACK_SECONDS = 0.02
@@ -42,7 +39,7 @@ class CallRecord:
 @dataclass(frozen=True)
 class Observer:
     metrics: Metrics
-    tracer: "Tracer | None"
+    recorder: Recorder
     logs_requests: bool
 
     @contextmanager
@@ -53,8 +50,8 @@ class Observer:
         now = time.monotonic()
         record = CallRecord(now, now + (math.inf if timeout_seconds is None else timeout_seconds))
         parent = {name: headers[name] for name in TRACE_HEADERS if name in headers}
-        span = self.tracer.start(call, parent, now, is_call=True) if self.tracer else None
-        record.trace_context = span.headers if span else {}
+        span = self.recorder.start(call, now, parent=parent, is_call=True)
+        record.trace_context = span.trace_context
         status, reason = "OK", None
         try:
             yield record
@@ -75,11 +72,10 @@ class Observer:
                 "status": status,
                 "reason": reason and reason.value,
             }
-            facts |= _facts(record, now) if span or self.logs_requests else {}
-            if span:
-                span.end(now, facts, reason and reason.value)
+            facts |= _facts(record, now) if span.trace_id or self.logs_requests else {}
+            span.end(now, facts, reason and reason.value)
             if self.logs_requests:
-                log.info("call", extra={"fields": facts | {"trace_id": span and span.trace_id}})
+                log.info("call", extra={"fields": facts | {"trace_id": span.trace_id}})
 
 
 def as_known(error: Exception, request_id: str = "") -> NanoserveError:

@@ -45,6 +45,10 @@ class Core:
     heavy_work: HeavyWork = field(default_factory=HeavyWork)
 
     @property
+    def model_name(self) -> str:
+        return self.dispatcher.models.name
+
+    @property
     def pipeline(self) -> TextPipeline:
         """The text pipeline of the model that gets new requests."""
         return self.dispatcher.models.pipeline

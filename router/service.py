@@ -8,7 +8,6 @@ import ssl
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import grpc
 from starlette.types import ASGIApp
@@ -23,8 +22,7 @@ from nanoserve.common.cluster.network import (
 )
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line
-from nanoserve.common.telemetry.spans import Recorder
-from nanoserve.common.telemetry.tracing import tracing
+from nanoserve.common.telemetry.spans import Recorder, open_recorder
 from nanoserve.protos import admin_pb2_grpc, inference_pb2_grpc
 from nanoserve.router.access import access_of, client_keys
 from nanoserve.router.api.admin_service import AdminFront
@@ -40,9 +38,6 @@ from nanoserve.router.cluster.replicas import Replicas
 from nanoserve.router.core import Core
 from nanoserve.router.metrics import Metrics
 
-if TYPE_CHECKING:
-    from nanoserve.common.telemetry.otlp import Tracer
-
 _TICK_SECONDS = 0.1
 
 
@@ -51,11 +46,11 @@ def run_router(settings: Settings, heartbeat: Heartbeat) -> None:
     with suppress(ValueError, OSError):  # each HTTP stream takes one, and 1,024 is a usual limit
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     logging.getLogger("grpc._cython.cygrpc").addFilter(is_worth_logging)
-    with tracing(settings, "router") as tracer:
-        asyncio.run(_serve(settings, heartbeat, tracer))
+    with open_recorder(settings, "router") as recorder:
+        asyncio.run(_serve(settings, heartbeat, recorder))
 
 
-async def _serve(settings: Settings, heartbeat: Heartbeat, tracer: "Tracer | None") -> None:
+async def _serve(settings: Settings, heartbeat: Heartbeat, recorder: Recorder) -> None:
     def is_ready() -> bool:
         return dispatcher.is_ready and not heartbeat.is_draining
 
@@ -69,10 +64,9 @@ async def _serve(settings: Settings, heartbeat: Heartbeat, tracer: "Tracer | Non
 
     replicas = Replicas(settings)
     links = replicas.links.values()
-    recorder = Recorder(settings.profile)
     metrics = Metrics(links, replicas.models)
     dispatcher = Dispatcher(links, replicas.models, settings.recovery_timeout, metrics, recorder)
-    core = Core(dispatcher, gate, Observer(metrics, tracer, settings.log_requests), recorder)
+    core = Core(dispatcher, gate, Observer(metrics, recorder, settings.log_requests), recorder)
 
     http_servers = []
     if "HTTP" in listeners:

@@ -55,6 +55,6 @@ class StepProfiler:
             ("sample", timing.sample_seconds, None),
         ]
         for stage, seconds, own_sizes in parts:
-            self._recorder.add("workers", stage, start, seconds, own_sizes)
+            self._recorder.start(stage, start, track="workers").end(start + seconds, own_sizes)
             start += seconds
         self._workers_free_at = start

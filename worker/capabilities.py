@@ -29,8 +29,8 @@ def describe(
         f"with {kernels.name}'s graphs": has_graphs,
     }
     return Capabilities(
-        fingerprint_parts=loaded.terms(),
-        source=loaded.checkpoint.source,
+        fingerprint_parts=loaded.fingerprint_parts(),
+        source=loaded.checkpoint.files.source,
         protocol_version=PROTOCOL_VERSION,
         tensor_parallel_size=settings.tensor_parallel_size,
         pipeline_parallel_size=settings.pipeline_parallel_size,

@@ -1,31 +1,27 @@
 """One rank's share of a model, on its device and kernels."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Self
 
 import torch
 
-from nanoserve.common.cluster.fingerprint import NUMERICS_VERSION, file_terms
+from nanoserve.common.cluster.fingerprint import digest
 from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.interface import Heads, Kernels
+from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.device import devices
 from nanoserve.worker.device.backends import select_kernels
 from nanoserve.worker.device.memory import check_fit, choose_block_size
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.distributed.shards import shard_heads
-from nanoserve.worker.loading.compressed_config import read_group_sizes
+from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.loading.lora import Adapters
-from nanoserve.worker.loading.model_files import Checkpoint
-from nanoserve.worker.loading.readers.compressed_tensors import CompressedWeights
-from nanoserve.worker.loading.readers.safetensors_weights import (
-    DummyWeights,
-    StoredWeights,
-    Weights,
-)
-from nanoserve.worker.loading.readers.unused_tensors import check_all_used
 from nanoserve.worker.models.compatibility import check_combination
 from nanoserve.worker.models.parts import Model, Parts
 from nanoserve.worker.models.registry import import_named, load_config
+
+# Raise this when a change alters the logits that the same files and settings give.
+NUMERICS_VERSION = 2
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -35,25 +31,22 @@ class LoadedModel:
 
     def __init__(self, settings: Settings, group: RankGroup, target: Self | None = None) -> None:
         """`target` is the model that this one drafts for."""
-        self.checkpoint = checkpoint = Checkpoint(settings.model, settings.revision)
+        checkpoint = open_checkpoint(settings.model, settings.revision, settings.load_format)
+        self.checkpoint = checkpoint
         self.config = config = load_config(checkpoint)
+        # Rank 0 sends these to the routers, and the rank that samples needs them for grammars.
+        self.text_assets: TextAssets | None = None
         if target is None:
             check_combination(settings, checkpoint, config)
+            if group.worker == 0 or group.samples:
+                self.text_assets = checkpoint.read_text_assets(config.vocab_size)
         device = devices.select_device(settings)
-        group_sizes = read_group_sizes(checkpoint.read_json("config.json"))
-        is_int8 = group_sizes is not None or settings.quantization == "int8"
-        weights: Weights
-        if settings.load_format == "dummy":
-            weights = DummyWeights(device)
-        elif group_sizes is None:
-            weights = StoredWeights(checkpoint)
-        else:
-            weights = CompressedWeights(checkpoint, group_sizes)
+        is_int8 = "int8" in (checkpoint.read_quantization(), settings.quantization)
+        weights = checkpoint.open_weights(device)
 
         named = config.dtype if settings.dtype == "auto" else settings.dtype
         self.dtype = dtype = _DTYPES.get(named or "") or weights.stored_dtype()
-        if isinstance(weights, StoredWeights):
-            weights.loaded_as = dtype
+        weights.expect_dtype(dtype)
         self.cache_dtype = torch.int8 if settings.kv_cache_dtype == "int8" else dtype
         # Two pools of threads would take the cores from each other.
         self.kernels: Kernels = (
@@ -78,21 +71,24 @@ class LoadedModel:
         self.adapters = (
             Adapters(folder, settings, group, device, dtype, elsewhere) if folder else None
         )
-        quantizes = is_int8 and not isinstance(weights, CompressedWeights)
+        quantizes = is_int8 and not weights.is_quantized
         self.parts = Parts(
             weights, kernels, group, dtype, self.max_seq_len, self.adapters, quantizes, layers
         )
         self.model: Model = import_named(config.model_class)(self.parts, config)
-        if isinstance(weights, StoredWeights):
-            check_all_used(weights, elsewhere, self.parts.ignored)
+        weights.check_all_used(elsewhere, self.parts.ignored)
         query, kv = shard_heads(config.num_heads, config.num_kv_heads, group.rank, group.size)
         self._heads = Heads(len(query.part), len(kv.part), config.head_size)
         self._is_int8 = is_int8
         self._kv_cache_dtype = settings.kv_cache_dtype
 
-    def terms(self) -> dict[str, str]:
+    def fingerprint_parts(self) -> dict[str, str]:
         """The workers' part of the fingerprint. It may have to read every byte of the weights."""
-        return file_terms(self.checkpoint, self.config) | {
+        # Only the values that the decoder uses count, but a plug-in may use any key.
+        used_values = {name: value for name, value in asdict(self.config).items() if value}
+        config = used_values if self.config.is_built_in else self.checkpoint.read_config()
+        return self.checkpoint.text_digests() | {
+            "model config": digest(config),
             "weights": self.parts.weights.digest(),
             "dtype": str(self.dtype).removeprefix("torch."),
             "quantization": "int8" if self._is_int8 else "none",

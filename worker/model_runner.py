@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nanoserve.common.cluster.protocol import DRAFT_TOKEN
+from nanoserve.common.cluster.protocol import DRAFT_TOKEN, text_assets_digest
 from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.protos.worker_pb2 import Plan
@@ -43,12 +43,13 @@ class ModelRunner:
         cpu_kernels = loaded.kernels if isinstance(loaded.kernels, CpuKernels) else None
         self.exchange = Collectives(own_gpu, cpu_kernels, 2 * settings.heartbeat_timeout)
         self.capabilities = limits = describe(settings, loaded, self._draft, self.exchange)
-        grammars = (
-            loaded.checkpoint,
-            loaded.config.vocab_size,
-            limits.max_num_seqs + _SPARE_GRAMMARS,
-        )
-        self._grammars = Grammars(*grammars) if group.samples else None
+        self.text_assets = b""  # serialized, on rank 0
+        if loaded.text_assets and group.worker == 0:
+            self.text_assets = loaded.text_assets.SerializeToString(deterministic=True)
+            limits.text_assets_digest = text_assets_digest(self.text_assets)
+        self._grammars = None
+        if loaded.text_assets and group.samples:
+            self._grammars = Grammars(loaded.text_assets, limits.max_num_seqs + _SPARE_GRAMMARS)
         room = devices.measure_room(settings, self.device, self._run_largest_step)
         sizes = limits.block_size, limits.kv_bytes_per_token
         limits.num_blocks, limits.max_seq_len = size_cache(loaded.config, settings, *sizes, room)

@@ -13,7 +13,7 @@ from torch.nn.attention.bias import causal_lower_right
 from benchmarks.gpu.timing import CONFIGS, Attempts, copy_bandwidth, seconds_per_call, verdict
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.interface import Batch, Heads, LoraWeights, Norm, SamplingMetadata
-from nanoserve.worker.loading.model_files import Checkpoint
+from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.registry import load_config
 
@@ -198,7 +198,7 @@ def report(kernels: TritonKernels, cases: Cases, bandwidth: float, repeats: int 
 
 
 def full_size_cases(kernels: TritonKernels) -> Cases:
-    return Cases(kernels, load_config(Checkpoint(str(CONFIGS / "qwen3-0.6b"))))
+    return Cases(kernels, load_config(open_checkpoint(str(CONFIGS / "qwen3-0.6b"))))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from benchmarks.gpu.timing import CONFIGS, Attempts, copy_bandwidth, verdict
 from nanoserve import LLM, SamplingParams
 from nanoserve.bench.workloads import SHAPES, Job
 from nanoserve.kernels.gpu.backend import TritonKernels
-from nanoserve.worker.loading.model_files import Checkpoint
+from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.registry import load_config
 
@@ -57,7 +57,7 @@ def ceiling(config: ModelConfig, jobs: list[Job], bandwidth: float) -> float:
 
 
 def report(model: Path, runs: list[Run], bandwidth: float, **settings: object) -> None:
-    config = load_config(Checkpoint(str(model)))
+    config = load_config(open_checkpoint(str(model)))
     most_clients = max(len(run.jobs) for run in runs)
     start = time.perf_counter()
     with LLM(model, load_format="dummy", max_num_seqs=most_clients, **settings) as llm:

@@ -10,7 +10,8 @@ from functools import wraps
 from pathlib import Path
 
 from benchmarks.limits import THREADS
-from nanoserve.worker.loading.model_files import Checkpoint
+from nanoserve.worker.loading.formats import open_checkpoint
+from nanoserve.worker.loading.huggingface import weight_files
 
 HOME = Path(__file__).parents[2] / ".peers"
 NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -49,10 +50,10 @@ def _kept(make: Callable[..., None]) -> Callable[..., Path]:
 
 def model_folder(model: str) -> Path:
     """With all that the converters read."""
-    checkpoint = Checkpoint(model)
+    checkpoint = open_checkpoint(model)
     for name in "tokenizer.json", "tokenizer_config.json", "generation_config.json":
-        checkpoint.find(name)
-    return checkpoint.weight_files()[0].parent
+        checkpoint.files.find(name)
+    return weight_files(checkpoint.files)[0].parent
 
 
 @_kept

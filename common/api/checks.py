@@ -84,6 +84,13 @@ def token_ids(
     return ids
 
 
+def eos_token_ids(config: Mapping[str, Any]) -> tuple[int, ...]:
+    """Reads a config's `eos_token_id`, which is an id, a list of ids, or null or -1 for none."""
+    value = config.get("eos_token_id")
+    listed = value if isinstance(value, list) else [value]
+    return token_ids("eos_token_id", [each for each in listed if each not in (None, -1)])
+
+
 def mapping(name: str, value: object, known: Collection[str]) -> dict[str, Any]:
     """Without its nulls, which mean "unset"."""
     if not isinstance(value, Mapping):

@@ -12,9 +12,9 @@ import zmq
 from zmq.utils import z85
 
 from nanoserve.common.cluster.network import is_local, is_unix
+from nanoserve.common.config.files import read_text_file
 from nanoserve.common.config.settings import SPECS, Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.worker.loading.model_files import read_as_saved
 
 TLS_NAME = "nanoserve.internal"
 
@@ -60,7 +60,7 @@ def _key_in(filename: str) -> str:
                 print(secrets.token_hex(32), file=draft, flush=True)
                 with suppress(FileExistsError):
                     os.link(draft.name, path)
-        key = read_as_saved(path).strip()
+        key = read_text_file(path).strip()
     except (OSError, RuntimeError, UnicodeError) as error:
         message = f"cannot keep the cluster key in {quote(filename)}: {first_line(error)}"
         raise NanoserveError(Reason.INVALID_SETTING, f"{message}; set cluster_key") from error

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
+from enum import StrEnum
 
 from nanoserve.common.errors import quote
 from nanoserve.protos.worker_pb2 import Capabilities, Logprobs, Plan
@@ -20,6 +21,17 @@ DRAFT_TOKEN = -5  # a token that the draft model is to propose
 
 # A token's logprob, the ids of the likeliest tokens at its position, and their logprobs.
 LogprobRow = tuple[float, list[int], list[float]]
+
+# The header of a Link call in which the router states its Access.
+ACCESS_HEADER = "nanoserve-access"
+
+
+class Access(StrEnum):
+    """How a router admits its callers."""
+
+    AUTHENTICATED = "authenticated"  # by a key or a certificate
+    ANONYMOUS = "anonymous"  # by allow_anonymous
+    UNSET = "unset"  # anyone on this host, because no setting says otherwise
 
 
 def num_accepted(drafts: Iterable[int], sampled: Iterable[int]) -> int:

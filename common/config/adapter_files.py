@@ -4,8 +4,8 @@ import hashlib
 import os
 from pathlib import Path
 
+from nanoserve.common.config.files import file_state
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.worker.loading.model_files import file_state
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 

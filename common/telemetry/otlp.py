@@ -14,7 +14,6 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from nanoserve.common.cluster.network import proxy_options
-from nanoserve.common.telemetry.spans import unix_offset
 
 _HEADERS = TraceContextTextMapPropagator()
 _FLUSH_SECONDS = 2
@@ -22,8 +21,8 @@ _FLUSH_SECONDS = 2
 log = logging.getLogger(__name__)
 
 
-class OpenSpan:
-    """Times are monotonic."""
+class TracedSpan:
+    """The OpenTelemetry side of an OpenSpan. Its times are Unix times."""
 
     def __init__(self, span: trace.Span) -> None:
         self._span = span
@@ -40,7 +39,9 @@ class OpenSpan:
         self._span.end(_nanoseconds(now))
 
 
-class Tracer:
+class Collector:
+    """The connection to the collector. Only a Recorder uses it."""
+
     def __init__(self, endpoint: str, service: str) -> None:
         # It would log each retry, and quote callers' malformed headers.
         logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)
@@ -52,13 +53,12 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("nanoserve")
 
-    def start(
-        self, name: str, parent: Mapping[str, str], now: float, is_call: bool = False
-    ) -> OpenSpan:
-        """`parent` holds W3C headers. Without good ones, the span starts a trace."""
+    def start(self, name: str, now: float, parent: Mapping[str, str], is_call: bool) -> TracedSpan:
         kind = trace.SpanKind.SERVER if is_call else trace.SpanKind.INTERNAL
         context = _HEADERS.extract(dict(parent))
-        return OpenSpan(self._tracer.start_span(name, context, kind, start_time=_nanoseconds(now)))
+        return TracedSpan(
+            self._tracer.start_span(name, context, kind, start_time=_nanoseconds(now))
+        )
 
     def close(self) -> None:
         """A collector that is away must not hold up the exit."""
@@ -79,5 +79,5 @@ class _Exporter(OTLPSpanExporter):
         return result
 
 
-def _nanoseconds(monotonic: float) -> int:
-    return int((monotonic + unix_offset()) * 1e9)
+def _nanoseconds(seconds: float) -> int:
+    return int(seconds * 1e9)

@@ -59,10 +59,12 @@ class ProfileSummary:
 def summarize(spans: Sequence[Span]) -> ProfileSummary:
     seconds = dict.fromkeys(get_args(Stage), 0.0)
     for span in spans:
-        seconds[span.stage] = seconds.get(span.stage, 0) + span.seconds
-    steps = [span.sizes for span in spans if span.sizes]
+        seconds[span.name] = seconds.get(span.name, 0) + span.seconds
+    steps = [span.attributes for span in spans if span.attributes]
     fullest = max(steps, key=lambda s: s["kv_used_bytes"] + s["kv_wasted_bytes"], default={})
-    read = sum(span.sizes["read_bytes"] for span in spans if span.sizes and span.stage == "decode")
+    read = sum(
+        span.attributes["read_bytes"] for span in spans if span.attributes and span.name == "decode"
+    )
     output_tokens, busy = sum(step["output_tokens"] for step in steps), _covered(spans)
     return ProfileSummary(
         stage_seconds=seconds,

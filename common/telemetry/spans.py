@@ -1,85 +1,174 @@
-"""Records spans of time for a profile. While nothing is recorded, a span costs one test."""
+"""Spans of time: the one mechanism behind both profiles and OpenTelemetry traces.
+
+A span on a `track` goes into the profiles that are being recorded. A span with a `parent` goes to
+the trace collector, if there is one. While neither is on, timing a block costs one test.
+"""
 
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from urllib.parse import urlsplit
 
-from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.common.config.settings import Settings
+from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 
+if TYPE_CHECKING:
+    from nanoserve.common.telemetry.otlp import Collector
+
+# The names of the spans that a profile adds up.
 Stage = Literal["tokenize", "schedule", "transport", "prefill", "decode", "sample", "detokenize"]
 
-MAX_SPANS = 200_000  # the latest are kept: about 30,000 steps, in 50 MiB
+TRACE_HEADERS = "traceparent", "tracestate"
+MAX_SPANS = 200_000  # a profile keeps the latest ones: about 30,000 steps, in 50 MiB
 
-_NOTHING = nullcontext()
+_NOT_TIMED = nullcontext()
 
 
 class Span(NamedTuple):
-    """As the message of that name in scheduler.proto, in less memory."""
+    """A span that has ended."""
 
-    track: str
-    stage: str
-    start: float
+    track: str  # its row in a profile's timeline; the spans of one track never overlap
+    name: str
+    start: float  # Unix time, so that the spans of different hosts can be compared
     seconds: float
-    sizes: Mapping[str, int] | None = None
+    attributes: Mapping[str, Any] | None = None
 
 
-def unix_offset() -> float:
-    """Turns `time.monotonic()` into Unix time, in which hosts can be compared."""
-    return time.time() - time.monotonic()
+class OpenSpan:
+    """A span that has started. End it with `end`, or use it as a context manager."""
+
+    def __init__(
+        self,
+        recorder: "Recorder",
+        name: str,
+        start: float,
+        track: str,
+        parent: Mapping[str, str] | None,
+        is_call: bool,
+    ) -> None:
+        self._recorder = recorder
+        self._name = name
+        self._start = start
+        # Read once, so that a step of the wall clock cannot change the span's length.
+        self._to_unix = time.time() - time.monotonic()
+        self._track = track
+        self._traced = None
+        if recorder.collector and parent is not None:
+            self._traced = recorder.collector.start(name, start + self._to_unix, parent, is_call)
+
+    @property
+    def trace_id(self) -> str | None:
+        return self._traced.trace_id if self._traced else None
+
+    @property
+    def trace_context(self) -> Mapping[str, str]:
+        """The `parent` for this span's children. It is empty if the trace is not being sampled."""
+        return self._traced.headers if self._traced else {}
+
+    def end(
+        self, now: float, attributes: Mapping[str, Any] | None = None, error: str | None = None
+    ) -> None:
+        start = self._start + self._to_unix
+        span = Span(self._track, self._name, start, now - self._start, attributes)
+        if self._track:
+            for profile in self._recorder.profiles:
+                profile.append(span)
+        if self._traced:
+            self._traced.end(now + self._to_unix, attributes or {}, error)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        self.end(time.monotonic())
 
 
 class Recorder:
-    def __init__(self, is_always_on: bool = False) -> None:
-        self._kept: deque[Span] | None = deque(maxlen=MAX_SPANS) if is_always_on else None
-        self._recordings = [] if self._kept is None else [self._kept]
-        self._offset = unix_offset()
+    """Makes one process's spans. Every time that it takes is from `time.monotonic()`."""
+
+    def __init__(self, always_profiles: bool = False, collector: "Collector | None" = None) -> None:
+        self.collector = collector
+        self._kept: deque[Span] | None = deque(maxlen=MAX_SPANS) if always_profiles else None
+        # The profiles being recorded. The list is replaced whole, so reading it needs no lock.
+        self.profiles = [] if self._kept is None else [self._kept]
         self._lock = threading.Lock()
 
     @property
     def is_on(self) -> bool:
-        return bool(self._recordings)
+        """Whether a profile is being recorded."""
+        return bool(self.profiles)
 
     @property
     def kept(self) -> deque[Span]:
-        """What has been recorded since the start."""
+        """The profile since the start, which the `profile` setting turns on."""
         if self._kept is None:
             raise NanoserveError(Reason.INVALID_FIELD, "nothing is recorded unless profile is set")
         return self._kept
 
     @contextmanager
     def recording(self) -> Iterator[deque[Span]]:
-        spans: deque[Span] = deque(maxlen=MAX_SPANS)
-        with self._lock:  # the list is replaced whole, so that `add` needs no lock
-            self._recordings = [*self._recordings, spans]
+        """Gives a profile that gathers the spans that end while the block runs."""
+        profile: deque[Span] = deque(maxlen=MAX_SPANS)
+        with self._lock:
+            self.profiles = [*self.profiles, profile]
         try:
-            yield spans
+            yield profile
         finally:
             with self._lock:
-                self._recordings = [each for each in self._recordings if each is not spans]
+                self.profiles = [each for each in self.profiles if each is not profile]
+
+    def start(
+        self,
+        name: str,
+        now: float,
+        *,
+        track: str = "",
+        parent: Mapping[str, str] | None = None,
+        is_call: bool = False,
+    ) -> OpenSpan:
+        """`parent` holds W3C trace headers. Without valid ones, the span begins a new trace."""
+        return OpenSpan(self, name, now, track, parent, is_call)
 
     def span(self, track: str, stage: Stage) -> AbstractContextManager[None]:
-        return self._timing(track, stage) if self._recordings else _NOTHING
+        """Times a block for the profile."""
+        return self.start(stage, time.monotonic(), track=track) if self.profiles else _NOT_TIMED
 
-    def add(
-        self,
-        track: str,
-        stage: Stage,
-        start: float,
-        seconds: float,
-        sizes: Mapping[str, int] | None = None,
-    ) -> None:
-        """`start` is monotonic time."""
-        span = Span(track, stage, start + self._offset, seconds, sizes)
-        for spans in self._recordings:
-            spans.append(span)
 
-    @contextmanager
-    def _timing(self, track: str, stage: Stage) -> Iterator[None]:
-        start = time.monotonic()
-        try:
-            yield
-        finally:
-            self.add(track, stage, start, time.monotonic() - start)
+@contextmanager
+def open_recorder(settings: Settings, service: str) -> Iterator[Recorder]:
+    """A service's recorder. On the way out, it sends the collector what is still queued."""
+    collector = _connect(settings.otlp_endpoint, service) if settings.otlp_endpoint else None
+    try:
+        yield Recorder(settings.profile, collector)
+    finally:
+        if collector:
+            collector.close()
+
+
+def _connect(endpoint: str, service: str) -> "Collector":
+    if not _is_url(endpoint):
+        expected = "like http://HOST:4317 or https://..."
+        message = f"otlp_endpoint must be {expected}, not {quote(endpoint)}"
+        raise NanoserveError(Reason.INVALID_SETTING, message)
+    try:
+        # OpenTelemetry's libraries are an optional extra, which only this module imports.
+        from nanoserve.common.telemetry.otlp import Collector
+
+        return Collector(endpoint, service)
+    except ValueError as error:
+        message = f"an OTEL_ variable is wrong: {first_line(error)}"
+        raise NanoserveError(Reason.INVALID_SETTING, message) from error
+    except ImportError as error:
+        message = f"otlp_endpoint needs {error.name}: install nanoserve with its extra, otel"
+        raise NanoserveError(Reason.INVALID_SETTING, message) from error
+
+
+def _is_url(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False

@@ -75,10 +75,10 @@ def _report(
         spans += [
             Span(
                 f"{replica} {each.track}",
-                each.stage,
+                each.name,
                 each.start,
                 each.seconds,
-                dict(each.sizes) or None,
+                dict(each.attributes) or None,
             )
             for each in response.spans
             if each.start >= begin

@@ -30,15 +30,13 @@ class GrpcFront(InferenceServiceServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with self._generating(request, context) as pieces:
             answer = join([piece async for _, piece in pieces])
-            return conversion.answer_to_proto(
-                answer, request.model or self._core.pipeline.model_name
-            )
+            return conversion.answer_to_proto(answer, request.model or self._core.model_name)
 
     async def GenerateStream(  # type: ignore[override]
         self, request: pb.GenerateRequest, context: Context
     ) -> None:
         # It writes: gRPC cancels a coroutine at once, but leaves a generator to the collector.
-        is_first, model = True, request.model or self._core.pipeline.model_name
+        is_first, model = True, request.model or self._core.model_name
         async with self._generating(request, context) as pieces:
             async for _, piece in pieces:
                 await _write(context, conversion.piece_to_proto(piece, model, is_first))

@@ -96,10 +96,10 @@ class _Api:
         texts = [
             each if isinstance(each, str) else self._core.pipeline.decode(each) for each in echoed
         ]
-        return call, Reply(call, call.requests[0].model or self._core.pipeline.model_name, texts)
+        return call, Reply(call, call.requests[0].model or self._core.model_name, texts)
 
     async def _models(self, http_call: HttpCall, caller: Caller) -> Body:
-        names = self._core.pipeline.model_name, *self._core.pipeline.adapter_names
+        names = self._core.model_name, *self._core.pipeline.adapter_names
         return {"object": "list", "data": list(map(self._describe, names))}
 
     async def _model(self, http_call: HttpCall, caller: Caller) -> Body:
@@ -110,9 +110,7 @@ class _Api:
     def _describe(self, name: str) -> Body:
         return {
             "id": name,
-            "parent": None
-            if name == self._core.pipeline.model_name
-            else self._core.pipeline.model_name,
+            "parent": None if name == self._core.model_name else self._core.model_name,
             "object": "model",
             "created": self._start_time,
             "owned_by": "nanoserve",

@@ -13,12 +13,13 @@ import grpc
 
 from nanoserve.common.cluster.link_security import TLS_NAME, link_key, tls_identity
 from nanoserve.common.cluster.network import NO_PROXY, RECONNECT_OPTIONS, link_options
-from nanoserve.common.cluster.protocol import version_mismatch
+from nanoserve.common.cluster.protocol import ACCESS_HEADER, version_mismatch
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.common.telemetry.logs import SlowWarning
 from nanoserve.protos.admin_pb2 import Load
 from nanoserve.protos.scheduler_pb2 import (
+    GetTextAssetsRequest,
     LinkRequest,
     LinkResponse,
     RecordRequest,
@@ -27,8 +28,8 @@ from nanoserve.protos.scheduler_pb2 import (
     Update,
 )
 from nanoserve.protos.scheduler_pb2_grpc import SchedulerServiceStub
-from nanoserve.protos.worker_pb2 import Capabilities
-from nanoserve.router.access import ACCESS_HEADER, access_of
+from nanoserve.protos.worker_pb2 import Capabilities, TextAssets
+from nanoserve.router.access import access_of
 from nanoserve.router.cluster.served_models import ServedModel, ServedModels
 
 OnUpdates = Callable[[Sequence[Update]], None]
@@ -50,7 +51,7 @@ class SchedulerLink:
         self.address = address
         self.capabilities: Capabilities | None = None  # None while the link is down
         self.model: ServedModel | None = None  # the one that the replica last held
-        self.is_refused = False  # it holds a model whose files this router lacks
+        self.is_refused = False  # it holds a model that this router cannot serve
         self.load: Load | None = None
         self.is_listed = True  # scheduler_address still leads to it
         self.num_streams = 0  # ours; the dispatcher counts them
@@ -61,7 +62,7 @@ class SchedulerLink:
         self._models = models
         self._headers = ((ACCESS_HEADER, str(access_of(settings))),)
         self._unreachable = SlowWarning(log, settings)
-        self._channel = _open_channel(address, settings)
+        self._channel = _open_channel(address, settings, _SMALL_WINDOW)
         self._stub = SchedulerServiceStub(self._channel)
         self._outbox = LinkRequest()
         self._has_mail = asyncio.Event()
@@ -156,12 +157,20 @@ class SchedulerLink:
         if difference := version_mismatch(engine):
             raise NanoserveError(Reason.MISMATCH, f"{refusal}: its {difference}")
         try:
-            model = await self._models.identify(engine)
+            model = await self._models.identify(engine, self._fetch_text_assets)
         except NanoserveError as error:
             self.model, self.is_refused = None, True
-            raise NanoserveError(Reason.MISMATCH, f"{refusal}: {error}") from error
+            raise NanoserveError(error.reason, f"{refusal}: {error}") from error
         self.capabilities, self.model, self.is_refused = engine, model, False
         self._unreachable.reset()
+
+    async def _fetch_text_assets(self, digest: str) -> TextAssets:
+        # A tokenizer takes megabytes, which would be slow through the link's small window.
+        async with _open_channel(self.address, self._settings) as channel:
+            response = await SchedulerServiceStub(channel).GetTextAssets(
+                GetTextAssetsRequest(digest=digest), timeout=self._settings.load_timeout
+            )
+        return TextAssets.FromString(response.text_assets)
 
     async def _write(self, call: "grpc.aio.StreamStreamCall[LinkRequest, LinkResponse]") -> None:
         with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the reader sees it too
@@ -175,8 +184,10 @@ def _cause(error: grpc.aio.AioRpcError) -> str:
     return first_line(Exception(error.details()))
 
 
-def _open_channel(address: str, settings: Settings) -> grpc.aio.Channel:
-    options = [NO_PROXY, *RECONNECT_OPTIONS, *_SMALL_WINDOW]
+def _open_channel(
+    address: str, settings: Settings, extra_options: Sequence[tuple[str, int]] = ()
+) -> grpc.aio.Channel:
+    options = [NO_PROXY, *RECONNECT_OPTIONS, *extra_options]
     options += link_options(settings.heartbeat_timeout)
     if (key := link_key(settings, address)) is None:
         return grpc.aio.insecure_channel(address, options)

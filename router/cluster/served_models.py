@@ -7,23 +7,26 @@ another, so an upgrade can roll, and it never switches back while the new model 
 import asyncio
 import logging
 import math
+import os
+import re
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nanoserve.common.cluster.fingerprint import without_adapter
-from nanoserve.common.cluster.protocol import first_difference
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.protos.worker_pb2 import Capabilities
+from nanoserve.protos.worker_pb2 import Capabilities, ModelSource, TextAssets
+from nanoserve.router.text.options import TextOptions
 from nanoserve.router.text.pipeline import TextPipeline
-from nanoserve.worker.loading.model_files import Checkpoint
 
 if TYPE_CHECKING:
     from nanoserve.router.cluster.scheduler_link import SchedulerLink
 
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _GATHERING_SECONDS = 1  # a new router waits this long for its other links, before it picks a model
 
 log = logging.getLogger(__name__)
@@ -36,12 +39,8 @@ class ServedModel:
     fingerprint: str
     pipeline: TextPipeline
     engine: Capabilities  # of its replica that linked last; requests are checked against it
+    is_routers_own: bool  # it comes from the folder or the revision that the router was given
     was_replaced: bool = False
-
-    @property
-    def is_routers_own(self) -> bool:
-        """It comes from the folder or the commit that the router was given."""
-        return self.engine.source == self.pipeline.source
 
 
 class ServedModels:
@@ -55,15 +54,18 @@ class ServedModels:
         self._first_ready_at = math.inf
         self._switched_at = -math.inf
         self._last_mix: list[str] = []
-        self._reading = asyncio.Lock()
-        # The router's own files, as they were when it last looked.
-        checkpoint = Checkpoint(settings.model, settings.revision)
-        self._file_states = checkpoint.text_file_states()
-        self._latest_pipeline = TextPipeline(settings, checkpoint)
+        self._options = TextOptions(settings)
+        self.name = self._options.model_name
+        self._own_source = _source_of(settings)
+        # Links come up together, and only the first of them should build a model's pipeline.
+        self._identifying = asyncio.Lock()
 
     @property
     def pipeline(self) -> TextPipeline:
-        return self.current.pipeline if self.current else self._latest_pipeline
+        """The current model's. A router has no tokenizer until a replica has been ready."""
+        if self.current is None:
+            raise NanoserveError(Reason.UNAVAILABLE, "the scheduler or its workers are not ready")
+        return self.current.pipeline
 
     def find(self, fingerprint: str) -> ServedModel:
         """For a request that names its model by a fingerprint, as a resumed one does."""
@@ -82,7 +84,7 @@ class ServedModels:
     def changed(self, fingerprint: str) -> NanoserveError:
         message = f"the model has changed: no replica holds {quote(fingerprint)} any more"
         if self.current and not self.is_gone(self.current):
-            name = quote(self.pipeline.model_name)
+            name = quote(self.name)
             message += f", and {name} is now {quote(self.current.fingerprint)}"
         return NanoserveError(Reason.MODEL_CHANGED, message)
 
@@ -92,15 +94,27 @@ class ServedModels:
             return False
         return any(link.is_up or link.is_refused for link in self._links)
 
-    async def identify(self, engine: Capabilities) -> ServedModel:
-        """The model that a replica holds. Raises if this router's files are another model's."""
-        pipeline = await self._pipeline_for(engine)
+    async def identify(
+        self, engine: Capabilities, fetch: Callable[[str], Awaitable[TextAssets]]
+    ) -> ServedModel:
+        """The model that a replica holds. Raises if this router cannot serve it.
+
+        `fetch` gets text assets by their digest, and is called only for ones that are new here.
+        """
+        self._check_name(engine.source)
+        async with self._identifying:
+            pipeline = self._known_pipeline(engine.text_assets_digest)
+            if pipeline is None:
+                assets = await fetch(engine.text_assets_digest)
+                pipeline = await asyncio.to_thread(TextPipeline, assets, self._options)
         fingerprint = pipeline.fingerprint(engine)
+        is_own = self._is_own(engine.source)
         for model in self._known():
             if model.fingerprint == fingerprint:
                 model.engine = engine
+                model.is_routers_own = is_own
                 return model
-        return ServedModel(fingerprint, pipeline, engine)
+        return ServedModel(fingerprint, pipeline, engine, is_own)
 
     def review(self) -> None:
         """Switches, if it is time to, and warns once of each mix of models."""
@@ -134,34 +148,47 @@ class ServedModels:
         return not has_heard_all and now < self._first_ready_at + _GATHERING_SECONDS
 
     def _switch_to(self, model: ServedModel) -> None:
-        name = quote(model.pipeline.model_name)
+        name = quote(self.name)
         if old := self.current:
             old.was_replaced = True
             self._switched_at = time.monotonic()
             log.warning("switched %s from %s to %s", name, old.fingerprint, model.fingerprint)
         else:
-            log.info("serving %s with the fingerprint %s", name, model.fingerprint)
+            source = quote(model.engine.source.name)
+            log.info("serving %s with the fingerprint %s, from %s", name, model.fingerprint, source)
         self.current = model
 
     def _known(self) -> list[ServedModel]:
         return list(filter(None, [self.current, *(link.model for link in self._links)]))
 
-    async def _pipeline_for(self, engine: Capabilities) -> TextPipeline:
-        async with self._reading:
-            for pipeline in self._latest_pipeline, *(model.pipeline for model in self._known()):
-                if not first_difference(pipeline.terms, engine.fingerprint_parts):
-                    return pipeline
-            await asyncio.to_thread(self._read_files_again)
-            if difference := first_difference(
-                self._latest_pipeline.terms, engine.fingerprint_parts
-            ):
-                advice = "give the router and the workers the same model and revision"
-                raise NanoserveError(Reason.MISMATCH, f"its {difference}; {advice}")
-            return self._latest_pipeline
+    def _known_pipeline(self, digest: str) -> TextPipeline | None:
+        for model in self._known():
+            if model.engine.text_assets_digest == digest:
+                return model.pipeline
+        return None
 
-    def _read_files_again(self) -> None:
-        """Only if they have changed, because reading a tokenizer holds up every stream."""
-        checkpoint = Checkpoint(self._settings.model, self._settings.revision)
-        if (states := checkpoint.text_file_states()) != self._file_states:
-            self._file_states = states
-            self._latest_pipeline = TextPipeline(self._settings, checkpoint)
+    def _is_own(self, source: ModelSource) -> bool:
+        own = self._own_source
+        return own.name == source.name and own.revision in (source.revision, source.commit)
+
+    def _check_name(self, source: ModelSource) -> None:
+        """Refuses to serve one hub model under another's name, unless the operator chose it.
+
+        Paths prove nothing, because hosts may mount one folder in different places.
+        """
+        own_name = self._own_source.name
+        are_hub_names = source.commit and _HUB_NAME.fullmatch(own_name)
+        is_same = source.name.lower() == own_name.lower()
+        if are_hub_names and not is_same and not self._settings.served_model_name:
+            problem = f"its model differs: {quote(source.name)} against {quote(own_name)}"
+            advice = "give the router and the workers the same model, or set served_model_name"
+            raise NanoserveError(Reason.MISMATCH, f"{problem}; {advice}")
+
+
+def _source_of(settings: Settings) -> ModelSource:
+    """The source that a worker on this host would report, if it had the router's settings."""
+    # Unlike os.path's functions, Path's raise on an unknown ~user or a very long name.
+    folder = os.path.expanduser(settings.model)  # noqa: PTH111
+    if os.path.isdir(folder):  # noqa: PTH112
+        return ModelSource(name=str(Path(folder).resolve()))
+    return ModelSource(name=settings.model, revision=settings.revision or "")

@@ -3,11 +3,10 @@
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -17,7 +16,6 @@ import jinja2.parser
 import jinja2.sandbox
 
 from nanoserve.common.api.chat import Chat, Json
-from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.router.text.answer_format import (
     CALL_FORMATS,
@@ -28,7 +26,6 @@ from nanoserve.router.text.answer_format import (
 )
 from nanoserve.router.text.chat_roles import Roles
 from nanoserve.router.text.tokenizer import Tokenizer
-from nanoserve.worker.loading.model_files import Checkpoint, read_as_saved
 
 _TAIL_TOKENS = 8
 _LABEL = f"{secrets.randbits(64)}x"  # no filter of a template changes digits
@@ -37,17 +34,21 @@ _LABEL = f"{secrets.randbits(64)}x"  # no filter of a template changes digits
 class ChatTemplate:
     """A model's chat template, and what it tells about the form of the model's answers."""
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings) -> None:
-        sources = _sources(checkpoint, tokenizer, settings.chat_template)
+    def __init__(
+        self,
+        sources: Mapping[str, str],
+        tokenizer: Tokenizer,
+        tool_format: str,
+        allow_control_tokens: bool,
+    ) -> None:
+        """`sources` are by name, as in TextAssets."""
         self.source = sources.get("default")
         self._tool_source = sources.get("tool_use", self.source)
-        self._calls = CALL_FORMATS.get(settings.tool_format) or call_format_of(
-            self._tool_source or ""
-        )
+        self._calls = CALL_FORMATS.get(tool_format) or call_format_of(self._tool_source or "")
         self._may_think = END_THINK in tokenizer.added_ids and THINK in (self.source or "")
         self._roles = Roles(_syntax_trees(sources.values()))
         self._tokenizer = tokenizer
-        self._allow_control = settings.allow_control_tokens
+        self._allow_control = allow_control_tokens
         longest_first = sorted(tokenizer.control_ids, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -138,7 +139,7 @@ class ChatTemplate:
             )
             raise NanoserveError(Reason.CHAT_TEMPLATE, message)
         try:
-            return _compile(source).render(self._tokenizer.named_tokens | variables)
+            return compile_template(source).render(self._tokenizer.named_tokens | variables)
         except Exception as error:  # a template is a program, and can raise anything
             message = f"the chat template failed: {first_line(error)}"
             raise NanoserveError(Reason.CHAT_TEMPLATE, message) from error
@@ -153,21 +154,6 @@ def _with_label(message: Json, index: int) -> Json:
     return {**message, "content": label} if message["content"] else message
 
 
-def _sources(checkpoint: Checkpoint, tokenizer: Tokenizer, override: str | None) -> dict[str, str]:
-    """By name; a checkpoint may have several."""
-    if override:
-        try:
-            _compile(text := read_as_saved(Path(override)))
-        except (OSError, UnicodeError, jinja2.TemplateError) as error:
-            message = f"cannot use chat_template {quote(override)}: {first_line(error)}"
-            raise NanoserveError(Reason.INVALID_SETTING, message) from error
-        return {"default": text}
-    found = checkpoint.read_text("chat_template.jinja") or tokenizer.config.get("chat_template")
-    listed = found if isinstance(found, list) else [{"name": "default", "template": found}]
-    named = {str(t.get("name")): t.get("template") for t in listed if isinstance(t, dict)}
-    return {name: source for name, source in named.items() if isinstance(source, str)}
-
-
 def _environment() -> jinja2.Environment:
     """In the dialect that templates are written for, which is transformers'."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
@@ -178,7 +164,7 @@ def _environment() -> jinja2.Environment:
 
 
 @lru_cache
-def _compile(source: str) -> jinja2.Template:
+def compile_template(source: str) -> jinja2.Template:
     helpers = {"raise_exception": _refuse, "strftime_now": _format_now}
     return _environment().from_string(source, globals=helpers)
 

@@ -1,14 +1,13 @@
 """A model's generation_config.json: each key is honoured as in transformers, or refused."""
 
+import json
 from dataclasses import replace
 from typing import Any
 
 from nanoserve.common.api import checks
 from nanoserve.common.api.sampling_params import SamplingParams, set_fields
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.protos.worker_pb2 import Bans
-from nanoserve.router.text.tokenizer import Tokenizer
-from nanoserve.worker.loading.model_files import Checkpoint
+from nanoserve.protos.worker_pb2 import Bans, TextAssets
 
 _BUILT_IN = SamplingParams(temperature=1, top_p=1, top_k=0, min_p=0, repetition_penalty=1)
 _SAMPLING_KEYS = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
@@ -36,25 +35,21 @@ class GenerationConfig:
     """The model's sampling defaults, its ways to stop, and the tokens that it must not generate."""
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        tokenizer: Tokenizer,
-        vocab_size: int,
-        overrides: dict[str, Any],
+        self, assets: TextAssets, vocab_size: int, overrides: dict[str, Any], model_name: str
     ) -> None:
-        raw = checkpoint.generation_settings() | overrides
-        model_config = checkpoint.read_json("config.json")
+        raw = json.loads(assets.generation_config_json) | overrides
         self._vocab_size = vocab_size
         try:
             _check_supported(raw)
             self.defaults = _defaults(raw)
-            self.eos_token_ids = _eos_ids(tokenizer, model_config, raw)
+            self.eos_token_ids = sorted({*assets.eos_token_ids, *checks.eos_token_ids(raw)})
             self.stop_strings = SamplingParams(stop=raw.get("stop_strings")).stop or ()
             self._bans = self._read_bans(raw)
             self._min_length = _count(raw, "min_length")
             self._min_new_tokens = _count(raw, "min_new_tokens")
         except NanoserveError as error:
-            raise checkpoint.fault(f"in its generation settings, {error}") from None
+            message = f"model {quote(model_name)}: in its generation settings, {error}"
+            raise NanoserveError(Reason.BAD_CHECKPOINT, message) from None
 
     def bans(self, is_constrained: bool) -> Bans | None:
         """A grammar must be free to repeat itself, as JSON does."""
@@ -104,12 +99,3 @@ def _defaults(raw: dict[str, Any]) -> SamplingParams:
     if raw.get("do_sample") is False:
         given["temperature"] = 0
     return replace(_BUILT_IN, **set_fields(SamplingParams(**given)))
-
-
-def _eos_ids(tokenizer: Tokenizer, *configs: dict[str, Any]) -> list[int]:
-    """Checkpoints scatter these over three files, and each of them ends an answer."""
-    ids = [tokenizer.token_id(tokenizer.named_tokens.get("eos_token", ""))]
-    for config in configs:
-        named = config.get("eos_token_id")
-        ids += named if isinstance(named, list) else [named]
-    return sorted({*checks.token_ids("eos_token_id", [i for i in ids if i not in (None, -1)])})

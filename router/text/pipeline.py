@@ -11,12 +11,10 @@ from nanoserve.common.api import checks
 from nanoserve.common.api.chat import Chat
 from nanoserve.common.api.request import ChoiceSoFar, Prompt, Request
 from nanoserve.common.api.sampling_params import SamplingParams, set_fields
-from nanoserve.common.cluster.fingerprint import digest, file_terms, model_fingerprint, with_adapter
-from nanoserve.common.config.adapter_files import AdapterFiles
-from nanoserve.common.config.settings import Settings
+from nanoserve.common.cluster.fingerprint import digest, model_fingerprint, with_adapter
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.protos.scheduler_pb2 import Submission
-from nanoserve.protos.worker_pb2 import Capabilities, Variant
+from nanoserve.protos.worker_pb2 import Capabilities, TextAssets, Variant
 from nanoserve.router.cluster.placement import affinity_of
 from nanoserve.router.text.answer import Answer
 from nanoserve.router.text.answer_format import AnswerFormat
@@ -25,11 +23,10 @@ from nanoserve.router.text.chat_template import ChatTemplate
 from nanoserve.router.text.detokenizer import StopStrings
 from nanoserve.router.text.generation import Generation
 from nanoserve.router.text.generation_config import GenerationConfig
+from nanoserve.router.text.options import TextOptions
 from nanoserve.router.text.sampling_options import sampling_for, shaping_for
 from nanoserve.router.text.tokenizer import Tokenizer
 from nanoserve.router.text.truncation import fit
-from nanoserve.worker.loading.model_files import Checkpoint
-from nanoserve.worker.models.registry import load_config
 
 _MAX_DETOKENIZE_IDS = 1 << 20
 _MAX_TOKENS_OVER_CHOICES = 1 << 21  # each choice holds a copy of the prompt
@@ -40,24 +37,22 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # between choices, so that neighbouring seeds
 class TextPipeline:
     """A model's tokenizer, chat template and generation settings. Threads may share it."""
 
-    def __init__(self, settings: Settings, checkpoint: Checkpoint | None = None) -> None:
-        checkpoint = checkpoint or Checkpoint(settings.model, settings.revision)
-        config = load_config(checkpoint)
-        self.model_name = settings.served_model_name or settings.model
-        is_dummy = settings.load_format == "dummy"
-        self.tokenizer = Tokenizer(checkpoint, config.vocab_size if is_dummy else None)
-        self.template = ChatTemplate(checkpoint, self.tokenizer, settings)
-        self.vocab_size = min(config.vocab_size, self.tokenizer.size)
-        overrides = checks.json_object(
-            "override_generation_config", settings.override_generation_config or {}
+    def __init__(self, assets: TextAssets, options: TextOptions) -> None:
+        self.model_name = options.model_name
+        self.tokenizer = Tokenizer(assets)
+        templates = dict(assets.chat_templates)
+        if options.chat_template is not None:
+            templates = {"default": options.chat_template}
+        self.template = ChatTemplate(
+            templates, self.tokenizer, options.tool_format, options.allow_control_tokens
         )
-        self.generation = GenerationConfig(checkpoint, self.tokenizer, self.vocab_size, overrides)
-        self.source = checkpoint.source
-        self.terms = file_terms(checkpoint, config)  # the workers must have the same
-        own_settings = self.template.source, settings.allow_control_tokens, settings.tool_format
+        self.vocab_size = min(assets.vocab_size, self.tokenizer.size)
+        overrides = options.generation_overrides
+        self.generation = GenerationConfig(assets, self.vocab_size, overrides, self.model_name)
+        own_settings = self.template.source, options.allow_control_tokens, options.tool_format
         self._own_terms = {"router settings": digest([*own_settings, overrides])}
         self._ids = count()
-        self._adapters = AdapterFiles(settings.lora_dir) if settings.lora_dir else None
+        self._adapters = options.adapters
 
     def fingerprint(self, engine: Capabilities, model: str = "") -> str:
         """The base model's on that engine, or that of the adapter which `model` names."""

@@ -1,13 +1,12 @@
-"""A checkpoint's tokenizer.json, without transformers, which would import torch."""
+"""The tokenizer that the workers sent. It needs no transformers, which would import torch."""
 
 import re
 from collections.abc import Sequence
 
 import tokenizers
 
+from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.router.text.answer_format import MARKERS
-from nanoserve.worker.loading.model_files import Checkpoint
-from nanoserve.worker.loading.tokenizer_files import named_tokens, read_tokenizer
 
 # Byte-level BPE spells a printable Latin-1 byte as itself, and the others in turn from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -17,18 +16,11 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint, stand_in_size: int | None = None) -> None:
-        """With `stand_in_size`, a checkpoint without a tokenizer gets one whose words are ids."""
-        if stand_in_size and not checkpoint.find("tokenizer.json"):
-            self._tokenizer = _numerals(stand_in_size)
-        else:
-            self._tokenizer = read_tokenizer(checkpoint)
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self._text_tokenizer = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+    def __init__(self, assets: TextAssets) -> None:
+        self._tokenizer = _load(assets.tokenizer_json)
+        self._text_tokenizer = _load(assets.tokenizer_json)
         self._text_tokenizer.encode_special_tokens = True
-        self.config = checkpoint.read_json("tokenizer_config.json")
-        self.named_tokens = named_tokens(checkpoint)
+        self.named_tokens = dict(assets.special_tokens)
 
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_ids = {token.content: i for i, token in added.items()}
@@ -47,10 +39,6 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
-
-    def token_id(self, token: str) -> int | None:
-        token_id: int | None = self._tokenizer.token_to_id(token)
-        return token_id
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text; nothing, for a control token."""
@@ -88,8 +76,8 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool
     return ids
 
 
-def _numerals(size: int) -> tokenizers.Tokenizer:
-    words = tokenizers.models.WordLevel({str(i): i for i in range(size)}, unk_token="0")
-    tokenizer = tokenizers.Tokenizer(words)
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+def _load(tokenizer_json: str) -> tokenizers.Tokenizer:
+    tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
     return tokenizer

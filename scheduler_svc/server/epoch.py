@@ -30,6 +30,7 @@ class Epoch:
 
     def __init__(self, workers: WorkerGroup, engine: Engine, replica: str) -> None:
         self._workers, self._engine, self._replica = workers, engine, replica
+        self.text_assets = {workers.capabilities.text_assets_digest: workers.text_assets}
         self._inbox: SimpleQueue[Callable[[], Updates | None]] = SimpleQueue()
         self._lock = threading.Lock()  # so that no router joins unseen as the epoch ends
         self._routers: set[Outbox] = set()

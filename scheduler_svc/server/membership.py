@@ -12,7 +12,7 @@ from nanoserve.protos.worker_pb2 import Capabilities, Hello
 
 _LIMIT_FIELDS = "num_blocks", "max_seq_len"
 _SIZE_FIELDS = "block_size", "max_num_seqs", "max_num_batched_tokens"
-_OTHER_FIELDS = "pipeline_parallel_size", "exchange", "max_loras", "speculation"
+_OTHER_FIELDS = "pipeline_parallel_size", "collectives", "max_loras", "speculation"
 
 
 def combine(ranks: Sequence[Capabilities]) -> Capabilities:

@@ -2,23 +2,20 @@
 
 import time
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
+from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.scheduler_svc.sequence import Sequence
 
-if TYPE_CHECKING:
-    from nanoserve.common.telemetry.otlp import Tracer
 
-
-def trace_sequence(tracer: "Tracer", replica: str, sequence: Sequence) -> None:
+def trace_sequence(recorder: Recorder, replica: str, sequence: Sequence) -> None:
     """Once it has ended."""
     if not sequence.trace_context:
         return
     now = time.monotonic()
-    whole = tracer.start("sequence", sequence.trace_context, sequence.milestones[0])
+    whole = recorder.start("sequence", sequence.milestones[0], parent=sequence.trace_context)
     stretches = pairwise([*sequence.milestones, now])
     for name, (start, end) in zip(("queue", "prefill", "decode"), stretches, strict=False):
-        tracer.start(name, whole.headers, start).end(end, {})
+        recorder.start(name, start, parent=whole.trace_context).end(end)
     facts = {
         "replica": replica,
         "prompt_tokens": sequence.num_prompt_tokens,

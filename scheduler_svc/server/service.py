@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
 from itertools import takewhile
-from typing import TYPE_CHECKING
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -18,28 +17,26 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.cluster.link_security import listening_key, tls_identity
 from nanoserve.common.cluster.network import SERVER_OPTIONS, link_options, listen
+from nanoserve.common.cluster.protocol import ACCESS_HEADER, Access
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError
-from nanoserve.common.telemetry.spans import Recorder
-from nanoserve.common.telemetry.tracing import tracing
+from nanoserve.common.telemetry.spans import Recorder, open_recorder
 from nanoserve.protos import scheduler_pb2_grpc
 from nanoserve.protos.scheduler_pb2 import (
+    GetTextAssetsRequest,
+    GetTextAssetsResponse,
     LinkRequest,
     LinkResponse,
+    RecordedSpan,
     RecordRequest,
     RecordResponse,
-    Span,
 )
-from nanoserve.router.access import ACCESS_HEADER, Access
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.scheduler_svc.server.epoch import Epoch
 from nanoserve.scheduler_svc.server.outbox import Outbox
 from nanoserve.scheduler_svc.server.sequence_trace import trace_sequence
 from nanoserve.scheduler_svc.server.worker_group import WorkerGroup, WorkersLostError
-
-if TYPE_CHECKING:
-    from nanoserve.common.telemetry.otlp import Tracer
 
 _MAX_ROUTERS = 256
 _JOIN_POLL_SECONDS = 0.05
@@ -78,6 +75,14 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServiceServicer):
         threading.Thread(target=_read, args=(epoch, requests, outbox), daemon=True).start()
         yield from outbox.messages()
 
+    def GetTextAssets(
+        self, request: GetTextAssetsRequest, context: grpc.ServicerContext
+    ) -> GetTextAssetsResponse:
+        epoch = self.epoch
+        if epoch is None or request.digest not in epoch.text_assets:
+            context.abort(grpc.StatusCode.NOT_FOUND, "its workers have changed")
+        return GetTextAssetsResponse(text_assets=epoch.text_assets[request.digest])
+
     def Record(self, request: RecordRequest, context: grpc.ServicerContext) -> RecordResponse:
         if request.seconds:
             has_left = threading.Event()
@@ -90,7 +95,7 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServiceServicer):
             except NanoserveError as error:
                 context.abort(grpc.StatusCode.FAILED_PRECONDITION, error.message)
         latest = list(spans.copy())[-request.max_spans :]
-        return RecordResponse(spans=[Span(**span._asdict()) for span in latest])
+        return RecordResponse(spans=[RecordedSpan(**span._asdict()) for span in latest])
 
 
 def _read(epoch: Epoch, requests: Iterator[LinkRequest], outbox: Outbox) -> None:
@@ -101,12 +106,12 @@ def _read(epoch: Epoch, requests: Iterator[LinkRequest], outbox: Outbox) -> None
 
 
 def run_scheduler(settings: Settings, heartbeat: Heartbeat) -> None:
-    with tracing(settings, "scheduler") as tracer:
-        _serve(settings, heartbeat, tracer)
+    with open_recorder(settings, "scheduler") as recorder:
+        _serve(settings, heartbeat, recorder)
 
 
-def _serve(settings: Settings, heartbeat: Heartbeat, tracer: "Tracer | None") -> None:
-    recorder, replica = Recorder(settings.profile), f"{socket.gethostname()}-{secrets.token_hex(2)}"
+def _serve(settings: Settings, heartbeat: Heartbeat, recorder: Recorder) -> None:
+    replica = f"{socket.gethostname()}-{secrets.token_hex(2)}"
     service, status = SchedulerService(recorder), health.HealthServicer()
     policy = GuardedPolicy(settings.scheduling_policy)
     states = health_pb2.HealthCheckResponse
@@ -123,8 +128,8 @@ def _serve(settings: Settings, heartbeat: Heartbeat, tracer: "Tracer | None") ->
     def run_epoch() -> None:
         workers.form()
         engine = Engine(workers, settings.max_waiting, recorder, settings.max_token_gap_ms, policy)
-        if tracer:
-            engine.scheduler.on_finish = partial(trace_sequence, tracer, replica)
+        if recorder.collector:
+            engine.scheduler.on_finish = partial(trace_sequence, recorder, replica)
         service.epoch = Epoch(workers, engine, replica)
         status.set("", states.SERVING)
         heartbeat.report_ready(gRPC=address)

@@ -47,6 +47,7 @@ class WorkerGroup:
 
     max_in_flight: int
     capabilities: Capabilities
+    text_assets: bytes  # from rank 0, for the routers
 
     def __init__(self, settings: Settings, while_waiting: Callable[[], None]) -> None:
         """`while_waiting` is called several times a second during a wait, and may raise."""
@@ -76,6 +77,7 @@ class WorkerGroup:
         self._num_submitted, self.usage = 0, [None] * len(ranks)
         self._in_flight: deque[tuple[int, float]] = deque()  # step numbers, and their allowances
         self.capabilities = combine([hello.capabilities for _, hello in ranks])
+        self.text_assets = ranks[0][1].text_assets
         # A lone stage always has its next plan. One more in a pipeline would only shrink batches.
         self.max_in_flight = max(self.capabilities.pipeline_parallel_size, 2)
         start = Start(num_blocks=self.capabilities.num_blocks, rendezvous=ranks[0][1].rendezvous)

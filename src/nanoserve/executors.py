@@ -37,8 +37,11 @@ class LocalExecutor:
         return result
 
 
-def start_executor(settings: Settings, cleanup: ExitStack) -> Executor:
-    """Each case imports only what it needs: torch for one rank, ZeroMQ for several."""
+def start_executor(settings: Settings, cleanup: ExitStack) -> tuple[Executor, bytes]:
+    """Also returns the model's serialized TextAssets.
+
+    Each case imports only what it needs: torch for one rank, ZeroMQ for several.
+    """
     if settings.num_ranks == 1:
         from nanoserve.worker.distributed.rank_group import RankGroup
         from nanoserve.worker.model_runner import ModelRunner
@@ -46,11 +49,11 @@ def start_executor(settings: Settings, cleanup: ExitStack) -> Executor:
         runner = ModelRunner(settings, RankGroup())
         runner.start(runner.capabilities.num_blocks)
         cleanup.callback(runner.close)
-        return LocalExecutor(runner)
+        return LocalExecutor(runner), runner.text_assets
 
     from nanoserve.scheduler_svc.server.worker_group import WorkerGroup
 
     supervisor, settings = cleanup.enter_context(local_workers(settings))
     workers = cleanup.enter_context(closing(WorkerGroup(settings, partial(supervisor.watch, 0.01))))
     workers.form()
-    return workers
+    return workers, workers.text_assets

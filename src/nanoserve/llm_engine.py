@@ -4,26 +4,25 @@ import os
 import time
 import weakref
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any, Self
 
 from nanoserve.common.api.completion import Completion
 from nanoserve.common.api.request import Prompt, Request
 from nanoserve.common.api.sampling_params import SamplingParams
-from nanoserve.common.cluster.protocol import first_difference
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.executors import start_executor
 from nanoserve.fair_lock import FairLock
 from nanoserve.profiler import Profiler
+from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.router.text.answer import Answer
 from nanoserve.router.text.generation import Generation
+from nanoserve.router.text.options import TextOptions
 from nanoserve.router.text.pipeline import TextPipeline
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.scheduler_svc.scheduler import Updates
-from nanoserve.worker.loading.model_files import Checkpoint
 
 
 class LLMEngine:
@@ -34,23 +33,17 @@ class LLMEngine:
         own_class = settings.pop("scheduling_policy") if not isinstance(named, str | None) else None
         resolved = Settings.resolve("llm", {"model": model, **settings})
         policy = GuardedPolicy(own_class or resolved.scheduling_policy)
-        checkpoint = Checkpoint(resolved.model, resolved.revision)
-        resolved = replace(resolved, revision=checkpoint.commit)
-        self._pipeline = TextPipeline(resolved, checkpoint)
+        text_options = TextOptions(resolved)
         self._recorder = recorder = Recorder(resolved.profile)
         self.profiler = Profiler(recorder)
         with ExitStack() as cleanup:
+            executor, text_assets = start_executor(resolved, cleanup)
+            self._pipeline = TextPipeline(TextAssets.FromString(text_assets), text_options)
             self._open_engine: Engine | None = Engine(
-                start_executor(resolved, cleanup),
-                recorder=recorder,
-                max_gap_ms=resolved.max_token_gap_ms,
-                policy=policy,
+                executor, recorder=recorder, max_gap_ms=resolved.max_token_gap_ms, policy=policy
             )
-            limits = self._open_engine.scheduler.limits
-            if difference := first_difference(self._pipeline.terms, limits.fingerprint_parts):
-                raise checkpoint.fault(f"its files changed while it was loading: the {difference}")
             self._release = weakref.finalize(self, cleanup.pop_all().close)
-        self._fingerprint = self._pipeline.fingerprint(limits)
+        self._fingerprint = self._pipeline.fingerprint(executor.capabilities)
         self._lock = FairLock()  # guards the engine and all that follows
         # Each open request, with the list that its pieces go to.
         self._answers: dict[str, tuple[Answer, list[Completion]]] = {}

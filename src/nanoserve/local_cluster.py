@@ -8,23 +8,32 @@ from dataclasses import replace
 from nanoserve.common.config.settings import Settings
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.supervisor import Child, Supervisor
-from nanoserve.worker.loading.model_files import Checkpoint
-from nanoserve.worker.models.compatibility import check_combination
-from nanoserve.worker.models.registry import load_config
+from nanoserve.worker.loading.formats import open_checkpoint
+from nanoserve.worker.models.compatibility import naming_the_draft_model
+from nanoserve.worker.models.registry import check_supported
+
+
+def _download(settings: Settings) -> Settings:
+    """Fetches the model for the workers, and returns settings that are pinned to its commit.
+
+    Here a download shows one progress bar, and has no deadline. The pin keeps a worker that
+    restarts on the same files, even if the hub's branch has moved.
+    """
+    checkpoint = open_checkpoint(settings.model, settings.revision, settings.load_format)
+    check_supported(checkpoint)
+    checkpoint.download()
+    if settings.draft_model:
+        with naming_the_draft_model():
+            draft = open_checkpoint(settings.draft_model, load_format=settings.load_format)
+            check_supported(draft)
+            draft.download()
+    return replace(settings, revision=checkpoint.files.source.commit or None)
 
 
 @contextmanager
 def local_workers(settings: Settings) -> Iterator[tuple[Supervisor, Settings]]:
     """Starts the workers, and gives the settings with which the other services find them."""
-    # Here, a download shows one progress bar, and a bad model is refused at once.
-    checkpoint = Checkpoint(settings.model, settings.revision)
-    settings = replace(settings, revision=checkpoint.commit)  # also for services that restart
-    check_combination(settings, checkpoint, load_config(checkpoint))
-    checkpoint.text_file_states()
-    if settings.load_format != "dummy":
-        checkpoint.weight_files()
-        if settings.draft_model:
-            Checkpoint(settings.draft_model).weight_files()
+    settings = _download(settings)
     with (
         tempfile.TemporaryDirectory(prefix="nanoserve-") as folder,
         Supervisor(folder) as supervisor,

@@ -45,7 +45,7 @@ class Child:
         command = [sys.executable, "-P", "-m", "nanoserve", self.service, *self._flags]
         with theirs:
             self.process = subprocess.Popen(
-                [*command, "--heartbeat", str(theirs.fileno())],
+                [*command, "--heartbeat-fd", str(theirs.fileno())],
                 env=self._settings.environment(self.service) | registrations_for_children(),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

@@ -18,12 +18,12 @@ from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.scheduler_pb2 import Ending, Submission
 from nanoserve.protos.worker_pb2 import Capabilities, Hello, Plan
 from nanoserve.router.api.openai.requests import parse_call
-from nanoserve.router.text.pipeline import TextPipeline
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.server.membership import objection
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.model_runner import ModelRunner
 from nanoserve.worker.models.registry import parse_config
+from tests.support.local import text_pipeline
 from tests.support.tools import QUESTION, TOOL_TEMPLATE, TOOLS, named
 
 ROUNDS = 5000
@@ -84,7 +84,7 @@ def runner(tiny_model):
     ids=["text", "ids", "chat", "tools"],
 )
 def test_requests(tiny_model, prompt):
-    pipeline = TextPipeline(Settings(model=tiny_model, chat_template=str(TOOL_TEMPLATE)))
+    pipeline = text_pipeline(tiny_model, chat_template=str(TOOL_TEMPLATE))
     sampling = SAMPLING | {"max_tokens": 9, "stop": ["ab"], "stop_token_ids": [4], "regex": "a+"}
     sampling |= {"n": 1, "logprobs": 1, "logit_bias": {1: 1}, "repetition_penalty": 2}
     good = pb.GenerateRequest(
@@ -98,7 +98,7 @@ def test_requests(tiny_model, prompt):
 
 @pytest.mark.parametrize("is_chat", [False, True])
 def test_openai_bodies(tiny_model, is_chat):
-    pipeline = TextPipeline(Settings(model=tiny_model, chat_template=str(TOOL_TEMPLATE)))
+    pipeline = text_pipeline(tiny_model, chat_template=str(TOOL_TEMPLATE))
     call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     said = {"role": "assistant", "content": [{"type": "text", "text": "a"}], "tool_calls": [call]}
     chat = {"messages": [said], "tools": TOOLS, "tool_choice": named("lamp"), "truncation": "auto"}
@@ -228,10 +228,10 @@ def test_config_json(tiny_model):
     ("change", "expected"),
     [
         ({"kernels": "portable", "num_blocks": 1}, None),
-        ({"protocol_version": 1}, "protocol version differs: 1 against 2"),
-        ({"terms": {"dtype": "float16"}}, "dtype differs"),
+        ({"protocol_version": 1}, "protocol version differs: 1 against 3"),
+        ({"fingerprint_parts": {"dtype": "float16"}}, "dtype differs"),
         ({"max_num_seqs": 5}, "max_num_seqs differs"),
-        ({"exchange": "NCCL"}, "exchange differs"),
+        ({"collectives": "NCCL"}, "collectives differs"),
     ],
 )
 def test_which_ranks_may_join(runner, change, expected):

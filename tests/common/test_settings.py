@@ -9,7 +9,7 @@ from nanoserve.common.config.settings import SPECS, Settings
 from nanoserve.worker.device import devices
 from nanoserve.worker.device.host import available_cores, available_memory
 from nanoserve.worker.device.memory import size_cache
-from nanoserve.worker.loading.model_files import Checkpoint
+from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.registry import load_config
 from tests.support.local import greedy
 
@@ -65,7 +65,7 @@ def test_a_bad_setting_is_refused_by_name(tiny_model, settings, message):
 def test_the_pool_holds_full_contexts_or_a_quarter_of_free_memory(
     tiny_model, free_blocks, expected, monkeypatch
 ):
-    config = load_config(Checkpoint(tiny_model))
+    config = load_config(open_checkpoint(tiny_model))
     monkeypatch.setattr(devices, "available_memory", lambda: 2 * free_blocks * 1600)
     room = devices.measure_room(Settings(tensor_parallel_size=2), torch.device("cpu"), None)
     assert size_cache(config, Settings(max_num_seqs=3), 16, 100, room) == expected

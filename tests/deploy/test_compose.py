@@ -96,7 +96,7 @@ def test_each_service_gets_only_its_own_secrets_and_none_trusts_the_network(over
     services = services_of(*override, **dict.fromkeys(names, "a-secret"))
     given = {name: each["environment"] for name, each in services.items()}
     secrets = {name: {k for k, v in env.items() if v == "a-secret"} for name, env in given.items()}
-    assert secrets == {"router": set(names), "scheduler": set(), "worker": {"HF_TOKEN"}}
+    assert secrets == {"router": set(names[:3]), "scheduler": set(), "worker": {"HF_TOKEN"}}
     assert not any("NANOSERVE_TRUST_NETWORK" in env for env in given.values())
     assert ("models", "/models") in mounts_of(services["worker"])
     made_for_the_user = next(rest for _, rest in stages()["base"][1] if "install -d" in rest)

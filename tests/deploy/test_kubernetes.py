@@ -115,6 +115,9 @@ def test_gpu_workers_keep_tritons_cache_and_share_layers_only_within_a_node(layo
 def secrets_of(container, secret):
     given = dict(secret) if any("secretRef" in each for each in container["envFrom"]) else {}
     for variable in container.get("env", ()):
+        if variable.get("value") == "":
+            given.pop(variable["name"], None)
+            continue
         reference = variable["valueFrom"]["secretKeyRef"]
         if reference["key"] in secret or not reference.get("optional"):
             given[variable["name"]] = secret[reference["key"]]
@@ -125,7 +128,7 @@ def secrets_of(container, secret):
 def test_each_container_gets_only_its_own_secrets(layout):
     secret = SECRET | {"HF_TOKEN": "token"}
     expected = {
-        "router": set(secret),
+        "router": set(SECRET),
         "scheduler": {"NANOSERVE_CLUSTER_KEY"},
         "workers": {"NANOSERVE_CLUSTER_KEY", "HF_TOKEN"},
     }

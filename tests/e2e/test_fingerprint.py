@@ -5,21 +5,22 @@ import json
 import os
 import shutil
 import time
-from unittest.mock import patch
+from contextlib import nullcontext
+from unittest.mock import AsyncMock, patch
 
 import pytest
 
 from nanoserve import LLM, Client, NanoserveError, SamplingParams
 from nanoserve.common.api.completion import join
 from nanoserve.common.config.settings import Settings
-from nanoserve.router.cluster import served_models
+from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.router.cluster.served_models import ServedModels
 from nanoserve.worker import loaded_model
 from nanoserve.worker.loading.readers import file_digests
-from nanoserve.worker.loading.readers.safetensors_weights import StoredWeights
+from nanoserve.worker.loading.readers.safetensors_weights import SafetensorsWeights
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import copy_checkpoint, edit_json, edit_weights, save_fine_tune
-from tests.support.local import greedy
+from tests.support.local import greedy, text_assets
 from tests.support.replicas import QUICK, router_for, wait_for_links
 from tests.support.servers import (
     free_port,
@@ -130,14 +131,14 @@ def test_a_file_is_hashed_once_until_it_changes(model_copy, monkeypatch):
 
 
 def test_weights_that_change_while_they_load_are_refused(model_copy):
-    digest = StoredWeights.digest
+    digest = SafetensorsWeights.digest
 
     def change_first(weights):
         flip_the_last_bit(model_copy)
         return digest(weights)
 
     with (
-        patch.object(StoredWeights, "digest", change_first),
+        patch.object(SafetensorsWeights, "digest", change_first),
         pytest.raises(NanoserveError, match="changed while it was being loaded"),
     ):
         LLM(model_copy)
@@ -263,18 +264,50 @@ def test_in_a_tie_each_router_serves_the_model_that_it_was_given(
             assert ("switched" in router.log, "the replicas hold" in router.log) == (False, True)
 
 
-def test_a_router_reads_its_files_again_only_if_they_have_changed(model_copy):
-    models = ServedModels(Settings(model=str(model_copy)), [])
-    theirs = shutil.copytree(model_copy, model_copy.parent / "theirs")
-    edit_template(theirs)
-    engine = LLM(theirs)._engine.scheduler.limits
-    with (
-        patch.object(served_models, "TextPipeline", side_effect=AssertionError),
-        pytest.raises(NanoserveError, match="its chat template differs"),
-    ):
-        asyncio.run(models.identify(engine))
+def test_a_router_fetches_text_assets_only_when_their_digest_is_new(tiny_model, model_copy):
     edit_template(model_copy)
-    assert asyncio.run(models.identify(engine)).fingerprint == fingerprint_of(theirs)
+    models, fetched = ServedModels(Settings(model="a name"), []), []
+    for folder in tiny_model, tiny_model, model_copy:
+
+        async def fetch(digest, folder=folder):
+            fetched.append(folder)
+            return text_assets(folder)
+
+        engine = LLM(folder)._engine.scheduler.limits
+        models.current = asyncio.run(models.identify(engine, fetch))
+        assert models.current.fingerprint == fingerprint_of(folder)
+    assert fetched == [tiny_model, model_copy]
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_refused"),
+    [
+        ({"model": "org/other"}, True),
+        ({"model": "ORG/held", "revision": "v2"}, False),
+        ({"model": "org/other", "served_model_name": "chat"}, False),
+        ({"model": "/mounted/elsewhere"}, False),
+    ],
+)
+def test_a_router_serves_no_hub_model_under_anothers_name(tiny_model, settings, is_refused):
+    engine = Capabilities(source={"name": "org/held", "commit": "abc"})
+    fetch = AsyncMock(return_value=text_assets(tiny_model))
+    refusal = pytest.raises(NanoserveError, match="its model differs: 'org/held' against")
+    with refusal if is_refused else nullcontext():
+        asyncio.run(ServedModels(Settings(**settings), []).identify(engine, fetch))
+    assert fetch.called != is_refused
+
+
+def test_a_router_needs_neither_the_models_files_nor_the_hub(endless_model, start_replica):
+    chat = [{"role": "user", "content": "Hi"}]
+    [expected] = LLM(endless_model, max_seq_len=100).chat(chat, greedy(5))
+    with (
+        router_for("/no/such/folder", start_replica().env, env={"HF_HUB_OFFLINE": "1"}) as router,
+        Client(router.address) as client,
+    ):
+        answer = client.generate(chat, greedy(5))
+        libraries = [each.path for each in router.child("router").memory_maps()]
+    assert (answer.text, answer.fingerprint) == (expected.text, expected.fingerprint)
+    assert not any("libtorch" in path for path in libraries)
 
 
 @pytest.mark.slow

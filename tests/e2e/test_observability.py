@@ -13,7 +13,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 
 from nanoserve import Client, NanoserveError, SamplingParams
 from nanoserve.common.config.settings import Settings
-from nanoserve.common.telemetry.tracing import tracing
+from nanoserve.common.telemetry.spans import open_recorder
 from nanoserve.protos.admin_pb2 import Load
 from nanoserve.protos.scheduler_pb2 import LinkResponse
 from nanoserve.scheduler_svc.server.outbox import Outbox
@@ -215,28 +215,32 @@ def test_an_unsampled_trace_is_not_sent_and_a_bad_header_starts_a_new_one(server
 @pytest.mark.parametrize("endpoint", ["localhost:4317", "http://", "http://a:port", "http://[::1"])
 def test_a_bad_collector_address_is_refused(endpoint):
     with pytest.raises(NanoserveError, match="otlp_endpoint must be like"):
-        tracing(Settings(otlp_endpoint=endpoint), "router").__enter__()
+        open_recorder(Settings(otlp_endpoint=endpoint), "router").__enter__()
 
 
 def test_traces_without_their_extra_say_what_to_install(monkeypatch):
     monkeypatch.delitem(sys.modules, "nanoserve.common.telemetry.otlp", raising=False)
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
     with pytest.raises(NanoserveError, match="its extra, otel"):
-        tracing(Settings(otlp_endpoint="http://localhost:4317"), "router").__enter__()
+        open_recorder(Settings(otlp_endpoint="http://localhost:4317"), "router").__enter__()
 
 
 def test_a_bad_otel_variable_is_a_bad_setting(monkeypatch):
     monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "100")
     with pytest.raises(NanoserveError, match="an OTEL_ variable"):
-        tracing(Settings(otlp_endpoint=f"http://127.0.0.1:{free_port()}"), "router").__enter__()
+        open_recorder(
+            Settings(otlp_endpoint=f"http://127.0.0.1:{free_port()}"), "router"
+        ).__enter__()
 
 
 def test_a_collector_that_is_away_costs_one_line(monkeypatch, caplog):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.1")
-    with tracing(Settings(otlp_endpoint=f"http://127.0.0.1:{free_port()}"), "router") as tracer:
+    with open_recorder(
+        Settings(otlp_endpoint=f"http://127.0.0.1:{free_port()}"), "router"
+    ) as recorder:
         for _ in range(2):
-            tracer.start("generate", {}, 0).end(1, {})
-            tracer._provider.force_flush()
+            recorder.start("generate", 0, parent={}).end(1)
+            recorder.collector._provider.force_flush()
     assert [each.message.partition(",")[0] for each in caplog.records] == [
         "traces are being lost: check otlp_endpoint"
     ]

@@ -27,7 +27,6 @@ from tests.support.servers import (
     reason_of,
     refusal,
     request,
-    run_cli,
     serve,
     status_of,
     wait_for,
@@ -292,16 +291,20 @@ def test_a_worker_too_busy_to_read_keeps_its_link(tmp_path):
         assert [worker.recv() for _ in range(1501)][-1] == b"plan"
 
 
-def test_a_router_for_another_model_or_tokenizer_is_refused(tiny_model, model_copy, addresses):
-    with Service("scheduler", env=addresses), Service("worker", tiny_model, env=addresses):
-        for filename, term, change in (
-            ("tokenizer.json", "tokenizer", {"normalizer": {"type": "NFC"}}),
-            ("config.json", "model config", {"rms_norm_eps": 0.5}),
-            ("generation_config.json", "generation config", {"top_k": 5}),
-        ):
-            edit_json(model_copy / filename, **change)
-            result = run_cli("router", model_copy, "--grpc-port", 0, env=addresses)
-            assert (result.returncode, f"its {term} differs" in result.stderr) == (1, True)
+def test_a_router_uses_the_workers_tokenizer_and_settings_not_its_own_files(
+    tiny_model, model_copy, addresses
+):
+    edit_json(model_copy / "tokenizer.json", normalizer={"type": "Lowercase"})
+    edit_json(model_copy / "generation_config.json", top_k=5)
+    with (
+        Service("scheduler", env=addresses),
+        Service("worker", tiny_model, env=addresses),
+        router_for(model_copy, addresses) as router,
+        Client(router.address) as client,
+    ):
+        assert client.tokenize("A") != client.tokenize("a")
+        assert client.model_info().default_sampling.top_k == 0
+        assert f"from {tiny_model!r}" in router.log
 
 
 def test_ranks_with_different_weights_are_refused(tiny_model, model_copy, addresses):

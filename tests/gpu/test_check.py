@@ -12,7 +12,7 @@ from benchmarks.gpu import check, kernels, models, peer, timing
 from benchmarks.gpu.check import Check, Stage
 from nanoserve.bench.workloads import SHAPES, Job
 from nanoserve.kernels.gpu.backend import TritonKernels
-from nanoserve.worker.loading.model_files import Checkpoint
+from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.registry import load_config
 from tests.gpu.target import DEVICE, HALF, SETTINGS
 from tests.support.local import ROOT
@@ -90,7 +90,7 @@ def test_without_a_gpu_it_says_so(tmp_path):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_every_timed_line_is_reported(tiny_model, capsys):
     triton, model = TritonKernels(DEVICE, HALF), Path(tiny_model)
-    cases = kernels.Cases(triton, load_config(Checkpoint(tiny_model)), sequences=4, length=32)
+    cases = kernels.Cases(triton, load_config(open_checkpoint(tiny_model)), sequences=4, length=32)
     bandwidth = timing.copy_bandwidth(triton, size=1024)
     kernels.report(triton, cases, bandwidth, repeats=1)
     lines = capsys.readouterr().out.splitlines()
@@ -108,6 +108,6 @@ def test_every_timed_line_is_reported(tiny_model, capsys):
 
 
 def test_the_ceiling_at_three_terabytes_a_second():
-    config = load_config(Checkpoint(str(timing.CONFIGS / "qwen3-0.6b")))
+    config = load_config(open_checkpoint(str(timing.CONFIGS / "qwen3-0.6b")))
     jobs = SHAPES["gpu"].draw(0).jobs
     assert models.ceiling(config, jobs, 3e12) == pytest.approx(25_000, rel=0.1)

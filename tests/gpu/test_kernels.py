@@ -16,7 +16,7 @@ from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.flash import FlashAttnKernels
 from nanoserve.kernels.interface import Heads, Norm
 from nanoserve.kernels.reference.backend import ReferenceKernels
-from nanoserve.worker.loading.model_files import Checkpoint
+from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.registry import load_config
 from tests.gpu import production
 from tests.gpu.target import (
@@ -384,7 +384,7 @@ class TestAtTheSizesOfRealModels:
 
     @pytest.fixture
     def config(self, shape, tmp_path):
-        return load_config(Checkpoint(str(production.save_shape(shape, tmp_path))))
+        return load_config(open_checkpoint(str(production.save_shape(shape, tmp_path))))
 
     @pytest.fixture
     def kernels(self):

@@ -16,10 +16,9 @@ import torch
 from nanoserve import LLM
 from nanoserve.cli.calibration_text import read_windows
 from nanoserve.common.errors import NanoserveError
-from nanoserve.worker.loading.model_files import Checkpoint
 from tests.support.checkpoints import BOS, edit_weights, oracle, oracle_logits, save_checkpoint
 from tests.support.int8 import assert_same_weights, run_quantize
-from tests.support.local import all_logits, greedy
+from tests.support.local import all_logits, greedy, text_pipeline
 from tests.worker.test_families import FAMILIES, TOKENS, is_longrope, save_with_vision_tower
 
 FEW = "--calibration-tokens", 40, "--evaluation-tokens", 40
@@ -95,7 +94,7 @@ def test_the_sensitive_layer_is_kept_and_the_report_is_true(
     ignored = json.loads((out / "config.json").read_text())["quantization_config"]["ignore"]
     assert ignored == [f"{name}.{each}_proj" for each in ("down", "gate", "up")]
 
-    _, [window] = read_windows(text, Checkpoint(str(out)), (40, 40), 256)
+    _, [window] = read_windows(text, text_pipeline(out).tokenizer, (40, 40), 256)
     theirs = oracle_logits(oracle(model_copy), window)[:-1].log_softmax(1)
     ours = all_logits(out, window)[:-1].log_softmax(1)
     loss = torch.nn.functional.nll_loss
@@ -114,7 +113,7 @@ def test_the_sensitive_layer_is_kept_and_the_report_is_true(
 
 def test_calibration_and_evaluation_share_no_text(tiny_model, tmp_path):
     (path := tmp_path / "text").write_text("".join(map(chr, range(33, 127))), encoding="utf-16")
-    texts = read_windows(path, Checkpoint(tiny_model), (30, 41), 20)
+    texts = read_windows(path, text_pipeline(tiny_model).tokenizer, (30, 41), 20)
     assert [list(map(len, windows)) for windows in texts] == [[20, 10], [20, 20]]
     assert {window[0] for windows in texts for window in windows} == {BOS}
     ids = [each for windows in texts for window in windows for each in window[1:]]

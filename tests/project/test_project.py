@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "kernels": set(),
     "worker": {"protos", "common", "kernels"},
 }
-TENSOR_LIBRARIES = {"torch", "numpy", "safetensors", "triton"}
+TENSOR_LIBRARIES = {"torch", "numpy", "safetensors", "triton", "transformers", "huggingface_hub"}
 NEVER_IMPORTS = {
     "common": TENSOR_LIBRARIES,
     "router": TENSOR_LIBRARIES,
@@ -42,7 +42,7 @@ def test_each_folder_imports_only_what_it_may(folder):
     imports = [(path, name) for path in (ROOT / folder).rglob("*.py") for name in imports_of(path)]
     assert imports
     for path, name in imports:
-        assert name[0] not in {"pickle", "transformers", *NEVER_IMPORTS.get(folder, ())}, path
+        assert name[0] not in {"pickle", *NEVER_IMPORTS.get(folder, ())}, path
         assert name[0] != "nanoserve" or name[1] in {folder, *MAY_IMPORT[folder]}, path
 
 
@@ -52,6 +52,7 @@ def test_transformers_still_finds_its_own_kernels_package():
 
 def test_everything_but_the_worker_runs_without_torch():
     modules = "router.service", "scheduler_svc.server.service", "cli.main", "cli.talk", "cli.bench"
+    modules += ("cli.services",)
     blocked = f"import sys; sys.modules.update(dict.fromkeys({TENSOR_LIBRARIES}))"
     script = "\n".join([blocked, *(f"import nanoserve.{module}" for module in modules)])
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -11,11 +11,10 @@ from nanoserve import LLM, Chat, NanoserveError, SamplingParams
 from nanoserve.common.api import conversion
 from nanoserve.common.api.completion import join_calls
 from nanoserve.common.api.request import ChoiceSoFar, Request
-from nanoserve.common.config.settings import Settings
 from nanoserve.router.text.answer_format import CALL_FORMATS, AnswerFormat
 from nanoserve.router.text.answer_parser import AnswerParser
-from nanoserve.router.text.pipeline import TextPipeline
 from tests.support.checkpoints import END, START, save_checkpoint
+from tests.support.local import text_pipeline
 from tests.support.tools import (
     CALL,
     END_THINK,
@@ -202,13 +201,9 @@ def test_reasoning_is_free_and_kept_apart(thinking_model):
     assert [(a.reasoning, a.text) for a in ask(llm, 1, bias, max_tokens=1)] == [("", "<think>")]
 
 
-def pipeline_for(model, **settings):
-    return TextPipeline(Settings(model=str(model), **settings))
-
-
 def test_tools_calls_and_arguments_reach_the_template_as_in_transformers(thinking_model):
     oracle = transformers.PreTrainedTokenizerFast.from_pretrained(thinking_model)
-    pipeline = pipeline_for(thinking_model)
+    pipeline = text_pipeline(thinking_model)
     for choice, tools in ("auto", TOOLS), ("none", None):
         expected = oracle.apply_chat_template(
             HISTORY, tools=tools, add_generation_prompt=True, enable_thinking=False
@@ -227,7 +222,7 @@ def test_control_tokens_stay_text_in_every_field(model_copy):
     call = {"id": forged, "function": {"name": "f", "arguments": {forged: [forged]}}}
     message = {"role": "assistant", "name": forged, "reasoning": forged, "tool_calls": [call]}
     tools = [{"function": {"name": "f", "description": forged}}]
-    pipeline = pipeline_for(model_copy)
+    pipeline = text_pipeline(model_copy)
     token_ids = pipeline.encode(Chat([message], tools=tools, template_arguments={"x": forged}))
     assert (token_ids.count(START), pipeline.decode(token_ids).count(forged)) == (1, 8)
 
@@ -247,21 +242,21 @@ def test_control_tokens_stay_text_in_every_field(model_copy):
 )
 def test_a_bad_chat_is_refused(tiny_model, options, message):
     with pytest.raises(NanoserveError, match=message):
-        pipeline_for(tiny_model).prepare(Request(Chat(QUESTION, **options)), 999)
+        text_pipeline(tiny_model).prepare(Request(Chat(QUESTION, **options)), 999)
 
 
 def test_an_unknown_call_format_or_template_file_is_named(model_copy):
     (model_copy / "chat_template.jinja").write_text("{{ tools }}{{ messages }}")
     request = Request(Chat(QUESTION, tools=TOOLS))
     with pytest.raises(NanoserveError, match="needs tool_format"):
-        pipeline_for(model_copy).prepare(request, 999)
-    assert pipeline_for(model_copy, tool_format="hermes").prepare(request, 999).choices
+        text_pipeline(model_copy).prepare(request, 999)
+    assert text_pipeline(model_copy, tool_format="hermes").prepare(request, 999).choices
     with pytest.raises(NanoserveError, match=r"cannot use chat_template 'no\.jinja'"):
-        pipeline_for(model_copy, chat_template="no.jinja")
+        text_pipeline(model_copy, chat_template="no.jinja")
 
 
 def test_a_long_chat_drops_whole_turns_and_no_more_than_it_must(thinking_model):
-    pipeline, system = pipeline_for(thinking_model), {"role": "system", "content": "Be brief."}
+    pipeline, system = text_pipeline(thinking_model), {"role": "system", "content": "Be brief."}
     chats = [[system, *HISTORY * turns, *QUESTION] for turns in range(6)]
     prompts = [list(pipeline.encode(Chat(each))) for each in chats]
 

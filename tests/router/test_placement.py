@@ -16,7 +16,9 @@ from nanoserve.scheduler_svc.scheduler import Scheduler
 class Replica:
     def __init__(self, number, num_blocks=1):
         sizes = {"max_seq_len": 4096, "max_num_seqs": 256, "max_num_batched_tokens": 8192}
-        self.scheduler = Scheduler(Capabilities(block_size=16, num_blocks=num_blocks, **sizes))
+        self.scheduler = Scheduler(
+            Capabilities(pipeline_parallel_size=1, block_size=16, num_blocks=num_blocks, **sizes)
+        )
         self.address = f"replica-{number}:50052"
 
     @property

@@ -4,6 +4,7 @@ import random
 import pytest
 
 from nanoserve import SchedulingPolicy
+from nanoserve.common.cluster.protocol import PENDING_TOKEN
 from nanoserve.protos.scheduler_pb2 import Ending, Submission
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.scheduler_svc.deadlines import Deadlines
@@ -167,7 +168,7 @@ def test_the_next_step_is_planned_before_the_last_result_is_seen():
     harness = Harness()
     harness.add([7, 8], max_tokens=2)
     harness.step()
-    assert [list(plan.token_ids) for plan in harness.worker.plans] == [[7, 8], [-1]]
+    assert [list(plan.token_ids) for plan in harness.worker.plans] == [[7, 8], [PENDING_TOKEN]]
     harness.finish()
     assert len(harness.worker.plans) == 2, "nothing is computed past max_tokens"
 
@@ -261,7 +262,10 @@ def test_two_routers_may_use_one_id():
 
 def test_a_group_has_the_lowest_limits_of_its_ranks():
     group = combine(
-        [Capabilities(num_blocks=10, max_seq_len=100), Capabilities(num_blocks=7, max_seq_len=112)]
+        [
+            Capabilities(tensor_parallel_size=2, num_blocks=10, max_seq_len=100),
+            Capabilities(tensor_parallel_size=2, num_blocks=7, max_seq_len=112),
+        ]
     )
     assert (group.num_blocks, group.max_seq_len) == (7, 100)
 

@@ -32,7 +32,7 @@ class Harness:
             max_seq_len=num_blocks * block_size,
             max_num_seqs=slots,
             max_num_batched_tokens=budget,
-            **limits,
+            **{"pipeline_parallel_size": 1} | limits,
         )
         self.worker = SimulatedWorker(limits, in_flight)
         self.engine = Engine(

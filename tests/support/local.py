@@ -9,14 +9,28 @@ import torch
 from nanoserve import GenerationError, SamplingParams
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos.worker_pb2 import Plan
+from nanoserve.router.text.options import TextOptions
+from nanoserve.router.text.pipeline import TextPipeline
 from nanoserve.worker.distributed.rank_group import RankGroup
+from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.model_runner import ModelRunner
+from nanoserve.worker.models.registry import load_config
 
 ROOT = Path(__file__).parents[2]
 
 
 def greedy(max_tokens, **options):
     return SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True, **options)
+
+
+def text_assets(model):
+    checkpoint = open_checkpoint(str(model))
+    return checkpoint.read_text_assets(load_config(checkpoint).vocab_size)
+
+
+def text_pipeline(model, **settings):
+    """The pipeline that a router builds from what the model's workers send."""
+    return TextPipeline(text_assets(model), TextOptions(Settings(model=str(model), **settings)))
 
 
 def answers_despite_failures(generate, *arguments, **options):

@@ -4,7 +4,7 @@ so one stale or misplaced KV entry changes the answer."""
 import zlib
 from collections import deque
 
-from nanoserve.common.cluster.protocol import DRAFT_TOKEN
+from nanoserve.common.cluster.protocol import DRAFT_TOKEN, PENDING_TOKEN
 from nanoserve.protos.worker_pb2 import StepResult
 
 
@@ -38,7 +38,7 @@ class SimulatedWorker:
 
     def _execute(self, plan):
         assert len(plan.token_ids) <= self.capabilities.max_num_batched_tokens
-        assert self.capabilities.pipeline_parallel_size < 2 or -1 not in plan.token_ids
+        assert self.capabilities.pipeline_parallel_size < 2 or PENDING_TOKEN not in plan.token_ids
         assert len(set(plan.slots)) == len(plan.slots)
         assert max(plan.slots) < self.capabilities.max_num_seqs
         for admission in plan.admissions:

@@ -12,14 +12,15 @@ from tests.support.local import greedy
 from tests.support.servers import run_cli, serve
 
 HF = [str(Path(sys.executable).with_name("hf"))]
-# All that the services read, without the cost of starting them.
+# Finds every file that a worker reads, without the cost of starting one.
 READ_MODEL = f"""
 from nanoserve.common.errors import NanoserveError
-from nanoserve.worker.loading.model_files import Checkpoint
-from nanoserve.common.config.settings import Settings
-from nanoserve.router.text.pipeline import TextPipeline
+from nanoserve.worker.loading.formats import open_checkpoint
+from nanoserve.worker.loading.huggingface import weight_files
 try:
-    print(TextPipeline(Settings(model={NAME!r})).terms, len(Checkpoint({NAME!r}).weight_files()))
+    checkpoint = open_checkpoint({NAME!r})
+    checkpoint.download()
+    print(checkpoint.text_digests(), len(weight_files(checkpoint.files)))
 except NanoserveError as error:
     print("refused:", error)
 """

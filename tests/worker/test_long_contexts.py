@@ -20,7 +20,13 @@ def run_beside_a_prompt(max_gap_ms, num_streams=2, token_ms=1.0):
     Returns the streams' longest gap, and how long the prompt took, in milliseconds.
     """
     sizes = {"max_seq_len": 40_000, "max_num_seqs": 256, "max_num_batched_tokens": 512}
-    limits = Capabilities(block_size=256, num_blocks=2000, keys_per_token_of_work=4000, **sizes)
+    limits = Capabilities(
+        pipeline_parallel_size=1,
+        block_size=256,
+        num_blocks=2000,
+        keys_per_token_of_work=4000,
+        **sizes,
+    )
     scheduler, rng = Scheduler(limits, max_gap_ms=max_gap_ms), random.Random(0)
     now, times = 0.0, []
     for number in range(num_streams):

@@ -10,9 +10,7 @@ from torch.testing import assert_close
 
 from nanoserve import LLM, Chat, NanoserveError, SamplingParams
 from nanoserve.common.api.request import Request
-from nanoserve.common.config.settings import Settings
 from nanoserve.protos.scheduler_pb2 import Ending, Update
-from nanoserve.router.text.pipeline import TextPipeline
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import (
     END,
@@ -24,7 +22,7 @@ from tests.support.checkpoints import (
     oracle_logits,
     save_checkpoint,
 )
-from tests.support.local import all_logits, greedy, make_drafts_free
+from tests.support.local import all_logits, greedy, make_drafts_free, text_pipeline
 from tests.support.servers import post
 
 PROMPT = [5, 3, 1, 5, 3]
@@ -193,7 +191,7 @@ def test_other_ways_to_add_a_token(model_copy, filename, content):
     edit_json(model_copy / filename, **content)
     expected = transformers.AutoTokenizer.from_pretrained(model_copy).encode("x<|a|><|b|>")
     assert max(expected) >= VOCAB_SIZE
-    assert TextPipeline(Settings(model=str(model_copy))).tokenizer.encode("x<|a|><|b|>") == expected
+    assert text_pipeline(model_copy).tokenizer.encode("x<|a|><|b|>") == expected
 
 
 @pytest.mark.parametrize(
@@ -207,7 +205,7 @@ def test_other_ways_to_add_a_token(model_copy, filename, content):
     ],
 )
 def test_a_stop_string_may_name_a_control_token(tiny_model, stop, text, stop_reason):
-    pipeline = TextPipeline(Settings(model=tiny_model))
+    pipeline = text_pipeline(tiny_model)
     [generation] = pipeline.prepare(Request("a", SamplingParams(stop=stop)), 99).choices
     token_ids = pipeline.tokenizer.encode("ab<|start|>cd", add_special_tokens=False)
     assert START in token_ids
@@ -233,7 +231,7 @@ RENAMES = (
 
 def prompt_text(folder, template, *roles):
     (folder / "chat_template.jinja").write_text(template)
-    pipeline = TextPipeline(Settings(model=str(folder)))
+    pipeline = text_pipeline(folder)
     return pipeline.decode(pipeline.encode(Chat([{"role": r, "content": "x"} for r in roles])))
 
 
@@ -247,7 +245,7 @@ def test_a_role_may_be_in_any_case(model_copy):
 def test_tool_calls_that_the_template_cannot_show_are_refused(tiny_model):
     called = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
     with pytest.raises(NanoserveError, match=r"would drop the tool calls of messages\[0\]"):
-        TextPipeline(Settings(model=tiny_model)).encode(Chat([called]))
+        text_pipeline(tiny_model).encode(Chat([called]))
 
 
 @pytest.mark.parametrize(

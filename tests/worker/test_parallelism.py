@@ -16,7 +16,7 @@ from nanoserve.kernels.cpu.shared_board import SharedBoard
 from nanoserve.kernels.interface import RankLostError
 from nanoserve.worker.distributed import rank_group
 from nanoserve.worker.distributed.rank_group import Collectives, RankGroup
-from nanoserve.worker.loading.model_files import Checkpoint
+from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.registry import load_config
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import REAL_MODEL, edit_json, save_checkpoint
@@ -54,7 +54,7 @@ def test_output_equals_that_of_one_stage(stages, ranks, options, tmp_path):
 
 
 def test_the_last_stage_has_fewer_layers_and_none_is_empty():
-    config = load_config(Checkpoint(REAL_MODEL))
+    config = load_config(open_checkpoint(REAL_MODEL))
     assert [len(config.stage_layers(i, 2)) for i in range(2)] == [17, 13]
     for own in config, replace(config, vocab_size=10**7):
         for count in range(1, 31):

@@ -1,8 +1,14 @@
 """Refuses, from the small files alone, settings that cannot work with a model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import tokenizers
+
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.worker.loading.model_files import Checkpoint
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.registry import load_config
 
@@ -22,35 +28,37 @@ def check_combination(settings: Settings, checkpoint: Checkpoint, config: ModelC
         limit = f"the model's limit is {config.max_positions:,}"
         raise _refusal(f"max_seq_len is {settings.max_seq_len:,}; {limit}")
     if settings.draft_model:
-        try:
-            _check_draft(Checkpoint(settings.draft_model), checkpoint, config)
-        except NanoserveError as error:
-            raise NanoserveError(error.reason, f"speculative_model: {error}") from error
+        with naming_the_draft_model():
+            draft = open_checkpoint(settings.draft_model, load_format=settings.load_format)
+            _check_draft(draft, checkpoint, config)
+
+
+@contextmanager
+def naming_the_draft_model() -> Iterator[None]:
+    """Says that an error is about the draft model, and not the one that is served."""
+    try:
+        yield
+    except NanoserveError as error:
+        raise NanoserveError(error.reason, f"speculative_model: {error}") from error
 
 
 def _check_draft(draft: Checkpoint, target: Checkpoint, config: ModelConfig) -> None:
-    own, ours, theirs = load_config(draft), _vocabulary(draft), _vocabulary(target)
-    if ours != theirs or own.vocab_size < min(config.vocab_size, len(theirs) or config.vocab_size):
-        raise _refusal(f"{quote(draft.name)} has another vocabulary than {quote(target.name)}")
+    own = load_config(draft)
+    vocabulary = _vocabulary(target, config)
+    # Embeddings are often padded, so the draft needs rows only for the tokens that exist.
+    has_enough_rows = own.vocab_size >= min(config.vocab_size, len(vocabulary))
+    if _vocabulary(draft, own) != vocabulary or not has_enough_rows:
+        names = quote(draft.files.name), quote(target.files.name)
+        raise _refusal(f"{names[0]} has another vocabulary than {names[1]}")
     if not own.is_built_in:
         raise _refusal("a plug-in's model cannot draft")
     if any(each.rope and each.rope.short_length for each in (own, config)):
         raise _refusal("a draft model cannot be used with longrope; ngram can")
 
 
-def _vocabulary(checkpoint: Checkpoint) -> dict[int, object]:
-    try:
-        definition = checkpoint.read_json("tokenizer.json")
-        tokens = definition.get("model", {}).get("vocab", {})
-        pairs = (
-            tokens.items()
-            if isinstance(tokens, dict)
-            else ((t[0], i) for i, t in enumerate(tokens))
-        )
-        added = {each["id"]: each["content"] for each in definition.get("added_tokens", [])}
-        return {token_id: token for token, token_id in pairs} | added
-    except (AttributeError, LookupError, TypeError) as error:
-        raise checkpoint.fault("tokenizer.json has no vocabulary that can be read") from error
+def _vocabulary(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, int]:
+    assets = checkpoint.read_text_assets(config.vocab_size)
+    return dict(tokenizers.Tokenizer.from_str(assets.tokenizer_json).get_vocab())
 
 
 def _refusal(message: str) -> NanoserveError:

@@ -1,33 +1,84 @@
-"""What the services need to know of a model."""
+"""The description of a model that the worker builds it from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.worker.loading.config_fields import RawConfig, read, refuse, supported
+
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
+# The supported RoPE types, each with the numbers that it needs and those that it may have.
+_ROPE_TYPES = {
+    "default": ((), ()),
+    "linear": (("factor",), ()),
+    "llama3": (("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL_LENGTH), ()),
+    "yarn": (
+        ("factor", _ORIGINAL_LENGTH),
+        ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+    ),
+    "longrope": (("factor", _ORIGINAL_LENGTH), ("attention_factor",)),
+}
 
 
 @dataclass(frozen=True)
 class Rope:
-    kind: str
+    """The parameters of a rotary position embedding."""
+
+    kind: str  # a key of _ROPE_TYPES
     theta: float
-    scaling: Mapping[str, Any]  # its parameters, by their names in config.json
-    share: float = 1.0  # of each head, that turns
+    scaling: Mapping[str, Any]  # the parameters of that type, by their names in config.json
+    rotary_fraction: float = 1.0  # the part of each head that is rotated
 
     @property
     def short_length(self) -> int:
-        """Under longrope, sequences up to this length have angles of their own; else 0."""
-        is_split = self.kind == "longrope"
-        return int(self.scaling["original_max_position_embeddings"]) if is_split else 0
+        """Under longrope, sequences up to this length use other angles. Otherwise it is 0."""
+        return int(self.scaling[_ORIGINAL_LENGTH]) if self.kind == "longrope" else 0
+
+
+def read_rope(
+    parameters: RawConfig, max_positions: int, head_size: int, may_be_partial: bool = False
+) -> Rope:
+    """Checks transformers' `rope_parameters`, for most of which the library itself only warns.
+
+    `may_be_partial` is for a family whose attention can rotate only a part of each head.
+    """
+    kind = supported("RoPE type", parameters.get("rope_type"), *_ROPE_TYPES)
+    if kind in ("yarn", "longrope") and parameters.get("factor") is None:
+        factor = max_positions / read(parameters, _ORIGINAL_LENGTH, int)
+        parameters = {**parameters, "factor": factor}
+    needed, optional = _ROPE_TYPES[kind]
+    names = [*needed, *(name for name in optional if parameters.get(name))]
+    scaling = {name: read(parameters, name, float) for name in names}
+
+    fraction = read(parameters, "partial_rotary_factor", float, 1.0)
+    # For other families transformers ignores the factor, or fails on it if RoPE is scaled.
+    if not may_be_partial:
+        fraction = 1.0 if kind == "default" else supported("partial_rotary_factor", fraction, 1.0)
+    rotary_size = int(head_size * min(fraction, 1))
+    if fraction > 1 or rotary_size % 2 or rotary_size == 0:
+        refuse("partial_rotary_factor", "a share of the head that is an even size", fraction)
+
+    if kind == "yarn":
+        scaling["truncate"] = read(parameters, "truncate", bool, True)
+    if kind == "longrope":
+        for name in "short_factor", "long_factor":
+            factors = read(parameters, name, list)
+            if len(factors) != rotary_size // 2:
+                refuse(name, f"a list of {rotary_size // 2} numbers", factors)
+            scaling[name] = [read({name: factor}, name, float) for factor in factors]
+    return Rope(kind, read(parameters, "rope_theta", float, 10000.0), scaling, fraction)
 
 
 @dataclass(frozen=True)
 class Experts:
+    """The mixture-of-experts layers of a model."""
+
     count: int
     per_token: int
     intermediate_size: int
-    normalizes_weights: bool
-    layers: tuple[int, ...]  # the others are dense
+    normalizes_weights: bool  # the weights of a token's experts are scaled to sum to 1
+    layers: tuple[int, ...]  # the other layers are dense
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,113 +1,114 @@
-"""The built-in families: each turns its config.json into a description for the one decoder."""
+"""The built-in model families. Each is a function that describes it to the decoder in decoder.py.
+
+To add a family, write such a function and list it in FAMILIES. If the family needs something new,
+give ModelConfig a field for it, and have the decoder read that field.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from nanoserve.worker.loading.config_fields import read, read_rope, refuse, supported
-from nanoserve.worker.models.config import Experts, ModelConfig
+from nanoserve.worker.loading.config_fields import RawConfig, read, refuse, supported
+from nanoserve.worker.loading.transformers_files import build_config
+from nanoserve.worker.models.config import Experts, ModelConfig, read_rope
 
-Raw = Mapping[str, Any]
-
-_MAX_LAYERS = 4096
-# Gemma 3's larger checkpoints leave out whatever has these values.
-_GEMMA3_DEFAULTS = {
-    "vocab_size": 262208,
-    "hidden_size": 2304,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 26,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "query_pre_attn_scalar": 256,
-    "max_position_embeddings": 131072,
-    "sliding_window": 4096,
-    "tie_word_embeddings": True,
-    "rope_theta": 1e6,
-    "rope_local_base_freq": 1e4,
-}
+_MAX_LAYERS = 4096  # for families that make a list of their layers, before memory is checked
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+)
+# We read these keys ourselves, and accept more values for them than transformers does.
+_OWN_KEYS = "dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id"
 
 
-def llama(raw: Raw) -> ModelConfig:
-    config = _plain({"max_position_embeddings": 2048, **raw})
-    return replace(config, mlp_bias=read(raw, "mlp_bias", bool, False))
+def llama(raw: RawConfig) -> ModelConfig:
+    fields = _with_defaults(raw, "LlamaConfig")
+    return replace(_describe(fields), mlp_bias=read(fields, "mlp_bias", bool))
 
 
-def mistral(raw: Raw) -> ModelConfig:
-    raw = {"max_position_embeddings": 131072, "sliding_window": 4096, **raw}
-    return _with_window(_plain(raw), raw, lambda layer: True)
+def mistral(raw: RawConfig) -> ModelConfig:
+    return _describe(_with_defaults(raw, "MistralConfig"), has_window=True)
 
 
-def qwen2(raw: Raw) -> ModelConfig:
-    return replace(_qwen(raw), qkv_bias=True, output_bias=False)
+def qwen2(raw: RawConfig) -> ModelConfig:
+    _check_layers(raw)
+    config = _describe(_with_defaults(raw, "Qwen2Config"), has_window=True)
+    return replace(config, qkv_bias=True, output_bias=False)
 
 
-def qwen3(raw: Raw) -> ModelConfig:
-    return replace(_qwen({"head_dim": 128, **raw}), qk_norm=True)
+def qwen3(raw: RawConfig) -> ModelConfig:
+    _check_layers(raw)
+    config = _describe(_with_defaults(raw, "Qwen3Config"), has_window=True)
+    return replace(config, qk_norm=True)
 
 
-def qwen3_moe(raw: Raw) -> ModelConfig:
-    config = _qwen({**raw, "max_window_layers": 0})
-    step, dense = read(raw, "decoder_sparse_step", int, 1), read(raw, "mlp_only_layers", list, [])
+def qwen3_moe(raw: RawConfig) -> ModelConfig:
+    _check_layers(raw)
+    fields = _with_defaults(raw, "Qwen3MoeConfig")
+    config = _describe(fields, has_window=True)
+    sparse_step = read(fields, "decoder_sparse_step", int)
+    dense_layers = read(fields, "mlp_only_layers", list)
+    sparse_layers = range(sparse_step - 1, config.num_layers, sparse_step)
     experts = Experts(
-        count=read(raw, "num_experts", int, raw.get("num_local_experts")),
-        per_token=read(raw, "num_experts_per_tok", int),
-        intermediate_size=read(raw, "moe_intermediate_size", int),
-        normalizes_weights=read(raw, "norm_topk_prob", bool, False),
-        layers=tuple(i for i in _layers(config) if i not in dense and (i + 1) % step == 0),
+        count=read(fields, "num_local_experts", int),
+        per_token=read(fields, "num_experts_per_tok", int),
+        intermediate_size=read(fields, "moe_intermediate_size", int),
+        normalizes_weights=read(fields, "norm_topk_prob", bool),
+        layers=tuple(layer for layer in sparse_layers if layer not in dense_layers),
     )
     if experts.per_token > experts.count:
         refuse("num_experts_per_tok", f"{experts.count} at most", experts.per_token)
     return replace(config, qk_norm=True, experts=experts)
 
 
-def phi3(raw: Raw) -> ModelConfig:
-    raw = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, **raw}
-    scaling = read(raw, "rope_scaling", dict, {})
-    if scaling.get("rope_type", scaling.get("type")) in ("su", "yarn"):  # its first names
-        raw["rope_scaling"] = scaling | {"rope_type": "longrope"}
-    config = _with_window(_plain(raw, has_partial_rope=True), raw, lambda layer: True)
+def phi3(raw: RawConfig) -> ModelConfig:
+    fields = _with_defaults(raw, "Phi3Config")
+    config = _describe(fields, has_window=True, has_partial_rope=True)
     return replace(config, fused_projections=True)
 
 
-def gemma3(raw: Raw) -> ModelConfig:
-    raw = {**_GEMMA3_DEFAULTS, **raw}
-    activation = raw.get("hidden_activation", "gelu_pytorch_tanh")
-    supported("hidden_activation", activation, "gelu_pytorch_tanh")
+def gemma3(raw: RawConfig) -> ModelConfig:
+    _check_layers(raw)
     for name in "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention":
         supported(name, raw.get(name) or None, None)
-    ropes, period = (
-        read(raw, "rope_parameters", dict, {}),
-        read(raw, "sliding_window_pattern", int, 6),
-    )
-    config = _plain(raw | {"rope_parameters": ropes.get("full_attention"), "hidden_act": "silu"})
-    local = {"rope_parameters": ropes.get("sliding_attention"), "rope_scaling": None}
-    config = replace(
-        _with_window(config, raw, lambda layer: (layer + 1) % period != 0),
-        window_rope=read_rope(
-            raw | local | {"rope_theta": raw["rope_local_base_freq"]}, config.head_size
-        ),
+    # For this family alone, transformers would overlook a RoPE type under its old key.
+    if scaling := read(raw, "rope_scaling", dict, {}):
+        raw = {**raw, "rope_scaling": {"rope_type": scaling.get("type", "default"), **scaling}}
+    # Gemma's larger checkpoints leave out every size that equals the default.
+    fields = _with_defaults(raw, "Gemma3TextConfig", needs_sizes=False)
+    supported("hidden_activation", fields["hidden_activation"], "gelu_pytorch_tanh")
+    ropes = fields["rope_parameters"]
+    shared_fields = fields | {"rope_parameters": ropes["full_attention"], "hidden_act": "silu"}
+    config = _describe(shared_fields, has_window=True)
+    window_rope = read_rope(ropes["sliding_attention"], config.max_positions, config.head_size)
+    # Longrope recomputes a whole sequence, so it cannot apply to only some layers.
+    for rope in filter(None, (config.rope, window_rope)):
+        supported("RoPE type", rope.kind, "default", "linear", "llama3", "yarn")
+    return replace(
+        config,
+        window_rope=window_rope,
         qk_norm=True,
-        query_scale=(config.head_size / read(raw, "query_pre_attn_scalar", float)) ** 0.5,
+        query_scale=(config.head_size / read(fields, "query_pre_attn_scalar", float)) ** 0.5,
         activation="gelu_tanh",
         norm_offset=1.0,
         output_norms=True,
         embedding_scale=config.hidden_size**0.5,
     )
-    for rope in filter(
-        None, (config.rope, config.window_rope)
-    ):  # longrope needs one for all layers
-        supported("RoPE type", rope.kind, "default", "linear", "llama3", "yarn")
-    return config
 
 
-def gemma3_without_vision(raw: Raw) -> ModelConfig:
+def gemma3_without_vision(raw: RawConfig) -> ModelConfig:
     dtypes = {name: raw.get(name) for name in ("dtype", "torch_dtype")}
-    tied = {name: raw[name] for name in ["tie_word_embeddings"] if name in raw}
-    return gemma3(dtypes | read(raw, "text_config", dict) | tied)
+    text_config = dtypes | read(raw, "text_config", dict)
+    if "tie_word_embeddings" in raw:
+        text_config["tie_word_embeddings"] = bool(raw["tie_word_embeddings"])
+    return gemma3(text_config)
 
 
-FAMILIES: Mapping[str, Callable[[Raw], ModelConfig]] = {
+# By the name in config.json's `architectures`.
+FAMILIES: Mapping[str, Callable[[RawConfig], ModelConfig]] = {
     "LlamaForCausalLM": llama,
     "MistralForCausalLM": mistral,
     "Qwen2ForCausalLM": qwen2,
@@ -119,55 +120,68 @@ FAMILIES: Mapping[str, Callable[[Raw], ModelConfig]] = {
 }
 
 
-def _plain(raw: Raw, has_partial_rope: bool = False) -> ModelConfig:
-    supported("hidden_act", raw.get("hidden_act", "silu"), "silu")
-    hidden_size, num_heads = read(raw, "hidden_size", int), read(raw, "num_attention_heads", int)
-    head_size = read(raw, "head_dim", int, hidden_size // num_heads)
-    rope = read_rope(raw, head_size, has_partial_rope)
-    longest = read(raw, "max_position_embeddings", int)
-    if rope.kind == "yarn":  # Qwen's instructions for it leave max_position_embeddings as it was
+def _with_defaults(raw: RawConfig, config_class: str, needs_sizes: bool = True) -> dict[str, Any]:
+    """The config's fields as transformers reads them, with its defaults and its current names."""
+    # transformers would take a missing size to be that of some published model.
+    for key in _SIZES if needs_sizes else ():
+        read(raw, key, int)
+    passed_on = {key: value for key, value in raw.items() if key not in _OWN_KEYS}
+    own = {key: raw.get(key) for key in _OWN_KEYS}
+    return {**vars(build_config(config_class, passed_on)), **own}
+
+
+def _describe(
+    fields: RawConfig, has_window: bool = False, has_partial_rope: bool = False
+) -> ModelConfig:
+    """Reads the fields that all the families share."""
+    supported("hidden_act", fields["hidden_act"], "silu")
+    hidden_size = read(fields, "hidden_size", int)
+    num_heads = read(fields, "num_attention_heads", int)
+    head_size = read(fields, "head_dim", int, hidden_size // num_heads)
+    max_positions = read(fields, "max_position_embeddings", int)
+    rope = read_rope(fields["rope_parameters"], max_positions, head_size, has_partial_rope)
+    # Qwen's instructions for YaRN leave max_position_embeddings at the original length.
+    if rope.kind == "yarn":
         stretched = rope.scaling["factor"] * rope.scaling["original_max_position_embeddings"]
-        longest = max(longest, int(min(stretched, 2**31 - 1)))
-    return ModelConfig(
-        vocab_size=read(raw, "vocab_size", int),
+        max_positions = max(max_positions, int(min(stretched, 2**31 - 1)))
+    config = ModelConfig(
+        vocab_size=read(fields, "vocab_size", int),
         hidden_size=hidden_size,
-        intermediate_size=read(raw, "intermediate_size", int),
-        num_layers=read(raw, "num_hidden_layers", int),
+        intermediate_size=read(fields, "intermediate_size", int),
+        num_layers=read(fields, "num_hidden_layers", int),
         num_heads=num_heads,
-        num_kv_heads=read(raw, "num_key_value_heads", int, num_heads),
+        num_kv_heads=read(fields, "num_key_value_heads", int, num_heads),
         head_size=head_size,
-        max_positions=longest,
-        norm_epsilon=read(raw, "rms_norm_eps", float, 1e-6),
-        tied_embeddings=read(raw, "tie_word_embeddings", bool, False),
-        dtype=read(raw, "dtype", str, "") or read(raw, "torch_dtype", str, "") or None,
+        max_positions=max_positions,
+        norm_epsilon=read(fields, "rms_norm_eps", float),
+        tied_embeddings=read(fields, "tie_word_embeddings", bool),
+        dtype=read(fields, "dtype", str, "") or read(fields, "torch_dtype", str, "") or None,
         rope=rope,
-        qkv_bias=read(raw, "attention_bias", bool, False),
-        output_bias=read(raw, "attention_bias", bool, False),
+        qkv_bias=read(fields, "attention_bias", bool, False),
+        output_bias=read(fields, "attention_bias", bool, False),
     )
+    if has_window and fields["sliding_window"] is not None:
+        window = read(fields, "sliding_window", int)
+        config = replace(config, window=window, window_layers=_window_layers(fields))
+    return config
 
 
-def _qwen(raw: Raw) -> ModelConfig:
-    raw = {"max_position_embeddings": 32768, "sliding_window": 4096, **raw}
-    if not read(raw, "use_sliding_window", bool, False):
-        return _plain(raw)
-    first = 0 if raw.get("max_window_layers") == 0 else read(raw, "max_window_layers", int, 28)
-    return _with_window(_plain(raw), raw, lambda layer: layer >= first)
+def _window_layers(fields: RawConfig) -> tuple[int, ...]:
+    """Every layer has the sliding window, unless `layer_types` says otherwise."""
+    _check_layers(fields)
+    num_layers = fields["num_hidden_layers"]
+    layer_types = read(fields, "layer_types", list, ["sliding_attention"] * num_layers)
+    for layer_type in layer_types:
+        supported("layer type", layer_type, "full_attention", "sliding_attention")
+    return tuple(layer for layer, kind in enumerate(layer_types) if kind == "sliding_attention")
 
 
-def _with_window(config: ModelConfig, raw: Raw, slides: Callable[[int], bool]) -> ModelConfig:
-    """`slides` decides for each layer, unless the file lists them."""
-    if raw.get("sliding_window") is None:
-        return config
-    usual = ["sliding_attention" if slides(i) else "full_attention" for i in _layers(config)]
-    if len(kinds := read(raw, "layer_types", list, usual)) != config.num_layers:
-        refuse("layer_types", f"a list of {config.num_layers}", kinds)
-    for kind in kinds:
-        supported("layer type", kind, "full_attention", "sliding_attention")
-    layers = tuple(i for i, kind in enumerate(kinds) if kind == "sliding_attention")
-    return replace(config, window=read(raw, "sliding_window", int), window_layers=layers)
-
-
-def _layers(config: ModelConfig) -> range:
-    if config.num_layers > _MAX_LAYERS:
-        refuse("num_hidden_layers", f"{_MAX_LAYERS:,} at most", config.num_layers)
-    return range(config.num_layers)
+def _check_layers(raw: RawConfig) -> None:
+    """This comes before transformers lists the layers, which would take long for a huge number."""
+    if raw.get("num_hidden_layers") is None:
+        return
+    num_layers = read(raw, "num_hidden_layers", int)
+    if num_layers > _MAX_LAYERS:
+        refuse("num_hidden_layers", f"{_MAX_LAYERS:,} at most", num_layers)
+    if raw.get("layer_types") is not None and len(read(raw, "layer_types", list)) != num_layers:
+        refuse("layer_types", f"a list of {num_layers}", raw["layer_types"])

@@ -10,7 +10,7 @@ from nanoserve.kernels.interface import Batch, Kernels, Matrix, Norm
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.distributed.shards import Shard
 from nanoserve.worker.loading.lora import Adapters
-from nanoserve.worker.loading.readers.safetensors_weights import Weights
+from nanoserve.worker.loading.weights import Weights
 from nanoserve.worker.models.config import Rope
 from nanoserve.worker.models.rotary import rotation_table
 

@@ -3,7 +3,8 @@
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -11,19 +12,18 @@ from pkgutil import resolve_name
 from typing import Any
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.worker.loading.compressed_config import read_group_sizes
-from nanoserve.worker.loading.config_fields import read, supported
-from nanoserve.worker.loading.model_files import Checkpoint
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.config_fields import RawConfig, read, supported
 from nanoserve.worker.models.config import ModelConfig
-from nanoserve.worker.models.families import FAMILIES, Raw
+from nanoserve.worker.models.families import FAMILIES
 
 _ENTRY_POINTS = "nanoserve.models"
 _VARIABLE = "_NANOSERVE_MODELS"  # carries registrations to the processes that this one starts
 
-_registered: dict[str, Callable[[Raw], ModelConfig]] = {}
+_registered: dict[str, Callable[[RawConfig], ModelConfig]] = {}
 
 
-def register_model(architecture: str, read_config: Callable[[Raw], ModelConfig]) -> None:
+def register_model(architecture: str, read_config: Callable[[RawConfig], ModelConfig]) -> None:
     """Serves checkpoints whose config.json names `architecture`, in place of any built-in family.
 
     `read_config` gets that file's content. Workers import it by name.
@@ -40,21 +40,26 @@ def registrations_for_children() -> dict[str, str]:
     return {_VARIABLE: json.dumps(table)} if table else {}
 
 
+def check_supported(checkpoint: Checkpoint) -> None:
+    """Refuses an architecture or a quantization that we lack. It is quick, and needs no torch."""
+    raw = checkpoint.read_config()
+    with _naming_the_file(checkpoint):
+        _architecture(raw)
+    checkpoint.read_quantization()
+
+
 def load_config(checkpoint: Checkpoint) -> ModelConfig:
-    checkpoint.require("config.json")
-    raw = checkpoint.read_json("config.json")
-    try:
+    check_supported(checkpoint)
+    raw = checkpoint.read_config()
+    with _naming_the_file(checkpoint):
         return parse_config(raw)
-    except NanoserveError as error:
-        raise checkpoint.fault(f"config.json: {error}", error.reason) from error.__cause__
 
 
-def parse_config(raw: Raw) -> ModelConfig:
-    architecture: Any = next(iter(read(raw, "architectures", list)), None)
-    inherited = json.loads(os.environ.get(_VARIABLE, "{}"))
+def parse_config(raw: RawConfig) -> ModelConfig:
+    """A plug-in for the architecture comes before a built-in family."""
+    architecture = _architecture(raw)
+    inherited = _inherited()
     installed = _installed()
-    supported("architecture", architecture, *{**FAMILIES, **installed, **inherited, **_registered})
-    read_group_sizes(raw)  # so that a router, too, refuses what no worker could load
     if architecture in _registered:
         return _call_plug_in(_registered[architecture], raw)
     if architecture in inherited:
@@ -75,12 +80,31 @@ def import_named(name: str) -> Any:
         raise NanoserveError(Reason.UNSUPPORTED_MODEL, message) from error
 
 
+@contextmanager
+def _naming_the_file(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except NanoserveError as error:
+        raise checkpoint.files.fault(f"config.json: {error}", error.reason) from error.__cause__
+
+
+def _architecture(raw: RawConfig) -> str:
+    architecture = next(iter(read(raw, "architectures", list)), None)
+    known = {**FAMILIES, **_installed(), **_inherited(), **_registered}
+    return str(supported("architecture", architecture, *known))
+
+
+def _inherited() -> dict[str, tuple[str, str]]:
+    """The plug-ins that the parent process registered, each with its name and its folder."""
+    return dict(json.loads(os.environ.get(_VARIABLE, "{}")))
+
+
 @cache
 def _installed() -> dict[str, str]:
     return {each.name: each.value for each in entry_points(group=_ENTRY_POINTS)}
 
 
-def _call_plug_in(read_config: Callable[[Raw], ModelConfig], raw: Raw) -> ModelConfig:
+def _call_plug_in(read_config: Callable[[RawConfig], ModelConfig], raw: RawConfig) -> ModelConfig:
     try:
         config = read_config(raw)
     except (KeyError, TypeError, ValueError) as error:
@@ -92,7 +116,7 @@ def _call_plug_in(read_config: Callable[[Raw], ModelConfig], raw: Raw) -> ModelC
     return config
 
 
-def _where(function: Callable[[Raw], ModelConfig]) -> tuple[str, str]:
+def _where(function: Callable[[RawConfig], ModelConfig]) -> tuple[str, str]:
     """Its name, and the folder from which its module is imported."""
     module = function.__module__
     path = Path(getattr(sys.modules.get(module), "__file__", None) or "module").absolute()

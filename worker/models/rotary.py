@@ -1,63 +1,34 @@
-"""The angles of the rotary position embedding."""
-
-import math
-from collections.abc import Mapping
-from typing import Any
+"""The table of cosines and sines for the rotary position embedding (RoPE)."""
 
 import torch
 from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from nanoserve.worker.loading.transformers_files import build_config
 from nanoserve.worker.models.config import Rope
 
 
 def rotation_table(rope: Rope, head_size: int, num_positions: int) -> Tensor:
-    """[rows, the part of a head that turns]: cosines, then sines. In float32, as in training.
+    """Returns float32 [rows, rotary size]. Each row has a position's cosines, then its sines.
 
-    A row is a position. Under longrope, long sequences' rows follow those of the short ones.
+    Longrope has two sets of angles. The rows for short sequences come first, and then those for
+    long sequences, from position 0 again.
     """
-    size, scaling = int(head_size * rope.share), rope.scaling
-    frequencies = 1.0 / rope.theta ** (torch.arange(0, size, 2).float() / size)
-    positions, magnitude = torch.arange(num_positions).float()[:, None], 1.0
-    if rope.kind == "longrope":
-        short = positions[: rope.short_length] * (
-            frequencies / torch.tensor(scaling["short_factor"])
-        )
-        long = positions * (frequencies / torch.tensor(scaling["long_factor"]))
-        angles = torch.cat((short, long))
-        stretch = math.log(max(scaling["factor"], 1)) / math.log(max(rope.short_length, 2))
-        magnitude = math.sqrt(1 + stretch)
-    elif rope.kind == "default":
-        angles = positions * frequencies
-    else:
-        kept = _share_kept(rope, frequencies)
-        angles = positions * torch.lerp(frequencies / scaling["factor"], frequencies, kept)
-        magnitude = _yarn_magnitude(scaling) if rope.kind == "yarn" else magnitude
-    table = torch.cat((angles.cos(), angles.sin()), dim=1)
-    return table.mul_(scaling.get("attention_factor", magnitude))
+    rotary_size = int(head_size * rope.rotary_fraction)
+    positions = torch.arange(num_positions).float()[:, None]
+    frequencies, magnitude = _frequencies(rope, rotary_size, rope.short_length + 1)
+    angles = positions * frequencies
+    if rope.short_length:
+        short_frequencies, _ = _frequencies(rope, rotary_size, rope.short_length)
+        angles = torch.cat((positions[: rope.short_length] * short_frequencies, angles))
+    return torch.cat((angles.cos(), angles.sin()), dim=1).mul_(magnitude)
 
 
-def _share_kept(rope: Rope, frequencies: Tensor) -> Tensor:
-    """Waves that fit often into the original context stay; those that fit rarely stretch."""
-    if rope.kind == "linear":
-        return torch.zeros_like(frequencies)
-    scaling, pairs = rope.scaling, len(frequencies)
-    length = scaling["original_max_position_embeddings"] / (2 * math.pi)
-    if rope.kind == "llama3":
-        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-        kept: Tensor = (frequencies * length - low) / (high - low)
-        return kept.clamp(0, 1)
-    # YaRN blends by the pair's index, between those that turn beta_fast and beta_slow times.
-    turns = torch.tensor([scaling.get("beta_fast", 32), scaling.get("beta_slow", 1)]).double()
-    first, last = pairs * (length / turns).log() / math.log(rope.theta)
-    if scaling["truncate"]:
-        first, last = first.floor(), last.ceil()
-    first, last = first.clamp(min=0), last.clamp(max=2 * pairs - 1)
-    stretched: Tensor = (torch.arange(pairs) - first) / ((last - first) or 0.001)
-    return (1 - stretched.clamp(0, 1)).float()
-
-
-def _yarn_magnitude(scaling: Mapping[str, Any]) -> float:
-    growth = 0.1 * math.log(max(scaling["factor"], 1))
-    if "mscale" in scaling and "mscale_all_dim" in scaling:
-        return float((1 + growth * scaling["mscale"]) / (1 + growth * scaling["mscale_all_dim"]))
-    return 1 + growth
+def _frequencies(rope: Rope, rotary_size: int, seq_len: int) -> tuple[Tensor, float]:
+    """The angle per position of each pair of elements, and a factor for the whole table."""
+    if rope.kind == "default":
+        return 1.0 / rope.theta ** (torch.arange(0, rotary_size, 2).float() / rotary_size), 1.0
+    # transformers' functions take their parameters from a config. Any class with RoPE will do.
+    parameters = {"rope_type": rope.kind, "rope_theta": rope.theta, **rope.scaling}
+    config = build_config("LlamaConfig", {"head_dim": rotary_size, "rope_parameters": parameters})
+    return ROPE_INIT_FUNCTIONS[rope.kind](config, seq_len=seq_len)

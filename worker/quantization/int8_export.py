@@ -14,6 +14,7 @@ from torch.nn import functional
 from nanoserve.kernels.int8 import Int8Weight
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.loading.compressed_config import describe_int8
+from nanoserve.worker.loading.huggingface import weight_files
 
 _COMPANIONS = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -24,7 +25,8 @@ _COMPANIONS = (
 
 def write_int8(original: LoadedModel, names: Collection[str], folder: Path) -> None:
     """Rounds the named tensors, and copies the rest. Holds one of the model's files at a time."""
-    checkpoint, sources = original.checkpoint, original.checkpoint.weight_files()
+    checkpoint = original.checkpoint
+    sources = weight_files(checkpoint.files)
     files: dict[str, str] = {}
     ignored = []
     for number, source in enumerate(sources, 1):
@@ -51,11 +53,11 @@ def write_int8(original: LoadedModel, names: Collection[str], folder: Path) -> N
         targets["pack-quantized"] = [r"re:.*\.experts\."]
     ignored += [] if has_int8_table else ["lm_head.weight"]
     description = describe_int8(targets, sorted(set(map(_module_pattern, ignored))))
-    config = checkpoint.read_json("config.json") | {"quantization_config": description}
+    config = checkpoint.read_config() | {"quantization_config": description}
     dtype = str(original.dtype).removeprefix("torch.")
     _write_json(folder / "config.json", config | {"dtype": dtype, "torch_dtype": dtype})
     for filename in _COMPANIONS:
-        if path := checkpoint.find(filename):
+        if path := checkpoint.files.find(filename):
             shutil.copyfile(path, folder / filename)
 
 

@@ -63,7 +63,7 @@ class Reader:
         logprobs = self.logits(self.model(self.batch(window))).log_softmax(1)
         if logprobs.isnan().any():
             problem = "its logits are not finite, so its weights may be damaged"
-            raise self.loaded.checkpoint.fault(problem, Reason.BAD_CHECKPOINT)
+            raise self.loaded.checkpoint.files.fault(problem, Reason.BAD_CHECKPOINT)
         return logprobs
 
 

@@ -6,14 +6,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache, partial
 
 import numpy as np
+import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from nanoserve.common.cluster.protocol import GRAMMAR_FAILED, GRAMMAR_PENDING
 from nanoserve.common.deep_stack import on_deep_stack
 from nanoserve.common.errors import first_line
-from nanoserve.worker.loading.model_files import Checkpoint
-from nanoserve.worker.loading.tokenizer_files import read_tokenizer
+from nanoserve.protos.worker_pb2 import TextAssets
 
 _END = "<|end of grammar|>"
 _COMPILERS = 4  # a huge schema takes seconds, and must not hold up the small ones
@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 class Grammars:
     """Compiles on threads, and keeps the latest results."""
 
-    def __init__(self, checkpoint: Checkpoint, vocab_size: int, cache_size: int) -> None:
+    def __init__(self, assets: TextAssets, cache_size: int) -> None:
         # Now, because building it holds the interpreter's lock for a second or more.
-        self._tokenizer = _tokenizer(checkpoint, vocab_size)
+        self._tokenizer = _tokenizer(assets)
         self._threads = ThreadPoolExecutor(_COMPILERS)
         self.compile = lru_cache(cache_size)(self._start_compiling)
 
@@ -87,15 +87,14 @@ class Cursor:
         return bits if bits.any() else GRAMMAR_FAILED
 
 
-def _tokenizer(checkpoint: Checkpoint, vocab_size: int) -> LLTokenizer | None:
+def _tokenizer(assets: TextAssets) -> LLTokenizer | None:
     """Its end token is one that is never drawn, because each request has its own stop ids."""
-    if checkpoint.read_text("tokenizer.json") is None:
-        return None
     try:
-        extended = read_tokenizer(checkpoint)
+        extended = tokenizers.Tokenizer.from_str(assets.tokenizer_json)
         extended.add_special_tokens([_END])
         end_id = extended.get_vocab()[_END]
-        return LLTokenizer(extended.to_str(), n_vocab=max(vocab_size, end_id) + 1, eos_token=end_id)
+        size = max(assets.vocab_size, end_id) + 1
+        return LLTokenizer(extended.to_str(), n_vocab=size, eos_token=end_id)
     except Exception as error:  # the libraries raise nothing narrower
         log.warning("structured output is off, for this tokenizer: %s", first_line(error))
         return None

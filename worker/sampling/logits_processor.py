@@ -29,7 +29,7 @@ class _Sequence:
     slot: int
     num_prompt_tokens: int
     penalties: tuple[float, float, float] | None  # repetition, frequency and presence
-    shaping: LogitsProcessing
+    logits_processing: LogitsProcessing
     stop_ids: list[int]
     cursor: Cursor | None
     bans: TokenBans | None

@@ -83,7 +83,10 @@ class Worker:
         with closing(SchedulerConnection(settings, host, lambda: self._meter.latest)) as link:
             rendezvous = group.open_rendezvous(ranks_host)
             hello = Hello(
-                rank=group.worker, capabilities=runner.capabilities, rendezvous=rendezvous
+                rank=group.worker,
+                capabilities=runner.capabilities,
+                rendezvous=rendezvous,
+                text_assets=runner.text_assets,
             )
             link.send(WorkerMessage(hello=hello))
             while (answer := link.poll("start", _IDLE_MILLISECONDS)) is None:

@@ -33,6 +33,7 @@ spec:
             - --max-connection-age=120 # then clients look the name up again, and find new routers
           # It does not start unless the Secret has NANOSERVE_API_KEYS, or --allow-anonymous is added.
           envFrom: [{configMapRef: {name: nanoserve}}, {secretRef: {name: nanoserve}}]
+          env: [{name: HF_TOKEN, value: ""}] # hides the Secret's token, which only workers need
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 8000}
@@ -46,8 +47,6 @@ spec:
             requests: {cpu: "1", memory: 512Mi}
             limits: {memory: 2Gi}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
-          volumeMounts: [{name: models, mountPath: /models}]
-      volumes: [{name: models, emptyDir: {}}]
 ---
 # Headless, so that a gRPC client sees every router, and spreads its calls itself.
 apiVersion: v1

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from nanoserve.cli.parser import QUANTIZE_SETTINGS
 from nanoserve.common.api.sampling_params import SamplingParams
+from nanoserve.common.config.files import read_text_file
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.llm import LLM
 from nanoserve.router.text.tokenizer import Tokenizer
-from nanoserve.worker.loading.model_files import Checkpoint, read_as_saved
 
 Windows = list[list[int]]
 
@@ -18,17 +18,17 @@ _OPENING = "The"
 
 
 def read_windows(
-    path: Path, checkpoint: Checkpoint, counts: Sequence[int], size: int
+    path: Path, tokenizer: Tokenizer, counts: Sequence[int], size: int
 ) -> list[Windows]:
     """Spread evenly over the file, whose start is for calibration and whose rest is not."""
     name = f"the calibration file {quote(str(path))}"
     try:
-        text = read_as_saved(path)
+        text = read_text_file(path)
     except (OSError, UnicodeError) as error:
         raise _refusal(f"cannot read {name} as UTF-8 text: {first_line(error)}") from error
     if "\0" in text:
         raise _refusal(f"{name} is not text: it holds a zero byte")
-    tokenizer, lengths = Tokenizer(checkpoint), _lengths(counts, size)
+    lengths = _lengths(counts, size)
     token_ids, start = tokenizer.encode_as_text(text), _start(tokenizer)
     if len(token_ids) < (needed := sum(counts)):
         advice = "add text, or lower --calibration-tokens and --evaluation-tokens"
@@ -42,10 +42,12 @@ def read_windows(
     return texts
 
 
-def sample_windows(settings: Settings, counts: Sequence[int], size: int) -> list[Windows]:
+def sample_windows(
+    settings: Settings, tokenizer: Tokenizer, counts: Sequence[int], size: int
+) -> list[Windows]:
     """The model writes them itself."""
     lengths = _lengths(counts, size)
-    opening = Tokenizer(Checkpoint(settings.model, settings.revision)).encode(_OPENING)
+    opening = tokenizer.encode(_OPENING)
     plain = SamplingParams(temperature=1, top_p=1, top_k=0, repetition_penalty=1, ignore_eos=True)
     flat = [length for own in lengths for length in own]
     params = [

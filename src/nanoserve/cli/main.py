@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _check_variables(arguments: argparse.Namespace) -> None:
     """A server does not start with a misspelt variable, which may have been meant to protect it."""
-    if getattr(arguments, "heartbeat", None) is not None:
+    if getattr(arguments, "heartbeat_fd", None) is not None:
         return  # its parent has looked
     for message in misspelt_variables(os.environ, VARIABLES):
         if arguments.command in SERVICES:
@@ -73,10 +73,10 @@ def _run(arguments: argparse.Namespace) -> None:
     settings = Settings.resolve(command, given_settings(arguments, command))
     if command == "serve":
         services.serve(settings)
-    elif arguments.heartbeat is None:
+    elif arguments.heartbeat_fd is None:
         services.supervise(command, settings)
     else:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the parent decides what a hang-up means
-        heartbeat = Heartbeat(arguments.heartbeat, settings, arguments.private_folder)
+        heartbeat = Heartbeat(arguments.heartbeat_fd, settings, arguments.private_folder)
         # An orderly exit would wait for threads that libraries have left running.
         os._exit(services.run_as_child(command, settings, heartbeat))

@@ -57,7 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
             service.add_argument("model_argument", nargs="?", metavar="MODEL", help=model.help)
         _add_settings(service, specs_for(name))
         if name != "serve":
-            service.add_argument("--heartbeat", type=int, help=argparse.SUPPRESS)
+            service.add_argument("--heartbeat-fd", type=int, help=argparse.SUPPRESS)
             service.add_argument("--private-folder", help=argparse.SUPPRESS)
 
     summary = "Continue a prompt."

@@ -18,9 +18,11 @@ from nanoserve.cli.calibration_text import Windows, read_windows, sample_windows
 from nanoserve.cli.parser import QUANTIZE_SETTINGS
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.worker.loading.compressed_config import read_group_sizes
-from nanoserve.worker.loading.model_files import Checkpoint
-from nanoserve.worker.loading.readers.safetensors_weights import StoredWeights
+from nanoserve.router.text.tokenizer import Tokenizer
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.formats import open_checkpoint
+from nanoserve.worker.loading.huggingface import weight_files
+from nanoserve.worker.loading.readers.safetensors_weights import SafetensorsWeights
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.registry import load_config
 from nanoserve.worker.quantization.int8_export import is_expert, write_int8
@@ -43,19 +45,23 @@ def run_quantize(arguments: argparse.Namespace) -> None:
     resolved = Settings.resolve("llm", {name: getattr(arguments, name) for name in _SETTINGS})
     given = {name: getattr(resolved, name) for name in _SETTINGS}  # other variables are for serving
     settings = Settings.resolve("llm", given, environ={})
-    checkpoint = Checkpoint(settings.model, settings.revision)
+    checkpoint = open_checkpoint(settings.model, settings.revision)
     config = _check_model(checkpoint)
+    tokenizer = Tokenizer(checkpoint.read_text_assets(config.vocab_size))
+    paths = weight_files(checkpoint.files)
     size = min(WINDOW, config.max_positions - 1)
 
     with _whole_or_absent(arguments.output) as folder:
         if arguments.calibration:
-            calibration, evaluation = read_windows(arguments.calibration, checkpoint, counts, size)
+            calibration, evaluation = read_windows(arguments.calibration, tokenizer, counts, size)
         else:
-            calibration, evaluation = sample_windows(settings, counts, size)
+            calibration, evaluation = sample_windows(settings, tokenizer, counts, size)
         if (highest := max(map(max, calibration + evaluation))) >= config.vocab_size:
-            raise checkpoint.fault(f"tokenizer.json gives the id {highest}, which the model lacks")
+            raise checkpoint.files.fault(
+                f"tokenizer.json gives the id {highest}, which the model lacks"
+            )
         original = Reader(settings)
-        layers, shapes = _layers(original), StoredWeights(checkpoint).shapes
+        layers, shapes = _layers(original), SafetensorsWeights(checkpoint.files, paths).shapes
         sizes = {k: sum(math.prod(shapes[name]) for name in names) for k, names in layers.items()}
         budget = arguments.keep * sum(sizes.values())
         fitting = [k for k in layers if sizes[k] <= budget and not any(map(is_expert, layers[k]))]
@@ -65,7 +71,7 @@ def run_quantize(arguments: argparse.Namespace) -> None:
         write_int8(original.loaded, rounded, folder)
         written = Reader(replace(settings, model=str(folder), revision=None))
         result = compare(original, written, evaluation)
-        files = checkpoint.weight_files(), folder.glob("*.safetensors")
+        files = paths, folder.glob("*.safetensors")
         before, after = (sum(path.stat().st_size for path in each) / 2**20 for each in files)
 
     share = sum(sizes[layer] for layer in kept) / sum(sizes.values())
@@ -92,11 +98,11 @@ def choose_layers(harms: dict[str, float], sizes: dict[str, int], budget: float)
 
 def _check_model(checkpoint: Checkpoint) -> ModelConfig:
     config = load_config(checkpoint)
-    if read_group_sizes(checkpoint.read_json("config.json")) is not None:
-        raise checkpoint.fault("it is quantized already", Reason.UNSUPPORTED_MODEL)
+    if checkpoint.read_quantization() is not None:
+        raise checkpoint.files.fault("it is quantized already", Reason.UNSUPPORTED_MODEL)
     if not config.is_built_in:
         problem = "a plug-in's model cannot be written out; serve it with --quantization int8"
-        raise checkpoint.fault(problem, Reason.UNSUPPORTED_MODEL)
+        raise checkpoint.files.fault(problem, Reason.UNSUPPORTED_MODEL)
     return config
 
 

@@ -12,6 +12,7 @@ from nanoserve.client import Client
 from nanoserve.client_core import PromptOrMessages
 from nanoserve.common.api.completion import join
 from nanoserve.common.api.sampling_params import SamplingParams
+from nanoserve.common.config.files import decode_text
 from nanoserve.common.errors import NanoserveError, Reason
 
 
@@ -43,7 +44,7 @@ def _chat(client: Client, arguments: argparse.Namespace, sampling: SamplingParam
 def _read_prompt() -> str:
     data = sys.stdin.buffer.read()
     try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return decode_text(data)
     except UnicodeError as error:
         raise NanoserveError(Reason.INVALID_FIELD, f"cannot read standard input: {error}") from None
 

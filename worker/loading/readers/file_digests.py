@@ -11,7 +11,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from nanoserve.common.cluster.fingerprint import digest
-from nanoserve.worker.loading.model_files import file_state
+from nanoserve.common.config.files import file_state
 
 # Some file systems keep times so coarsely that a write within this long could leave them unchanged.
 _SETTLING_NANOSECONDS = 2 * 10**9

@@ -1,0 +1,129 @@
+"""A checkpoint as transformers saves it: config.json, tokenizer files and safetensors."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nanoserve.common.api import checks
+from nanoserve.common.cluster.fingerprint import digest
+from nanoserve.common.errors import NanoserveError
+from nanoserve.protos.worker_pb2 import TextAssets
+from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.compressed_config import read_group_sizes
+from nanoserve.worker.loading.model_files import ModelFiles
+from nanoserve.worker.loading.transformers_files import TOKENIZER_FILES, load_tokenizer
+
+if TYPE_CHECKING:
+    import torch
+
+    from nanoserve.worker.loading.weights import Weights
+
+_WEIGHTS = "model.safetensors"
+_WEIGHT_INDEX = "model.safetensors.index.json"
+_ADAPTER_CONFIG = "adapter_config.json"
+_GENERATION_CONFIG = "generation_config.json"
+# Checkpoints from before generation_config.json existed have these keys in config.json.
+_OLD_GENERATION_KEYS = (
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "bad_words_ids",
+    "no_repeat_ngram_size",
+    "min_length",
+)
+# These keys only describe the program that saved generation_config.json.
+_BOOKKEEPING_KEYS = "transformers_version", "_from_model_config"
+
+
+class HuggingFaceCheckpoint(Checkpoint):
+    """The usual format of the hub, with float or compressed-tensors weights."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        self.files = files
+
+    def read_config(self) -> dict[str, Any]:
+        self.files.require("config.json")
+        return self.files.read_json("config.json")
+
+    def read_quantization(self) -> str | None:
+        return None if self._group_sizes() is None else "int8"
+
+    def download(self) -> None:
+        self._download_text_files()
+        weight_files(self.files)
+
+    def read_text_assets(self, vocab_size: int) -> TextAssets:
+        assets = self._read_tokenizer(vocab_size)
+        assets.vocab_size = vocab_size
+        assets.generation_config_json = json.dumps(self._generation_config(), sort_keys=True)
+        try:
+            assets.eos_token_ids.extend(checks.eos_token_ids(self.read_config()))
+        except NanoserveError as error:
+            raise self.files.fault(f"config.json: {error}") from None
+        return assets
+
+    def text_digests(self) -> dict[str, str]:
+        """They are taken of the text, so a file's encoding does not change them."""
+        tokenizer_config = self.files.read_json("tokenizer_config.json")
+        embedded_template = tokenizer_config.pop("chat_template", None)
+        parts = {
+            "tokenizer": [
+                self.files.read_text("tokenizer.json"),  # parsing it would take a second
+                self.files.read_json("added_tokens.json"),
+                tokenizer_config,
+                self.files.read_json("special_tokens_map.json"),
+            ],
+            "chat template": self.files.read_text("chat_template.jinja") or embedded_template,
+            "generation config": [
+                self._generation_config(),
+                self.read_config().get("eos_token_id"),
+            ],
+        }
+        return {name: digest(part) for name, part in parts.items()}
+
+    def open_weights(self, device: "torch.device") -> "Weights":
+        from nanoserve.worker.loading.readers.compressed_tensors import CompressedWeights
+        from nanoserve.worker.loading.readers.safetensors_weights import SafetensorsWeights
+
+        paths = weight_files(self.files)
+        group_sizes = self._group_sizes()
+        if group_sizes is None:
+            return SafetensorsWeights(self.files, paths)
+        return CompressedWeights(self.files, paths, group_sizes)
+
+    def _read_tokenizer(self, vocab_size: int) -> TextAssets:
+        return load_tokenizer(self.files)
+
+    def _download_text_files(self) -> None:
+        for filename in _GENERATION_CONFIG, *TOKENIZER_FILES:
+            self.files.find(filename)
+
+    def _group_sizes(self) -> set[int] | None:
+        config = self.read_config()
+        try:
+            return read_group_sizes(config)
+        except NanoserveError as error:
+            raise self.files.fault(f"config.json: {error}", error.reason) from None
+
+    def _generation_config(self) -> dict[str, Any]:
+        if self.files.read_text(_GENERATION_CONFIG) is None:
+            config = self.read_config()
+            return {key: config[key] for key in _OLD_GENERATION_KEYS if config.get(key)}
+        stored = self.files.read_json(_GENERATION_CONFIG)
+        return {key: value for key, value in stored.items() if key not in _BOOKKEEPING_KEYS}
+
+
+def weight_files(files: ModelFiles) -> list[Path]:
+    """The paths of the safetensors files, which are downloaded if need be."""
+    # transformers would apply such an adapter, so ignoring it would serve another model.
+    if files.find(_ADAPTER_CONFIG):
+        advice = "merge it into the weights, or move it to a subfolder of lora_dir"
+        raise files.fault(f"{_ADAPTER_CONFIG} shows an adapter beside the weights; {advice}")
+    if single := files.find(_WEIGHTS):
+        return [single]
+    index = files.read_json(_WEIGHT_INDEX)
+    if not index:
+        raise files.fault(f"{_WEIGHTS} is missing; only safetensors weights can be loaded")
+    file_of = index.get("weight_map")
+    if not isinstance(file_of, dict) or not all(isinstance(name, str) for name in file_of.values()):
+        raise files.fault(f"{_WEIGHT_INDEX} has no weight_map from tensors to files")
+    return [files.require(filename) for filename in sorted(set(file_of.values()))]

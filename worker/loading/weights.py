@@ -1,0 +1,43 @@
+"""The interface through which a model reads its tensors. readers/ has the implementations."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from nanoserve.kernels.int8 import Weight
+
+
+class Weights(Protocol):
+    """A checkpoint's tensors, under the names that transformers gives them."""
+
+    # Whether `read_matrix` may return quantized weights.
+    is_quantized: bool = False
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def stored_dtype(self) -> torch.dtype:
+        """The type to run the model in, if neither the settings nor the config name one."""
+
+    def expect_dtype(self, dtype: torch.dtype) -> None:
+        """From now on, refuses a matrix with a value that this type cannot hold."""
+
+    def read(self, name: str, shape: tuple[int, ...], part: range, dim: int = 0) -> Tensor:
+        """Reads the indices `part` of dimension `dim`. The whole tensor must have `shape`."""
+
+    def read_matrix(self, name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
+        """Reads a shard of a matrix. Either `rows` or `columns` covers its whole dimension."""
+        if len(columns) < shape[1]:
+            return self.read(name, shape, columns, dim=1)
+        return self.read(name, shape, rows, dim=0)
+
+    def check_all_used(self, layers_elsewhere: Collection[int], ignored: Collection[str]) -> None:
+        """Raises if the model left a tensor unread, because it would then be another model.
+
+        Other pipeline stages check `layers_elsewhere`. `ignored` has regular expressions for
+        tensors that the model knows it does not need.
+        """
+
+    def digest(self) -> str:
+        """Tells these weights from any others. Call it after the last read."""
