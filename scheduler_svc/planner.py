@@ -165,7 +165,7 @@ class Planner:
             step.limit(affordable if affordable >= step.num_tokens else self._budget)
 
     def _start_urgent(self) -> set[Sequence]:
-        """RunningSet new sequences that may displace others. Returns those who sit this step out."""
+        """Admits new sequences that may displace others. Returns those who sit this step out."""
         paused: set[Sequence] = set()
         while self._policy.may_displace and (sequence := next(self._eligible(self.waiting), None)):
             if not sequence.is_first_turn:

@@ -11,20 +11,22 @@ _MAX_DRAFTS = 128
 
 
 def describe(
-    settings: Settings, loaded: LoadedModel, draft: LoadedModel | None, exchange: Collectives
+    settings: Settings, loaded: LoadedModel, draft: LoadedModel | None, collectives: Collectives
 ) -> Capabilities:
     """All but the size of the cache."""
     kernels, parts = loaded.kernels, loaded.parts
     default_budget = 512 if kernels.device.type == "cpu" else 8192
     is_eager = settings.enforce_eager
     # The ranks have not met yet. Those on CPUs are expected to find that they share memory.
-    sums_can_be_captured = parts.group.size == 1 or bool(exchange.own_gpu or exchange.cpu_kernels)
-    may_replay = sums_can_be_captured and not is_eager
+    can_capture_all_reduce = parts.group.tp_size == 1 or bool(
+        collectives.own_gpu or collectives.cpu_kernels
+    )
+    may_replay = can_capture_all_reduce and not is_eager
     has_graphs = kernels.compiles and loaded.uses_kernels_alone and not is_eager
     # Ranks that differ in any of this would wait for each other for ever.
     traits = {
-        "NCCL" if exchange.own_gpu else "gloo": True,
-        "in rank order": exchange.cpu_kernels,
+        "NCCL" if collectives.own_gpu else "gloo": True,
+        "in rank order": collectives.cpu_kernels,
         "with a warm-up": kernels.compiles,
         f"with {kernels.name}'s graphs": has_graphs,
     }

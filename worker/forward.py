@@ -43,12 +43,12 @@ class Forward:
         # Capturing runs the step, which updates the residual in place, so it precedes receiving.
         replay = self._replay(batch, padded) if padded else None
         if batch.residual is not None:
-            self._group.receive(batch.residual[:num_tokens])
+            self._group.receive_from_previous_stage(batch.residual[:num_tokens])
         with self._around_model():
             hidden = replay() if replay else self._model(batch)
         if len(hidden) > num_tokens:
             hidden = hidden[:num_tokens]
-        self._group.pass_on(hidden)
+        self._group.send_to_next_stage(hidden)
         return step, hidden
 
     def warm_up(self, check_epoch: Callable[[], object]) -> None:

@@ -38,7 +38,7 @@ class LoadedModel:
         self.text_assets: TextAssets | None = None
         if target is None:
             check_combination(settings, checkpoint, config)
-            if group.worker == 0 or group.samples:
+            if group.rank == 0 or group.is_sampler:
                 self.text_assets = checkpoint.read_text_assets(config.vocab_size)
         device = devices.select_device(settings)
         is_int8 = "int8" in (checkpoint.read_quantization(), settings.quantization)
@@ -62,7 +62,7 @@ class LoadedModel:
         weight_bytes = config.num_parameters * (1 if is_int8 else dtype.itemsize)
         check_fit(
             config,
-            weight_bytes // (group.size * group.num_stages),
+            weight_bytes // (group.tp_size * group.num_stages),
             devices.free_memory(settings, device),
         )
 
@@ -77,7 +77,7 @@ class LoadedModel:
         )
         self.model: Model = import_named(config.model_class)(self.parts, config)
         weights.check_all_used(elsewhere, self.parts.ignored)
-        query, kv = shard_heads(config.num_heads, config.num_kv_heads, group.rank, group.size)
+        query, kv = shard_heads(config.num_heads, config.num_kv_heads, group.tp_rank, group.tp_size)
         self._heads = Heads(len(query.part), len(kv.part), config.head_size)
         self._is_int8 = is_int8
         self._kv_cache_dtype = settings.kv_cache_dtype

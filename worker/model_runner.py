@@ -36,19 +36,19 @@ class ModelRunner:
     @devices.naming_lack_of_memory()
     def __init__(self, settings: Settings, group: RankGroup) -> None:
         self._loaded = loaded = LoadedModel(settings, group)
-        self._draft = loaded.load_draft(settings) if group.worker == 0 else None
+        self._draft = loaded.load_draft(settings) if group.rank == 0 else None
         self._group, self._kernels, self.device = group, loaded.kernels, loaded.kernels.device
         self._is_eager = settings.enforce_eager
         own_gpu = devices.own_gpu(settings, self.device)
         cpu_kernels = loaded.kernels if isinstance(loaded.kernels, CpuKernels) else None
-        self.exchange = Collectives(own_gpu, cpu_kernels, 2 * settings.heartbeat_timeout)
-        self.capabilities = limits = describe(settings, loaded, self._draft, self.exchange)
+        self.collectives = Collectives(own_gpu, cpu_kernels, 2 * settings.heartbeat_timeout)
+        self.capabilities = limits = describe(settings, loaded, self._draft, self.collectives)
         self.text_assets = b""  # serialized, on rank 0
-        if loaded.text_assets and group.worker == 0:
+        if loaded.text_assets and group.rank == 0:
             self.text_assets = loaded.text_assets.SerializeToString(deterministic=True)
             limits.text_assets_digest = text_assets_digest(self.text_assets)
         self._grammars = None
-        if loaded.text_assets and group.samples:
+        if loaded.text_assets and group.is_sampler:
             self._grammars = Grammars(loaded.text_assets, limits.max_num_seqs + _SPARE_GRAMMARS)
         room = devices.measure_room(settings, self.device, self._run_largest_step)
         sizes = limits.block_size, limits.kv_bytes_per_token
@@ -67,7 +67,7 @@ class ModelRunner:
 
         `check_epoch` may raise to cut the warm-up short.
         """
-        self._allocate(num_blocks, self._group.sums_can_be_captured and not self._is_eager)
+        self._allocate(num_blocks, self._group.can_capture_all_reduce and not self._is_eager)
         if self._loaded.adapters:
             self._loaded.adapters.forget()
         if self._kernels.compiles:
@@ -99,11 +99,11 @@ class ModelRunner:
     @torch.inference_mode()
     def _with_guesses(self, plan: Plan) -> tuple[Plan, list[int]]:
         own = self._drafter.guess(plan) if self._drafter else [0] * sum(plan.draft_counts)
-        if own and self._group.size * self._group.num_stages > 1:
+        if own and self._group.tp_size * self._group.num_stages > 1:
             shared = torch.tensor(own, dtype=torch.int32, device=self.device)
-            self._group.receive(shared)
+            self._group.receive_from_previous_stage(shared)
             self._group.broadcast(shared)
-            self._group.pass_on(shared)
+            self._group.send_to_next_stage(shared)
             own = shared.tolist()
         filled, guesses = Plan(), iter(own)
         filled.CopyFrom(plan)

@@ -21,12 +21,14 @@ def _download(settings: Settings) -> Settings:
     """
     checkpoint = open_checkpoint(settings.model, settings.revision, settings.load_format)
     check_supported(checkpoint)
-    checkpoint.download()
+    if checkpoint.files.is_on_hub:
+        checkpoint.download()
     if settings.draft_model:
         with naming_the_draft_model():
             draft = open_checkpoint(settings.draft_model, load_format=settings.load_format)
             check_supported(draft)
-            draft.download()
+            if draft.files.is_on_hub:
+                draft.download()
     return replace(settings, revision=checkpoint.files.source.commit or None)
 
 

@@ -115,7 +115,7 @@ def test_make_run_answers_and_leaves_no_process(tiny_model):
     assert result.returncode == 0, result.stderr
     assert "first token in" in result.stderr
     new = [p for p in psutil.process_iter(["cmdline"]) if p.pid not in before]
-    assert not [process for process in new if "--heartbeat" in (process.info["cmdline"] or [])]
+    assert not [process for process in new if "--heartbeat-fd" in (process.info["cmdline"] or [])]
     assert run("make", "--silent", "run", f"PROMPT={prompt}", "BIN=echo ", cwd=ROOT).endswith(
         f"{prompt}\n"
     )

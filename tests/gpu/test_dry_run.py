@@ -36,7 +36,7 @@ def plan_of(*token_counts, admission=None, **fields):
         "slots": slots,
         "start_positions": [0] * len(slots),
         "token_counts": token_counts,
-        "samples": [True] * len(slots),
+        "should_sample": [True] * len(slots),
         "token_ids": [1] * sum(token_counts),
     }
     return Plan(**usual | fields)

@@ -12,7 +12,7 @@ pytest.importorskip("zmq")
 from nanoserve import Client, SamplingParams
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.worker.distributed.rank_group import RankGroup
-from nanoserve.worker.distributed.rendezvous import Meeting, open_store
+from nanoserve.worker.distributed.rendezvous import Rendezvous, open_store
 from tests.gpu.target import DEVICE, FULL_SIZE, HALF, SETTINGS, needs_gpu
 from tests.support.checkpoints import assert_greedy, oracle, oracle_greedy
 from tests.support.local import ROOT, greedy
@@ -101,7 +101,7 @@ def test_nccl_can_be_left_and_joined_again():
         return x + 1
 
     for epoch in 1, 2:
-        meeting = Meeting(open_store("127.0.0.1")[0], epoch, pause=lambda: None)
+        meeting = Rendezvous(open_store("127.0.0.1")[0], epoch, pause=lambda: None)
         meeting.start_process_group("127.0.0.1", 0, 1, x.device)
         assert kernels.capture(step)().tolist() == [2] * 8
         kernels.drop_captures()

@@ -68,9 +68,7 @@ def test_busy_time_counts_overlaps_once_and_gaps_not_at_all():
 
 def test_a_servers_report_covers_only_what_every_source_still_has():
     ours = [Span("router", "detokenize", start, 0.5) for start in range(1, 11)]
-    theirs = [
-        {"track": "scheduler", "stage": "schedule", "start": s, "seconds": 1} for s in (9, 10)
-    ]
+    theirs = [{"track": "scheduler", "name": "schedule", "start": s, "seconds": 1} for s in (9, 10)]
     response = _report(ours, {"x": RecordResponse(spans=theirs)}, 2, [Exception("y left")])
     assert (response.summary.busy_seconds, response.summary.stage_seconds["detokenize"]) == (2, 1)
     assert response.report.endswith("y left\nOnly the latest spans were kept.")

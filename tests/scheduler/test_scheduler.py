@@ -32,7 +32,7 @@ class Erratic(SchedulingPolicy):
 
 
 COST = {"read_seconds": 1, "token_seconds": 0.01}
-NGRAM = {"max_drafts": 5, "step_cost": COST, "keys_per_token_of_work": 1000}
+NGRAM = {"max_drafts": 5, "step_timings": COST, "keys_per_token_of_work": 1000}
 FEATURES = [{}, NGRAM, NGRAM | {"draft_timings": {"read_seconds": 0.01}}]
 
 

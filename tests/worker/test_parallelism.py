@@ -75,12 +75,12 @@ def test_each_link_between_stages_has_a_process_group_of_its_own(monkeypatch):
         new_group=lambda ranks, timeout: tuple(ranks), new_subgroups=lambda *_, **__: (0, 0)
     )
     monkeypatch.setattr(rank_group, "dist", dist)
-    for name in "Meeting", "reach_store":
+    for name in "Rendezvous", "reach_store":
         monkeypatch.setattr(rank_group, name, Mock())
-    group = RankGroup(worker=3, size=2, num_stages=3)
+    group = RankGroup(rank=3, tp_size=2, num_stages=3)
     group.connect("127.0.0.1", "", 1, Collectives(None, None, 1), pause=Mock())
-    group.receive(torch.zeros(1))
-    group.pass_on(torch.zeros(1))
+    group.receive_from_previous_stage(torch.zeros(1))
+    group.send_to_next_stage(torch.zeros(1))
     assert dist.recv.call_args.args[1:] == (1, (1, 3))
     assert dist.isend.call_args.args[1:] == (5, (3, 5))
 

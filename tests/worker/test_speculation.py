@@ -34,7 +34,7 @@ CASES = [
 ]
 PROMPTS = ["abcabdabc" * (1 + i % 4) for i in range(len(CASES))]
 COSTS = {"max_drafts": 128, "keys_per_token_of_work": 10_000}
-COSTS |= {"step_cost": {"read_seconds": 1, "token_seconds": 0.15}}
+COSTS |= {"step_timings": {"read_seconds": 1, "token_seconds": 0.15}}
 
 
 @pytest.fixture(scope="module")
@@ -155,7 +155,7 @@ def test_a_draft_model_that_is_wrong_or_dear_is_left_alone():
 
 def test_a_stall_is_paid_only_for_drafts_that_outweigh_it():
     def drafts(stall_seconds):
-        costs = COSTS | {"step_cost": COSTS["step_cost"] | {"stall_seconds": stall_seconds}}
+        costs = COSTS | {"step_timings": COSTS["step_timings"] | {"stall_seconds": stall_seconds}}
         harness = Harness(num_blocks=400, **costs)
         harness.add([0] * 30, max_tokens=200, vocab_size=1)
         return [count for count in drafts_by_step(harness) if count]

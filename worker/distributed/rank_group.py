@@ -17,7 +17,12 @@ from nanoserve.common.errors import first_line
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.shared_board import SharedBoard
 from nanoserve.kernels.interface import RankLostError
-from nanoserve.worker.distributed.rendezvous import GROUP_TIMEOUT, Meeting, open_store, reach_store
+from nanoserve.worker.distributed.rendezvous import (
+    GROUP_TIMEOUT,
+    Rendezvous,
+    open_store,
+    reach_store,
+)
 
 
 def split(total: int, parts: int, index: int) -> range:
@@ -32,7 +37,7 @@ class Collectives:
     own_gpu: torch.device | None  # NCCL needs one for each rank; else gloo
     # These add in rank order, whatever the batch, and on one host through shared memory.
     cpu_kernels: CpuKernels | None
-    meeting_seconds: float  # how long to wait for ranks that were told to start together
+    rendezvous_seconds: float  # how long to wait for ranks that were told to start together
 
 
 @contextmanager
@@ -46,14 +51,17 @@ def _exchanging() -> Iterator[None]:
 class RankGroup:
     """Until it is connected, as with one rank, exchanges allocate what they would and return."""
 
-    def __init__(self, worker: int = 0, size: int = 1, num_stages: int = 1) -> None:
-        self.worker, self.size, self.num_stages = worker, size, num_stages
-        self.stage, self.rank = divmod(worker, size)
-        self.is_first_stage, self.is_last_stage = self.stage == 0, self.stage == num_stages - 1
-        self.samples = self.is_last_stage and self.rank == 0
-        self._peers = range(worker - self.rank, worker - self.rank + size)
+    def __init__(self, rank: int = 0, tp_size: int = 1, num_stages: int = 1) -> None:
+        self.rank = rank
+        self.tp_size = tp_size
+        self.num_stages = num_stages
+        self.stage, self.tp_rank = divmod(rank, tp_size)
+        self.is_first_stage = self.stage == 0
+        self.is_last_stage = self.stage == num_stages - 1
+        self.is_sampler = self.is_last_stage and self.tp_rank == 0
+        self._peers = range(self.stage * tp_size, (self.stage + 1) * tp_size)  # this stage's ranks
         self._store: dist.Store | None = None
-        self._exchange: Collectives | None = None  # while it is connected
+        self._collectives: Collectives | None = None  # while it is connected
         self._stage_group: dist.ProcessGroup | None = None  # None is all the workers
         # Each has this rank and its counterpart in the stage before, or in the stage after.
         self._upstream: dist.ProcessGroup | None = None
@@ -62,15 +70,17 @@ class RankGroup:
         self._sends: deque[tuple[dist.Work | None, Tensor]] = deque()
 
     @property
-    def sums_can_be_captured(self) -> bool:
-        return self.size == 1 or bool(self._board or (self._exchange and self._exchange.own_gpu))
+    def can_capture_all_reduce(self) -> bool:
+        return self.tp_size == 1 or bool(
+            self._board or (self._collectives and self._collectives.own_gpu)
+        )
 
-    def share(self, total: int) -> range:
-        return split(total, self.size, self.rank)
+    def shard_range(self, total: int) -> range:
+        return split(total, self.tp_size, self.tp_rank)
 
     def open_rendezvous(self, host: str) -> str:
         """On the first worker of several, opens the place where they meet; returns its address."""
-        if self.size * self.num_stages == 1 or self.worker != 0:
+        if self.tp_size * self.num_stages == 1 or self.rank != 0:
             return ""
         self._store, address = open_store(host)
         return address
@@ -81,21 +91,21 @@ class RankGroup:
         host: str,
         rendezvous: str,
         epoch: int,
-        exchange: Collectives,
+        collectives: Collectives,
         pause: Callable[[], object],
     ) -> None:
         """`pause` is called while a rank is missing, and raises if it will never come."""
-        if (count := self.size * self.num_stages) == 1:
+        if (count := self.tp_size * self.num_stages) == 1:
             return
-        store = self._store or reach_store(rendezvous, exchange.meeting_seconds)
-        meeting = Meeting(store, epoch, pause)
-        if exchange.cpu_kernels and self.size > 1:
-            self._board = meeting.share_board(self.worker, self._peers)
-        meeting.start_process_group(host, self.worker, count, exchange.own_gpu)
-        if 1 < self.size < count:
-            self._stage_group, _ = dist.new_subgroups(self.size, timeout=GROUP_TIMEOUT)
+        store = self._store or reach_store(rendezvous, collectives.rendezvous_seconds)
+        meeting = Rendezvous(store, epoch, pause)
+        if collectives.cpu_kernels and self.tp_size > 1:
+            self._board = meeting.share_board(self.rank, self._peers)
+        meeting.start_process_group(host, self.rank, count, collectives.own_gpu)
+        if 1 < self.tp_size < count:
+            self._stage_group, _ = dist.new_subgroups(self.tp_size, timeout=GROUP_TIMEOUT)
         self._link_stages()
-        self._exchange = exchange
+        self._collectives = collectives
 
     def disconnect(self) -> None:
         """Does not wait for the other ranks. No CUDA graph may still hold a collective."""
@@ -110,20 +120,20 @@ class RankGroup:
         # Dropping gloo's groups closes their sockets, which frees any rank that waits for this one.
         self._sends.clear()
         self._stage_group = self._upstream = self._downstream = None
-        self._store = self._exchange = self._board = None
+        self._store = self._collectives = self._board = None
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """May overwrite `x`."""
-        if self.size == 1 or not self._exchange:
+        if self.tp_size == 1 or not self._collectives:
             return x
-        if not (kernels := self._exchange.cpu_kernels):
+        if not (kernels := self._collectives.cpu_kernels):
             with _exchanging():
                 dist.all_reduce(x, group=self._stage_group)
             return x
         if self._board:
             return kernels.sum_over_ranks(x, self._board)
-        parts = [x if peer == self.worker else torch.empty_like(x) for peer in self._peers]
-        others = [peer for peer in self._peers if peer != self.worker]
+        parts = [x if peer == self.rank else torch.empty_like(x) for peer in self._peers]
+        others = [peer for peer in self._peers if peer != self.rank]
         with _exchanging():
             transfers = [dist.irecv(parts[peer - self._peers.start], peer) for peer in others]
             transfers += [dist.isend(x, peer) for peer in others]
@@ -135,12 +145,12 @@ class RankGroup:
 
     def gather_columns(self, x: Tensor, total: int) -> Tensor | None:
         """On rank 0, every rank's share of `total` columns, side by side."""
-        if self.size == 1:
+        if self.tp_size == 1:
             return x
-        widths = [len(split(total, self.size, rank)) for rank in range(self.size)]
+        widths = [len(split(total, self.tp_size, rank)) for rank in range(self.tp_size)]
         padded = functional.pad(x, (0, max(widths) - x.shape[1]))
-        parts = [torch.zeros_like(padded) for _ in widths] if self.rank == 0 else None
-        if self._exchange:
+        parts = [torch.zeros_like(padded) for _ in widths] if self.tp_rank == 0 else None
+        if self._collectives:
             with _exchanging():
                 dist.gather(padded, parts, self._peers.start, self._stage_group)
         if parts is None:
@@ -149,32 +159,32 @@ class RankGroup:
 
     def broadcast(self, x: Tensor) -> None:
         """Copies rank 0's `x` into the others'."""
-        if self._exchange and self.size > 1:
+        if self._collectives and self.tp_size > 1:
             with _exchanging():
                 dist.broadcast(x, self._peers.start, self._stage_group)
 
-    def any_worker(self, flag: bool, device: torch.device) -> bool:
+    def any_rank(self, flag: bool, device: torch.device) -> bool:
         """In any stage. It empties a pipeline, so it is for rare events."""
         count = torch.tensor([float(flag)], device=device)
-        if self._exchange:
+        if self._collectives:
             with _exchanging():
                 dist.all_reduce(count)
         return bool(count.item())
 
-    def receive(self, x: Tensor) -> None:
+    def receive_from_previous_stage(self, x: Tensor) -> None:
         """Fills `x` with what this rank of the stage before passed on."""
-        if self._exchange and not self.is_first_stage:
+        if self._collectives and not self.is_first_stage:
             with _exchanging():
-                dist.recv(landing := self._carried(x), self.worker - self.size, self._upstream)
+                dist.recv(landing := self._carried(x), self.rank - self.tp_size, self._upstream)
             if landing is not x:
                 x.copy_(landing)
 
-    def pass_on(self, x: Tensor) -> None:
+    def send_to_next_stage(self, x: Tensor) -> None:
         """Returns at once, so that the next step runs while this one travels."""
-        if self._exchange and not self.is_last_stage:
+        if self._collectives and not self.is_last_stage:
             copy = self._carried(x).clone()
             with _exchanging():
-                send = dist.isend(copy, self.worker + self.size, self._downstream)
+                send = dist.isend(copy, self.rank + self.tp_size, self._downstream)
                 self._sends.append((send, copy))
                 # Two for each step in flight, so the oldest has long arrived.
                 if len(self._sends) > 2 * (self.num_stages + 1) and (w := self._sends.popleft()[0]):
@@ -186,14 +196,14 @@ class RankGroup:
         A group that is bound to a device runs all its sends and receives on one NCCL stream, so a
         stage could not receive its next step until the stage after it had taken the last one.
         """
-        for sender in range(self.size * (self.num_stages - 1)):
-            receiver = sender + self.size
+        for sender in range(self.tp_size * (self.num_stages - 1)):
+            receiver = sender + self.tp_size
             link = dist.new_group([sender, receiver], timeout=GROUP_TIMEOUT)
-            if self.worker == sender:
+            if self.rank == sender:
                 self._downstream = link
-            if self.worker == receiver:
+            if self.rank == receiver:
                 self._upstream = link
 
     def _carried(self, x: Tensor) -> Tensor:
         """gloo sends nothing from a GPU."""
-        return x if self._exchange and self._exchange.own_gpu else x.cpu()
+        return x if self._collectives and self._collectives.own_gpu else x.cpu()

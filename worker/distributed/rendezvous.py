@@ -41,7 +41,7 @@ def reach_store(address: str, seconds: float) -> dist.Store:
     return dist.TCPStore(*split_address(address), timeout=timedelta(seconds=seconds))
 
 
-class Meeting:
+class Rendezvous:
     """Every wait here notices a lost rank: `pause` raises if one will never come."""
 
     def __init__(self, store: dist.Store, epoch: int, pause: Callable[[], object]) -> None:

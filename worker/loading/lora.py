@@ -66,7 +66,7 @@ class Adapters:
             self._write(slot, self._read(variant))
         except NanoserveError as error:
             log.warning("%s", cause := error.message)
-        if self._group.any_worker(bool(cause), self._device):
+        if self._group.any_rank(bool(cause), self._device):
             self._digests.pop(slot, None)
             return (
                 cause

@@ -34,6 +34,10 @@ class ModelFiles:
             message = f"revision applies to hub models, and {quote(model)} is a folder"
             raise NanoserveError(Reason.INVALID_SETTING, message)
 
+    @property
+    def is_on_hub(self) -> bool:
+        return self._snapshot is not None
+
     def find(self, filename: str) -> Path | None:
         if self._snapshot:
             return self._snapshot.find(filename)

@@ -78,11 +78,11 @@ class RowParallelLinear(_Linear):
     ) -> None:
         self._group, whole = parts.group, Shard.whole(outputs)
         stored = parts.vector(f"{name}.bias", whole) if bias else None
-        once = stored if parts.group.rank == 0 else None
+        once = stored if parts.group.tp_rank == 0 else None
         super().__init__(parts, inputs, [(name, whole)], once, transposed)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._group.sum(self._multiply(x, batch))
+        return self._group.all_reduce(self._multiply(x, batch))
 
 
 class PagedAttention:
@@ -96,7 +96,7 @@ class PagedAttention:
         qk_norms: tuple[Norm, Norm] | None = None,
     ) -> None:
         size, group, slides = config.head_size, parts.group, layer in config.window_layers
-        query, kv = shard_heads(config.num_heads, config.num_kv_heads, group.rank, group.size)
+        query, kv = shard_heads(config.num_heads, config.num_kv_heads, group.tp_rank, group.tp_size)
         self.query, self.kv = query.times(size), kv.times(size)
         self._heads = Heads(len(query.part), len(kv.part), size, config.window if slides else 0)
         self._rotations = parts.rotations((slides and config.window_rope) or config.rope, size)
@@ -143,7 +143,9 @@ class Vocabulary:
 
     def embed(self, token_ids: Tensor) -> Tensor:
         first = self._tokens.part.start
-        return self._group.sum(self._kernels.embed(token_ids, self._embedding, first, self._scale))
+        return self._group.all_reduce(
+            self._kernels.embed(token_ids, self._embedding, first, self._scale)
+        )
 
     def logits(self, hidden: Tensor) -> Tensor | None:
         """None except on rank 0, which samples."""

@@ -43,4 +43,4 @@ class MixtureOfExperts:
                 rows = tokens[start:end]
                 inner = kernels.gated(kernels.linear(x[rows], gate_up), "silu")
                 out.index_add_(0, rows, kernels.linear(inner, down) * weights[start:end])
-        return self._group.sum(out.to(x.dtype))
+        return self._group.all_reduce(out.to(x.dtype))

@@ -49,7 +49,7 @@ class Parts:
 
     def shard(self, total: int) -> Shard:
         """This rank's even share."""
-        return Shard(self.group.share(total), total)
+        return Shard(self.group.shard_range(total), total)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """The whole of it, in float32, on the device."""

@@ -65,7 +65,7 @@ class Worker:
                     self._note_unreachable("its name has no address, or there is no route")
             except (EpochOverError, RankLostError) as error:
                 if str(error) != last_cause and not self._heartbeat.is_draining:
-                    log.warning("rank %d will join again: %s", self._group.worker, error)
+                    log.warning("rank %d will join again: %s", self._group.rank, error)
                 last_cause = str(error)
             self._heartbeat.report_not_ready()
             self._heartbeat.allow(self._settings.step_timeout, "leaving its process group")
@@ -83,7 +83,7 @@ class Worker:
         with closing(SchedulerConnection(settings, host, lambda: self._meter.latest)) as link:
             rendezvous = group.open_rendezvous(ranks_host)
             hello = Hello(
-                rank=group.worker,
+                rank=group.rank,
                 capabilities=runner.capabilities,
                 rendezvous=rendezvous,
                 text_assets=runner.text_assets,
@@ -97,7 +97,7 @@ class Worker:
                     self._note_unreachable("nothing answers")
             link.epoch = answer.epoch
             # gloo and shared memory notice a dead rank by themselves.
-            uses_nccl = settings.num_ranks > 1 and runner.exchange.own_gpu
+            uses_nccl = settings.num_ranks > 1 and runner.collectives.own_gpu
             guard = exiting_if_stuck(link, self._heartbeat, settings.heartbeat_timeout)
             with guard if uses_nccl else nullcontext():
                 self._start(link, ranks_host, answer.start)
@@ -117,10 +117,12 @@ class Worker:
         raise NanoserveError(Reason.INVALID_SETTING, message)
 
     def _start(self, link: SchedulerConnection, host: str, start: Start) -> None:
-        exchange = self._runner.exchange
-        self._heartbeat.allow(self._settings.step_timeout + exchange.meeting_seconds, "meeting")
+        collectives = self._runner.collectives
+        self._heartbeat.allow(
+            self._settings.step_timeout + collectives.rendezvous_seconds, "meeting"
+        )
         pause = partial(link.poll, "stop", _MEETING_MILLISECONDS)
-        self._group.connect(host, start.rendezvous, link.epoch, exchange, pause)
+        self._group.connect(host, start.rendezvous, link.epoch, collectives, pause)
         with self._heartbeat.loading("warming up"):
             self._runner.start(start.num_blocks, partial(link.poll, "stop", 0))
         link.send(WorkerMessage(ready=Ready()))
@@ -138,7 +140,7 @@ class Worker:
                 has_given_notice = True
             if running and running[0][1].is_ready():
                 step, drawn = running.popleft()
-                if self._group.samples:
+                if self._group.is_sampler:
                     (result := drawn.wait()).step = step
                     link.send(WorkerMessage(result=result))
             elif message := link.poll("plan", 0 if running else _IDLE_MILLISECONDS):

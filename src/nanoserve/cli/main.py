@@ -8,7 +8,6 @@ import sys
 from collections.abc import Sequence
 from pkgutil import resolve_name
 
-from nanoserve.cli import services
 from nanoserve.cli.parser import SERVICES, build_parser, given_settings
 from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.config.settings import VARIABLES, Settings
@@ -70,6 +69,8 @@ def _run(arguments: argparse.Namespace) -> None:
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # it is unfinished
         resolve_name(f"nanoserve.cli.{_COMMANDS[command]}")(arguments)
         return
+    from nanoserve.cli import services  # like the other commands, only when it is needed
+
     settings = Settings.resolve(command, given_settings(arguments, command))
     if command == "serve":
         services.serve(settings)

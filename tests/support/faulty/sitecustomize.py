@@ -4,7 +4,7 @@ import os
 import sys
 import time
 
-if "worker" in sys.orig_argv and "--heartbeat" in sys.orig_argv:
+if "worker" in sys.orig_argv and "--heartbeat-fd" in sys.orig_argv:
     from nanoserve.worker.model_runner import ModelRunner
 
     launch = ModelRunner.launch
