@@ -1,1 +1,1 @@
-"""Runs the model: one process, and one shard of every layer, for each rank."""
+"""Runs the model. Each rank is one worker process, and holds a shard of its stage's layers."""

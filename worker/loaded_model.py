@@ -1,4 +1,4 @@
-"""One rank's share of a model, on its device and kernels."""
+"""Loads one rank's shard of a model onto its device."""
 
 from dataclasses import asdict, replace
 from typing import Self
@@ -7,16 +7,16 @@ import torch
 
 from nanoserve.common.cluster.fingerprint import digest
 from nanoserve.common.config.settings import Settings
-from nanoserve.kernels.interface import Heads, Kernels
+from nanoserve.kernels.interface import Kernels
 from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.device import devices
 from nanoserve.worker.device.backends import select_kernels
 from nanoserve.worker.device.memory import check_fit, choose_block_size
 from nanoserve.worker.distributed.rank_group import RankGroup
-from nanoserve.worker.distributed.shards import shard_heads
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.loading.lora import Adapters
 from nanoserve.worker.models.compatibility import check_combination
+from nanoserve.worker.models.kv_cache import KVCache
 from nanoserve.worker.models.parts import Model, Parts
 from nanoserve.worker.models.registry import import_named, load_config
 
@@ -27,60 +27,88 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 
 
 class LoadedModel:
-    """A rank's layers, with the config, kernels and number types that they were built for."""
+    """A rank's layers and KV cache, with the config, kernels and dtype that they were built for."""
 
     def __init__(self, settings: Settings, group: RankGroup, target: Self | None = None) -> None:
-        """`target` is the model that this one drafts for."""
+        """For a draft model, `target` is the model that it drafts for."""
+        # The small files come first, so that a mistake is refused before any weights load.
         checkpoint = open_checkpoint(settings.model, settings.revision, settings.load_format)
+        config = load_config(checkpoint)
         self.checkpoint = checkpoint
-        self.config = config = load_config(checkpoint)
-        # Rank 0 sends these to the routers, and the rank that samples needs them for grammars.
+        self.config = config
         self.text_assets: TextAssets | None = None
         if target is None:
             check_combination(settings, checkpoint, config)
+            # Rank 0 sends these to the routers, and the rank that samples needs them for grammars.
             if group.rank == 0 or group.is_sampler:
                 self.text_assets = checkpoint.read_text_assets(config.vocab_size)
-        device = devices.select_device(settings)
-        is_int8 = "int8" in (checkpoint.read_quantization(), settings.quantization)
-        weights = checkpoint.open_weights(device)
 
-        named = config.dtype if settings.dtype == "auto" else settings.dtype
-        self.dtype = dtype = _DTYPES.get(named or "") or weights.stored_dtype()
-        weights.expect_dtype(dtype)
-        self.cache_dtype = torch.int8 if settings.kv_cache_dtype == "int8" else dtype
-        # Two pools of threads would take the cores from each other.
+        device = devices.select_device(settings)
+        weights = checkpoint.open_weights(device)
+        dtype_name = config.dtype if settings.dtype == "auto" else settings.dtype
+        self.dtype = _DTYPES.get(dtype_name or "") or weights.stored_dtype()
+        weights.expect_dtype(self.dtype)
+        self._quantization = checkpoint.read_quantization() or settings.quantization
+        self._kv_cache_dtype = settings.kv_cache_dtype
+
+        # A draft model shares the target's kernels, because two thread pools would fight for cores.
         self.kernels: Kernels = (
-            target.kernels if target else select_kernels(settings, device, dtype)
+            target.kernels if target else select_kernels(settings, device, self.dtype)
         )
-        kernels = self.kernels
-        self.block_size = choose_block_size(settings, kernels)
-        self.max_seq_len: int = (
-            settings.max_seq_len or (target.config if target else config).max_positions
-        )
+        self.block_size = choose_block_size(settings, self.kernels)
+        served_config = target.config if target else config
+        self.max_seq_len: int = settings.max_seq_len or served_config.max_positions
         # What torch computes between the kernels cannot be recorded.
         self.uses_kernels_alone = config.is_built_in and not config.experts
-        weight_bytes = config.num_parameters * (1 if is_int8 else dtype.itemsize)
-        check_fit(
-            config,
-            weight_bytes // (group.tp_size * group.num_stages),
-            devices.free_memory(settings, device),
-        )
+        weight_bytes = config.num_parameters * (1 if self._quantization else self.dtype.itemsize)
+        check_fit(config, weight_bytes // group.world_size, devices.free_memory(settings, device))
 
-        layers, folder = config.stage_layers(group.stage, group.num_stages), settings.lora_dir
-        elsewhere = set(range(config.num_layers)) - set(layers)
-        self.adapters = (
-            Adapters(folder, settings, group, device, dtype, elsewhere) if folder else None
-        )
-        quantizes = is_int8 and not weights.is_quantized
+        layers = config.stage_layers(group.stage, group.num_stages)
+        layers_elsewhere = set(range(config.num_layers)) - set(layers)
+        self.adapters = None
+        if settings.lora_dir:
+            self.adapters = Adapters(
+                settings.lora_dir, settings, group, device, self.dtype, layers_elsewhere
+            )
+        cache_dtype = torch.int8 if settings.kv_cache_dtype == "int8" else self.dtype
+        self.kv_cache = KVCache(self.kernels, cache_dtype)
         self.parts = Parts(
-            weights, kernels, group, dtype, self.max_seq_len, self.adapters, quantizes, layers
+            weights=weights,
+            kernels=self.kernels,
+            group=group,
+            kv_cache=self.kv_cache,
+            adapters=self.adapters,
+            layers=layers,
+            dtype=self.dtype,
+            max_seq_len=self.max_seq_len,
+            quantizes_on_load=self._quantization is not None and not weights.is_quantized,
         )
         self.model: Model = import_named(config.model_class)(self.parts, config)
-        weights.check_all_used(elsewhere, self.parts.ignored)
-        query, kv = shard_heads(config.num_heads, config.num_kv_heads, group.tp_rank, group.tp_size)
-        self._heads = Heads(len(query.part), len(kv.part), config.head_size)
-        self._is_int8 = is_int8
-        self._kv_cache_dtype = settings.kv_cache_dtype
+        weights.check_all_used(layers_elsewhere, self.parts.ignored)
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self.kv_cache.bytes_per_token
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self.kv_cache.allocate(num_blocks * self.block_size)
+
+    def load_draft(self, settings: Settings) -> "LoadedModel | None":
+        """Loads this model's draft model, if there is one. One rank runs the whole of it."""
+        if not settings.draft_model:
+            return None
+        draft_settings = replace(
+            settings,
+            model=settings.draft_model,
+            revision=None,
+            lora_dir=None,
+            dtype=self.dtype_name,
+        )
+        return LoadedModel(draft_settings, RankGroup(), target=self)
 
     def fingerprint_parts(self) -> dict[str, str]:
         """The workers' part of the fingerprint. It may have to read every byte of the weights."""
@@ -90,27 +118,8 @@ class LoadedModel:
         return self.checkpoint.text_digests() | {
             "model config": digest(config),
             "weights": self.parts.weights.digest(),
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "quantization": "int8" if self._is_int8 else "none",
+            "dtype": self.dtype_name,
+            "quantization": self._quantization or "none",
             "kv_cache_dtype": self._kv_cache_dtype,
             "numerics version": str(NUMERICS_VERSION),
         }
-
-    @property
-    def kv_bytes_per_token(self) -> int:
-        layer_bytes = self.kernels.cache_bytes_per_token(self._heads, self.cache_dtype)
-        return len(self.parts.layers) * layer_bytes
-
-    def load_draft(self, settings: Settings) -> "LoadedModel | None":
-        if not settings.draft_model:
-            return None
-        dtype = str(self.dtype).removeprefix("torch.")
-        own = replace(
-            settings, model=settings.draft_model, revision=None, lora_dir=None, dtype=dtype
-        )
-        return LoadedModel(own, RankGroup(), self)
-
-    def allocate_cache(self, num_blocks: int) -> None:
-        self.parts.caches.clear()  # the old and the new would not fit together
-        shape = len(self.parts.layers), num_blocks * self.block_size
-        self.parts.caches += self.kernels.new_cache(*shape, self._heads, self.cache_dtype)

@@ -17,12 +17,12 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.kernels.cpu.shared_board import SharedBoard
 
 _SHARED_MEMORY = Path("/dev/shm")
-# It must outlast any step; the service's progress deadline watches those.
+# torch's own timeout must never fire. The heartbeat's deadline is what catches a stuck step.
 GROUP_TIMEOUT = timedelta(days=1)
 
 
 def open_store(host: str) -> tuple[dist.Store, str]:
-    """The place where the ranks meet, and its address."""
+    """Opens the key-value store through which the ranks meet. Also returns its address."""
     # Left to itself the store would listen on every interface.
     listener = open_listener(join_address(host, 0))
     port = listener.getsockname()[1]
@@ -33,7 +33,9 @@ def open_store(host: str) -> tuple[dist.Store, str]:
 
 
 def reach_store(address: str, seconds: float) -> dist.Store:
-    try:  # the store would keep trying, but it was listening before its address was given out
+    # TCPStore would retry until its timeout. But the store was listening before its address was
+    # given out, so a refused connection is final.
+    try:
         socket.create_connection(split_address(address), seconds).close()
     except OSError as error:
         cause = f"{first_line(error)}; ranks' hosts must reach each other on every TCP port"
@@ -42,45 +44,52 @@ def reach_store(address: str, seconds: float) -> dist.Store:
 
 
 class Rendezvous:
-    """Every wait here notices a lost rank: `pause` raises if one will never come."""
+    """The ranks' agreement at the start of an epoch, through keys in the store."""
 
     def __init__(self, store: dist.Store, epoch: int, pause: Callable[[], object]) -> None:
-        self._store, self._pause = dist.PrefixStore(f"{epoch:x}", store), pause
+        """`pause` is called during every wait, and must raise if a rank will never come."""
+        self._store = dist.PrefixStore(f"{epoch:x}", store)
+        self._pause = pause
 
-    def poll(self, topic: str, rank: int, ranks: range, answer: str = "") -> list[str]:
-        """Gives this rank's answer, and returns those of all."""
-        self._store.set(f"{topic} {rank}", answer)
+    def all_gather(self, topic: str, rank: int, ranks: range, value: str = "") -> list[str]:
+        """Publishes this rank's value, and waits for those of all `ranks`."""
+        self._store.set(f"{topic} {rank}", value)
         keys = [f"{topic} {each}" for each in ranks]
         while not self._store.check(keys):
             self._pause()
         return [self._store.get(key).decode() for key in keys]
 
-    def share_board(self, rank: int, ranks: range) -> SharedBoard | None:
-        """None unless all of `ranks` see one shared memory."""
-        board, place = None, rank - ranks.start
+    def share_memory(self, rank: int, ranks: range) -> SharedBoard | None:
+        """Maps one file into all of `ranks`. Returns None unless every one of them can open it."""
+        tp_rank = rank - ranks.start
+        memory = None
         path = _SHARED_MEMORY / f"nanoserve-{secrets.token_hex(16)}"
         try:
-            if place == 0:
+            # The first rank creates the file, and the others then open it under its name.
+            if tp_rank == 0:
                 with suppress(OSError):
-                    board = SharedBoard(path, 0, len(ranks))
-            name = self.poll("board", rank, ranks, path.name)[0]
-            if place:
+                    memory = SharedBoard(path, 0, len(ranks))
+            name = self.all_gather("file name", rank, ranks, path.name)[0]
+            if tp_rank > 0:
                 with suppress(OSError):
-                    board = SharedBoard(_SHARED_MEMORY / Path(name).name, place, len(ranks))
-            if all(self.poll("has board", rank, ranks, "yes" if board else "")):
-                shared, board = board, None
-                return shared
-            return None
+                    memory = SharedBoard(_SHARED_MEMORY / Path(name).name, tp_rank, len(ranks))
+            if not all(self.all_gather("has opened", rank, ranks, "yes" if memory else "")):
+                return None
+            shared, memory = memory, None  # the caller closes it from here on
+            return shared
         finally:
+            # The mappings outlive the name, and so no crash can leave the file behind.
             with suppress(OSError):
                 path.unlink()
-            if board:
-                board.close()
+            if memory:
+                memory.close()
 
     def start_process_group(
-        self, host: str, rank: int, size: int, own_gpu: torch.device | None
+        self, host: str, rank: int, world_size: int, own_gpu: torch.device | None
     ) -> None:
-        self.poll("here", rank, range(size))
+        # init_process_group cannot be interrupted, so first wait here until every rank has come.
+        self.all_gather("here", rank, range(world_size))
+        # The backends must listen on the interface that has `host`, and not on one that they guess.
         for interface, addresses in psutil.net_if_addrs().items():
             if any(each.address == host for each in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -92,11 +101,12 @@ class Rendezvous:
                 "gloo" if own_gpu is None else "nccl",
                 store=self._store,
                 rank=rank,
-                world_size=size,
+                world_size=world_size,
                 timeout=GROUP_TIMEOUT,
                 device_id=own_gpu,
             )
         except RuntimeError as error:
-            # torch has counted the failed group, and would name the next unlike the other ranks.
+            # torch numbers its groups, and has counted the failed one. This rank's next group
+            # would not match the others', so the error is one that ends the process.
             message = f"the ranks could not connect: {first_line(error)}"
             raise NanoserveError(Reason.UNAVAILABLE, message) from error

@@ -1,4 +1,4 @@
-"""The `quantization_config` of compressed-tensors, as far as it describes symmetric int8."""
+"""Reads and writes the `quantization_config` of compressed-tensors, for symmetric int8."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,11 +11,13 @@ _FORMATS = "int-quantized", "pack-quantized", "naive-quantized"
 
 
 def read_group_sizes(raw: Mapping[str, Any]) -> set[int] | None:
-    """The sizes of the groups that share a scale, if any do. None if the model is not quantized.
+    """Checks that we can load the weights, and returns the sizes of their quantization groups.
 
-    Checkpoints of 2024 have `compression_config`, and the status "frozen".
+    The set is empty if all scales are per channel or per tensor. None means no quantization.
     """
-    if not (config := read(raw, "quantization_config", dict, raw.get("compression_config") or {})):
+    # Checkpoints from 2024 have `compression_config`, and the status "frozen".
+    config = read(raw, "quantization_config", dict, raw.get("compression_config") or {})
+    if not config:
         return None
     try:
         supported("quant_method", config.get("quant_method"), _METHOD)
@@ -32,9 +34,15 @@ def read_group_sizes(raw: Mapping[str, Any]) -> set[int] | None:
 
 
 def describe_int8(targets: Mapping[str, list[str]], ignored: Iterable[str]) -> dict[str, Any]:
-    """`targets` is by format. Weights alone: the library rounds activations more coarsely."""
+    """The config for a checkpoint that we write. `targets` has the modules of scheme format.
+
+    It describes only the weights, because the library would quantize activations more coarsely.
+    """
     weights = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
-    groups = [{"format": form, "targets": own, "weights": weights} for form, own in targets.items()]
+    groups = [
+        {"format": format_name, "targets": modules, "weights": weights}
+        for format_name, modules in targets.items()
+    ]
     return {
         "quant_method": _METHOD,
         "quantization_status": "compressed",
@@ -45,11 +53,12 @@ def describe_int8(targets: Mapping[str, list[str]], ignored: Iterable[str]) -> d
 
 
 def _group_size(group: Mapping[str, Any], config: Mapping[str, Any]) -> int:
+    """Checks one entry of `config_groups`. Returns 0 if its scales are not by group."""
     supported("format", group.get("format") or config.get("format"), *_FORMATS)
     weights = read(group, "weights", dict)
-    for each in weights, read(group, "input_activations", dict, {}):
-        supported("num_bits", each.get("num_bits", 8), 8)
-        supported("type", each.get("type", "int"), "int")
+    for scheme in weights, read(group, "input_activations", dict, {}):
+        supported("num_bits", scheme.get("num_bits", 8), 8)
+        supported("type", scheme.get("type", "int"), "int")
     supported("symmetric", weights.get("symmetric", True), True)
     supported("actorder", weights.get("actorder") or None, None, "weight", "static")
     if group.get("output_activations"):

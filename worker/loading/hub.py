@@ -26,13 +26,16 @@ class HubSnapshot:
             message = f"model {quote(name)}: the hub has no such model, or no config.json in it"
             raise NanoserveError(Reason.UNKNOWN_MODEL, message)
         self.commit = config.parent.name
-        self._absent: set[str] = set()  # the cache cannot note these if a mirror answered
+        # The hub's cache notes a missing file itself, but not when a mirror answered.
+        self._absent: set[str] = set()
+        # The commit's file names, if `hf download` has left them in the cache.
         self._listing: set[str] | None = None
-        with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` leaves one
-            self._listing = {f.path for f in hub.get_cached_repo_tree(name, revision=self.commit)}
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            tree = hub.get_cached_repo_tree(name, revision=self.commit)
+            self._listing = {entry.path for entry in tree}
 
     def find(self, filename: str) -> Path | None:
-        """None only if the commit has no such file. A failure to find that out is an error."""
+        """Returns None only if the commit has no such file, and raises if that cannot be told."""
         is_unlisted = self._listing is not None and filename not in self._listing
         if is_unlisted or filename in self._absent:
             return None
@@ -69,7 +72,8 @@ def _http_status(error: BaseException) -> int | None:
 
 
 def _cause(error: BaseException) -> str:
-    if (status := _http_status(error)) in (401, 403):
+    status = _http_status(error)
+    if status in (401, 403):
         return (
             f"access is refused ({status}), so the name is wrong or the model is gated or private; "
             "accept its terms on the hub, and set HF_TOKEN or run `hf auth login`"

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
@@ -13,12 +14,22 @@ from nanoserve.kernels.interface import LORA_RANK_PADDING, LoraWeights
 from nanoserve.protos.worker_pb2 import Admission, Variant
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.distributed.shards import Shard
-from nanoserve.worker.loading.peft_format import Factors, layer_key, read_adapter, weights_fault
+from nanoserve.worker.loading.peft_format import LoraFactors, layer_key, read_adapter, weights_fault
 
 log = logging.getLogger(__name__)
 
 
+class _Target(NamedTuple):
+    """A projection that adapters may change, and this rank's shard of it."""
+
+    weights: LoraWeights
+    outputs: Shard
+    inputs: Shard
+
+
 class Adapters:
+    """Allocates each projection's LoRA weights once, and loads adapters into their slots."""
+
     def __init__(
         self,
         folder: str,
@@ -28,54 +39,70 @@ class Adapters:
         dtype: torch.dtype,
         layers_elsewhere: set[int],
     ) -> None:
-        self._files, self._group = AdapterFiles(folder), group
-        self._num_slots, self._max_rank = settings.max_loras, settings.max_lora_rank
-        self._device, self._dtype = device, dtype
-        self._others_prefixes = tuple(f"layers.{layer}." for layer in layers_elsewhere)
-        # By layer key. One that is stored fused has several.
-        self._targets: defaultdict[str, list[tuple[LoraWeights, Shard, Shard]]] = defaultdict(list)
-        self.forget()
-
-    def forget(self) -> None:
-        """Ranks must agree on what needs loading, and a new epoch may have a new rank."""
-        self._digests: dict[int, str] = {}  # by slot
+        """`layers_elsewhere` are those of the other pipeline stages."""
+        self._files = AdapterFiles(folder)
+        self._group = group
+        self._num_slots = settings.max_loras
+        self._max_lora_rank = settings.max_lora_rank
+        self._device = device
+        self._dtype = dtype
+        self._prefixes_elsewhere = tuple(f"layers.{layer}." for layer in layers_elsewhere)
+        # By `layer_key`. A module that is stored fused, such as qkv_proj, has several targets.
+        self._targets: defaultdict[str, list[_Target]] = defaultdict(list)
+        self._loaded_digests: dict[int, str] = {}  # by adapter slot
 
     def add_target(self, module: str, outputs: Shard, inputs: Shard) -> LoraWeights:
-        def empty(size: int) -> torch.Tensor:  # on a CPU, only what is written costs memory
-            shape = self._num_slots, _padded(self._max_rank), _padded(size)
+        """A linear layer calls this for each of its projections while the model is built."""
+
+        def allocate(shard: Shard) -> torch.Tensor:
+            # On a CPU, memory that is never written costs nothing.
+            shape = self._num_slots, _padded(self._max_lora_rank), _padded(len(shard.part))
             return torch.empty(shape, dtype=self._dtype, device=self._device)
 
-        ranks = torch.zeros(self._num_slots, dtype=torch.int32, device=self._device)
-        width = len(outputs.part)
-        low_rank = LoraWeights(empty(len(inputs.part)), empty(width), ranks, width)
-        self._targets[layer_key(module)].append((low_rank, outputs, inputs))
-        return low_rank
+        lora_ranks = torch.zeros(self._num_slots, dtype=torch.int32, device=self._device)
+        weights = LoraWeights(allocate(inputs), allocate(outputs), lora_ranks, len(outputs.part))
+        self._targets[layer_key(module)].append(_Target(weights, outputs, inputs))
+        return weights
+
+    def forget(self) -> None:
+        """Empties the slots. Ranks load together, and a new epoch may have a rank that is new."""
+        self._loaded_digests.clear()
 
     def provide(self, admissions: Iterable[Admission]) -> dict[int, str]:
-        """Loads what these need. Returns why, for each sequence's slot whose adapter failed."""
-        admissions = [each for each in admissions if each.variant.adapter]
-        causes = {}
-        for slot, variant in {each.adapter_slot: each.variant for each in admissions}.items():
-            if self._digests.get(slot) != variant.adapter_digest:
-                causes[slot] = self._load_on_all_ranks(slot, variant)
-        return {a.slot: causes[a.adapter_slot] for a in admissions if causes.get(a.adapter_slot)}
+        """Loads the adapters that these sequences need.
 
-    def _load_on_all_ranks(self, slot: int, variant: Variant) -> str:
-        cause = ""
+        Returns an error message for each sequence whose adapter failed, by the sequence's slot.
+        """
+        with_adapters = [admission for admission in admissions if admission.variant.adapter]
+        variants = {admission.adapter_slot: admission.variant for admission in with_adapters}
+        failures = {}
+        for adapter_slot, variant in variants.items():
+            if self._loaded_digests.get(adapter_slot) == variant.adapter_digest:
+                continue
+            if failure := self._load_on_all_ranks(adapter_slot, variant):
+                failures[adapter_slot] = failure
+        return {
+            admission.slot: failures[admission.adapter_slot]
+            for admission in with_adapters
+            if admission.adapter_slot in failures
+        }
+
+    def _load_on_all_ranks(self, adapter_slot: int, variant: Variant) -> str | None:
+        """Returns an error message if any rank failed, so that all the ranks agree."""
+        failure = None
         try:
-            self._write(slot, self._read(variant))
+            self._write(adapter_slot, self._read(variant))
         except NanoserveError as error:
-            log.warning("%s", cause := error.message)
-        if self._group.any_rank(bool(cause), self._device):
-            self._digests.pop(slot, None)
-            return (
-                cause
-                or adapter_fault(variant.adapter, "a rank cannot load it; its log says why").message
-            )
-        self._digests[slot] = variant.adapter_digest
-        return ""
+            failure = error.message
+            log.warning("%s", failure)
+        if self._group.any_rank(failure is not None, self._device):
+            self._loaded_digests.pop(adapter_slot, None)
+            elsewhere = adapter_fault(variant.adapter, "a rank cannot load it; its log says why")
+            return failure or elsewhere.message
+        self._loaded_digests[adapter_slot] = variant.adapter_digest
+        return None
 
-    def _read(self, variant: Variant) -> dict[str, Factors]:
+    def _read(self, variant: Variant) -> dict[str, LoraFactors]:
         try:
             config, weights, digest = self._files.read(variant.adapter)
         except MemoryError as error:
@@ -84,39 +111,46 @@ class Adapters:
             if digest != variant.adapter_digest:
                 message = "its files have changed since the request began, or differ between hosts"
                 raise NanoserveError(Reason.BAD_ADAPTER, message)
-            factors = read_adapter(config, weights, self._targets)
-            for module, pair in factors.items():
-                if not module.startswith(self._others_prefixes):
-                    self._check(module, pair)
+            adapter = read_adapter(config, weights, self._targets)
+            for module, factors in adapter.items():
+                if not module.startswith(self._prefixes_elsewhere):
+                    self._check(module, factors)
         except Exception as error:  # whatever the files hold, only their own requests may fail
             raise adapter_fault(variant.adapter, first_line(error)) from error
-        return factors
+        return adapter
 
-    def _check(self, module: str, pair: Factors) -> None:
+    def _check(self, module: str, factors: LoraFactors) -> None:
+        name = quote(module)
         if module not in self._targets:
-            raise weights_fault(f"{quote(module)} is not a layer of this model that takes adapters")
-        _, outputs, inputs = self._targets[module][0]
-        if (found := [len(pair.up), pair.down.shape[1]]) != (own := [outputs.total, inputs.total]):
-            raise weights_fault(
-                f"{quote(module)} is for a weight of {found}; this model's is {own}"
-            )
-        if (rank := len(pair.down)) > self._max_rank:
-            raise weights_fault(f"its rank is {rank}, and max_lora_rank is {self._max_rank}")
+            raise weights_fault(f"{name} is not a layer of this model that takes adapters")
+        target = self._targets[module][0]
+        expected = [target.outputs.total, target.inputs.total]
+        found = [len(factors.up), factors.down.shape[1]]
+        if found != expected:
+            raise weights_fault(f"{name} is for a weight of {found}; this model's is {expected}")
+        if factors.lora_rank > self._max_lora_rank:
+            limit = f"max_lora_rank is {self._max_lora_rank}"
+            raise weights_fault(f"its rank is {factors.lora_rank}, and {limit}")
 
-    def _write(self, slot: int, factors: dict[str, Factors]) -> None:
+    def _write(self, adapter_slot: int, adapter: dict[str, LoraFactors]) -> None:
         for module, targets in self._targets.items():
-            for low_rank, outputs, inputs in targets:
-                rank = len(pair.down) if (pair := factors.get(module)) else 0
-                low_rank.lora_ranks[slot] = rank
-                if pair:
-                    _fill(low_rank.down[slot], pair.down[:, inputs.part.start : inputs.part.stop])
-                    _fill(low_rank.up[slot], pair.up[outputs.part.start : outputs.part.stop].T)
+            factors = adapter.get(module)
+            for weights, outputs, inputs in targets:
+                if factors is None:
+                    weights.lora_ranks[adapter_slot] = 0
+                    continue
+                weights.lora_ranks[adapter_slot] = factors.lora_rank
+                down = factors.down[:, inputs.part.start : inputs.part.stop]
+                up = factors.up[outputs.part.start : outputs.part.stop]
+                _copy_padded(weights.down[adapter_slot], down)
+                _copy_padded(weights.up[adapter_slot], up.T)
 
 
-def _fill(target: torch.Tensor, source: torch.Tensor) -> None:
-    target[: _padded(len(source))] = 0
-    target[: len(source), : source.shape[1]] = source
+def _copy_padded(slot: torch.Tensor, factor: torch.Tensor) -> None:
+    """`factor` is [LoRA rank, features]. The kernels read its padding too, which must be zero."""
+    slot[: _padded(len(factor))] = 0
+    slot[: len(factor), : factor.shape[1]] = factor
 
 
 def _padded(size: int) -> int:
-    return -(-size // LORA_RANK_PADDING) * LORA_RANK_PADDING
+    return (size + LORA_RANK_PADDING - 1) // LORA_RANK_PADDING * LORA_RANK_PADDING

@@ -1,4 +1,4 @@
-"""A LoRA adapter as PEFT saves it."""
+"""Reads a LoRA adapter as PEFT saves it."""
 
 import json
 import math
@@ -15,45 +15,67 @@ from nanoserve.worker.loading.config_fields import read, supported
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _VISION = re.compile(r"\b(vision_tower|multi_modal_projector)\.")
-# These change what an adapter computes.
+# These options change what an adapter computes, in ways that our kernels do not follow.
 _REFUSED_OPTIONS = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "layer_replication"),
-    *("trainable_token_indices", "target_parameters", "alora_invocation_tokens", "arrow_config"),
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "modules_to_save",
+    "layer_replication",
+    "trainable_token_indices",
+    "target_parameters",
+    "alora_invocation_tokens",
+    "arrow_config",
 )
-# Most other ways of starting also change the base model's weights.
-_PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"
+# Most other values of init_lora_weights, such as PiSSA, also modify the base model's weights.
+_SAFE_INITIALIZATIONS = True, False, "gaussian", "eva", "orthogonal"
 
 
-class Factors(NamedTuple):
-    """A module's weight grows by up @ down."""
+class LoraFactors(NamedTuple):
+    """What an adapter adds to one module's weight: up @ down."""
 
-    down: Tensor  # [rank, inputs]
-    up: Tensor  # [outputs, rank], in float32, scaled
+    down: Tensor  # lora_A: [LoRA rank, inputs]
+    up: Tensor  # lora_B: [outputs, LoRA rank], in float32, with the adapter's scale applied
+
+    @property
+    def lora_rank(self) -> int:
+        return len(self.down)
 
 
 def layer_key(module: str) -> str:
-    """From the list of layers on. Checkpoints and adapters disagree on what stands before it."""
+    """Cuts a module's name down to "layers.3.mlp.up_proj" or the like.
+
+    Checkpoints and adapters disagree on the prefix before that.
+    """
     found = re.search(r"\b\w+\.\d+\..+", module)
     return found[0] if found else module
 
 
-def read_adapter(config: bytes, weights: bytes, layer_keys: Iterable[str]) -> dict[str, Factors]:
-    """By `layer_key`. Those of the model tell whether the adapter is whole."""
-    options, tensors = _read_options(config), _read_tensors(weights)
+def read_adapter(
+    config: bytes, weights: bytes, layer_keys: Iterable[str]
+) -> dict[str, LoraFactors]:
+    """Returns each module's factors, by `layer_key`.
+
+    `layer_keys` are the model's own modules, which show whether the adapter lacks any.
+    """
+    options = _read_options(config)
+    tensors = _read_tensors(weights)
     factors = {}
     for module, pair in tensors.items():
         if _VISION.search(module):
-            continue  # no text passes through it
+            continue  # text never passes through the vision tower
         if len(pair) < 2:
             raise weights_fault(f"{quote(module)} has only lora_{next(iter(pair))}")
         try:
-            rank, scale = _rank_and_scale(options, module)
+            lora_rank, scale = _lora_rank_and_scale(options, module)
         except (NanoserveError, re.error, OverflowError, RecursionError) as error:
             raise _config_fault(first_line(error)) from error
-        down, up = pair["A"], pair["B"]
-        if not down.shape[0] == up.shape[1] == rank:
-            raise weights_fault(f"{quote(module)} has rank {len(down)}; {CONFIG} says {rank}")
-        factors[layer_key(module)] = Factors(down, up.float() * scale)
+        down = pair["A"]
+        up = pair["B"]
+        if not down.shape[0] == up.shape[1] == lora_rank:
+            raise weights_fault(f"{quote(module)} has rank {len(down)}; {CONFIG} says {lora_rank}")
+        factors[layer_key(module)] = LoraFactors(down, up.float() * scale)
     for key in layer_keys:
         if key not in factors and _is_targeted(options, key):
             raise weights_fault(f"{quote(key)} is missing, though {CONFIG} targets it")
@@ -78,22 +100,27 @@ def _read_options(config: bytes) -> Mapping[str, Any]:
     try:
         supported("peft_type", options.get("peft_type"), "LORA")
         supported("bias", options.get("bias", "none"), "none")
-        supported("init_lora_weights", options.get("init_lora_weights", True), *_PLAIN_STARTS)
+        supported(
+            "init_lora_weights", options.get("init_lora_weights", True), *_SAFE_INITIALIZATIONS
+        )
     except NanoserveError as error:
         raise _config_fault(error.message) from None
-    for name in filter(options.get, _REFUSED_OPTIONS):
-        raise _config_fault(f"{name} is not supported")
+    for name in _REFUSED_OPTIONS:
+        if options.get(name):
+            raise _config_fault(f"{name} is not supported")
     return options
 
 
 def _read_tensors(weights: bytes) -> dict[str, dict[str, Tensor]]:
+    """Returns each module's tensors, under "A" and "B"."""
     try:
         stored = safetensors.torch.load(weights)
     except Exception as error:  # the library's own, or torch's on a type that it lacks
         raise weights_fault(f"it cannot be read: {first_line(error)}") from error
     pairs: dict[str, dict[str, Tensor]] = {}
     for name, tensor in sorted(stored.items()):
-        if not (match := _TENSOR_NAME.fullmatch(name)) or tensor.dim() != 2:
+        match = _TENSOR_NAME.fullmatch(name)
+        if not match or tensor.dim() != 2:
             raise weights_fault(f"{quote(name)} is not a layer's lora_A or lora_B")
         if not (tensor.is_floating_point() and tensor.float().isfinite().all()):
             raise weights_fault(f"{quote(name)} must hold finite floating-point numbers")
@@ -104,7 +131,10 @@ def _read_tensors(weights: bytes) -> dict[str, dict[str, Tensor]]:
 
 
 def _is_targeted(options: Mapping[str, Any], key: str) -> bool:
-    """False also where only PEFT's own names for the modules could tell."""
+    """Whether the config plainly targets the module.
+
+    With a regular expression or a filter, only PEFT's full module names could tell, so it is False.
+    """
     targets = options.get("target_modules")
     is_narrowed = options.get("layers_to_transform") is not None or options.get("exclude_modules")
     if is_narrowed or not isinstance(targets, list):
@@ -112,11 +142,16 @@ def _is_targeted(options: Mapping[str, Any], key: str) -> bool:
     return any(f".{key}".endswith(f".{layer_key(str(each))}") for each in targets)
 
 
-def _rank_and_scale(options: Mapping[str, Any], module: str) -> tuple[int, float]:
-    def own(patterns: str, usual: str, kind: type) -> Any:
-        by_pattern = read(options, patterns, dict, {})
-        key = next((k for k in by_pattern if re.fullmatch(rf"(.*\.)?({k})", module)), None)
-        return read(options, usual, kind, 8) if key is None else read(by_pattern, key, kind)
+def _lora_rank_and_scale(options: Mapping[str, Any], module: str) -> tuple[int, float]:
+    def option(name: str, patterns_name: str, kind: type) -> Any:
+        """The first pattern that matches the module overrides the option. PEFT's default is 8."""
+        by_pattern = read(options, patterns_name, dict, {})
+        for pattern in by_pattern:
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return read(by_pattern, pattern, kind)
+        return read(options, name, kind, 8)
 
-    rank, alpha = own("rank_pattern", "r", int), own("alpha_pattern", "lora_alpha", float)
-    return rank, alpha / (math.sqrt(rank) if read(options, "use_rslora", bool, False) else rank)
+    lora_rank = option("r", "rank_pattern", int)
+    alpha = option("lora_alpha", "alpha_pattern", float)
+    is_rank_stabilized = read(options, "use_rslora", bool, False)
+    return lora_rank, alpha / (math.sqrt(lora_rank) if is_rank_stabilized else lora_rank)

@@ -1,4 +1,4 @@
-"""Refuses, from the small files alone, settings that cannot work with a model."""
+"""Refuses settings that cannot work with a model, before its weights are loaded."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,14 +14,18 @@ from nanoserve.worker.models.registry import load_config
 
 
 def check_combination(settings: Settings, checkpoint: Checkpoint, config: ModelConfig) -> None:
-    size, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
-    inner = (config.experts or config).intermediate_size
-    if size > (most := min(config.num_heads, config.intermediate_size, inner, config.vocab_size)):
-        raise _refusal(f"tensor_parallel_size is {size}, and this model splits {most} ways at most")
+    tp_size = settings.tensor_parallel_size
+    # Every rank needs at least one index of each dimension that is sharded.
+    max_tp_size = min(config.num_heads, config.intermediate_size, config.vocab_size)
+    if config.experts:
+        max_tp_size = min(max_tp_size, config.experts.intermediate_size)
+    if tp_size > max_tp_size:
+        limit = f"this model splits {max_tp_size} ways at most"
+        raise _refusal(f"tensor_parallel_size is {tp_size}, and {limit}")
+    stages = settings.pipeline_parallel_size
     if stages > config.num_layers:
-        raise _refusal(
-            f"pipeline_parallel_size is {stages}; the model has {config.num_layers} layers"
-        )
+        limit = f"the model has {config.num_layers} layers"
+        raise _refusal(f"pipeline_parallel_size is {stages}; {limit}")
     if stages > 1 and not config.is_built_in:
         raise _refusal(f"pipeline_parallel_size is {stages}, and a plug-in's model has one stage")
     if settings.max_seq_len and settings.max_seq_len > config.max_positions:
@@ -43,16 +47,16 @@ def naming_the_draft_model() -> Iterator[None]:
 
 
 def _check_draft(draft: Checkpoint, target: Checkpoint, config: ModelConfig) -> None:
-    own = load_config(draft)
+    draft_config = load_config(draft)
     vocabulary = _vocabulary(target, config)
     # Embeddings are often padded, so the draft needs rows only for the tokens that exist.
-    has_enough_rows = own.vocab_size >= min(config.vocab_size, len(vocabulary))
-    if _vocabulary(draft, own) != vocabulary or not has_enough_rows:
-        names = quote(draft.files.name), quote(target.files.name)
-        raise _refusal(f"{names[0]} has another vocabulary than {names[1]}")
-    if not own.is_built_in:
+    has_enough_rows = draft_config.vocab_size >= min(config.vocab_size, len(vocabulary))
+    if _vocabulary(draft, draft_config) != vocabulary or not has_enough_rows:
+        problem = f"has another vocabulary than {quote(target.files.name)}"
+        raise _refusal(f"{quote(draft.files.name)} {problem}")
+    if not draft_config.is_built_in:
         raise _refusal("a plug-in's model cannot draft")
-    if any(each.rope and each.rope.short_length for each in (own, config)):
+    if any(each.rope and each.rope.short_length for each in (draft_config, config)):
         raise _refusal("a draft model cannot be used with longrope; ngram can")
 
 

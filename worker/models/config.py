@@ -83,6 +83,8 @@ class Experts:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    """A model's sizes and options. A built-in family or a plug-in makes it from config.json."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -94,24 +96,24 @@ class ModelConfig:
     norm_epsilon: float = 1e-6
     tied_embeddings: bool = False
     dtype: str | None = None
-    # As MODULE:CLASS, because only workers may import it.
+    # The model's class, as MODULE:CLASS, so that describing a model does not import torch.
     model_class: str = "nanoserve.worker.models.decoder:Decoder"
-    extra: Mapping[str, Any] = field(default_factory=dict)  # for a model class of one's own
+    extra: Mapping[str, Any] = field(default_factory=dict)  # for a plug-in's own values
 
-    # How the built-in decoder departs from Llama. These are not public.
+    # The ways in which the built-in decoder can differ from Llama. These fields are not public.
     rope: Rope | None = None
-    window: int = 0  # the keys that a query sees in `window_layers`
+    window: int = 0  # the size of the sliding window of `window_layers`
     window_layers: tuple[int, ...] = ()
-    window_rope: Rope | None = None  # if those layers have their own
+    window_rope: Rope | None = None  # set if those layers have a RoPE of their own
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
-    query_scale: float = 1.0  # beyond 1 / sqrt(head_size); needs qk_norm
+    query_scale: float = 1.0  # applies on top of 1 / sqrt(head_size), and only with qk_norm
     activation: Literal["silu", "gelu_tanh"] = "silu"
     fused_projections: bool = False  # the checkpoint has qkv_proj and gate_up_proj
-    norm_offset: float = 0.0  # is added to every norm's weights
-    output_norms: bool = False  # attention's and the feed-forward's results are normalised too
+    norm_offset: float = 0.0  # this is added to every norm's weights
+    output_norms: bool = False  # the outputs of attention and of the MLP are normalized too
     embedding_scale: float = 1.0
     experts: Experts | None = None
 
@@ -126,42 +128,44 @@ class ModelConfig:
         return self.model_class == ModelConfig.model_class
 
     def stage_layers(self, stage: int, num_stages: int) -> range:
-        """The last stage has fewer, for the output layer, which about half of all tokens reach.
+        """The layers of a pipeline stage, chosen so that the stages take equally long.
 
-        The embedding is a look-up, and takes no time.
+        The last stage gets fewer, because it also runs the LM head, for about half of all tokens.
         """
-        count, used = self.num_layers, self._layer_parameters(self._experts_per_token)
-        work = count * (1 + self.vocab_size * self.hidden_size / 2 / used)
+        layer_parameters = self._layer_parameters(self._experts_per_token)
+        lm_head_share = self.vocab_size * self.hidden_size / 2 / layer_parameters
+        work_in_layers = self.num_layers * (1 + lm_head_share)
 
-        def first(i: int) -> int:  # each stage has one layer at least
-            return (
-                count
-                if i == num_stages
-                else min(round(i * work / num_stages), count - num_stages + i)
-            )
+        def first_layer(index: int) -> int:
+            if index == num_stages:
+                return self.num_layers
+            latest = self.num_layers - (num_stages - index)  # leaves a layer for each later stage
+            return min(round(index * work_in_layers / num_stages), latest)
 
-        return range(first(stage), first(stage + 1))
+        return range(first_layer(stage), first_layer(stage + 1))
 
     @property
     def num_parameters(self) -> int:
-        """In the matrices, which is nearly all."""
+        """Counts the matrices, which are nearly all of the model."""
         tables = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
         return tables + self._layer_parameters(self.experts.count if self.experts else 0)
 
     @property
     def keys_per_token_of_work(self) -> int:
-        """Attending to this many keys takes as many products as a token's matrices do."""
-        used = self._layer_parameters(self._experts_per_token)
-        return max(used // (2 * self.num_heads * self.head_size * self.num_layers), 1)
+        """Attention over this many keys takes as many FLOPs as one token's linear layers do."""
+        products_per_token = self._layer_parameters(self._experts_per_token)
+        products_per_key = 2 * self.num_heads * self.head_size * self.num_layers
+        return max(products_per_token // products_per_key, 1)
 
     @property
     def _experts_per_token(self) -> int:
         return self.experts.per_token if self.experts else 0
 
     def _layer_parameters(self, num_experts: int) -> int:
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
-        inner = self.num_layers * self.intermediate_size
-        if experts := self.experts:
-            sparse = num_experts * experts.intermediate_size
-            inner += len(experts.layers) * (sparse - self.intermediate_size)
-        return self.hidden_size * (self.num_layers * attention + 3 * inner)
+        """The size of all the layers' matrices, counting `num_experts` in each MoE layer."""
+        attention_rows = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
+        mlp_width = self.num_layers * self.intermediate_size
+        if self.experts:
+            moe_width = num_experts * self.experts.intermediate_size
+            mlp_width += len(self.experts.layers) * (moe_width - self.intermediate_size)
+        return self.hidden_size * (self.num_layers * attention_rows + 3 * mlp_width)

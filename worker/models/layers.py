@@ -1,49 +1,59 @@
-"""The layers that hide sharding, adapters and the KV cache. Each acts as the whole."""
+"""The layers that models are built from.
+
+They hide tensor parallelism, quantization, LoRA and the KV cache, so a model file is only
+mathematics. Activations are [tokens, features], with all the sequences of a step end to end.
+"""
 
 import re
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from nanoserve.kernels.int8 import as_float
-from nanoserve.kernels.interface import Batch, Heads, Norm
+from nanoserve.kernels.interface import Batch, LoraWeights, Norm
 from nanoserve.worker.distributed.shards import Shard, shard_heads
 from nanoserve.worker.models.config import ModelConfig
+from nanoserve.worker.models.kv_cache import FullAttentionSpec, SlidingWindowSpec
 from nanoserve.worker.models.parts import Parts
 
 
 class _Linear:
+    """One or more projections of the same input, fused into one matrix, with their LoRA weights."""
+
     def __init__(
         self,
         parts: Parts,
         inputs: Shard,
-        outputs: Sequence[tuple[str, Shard]],
+        projections: Sequence[tuple[str, Shard]],
         bias: Tensor | None,
         transposed: bool,
     ) -> None:
+        """Each projection is a module's name, and this rank's shard of its outputs."""
         self._kernels = parts.kernels
-        rows = [parts.matrix(f"{name}.weight", own, inputs, transposed) for name, own in outputs]
-        self._weight = parts.pack(*rows, bias=bias)
-        adapters = parts.adapters
-        firsts = accumulate((len(own.part) for _, own in outputs), initial=0)
-        self._low_ranks = [
-            (adapters.add_target(name, own, inputs), first)
-            for (name, own), first in zip(outputs, firsts, strict=False)
-            if adapters
+        matrices = [
+            parts.matrix(f"{name}.weight", outputs, inputs, transposed)
+            for name, outputs in projections
         ]
+        self._weight = parts.pack(*matrices, bias=bias)
+        # Each projection's LoRA weights, with its first column in the fused output.
+        self._loras: list[tuple[LoraWeights, int]] = []
+        if parts.adapters:
+            first_column = 0
+            for name, outputs in projections:
+                self._loras.append((parts.adapters.add_target(name, outputs, inputs), first_column))
+                first_column += len(outputs.part)
 
     def _multiply(self, x: Tensor, batch: Batch) -> Tensor:
         out = self._kernels.linear(x, self._weight)
         if batch.has_adapters:
-            for low_rank, first in self._low_ranks:
-                self._kernels.add_lora(x, low_rank, batch.adapter_slots, out, first)
+            for lora, first_column in self._loras:
+                self._kernels.add_lora(x, lora, batch.adapter_slots, out, first_column)
         return out
 
 
 class ColumnParallelLinear(_Linear):
-    """Projections of one input, side by side. Each rank computes its own share of each."""
+    """Projections of one input, side by side. Each rank computes its own shard of each."""
 
     def __init__(
         self,
@@ -53,11 +63,9 @@ class ColumnParallelLinear(_Linear):
         bias: bool = False,
         transposed: bool = False,
     ) -> None:
-        biases = (
-            torch.cat([parts.vector(f"{name}.bias", own) for name, own in outputs])
-            if bias
-            else None
-        )
+        biases = None
+        if bias:
+            biases = torch.cat([parts.vector(f"{name}.bias", shard) for name, shard in outputs])
         super().__init__(parts, Shard.whole(inputs), outputs, biases, transposed)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -65,7 +73,7 @@ class ColumnParallelLinear(_Linear):
 
 
 class RowParallelLinear(_Linear):
-    """Each rank multiplies its own share of the inputs, and the ranks add up their results."""
+    """Each rank multiplies its own shard of the inputs, and an all-reduce adds up the results."""
 
     def __init__(
         self,
@@ -76,17 +84,23 @@ class RowParallelLinear(_Linear):
         bias: bool = False,
         transposed: bool = False,
     ) -> None:
-        self._group, whole = parts.group, Shard.whole(outputs)
-        stored = parts.vector(f"{name}.bias", whole) if bias else None
-        once = stored if parts.group.tp_rank == 0 else None
-        super().__init__(parts, inputs, [(name, whole)], once, transposed)
+        self._group = parts.group
+        all_outputs = Shard.whole(outputs)
+        stored_bias = parts.vector(f"{name}.bias", all_outputs) if bias else None
+        # Only one rank adds the bias, or the all-reduce would count it once for each rank.
+        own_bias = stored_bias if parts.group.tp_rank == 0 else None
+        super().__init__(parts, inputs, [(name, all_outputs)], own_bias, transposed)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self._group.all_reduce(self._multiply(x, batch))
 
 
 class PagedAttention:
-    """Takes this rank's queries, keys and values side by side; `query` and `kv` say which."""
+    """Causal attention with RoPE, over the paged KV cache.
+
+    It takes this rank's queries, keys and values side by side. `query` and `kv` are this rank's
+    shards of those projections' outputs.
+    """
 
     def __init__(
         self,
@@ -95,59 +109,85 @@ class PagedAttention:
         layer: int,
         qk_norms: tuple[Norm, Norm] | None = None,
     ) -> None:
-        size, group, slides = config.head_size, parts.group, layer in config.window_layers
-        query, kv = shard_heads(config.num_heads, config.num_kv_heads, group.tp_rank, group.tp_size)
-        self.query, self.kv = query.times(size), kv.times(size)
-        self._heads = Heads(len(query.part), len(kv.part), size, config.window if slides else 0)
-        self._rotations = parts.rotations((slides and config.window_rope) or config.rope, size)
-        self._kernels, self._caches = parts.kernels, parts.caches
-        self._layer = layer - parts.layers.start
+        group = parts.group
+        query_heads, kv_heads = shard_heads(
+            config.num_heads, config.num_kv_heads, group.tp_rank, group.tp_size
+        )
+        self.query = query_heads.times(config.head_size)
+        self.kv = kv_heads.times(config.head_size)
+
+        shape = len(query_heads.part), len(kv_heads.part), config.head_size, parts.kv_cache.dtype
+        spec = FullAttentionSpec(*shape)
+        rope = config.rope
+        if layer in config.window_layers:
+            spec = SlidingWindowSpec(*shape, config.window)
+            rope = config.window_rope or rope
+        parts.kv_cache.register(layer, spec)
+
+        self._kernels = parts.kernels
+        self._kv_cache = parts.kv_cache
+        self._layer = layer
+        self._heads = spec.heads
+        self._qkv_width = len(self.query.part) + 2 * len(self.kv.part)
+        self._rotations = parts.rotations(rope, config.head_size)
         self._qk_norms = qk_norms
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
-        kernels, heads, cache = self._kernels, self._heads, self._caches[self._layer]
-        # The kernels trust their pointers, and a plug-in's tensor may be anything.
-        if qkv.shape != (
-            shape := (len(batch.positions), (heads.query + 2 * heads.kv) * heads.size)
-        ):
+        # The kernels trust their pointers, and a plug-in may pass a tensor of any shape.
+        shape = len(batch.positions), self._qkv_width
+        if qkv.shape != shape:
             raise ValueError(f"attention takes a tensor of {shape}, not {tuple(qkv.shape)}")
+        kernels = self._kernels
+        cache = self._kv_cache[self._layer]
         qkv = qkv.to(kernels.activation_dtype).contiguous()
-        kernels.rotate_and_cache(qkv, heads, self._qk_norms, self._rotations, cache, batch)
-        return kernels.attention(qkv, heads, cache, batch)
+        kernels.rotate_and_cache(qkv, self._heads, self._qk_norms, self._rotations, cache, batch)
+        return kernels.attention(qkv, self._heads, cache, batch)
 
 
 class Vocabulary:
-    """The embedding and the output layer. Each rank holds a share of the tokens.
+    """The embedding and the LM head. Each rank holds a shard of the vocabulary.
 
-    In a pipeline, only the first stage has the one, and only the last has the other.
+    In a pipeline, only the first stage has the embedding, and only the last has the LM head.
     """
 
     def __init__(self, parts: Parts, config: ModelConfig, embedding: str, output: str) -> None:
-        self._kernels, self._group = parts.kernels, parts.group
-        self._tokens, width = parts.shard(config.vocab_size), Shard.whole(config.hidden_size)
-        self._scale = torch.tensor(config.embedding_scale, dtype=parts.dtype).item()  # as trained
-        names, tied = [f"{embedding}.weight", f"{output}.weight"], config.tied_embeddings
-        if tied:  # either name may stand for both; as in transformers, two that differ stay apart
-            names = [name for name in names if parts.has(name)] or names
-            parts.ignore(rf"^{re.escape(output)}\.weight_scale$")  # transformers needs this copy
-        tables = [parts.matrix(name, self._tokens, width) for name in names]
-        shared = tied and (len(tables) == 1 or torch.equal(*map(as_float, tables)))
-        if parts.group.is_first_stage:
-            self._embedding = parts.pack(tables[0])
-        if shared and parts.group.num_stages == 1:
-            self._output = self._embedding
-            return
-        if parts.group.is_last_stage:
-            self._output = parts.pack(tables[-1])
-        parts.unread_bytes += self._embedding.nbytes if parts.group.is_first_stage else 0
+        group = parts.group
+        self._kernels = parts.kernels
+        self._group = group
+        self._tokens = parts.shard(config.vocab_size)
+        # transformers rounds the scale to the model's dtype, and the model was trained so.
+        self._scale = torch.tensor(config.embedding_scale, dtype=parts.dtype).item()
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        first = self._tokens.part.start
-        return self._group.all_reduce(
-            self._kernels.embed(token_ids, self._embedding, first, self._scale)
+        names = [f"{embedding}.weight", f"{output}.weight"]
+        if config.tied_embeddings:
+            # A tied table may be stored under either name, or under both.
+            names = [name for name in names if parts.has(name)] or names
+            # A quantized checkpoint repeats the table's scale, because transformers needs that.
+            parts.ignore(rf"^{re.escape(output)}\.weight_scale$")
+        hidden = Shard.whole(config.hidden_size)
+        tables = [parts.matrix(name, self._tokens, hidden) for name in names]
+        # As in transformers, two stored tables that differ stay apart whatever the config says.
+        is_tied = config.tied_embeddings and (
+            len(tables) == 1 or torch.equal(as_float(tables[0]), as_float(tables[1]))
         )
 
+        if group.is_first_stage:
+            self._embedding = parts.pack(tables[0])
+        if is_tied and group.num_stages == 1:
+            self._lm_head = self._embedding
+            return
+        if group.is_last_stage:
+            self._lm_head = parts.pack(tables[-1])
+        if group.is_first_stage:
+            parts.unread_bytes += self._embedding.nbytes  # a step looks up only a few rows
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """Each rank gives zeros for the tokens outside its shard, so their sum is the embedding."""
+        first_id = self._tokens.part.start
+        own_rows = self._kernels.embed(token_ids, self._embedding, first_id, self._scale)
+        return self._group.all_reduce(own_rows)
+
     def logits(self, hidden: Tensor) -> Tensor | None:
-        """None except on rank 0, which samples."""
-        held = self._kernels.linear(hidden, self._output)
-        return self._group.gather_columns(held, self._tokens.total)
+        """Returns [tokens, vocabulary] on the rank that samples, and None on the others."""
+        own_columns = self._kernels.linear(hidden, self._lm_head)
+        return self._group.gather_columns(own_columns, self._tokens.total)

@@ -1,4 +1,4 @@
-"""What a model is made from, and what the runner asks of it."""
+"""What a model's constructor is given, and what the runner expects of the model."""
 
 from typing import Protocol
 
@@ -6,102 +6,120 @@ import torch
 from torch import Tensor
 
 from nanoserve.kernels.int8 import Int8Weight, Weight, as_float, stack_int8
-from nanoserve.kernels.interface import Batch, Kernels, Matrix, Norm
+from nanoserve.kernels.interface import Batch, Kernels, Matrix
 from nanoserve.worker.distributed.rank_group import RankGroup
-from nanoserve.worker.distributed.shards import Shard
+from nanoserve.worker.distributed.shards import Shard, split
 from nanoserve.worker.loading.lora import Adapters
 from nanoserve.worker.loading.weights import Weights
 from nanoserve.worker.models.config import Rope
+from nanoserve.worker.models.kv_cache import KVCache
 from nanoserve.worker.models.rotary import rotation_table
 
 
 class Parts:
-    """Reads a model's tensors for one rank. `has`, `ignore`, `shard` and `tensor` are public."""
+    """Loads one rank's shards of a model's tensors, and holds what all its layers share.
+
+    Plug-ins may use `has`, `ignore`, `shard` and `tensor`. The rest is for the built-in layers.
+    """
 
     def __init__(
         self,
+        *,
         weights: Weights,
         kernels: Kernels,
         group: RankGroup,
+        kv_cache: KVCache,
+        adapters: Adapters | None,
+        layers: range,
         dtype: torch.dtype,
         max_seq_len: int,
-        adapters: Adapters | None,
-        quantizes: bool,
-        layers: range,
+        quantizes_on_load: bool,
     ) -> None:
-        self.weights, self.kernels, self.group, self.dtype = weights, kernels, group, dtype
+        self.weights = weights
+        self.kernels = kernels
+        self.group = group
+        self.kv_cache = kv_cache
         self.adapters = adapters
-        self.layers = layers  # of this rank's stage
-        self.caches: list[Tensor] = []  # for those; the runner fills it
-        self.matrix_names: dict[str, None] = {}  # that were read
-        self.ignored: list[str] = []
-        self.packed_bytes = 0
-        self.unread_bytes = 0  # of those, what a step of one token does not read
-        self._max_seq_len, self._quantizes = max_seq_len, quantizes
+        self.layers = layers  # those of this rank's pipeline stage
+        self.dtype = dtype
+        self._max_seq_len = max_seq_len
+        self._quantizes_on_load = quantizes_on_load
         self._rotations: dict[str, Tensor] = {}
 
+        # These fill up while the model is built.
+        self.matrix_names: dict[str, None] = {}  # an ordered set of the matrices that were read
+        self.ignored: list[str] = []
+        self.packed_bytes = 0
+        self.unread_bytes = 0  # the part of packed_bytes that a step of one token does not read
+
     def has(self, name: str) -> bool:
+        """Whether the checkpoint has this tensor."""
         return name in self.weights
 
     def ignore(self, pattern: str) -> None:
-        """Tensors whose names hold a match of this regular expression may stay unread."""
+        """Lets the tensors whose names contain a match of this regular expression stay unread."""
         self.ignored.append(pattern)
 
     def shard(self, total: int) -> Shard:
-        """This rank's even share."""
-        return Shard(self.group.shard_range(total), total)
+        """This rank's even share of a dimension."""
+        return Shard(split(total, self.group.tp_size, self.group.tp_rank), total)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """The whole of it, in float32, on the device."""
+        """Reads a whole tensor, as float32 on the device."""
         stored = self.weights.read(name, shape, range(shape[0]))
         return stored.to(self.kernels.device, torch.float32, copy=True)
 
     def matrix(self, name: str, outputs: Shard, inputs: Shard, transposed: bool = False) -> Weight:
-        """[outputs, inputs], of which one at most is sharded."""
+        """Reads a weight as [outputs, inputs]. Only one of the two may be sharded.
+
+        `transposed` is for a checkpoint that stores it as [inputs, outputs], as GPT-2's does.
+        """
         rows, columns = (inputs, outputs) if transposed else (outputs, inputs)
-        shape, self.matrix_names[name] = (rows.total, columns.total), None
+        self.matrix_names[name] = None
+        shape = rows.total, columns.total
         stored = self.weights.read_matrix(name, shape, rows.part, columns.part)
         return as_float(stored).T if transposed else stored
 
     def vector(self, name: str, shard: Shard) -> Tensor:
         return self.weights.read(name, (shard.total,), shard.part).to(torch.float32, copy=True)
 
-    def pack(self, *pieces: Weight, bias: Tensor | None = None, may_round: bool = True) -> Matrix:
-        """One below the other. Stored int8 that the kernels cannot take as it is becomes floats."""
-        weight: Weight | None = stack_int8(pieces)
+    def pack(
+        self, *matrices: Weight, bias: Tensor | None = None, may_quantize: bool = True
+    ) -> Matrix:
+        """Fuses matrices along their outputs, and converts the result to the kernels' layout."""
+        weight: Weight | None = stack_int8(matrices)
+        # Some matrix is not int8, or their groups do not suit the kernels, so all become floats.
         if weight is None:
-            floats = [as_float(each).to(self.dtype) for each in pieces]
+            floats = [as_float(matrix).to(self.dtype) for matrix in matrices]
             weight = torch.cat(floats) if len(floats) > 1 else floats[0]
-            if self._quantizes and may_round:
+            if self._quantizes_on_load and may_quantize:
                 weight = Int8Weight.nearest(weight.to(self.kernels.device))
-        matrix = self.kernels.pack(weight, bias)
-        self.packed_bytes += matrix.nbytes
-        return matrix
-
-    def norm(
-        self, name: str, size: int, epsilon: float, offset: float = 0, scale: float = 1
-    ) -> Norm:
-        return Norm((self.tensor(f"{name}.weight", size) + offset) * scale, epsilon)
+        packed = self.kernels.pack(weight, bias)
+        self.packed_bytes += packed.nbytes
+        return packed
 
     def rotations(self, rope: Rope | None, head_size: int) -> Tensor:
-        """Shared by the layers. Without `rope`, no part of a head turns."""
-        if (key := repr(rope)) not in self._rotations:
-            table = (
-                rotation_table(rope, head_size, self._max_seq_len) if rope else torch.empty(0, 0)
-            )
+        """The RoPE table, which layers share. Without `rope` it is empty, and nothing rotates."""
+        key = repr(rope)
+        if key not in self._rotations:
+            table = torch.empty(0, 0)
+            if rope:
+                table = rotation_table(rope, head_size, self._max_seq_len)
             self._rotations[key] = table.to(self.kernels.device)
         return self._rotations[key]
 
 
-class _Logits(Protocol):
+class _LmHead(Protocol):
+    """The part of a `Vocabulary` that the runner calls."""
+
     def logits(self, hidden: Tensor) -> Tensor | None: ...
 
 
 class Model(Protocol):
-    """Built as `Model(parts, config)`."""
+    """The built-in decoder or a plug-in's model. It is built as `Model(parts, config)`."""
 
     @property
-    def vocabulary(self) -> _Logits: ...
+    def vocabulary(self) -> _LmHead: ...
 
     def __call__(self, batch: Batch) -> Tensor:
-        """The final hidden state of every token: [tokens, hidden size]."""
+        """Returns the final hidden state of every token: [tokens, hidden size]."""

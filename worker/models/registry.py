@@ -1,4 +1,4 @@
-"""Finds the function that reads an architecture's config.json: ours, or a plug-in's."""
+"""Finds the function that reads an architecture's config: one of families.py, or a plug-in's."""
 
 import json
 import os
@@ -35,8 +35,8 @@ def register_model(architecture: str, read_config: Callable[[RawConfig], ModelCo
 
 
 def registrations_for_children() -> dict[str, str]:
-    """As variables."""
-    table = {architecture: _where(each) for architecture, each in _registered.items()}
+    """The environment variables that pass `register_model`'s plug-ins on to worker processes."""
+    table = {name: _import_location(function) for name, function in _registered.items()}
     return {_VARIABLE: json.dumps(table)} if table else {}
 
 
@@ -72,6 +72,7 @@ def parse_config(raw: RawConfig) -> ModelConfig:
 
 
 def import_named(name: str) -> Any:
+    """Imports MODULE:NAME."""
     try:
         return resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
@@ -101,6 +102,7 @@ def _inherited() -> dict[str, tuple[str, str]]:
 
 @cache
 def _installed() -> dict[str, str]:
+    """The plug-ins of installed packages, each as MODULE:NAME."""
     return {each.name: each.value for each in entry_points(group=_ENTRY_POINTS)}
 
 
@@ -116,10 +118,12 @@ def _call_plug_in(read_config: Callable[[RawConfig], ModelConfig], raw: RawConfi
     return config
 
 
-def _where(function: Callable[[RawConfig], ModelConfig]) -> tuple[str, str]:
-    """Its name, and the folder from which its module is imported."""
+def _import_location(function: Callable[[RawConfig], ModelConfig]) -> tuple[str, str]:
+    """Returns the function's MODULE:NAME, and the folder that must be on `sys.path` for it."""
     module = function.__module__
     path = Path(getattr(sys.modules.get(module), "__file__", None) or "module").absolute()
-    depth = module.count(".") + (path.stem == "__init__")
+    depth = module.count(".")
+    if path.stem == "__init__":
+        depth += 1
     name = getattr(function, "__qualname__", type(function).__name__)
     return f"{module}:{name}", str(path.parents[min(depth, len(path.parents) - 1)])

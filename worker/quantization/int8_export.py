@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -15,49 +16,53 @@ from nanoserve.kernels.int8 import Int8Weight
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.loading.compressed_config import describe_int8
 from nanoserve.worker.loading.huggingface import weight_files
+from nanoserve.worker.loading.transformers_files import TOKENIZER_FILES
 
-_COMPANIONS = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja", "chat_template.json"),
-    *("generation_config.json", "preprocessor_config.json", "processor_config.json", "LICENSE"),
+# These are copied unchanged, if the original has them.
+_COPIED_FILES = (
+    *TOKENIZER_FILES,
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "chat_template.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "LICENSE",
 )
 
 
 def write_int8(original: LoadedModel, names: Collection[str], folder: Path) -> None:
-    """Rounds the named tensors, and copies the rest. Holds one of the model's files at a time."""
-    checkpoint = original.checkpoint
-    sources = weight_files(checkpoint.files)
-    files: dict[str, str] = {}
-    ignored = []
+    """Quantizes the named tensors, and copies the rest. Only one file is in memory at a time."""
+    files = original.checkpoint.files
+    sources = weight_files(files)
+    file_of: dict[str, str] = {}  # by tensor name
+    float_matrices: list[str] = []
     for number, source in enumerate(sources, 1):
         tensors = {}
-        for stored, tensor in load_file(source).items():
-            name = _usual_name(original, stored)
-            if stored not in names:
+        for stored_name, tensor in load_file(source).items():
+            name = _usual_name(original, stored_name)
+            if stored_name in names:
+                tensors |= _quantized(name, tensor, original.dtype)
+            else:
                 tensors[name] = tensor
-                ignored += [name] * (tensor.ndim == 2)
-                continue
-            weight = Int8Weight.nearest(tensor.to(original.dtype))
-            tensors[f"{name}_scale"] = weight.scales.to(original.dtype)
-            tensors |= _packed(name, weight.values) if is_expert(name) else {name: weight.values}
+                if tensor.ndim == 2:
+                    float_matrices.append(name)
         _add_tied_scale(original, tensors)
-        part = f"-{number:05}-of-{len(sources):05}" if len(sources) > 1 else ""
-        save_file(tensors, folder / (filename := f"model{part}.safetensors"), {"format": "pt"})
-        files |= dict.fromkeys(tensors, filename)
+        suffix = f"-{number:05}-of-{len(sources):05}" if len(sources) > 1 else ""
+        filename = f"model{suffix}.safetensors"
+        save_file(tensors, folder / filename, {"format": "pt"})
+        file_of |= dict.fromkeys(tensors, filename)
     if len(sources) > 1:
-        _write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": files})
+        index = {"metadata": {}, "weight_map": file_of}
+        _write_json(folder / "model.safetensors.index.json", index)
 
-    has_int8_table = any(name.endswith("embed_tokens.weight_scale") for name in files)
-    targets = {"int-quantized": ["Linear", *["re:.*embed_tokens$"] * has_int8_table]}
-    if any(map(is_expert, names)):
-        targets["pack-quantized"] = [r"re:.*\.experts\."]
-    ignored += [] if has_int8_table else ["lm_head.weight"]
-    description = describe_int8(targets, sorted(set(map(_module_pattern, ignored))))
-    config = checkpoint.read_config() | {"quantization_config": description}
-    dtype = str(original.dtype).removeprefix("torch.")
-    _write_json(folder / "config.json", config | {"dtype": dtype, "torch_dtype": dtype})
-    for filename in _COMPANIONS:
-        if path := checkpoint.files.find(filename):
+    config = original.checkpoint.read_config()
+    config["quantization_config"] = _quantization_config(file_of, names, float_matrices)
+    config["dtype"] = config["torch_dtype"] = original.dtype_name
+    _write_json(folder / "config.json", config)
+    for filename in _COPIED_FILES:
+        if path := files.find(filename):
             shutil.copyfile(path, folder / filename)
 
 
@@ -66,28 +71,51 @@ def is_expert(name: str) -> bool:
     return ".experts." in name
 
 
-def _packed(name: str, values: Tensor) -> dict[str, Tensor]:
+def _quantized(name: str, tensor: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The tensors that stand for one matrix in the checkpoint."""
+    weight = Int8Weight.nearest(tensor.to(dtype))
+    values = weight.values
+    tensors = {f"{name}_scale": weight.scales.to(dtype)}
+    if not is_expert(name):
+        return tensors | {name: values}
+    # The packed format has four values in an int32, each offset by 128.
     words = functional.pad(values ^ -128, (0, -values.shape[1] % 4)).view(torch.int32)
-    return {f"{name}_packed": words, f"{name}_shape": torch.tensor(values.shape)}
+    return tensors | {f"{name}_packed": words, f"{name}_shape": torch.tensor(values.shape)}
+
+
+def _quantization_config(
+    written: Collection[str], quantized: Collection[str], float_matrices: list[str]
+) -> dict[str, Any]:
+    """Tells transformers which modules are quantized. The arguments are tensor names."""
+    targets = {"int-quantized": ["Linear"]}
+    ignored = list(float_matrices)
+    if any(name.endswith("embed_tokens.weight_scale") for name in written):
+        targets["int-quantized"].append("re:.*embed_tokens$")
+    else:
+        ignored.append("lm_head.weight")  # a tied LM head is not stored, and so is not yet listed
+    if any(map(is_expert, quantized)):
+        targets["pack-quantized"] = [r"re:.*\.experts\."]
+    return describe_int8(targets, sorted(set(map(_module_pattern, ignored))))
 
 
 def _usual_name(original: LoadedModel, name: str) -> str:
-    """A tied table may be stored under the output's name alone, which transformers cannot tie."""
+    """Renames a tied table that is stored only as the LM head, which transformers cannot tie."""
     embedding = name.replace("lm_head", "model.embed_tokens")
     return name if original.parts.has(embedding) else embedding
 
 
 def _add_tied_scale(original: LoadedModel, tensors: dict[str, Tensor]) -> None:
-    """transformers ties the weights of two layers, but not their scales."""
+    """Repeats the embedding's scale for the LM head. transformers ties weights, but not scales."""
     for name in [name for name in tensors if name.endswith("embed_tokens.weight_scale")]:
         head = name.replace("model.embed_tokens", "lm_head")
-        is_stored_twice = all(original.parts.has(n.removesuffix("_scale")) for n in (name, head))
+        tables = name.removesuffix("_scale"), head.removesuffix("_scale")
+        is_stored_twice = all(map(original.parts.has, tables))
         if original.config.tied_embeddings and not is_stored_twice:
             tensors[head] = torch.clone(tensors[name])
 
 
 def _module_pattern(tensor_name: str) -> str:
-    """transformers renames the outer modules of a model with a vision tower."""
+    """The module's name, or a pattern where transformers renames it: beside a vision tower."""
     module = tensor_name.removesuffix(".weight")
     if tower := re.search("vision_tower|multi_modal_projector", module):
         return f"re:.*{tower[0]}"

@@ -1,5 +1,6 @@
-"""Measures what rounding to int8 does to a model's predictions."""
+"""Measures what int8 quantization does to a model's predictions."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,25 +14,27 @@ from nanoserve.protos.worker_pb2 import Capabilities, Plan
 from nanoserve.worker.device.devices import naming_lack_of_memory
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loaded_model import LoadedModel
-from nanoserve.worker.models.decoder import Block, Decoder
+from nanoserve.worker.models.decoder import Decoder, Sublayer
 from nanoserve.worker.step_inputs import StepInputs
 
-WINDOW = 256  # tokens; each window of a text is read on its own
-VOCABULARY = "vocabulary"  # the layer that is the embedding and the output together
+WINDOW = 256  # a text is evaluated in windows of this many tokens, each on its own
+VOCABULARY = "vocabulary"  # the name under which the embedding and the LM head count as one layer
 
-# One layer's error would drown in the rounding of 16-bit activations, so it is scaled up.
-_GAIN = 4
+# One layer's error would be lost in the rounding of 16-bit activations. So it is multiplied by
+# this, and the KL divergence, which grows with the error's square, is scaled back.
+_ERROR_GAIN = 4
 
 
 class Reader:
-    """A built-in model on one rank, for a window at a time."""
+    """Runs a built-in model on one rank, over one window of text at a time."""
 
     @naming_lack_of_memory()
     def __init__(self, settings: Settings) -> None:
-        self.loaded = loaded = LoadedModel(settings, RankGroup())
+        loaded = LoadedModel(settings, RankGroup())
         assert isinstance(loaded.model, Decoder)
+        self.loaded = loaded
         self.model = loaded.model
-        self._blocks = range(-(-WINDOW // loaded.block_size))
+        self._blocks = range(math.ceil(WINDOW / loaded.block_size))
         loaded.allocate_cache(len(self._blocks))
         limits = Capabilities(
             max_num_seqs=1,
@@ -69,53 +72,73 @@ class Reader:
 
 @dataclass(frozen=True)
 class Comparison:
+    """How a quantized model's predictions differ from the original's."""
+
     num_tokens: int
     original_perplexity: float
     perplexity: float
-    kl_divergence: float  # in nats a token
+    kl_divergence: float  # in nats per token
     top_1_agreement: float
 
 
 @torch.inference_mode()
-def compare(original: Reader, rounded: Reader, windows: Sequence[Sequence[int]]) -> Comparison:
-    columns = []
+def compare(original: Reader, quantized: Reader, windows: Sequence[Sequence[int]]) -> Comparison:
+    measures = []  # for each window, [4, tokens]
     for window in windows:
-        theirs, ours = (each.logprobs(window)[:-1] for each in (original, rounded))
-        follows = torch.tensor(window[1:], device=ours.device)[:, None]
-        losses = (-each.gather(1, follows)[:, 0] for each in (theirs, ours))
-        agrees = theirs.argmax(1) == ours.argmax(1)
-        columns.append(torch.stack([*losses, _divergence(theirs, ours), agrees]))
-    table = torch.cat(columns, dim=1).double()
-    means = table.mean(1)
-    return Comparison(table.shape[1], *means[:2].exp().tolist(), *means[2:].tolist())
+        expected = original.logprobs(window)[:-1]
+        found = quantized.logprobs(window)[:-1]
+        next_ids = torch.tensor(window[1:], device=found.device)[:, None]
+        original_loss = -expected.gather(1, next_ids)[:, 0]
+        loss = -found.gather(1, next_ids)[:, 0]
+        agrees = expected.argmax(1) == found.argmax(1)
+        measures.append(torch.stack([original_loss, loss, _kl_divergence(expected, found), agrees]))
+    table = torch.cat(measures, dim=1).double()
+    original_loss, loss, kl_divergence, agreement = table.mean(1)
+    return Comparison(
+        num_tokens=table.shape[1],
+        original_perplexity=original_loss.exp().item(),
+        perplexity=loss.exp().item(),
+        kl_divergence=kl_divergence.item(),
+        top_1_agreement=agreement.item(),
+    )
 
 
 @torch.inference_mode()
 def layer_harms(
-    original: Reader, rounded: Reader, window: Sequence[int], layers: Collection[str]
+    original: Reader, quantized: Reader, window: Sequence[int], layers: Collection[str]
 ) -> Iterator[tuple[str, float]]:
-    """Each of `layers`, with the KL divergence that comes of rounding it alone."""
-    model, expected, batch = original.model, original.logprobs(window), original.batch(window)
+    """Yields each of `layers`, with the KL divergence that quantizing it alone would cause."""
+    model = original.model
+    expected = original.logprobs(window)
+    batch = original.batch(window)
 
-    def harm(logits: Tensor) -> float:
-        return _divergence(expected, logits.log_softmax(1)).mean().item() / _GAIN**2
+    def divergence(logits: Tensor) -> float:
+        return _kl_divergence(expected, logits.log_softmax(1)).mean().item() / _ERROR_GAIN**2
 
-    def hidden(blocks: Sequence[Block], residual: Tensor, update: Tensor | None = None) -> Tensor:
-        update = model.run(blocks, residual := residual.clone(), update, batch)
+    def finish(rest: Sequence[Sublayer], residual: Tensor, update: Tensor | None = None) -> Tensor:
+        """Runs the rest of the original model on a copy, and returns the final hidden states."""
+        residual = residual.clone()
+        update = model.run(rest, residual, update, batch)
         return model.kernels.add_rms_norm(update, residual, model.norm)
 
-    residual, update = model.vocabulary.embed(batch.token_ids), None
+    # a.lerp(b, gain) is the exact value a, plus the quantization error b - a times the gain.
+    residual = model.vocabulary.embed(batch.token_ids)
     if VOCABULARY in layers:
-        embedded = residual.lerp(rounded.model.vocabulary.embed(batch.token_ids), _GAIN)
-        last = hidden(model.blocks, embedded)
-        yield VOCABULARY, harm(original.logits(last).lerp(rounded.logits(last), _GAIN))
-    for index, (block, twin) in enumerate(zip(model.blocks, rounded.model.blocks, strict=True)):
-        spoiled = rounded.model.run([twin], residual.clone(), update, batch)
-        update = model.run([block], residual, update, batch)
-        if block.name in layers and update is not None and spoiled is not None:
-            last = hidden(model.blocks[index + 1 :], residual, update.lerp(spoiled, _GAIN))
-            yield block.name, harm(original.logits(last))
+        embedded = residual.lerp(quantized.model.vocabulary.embed(batch.token_ids), _ERROR_GAIN)
+        hidden = finish(model.sublayers, embedded)
+        logits = original.logits(hidden).lerp(quantized.logits(hidden), _ERROR_GAIN)
+        yield VOCABULARY, divergence(logits)
+    update = None
+    for index, sublayer in enumerate(model.sublayers):
+        twin = quantized.model.sublayers[index]
+        quantized_update = quantized.model.run([twin], residual.clone(), update, batch)
+        update = model.run([sublayer], residual, update, batch)
+        if sublayer.name in layers and update is not None and quantized_update is not None:
+            amplified = update.lerp(quantized_update, _ERROR_GAIN)
+            hidden = finish(model.sublayers[index + 1 :], residual, amplified)
+            yield sublayer.name, divergence(original.logits(hidden))
 
 
-def _divergence(expected: Tensor, found: Tensor) -> Tensor:
+def _kl_divergence(expected: Tensor, found: Tensor) -> Tensor:
+    """For each row of two tensors of logprobs."""
     return (expected.exp() * (expected - found)).nan_to_num(0).sum(1)
