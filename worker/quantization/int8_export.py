@@ -39,7 +39,7 @@ def write_int8(original: LoadedModel, names: Collection[str], folder: Path) -> N
     file_of: dict[str, str] = {}  # by tensor name
     float_matrices: list[str] = []
     for number, source in enumerate(sources, 1):
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for stored_name, tensor in load_file(source).items():
             name = _usual_name(original, stored_name)
             if stored_name in names:
