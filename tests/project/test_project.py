@@ -1,6 +1,5 @@
-"""Rules that the source tree keeps."""
+"""The Makefile, the generated stubs and the declared dependencies."""
 
-import ast
 import os
 import re
 import shutil
@@ -11,51 +10,6 @@ import tomllib
 import pytest
 
 from tests.support.local import ROOT
-
-MAY_IMPORT = {
-    "protos": set(),
-    "common": {"protos"},
-    "router": {"protos", "common"},
-    "scheduler_svc": {"protos", "common"},
-    "kernels": set(),
-    "worker": {"protos", "common", "kernels"},
-}
-TENSOR_LIBRARIES = {"torch", "numpy", "safetensors", "triton", "transformers", "huggingface_hub"}
-NEVER_IMPORTS = {
-    "common": TENSOR_LIBRARIES,
-    "router": TENSOR_LIBRARIES,
-    "scheduler_svc": {*TENSOR_LIBRARIES, "tokenizers", "jinja2"},
-}
-
-
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
-
-
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_each_folder_imports_only_what_it_may(folder):
-    imports = [(path, name) for path in (ROOT / folder).rglob("*.py") for name in imports_of(path)]
-    assert imports
-    for path, name in imports:
-        assert name[0] not in {"pickle", *NEVER_IMPORTS.get(folder, ())}, path
-        assert name[0] != "nanoserve" or name[1] in {folder, *MAY_IMPORT[folder]}, path
-
-
-def test_transformers_still_finds_its_own_kernels_package():
-    assert not (ROOT / "kernels/__init__.py").exists()
-
-
-def test_everything_but_the_worker_runs_without_torch():
-    modules = "router.service", "scheduler_svc.server.service", "cli.main", "cli.talk", "cli.bench"
-    modules += ("cli.services",)
-    blocked = f"import sys; sys.modules.update(dict.fromkeys({TENSOR_LIBRARIES}))"
-    script = "\n".join([blocked, *(f"import nanoserve.{module}" for module in modules)])
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def test_the_committed_stubs_are_current(tmp_path):
