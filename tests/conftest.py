@@ -1,3 +1,5 @@
+"""The environment and the checkpoints that tests share."""
+
 import os
 import signal
 

@@ -1,3 +1,5 @@
+"""Certificates for the tests of TLS."""
+
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
 

@@ -1,3 +1,5 @@
+"""LoRA adapters, against PEFT."""
+
 import json
 import math
 import random
