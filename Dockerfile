@@ -1,5 +1,5 @@
-# Three images: `service` runs the router or the scheduler, and has no torch; `worker` and
-# `gpu-worker` run any command.
+# This file builds three images. `service` runs the router or the scheduler, and has no torch.
+# `worker` (for CPUs) and `gpu-worker` can run any nanoserve command.
 FROM python:3.11-slim-bookworm AS base
 ENV PATH=/opt/nanoserve/venv/bin:$PATH PIP_NO_CACHE_DIR=1 HF_HOME=/models
 RUN useradd --uid 1000 --create-home nanoserve && install -d -o nanoserve /models /cluster-key
@@ -21,20 +21,22 @@ RUN pip install --no-deps wheels/*.whl
 USER 1000
 
 FROM base AS gpu-worker
-# Where some Kubernetes platforms mount the driver.
+# Some Kubernetes platforms mount the NVIDIA driver's libraries here.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
-# With a volume there, a restarted worker does not compile its kernels again.
+# Mount a volume here, so that a restarted worker does not compile its kernels again.
 ENV TRITON_CACHE_DIR=/triton-cache
-# Triton compiles a little C when it starts. PyPI's torch brings CUDA 13, which needs driver 580.
+# Triton needs a C compiler at run time.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/* && install -d -o nanoserve /triton-cache
+# PyPI's torch comes with CUDA 13, which needs driver 580 or later.
 RUN pip install --constraint constraints.txt torch
 COPY --from=wheel /opt/nanoserve/wheels wheels/
 RUN pip install --constraint constraints.txt wheels/*.whl
 USER 1000
 
 FROM base AS worker
-# Its torch cannot use a GPU, so one that the container can see is no mistake.
+# This image has the CPU build of torch. With the default device, auto, a worker would refuse to
+# start if the container could see a GPU.
 ENV NANOSERVE_DEVICE=cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --constraint constraints.txt ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} torch

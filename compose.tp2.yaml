@@ -1,4 +1,4 @@
-# Two tensor-parallel workers on the CPU. They add up their results through shared memory.
+# This override runs two tensor-parallel workers on the CPU, which all-reduce through shared memory:
 #   docker compose -f compose.yaml -f compose.tp2.yaml up
 services:
   worker:

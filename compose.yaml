@@ -1,5 +1,5 @@
-# `docker compose up` serves gRPC on 127.0.0.1:50051 and HTTP on 8000. MODEL names another model.
-# docs/deployment.md has the overrides and the monitoring profile.
+# `docker compose up` serves gRPC on 127.0.0.1:50051 and HTTP on 127.0.0.1:8000. Set MODEL to serve
+# another model. docs/deployment.md describes the override files and the monitoring profile.
 name: nanoserve
 
 x-settings: &settings
@@ -8,11 +8,10 @@ x-settings: &settings
   NANOSERVE_PROBE_PORT: "8001"
   NANOSERVE_SCHEDULER_ADDRESS: scheduler:50052
   NANOSERVE_PLAN_ADDRESS: scheduler:50053
-  NANOSERVE_CLUSTER_KEY_FILE: /cluster-key/key # the first service to start makes it
+  NANOSERVE_CLUSTER_KEY_FILE: /cluster-key/key # The first service to start creates this file.
   NANOSERVE_LOG_FORMAT: json
   NANOSERVE_LOG_REQUESTS: "true"
 
-# A variable without a value passes through from the shell, if it is set there.
 x-service: &service
   build: {context: ., target: service}
   restart: unless-stopped
@@ -34,15 +33,18 @@ x-service: &service
         sys.exit(probe.getresponse().status != 200)
     interval: 10s
     timeout: 5s
-    start_period: 30m # as load_timeout; the first start downloads the model
+    # This equals load_timeout, because the first start downloads the model.
+    start_period: 30m
 
+# An environment variable without a value takes its value from your shell, if it is set there.
 services:
   router:
     <<: *service
     command: [router]
     environment:
       <<: *settings
-      # The ports are published on loopback only. Remove this line if you change that.
+      # No key is needed while the ports are published only on loopback. If you publish them on
+      # another address, remove this setting and set API keys.
       NANOSERVE_ALLOW_ANONYMOUS: "true"
       NANOSERVE_API_KEY:
       NANOSERVE_API_KEYS:
@@ -52,7 +54,7 @@ services:
     ports:
       - 127.0.0.1:50051:50051
       - 127.0.0.1:8000:8000
-    # So that it is the first to stop, and its streams can finish.
+    # This makes Compose stop the router first, so that its open streams can finish.
     depends_on: [scheduler, worker]
   scheduler:
     <<: *service
@@ -65,7 +67,7 @@ services:
   worker:
     <<: *service
     build: {context: ., target: worker}
-    # All the ranks share this container, and so its memory and its loopback.
+    # All the ranks run in this container, so that they can communicate over shared memory and loopback.
     command: [worker, --node-rank, "0"]
     environment:
       <<: *settings
@@ -84,7 +86,8 @@ services:
     image: grafana/grafana:12.1.0
     restart: unless-stopped
     ports: [127.0.0.1:3000:3000]
-    environment: # anyone who can reach it may look, and nobody may log in
+    # Anyone who can reach Grafana may view the dashboard, and there is no account to log in to.
+    environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/nanoserve.json

@@ -5,4 +5,5 @@ rule_files: [rules.yml]
 scrape_configs:
   - job_name: nanoserve
     static_configs:
-      - targets: ["router:8001"] # routers speak for their schedulers and workers
+      # Routers also report the metrics of their schedulers and workers.
+      - targets: ["router:8001"]

@@ -1,8 +1,9 @@
-# Every router repeats the gauges of each replica, so those are taken `max by (replica)`.
+# Every router reports the same gauges for each replica. The rules take `max by (replica)` of those
+# gauges, so that each replica counts once.
 groups:
   - name: nanoserve
     rules:
-      # What the engines' autoscaler follows.
+      # The Kubernetes autoscaler for the engine pods scales on this metric.
       - record: nanoserve:requests_in_engines:sum
         expr: |
           sum by (namespace) (
@@ -35,7 +36,7 @@ groups:
         annotations:
           summary: "{{ $labels.replica }}, rank {{ $labels.rank }}, uses over 90% of its memory."
 
-      # The server's failures, and not a caller's bad request, rate limit or cancellation.
+      # This counts only the server's failures, not bad requests, rate limits or cancellations.
       - alert: NanoserveErrors
         expr: |
           sum by (namespace) (
@@ -70,7 +71,7 @@ groups:
         annotations:
           summary: No router answers Prometheus.
 
-      # An upgrade passes through this state, but should not stay in it.
+      # Models are mixed during a rolling update, so this fires only if that lasts for an hour.
       - alert: NanoserveMixedModels
         expr: |
           max by (namespace) (nanoserve_replicas{state="other_model"}) > 0

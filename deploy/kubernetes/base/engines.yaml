@@ -1,4 +1,5 @@
-# Routers look this name up every second. Their own links tell them which schedulers are ready.
+# Routers resolve this Service's name every second to find the schedulers. It also lists pods that
+# are not ready, because a router learns from its own connection whether a scheduler is ready.
 apiVersion: v1
 kind: Service
 metadata: {name: nanoserve-schedulers}
@@ -26,7 +27,8 @@ kind: PodDisruptionBudget
 metadata: {name: nanoserve-engine}
 spec:
   maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow # a replica that has lost one pod serves nobody
+  # A replica that has lost one pod cannot serve requests, so evicting its other pods does no harm.
+  unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {app.kubernetes.io/name: nanoserve, app.kubernetes.io/component: engine}
 ---
@@ -38,9 +40,11 @@ spec:
   minReplicas: 2
   maxReplicas: 8
   metrics:
-    - type: External # running + waiting, from deploy/prometheus/rules.yml
+    # The metric counts running and waiting requests. deploy/prometheus/rules.yml records it.
+    - type: External
       external:
         metric: {name: nanoserve_requests_in_engines}
-        target: {type: AverageValue, averageValue: "128"} # half of max_num_seqs
+        target: {type: AverageValue, averageValue: "128"} # This is half of max_num_seqs.
   behavior:
-    scaleDown: {stabilizationWindowSeconds: 600} # a replica is slow to start, and its cache is lost
+    # Scale down slowly, because a replica is slow to start and its prefix cache is lost with it.
+    scaleDown: {stabilizationWindowSeconds: 600}

@@ -11,9 +11,11 @@ spec:
       labels: *labels
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8001"}
     spec:
-      enableServiceLinks: false # NANOSERVE_HTTP_PORT would be set to the Service's URL
+      # Service links would set NANOSERVE_HTTP_PORT to the URL of the Service nanoserve-http.
+      enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 35 # preStop, then drain_timeout
+      # This leaves time for the preStop sleep and then for drain_timeout.
+      terminationGracePeriodSeconds: 35
       securityContext:
         runAsNonRoot: true
         fsGroup: 1000
@@ -30,10 +32,12 @@ spec:
             - router
             - --scheduler-address=nanoserve-schedulers:50052
             - --probe-port=8001
-            - --max-connection-age=120 # then clients look the name up again, and find new routers
-          # It does not start unless the Secret has NANOSERVE_API_KEYS, or --allow-anonymous is added.
+            # Clients resolve the Service's name again when they reconnect, and so find new routers.
+            - --max-connection-age=120
+          # The router starts only if the Secret has NANOSERVE_API_KEYS, or you add --allow-anonymous.
           envFrom: [{configMapRef: {name: nanoserve}}, {secretRef: {name: nanoserve}}]
-          env: [{name: HF_TOKEN, value: ""}] # hides the Secret's token, which only workers need
+          # This hides the Secret's HF_TOKEN, which only workers need.
+          env: [{name: HF_TOKEN, value: ""}]
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 8000}
@@ -42,13 +46,14 @@ spec:
           readinessProbe: {httpGet: {path: /health, port: 8001}, periodSeconds: 5, timeoutSeconds: 3}
           livenessProbe: {httpGet: {path: /health/live, port: 8001}, timeoutSeconds: 5}
           lifecycle:
-            preStop: {sleep: {seconds: 5}} # until the Services have stopped sending calls here
+            # Keep serving until the Services have stopped sending new calls to this pod.
+            preStop: {sleep: {seconds: 5}}
           resources:
             requests: {cpu: "1", memory: 512Mi}
             limits: {memory: 2Gi}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
 ---
-# Headless, so that a gRPC client sees every router, and spreads its calls itself.
+# This Service is headless, so that a gRPC client sees every router and balances its own calls.
 apiVersion: v1
 kind: Service
 metadata: {name: nanoserve-grpc}

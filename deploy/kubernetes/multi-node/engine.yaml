@@ -1,12 +1,14 @@
-# A replica is `size` pods. Each runs one pipeline stage, and the leader also the scheduler.
-# The pods have no RDMA. Stages send once a step, and tensor-parallel ranks twice for each layer.
+# A replica is a group of `size` pods. Each pod runs one pipeline stage, and the leader also runs the
+# scheduler. The layout uses pipeline parallelism because the pods have no RDMA: a stage sends data
+# once in each step, whereas tensor parallelism needs two all-reduces in each layer.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata: {name: nanoserve-engine}
 spec:
   rolloutStrategy:
     type: RollingUpdate
-    rollingUpdateConfiguration: {maxSurge: 1, maxUnavailable: 1} # so it rolls with no GPU to spare
+    # One replica may be unavailable, so that an update can proceed without a spare GPU.
+    rollingUpdateConfiguration: {maxSurge: 1, maxUnavailable: 1}
   leaderWorkerTemplate:
     size: 2
     # When a container restarts or a worker's pod is replaced, the other ranks keep their weights.
@@ -30,15 +32,19 @@ spec:
               - worker
               - --node-rank=$(LWS_WORKER_INDEX)
               - --plan-address=$(LWS_LEADER_ADDRESS):50053
-              - --ranks-per-host=1 # as many as nvidia.com/gpu
-              - --tensor-parallel-size=1 # the same number
-              - --pipeline-parallel-size=2 # as `size`
-              - --trust-network # nothing but the policy below guards traffic between ranks
+              - --ranks-per-host=1 # Keep this equal to nvidia.com/gpu.
+              - --tensor-parallel-size=1 # Keep this equal to nvidia.com/gpu.
+              - --pipeline-parallel-size=2 # Keep this equal to `size`.
+              # Only the NetworkPolicy below protects the traffic between ranks.
+              - --trust-network
               - --probe-port=8002
-              - --device=cuda # so that a missing driver is an error
-              - --gpu-memory-utilization=0.85 # clear of the memory alert
+              # With cuda, a missing driver is an error. With auto, the worker could run on the CPU.
+              - --device=cuda
+              # The default, 0.9, is the threshold of the NanoserveMemoryHigh alert.
+              - --gpu-memory-utilization=0.85
             envFrom: &settings [{configMapRef: {name: nanoserve}}]
-            env: # of the Secret, only what this container needs
+            # Each container gets only the keys of the Secret that it needs.
+            env:
               - &cluster-key
                 name: NANOSERVE_CLUSTER_KEY
                 valueFrom: {secretKeyRef: {name: nanoserve, key: NANOSERVE_CLUSTER_KEY}}
@@ -57,7 +63,8 @@ spec:
               - {name: shm, mountPath: /dev/shm}
         volumes: &volumes
           - {name: models, emptyDir: {}}
-          - {name: triton-cache, emptyDir: {}} # outlasts a restart of the container
+          # Triton's compiled kernels survive a restart of the container here.
+          - {name: triton-cache, emptyDir: {}}
           - {name: shm, emptyDir: {medium: Memory}}
     leaderTemplate:
       metadata:
@@ -90,7 +97,7 @@ spec:
           - *workers
         volumes: *volumes
 ---
-# torch.distributed picks its own ports.
+# Engine pods may reach each other on any port, because torch.distributed picks its own ports.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {name: nanoserve-ranks}

@@ -1,11 +1,12 @@
-# A replica is one pod: a scheduler, and its ranks on that node's GPUs.
+# A replica is one pod, which runs a scheduler and one worker on each of the pod's GPUs.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: nanoserve-engine}
 spec:
-  progressDeadlineSeconds: 2100 # over load_timeout
+  progressDeadlineSeconds: 2100 # This must be longer than load_timeout.
   strategy:
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 1} # so it rolls with no GPU to spare
+    # One replica may be unavailable, so that an update can proceed without a spare GPU.
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 1}
   selector:
     matchLabels: &labels
       app.kubernetes.io/name: nanoserve
@@ -25,7 +26,8 @@ spec:
           image: nanoserve-service
           args: [scheduler, "--scheduler-address=0.0.0.0:50052", --probe-port=8001]
           envFrom: &settings [{configMapRef: {name: nanoserve}}]
-          env: # of the Secret, only what this container needs
+          # Each container gets only the keys of the Secret that it needs.
+          env:
             - &cluster-key
               name: NANOSERVE_CLUSTER_KEY
               valueFrom: {secretKeyRef: {name: nanoserve, key: NANOSERVE_CLUSTER_KEY}}
@@ -42,10 +44,12 @@ spec:
           args:
             - worker
             - --node-rank=0
-            - --tensor-parallel-size=1 # as many as nvidia.com/gpu
+            - --tensor-parallel-size=1 # Keep this equal to nvidia.com/gpu.
             - --probe-port=8002
-            - --device=cuda # so that a missing driver is an error
-            - --gpu-memory-utilization=0.85 # clear of the memory alert
+            # With cuda, a missing driver is an error. With auto, the worker could run on the CPU.
+            - --device=cuda
+            # The default, 0.9, is the threshold of the NanoserveMemoryHigh alert.
+            - --gpu-memory-utilization=0.85
           envFrom: *settings
           env:
             - *cluster-key
@@ -64,5 +68,6 @@ spec:
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - {name: models, emptyDir: {}}
-        - {name: triton-cache, emptyDir: {}} # outlasts a restart of the container
+        # Triton's compiled kernels survive a restart of the container here.
+        - {name: triton-cache, emptyDir: {}}
         - {name: shm, emptyDir: {medium: Memory}}
