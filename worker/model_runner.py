@@ -10,7 +10,6 @@ from nanoserve.common.cluster.protocol import DRAFT_TOKEN, text_assets_digest
 from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.protos.worker_pb2 import Plan
-from nanoserve.worker.capabilities import describe
 from nanoserve.worker.device import devices
 from nanoserve.worker.device.memory import size_cache
 from nanoserve.worker.device.stopwatch import Stopwatch
@@ -19,7 +18,8 @@ from nanoserve.worker.distributed.rank_group import Collectives, RankGroup
 from nanoserve.worker.drafter import Drafter
 from nanoserve.worker.forward import Forward
 from nanoserve.worker.loaded_model import LoadedModel
-from nanoserve.worker.plan_check import check_plan
+from nanoserve.worker.protocol.capabilities import describe
+from nanoserve.worker.protocol.plan_check import check_plan
 from nanoserve.worker.sampling.grammars import Grammars
 from nanoserve.worker.sampling.logits_processor import Shaper
 from nanoserve.worker.sampling.sampler import SCORED_AT_ONCE, SCRATCH_BYTES_PER_LOGIT, Sampler

@@ -14,7 +14,7 @@ from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.graphs import graph_shape
 from nanoserve.kernels.interface import BatchShape
 from nanoserve.protos.worker_pb2 import Plan
-from nanoserve.worker import step_cost
+from nanoserve.worker import warmup
 from nanoserve.worker.device import devices
 from tests.gpu.dry_run import MetaGpu, dry_runner, traffic
 from tests.gpu.variants import CHIPS
@@ -89,7 +89,7 @@ BUDGETS = {
 @pytest.mark.parametrize("kind", BUDGETS)
 def test_a_step_keeps_its_budget_and_never_waits_for_the_device(tiny_model, kind):
     plan, budget = BUDGETS[kind]
-    with patch.object(step_cost, "_SMALL_REPEATS", 1):
+    with patch.object(warmup, "_SMALL_REPEATS", 1):
         counts, _ = measure(tiny_model, plan, speculative_model="ngram")
     assert counts == budget
 
@@ -169,7 +169,7 @@ def simulated_time():
         clock["host"] = max(clock["host"], clock["device"])
         return clock["host"]
 
-    with patch.object(MetaGpu, "launch", launch), patch.object(step_cost, "time") as time:
+    with patch.object(MetaGpu, "launch", launch), patch.object(warmup, "time") as time:
         time.perf_counter = now
         yield
 

@@ -94,7 +94,7 @@ def test_adapters_equal_peft(model, tmp_path, enforce_eager):
 @pytest.mark.parametrize("drafter", ["ngram", "model"])
 def test_speculation_equals_transformers(model, drafter, tmp_path, monkeypatch):
     if not ON_GPU:  # the interpreter would take minutes over steps whose times are replaced below
-        monkeypatch.setattr("nanoserve.worker.capabilities.measure_step_cost", lambda *_: {})
+        monkeypatch.setattr("nanoserve.worker.protocol.capabilities.measure_step_cost", lambda *_: {})
     draft = copy_checkpoint(model, tmp_path)
     edit_weights(draft, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"][:9].zero_())
     source = draft if drafter == "model" else drafter

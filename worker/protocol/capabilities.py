@@ -5,7 +5,7 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.worker.distributed.rank_group import Collectives
 from nanoserve.worker.loaded_model import LoadedModel
-from nanoserve.worker.step_cost import measure_step_cost
+from nanoserve.worker.warmup import measure_step_cost
 
 _MAX_DRAFTS = 128
 
