@@ -1,1 +1,4 @@
-"""Runs the model. Each rank is one worker process, and holds a shard of its stage's layers."""
+"""Runs the model. Each rank is one process, which holds one shard of its stage's layers.
+
+A step goes through model_runner, drafter, forward, step_inputs and then the sampling package.
+"""

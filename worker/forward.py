@@ -1,99 +1,128 @@
-"""Runs one rank's layers for a plan: by replaying a captured step where it can, or else eagerly."""
+"""Runs one rank's layers for a plan, by replaying a captured step or else eagerly.
+
+A captured step is a CUDA graph on a GPU, and a recording of kernel calls on a CPU. `can_replay`
+decides whether a model's steps may be captured, and the kernels choose the shapes worth capturing.
+"""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.interface import Batch, BatchShape
 from nanoserve.protos.worker_pb2 import Plan
-from nanoserve.worker.device import devices
+from nanoserve.worker.device.backends import one_torch_thread
+from nanoserve.worker.distributed.rank_group import Collectives
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.step_inputs import StepInputs, StepTensors
 
-_EAGER_WARM_UP_TOKENS = 32  # enough to reach the kernels that prompts use
+
+def can_replay(
+    loaded: LoadedModel, settings: Settings, can_capture_all_reduce: bool = True
+) -> bool:
+    """Decides whether a model's steps may be captured and replayed.
+
+    Only connected ranks know whether their all-reduce can be captured. gloo's cannot.
+    """
+    return not settings.enforce_eager and _uses_only_kernels(loaded) and can_capture_all_reduce
+
+
+def expects_to_replay(loaded: LoadedModel, settings: Settings, collectives: Collectives) -> bool:
+    """Predicts `can_replay` before the ranks have connected."""
+    has_all_reduce = loaded.parts.group.tp_size > 1
+    uses_nccl = collectives.own_gpu is not None
+    # Ranks on CPUs are expected to find that they are on one host, and so can share memory.
+    uses_shared_memory = collectives.cpu_kernels is not None
+    return can_replay(loaded, settings, not has_all_reduce or uses_nccl or uses_shared_memory)
+
+
+def _uses_only_kernels(loaded: LoadedModel) -> bool:
+    """Experts and plug-ins compute with torch between the kernels, which cannot be captured."""
+    return loaded.config.is_built_in and not loaded.config.experts
 
 
 class Forward:
-    """For one cache and one epoch, because a captured step holds the cache's addresses."""
+    """The forward pass of one model on one rank.
 
-    def __init__(self, loaded: LoadedModel, inputs: StepInputs, may_replay: bool) -> None:
+    A captured step holds the KV cache's addresses, so each new cache needs a new Forward.
+    """
+
+    def __init__(self, loaded: LoadedModel, inputs: StepInputs, can_replay: bool) -> None:
+        self.loaded = loaded
+        self.inputs = inputs
+        self.can_replay = can_replay
+        self.supports_adapters = loaded.adapters is not None
         self._model = loaded.model
         self._kernels = loaded.kernels
         self._group = loaded.parts.group
-        self._inputs = inputs
-        self._takes_adapters = loaded.adapters is not None
-        self._may_replay = may_replay and loaded.uses_kernels_alone
-        has_own_threads = isinstance(self._kernels, CpuKernels) and not loaded.uses_kernels_alone
-        self._around_model = devices.one_torch_thread if has_own_threads else nullcontext
-        # By the padded shape, and by whether the step applies adapters.
+        has_kernel_threads = isinstance(self._kernels, CpuKernels)
+        self._limits_torch_threads = has_kernel_threads and not _uses_only_kernels(loaded)
+        # The key is the padded shape, and whether the step applies adapters.
         self._replays: dict[tuple[BatchShape, bool], Callable[[], Tensor]] = {}
-        rows = 0 if self._group.is_first_stage else inputs.largest.tokens
-        self._received = torch.zeros(rows, loaded.config.hidden_size, device=self._kernels.device)
+        # A later pipeline stage receives the residual stream here: [tokens, hidden size].
+        num_rows = 0 if self._group.is_first_stage else inputs.largest_shape.tokens
+        hidden_size = loaded.config.hidden_size
+        self._residual = torch.zeros(num_rows, hidden_size, device=self._kernels.device)
 
     def __call__(self, plan: Plan) -> tuple[StepTensors, Tensor]:
-        """On the last stage, the tensor is the final hidden states of the plan's tokens."""
+        """Returns the plan's tensors, and this stage's hidden states: [tokens, hidden size]."""
         num_tokens = len(plan.token_ids)
-        padded = self._replay_shape(BatchShape(len(plan.slots), num_tokens))
-        step = self._inputs.load(plan, padded)
-        batch = self._own_batch(step.batch, step.batch.has_adapters and self._takes_adapters)
-        # Capturing runs the step, which updates the residual in place, so it precedes receiving.
-        replay = self._replay(batch, padded) if padded else None
+        padded_shape = self.replay_shape(BatchShape(len(plan.slots), num_tokens))
+        step = self.inputs.load(plan, padded_shape)
+        # A draft model gets the target's plans, but has none of its adapters.
+        has_adapters = step.batch.has_adapters and self.supports_adapters
+        batch = self._stage_batch(step.batch, has_adapters)
+
+        # Capturing may run the step, which overwrites the residual, so it comes before receiving.
+        replay = self._get_or_capture(batch, padded_shape) if padded_shape else None
         if batch.residual is not None:
             self._group.receive_from_previous_stage(batch.residual[:num_tokens])
-        with self._around_model():
-            hidden = replay() if replay else self._model(batch)
+        hidden = replay() if replay else self._run_eagerly(batch)
         if len(hidden) > num_tokens:
             hidden = hidden[:num_tokens]
         self._group.send_to_next_stage(hidden)
         return step, hidden
 
-    def warm_up(self, check_epoch: Callable[[], object]) -> None:
-        """Compiles the kernels, and captures every shape. A stage's ranks call it together.
+    def replay_shape(self, shape: BatchShape) -> BatchShape | None:
+        """Returns the shape that a step is padded to for replay, or None if it runs eagerly."""
+        if not self.can_replay:
+            return None
+        return self._kernels.replay_shape(shape, self.inputs.largest_shape)
 
-        That can take minutes, so `check_epoch` is called between shapes, and may raise.
-        """
-        for shape, has_adapters in self.captured_kinds():
-            check_epoch()
-            self._replay(self._filler_batch(shape, has_adapters), shape)
-        if not self._may_replay:
-            self.run_fillers(BatchShape(1, min(_EAGER_WARM_UP_TOKENS, self._inputs.largest.tokens)))
-            self.run_fillers(BatchShape(1, 1))
+    def capture(self, shape: BatchShape, has_adapters: bool) -> None:
+        """Captures a shape ahead of the first step that needs it."""
+        self._get_or_capture(self._dummy_batch(shape, has_adapters), shape)
 
-    def run_fillers(self, shape: BatchShape) -> Tensor:
-        """Runs a step of only padding eagerly, and sends nothing to the next stage."""
-        return self._model(self._filler_batch(shape, self._takes_adapters))
+    def run_dummy(self, shape: BatchShape) -> Tensor:
+        """Runs a batch of padding eagerly, and exchanges nothing with other pipeline stages."""
+        return self._model(self._dummy_batch(shape, self.supports_adapters))
 
-    def captured_kinds(self) -> list[tuple[BatchShape, bool]]:
-        """What `warm_up` captures. The largest come first, so that the rest fit in their memory."""
-        largest = self._inputs.largest
-        decoding = [BatchShape(size, size) for size in range(1, largest.sequences + 1)]
-        mixed = [BatchShape(1, tokens) for tokens in range(2, largest.tokens + 1)]
-        shapes = set(filter(None, map(self._replay_shape, decoding + mixed)))
-        ordered = sorted(shapes, key=lambda shape: (-shape.tokens, shape.sequences))
-        adapter_cases = (True, False) if self._takes_adapters else (False,)
-        return [(shape, has_adapters) for shape in ordered for has_adapters in adapter_cases]
+    def _run_eagerly(self, batch: Batch) -> Tensor:
+        if self._limits_torch_threads:
+            with one_torch_thread():
+                return self._model(batch)
+        return self._model(batch)
 
-    def _replay_shape(self, shape: BatchShape) -> BatchShape | None:
-        return self._kernels.replay_shape(shape, self._inputs.largest) if self._may_replay else None
-
-    def _filler_batch(self, shape: BatchShape, has_adapters: bool) -> Batch:
-        step = self._inputs.load(self._inputs.filler_plan([1]), shape)
-        return self._own_batch(step.batch, has_adapters)
-
-    def _own_batch(self, batch: Batch, has_adapters: bool) -> Batch:
-        """The batch as this model and stage take it. A draft model has no adapters."""
-        if self._group.is_first_stage and has_adapters == batch.has_adapters:
-            return batch
-        residual = None if self._group.is_first_stage else self._received[: len(batch.positions)]
-        return replace(batch, has_adapters=has_adapters, residual=residual)
-
-    def _replay(self, batch: Batch, shape: BatchShape) -> Callable[[], Tensor]:
-        kind = shape, batch.has_adapters
-        if kind not in self._replays:
+    def _get_or_capture(self, batch: Batch, shape: BatchShape) -> Callable[[], Tensor]:
+        key = shape, batch.has_adapters
+        if key not in self._replays:
+            # The closure must not hold `self`, or a cycle would delay freeing the weights.
             model = self._model
-            self._replays[kind] = self._kernels.capture(lambda: model(replace(batch, memo={})))
-        return self._replays[kind]
+            self._replays[key] = self._kernels.capture(lambda: model(replace(batch, memo={})))
+        return self._replays[key]
+
+    def _dummy_batch(self, shape: BatchShape, has_adapters: bool) -> Batch:
+        step = self.inputs.load(self.inputs.dummy_plan([1]), shape)
+        return self._stage_batch(step.batch, has_adapters)
+
+    def _stage_batch(self, batch: Batch, has_adapters: bool) -> Batch:
+        """Sets a batch's `has_adapters`, and gives it the residual buffer on a later stage."""
+        if not self._group.is_first_stage:
+            residual = self._residual[: len(batch.positions)]
+            return replace(batch, has_adapters=has_adapters, residual=residual)
+        if has_adapters != batch.has_adapters:
+            return replace(batch, has_adapters=has_adapters)
+        return batch

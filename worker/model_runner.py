@@ -1,170 +1,196 @@
-"""One rank's model and KV cache: plans in, drawn tokens out."""
+"""Runs the scheduler's plans on one rank. `ModelRunner.launch` is a whole step."""
 
-import logging
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from nanoserve.common.cluster.protocol import DRAFT_TOKEN, text_assets_digest
 from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.protos.worker_pb2 import Plan
-from nanoserve.worker.device import devices
-from nanoserve.worker.device.memory import size_cache
-from nanoserve.worker.device.stopwatch import Stopwatch
-from nanoserve.worker.device.transfers import PendingResult
+from nanoserve.worker import warmup
+from nanoserve.worker.device import devices, memory
+from nanoserve.worker.device.backends import one_torch_thread
+from nanoserve.worker.device.transfers import PendingResult, StepOutput
+from nanoserve.worker.device.usage import Stopwatch
 from nanoserve.worker.distributed.rank_group import Collectives, RankGroup
-from nanoserve.worker.drafter import Drafter
-from nanoserve.worker.forward import Forward
+from nanoserve.worker.drafter import Drafter, with_draft_tokens
+from nanoserve.worker.forward import Forward, can_replay
 from nanoserve.worker.loaded_model import LoadedModel
-from nanoserve.worker.protocol.capabilities import describe
+from nanoserve.worker.protocol.capabilities import describe_rank
 from nanoserve.worker.protocol.plan_check import check_plan
-from nanoserve.worker.sampling.grammars import Grammars
-from nanoserve.worker.sampling.logits_processor import Shaper
-from nanoserve.worker.sampling.sampler import SCORED_AT_ONCE, SCRATCH_BYTES_PER_LOGIT, Sampler
-from nanoserve.worker.step_inputs import StepInputs
-
-_SPARE_GRAMMARS = 64  # kept compiled, beyond those that running sequences may need
-
-log = logging.getLogger(__name__)
+from nanoserve.worker.sampling.grammars import GrammarCompiler
+from nanoserve.worker.sampling.logits_processor import LogitsProcessor
+from nanoserve.worker.sampling.sampler import Sampler
+from nanoserve.worker.step_inputs import StepInputs, StepTensors
 
 
 class ModelRunner:
-    """Loads the model once. `start` and `stop` bound each epoch, and `launch` runs its steps."""
+    """Holds one rank's model and KV cache, and turns plans into sampled tokens.
+
+    The weights are loaded once. Each epoch begins with `start`, runs its steps through `launch`,
+    and ends with `stop`.
+    """
 
     @devices.naming_lack_of_memory()
     def __init__(self, settings: Settings, group: RankGroup) -> None:
-        self._loaded = loaded = LoadedModel(settings, group)
-        self._draft = loaded.load_draft(settings) if group.rank == 0 else None
-        self._group, self._kernels, self.device = group, loaded.kernels, loaded.kernels.device
-        self._is_eager = settings.enforce_eager
-        own_gpu = devices.own_gpu(settings, self.device)
-        cpu_kernels = loaded.kernels if isinstance(loaded.kernels, CpuKernels) else None
-        self.collectives = Collectives(own_gpu, cpu_kernels, 2 * settings.heartbeat_timeout)
-        self.capabilities = limits = describe(settings, loaded, self._draft, self.collectives)
-        self.text_assets = b""  # serialized, on rank 0
+        self._settings = settings
+        self._group = group
+        loaded = LoadedModel(settings, group)
+        self._loaded = loaded
+        self._draft_model = loaded.load_draft(settings) if group.rank == 0 else None
+        self.device = loaded.kernels.device
+        self.collectives = _choose_collectives(settings, loaded)
+
+        # Rank 0 sends the serialized TextAssets, which the scheduler passes on to the routers.
+        self.text_assets = b""
         if loaded.text_assets and group.rank == 0:
             self.text_assets = loaded.text_assets.SerializeToString(deterministic=True)
-            limits.text_assets_digest = text_assets_digest(self.text_assets)
-        self._grammars = None
+        self.capabilities = describe_rank(
+            settings, loaded, self._draft_model, self.collectives, self.text_assets
+        )
+
+        self._grammar_compiler: GrammarCompiler | None = None
         if loaded.text_assets and group.is_sampler:
-            self._grammars = Grammars(loaded.text_assets, limits.max_num_seqs + _SPARE_GRAMMARS)
-        room = devices.measure_room(settings, self.device, self._run_largest_step)
-        sizes = limits.block_size, limits.kv_bytes_per_token
-        limits.num_blocks, limits.max_seq_len = size_cache(loaded.config, settings, *sizes, room)
-        if limits.max_seq_len < loaded.max_seq_len:
-            log.warning(
-                "the context is cut from %d to %d tokens, which is what the KV cache holds; "
-                "for more, raise num_kvcache_blocks or set kv_cache_dtype to int8",
-                loaded.max_seq_len,
-                limits.max_seq_len,
-            )
+            self._grammar_compiler = GrammarCompiler(loaded.text_assets, settings.max_num_seqs)
+        self._size_cache()
 
     @devices.naming_lack_of_memory()
     def start(self, num_blocks: int, check_epoch: Callable[[], object] = lambda: None) -> None:
-        """Begins with an empty cache. All the ranks call it together, with one size.
+        """Begins an epoch with an empty cache. All the ranks call it together, with the same size.
 
-        `check_epoch` may raise to cut the warm-up short.
+        `check_epoch` is called during the warm-up, and may raise to end it.
         """
-        self._allocate(num_blocks, self._group.can_capture_all_reduce and not self._is_eager)
+        self._allocate(num_blocks, self._group.can_capture_all_reduce)
         if self._loaded.adapters:
             self._loaded.adapters.forget()
-        if self._kernels.compiles:
-            sampler = self._sampler if self._group.is_last_stage else None
-            self._warm_up(self._forward, sampler, check_epoch)
+        if self._loaded.kernels.compiles:
+            warmup.warm_up(self._forward, self._sampler, check_epoch)
             if self._drafter:
-                self._warm_up(self._drafter.forward, self._drafter.sampler, check_epoch)
+                warmup.warm_up(self._drafter.forward, self._drafter.sampler, check_epoch)
+
+    @torch.inference_mode()
+    def launch(self, plan: Plan) -> PendingResult:
+        """Runs one step. On a GPU, it returns while the step is still running."""
+        check_plan(plan, self.capabilities, self._num_blocks, self._loaded.config.vocab_size)
+        adapter_failures = self._load_adapters(plan)
+        stopwatch = Stopwatch(self.device) if plan.is_profiled else None
+        plan, draft_token_ids = self._propose_drafts(plan)
+        step, hidden = self._forward(plan)
+        output = self._sample(plan, step, hidden, stopwatch)
+        return PendingResult(output, draft_token_ids, adapter_failures, stopwatch)
 
     def stop(self) -> None:
         """Ends an epoch. NCCL cannot leave a group while a CUDA graph holds its collectives."""
-        self._kernels.drop_captures()
+        self._loaded.kernels.drop_captures()
 
     def close(self) -> None:
-        """Gives the memory back, also to other processes."""
+        """Frees the model and the cache, and lets other processes have the GPU's memory."""
         self.stop()
         vars(self).clear()
         torch.cuda.empty_cache()
 
-    def launch(self, plan: Plan) -> PendingResult:
-        check_plan(plan, self.capabilities, self._num_blocks, self._loaded.config.vocab_size)
-        failures = None
-        if self._loaded.adapters and plan.admissions:
-            with devices.one_torch_thread():
-                failures = self._loaded.adapters.provide(plan.admissions)
-        stopwatch = Stopwatch(self.device) if plan.is_profiled else None
-        plan, guesses = self._with_guesses(plan) if plan.draft_pass.slots else (plan, [])
-        return PendingResult(*self._run(plan, stopwatch), stopwatch, failures, guesses)
+    # The parts of a step.
 
-    @torch.inference_mode()
-    def _with_guesses(self, plan: Plan) -> tuple[Plan, list[int]]:
-        own = self._drafter.guess(plan) if self._drafter else [0] * sum(plan.draft_counts)
-        if own and self._group.tp_size * self._group.num_stages > 1:
-            shared = torch.tensor(own, dtype=torch.int32, device=self.device)
-            self._group.receive_from_previous_stage(shared)
-            self._group.broadcast(shared)
-            self._group.send_to_next_stage(shared)
-            own = shared.tolist()
-        filled, guesses = Plan(), iter(own)
-        filled.CopyFrom(plan)
-        filled.token_ids[:] = [
-            next(guesses) if each == DRAFT_TOKEN else each for each in plan.token_ids
-        ]
-        return filled, own
+    def _load_adapters(self, plan: Plan) -> dict[int, str] | None:
+        """Loads the LoRA adapters of new sequences. Returns the cause of each failure, by slot."""
+        if not (self._loaded.adapters and plan.admissions):
+            return None
+        with one_torch_thread():
+            return self._loaded.adapters.provide(plan.admissions)
 
-    @torch.inference_mode()
-    def _run(
-        self, plan: Plan, stopwatch: Stopwatch | None = None
-    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        step, hidden = self._forward(plan)
+    def _propose_drafts(self, plan: Plan) -> tuple[Plan, list[int]]:
+        """Returns the plan with the draft model's tokens filled in, and those tokens."""
+        if not plan.draft_pass.slots:
+            return plan, []
+        if self._drafter:
+            draft_token_ids = self._drafter.propose(plan)
+        else:
+            draft_token_ids = [0] * sum(plan.draft_counts)  # Rank 0's tokens overwrite these.
+        if draft_token_ids and self._group.tp_size * self._group.num_stages > 1:
+            draft_token_ids = self._share_from_rank_0(draft_token_ids)
+        return with_draft_tokens(plan, draft_token_ids), draft_token_ids
+
+    def _share_from_rank_0(self, token_ids: list[int]) -> list[int]:
+        shared = torch.tensor(token_ids, dtype=torch.int32, device=self.device)
+        self._group.receive_from_previous_stage(shared)
+        self._group.broadcast(shared)
+        self._group.send_to_next_stage(shared)
+        return shared.tolist()
+
+    def _sample(
+        self, plan: Plan, step: StepTensors, hidden: Tensor, stopwatch: Stopwatch | None
+    ) -> StepOutput:
+        """Samples the step's tokens and computes its logprobs, on the last pipeline stage."""
+        token_ids = step.sampled_token_ids
         if not self._group.is_last_stage:
-            return step.drawn[:0], [], []
-        prompt_logprobs = self._sampler.score_prompts(plan, hidden)
-        logits = self._sampler.logits(step, hidden)
+            return StepOutput(token_ids[:0])
+
+        prompt_logprobs = self._sampler.compute_prompt_logprobs(plan, hidden)
+        logits = self._sampler.compute_logits(step, hidden)
         if stopwatch:
             stopwatch.mark()
-        sample_logprobs = self._sampler.draw(plan, step, logits)
-        # In a pipeline, the tokens come back with a plan instead.
-        if len(step.drawn) and self._group.is_first_stage:
-            self._group.broadcast(step.drawn)
-            self._inputs.remember(step)
+        sample_logprobs = self._sampler.sample(plan, step, logits)
+        # Every rank keeps the tokens, so that the next step need not wait for the scheduler.
+        # In a pipeline, the first stage needs them, and gets them with a later plan instead.
+        if len(token_ids) and self._group.is_first_stage:
+            self._group.broadcast(token_ids)
+            self._inputs.remember_sampled(step)
         if stopwatch:
             stopwatch.mark()
-        return step.drawn, prompt_logprobs, sample_logprobs
+        return StepOutput(token_ids, prompt_logprobs, sample_logprobs)
 
-    def _allocate(self, num_blocks: int, may_replay: bool) -> None:
-        loaded, limits = self._loaded, self.capabilities
-        self.stop()  # the captured steps point into the last cache
-        for each in filter(None, (loaded, self._draft)):
-            each.allocate_cache(num_blocks + 1)
-        rope = loaded.config.rope
-        first_long_rotation = min(rope.short_length, loaded.max_seq_len) if rope else 0
-        self._inputs = StepInputs(limits, num_blocks, self.device, first_long_rotation)
-        self._forward = Forward(loaded, self._inputs, may_replay)
-        self._drafter = self._draft and Drafter(self._draft, self._inputs, not self._is_eager)
-        shaper = Shaper(limits, self._grammars, self._kernels) if self._grammars else None
-        self._sampler = Sampler(self._kernels, loaded.model.vocabulary.logits, shaper)
-        self._num_blocks = num_blocks
+    # The KV cache, and the state that lives as long as it does.
 
-    @torch.inference_mode()
-    def _warm_up(
-        self, forward: Forward, sampler: Sampler | None, check_epoch: Callable[[], object]
-    ) -> None:
-        forward.warm_up(check_epoch)
-        step, hidden = forward(self._inputs.filler_plan([1]))
-        if sampler:
-            sampler.warm_up(step, hidden)
+    def _size_cache(self) -> None:
+        """Completes the capabilities with the size of the cache that this rank can hold."""
+        limits = self.capabilities
+        budget = memory.measure_cache_budget(self._settings, self.device, self._run_largest_step)
+        size = memory.size_cache(
+            self._settings, limits.max_seq_len, limits.block_size, limits.kv_bytes_per_token, budget
+        )
+        limits.num_blocks = size.num_blocks
+        limits.max_seq_len = size.max_seq_len
 
-    @torch.inference_mode()
     def _run_largest_step(self) -> int:
-        """Runs it eagerly, and returns the number of graphs that `start` will capture at most."""
-        self._allocate(num_blocks=0, may_replay=not self._is_eager)
-        largest = self._inputs.largest
-        hidden = self._forward.run_fillers(largest)
-        if self._group.is_last_stage:
-            self._loaded.model.vocabulary.logits(hidden[: largest.sequences])
-            rows = max(largest.sequences, SCORED_AT_ONCE) + self.capabilities.max_drafts
-            scratch = rows, self._loaded.config.vocab_size, SCRATCH_BYTES_PER_LOGIT
-            torch.empty(scratch, dtype=torch.uint8, device=self.device)
-        forwards = [self._forward, self._drafter.forward] if self._drafter else [self._forward]
-        return sum(len(forward.captured_kinds()) for forward in forwards)
+        """Runs the largest step without a cache. Returns the most graphs that `start` captures."""
+        self._allocate(num_blocks=0, can_capture_all_reduce=True)
+        warmup.run_largest_step(self._forward, self.capabilities.max_drafts)
+        num_graphs = warmup.count_graphs(self._forward)
+        if self._drafter:
+            num_graphs += warmup.count_graphs(self._drafter.forward)
+        return num_graphs
+
+    def _allocate(self, num_blocks: int, can_capture_all_reduce: bool) -> None:
+        """Replaces the KV caches, and everything that refers to them or to a sequence."""
+        loaded = self._loaded
+        draft_model = self._draft_model
+        self.stop()  # The captured steps point into the previous cache.
+        self._num_blocks = num_blocks
+        # The extra block takes the keys and values of padding tokens.
+        loaded.allocate_cache(num_blocks + 1)
+        if draft_model:
+            draft_model.allocate_cache(num_blocks + 1)
+
+        rope = loaded.config.rope
+        long_rotation_offset = min(rope.short_length, loaded.max_seq_len) if rope else 0
+        self._inputs = StepInputs(self.capabilities, num_blocks, self.device, long_rotation_offset)
+        replays = can_replay(loaded, self._settings, can_capture_all_reduce)
+        self._forward = Forward(loaded, self._inputs, replays)
+
+        self._drafter: Drafter | None = None
+        if draft_model:
+            draft_replays = can_replay(draft_model, self._settings)
+            self._drafter = Drafter(draft_model, self._inputs, draft_replays)
+
+        processor = None
+        if self._grammar_compiler:
+            processor = LogitsProcessor(self.capabilities, self._grammar_compiler, loaded.kernels)
+        self._sampler = Sampler(loaded, processor)
+
+
+def _choose_collectives(settings: Settings, loaded: LoadedModel) -> Collectives:
+    kernels = loaded.kernels
+    own_gpu = devices.own_gpu(settings, kernels.device)
+    cpu_kernels = kernels if isinstance(kernels, CpuKernels) else None
+    return Collectives(own_gpu, cpu_kernels, rendezvous_seconds=2 * settings.heartbeat_timeout)

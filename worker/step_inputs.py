@@ -1,7 +1,13 @@
-"""Turns plans into tensors. The tensors never move, so that a captured step can be replayed."""
+"""Turns plans into tensors. The tensors never move, so that a captured step can be replayed.
 
+A shape in a comment counts one step's [sequences], its [tokens], or its [samples]. A sequence has
+no sample before the last chunk of its prompt. After that it has one, plus one for each draft token.
+"""
+
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,173 +15,307 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nanoserve.kernels.interface import Batch, BatchShape, SamplingMetadata
-from nanoserve.protos.worker_pb2 import Capabilities, Plan
-from nanoserve.worker.device.transfers import Upload
+from nanoserve.protos.worker_pb2 import Admission, Capabilities, Plan
+from nanoserve.worker.device.transfers import ArraySpec, InputBuffer
 
-_FLOAT_OPTIONS = "temperature", "top_p", "min_p"
-_INT_OPTIONS = "top_k", "vocab_size"
-_OPTIONS = *_FLOAT_OPTIONS, *_INT_OPTIONS
-_BATCH_FIELDS = [each.name for each in fields(Batch)]
-_SLOT = np.dtype(
-    [(name, np.float32) for name in _FLOAT_OPTIONS]
-    + [(name, np.int64) for name in (*_INT_OPTIONS, "seed", "num_prompt_tokens")]
-    + [(name, np.int32) for name in ("adapter_slot", "first_rotation")]
+_NO_ADAPTER = -1
+
+# What an admission says about the sequence in a slot. NumPy gathers these records for a whole step.
+_SLOT_RECORD = np.dtype(
+    [
+        ("temperature", np.float32),
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("top_k", np.int64),
+        ("vocab_size", np.int64),
+        ("seed", np.int64),
+        ("num_prompt_tokens", np.int64),
+        ("adapter_slot", np.int32),
+        ("rotation_offset", np.int32),  # the row of the RoPE table for position 0
+    ]
 )
 
 
 @dataclass(frozen=True)
 class StepTensors:
-    """A plan as tensors. Only `batch` is padded."""
+    """A plan as device tensors. Only `batch` is padded."""
 
     batch: Batch
-    draws: SamplingMetadata
-    draw_rows: Tensor | None  # the tokens that a draw follows; None if all of the plan's are
-    draw_slots: Tensor
-    drawn: Tensor  # for the result
+    sampling: SamplingMetadata
+    # [samples]: the index of the token that each sample follows. None means every token.
+    sample_rows: Tensor | None
+    sample_slots: Tensor  # [samples]
+    sampled_token_ids: Tensor  # [samples]: the sampler writes its result here
+
+
+class _TokenLayout(NamedTuple):
+    """A plan's sequences, with their tokens laid end to end, as host arrays."""
+
+    slots: NDArray[np.int64]  # [sequences]
+    query_ends: NDArray[np.int64]  # [sequences]: the index after each one's last token
+    lengths: NDArray[np.int64]  # [sequences]: each one's length at the end of this step
+    token_counts: NDArray[np.int64]  # [sequences]; this one is never padded
+    token_ids: NDArray[np.int64]  # [tokens]
+    token_slots: NDArray[np.int64]  # [tokens]
+    positions: NDArray[np.int64]  # [tokens]
 
 
 class StepInputs:
-    """Remembers what plans have said about each slot.
+    """Builds each step's tensors, and remembers what earlier plans said about each slot.
 
-    One more slot and one more block than the scheduler knows of belong to fillers: the tokens
-    that pad a batch, and the sequences that warm up the kernels.
+    There is one more slot and one more KV block than the scheduler knows of. They take the tokens
+    that pad a batch, and the dummy sequences of the warm-up.
     """
 
     def __init__(
-        self, limits: Capabilities, num_blocks: int, device: torch.device, first_long_rotation: int
+        self, limits: Capabilities, num_blocks: int, device: torch.device, long_rotation_offset: int
     ) -> None:
-        tokens, slots = limits.max_num_batched_tokens, limits.max_num_seqs + 1
-        draws = slots + limits.max_drafts
-        width = -(-limits.max_seq_len // limits.block_size)
-        self.largest = BatchShape(min(limits.max_num_seqs, tokens), tokens)
-        self._block_size = limits.block_size
-        self._first_long_rotation = first_long_rotation
-        self._filler_slot = limits.max_num_seqs
-        self._slots = np.zeros(slots, _SLOT)
-        self._slots["vocab_size"], self._slots["adapter_slot"] = 1, -1
-        self._tables = np.zeros((slots, width), np.int32)
-        self._tables[self._filler_slot] = num_blocks
-        self._device_tables = torch.tensor(self._tables, device=device)
-        self._last_drawn = torch.zeros(slots, dtype=torch.int32, device=device)
-        self._drawn = self._last_drawn.new_zeros(draws)
-        per_token = (
-            "token_ids",
-            "token_slots",
-            "positions",
-            "slot_mapping",
-            "rotation_rows",
-            "adapter_slots",
-        )
-        per_draw = "draw_rows", *_INT_OPTIONS
-        arrays = {
-            **dict.fromkeys(per_token, (torch.int32, tokens)),
-            **dict.fromkeys(("query_starts", "lengths", "table_rows"), (torch.int32, slots)),
-            **dict.fromkeys(per_draw, (torch.int32, draws)),
-            **dict.fromkeys(_FLOAT_OPTIONS, (torch.float32, draws)),
-            **dict.fromkeys(("rng_keys", "draw_slots"), (torch.int64, draws)),
-            "table_entries": (torch.int32, 3 * slots * width),
-        }
-        self._upload = Upload(arrays, device)
+        """Under longrope, the RoPE table's rows for long sequences start at the given offset."""
+        max_tokens = limits.max_num_batched_tokens
+        num_slots = limits.max_num_seqs + 1
+        max_samples = num_slots + limits.max_drafts
+        table_width = math.ceil(limits.max_seq_len / limits.block_size)
 
-    def filler_plan(self, token_counts: Sequence[int]) -> Plan:
+        self.largest_shape = BatchShape(min(limits.max_num_seqs, max_tokens), max_tokens)
+        self._block_size = limits.block_size
+        self._long_rotation_offset = long_rotation_offset
+        self._padding_slot = limits.max_num_seqs
+
+        self._slot_records = np.zeros(num_slots, _SLOT_RECORD)
+        self._slot_records["vocab_size"] = 1
+        self._slot_records["adapter_slot"] = _NO_ADAPTER
+
+        # The host's block tables give the slot mapping, and attention reads the device's.
+        self._host_tables = np.zeros((num_slots, table_width), np.int32)
+        self._host_tables[self._padding_slot] = num_blocks
+        self._device_tables = torch.tensor(self._host_tables, device=device)
+
+        self._last_sampled = torch.zeros(num_slots, dtype=torch.int32, device=device)
+        self._sampled_token_ids = torch.zeros(max_samples, dtype=torch.int32, device=device)
+        specs = _array_specs(max_tokens, num_slots, max_samples, table_width)
+        self._buffer = InputBuffer(specs, device)
+
+    def load(self, plan: Plan, shape: BatchShape | None = None) -> StepTensors:
+        """Uploads a plan in one copy. If `shape` is given, the batch is padded to it."""
+        for admission in plan.admissions:
+            self._admit(admission)
+        table_entries = self._update_host_tables(plan)
+
+        layout = _lay_out_tokens(plan)
+        sample_arrays = self._sample_arrays(plan, layout)
+        if shape and shape != (len(plan.slots), len(plan.token_ids)):
+            layout = self._pad(layout, shape)
+        arrays = self._batch_arrays(layout)
+        arrays.update(sample_arrays)
+        arrays["table_entries"] = table_entries.ravel()
+        tensors = self._buffer.upload(arrays)
+
+        if table_entries.size:
+            self._update_device_tables(tensors["table_entries"])
+        self._fill_in_pending_tokens(tensors["token_ids"], tensors["token_slots"])
+
+        max_query_len = shape.max_query_len if shape else max(plan.token_counts)
+        has_adapters = bool(arrays["adapter_slots"].max() > _NO_ADAPTER)
+        num_samples = len(arrays["sample_rows"])
+        return StepTensors(
+            batch=self._batch(tensors, max_query_len, has_adapters),
+            sampling=_sampling_metadata(tensors),
+            sample_rows=None if num_samples == len(plan.token_ids) else tensors["sample_rows"],
+            sample_slots=tensors["sample_slots"],
+            sampled_token_ids=self._sampled_token_ids[:num_samples],
+        )
+
+    def remember_sampled(self, step: StepTensors) -> None:
+        """Keeps each slot's sampled token on the device, for a PENDING_TOKEN in a later plan.
+
+        A sequence with draft tokens has several samples, and any of them may be kept. That does no
+        harm, because the next plan for such a sequence always holds real token ids.
+        """
+        self._last_sampled.scatter_(0, step.sample_slots, step.sampled_token_ids)
+
+    def dummy_plan(self, token_counts: Sequence[int]) -> Plan:
+        """Returns a plan whose sequences all use the padding slot, and so touch no real block."""
         return Plan(
-            slots=[self._filler_slot] * len(token_counts),
+            slots=[self._padding_slot] * len(token_counts),
             start_positions=[0] * len(token_counts),
             token_counts=token_counts,
             should_sample=[True] * len(token_counts),
             token_ids=[0] * sum(token_counts),
         )
 
-    def load(self, plan: Plan, shape: BatchShape | None = None) -> StepTensors:
-        """Pads the batch to `shape`, if there is one."""
-        for admission in plan.admissions:
-            sampling = [getattr(admission.sampling, name) for name in (*_OPTIONS, "seed")]
-            variant = admission.variant
-            self._slots[admission.slot] = (
-                *sampling,
-                admission.num_prompt_tokens,
-                admission.adapter_slot if variant.adapter else -1,
-                self._first_long_rotation if variant.is_long else 0,
-            )
-        entries = np.array([plan.table_slots, plan.table_indices, plan.table_block_ids], np.int32)
-        self._tables[entries[0], entries[1]] = entries[2]
-
-        sequences = plan.slots, plan.start_positions, plan.token_counts
-        slots, starts, counts = np.array(sequences, np.int64)
-        ends, lengths = counts.cumsum(), starts + counts
-        token_slots = slots.repeat(counts)
-        positions = np.arange(ends[-1]) + (lengths - ends).repeat(counts)
-        # A sequence's draws follow its last tokens.
-        draws_of_each = np.add(plan.should_sample, plan.draft_counts or 0, dtype=np.int64)
-        draw_rows = (positions >= (lengths - draws_of_each).repeat(counts)).nonzero()[0]
-        drawing = self._slots[draw_slots := token_slots[draw_rows]]
-        draw_positions = positions[draw_rows] + 1 - drawing["num_prompt_tokens"]
-        token_ids = np.array(plan.token_ids)
-
-        if shape and shape != (len(slots), len(token_ids)):
-            token_ids = _padded(token_ids, shape.tokens, 0)
-            token_slots = _padded(token_slots, shape.tokens, self._filler_slot)
-            positions = _padded(positions, shape.tokens, 0)
-            slots = _padded(slots, shape.sequences, self._filler_slot)
-            ends = _padded(ends, shape.sequences, ends[-1])
-            lengths = _padded(lengths, shape.sequences, 0)
-        block_indices, places = np.divmod(positions, self._block_size)
-        adapter_slots = self._slots["adapter_slot"][token_slots]
-        up = self._upload(
-            token_ids=token_ids,
-            token_slots=token_slots,
-            positions=positions,
-            rotation_rows=positions + self._slots["first_rotation"][token_slots],
-            adapter_slots=adapter_slots,
-            slot_mapping=self._tables[token_slots, block_indices] * self._block_size + places,
-            query_starts=np.concatenate(([0], ends)),
-            lengths=lengths,
-            table_rows=slots,
-            draw_rows=draw_rows,
-            draw_slots=draw_slots,
-            rng_keys=sampling_keys(drawing["seed"], draw_positions),
-            table_entries=entries.ravel(),
-            **{name: drawing[name] for name in _OPTIONS},
+    def _admit(self, admission: Admission) -> None:
+        sampling = admission.sampling
+        variant = admission.variant
+        # The values are in the order of _SLOT_RECORD.
+        self._slot_records[admission.slot] = (
+            sampling.temperature,
+            sampling.top_p,
+            sampling.min_p,
+            sampling.top_k,
+            sampling.vocab_size,
+            sampling.seed,
+            admission.num_prompt_tokens,
+            admission.adapter_slot if variant.adapter else _NO_ADAPTER,
+            self._long_rotation_offset if variant.is_long else 0,
         )
 
-        if entries.size:
-            owners, columns, blocks = up["table_entries"].view(3, -1)
-            self._device_tables[owners, columns] = blocks
-        last_drawn = self._last_drawn.index_select(0, up["token_slots"])
-        torch.where(up["token_ids"] < 0, last_drawn, up["token_ids"], out=up["token_ids"])
-        batch = Batch(
-            **{name: up[name] for name in _BATCH_FIELDS if name in up},
+    def _update_host_tables(self, plan: Plan) -> NDArray[np.int32]:
+        """Returns the plan's new block table entries as [3, entries]: slot, index and block id."""
+        entries = np.array([plan.table_slots, plan.table_indices, plan.table_block_ids], np.int32)
+        self._host_tables[entries[0], entries[1]] = entries[2]
+        return entries
+
+    def _update_device_tables(self, flat_entries: Tensor) -> None:
+        slots, indices, block_ids = flat_entries.view(3, -1)
+        self._device_tables[slots, indices] = block_ids
+
+    def _sample_arrays(self, plan: Plan, layout: _TokenLayout) -> dict[str, NDArray[Any]]:
+        """Returns the arrays that have an element for each sample."""
+        sample_counts = np.add(plan.should_sample, plan.draft_counts or 0, dtype=np.int64)
+        # A sequence with n samples takes them after its last n tokens.
+        first_sample_positions = layout.lengths - sample_counts  # [sequences]
+        has_sample = layout.positions >= first_sample_positions.repeat(layout.token_counts)
+        rows = has_sample.nonzero()[0]  # [samples]
+
+        slots = layout.token_slots[rows]
+        records = self._slot_records[slots]
+        output_positions = layout.positions[rows] + 1 - records["num_prompt_tokens"]
+        return {
+            "sample_rows": rows,
+            "sample_slots": slots,
+            "rng_keys": sampling_keys(records["seed"], output_positions),
+            "temperature": records["temperature"],
+            "top_p": records["top_p"],
+            "min_p": records["min_p"],
+            "top_k": records["top_k"],
+            "vocab_size": records["vocab_size"],
+        }
+
+    def _pad(self, layout: _TokenLayout, shape: BatchShape) -> _TokenLayout:
+        """Appends sequences that have no tokens, and tokens that belong to no sequence."""
+        return _TokenLayout(
+            slots=_padded(layout.slots, shape.sequences, self._padding_slot),
+            query_ends=_padded(layout.query_ends, shape.sequences, layout.query_ends[-1]),
+            lengths=_padded(layout.lengths, shape.sequences, 0),
+            token_counts=layout.token_counts,
+            token_ids=_padded(layout.token_ids, shape.tokens, 0),
+            token_slots=_padded(layout.token_slots, shape.tokens, self._padding_slot),
+            positions=_padded(layout.positions, shape.tokens, 0),
+        )
+
+    def _batch_arrays(self, layout: _TokenLayout) -> dict[str, NDArray[Any]]:
+        """Returns the arrays that the model reads. `Batch` describes them."""
+        token_slots = layout.token_slots
+        table_indices, offsets_in_block = np.divmod(layout.positions, self._block_size)
+        block_ids = self._host_tables[token_slots, table_indices]  # [tokens]
+        return {
+            "token_ids": layout.token_ids,
+            "token_slots": token_slots,
+            "positions": layout.positions,
+            "slot_mapping": block_ids * self._block_size + offsets_in_block,
+            "rotation_rows": layout.positions + self._slot_records["rotation_offset"][token_slots],
+            "adapter_slots": self._slot_records["adapter_slot"][token_slots],
+            "query_starts": np.concatenate(([0], layout.query_ends)),
+            "lengths": layout.lengths,
+            "table_rows": layout.slots,
+        }
+
+    def _fill_in_pending_tokens(self, token_ids: Tensor, token_slots: Tensor) -> None:
+        """Replaces each PENDING_TOKEN, on the device, with the token last sampled for its slot."""
+        last_sampled = self._last_sampled.index_select(0, token_slots)  # [tokens]
+        torch.where(token_ids < 0, last_sampled, token_ids, out=token_ids)
+
+    def _batch(self, tensors: dict[str, Tensor], max_query_len: int, has_adapters: bool) -> Batch:
+        return Batch(
+            token_ids=tensors["token_ids"],
+            positions=tensors["positions"],
+            rotation_rows=tensors["rotation_rows"],
+            adapter_slots=tensors["adapter_slots"],
+            slot_mapping=tensors["slot_mapping"],
+            query_starts=tensors["query_starts"],
+            lengths=tensors["lengths"],
+            table_rows=tensors["table_rows"],
             block_tables=self._device_tables,
             block_size=self._block_size,
-            max_query_len=shape.max_query_len if shape else max(plan.token_counts),
-            has_adapters=bool(adapter_slots.max() >= 0),
-            memo={},
+            max_query_len=max_query_len,
+            has_adapters=has_adapters,
         )
-        draws = SamplingMetadata(**{name: up[name] for name in (*_OPTIONS, "rng_keys")})
-        rows = None if len(drawing) == len(plan.token_ids) else up["draw_rows"]
-        return StepTensors(batch, draws, rows, up["draw_slots"], self._drawn[: len(drawing)])
-
-    def remember(self, step: StepTensors) -> None:
-        """It keeps nothing of use for a sequence with drafts, whose next plan names its token."""
-        self._last_drawn.scatter_(0, step.draw_slots, step.drawn)
 
 
-def _padded(values: NDArray[np.int64], size: int, filler: int) -> NDArray[np.int64]:
-    padded = np.full(size, filler, np.int64)
+def _array_specs(
+    max_tokens: int, num_slots: int, max_samples: int, table_width: int
+) -> dict[str, ArraySpec]:
+    """Lists every array that a step uploads."""
+    return {
+        "token_ids": ArraySpec(torch.int32, max_tokens),
+        "token_slots": ArraySpec(torch.int32, max_tokens),
+        "positions": ArraySpec(torch.int32, max_tokens),
+        "slot_mapping": ArraySpec(torch.int32, max_tokens),
+        "rotation_rows": ArraySpec(torch.int32, max_tokens),
+        "adapter_slots": ArraySpec(torch.int32, max_tokens),
+        "query_starts": ArraySpec(torch.int32, num_slots),
+        "lengths": ArraySpec(torch.int32, num_slots),
+        "table_rows": ArraySpec(torch.int32, num_slots),
+        "sample_rows": ArraySpec(torch.int32, max_samples),
+        "top_k": ArraySpec(torch.int32, max_samples),
+        "vocab_size": ArraySpec(torch.int32, max_samples),
+        "temperature": ArraySpec(torch.float32, max_samples),
+        "top_p": ArraySpec(torch.float32, max_samples),
+        "min_p": ArraySpec(torch.float32, max_samples),
+        "rng_keys": ArraySpec(torch.int64, max_samples),
+        "sample_slots": ArraySpec(torch.int64, max_samples),
+        # This one comes last, because it is large and most steps use little or none of it.
+        "table_entries": ArraySpec(torch.int32, 3 * num_slots * table_width),
+    }
+
+
+def _lay_out_tokens(plan: Plan) -> _TokenLayout:
+    per_sequence = np.array([plan.slots, plan.start_positions, plan.token_counts], np.int64)
+    slots, start_positions, token_counts = per_sequence
+    query_ends = token_counts.cumsum()
+    lengths = start_positions + token_counts
+    # Within one sequence, a token's position and its index in the batch differ by a constant.
+    position_offsets = lengths - query_ends  # [sequences]
+    token_indices = np.arange(query_ends[-1])  # [tokens]
+    return _TokenLayout(
+        slots=slots,
+        query_ends=query_ends,
+        lengths=lengths,
+        token_counts=token_counts,
+        token_ids=np.array(plan.token_ids),
+        token_slots=slots.repeat(token_counts),
+        positions=token_indices + position_offsets.repeat(token_counts),
+    )
+
+
+def _padded(values: NDArray[np.int64], size: int, padding: int) -> NDArray[np.int64]:
+    padded = np.full(size, padding, np.int64)
     padded[: len(values)] = values
     return padded
+
+
+def _sampling_metadata(tensors: dict[str, Tensor]) -> SamplingMetadata:
+    return SamplingMetadata(
+        temperature=tensors["temperature"],
+        top_p=tensors["top_p"],
+        min_p=tensors["min_p"],
+        top_k=tensors["top_k"],
+        vocab_size=tensors["vocab_size"],
+        rng_keys=tensors["rng_keys"],
+    )
 
 
 def sampling_keys(
     seeds: NDArray[np.int64], output_positions: NDArray[np.integer]
 ) -> NDArray[np.int64]:
-    """Randomness that depends on nothing but the seed and the place in the answer."""
-    return _mix(_mix(seeds.astype(np.uint64)) + output_positions.astype(np.uint64)).view(np.int64)
+    """Returns each sample's random key, which depends only on its seed and output position."""
+    hashed_seeds = _splitmix64(seeds.astype(np.uint64))
+    keys = _splitmix64(hashed_seeds + output_positions.astype(np.uint64))
+    return keys.view(np.int64)
 
 
-def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """One step of SplitMix64."""
-    x = x + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
-        x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
-    return x
+def _splitmix64(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    state = state + np.uint64(0x9E3779B97F4A7C15)
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> np.uint64(31))

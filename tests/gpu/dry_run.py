@@ -36,23 +36,26 @@ class MetaGpu(TorchDispatchMode):
         self.num_graphs = 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        kwargs, name = kwargs or {}, operation.overloadpacket.__name__
-        given = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
-        on_device = any(each.is_meta for each in given)
-        names = [argument.name for argument in operation._schema.arguments]
-        arguments = dict(zip(names, args, strict=False)) | kwargs
-        if on_device and arguments.get("device") == torch.device("cpu"):
+        kwargs = kwargs or {}
+        name = operation.overloadpacket.__name__
+        inputs = _tensors_in((args, kwargs))
+        reads_device = any(each.is_meta for each in inputs)
+        argument_names = [argument.name for argument in operation._schema.arguments]
+        arguments = dict(zip(argument_names, args, strict=False)) | kwargs
+        if reads_device and arguments.get("device") == torch.device("cpu"):
             self.counts["downloads" if arguments.get("non_blocking") else "syncs"] += 1
-            return torch.zeros(given[0].shape, dtype=given[0].dtype)
-        if on_device and name in _SCALAR_READS:
+            return torch.zeros(inputs[0].shape, dtype=inputs[0].dtype)
+        if reads_device and name in _SCALAR_READS:
             self.counts["syncs"] += 1
             return 0
 
         result = operation(*args, **kwargs)
-        made = [each for each in tree_leaves(result) if torch.is_tensor(each)]
-        if any(each.is_meta for each in made):
-            is_view = any(each.untyped_storage() is made[0].untyped_storage() for each in given)
-            if any(not each.is_meta and each.ndim for each in given):
+        outputs = _tensors_in(result)
+        if any(each.is_meta for each in outputs):
+            storage = outputs[0].untyped_storage()
+            is_view = any(each.untyped_storage() is storage for each in inputs)
+            reads_host = any(not each.is_meta and each.ndim for each in inputs)
+            if reads_host:
                 self.counts["uploads" if arguments.get("non_blocking") else "syncs"] += 1
             elif name not in _ALLOCATIONS and (operation._schema.is_mutable or not is_view):
                 self.counts["launches"] += 1
@@ -60,17 +63,22 @@ class MetaGpu(TorchDispatchMode):
 
     def launch(self, kernel, grid, *args, **kwargs):
         assert all(x.is_meta and x.is_contiguous() for x in args if torch.is_tensor(x)), kernel
-        limits = 2**31 - 1, 65535, 65535
-        assert all(0 < size <= limit for size, limit in zip(grid, limits, strict=False)), kernel
+        grid_limits = 2**31 - 1, 65535, 65535
+        assert all(0 < size <= limit for size, limit in zip(grid, grid_limits, strict=False)), (
+            kernel
+        )
         self.counts["launches"] += 1
         self.kernels.append(kernel.fn.__name__)
 
     def capture(self, step):
-        outside = self.counts, self.kernels
-        self.counts, self.kernels = Counter(), []
+        outer_counts = self.counts
+        outer_kernels = self.kernels
+        self._reset()
         result = step()
-        counts, kernels = self.counts, self.kernels
-        self.counts, self.kernels = outside
+        counts = self.counts
+        kernels = self.kernels
+        self.counts = outer_counts
+        self.kernels = outer_kernels
         assert set(counts) <= {"launches"}, "a graph cannot copy from or to the host"
         self.num_graphs += 1
 
@@ -82,9 +90,18 @@ class MetaGpu(TorchDispatchMode):
         return replay
 
     def measure(self, run):
-        self.counts, self.kernels = Counter(), []
+        """Returns the counts of one call of `run`."""
+        self._reset()
         run()
         return dict(self.counts)
+
+    def _reset(self):
+        self.counts = Counter()
+        self.kernels = []
+
+
+def _tensors_in(tree):
+    return [each for each in tree_leaves(tree) if torch.is_tensor(each)]
 
 
 @contextmanager
@@ -112,10 +129,11 @@ def dry_runner(model, chip, launches_through_triton=False, **settings):
 
 
 def traffic(capabilities):
-    """Plans of prefill, mixed and decoding steps, in batches of many sizes."""
+    """Yields the plans of prefill, mixed and decode steps, in batches of many sizes."""
     scheduler = Scheduler(capabilities)
+    arrivals_by_step = {0: 1, 2: 3, 5: 90}
     for number in range(1000):
-        for index in range({0: 1, 2: 3, 5: 90}.get(number, 0)):
+        for index in range(arrivals_by_step.get(number, 0)):
             prompt = [number, index] * (5000 if number == 0 else 1 + index)
             submission = Submission(
                 id=100 * number + index, token_ids=prompt, max_length=len(prompt) + 3 + index % 9
@@ -124,14 +142,15 @@ def traffic(capabilities):
                 submission.logits_processing.presence_penalty = 1
                 submission.logprobs = submission.prompt_logprobs = 1
             scheduler.add(None, submission, now=0)
-        if (step := scheduler.plan()) is None:
+        step = scheduler.plan()
+        if step is None:
             return
         yield step.plan
         scheduler.commit(step, _result_for(step.plan))
 
 
 def _result_for(plan):
-    def scores(rows):
+    def logprobs(rows):
         return {
             "logprobs": [0] * len(rows),
             "top_token_ids": [0] * len(rows),
@@ -140,6 +159,6 @@ def _result_for(plan):
 
     return StepResult(
         token_ids=[1] * sum(plan.should_sample),
-        prompt_logprobs=scores(plan.prompt_logprob_rows),
-        sample_logprobs=scores(plan.sample_logprob_indices),
+        prompt_logprobs=logprobs(plan.prompt_logprob_rows),
+        sample_logprobs=logprobs(plan.sample_logprob_indices),
     )

@@ -17,8 +17,10 @@ from nanoserve.worker.device.transfers import PendingResult
 
 
 class State:
+    """What NCCL would know in this process."""
+
     num_graphs = 0
-    is_waiting_for_the_dead = False
+    waits_for_dead_rank = False
 
 
 def hang_if(condition):
@@ -27,19 +29,23 @@ def hang_if(condition):
 
 
 def never_failing(collective):
+    """Wraps a gloo collective so that a dead peer leaves it pending instead of raising."""
+
     def launch(*arguments, **keywords):
         try:
-            if not State.is_waiting_for_the_dead:
+            if not State.waits_for_dead_rank:
                 collective(*arguments, **keywords)
         except RuntimeError:
-            State.is_waiting_for_the_dead = True
+            State.waits_for_dead_rank = True
 
     return launch
 
 
 def install():
-    init, destroy = dist.init_process_group, dist.destroy_process_group
-    wait, is_ready = PendingResult.wait, PendingResult.is_ready
+    init = dist.init_process_group
+    destroy = dist.destroy_process_group
+    wait = PendingResult.wait
+    is_ready = PendingResult.is_ready
 
     def init_nccl(backend, *, device_id, **options):
         assert (backend, device_id) == ("nccl", torch.device("cpu"))
@@ -47,20 +53,21 @@ def install():
 
     def abort():
         hang_if(State.num_graphs)
-        State.is_waiting_for_the_dead = False
+        State.waits_for_dead_rank = False
         destroy()
 
     def destroy_nccl():
-        hang_if(State.is_waiting_for_the_dead)
+        hang_if(State.waits_for_dead_rank)
         abort()
 
     def capture(kernels, step):
-        State.num_graphs += dist.is_initialized()
+        if dist.is_initialized():
+            State.num_graphs += 1
         return step
 
-    def wait_for_result(drawn):
-        hang_if(State.is_waiting_for_the_dead)
-        return wait(drawn)
+    def wait_for_result(pending):
+        hang_if(State.waits_for_dead_rank)
+        return wait(pending)
 
     devices.own_gpu = lambda settings, device: device
     dist.init_process_group = init_nccl
@@ -73,4 +80,4 @@ def install():
     TritonKernels.capture = capture
     TritonKernels.drop_captures = lambda kernels: setattr(State, "num_graphs", 0)
     PendingResult.wait = wait_for_result
-    PendingResult.is_ready = lambda drawn: is_ready(drawn) and not State.is_waiting_for_the_dead
+    PendingResult.is_ready = lambda pending: is_ready(pending) and not State.waits_for_dead_rank

@@ -15,7 +15,7 @@ from nanoserve.kernels.gpu.graphs import graph_shape
 from nanoserve.kernels.interface import BatchShape
 from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker import warmup
-from nanoserve.worker.device import devices
+from nanoserve.worker.device.memory import measure_cache_budget
 from tests.gpu.dry_run import MetaGpu, dry_runner, traffic
 from tests.gpu.variants import CHIPS
 from tests.support.adapters import save_adapter
@@ -26,7 +26,7 @@ LAYERS = 2  # of the tiny model
 
 
 def plan_of(*token_counts, admission=None, **fields):
-    """Every sequence samples, and gets a new block."""
+    """Returns a plan in which every sequence is admitted, gets a new block, and samples."""
     slots = range(len(token_counts))
     usual = {
         "admissions": [{"slot": slot, **(admission or {})} for slot in slots],
@@ -48,7 +48,7 @@ def lora_dir(tiny_model, tmp_path_factory):
 
 
 def measure(tiny_model, plan, **settings):
-    """The counts and the Triton kernels of a step that has run before, as its adapter has."""
+    """Returns a step's counts and Triton kernels. A first, uncounted run loads its adapter."""
     with dry_runner(tiny_model, H100, **LIMITS | settings) as (runner, gpu):
         graphs = gpu.num_graphs
         runner.launch(plan)
@@ -89,7 +89,7 @@ BUDGETS = {
 @pytest.mark.parametrize("kind", BUDGETS)
 def test_a_step_keeps_its_budget_and_never_waits_for_the_device(tiny_model, kind):
     plan, budget = BUDGETS[kind]
-    with patch.object(warmup, "_SMALL_REPEATS", 1):
+    with patch.object(warmup, "_SMALL_STEP_REPEATS", 1):
         counts, _ = measure(tiny_model, plan, speculative_model="ngram")
     assert counts == budget
 
@@ -103,7 +103,7 @@ def test_the_end_of_an_epoch_cuts_the_warm_up_short(tiny_model):
     assert gpu.num_graphs - before == 2
 
 
-def test_a_draft_model_replays_graphs_and_waits_once_for_each_guess(tiny_model):
+def test_a_draft_model_replays_graphs_and_syncs_once_for_each_draft_token(tiny_model):
     first_pass = plan_of(2, admissions=[], table_slots=[], table_indices=[], table_block_ids=[])
     plan = plan_of(4, draft_counts=[3], token_ids=[1, *[DRAFT_TOKEN] * 3], draft_pass=first_pass)
     counts, _ = measure(tiny_model, plan, speculative_model=tiny_model)
@@ -130,7 +130,8 @@ def test_only_a_step_with_an_adapter_launches_for_lora(
 def test_with_a_gpus_default_limits_every_step_is_one_replay(endless_model):
     with dry_runner(endless_model, H100, max_seq_len=16384) as (runner, gpu):
         assert gpu.num_graphs < 100
-        graphs, sizes = gpu.num_graphs, set()
+        graphs = gpu.num_graphs
+        sizes = set()
         for plan in traffic(runner.capabilities):
             counts = gpu.measure(lambda plan=plan: runner.launch(plan))
             assert (counts["replays"], counts.get("syncs")) == (1, None)
@@ -141,7 +142,8 @@ def test_with_a_gpus_default_limits_every_step_is_one_replay(endless_model):
 
 @pytest.mark.parametrize("largest", [(1, 1), (3, 3), (5, 70), (17, 100), (256, 8192), (999, 5000)])
 def test_every_step_fits_a_bucket_that_the_warm_up_captures(largest):
-    largest, rng = BatchShape(*largest), random.Random(0)
+    largest = BatchShape(*largest)
+    rng = random.Random(0)
     captured = {graph_shape(BatchShape(n, n), largest) for n in range(1, largest.sequences + 1)}
     captured |= {graph_shape(BatchShape(1, n), largest) for n in range(1, largest.tokens + 1)}
     for _ in range(2000):
@@ -157,7 +159,8 @@ def test_every_step_fits_a_bucket_that_the_warm_up_captures(largest):
 @contextmanager
 def simulated_time():
     """A launch costs the host 20 us. The device takes 1 ms for any step, and can overlap."""
-    clock, measure_launch = {"host": 0.0, "device": 0.0}, MetaGpu.launch
+    clock = {"host": 0.0, "device": 0.0}
+    measure_launch = MetaGpu.launch
 
     def launch(gpu, kernel, *arguments, **keywords):
         measure_launch(gpu, kernel, *arguments, **keywords)
@@ -192,28 +195,34 @@ def test_the_cost_of_drafts_is_measured_on_the_path_that_they_take(tiny_model):
 
 
 def test_the_cache_gets_what_the_peak_the_graphs_and_the_utilization_leave(monkeypatch):
-    gib, steps = 2**30, []
+    gib = 2**30
+    steps = []
     readings = {
         "device_count": lambda: 1,
         "empty_cache": lambda: None,
         "reset_peak_memory_stats": lambda _: None,
         "mem_get_info": lambda _: (60 * gib, 80 * gib),
         "memory_allocated": lambda _: 15 * gib,
-        "max_memory_allocated": lambda _: (15 + 2 * bool(steps)) * gib,
+        "max_memory_allocated": lambda _: (17 if steps else 15) * gib,
     }
     for name, reading in readings.items():
         monkeypatch.setattr(torch.cuda, name, reading)
 
-    def room(num_graphs):
+    def budget_in_gib(num_graphs):
+        def run_largest_step():
+            steps.append("ran")
+            return num_graphs
+
         steps.clear()
-        settings, device = Settings(gpu_memory_utilization=0.75), torch.device("cuda")
-        own = devices.measure_room(settings, device, lambda: steps.append("ran") or num_graphs)
-        return own.free / gib, own.for_cache / gib
+        settings = Settings(gpu_memory_utilization=0.75)
+        budget = measure_cache_budget(settings, torch.device("cuda"), run_largest_step)
+        return budget.free_bytes / gib, budget.default_bytes / gib
 
-    assert (room(num_graphs=0), room(num_graphs=256)) == ((58, 38), (55, 35))
+    assert budget_in_gib(num_graphs=0) == (58, 38)
+    assert budget_in_gib(num_graphs=256) == (55, 35)
 
 
-def test_the_profiled_step_is_as_large_as_any_graph(tiny_model):
+def test_the_step_that_measures_memory_is_as_large_as_any_graph(tiny_model):
     with (
         dry_runner(tiny_model, H100, max_seq_len=4, **LIMITS) as (runner, gpu),
         patch.object(gpu, "launch") as launch,

@@ -1,4 +1,4 @@
-"""What cannot run is refused at start-up, with its cause and a way out."""
+"""A GPU setup that cannot run is refused at start-up, with the cause and a remedy."""
 
 import sys
 from unittest.mock import Mock
@@ -10,8 +10,7 @@ import torch
 from nanoserve import LLM, NanoserveError
 from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.gpu.chip import Chip
-from nanoserve.worker.device.devices import select_device
-from nanoserve.worker.device.gpu_diagnosis import host_has_gpu
+from nanoserve.worker.device.devices import host_has_gpu, select_device
 from tests.gpu import flash_attn_double
 from tests.gpu.target import HALF, SETTINGS
 
@@ -20,7 +19,7 @@ FLASH = SETTINGS | {"attention_backend": "flash-attn", "dtype": str(HALF).remove
 
 @pytest.fixture
 def host(monkeypatch):
-    """Describes a host on which torch sees no GPU."""
+    """Hides all GPUs from torch, and gives a function that sets the driver and torch's build."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
@@ -94,7 +93,7 @@ def test_a_gpu_is_also_found_by_its_device_file(host, tmp_path):
         ("2.8.3", (8, 0), None),
     ],
 )
-def test_flash_attn_on_a_chip_that_it_cannot_page_on(
+def test_flash_attn_on_a_chip_where_it_cannot_read_a_paged_cache(
     tiny_model, monkeypatch, version, capability, refusal
 ):
     flash_attn_double.install(version[0], monkeypatch, version)

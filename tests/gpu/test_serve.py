@@ -61,7 +61,7 @@ def test_a_stream_outlives_a_killed_worker(tiny_model, ranks):
 
 
 @pytest.fixture(scope="module")
-def server_on_a_double_of_nccl(tiny_model):
+def server_with_nccl_double(tiny_model):
     if FULL_SIZE:
         pytest.skip("the double stands in for two GPUs under the interpreter")
     env = {
@@ -73,17 +73,17 @@ def server_on_a_double_of_nccl(tiny_model):
         yield server
 
 
-def test_a_rank_leaves_a_broken_group_and_keeps_its_weights(server_on_a_double_of_nccl, tiny_model):
-    server = server_on_a_double_of_nccl
+def test_a_rank_leaves_a_broken_group_and_keeps_its_weights(server_with_nccl_double, tiny_model):
+    server = server_with_nccl_double
     survivor = workers_of(server)[0]
     token_ids = stream_through_a_kill(server, greedy(6))
     assert [token_ids] == oracle_greedy(oracle(tiny_model), [PROMPT], 6)
     assert workers_of(server)[0] == survivor, server.log
 
 
-def test_a_rank_that_waits_for_a_dead_one_exits_at_once(server_on_a_double_of_nccl):
+def test_a_rank_that_waits_for_a_dead_one_exits_at_once(server_with_nccl_double):
     """A grammar makes the host read the last step's token, and so wait for its collectives."""
-    server = server_on_a_double_of_nccl
+    server = server_with_nccl_double
     params = SamplingParams(max_tokens=8, temperature=0, regex="[a-z]{20}")
     token_ids = stream_through_a_kill(server, params)
     server.wait_for_log("restarting worker 0 .* stuck in a collective of an epoch that is over")
@@ -93,16 +93,17 @@ def test_a_rank_that_waits_for_a_dead_one_exits_at_once(server_on_a_double_of_nc
 
 @needs_gpu
 def test_nccl_can_be_left_and_joined_again():
-    """With a group of one, which is all that one GPU allows."""
-    kernels, x = TritonKernels(DEVICE, HALF), torch.ones(8, device=DEVICE)
+    """The group has one rank, because one GPU allows no more."""
+    kernels = TritonKernels(DEVICE, HALF)
+    x = torch.ones(8, device=DEVICE)
 
     def step():
         dist.all_reduce(x)
         return x + 1
 
     for epoch in 1, 2:
-        meeting = Rendezvous(open_store("127.0.0.1")[0], epoch, pause=lambda: None)
-        meeting.start_process_group("127.0.0.1", 0, 1, x.device)
+        rendezvous = Rendezvous(open_store("127.0.0.1")[0], epoch, pause=lambda: None)
+        rendezvous.start_process_group("127.0.0.1", 0, 1, x.device)
         assert kernels.capture(step)().tolist() == [2] * 8
         kernels.drop_captures()
         RankGroup().disconnect()

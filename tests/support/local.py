@@ -1,5 +1,6 @@
 """Ways to run nanoserve in the test's own process."""
 
+import math
 import subprocess
 from pathlib import Path
 
@@ -29,11 +30,12 @@ def text_assets(model):
 
 
 def text_pipeline(model, **settings):
-    """The pipeline that a router builds from what the model's workers send."""
+    """Returns the pipeline that a router builds from what the model's workers send."""
     return TextPipeline(text_assets(model), TextOptions(Settings(model=str(model), **settings)))
 
 
 def answers_despite_failures(generate, *arguments, **options):
+    """Calls `generate`, in which some prompt must fail, and returns all the answers."""
     with pytest.raises(GenerationError) as caught:
         generate(*arguments, **options)
     return caught.value.answers
@@ -41,10 +43,10 @@ def answers_despite_failures(generate, *arguments, **options):
 
 @torch.inference_mode()
 def all_logits(model, token_ids, variant=None, **settings):
-    """At every position, from one step."""
+    """Returns the logits at every position, [tokens, vocabulary], from one prefill step."""
     given = {"model": str(model), "max_num_batched_tokens": len(token_ids), **settings}
     runner = ModelRunner(Settings.resolve("llm", given), RankGroup())
-    blocks = range(-(-len(token_ids) // runner.capabilities.block_size))
+    blocks = range(math.ceil(len(token_ids) / runner.capabilities.block_size))
     runner.start(len(blocks))
     plan = Plan(
         admissions=[{"variant": variant}],
@@ -58,26 +60,32 @@ def all_logits(model, token_ids, variant=None, **settings):
         token_ids=token_ids,
     )
     loaded = runner._loaded
-    assert not (loaded.adapters and loaded.adapters.provide(plan.admissions))
+    assert not runner._load_adapters(plan)
     hidden = loaded.model(runner._inputs.load(plan).batch)
     return loaded.model.vocabulary.logits(hidden).to("cpu", torch.float32, copy=True)
 
 
 def make_drafts_free(llm):
-    """Makes drafts seem free, and returns a list that gathers each chunk that has some."""
-    scheduler, drafted = llm._engine.scheduler, []
-    limits, commit = scheduler.limits, scheduler.commit
-    limits.step_timings.read_seconds, limits.step_timings.token_seconds = 1000, 0
+    """Makes draft tokens seem to cost no time, so that the scheduler always proposes them.
 
-    def commit_and_note(step, *rest):
+    Returns a list that collects every chunk that had draft tokens.
+    """
+    scheduler = llm._engine.scheduler
+    scheduler.limits.step_timings.read_seconds = 1000
+    scheduler.limits.step_timings.token_seconds = 0
+    commit = scheduler.commit
+    drafted = []
+
+    def commit_and_collect(step, *rest):
         drafted.extend(chunk for chunk in step.chunks if chunk.drafts)
         return commit(step, *rest)
 
-    scheduler.commit = commit_and_note
+    scheduler.commit = commit_and_collect
     return drafted
 
 
 def run(*command, **options):
+    """Runs a command that must succeed, and returns its output."""
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

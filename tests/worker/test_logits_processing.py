@@ -34,14 +34,15 @@ def model(tiny_model):
     return oracle(tiny_model)
 
 
-def shaped_logits(model, answer, options):
+def processed_logits(model, answer, options):
+    """Applies the options by their definitions to transformers' logits for the next token."""
     logits = oracle_logits(model, PROMPT + answer)[-1].clone()
     penalty = RepetitionPenaltyLogitsProcessor(options.get("repetition_penalty", 1.0))
     logits = penalty(torch.tensor([PROMPT + answer]), logits[None])[0]
+    presence = options.get("presence_penalty", 0)
+    frequency = options.get("frequency_penalty", 0)
     for token, count in Counter(answer).items():
-        logits[token] -= options.get("presence_penalty", 0) + count * options.get(
-            "frequency_penalty", 0
-        )
+        logits[token] -= presence + count * frequency
     for token, bias in options.get("logit_bias", {}).items():
         logits[token] += bias
     if len(answer) < options.get("min_tokens", 0):
@@ -53,42 +54,44 @@ def shaped_logits(model, answer, options):
 def test_greedy_answers_follow_the_definition(llm, model, options):
     expected = []
     while len(expected) < 60 and END not in expected:
-        expected.append(int(shaped_logits(model, expected, options).argmax()))
+        expected.append(int(processed_logits(model, expected, options).argmax()))
     params = [SamplingParams(temperature=0, max_tokens=60, **each) for each in ({}, options)]
-    plain, shaped = llm.generate([PROMPT, PROMPT], params)
-    assert shaped.token_ids == expected != plain.token_ids
+    plain, processed = llm.generate([PROMPT, PROMPT], params)
+    assert processed.token_ids == expected != plain.token_ids
 
 
-def misfit(drawn, probabilities):
-    """Chi-square in standard deviations, with the rare tokens pooled."""
-    counts, expected = (
-        torch.tensor(drawn).bincount(minlength=VOCAB_SIZE),
-        probabilities * len(drawn),
-    )
+def misfit(sampled, probabilities):
+    """Returns how many standard deviations the chi-square statistic lies above its mean."""
+    counts = torch.tensor(sampled).bincount(minlength=VOCAB_SIZE)
+    expected = probabilities * len(sampled)
     is_common = expected >= 5
-    counts, expected = (
-        torch.cat([x[is_common], x[~is_common].sum()[None]]) for x in (counts, expected)
-    )
-    freedom = len(counts) - 1
-    return (((counts - expected) ** 2 / expected.clamp(min=1e-9)).sum() - freedom) / math.sqrt(
-        2 * freedom
-    )
+
+    def pool_rare_tokens(values):
+        return torch.cat([values[is_common], values[~is_common].sum()[None]])
+
+    counts = pool_rare_tokens(counts)
+    expected = pool_rare_tokens(expected)
+    chi_square = ((counts - expected) ** 2 / expected.clamp(min=1e-9)).sum()
+    degrees_of_freedom = len(counts) - 1
+    return (chi_square - degrees_of_freedom) / math.sqrt(2 * degrees_of_freedom)
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_draws_follow_the_definition(llm, model, options):
-    """After an answer so far, which is given as if the stream were resumed."""
-    so_far, drawn = [*range(20, 100), *range(60, 100)], []
-    options = options | ({"min_tokens": len(so_far) + 1} if "min_tokens" in options else {})
-    without_the_first = dict(list(options.items())[1:])
+def test_samples_follow_the_definition(llm, model, options):
+    """Samples one token after a fixed output, which is given as if the stream were resumed."""
+    so_far = [*range(20, 100), *range(60, 100)]
+    sampled = []
+    if "min_tokens" in options:
+        options = options | {"min_tokens": len(so_far) + 1}
+    without_first_option = dict(list(options.items())[1:])
     for seed in range(24):
         params = SamplingParams(seed=seed, n=128, max_tokens=len(so_far) + 1, **options)
         request = Request(PROMPT, params, resumed=[ChoiceSoFar(so_far)] * 128)
         llm._submit(llm._pipeline.prepare(request, 999), llm._unread)
         while not llm.is_finished():
-            drawn += [piece.token_ids[0] for piece in llm.step()]
-    assert misfit(drawn, shaped_logits(model, so_far, options).softmax(0)) < 4
-    assert misfit(drawn, shaped_logits(model, so_far, without_the_first).softmax(0)) > 4
+            sampled += [piece.token_ids[0] for piece in llm.step()]
+    assert misfit(sampled, processed_logits(model, so_far, options).softmax(0)) < 4
+    assert misfit(sampled, processed_logits(model, so_far, without_first_option).softmax(0)) > 4
 
 
 def test_min_tokens_holds_off_stop_strings_too(llm):
@@ -106,17 +109,14 @@ def test_choices_differ_share_the_prompt_and_begin_with_the_single_answer(llm):
     assert (several.usage.prompt_tokens, several.usage.completion_tokens) == (40, 60)
 
 
-def assert_scores_equal(scores, logits, token_ids, num_top, tolerance):
-    truth = logits.log_softmax(1)
-    assert [each.token_id for each in scores] == list(token_ids)
-    for score, row in zip(scores, truth, strict=True):
-        assert score.logprob == pytest.approx(float(row[score.token_id]), abs=tolerance)
-        assert [x.logprob for x in score.top] == pytest.approx(
-            row.topk(num_top).values, abs=tolerance
-        )
-        assert [x.logprob for x in score.top] == pytest.approx(
-            [float(row[x.token_id]) for x in score.top], abs=tolerance
-        )
+def assert_logprobs_equal(entries, logits, token_ids, num_top, tolerance):
+    assert [entry.token_id for entry in entries] == list(token_ids)
+    for entry, expected in zip(entries, logits.log_softmax(1), strict=True):
+        assert entry.logprob == pytest.approx(float(expected[entry.token_id]), abs=tolerance)
+        top_logprobs = [each.logprob for each in entry.top]
+        assert top_logprobs == pytest.approx(expected.topk(num_top).values, abs=tolerance)
+        of_the_same_tokens = [float(expected[each.token_id]) for each in entry.top]
+        assert top_logprobs == pytest.approx(of_the_same_tokens, abs=tolerance)
 
 
 def test_logprobs_agree_with_transformers_on_the_real_model():
@@ -130,24 +130,32 @@ def test_logprobs_agree_with_transformers_on_the_real_model():
     assert b"".join(each.token for each in answer.prompt_logprobs).decode() == text
     logits = oracle_logits(oracle(REAL_MODEL), prompt + answer.token_ids)
     assert answer.prompt_logprobs[0].logprob is None
-    assert_scores_equal(answer.prompt_logprobs[1:], logits[: len(prompt) - 1], prompt[1:], 2, 1e-3)
-    assert_scores_equal(answer.logprobs, logits[len(prompt) - 1 : -1], answer.token_ids, 5, 1e-3)
+    assert_logprobs_equal(
+        answer.prompt_logprobs[1:], logits[: len(prompt) - 1], prompt[1:], 2, 1e-3
+    )
+    assert_logprobs_equal(answer.logprobs, logits[len(prompt) - 1 : -1], answer.token_ids, 5, 1e-3)
 
 
-def test_max_tokens_0_only_scores(llm):
+def test_max_tokens_0_gives_only_prompt_logprobs(llm):
     for prompt in [7], PROMPT:
         [answer] = llm.generate(prompt, SamplingParams(max_tokens=0, prompt_logprobs=0, n=2))
         assert [(c.token_ids, c.finish_reason) for c in answer.choices] == [([], "length")] * 2
         assert (len(answer.prompt_logprobs), answer.usage.completion_tokens) == (len(prompt), 0)
 
 
-def crowd():
-    """Every feature, side by side in one batch."""
-    scored = {"logprobs": 3, "prompt_logprobs": 1}
-    options = [*OPTIONS[:5], {}, scored, {"logprobs": 0, "n": 2}, {"prompt_logprobs": 4}]
+def mixed_requests():
+    """Returns prompts and parameters that put every feature into one batch."""
+    with_logprobs = {"logprobs": 3, "prompt_logprobs": 1}
+    options = [*OPTIONS[:5], {}, with_logprobs, {"logprobs": 0, "n": 2}, {"prompt_logprobs": 4}]
     params = [replace(greedy(40, seed=1, **each), temperature=0.8) for each in options]
-    params.append(SamplingParams(seed=1, regex="[a-zé]{30}[0-9]", repetition_penalty=2, **scored))
+    params.append(
+        SamplingParams(seed=1, regex="[a-zé]{30}[0-9]", repetition_penalty=2, **with_logprobs)
+    )
     return [[*[4] * 20, *range(index, 3 * index)] for index in range(len(params))], params
+
+
+def logprobs_of(answer):
+    return [each.logprob for each in (*answer.prompt_logprobs, *answer.logprobs)]
 
 
 def contents(answer):
@@ -155,7 +163,7 @@ def contents(answer):
 
 
 def test_nothing_changes_with_the_batch_the_cache_chunks_or_preemption(llm, tiny_model):
-    prompts, params = crowd()
+    prompts, params = mixed_requests()
     alone = [contents(llm.generate(*pair)[0]) for pair in zip(prompts, params, strict=True)]
     assert [contents(each) for each in llm.generate(prompts, params)] == alone
     tight = LLM(tiny_model, num_kvcache_blocks=9, max_num_batched_tokens=7)
@@ -164,13 +172,12 @@ def test_nothing_changes_with_the_batch_the_cache_chunks_or_preemption(llm, tiny
 
 
 def test_two_ranks_with_two_steps_in_flight_give_the_same(llm, tiny_model):
-    prompts, params = crowd()
+    prompts, params = mixed_requests()
     with LLM(tiny_model, tensor_parallel_size=2, num_kvcache_blocks=12) as ranks:
         pairs = zip(ranks.generate(prompts, params), llm.generate(prompts, params), strict=True)
     for ours, expected in pairs:
         assert ours.token_ids == expected.token_ids
-        scores = [[x.logprob for x in (*a.prompt_logprobs, *a.logprobs)] for a in (ours, expected)]
-        assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+        assert logprobs_of(ours) == pytest.approx(logprobs_of(expected), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -187,5 +194,5 @@ def test_penalties_are_not_rounded_to_a_gpus_bfloat16_logits(tiny_model, penalty
     logits = torch.zeros(1, 259, dtype=torch.bfloat16)
     logits[0, 5:8] = torch.tensor([20, 19.875, 19.75])
     with LLM(tiny_model, cpu_kernels="reference") as llm:
-        llm._engine._executor._runner._sampler._logits = lambda hidden: logits.clone()
+        llm._engine._executor._runner._sampler._lm_head = lambda hidden: logits.clone()
         assert llm.generate([1], greedy(4, **penalty))[0].token_ids == expected

@@ -1,3 +1,5 @@
+"""Structured output: JSON schemas, regexes and choices constrain what is sampled."""
+
 import json
 import re
 import threading
@@ -31,7 +33,8 @@ def test_200_answers_of_the_real_model_fit_their_schemas(real_llm):
     chat = [{"role": "user", "content": "Make up an example, as JSON."}]
     params = [SamplingParams(json_schema=each, n=23, seed=0, max_tokens=150) for each in SCHEMAS]
     results = real_llm.chat([chat] * len(SCHEMAS), params)
-    checker, num_finished = jsonschema.Draft202012Validator.FORMAT_CHECKER, 0
+    checker = jsonschema.Draft202012Validator.FORMAT_CHECKER
+    num_finished = 0
     for schema, result in zip(SCHEMAS, results, strict=True):
         texts = [choice.text for choice in result.choices if choice.finish_reason == "stop"]
         assert texts
@@ -59,14 +62,15 @@ def test_every_choice_and_nothing_else_comes_out(llm):
 
 def test_any_json_parses_and_its_white_space_is_bounded(llm):
     spaces = llm._pipeline.tokenizer.encode(" \n\t", add_special_tokens=False)
-    eager = dict.fromkeys(spaces, 100)
+    favour_spaces = dict.fromkeys(spaces, 100)
     finished = [each for each in answers(llm, 64, json_schema={}) if each.finish_reason == "stop"]
     assert len({type(json.loads(each.text)) for each in finished}) > 1
-    for each in answers(llm, json_schema=SCHEMAS[5], logit_bias=eager):
+    for each in answers(llm, json_schema=SCHEMAS[5], logit_bias=favour_spaces):
         jsonschema.validate(json.loads(each.text), SCHEMAS[5])
 
 
 def chain(length, wrap):
+    """Returns a schema in which each definition refers to the next, and the last allows only 7."""
     links = {str(i): wrap({"$ref": f"#/$defs/{i + 1}"}) for i in range(length)}
     return {"$defs": links | {str(length): {"const": 7}}, "$ref": "#/$defs/0"}
 
@@ -113,7 +117,7 @@ def test_a_bad_constraint_is_refused_in_one_line(llm, options, message):
     assert str(caught.value).isprintable()
 
 
-def test_a_grammar_without_a_way_on_fails_alone(llm):
+def test_a_grammar_that_allows_no_token_fails_only_its_own_request(llm):
     params = [SamplingParams(regex=r"[^\s\S]", n=2), SamplingParams(regex="ok")]
     stuck, fine = answers_despite_failures(llm.generate, ["a", "a"], params)
     assert (stuck.finish_reason, stuck.error.reason) == ("error", "INVALID_GRAMMAR")
@@ -122,7 +126,7 @@ def test_a_grammar_without_a_way_on_fails_alone(llm):
 
 def test_other_streams_flow_while_a_grammar_compiles(llm):
     may_compile = threading.Event()
-    threads = llm._engine._executor._runner._grammars._threads
+    threads = llm._engine._executor._runner._grammar_compiler._threads
     for _ in range(threads._max_workers):
         threads.submit(may_compile.wait)
     try:

@@ -1,7 +1,9 @@
-"""Picks the kernels."""
+"""Picks a rank's kernels, and the number of threads that they and torch may use."""
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -16,30 +18,64 @@ from nanoserve.worker.device.host import available_cores
 log = logging.getLogger(__name__)
 
 
-def num_threads(settings: Settings) -> int:
-    return settings.num_threads or max(available_cores() // settings.local_ranks, 1)
-
-
 def select_kernels(settings: Settings, device: torch.device, dtype: torch.dtype) -> Kernels:
-    if device.type == "cpu" and settings.attention_backend == "auto":
+    """Picks the back end. A CPU runs the GPU kernels only under Triton's interpreter."""
+    is_cpu = device.type == "cpu"
+    if is_cpu and settings.attention_backend == "auto":
         return _cpu_kernels(settings)
     if settings.cpu_kernels != "auto":
         raise _refusal("cpu_kernels applies only with device=cpu and attention_backend=auto")
-    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+    if is_cpu and os.environ.get("TRITON_INTERPRET") != "1":
         raise _refusal(f"attention_backend {settings.attention_backend} needs a GPU")
-    if device.type == "cpu" and dtype == torch.bfloat16:
+    if is_cpu and dtype == torch.bfloat16:
         raise _refusal("Triton's interpreter gets bfloat16 wrong; set dtype to float32 or float16")
     return _gpu_kernels(settings, device, dtype)
 
 
+def num_threads(settings: Settings) -> int:
+    """By default, the ranks on a host share its cores equally."""
+    return settings.num_threads or max(available_cores() // settings.local_ranks, 1)
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """Keeps torch on the calling thread.
+
+    torch's own threads spin for a while after an operation, on the cores that the C++ kernels need.
+    """
+    previous = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous)
+
+
+def _cpu_kernels(settings: Settings) -> Kernels:
+    usable = [*usable_instruction_sets(), ReferenceKernels.name]  # The fastest comes first.
+    name = usable[0] if settings.cpu_kernels == "auto" else settings.cpu_kernels
+    if name not in usable:
+        raise _refusal(f"cpu_kernels {name} cannot run here; these can: {', '.join(usable)}")
+    if name != ReferenceKernels.name:
+        return CpuKernels(name, num_threads(settings))
+    if settings.cpu_kernels == "auto":
+        log.warning(
+            "on the slow path: the C++ kernels were not built, so plain PyTorch runs the model. "
+            "Install a C++ compiler, then install nanoserve again."
+        )
+    return ReferenceKernels()
+
+
 def _gpu_kernels(settings: Settings, device: torch.device, dtype: torch.dtype) -> Kernels:
     try:
+        # These import Triton, which torch's CPU builds do not bring.
         from nanoserve.kernels.gpu.backend import TritonKernels
         from nanoserve.kernels.gpu.flash import FlashAttnKernels, UnsupportedChipError
     except ImportError as error:
         raise _refusal(f"the GPU kernels need Triton: {first_line(error)}") from error
     if settings.attention_backend != FlashAttnKernels.name:
         return TritonKernels(device, dtype)
+
     if settings.kv_cache_dtype == "int8":
         raise _refusal("flash-attn cannot read kv_cache_dtype int8; use attention_backend triton")
     if device.type == "cuda" and dtype == torch.float32:
@@ -55,18 +91,3 @@ def _gpu_kernels(settings: Settings, device: torch.device, dtype: torch.dtype) -
 
 def _refusal(message: str) -> NanoserveError:
     return NanoserveError(Reason.INVALID_SETTING, message)
-
-
-def _cpu_kernels(settings: Settings) -> Kernels:
-    usable = [*usable_instruction_sets(), ReferenceKernels.name]
-    name = usable[0] if settings.cpu_kernels == "auto" else settings.cpu_kernels
-    if name not in usable:
-        raise _refusal(f"cpu_kernels {name} cannot run here; these can: {', '.join(usable)}")
-    if name != ReferenceKernels.name:
-        return CpuKernels(name, num_threads(settings))
-    if settings.cpu_kernels == "auto":
-        log.warning(
-            "on the slow path: the C++ kernels were not built, so plain PyTorch runs the model. "
-            "Install a C++ compiler, then install nanoserve again."
-        )
-    return ReferenceKernels()

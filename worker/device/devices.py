@@ -1,51 +1,96 @@
-"""Which device a rank uses, and how much of its memory the KV cache may have."""
+"""Chooses the device of a rank, and explains why when a GPU is present but unusable."""
 
 import logging
-from collections.abc import Callable, Iterator
+import math
+import os
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from pathlib import Path
 
+import pynvml
 import torch
 
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line
-from nanoserve.worker.device.gpu_diagnosis import host_has_gpu, why_torch_has_no_gpu
 from nanoserve.worker.device.host import available_memory
 
-_NCCL_BYTES = 1 << 30  # allowed for the buffers that it makes when the ranks connect
-_GRAPH_BYTES = 4 << 20  # allowed for the driver's own copy of each CUDA graph
+_VISIBILITY_VARIABLES = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+# The oldest NVIDIA driver that each major version of CUDA runs on.
+_OLDEST_DRIVERS = {12: 525, 13: 580}
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Room:
-    free: int  # bytes
-    for_cache: int  # bytes, unless the user sizes the cache
-    rule: str
-
-
 def select_device(settings: Settings) -> torch.device:
-    """ROCm's torch also answers to "cuda"."""
+    """Picks this rank's device. AMD GPUs are also of type "cuda", as ROCm's torch names them."""
     if settings.device == "cpu":
         return torch.device("cpu")
-    if not torch.cuda.is_available():
-        if settings.device == "cuda":
-            raise _unusable_gpu("device is cuda", why_torch_has_no_gpu())
-        if host_has_gpu():  # on its CPU, the model would be a hundred times slower than expected
-            raise _unusable_gpu("this host has a GPU", why_torch_has_no_gpu())
-        return torch.device("cpu")
-    if _ranks_per_gpu(settings) > 1:
+    if torch.cuda.is_available():
+        return _select_gpu(settings)
+    if settings.device == "cuda":
+        raise _unusable_gpu("device is cuda", _why_torch_has_no_gpu())
+    # A silent fallback to the CPU would be a hundred times slower than the user expects.
+    if host_has_gpu():
+        raise _unusable_gpu("this host has a GPU", _why_torch_has_no_gpu())
+    return torch.device("cpu")
+
+
+def ranks_per_gpu(settings: Settings) -> int:
+    return math.ceil(settings.local_ranks / torch.cuda.device_count())
+
+
+def own_gpu(settings: Settings, device: torch.device) -> torch.device | None:
+    """Returns the device if it is a GPU that no other rank shares, which NCCL requires."""
+    if device.type == "cuda" and ranks_per_gpu(settings) == 1:
+        return device
+    return None
+
+
+def free_memory(settings: Settings, device: torch.device) -> int:
+    """Returns this rank's share of the device's free bytes."""
+    if device.type != "cuda":
+        return available_memory() // settings.local_ranks
+    torch.cuda.empty_cache()
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    return free_bytes // ranks_per_gpu(settings)
+
+
+@contextmanager
+def naming_lack_of_memory() -> Iterator[None]:
+    """Turns a failed allocation into a NanoserveError with a one-line message."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        message = f"too little memory: {first_line(error)}"
+        raise NanoserveError(Reason.OUT_OF_MEMORY, message) from error
+
+
+def host_has_gpu(root: Path = Path("/")) -> bool:
+    """Looks for a GPU without asking torch. GPUs that the user has hidden do not count."""
+    for name in _VISIBILITY_VARIABLES:
+        if os.environ.get(name, "0").strip() in ("", "-1"):
+            return False
+    # Many processors have AMD graphics built in, so an AMD GPU counts only with ROCm's torch.
+    if torch.version.hip:
+        return (root / "dev/kfd").exists()
+    # Under WSL there is a driver, but no device file.
+    return any(root.glob("dev/nvidia[0-9]*")) or _nvidia_driver_version() is not None
+
+
+def _select_gpu(settings: Settings) -> torch.device:
+    num_gpus = torch.cuda.device_count()
+    if ranks_per_gpu(settings) > 1:
         log.warning(
             "%d ranks share %d GPUs, so they exchange through gloo, which is slow. "
             "If other ranks have GPUs that this one cannot see, set ranks_per_host.",
             settings.local_ranks,
-            torch.cuda.device_count(),
+            num_gpus,
         )
-    device = torch.device("cuda", settings.rank % settings.local_ranks % torch.cuda.device_count())
+    local_rank = settings.rank % settings.local_ranks
+    device = torch.device("cuda", local_rank % num_gpus)
     try:
         torch.cuda.set_device(device)
-        torch.ones(1, device=device)  # fails if torch was not built for this chip
+        torch.ones(1, device=device)  # This fails if torch was not built for the chip.
     except RuntimeError as error:
         cause = f"torch {torch.__version__} cannot use it: {first_line(error)}"
         raise _unusable_gpu("this host has a GPU", cause) from error
@@ -57,56 +102,36 @@ def _unusable_gpu(situation: str, cause: str) -> NanoserveError:
     return NanoserveError(Reason.INVALID_SETTING, message)
 
 
-def own_gpu(settings: Settings, device: torch.device) -> torch.device | None:
-    return device if device.type == "cuda" and _ranks_per_gpu(settings) == 1 else None
-
-
-def free_memory(settings: Settings, device: torch.device) -> int:
-    """This rank's share."""
-    if device.type != "cuda":
-        return available_memory() // settings.local_ranks
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0] // _ranks_per_gpu(settings)
-
-
-def measure_room(settings: Settings, device: torch.device, largest_step: Callable[[], int]) -> Room:
-    """`largest_step` runs that step, and returns the number of graphs to leave room for."""
-    if device.type != "cuda":
-        free = free_memory(settings, device)
-        return Room(free, free // 4, "a quarter of the free memory")
-    torch.cuda.reset_peak_memory_stats(device)
-    num_graphs = largest_step()
-    peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
-    # Graphs have a pool of their own, which is no larger than an eager step's.
-    needed = peak * (2 if num_graphs else 1) + num_graphs * _GRAPH_BYTES
-    needed += _NCCL_BYTES if settings.num_ranks > 1 else 0
-    free = max(free_memory(settings, device) - needed, 0)
-    total = torch.cuda.mem_get_info(device)[1] // _ranks_per_gpu(settings)
-    left_alone = int(total * (1 - settings.gpu_memory_utilization))
-    return Room(
-        free, free - left_alone, f"gpu_memory_utilization={settings.gpu_memory_utilization}"
-    )
-
-
-@contextmanager
-def naming_lack_of_memory() -> Iterator[None]:
+def _why_torch_has_no_gpu() -> str:
+    """Explains why `torch.cuda.is_available()` is false."""
+    name = f"torch {torch.__version__}"
+    if not (torch.version.cuda or torch.version.hip):
+        return f"{name} is built without CUDA"
+    driver = _nvidia_driver_version()
+    if driver and torch.version.cuda:
+        oldest = _OLDEST_DRIVERS.get(_major_version(torch.version.cuda), 0)
+        if _major_version(driver) < oldest:
+            return f"{name} needs NVIDIA driver {oldest} or later, and the driver is {driver}"
     try:
-        yield
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        message = f"too little memory: {first_line(error)}"
-        raise NanoserveError(Reason.OUT_OF_MEMORY, message) from error
+        torch.cuda.init()
+    except RuntimeError as error:
+        return f"{name} cannot start CUDA: {first_line(error)}"
+    return f"{name} sees no GPU"
 
 
-@contextmanager
-def one_torch_thread() -> Iterator[None]:
-    """torch's threads would go on spinning afterwards, on the cores that the kernels need."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
+def _nvidia_driver_version() -> str | None:
+    """Returns None if the driver does not answer, or has no GPU for this process."""
     try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+        pynvml.nvmlInit()
+        try:
+            if pynvml.nvmlDeviceGetCount() == 0:
+                return None
+            return str(pynvml.nvmlSystemGetDriverVersion())
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return None
 
 
-def _ranks_per_gpu(settings: Settings) -> int:
-    return -(-settings.local_ranks // torch.cuda.device_count())
+def _major_version(version: str) -> int:
+    return int(version.partition(".")[0])

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use; a container's limits count."""
+"""The cores and the memory that this process may use, within its container's limits."""
 
 import math
 import os
@@ -9,46 +9,85 @@ import psutil
 
 
 def available_cores(root: Path = Path("/")) -> int:
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    # Two threads of one core share its multipliers and its path to memory.
-    limits = [cores, psutil.cpu_count(logical=False) or cores]
-    for folder in _control_groups(root, "cpu"):
-        quota = _words(folder, "cpu.max") or _words(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
-        if len(quota) == 2 and quota[0].isdecimal():
-            limits.append(math.ceil(int(quota[0]) / int(quota[1])))
-    return min(limits)
+    if hasattr(os, "sched_getaffinity"):
+        logical_cores = len(os.sched_getaffinity(0))
+    else:
+        logical_cores = os.cpu_count() or 1
+    # A second thread on a core gains nothing, as the two share its multipliers and memory path.
+    physical_cores = psutil.cpu_count(logical=False) or logical_cores
+    cores = min(logical_cores, physical_cores)
+    for folder in _cgroup_folders(root, "cpu"):
+        quota = _cgroup_cores(folder)
+        if quota is not None:
+            cores = min(cores, quota)
+    return cores
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    limits = [psutil.virtual_memory().available]
-    for folder in _control_groups(root, "memory"):
-        usage = _words(folder, "memory.max", "memory.current")
-        usage = usage or _words(folder, "memory.limit_in_bytes", "memory.usage_in_bytes")
-        if len(usage) == 2 and usage[0].isdecimal():
-            words = _words(folder, "memory.stat")
-            stat = dict(zip(words[::2], words[1::2], strict=True))
-            # The usage includes cached files, such as the checkpoint, which the kernel can drop.
-            # In version 1, only the totals count the groups below, as the usage does.
-            prefix = "total_" if "total_inactive_file" in stat else ""
-            cached = sum(int(stat.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
-            limits.append(int(usage[0]) - int(usage[1]) + cached)
-    return max(min(limits), 0)
+    available = psutil.virtual_memory().available
+    for folder in _cgroup_folders(root, "memory"):
+        free_in_cgroup = _cgroup_free_bytes(folder)
+        if free_in_cgroup is not None:
+            available = min(available, free_in_cgroup)
+    return max(available, 0)
 
 
-def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and those above it, in version 1 or 2."""
-    for line in _words(root, "proc/self/cgroup"):
-        controllers, _, path = line.partition(":")[2].partition(":")
-        if not controllers or controller in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
-            yield from (mount / each for each in (group, *group.parents))
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """Yields the folder of this process's cgroup, and those of its ancestors."""
+    for line in _read_words(root, "proc/self/cgroup"):
+        # A line is "id:controllers:path". In cgroup v2, it names no controllers.
+        _, _, rest = line.partition(":")
+        controllers, _, path = rest.partition(":")
+        if not controllers:
+            mount = root / "sys/fs/cgroup"
+        elif controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / controller
+        else:
+            continue
+        cgroup = Path(path.lstrip("/"))
+        for folder in cgroup, *cgroup.parents:
+            yield mount / folder
 
 
-def _words(folder: Path, *filenames: str) -> list[str]:
+def _cgroup_cores(folder: Path) -> int | None:
+    """Returns a cgroup's CPU quota in whole cores, or None if it has no quota."""
+    words = _read_words(folder, "cpu.max")
+    if not words:  # cgroup v1
+        words = _read_words(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    if len(words) != 2 or not words[0].isdecimal():
+        return None
+    quota, period = words
+    return math.ceil(int(quota) / int(period))
+
+
+def _cgroup_free_bytes(folder: Path) -> int | None:
+    """Returns how much more memory a cgroup may use, or None if it has no limit."""
+    words = _read_words(folder, "memory.max", "memory.current")
+    if not words:  # cgroup v1
+        words = _read_words(folder, "memory.limit_in_bytes", "memory.usage_in_bytes")
+    if len(words) != 2 or not words[0].isdecimal():
+        return None
+    limit, usage = words
+    # The usage includes cached files, such as the checkpoint, which the kernel can drop.
+    return int(limit) - int(usage) + _cached_file_bytes(folder)
+
+
+def _cached_file_bytes(folder: Path) -> int:
+    words = _read_words(folder, "memory.stat")
+    stats = dict(zip(words[::2], words[1::2], strict=True))
+    # The usage counts a cgroup's descendants. In cgroup v1, only the "total_" stats do so too.
+    prefix = "total_" if "total_inactive_file" in stats else ""
+    active = int(stats.get(f"{prefix}active_file", 0))
+    inactive = int(stats.get(f"{prefix}inactive_file", 0))
+    return active + inactive
+
+
+def _read_words(folder: Path, *filenames: str) -> list[str]:
+    """Returns the words of all the files, or none if one of the files cannot be read."""
+    words = []
     try:
-        return [word for name in filenames for word in (folder / name).read_text().split()]
+        for filename in filenames:
+            words += (folder / filename).read_text().split()
     except OSError:
         return []
+    return words

@@ -1,57 +1,144 @@
 """Fits the model and its KV cache into memory, or says what does not fit."""
 
+import logging
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.kernels.interface import MAX_HEAD_SIZE, Kernels
-from nanoserve.worker.device.devices import Room
-from nanoserve.worker.models.config import ModelConfig
+from nanoserve.worker.device import devices
+
+_NCCL_BYTES = 1 << 30  # reserved for the buffers that NCCL allocates when the ranks connect
+_GRAPH_BYTES = 4 << 20  # reserved for the driver's own copy of each CUDA graph
+
+log = logging.getLogger(__name__)
 
 
-def check_fit(config: ModelConfig, weight_bytes: int, free_bytes: int) -> None:
-    """What can be refused before any weights load."""
-    if config.head_size > MAX_HEAD_SIZE:
-        message = f"the model's head size is {config.head_size}; the limit is {MAX_HEAD_SIZE}"
+class CacheBudget(NamedTuple):
+    """The memory that one rank has for its KV cache."""
+
+    free_bytes: int  # the most that num_kvcache_blocks may ask for
+    default_bytes: int  # the most that the cache takes if num_kvcache_blocks is not set
+    rule: str  # what limits default_bytes, in words for an error message
+
+
+class CacheSize(NamedTuple):
+    """The size of a KV cache, and the longest sequence that a rank with that cache accepts."""
+
+    num_blocks: int
+    max_seq_len: int
+
+
+class _HasHeadSize(Protocol):
+    """The part of a model's config that `check_fit` reads."""
+
+    @property
+    def head_size(self) -> int: ...
+
+
+def check_fit(config: _HasHeadSize, weight_bytes: int, free_bytes: int) -> None:
+    """Refuses a model that cannot run, before any of its weights are loaded."""
+    check_head_size(config.head_size)
+    check_weights_fit(weight_bytes, free_bytes)
+
+
+def check_head_size(head_size: int) -> None:
+    if head_size > MAX_HEAD_SIZE:
+        message = f"the model's head size is {head_size}; the limit is {MAX_HEAD_SIZE}"
         raise NanoserveError(Reason.UNSUPPORTED_MODEL, message)
+
+
+def check_weights_fit(weight_bytes: int, free_bytes: int) -> None:
     if weight_bytes > free_bytes:
-        raise _too_little("the weights need", weight_bytes, free_bytes)
+        raise _too_little_memory("the weights need", weight_bytes, free_bytes)
 
 
 def choose_block_size(settings: Settings, kernels: Kernels) -> int:
-    size = settings.kvcache_block_size or kernels.smallest_block
-    if size < kernels.smallest_block:
-        message = (
-            f"kvcache_block_size is {size}; this {kernels.name} needs {kernels.smallest_block}"
-        )
+    smallest = kernels.smallest_block
+    block_size = settings.kvcache_block_size or smallest
+    if block_size < smallest:
+        message = f"kvcache_block_size is {block_size}; this {kernels.name} needs {smallest}"
         raise NanoserveError(Reason.INVALID_SETTING, message)
-    return size
+    return block_size
+
+
+def measure_cache_budget(
+    settings: Settings, device: torch.device, run_largest_step: Callable[[], int]
+) -> CacheBudget:
+    """Measures what is left for the KV cache once the weights are loaded.
+
+    On a GPU, `run_largest_step` is called to find the peak memory of a step. It returns the number
+    of CUDA graphs to reserve memory for.
+    """
+    if device.type != "cuda":
+        free_bytes = devices.free_memory(settings, device)
+        return CacheBudget(free_bytes, free_bytes // 4, "a quarter of the free memory")
+
+    torch.cuda.reset_peak_memory_stats(device)
+    num_graphs = run_largest_step()
+    step_bytes = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+    reserved_bytes = step_bytes
+    if num_graphs:
+        # The graphs share a memory pool of their own, which is no larger than an eager step's.
+        reserved_bytes += step_bytes + num_graphs * _GRAPH_BYTES
+    if settings.num_ranks > 1:
+        reserved_bytes += _NCCL_BYTES
+    free_bytes = max(devices.free_memory(settings, device) - reserved_bytes, 0)
+
+    utilization = settings.gpu_memory_utilization
+    _, gpu_bytes = torch.cuda.mem_get_info(device)
+    rank_bytes = gpu_bytes // devices.ranks_per_gpu(settings)
+    unused_bytes = int(rank_bytes * (1 - utilization))
+    rule = f"gpu_memory_utilization={utilization}"
+    return CacheBudget(free_bytes, free_bytes - unused_bytes, rule)
 
 
 def size_cache(
-    config: ModelConfig, settings: Settings, block_size: int, bytes_per_token: int, room: Room
-) -> tuple[int, int]:
-    """The number of blocks, and the longest sequence."""
+    settings: Settings, max_seq_len: int, block_size: int, bytes_per_token: int, budget: CacheBudget
+) -> CacheSize:
+    """Chooses the number of KV blocks.
+
+    If they cannot hold `max_seq_len` tokens, the context is shortened, unless the user set it.
+    """
     block_bytes = block_size * bytes_per_token
-    longest = settings.max_seq_len or config.max_positions
-    if num_blocks := settings.num_kvcache_blocks:
-        if num_blocks * block_bytes > room.free:
-            what = f"num_kvcache_blocks={num_blocks:,} needs"
-            raise _too_little(what, num_blocks * block_bytes, room.free)
+    if settings.num_kvcache_blocks:
+        num_blocks = settings.num_kvcache_blocks
+        if num_blocks * block_bytes > budget.free_bytes:
+            subject = f"num_kvcache_blocks={num_blocks:,} needs"
+            raise _too_little_memory(subject, num_blocks * block_bytes, budget.free_bytes)
     else:
-        affordable = room.for_cache // block_bytes
-        num_blocks = min(settings.max_num_seqs * -(-longest // block_size), affordable)
+        usable_blocks = settings.max_num_seqs * math.ceil(max_seq_len / block_size)
+        affordable_blocks = budget.default_bytes // block_bytes
+        num_blocks = min(usable_blocks, affordable_blocks)
         if num_blocks < 1:
-            message = f"too little memory: no room for a KV block within {room.rule}"
+            message = f"too little memory: no room for a KV block within {budget.rule}"
             raise NanoserveError(Reason.OUT_OF_MEMORY, message)
+
     capacity = num_blocks * block_size
-    if settings.max_seq_len and settings.max_seq_len > capacity:
+    if capacity >= max_seq_len:
+        return CacheSize(num_blocks, max_seq_len)
+    if settings.max_seq_len:
         message = (
-            f"max_seq_len is {longest:,}, and the KV cache holds {capacity:,} tokens; "
+            f"max_seq_len is {max_seq_len:,}, and the KV cache holds {capacity:,} tokens; "
             "lower max_seq_len or raise num_kvcache_blocks"
         )
         raise NanoserveError(Reason.OUT_OF_MEMORY, message)
-    return num_blocks, min(longest, capacity)
+    log.warning(
+        "the context is cut from %d to %d tokens, which is what the KV cache holds; "
+        "for more, raise num_kvcache_blocks or set kv_cache_dtype to int8",
+        max_seq_len,
+        capacity,
+    )
+    return CacheSize(num_blocks, capacity)
 
 
-def _too_little(what: str, needed: int, free: int) -> NanoserveError:
-    sizes = f"{needed / 2**20:,.0f} MiB in each worker, and {free / 2**20:,.0f} MiB are free"
-    return NanoserveError(Reason.OUT_OF_MEMORY, f"too little memory: {what} {sizes}")
+def _too_little_memory(subject: str, needed_bytes: int, free_bytes: int) -> NanoserveError:
+    message = (
+        f"too little memory: {subject} {needed_bytes / 2**20:,.0f} MiB in each worker, "
+        f"and {free_bytes / 2**20:,.0f} MiB are free"
+    )
+    return NanoserveError(Reason.OUT_OF_MEMORY, message)

@@ -1,8 +1,9 @@
-"""A step's copies, to the device and back. On a GPU the host waits for neither."""
+"""Copies a step's inputs to the device, and its results back. The host never waits for a copy."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,93 +11,149 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from nanoserve.protos.worker_pb2 import Logprobs, StepResult
-from nanoserve.worker.device.stopwatch import Stopwatch
+from nanoserve.worker.device.usage import Stopwatch
 
-_ALIGNMENT = 16  # bytes; Triton compiles a kernel anew for a pointer that has less
-_KEPT_VIEWS = 256
+# Triton compiles a kernel again for a pointer that is not a multiple of this.
+_ALIGNMENT_BYTES = 16
+_NUM_CACHED_SLICES = 256
 
 
-class Upload:
-    """Named arrays at fixed places in one buffer, so that a captured step finds them again."""
+class ArraySpec(NamedTuple):
+    """The element type of an array in an InputBuffer, and the most elements that it can have."""
 
-    def __init__(self, arrays: Mapping[str, tuple[torch.dtype, int]], device: torch.device) -> None:
-        """`arrays` gives types and capacities. Only the last one's unused end is not copied."""
-        self._offsets, size = {}, 0
-        for name, (dtype, capacity) in arrays.items():
-            self._offsets[name] = size
-            size += -(-capacity * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        self._host = torch.zeros(size, dtype=torch.uint8)
-        self._buffer = self._host.to(device)  # on a CPU they are one
+    dtype: torch.dtype
+    capacity: int
 
-        def views(whole: Tensor) -> dict[str, Tensor]:
-            return {n: whole[self._offsets[n] :].view(t) for n, (t, _) in arrays.items()}
 
-        self._host_views = {name: view.numpy() for name, view in views(self._host).items()}
-        on_device = views(self._buffer)
-        # Most steps have the last one's sizes, and slicing a tensor is slow.
-        self._front = lru_cache(_KEPT_VIEWS)(lambda name, length: on_device[name][:length])
+class InputBuffer:
+    """Holds named arrays at fixed offsets in one device buffer.
 
-    def __call__(self, **arrays: NDArray[Any]) -> dict[str, Tensor]:
+    One copy uploads them all, and a captured step always finds them at the same addresses. The copy
+    stops at the last element in use, so a large array that is mostly empty should come last.
+    """
+
+    def __init__(self, specs: Mapping[str, ArraySpec], device: torch.device) -> None:
+        self._offsets: dict[str, int] = {}
+        total_bytes = 0
+        for name, spec in specs.items():
+            self._offsets[name] = total_bytes
+            array_bytes = spec.capacity * spec.dtype.itemsize
+            total_bytes += math.ceil(array_bytes / _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        self._host_bytes = torch.zeros(total_bytes, dtype=torch.uint8)
+        self._device_bytes = self._host_bytes.to(device)  # On a CPU, this is the same tensor.
+
+        self._host_arrays: dict[str, NDArray[Any]] = {}
+        device_arrays: dict[str, Tensor] = {}
+        for name, spec in specs.items():
+            offset = self._offsets[name]
+            self._host_arrays[name] = self._host_bytes[offset:].view(spec.dtype).numpy()
+            device_arrays[name] = self._device_bytes[offset:].view(spec.dtype)
+
+        # Slicing a tensor is slow, and most steps have the same sizes as the step before.
+        @lru_cache(_NUM_CACHED_SLICES)
+        def device_slice(name: str, length: int) -> Tensor:
+            return device_arrays[name][:length]
+
+        self._device_slice = device_slice
+
+    def upload(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, Tensor]:
+        """Returns the arrays as device tensors, which the next upload overwrites."""
+        tensors = {}
         for name, array in arrays.items():
-            self._host_views[name][: len(array)] = array
-        if self._buffer is not self._host:
-            views = self._host_views
-            end = max(self._offsets[n] + len(a) * views[n].itemsize for n, a in arrays.items())
-            staged = _staged(self._host[:end], self._buffer.device)
-            self._buffer[:end].copy_(staged, non_blocking=True)
-        return {name: self._front(name, len(array)) for name, array in arrays.items()}
+            self._host_arrays[name][: len(array)] = array
+            tensors[name] = self._device_slice(name, len(array))
+        if self._device_bytes is not self._host_bytes:
+            used_bytes = max(self._end_offset(name, len(array)) for name, array in arrays.items())
+            source = _pinned(self._host_bytes[:used_bytes], self._device_bytes.device)
+            self._device_bytes[:used_bytes].copy_(source, non_blocking=True)
+        return tensors
+
+    def _end_offset(self, name: str, length: int) -> int:
+        return self._offsets[name] + length * self._host_arrays[name].itemsize
 
 
-def send_up(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """For what only some steps need, and no captured step reads."""
+def to_device(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Uploads values that only some steps need. The tensor is new, so no captured step reads it."""
     tensor = torch.from_numpy(np.array(values)).to(dtype)
-    return _staged(tensor, device).to(device, non_blocking=True)
+    return _pinned(tensor, device).to(device, non_blocking=True)
 
 
-def _staged(tensor: Tensor, device: torch.device) -> Tensor:
-    """For a GPU, a pinned copy: torch reuses that memory, but only once it has been sent."""
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+def _pinned(tensor: Tensor, destination: torch.device) -> Tensor:
+    """Copies a tensor that is bound for a GPU into pinned memory.
+
+    torch reuses that memory only once the transfer is over, so the original may change at once.
+    """
+    return tensor.pin_memory() if destination.type == "cuda" else tensor
+
+
+class LogprobTensors(NamedTuple):
+    """The logprobs of some tokens, and of the likeliest tokens at the same positions."""
+
+    logprobs: Tensor  # [tokens, 1]
+    top_token_ids: Tensor  # [tokens, top]
+    top_logprobs: Tensor  # [tokens, top]
+
+
+class StepOutput(NamedTuple):
+    """The tensors that a step leaves on the device."""
+
+    token_ids: Tensor  # int32 [samples]
+    prompt_logprobs: LogprobTensors | None = None
+    sample_logprobs: LogprobTensors | None = None
 
 
 class PendingResult:
-    """A step's tokens and scores, on their way to the host."""
+    """The result of a step that a GPU may still be computing. Creating it queues the download."""
 
     def __init__(
         self,
-        token_ids: Tensor,
-        prompt_logprobs: Sequence[Tensor] = (),
-        sample_logprobs: Sequence[Tensor] = (),
-        stopwatch: Stopwatch | None = None,
+        output: StepOutput,
+        draft_token_ids: Sequence[int] = (),
         adapter_failures: Mapping[int, str] | None = None,
-        guesses: Sequence[int] = (),
+        stopwatch: Stopwatch | None = None,
     ) -> None:
-        """Logprobs come in the order of the fields of `Logprobs`."""
-        self._stopwatch, self._adapter_failures = stopwatch, adapter_failures
-        self._guesses = guesses
-        self._parts = [
-            [each.flatten().to("cpu", non_blocking=True, copy=True) for each in part]
-            for part in ([token_ids], prompt_logprobs, sample_logprobs)
-        ]
-        self._arrival = torch.cuda.current_stream().record_event() if token_ids.is_cuda else None
+        self._draft_token_ids = draft_token_ids
+        self._adapter_failures = adapter_failures
+        self._stopwatch = stopwatch
+        self._token_ids = _download(output.token_ids)
+        self._prompt_logprobs = _download_logprobs(output.prompt_logprobs)
+        self._sample_logprobs = _download_logprobs(output.sample_logprobs)
+        self._downloaded: torch.cuda.Event | None = None
+        if output.token_ids.is_cuda:
+            self._downloaded = torch.cuda.current_stream().record_event()
 
     def is_ready(self) -> bool:
-        return self._arrival is None or self._arrival.query()
+        return self._downloaded is None or self._downloaded.query()
 
     def wait(self) -> StepResult:
-        if self._arrival is not None:
-            self._arrival.synchronize()
-        [token_ids], rows, draws = ([each.tolist() for each in part] for part in self._parts)
+        if self._downloaded is not None:
+            self._downloaded.synchronize()
         return StepResult(
-            token_ids=token_ids,
-            prompt_logprobs=_scores(rows),
-            sample_logprobs=_scores(draws),
+            token_ids=self._token_ids.tolist(),
+            prompt_logprobs=_logprobs_message(self._prompt_logprobs),
+            sample_logprobs=_logprobs_message(self._sample_logprobs),
             adapter_failures=self._adapter_failures,
-            draft_token_ids=self._guesses,
+            draft_token_ids=self._draft_token_ids,
             profile=self._stopwatch.read() if self._stopwatch else None,
         )
 
 
-def _scores(lists: list[list[Any]]) -> Logprobs | None:
-    if not lists:
+def _download(tensor: Tensor) -> Tensor:
+    """Starts a flat copy to the host. It copies on a CPU too, as the next step reuses buffers."""
+    return tensor.flatten().to("cpu", non_blocking=True, copy=True)
+
+
+def _download_logprobs(tensors: LogprobTensors | None) -> LogprobTensors | None:
+    if tensors is None:
         return None
-    return Logprobs(logprobs=lists[0], top_token_ids=lists[1], top_logprobs=lists[2])
+    return LogprobTensors(*map(_download, tensors))
+
+
+def _logprobs_message(downloaded: LogprobTensors | None) -> Logprobs | None:
+    if downloaded is None:
+        return None
+    return Logprobs(
+        logprobs=downloaded.logprobs.tolist(),
+        top_token_ids=downloaded.top_token_ids.tolist(),
+        top_logprobs=downloaded.top_logprobs.tolist(),
+    )

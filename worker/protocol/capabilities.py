@@ -1,57 +1,75 @@
-"""What a rank tells the scheduler about itself."""
+"""Builds the Capabilities message, in which a rank describes itself to the scheduler."""
 
-from nanoserve.common.cluster.protocol import PROTOCOL_VERSION
+from nanoserve.common.cluster.protocol import PROTOCOL_VERSION, text_assets_digest
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos.worker_pb2 import Capabilities
+from nanoserve.worker import warmup
 from nanoserve.worker.distributed.rank_group import Collectives
+from nanoserve.worker.forward import can_replay, expects_to_replay
 from nanoserve.worker.loaded_model import LoadedModel
-from nanoserve.worker.warmup import measure_step_cost
 
-_MAX_DRAFTS = 128
+_MAX_DRAFT_TOKENS = 128  # in one step
+_DEFAULT_CPU_TOKEN_BUDGET = 512
+_DEFAULT_GPU_TOKEN_BUDGET = 8192
 
 
-def describe(
-    settings: Settings, loaded: LoadedModel, draft: LoadedModel | None, collectives: Collectives
+def describe_rank(
+    settings: Settings,
+    loaded: LoadedModel,
+    draft_model: LoadedModel | None,
+    collectives: Collectives,
+    text_assets: bytes,
 ) -> Capabilities:
-    """All but the size of the cache."""
-    kernels, parts = loaded.kernels, loaded.parts
-    default_budget = 512 if kernels.device.type == "cpu" else 8192
-    is_eager = settings.enforce_eager
-    # The ranks have not met yet. Those on CPUs are expected to find that they share memory.
-    can_capture_all_reduce = parts.group.tp_size == 1 or bool(
-        collectives.own_gpu or collectives.cpu_kernels
-    )
-    may_replay = can_capture_all_reduce and not is_eager
-    has_graphs = kernels.compiles and loaded.uses_kernels_alone and not is_eager
-    # Ranks that differ in any of this would wait for each other for ever.
-    traits = {
-        "NCCL" if collectives.own_gpu else "gloo": True,
-        "in rank order": collectives.cpu_kernels,
-        "with a warm-up": kernels.compiles,
-        f"with {kernels.name}'s graphs": has_graphs,
-    }
-    return Capabilities(
+    """Fills in everything but `num_blocks`, which the runner sets once it has sized the cache."""
+    config = loaded.config
+    kernels = loaded.kernels
+    is_cpu = kernels.device.type == "cpu"
+    default_token_budget = _DEFAULT_CPU_TOKEN_BUDGET if is_cpu else _DEFAULT_GPU_TOKEN_BUDGET
+    capabilities = Capabilities(
+        protocol_version=PROTOCOL_VERSION,
         fingerprint_parts=loaded.fingerprint_parts(),
         source=loaded.checkpoint.files.source,
-        protocol_version=PROTOCOL_VERSION,
+        text_assets_digest=text_assets_digest(text_assets) if text_assets else "",
         tensor_parallel_size=settings.tensor_parallel_size,
         pipeline_parallel_size=settings.pipeline_parallel_size,
-        block_size=loaded.block_size,
-        dtype=str(loaded.dtype).removeprefix("torch."),
-        max_seq_len=loaded.max_seq_len,
-        short_rope_length=loaded.config.rope.short_length if loaded.config.rope else 0,
-        max_num_seqs=settings.max_num_seqs,
-        max_num_batched_tokens=settings.max_num_batched_tokens or default_budget,
-        collectives=", ".join(trait for trait, applies in traits.items() if applies),
+        collectives=_describe_collectives(settings, loaded, collectives),
         kernels=kernels.name,
-        batch_invariant=kernels.batch_invariant and loaded.config.is_built_in,
-        weight_bytes=parts.packed_bytes + (draft.parts.packed_bytes if draft else 0),
-        step_weight_bytes=parts.packed_bytes - parts.unread_bytes,
-        keys_per_token_of_work=loaded.config.keys_per_token_of_work,
+        batch_invariant=kernels.batch_invariant and config.is_built_in,
+        dtype=str(loaded.dtype).removeprefix("torch."),
+        block_size=loaded.block_size,
+        max_seq_len=loaded.max_seq_len,
+        short_rope_length=config.rope.short_length if config.rope else 0,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens or default_token_budget,
         max_loras=settings.max_loras if loaded.adapters else 0,
-        kv_bytes_per_token=loaded.kv_bytes_per_token + (draft.kv_bytes_per_token if draft else 0),
-        speculation="a draft model" if settings.draft_model else settings.speculative_model or "",
-        max_drafts=_MAX_DRAFTS if settings.speculative_model else 0,
-        step_timings=measure_step_cost(loaded, may_replay) if settings.speculative_model else None,
-        draft_timings=measure_step_cost(draft, not is_eager) if draft else None,
+        weight_bytes=loaded.parts.packed_bytes,
+        step_weight_bytes=loaded.parts.packed_bytes - loaded.parts.unread_bytes,
+        kv_bytes_per_token=loaded.kv_bytes_per_token,
+        keys_per_token_of_work=config.keys_per_token_of_work,
     )
+
+    if settings.speculative_model:
+        method = "a draft model" if settings.draft_model else settings.speculative_model
+        capabilities.speculation = method
+        capabilities.max_drafts = _MAX_DRAFT_TOKENS
+        replays = expects_to_replay(loaded, settings, collectives)
+        capabilities.step_timings.CopyFrom(warmup.measure_step_timings(loaded, replays))
+    if draft_model:
+        capabilities.weight_bytes += draft_model.parts.packed_bytes
+        capabilities.kv_bytes_per_token += draft_model.kv_bytes_per_token
+        replays = can_replay(draft_model, settings)
+        capabilities.draft_timings.CopyFrom(warmup.measure_step_timings(draft_model, replays))
+    return capabilities
+
+
+def _describe_collectives(settings: Settings, loaded: LoadedModel, collectives: Collectives) -> str:
+    """Lists what decides the collectives that a rank calls. Ranks that differed would deadlock."""
+    kernels = loaded.kernels
+    traits = ["NCCL" if collectives.own_gpu else "gloo"]
+    if collectives.cpu_kernels:
+        traits.append("in rank order")
+    if kernels.compiles:
+        traits.append("with a warm-up")
+        if can_replay(loaded, settings):
+            traits.append(f"with {kernels.name}'s graphs")
+    return ", ".join(traits)

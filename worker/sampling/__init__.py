@@ -1,1 +1,1 @@
-"""From logits to tokens and logprobs."""
+"""Turns a step's hidden states into sampled tokens and logprobs."""

@@ -1,4 +1,4 @@
-"""Keeps a sequence from the tokens that its model's generation_config.json forbids."""
+"""Bans the tokens and the n-grams that a model's generation_config.json forbids."""
 
 from collections import defaultdict
 
@@ -6,38 +6,49 @@ import torch
 from torch import Tensor
 
 from nanoserve.protos.worker_pb2 import Bans
-from nanoserve.worker.device.transfers import send_up
+from nanoserve.worker.device.transfers import to_device
 
 
 class TokenBans:
-    """A Bans message as tensors. Applying it never makes the host wait for the device."""
+    """One sequence's Bans message as tensors. Applying it never makes the host wait."""
 
     def __init__(self, bans: Bans, device: torch.device) -> None:
-        self._always = send_up(list(bans.token_ids), torch.int64, device)
-        self._at_first = send_up(list(bans.first_token_ids), torch.int64, device)
-        self._ngram_size = bans.no_repeat_ngram_size
-        by_length: defaultdict[int, list[list[int]]] = defaultdict(list)
+        self._token_ids = to_device(list(bans.token_ids), torch.int64, device)
+        self._first_token_ids = to_device(list(bans.first_token_ids), torch.int64, device)
+        self._no_repeat_ngram_size = bans.no_repeat_ngram_size
+
+        ngrams_by_size: defaultdict[int, list[list[int]]] = defaultdict(list)
         for sequence in bans.sequences:
-            by_length[len(sequence.token_ids)].append(list(sequence.token_ids))
-        self._ngram_tables = [send_up(rows, torch.int64, device) for rows in by_length.values()]
-        self.needs_history = bool(self._ngram_tables or self._ngram_size)
+            ngrams_by_size[len(sequence.token_ids)].append(list(sequence.token_ids))
+        # There is one table of [n-grams, n] for each n.
+        self._ngram_tables = [
+            to_device(ngrams, torch.int64, device) for ngrams in ngrams_by_size.values()
+        ]
+        self.needs_history = bool(self._ngram_tables or self._no_repeat_ngram_size)
 
     def apply(self, logits: Tensor, history: Tensor, is_first_token: bool) -> None:
-        """`logits` is one row. `history` is the sequence so far, and is read if `needs_history`."""
-        logits.index_fill_(0, self._always, -torch.inf)
+        """Sets the banned logits of one row, [vocabulary], to -inf.
+
+        `history` is the sequence's tokens so far. It is read only if `needs_history` is true.
+        """
+        logits.index_fill_(0, self._token_ids, -torch.inf)
         if is_first_token:
-            logits.index_fill_(0, self._at_first, -torch.inf)
+            logits.index_fill_(0, self._first_token_ids, -torch.inf)
         for ngrams in self._ngram_tables:
             _ban_completions(logits, history, ngrams)
-        if 0 < self._ngram_size <= len(history):
-            # After a failed step the history holds a negative code, and the sequence is ending.
+        if 0 < self._no_repeat_ngram_size <= len(history):
+            # After a failed sample the history holds a negative code, and the sequence is ending.
             token_ids = history.clamp(min=0).long()
-            _ban_completions(logits, history, token_ids.unfold(0, self._ngram_size, 1))
+            seen_ngrams = token_ids.unfold(0, self._no_repeat_ngram_size, 1)
+            _ban_completions(logits, history, seen_ngrams)
 
 
 def _ban_completions(logits: Tensor, history: Tensor, ngrams: Tensor) -> None:
-    """Bans the last token of each row of `ngrams` whose other tokens end the history."""
-    first = len(history) - (ngrams.shape[1] - 1)
-    if first >= 0:
-        is_completed = (ngrams[:, :-1] == history[first:]).all(dim=1)
-        logits.index_add_(0, ngrams[:, -1], torch.where(is_completed, -torch.inf, 0.0))
+    """Bans each token that would complete one of `ngrams`, [n-grams, n], after the history."""
+    prefix_length = ngrams.shape[1] - 1
+    if len(history) < prefix_length:
+        return
+    history_end = history[len(history) - prefix_length :]
+    prefix_matches = (ngrams[:, :-1] == history_end).all(dim=1)  # [n-grams]
+    # Selecting the matching rows would make the host wait, so the other rows add 0 instead.
+    logits.index_add_(0, ngrams[:, -1], torch.where(prefix_matches, -torch.inf, 0.0))

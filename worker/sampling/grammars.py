@@ -1,100 +1,206 @@
-"""Which tokens a grammar allows next, by llguidance."""
+"""Structured output: compiles grammars with llguidance, and masks the tokens that they forbid."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import math
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import tokenizers
+import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
+from torch import Tensor
 
-from nanoserve.common.cluster.protocol import GRAMMAR_FAILED, GRAMMAR_PENDING
+from nanoserve.common.cluster.protocol import GRAMMAR_FAILED, GRAMMAR_PENDING, num_accepted
 from nanoserve.common.deep_stack import on_deep_stack
 from nanoserve.common.errors import first_line
+from nanoserve.kernels.interface import Kernels
 from nanoserve.protos.worker_pb2 import TextAssets
+from nanoserve.worker.device.transfers import PendingResult, StepOutput, to_device
 
-_END = "<|end of grammar|>"
-_COMPILERS = 4  # a huge schema takes seconds, and must not hold up the small ones
-_MAX_PARSER_ITEMS = 10_000  # an optional property takes four
+_END_TOKEN = "<|end of grammar|>"
+_COMPILER_THREADS = 4  # A huge schema takes seconds, and must not hold up the small ones.
+_SPARE_CACHED_GRAMMARS = 64  # These stay compiled, on top of one for each running sequence.
+_MAX_PARSER_ITEMS = 10_000  # Each optional property of a schema takes four.
+_COMPILE_WAIT_SECONDS = 0.005  # A step waits this long for a grammar, and then goes on without it.
+
+# A bit for each token of the vocabulary, lowest bit first. A set bit allows the token.
+Bitmask = NDArray[np.uint8]
 
 log = logging.getLogger(__name__)
 
 
-class Grammars:
-    """Compiles on threads, and keeps the latest results."""
+class GrammarCompiler:
+    """Compiles grammars on background threads, and caches the most recently used.
 
-    def __init__(self, assets: TextAssets, cache_size: int) -> None:
-        # Now, because building it holds the interpreter's lock for a second or more.
-        self._tokenizer = _tokenizer(assets)
-        self._threads = ThreadPoolExecutor(_COMPILERS)
-        self.compile = lru_cache(cache_size)(self._start_compiling)
+    `compile(grammar)` returns a future matcher, which is None if the tokenizer is not supported.
+    """
+
+    def __init__(self, assets: TextAssets, max_num_seqs: int) -> None:
+        # Building this holds the GIL for a second or more, so it must not wait for first use.
+        self._tokenizer = _llguidance_tokenizer(assets)
+        self._threads = ThreadPoolExecutor(_COMPILER_THREADS)
+        self.compile = lru_cache(max_num_seqs + _SPARE_CACHED_GRAMMARS)(self._start_compiling)
 
     def _start_compiling(self, grammar: str) -> Future[LLMatcher | None]:
-        return self._threads.submit(self._matcher, grammar)
+        return self._threads.submit(self._build_matcher, grammar)
 
-    def _matcher(self, grammar: str) -> LLMatcher | None:
+    def _build_matcher(self, grammar: str) -> LLMatcher | None:
         if self._tokenizer is None:
             return None
         limits = LLParserLimits(max_items_in_row=_MAX_PARSER_ITEMS, verbose_errors=False)
-        return on_deep_stack(
-            partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=limits)
-        )
+        build = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=limits)
+        return on_deep_stack(build)
 
 
-class Cursor:
-    """One answer's place in its grammar."""
+class GrammarState:
+    """Tracks how far one sequence's output has advanced through its grammar."""
 
     def __init__(
-        self, compiled: Future[LLMatcher | None], answer: Sequence[int], stop_ids: Sequence[int]
+        self,
+        compiled: Future[LLMatcher | None],
+        output_token_ids: Sequence[int],
+        stop_token_ids: Sequence[int],
     ) -> None:
         self.compiled = compiled
-        self.unread = list(answer)
-        self._stop_ids = stop_ids
+        self._unconsumed_token_ids = list(output_token_ids)
+        self._stop_token_ids = stop_token_ids
         self._matcher: LLMatcher | None = None
 
-    def allowed(self, vocab_size: int, drafts: Sequence[int]) -> Iterator[NDArray[np.uint8] | int]:
-        """For the next draw, and for that after each draft, as far as the grammar allows them.
+    def append_tokens(self, token_ids: Sequence[int]) -> None:
+        self._unconsumed_token_ids += token_ids
 
-        Each is a bit for each token, lowest first; or why there is no token to draw.
+    def next_bitmasks(self, vocab_size: int, draft_token_ids: Sequence[int]) -> list[Bitmask | int]:
+        """Returns a bitmask for the next sample, and one for the sample after each draft token.
+
+        Where no token can be sampled, GRAMMAR_PENDING or GRAMMAR_FAILED stands for the bitmask. The
+        list ends at a draft token that the grammar forbids, as later samples will be discarded.
         """
         if not self.compiled.done():
-            yield GRAMMAR_PENDING
-        elif (pristine := self.compiled.result()) is None or min(self.unread, default=0) < 0:
-            yield GRAMMAR_FAILED
-        else:
-            matcher = self._matcher = self._matcher or pristine.deep_copy()
-            matcher.consume_tokens(self.unread)
-            self.unread = []
-            yield (bits := self._bits(matcher, vocab_size))
-            ahead = matcher.deep_copy() if drafts else matcher
-            for draft in drafts:
-                if isinstance(bits, int) or not bits[draft >> 3] >> (draft & 7) & 1:
-                    return
-                ahead.consume_token(draft)
-                yield (bits := self._bits(ahead, vocab_size))
+            return [GRAMMAR_PENDING]
+        initial_matcher = self.compiled.result()
+        has_failed_sample = min(self._unconsumed_token_ids, default=0) < 0
+        if initial_matcher is None or has_failed_sample:
+            return [GRAMMAR_FAILED]
 
-    def _bits(self, matcher: LLMatcher, vocab_size: int) -> NDArray[np.uint8] | int:
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8).copy()
+        if self._matcher is None:
+            self._matcher = initial_matcher.deep_copy()  # Other sequences share the original.
+        self._matcher.consume_tokens(self._unconsumed_token_ids)
+        self._unconsumed_token_ids = []
+        bitmasks = [self._compute_bitmask(self._matcher, vocab_size)]
+        if not draft_token_ids:
+            return bitmasks
+
+        # Draft tokens may be rejected, so they advance only a copy of the matcher.
+        lookahead = self._matcher.deep_copy()
+        for token_id in draft_token_ids:
+            bitmask = bitmasks[-1]
+            if isinstance(bitmask, int) or not _is_allowed(bitmask, token_id):
+                break
+            lookahead.consume_token(token_id)
+            bitmasks.append(self._compute_bitmask(lookahead, vocab_size))
+        return bitmasks
+
+    def _compute_bitmask(self, matcher: LLMatcher, vocab_size: int) -> Bitmask | int:
+        bitmask = np.frombuffer(matcher.compute_bitmask(), np.uint8).copy()
         if matcher.is_error():
             return GRAMMAR_FAILED
         if matcher.is_accepting():
-            for token_id in self._stop_ids:
-                bits[token_id >> 3] |= 1 << (token_id & 7)
-        bits[vocab_size >> 3] &= (1 << (vocab_size & 7)) - 1
-        bits = bits[: -(-vocab_size // 8)]
-        return bits if bits.any() else GRAMMAR_FAILED
+            for token_id in self._stop_token_ids:
+                bitmask[token_id // 8] |= 1 << (token_id % 8)
+        # llguidance's vocabulary is larger than the model's, so the bits past the end are dropped.
+        bitmask[vocab_size // 8] &= (1 << (vocab_size % 8)) - 1
+        bitmask = bitmask[: math.ceil(vocab_size / 8)]
+        return bitmask if bitmask.any() else GRAMMAR_FAILED
 
 
-def _tokenizer(assets: TextAssets) -> LLTokenizer | None:
-    """Its end token is one that is never drawn, because each request has its own stop ids."""
+class GrammarSamples(NamedTuple):
+    """The samples of one sequence with a grammar: the first, and one after each draft token."""
+
+    grammar: GrammarState
+    first_index: int  # among the step's samples
+    draft_token_ids: list[int]
+
+
+class GrammarMasker:
+    """Masks each step's logits, and advances the grammars by the tokens that were sampled.
+
+    The matchers run on the host, so a step with a grammar waits for the tokens of the last one.
+    """
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._sequences: list[GrammarSamples] = []  # in the current step
+        self._error_codes: dict[int, int] = {}  # in the current step, by the index of the sample
+        # The last step that had grammars, until the grammars have been given its tokens.
+        self._unread_step: tuple[PendingResult, list[GrammarSamples]] | None = None
+
+    def apply(self, logits: Tensor, sequences: list[GrammarSamples]) -> None:
+        """Sets the forbidden logits to -inf. `record_sampled` must follow after sampling."""
+        self._sequences = sequences
+        self._error_codes = {}
+        if not sequences:
+            return
+        self._advance_grammars()
+        wait([each.grammar.compiled for each in sequences], _COMPILE_WAIT_SECONDS)
+
+        vocab_size = logits.shape[1]
+        indices = []
+        bitmasks = []
+        for sequence in sequences:
+            results = sequence.grammar.next_bitmasks(vocab_size, sequence.draft_token_ids)
+            for index, result in enumerate(results, start=sequence.first_index):
+                if isinstance(result, int):
+                    self._error_codes[index] = result
+                else:
+                    indices.append(index)
+                    bitmasks.append(result)
+        if indices:
+            device = self._kernels.device
+            allowed = to_device(bitmasks, torch.uint8, device)  # [rows, ceil(vocabulary / 8)]
+            self._kernels.mask(logits, to_device(indices, torch.int64, device), allowed)
+
+    def record_sampled(self, token_ids: Tensor) -> None:
+        """Writes error codes over the samples that had no bitmask, and downloads the tokens."""
+        if self._error_codes:
+            pairs = list(self._error_codes.items())
+            indices, codes = to_device(pairs, torch.int32, self._kernels.device).T
+            token_ids[indices] = codes
+        if self._sequences:
+            self._unread_step = PendingResult(StepOutput(token_ids)), self._sequences
+
+    def _advance_grammars(self) -> None:
+        """Gives each grammar its sequence's accepted draft tokens, and the token after them."""
+        if self._unread_step is None:
+            return
+        pending, sequences = self._unread_step
+        self._unread_step = None
+        token_ids = pending.wait().token_ids
+        for grammar, first_index, draft_token_ids in sequences:
+            sampled = token_ids[first_index : first_index + len(draft_token_ids) + 1]
+            num_kept = num_accepted(draft_token_ids, sampled) + 1
+            grammar.append_tokens(sampled[:num_kept])
+
+
+def _is_allowed(bitmask: Bitmask, token_id: int) -> bool:
+    return bool(bitmask[token_id // 8] & (1 << (token_id % 8)))
+
+
+def _llguidance_tokenizer(assets: TextAssets) -> LLTokenizer | None:
+    """Converts the model's tokenizer, or returns None if llguidance does not support it.
+
+    llguidance wants one end token, but each request has its own stop tokens. So it gets an added
+    token that is never sampled, and `GrammarState` allows the stop tokens itself.
+    """
     try:
-        extended = tokenizers.Tokenizer.from_str(assets.tokenizer_json)
-        extended.add_special_tokens([_END])
-        end_id = extended.get_vocab()[_END]
-        size = max(assets.vocab_size, end_id) + 1
-        return LLTokenizer(extended.to_str(), n_vocab=size, eos_token=end_id)
-    except Exception as error:  # the libraries raise nothing narrower
+        tokenizer = tokenizers.Tokenizer.from_str(assets.tokenizer_json)
+        tokenizer.add_special_tokens([_END_TOKEN])
+        end_token_id = tokenizer.get_vocab()[_END_TOKEN]
+        vocab_size = max(assets.vocab_size, end_token_id) + 1
+        return LLTokenizer(tokenizer.to_str(), n_vocab=vocab_size, eos_token=end_token_id)
+    except Exception as error:  # The libraries raise nothing narrower.
         log.warning("structured output is off, for this tokenizer: %s", first_line(error))
         return None

@@ -1,195 +1,247 @@
-"""Changes logits before a draw: penalties, biases, bans, min_tokens and grammars.
+"""Changes logits before sampling: penalties, logit biases, min_tokens, bans and grammars.
 
-All that is kept here is rebuilt from a sequence's tokens when it is admitted, so it holds through
-preemption and recovery. Only a grammar makes the host wait for the last step's tokens.
+A sequence's state here is rebuilt from its tokens whenever it is admitted, so preemption and
+recovery need no special case. Only a grammar makes the host wait for the last step's tokens.
 """
 
-from concurrent.futures import wait
+import math
 from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate, compress, repeat
 from typing import NamedTuple
 
-import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from nanoserve.common.cluster.protocol import num_accepted
 from nanoserve.kernels.interface import Kernels
 from nanoserve.protos.worker_pb2 import Admission, Capabilities, LogitsProcessing, Plan
-from nanoserve.worker.device.transfers import PendingResult, send_up
+from nanoserve.worker.device.transfers import to_device
 from nanoserve.worker.sampling.bans import TokenBans
-from nanoserve.worker.sampling.grammars import Cursor, Grammars
+from nanoserve.worker.sampling.grammars import (
+    GrammarCompiler,
+    GrammarMasker,
+    GrammarSamples,
+    GrammarState,
+)
 
-_COMPILE_WAIT_SECONDS = 0.005
+
+class _Penalties(NamedTuple):
+    """One sequence's penalties. The defaults change nothing."""
+
+    repetition: float = 1
+    frequency: float = 0
+    presence: float = 0
 
 
 @dataclass(frozen=True)
-class _Sequence:
+class _ProcessingState:
+    """What the processor keeps for a sequence that asked for logits processing."""
+
     slot: int
     num_prompt_tokens: int
-    penalties: tuple[float, float, float] | None  # repetition, frequency and presence
-    logits_processing: LogitsProcessing
-    stop_ids: list[int]
-    cursor: Cursor | None
+    options: LogitsProcessing
+    stop_token_ids: list[int]
+    penalties: _Penalties | None
     bans: TokenBans | None
+    grammar: GrammarState | None
 
     @property
     def needs_history(self) -> bool:
-        return bool(self.penalties or (self.bans and self.bans.needs_history))
+        if self.penalties:
+            return True
+        return self.bans is not None and self.bans.needs_history
 
 
-class Row(NamedTuple):
-    place: int  # among the step's draws
-    length: int  # the sequence's tokens before this draw
-    sequence: _Sequence
-    draft: int | None  # the guess that this draw checks, if another row follows
+class LogitsRow(NamedTuple):
+    """A row of a step's logits that needs processing."""
+
+    sample_index: int  # the row's index in the logits
+    length: int  # the number of tokens in the sequence before this sample
+    state: _ProcessingState
+    draft_token_id: int | None  # the draft token that this sample verifies, if there is one
 
 
-class _Run(NamedTuple):
-    """The draws of one sequence that has a grammar."""
+class LogitsProcessor:
+    """Keeps the state of logits processing for each slot.
 
-    cursor: Cursor
-    first_place: int
-    drafts: list[int]
+    In each step, the sampler calls `prepare`. If that returns rows, it calls `apply` before it
+    samples, and `record_sampled` afterwards.
+    """
 
-
-class Shaper:
-    def __init__(self, limits: Capabilities, grammars: Grammars, kernels: Kernels) -> None:
-        self._grammars, self._kernels = grammars, kernels
-        self._up = partial(send_up, device=kernels.device)
-        self._sequences: dict[int, _Sequence] = {}  # by slot
-        # The tokens of the sequences that need them. Host memory costs nothing until it is written.
+    def __init__(self, limits: Capabilities, compiler: GrammarCompiler, kernels: Kernels) -> None:
+        self._compiler = compiler
+        self._masker = GrammarMasker(kernels)
+        self._device = kernels.device
+        self._states: dict[int, _ProcessingState] = {}  # by slot
+        # [slots, positions]: the tokens of the sequences that need their history. On a CPU, the
+        # rows of the other sequences cost no memory, because they are never written.
         shape = limits.max_num_seqs, limits.max_seq_len + 1
-        self._history = torch.empty(shape, dtype=torch.int32, device=kernels.device)
-        self._refusals: dict[int, int] = {}  # of this step: what stands for a row's token
-        self._unfollowed: tuple[PendingResult, list[_Run]] | None = None
+        self._history = torch.empty(shape, dtype=torch.int32, device=self._device)
 
-    def load(self, plan: Plan) -> list[Row]:
-        """The draws of this step that need shaping."""
+    def prepare(self, plan: Plan) -> list[LogitsRow]:
+        """Takes in the plan's admissions, and returns the rows that need processing."""
         for admission in plan.admissions:
-            self._sequences.pop(admission.slot, None)
+            self._states.pop(admission.slot, None)
             if admission.HasField("logits_processing"):
-                self._sequences[admission.slot] = self._admit(admission)
-        if not self._sequences:
+                self._admit(admission)
+        if not self._states:
             return []
-        rows, place = [], 0
-        drafted, ends = plan.draft_counts or repeat(0), accumulate(plan.token_counts)
-        chunks = zip(
-            plan.slots, plan.start_positions, plan.token_counts, drafted, ends, strict=False
+        return self._find_rows(plan)
+
+    def apply(self, logits: Tensor, rows: list[LogitsRow]) -> None:
+        """Changes float32 logits, [samples, vocabulary], in place."""
+        self._write_drafts_to_history(rows)
+        self._apply_penalties(logits, rows)
+        self._apply_biases_and_min_tokens(logits, rows)
+        self._apply_bans(logits, rows)
+        self._masker.apply(logits, _group_by_grammar(rows))
+
+    def record_sampled(self, token_ids: Tensor, rows: list[LogitsRow]) -> None:
+        """Adds the sampled tokens to the state. A grammar may replace some with error codes."""
+        entries = []
+        for row in rows:
+            if row.state.needs_history:
+                entries.append((row.sample_index, row.state.slot, row.length))
+        if entries:
+            sample_indices, slots, positions = self._to_device(entries, torch.int64).T
+            self._history[slots, positions] = token_ids[sample_indices]
+        self._masker.record_sampled(token_ids)
+
+    def _admit(self, admission: Admission) -> None:
+        options = admission.logits_processing
+        token_ids = admission.token_ids
+        stop_token_ids = list(admission.stop_token_ids)
+        penalties = _Penalties(
+            repetition=options.repetition_penalty or 1,
+            frequency=options.frequency_penalty,
+            presence=options.presence_penalty,
         )
-        for slot, start, count, num_drafts, end in compress(chunks, plan.should_sample):
-            if sequence := self._sequences.get(slot):
-                for i, draft in enumerate([*plan.token_ids[end - num_drafts : end], None]):
-                    rows.append(Row(place + i, start + count - num_drafts + i, sequence, draft))
-            place += 1 + num_drafts
+        grammar = None
+        if options.grammar:
+            compiled = self._compiler.compile(options.grammar)
+            output_token_ids = token_ids[admission.num_prompt_tokens :]
+            grammar = GrammarState(compiled, output_token_ids, stop_token_ids)
+
+        state = _ProcessingState(
+            slot=admission.slot,
+            num_prompt_tokens=admission.num_prompt_tokens,
+            options=options,
+            stop_token_ids=stop_token_ids,
+            penalties=None if penalties == _Penalties() else penalties,
+            bans=TokenBans(options.bans, self._device) if options.HasField("bans") else None,
+            grammar=grammar,
+        )
+        if state.needs_history:
+            self._history[state.slot, : len(token_ids)] = self._to_device(token_ids, torch.int32)
+        self._states[state.slot] = state
+
+    def _find_rows(self, plan: Plan) -> list[LogitsRow]:
+        draft_counts = plan.draft_counts or [0] * len(plan.slots)
+        sequences = zip(
+            plan.slots, plan.token_counts, draft_counts, plan.should_sample, strict=True
+        )
+        start_positions = plan.start_positions
+        rows = []
+        first_sample = 0  # the index of this sequence's first sample
+        tokens_end = 0  # the index in plan.token_ids after this sequence's last token
+        for index, (slot, num_tokens, num_drafts, should_sample) in enumerate(sequences):
+            tokens_end += num_tokens
+            if not should_sample:
+                continue
+            state = self._states.get(slot)
+            if state:
+                length = start_positions[index] + num_tokens - num_drafts
+                drafts = plan.token_ids[tokens_end - num_drafts : tokens_end]
+                # Each sample verifies one draft token, except for the last.
+                for offset, draft in enumerate([*drafts, None]):
+                    rows.append(LogitsRow(first_sample + offset, length + offset, state, draft))
+            first_sample += num_drafts + 1
         return rows
 
-    def shape(self, logits: Tensor, rows: list[Row]) -> None:
-        """Changes float32 logits in place."""
-        self._note_drafts([row for row in rows if row.sequence.needs_history])
-        self._penalise(logits, [row for row in rows if row.sequence.penalties])
-        self._add_biases(logits, rows)
-        for place, length, sequence, _ in rows:
-            if sequence.bans:
-                history = self._history[sequence.slot, :length]
-                sequence.bans.apply(logits[place], history, length == sequence.num_prompt_tokens)
-        self._mask(logits, _runs(rows))
+    def _write_drafts_to_history(self, rows: list[LogitsRow]) -> None:
+        """The sample after a draft token must see that token in its history."""
+        entries = []
+        for row in rows:
+            if row.draft_token_id is not None and row.state.needs_history:
+                entries.append((row.state.slot, row.length, row.draft_token_id))
+        if entries:
+            slots, positions, token_ids = self._to_device(entries, torch.int32).T
+            self._history[slots, positions] = token_ids
 
-    def follow(self, drawn: Tensor, rows: list[Row]) -> None:
-        """Takes note of the tokens, and marks the rows that could have none."""
-        followed = [(r.place, r.sequence.slot, r.length) for r in rows if r.sequence.needs_history]
-        if followed:
-            places, slots, lengths = self._up(followed, torch.int64).T
-            self._history[slots, lengths] = drawn[places]
-        if self._refusals:
-            places, codes = self._up(list(self._refusals.items()), torch.int32).T
-            drawn[places] = codes
-        if runs := _runs(rows):
-            self._unfollowed = PendingResult(drawn), runs
+    def _apply_penalties(self, logits: Tensor, all_rows: list[LogitsRow]) -> None:
+        """Penalizes the logit of every token in each row's history.
 
-    def _admit(self, admission: Admission) -> _Sequence:
-        shaping, token_ids = admission.logits_processing, admission.token_ids
-        repetition = shaping.repetition_penalty or 1
-        penalties = repetition, shaping.frequency_penalty, shaping.presence_penalty
-        cursor, stop_ids = None, list(admission.stop_token_ids)
-        if shaping.grammar:
-            answer = token_ids[admission.num_prompt_tokens :]
-            cursor = Cursor(self._grammars.compile(shaping.grammar), answer, stop_ids)
-        sequence = _Sequence(
-            admission.slot,
-            admission.num_prompt_tokens,
-            None if penalties == (1, 0, 0) else penalties,
-            shaping,
-            stop_ids,
-            cursor,
-            TokenBans(shaping.bans, self._kernels.device) if shaping.HasField("bans") else None,
-        )
-        if sequence.needs_history:
-            self._history[admission.slot, : len(token_ids)] = self._up(token_ids, torch.int32)
-        return sequence
-
-    def _note_drafts(self, rows: list[Row]) -> None:
-        """A row after a draft must see that draft in the history."""
-        if drafts := [(r.sequence.slot, r.length, r.draft) for r in rows if r.draft is not None]:
-            slots, lengths, token_ids = self._up(drafts, torch.int32).T
-            self._history[slots, lengths] = token_ids
-
-    def _penalise(self, logits: Tensor, rows: list[Row]) -> None:
+        The repetition penalty counts the prompt. The other two count only the output.
+        """
+        rows = [row for row in all_rows if row.state.penalties]
         if not rows:
             return
-        table = [(r.place, r.sequence.slot, r.sequence.num_prompt_tokens, r.length) for r in rows]
-        places, slots, starts, ends = self._up(table, torch.int64).T[:, :, None]
-        penalties = self._up([row.sequence.penalties or () for row in rows], torch.float32)
-        repetition, frequency, presence = penalties.T[:, :, None]
+        vocab_size = logits.shape[1]
+        row_values = []
+        row_penalties = []
+        for sample_index, length, state, _ in rows:
+            assert state.penalties is not None
+            row_values.append((sample_index, state.slot, state.num_prompt_tokens, length))
+            row_penalties.append(state.penalties)
+        sample_indices, slots, prompt_lengths, lengths = self._to_columns(row_values, torch.int64)
+        repetition, frequency, presence = self._to_columns(row_penalties, torch.float32)
+
+        # From here on, tensors are [rows, positions]. A row that is shorter than the longest
+        # repeats its last token, whose logit is then written several times with the same value.
         positions = torch.arange(max(row.length for row in rows), device=logits.device)
-        # Past its end, a row repeats its last token, which then gets the same value again.
-        ids = self._history[slots, positions.minimum(ends - 1)].clamp(0, logits.shape[1] - 1).long()
-        in_answer = ((starts <= positions) & (positions < ends)).float()
-        counts = in_answer.new_zeros(len(rows), logits.shape[1]).scatter_add_(1, ids, in_answer)
-        counts, values = counts.gather(1, ids), logits[places, ids]
+        token_ids = self._history[slots, positions.minimum(lengths - 1)]
+        # After a failed sample, the history holds a negative code.
+        token_ids = token_ids.clamp(0, vocab_size - 1).long()
+
+        is_output = ((prompt_lengths <= positions) & (positions < lengths)).float()
+        counts_by_token = is_output.new_zeros(len(rows), vocab_size)  # [rows, vocabulary]
+        counts_by_token.scatter_add_(1, token_ids, is_output)
+        counts = counts_by_token.gather(1, token_ids)
+
+        values = logits[sample_indices, token_ids]
         values = torch.where(values > 0, values / repetition, values * repetition)
-        logits[places, ids] = values - frequency * counts - presence * (counts > 0)
+        logits[sample_indices, token_ids] = values - frequency * counts - presence * (counts > 0)
 
-    def _add_biases(self, logits: Tensor, rows: list[Row]) -> None:
-        addends: dict[int, float] = {}  # by the place in the flat logits
-        for place, length, sequence, _ in rows:
-            first = place * logits.shape[1]
-            addends |= {
-                first + i: bias for i, bias in sequence.logits_processing.logit_bias.items()
-            }
-            if length - sequence.num_prompt_tokens < sequence.logits_processing.min_tokens:
-                addends |= {first + i: -np.inf for i in sequence.stop_ids}
-        if addends:
-            values = self._up(list(addends.values()), torch.float32)
-            logits.view(-1).index_add_(0, self._up(list(addends), torch.int64), values)
+    def _apply_biases_and_min_tokens(self, logits: Tensor, rows: list[LogitsRow]) -> None:
+        """Adds the logit biases. Until min_tokens is reached, each stop token's bias is -inf."""
+        vocab_size = logits.shape[1]
+        biases: dict[int, float] = {}  # by the index in the flattened logits
+        for sample_index, length, state, _ in rows:
+            row_start = sample_index * vocab_size
+            for token_id, bias in state.options.logit_bias.items():
+                biases[row_start + token_id] = bias
+            num_output_tokens = length - state.num_prompt_tokens
+            if num_output_tokens < state.options.min_tokens:
+                for token_id in state.stop_token_ids:
+                    biases[row_start + token_id] = -math.inf
+        if biases:
+            indices = self._to_device(list(biases), torch.int64)
+            values = self._to_device(list(biases.values()), torch.float32)
+            logits.view(-1).index_add_(0, indices, values)
 
-    def _mask(self, logits: Tensor, runs: list[_Run]) -> None:
-        self._refusals = {}
-        if not runs:
-            return
-        if self._unfollowed:
-            (drawn, earlier), self._unfollowed = self._unfollowed, None
-            token_ids = drawn.wait().token_ids
-            for cursor, first, drafts in earlier:
-                own = token_ids[first : first + len(drafts) + 1]
-                cursor.unread += own[: 1 + num_accepted(drafts, own)]
-        wait([run.cursor.compiled for run in runs], _COMPILE_WAIT_SECONDS)
-        allowed = {
-            place: bits
-            for cursor, first, drafts in runs
-            for place, bits in enumerate(cursor.allowed(logits.shape[1], drafts), first)
-        }
-        self._refusals = {place: code for place, code in allowed.items() if isinstance(code, int)}
-        if masks := {place: bits for place, bits in allowed.items() if not isinstance(bits, int)}:
-            packed = self._up(list(masks.values()), torch.uint8)
-            self._kernels.mask(logits, self._up(list(masks), torch.int64), packed)
+    def _apply_bans(self, logits: Tensor, rows: list[LogitsRow]) -> None:
+        for sample_index, length, state, _ in rows:
+            if state.bans:
+                history = self._history[state.slot, :length]
+                is_first_token = length == state.num_prompt_tokens
+                state.bans.apply(logits[sample_index], history, is_first_token)
+
+    def _to_device(self, values: ArrayLike, dtype: torch.dtype) -> Tensor:
+        return to_device(values, dtype, self._device)
+
+    def _to_columns(self, table: ArrayLike, dtype: torch.dtype) -> Tensor:
+        """Uploads [rows, columns] in one copy. The result unpacks into columns of [rows, 1]."""
+        return self._to_device(table, dtype).T[:, :, None]
 
 
-def _runs(rows: list[Row]) -> list[_Run]:
-    runs: dict[Cursor, _Run] = {}
-    for place, _, sequence, draft in rows:
-        if cursor := sequence.cursor:
-            run = runs.setdefault(cursor, _Run(cursor, place, []))
-            run.drafts.extend([] if draft is None else [draft])
-    return list(runs.values())
+def _group_by_grammar(rows: list[LogitsRow]) -> list[GrammarSamples]:
+    """Gathers the rows of each sequence that has a grammar."""
+    sequences: dict[GrammarState, GrammarSamples] = {}
+    for row in rows:
+        grammar = row.state.grammar
+        if grammar is None:
+            continue
+        if grammar not in sequences:
+            sequences[grammar] = GrammarSamples(grammar, row.sample_index, [])
+        if row.draft_token_id is not None:
+            sequences[grammar].draft_token_ids.append(row.draft_token_id)
+    return list(sequences.values())

@@ -1,82 +1,116 @@
-"""From a step's hidden states to its tokens and their scores. Only rank 0 gets logits."""
+"""Computes a step's logits, samples its tokens, and computes the logprobs that its plan asks for.
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from functools import partial
+Every rank of the last stage calls these methods, because each computes a shard of the logits. Only
+the first of those ranks gathers the shards, so the others get None in place of the logits.
+"""
+
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import Kernels
 from nanoserve.protos.worker_pb2 import Plan
-from nanoserve.worker.device.devices import one_torch_thread
-from nanoserve.worker.device.transfers import send_up
-from nanoserve.worker.sampling.logits_processor import Shaper
+from nanoserve.worker.device.backends import one_torch_thread
+from nanoserve.worker.device.transfers import LogprobTensors, to_device
+from nanoserve.worker.loaded_model import LoadedModel
+from nanoserve.worker.sampling.logits_processor import LogitsProcessor
 from nanoserve.worker.step_inputs import StepTensors
 
-SCORED_AT_ONCE = 64  # rows; a whole step's logits would take gigabytes
-SCRATCH_BYTES_PER_LOGIT = 24  # at most: the logit, its float32 copy, and shaping and scoring it
+# Prompt logprobs are computed this many rows at a time. A whole step's logits would take gigabytes.
+PROMPT_LOGPROB_ROWS = 64
+# An upper bound for one logit: itself, its float32 copy, and what processing and logprobs allocate.
+SCRATCH_BYTES_PER_LOGIT = 24
 
 
 class Sampler:
-    def __init__(
-        self, kernels: Kernels, logits: Callable[[Tensor], Tensor | None], shaper: Shaper | None
-    ) -> None:
-        self._kernels, self._logits, self._shaper = kernels, logits, shaper
-        self._indices = partial(send_up, dtype=torch.int64, device=kernels.device)
+    """Samples from one model's hidden states. A draft model's sampler has no logits processor."""
 
-    def score_prompts(self, plan: Plan, hidden: Tensor) -> list[Tensor]:
-        pieces = []
-        for first in range(0, len(plan.prompt_logprob_rows), SCORED_AT_ONCE):
-            some = slice(first, first + SCORED_AT_ONCE)
-            with one_torch_thread():
-                logits = self._logits(hidden[self._indices(plan.prompt_logprob_rows[some])])
-                if logits is not None:
-                    token_ids = self._indices(plan.prompt_logprob_token_ids[some])
-                    pieces.append(_scores(logits.float().log_softmax(1), token_ids, plan))
-        return [torch.cat(parts) for parts in zip(*pieces, strict=True)]
+    def __init__(self, loaded: LoadedModel, processor: LogitsProcessor | None = None) -> None:
+        self._kernels = loaded.kernels
+        self._lm_head = loaded.model.vocabulary.logits
+        self._processor = processor
 
-    def logits(self, step: StepTensors, hidden: Tensor) -> Tensor | None:
-        """Of the rows that draw, if there are any."""
-        if len(step.drawn) == 0:
+    def compute_logits(self, step: StepTensors, hidden: Tensor) -> Tensor | None:
+        """Returns [samples, vocabulary], or None if the step has no samples."""
+        if len(step.sampled_token_ids) == 0:
             return None
-        return self._logits(hidden if step.draw_rows is None else hidden[step.draw_rows])
+        if step.sample_rows is not None:
+            hidden = hidden[step.sample_rows]
+        return self._lm_head(hidden)
 
-    def draw(self, plan: Plan, step: StepTensors, logits: Tensor | None) -> list[Tensor]:
-        """Writes `step.drawn`, and returns the scores that the plan asks for."""
-        shaper, scores = self._shaper, []
-        rows = shaper.load(plan) if shaper else []
+    def sample(self, plan: Plan, step: StepTensors, logits: Tensor | None) -> LogprobTensors | None:
+        """Writes `step.sampled_token_ids`, and returns the logprobs that the plan asks for."""
+        processor = self._processor
+        # The processor must see every admission, even in a step that has no samples.
+        rows = processor.prepare(plan) if processor else []
         if logits is None:
-            return []
-        with one_torch_thread() if rows or plan.sample_logprob_indices else nullcontext():
-            if plan.sample_logprob_indices:
-                scored = self._indices(plan.sample_logprob_indices)
-                logprobs = logits[scored].float().log_softmax(1)
-            if shaper and rows:
-                logits = logits.float()  # in bfloat16, 20 - 0.05 is 20
-                shaper.shape(logits, rows)
-            self._kernels.sample(logits, step.draws, step.drawn)
-            if shaper and rows:
-                shaper.follow(step.drawn, rows)
-            if plan.sample_logprob_indices:
-                scores = _scores(logprobs, step.drawn[scored], plan)
-        return scores
+            return None
+        if not rows and not plan.sample_logprob_indices:
+            self._kernels.sample(logits, step.sampling, step.sampled_token_ids)
+            return None
 
-    def warm_up(self, step: StepTensors, hidden: Tensor) -> None:
-        """Compiles the kernels for any draw, given a step of one token."""
-        self._logits(hidden.repeat(SCORED_AT_ONCE, 1))  # int8 has another kernel for many rows
-        if (logits := self._logits(hidden)) is None:
+        with one_torch_thread():
+            # Logprobs are the model's own, so they are taken before the logits are changed.
+            if plan.sample_logprob_indices:
+                indices = self._to_device(plan.sample_logprob_indices)
+                all_logprobs = logits[indices].float().log_softmax(1)
+
+            if processor and rows:
+                logits = logits.float()  # bfloat16 would lose a small penalty: 20 - 0.05 is 20.
+                processor.apply(logits, rows)
+                self._kernels.sample(logits, step.sampling, step.sampled_token_ids)
+                processor.record_sampled(step.sampled_token_ids, rows)
+            else:
+                self._kernels.sample(logits, step.sampling, step.sampled_token_ids)
+
+            if not plan.sample_logprob_indices:
+                return None
+            token_ids = step.sampled_token_ids[indices]
+            return _gather_logprobs(all_logprobs, token_ids, plan.num_top_logprobs)
+
+    def compute_prompt_logprobs(self, plan: Plan, hidden: Tensor) -> LogprobTensors | None:
+        parts = []
+        for start in range(0, len(plan.prompt_logprob_rows), PROMPT_LOGPROB_ROWS):
+            end = start + PROMPT_LOGPROB_ROWS
+            with one_torch_thread():
+                rows = self._to_device(plan.prompt_logprob_rows[start:end])
+                logits = self._lm_head(hidden[rows])  # [rows, vocabulary]
+                if logits is not None:
+                    token_ids = self._to_device(plan.prompt_logprob_token_ids[start:end])
+                    all_logprobs = logits.float().log_softmax(1)
+                    parts.append(_gather_logprobs(all_logprobs, token_ids, plan.num_top_logprobs))
+        if not parts:
+            return None
+        return LogprobTensors(
+            logprobs=torch.cat([part.logprobs for part in parts]),
+            top_token_ids=torch.cat([part.top_token_ids for part in parts]),
+            top_logprobs=torch.cat([part.top_logprobs for part in parts]),
+        )
+
+    def compile_kernels(self, step: StepTensors, hidden: Tensor) -> None:
+        """Runs every kernel that sampling may use, given a dummy step of one token."""
+        # An int8 output layer uses a different kernel for many rows.
+        self._lm_head(hidden.repeat(PROMPT_LOGPROB_ROWS, 1))
+        logits = self._lm_head(hidden)
+        if logits is None:
             return
-        self._kernels.sample(logits, step.draws, step.drawn)
-        if self._shaper:
+        self._kernels.sample(logits, step.sampling, step.sampled_token_ids)
+        if self._processor:
             logits = logits.float()
-            allowed = logits.new_zeros(1, -(-logits.shape[1] // 8), dtype=torch.uint8)
-            self._kernels.mask(logits, self._indices([0]), allowed)
-            self._kernels.sample(logits, step.draws, step.drawn)
+            bitmask = logits.new_zeros(1, math.ceil(logits.shape[1] / 8), dtype=torch.uint8)
+            self._kernels.mask(logits, self._to_device([0]), bitmask)
+            self._kernels.sample(logits, step.sampling, step.sampled_token_ids)
+
+    def _to_device(self, indices: Sequence[int]) -> Tensor:
+        return to_device(indices, torch.int64, self._kernels.device)
 
 
-def _scores(logprobs: Tensor, token_ids: Tensor, plan: Plan) -> list[Tensor]:
-    width = logprobs.shape[1]
-    own = logprobs.gather(1, token_ids.long().clamp(0, width - 1)[:, None])
-    top = logprobs.topk(min(plan.num_top_logprobs, width))
-    return [own, top.indices, top.values]
+def _gather_logprobs(all_logprobs: Tensor, token_ids: Tensor, num_top: int) -> LogprobTensors:
+    """Picks the given and the likeliest tokens' logprobs out of [tokens, vocabulary]."""
+    vocab_size = all_logprobs.shape[1]
+    # A failed sample has a negative code in place of its token id.
+    columns = token_ids.long().clamp(0, vocab_size - 1)[:, None]  # [tokens, 1]
+    logprobs = all_logprobs.gather(1, columns)
+    top = all_logprobs.topk(min(num_top, vocab_size))
+    return LogprobTensors(logprobs, top.indices, top.values)

@@ -1,4 +1,4 @@
-"""A worker's connection to the scheduler, for one epoch."""
+"""A worker's ZeroMQ connection to the scheduler."""
 
 import socket
 import threading
@@ -22,26 +22,35 @@ class EpochOverError(Exception):
 
 
 class SchedulerConnection:
-    """One thread uses it; a second one may ask `is_epoch_over` meanwhile."""
+    """Exchanges one epoch's messages with the scheduler, and raises when the epoch is over.
 
-    def __init__(self, settings: Settings, host: str, usage: Callable[[], RankUsage]) -> None:
-        self.epoch = 0
-        self.has_shaken_hands = False
-        self._usage = usage
-        self._lock = threading.RLock()  # a ZeroMQ socket is for one thread at a time
+    It answers requests for usage by itself. One thread sends and polls, and a second thread may
+    call `is_epoch_over` meanwhile.
+    """
+
+    def __init__(self, settings: Settings, host: str, read_usage: Callable[[], RankUsage]) -> None:
+        """`host` is the address of this end, as `local_host_toward` gives it."""
+        self.epoch = 0  # The owner sets this once Start has come.
+        self.has_connected = False
+        self._read_usage = read_usage
+        self._lock = threading.RLock()  # Only one thread at a time may use a ZeroMQ socket.
         self._unread: deque[SchedulerMessage] = deque()
-        self._end: EpochOverError | NanoserveError | None = None  # that `is_epoch_over` met
-        # `host` is this end of the link, and is on loopback if the scheduler's end is.
-        own_end = settings.plan_address if is_unix(settings.plan_address) else join_address(host, 0)
-        key = link_key(settings, own_end)
+        # If `is_epoch_over` meets an error, the next `poll` raises it.
+        self._deferred_error: EpochOverError | NanoserveError | None = None
+
+        # The key depends on whether the scheduler is on loopback. If it is, so is this end.
+        plan_address = settings.plan_address
+        local_address = plan_address if is_unix(plan_address) else join_address(host, 0)
+        key = link_key(settings, local_address)
         self._socket = plan_socket(zmq.Context.instance(), zmq.DEALER, settings, key)
         self._socket.setsockopt(zmq.IPV6, ":" in host)
+
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-        self._events: zmq.Socket[bytes] = self._socket.get_monitor_socket(events)
+        self._monitor: zmq.Socket[bytes] = self._socket.get_monitor_socket(events)
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
-        self._poller.register(self._events, zmq.POLLIN)
-        self._socket.connect(zmq_endpoint(settings.plan_address))
+        self._poller.register(self._monitor, zmq.POLLIN)
+        self._socket.connect(zmq_endpoint(plan_address))
 
     def send(self, message: WorkerMessage) -> None:
         message.epoch = self.epoch
@@ -52,69 +61,83 @@ class SchedulerConnection:
             raise EpochOverError("lost the scheduler") from None
 
     def poll(self, body: str, milliseconds: int) -> SchedulerMessage | None:
-        """The next message, if it has that body. Raises once the epoch is over."""
+        """Waits for the next message. It is returned if it has the named body, and else dropped."""
         with self._lock:
-            if self._end:
-                raise self._end
+            if self._deferred_error:
+                raise self._deferred_error
             if not self._unread:
                 self._receive(milliseconds)
-            message = self._unread.popleft() if self._unread else None
-        return message if message and message.WhichOneof("body") == body else None
+            if not self._unread:
+                return None
+            message = self._unread.popleft()
+        return message if message.WhichOneof("body") == body else None
+
+    def check_epoch(self, milliseconds: int = 0) -> None:
+        """Raises if the epoch is over. It drops other messages, so use it only before Ready."""
+        self.poll("stop", milliseconds)
 
     def is_epoch_over(self) -> bool:
-        """Reads ahead to find out, and keeps the messages for `poll`."""
+        """Reads all the waiting messages to find out, and keeps them for `poll`."""
         with self._lock:
+            if self._deferred_error:
+                return True
             try:
-                while not self._end and self._receive(0):
+                while self._receive(0):
                     pass
             except (EpochOverError, NanoserveError) as error:
-                self._end = error
-            return self._end is not None
+                self._deferred_error = error
+                return True
+            return False
 
     def close(self) -> None:
         self._socket.disable_monitor()
-        self._events.close()
+        self._monitor.close()
         self._socket.close()
 
     def _receive(self, milliseconds: int) -> bool:
-        """Takes in one message or one event of the connection. False if none came."""
+        """Handles one message or one connection event. Returns false if none came in time."""
         readable = dict(self._poller.poll(milliseconds))
         if self._socket in readable:
-            self._read()
+            self._receive_message()
         elif readable:
-            if recv_monitor_message(self._events)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self.has_shaken_hands = True
-            elif self.has_shaken_hands:
-                raise EpochOverError("lost the scheduler")
-            else:
-                raise EpochOverError("it was never let in; check plan_address and cluster_key")
+            self._receive_event()
         return bool(readable)
 
-    def _read(self) -> None:
+    def _receive_message(self) -> None:
         try:
             message = SchedulerMessage.FromString(self._socket.recv())
         except DecodeError:
             raise EpochOverError("the scheduler sent a damaged message") from None
         if message.HasField("refusal"):
             raise NanoserveError(Reason.MISMATCH, f"refused by the scheduler: {message.refusal}")
-        if self.epoch not in (0, message.epoch):
+        is_from_another_epoch = self.epoch != 0 and message.epoch != self.epoch
+        if is_from_another_epoch:
             return
         if message.HasField("stop"):
             raise EpochOverError("the scheduler ended the epoch")
         if message.HasField("ask_usage"):
-            self.send(WorkerMessage(usage=self._usage()))
+            self.send(WorkerMessage(usage=self._read_usage()))
         elif message.WhichOneof("body"):
             self._unread.append(message)
 
+    def _receive_event(self) -> None:
+        event = recv_monitor_message(self._monitor)["event"]
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self.has_connected = True
+        elif self.has_connected:
+            raise EpochOverError("lost the scheduler")
+        else:
+            raise EpochOverError("it was never let in; check plan_address and cluster_key")
 
-def host_toward(address: str) -> str | None:
-    """This host's address on the way to the scheduler, where other ranks can reach it."""
+
+def local_host_toward(address: str) -> str | None:
+    """Returns this host's IP address on the route to `address`, or None if there is no route."""
     if is_unix(address):
         return "127.0.0.1"
     try:
-        family, *_, where = socket.getaddrinfo(*split_address(address))[0]
+        family, *_, destination = socket.getaddrinfo(*split_address(address))[0]
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(where)  # looks up the route, and sends nothing
+            probe.connect(destination)  # With UDP, this looks up the route and sends nothing.
             return str(probe.getsockname()[0])
     except OSError:
-        return None  # a service's name resolves only once its container has started
+        return None  # A service's name resolves only once its container has started.

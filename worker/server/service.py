@@ -1,9 +1,11 @@
-"""The worker as a process: load once, then serve one epoch after another."""
+"""The worker process. It loads the model once, and then serves one epoch after another."""
 
 import logging
+import threading
 import time
 from collections import deque
-from contextlib import closing, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 import torch
@@ -15,7 +17,7 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.common.telemetry.logs import SlowWarning
 from nanoserve.kernels.interface import RankLostError
-from nanoserve.protos.worker_pb2 import Hello, Leaving, Ready, Start, WorkerMessage
+from nanoserve.protos.worker_pb2 import Hello, Leaving, Plan, Ready, Start, WorkerMessage
 from nanoserve.worker.device.backends import num_threads
 from nanoserve.worker.device.transfers import PendingResult
 from nanoserve.worker.device.usage import UsageMeter
@@ -24,133 +26,212 @@ from nanoserve.worker.model_runner import ModelRunner
 from nanoserve.worker.server.scheduler_connection import (
     EpochOverError,
     SchedulerConnection,
-    host_toward,
+    local_host_toward,
 )
-from nanoserve.worker.server.stuck_collective import exiting_if_stuck
 
-_IDLE_MILLISECONDS = 500
-_MEETING_MILLISECONDS = 10
+_IDLE_POLL_MILLISECONDS = 500
+_RENDEZVOUS_POLL_MILLISECONDS = 10
 _RETRY_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
 
 class Worker:
-    """One rank. It keeps its weights from epoch to epoch."""
+    """Connects one rank's ModelRunner to the scheduler and to the other ranks.
+
+    When an epoch ends, the worker keeps its weights and joins the next epoch.
+    """
 
     def __init__(self, settings: Settings, heartbeat: Heartbeat) -> None:
-        if settings.rank >= (size := settings.num_ranks):
-            message = f"rank is {settings.rank}, and must be below {size}: "
-            message += "tensor_parallel_size times pipeline_parallel_size"
+        if settings.rank >= settings.num_ranks:
+            message = (
+                f"rank is {settings.rank}, and must be below {settings.num_ranks}: "
+                "tensor_parallel_size times pipeline_parallel_size"
+            )
             raise NanoserveError(Reason.INVALID_SETTING, message)
         torch.set_num_threads(num_threads(settings))
-        self._settings, self._heartbeat = settings, heartbeat
+        self._settings = settings
+        self._heartbeat = heartbeat
         self._group = RankGroup(
             settings.rank, settings.tensor_parallel_size, settings.pipeline_parallel_size
         )
         self._runner = ModelRunner(settings, self._group)
         self._meter = UsageMeter(settings.rank, self._runner.device, num_threads(settings))
         self._meter.start()
-        self._unreachable = SlowWarning(log, settings)
+        self._unreachable_warning = SlowWarning(log, settings)
 
     def run(self) -> None:
+        """Serves epochs until the process is asked to shut down."""
         self._heartbeat.started()
         last_cause = ""
         while not self._heartbeat.is_draining:
             self._heartbeat.tick()
             try:
-                if host := host_toward(self._settings.plan_address):
-                    self._serve_epoch(host)
-                else:
-                    self._note_unreachable("its name has no address, or there is no route")
+                self._serve_epoch()
             except (EpochOverError, RankLostError) as error:
-                if str(error) != last_cause and not self._heartbeat.is_draining:
-                    log.warning("rank %d will join again: %s", self._group.rank, error)
-                last_cause = str(error)
-            self._heartbeat.report_not_ready()
-            self._heartbeat.allow(self._settings.step_timeout, "leaving its process group")
-            self._runner.stop()
-            self._group.disconnect()
+                cause = str(error)
+                if cause != last_cause and not self._heartbeat.is_draining:
+                    log.warning("rank %d will join again: %s", self._group.rank, cause)
+                last_cause = cause
+            self._leave_epoch()
             time.sleep(_RETRY_SECONDS)
 
-    def _note_unreachable(self, cause: str) -> None:
-        where = f"the scheduler at {quote(self._settings.plan_address)}"
-        self._unreachable.note(f"cannot reach {where}: {cause}; start it, or change plan_address")
+    def _serve_epoch(self) -> None:
+        """Joins an epoch, and runs its plans until an exception ends it.
 
-    def _serve_epoch(self, host: str) -> None:
-        settings, group, runner = self._settings, self._group, self._runner
-        ranks_host = self._host_for_ranks(host)
-        with closing(SchedulerConnection(settings, host, lambda: self._meter.latest)) as link:
-            rendezvous = group.open_rendezvous(ranks_host)
-            hello = Hello(
-                rank=group.rank,
-                capabilities=runner.capabilities,
-                rendezvous=rendezvous,
-                text_assets=runner.text_assets,
-            )
-            link.send(WorkerMessage(hello=hello))
-            while (answer := link.poll("start", _IDLE_MILLISECONDS)) is None:
-                self._heartbeat.tick()
-                if self._heartbeat.is_draining:
-                    return
-                if not link.has_shaken_hands:
-                    self._note_unreachable("nothing answers")
-            link.epoch = answer.epoch
-            # gloo and shared memory notice a dead rank by themselves.
-            uses_nccl = settings.num_ranks > 1 and runner.collectives.own_gpu
-            guard = exiting_if_stuck(link, self._heartbeat, settings.heartbeat_timeout)
-            with guard if uses_nccl else nullcontext():
-                self._start(link, ranks_host, answer.start)
-                try:
-                    self._run_plans(link)
-                finally:
-                    self._unreachable.reset()
+        It returns if there is no route to the scheduler, or if it must shut down before the start.
+        """
+        settings = self._settings
+        host = local_host_toward(settings.plan_address)
+        if not host:
+            self._warn_unreachable("its name has no address, or there is no route")
+            return
+        host_for_ranks = self._host_for_ranks(host)
+
+        with ExitStack() as cleanup:
+            connection = SchedulerConnection(settings, host, lambda: self._meter.latest)
+            cleanup.enter_context(closing(connection))
+            self._send_hello(connection, host_for_ranks)
+            start = self._wait_for_start(connection)
+            if start is None:
+                return
+            # gloo and shared memory notice a dead rank by themselves, but NCCL does not.
+            if settings.num_ranks > 1 and self._runner.collectives.own_gpu:
+                seconds = settings.heartbeat_timeout
+                cleanup.enter_context(_nccl_watchdog(connection, self._heartbeat, seconds))
+            self._start_epoch(connection, host_for_ranks, start)
+            cleanup.callback(self._unreachable_warning.reset)
+            self._run_plans(connection)
 
     def _host_for_ranks(self, host: str) -> str:
-        """Where the other ranks reach this one. `host` is where the scheduler does."""
+        """Returns the address at which other ranks reach this one. The scheduler uses `host`."""
         settings = self._settings
-        if settings.node_rank is not None and settings.local_ranks >= settings.num_ranks:
-            return "127.0.0.1"  # one command runs them all
+        is_started_as_a_node = settings.node_rank is not None
+        if is_started_as_a_node and settings.local_ranks >= settings.num_ranks:
+            return "127.0.0.1"  # One command runs all the ranks, so they are on this host.
         if settings.num_ranks == 1 or settings.trust_network or is_local(join_address(host, 0)):
             return host
         message = f"ranks would exchange tensors through {host}, unprotected: set trust_network"
         raise NanoserveError(Reason.INVALID_SETTING, message)
 
-    def _start(self, link: SchedulerConnection, host: str, start: Start) -> None:
-        collectives = self._runner.collectives
-        self._heartbeat.allow(
-            self._settings.step_timeout + collectives.rendezvous_seconds, "meeting"
+    def _send_hello(self, connection: SchedulerConnection, host_for_ranks: str) -> None:
+        hello = Hello(
+            rank=self._group.rank,
+            capabilities=self._runner.capabilities,
+            rendezvous=self._group.open_rendezvous(host_for_ranks),
+            text_assets=self._runner.text_assets,
         )
-        pause = partial(link.poll, "stop", _MEETING_MILLISECONDS)
-        self._group.connect(host, start.rendezvous, link.epoch, collectives, pause)
+        connection.send(WorkerMessage(hello=hello))
+
+    def _wait_for_start(self, connection: SchedulerConnection) -> Start | None:
+        """Waits until the scheduler has all its ranks. Returns None if asked to shut down first."""
+        while True:
+            message = connection.poll("start", _IDLE_POLL_MILLISECONDS)
+            if message is not None:
+                connection.epoch = message.epoch
+                return message.start
+            self._heartbeat.tick()
+            if self._heartbeat.is_draining:
+                return None
+            if not connection.has_connected:
+                self._warn_unreachable("nothing answers")
+
+    def _start_epoch(self, connection: SchedulerConnection, host: str, start: Start) -> None:
+        """Connects to the other ranks, allocates the cache, warms up, and reports Ready."""
+        collectives = self._runner.collectives
+        seconds = self._settings.step_timeout + collectives.rendezvous_seconds
+        self._heartbeat.allow(seconds, "the ranks' rendezvous")
+        pause = partial(connection.check_epoch, _RENDEZVOUS_POLL_MILLISECONDS)
+        self._group.connect(host, start.rendezvous, connection.epoch, collectives, pause)
         with self._heartbeat.loading("warming up"):
-            self._runner.start(start.num_blocks, partial(link.poll, "stop", 0))
-        link.send(WorkerMessage(ready=Ready()))
+            self._runner.start(start.num_blocks, connection.check_epoch)
+        connection.send(WorkerMessage(ready=Ready()))
         self._heartbeat.report_ready(ZeroMQ=self._settings.plan_address)
 
-    def _run_plans(self, link: SchedulerConnection) -> None:
-        """On a GPU, launches the next step while the last one is still running."""
-        running: deque[tuple[int, PendingResult]] = deque()
-        due, has_given_notice = 0, False
+    def _run_plans(self, connection: SchedulerConnection) -> None:
+        """Launches each plan as it comes, so a GPU has its next step before it ends the last."""
+        in_flight: deque[tuple[int, PendingResult]] = deque()  # with their step numbers
+        next_step = 0
+        has_sent_leaving = False
         while True:
-            if not running:
+            # While steps are in flight, their time limit applies instead.
+            if not in_flight:
                 self._heartbeat.tick()
-            if self._heartbeat.is_draining and not has_given_notice:
-                link.send(WorkerMessage(leaving=Leaving()))
-                has_given_notice = True
-            if running and running[0][1].is_ready():
-                step, drawn = running.popleft()
-                if self._group.is_sampler:
-                    (result := drawn.wait()).step = step
-                    link.send(WorkerMessage(result=result))
-            elif message := link.poll("plan", 0 if running else _IDLE_MILLISECONDS):
-                if message.plan.step != due:
-                    raise EpochOverError(f"step {due} was due, and step {message.plan.step} came")
-                allowance = step_time_limit(message.plan, self._settings.step_timeout)
-                earlier = self._heartbeat.time_left if running else 0
-                self._heartbeat.allow(earlier + allowance, "a step")
-                running.append((due, self._runner.launch(message.plan)))
-                due += 1
+            if self._heartbeat.is_draining and not has_sent_leaving:
+                connection.send(WorkerMessage(leaving=Leaving()))
+                has_sent_leaving = True
+
+            if in_flight:
+                step, pending = in_flight[0]
+                if pending.is_ready():
+                    in_flight.popleft()
+                    self._send_result(connection, step, pending)
+                    continue
+
+            message = connection.poll("plan", 0 if in_flight else _IDLE_POLL_MILLISECONDS)
+            if message is None:
+                continue
+            plan = message.plan
+            if plan.step != next_step:
+                raise EpochOverError(f"step {next_step} was due, and step {plan.step} came")
+            self._set_time_limit(plan, is_behind_other_steps=bool(in_flight))
+            in_flight.append((next_step, self._runner.launch(plan)))
+            next_step += 1
+
+    def _set_time_limit(self, plan: Plan, is_behind_other_steps: bool) -> None:
+        """Tells the heartbeat how long the step may take before the worker counts as stuck."""
+        seconds = step_time_limit(plan, self._settings.step_timeout)
+        if is_behind_other_steps:
+            seconds += self._heartbeat.time_left
+        self._heartbeat.allow(seconds, "a step")
+
+    def _send_result(
+        self, connection: SchedulerConnection, step: int, pending: PendingResult
+    ) -> None:
+        """Only the rank that samples answers the scheduler."""
+        if self._group.is_sampler:
+            result = pending.wait()
+            result.step = step
+            connection.send(WorkerMessage(result=result))
+
+    def _leave_epoch(self) -> None:
+        self._heartbeat.report_not_ready()
+        self._heartbeat.allow(self._settings.step_timeout, "leaving its process group")
+        self._runner.stop()
+        self._group.disconnect()
+
+    def _warn_unreachable(self, cause: str) -> None:
+        scheduler = f"the scheduler at {quote(self._settings.plan_address)}"
+        message = f"cannot reach {scheduler}: {cause}; start it, or change plan_address"
+        self._unreachable_warning.note(message)
+
+
+@contextmanager
+def _nccl_watchdog(
+    connection: SchedulerConnection, heartbeat: Heartbeat, seconds: float
+) -> Iterator[None]:
+    """Ends the process if the block is still running `seconds` after the epoch is over.
+
+    NCCL's kernels wait forever for a dead rank. Usually the host is not waiting for them, so it
+    hears that the epoch is over and aborts the group. But it does wait in a step with a grammar or
+    a draft model, when an adapter loads, and during the warm-up. Another thread cannot safely abort
+    the group then, because the abort waits for the CUDA graphs that the main thread is using. So
+    the heartbeat ends the process, which restarts at the same time as the dead rank.
+    """
+    has_left_block = threading.Event()
+
+    def watch() -> None:
+        while not has_left_block.wait(seconds / 5):
+            if connection.is_epoch_over() and heartbeat.time_left > seconds:
+                heartbeat.allow(seconds, "a collective of an epoch that is over")
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        has_left_block.set()
+        watcher.join()
 
 
 def run_worker(settings: Settings, heartbeat: Heartbeat) -> None:

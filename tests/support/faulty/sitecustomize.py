@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from pathlib import Path
 
 if "worker" in sys.orig_argv and "--heartbeat-fd" in sys.orig_argv:
     from nanoserve.worker.model_runner import ModelRunner
@@ -13,9 +14,12 @@ if "worker" in sys.orig_argv and "--heartbeat-fd" in sys.orig_argv:
         tokens = f" {' '.join(map(str, plan.token_ids))} "
         if " 13 13 13 13 " in tokens:
             os._exit(99)
-        if " 14 14 14 14 " in tokens and not os.path.exists(marker := os.environ["HANG_ONCE"]):  # noqa: PTH110
-            os.mkdir(marker)  # noqa: PTH102
-            time.sleep(1000)
+        if " 14 14 14 14 " in tokens:
+            # The marker outlives this process, so the restarted worker does not hang again.
+            marker = Path(os.environ["HANG_ONCE"])
+            if not marker.exists():
+                marker.mkdir()
+                time.sleep(1000)
         return launch(self, plan)
 
     ModelRunner.launch = faulty_launch
