@@ -7,7 +7,7 @@ BIN := .venv/bin
 RUNNABLE := .venv/runnable
 INSTALLED := .venv/installed
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
-# The versions for which everything in constraints.txt has a wheel.
+# Everything in constraints.txt has a wheel for these versions of Python.
 IS_SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))
 PYTHONS := $(PYTHON) python3.14 python3.13 python3.12 python3.11
 # On Linux, PyPI's torch brings gigabytes of CUDA. So without a GPU it comes from PyTorch's own
@@ -15,10 +15,12 @@ PYTHONS := $(PYTHON) python3.14 python3.13 python3.12 python3.11
 GPU_DEVICES := $(wildcard /dev/nvidiactl /dev/dxg)
 OWN_SOURCE = $(shell $(BIN)/pip config list | grep -E 'index-url|find-links')
 TORCH_INDEX ?= $(if $(GPU_DEVICES)$(OWN_SOURCE),,https://download.pytorch.org/whl/cpu)
-BENCHMARKS := efficiency margins latency chaos soak scale relay replicas structured lora long \
-	scheduling ranks speculation
+BENCHMARKS := chaos compare efficiency latency long relay replicas scale scheduling soak
+# Cases of benchmarks.compare that have a target of their own.
+COMPARISONS := lora margins profiler ranks speculation structured
 
-.PHONY: run test test-slow lint bench $(BENCHMARKS) protos install gpu-check gpu-wheels
+.PHONY: run test test-slow lint bench $(BENCHMARKS) $(COMPARISONS) protos install gpu-check \
+	gpu-wheels
 
 # The prompt goes through the environment, unexpanded, so that quotes and $ in it stay text.
 unexport PROMPT
@@ -26,7 +28,8 @@ run: export RUN_PROMPT := $(value PROMPT)
 run: $(RUNNABLE)
 	@$(BIN)/nanoserve chat --model "$(MODEL)" --max-tokens 512 -- "$$RUN_PROMPT"
 
-# Much of a test is waiting for processes to start. A file stays together, to share its servers.
+# Tests spend much of their time waiting for processes to start, so two run at once. The tests of
+# one file run in the same process, because they share servers.
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
@@ -44,15 +47,18 @@ bench: $(INSTALLED)
 $(BENCHMARKS): $(INSTALLED)
 	$(BIN)/python -m benchmarks.$@ $(ARGS)
 
-# Runs from the source tree, with the torch and Triton that $(PYTHON) has, and needs no network.
+$(COMPARISONS): $(INSTALLED)
+	$(BIN)/python -m benchmarks.compare $@ $(ARGS)
+
+# This runs from the source tree, with the torch and Triton that $(PYTHON) has. It needs no network.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu.check $(ARGS)
 
-# For a GPU machine without a network: run this first, and copy .gpu-wheels there. It needs only pip.
+# If the GPU machine has no network, run this elsewhere and copy .gpu-wheels to it. It needs only pip.
 gpu-wheels:
 	$(PYTHON) -m benchmarks.gpu.wheels $(ARGS)
 
-# protoc names Python modules after the .proto paths; ours all live in nanoserve.protos.
+# protoc names Python modules after the .proto paths. sed moves them all into nanoserve.protos.
 protos: $(INSTALLED)
 	@out=$$(mktemp -d) && trap 'rm -r "$$out"' EXIT && \
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I protos \
@@ -71,7 +77,7 @@ $(BIN)/pip:
 		"$$python" -c '$(IS_SUPPORTED)' 2> /dev/null && exec "$$python" -m venv .venv; \
 	done; echo "This needs Python 3.11 to 3.14. Name one: make PYTHON=/path/to/python" >&2; exit 1
 
-# An editable install: Python changes apply at once, and C++ changes come through this rule.
+# The install is editable, so Python changes apply at once. C++ changes make this rule run again.
 $(RUNNABLE): pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/cpu/*.cpp kernels/cpu/*.h) | $(BIN)/pip
 	@echo "Setting up .venv and compiling the kernels; the first time takes a few minutes."
 	@$(PIP) pip

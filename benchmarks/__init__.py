@@ -1,0 +1,14 @@
+"""nanoserve's benchmarks. docs/benchmarks.md has their results and their method.
+
+Run a module at this level with `python -m benchmarks.NAME`; `--help` lists its flags.
+
+    cases/    the A/B comparisons that `benchmarks.compare` runs
+    configs/  model shapes, for runs with dummy weights
+    gpu/      `make gpu-check`
+    peers/    the other engines that `throughput` and `latency` compare nanoserve with
+    support/  what the benchmarks share
+"""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]

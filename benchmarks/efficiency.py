@@ -1,67 +1,76 @@
-"""A cluster's share of the machine's limits, and its memory. Other flags go to the server."""
+"""Measures how close a cluster comes to the machine's limits, and how much memory it takes."""
 
 import argparse
-import re
-from pathlib import Path
 
-from benchmarks.cluster import Cluster
-from benchmarks.contenders import MODEL, Contender
-from benchmarks.limits import Probe, Work
-from benchmarks.turns import spread
-from nanoserve import Client
+from benchmarks.support.cluster import MIB, Cluster, peak_memory
+from benchmarks.support.limits import LimitsProbe, Roofline
+from benchmarks.support.models import MODEL, kv_bytes_per_token, model_config
+from benchmarks.support.summaries import median_and_range
+from benchmarks.support.targets import LoadTarget
+from nanoserve import Client, ModelConfig
 from nanoserve.bench.streams import GrpcStream
 from nanoserve.bench.workloads import Shape
-from nanoserve.worker.loading.formats import open_checkpoint
-from nanoserve.worker.models.config import ModelConfig
-from nanoserve.worker.models.registry import load_config
 
-_DECODE, _PREFILL = Shape(1, (8, 8), (64, 64)), Shape(1, (512, 512), (1, 1))
-_MIB = 2**20
+_DECODE = Shape(requests=1, input_tokens=(8, 8), output_tokens=(64, 64))
+_PREFILL = Shape(requests=1, input_tokens=(512, 512), output_tokens=(1, 1))
 
 
-def report_shares(
-    cluster: Contender, config: ModelConfig, bits: int, rounds: int, probe: Probe
+def report_shares_of_limits(
+    target: LoadTarget, config: ModelConfig, bits: int, num_rounds: int, probe: LimitsProbe
 ) -> None:
-    reading, multiplying = [], []
-    for number in range(rounds):
-        decode, prefill = _DECODE.draw(number), _PREFILL.draw(number)
-        # Each beside the probe's measurement of its own limit, as the limits drift.
-        prefill_seconds = cluster.run(prefill.jobs).seconds
-        work = Work(config, bits, probe.measure())
-        figures = cluster.run(decode.jobs)
+    decode_percents = []
+    prefill_percents = []
+    for seed in range(num_rounds):
+        prefill = _PREFILL.draw(seed)
+        decode = _DECODE.draw(seed)
+        # The limits drift. The probe measures the multiply rate first and the bandwidth last, so
+        # in this order each run is next to the measurement of its own limit.
+        prefill_seconds = target.run(prefill.jobs).seconds
+        roofline = Roofline(config, bits, probe.measure())
+        figures = target.run(decode.jobs)
         decode_seconds = (figures.request_ms["max"] - figures.first_token_ms["max"]) / 1000
-        reading.append(100 * work.decode(decode) / decode_seconds)
-        multiplying.append(100 * work.prefill(prefill) / prefill_seconds)
-    print(f"decode at batch 1 reads at {spread(reading, '.0f')}% of the bandwidth")
-    print(f"prefill multiplies at {spread(multiplying, '.0f')}% of the multiply rate")
+        decode_percents.append(100 * roofline.decode_seconds(decode) / decode_seconds)
+        prefill_percents.append(100 * roofline.prefill_seconds(prefill) / prefill_seconds)
+    decode_share = median_and_range(decode_percents, ".0f")
+    prefill_share = median_and_range(prefill_percents, ".0f")
+    print(f"decode at batch 1 reads at {decode_share}% of the bandwidth")
+    print(f"prefill multiplies at {prefill_share}% of the multiply rate")
 
 
-def report_memory(cluster: Contender, config: ModelConfig, bits: int, rounds: int) -> None:
-    """The sum of each process's own peak resident set."""
-    statuses = [
-        Path(f"/proc/{each.pid}/status") for each in (cluster.process, *cluster.process.children())
-    ]
-    peak = sum(1024 * int(re.findall(r"VmHWM:\s*(\d+)", s.read_text())[0]) for s in statuses)
-    tokens = rounds * sum(s.input_tokens[0] + s.output_tokens[0] for s in (_DECODE, _PREFILL))
+def report_memory(cluster: Cluster, config: ModelConfig, bits: int, num_rounds: int) -> None:
+    """The peak that it reports is the sum of each process's own peak resident set."""
+    processes = [cluster.process, *cluster.process.children()]
+    peak = sum(peak_memory(process) for process in processes)
     weights = config.num_parameters * bits // 8
-    cache = tokens * 4 * config.num_layers * config.num_kv_heads * config.head_size
+    tokens_per_round = sum(
+        shape.input_tokens[0] + shape.output_tokens[0] for shape in (_DECODE, _PREFILL)
+    )
+    cache = num_rounds * tokens_per_round * kv_bytes_per_token(config)
     print(
-        f"peak memory {peak / _MIB:.0f} MiB = weights {weights / _MIB:.0f}"
-        f" + KV written {cache / _MIB:.0f} + the rest {(peak - weights - cache) / _MIB:.0f}"
+        f"peak memory {peak / MIB:.0f} MiB = weights {weights / MIB:.0f}"
+        f" + KV written {cache / MIB:.0f} + the rest {(peak - weights - cache) / MIB:.0f}"
     )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    epilog = "Other flags go to `nanoserve serve`."
+    parser = argparse.ArgumentParser(description=__doc__, epilog=epilog, allow_abbrev=False)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=7)
-    arguments, flags = parser.parse_known_args()
-    config, probe = load_config(open_checkpoint(arguments.model)), Probe("avx2" in flags)
-    for bits, own in (16, []), (8, ["--quantization", "int8"]):
-        with Cluster(arguments.model, *own, *flags) as server, Client(server.address) as client:
-            print(f"{bits} bits: ready in {server.seconds_to_ready:.1f} s")
-            cluster = Contender(GrpcStream(client), server.process).warmed_up()
-            report_shares(cluster, config, bits, arguments.rounds, probe)
+    parser.add_argument("--bits", type=int, nargs="+", choices=[16, 8], default=[16, 8])
+    arguments, server_flags = parser.parse_known_args()
+    config = model_config(arguments.model)
+    probe = LimitsProbe(avx2="avx2" in server_flags)
+    for bits in arguments.bits:
+        quantization = ["--quantization", "int8"] if bits == 8 else []
+        with (
+            Cluster(arguments.model, *quantization, *server_flags) as cluster,
+            Client(cluster.address) as client,
+        ):
+            print(f"{bits} bits: ready in {cluster.seconds_to_ready:.1f} s")
+            target = LoadTarget(GrpcStream(client), cluster.process)
+            target.warm_up()
+            report_shares_of_limits(target, config, bits, arguments.rounds, probe)
             report_memory(cluster, config, bits, arguments.rounds)
 
 

@@ -1,7 +1,7 @@
-"""How many tokens one router relays to 256 streams, on each front, from a simulated worker.
+"""Measures how many tokens one router can relay to 256 streams, over gRPC and over HTTP.
 
-The clients speak just enough HTTP/2 and HTTP/1.1, on one thread: stock ones would take more of the
-machine than the router does.
+A simulated worker makes the tokens. The clients here speak just enough HTTP/2 and HTTP/1.1, on one
+thread, because standard clients would use more of the machine than the router does.
 """
 
 import argparse
@@ -13,29 +13,67 @@ import statistics
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import ExitStack, closing
 from itertools import pairwise
 
 import psutil
 
-from benchmarks.simulated import SimulatedCluster
+from benchmarks.support.simulated_cluster import SimulatedCluster
 from nanoserve.common.cluster.network import split_address
-from nanoserve.protos.inference_pb2 import GenerateRequest, GenerateStreamResponse
+from nanoserve.protos.inference_pb2 import GenerateRequest, GenerateStreamResponse, SamplingParams
+from nanoserve.protos.worker_pb2 import Capabilities
 
-_STREAMS = 256
+_NUM_STREAMS = 256
 _MAX_TOKENS = 8000
-_WARM_UP_SECONDS = 3
-_DATA, _HEADERS, _SETTINGS, _PING, _WINDOW_UPDATE = 0, 1, 4, 6, 8
+_WORKER_LIMITS = Capabilities(
+    block_size=256,
+    num_blocks=32 * _NUM_STREAMS,
+    max_seq_len=8192,
+    max_num_seqs=_NUM_STREAMS,
+    max_num_batched_tokens=8192,
+)
 
-Arrivals = Iterator[tuple[int, int]]  # a stream, and the tokens in one of its messages
+# HTTP/2's connection preface, frame types, flags and one setting.
+_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_DATA = 0
+_HEADERS = 1
+_SETTINGS = 4
+_PING = 6
+_WINDOW_UPDATE = 8
+_FLAG_ACK = 1
+_FLAG_END_STREAM = 1
+_FLAG_END_HEADERS = 4
+_INITIAL_WINDOW_SIZE = b"\0\4"
+_FRAME_HEADER_BYTES = 9
+# Each gRPC message begins with a flag for compression and the message's length.
+_GRPC_PREFIX = struct.Struct(">BI")
+
+# For each message that arrives, a client yields the id of its stream and its number of tokens.
+Messages = Generator[tuple[int, int], None, None]
 
 
-def _frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
-    return len(payload).to_bytes(3) + struct.pack(">BBI", kind, flags, stream) + payload
+def grpc_messages(address: str) -> Messages:
+    """Opens all the streams on one HTTP/2 connection."""
+    with (
+        socket.create_connection(split_address(address)) as connection,
+        connection.makefile("rb") as reader,
+    ):
+        connection.sendall(_PREFACE + b"".join(_opening_frames(address)))
+        while True:
+            header = reader.read(_FRAME_HEADER_BYTES)
+            payload = reader.read(int.from_bytes(header[:3]))
+            frame_type, flags, stream_id = struct.unpack(">BBI", header[3:])
+            if frame_type == _DATA:
+                # A message this small always has one frame to itself.
+                response = GenerateStreamResponse.FromString(payload[_GRPC_PREFIX.size :])
+                yield stream_id, len(response.delta.token_ids)
+            elif frame_type in (_SETTINGS, _PING) and not flags & _FLAG_ACK:
+                echo = payload if frame_type == _PING else b""
+                connection.sendall(_frame(frame_type, _FLAG_ACK, 0, echo))
 
 
-def grpc_arrivals(address: str) -> Arrivals:
+def _opening_frames(address: str) -> list[bytes]:
     headers = {
         ":method": "POST",
         ":scheme": "http",
@@ -44,81 +82,104 @@ def grpc_arrivals(address: str) -> Arrivals:
         "content-type": "application/grpc",
         "te": "trailers",
     }
-    block = "".join(f"\0{chr(len(k))}{k}{chr(len(v))}{v}" for k, v in headers.items()).encode()
-    request = GenerateRequest(prompt="a", sampling={"max_tokens": _MAX_TOKENS}).SerializeToString()
-    window = struct.pack(">I", 1 << 30)  # never runs out
-    opening = [_frame(_SETTINGS, 0, 0, b"\0\4" + window), _frame(_WINDOW_UPDATE, 0, 0, window)]
-    for stream in range(1, 2 * _STREAMS, 2):
-        body = struct.pack(">BI", 0, len(request)) + request
-        opening += [_frame(_HEADERS, 4, stream, block), _frame(_DATA, 1, stream, body)]
-    with socket.create_connection(split_address(address)) as link, link.makefile("rb") as reader:
-        link.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"".join(opening))
-        while True:
-            high, low, kind, flags, stream = struct.unpack(">BHBBI", reader.read(9))
-            payload = reader.read(high << 16 | low)
-            if kind in (_SETTINGS, _PING) and not flags & 1:
-                link.sendall(_frame(kind, 1, 0, payload if kind == _PING else b""))
-            elif kind == _DATA:  # a message this small has a frame to itself
-                yield stream, len(GenerateStreamResponse.FromString(payload[5:]).delta.token_ids)
+    # In HPACK, an uncompressed header is a zero, then the name and the value after their lengths.
+    header_block = b""
+    for name, value in headers.items():
+        header_block += f"\0{chr(len(name))}{name}{chr(len(value))}{value}".encode()
+    request = GenerateRequest(prompt="a", sampling=SamplingParams(max_tokens=_MAX_TOKENS))
+    body = _GRPC_PREFIX.pack(0, request.ByteSize()) + request.SerializeToString()
+
+    window = struct.pack(">I", 1 << 30)  # The flow-control window is too large to run out.
+    frames = [
+        _frame(_SETTINGS, 0, 0, _INITIAL_WINDOW_SIZE + window),
+        _frame(_WINDOW_UPDATE, 0, 0, window),
+    ]
+    for stream_id in range(1, 2 * _NUM_STREAMS, 2):  # A client's streams have odd ids.
+        frames.append(_frame(_HEADERS, _FLAG_END_HEADERS, stream_id, header_block))
+        frames.append(_frame(_DATA, _FLAG_END_STREAM, stream_id, body))
+    return frames
 
 
-def http_arrivals(address: str) -> Arrivals:
+def _frame(frame_type: int, flags: int, stream_id: int, payload: bytes) -> bytes:
+    return len(payload).to_bytes(3) + struct.pack(">BBI", frame_type, flags, stream_id) + payload
+
+
+def http_messages(address: str) -> Messages:
+    """Opens one HTTP/1.1 connection for each stream."""
     chat = [{"role": "user", "content": "a"}]
     body = json.dumps(
         {"messages": chat, "max_tokens": _MAX_TOKENS, "stream": True, "return_token_ids": True}
     )
     head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
-    with ExitStack() as links, selectors.DefaultSelector() as selector:
-        for _ in range(_STREAMS):
-            link = links.enter_context(socket.create_connection(split_address(address)))
-            link.sendall((head + body).encode())
-            selector.register(link, selectors.EVENT_READ, link)
+    with ExitStack() as stack, selectors.DefaultSelector() as selector:
+        for _ in range(_NUM_STREAMS):
+            connection = stack.enter_context(socket.create_connection(split_address(address)))
+            connection.sendall((head + body).encode())
+            selector.register(connection, selectors.EVENT_READ, connection)
         while True:
-            time.sleep(0.001)  # so that each wake-up finds several
+            time.sleep(0.001)  # Reading several connections at each wake-up takes less CPU time.
             for key, _ in selector.select():
-                for token_ids in re.findall(rb'"token_ids":\[([\d,]+)\]', key.data.recv(1 << 16)):
+                received = key.data.recv(1 << 16)
+                for token_ids in re.findall(rb'"token_ids":\[([\d,]+)\]', received):
                     yield key.fd, token_ids.count(b",") + 1
 
 
-def measure(arrivals: Arrivals, seconds: float, router: psutil.Process) -> str:
-    start, times, tokens = time.perf_counter() + _WARM_UP_SECONDS, defaultdict(list), 0
-    for stream, count in arrivals:
-        if (now := time.perf_counter()) > start + seconds:
+def measure(
+    messages: Messages, router: psutil.Process, warm_up_seconds: float, seconds: float
+) -> str:
+    start = time.perf_counter() + warm_up_seconds
+    arrival_times: dict[int, list[float]] = defaultdict(list)  # by stream
+    total_tokens = 0
+    for stream_id, num_tokens in messages:
+        now = time.perf_counter()
+        if now > start + seconds:
             break
         if now > start:
-            if not tokens:
-                router.cpu_percent()
-            times[stream].append(now)
-            tokens += count
-    assert len(times) == _STREAMS
-    gaps = [1e3 * (b - a) for each in times.values() for a, b in pairwise(each)]
+            if not arrival_times:
+                router.cpu_percent()  # The next call reports the use since this one.
+            arrival_times[stream_id].append(now)
+            total_tokens += num_tokens
+    router_cpu_percent = router.cpu_percent()
+    assert len(arrival_times) == _NUM_STREAMS, "some streams received nothing"
+
+    num_messages = 0
+    gaps_ms = []
+    for times in arrival_times.values():
+        num_messages += len(times)
+        gaps_ms += [1000 * (later - earlier) for earlier, later in pairwise(times)]
     return (
-        f"{tokens / seconds:,.0f} tokens/s in {sum(map(len, times.values())) / seconds:,.0f}"
-        f" messages/s; gap median {statistics.median(gaps):.1f} ms,"
-        f" p99 {statistics.quantiles(gaps, n=100)[-1]:.1f} ms;"
-        f" router at {router.cpu_percent():.0f}% of a core"
+        f"{total_tokens / seconds:,.0f} tokens/s in {num_messages / seconds:,.0f} messages/s;"
+        f" gap median {statistics.median(gaps_ms):.1f} ms,"
+        f" p99 {statistics.quantiles(gaps_ms, n=100)[-1]:.1f} ms;"
+        f" router at {router_cpu_percent:.0f}% of a core"
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens-per-second", type=float, default=21_000, help="on offer")
-    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument(
+        "--tokens-per-second", type=float, default=21_000, help="that the worker offers"
+    )
+    parser.add_argument("--seconds", type=float, default=10, help="that each round is measured")
+    parser.add_argument("--warm-up-seconds", type=float, default=3, help="before each round")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     with SimulatedCluster() as cluster:
-        sizes = {"block_size": 256, "num_blocks": 32 * _STREAMS, "max_seq_len": 8192}
-        batch = {"max_num_seqs": _STREAMS, "max_num_batched_tokens": 8192}
-        cluster.add_replica(_STREAMS / arguments.tokens_per_second, **sizes, **batch)
-        router, grpc_address, http_address = cluster.add_router()
-        fronts = [("gRPC", grpc_arrivals, grpc_address), ("HTTP", http_arrivals, http_address)]
-        for name, connect, address in fronts * arguments.rounds:
-            with closing(connect(address)) as arrivals:
-                print(
-                    f"{name}: {measure(arrivals, arguments.seconds, router)}",
-                    flush=True,
-                )
-            time.sleep(1)
+        step_seconds = _NUM_STREAMS / arguments.tokens_per_second
+        cluster.add_replica(step_seconds, _WORKER_LIMITS)
+        router = cluster.add_router()
+        for _ in range(arguments.rounds):
+            clients = {
+                "gRPC": grpc_messages(router.grpc_address),
+                "HTTP": http_messages(router.http_address),
+            }
+            for name, messages in clients.items():
+                with closing(messages):
+                    figures = measure(
+                        messages, router.process, arguments.warm_up_seconds, arguments.seconds
+                    )
+                print(f"{name}: {figures}", flush=True)
+                time.sleep(1)  # The router needs a moment to cancel the streams.
 
 
 if __name__ == "__main__":

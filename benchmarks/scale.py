@@ -1,114 +1,163 @@
-"""What a request costs at ten times the usual load, and what rude clients cost their neighbours."""
+"""Measures what a request costs as the load grows tenfold, and what a bad client costs others."""
 
+import argparse
 import asyncio
 import statistics
 import time
 from contextlib import suppress
 from itertools import pairwise
-from pathlib import Path
+from typing import NamedTuple
 
 import grpc
+import psutil
 
-from benchmarks.cluster import Cluster
-from nanoserve.protos.inference_pb2 import GenerateRequest
+from benchmarks.support.cluster import Cluster
+from benchmarks.support.models import SMALL_MODEL, TINY_MODEL
+from nanoserve.protos.inference_pb2 import GenerateRequest, SamplingParams, TokenIds
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceStub
 
-# So small that only the router's and the scheduler's work shows.
-_TINY = str(Path(__file__).with_name("configs") / "tiny"), "--load-format", "dummy"
-_ROOMY = "--max-streams", 20_000, "--max-waiting", 20_000, "--heartbeat-timeout", 600
+# The limits are so high that no request is refused, and that a suspended worker is not replaced.
+_COST_RUN_FLAGS = (
+    *("--load-format", "dummy", "--max-num-batched-tokens", 2048),
+    *("--max-streams", 20_000, "--max-waiting", 20_000, "--heartbeat-timeout", 600),
+)
+# With these options, the server's writes stall as soon as the client stops reading.
+_SMALL_WINDOW = [("grpc.http2.lookahead_bytes", 64), ("grpc.http2.bdp_probe", 0)]
+
+
+class _ResourceUse(NamedTuple):
+    """What a process has used so far."""
+
+    cpu_seconds: float
+    memory_bytes: int
+
+
+async def measure_cost(name: str, num_requests: int, max_num_seqs: int, max_tokens: int) -> None:
+    """Opens all the requests at once, and reports what each costs the router and the scheduler.
+
+    The model is tiny, so that only the router's and the scheduler's work shows.
+    """
+    with Cluster(TINY_MODEL, *_COST_RUN_FLAGS, "--max-num-seqs", max_num_seqs) as cluster:
+        services = cluster.services()
+        async with grpc.aio.insecure_channel(cluster.address) as channel:
+            stub = InferenceServiceStub(channel)
+
+            async def count_tokens() -> int:
+                call = stub.GenerateStream(_request(max_tokens))
+                return sum([len(message.delta.token_ids) async for message in call])
+
+            await count_tokens()  # The first request warms the services up.
+            before = {each: _resource_use(services[each]) for each in ("router", "scheduler")}
+            start = time.perf_counter()
+            calls = asyncio.gather(*(count_tokens() for _ in range(num_requests)))
+            # The worker is held back, so that no request ends before the last one is open.
+            services["worker 0"].suspend()
+            while (await asyncio.to_thread(cluster.status)).open_streams < num_requests:
+                await asyncio.sleep(0.05)
+            services["worker 0"].resume()
+            token_counts = await calls
+            assert sum(token_counts) == num_requests * max_tokens
+        seconds = time.perf_counter() - start
+
+        costs = []
+        for service, old in before.items():
+            new = _resource_use(services[service])
+            cpu_ms = 1000 * (new.cpu_seconds - old.cpu_seconds) / num_requests
+            kibibytes = (new.memory_bytes - old.memory_bytes) / 1024 / num_requests
+            costs.append(f"the {service} {cpu_ms:.2f} ms and {kibibytes:.1f} KiB")
+    print(f"{num_requests:,} {name}: {seconds:.1f} s; each costs {', '.join(costs)}", flush=True)
+
+
+async def measure_neighbours(address: str, num_rounds: int) -> None:
+    """Reports the gaps between one stream's tokens beside each kind of neighbouring client."""
+    neighbours = {
+        "does nothing": _do_nothing,
+        "sends megabytes": _send_megabytes,
+        "reads": _read_stream,
+        "never reads": _never_read_stream,
+    }
+    gaps_ms: dict[str, list[float]] = {name: [] for name in neighbours}
+    async with (
+        grpc.aio.insecure_channel(address) as channel,
+        grpc.aio.insecure_channel(address, _SMALL_WINDOW) as slow_channel,
+    ):
+        stub = InferenceServiceStub(channel)
+        for _ in range(num_rounds):
+            for name, neighbour in neighbours.items():
+                # Only the neighbours that receive a stream need the small window.
+                own_channel = channel if neighbour is _send_megabytes else slow_channel
+                task = asyncio.create_task(neighbour(own_channel))
+                times = [time.perf_counter() async for _ in stub.GenerateStream(_request(200))]
+                gaps_ms[name] += [1000 * (later - earlier) for earlier, later in pairwise(times)]
+                task.cancel()
+                await asyncio.sleep(1)  # The server needs a moment to drop the neighbour's work.
+    for name, gaps in gaps_ms.items():
+        mean = statistics.mean(gaps)
+        p99 = statistics.quantiles(gaps, n=100)[-1]
+        print(f"beside a client that {name}: mean gap {mean:.1f} ms, p99 {p99:.1f} ms")
+
+
+async def _do_nothing(channel: grpc.aio.Channel) -> None:
+    await asyncio.Event().wait()
+
+
+async def _send_megabytes(channel: grpc.aio.Channel) -> None:
+    """The server tokenizes each prompt, and then refuses it as too long."""
+    stub = InferenceServiceStub(channel)
+    request = GenerateRequest(prompt="A megabyte of words. " * 50_000)
+    while True:
+        with suppress(grpc.aio.AioRpcError):
+            await stub.Generate(request)
+
+
+async def _read_stream(channel: grpc.aio.Channel) -> None:
+    async for _ in InferenceServiceStub(channel).GenerateStream(_request(2000)):
+        pass
+
+
+async def _never_read_stream(channel: grpc.aio.Channel) -> None:
+    call = InferenceServiceStub(channel).GenerateStream(_request(2000))
+    try:
+        await asyncio.Event().wait()
+    finally:
+        call.cancel()
 
 
 def _request(max_tokens: int) -> GenerateRequest:
-    return GenerateRequest(
-        token_ids={"ids": [5] * 15}, sampling={"max_tokens": max_tokens, "ignore_eos": True}
-    )
+    sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
+    return GenerateRequest(token_ids=TokenIds(ids=[5] * 15), sampling=sampling)
 
 
-async def _cost(cluster: Cluster, count: int, max_tokens: int) -> str:
-    services = cluster.services()
-    watched = [services["router"], services["scheduler"]]
-
-    def readings() -> list[tuple[float, int]]:
-        return [(sum(each.cpu_times()[:2]), each.memory_info().rss) for each in watched]
-
-    async with grpc.aio.insecure_channel(cluster.address) as channel:
-        stub = InferenceServiceStub(channel)
-
-        async def stream() -> int:
-            return sum(
-                [len(m.delta.token_ids) async for m in stub.GenerateStream(_request(max_tokens))]
-            )
-
-        await stream()
-        before, start = readings(), time.perf_counter()
-        calls = asyncio.gather(*(stream() for _ in range(count)))
-        services["worker 0"].suspend()  # so that all are open at once, whatever the speeds
-        while (await asyncio.to_thread(cluster.status)).open_streams < count:
-            await asyncio.sleep(0.05)
-        services["worker 0"].resume()
-        assert sum(await calls) == count * max_tokens
-    figures = [
-        f"{name} {(cpu - cpu0) / count * 1e3:.2f} ms and {(rss - rss0) / count / 1024:.1f} KiB"
-        for name, (cpu0, rss0), (cpu, rss) in zip(
-            ("router", "scheduler"), before, readings(), strict=True
-        )
-    ]
-    return f"{time.perf_counter() - start:.1f} s; each costs the {', the '.join(figures)}"
-
-
-async def _neighbours(cluster: Cluster) -> None:
-    small_window = [("grpc.http2.lookahead_bytes", 64), ("grpc.http2.bdp_probe", 0)]
-    async with (
-        grpc.aio.insecure_channel(cluster.address) as ours,
-        grpc.aio.insecure_channel(cluster.address, small_window) as theirs,
-    ):
-        stub, other = InferenceServiceStub(ours), InferenceServiceStub(theirs)
-
-        async def reads() -> None:
-            async for _ in other.GenerateStream(_request(2000)):
-                pass
-
-        async def never_reads() -> None:
-            call = other.GenerateStream(_request(2000))
-            try:
-                await asyncio.Event().wait()
-            finally:
-                call.cancel()
-
-        async def sends_megabytes() -> None:
-            huge = GenerateRequest(prompt="A megabyte of words. " * 50_000)
-            while True:
-                with suppress(grpc.aio.AioRpcError):  # tokenized, then refused
-                    await stub.Generate(huge)
-
-        async def does_nothing() -> None:
-            await asyncio.Event().wait()
-
-        gaps = {each: [] for each in (does_nothing, sends_megabytes, reads, never_reads)}
-        for neighbour in [*gaps] * 4:
-            task = asyncio.create_task(neighbour())
-            times = [time.perf_counter() async for _ in stub.GenerateStream(_request(200))]
-            gaps[neighbour] += [1e3 * (b - a) for a, b in pairwise(times)]
-            task.cancel()
-            await asyncio.sleep(1)
-    for neighbour, each in gaps.items():
-        tail = statistics.quantiles(each, n=100)[-1]
-        name = neighbour.__name__.replace("_", " ")
-        mean = statistics.mean(each)
-        print(f"beside a client that {name}: mean gap {mean:.1f} ms, p99 {tail:.1f} ms")
+def _resource_use(process: psutil.Process) -> _ResourceUse:
+    cpu_times = process.cpu_times()
+    return _ResourceUse(cpu_times.user + cpu_times.system, process.memory_info().rss)
 
 
 async def main() -> None:
-    for name, slots, max_tokens, counts in (
-        ("waiting", 32, 8, (1000, 10_000)),
-        ("streams", 1000, 200, (100, 1000)),
-    ):
-        for count in counts:
-            limits = "--max-num-seqs", slots, "--max-num-batched-tokens", 2048
-            with Cluster(*_TINY, *_ROOMY, *limits) as cluster:
-                print(f"{count:,} {name}: {await _cost(cluster, count, max_tokens)}", flush=True)
-    with Cluster("HuggingFaceTB/SmolLM2-135M-Instruct") as cluster:
-        await _neighbours(cluster)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--waiting",
+        type=int,
+        nargs="*",
+        default=[1000, 10_000],
+        help="numbers of short requests, of which 32 run at once",
+    )
+    parser.add_argument(
+        "--streams",
+        type=int,
+        nargs="*",
+        default=[100, 1000],
+        help="numbers of long requests, of which up to 1,000 run at once",
+    )
+    parser.add_argument("--model", default=SMALL_MODEL, help="for the runs beside other clients")
+    parser.add_argument("--rounds", type=int, default=4, help="of the runs beside other clients")
+    arguments = parser.parse_args()
+    for num_requests in arguments.waiting:
+        await measure_cost("waiting", num_requests, max_num_seqs=32, max_tokens=8)
+    for num_requests in arguments.streams:
+        await measure_cost("streams", num_requests, max_num_seqs=1000, max_tokens=200)
+    with Cluster(arguments.model) as cluster:
+        await measure_neighbours(cluster.address, arguments.rounds)
 
 
 if __name__ == "__main__":

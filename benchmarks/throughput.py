@@ -1,4 +1,4 @@
-"""Output tokens per second of wall time, prefill included: a whole cluster against its peers."""
+"""Compares a whole cluster with other engines, in output tokens per second, prefill included."""
 
 import json
 import statistics
@@ -6,56 +6,70 @@ from contextlib import ExitStack
 from pathlib import Path
 from uuid import uuid4
 
-from benchmarks.contenders import WORKLOADS, speeds
-from benchmarks.entrants import OURS, Entrant, make_parser, start_all
-from benchmarks.limits import Probe, Work
-from benchmarks.turns import ratio, spread
+from benchmarks.peers.selection import (
+    OURS,
+    EngineSpeeds,
+    SelectedEngine,
+    make_parser,
+    start_engines,
+)
+from benchmarks.support.comparison import measure_round
+from benchmarks.support.limits import LIMIT_NAME, LimitsProbe, Roofline
+from benchmarks.support.models import model_config
+from benchmarks.support.summaries import median_and_range, ratio_and_interval
+from benchmarks.support.targets import CPU_WORKLOADS
+from nanoserve import ModelConfig
 from nanoserve.bench.workloads import SHAPES
-from nanoserve.worker.loading.formats import open_checkpoint
-from nanoserve.worker.models.config import ModelConfig
-from nanoserve.worker.models.registry import load_config
-
-LIMIT = "the limit"
-# Each round's tokens/s, by the bits of the weights and the engine's name.
-Rounds = dict[str, dict[str, list[float]]]
 
 
-def race(
-    name: str, entrants: list[Entrant], count: int, probe: Probe, model: ModelConfig
-) -> Rounds:
-    rounds: Rounds = {str(each.bits): {} for each in entrants}
-    for number in range(count):
-        # New tokens, as a peer that outlives a run keeps its prefix cache.
-        workload, limits = SHAPES[name].draw(uuid4()), probe.measure()
-        print(f"{name}, round {number + 1}: {limits}", flush=True)
-        measured = speeds([each.contender for each in entrants], workload)
-        for each, speed in zip(entrants, measured, strict=True):
-            rounds[str(each.bits)].setdefault(each.name, []).append(speed)
-            print(f"  {each.name}, {each.bits} bits: {speed:.2f} tokens/s", flush=True)
-        for bits, engines in rounds.items():
-            engines.setdefault(LIMIT, []).append(Work(model, int(bits), limits).speed(workload))
-    return rounds
+def measure(
+    workload_name: str,
+    engines: list[SelectedEngine],
+    num_rounds: int,
+    probe: LimitsProbe,
+    config: ModelConfig,
+) -> EngineSpeeds:
+    results: EngineSpeeds = {str(engine.bits): {} for engine in engines}
+    sides = [engine.as_side() for engine in engines]
+    for round_number in range(1, num_rounds + 1):
+        # The token ids are new, because a --url peer keeps its prefix cache from run to run.
+        workload = SHAPES[workload_name].draw(uuid4())
+        limits = probe.measure()
+        print(f"{workload_name}, round {round_number}: {limits}", flush=True)
+        speeds = measure_round(sides, workload)
+        for engine in engines:
+            speed = speeds[engine.label]
+            results[str(engine.bits)].setdefault(engine.name, []).append(speed)
+            print(f"  {engine.label}: {speed:.2f} tokens/s", flush=True)
+        for bits, by_engine in results.items():
+            limit = Roofline(config, int(bits), limits).tokens_per_second(workload)
+            by_engine.setdefault(LIMIT_NAME, []).append(limit)
+    return results
 
 
-def report(rounds: Rounds) -> None:
+def report(results: EngineSpeeds) -> None:
     print(f"{'':22} {'tokens/s: median (range)':26} nanoserve's ratio (95% interval)")
-    for bits, engines in rounds.items():
-        for name, own in sorted(engines.items(), key=lambda item: -statistics.median(item[1])):
-            compared = "" if name == OURS else ratio(engines[OURS], own)
-            print(f"{bits:>2} bits {name:14} {spread(own, '.2f'):26} {compared}", flush=True)
+    for bits, by_engine in results.items():
+        fastest_first = sorted(by_engine.items(), key=lambda item: -statistics.median(item[1]))
+        for name, speeds in fastest_first:
+            ratio = "" if name == OURS else ratio_and_interval(by_engine[OURS], speeds)
+            summary = median_and_range(speeds, ".2f")
+            print(f"{bits:>2} bits {name:14} {summary:26} {ratio}", flush=True)
 
 
 def main() -> None:
-    parser = make_parser(__doc__, bits=[16, 8])
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--output", type=Path, help="JSON, for benchmarks.chart")
-    arguments, flags = parser.parse_known_args()
-    model, results = load_config(open_checkpoint(arguments.model)), {}
-    probe = Probe(arguments.avx2 or "avx2" in flags)
+    parser = make_parser(__doc__, default_bits=[16, 8])
+    parser.add_argument("--workloads", nargs="+", choices=CPU_WORKLOADS, default=CPU_WORKLOADS)
+    parser.add_argument("--output", type=Path, help="writes JSON, for benchmarks.chart")
+    arguments, server_flags = parser.parse_known_args()
+    config = model_config(arguments.model)
+    probe = LimitsProbe(avx2=arguments.avx2 or "avx2" in server_flags)
+    results = {}
     for name in arguments.workloads:
-        with ExitStack() as stack:  # afresh, so that no workload's cache burdens the next
-            entrants = start_all(stack, arguments, flags, name)
-            results[name] = race(name, entrants, arguments.rounds, probe, model)
+        # The engines restart for each workload, so that a full cache cannot slow the next one.
+        with ExitStack() as stack:
+            engines = start_engines(stack, arguments, server_flags, name)
+            results[name] = measure(name, engines, arguments.rounds, probe, config)
         report(results[name])
         if arguments.output:
             arguments.output.write_text(json.dumps(results))

@@ -1,61 +1,43 @@
-"""`mixed` with eight rank-16 adapters on every projection, against the base model, in turns."""
+"""Compares `mixed` spread over eight LoRA adapters with `mixed` on the base model."""
 
-import argparse
-import statistics
 import tempfile
-import time
+from argparse import ArgumentParser, Namespace
+from functools import partial
 from pathlib import Path
 
 import peft
 import transformers
 
-from benchmarks.contenders import MODEL
-from nanoserve import LLM, SamplingParams
-from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES
+from benchmarks.support.comparison import Side, compare
+from benchmarks.support.targets import run_on_llm, workload_rounds
+from nanoserve import LLM
+from nanoserve.bench.workloads import MAX_IN_FLIGHT
 
-_ADAPTERS = [f"adapter-{i}" for i in range(8)]
-
-
-def _save_adapters(model: str, folder: Path) -> None:
-    config = peft.LoraConfig(r=16, target_modules="all-linear")
-    adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(model), config)
-    for name in _ADAPTERS:
-        for key, parameter in adapted.named_parameters():
-            if "lora_" in key:
-                parameter.data.normal_(0, 0.01)
-        adapted.save_pretrained(folder / name)
+_ADAPTERS = [f"adapter-{index}" for index in range(8)]
 
 
-def _speed(llm: LLM, models: list[str], round_number: int) -> float:
-    jobs = (workload := SHAPES["mixed"].draw(round_number)).jobs
-    params = [
-        SamplingParams(temperature=0, max_tokens=j.output_tokens, ignore_eos=True) for j in jobs
-    ]
-    names = [models[i % len(models)] for i in range(len(jobs))]
-    start = time.perf_counter()
-    answers = llm.generate([job.prompt for job in jobs], params, use_tqdm=False, model=names)
-    assert sum(len(each.token_ids) for each in answers) == workload.output_tokens
-    return workload.output_tokens / (time.perf_counter() - start)
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--lora-rank", type=int, default=16, help="default: %(default)s")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments, ratios = parser.parse_args(), []
+def run(arguments: Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        _save_adapters(arguments.model, Path(folder))
+        _save_random_adapters(arguments.model, arguments.lora_rank, Path(folder))
         base = LLM(arguments.model, max_num_seqs=MAX_IN_FLIGHT)
         adapted = LLM(arguments.model, max_num_seqs=MAX_IN_FLIGHT, lora_dir=folder)
-        for number in range(arguments.rounds):
-            speeds = _speed(base, [""], number), _speed(adapted, _ADAPTERS, number)
-            ratios.append(speeds[1] / speeds[0])
-            print(
-                f"base {speeds[0]:.0f} tokens/s, adapters {speeds[1]:.0f}: {ratios[-1]:.1%}",
-                flush=True,
-            )
-    print(f"median {statistics.median(ratios):.1%}")
+        sides = [
+            Side("base", partial(run_on_llm, base)),
+            Side("adapters", partial(run_on_llm, adapted, adapters=_ADAPTERS), baseline="base"),
+        ]
+        compare("mixed", sides, workload_rounds("mixed", arguments.rounds))
 
 
-if __name__ == "__main__":
-    main()
+def _save_random_adapters(model: str, lora_rank: int, folder: Path) -> None:
+    """Each adapter covers every projection."""
+    config = peft.LoraConfig(r=lora_rank, target_modules="all-linear")
+    adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(model), config)
+    for adapter in _ADAPTERS:
+        for name, parameter in adapted.named_parameters():
+            if "lora_" in name:
+                parameter.data.normal_(0, 0.01)
+        adapted.save_pretrained(str(folder / adapter))

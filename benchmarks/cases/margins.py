@@ -1,62 +1,54 @@
-"""What the cluster costs against `LLM` in one process, and sampling against greedy decoding."""
+"""Compares a cluster with `LLM` in one process, and top-p sampling with greedy decoding."""
 
-import argparse
 import multiprocessing
-from contextlib import ExitStack
-from functools import partial
+from argparse import ArgumentParser, Namespace
 from multiprocessing.connection import Connection
 
 import psutil
 
-from benchmarks.contenders import MODEL, nanoserve
-from benchmarks.turns import ratio, seconds_in_turns, spread
-from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES, Job
+from benchmarks.support.comparison import Side, compare
+from benchmarks.support.targets import run_on_llm, serve_nanoserve, workload_rounds
+from nanoserve import LLM
+from nanoserve.bench.workloads import MAX_IN_FLIGHT, Job, Workload
 
 _WORKLOADS = "single", "mixed"
 
 
-def _answer_in_process(model: str, pipe: Connection) -> None:
-    from nanoserve import LLM, SamplingParams
-
-    llm, greedy = LLM(model, max_num_seqs=MAX_IN_FLIGHT), partial(SamplingParams, temperature=0)
-    while jobs := pipe.recv():
-        params = [greedy(max_tokens=job.output_tokens, ignore_eos=True) for job in jobs]
-        answers = llm.generate([job.prompt for job in jobs], params, use_tqdm=False)
-        pipe.send([len(answer.token_ids) for answer in answers])
-
-
-def _ask(pipe: Connection, jobs: list[Job]) -> None:
-    pipe.send(jobs)
-    assert pipe.recv() == [job.output_tokens for job in jobs]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
+def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--workloads", nargs="+", choices=_WORKLOADS, default=_WORKLOADS)
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments, (pipe, far_end) = parser.parse_args(), multiprocessing.Pipe()
-    child = multiprocessing.Process(
-        target=_answer_in_process, args=(arguments.model, far_end), daemon=True
-    )
-    child.start()
-    far_end.close()
-    _ask(pipe, [Job([100] * 16, 4)])
-    with ExitStack() as stack:
-        greedy = stack.enter_context(nanoserve(arguments.model))
-        sampling = stack.enter_context(nanoserve(arguments.model, temperature=0.8, top_p=0.9))
-        runs = [(each.process, each.run) for each in (greedy, sampling)]
-        runs.append((psutil.Process(child.pid), partial(_ask, pipe)))
+
+
+def run(arguments: Namespace) -> None:
+    llm = _start_llm_side(arguments.model)
+    with (
+        serve_nanoserve(arguments.model) as greedy,
+        serve_nanoserve(arguments.model, temperature=0.8, top_p=0.9) as sampling,
+    ):
+        sides = [
+            llm,
+            greedy.as_side("cluster", baseline=llm.name),
+            sampling.as_side("cluster with top-p", baseline="cluster"),
+        ]
         for name in arguments.workloads:
-            rounds = []
-            for workload in map(SHAPES[name].draw, range(arguments.rounds)):
-                sides = [(process, partial(run, workload.jobs)) for process, run in runs]
-                rounds.append([workload.output_tokens / s for s in seconds_in_turns(sides)])
-            cluster, sampled, in_process = zip(*rounds, strict=True)
-            print(f"{name}: the cluster does {spread(cluster)} tokens/s")
-            print(f"  against LLM: {ratio(cluster, in_process, '.3f')}")
-            print(f"  with top-p, against greedy: {ratio(sampled, cluster, '.3f')}", flush=True)
+            compare(name, sides, workload_rounds(name, arguments.rounds))
 
 
-if __name__ == "__main__":
-    main()
+def _start_llm_side(model: str) -> Side[Workload]:
+    """Runs an LLM in a child process, so that it can be suspended between turns like a cluster."""
+    pipe, child_pipe = multiprocessing.Pipe()
+    child = multiprocessing.Process(target=_serve_workloads, args=(model, child_pipe), daemon=True)
+    child.start()
+    child_pipe.close()
+
+    def run_in_child(workload: Workload) -> int:
+        pipe.send(workload)
+        return int(pipe.recv())
+
+    run_in_child(Workload([Job([100] * 16, 4)]))  # This waits for the model, and warms it up.
+    return Side("LLM", run_in_child, process=psutil.Process(child.pid))
+
+
+def _serve_workloads(model: str, pipe: Connection) -> None:
+    llm = LLM(model, max_num_seqs=MAX_IN_FLIGHT)
+    while True:
+        pipe.send(run_on_llm(llm, pipe.recv()))

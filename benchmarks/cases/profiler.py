@@ -1,53 +1,60 @@
-"""What the profiler adds to a step, when it is on and when it is off."""
+"""Compares steps with the profiler on and off, and gives both costs as shares of a real step.
 
-import argparse
+The two sides run a tiny model, whose steps are short enough to show a few microseconds.
+"""
+
 import statistics
-import time
 import timeit
-from pathlib import Path
+from argparse import ArgumentParser, Namespace
+from functools import partial
 
-from benchmarks.contenders import MODEL
-from nanoserve import LLM, SamplingParams
+from benchmarks.support.comparison import Side, compare
+from benchmarks.support.models import TINY_MODEL
+from benchmarks.support.targets import run_on_llm
+from nanoserve import LLM
+from nanoserve.bench.workloads import Job, Workload
 from nanoserve.common.telemetry.spans import Recorder
 
-_TINY = Path(__file__).parent / "configs/tiny"  # whose steps are short enough to show microseconds
-_STEPS = 128
-_SPANS_IN_A_STEP = 3  # planning, committing and detokenizing
+# One request yields one token in each step, so its tokens per second are steps per second.
+_ONE_REQUEST = Workload([Job([1], 128)])
+_SPANS_PER_STEP = 3  # planning, committing and detokenizing
 
 
-def _step_seconds(llm: LLM) -> float:
-    params = SamplingParams(temperature=0, max_tokens=_STEPS, ignore_eos=True)
-    start = time.perf_counter()
-    llm.generate([1], params, use_tqdm=False)
-    return (time.perf_counter() - start) / _STEPS
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.set_defaults(rounds=100)
 
 
-def _hooks_when_off(recorder: Recorder) -> bool:
-    for _ in range(_SPANS_IN_A_STEP):
-        with recorder.span("scheduler", "schedule"):
-            pass
-    return recorder.is_on
+def run(arguments: Namespace) -> None:
+    off = LLM(TINY_MODEL, load_format="dummy", profile=False)
+    on = LLM(TINY_MODEL, load_format="dummy", profile=True)
+    sides = [Side("off", partial(run_on_llm, off)), Side("on", partial(run_on_llm, on), "off")]
+    speeds = compare("tiny model", sides, [_ONE_REQUEST] * arguments.rounds)
+    added_seconds = [
+        1 / speed_on - 1 / speed_off
+        for speed_on, speed_off in zip(speeds["on"], speeds["off"], strict=True)
+    ]
+    costs = {"off": _idle_hook_seconds(), "on": statistics.median(added_seconds)}
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
-    model = parser.parse_args().model
-    off, on = (LLM(_TINY, load_format="dummy", profile=each) for each in (False, True))
-    pairs = [(_step_seconds(off), _step_seconds(on)) for _ in range(100)]
-    recorder, repeats = Recorder(), 100_000
-    costs = {
-        "off": timeit.timeit(lambda: _hooks_when_off(recorder), number=repeats) / repeats,
-        "on": statistics.median(b - a for a, b in pairs),
-    }
-    with LLM(model) as llm:
-        real = statistics.median(_step_seconds(llm) for _ in range(3))
+    with LLM(arguments.model) as llm:
+        side = Side("off", partial(run_on_llm, llm))
+        real_speeds = compare(arguments.model, [side], [_ONE_REQUEST] * 3)
+    step_seconds = 1 / statistics.median(real_speeds["off"])
     for state, seconds in costs.items():
         print(
-            f"{state}: {seconds * 1e6:.1f} us a step, {seconds / real:.3%}"
-            f" of this model's {real * 1e3:.1f} ms"
+            f"{state}: {seconds * 1e6:.1f} us a step, {seconds / step_seconds:.3%}"
+            f" of this model's {step_seconds * 1e3:.1f} ms"
         )
 
 
-if __name__ == "__main__":
-    main()
+def _idle_hook_seconds() -> float:
+    """Times the calls that one step makes to a profiler that is off."""
+    recorder = Recorder()
+
+    def call_hooks() -> bool:
+        for _ in range(_SPANS_PER_STEP):
+            with recorder.span("scheduler", "schedule"):
+                pass
+        return recorder.is_on
+
+    repeats = 100_000
+    return timeit.timeit(call_hooks, number=repeats) / repeats

@@ -1,33 +1,29 @@
-"""Two ranks with a core each, against one rank with one core, through whole clusters."""
+"""Compares a cluster of two ranks with a cluster of one. Every rank has one thread.
 
-import argparse
+Perfect scaling would give a ratio of 2.
+"""
+
+from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 
-from benchmarks.contenders import MODEL, WORKLOADS, nanoserve, speeds
-from benchmarks.turns import spread
-from nanoserve.bench.workloads import SHAPES
+from benchmarks.support.comparison import compare
+from benchmarks.support.targets import CPU_WORKLOADS, serve_nanoserve, workload_rounds
+
+TAKES_SERVER_FLAGS = True
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--model", default=MODEL)
+def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--ways", nargs="+", choices=["pipeline", "tensor"], default=["pipeline"])
-    parser.add_argument("--workload", choices=WORKLOADS, default="mixed")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments, flags = parser.parse_known_args()
+    parser.add_argument("--workload", choices=CPU_WORKLOADS, default="mixed")
 
-    ways = [(), *((f"--{way}-parallel-size", 2) for way in arguments.ways)]
+
+def run(arguments: Namespace) -> None:
+    flags = "--num-threads", 1, *arguments.server_flags
     with ExitStack() as stack:
-        starts = [nanoserve(arguments.model, "--num-threads", 1, *way, *flags) for way in ways]
-        clusters, shape = [*map(stack.enter_context, starts)], SHAPES[arguments.workload]
-        rounds = [speeds(clusters, shape.draw(number)) for number in range(arguments.rounds)]
-    print(f"one rank: {spread([each[0] for each in rounds])} tokens/s")
-    for column, way in enumerate(arguments.ways, 1):
-        shares = spread([50 * each[column] / each[0] for each in rounds])
-        print(
-            f"{way}: {spread([each[column] for each in rounds])} tokens/s; {shares}% of twice that"
-        )
-
-
-if __name__ == "__main__":
-    main()
+        one_rank = stack.enter_context(serve_nanoserve(arguments.model, *flags))
+        sides = [one_rank.as_side("one rank")]
+        for way in arguments.ways:
+            split = f"--{way}-parallel-size", 2
+            two_ranks = stack.enter_context(serve_nanoserve(arguments.model, *split, *flags))
+            sides.append(two_ranks.as_side(f"{way} parallel", baseline="one rank"))
+        compare(arguments.workload, sides, workload_rounds(arguments.workload, arguments.rounds))

@@ -1,13 +1,21 @@
-"""Speed with speculation over speed without, on real prompts and standard workloads."""
+"""Compares clusters with speculative decoding and without, on real chats and standard workloads."""
 
-import argparse
-import statistics
-import time
+from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 
-from benchmarks.contenders import MODEL, WORKLOADS, nanoserve, speeds
+from benchmarks.support.comparison import Side, compare
+from benchmarks.support.models import SMALL_MODEL
+from benchmarks.support.targets import (
+    CPU_WORKLOADS,
+    NanoserveTarget,
+    serve_nanoserve,
+    workload_rounds,
+)
 from nanoserve import Client, SamplingParams
-from nanoserve.bench.workloads import SHAPES
+
+_BASELINE = "no speculation"
 
 _NOTICE = """Dear residents,
 
@@ -29,7 +37,7 @@ _CODE = '''def total_price(items, tax_rate):
         result = result + price
     return round(result * (1 + tax_rate), 2)
 '''
-PROMPTS = {
+_PROMPTS = {
     "editing": f"{_NOTICE}\n\nWrite this letter again, with Tuesday changed to Friday.",
     "quoting": f"{_NOTICE}\n\nQuote the letter above word for word.",
     "code": f"```python\n{_CODE}```\nRename `result` to `subtotal`, and show the whole function.",
@@ -39,49 +47,53 @@ PROMPTS = {
 }
 
 
-def chat_rate(client: Client, prompt: str, salt: str, answers: set[tuple[int, ...]]) -> float:
-    """Tokens/s, with the prompt's time."""
-    start, params = time.perf_counter(), SamplingParams(max_tokens=200, temperature=0)
-    answer = client.generate([{"role": "user", "content": prompt}], params, cache_salt=salt)
-    answers.add(tuple(answer.token_ids))
-    return len(answer.token_ids) / (time.perf_counter() - start)
+def add_arguments(parser: ArgumentParser) -> None:
+    names = [*_PROMPTS, *CPU_WORKLOADS]
+    parser.add_argument("--drafters", nargs="+", default=["ngram", SMALL_MODEL])
+    parser.add_argument("--cases", nargs="+", choices=names, default=names)
 
 
-def report(name: str, drafters: list[str], rounds: list[list[float]]) -> None:
-    line = f"{name:9} {statistics.median(each[0] for each in rounds):6.1f} tokens/s"
-    for column, drafter in enumerate(drafters, 1):
-        ratios = sorted(each[column] / each[0] for each in rounds)
-        line += f"; {drafter} {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-    print(line, flush=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--model", default=MODEL)
-    small = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    parser.add_argument("--drafters", nargs="+", default=["ngram", small])
-    parser.add_argument(
-        "--cases", nargs="+", choices=[*PROMPTS, *WORKLOADS], default=[*PROMPTS, *WORKLOADS]
-    )
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-
+def run(arguments: Namespace) -> None:
     with ExitStack() as stack:
-        flags = [(), *(("--speculative-model", each) for each in arguments.drafters)]
-        engines = [stack.enter_context(nanoserve(arguments.model, *own)) for own in flags]
-        clients = [each.stream.client for each in engines]
+        servers = {_BASELINE: stack.enter_context(serve_nanoserve(arguments.model))}
+        for drafter in arguments.drafters:
+            server = serve_nanoserve(arguments.model, "--speculative-model", drafter)
+            servers[drafter] = stack.enter_context(server)
         for name in arguments.cases:
-            numbers, answers = range(arguments.rounds), set()
-            if name in PROMPTS:
-                rounds = [
-                    [chat_rate(c, PROMPTS[name], f"{name}{n}", answers) for c in clients]
-                    for n in numbers
-                ]
-                assert len(answers) == 1, "speculation changed a token"
-            else:  # one at a time, as a server that is suspended would misjudge its steps
-                rounds = [[speeds([e], SHAPES[name].draw(n))[0] for e in engines] for n in numbers]
-            report(name, arguments.drafters, rounds)
+            if name in _PROMPTS:
+                _compare_on_chat(name, servers, arguments.rounds)
+            else:
+                _compare_on_workload(name, servers, arguments.rounds)
 
 
-if __name__ == "__main__":
-    main()
+def _compare_on_chat(name: str, servers: dict[str, NanoserveTarget], num_rounds: int) -> None:
+    messages = [{"role": "user", "content": _PROMPTS[name]}]
+    params = SamplingParams(max_tokens=200, temperature=0)
+    distinct_answers = set()
+
+    def chat(client: Client, round_number: int) -> int:
+        # The salt keeps a round from finding the prompt in the prefix cache.
+        answer = client.generate(messages, params, cache_salt=f"{name}{round_number}")
+        distinct_answers.add(tuple(answer.token_ids))
+        return len(answer.token_ids)
+
+    sides = [
+        Side(drafter, partial(chat, server.client), _baseline_of(drafter))
+        for drafter, server in servers.items()
+    ]
+    compare(name, sides, range(num_rounds))
+    assert len(distinct_answers) == 1, "speculation changed a token"
+
+
+def _compare_on_workload(name: str, servers: dict[str, NanoserveTarget], num_rounds: int) -> None:
+    # The scheduler decides how many tokens to draft from how long its steps take. Suspending it
+    # would distort those times, so the sides have no process and each runs a whole round at once.
+    sides = [
+        replace(server.as_side(drafter, _baseline_of(drafter)), process=None)
+        for drafter, server in servers.items()
+    ]
+    compare(name, sides, workload_rounds(name, num_rounds))
+
+
+def _baseline_of(drafter: str) -> str | None:
+    return None if drafter == _BASELINE else _BASELINE

@@ -1,51 +1,66 @@
-"""What JSON schemas cost: the same prompts and answer lengths, with and without them, in turns."""
+"""Compares answers under JSON schemas with free answers of the same lengths, in one `LLM`."""
 
-import argparse
 import json
-import statistics
-import time
-from dataclasses import replace
+from argparse import ArgumentParser, Namespace
+from itertools import cycle, islice
 
 import jsonschema
 
-from benchmarks.schemas import SCHEMAS
+from benchmarks.support.comparison import Side, compare
+from benchmarks.support.models import SMALL_MODEL
+from benchmarks.support.schemas import SCHEMAS, Schema
 from nanoserve import LLM, Completion, SamplingParams
+from nanoserve.bench.workloads import MAX_IN_FLIGHT
 
-_ANSWERS = 220  # a few never end the recursive one
-
-
-def timed(llm: LLM, params: list[SamplingParams], label: str) -> tuple[list[Completion], float]:
-    # Every run has prompts of its own, so that none finds more in the cache than another.
-    chats = [[{"role": "user", "content": f"{label}: an example, as JSON."}]] * len(params)
-    start = time.perf_counter()
-    answers = llm.chat(chats, params, use_tqdm=False)
-    return answers, sum(len(each.token_ids) for each in answers) / (time.perf_counter() - start)
+# The limit is needed because a few answers under the recursive schema never end.
+_MAX_TOKENS = 200
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    llm, ratios = LLM(arguments.model, max_num_seqs=32), []
-    for number in range(arguments.rounds):
-        schemas = [SCHEMAS[index % len(SCHEMAS)] for index in range(_ANSWERS)]
-        base = SamplingParams(max_tokens=200)
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--answers", type=int, default=220, help="in a round; default: %(default)s")
+    parser.set_defaults(model=SMALL_MODEL, rounds=5)
+
+
+def run(arguments: Namespace) -> None:
+    llm = LLM(arguments.model, max_num_seqs=MAX_IN_FLIGHT)
+    schemas = list(islice(cycle(SCHEMAS), arguments.answers))
+    constrained_answers: list[list[Completion]] = []  # by round
+
+    def run_constrained(round_number: int) -> int:
         params = [
-            replace(base, json_schema=s, seed=number * _ANSWERS + i) for i, s in enumerate(schemas)
+            SamplingParams(max_tokens=_MAX_TOKENS, json_schema=schema, seed=seed)
+            for seed, schema in enumerate(schemas, round_number * len(schemas))
         ]
-        answers, bound = timed(llm, params, f"A{number}")
-        lengths = [replace(base, max_tokens=len(a.token_ids), ignore_eos=True) for a in answers]
-        _, free = timed(llm, lengths, f"B{number}")
-        finished = [
-            pair for pair in zip(answers, schemas, strict=True) if pair[0].finish_reason == "stop"
+        answers = _chat(llm, params, label=f"A{round_number}")
+        constrained_answers.append(answers)
+        return sum(len(answer.token_ids) for answer in answers)
+
+    def run_free(round_number: int) -> int:
+        params = [
+            SamplingParams(max_tokens=len(answer.token_ids), ignore_eos=True)
+            for answer in constrained_answers[round_number]
         ]
-        for answer, schema in finished:
+        answers = _chat(llm, params, label=f"B{round_number}")
+        return sum(len(answer.token_ids) for answer in answers)
+
+    # The constrained side runs first, because its answers set the free side's lengths.
+    sides = [Side("constrained", run_constrained, baseline="free"), Side("free", run_free)]
+    compare("JSON schemas", sides, range(arguments.rounds))
+    num_finished = sum(_validate_finished(answers, schemas) for answers in constrained_answers)
+    print(f"{num_finished} of {arguments.rounds * len(schemas)} answers finished, all valid")
+
+
+def _chat(llm: LLM, params: list[SamplingParams], label: str) -> list[Completion]:
+    """`label` begins the prompt, so that no run finds more in the prefix cache than another."""
+    chat = [{"role": "user", "content": f"{label}: an example, as JSON."}]
+    return llm.chat([chat] * len(params), params, use_tqdm=False)
+
+
+def _validate_finished(answers: list[Completion], schemas: list[Schema]) -> int:
+    """Checks each answer that was not cut short against its schema, and returns their number."""
+    num_finished = 0
+    for answer, schema in zip(answers, schemas, strict=True):
+        if answer.finish_reason == "stop":
             jsonschema.validate(json.loads(answer.text), schema)
-        ratios.append(bound / free)
-        print(f"{len(finished)} of {_ANSWERS} finished, all valid; {bound:.0f}/{free:.0f} tokens/s")
-    print(f"median {statistics.median(ratios):.1%} ({min(ratios):.1%} to {max(ratios):.1%})")
-
-
-if __name__ == "__main__":
-    main()
+            num_finished += 1
+    return num_finished

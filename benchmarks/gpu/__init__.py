@@ -1,1 +1,1 @@
-"""`make gpu-check`: its runner, and the parts of it that time a GPU."""
+"""`make gpu-check`: its runner, and the benchmarks that it runs on a GPU."""

@@ -1,6 +1,7 @@
 """Tests and times nanoserve on a GPU, from a checkout, without a network, in under ten minutes.
 
-Each part is a process of its own with a time limit, so one that fails or hangs costs no other.
+The check is made of parts. Each runs in its own process with a time limit, so a part that fails or
+hangs does not affect the others.
 """
 
 import argparse
@@ -18,11 +19,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from benchmarks.gpu.wheels import ROOT, WHEELS
+from benchmarks import ROOT
+from benchmarks.gpu.wheels import WHEELS
 
-_SECONDS = 560
-_SECONDS_FOR_A_TEST = 200  # the first ones compile, and `serve` starts twice
-_SECONDS_TO_STOP = 5  # after Ctrl-C's signal, in which pytest prints its failures
+_TOTAL_SECONDS = 560
+# A test needs this long because the first tests compile kernels, and `serve` starts twice.
+_SECONDS_FOR_A_TEST = 200
+# A part that has timed out gets SIGINT and then this long, in which pytest prints its failures.
+_SECONDS_TO_STOP = 5
+_MAX_TEST_PROCESSES = 8
 _SUMMARY_LINES = 25
 _DESCRIBE_GPU = """
 import torch, triton
@@ -34,50 +39,49 @@ print(f"torch {torch.__version__}, Triton {triton.__version__}")
 
 
 @dataclass(frozen=True)
-class Stage:
-    """Parts that run at the same time: Python's arguments for each, by name."""
+class CheckStage:
+    """Parts that run at the same time."""
 
-    parts: Mapping[str, Sequence[str]]
-    seconds: float  # that earlier stages must leave for it
+    parts: Mapping[str, Sequence[str]]  # the arguments for Python, by the part's name
+    seconds: float  # the time that earlier stages must leave for this one
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """How a part ended."""
+class PartResult:
+    """How a part ended, and what it printed."""
 
     name: str
-    status: str
+    status: str  # "passed", "FAILED" or "TIMED OUT"
     seconds: float
     lines: list[str]
 
 
 def pytest_arguments(file: str, share_of_cores: float) -> list[str]:
-    processes = max(int((os.cpu_count() or 1) * share_of_cores), 1)
-    return [
-        *("-m", "pytest", "-v", "-rfEs", "--tb=short", "-m", "slow or not slow"),
-        *("-p", "no:cacheprovider", "-p", "benchmarks.gpu.pytest_plugin"),
-        # A signal cannot interrupt a wait for the GPU, so a thread ends a test that hangs.
-        *("--timeout-method=thread", f"--timeout={_SECONDS_FOR_A_TEST}"),
-        *(f"--numprocesses={min(processes, 8)}", "--max-worker-restart=50"),
-        f"tests/gpu/{file}",
-    ]
+    num_processes = int((os.cpu_count() or 1) * share_of_cores)
+    num_processes = min(max(num_processes, 1), _MAX_TEST_PROCESSES)
+    arguments = ["-m", "pytest", "-v", "-rfEs", "--tb=short", "-m", "slow or not slow"]
+    arguments += ["-p", "no:cacheprovider", "-p", "benchmarks.gpu.pytest_plugin"]
+    # A signal cannot interrupt a wait for the GPU, so a thread ends a test that hangs.
+    arguments += ["--timeout-method=thread", f"--timeout={_SECONDS_FOR_A_TEST}"]
+    arguments += [f"--numprocesses={num_processes}", "--max-worker-restart=50"]
+    return [*arguments, f"tests/gpu/{file}"]
 
 
-# The tests share the GPU, because they mostly wait for the compiler. A timing has it to itself.
+# The tests share the GPU, because they mostly wait for the compiler. Each benchmark runs alone.
 TESTS = {
     "test-kernels": pytest_arguments("test_kernels.py", 1 / 2),
     "test-models": pytest_arguments("test_generation.py", 3 / 8),
     "test-serve": pytest_arguments("test_serve.py", 1 / 8),
 }
 STAGES = [
-    Stage(TESTS, seconds=240),
-    Stage({"time-kernels": ["-m", "benchmarks.gpu.kernels"]}, seconds=60),
-    Stage({"time-models": ["-m", "benchmarks.gpu.models"]}, seconds=140),
-    Stage({"time-transformers": ["-m", "benchmarks.gpu.peer"]}, seconds=100),
+    CheckStage(TESTS, seconds=240),
+    CheckStage({"time-kernels": ["-m", "benchmarks.gpu.kernels"]}, seconds=60),
+    CheckStage({"time-models": ["-m", "benchmarks.gpu.models"]}, seconds=140),
+    CheckStage({"time-transformers": ["-m", "benchmarks.gpu.peer"]}, seconds=100),
 ]
 
 
-class Check:
+class CheckRunner:
     """Runs parts, and writes each line of their output to the report as it comes."""
 
     def __init__(self, report: TextIO, env: Mapping[str, str]) -> None:
@@ -86,24 +90,33 @@ class Check:
         self._lock = threading.Lock()
         self._running: set[subprocess.Popen[str]] = set()
 
-    def run(self, stages: Sequence[Stage], seconds: float) -> list[Outcome]:
-        """A stage may use what earlier ones left of `seconds`, but not the later ones' part."""
+    def run(self, stages: Sequence[CheckStage], seconds: float) -> list[PartResult]:
+        """Runs the stages in order, within `seconds` in all."""
         deadline = time.monotonic() + seconds
-        outcomes: list[Outcome] = []
+        results = []
         for index, stage in enumerate(stages):
-            later = sum(each.seconds for each in stages[index:])
-            left = deadline - time.monotonic()
-            limit = max(left - (later - stage.seconds), left * stage.seconds / later)
-            with ThreadPoolExecutor(len(stage.parts)) as threads:
-                runs = [threads.submit(self.run_part, *part, limit) for part in stage.parts.items()]
-                try:
-                    outcomes += [each.result() for each in runs]
-                finally:  # Ctrl-C does not reach the parts, which have sessions of their own
-                    for process in list(self._running):
-                        _signal_group(process, signal.SIGKILL)
-        return outcomes
+            seconds_left = deadline - time.monotonic()
+            reserved = sum(later.seconds for later in stages[index + 1 :])
+            # A stage may use all the time that is not reserved for later stages. If there is too
+            # little for all of them, they share it in proportion to their reservations.
+            fair_share = seconds_left * stage.seconds / (stage.seconds + reserved)
+            results += self._run_stage(stage, max(seconds_left - reserved, fair_share))
+        return results
 
-    def run_part(self, name: str, arguments: Sequence[str], seconds: float) -> Outcome:
+    def _run_stage(self, stage: CheckStage, seconds: float) -> list[PartResult]:
+        with ThreadPoolExecutor(len(stage.parts)) as threads:
+            futures = [
+                threads.submit(self.run_part, name, arguments, seconds)
+                for name, arguments in stage.parts.items()
+            ]
+            try:
+                return [future.result() for future in futures]
+            finally:
+                # Ctrl-C does not reach the parts, because each has a session of its own.
+                for process in list(self._running):
+                    _signal_group(process, signal.SIGKILL)
+
+    def run_part(self, name: str, arguments: Sequence[str], seconds: float) -> PartResult:
         start = time.monotonic()
         lines: list[str] = []
         process = subprocess.Popen(
@@ -126,20 +139,22 @@ class Check:
             _signal_group(process, signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_SECONDS_TO_STOP)
-        _signal_group(process, signal.SIGKILL)  # whatever it left would hold the GPU
+        _signal_group(process, signal.SIGKILL)  # A leftover child would keep the GPU's memory.
         self._running.discard(process)
         reader.join(_SECONDS_TO_STOP)
-        outcome = Outcome(name, status, time.monotonic() - start, lines)
-        self.say(f"{name}: {status} after {outcome.seconds:.0f} s")
-        return outcome
+        result = PartResult(name, status, time.monotonic() - start, lines)
+        self.announce(f"{name}: {status} after {result.seconds:.0f} s")
+        return result
 
-    def say(self, line: str) -> None:
+    def announce(self, line: str) -> None:
+        """Writes a line to the terminal as well as to the report."""
         print(line, flush=True)
         self._write(line)
 
     def _read(self, name: str, process: subprocess.Popen[str], lines: list[str]) -> None:
+        assert process.stdout
         with process:
-            for line in process.stdout or ():
+            for line in process.stdout:
                 lines.append(line.rstrip())
                 self._write(f"[{name}] {lines[-1]}")
 
@@ -153,40 +168,42 @@ def _signal_group(process: subprocess.Popen[str], number: int) -> None:
         os.killpg(process.pid, number)
 
 
-def choose(stages: Sequence[Stage], names: Sequence[str]) -> list[Stage]:
-    """Without names, all the parts."""
-    kept = [
-        Stage(
-            {n: part for n, part in stage.parts.items() if n in names or not names}, stage.seconds
-        )
-        for stage in stages
-    ]
-    return [stage for stage in kept if stage.parts]
+def choose(stages: Sequence[CheckStage], names: Sequence[str]) -> list[CheckStage]:
+    """Keeps only the named parts, or all the parts if none is named."""
+    if not names:
+        return list(stages)
+    chosen = []
+    for stage in stages:
+        parts = {name: arguments for name, arguments in stage.parts.items() if name in names}
+        if parts:
+            chosen.append(CheckStage(parts, stage.seconds))
+    return chosen
 
 
-def environment(site: Path) -> dict[str, str]:
-    """The checkout and `site` come before what is installed."""
-    paths = ROOT / "src", ROOT, site, os.environ.get("PYTHONPATH")
+def environment(wheel_folder: Path) -> dict[str, str]:
+    """Returns the parts' environment. The checkout and the wheels come before what is installed."""
+    paths = ROOT / "src", ROOT, wheel_folder, os.environ.get("PYTHONPATH")
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
         "PYTHONUNBUFFERED": "1",
         "HF_HUB_OFFLINE": "1",
-        "OMP_NUM_THREADS": "2",  # a dozen tests run at once
+        "OMP_NUM_THREADS": "2",  # About a dozen tests run at once.
     }
 
 
-def install_wheels(check: Check, site: Path) -> None:
-    """If that fails, the parts try with what the machine has."""
-    if wheels := sorted(map(str, WHEELS.glob("*.whl"))):
-        options = "--quiet", "--no-index", "--no-deps", "--no-compile", f"--target={site}"
-        check.run_part("wheels", ["-m", "pip", "install", *options, *wheels], 60)
+def install_wheels(runner: CheckRunner, wheel_folder: Path) -> None:
+    """Installs what `make gpu-wheels` fetched. If that fails, the parts use what is installed."""
+    wheels = sorted(str(path) for path in WHEELS.glob("*.whl"))
+    if wheels:
+        options = "--quiet", "--no-index", "--no-deps", "--no-compile", f"--target={wheel_folder}"
+        runner.run_part("wheels", ["-m", "pip", "install", *options, *wheels], 60)
 
 
-def print_summary(outcomes: Sequence[Outcome]) -> None:
-    for outcome in outcomes:
-        print(f"\n{outcome.name}: {outcome.status}")
-        lines = outcome.lines
-        if outcome.name in TESTS:
+def print_summary(results: Sequence[PartResult]) -> None:
+    for result in results:
+        print(f"\n{result.name}: {result.status}")
+        lines = result.lines
+        if result.name in TESTS:
             verdicts = [line for line in lines if line.startswith(("FAILED", "ERROR", "SKIPPED"))]
             lines = verdicts + lines[-1:]
         for line in lines[-_SUMMARY_LINES:]:
@@ -199,27 +216,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"Default: {' '.join(names)}.")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.txt"), metavar="FILE")
-    parser.add_argument("--seconds", type=float, default=_SECONDS, help="For all the parts.")
+    parser.add_argument("--seconds", type=float, default=_TOTAL_SECONDS, help="The total limit.")
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.parts if name not in names]:
+    unknown = [name for name in arguments.parts if name not in names]
+    if unknown:
         parser.error(f"there is no part {unknown[0]}; the parts are {', '.join(names)}")
     try:
         report = arguments.report.open("w")
     except OSError as error:
         parser.error(f"cannot write {arguments.report}: {error.strerror}")
 
-    with report, tempfile.TemporaryDirectory() as site:
-        check = Check(report, environment(Path(site)))
-        gpu = check.run_part("gpu", ["-c", _DESCRIBE_GPU], 60)
-        check.say("".join(gpu.lines[-1:]))
+    with report, tempfile.TemporaryDirectory() as wheel_folder:
+        runner = CheckRunner(report, environment(Path(wheel_folder)))
+        gpu = runner.run_part("gpu", ["-c", _DESCRIBE_GPU], 60)
+        runner.announce("".join(gpu.lines[-1:]))
         if gpu.status != "passed":
             raise SystemExit(1)
-        install_wheels(check, Path(site))
+        install_wheels(runner, Path(wheel_folder))
         seconds = arguments.seconds - (time.monotonic() - start)
-        outcomes = check.run(choose(STAGES, arguments.parts), seconds)
-    print_summary(outcomes)
+        results = runner.run(choose(STAGES, arguments.parts), seconds)
+    print_summary(results)
     print(f"\n{arguments.report} has the whole output.")
-    raise SystemExit(any(outcome.status != "passed" for outcome in outcomes))
+    if any(result.status != "passed" for result in results):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

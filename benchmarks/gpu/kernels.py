@@ -1,5 +1,6 @@
 """Times each kernel against the GPU's copy bandwidth, and attention beside torch's SDPA."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,33 +11,32 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 
-from benchmarks.gpu.timing import CONFIGS, Attempts, copy_bandwidth, seconds_per_call, verdict
+from benchmarks.gpu.timing import FailureCollector, copy_bandwidth, seconds_per_call, verdict
+from benchmarks.support.models import CONFIGS, model_config
+from nanoserve import ModelConfig
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.interface import Batch, Heads, LoraWeights, Norm, SamplingMetadata
-from nanoserve.worker.loading.formats import open_checkpoint
-from nanoserve.worker.models.config import ModelConfig
-from nanoserve.worker.models.registry import load_config
 
 _BLOCK_SIZE = 16
-_DECODE_GOAL = 0.85  # of the copy bandwidth, on an H100
+_DECODE_GOAL = 0.85  # as a share of an H100's copy bandwidth
 _LORA_RANK = 16
 _LORA_SLOTS = 8
 
 
 @dataclass(frozen=True)
-class Case:
-    """One line of the report."""
+class KernelCase:
+    """One kernel call to time, which makes one line of the report."""
 
     name: str
     call: Callable[[], object]
-    num_bytes: int = 0  # that it must read and write, if memory is its limit
-    operations: int = 0  # that it must do, if arithmetic is
-    sdpa: Callable[[], object] | None = None  # the same work on keys that are not paged
+    num_bytes: int = 0  # what a memory-bound call must read and write
+    operations: int = 0  # the floating-point operations of a compute-bound call
+    sdpa: Callable[[], object] | None = None  # the same attention in torch, on unpaged keys
     goal: float | None = None
 
 
-class Cases:
-    """At a model's sizes. The defaults move far more data than a GPU's L2 cache holds."""
+class KernelCases:
+    """Yields the cases for a model's sizes. At the default sizes, their data overflows L2."""
 
     def __init__(
         self, kernels: TritonKernels, config: ModelConfig, sequences: int = 256, length: int = 1024
@@ -52,15 +52,17 @@ class Cases:
         )
         self._cache.normal_()
 
-    def __iter__(self) -> Iterator[Case]:
+    def __iter__(self) -> Iterator[KernelCase]:
         yield from self._attention_cases()
         yield from self._pointwise_cases()
         yield from self._sampling_cases()
         yield from self._lora_cases()
 
-    def _attention_cases(self) -> Iterator[Case]:
-        many, length = self._sequences, self._length
+    def _attention_cases(self) -> Iterator[KernelCase]:
+        length = self._length
+        many = self._sequences
         few = max(many // 32, 1)
+        # Both decode batches read the same number of keys.
         for count in many, few:
             context = many * length // count
             case = self._attention(f"decode attention, {count} x {context}", 1, [context] * count)
@@ -69,21 +71,24 @@ class Cases:
         yield self._attention(f"decode attention, one of {ragged[0]} in {many}", 1, ragged)
         yield self._attention(f"prefill attention, {few} x {length}", length, [length] * few)
         yield self._attention(f"prefill attention, {few * length}", few * length, [few * length])
-        chunk, prefix = length // 16, 4 * few * length
-        yield self._attention(f"prefill attention, the last {chunk} of {prefix}", chunk, [prefix])
+        chunk = length // 16
+        prompt = 4 * few * length
+        yield self._attention(f"prefill attention, the last {chunk} of {prompt}", chunk, [prompt])
 
-    def _attention(self, name: str, new_tokens: int, lengths: list[int]) -> Case:
-        """The last `new_tokens` of each sequence."""
+    def _attention(self, name: str, new_tokens: int, lengths: list[int]) -> KernelCase:
+        """Returns attention for the last `new_tokens` of sequences that have these lengths."""
         heads = self._heads
         batch = self._batch(new_tokens, lengths)
         qkv = self._random(new_tokens * len(lengths), self._qkv_width)
         call = partial(self._kernels.attention, qkv, heads, self._cache, batch)
-        sdpa = self._sdpa(len(lengths), new_tokens, lengths[0]) if len(set(lengths)) == 1 else None
+        has_equal_lengths = len(set(lengths)) == 1
+        sdpa = self._sdpa(len(lengths), new_tokens, lengths[0]) if has_equal_lengths else None
         if new_tokens == 1:
             token_bytes = self._kernels.cache_bytes_per_token(heads, qkv.dtype)
-            return Case(name, call, num_bytes=sum(lengths) * token_bytes, sdpa=sdpa)
+            return KernelCase(name, call, num_bytes=sum(lengths) * token_bytes, sdpa=sdpa)
+        # Each pair of a query and a key takes two multiply-adds in each dimension of each head.
         pairs = sum(new_tokens * (2 * length - new_tokens + 1) // 2 for length in lengths)
-        return Case(name, call, operations=4 * pairs * heads.query * heads.size, sdpa=sdpa)
+        return KernelCase(name, call, operations=4 * pairs * heads.query * heads.size, sdpa=sdpa)
 
     def _sdpa(self, count: int, new_tokens: int, length: int) -> Callable[[], Tensor]:
         heads = self._heads
@@ -94,35 +99,38 @@ class Cases:
             return partial(attend, is_causal=new_tokens > 1, enable_gqa=True)
         return partial(attend, causal_lower_right(new_tokens, length), enable_gqa=True)
 
-    def _pointwise_cases(self) -> Iterator[Case]:
-        kernels, config, heads = self._kernels, self._config, self._heads
+    def _pointwise_cases(self) -> Iterator[KernelCase]:
+        kernels = self._kernels
+        config = self._config
+        heads = self._heads
         count = max(self._sequences // 4, 1)
         batch = self._batch(self._length, [self._length] * count)
         tokens = count * self._length
 
+        call: Callable[[], object]
         qkv = self._random(tokens, self._qkv_width)
         rotations = self._random(self._length, heads.size).float()
         norms = (Norm(self._random(heads.size).float(), 1e-6),) * 2
         call = partial(kernels.rotate_and_cache, qkv, heads, norms, rotations, self._cache, batch)
-        yield Case("QK-norm + RoPE + cache write", call, 2 * qkv.nbytes)
+        yield KernelCase("QK-norm + RoPE + cache write", call, 2 * qkv.nbytes)
 
         update = self._random(tokens, config.hidden_size)
         residual = update.float()
         call = partial(kernels.add_rms_norm, update, residual, Norm(update[0].float(), 1e-6))
-        yield Case("residual + RMSNorm", call, 2 * (update.nbytes + residual.nbytes))
+        yield KernelCase("residual + RMSNorm", call, 2 * (update.nbytes + residual.nbytes))
 
         gate_up = self._random(tokens, 2 * config.intermediate_size)
         call = partial(kernels.gated, gate_up, "silu")
-        yield Case("gated activation", call, gate_up.nbytes * 3 // 2)
+        yield KernelCase("gated activation", call, gate_up.nbytes * 3 // 2)
 
-    def _sampling_cases(self) -> Iterator[Case]:
+    def _sampling_cases(self) -> Iterator[KernelCase]:
         """Random logits are flatter than a model's, which is the worst case for top-p."""
         filters = {"no filter": (0, 1), "top-p": (0, 0.9), "top-k and top-p": (20, 0.95)}
         for rows in self._sequences, 1:
             logits = self._random(rows, self._config.vocab_size)
             ones = torch.ones(rows, device=logits.device)
             for name, (top_k, top_p) in filters.items():
-                draws = SamplingMetadata(
+                metadata = SamplingMetadata(
                     temperature=ones * 0.6,
                     top_p=ones * top_p,
                     min_p=ones * 0,
@@ -130,27 +138,29 @@ class Cases:
                     vocab_size=ones.int() * self._config.vocab_size,
                     rng_keys=torch.arange(rows, device=logits.device) * 7919,
                 )
-                call = partial(self._kernels.sample, logits, draws, ones.int())
-                yield Case(f"sampling, {name}, batch {rows}", call, logits.nbytes)
+                call = partial(self._kernels.sample, logits, metadata, ones.int())
+                yield KernelCase(f"sampling, {name}, batch {rows}", call, logits.nbytes)
 
-    def _lora_cases(self) -> Iterator[Case]:
-        inputs, outputs = self._config.hidden_size, self._config.intermediate_size
-        factors = (
-            self._random(_LORA_SLOTS, _LORA_RANK, size + -size % 16) for size in (inputs, outputs)
-        )
-        weight = LoraWeights(*factors, self._ints([_LORA_RANK] * _LORA_SLOTS), outputs)
-        for name, run in ("prompts", self._length), ("decoding", 1):
-            slots = self._ints([slot for slot in range(_LORA_SLOTS) for _ in range(run)])
-            x, out = self._random(len(slots), inputs), self._random(len(slots), outputs)
-            call = partial(self._kernels.add_lora, x, weight, slots, out, 0)
-            size = x.nbytes + 2 * out.nbytes + weight.down.nbytes + weight.up.nbytes
-            yield Case(f"LoRA, {_LORA_SLOTS} adapters, {name}", call, size)
+    def _lora_cases(self) -> Iterator[KernelCase]:
+        input_size = self._config.hidden_size
+        output_size = self._config.intermediate_size
+        # The kernel needs each factor's width padded to a multiple of 16.
+        down = self._random(_LORA_SLOTS, _LORA_RANK, 16 * math.ceil(input_size / 16))
+        up = self._random(_LORA_SLOTS, _LORA_RANK, 16 * math.ceil(output_size / 16))
+        weights = LoraWeights(down, up, self._ints([_LORA_RANK] * _LORA_SLOTS), output_size)
+        for name, tokens_per_adapter in ("prompts", self._length), ("decoding", 1):
+            slots = self._ints(torch.arange(_LORA_SLOTS).repeat_interleave(tokens_per_adapter))
+            inputs = self._random(len(slots), input_size)
+            outputs = self._random(len(slots), output_size)
+            call = partial(self._kernels.add_lora, inputs, weights, slots, outputs, 0)
+            num_bytes = inputs.nbytes + 2 * outputs.nbytes + down.nbytes + up.nbytes
+            yield KernelCase(f"LoRA, {_LORA_SLOTS} adapters, {name}", call, num_bytes)
 
     def _batch(self, new_tokens: int, lengths: list[int]) -> Batch:
-        """The sequences' blocks are scattered over the cache."""
-        widths = [-(-length // _BLOCK_SIZE) for length in lengths]
-        blocks = torch.randperm(self._cache.shape[1] // _BLOCK_SIZE).int()[: sum(widths)]
-        tables = torch.nn.utils.rnn.pad_sequence(list(blocks.split(widths)), batch_first=True)
+        """Returns a batch whose sequences have blocks scattered over the cache."""
+        block_counts = [math.ceil(length / _BLOCK_SIZE) for length in lengths]
+        blocks = torch.randperm(self._cache.shape[1] // _BLOCK_SIZE).int()[: sum(block_counts)]
+        tables = torch.nn.utils.rnn.pad_sequence(list(blocks.split(block_counts)), batch_first=True)
         rows = torch.arange(len(lengths)).repeat_interleave(new_tokens)
         positions = torch.cat([torch.arange(length - new_tokens, length) for length in lengths])
         slots = tables[rows, positions // _BLOCK_SIZE] * _BLOCK_SIZE + positions % _BLOCK_SIZE
@@ -175,32 +185,35 @@ class Cases:
         return torch.randn(shape, dtype=self._kernels.activation_dtype, device=self._kernels.device)
 
 
-def describe(kernels: TritonKernels, case: Case, bandwidth: float, repeats: int) -> str:
+def describe(kernels: TritonKernels, case: KernelCase, bandwidth: float, repeats: int) -> str:
     seconds = seconds_per_call(kernels, case.call, repeats)
     if case.operations:
         return f"{seconds * 1e6:8.0f} us, {case.operations / seconds / 1e12:.0f} TFLOP/s"
     share = case.num_bytes / seconds / bandwidth
-    return (
-        f"{seconds * 1e6:8.0f} us, {share:.0%} of the bandwidth{verdict(share, case.goal, '.0%')}"
-    )
+    goal = verdict(share, case.goal, ".0%")
+    return f"{seconds * 1e6:8.0f} us, {share:.0%} of the bandwidth{goal}"
 
 
-def report(kernels: TritonKernels, cases: Cases, bandwidth: float, repeats: int = 10) -> None:
+def report(kernels: TritonKernels, cases: KernelCases, bandwidth: float, repeats: int = 10) -> None:
     print(f"{'copy':46} {bandwidth / 1e9:8.0f} GB/s")
-    with Attempts() as attempts:
+    with FailureCollector() as failures:
         for case in cases:
-            with attempts.attempt(case.name):
+            with failures.attempt(case.name):
                 print(f"{case.name:46} {describe(kernels, case, bandwidth, repeats)}")
             if case.sdpa:
-                with attempts.attempt(f"SDPA for {case.name}"):
+                with failures.attempt(f"SDPA for {case.name}"):
                     seconds = seconds_per_call(kernels, case.sdpa, repeats)
                     print(f"{'  SDPA':46} {seconds * 1e6:8.0f} us")
 
 
-def full_size_cases(kernels: TritonKernels) -> Cases:
-    return Cases(kernels, load_config(open_checkpoint(str(CONFIGS / "qwen3-0.6b"))))
+def full_size_cases(kernels: TritonKernels) -> KernelCases:
+    return KernelCases(kernels, model_config(CONFIGS / "qwen3-0.6b"))
+
+
+def main() -> None:
+    kernels = TritonKernels(torch.device("cuda"), torch.bfloat16)
+    report(kernels, full_size_cases(kernels), copy_bandwidth(kernels))
 
 
 if __name__ == "__main__":
-    gpu = TritonKernels(torch.device("cuda"), torch.bfloat16)
-    report(gpu, full_size_cases(gpu), copy_bandwidth(gpu))
+    main()

@@ -3,53 +3,57 @@
 import json
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
-from benchmarks.gpu.models import TEMPERATURE, Run, standard_runs
-from benchmarks.gpu.timing import Attempts
+from benchmarks.gpu.models import TEMPERATURE, GpuRun, standard_runs
+from benchmarks.gpu.timing import FailureCollector
 from nanoserve.bench.workloads import Job
 
 _SECONDS_FOR_A_RUN = 30
 _NO_EOS = -1
 
 
-def load(folder: Path, device: torch.device, dtype: torch.dtype) -> transformers.PreTrainedModel:
-    """With random weights."""
+def load(folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
+    """Builds transformers' model for a config, with random weights."""
     raw = json.loads((folder / "config.json").read_text())
     config = getattr(transformers, raw["architectures"][0]).config_class.from_dict(raw)
     with device:
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
+    return model.eval()
 
 
 def generate(
     manager: transformers.ContinuousBatchingManager, jobs: list[Job], seconds: float
 ) -> int:
-    """The number of tokens that came within that time."""
+    """Runs the jobs for at most `seconds`, and returns the number of tokens that they made."""
     deadline = time.perf_counter() + seconds
-    wanted = sum(job.output_tokens for job in jobs)
+    num_wanted = sum(job.output_tokens for job in jobs)
     for job in jobs:
         manager.add_request(job.prompt, max_new_tokens=job.output_tokens, streaming=True)
-    by_request: dict[str, int] = {}
-    count = 0
-    while count < wanted and time.perf_counter() < deadline:
-        if output := manager.get_result(timeout=1):
+    lengths: dict[str, int] = {}  # of each request's answer so far
+    num_tokens = 0
+    while num_tokens < num_wanted and time.perf_counter() < deadline:
+        output = manager.get_result(timeout=1)
+        if output:
             if output.error:
                 raise RuntimeError(f"transformers failed a request: {output.error}")
-            count += len(output.generated_tokens) - by_request.get(output.request_id, 0)
-            by_request[output.request_id] = len(output.generated_tokens)
+            # Each result holds the request's whole answer so far.
+            num_tokens += len(output.generated_tokens) - lengths.get(output.request_id, 0)
+            lengths[output.request_id] = len(output.generated_tokens)
         elif not manager.is_running():
             raise RuntimeError("transformers' generation thread has stopped")
-    return count
+    return num_tokens
 
 
 def report(
-    model: transformers.PreTrainedModel,
-    runs: list[Run],
+    model: Any,
+    runs: list[GpuRun],
     batching: transformers.ContinuousBatchingConfig | None = None,
 ) -> None:
-    sampling = transformers.GenerationConfig(
+    sampling = transformers.GenerationConfig(  # type: ignore[no-untyped-call]
         do_sample=True, temperature=TEMPERATURE, top_k=0, eos_token_id=_NO_EOS, pad_token_id=0
     )
     for run in runs:
@@ -59,23 +63,23 @@ def report(
         manager.warmup()
         manager.start()
         try:
-            generate(manager, [Job([1, 2], 2)], _SECONDS_FOR_A_RUN)
+            generate(manager, [Job([1, 2], 2)], _SECONDS_FOR_A_RUN)  # warm-up
             start = time.perf_counter()
-            count = generate(manager, run.jobs, _SECONDS_FOR_A_RUN)
+            num_tokens = generate(manager, run.jobs, _SECONDS_FOR_A_RUN)
             seconds = time.perf_counter() - start
         finally:
             manager.stop(hard_stop=True)
             manager.destroy()
-        done = count / sum(job.output_tokens for job in run.jobs)
-        cut = "" if done == 1 else f", over the first {done:.0%} of the tokens"
-        print(f"{run.name:30} {count / seconds:8.0f} tokens/s{cut}")
+        share_done = num_tokens / sum(job.output_tokens for job in run.jobs)
+        note = "" if share_done == 1 else f", over the first {share_done:.0%} of the tokens"
+        print(f"{run.name:30} {num_tokens / seconds:8.0f} tokens/s{note}")
 
 
 def main() -> None:
     print(f"transformers {transformers.__version__}")
-    with Attempts() as attempts:
+    with FailureCollector() as failures:
         for folder, runs in standard_runs().items():
-            with attempts.attempt(folder.name):
+            with failures.attempt(folder.name):
                 report(load(folder, torch.device("cuda"), torch.bfloat16), runs)
             torch.cuda.empty_cache()
 

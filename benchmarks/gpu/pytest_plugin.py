@@ -17,9 +17,9 @@ def pytest_runtest_logreport(report: pytest.TestReport) -> None:
 
 
 def pytest_runtest_logfinish() -> None:
-    """After a fault such as an illegal access, every CUDA call fails until the process ends.
+    """Ends the process if CUDA is broken, so that pytest-xdist starts a new one for other tests.
 
-    So the process exits, and pytest-xdist starts another for the remaining tests.
+    After a fault such as an illegal memory access, every CUDA call in the process fails.
     """
     torch = sys.modules.get("torch")
     if _has_failed and torch and torch.cuda.is_initialized():

@@ -1,21 +1,18 @@
-"""What the timed parts share: a timer, the copy bandwidth, the goals, and going on after errors."""
+"""What the GPU benchmarks share: timing a call, reporting goals, and continuing after errors."""
 
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Self
 
 import torch
 
 from nanoserve.kernels.gpu.backend import TritonKernels
 
-CONFIGS = Path(__file__).parents[1] / "configs"
 
-
-class Attempts:
-    """Measurements that go on after one fails. Leaving the block then exits with their names."""
+class FailureCollector:
+    """Lets later measurements run after some fail. At the end, it exits with their names."""
 
     def __init__(self) -> None:
         self._failed: list[str] = []
@@ -23,8 +20,8 @@ class Attempts:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._failed and kind is None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self._failed and error_type is None:
             raise SystemExit(f"FAILED: {'; '.join(self._failed)}")
 
     @contextmanager
@@ -37,34 +34,35 @@ class Attempts:
 
 
 def seconds_per_call(kernels: TritonKernels, call: Callable[[], object], repeats: int) -> float:
-    """The calls are replayed from a CUDA graph, so launching costs nothing. The best of three."""
-    nothing = torch.zeros(1, device=kernels.device)
+    """Returns the best of three runs. They replay a CUDA graph, so launch overhead is left out."""
+    unused_output = torch.zeros(1, device=kernels.device)  # `capture` needs a tensor as the result.
 
-    def calls() -> torch.Tensor:
+    def repeat_call() -> torch.Tensor:
         for _ in range(repeats):
             call()
-        return nothing
+        return unused_output
 
-    def timed() -> float:
+    def time_replay() -> float:
         torch.get_device_module(kernels.device).synchronize()
         start = time.perf_counter()
         replay()
         torch.get_device_module(kernels.device).synchronize()
         return time.perf_counter() - start
 
-    replay = kernels.capture(calls)
-    seconds = min(timed() for _ in range(3)) / repeats
+    replay = kernels.capture(repeat_call)
+    seconds = min(time_replay() for _ in range(3)) / repeats
     kernels.drop_captures()
     return seconds
 
 
 def copy_bandwidth(kernels: TritonKernels, size: int = 1 << 30) -> float:
-    """Bytes read and written per second."""
+    """Returns the bytes that a plain copy reads plus those that it writes, per second."""
     source, target = torch.randint(256, (2, size), dtype=torch.uint8, device=kernels.device)
     return 2 * size / seconds_per_call(kernels, lambda: target.copy_(source), 10)
 
 
 def verdict(figure: float, goal: float | None, style: str) -> str:
+    """Returns the end of a report line, which says whether the figure met its goal."""
     if goal is None:
         return ""
     return f"; goal {goal:{style}}: {'met' if figure >= goal else 'MISSED'}"

@@ -7,9 +7,9 @@ import argparse
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from benchmarks import ROOT
+
 WHEELS = ROOT / ".gpu-wheels"
 
 PACKAGES = [
@@ -33,13 +33,18 @@ PACKAGES = [
     "starlette",
     "uvicorn",
 ]
-_GLIBC_VERSIONS = range(17, 32)  # pip takes only the platforms that are named
+# pip accepts only wheels for the platforms that are named, so each version of glibc 2 is listed.
+_GLIBC_VERSIONS = range(17, 32)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--python-version", default="3.12", help="That machine's. Default: 3.12.")
-    parser.add_argument("--machine", default="x86_64", help="Its processor. Default: x86_64.")
+    parser.add_argument(
+        "--python-version", default="3.12", help="The GPU machine's Python. Default: 3.12."
+    )
+    parser.add_argument(
+        "--machine", default="x86_64", help="The GPU machine's processor. Default: x86_64."
+    )
     arguments = parser.parse_args()
     platforms = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in _GLIBC_VERSIONS)]
     command = [
@@ -50,7 +55,8 @@ def main() -> None:
         *(f"--platform={platform}_{arguments.machine}" for platform in platforms),
         *PACKAGES,
     ]
-    shutil.rmtree(WHEELS, ignore_errors=True)  # two versions of a package would not install
+    # Old wheels are removed, because pip cannot install two versions of one package.
+    shutil.rmtree(WHEELS, ignore_errors=True)
     if subprocess.run(command).returncode:
         raise SystemExit("pip could not fetch the wheels")
     size = sum(path.stat().st_size for path in WHEELS.iterdir())

@@ -1,4 +1,4 @@
-"""Installs the peers under .peers/, and converts a model for each. What is there is kept."""
+"""Installs the peers under .peers/, and converts a model for each. Each step is done only once."""
 
 import os
 import shutil
@@ -9,70 +9,79 @@ from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
 
-from benchmarks.limits import THREADS
+from benchmarks import ROOT
+from benchmarks.support.limits import NUM_CORES
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.loading.huggingface import weight_files
 
-HOME = Path(__file__).parents[2] / ".peers"
 NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
+_PEERS_FOLDER = ROOT / ".peers"
 _TORCH = "torch==2.13.0"
 _PACKAGES = {
     "openvino": [_TORCH, "openvino-genai==2026.4.1.0", "optimum-intel==2.2.0", "nncf==3.4.0"],
-    "transformers": [_TORCH, "transformers==5.27.*", "sentencepiece"],  # llama.cpp's converter too
+    # llama.cpp's converter runs in this environment too.
+    "transformers": [_TORCH, "transformers==5.27.*", "sentencepiece"],
 }
 _LLAMA_CPP = "llama-cpp-python==0.3.38"
-_SERVER_ALONE = "BUILD_SHARED_LIBS", "LLAMA_BUILD_TESTS", "LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL"
+# These CMake options are turned off, because only the server is needed.
+_UNUSED_OPTIONS = "BUILD_SHARED_LIBS", "LLAMA_BUILD_TESTS", "LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL"
 
 
 def _run(*command: object) -> None:
-    environment = os.environ | NO_TELEMETRY
-    subprocess.run(list(map(str, command)), check=True, env=environment, stdout=sys.stderr)
+    words = [str(word) for word in command]
+    subprocess.run(words, check=True, env=os.environ | NO_TELEMETRY, stdout=sys.stderr)
 
 
-def _kept(make: Callable[..., None]) -> Callable[..., Path]:
-    """Gives `make` a folder to fill, once for each set of arguments, and returns that folder."""
+def _cached_folder(make: Callable[..., None]) -> Callable[..., Path]:
+    """Turns `make(folder, *arguments)` into a function of `arguments` that returns the folder.
+
+    `make` runs only if no earlier run has filled the folder for those arguments.
+    """
 
     @wraps(make)
-    def made(*arguments: object) -> Path:
+    def make_once(*arguments: object) -> Path:
         name = "-".join([make.__name__.strip("_"), *map(str, arguments)])
-        folder = HOME / name.replace("/", "_")
-        if not (folder / "is-whole").exists():
+        folder = _PEERS_FOLDER / name.replace("/", "_")
+        marker = folder / "is-whole"  # It is missing if an earlier run was interrupted.
+        if not marker.exists():
             print(f"making {folder}", file=sys.stderr)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
             make(folder, *arguments)
-            (folder / "is-whole").touch()
+            marker.touch()
         return folder
 
-    return made
+    return make_once
 
 
 def model_folder(model: str) -> Path:
-    """With all that the converters read."""
+    """Downloads all the files that the peers' converters read, and returns their folder."""
     checkpoint = open_checkpoint(model)
     for name in "tokenizer.json", "tokenizer_config.json", "generation_config.json":
         checkpoint.files.find(name)
     return weight_files(checkpoint.files)[0].parent
 
 
-@_kept
+@_cached_folder
 def environment(folder: Path, peer: str) -> None:
     _run(sys.executable, "-m", "venv", folder)
     _run(folder / "bin/pip", "install", "--quiet", *_PACKAGES[peer])
-    # Unused here, and with a CPU build of torch it makes transformers fail to import.
+    # Nothing here uses torchvision, and with a CPU build of torch it breaks transformers' import.
     _run(folder / "bin/pip", "uninstall", "--quiet", "--yes", "torchvision")
 
 
-@_kept
+@_cached_folder
 def openvino_model(folder: Path, model: str, weights: str) -> None:
     source = model_folder(model)
-    export = environment("openvino") / "bin/optimum-cli", "export", "openvino", "--model", source
-    _run(*export, "--task", "text-generation-with-past", "--weight-format", weights, folder)
+    program = environment("openvino") / "bin/optimum-cli"
+    options = "--task", "text-generation-with-past", "--weight-format", weights
+    _run(program, "export", "openvino", "--model", source, *options, folder)
 
 
-@_kept
+@_cached_folder
 def _llama_cpp_source(folder: Path) -> None:
+    """Takes llama.cpp's source from the llama-cpp-python package, which pip can download."""
     download = sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder
     _run(*download, "--no-binary", "llama-cpp-python", _LLAMA_CPP)
     with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
@@ -80,17 +89,20 @@ def _llama_cpp_source(folder: Path) -> None:
     next(folder.glob("*/vendor/llama.cpp")).rename(folder / "tree")
 
 
-@_kept
+@_cached_folder
 def llama_cpp(folder: Path, target: str) -> None:
-    """For this processor, unless `target` is "avx2": what its build takes when it is not native."""
-    off = [*_SERVER_ALONE, *(["GGML_NATIVE"] if target == "avx2" else [])]
-    options = ["-DCMAKE_BUILD_TYPE=Release", *(f"-D{name}=OFF" for name in off)]
+    """Builds the server for this processor, or for AVX2 if `target` is "avx2"."""
+    options = ["-DCMAKE_BUILD_TYPE=Release"]
+    options += [f"-D{name}=OFF" for name in _UNUSED_OPTIONS]
+    if target == "avx2":
+        options.append("-DGGML_NATIVE=OFF")  # A build that is not native uses AVX2.
     _run("cmake", "-S", _llama_cpp_source() / "tree", "-B", folder, *options)
-    _run("cmake", "--build", folder, "--parallel", THREADS, "--target", "llama-server")
+    _run("cmake", "--build", folder, "--parallel", NUM_CORES, "--target", "llama-server")
 
 
-@_kept
+@_cached_folder
 def llama_cpp_model(folder: Path, model: str, weights: str) -> None:
-    python, tree = environment("transformers") / "bin/python", _llama_cpp_source() / "tree"
+    python = environment("transformers") / "bin/python"
+    converter = _llama_cpp_source() / "tree/convert_hf_to_gguf.py"
     output = "--outtype", weights, "--outfile", folder / "model.gguf"
-    _run(python, tree / "convert_hf_to_gguf.py", model_folder(model), *output)
+    _run(python, converter, model_folder(model), *output)

@@ -1,6 +1,6 @@
-"""The least of OpenAI's API that the load generator needs, for engines that are only libraries.
+"""Just enough of OpenAI's API for the load generator, for peers that are libraries, not servers.
 
-It has no threads and makes no text, so it costs the engine less than a real server would.
+It has no threads and does not detokenize, so it costs the peer less than a real server would.
 """
 
 import json
@@ -12,7 +12,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 
 @dataclass
-class Answer:
+class PeerRequest:
+    """A completion request whose response is still being streamed."""
+
     connection: socket.socket
     prompt: list[int]
     max_tokens: int
@@ -23,6 +25,7 @@ class Answer:
         return self.num_sent >= self.max_tokens
 
     def send(self, num_tokens: int) -> None:
+        """Streams a chunk that stands for this many new tokens."""
         self.num_sent += num_tokens
         chunk = {"choices": [{"text": "."}], "usage": {"completion_tokens": self.num_sent}}
         with suppress(ConnectionError):
@@ -31,37 +34,51 @@ class Answer:
             self.connection.close()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class MinimalServer(HTTPServer):
+    """An HTTP server that the peer's own loop polls for new requests."""
+
+    request_queue_size = 1024
+
+    def __init__(self, port: int) -> None:
+        super().__init__(("127.0.0.1", port), _RequestHandler)
+        self.new_requests: list[PeerRequest] = []
+
+    def take_requests(self, wait: bool, linger_seconds: float = 0) -> list[PeerRequest]:
+        """Returns the new requests, once no further one has arrived for `linger_seconds`.
+
+        With `wait`, it blocks until there is at least one.
+        """
+        while True:
+            must_block = wait and not self.new_requests
+            readable, _, _ = select.select([self], [], [], None if must_block else linger_seconds)
+            if not readable:
+                break
+            self.handle_request()
+        requests = self.new_requests
+        self.new_requests = []
+        return requests
+
+    def shutdown_request(self, request: object) -> None:
+        """Leaves the connection open. Its PeerRequest closes it after the last token."""
+
+
+class _RequestHandler(BaseHTTPRequestHandler):
+    """Takes every GET for /v1/models, and every POST for /v1/completions."""
+
+    server: MinimalServer
     disable_nagle_algorithm = True
 
     def do_GET(self) -> None:
-        self._begin()
+        self._send_headers()
         self.wfile.write(b'{"data": [{"id": "peer"}]}')
         self.connection.shutdown(socket.SHUT_WR)
 
     def do_POST(self) -> None:
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self._begin()
-        self.server.new.append(Answer(self.connection, body["prompt"], body["max_tokens"]))
+        self._send_headers()
+        request = PeerRequest(self.connection, body["prompt"], body["max_tokens"])
+        self.server.new_requests.append(request)
 
-    def _begin(self) -> None:
+    def _send_headers(self) -> None:
         self.send_response_only(200)
         self.end_headers()
-
-
-class Front(HTTPServer):
-    request_queue_size = 1024
-
-    def __init__(self, port: int) -> None:
-        super().__init__(("127.0.0.1", port), _Handler)
-        self.new: list[Answer] = []
-
-    def arrivals(self, wait: bool, linger: float = 0) -> list[Answer]:
-        """With `wait`, at least one. Returns once none has come for `linger` seconds."""
-        while select.select([self], [], [], None if wait and not self.new else linger)[0]:
-            self.handle_request()
-        arrived, self.new = self.new, []
-        return arrived
-
-    def shutdown_request(self, request: socket.socket) -> None:
-        """The Answer closes it."""

@@ -1,69 +1,103 @@
-"""The engines of a race, as its command line names them."""
+"""The flags that choose which engines `throughput` and `latency` run, and their start-up."""
 
-import argparse
-from contextlib import ExitStack
+from argparse import ArgumentParser, Namespace
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 
 import psutil
 
-from benchmarks.contenders import MODEL, PATIENCE_SECONDS, Contender, nanoserve
 from benchmarks.peers import servers
+from benchmarks.support.comparison import Side
+from benchmarks.support.models import MODEL
+from benchmarks.support.targets import TIMEOUT_SECONDS, LoadTarget, serve_nanoserve
 from nanoserve.bench.streams import OpenAiStream
-from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES
+from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES, Workload
 
 OURS = "nanoserve"
-_PEERS = {
-    "openvino": servers.openvino,
-    "llama.cpp": servers.llama_cpp,
-    "transformers": servers.transformers,
-}
-# These would compute the shared prefix for every request, which takes many minutes a round.
-_LEFT_OUT = {"prefix": {"transformers", "llama.cpp"}}
+_PEERS = "openvino", "llama.cpp", "transformers"
+
+# One workload's tokens/s in each round, by the bits of the weights and then by the engine's name.
+EngineSpeeds = dict[str, dict[str, list[float]]]
 
 
 @dataclass(frozen=True)
-class Entrant:
+class SelectedEngine:
+    """A running engine, nanoserve or a peer, with weights of one precision."""
+
     name: str
-    bits: int  # of its weights
-    contender: Contender
+    bits: int
+    target: LoadTarget
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, {self.bits} bits"
+
+    def as_side(self) -> Side[Workload]:
+        return self.target.as_side(self.label)
 
 
-def make_parser(description: str | None, bits: list[int]) -> argparse.ArgumentParser:
+def make_parser(description: str | None, default_bits: list[int]) -> ArgumentParser:
     epilog = "Other flags go to `nanoserve serve`. Run it on a machine that is otherwise idle."
-    parser = argparse.ArgumentParser(description=description, epilog=epilog, allow_abbrev=False)
+    parser = ArgumentParser(description=description, epilog=epilog, allow_abbrev=False)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--bits", type=int, nargs="+", choices=[16, 8], default=bits)
-    parser.add_argument("--peers", nargs="*", choices=_PEERS, default=list(_PEERS))
+    parser.add_argument("--bits", type=int, nargs="+", choices=[16, 8], default=default_bits)
+    parser.add_argument("--peers", nargs="*", choices=_PEERS, default=_PEERS)
     parser.add_argument(
         "--url",
         action="append",
         nargs="+",
         default=[],
         metavar=("NAME URL", "PID"),
-        help="one more 16-bit peer, already running. With its process id it takes short turns like "
-        "the others, and is suspended between them",
+        help="adds a 16-bit peer that is already running. Given its process id, it takes short "
+        "turns like the others, and is suspended between them",
     )
-    parser.add_argument("--avx2", action="store_true", help="hold us and llama.cpp to AVX2")
+    parser.add_argument("--avx2", action="store_true", help="limit nanoserve and llama.cpp to AVX2")
     return parser
 
 
-def start_all(
-    stack: ExitStack, arguments: argparse.Namespace, flags: list[str], workload: str
-) -> list[Entrant]:
-    entrants, names = [], [OURS, *arguments.peers, *(each[0] for each in arguments.url)]
-    if len(set(names)) < len(names) or (arguments.url and 16 not in arguments.bits):
+def start_engines(
+    stack: ExitStack, arguments: Namespace, server_flags: list[str], workload: str
+) -> list[SelectedEngine]:
+    """Starts every selected engine that can run the workload. Closing `stack` stops them."""
+    names = [OURS, *arguments.peers, *(words[0] for words in arguments.url)]
+    has_duplicate_name = len(set(names)) < len(names)
+    if has_duplicate_name or (arguments.url and 16 not in arguments.bits):
         raise SystemExit("each --url needs a name of its own, and 16 among --bits")
-    for name, url, *pid in arguments.url:
-        process = psutil.Process(int(pid[0])) if pid else None
-        stream = OpenAiStream(url, silence_seconds=PATIENCE_SECONDS)
-        entrants.append(Entrant(name, 16, Contender(stream, process).warmed_up()))
-    flags = [*flags, *(["--cpu-kernels", "avx2"] if arguments.avx2 else [])]
-    peers = [name for name in arguments.peers if name not in _LEFT_OUT.get(workload, ())]
-    options = {"avx2": arguments.avx2, "in_flight": min(SHAPES[workload].requests, MAX_IN_FLIGHT)}
+
+    engines = [_connect_to_url(*words) for words in arguments.url]
     for bits in arguments.bits:
-        own = ["--quantization", "int8"] if bits == 8 else []
-        starts = {OURS: nanoserve(arguments.model, *own, *flags)}
-        starts |= {name: _PEERS[name](arguments.model, bits, **options) for name in peers}
-        entrants += [Entrant(n, bits, stack.enter_context(s)) for n, s in starts.items() if s]
-    return entrants
+        for name in OURS, *arguments.peers:
+            if _can_run(name, bits, workload):
+                server = _serve(name, bits, workload, arguments, server_flags)
+                engines.append(SelectedEngine(name, bits, stack.enter_context(server)))
+    return engines
+
+
+def _connect_to_url(name: str, url: str, pid: str | None = None) -> SelectedEngine:
+    process = psutil.Process(int(pid)) if pid else None
+    target = LoadTarget(OpenAiStream(url, silence_seconds=TIMEOUT_SECONDS), process)
+    target.warm_up()
+    return SelectedEngine(name, 16, target)
+
+
+def _can_run(name: str, bits: int, workload: str) -> bool:
+    if name == "transformers" and bits == 8:
+        return False
+    # These peers would compute the shared prefix for every request, which takes many minutes.
+    return not (workload == "prefix" and name in ("transformers", "llama.cpp"))
+
+
+def _serve(
+    name: str, bits: int, workload: str, arguments: Namespace, server_flags: list[str]
+) -> AbstractContextManager[LoadTarget]:
+    if name == "openvino":
+        return servers.openvino(arguments.model, bits)
+    if name == "llama.cpp":
+        concurrency = min(SHAPES[workload].requests, MAX_IN_FLIGHT)
+        return servers.llama_cpp(arguments.model, bits, arguments.avx2, concurrency)
+    if name == "transformers":
+        return servers.transformers(arguments.model)
+    quantization = ["--quantization", "int8"] if bits == 8 else []
+    kernels = ["--cpu-kernels", "avx2"] if arguments.avx2 else []
+    return serve_nanoserve(arguments.model, *quantization, *server_flags, *kernels)

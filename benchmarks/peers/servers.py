@@ -12,69 +12,87 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.contenders import PATIENCE_SECONDS, Contender
-from benchmarks.limits import THREADS
+from benchmarks import ROOT
 from benchmarks.peers import install
+from benchmarks.support.limits import NUM_CORES
+from benchmarks.support.targets import TIMEOUT_SECONDS, LoadTarget
 from nanoserve import NanoserveError
 from nanoserve.bench.streams import OpenAiStream
 
-_HERE = Path(__file__).parent
-PORT = object()  # in a command, stands for a free one
+PORT = object()  # `serve_peer` replaces this word of a command with a free port.
 
 
-def openvino(model: str, bits: int, **_: object) -> AbstractContextManager[Contender]:
+def openvino(model: str, bits: int) -> AbstractContextManager[LoadTarget]:
     folder = install.openvino_model(model, "fp16" if bits == 16 else "int8")
     python = install.environment("openvino") / "bin/python"
     settings = "max_num_batched_tokens=512", "KV_CACHE_PRECISION=f16"
-    return serving(python, _HERE / "serve_openvino.py", PORT, folder, *settings)
+    return serve_peer(python, "-m", "benchmarks.peers.serve_openvino", PORT, folder, *settings)
 
 
 def llama_cpp(
-    model: str, bits: int, avx2: bool, in_flight: int
-) -> AbstractContextManager[Contender]:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    features = next(line for line in lines if line.startswith(("flags", "Features")))
-    has_bf16 = not avx2 and "avx512_bf16" in features
-    weights = "q8_0" if bits == 8 else "bf16" if has_bf16 else "f16"
-    file = install.llama_cpp_model(model, weights) / "model.gguf"
-    target = "avx2" if avx2 else f"{zlib.crc32(features.encode()):x}"  # a build for each processor
-    program = install.llama_cpp(target) / "bin/llama-server"
-    # No more slots than are used: an idle one keeps its keys, and slows the others' attention.
-    sizes = "--threads", THREADS, "--parallel", in_flight, "--ctx-size", 16384
-    settings = "--kv-unified", "--flash-attn", "on", "--cache-ram", 0, "--load-mode", "none"
-    return serving(program, "--model", file, "--port", PORT, "--offline", *sizes, *settings)
-
-
-def transformers(model: str, bits: int, **_: object) -> AbstractContextManager[Contender] | None:
+    model: str, bits: int, avx2: bool, concurrency: int
+) -> AbstractContextManager[LoadTarget]:
+    cpu_info = Path("/proc/cpuinfo").read_text().splitlines()
+    cpu_features = next(line for line in cpu_info if line.startswith(("flags", "Features")))
     if bits == 8:
-        return None
+        weights = "q8_0"
+    elif "avx512_bf16" in cpu_features and not avx2:
+        weights = "bf16"
+    else:
+        weights = "f16"
+    model_file = install.llama_cpp_model(model, weights) / "model.gguf"
+
+    # A native build is named after the processor's features, so that no other processor reuses it.
+    target = "avx2" if avx2 else f"{zlib.crc32(cpu_features.encode()):x}"
+    program = install.llama_cpp(target) / "bin/llama-server"
+    # It gets no more slots than are used. An idle slot keeps its keys, which slows attention.
+    sizes = "--threads", NUM_CORES, "--parallel", concurrency, "--ctx-size", 16384
+    settings = "--kv-unified", "--flash-attn", "on", "--cache-ram", 0, "--load-mode", "none"
+    return serve_peer(
+        program, "--model", model_file, "--port", PORT, "--offline", *sizes, *settings
+    )
+
+
+def transformers(model: str) -> AbstractContextManager[LoadTarget]:
     python = install.environment("transformers") / "bin/python"
-    return serving(python, _HERE / "serve_transformers.py", PORT, install.model_folder(model))
+    folder = install.model_folder(model)
+    return serve_peer(python, "-m", "benchmarks.peers.serve_transformers", PORT, folder)
 
 
 @contextmanager
-def serving(*command: object) -> Iterator[Contender]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+def serve_peer(*command: object) -> Iterator[LoadTarget]:
+    """Runs a server's command, waits until it answers, and warms it up."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
     words = [str(port if word is PORT else word) for word in command]
+    environment = os.environ | install.NO_TELEMETRY
+    # A peer's own Python finds the `benchmarks` package through PYTHONPATH.
+    search_path = str(ROOT), os.environ.get("PYTHONPATH")
+    environment["PYTHONPATH"] = os.pathsep.join(path for path in search_path if path)
+
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        environment = os.environ | install.NO_TELEMETRY
         process = psutil.Popen(words, stdout=log, stderr=subprocess.STDOUT, env=environment)
         try:
-            while not (stream := _connect(port)):
-                if process.poll() is not None:
-                    log.seek(0)
-                    raise SystemExit(f"{' '.join(words)} ended:\n{log.read()[-2000:]}")
-                time.sleep(0.2)
-            yield Contender(stream, process).warmed_up()
+            stream = _connect_when_ready(process, port)
+            if stream is None:
+                log.seek(0)
+                raise SystemExit(f"{' '.join(words)} ended:\n{log.read()[-2000:]}")
+            target = LoadTarget(stream, process)
+            target.warm_up()
+            yield target
         finally:
             with suppress(psutil.NoSuchProcess):
-                for each in *process.children(recursive=True), process:
-                    each.kill()
+                for child in process.children(recursive=True):
+                    child.kill()
+                process.kill()
             process.wait()
 
 
-def _connect(port: int) -> OpenAiStream | None:
-    with suppress(NanoserveError):
-        return OpenAiStream(f"http://127.0.0.1:{port}", silence_seconds=PATIENCE_SECONDS)
+def _connect_when_ready(process: psutil.Popen, port: int) -> OpenAiStream | None:
+    """Returns None if the process ends before it answers."""
+    while process.poll() is None:
+        try:
+            return OpenAiStream(f"http://127.0.0.1:{port}", silence_seconds=TIMEOUT_SECONDS)
+        except NanoserveError:
+            time.sleep(0.2)
     return None

@@ -1,14 +1,17 @@
-// Prints what the machine can do on THREADS cores: bytes read from memory each second, then
-// multiply-adds each second for 16-bit weights and for int8. The products are in the instructions
-// that our kernels use, on operands that stay in registers.
+// Usage: limits THREADS
+//
+// Prints three figures for that many threads together: bytes read from memory per second, and
+// multiply-adds per second for 16-bit weights and for int8. The products use the same instructions
+// as our kernels, on operands that stay in registers.
 #include <sys/mman.h>
 
 #include <cstdio>
 #include <cstdlib>
 
-#include "../kernels/cpu/int8_product.h"
+#include "../../kernels/cpu/int8_product.h"
 
-// Each of `threads` does `work` units in `body(thread)`. The median of five tries, in units a second.
+// Runs `body(thread)`, which does `work` units of work, on each thread. Returns the units per second
+// of all the threads together, as the median of five runs.
 template <class Body>
 double rate(int threads, double work, Body body) {
   using Clock = std::chrono::steady_clock;
@@ -29,7 +32,7 @@ double rate(int threads, double work, Body body) {
   return rates[2];
 }
 
-// Keeps the compiler from knowing or dropping `v`.
+// Returns `v`, but keeps the compiler from knowing its value or from optimizing it away.
 template <class V>
 V hide(V v) {
 #if defined(__aarch64__)
@@ -40,7 +43,8 @@ V hide(V v) {
   return v;
 }
 
-// Processors differ in what fills their path to memory.
+// Each thread reads `Streams` ranges of memory at once. Processors differ in how many streams reach
+// their full bandwidth, and in whether prefetching helps, so main() takes the best of several.
 template <int Streams, bool Prefetches>
 double bandwidth(int threads, const char* memory, int64_t bytes) {
   const int64_t length = bytes / threads / Streams / 4096 * 4096 - 4096 - 64;
@@ -56,18 +60,21 @@ double bandwidth(int threads, const char* memory, int64_t bytes) {
   });
 }
 
+// Applies `step` to each of the sums, `rounds` times over.
 template <class V, class Step, class... Sums>
 [[gnu::flatten]] void repeat(int rounds, Step step, V factor, Sums... sums) {
   for (int round = 0; round < rounds; ++round) ((factor = hide(factor), sums = hide(step(sums, factor))), ...);
 }
 
-// Twelve sums hide the latency of each, and fit the fewest registers.
+// `step` does `terms` multiply-adds in each lane. Twelve independent sums are enough to hide the
+// instruction's latency, and still fit in the registers of every instruction set.
 template <class V, class Step>
 double multiply_rate(int threads, int terms, Step step) {
   constexpr int kRounds = 10'000'000;
   return rate(threads, 12. * kRounds * kLanes * terms, [&](int) {
-    const V z{};
-    repeat(kRounds, step, z, z, z, z, z, z, z, z, z, z, z, z, z);
+    const V zero{};
+    repeat(kRounds, step, /*factor=*/zero, zero, zero, zero, zero, zero, zero, zero, zero, zero,
+           zero, zero, zero);
   });
 }
 
@@ -78,15 +85,15 @@ int main(int, char** arguments) {
   madvise(memory, bytes, MADV_HUGEPAGE);
   std::memset(memory, 1, bytes);
 #if defined(__AVX512BF16__)
-  const double wide = multiply_rate<Vec>(threads, 2, [](Vec sum, Vec x) {
+  const double float_rate = multiply_rate<Vec>(threads, 2, [](Vec sum, Vec x) {
     return Vec(_mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x)));
   });
 #else
-  const double wide = multiply_rate<Vec>(threads, 1, [](Vec sum, Vec x) { return add_product(sum, x, x); });
+  const double float_rate = multiply_rate<Vec>(threads, 1, [](Vec sum, Vec x) { return add_product(sum, x, x); });
 #endif
-  const double narrow = multiply_rate<Ints>(threads, 4, [](Ints sum, Ints x) { return add_products(sum, x, x); });
+  const double int8_rate = multiply_rate<Ints>(threads, 4, [](Ints sum, Ints x) { return add_products(sum, x, x); });
   const double reads = std::max({bandwidth<1, true>(threads, memory, bytes),
                                  bandwidth<4, true>(threads, memory, bytes),
                                  bandwidth<4, false>(threads, memory, bytes)});
-  std::printf("%g %g %g\n", reads, wide, narrow);
+  std::printf("%g %g %g\n", reads, float_rate, int8_rate);
 }

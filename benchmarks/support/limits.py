@@ -1,4 +1,4 @@
-"""The machine's memory bandwidth and multiply rate, and the speed that they allow a workload."""
+"""Measures the machine's memory bandwidth and multiply rate, and the speed that they allow."""
 
 import os
 import subprocess
@@ -6,79 +6,106 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.support.models import kv_bytes_per_token
+from nanoserve import ModelConfig
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, Workload
-from nanoserve.worker.models.config import ModelConfig
 
-THREADS = len(os.sched_getaffinity(0))
+NUM_CORES = len(os.sched_getaffinity(0))
+LIMIT_NAME = "the limit"  # what reports call the speed of `Roofline`, beside the engines' speeds
 
 
 @dataclass(frozen=True)
-class Limits:
-    bandwidth: float  # bytes/s
-    multiply_rates: dict[int, float]  # multiply-adds/s, by the weights' bits
+class MachineLimits:
+    """What all the cores together can do in a second."""
+
+    bandwidth: float  # bytes read from memory
+    multiply_rates: dict[int, float]  # multiply-adds, by the number of bits in a weight
 
     def __str__(self) -> str:
         rates = [f"{rate / 1e9:.0f} in {bits} bits" for bits, rate in self.multiply_rates.items()]
         return f"{self.bandwidth / 1e9:.1f} GB/s; billion multiply-adds/s: {', '.join(rates)}"
 
 
-class Probe:
+class LimitsProbe:
+    """Compiles limits.cpp once, and runs it for each measurement."""
+
     def __init__(self, avx2: bool = False) -> None:
         self._folder = tempfile.TemporaryDirectory()
-        self._program = Path(self._folder.name, "limits")
+        self._program = f"{self._folder.name}/limits"
+        compiler = [os.environ.get("CXX", "c++"), "-O3", "-std=c++17", "-pthread"]
         target = ["-mavx2", "-mfma", "-mf16c"] if avx2 else ["-march=native"]
         source = Path(__file__).with_suffix(".cpp")
-        compiler = os.environ.get("CXX", "c++"), "-O3", "-std=c++17", "-pthread"
-        subprocess.run([*compiler, *target, source, "-o", self._program], check=True)
+        subprocess.run([*compiler, *target, str(source), "-o", self._program], check=True)
 
-    def measure(self) -> Limits:
-        output = subprocess.check_output([self._program, str(THREADS)])
-        bandwidth, wide, narrow = map(float, output.split())
-        return Limits(bandwidth, {16: wide, 8: narrow})
+    def measure(self) -> MachineLimits:
+        output = subprocess.check_output([self._program, str(NUM_CORES)])
+        bandwidth, float_rate, int8_rate = map(float, output.split())
+        return MachineLimits(bandwidth, {16: float_rate, 8: int8_rate})
 
 
-class Work:
-    """What a model must do. Attention counts at the 16-bit rate, as the KV cache has 16 bits."""
+class Roofline:
+    """The time that a workload would take if the model's products and reads were the only cost.
 
-    def __init__(self, config: ModelConfig, bits: int, limits: Limits) -> None:
-        self._head = config.vocab_size * config.hidden_size
-        self._body = config.num_parameters - self._head * (1 if config.tied_embeddings else 2)
-        per_head = 2 * config.num_layers * config.head_size  # keys and values
-        self._per_key, self._key_bytes = (
-            per_head * config.num_heads,
-            2 * per_head * config.num_kv_heads,
-        )
-        self._bits, self._limits = bits, limits
+    Attention always counts at the 16-bit multiply rate, because the KV cache has 16 bits.
+    """
 
-    def multiplying(self, tokens: int, draws: int, keys: int) -> float:
-        """Seconds, for tokens that together attend to `keys` keys."""
-        rates, products = self._limits.multiply_rates, tokens * self._body + draws * self._head
-        return products / rates[self._bits] + keys * self._per_key / rates[16]
+    def __init__(self, config: ModelConfig, bits: int, limits: MachineLimits) -> None:
+        self._bits = bits
+        self._limits = limits
+        # Every token is multiplied by the body's weights, and only sampled ones by the LM head's.
+        self._head_weights = config.vocab_size * config.hidden_size
+        embedding_weights = 0 if config.tied_embeddings else self._head_weights
+        self._body_weights = config.num_parameters - self._head_weights - embedding_weights
+        # Attending to one token multiplies by its key and by its value, in every query head.
+        self._products_per_key = 2 * config.num_layers * config.num_heads * config.head_size
+        self._bytes_per_key = kv_bytes_per_token(config)
 
-    def reading(self, steps: float, keys: int) -> float:
-        weight_bytes = (self._body + self._head) * self._bits / 8
-        return (steps * weight_bytes + keys * self._key_bytes) / self._limits.bandwidth
-
-    def prefill(self, workload: Workload) -> float:
-        shared = _shared_tokens(workload)
-        spans = [range(shared + 1, len(job.prompt) + 1) for job in workload.jobs]
-        return self.multiplying(sum(map(len, spans)), len(spans), sum(map(sum, spans)))
-
-    def decode(self, workload: Workload, beside: float = 0) -> float:
-        """Whichever takes longer: multiplying, with `beside` seconds more of that, or reading."""
-        jobs, shared = workload.jobs, _shared_tokens(workload)
-        spans = [range(len(j.prompt) + 1, len(j.prompt) + j.output_tokens) for j in jobs]
-        tokens, keys = sum(map(len, spans)), sum(map(sum, spans))
-        steps = max(*map(len, spans), tokens / MAX_IN_FLIGHT)
-        keys_read = keys - round((tokens - steps) * shared)  # shared ones once in a step
-        return max(beside + self.multiplying(tokens, tokens, keys), self.reading(steps, keys_read))
-
-    def speed(self, workload: Workload) -> float:
-        """One request's prefill can hide the reads of another's decode, but not of its own."""
-        prefill, is_alone = self.prefill(workload), len(workload.jobs) == 1
-        seconds = prefill + self.decode(workload) if is_alone else self.decode(workload, prefill)
+    def tokens_per_second(self, workload: Workload) -> float:
+        prefill_seconds = self.prefill_seconds(workload)
+        # One request's prefill can hide the memory reads of another's decode, but not of its own.
+        if len(workload.jobs) == 1:
+            seconds = prefill_seconds + self.decode_seconds(workload)
+        else:
+            seconds = self.decode_seconds(workload, prefill_seconds)
         return workload.output_tokens / seconds
 
+    def prefill_seconds(self, workload: Workload) -> float:
+        num_cached = _num_cached_tokens(workload)
+        # For each request, the number of keys that each of its computed tokens attends to.
+        contexts = [range(num_cached + 1, len(job.prompt) + 1) for job in workload.jobs]
+        num_tokens = sum(len(context) for context in contexts)
+        num_keys = sum(sum(context) for context in contexts)
+        return self._multiply_seconds(num_tokens, len(workload.jobs), num_keys)
 
-def _shared_tokens(workload: Workload) -> int:
+    def decode_seconds(self, workload: Workload, prefill_seconds: float = 0) -> float:
+        """Returns the time of the products or of the reads, whichever is longer.
+
+        `prefill_seconds` is the time of further products, which can overlap with the reads.
+        """
+        contexts = [
+            range(len(job.prompt) + 1, len(job.prompt) + job.output_tokens) for job in workload.jobs
+        ]
+        num_tokens = sum(len(context) for context in contexts)
+        num_keys = sum(sum(context) for context in contexts)
+        multiply_seconds = self._multiply_seconds(num_tokens, num_tokens, num_keys)
+
+        longest_answer = max(len(context) for context in contexts)
+        num_steps = max(longest_answer, num_tokens / MAX_IN_FLIGHT)
+        # The keys of a shared prefix need to be read once in a step, not once for each token.
+        num_keys_read = num_keys - round((num_tokens - num_steps) * _num_cached_tokens(workload))
+        return max(prefill_seconds + multiply_seconds, self._read_seconds(num_steps, num_keys_read))
+
+    def _multiply_seconds(self, num_tokens: int, num_samples: int, num_keys: int) -> float:
+        rates = self._limits.multiply_rates
+        weight_products = num_tokens * self._body_weights + num_samples * self._head_weights
+        attention_products = num_keys * self._products_per_key
+        return weight_products / rates[self._bits] + attention_products / rates[16]
+
+    def _read_seconds(self, num_steps: float, num_keys: int) -> float:
+        weight_bytes = (self._body_weights + self._head_weights) * self._bits / 8
+        return (num_steps * weight_bytes + num_keys * self._bytes_per_key) / self._limits.bandwidth
+
+
+def _num_cached_tokens(workload: Workload) -> int:
+    """Returns the length of the prefix that the prompts share, which is cached beforehand."""
     return len(workload.seen_before.prompt) - 1 if workload.seen_before else 0

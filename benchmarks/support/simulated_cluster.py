@@ -1,15 +1,17 @@
-"""Real routers and schedulers, around workers that have no model."""
+"""Runs real routers and schedulers around simulated workers, which have no model."""
 
-import re
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from contextlib import ExitStack, closing, suppress
+from typing import NamedTuple
 
 import psutil
 
+from benchmarks.support.cluster import wait_for_log_line
+from benchmarks.support.models import SMALL_MODEL
 from nanoserve.common.cluster.protocol import PROTOCOL_VERSION, text_assets_digest
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos.admin_pb2 import RankUsage
@@ -17,68 +19,84 @@ from nanoserve.protos.worker_pb2 import Capabilities, Hello, Ready, StepResult, 
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.server.scheduler_connection import EpochOverError, SchedulerConnection
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer
+_POLL_MS = 100
+
+
+class RunningRouter(NamedTuple):
+    """A router of a simulated cluster that is ready for requests."""
+
+    process: psutil.Process
+    grpc_address: str
+    http_address: str
 
 
 class SimulatedCluster(ExitStack):
+    """Add the replicas first and the routers after them. Leaving the block stops them all.
+
+    Each worker is a thread of this process. It gives the routers SMALL_MODEL's tokenizer.
+    """
+
     def __init__(self) -> None:
         super().__init__()
-        self._folder = self.enter_context(tempfile.TemporaryDirectory())
-        checkpoint = open_checkpoint(MODEL)
-        assets = checkpoint.read_text_assets(checkpoint.read_config()["vocab_size"])
-        self._text_assets = assets.SerializeToString()
-        self._schedulers: list[str] = []
+        self._socket_folder = self.enter_context(tempfile.TemporaryDirectory())
+        checkpoint = open_checkpoint(SMALL_MODEL)
+        vocab_size = checkpoint.read_config()["vocab_size"]
+        self._text_assets = checkpoint.read_text_assets(vocab_size).SerializeToString()
+        self._scheduler_addresses: list[str] = []
 
-    def add_replica(self, step_seconds: float, **limits: int) -> None:
-        own = f"unix:{self._folder}/{len(self._schedulers)}"
-        self._schedulers.append(own)
-        self._start("scheduler", "--scheduler-address", own, "--plan-address", f"{own}.plans")
-        engine = Capabilities(
+    def add_replica(self, step_seconds: float, limits: Capabilities) -> None:
+        """Starts a scheduler and its worker. `limits` has the sizes of the cache and the batch."""
+        address = f"unix:{self._socket_folder}/{len(self._scheduler_addresses)}"
+        plan_address = f"{address}.plans"
+        self._scheduler_addresses.append(address)
+        self._start("scheduler", "--scheduler-address", address, "--plan-address", plan_address)
+
+        capabilities = Capabilities(
+            protocol_version=PROTOCOL_VERSION,
             text_assets_digest=text_assets_digest(self._text_assets),
             pipeline_parallel_size=1,
-            protocol_version=PROTOCOL_VERSION,
             tensor_parallel_size=1,
-            **limits,
         )
-        worker = (
-            f"{own}.plans",
-            Hello(capabilities=engine, text_assets=self._text_assets),
-            step_seconds,
-        )
-        threading.Thread(target=_work, args=worker, daemon=True).start()
+        capabilities.MergeFrom(limits)
+        hello = Hello(capabilities=capabilities, text_assets=self._text_assets)
+        threading.Thread(
+            target=_run_worker, args=(plan_address, hello, step_seconds), daemon=True
+        ).start()
 
-    def add_router(self) -> tuple[psutil.Process, str, str]:
-        """Its process, and its gRPC and HTTP addresses, once it is ready."""
-        flags = "--grpc-port", "0", "--http-port", "0"
-        parent = self._start(
-            "router", MODEL, *flags, "--scheduler-address", ",".join(self._schedulers)
-        )
-        for line in parent.stderr:
-            if ready := re.search(r"gRPC (\S+) and HTTP (\S+)", line):
-                return parent.children()[0], ready[1], ready[2]
-            print(line, end="", file=sys.stderr)
-        raise SystemExit("the router did not start")
+    def add_router(self) -> RunningRouter:
+        ports = "--grpc-port", "0", "--http-port", "0"
+        schedulers = ",".join(self._scheduler_addresses)
+        supervisor = self._start("router", SMALL_MODEL, *ports, "--scheduler-address", schedulers)
+        addresses = wait_for_log_line(supervisor, r"gRPC (\S+) and HTTP (\S+)")
+        return RunningRouter(supervisor.children()[0], addresses[1], addresses[2])
 
-    def _start(self, *words: str) -> psutil.Popen:
-        command = sys.executable, "-m", "nanoserve", *words
+    def _start(self, *arguments: str) -> psutil.Popen:
+        command = [sys.executable, "-m", "nanoserve", *arguments]
         process = psutil.Popen(command, stderr=subprocess.PIPE, text=True)
         self.callback(process.wait)
         self.callback(process.terminate)
         return process
 
 
-def _work(address: str, hello: Hello, step_seconds: float) -> None:
-    link = SchedulerConnection(Settings(plan_address=address), "127.0.0.1", RankUsage)
-    with closing(link), suppress(EpochOverError):
-        link.send(WorkerMessage(hello=hello))
-        while not (start := link.poll("start", 100)):
-            pass
-        link.epoch, due = start.epoch, 0.0
-        link.send(WorkerMessage(ready=Ready()))
+def _run_worker(plan_address: str, hello: Hello, step_seconds: float) -> None:
+    """Joins a scheduler, and answers one plan in every `step_seconds` with arbitrary tokens."""
+    connection = SchedulerConnection(Settings(plan_address=plan_address), "127.0.0.1", RankUsage)
+    with closing(connection), suppress(EpochOverError):
+        connection.send(WorkerMessage(hello=hello))
+        start = None
+        while not start:
+            start = connection.poll("start", _POLL_MS)
+        connection.epoch = start.epoch
+        connection.send(WorkerMessage(ready=Ready()))
+
+        due = 0.0
         while True:
-            if message := link.poll("plan", 100):
-                due = max(due + step_seconds, time.perf_counter())
-                time.sleep(max(due - time.perf_counter(), 0))
-                step, count = message.plan.step, sum(message.plan.should_sample)
-                token_ids = [1000 + (step * 256 + row) % 20_000 for row in range(count)]
-                link.send(WorkerMessage(result=StepResult(step=step, token_ids=token_ids)))
+            message = connection.poll("plan", _POLL_MS)
+            if not message:
+                continue
+            due = max(due + step_seconds, time.perf_counter())
+            time.sleep(max(due - time.perf_counter(), 0))
+            step = message.plan.step
+            num_samples = sum(message.plan.should_sample)
+            token_ids = [1000 + (step * 256 + row) % 20_000 for row in range(num_samples)]
+            connection.send(WorkerMessage(result=StepResult(step=step, token_ids=token_ids)))

@@ -1,75 +1,96 @@
-"""Compares programs on a machine whose speed drifts, by running them in short turns.
+"""Times several programs on a machine whose speed drifts, by running them in short turns.
 
-All but one are suspended at any moment, and each is charged only for its own turns. A slow minute
-so slows them alike, where whole runs one after the other would differ by 20%.
+At any moment all the programs but one are suspended, and each is charged only for its own turns.
+A slow minute therefore slows them all alike. Whole runs, one after the other, would differ by 20%.
 """
 
-import math
 import signal
-import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import psutil
 
-_TURN_SECONDS = 0.25  # long beside the few milliseconds in which caches fill again
-_ENDING_SIGNALS = signal.SIGTERM, signal.SIGHUP
-# Student's t for 95%, by degrees of freedom; the last is a little wide for more.
-_T = 12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23
-
-# A process, whose children count too, and a call that returns when that has done the work.
-# A program whose process is unknown has one turn, as long as it needs.
-Side = tuple[psutil.Process | None, Callable[[], object]]
+# A turn is long compared with the few milliseconds that the CPU's caches take to fill again.
+_TURN_SECONDS = 0.25
 
 
-def seconds_in_turns(sides: Sequence[Side]) -> list[float]:
-    trees = [[top, *top.children(recursive=True)] if top else [] for top, _ in sides]
-    seconds, calls = [0.0] * len(sides), dict[int, Future]()
-    # The long turns come first, while no other side has a call open that could time out.
-    waiting = sorted(range(len(sides)), key=lambda number: bool(trees[number]))
+class TimedCall(NamedTuple):
+    """A piece of work to time, and the process that does it."""
 
-    # These would end us without running `finally`, and leave servers suspended.
-    handlers = {n: signal.signal(n, signal.default_int_handler) for n in _ENDING_SIGNALS}
+    # It is suspended between turns, with its children. With None, the call has one long turn.
+    process: psutil.Process | None
+    call: Callable[[], object]  # returns when the work is done
 
-    def apply(action: Callable[[psutil.Process], None], *numbers: int) -> None:
-        for process in (process for number in numbers for process in trees[number]):
-            with suppress(psutil.NoSuchProcess):
-                action(process)
 
-    pool = ThreadPoolExecutor(len(sides))
-    try:
-        apply(psutil.Process.suspend, *waiting)
-        while waiting:
-            number, start = waiting.pop(0), time.perf_counter()
-            apply(psutil.Process.resume, number)
-            call = calls[number] = calls.get(number) or pool.submit(sides[number][1])
-            wait([call], _TURN_SECONDS if trees[number] and waiting else None)
-            apply(psutil.Process.suspend, number)
-            seconds[number] += time.perf_counter() - start
-            if call.done():
-                call.result()
+def seconds_in_turns(calls: Sequence[TimedCall]) -> list[float]:
+    """Makes each call once, and returns the seconds that each one's turns took."""
+    trees = [_process_tree(each.process) for each in calls]
+    seconds = [0.0] * len(calls)
+    unfinished: deque[int] = deque()
+    futures: dict[int, Future[object]] = {}
+
+    with _suspended(trees), _threads(len(calls)) as threads:
+        # The long turns come first, while no other program has a request open that could time out.
+        for index, (process, call) in enumerate(calls):
+            if process:
+                unfinished.append(index)
+                continue
+            start = time.perf_counter()
+            call()
+            seconds[index] = time.perf_counter() - start
+
+        while unfinished:
+            index = unfinished.popleft()
+            start = time.perf_counter()
+            _send_signal(trees[index], signal.SIGCONT)
+            if index not in futures:
+                futures[index] = threads.submit(calls[index].call)
+            wait([futures[index]], _TURN_SECONDS if unfinished else None)
+            _send_signal(trees[index], signal.SIGSTOP)
+            seconds[index] += time.perf_counter() - start
+            if futures[index].done():
+                futures[index].result()  # This raises the call's error, if it had one.
             else:
-                waiting.append(number)
-    finally:
-        apply(psutil.Process.resume, *range(len(sides)))
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        pool.shutdown(wait=False)  # a failure is reported now, not when the others have finished
+                unfinished.append(index)
     return seconds
 
 
-def spread(values: Sequence[float], form: str = ".1f") -> str:
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+def _process_tree(process: psutil.Process | None) -> list[psutil.Process]:
+    return [process, *process.children(recursive=True)] if process else []
 
 
-def ratio(tops: Sequence[float], bottoms: Sequence[float], form: str = ".2f") -> str:
-    """The geometric mean of the pairs' ratios, with its 95% confidence interval."""
-    logs = [math.log(top / bottom) for top, bottom in zip(tops, bottoms, strict=True)]
-    mean = statistics.fmean(logs)
-    if len(logs) == 1:
-        return f"{math.exp(mean):{form}}"
-    error = _T[min(len(logs) - 2, len(_T) - 1)] * statistics.stdev(logs) / math.sqrt(len(logs))
-    middle, low, high = (math.exp(mean + each) for each in (0, -error, error))
-    return f"{middle:{form}} ({low:{form}} to {high:{form}})"
+def _send_signal(processes: Iterable[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+@contextmanager
+def _suspended(trees: Sequence[list[psutil.Process]]) -> Iterator[None]:
+    """Suspends the processes, and resumes them all however the block ends."""
+    # By default these signals end Python without running `finally`. Here they act like Ctrl-C.
+    old_handlers = {}
+    for number in signal.SIGTERM, signal.SIGHUP:
+        old_handlers[number] = signal.signal(number, signal.default_int_handler)
+    processes = [process for tree in trees for process in tree]
+    try:
+        _send_signal(processes, signal.SIGSTOP)
+        yield
+    finally:
+        _send_signal(processes, signal.SIGCONT)
+        for number, handler in old_handlers.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
+    """Gives a pool that is not waited for, so that one call's failure is reported at once."""
+    threads = ThreadPoolExecutor(count)
+    try:
+        yield threads
+    finally:
+        threads.shutdown(wait=False)

@@ -1,4 +1,4 @@
-"""gpu-check's runner, and its timed parts at a tiny size, so that they work when a GPU comes."""
+"""Tests gpu-check's runner, and runs its benchmarks at a tiny size, without needing a GPU."""
 
 import os
 import sys
@@ -9,11 +9,10 @@ import pytest
 import transformers
 
 from benchmarks.gpu import check, kernels, models, peer, timing
-from benchmarks.gpu.check import Check, Stage
+from benchmarks.gpu.check import CheckRunner, CheckStage
+from benchmarks.support.models import CONFIGS, model_config
 from nanoserve.bench.workloads import SHAPES, Job
 from nanoserve.kernels.gpu.backend import TritonKernels
-from nanoserve.worker.loading.formats import open_checkpoint
-from nanoserve.worker.models.registry import load_config
 from tests.gpu.target import DEVICE, HALF, SETTINGS
 from tests.support.local import ROOT
 from tests.support.servers import is_gone, run_cli, wait_for
@@ -25,14 +24,14 @@ time.sleep(100)
 """
 
 
-def test_a_part_that_fails_or_hangs_costs_no_other(tmp_path):
+def test_a_part_that_fails_or_hangs_does_not_affect_the_others(tmp_path):
     path = tmp_path / "report"
     stages = [
-        Stage({"fails": ["-c", "raise SystemExit('the cause')"], "hangs": ["-c", HANGS]}, 3),
-        Stage({"reads": ["-c", f"print('the cause' in open({str(path)!r}).read())"]}, 100),
+        CheckStage({"fails": ["-c", "raise SystemExit('the cause')"], "hangs": ["-c", HANGS]}, 3),
+        CheckStage({"reads": ["-c", f"print('the cause' in open({str(path)!r}).read())"]}, 100),
     ]
     with path.open("w") as report:
-        fails, hangs, reads = Check(report, os.environ).run(stages, seconds=103)
+        fails, hangs, reads = CheckRunner(report, os.environ).run(stages, seconds=103)
     assert [fails.status, hangs.status, reads.status] == ["FAILED", "TIMED OUT", "passed"]
     assert reads.lines == ["True"], "the report must be written as the check goes"
     assert "[fails] the cause\n" in path.read_text()
@@ -45,19 +44,19 @@ def test_a_failure_is_printed_before_the_tests_end(tmp_path):
     (tmp_path / "test_two.py").write_text(tests)
     arguments = *check.pytest_arguments("", 0)[:-1], str(tmp_path)
     with (tmp_path / "report").open("w") as report:
-        outcome = Check(report, os.environ).run_part("tests", [*arguments, "--timeout=1"], 60)
+        outcome = CheckRunner(report, os.environ).run_part("tests", [*arguments, "--timeout=1"], 60)
     printed = "\n".join(outcome.lines)
     assert printed.index("assert (1 + 1) == 3") < printed.index("test_second")
     assert outcome.status == "FAILED"
 
 
-def test_timings_go_on_after_one_fails():
+def test_measurements_continue_after_one_fails():
     done = []
 
     def measure(divisors):
-        with timing.Attempts() as attempts:
+        with timing.FailureCollector() as failures:
             for divisor in divisors:
-                with attempts.attempt(f"by {divisor}"):
+                with failures.attempt(f"by {divisor}"):
                     done.append(6 // divisor)
 
     with pytest.raises(SystemExit, match="FAILED: by 0"):
@@ -66,10 +65,11 @@ def test_timings_go_on_after_one_fails():
 
 
 def test_each_part_can_run_alone_and_all_fit_ten_minutes():
-    for name in (name for stage in check.STAGES for name in stage.parts):
+    names = [name for stage in check.STAGES for name in stage.parts]
+    for name in names:
         assert [list(stage.parts) for stage in check.choose(check.STAGES, [name])] == [[name]]
     assert check.choose(check.STAGES, []) == check.STAGES
-    assert sum(stage.seconds for stage in check.STAGES) <= check._SECONDS < 580
+    assert sum(stage.seconds for stage in check.STAGES) <= check._TOTAL_SECONDS < 580
 
 
 def test_the_command_line_runs_from_a_checkout_that_is_not_installed():
@@ -89,15 +89,16 @@ def test_without_a_gpu_it_says_so(tmp_path):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_every_timed_line_is_reported(tiny_model, capsys):
-    triton, model = TritonKernels(DEVICE, HALF), Path(tiny_model)
-    cases = kernels.Cases(triton, load_config(open_checkpoint(tiny_model)), sequences=4, length=32)
+    triton = TritonKernels(DEVICE, HALF)
+    model = Path(tiny_model)
+    cases = kernels.KernelCases(triton, model_config(model), sequences=4, length=32)
     bandwidth = timing.copy_bandwidth(triton, size=1024)
     kernels.report(triton, cases, bandwidth, repeats=1)
     lines = capsys.readouterr().out.splitlines()
     words = "SDPA", "TFLOP/s", "goal 85%", "top-k and top-p", "LoRA"
     assert [sum(word in line for line in lines) for word in words] == [5, 3, 2, 2, 2]
 
-    runs = [models.Run("run", [Job([1], 2), Job([2, 3], 3)], speed_goal=1e9)]
+    runs = [models.GpuRun("run", [Job([1], 2), Job([2, 3], 3)], speed_goal=1e9)]
     settings = {name: SETTINGS[name] for name in SETTINGS.keys() - {"max_num_seqs"}}
     models.report(model, runs, bandwidth, **settings)
     assert capsys.readouterr().out.endswith("of the ceiling; goal 1000000000: MISSED\n")
@@ -108,6 +109,6 @@ def test_every_timed_line_is_reported(tiny_model, capsys):
 
 
 def test_the_ceiling_at_three_terabytes_a_second():
-    config = load_config(open_checkpoint(str(timing.CONFIGS / "qwen3-0.6b")))
+    config = model_config(CONFIGS / "qwen3-0.6b")
     jobs = SHAPES["gpu"].draw(0).jobs
     assert models.ceiling(config, jobs, 3e12) == pytest.approx(25_000, rel=0.1)

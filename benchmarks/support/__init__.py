@@ -1,0 +1,1 @@
+"""What the benchmarks share: starting servers, timing them fairly, and reporting figures."""
