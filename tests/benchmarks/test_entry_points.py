@@ -4,6 +4,7 @@ import re
 import shlex
 import sys
 import zipfile
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -140,6 +141,16 @@ def test_every_entry_point_has_a_test():
     for test in OWN_TESTS.values():
         file, function = test.split("::")
         assert f"def {function}" in (ROOT / "tests" / file).read_text()
+
+
+def test_the_benchmarks_have_no_import_circle():
+    imports = {}
+    for path in (ROOT / "benchmarks").rglob("*.py"):
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        imports[module] = set()
+        for source, name in re.findall(r"from (benchmarks\S*) import (\w*)", path.read_text()):
+            imports[module] |= {source, f"{source}.{name}"}
+    TopologicalSorter(imports).prepare()  # It raises CycleError for a circle.
 
 
 def test_the_help_of_compare_lists_every_case():
