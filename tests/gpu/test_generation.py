@@ -1,13 +1,26 @@
 """Whole models on the Triton kernels, through the runner's buckets, padding and static buffers."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from nanoserve import LLM, SamplingParams
+from nanoserve.kernels.gpu.backend import TritonKernels
+from nanoserve.protos.worker_pb2 import StepTimings
+from nanoserve.worker import warmup
 from nanoserve.worker.device.usage import UsageMeter
-from tests.gpu.target import FULL_SIZE, HALF, ON_GPU, SETTINGS, needs_full_size, needs_gpu
+from tests.gpu import graph_double
+from tests.gpu.target import (
+    FULL_SIZE,
+    HALF,
+    IS_REHEARSAL,
+    ON_GPU,
+    SETTINGS,
+    needs_full_size,
+    needs_gpu,
+)
 from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import (
     assert_greedy,
@@ -34,7 +47,7 @@ def model(tmp_path_factory):
 
 
 def generate(model, **settings):
-    """Greedy and sampled answers that end one by one, so that batches of 5 to 1 are padded."""
+    """Generates greedy and sampled answers that end one by one, to pad batches of 5 down to 1."""
     params = [
         SamplingParams(max_tokens=4 + i, temperature=i % 2, top_k=20, seed=i, ignore_eos=True)
         for i in range(len(PROMPTS))
@@ -45,26 +58,47 @@ def generate(model, **settings):
     return [answer.token_ids for answer in answers]
 
 
+@pytest.fixture
+def graphs(monkeypatch):
+    """Makes a captured step a real replay. Under the interpreter it would otherwise run eagerly."""
+    if not FULL_SIZE:
+        monkeypatch.setattr(TritonKernels, "capture", graph_double.capture)
+
+
+@pytest.mark.usefixtures("graphs")
 @pytest.mark.parametrize("enforce_eager", [False, True])
 def test_fp32_tokens_equal_the_reference(model, enforce_eager):
     expected = generate(model, cpu_kernels="reference")
     assert generate(model, enforce_eager=enforce_eager, **SETTINGS) == expected
 
 
+@pytest.mark.usefixtures("graphs")
 def test_graphs_equal_eager_steps_in_16_bits(model):
-    """In steps that need no padding, both run the very same kernels."""
-    prompts, answers = [PROMPTS[1][:13], PROMPTS[0]], []
-    for enforce_eager in False, True:
+    """These steps have no padding tokens, so both paths run the very same kernels."""
+    prompts = [PROMPTS[1][:13], PROMPTS[0]]
+    num_steps = 50 if FULL_SIZE else 3
+
+    def run(enforce_eager):
+        """Returns the answers, and how often the model's Python code ran to produce them."""
         with LLM(model, dtype=HALF_NAME, enforce_eager=enforce_eager, **SETTINGS) as llm:
-            params = greedy(50 if FULL_SIZE else 2, logprobs=0)
-            answers.append([(a.token_ids, a.logprobs) for a in llm.generate(prompts, params)])
-            assert bool(llm._engine._executor._runner._forward._replays) != enforce_eager
-    assert answers[0] == answers[1]
+            runner = llm._engine._executor._runner
+            kernels = runner._loaded.kernels
+            with patch.object(kernels, "embed", wraps=kernels.embed) as embed:
+                answers = llm.generate(prompts, greedy(num_steps, logprobs=0))
+            assert bool(runner._forward._replays) != enforce_eager
+        return [(each.token_ids, each.logprobs) for each in answers], embed.call_count
+
+    replayed, calls_when_replayed = run(enforce_eager=False)
+    eager, calls_when_eager = run(enforce_eager=True)
+    assert replayed == eager
+    assert calls_when_eager == num_steps
+    if not IS_REHEARSAL:  # A rehearsal computes on the host, so it has nothing to replay.
+        assert calls_when_replayed == 0
 
 
 @needs_full_size
 def test_long_prompts_join_a_running_batch(tmp_path):
-    """With the default budget of a GPU, so with its largest graphs, and with split attention."""
+    """A GPU's default token budget brings in the largest graphs, and split attention."""
     shape = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
     model = save_checkpoint(tmp_path, "qwen3", max_position_embeddings=4096, **shape)
     prompts = [RNG.choices(range(256), k=length) for length in (3000, *range(1, 1200, 40))]
@@ -76,13 +110,15 @@ def test_long_prompts_join_a_running_batch(tmp_path):
         assert_greedy(theirs, prompt, answer.token_ids, tolerance=1e-3)
 
 
+@pytest.mark.usefixtures("graphs")
 @pytest.mark.parametrize("enforce_eager", [False, True])
 def test_adapters_equal_peft(model, tmp_path, enforce_eager):
     """The base model's answer is the longest, so its last steps have no adapter."""
     oracles = {"": oracle(model)}
     for seed, name in enumerate("ab"):
         oracles[name] = adapted_oracle(model, save_adapter(tmp_path / name, model, seed))
-    prompts, counts = [PROMPTS[0], PROMPTS[3], PROMPTS[4]], [4, 2, 3]
+    prompts = [PROMPTS[0], PROMPTS[3], PROMPTS[4]]
+    counts = [4, 2, 3]
     with LLM(
         model, lora_dir=tmp_path, max_lora_rank=16, enforce_eager=enforce_eager, **SETTINGS
     ) as llm:
@@ -93,13 +129,14 @@ def test_adapters_equal_peft(model, tmp_path, enforce_eager):
 
 @pytest.mark.parametrize("drafter", ["ngram", "model"])
 def test_speculation_equals_transformers(model, drafter, tmp_path, monkeypatch):
-    if not ON_GPU:  # the interpreter would take minutes over steps whose times are replaced below
-        monkeypatch.setattr("nanoserve.worker.protocol.capabilities.measure_step_cost", lambda *_: {})
+    if not ON_GPU:  # Timing would take the interpreter minutes, and the times are replaced below.
+        monkeypatch.setattr(warmup, "measure_step_timings", lambda *_: StepTimings())
     draft = copy_checkpoint(model, tmp_path)
     edit_weights(draft, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"][:9].zero_())
     source = draft if drafter == "model" else drafter
     # With one token far likelier than the rest, the answer repeats itself.
-    prompts, count = [[7, 7], PROMPTS[4]], 40 if FULL_SIZE else 7
+    prompts = [[7, 7], PROMPTS[4]]
+    count = 40 if FULL_SIZE else 7
     params = [greedy(count, logit_bias={7: 100}), greedy(count)]
     with LLM(model, speculative_model=source, **SETTINGS) as llm:
         drafted = make_drafts_free(llm)
@@ -129,7 +166,7 @@ def test_flash_attn_picks_tokens_that_transformers_finds_likeliest(model, flash_
 
 @pytest.mark.parametrize("setting", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_two_ranks_and_two_stages_equal_transformers(model, setting):
-    """Through NCCL if there are two GPUs, and through gloo if there is one or none."""
+    """The ranks use NCCL if there are two GPUs, and otherwise gloo."""
     pytest.importorskip("zmq")
     prompts = [PROMPTS[0], PROMPTS[3], PROMPTS[2]]
     with LLM(model, **SETTINGS | {setting: 2}) as llm:
@@ -160,8 +197,8 @@ def test_penalties_grammars_and_logprobs_equal_the_reference(model):
         with LLM(model, **settings) as llm:
             llm._engine._executor.max_in_flight = 2  # as on a GPU
             answers = llm.generate([PROMPTS[0], PROMPTS[2], PROMPTS[4]], params)
-        scores = [x.logprob for each in answers for x in (*each.logprobs, *each.prompt_logprobs)]
-        results.append(([each.token_ids for each in answers], scores))
+        logprobs = [x.logprob for each in answers for x in (*each.logprobs, *each.prompt_logprobs)]
+        results.append(([each.token_ids for each in answers], logprobs))
     assert results[0] == (results[1][0], pytest.approx(results[1][1], abs=1e-3))
 
 
@@ -188,6 +225,7 @@ def test_a_profile_times_the_device(model):
 def test_nvml_reports_the_devices_usage():
     pytest.importorskip("pynvml")
     held = torch.ones(1 << 28, dtype=torch.uint8, device="cuda")
-    (meter := UsageMeter(0, held.device, num_threads=1)).read()
+    meter = UsageMeter(0, held.device, num_threads=1)
+    meter.read()
     assert held.nbytes < meter.latest.memory_bytes < meter.latest.memory_limit_bytes
     assert meter.latest.HasField("utilization")
