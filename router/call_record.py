@@ -14,7 +14,7 @@ from nanoserve.common.api.request import MAX_LABEL_LENGTH
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.telemetry.spans import TRACE_HEADERS, Recorder
 from nanoserve.router.metrics import Metrics
-from nanoserve.router.text.answer import Answer
+from nanoserve.router.text.request_state import Answer
 
 # A client's timer ends a call a little before ours would.
 _DEADLINE_SLACK_SECONDS = 0.02

@@ -16,9 +16,9 @@ from nanoserve.router.auth import Gate, Tenant
 from nanoserve.router.call_record import CallRecord, Observer
 from nanoserve.router.cluster.dispatcher import Dispatcher
 from nanoserve.router.cluster.served_models import ServedModel
-from nanoserve.router.heavy_work import LIGHT_BYTES, HeavyWork
-from nanoserve.router.text.answer import Answer
 from nanoserve.router.text.pipeline import TextPipeline
+from nanoserve.router.text.request_state import Answer
+from nanoserve.router.text_threads import LIGHT_BYTES, HeavyWork
 
 
 class Caller(NamedTuple):

@@ -26,8 +26,8 @@ from nanoserve.common.telemetry.spans import Recorder, open_recorder
 from nanoserve.protos import admin_pb2_grpc, inference_pb2_grpc
 from nanoserve.router.access import access_of, client_keys
 from nanoserve.router.api.admin_service import AdminFront
-from nanoserve.router.api.grpc_extras import Health, add_reflection
 from nanoserve.router.api.grpc_service import GrpcFront, is_worth_logging
+from nanoserve.router.api.grpc_standard_services import Health, add_reflection
 from nanoserve.router.api.http_routes import http_app
 from nanoserve.router.api.http_server import HttpServer
 from nanoserve.router.api.origin_check import OriginCheck

@@ -17,7 +17,7 @@ from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceServicer
 from nanoserve.router.call_record import as_known
 from nanoserve.router.core import Caller, Core
-from nanoserve.router.heavy_work import LIGHT_BYTES
+from nanoserve.router.text_threads import LIGHT_BYTES
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 

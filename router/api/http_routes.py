@@ -20,7 +20,7 @@ from nanoserve.router.api.openai.replies import Body, Reply, error_body, usage_b
 from nanoserve.router.api.openai.requests import CHAT_FIELDS, Call, parse_call, parse_chat
 from nanoserve.router.call_record import CallRecord
 from nanoserve.router.core import Caller, Core
-from nanoserve.router.text.answer import Answer
+from nanoserve.router.text.request_state import Answer
 
 Result = TypeVar("Result")
 

@@ -19,7 +19,7 @@ from nanoserve.router.cluster.placement import choose
 from nanoserve.router.cluster.scheduler_link import SchedulerLink
 from nanoserve.router.cluster.served_models import ServedModel, ServedModels
 from nanoserve.router.metrics import Metrics
-from nanoserve.router.text.generation import Generation
+from nanoserve.router.text.choice_state import Generation
 
 _CRASHES_TO_SUSPECT = 2
 _CRASHES_ALONE_TO_CONVICT = 2

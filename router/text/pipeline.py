@@ -16,15 +16,15 @@ from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.protos.scheduler_pb2 import Submission
 from nanoserve.protos.worker_pb2 import Capabilities, TextAssets, Variant
 from nanoserve.router.cluster.placement import affinity_of
-from nanoserve.router.text.answer import Answer
 from nanoserve.router.text.answer_format import AnswerFormat
 from nanoserve.router.text.answer_parser import AnswerParser
 from nanoserve.router.text.chat_template import ChatTemplate
+from nanoserve.router.text.choice_state import Generation
 from nanoserve.router.text.detokenizer import StopStrings
-from nanoserve.router.text.generation import Generation
 from nanoserve.router.text.generation_config import GenerationConfig
 from nanoserve.router.text.options import TextOptions
-from nanoserve.router.text.sampling_options import sampling_for, shaping_for
+from nanoserve.router.text.request_state import Answer
+from nanoserve.router.text.sampling import sampling_for, shaping_for
 from nanoserve.router.text.tokenizer import Tokenizer
 from nanoserve.router.text.truncation import fit
 

@@ -15,7 +15,7 @@ from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.llm_call import Call
 from nanoserve.llm_engine import LLMEngine
-from nanoserve.router.text.answer import Answer
+from nanoserve.router.text.request_state import Answer
 
 Messages = Sequence[Json] | Chat
 Params = SamplingParams | Sequence[SamplingParams] | None

@@ -7,7 +7,7 @@ from typing import Self
 from tqdm.auto import tqdm
 
 from nanoserve.common.api.completion import Completion, GenerationError, join
-from nanoserve.router.text.answer import Answer
+from nanoserve.router.text.request_state import Answer
 
 
 class Call:

@@ -16,10 +16,10 @@ from nanoserve.executors import start_executor
 from nanoserve.fair_lock import FairLock
 from nanoserve.profiler import Profiler
 from nanoserve.protos.worker_pb2 import TextAssets
-from nanoserve.router.text.answer import Answer
-from nanoserve.router.text.generation import Generation
+from nanoserve.router.text.choice_state import Generation
 from nanoserve.router.text.options import TextOptions
 from nanoserve.router.text.pipeline import TextPipeline
+from nanoserve.router.text.request_state import Answer
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.scheduler_svc.scheduler import Updates

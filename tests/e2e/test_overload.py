@@ -15,7 +15,7 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.scheduler_pb2 import LinkResponse
 from nanoserve.router.auth import Gate
-from nanoserve.router.heavy_work import HeavyWork
+from nanoserve.router.text_threads import HeavyWork
 from nanoserve.scheduler_svc.server.outbox import Outbox
 from tests.support.servers import (
     bearer,

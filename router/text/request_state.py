@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nanoserve.common.api.completion import Completion, Usage
-from nanoserve.router.text.generation import Generation
+from nanoserve.router.text.choice_state import Generation
 
 
 @dataclass(eq=False)
