@@ -1,1 +1,12 @@
-"""Text in, text out: validates, tokenizes, detokenizes and streams. It keeps no state."""
+"""The router takes text in and streams text out. It keeps no state that outlives a call.
+
+A request passes through these files, in this order:
+
+    service.py               opens the ports and connects the parts
+    api/                     parses gRPC or HTTP into a Request
+    auth.py                  checks the caller's key and rate limits
+    core.py                  prepares the request, runs it, and streams its pieces
+    text/pipeline.py         tokenizes it into a RequestState, with a ChoiceState for each choice
+    cluster/dispatcher.py    submits each choice to a scheduler, and again after a failure
+    text/choice_state.py     turns the scheduler's tokens back into text
+"""

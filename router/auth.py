@@ -1,86 +1,147 @@
-"""Who may call, and how much."""
+"""Decides who may call the router, and how often.
+
+The command line imports this module before it starts a server, so it must stay cheap to import.
+"""
 
 import hashlib
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from nanoserve.common.cluster.network import is_local, is_unix, join_address
+from nanoserve.common.cluster.protocol import Access
 from nanoserve.common.config.settings import Settings
-from nanoserve.common.errors import NanoserveError, Reason, overloaded
-from nanoserve.router.access import client_keys
+from nanoserve.common.errors import NanoserveError, Reason, overloaded, quote
+
+Clock = Callable[[], float]
 
 
-class Allowance:
-    """A token bucket that holds one minute's worth. It may go into debt: an answer's length is
-    known only at its end."""
+def access_of(settings: Settings) -> Access:
+    """Returns how a router with these settings admits its callers.
 
-    def __init__(self, name: str, per_minute: int | None, clock: Callable[[], float]) -> None:
-        self._name, self._per_minute, self._clock = name, per_minute, clock
-        self._balance, self._updated = float(per_minute or 0), clock()
+    Raises if other hosts could reach it without a key, unless `allow_anonymous` permits that.
+    """
+    if client_keys(settings) or settings.tls_client_ca:
+        return Access.AUTHENTICATED
+    if settings.allow_anonymous:
+        return Access.ANONYMOUS
+    if is_unix(settings.host) or is_local(join_address(settings.host, 0)):
+        return Access.UNSET
+    message = (
+        f"other hosts could reach {quote(settings.host)}, and no key is set: "
+        "set NANOSERVE_API_KEYS, or --allow-anonymous to let anyone call"
+    )
+    raise NanoserveError(Reason.INVALID_SETTING, message)
+
+
+def client_keys(settings: Settings) -> list[str]:
+    """Returns the API keys that the router accepts. With none, it does not ask for a key."""
+    if not settings.api_keys:
+        return [settings.api_key] if settings.api_key else []
+    keys = settings.api_keys.split(",")
+    # Clients read api_key too, so this one may be meant for another server. We do not guess.
+    if settings.api_key and settings.api_key not in keys:
+        message = "api_key is not among api_keys: add it there, or unset one of the two"
+        raise NanoserveError(Reason.INVALID_SETTING, message)
+    return keys
+
+
+class RateLimit:
+    """A token bucket that holds one minute's worth. Without `per_minute`, it limits nothing.
+
+    The balance may go negative, because an answer's length is known only at its end.
+    """
+
+    def __init__(self, name: str, per_minute: int | None, clock: Clock) -> None:
+        self._name = name
+        self._per_minute = per_minute
+        self._clock = clock
+        self._balance = float(per_minute or 0)
+        self._updated_at = clock()
 
     def check(self) -> None:
-        self.spend(0)
+        """Raises if the bucket is empty."""
+        self.spend(0)  # brings the balance up to date
         if self._per_minute and self._balance < 1:
-            wait = (1 - self._balance) * 60 / self._per_minute
+            wait_seconds = (1 - self._balance) * 60 / self._per_minute
             message = f"this key has used up its {self._name}, {self._per_minute:,}"
-            raise NanoserveError(Reason.RATE_LIMITED, message, retry_after=wait)
+            raise NanoserveError(Reason.RATE_LIMITED, message, retry_after=wait_seconds)
 
     def spend(self, amount: int) -> None:
-        if self._per_minute:
-            earned = ((now := self._clock()) - self._updated) * self._per_minute / 60
-            self._balance = min(self._balance + earned, self._per_minute) - amount
-            self._updated = now
+        """Refills the bucket for the time that has passed, and then takes `amount` out."""
+        if not self._per_minute:
+            return
+        now = self._clock()
+        refill = (now - self._updated_at) * self._per_minute / 60
+        self._balance = min(self._balance + refill, self._per_minute) - amount
+        self._updated_at = now
 
 
 class Tenant:
-    """The holder of one key."""
+    """The holder of one API key. It has its own rate limits and its own prefix cache."""
 
-    def __init__(self, name: str, settings: Settings, clock: Callable[[], float]) -> None:
-        self.name = name
-        self.requests = Allowance("requests_per_minute", settings.requests_per_minute, clock)
-        self.tokens = Allowance("tokens_per_minute", settings.tokens_per_minute, clock)
+    def __init__(self, name: str, settings: Settings, clock: Clock) -> None:
+        self.name = name  # the digest of the key, or empty on a router without keys
+        self.request_limit = RateLimit("requests_per_minute", settings.requests_per_minute, clock)
+        self.token_limit = RateLimit("tokens_per_minute", settings.tokens_per_minute, clock)
 
 
-class Gate:
-    """Keys are kept and compared as digests, so neither timing nor a salt gives one away."""
+class AccessControl:
+    """Checks each call's key and rate limits, and bounds the number of open calls.
 
-    def __init__(self, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
+    Keys are kept and compared as digests, so that neither the time of a comparison nor a cache
+    salt, which holds the tenant's name, can reveal one.
+    """
+
+    def __init__(self, settings: Settings, clock: Clock = time.monotonic) -> None:
         keys = client_keys(settings)
         if settings.admin_key in keys:
             raise NanoserveError(Reason.INVALID_SETTING, "admin_key must not be among api_keys")
-        self._tenants = {name: Tenant(name, settings, clock) for name in map(_digest, keys)}
-        self._everyone = None if keys else Tenant("", settings, clock)
-        self._admin = settings.admin_key and _digest(settings.admin_key)
-        self._max_streams = settings.max_streams
-        self._num_open = 0
-        self.is_closed = False
+        self.is_shutting_down = False
+        self._tenants = {digest: Tenant(digest, settings, clock) for digest in map(_digest, keys)}
+        self._anonymous_tenant = None if keys else Tenant("", settings, clock)
+        self._admin_digest = _digest(settings.admin_key) if settings.admin_key else None
+        self._max_open_calls = settings.max_streams
+        self._num_open_calls = 0
 
     @contextmanager
     def admit(self, authorization: str) -> Iterator[Tenant]:
-        tenant = self._everyone or self._tenants.get(_digest(_bearer(authorization)))
-        if tenant is None:
-            message = "the API key is missing or wrong; send 'authorization: Bearer KEY'"
-            raise NanoserveError(Reason.UNAUTHENTICATED, message)
-        if self.is_closed:
+        """Admits a call by its `authorization` header. The call is open until the block ends."""
+        tenant = self._authenticate(authorization)
+        if self.is_shutting_down:
             raise NanoserveError(Reason.UNAVAILABLE, "this router is shutting down")
-        if self._num_open >= self._max_streams:
-            raise overloaded(f"{self._max_streams:,} calls are open")
-        tenant.requests.check()
-        tenant.tokens.check()
-        tenant.requests.spend(1)
-        self._num_open += 1
+        if self._num_open_calls >= self._max_open_calls:
+            raise overloaded(f"{self._max_open_calls:,} calls are open")
+        tenant.request_limit.check()
+        tenant.token_limit.check()
+        tenant.request_limit.spend(1)
+        self._num_open_calls += 1
         try:
             yield tenant
         finally:
-            self._num_open -= 1
+            self._num_open_calls -= 1
 
-    def admit_admin(self, authorization: str) -> None:
-        if _digest(_bearer(authorization)) != self._admin:
-            cause = "need the admin key" if self._admin else "are off, because admin_key is not set"
-            raise NanoserveError(Reason.PERMISSION_DENIED, f"admin calls {cause}")
+    def check_admin(self, authorization: str) -> None:
+        """Raises unless the header holds the admin key."""
+        if _digest(_bearer_key(authorization)) == self._admin_digest:
+            return
+        if self._admin_digest:
+            message = "admin calls need the admin key"
+        else:
+            message = "admin calls are off, because admin_key is not set"
+        raise NanoserveError(Reason.PERMISSION_DENIED, message)
+
+    def _authenticate(self, authorization: str) -> Tenant:
+        if self._anonymous_tenant:
+            return self._anonymous_tenant
+        tenant = self._tenants.get(_digest(_bearer_key(authorization)))
+        if tenant is None:
+            message = "the API key is missing or wrong; send 'authorization: Bearer KEY'"
+            raise NanoserveError(Reason.UNAUTHENTICATED, message)
+        return tenant
 
 
-def _bearer(authorization: str) -> str:
+def _bearer_key(authorization: str) -> str:
     scheme, _, key = authorization.partition(" ")
     return key.strip() if scheme.lower() == "bearer" else ""
 

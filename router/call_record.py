@@ -1,4 +1,4 @@
-"""What became of one call: its count in the metrics, its line in the log, and its span."""
+"""Reports how each call ended: in the metrics, in the log, and in its trace."""
 
 import asyncio
 import logging
@@ -7,16 +7,16 @@ import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from nanoserve.common.api.request import MAX_LABEL_LENGTH
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.telemetry.spans import TRACE_HEADERS, Recorder
+from nanoserve.common.telemetry.spans import TRACE_HEADERS, OpenSpan, Recorder
 from nanoserve.router.metrics import Metrics
-from nanoserve.router.text.request_state import Answer
+from nanoserve.router.text.request_state import RequestState
 
-# A client's timer ends a call a little before ours would.
+# A client's timer ends a call a little before our own deadline passes.
 _DEADLINE_SLACK_SECONDS = 0.02
 
 log = logging.getLogger(__name__)
@@ -24,61 +24,72 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class CallRecord:
-    """Times are monotonic."""
+    """What is known about one gRPC or HTTP call. It is filled in while the call runs.
+
+    The times are from `time.monotonic()`.
+    """
 
     arrival: float
-    deadline: float
-    trace_context: Mapping[str, str] = field(default_factory=dict)
+    deadline: float  # infinite if the caller set none
+    trace_context: Mapping[str, str]
     request_id: str = ""
-    answers: Sequence[Answer] = ()
+    requests: Sequence[RequestState] = ()
     first_token_at: float | None = None
-    replica: str | None = None  # the last that it was sent to
-    num_moves: int = 0
+    replica: str | None = None  # the last one that the call was sent to
+    num_moves: int = 0  # how often one of its streams had to leave a replica
 
 
 @dataclass(frozen=True)
-class Observer:
+class CallReporter:
+    """Keeps a CallRecord for each call, and reports it when the call ends."""
+
     metrics: Metrics
     recorder: Recorder
     logs_requests: bool
 
     @contextmanager
-    def watch(
-        self, call: str, headers: Mapping[str, str], timeout_seconds: float | None
+    def track(
+        self, call_name: str, headers: Mapping[str, str], timeout_seconds: float | None
     ) -> Iterator[CallRecord]:
-        """What comes out of the block is a NanoserveError or a cancellation."""
+        """Wraps one call. Any exception but a cancellation leaves the block as a NanoserveError."""
         now = time.monotonic()
-        record = CallRecord(now, now + (math.inf if timeout_seconds is None else timeout_seconds))
+        deadline = math.inf if timeout_seconds is None else now + timeout_seconds
         parent = {name: headers[name] for name in TRACE_HEADERS if name in headers}
-        span = self.recorder.start(call, now, parent=parent, is_call=True)
-        record.trace_context = span.trace_context
-        status, reason = "OK", None
+        span = self.recorder.start(call_name, now, parent=parent, is_call=True)
+        record = CallRecord(now, deadline, span.trace_context)
+        status = "OK"
+        reason = None
         try:
             yield record
         except asyncio.CancelledError:
-            status, reason = _after_leaving(record)
+            status, reason = _outcome_of_cancelled_call(record)
             raise
         except Exception as failure:
-            error = as_known(failure, record.request_id)
-            status, reason = error.reason.status, error.reason
+            error = as_nanoserve_error(failure, record.request_id)
+            reason = error.reason
+            status = reason.status
             raise error from None
         finally:
-            now = time.monotonic()
-            self.metrics.count_outcome(call, status, reason)
-            if record.first_token_at:
-                self.metrics.duration.observe(now - record.arrival)
-            facts: dict[str, Any] = {
-                "call": call,
-                "status": status,
-                "reason": reason and reason.value,
-            }
-            facts |= _facts(record, now) if span.trace_id or self.logs_requests else {}
-            span.end(now, facts, reason and reason.value)
-            if self.logs_requests:
-                log.info("call", extra={"fields": facts | {"trace_id": span.trace_id}})
+            self._report(call_name, record, span, status, reason)
+
+    def _report(
+        self, call_name: str, record: CallRecord, span: OpenSpan, status: str, reason: Reason | None
+    ) -> None:
+        now = time.monotonic()
+        self.metrics.count_outcome(call_name, status, reason)
+        if record.first_token_at:
+            self.metrics.request_duration.observe(now - record.arrival)
+        reason_name = reason.value if reason else None
+        fields: dict[str, Any] = {"call": call_name, "status": status, "reason": reason_name}
+        if span.trace_id or self.logs_requests:
+            fields |= _detail_fields(record, now)
+        span.end(now, fields, reason_name)
+        if self.logs_requests:
+            log.info("call", extra={"fields": fields | {"trace_id": span.trace_id}})
 
 
-def as_known(error: Exception, request_id: str = "") -> NanoserveError:
+def as_nanoserve_error(error: Exception, request_id: str = "") -> NanoserveError:
+    """Returns a NanoserveError as it is. Any other is logged, and becomes an internal error."""
     if isinstance(error, NanoserveError):
         return error
     # The exception's own text may quote a prompt, so neither the log nor the client gets it.
@@ -88,26 +99,35 @@ def as_known(error: Exception, request_id: str = "") -> NanoserveError:
     return NanoserveError(Reason.INTERNAL, "internal error")
 
 
-def _after_leaving(record: CallRecord) -> tuple[str, Reason | None]:
-    choices = [choice for answer in record.answers for choice in answer.choices]
-    if error := next((choice.error for choice in choices if choice.error), None):
-        return error.reason.status, error.reason
-    if record.answers and all(answer.is_over for answer in record.answers):
-        return "OK", None  # a client need not wait for the status once it has the last piece
+def _outcome_of_cancelled_call(record: CallRecord) -> tuple[str, Reason | None]:
+    """Returns the status and the reason to report for a call whose client has disconnected."""
+    for request in record.requests:
+        for choice in request.choices:
+            if choice.error:
+                return choice.error.reason.status, choice.error.reason
+    # A client that has the last piece need not wait for the status.
+    if record.requests and all(request.is_finished for request in record.requests):
+        return "OK", None
     if time.monotonic() > record.deadline - _DEADLINE_SLACK_SECONDS:
         return Reason.DEADLINE_EXCEEDED.status, Reason.DEADLINE_EXCEEDED
     return "CANCELLED", None
 
 
-def _facts(record: CallRecord, now: float) -> dict[str, Any]:
-    facts: dict[str, Any] = {
+def _detail_fields(record: CallRecord, now: float) -> dict[str, Any]:
+    """Returns the fields that only the log line and the trace need."""
+    fields: dict[str, Any] = {
         "request_id": record.request_id[:MAX_LABEL_LENGTH] or None,
         "seconds": round(now - record.arrival, 4),
     }
-    if record.first_token_at:
-        for name in "prompt_tokens", "cached_tokens", "completion_tokens":
-            facts[name] = sum(getattr(answer.usage, name) for answer in record.answers)
-        facts["first_token_seconds"] = round(record.first_token_at - record.arrival, 4)
-        facts["fingerprint"] = record.answers[0].fingerprint
-        facts |= {"replica": record.replica, "moves": record.num_moves}
-    return facts
+    if not record.first_token_at:
+        return fields
+    usages = [request.usage for request in record.requests]
+    return fields | {
+        "prompt_tokens": sum(usage.prompt_tokens for usage in usages),
+        "cached_tokens": sum(usage.cached_tokens for usage in usages),
+        "completion_tokens": sum(usage.completion_tokens for usage in usages),
+        "first_token_seconds": round(record.first_token_at - record.arrival, 4),
+        "fingerprint": record.requests[0].fingerprint,
+        "replica": record.replica,
+        "moves": record.num_moves,
+    }

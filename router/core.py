@@ -1,4 +1,4 @@
-"""What the gRPC and the HTTP front share: from a caller's requests to pieces of the answers."""
+"""What the gRPC and HTTP APIs share. Each calls `admit`, then `prepare`, then `stream`."""
 
 import threading
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
@@ -12,26 +12,20 @@ from nanoserve.common.api.request import Request
 from nanoserve.common.config.adapter_files import adapter_fault
 from nanoserve.common.errors import TURNED_AWAY
 from nanoserve.common.telemetry.spans import Recorder
-from nanoserve.router.auth import Gate, Tenant
-from nanoserve.router.call_record import CallRecord, Observer
+from nanoserve.router.auth import AccessControl, Tenant
+from nanoserve.router.call_record import CallRecord, CallReporter
 from nanoserve.router.cluster.dispatcher import Dispatcher
-from nanoserve.router.cluster.served_models import ServedModel
+from nanoserve.router.cluster.placement import affinity_of
+from nanoserve.router.cluster.streams import GenerateCall
 from nanoserve.router.text.pipeline import TextPipeline
-from nanoserve.router.text.request_state import Answer
-from nanoserve.router.text_threads import LIGHT_BYTES, HeavyWork
+from nanoserve.router.text_threads import MAX_INLINE_BYTES, TextThreads
 
 
 class Caller(NamedTuple):
+    """Who made a call that was admitted, and the record of that call."""
+
     tenant: Tenant
     record: CallRecord
-
-
-class Prepared(NamedTuple):
-    """A call's answers before they run, and the model that they were prepared for."""
-
-    answers: list[Answer]
-    model: ServedModel
-    is_pinned: bool  # no other model may answer: the request names a fingerprint, or resumes
 
 
 @dataclass(frozen=True)
@@ -39,10 +33,10 @@ class Core:
     """Admits a call, prepares its requests, and streams their answers."""
 
     dispatcher: Dispatcher
-    gate: Gate
-    observer: Observer
+    access_control: AccessControl
+    reporter: CallReporter
     recorder: Recorder
-    heavy_work: HeavyWork = field(default_factory=HeavyWork)
+    text_threads: TextThreads = field(default_factory=TextThreads)
 
     @property
     def model_name(self) -> str:
@@ -55,68 +49,84 @@ class Core:
 
     @contextmanager
     def admit(
-        self, call: str, headers: Mapping[str, str], timeout_seconds: float | None = None
+        self, call_name: str, headers: Mapping[str, str], timeout_seconds: float | None = None
     ) -> Iterator[Caller]:
+        """Checks the caller's key and limits, and reports the call when the block ends."""
         with (
-            self.observer.watch(call, headers, timeout_seconds) as record,
-            self.gate.admit(headers.get("authorization", "")) as tenant,
+            self.reporter.track(call_name, headers, timeout_seconds) as record,
+            self.access_control.admit(headers.get("authorization", "")) as tenant,
         ):
             yield Caller(tenant, record)
 
-    async def prepare(self, requests: Sequence[Request], size: int, caller: Caller) -> Prepared:
-        """`size` is that of the message that they came in. All of them name the same model."""
+    async def prepare(
+        self, requests: Sequence[Request], num_bytes: int, caller: Caller
+    ) -> GenerateCall:
+        """Tokenizes a call's requests, which differ only in their prompts.
+
+        `num_bytes` is the size of the message that they came in.
+        """
         tenant, record = caller
-        model = self.dispatcher.model(requests[0].fingerprint)
-        if requests[0].resumed and not requests[0].fingerprint:
+        first = requests[0]
+        model = self.dispatcher.model_for_new_call(first.fingerprint)
+        if first.resumed and not first.fingerprint:
             self.dispatcher.models.check_resume_without_fingerprint()
-        pipeline, engine = model.pipeline, model.engine
+        capabilities = model.capabilities
+        call = GenerateCall(record, model, is_pinned=bool(first.fingerprint or first.resumed))
 
-        def prepare_all() -> list[Answer]:
+        def tokenize() -> None:
             with self.recorder.span(f"router {threading.current_thread().name}", "tokenize"):
-                return [
-                    pipeline.prepare(each, engine.max_seq_len, tenant.name, model.fingerprint)
-                    for each in requests
-                ]
+                for request in requests:
+                    state = model.pipeline.prepare(
+                        request, capabilities.max_seq_len, tenant.name, model.fingerprint
+                    )
+                    salt = f"{state.variant.adapter}/{state.cache_salt}"
+                    call.add(state, affinity_of(request.prompt, state.prompt_token_ids, salt))
 
-        # An adapter's files may have to be read.
-        names_adapter = requests[0].model not in ("", pipeline.model_name)
-        size += LIGHT_BYTES * (names_adapter or any(map(_may_need_a_grammar, requests)))
-        record.answers = answers = await self.heavy_work.run(size, prepare_all, tenant.name)
-        if names_adapter and not engine.max_loras:
-            raise adapter_fault(requests[0].model, "the workers were started without lora_dir")
-        record.request_id = record.request_id or answers[0].request_id
-        is_pinned = bool(requests[0].fingerprint or requests[0].resumed)
-        return Prepared(answers, model, is_pinned)
+        # Even a small request must leave the event loop if it may read an adapter's files, or
+        # compile a grammar, which can take a second for a few bytes.
+        names_adapter = first.model not in ("", model.pipeline.model_name)
+        if names_adapter or any(map(_may_need_grammar, requests)):
+            num_bytes += MAX_INLINE_BYTES
+        await self.text_threads.run(num_bytes, tokenize, tenant.name)
+
+        record.requests = call.requests
+        if names_adapter and not capabilities.max_loras:
+            raise adapter_fault(first.model, "the workers were started without lora_dir")
+        record.request_id = record.request_id or call.requests[0].request_id
+        return call
 
     async def stream(
-        self, prepared: Prepared, caller: Caller
+        self, call: GenerateCall, caller: Caller
     ) -> AsyncGenerator[tuple[int, Completion], None]:
-        """Pieces, each with its answer's index. What comes while the caller is busy is merged.
+        """Runs a call, and yields each piece of output with the index of its request.
 
-        A failure of any answer is raised, after the tokens that came before it.
+        Tokens that arrive while the caller is busy are merged into one piece. If a request
+        fails, its error is raised after the tokens that came before it.
         """
-        tenant = caller.tenant
-        answers, model, is_pinned = prepared
-        charged = sum(each.usage.prompt_tokens + each.usage.completion_tokens for each in answers)
-        tenant.tokens.spend(charged)
-        generations = [generation for answer in answers for generation in answer.unfinished]
-        remaining = len(answers)
-        with self.dispatcher.running(generations, caller.record, model, is_pinned) as has_news:
-            while remaining:
-                await has_news.wait()
-                has_news.clear()
-                for index, answer in enumerate(answers):
-                    for piece in answer.take():
-                        tenant.tokens.spend(len(piece.token_ids))
-                        remaining -= piece.usage is not None
+        token_limit = caller.tenant.token_limit
+        usages = [request.usage for request in call.requests]
+        # A resumed request already has completion tokens.
+        num_prepaid = sum(usage.prompt_tokens + usage.completion_tokens for usage in usages)
+        token_limit.spend(num_prepaid)
+
+        num_unfinished = len(call.requests)
+        with self.dispatcher.running(call):
+            while num_unfinished:
+                await call.has_output.wait()
+                call.has_output.clear()
+                for index, request in enumerate(call.requests):
+                    for piece in request.take():
+                        token_limit.spend(len(piece.token_ids))
+                        if piece.usage is not None:  # only a request's last piece has it
+                            num_unfinished -= 1
                         if piece.token_ids or not piece.error:
                             yield index, piece
-                        if error := piece.error:
-                            tenant.tokens.spend(-charged if error.reason in TURNED_AWAY else 0)
-                            raise error
+                        if piece.error:
+                            if piece.error.reason in TURNED_AWAY:
+                                token_limit.spend(-num_prepaid)  # a refund, as nothing ran
+                            raise piece.error
 
 
-def _may_need_a_grammar(request: Request) -> bool:
-    """A few bytes of one can take a second to compile."""
+def _may_need_grammar(request: Request) -> bool:
     has_tools = isinstance(request.prompt, Chat) and bool(request.prompt.tools)
     return has_tools or request.sampling.is_constrained

@@ -1,4 +1,4 @@
-"""The router as a process."""
+"""The router's process: it opens the ports, connects the parts, and drains on shutdown."""
 
 import asyncio
 import logging
@@ -24,16 +24,16 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.common.telemetry.spans import Recorder, open_recorder
 from nanoserve.protos import admin_pb2_grpc, inference_pb2_grpc
-from nanoserve.router.access import access_of, client_keys
-from nanoserve.router.api.admin_service import AdminFront
-from nanoserve.router.api.grpc_service import GrpcFront, is_worth_logging
-from nanoserve.router.api.grpc_standard_services import Health, add_reflection
+from nanoserve.router.api.admin_service import AdminService
+from nanoserve.router.api.grpc_service import InferenceService, is_worth_logging
+from nanoserve.router.api.grpc_standard_services import HealthService, add_reflection
 from nanoserve.router.api.http_routes import http_app
 from nanoserve.router.api.http_server import HttpServer
 from nanoserve.router.api.origin_check import OriginCheck
-from nanoserve.router.auth import Gate
-from nanoserve.router.call_record import Observer
+from nanoserve.router.auth import AccessControl, access_of, client_keys
+from nanoserve.router.call_record import CallReporter
 from nanoserve.router.cluster.dispatcher import Dispatcher
+from nanoserve.router.cluster.replica_gauges import ReplicaGauges
 from nanoserve.router.cluster.replicas import Replicas
 from nanoserve.router.core import Core
 from nanoserve.router.metrics import Metrics
@@ -42,112 +42,156 @@ _TICK_SECONDS = 0.1
 
 
 def run_router(settings: Settings, heartbeat: Heartbeat) -> None:
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(ValueError, OSError):  # each HTTP stream takes one, and 1,024 is a usual limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _raise_open_file_limit()
     logging.getLogger("grpc._cython.cygrpc").addFilter(is_worth_logging)
+
+    async def serve(recorder: Recorder) -> None:
+        # gRPC's server must be made inside the event loop that runs it.
+        await RouterServer(settings, heartbeat, recorder).run()
+
     with open_recorder(settings, "router") as recorder:
-        asyncio.run(_serve(settings, heartbeat, recorder))
+        asyncio.run(serve(recorder))
 
 
-async def _serve(settings: Settings, heartbeat: Heartbeat, recorder: Recorder) -> None:
-    def is_ready() -> bool:
-        return dispatcher.is_ready and not heartbeat.is_draining
+class RouterServer:
+    """One router: its gRPC and HTTP servers, its core, and its links to the schedulers."""
 
-    # Keys and ports first: a mistake there should not cost a download.
-    access_of(settings)
-    gate = Gate(settings)
-    server = grpc.aio.server(
-        options=front_options(settings.max_streams, settings.max_connection_age)
-    )
-    addresses, listeners = _open_ports(settings, server)
+    def __init__(self, settings: Settings, heartbeat: Heartbeat, recorder: Recorder) -> None:
+        self._settings = settings
+        self._heartbeat = heartbeat
 
-    replicas = Replicas(settings)
-    links = replicas.links.values()
-    metrics = Metrics(links, replicas.models)
-    dispatcher = Dispatcher(links, replicas.models, settings.recovery_timeout, metrics, recorder)
-    core = Core(dispatcher, gate, Observer(metrics, recorder, settings.log_requests), recorder)
+        # Keys and ports come first, so that a mistake in them stops the start at once.
+        access_of(settings)
+        self._access_control = AccessControl(settings)
+        options = front_options(settings.max_streams, settings.max_connection_age)
+        self._grpc_server = grpc.aio.server(options=options)
+        self._addresses, listeners = _open_ports(settings, self._grpc_server)
 
-    http_servers = []
-    if "HTTP" in listeners:
-        api: ASGIApp = http_app(is_ready, core, serves_api=True)
-        if not client_keys(settings):
-            api = OriginCheck(api, settings)
-        http_servers.append(HttpServer(api, listeners["HTTP"], settings, heartbeat))
-    if "probes" in listeners:
-        probes = http_app(is_ready, core, serves_api=False)
-        http_servers.append(HttpServer(probes, listeners["probes"], None, heartbeat))
-    inference_pb2_grpc.add_InferenceServiceServicer_to_server(GrpcFront(core), server)
-    admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminFront(core), server)
-    is_draining = asyncio.Event()
-    add_reflection(server, is_draining)
-    health = Health(server, is_draining)
-    await health.set_readiness(False)
-    await server.start()
-    heartbeat.started()
+        self._replicas = Replicas(settings)
+        links = self._replicas.links.values()
+        models = self._replicas.models
+        metrics = Metrics(ReplicaGauges(links, models))
+        self._dispatcher = Dispatcher(links, models, settings.recovery_timeout, metrics, recorder)
+        reporter = CallReporter(metrics, recorder, settings.log_requests)
+        core = Core(self._dispatcher, self._access_control, reporter, recorder)
 
-    async def finish_calls() -> None:
-        gate.is_closed, deadline = True, time.monotonic() + settings.drain_timeout
-        await asyncio.sleep(_TICK_SECONDS)  # for health watchers to hear NOT_SERVING
-        is_draining.set()
-        await server.stop(grace=settings.drain_timeout)
-        while any(each.is_busy for each in http_servers) and time.monotonic() < deadline:
+        self._http_servers = self._make_http_servers(core, listeners)
+        server = self._grpc_server
+        inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceService(core), server)
+        admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminService(core), server)
+        self._end_idle_streams = asyncio.Event()
+        add_reflection(server, self._end_idle_streams)
+        self._health = HealthService(server, self._end_idle_streams)
+
+    async def run(self) -> None:
+        """Serves until the router has drained, or until one of its tasks fails."""
+        await self._health.set_readiness(False)
+        await self._grpc_server.start()
+        self._heartbeat.started()
+        jobs = [
+            self._tick_until_drained(),
+            self._replicas.run(self._dispatcher.on_updates, self._dispatcher.on_link_change),
+            *(server.serve([server.listener]) for server in self._http_servers),
+        ]
+        try:
+            tasks = [asyncio.create_task(job) for job in jobs]
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()  # raises if the task failed
+        finally:
+            await self._grpc_server.stop(grace=None)
+
+    def _is_ready(self) -> bool:
+        return self._dispatcher.is_ready and not self._heartbeat.is_draining
+
+    def _make_http_servers(
+        self, core: Core, listeners: dict[str, socket.socket]
+    ) -> list[HttpServer]:
+        servers = []
+        if "HTTP" in listeners:
+            api: ASGIApp = http_app(self._is_ready, core, serves_api=True)
+            if not client_keys(self._settings):
+                api = OriginCheck(api, self._settings)
+            servers.append(HttpServer(api, listeners["HTTP"], self._settings, self._heartbeat))
+        if "probes" in listeners:
+            probes = http_app(self._is_ready, core, serves_api=False)
+            servers.append(HttpServer(probes, listeners["probes"], None, self._heartbeat))
+        return servers
+
+    async def _tick_until_drained(self) -> None:
+        """Does the periodic work, and starts the drain when the heartbeat asks for it."""
+        was_ready = False
+        drain: asyncio.Task[None] | None = None
+        while drain is None or not drain.done():
+            self._heartbeat.tick()
+            self._dispatcher.tick()
+            is_ready = self._is_ready()
+            if is_ready != was_ready:
+                was_ready = is_ready
+                await self._health.set_readiness(is_ready)
+                if is_ready:
+                    self._heartbeat.report_ready(**self._addresses)
+            if self._heartbeat.is_draining and drain is None:
+                drain = asyncio.create_task(self._drain())
             await asyncio.sleep(_TICK_SECONDS)
 
-    async def watch() -> None:
-        """Ends once the router has drained."""
-        was_ready, drain = False, None
-        while not (drain and drain.done()):
-            heartbeat.tick()
-            dispatcher.tick()
-            if was_ready != is_ready():
-                await health.set_readiness(was_ready := not was_ready)
-                if was_ready:
-                    heartbeat.report_ready(**addresses)
-            if heartbeat.is_draining and drain is None:
-                drain = asyncio.create_task(finish_calls())
+    async def _drain(self) -> None:
+        """Refuses new calls, and gives the open ones `drain_timeout` to finish."""
+        self._access_control.is_shutting_down = True
+        deadline = time.monotonic() + self._settings.drain_timeout
+        # Clients that watch the health service must get NOT_SERVING before their streams end.
+        await asyncio.sleep(_TICK_SECONDS)
+        self._end_idle_streams.set()
+        await self._grpc_server.stop(grace=self._settings.drain_timeout)
+        while any(server.is_busy for server in self._http_servers) and time.monotonic() < deadline:
             await asyncio.sleep(_TICK_SECONDS)
 
-    jobs = [watch(), replicas.follow(dispatcher.on_updates, dispatcher.on_change)]
-    jobs += [each.serve([each.listener]) for each in http_servers]
-    try:
-        tasks = [asyncio.create_task(job) for job in jobs]
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
-    finally:
-        await server.stop(grace=None)
+
+def _raise_open_file_limit() -> None:
+    """Each HTTP stream takes a file descriptor, and the usual soft limit is only 1,024."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def _open_ports(
     settings: Settings, server: grpc.aio.Server
 ) -> tuple[dict[str, str], dict[str, socket.socket]]:
-    """By name: the addresses that the router got, and the sockets for HTTP."""
+    """Returns the address of every port and the socket of each HTTP port, both by name."""
     host = settings.host
+    credentials = _tls_credentials(settings)
     if is_unix(host):
-        return {"gRPC": listen(server, host, _tls(settings))}, {}
-    addresses = {"gRPC": listen(server, join_address(host, settings.grpc_port), _tls(settings))}
+        return {"gRPC": listen(server, host, credentials)}, {}
+    addresses = {"gRPC": listen(server, join_address(host, settings.grpc_port), credentials)}
     listeners = {}
-    for name, port in ("HTTP", settings.http_port), ("probes", settings.probe_port):
+    http_ports = {"HTTP": settings.http_port, "probes": settings.probe_port}
+    for name, port in http_ports.items():
         if port is not None:
             listeners[name] = open_listener(join_address(host, port))
-            addresses[name] = join_address(host, listeners[name].getsockname()[1])
+            bound_port = listeners[name].getsockname()[1]
+            addresses[name] = join_address(host, bound_port)
     return addresses, listeners
 
 
-def _tls(settings: Settings) -> grpc.ServerCredentials | None:
-    certificate, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
-    if not (certificate or key or client_ca):
+def _tls_credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    cert_path = settings.tls_cert
+    key_path = settings.tls_key
+    client_ca_path = settings.tls_client_ca
+    if not (cert_path or key_path or client_ca_path):
         return None
-    if not (certificate and key):
+    if not (cert_path and key_path):
         raise NanoserveError(Reason.INVALID_SETTING, "TLS needs both tls_cert and tls_key")
-    try:  # gRPC would only say that it cannot listen
+    try:
+        key = Path(key_path).read_bytes()
+        certificate = Path(cert_path).read_bytes()
+        client_ca = Path(client_ca_path).read_bytes() if client_ca_path else None
+        # The ssl module says what is wrong with a file. gRPC would only say that it cannot listen.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        pair = Path(key).read_bytes(), Path(certificate).read_bytes()
-        authorities = Path(client_ca).read_bytes() if client_ca else None
-        context.load_cert_chain(certificate, key, password="")
-        if client_ca:
-            context.load_verify_locations(client_ca)
+        context.load_cert_chain(cert_path, key_path, password="")
+        if client_ca_path:
+            context.load_verify_locations(client_ca_path)
     except OSError as error:
         message = f"cannot use tls_cert, tls_key or tls_client_ca: {first_line(error)}"
         raise NanoserveError(Reason.INVALID_SETTING, message) from error
-    return grpc.ssl_server_credentials([pair], authorities, require_client_auth=bool(client_ca))
+    return grpc.ssl_server_credentials(
+        [(key, certificate)], client_ca, require_client_auth=bool(client_ca_path)
+    )

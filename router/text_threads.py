@@ -1,4 +1,8 @@
-"""Keeps large requests' text work from slowing the streams, or the small requests behind them."""
+"""Moves the parsing and tokenizing of large requests off the event loop.
+
+On the loop, that work would stall every open stream. There are two threads, so that a very large
+request does not hold up the medium ones behind it.
+"""
 
 import asyncio
 import os
@@ -12,47 +16,59 @@ from typing import TypeVar
 from nanoserve.common.cluster.network import MAX_REQUEST_BYTES
 from nanoserve.common.errors import overloaded
 
-LIGHT_BYTES = 4096  # about a millisecond of tokenizing
-_MAX_QUEUED_BYTES = 4 * MAX_REQUEST_BYTES
-_LARGE_BYTES = 256 << 10
-_LARGE_NICENESS = 10
+MAX_INLINE_BYTES = 4096  # about a millisecond of tokenizing
+_MAX_MEDIUM_BYTES = 256 << 10
+_MAX_QUEUED_BYTES = 4 * MAX_REQUEST_BYTES  # for each tenant and thread
+_LARGE_THREAD_NICENESS = 10
 
 Result = TypeVar("Result")
 
 
-class _Lane:
-    """One thread. Work waits outside its executor, where a cancelled call leaves nothing behind."""
+class TextThreads:
+    """Runs a piece of text work inline or on one of two threads, depending on its size."""
 
-    def __init__(self, name: str, initializer: Callable[[], None] | None = None) -> None:
-        self._thread = ThreadPoolExecutor(1, name, initializer)
-        self._turn = asyncio.Lock()
-        self._queued_bytes: Counter[str] = Counter()  # by tenant
-
-    async def run(self, size: int, work: Callable[[], Result], tenant: str) -> Result:
-        if self._queued_bytes[tenant] + size > _MAX_QUEUED_BYTES:
-            raise overloaded("too much text is waiting to be tokenized")
-        self._queued_bytes[tenant] += size
-        try:
-            await self._turn.acquire()
-            running = asyncio.wrap_future(self._thread.submit(work))
-            running.add_done_callback(lambda _: self._turn.release())
-            return await asyncio.shield(running)
-        finally:
-            self._queued_bytes[tenant] -= size
-
-
-class HeavyWork:
     def __init__(self) -> None:
         # Otherwise the tokenizer hands its work to threads of its own, on every core.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        self._medium, self._large = _Lane("medium"), _Lane("large", _give_way)
+        self._medium = _QueuedThread("medium")
+        self._large = _QueuedThread("large", initializer=_lower_thread_priority)
 
-    async def run(self, size: int, work: Callable[[], Result], tenant: str = "") -> Result:
-        if size <= LIGHT_BYTES:
+    async def run(self, num_bytes: int, work: Callable[[], Result], tenant: str = "") -> Result:
+        if num_bytes <= MAX_INLINE_BYTES:
             return work()
-        return await (self._large if size > _LARGE_BYTES else self._medium).run(size, work, tenant)
+        thread = self._medium if num_bytes <= _MAX_MEDIUM_BYTES else self._large
+        return await thread.run(num_bytes, work, tenant)
 
 
-def _give_way() -> None:
-    if sys.platform == "linux":  # elsewhere, a priority is the whole process's
-        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), max(_LARGE_NICENESS, os.nice(0)))
+class _QueuedThread:
+    """One thread with a bounded queue.
+
+    Work waits on a lock and not in the executor's own queue, which would keep a cancelled call's
+    text in memory until its turn came.
+    """
+
+    def __init__(self, name: str, initializer: Callable[[], None] | None = None) -> None:
+        self._executor = ThreadPoolExecutor(1, name, initializer)
+        self._busy = asyncio.Lock()
+        self._queued_bytes: Counter[str] = Counter()  # by tenant
+
+    async def run(self, num_bytes: int, work: Callable[[], Result], tenant: str) -> Result:
+        if self._queued_bytes[tenant] + num_bytes > _MAX_QUEUED_BYTES:
+            raise overloaded("too much text is waiting to be tokenized")
+        self._queued_bytes[tenant] += num_bytes
+        try:
+            await self._busy.acquire()
+            # A thread cannot be interrupted, so the lock is held until the work ends, even if
+            # the call is cancelled before that.
+            future = asyncio.wrap_future(self._executor.submit(work))
+            future.add_done_callback(lambda _: self._busy.release())
+            return await asyncio.shield(future)
+        finally:
+            self._queued_bytes[tenant] -= num_bytes
+
+
+def _lower_thread_priority() -> None:
+    # On other systems, a priority applies to the whole process.
+    if sys.platform == "linux":
+        niceness = max(_LARGE_THREAD_NICENESS, os.nice(0))
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), niceness)

@@ -1,1 +1,1 @@
-"""The gRPC and HTTP front ends. Each parses its own format into a Request for the core."""
+"""The gRPC and HTTP APIs. Each parses its own format into a Request, and formats the answer."""

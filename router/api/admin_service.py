@@ -1,4 +1,4 @@
-"""nanoserve.v1.AdminService."""
+"""Implements nanoserve.v1.AdminService: the cluster's status, and profiles of a running server."""
 
 import asyncio
 from collections.abc import Iterable, Mapping
@@ -12,81 +12,104 @@ from nanoserve.protos import admin_pb2 as pb
 from nanoserve.protos.admin_pb2_grpc import AdminServiceServicer
 from nanoserve.protos.scheduler_pb2 import RecordRequest, RecordResponse
 from nanoserve.router.api.grpc_service import Context, errors_as_status, headers_of
+from nanoserve.router.cluster.scheduler_link import SchedulerLink
 from nanoserve.router.core import Core
 
 _MAX_PROFILE_SECONDS = 600
 
 
-class AdminFront(AdminServiceServicer):
+class AdminService(AdminServiceServicer):
+    """The gRPC calls for operators. Each needs the admin key."""
+
     def __init__(self, core: Core) -> None:
-        self._gate, self._dispatcher, self._recorder = core.gate, core.dispatcher, core.recorder
+        self._access_control = core.access_control
+        self._dispatcher = core.dispatcher
+        self._recorder = core.recorder
 
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
         async with errors_as_status(context):
-            self._gate.admit_admin(headers_of(context).get("authorization", ""))
-            schedulers = [
-                pb.SchedulerStatus(
-                    address=k.address,
-                    load=k.load,
-                    is_draining=k.state == "draining",
-                    fingerprint=k.model.fingerprint if k.model and k.is_up else "",
-                )
-                for k in self._dispatcher.links
-            ]
+            self._check_key(context)
             return pb.GetStatusResponse(
-                schedulers=schedulers, open_streams=self._dispatcher.num_streams
+                schedulers=[_status_of(link) for link in self._dispatcher.links],
+                open_streams=self._dispatcher.num_streams,
             )
 
     async def Profile(self, request: pb.ProfileRequest, context: Context) -> pb.ProfileResponse:
         async with errors_as_status(context):
-            self._gate.admit_admin(headers_of(context).get("authorization", ""))
-            if not 0 <= (seconds := request.seconds) <= _MAX_PROFILE_SECONDS:
-                checks.refuse("seconds", f"from 0 to {_MAX_PROFILE_SECONDS}", seconds)
-            kept = None if seconds else self._recorder.kept.copy()
-            if not (links := {k.load.replica: k for k in self._dispatcher.links if k.load}):
-                raise NanoserveError(Reason.UNAVAILABLE, "no scheduler is ready to be profiled")
-            # The router holds them all at once, so the replicas share one limit.
-            ask = RecordRequest(seconds=seconds, max_spans=MAX_SPANS // len(links))
-            with self._recorder.recording() as recorded:
-                asking = (link.record(ask) for link in links.values())
-                replies = await asyncio.gather(*asking, return_exceptions=True)
-            if len(failures := [r for r in replies if isinstance(r, BaseException)]) == len(links):
-                raise failures[0]
-            theirs = {
-                n: r for n, r in zip(links, replies, strict=True) if isinstance(r, RecordResponse)
-            }
-            ours = list(recorded.copy() if kept is None else kept)
-            return await asyncio.to_thread(_report, ours, theirs, ask.max_spans, failures)
+            self._check_key(context)
+            if not 0 <= request.seconds <= _MAX_PROFILE_SECONDS:
+                checks.refuse("seconds", f"from 0 to {_MAX_PROFILE_SECONDS}", request.seconds)
+            return await self._profile(request.seconds)
+
+    def _check_key(self, context: Context) -> None:
+        self._access_control.check_admin(headers_of(context).get("authorization", ""))
+
+    async def _profile(self, seconds: float) -> pb.ProfileResponse:
+        """Records every service for that long. With 0, it reports the spans since the start."""
+        spans_since_start = None if seconds else self._recorder.kept.copy()
+        links = {link.load.replica: link for link in self._dispatcher.links if link.load}
+        if not links:
+            raise NanoserveError(Reason.UNAVAILABLE, "no scheduler is ready to be profiled")
+        # The router holds all the replicas' spans at once, so they share one limit.
+        request = RecordRequest(seconds=seconds, max_spans=MAX_SPANS // len(links))
+        with self._recorder.recording() as recorded:
+            calls = [link.record_profile(request) for link in links.values()]
+            results = await asyncio.gather(*calls, return_exceptions=True)
+
+        responses = {}
+        failures = []
+        for replica, result in zip(links, results, strict=True):
+            if isinstance(result, BaseException):
+                failures.append(result)
+            else:
+                responses[replica] = result
+        if not responses:
+            raise failures[0]
+        router_spans = list(recorded.copy() if spans_since_start is None else spans_since_start)
+        return await asyncio.to_thread(
+            _merge_profiles, router_spans, responses, request.max_spans, failures
+        )
 
 
-def _report(
-    ours: list[Span],
-    by_replica: Mapping[str, RecordResponse],
-    max_spans: int,
+def _status_of(link: SchedulerLink) -> pb.SchedulerStatus:
+    return pb.SchedulerStatus(
+        address=link.address,
+        load=link.load,
+        is_draining=link.state == "draining",
+        fingerprint=link.model.fingerprint if link.model and link.is_up else "",
+    )
+
+
+def _merge_profiles(
+    router_spans: list[Span],
+    responses: Mapping[str, RecordResponse],
+    max_spans_per_replica: int,
     failures: Iterable[BaseException],
 ) -> pb.ProfileResponse:
-    # Where one source has lost its oldest spans, the others' would skew the shares.
-    cuts = [each.spans[0].start for each in by_replica.values() if len(each.spans) == max_spans]
-    begin = max([*cuts, ours[0].start if len(ours) == MAX_SPANS else 0])
-    spans = [span for span in ours if span.start >= begin]
-    for replica, response in by_replica.items():
-        spans += [
-            Span(
-                f"{replica} {each.track}",
-                each.name,
-                each.start,
-                each.seconds,
-                dict(each.attributes) or None,
-            )
-            for each in response.spans
-            if each.start >= begin
-        ]
+    """Joins the router's spans and those of each replica, by its name, into one profile."""
+    # A source that reached its limit has lost its oldest spans. The others' spans from that time
+    # would skew the stages' shares, so they are dropped too.
+    cutoff = router_spans[0].start if len(router_spans) == MAX_SPANS else 0
+    for response in responses.values():
+        if len(response.spans) == max_spans_per_replica:
+            cutoff = max(cutoff, response.spans[0].start)
+
+    spans = [span for span in router_spans if span.start >= cutoff]
+    for replica, response in responses.items():
+        for span in response.spans:
+            if span.start >= cutoff:
+                track = f"{replica} {span.track}"
+                attributes = dict(span.attributes) or None
+                spans.append(Span(track, span.name, span.start, span.seconds, attributes))
+
     summary = summarize(spans)
-    notes = [*map(str, failures), *["Only the latest spans were kept."] * bool(begin)]
+    report_lines = [str(summary), *map(str, failures)]
+    if cutoff:
+        report_lines.append("Only the latest spans were kept.")
     return pb.ProfileResponse(
         summary=pb.ProfileSummary(**asdict(summary)),
-        report="\n".join([str(summary), *notes]),
+        report="\n".join(report_lines),
         timeline=timeline(spans),
     )

@@ -1,4 +1,4 @@
-"""nanoserve.v1.InferenceService."""
+"""Implements nanoserve.v1.InferenceService, the public gRPC API."""
 
 import asyncio
 import logging
@@ -15,17 +15,19 @@ from nanoserve.common.api.grpc_errors import error_to_status
 from nanoserve.common.api.sampling_params import sampling_to_proto
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceServicer
-from nanoserve.router.call_record import as_known
+from nanoserve.router.call_record import as_nanoserve_error
 from nanoserve.router.core import Caller, Core
-from nanoserve.router.text_threads import LIGHT_BYTES
+from nanoserve.router.text_threads import MAX_INLINE_BYTES
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 
-class GrpcFront(InferenceServiceServicer):
+class InferenceService(InferenceServiceServicer):
+    """Converts between the public proto's messages and the core's requests and pieces."""
+
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._heavy_work = core.heavy_work
+        self._text_threads = core.text_threads
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with self._generating(request, context) as pieces:
@@ -35,8 +37,10 @@ class GrpcFront(InferenceServiceServicer):
     async def GenerateStream(  # type: ignore[override]
         self, request: pb.GenerateRequest, context: Context
     ) -> None:
-        # It writes: gRPC cancels a coroutine at once, but leaves a generator to the collector.
-        is_first, model = True, request.model or self._core.model_name
+        # This writes its messages and does not yield them. When a client leaves, gRPC cancels a
+        # coroutine at once, but it leaves a generator to the garbage collector.
+        model = request.model or self._core.model_name
+        is_first = True
         async with self._generating(request, context) as pieces:
             async for _, piece in pieces:
                 await _write(context, conversion.piece_to_proto(piece, model, is_first))
@@ -48,8 +52,8 @@ class GrpcFront(InferenceServiceServicer):
             token_ids = self._core.pipeline.encode(conversion.prompt_from_proto(request))
             return pb.TokenizeResponse(token_ids=token_ids)
 
-        async with self._call("tokenize", context) as (tenant, _):
-            return await self._heavy_work.run(request.ByteSize(), tokenize, tenant.name)
+        async with self._admit("tokenize", context) as caller:
+            return await self._text_threads.run(request.ByteSize(), tokenize, caller.tenant.name)
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context
@@ -58,81 +62,98 @@ class GrpcFront(InferenceServiceServicer):
             self._core.pipeline.check_model(request.model)
             return pb.DetokenizeResponse(text=self._core.pipeline.decode(request.token_ids))
 
-        async with self._call("detokenize", context) as (tenant, _):
-            return await self._heavy_work.run(request.ByteSize(), detokenize, tenant.name)
+        async with self._admit("detokenize", context) as caller:
+            return await self._text_threads.run(request.ByteSize(), detokenize, caller.tenant.name)
 
     async def GetModelInfo(
         self, request: pb.GetModelInfoRequest, context: Context
     ) -> pb.GetModelInfoResponse:
-        async with self._call("model_info", context) as (tenant, _):
-            served = self._core.dispatcher.model()
-            pipeline, engine = served.pipeline, served.engine
+        async with self._admit("model_info", context) as caller:
+            model = self._core.dispatcher.model_for_new_call()
+            pipeline = model.pipeline
+            capabilities = model.capabilities
             name = pipeline.check_model(request.model)
-            # An adapter's files may have to be read.
-            size = 0 if name == pipeline.model_name else LIGHT_BYTES + 1
-            identify = partial(pipeline.fingerprint, engine, name)
+            # An adapter's fingerprint may need its files read, which must not block the loop.
+            num_bytes = 0 if name == pipeline.model_name else MAX_INLINE_BYTES + 1
+            fingerprint = await self._text_threads.run(
+                num_bytes, partial(pipeline.fingerprint, capabilities, name), caller.tenant.name
+            )
             return pb.GetModelInfoResponse(
                 model=name,
-                fingerprint=await self._heavy_work.run(size, identify, tenant.name),
+                fingerprint=fingerprint,
                 adapters=pipeline.adapter_names,
-                max_seq_len=engine.max_seq_len,
+                max_seq_len=capabilities.max_seq_len,
                 vocab_size=pipeline.vocab_size,
-                eos_token_ids=pipeline.generation.eos_token_ids,
-                default_sampling=sampling_to_proto(pipeline.generation.defaults),
+                eos_token_ids=pipeline.generation_config.eos_token_ids,
+                default_sampling=sampling_to_proto(pipeline.generation_config.defaults),
                 has_chat_template=pipeline.template.source is not None,
-                dtype=engine.dtype,
-                kernels=engine.kernels,
-                batch_invariant=engine.batch_invariant,
-                tensor_parallel_size=engine.tensor_parallel_size,
-                pipeline_parallel_size=engine.pipeline_parallel_size,
-                max_num_seqs=engine.max_num_seqs,
-                kvcache_block_size=engine.block_size,
-                num_kvcache_blocks=engine.num_blocks,
+                dtype=capabilities.dtype,
+                kernels=capabilities.kernels,
+                batch_invariant=capabilities.batch_invariant,
+                tensor_parallel_size=capabilities.tensor_parallel_size,
+                pipeline_parallel_size=capabilities.pipeline_parallel_size,
+                max_num_seqs=capabilities.max_num_seqs,
+                kvcache_block_size=capabilities.block_size,
+                num_kvcache_blocks=capabilities.num_blocks,
             )
 
     @asynccontextmanager
-    async def _call(self, name: str, context: Context) -> AsyncIterator[Caller]:
+    async def _admit(self, call_name: str, context: Context) -> AsyncIterator[Caller]:
+        """Admits a call, and turns any error inside the block into the call's status."""
+        headers = headers_of(context)
         async with errors_as_status(context):
-            with self._core.admit(name, headers_of(context), context.time_remaining()) as caller:
+            with self._core.admit(call_name, headers, context.time_remaining()) as caller:
                 yield caller
 
     @asynccontextmanager
     async def _generating(
         self, message: pb.GenerateRequest, context: Context
     ) -> AsyncIterator[AsyncIterator[tuple[int, Completion]]]:
-        async with self._call("generate", context) as caller:
+        """Gives the pieces of the request's answer. Leaving the block cancels the request."""
+        async with self._admit("generate", context) as caller:
             caller.record.request_id = message.request_id
-            size, parse = message.ByteSize(), partial(conversion.request_from_proto, message)
-            request = await self._heavy_work.run(size, parse, caller.tenant.name)
-            prepared = await self._core.prepare([request], size, caller)
-            async with aclosing(self._core.stream(prepared, caller)) as pieces:
+            num_bytes = message.ByteSize()
+            parse = partial(conversion.request_from_proto, message)
+            request = await self._text_threads.run(num_bytes, parse, caller.tenant.name)
+            call = await self._core.prepare([request], num_bytes, caller)
+            async with aclosing(self._core.stream(call, caller)) as pieces:
                 yield pieces
-
-
-def is_worth_logging(record: logging.LogRecord) -> bool:
-    """gRPC logs a traceback when a client leaves just before the last status can be sent."""
-    return not record.exc_info or type(record.exc_info[1]).__name__ != "ExecuteBatchError"
-
-
-def headers_of(context: Context) -> dict[str, str]:
-    """Of a header that is repeated, the first."""
-    return {key: str(value) for key, value in reversed(list(context.invocation_metadata() or ()))}
-
-
-async def _write(context: Context, message: pb.GenerateStreamResponse) -> None:
-    try:
-        await context.write(message)
-    except Exception as error:
-        if context.done() or type(error).__name__ == "ExecuteBatchError":  # the client has left
-            raise asyncio.CancelledError from error
-        raise
 
 
 @asynccontextmanager
 async def errors_as_status(context: Context) -> AsyncIterator[None]:
+    """Ends the call with the status of any error that the block raises."""
     try:
         yield
     except Exception as error:
-        if context.done():
+        if context.done():  # the client has left, so no status can be sent
             raise asyncio.CancelledError from error
-        await context.abort(*error_to_status(as_known(error)))
+        await context.abort(*error_to_status(as_nanoserve_error(error)))
+
+
+def headers_of(context: Context) -> dict[str, str]:
+    """Returns a call's headers. If one is repeated, its first value counts."""
+    headers: dict[str, str] = {}
+    for key, value in context.invocation_metadata() or ():
+        headers.setdefault(key, str(value))
+    return headers
+
+
+def is_worth_logging(record: logging.LogRecord) -> bool:
+    """Filters out the traceback that gRPC logs when a client leaves just before its status."""
+    return not (record.exc_info and _is_send_failure(record.exc_info[1]))
+
+
+async def _write(context: Context, message: pb.GenerateStreamResponse) -> None:
+    """Sends a message. If the client has left, the call counts as cancelled and not as failed."""
+    try:
+        await context.write(message)
+    except Exception as error:
+        if context.done() or _is_send_failure(error):
+            raise asyncio.CancelledError from error
+        raise
+
+
+def _is_send_failure(error: BaseException | None) -> bool:
+    # gRPC does not export this class, so it is recognized by its name.
+    return type(error).__name__ == "ExecuteBatchError"

@@ -1,4 +1,4 @@
-"""One HTTP request and its reply, as JSON or as server-sent events."""
+"""Runs one HTTP call: it reads the body, and sends the reply as JSON or as server-sent events."""
 
 import asyncio
 import json
@@ -6,57 +6,65 @@ import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from nanoserve.common.cluster.network import MAX_REQUEST_BYTES
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.router.api.openai.replies import Body, error_body
-from nanoserve.router.call_record import as_known
+from nanoserve.router.call_record import as_nanoserve_error
 from nanoserve.router.core import Caller, Core
 
-_UPLOAD_SECONDS = 60
-_EVENT_HEADERS = [
+_UPLOAD_TIMEOUT_SECONDS = 60
+_EVENT_STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # for nginx
+    (b"x-accel-buffering", b"no"),  # keeps nginx from buffering the events
 ]
-# Non-ASCII is escaped: some clients split lines at U+2028 and its like.
+# Non-ASCII characters are escaped, because some clients split lines at U+2028 and its like.
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class HttpCall:
-    def __init__(self, request: Request, send: Send) -> None:
+    """One HTTP request and its reply, which becomes an event stream once an event is sent."""
+
+    def __init__(self, request: HttpRequest, send: Send) -> None:
         self.request = request
         self.body = b""
-        self.is_streaming = False
+        self._is_streaming = False
         self._send = send
 
     async def send_event(self, event: Body) -> None:
-        """The first one sends the status, 200."""
-        if not self.is_streaming:
-            self.is_streaming = True
+        """The first event also sends the status 200, so an error before it keeps its own status."""
+        if not self._is_streaming:
+            self._is_streaming = True
             await self._send(
-                {"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS}
+                {"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS}
             )
         data = f"data: {_to_json(event)}\n\n".encode()
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
-    async def end(self, body: Body | None) -> None:
-        await self._end(body, 200, {})
+    async def finish(self, body: Body | None) -> None:
+        """Ends the reply. In a stream, `body` is the last event, if there is one."""
+        await self._finish(body, 200, {})
 
     async def fail(self, error: NanoserveError) -> None:
+        """Ends the reply with an error. In a stream, that is the last event."""
         status = error.reason.http_status
-        headers = {"www-authenticate": "Bearer"} if status == 401 else {}
+        headers = {}
+        if status == 401:
+            headers["www-authenticate"] = "Bearer"
         if error.retry_after is not None:
             headers["retry-after"] = str(math.ceil(error.retry_after))
-        if status == 500:  # it would fail the same way again, and OpenAI's clients retry any 500
+        if status == 500:
+            # OpenAI's clients retry any 500, and it would fail in the same way again.
             headers["x-should-retry"] = "false"
-        await self._end(error_body(error), status, headers)
+        await self._finish(error_body(error), status, headers)
 
-    async def _end(self, body: Body | None, status: int, headers: dict[str, str]) -> None:
-        if self.is_streaming:
+    async def _finish(self, body: Body | None, status: int, headers: dict[str, str]) -> None:
+        if self._is_streaming:
             if body is not None:
                 await self.send_event(body)
             await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
@@ -65,38 +73,47 @@ class HttpCall:
         await response(self.request.scope, self.request.receive, self._send)
 
 
+# Answers one route. It may send events, and returns the body to finish the call with.
+HttpHandler = Callable[[HttpCall, Caller], Awaitable[Body | None]]
+
+
 @dataclass(frozen=True)
 class Endpoint:
-    """An ASGI app. It admits the caller, reads the body, and cancels the work on a disconnect."""
+    """The ASGI app of one API route. It admits the caller, reads the body, and runs the handler."""
 
     core: Core
-    name: str  # of the call, in metrics and logs
-    handle: Callable[[HttpCall, Caller], Awaitable[Body | None]]
+    call_name: str  # as it appears in metrics and logs
+    handler: HttpHandler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        http_call = HttpCall(request := Request(scope, receive), send)
+        request = HttpRequest(scope, receive)
+        http_call = HttpCall(request, send)
         try:
-            with self.core.admit(self.name, request.headers) as caller:
+            with self.core.admit(self.call_name, request.headers) as caller:
                 http_call.body = await _read_body(request)
-                work = asyncio.ensure_future(self.handle(http_call, caller))
-                # After the body, the only message that can come is the disconnect.
-                gone = asyncio.ensure_future(receive())
-                gone.add_done_callback(lambda _: work.cancel())
-                try:
-                    body = await work
-                finally:
-                    gone.cancel()
-            await http_call.end(body)
+                reply = await _cancel_on_disconnect(self.handler(http_call, caller), receive)
+            await http_call.finish(reply)
         except asyncio.CancelledError:
             return  # the client has left
-        except Exception as failure:
-            await http_call.fail(as_known(failure))
+        except Exception as error:
+            await http_call.fail(as_nanoserve_error(error))
 
 
-async def _read_body(request: Request) -> bytes:
+async def _cancel_on_disconnect(work: Awaitable[Body | None], receive: Receive) -> Body | None:
+    task = asyncio.ensure_future(work)
+    # After the body, the only message that can come is the disconnect.
+    disconnect = asyncio.ensure_future(receive())
+    disconnect.add_done_callback(lambda _: task.cancel())
+    try:
+        return await task
+    finally:
+        disconnect.cancel()
+
+
+async def _read_body(request: HttpRequest) -> bytes:
     body = bytearray()
     try:
-        async with asyncio.timeout(_UPLOAD_SECONDS):
+        async with asyncio.timeout(_UPLOAD_TIMEOUT_SECONDS):
             async for part in request.stream():
                 body += part
                 if len(body) > MAX_REQUEST_BYTES:
@@ -105,6 +122,6 @@ async def _read_body(request: Request) -> bytes:
     except ClientDisconnect as error:
         raise asyncio.CancelledError from error
     except TimeoutError:
-        message = f"the body did not arrive within {_UPLOAD_SECONDS} s"
+        message = f"the body did not arrive within {_UPLOAD_TIMEOUT_SECONDS} s"
         raise NanoserveError(Reason.INVALID_FIELD, message) from None
     return bytes(body)

@@ -1,7 +1,7 @@
 """Keeps web pages from using a server that has no keys, through their visitor's browser.
 
 A page can post to any address, and the browser then names the page in `Origin`. A page can also
-point its own DNS name at this server, and that name then comes in `Host`.
+point its own DNS name at this server (DNS rebinding), and that name then comes in `Host`.
 """
 
 from urllib.parse import urlsplit
@@ -15,7 +15,7 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.router.api.openai.replies import error_body
 
-_OPEN_PATHS = "/health", "/health/live"  # load balancers probe these under any name
+_UNCHECKED_PATHS = "/health", "/health/live"  # load balancers probe these under any name
 
 
 class OriginCheck:
@@ -23,37 +23,42 @@ class OriginCheck:
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
-        names = settings.host, *(settings.allowed_hosts or "").split(",")
-        self._allowed = {_host_name(name.strip()) for name in names} - {""}
+        names = [settings.host, *(settings.allowed_hosts or "").split(",")]
+        self._allowed_names = {_host_name(name.strip()) for name in names} - {""}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        foreign = None if scope["path"] in _OPEN_PATHS else self._foreign(Headers(scope=scope))
+        foreign = None
+        if scope["path"] not in _UNCHECKED_PATHS:
+            foreign = self._find_foreign_header(Headers(scope=scope))
         if foreign is None:
             await self._app(scope, receive, send)
             return
         message = f"this server has no keys, so it refuses {foreign}; set api_keys or allowed_hosts"
         error = NanoserveError(Reason.PERMISSION_DENIED, message)
-        await JSONResponse(error_body(error), error.reason.http_status)(scope, receive, send)
+        response = JSONResponse(error_body(error), error.reason.http_status)
+        await response(scope, receive, send)
 
-    def _foreign(self, headers: Headers) -> str | None:
+    def _find_foreign_header(self, headers: Headers) -> str | None:
+        """Describes the header that is not allowed, or returns None if both are."""
         host = headers.get("host", "localhost")
         name = _host_name(host)
-        if not (name in self._allowed or as_ip_address(name) or is_internal_name(name)):
+        is_allowed = name in self._allowed_names or as_ip_address(name) or is_internal_name(name)
+        if not is_allowed:
             return f"the Host {quote(host)}"
         origin = headers.get("origin")
         if origin is None:
             return None
-        page = _host_name(origin) if "://" in origin else ""  # a sandboxed page sends "null"
-        if page in self._allowed or page == name or is_loopback_name(page):
+        page_name = _host_name(origin) if "://" in origin else ""  # a sandboxed page sends "null"
+        if page_name in self._allowed_names or page_name == name or is_loopback_name(page_name):
             return None
         return f"the Origin {quote(origin)}"
 
 
 def _host_name(address: str) -> str:
-    """Of a URL or of HOST:PORT, in lower case; empty if it has none."""
+    """Returns the host of a URL or of HOST:PORT in lower case, or "" if it has none."""
+    url = address if "://" in address else f"//{address}"
     try:
-        return (urlsplit(address if "://" in address else f"//{address}").hostname or "").rstrip(
-            "."
-        )
+        name = urlsplit(url).hostname or ""
     except ValueError:
         return ""
+    return name.rstrip(".")

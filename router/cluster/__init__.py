@@ -1,1 +1,4 @@
-"""The links to the schedulers: which replica gets a sequence, and where it goes after a crash."""
+"""Runs requests on the schedulers: it picks a replica for each, and another after a failure.
+
+A replica is one scheduler with its workers.
+"""

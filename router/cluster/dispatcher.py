@@ -1,58 +1,40 @@
-"""Keeps every stream on a scheduler. When one is lost, its streams go on where they were."""
+"""Keeps every running choice on a scheduler, and passes it that scheduler's updates.
 
-import asyncio
+A stream is either assigned to a replica, or unassigned and waiting for one. When a replica is
+lost, its streams are submitted again with the tokens that they already have, so that their
+clients see only a pause.
+"""
+
 import logging
 import math
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from itertools import count
+from typing import Literal
 
-from nanoserve.common.cluster.protocol import numerics_key
-from nanoserve.common.errors import TURNED_AWAY, NanoserveError, Reason
+from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.protos.scheduler_pb2 import Ending, Update
-from nanoserve.protos.worker_pb2 import Capabilities
-from nanoserve.router.call_record import CallRecord
 from nanoserve.router.cluster.placement import choose
 from nanoserve.router.cluster.scheduler_link import SchedulerLink
 from nanoserve.router.cluster.served_models import ServedModel, ServedModels
+from nanoserve.router.cluster.stream_metrics import StreamMetrics
+from nanoserve.router.cluster.streams import ChoiceStream, GenerateCall
 from nanoserve.router.metrics import Metrics
-from nanoserve.router.text.choice_state import Generation
 
+# A stream that is in this many worker crashes without a new token is a suspect, and runs alone.
 _CRASHES_TO_SUSPECT = 2
-_CRASHES_ALONE_TO_CONVICT = 2
+# A suspect fails once the workers have crashed this many times while they ran only it.
+_CRASHES_ALONE_TO_FAIL = 2
+_CRASH_ENDINGS = Ending.ENDING_CRASHED, Ending.ENDING_CRASHED_ALONE
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
-class _Call:
-    """The streams of one call, which all run on one model."""
-
-    record: CallRecord
-    model: ServedModel
-    is_pinned: bool  # it may not follow a switch, even before it has begun
-    streams: list["_Stream"] = field(default_factory=list)
-    has_news: asyncio.Event = field(default_factory=asyncio.Event)
-    accepted_at: float = field(default_factory=time.monotonic)
-    has_begun: bool = False
-
-
-@dataclass(eq=False)
-class _Stream:
-    generation: Generation
-    call: _Call
-    link: SchedulerLink | None = None
-    engine: Capabilities | None = None  # that drew its tokens; no other kind may go on with them
-    last_token_at: float | None = None
-    # Since its last token.
-    crashes: int = 0
-    crashes_as_suspect: int = 0
-
-
 class Dispatcher:
+    """Assigns streams to replicas, and moves them when a replica fails or drains."""
+
     def __init__(
         self,
         links: Collection[SchedulerLink],
@@ -61,224 +43,235 @@ class Dispatcher:
         metrics: Metrics,
         recorder: Recorder,
     ) -> None:
-        """`links` is a live view."""
+        """`links` is a live view, which changes as schedulers come and go."""
         self.links = links
         self.models = models
-        self._metrics, self._recorder = metrics, recorder
         self._recovery_timeout = recovery_timeout
-        self._placed: dict[int, _Stream] = {}  # by the id of the current attempt
-        self._homeless: dict[_Stream, float] = {}  # and since when
+        self._metrics = StreamMetrics(metrics)
+        self._recorder = recorder
+        self._assigned: dict[int, ChoiceStream] = {}  # by the id of the current attempt
+        self._unassigned: dict[ChoiceStream, float] = {}  # with the time when each began to wait
         self._attempt_ids = count()
-        self._num_new_tokens = 0  # counted once for each message, which is cheaper
-        self._last_ready = -math.inf
+        self._last_ready_at = -math.inf
 
     @property
     def is_ready(self) -> bool:
-        return any(k.state == "ready" and k.model is self.models.current for k in self.links)
+        """Whether some replica of the current model takes requests."""
+        current = self.models.current
+        return any(link.state == "ready" and link.model is current for link in self.links)
 
     @property
     def num_streams(self) -> int:
-        return len(self._placed) + len(self._homeless)
+        return len(self._assigned) + len(self._unassigned)
 
-    def model(self, fingerprint: str = "") -> ServedModel:
-        """The model for a new call. During a recovery, calls are accepted and wait."""
-        is_recovering = time.monotonic() < self._last_ready + self._recovery_timeout
-        if self.models.current is None or not (self.is_ready or is_recovering):
+    def model_for_new_call(self, fingerprint: str = "") -> ServedModel:
+        """Returns the model with that fingerprint, or else the current one.
+
+        For `recovery_timeout` after the last replica was lost, calls are still accepted, and wait.
+        """
+        may_recover = time.monotonic() < self._last_ready_at + self._recovery_timeout
+        if self.models.current is None or not (self.is_ready or may_recover):
             raise NanoserveError(Reason.UNAVAILABLE, "the scheduler or its workers are not ready")
-        return self.models.find(fingerprint) if fingerprint else self.models.current
+        if fingerprint:
+            return self.models.find(fingerprint)
+        return self.models.current
 
     @contextmanager
-    def running(
-        self,
-        generations: Iterable[Generation],
-        record: CallRecord,
-        model: ServedModel,
-        is_pinned: bool,
-    ) -> Iterator[asyncio.Event]:
-        """Advances one call's generations, and sets the event whenever one has news."""
-        call = _Call(record, model, is_pinned)
-        streams = call.streams = [_Stream(generation, call) for generation in generations]
+    def running(self, call: GenerateCall) -> Iterator[None]:
+        """Runs the call's choices while the block lasts, and cancels those left at its end.
+
+        `call.has_output` is set whenever one of them has something new.
+        """
+        call.accepted_at = time.monotonic()
+        streams = call.make_streams()
+        call.streams = streams
         try:
-            for earlier, stream in zip([None, *streams], streams, strict=False):
-                stream.generation.submission.is_sibling = stream is not streams[0]
-                stream.generation.submission.trace_context.update(record.trace_context)
-                # A request's choices start together, and so compute its prompt once.
-                is_twin = earlier and earlier.generation.affinity is stream.generation.affinity
-                self._place(stream, earlier.link if earlier and is_twin else None)
-            yield call.has_news
+            previous = None
+            for stream in streams:
+                # A request's choices start on one replica, so that its prompt is computed once.
+                if previous and previous.request is stream.request:
+                    self._assign(stream, preferred=previous.link)
+                else:
+                    self._assign(stream)
+                previous = stream
+            yield
         finally:
             call.streams = []  # breaks the reference cycle, so that the call is freed at once
             for stream in streams:
-                self._withdraw(stream, tell_scheduler=True)
-                # The longest waits are those that nobody sat out.
-                error = stream.generation.error
-                if not (stream.last_token_at or (error and error.reason in TURNED_AWAY)):
-                    self._metrics.queue.observe(time.monotonic() - call.accepted_at)
-
-    def tick(self) -> None:
-        """To be called several times a second."""
-        self._review_models()
-        self._place_homeless()
-        now = time.monotonic()
-        for stream in [
-            s for s, since in self._homeless.items() if now > since + self._recovery_timeout
-        ]:
-            message = f"no scheduler could take the stream within {self._recovery_timeout:g} s"
-            self._fail(stream, NanoserveError(Reason.UNAVAILABLE, message))
-
-    def on_change(self, link: SchedulerLink) -> None:
-        """A stream leaves a draining replica as soon as another can take it, and not before."""
-        if link.capabilities is None and link.num_streams:
-            log.warning(
-                "lost the scheduler at %s; moving its %d streams", link.address, link.num_streams
-            )
-        self._review_models()
-        for stream in list(self._placed.values()):
-            assert stream.link
-            if (state := stream.link.state) == "down":
-                self._make_homeless(stream, "lost")
-            elif state == "draining" and any(_can_take(each, stream) for each in self.links):
-                self._make_homeless(stream, "drained")
-        self._place_homeless()
+                self._remove(stream, send_cancel=True)
+                self._metrics.on_end(stream)
 
     def on_updates(self, updates: Sequence[Update]) -> None:
+        """Handles one message from a scheduler."""
         now = time.monotonic()
         with self._recorder.span("router", "detokenize"):
             for update in updates:
                 self._on_update(update, now)
-        self._metrics.output_tokens.inc(self._num_new_tokens)
-        self._num_new_tokens = 0
+        self._metrics.flush()
+
+    def on_link_change(self, link: SchedulerLink) -> None:
+        """Reassigns streams after a link has come up, gone down or begun to drain."""
+        if not link.is_up and link.num_streams:
+            log.warning(
+                "lost the scheduler at %s; moving its %d streams", link.address, link.num_streams
+            )
+        self._review_models()
+        for stream in list(self._assigned.values()):
+            assert stream.link
+            state = stream.link.state
+            if state == "down":
+                self._unassign(stream, "lost")
+            # A stream stays on a draining replica until another one can take it.
+            elif state == "draining" and self._candidates_for(stream):
+                self._unassign(stream, "drained")
+        self._assign_waiting_streams()
+
+    def tick(self) -> None:
+        """Retries and times out the unassigned streams. It must run several times a second."""
+        self._review_models()
+        self._assign_waiting_streams()
+        now = time.monotonic()
+        for stream, waiting_since in list(self._unassigned.items()):
+            if now > waiting_since + self._recovery_timeout:
+                message = f"no scheduler could take the stream within {self._recovery_timeout:g} s"
+                self._fail(stream, NanoserveError(Reason.UNAVAILABLE, message))
+
+    def _on_update(self, update: Update, now: float) -> None:
+        stream = self._assigned.get(update.id)
+        if stream is None:
+            return  # the attempt was cancelled, and the scheduler has not seen that yet
+        choice = stream.choice
+        ending = update.ending
+        has_token = update.HasField("token_id")
+
+        if ending in _CRASH_ENDINGS:
+            self._on_crash(stream, ran_alone=ending == Ending.ENDING_CRASHED_ALONE)
+            return
+        if has_token and update.position != choice.num_tokens:
+            # Only the very next token may reach the client, so a new attempt starts from there.
+            self._remove(stream, send_cancel=True)
+            self._assign(stream)
+            return
+        if ending == Ending.ENDING_SHED and stream.call.has_started:
+            # A call that has started must not be refused. The scheduler never sheds a retry.
+            self._remove(stream, send_cancel=False)
+            self._assign(stream)
+            return
+
+        stream.call.has_started = True
+        if stream.first_capabilities is None:
+            assert stream.link
+            stream.first_capabilities = stream.link.capabilities
+        stream.num_crashes = 0
+        stream.num_crashes_alone = 0
+        if has_token:
+            self._metrics.on_token(stream, update, now)
+        choice.advance(update)
+        stream.call.has_output.set()
+        if choice.finish_reason:
+            # Without an ending, it finished here, as on a stop string, and the sequence still runs.
+            self._remove(stream, send_cancel=not ending)
+
+    def _on_crash(self, stream: ChoiceStream, ran_alone: bool) -> None:
+        """Counts a worker crash. The scheduler closes the link next, which moves the stream."""
+        stream.num_crashes += 1
+        if ran_alone and stream.is_suspect:
+            stream.num_crashes_alone += 1
+        if stream.num_crashes_alone == _CRASHES_ALONE_TO_FAIL:
+            message = "the workers crashed again and again while they ran this request alone"
+            self._fail(stream, NanoserveError(Reason.CRASHES_WORKERS, message))
 
     def _review_models(self) -> None:
         self.models.review()
         if self.is_ready:
-            self._last_ready = time.monotonic()
+            self._last_ready_at = time.monotonic()
 
-    def _place_homeless(self) -> None:
-        """Places the streams that wait for a replica, and fails those whose model is gone."""
-        for stream in list(self._homeless):
+    def _assign_waiting_streams(self) -> None:
+        """Assigns the streams that wait for a replica, and fails those whose model is gone."""
+        for stream in list(self._unassigned):
             call = stream.call
-            self._follow_switch(call)
+            self._move_to_current_model(call)
             if not self.models.is_gone(call.model):
-                self._place(stream)
-            elif call.has_begun or call.is_pinned:
-                self._fail(stream, self.models.changed(call.model.fingerprint))
+                self._assign(stream)
+            elif call.has_started or call.is_pinned:
+                self._fail(stream, self.models.changed_error(call.model.fingerprint))
             else:
                 message = "the model changed while the request waited; send it again"
                 self._fail(stream, NanoserveError(Reason.UNAVAILABLE, message))
 
-    def _follow_switch(self, call: _Call) -> None:
-        """Moves a call that has not started to the new model, if both tokenize alike."""
-        old, new = call.model, self.models.current
+    def _move_to_current_model(self, call: GenerateCall) -> None:
+        """Moves a call that has not started to a new model, if both share one text pipeline."""
+        old = call.model
+        new = self.models.current
         if new is None or new is old or new.pipeline is not old.pipeline:
             return
-        if call.has_begun or call.is_pinned or any(stream.link for stream in call.streams):
+        if call.has_started or call.is_pinned or any(stream.link for stream in call.streams):
             return
         call.model = new
-        for answer in call.record.answers:
-            answer.fingerprint = answer.fingerprint.replace(old.fingerprint, new.fingerprint)
+        for request in call.requests:
+            # The rest of the request's fingerprint names its adapter, which stays the same.
+            request.fingerprint = request.fingerprint.replace(old.fingerprint, new.fingerprint)
 
-    def _on_update(self, update: Update, now: float) -> None:
-        if (stream := self._placed.get(update.id)) is None:
-            return  # our cancellation is still on its way
-        generation = stream.generation
-        if update.ending in (Ending.ENDING_CRASHED, Ending.ENDING_CRASHED_ALONE):
-            self._note_crash(stream, was_alone=update.ending == Ending.ENDING_CRASHED_ALONE)
-        elif update.HasField("token_id") and update.position != len(
-            generation.submission.token_ids
-        ):
-            self._withdraw(stream, tell_scheduler=True)  # only the very next token will do
-            self._place(stream)
-        elif update.ending == Ending.ENDING_SHED and stream.call.has_begun:
-            self._withdraw(stream, tell_scheduler=False)  # as a retry, it will not be shed again
-            self._place(stream)
-        else:
-            assert stream.link
-            stream.call.has_begun = True
-            stream.engine = stream.engine or stream.link.capabilities
-            stream.crashes = stream.crashes_as_suspect = 0
-            if update.HasField("token_id"):
-                self._measure(stream, update, now)
-            generation.advance(update)
-            stream.call.has_news.set()
-            if generation.finish_reason:
-                self._withdraw(stream, tell_scheduler=not update.ending)
+    def _candidates_for(self, stream: ChoiceStream) -> list[SchedulerLink]:
+        return [link for link in self.links if stream.can_run_on(link)]
 
-    def _measure(self, stream: _Stream, update: Update, now: float) -> None:
-        metrics, record = self._metrics, stream.call.record
-        self._num_new_tokens += 1
-        if update.num_preemptions:
-            metrics.preemptions.inc(update.num_preemptions)
-        if update.num_drafts:
-            metrics.drafts.inc(update.num_drafts)
-            metrics.accepted_drafts.inc(update.num_accepted_drafts)
-        if stream.last_token_at is not None:
-            metrics.between_tokens.observe(now - stream.last_token_at)
-        else:
-            metrics.queue.observe(update.queue_seconds)
-            metrics.prompt_tokens.inc(stream.generation.submission.num_prompt_tokens)
-            metrics.cached_tokens.inc(update.num_cached_tokens)
-            if record.first_token_at is None:
-                record.first_token_at = now
-                metrics.first_token.observe(now - record.arrival)
-        stream.last_token_at = now
-
-    def _note_crash(self, stream: _Stream, was_alone: bool) -> None:
-        """The link ends next, and that moves the stream."""
-        stream.crashes += 1
-        stream.crashes_as_suspect += was_alone and stream.generation.submission.is_suspect
-        if stream.crashes_as_suspect == _CRASHES_ALONE_TO_CONVICT:
-            message = "the workers crashed again and again while they ran this request alone"
-            self._fail(stream, NanoserveError(Reason.CRASHES_WORKERS, message))
-
-    def _place(self, stream: _Stream, link: SchedulerLink | None = None) -> None:
-        now, submission = time.monotonic(), stream.generation.submission
-        if not (links := [each for each in self.links if _can_take(each, stream)]):
-            self._homeless.setdefault(stream, now)
+    def _assign(self, stream: ChoiceStream, preferred: SchedulerLink | None = None) -> None:
+        """Starts a new attempt on a replica. If none can take the stream, it waits for one."""
+        candidates = self._candidates_for(stream)
+        if not candidates:
+            self._unassigned.setdefault(stream, time.monotonic())
             return
-        self._homeless.pop(stream, None)
-        submission.id = next(self._attempt_ids)
-        submission.age_seconds = now - stream.call.accepted_at
-        submission.is_suspect = stream.crashes >= _CRASHES_TO_SUSPECT
-        if (deadline := stream.call.record.deadline) < math.inf:
-            submission.timeout_seconds = deadline - now
-        stream.link = link if link in links else choose(stream.generation.affinity, links)
-        assert stream.link
-        assert stream.link.capabilities
-        submission.max_length = min(submission.max_length, stream.link.capabilities.max_seq_len)
-        stream.link.submit(submission)
-        stream.call.record.replica = stream.link.load and stream.link.load.replica
-        submission.is_retry = True  # from now on
-        self._placed[submission.id] = stream
-        stream.link.num_streams += 1
+        self._unassigned.pop(stream, None)
+        if preferred is not None and preferred in candidates:
+            self._submit(stream, preferred)
+        else:
+            self._submit(stream, choose(stream.affinity, candidates))
 
-    def _make_homeless(self, stream: _Stream, cause: str) -> None:
-        self._metrics.recoveries.labels(cause).inc()
-        stream.call.record.num_moves += 1
-        self._withdraw(stream, tell_scheduler=cause == "drained")
-        self._homeless[stream] = time.monotonic()
+    def _submit(self, stream: ChoiceStream, link: SchedulerLink) -> None:
+        assert link.capabilities
+        call = stream.call
+        record = call.record
+        now = time.monotonic()
+        stream.attempt_id = next(self._attempt_ids)
+        stream.max_length = min(stream.max_length, link.capabilities.max_seq_len)
+        stream.is_suspect = stream.num_crashes >= _CRASHES_TO_SUSPECT
+        submission = stream.request.build_submission(
+            stream.choice,
+            attempt_id=stream.attempt_id,
+            max_length=stream.max_length,
+            is_sibling=stream is not call.streams[0],
+            is_retry=stream.was_submitted,
+            is_suspect=stream.is_suspect,
+            age_seconds=now - call.accepted_at,
+            timeout_seconds=record.deadline - now if record.deadline < math.inf else None,
+            trace_context=record.trace_context,
+        )
+        link.submit(submission)
+        link.num_streams += 1
+        stream.link = link
+        stream.was_submitted = True
+        self._assigned[stream.attempt_id] = stream
+        record.replica = link.load.replica if link.load else None
 
-    def _fail(self, stream: _Stream, error: NanoserveError) -> None:
-        self._withdraw(stream, tell_scheduler=False)
-        stream.generation.fail(error)
-        stream.call.has_news.set()
+    def _unassign(self, stream: ChoiceStream, cause: Literal["lost", "drained"]) -> None:
+        """Takes a stream off its replica, to wait for another."""
+        self._metrics.on_move(stream, cause)
+        self._remove(stream, send_cancel=cause == "drained")
+        self._unassigned[stream] = time.monotonic()
 
-    def _withdraw(self, stream: _Stream, tell_scheduler: bool) -> None:
-        self._homeless.pop(stream, None)
-        if link := stream.link:
-            stream.link = None
-            link.num_streams -= 1
-            del self._placed[stream.generation.submission.id]
-            if tell_scheduler:
-                link.cancel(stream.generation.submission.id)
+    def _fail(self, stream: ChoiceStream, error: NanoserveError) -> None:
+        self._remove(stream, send_cancel=False)
+        stream.choice.fail(error)
+        stream.call.has_output.set()
 
-
-def _can_take(link: SchedulerLink, stream: _Stream) -> bool:
-    if (engine := link.capabilities) is None or link.state != "ready":
-        return False
-    if link.model is None or link.model.fingerprint != stream.call.model.fingerprint:
-        return False
-    if stream.generation.submission.variant.adapter and not engine.max_loras:
-        return False
-    is_same_kind = stream.engine is None or numerics_key(stream.engine) == numerics_key(engine)
-    return is_same_kind and stream.generation.room_needed <= engine.max_seq_len
+    def _remove(self, stream: ChoiceStream, send_cancel: bool) -> None:
+        """Forgets a stream, assigned or not. It is safe to call twice."""
+        self._unassigned.pop(stream, None)
+        link = stream.link
+        if link is None:
+            return
+        stream.link = None
+        link.num_streams -= 1
+        del self._assigned[stream.attempt_id]
+        if send_cancel:
+            link.cancel(stream.attempt_id)

@@ -1,4 +1,4 @@
-"""A link to every scheduler that `scheduler_address` names, as the names' addresses change."""
+"""Finds the schedulers that `scheduler_address` names, and keeps a link to each."""
 
 import asyncio
 import logging
@@ -12,97 +12,123 @@ from nanoserve.common.telemetry.logs import SlowWarning
 from nanoserve.router.cluster.scheduler_link import OnUpdates, SchedulerLink
 from nanoserve.router.cluster.served_models import ServedModels
 
-OnChange = Callable[[SchedulerLink], None]
+OnLinkChange = Callable[[SchedulerLink], None]
 
-_LOOK_UP_SECONDS = 1
+_RESOLVE_INTERVAL_SECONDS = 1
 _MISMATCH_RETRY_SECONDS = 5
-_NO_SUCH_NAME = socket.EAI_NONAME, socket.EAI_NODATA
+_NO_SUCH_NAME_ERRORS = socket.EAI_NONAME, socket.EAI_NODATA
 
 log = logging.getLogger(__name__)
 
 
 class Replicas:
-    """Keeps `links` in step with the addresses that the schedulers' names have."""
+    """Resolves the schedulers' names again and again, and adds and removes links to match."""
 
     def __init__(self, settings: Settings) -> None:
         self.links: dict[str, SchedulerLink] = {}  # by address
         self.models = ServedModels(settings, self.links.values())
         self._settings = settings
-        names = filter(None, map(str.strip, settings.scheduler_address.split(",")))
-        self._addresses: dict[str, list[str]] = {name: [] for name in names}
-        for name in self._addresses:
-            if not is_unix(name):
-                split_address(name)
-        if not self._addresses:
-            raise NanoserveError(Reason.INVALID_SETTING, "scheduler_address names no scheduler")
-        self._keepers: dict[SchedulerLink, asyncio.Task[None]] = {}
-        self._has_linked = False
+        self._addresses_by_name: dict[str, list[str]] = {
+            name: [] for name in _parse_names(settings.scheduler_address)
+        }
+        self._link_tasks: dict[SchedulerLink, asyncio.Task[None]] = {}
+        self._has_ever_linked = False
 
-    async def follow(self, on_updates: OnUpdates, on_change: OnChange) -> None:
-        """For ever. `on_change` hears of each link that comes up, goes down or starts to drain."""
-        self._on_updates, self._on_change = on_updates, on_change
+    async def run(self, on_updates: OnUpdates, on_link_change: OnLinkChange) -> None:
+        """Runs until it is cancelled.
+
+        `on_link_change` is called for each link that comes up, goes down or starts to drain.
+        """
+        self._on_updates = on_updates
+        self._on_link_change = on_link_change
+        self._tasks = asyncio.TaskGroup()
         try:
-            async with asyncio.TaskGroup() as self._tasks:
-                for name in self._addresses:
-                    self._tasks.create_task(self._watch(name))
+            async with self._tasks:
+                for name in self._addresses_by_name:
+                    self._tasks.create_task(self._watch_name(name))
         except* NanoserveError as errors:
             raise errors.exceptions[0] from None
 
-    async def _watch(self, name: str) -> None:
-        missing = SlowWarning(log, self._settings)
+    async def _watch_name(self, name: str) -> None:
+        warning = SlowWarning(log, self._settings)
         while True:
             try:
-                self._addresses[name] = await _look_up(name)
-                missing.reset()
+                self._addresses_by_name[name] = await _resolve(name)
+                warning.reset()
             except (OSError, UnicodeError) as error:
-                # A name server that does not answer says nothing about the schedulers.
-                if getattr(error, "errno", None) in _NO_SUCH_NAME:
-                    self._addresses[name] = []
+                # If the name server only failed to answer, the last addresses stay in use.
+                if getattr(error, "errno", None) in _NO_SUCH_NAME_ERRORS:
+                    self._addresses_by_name[name] = []
                 advice = "start a scheduler under that name, or change scheduler_address"
-                missing.note(f"cannot look up {quote(name)}: {first_line(error)}; {advice}")
-            self._reconcile()
-            await asyncio.sleep(_LOOK_UP_SECONDS)
+                warning.note(f"cannot look up {quote(name)}: {first_line(error)}; {advice}")
+            self._update_links()
+            await asyncio.sleep(_RESOLVE_INTERVAL_SECONDS)
 
-    def _reconcile(self) -> None:
-        listed = [address for each in self._addresses.values() for address in each]
+    def _update_links(self) -> None:
+        """Opens a link to each new address. One whose address is gone drains, and then closes."""
+        listed = []
+        for addresses in self._addresses_by_name.values():
+            listed += addresses
         for address in listed:
             if address not in self.links:
-                link = self.links[address] = SchedulerLink(address, self._settings, self.models)
-                self._keepers[link] = self._tasks.create_task(self._keep(link))
+                link = SchedulerLink(address, self._settings, self.models)
+                self.links[address] = link
+                self._link_tasks[link] = self._tasks.create_task(self._run_link(link))
         for address, link in list(self.links.items()):
-            if link.is_listed != (address in listed):
-                link.is_listed = not link.is_listed
-                self._on_change(link)
-            if not link.is_listed and not link.num_streams:
-                self._keepers.pop(self.links.pop(address)).cancel()
+            is_listed = address in listed
+            if link.is_listed != is_listed:
+                link.is_listed = is_listed
+                self._on_link_change(link)
+            if not is_listed and not link.num_streams:
+                del self.links[address]
+                self._link_tasks.pop(link).cancel()
 
-    async def _keep(self, link: SchedulerLink) -> None:
-        """A lone scheduler's mismatch is fatal before any good link, as it is surely a mistake."""
+    async def _run_link(self, link: SchedulerLink) -> None:
+        """Keeps a link up, and keeps retrying a scheduler that does not match this router."""
 
         def on_change() -> None:
-            self._has_linked = True
-            self._on_change(link)
+            self._has_ever_linked = True
+            self._on_link_change(link)
 
-        last_refusal = ""
+        last_mismatch = ""
         try:
             while True:
                 try:
                     await link.run(self._on_updates, on_change)
                 except NanoserveError as error:
-                    if not self._has_linked and len(self.links) == len(self._addresses) == 1:
+                    # If the only scheduler has never matched, the settings are surely wrong.
+                    is_only_scheduler = len(self.links) == 1 and len(self._addresses_by_name) == 1
+                    if is_only_scheduler and not self._has_ever_linked:
                         raise
-                    if last_refusal != (last_refusal := error.message):
+                    if error.message != last_mismatch:
+                        last_mismatch = error.message
                         log.warning("%s", error)
                 await asyncio.sleep(_MISMATCH_RETRY_SECONDS)
         finally:
             await link.close()
 
 
-async def _look_up(name: str) -> list[str]:
+def _parse_names(scheduler_address: str) -> list[str]:
+    names = [name.strip() for name in scheduler_address.split(",") if name.strip()]
+    if not names:
+        raise NanoserveError(Reason.INVALID_SETTING, "scheduler_address names no scheduler")
+    for name in names:
+        if not is_unix(name):
+            split_address(name)  # raises unless it is HOST:PORT
+    return names
+
+
+async def _resolve(name: str) -> list[str]:
     if is_unix(name):
         return [name]
     host, port = split_address(name)
-    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    # A scheduler that has both kinds of address must not count twice.
-    found = [each for each in found if each[0] == socket.AF_INET] or found
-    return sorted({join_address(str(each[4][0]), port) for each in found})
+    entries = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    all_hosts = set()
+    ipv4_hosts = set()
+    for family, _, _, _, socket_address in entries:
+        all_hosts.add(str(socket_address[0]))
+        if family == socket.AF_INET:
+            ipv4_hosts.add(str(socket_address[0]))
+    # A scheduler that has both an IPv4 and an IPv6 address must not count twice.
+    hosts = ipv4_hosts or all_hosts
+    return sorted(join_address(each, port) for each in hosts)

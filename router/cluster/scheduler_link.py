@@ -1,4 +1,4 @@
-"""The router's one call to a scheduler, which all its requests there share."""
+"""The router's one streaming gRPC call to a scheduler, which all its requests there share."""
 
 import asyncio
 import logging
@@ -29,17 +29,19 @@ from nanoserve.protos.scheduler_pb2 import (
 )
 from nanoserve.protos.scheduler_pb2_grpc import SchedulerServiceStub
 from nanoserve.protos.worker_pb2 import Capabilities, TextAssets
-from nanoserve.router.access import access_of
+from nanoserve.router.auth import access_of
 from nanoserve.router.cluster.served_models import ServedModel, ServedModels
 
 OnUpdates = Callable[[Sequence[Update]], None]
 
-_RETRY_SECONDS = 0.05, 0.3  # with jitter, so that routers do not all come back at once
-_RECORD_SLACK_SECONDS = 30
-_HEARTBEATS_TO_RESTART = 2  # a scheduler that crashed is back within this many timeouts
-# Steps that a busy router has not read must wait in the scheduler, which merges them: a merged
-# step costs one write to each client. In gRPC's own buffers they would only grow old.
-_SMALL_WINDOW = ("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4096)
+# A reconnect waits a random time in this range, so that routers do not all come back at once.
+_RECONNECT_SECONDS = 0.05, 0.3
+_PROFILE_SLACK_SECONDS = 30
+# A scheduler that crashed is expected back within this many heartbeat timeouts.
+_HEARTBEATS_TO_RESTART = 2
+# Updates that a busy router has not read must wait in the scheduler, which merges them, so that
+# several steps cost one write to each client. In gRPC's own buffers they would only grow old.
+_SMALL_WINDOW_OPTIONS = ("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4096)
 
 log = logging.getLogger(__name__)
 
@@ -51,118 +53,151 @@ class SchedulerLink:
         self.address = address
         self.capabilities: Capabilities | None = None  # None while the link is down
         self.model: ServedModel | None = None  # the one that the replica last held
-        self.is_refused = False  # it holds a model that this router cannot serve
+        self.is_refused = False  # the replica holds a model that this router cannot serve
         self.load: Load | None = None
-        self.is_listed = True  # scheduler_address still leads to it
-        self.num_streams = 0  # ours; the dispatcher counts them
-        self._num_of_others = 0  # other routers' sequences, as of the last load
+        self.is_listed = True  # scheduler_address still resolves to this address
+        self.num_streams = 0  # this router's streams there, which the dispatcher counts
+        self._num_other_sequences = 0  # other routers' sequences there, as of the last load
         self._is_draining = False
         self._crashed_at = -math.inf
         self._settings = settings
         self._models = models
         self._headers = ((ACCESS_HEADER, str(access_of(settings))),)
-        self._unreachable = SlowWarning(log, settings)
-        self._channel = _open_channel(address, settings, _SMALL_WINDOW)
+        self._unreachable_warning = SlowWarning(log, settings)
+        self._channel = _open_channel(address, settings, _SMALL_WINDOW_OPTIONS)
         self._stub = SchedulerServiceStub(self._channel)
-        self._outbox = LinkRequest()
-        self._has_mail = asyncio.Event()
+        # Submissions and cancellations gather here, and are sent as one message.
+        self._unsent = LinkRequest()
+        self._has_unsent = asyncio.Event()
 
     @property
     def state(self) -> Literal["ready", "draining", "down"]:
         if self.capabilities is None:
             return "down"
-        return "draining" if self._is_draining or not self.is_listed else "ready"
+        if self._is_draining or not self.is_listed:
+            return "draining"
+        return "ready"
 
     @property
     def is_up(self) -> bool:
         return self.capabilities is not None
 
     @property
-    def may_return(self) -> bool:
-        """It went down without draining, and there is still reason to expect it back."""
-        patience = _HEARTBEATS_TO_RESTART * self._settings.heartbeat_timeout
-        if self._channel.get_state() is grpc.ChannelConnectivity.READY:  # its workers are loading
-            patience = self._settings.recovery_timeout
-        is_due = time.monotonic() < self._crashed_at + patience
-        return self.is_listed and not self.is_up and is_due
+    def is_recovering(self) -> bool:
+        """Whether the replica went down without draining, and is still expected back."""
+        if self._channel.get_state() is grpc.ChannelConnectivity.READY:
+            # The scheduler itself is up, so it is waiting for its workers to load.
+            timeout = self._settings.recovery_timeout
+        else:
+            timeout = _HEARTBEATS_TO_RESTART * self._settings.heartbeat_timeout
+        crashed_recently = time.monotonic() < self._crashed_at + timeout
+        return self.is_listed and not self.is_up and crashed_recently
 
     @property
     def num_sequences(self) -> int:
-        return self.num_streams + self._num_of_others
+        """An estimate of the replica's sequences, from all routers."""
+        return self.num_streams + self._num_other_sequences
 
     def submit(self, submission: Submission) -> None:
-        self._outbox.submissions.append(submission)
-        self._has_mail.set()
+        self._unsent.submissions.append(submission)
+        self._has_unsent.set()
 
     def cancel(self, submission_id: int) -> None:
-        self._outbox.cancellations.append(submission_id)
-        self._has_mail.set()
+        self._unsent.cancellations.append(submission_id)
+        self._has_unsent.set()
 
-    async def record(self, request: RecordRequest) -> RecordResponse:
+    async def record_profile(self, request: RecordRequest) -> RecordResponse:
+        """Asks the scheduler for its own and its workers' spans."""
+        timeout = request.seconds + _PROFILE_SLACK_SECONDS
         try:
-            timeout = request.seconds + _RECORD_SLACK_SECONDS
             response: RecordResponse = await self._stub.Record(request, timeout=timeout)
-            return response
         except grpc.aio.AioRpcError as error:
-            is_off = error.code() is grpc.StatusCode.FAILED_PRECONDITION
+            is_profiling_off = error.code() is grpc.StatusCode.FAILED_PRECONDITION
+            reason = Reason.INVALID_FIELD if is_profiling_off else Reason.UNAVAILABLE
             message = f"the scheduler at {self.address} gave no profile: {_cause(error)}"
-            raise NanoserveError(
-                Reason.INVALID_FIELD if is_off else Reason.UNAVAILABLE, message
-            ) from error
+            raise NanoserveError(reason, message) from error
+        return response
 
     async def run(self, on_updates: OnUpdates, on_change: Callable[[], None]) -> None:
         """Keeps the link up. Raises if this router and the scheduler cannot work together."""
         while True:
             try:
-                await self._converse(on_updates, on_change)
+                await self._run_one_call(on_updates, on_change)
             except grpc.aio.AioRpcError as error:
+                scheduler = f"the scheduler at {self.address}"
                 if error.code() is grpc.StatusCode.PERMISSION_DENIED:
-                    message = f"refused by the scheduler at {self.address}: {_cause(error)}"
+                    message = f"refused by {scheduler}: {_cause(error)}"
                     raise NanoserveError(Reason.MISMATCH, message) from error
                 self.is_refused = False
                 advice = "start it, or check scheduler_address and cluster_key"
-                where = f"the scheduler at {self.address}"
-                self._unreachable.note(f"cannot reach {where}: {_cause(error)}; {advice}")
-            if self.capabilities is not None:
-                self._crashed_at = -math.inf if self._is_draining else time.monotonic()
-                self.capabilities = self.load = None
-                self._is_draining, self._outbox = False, LinkRequest()
+                message = f"cannot reach {scheduler}: {_cause(error)}; {advice}"
+                self._unreachable_warning.note(message)
+            if self.is_up:
+                self._mark_down()
                 on_change()
-            await asyncio.sleep(random.uniform(*_RETRY_SECONDS))
+            await asyncio.sleep(random.uniform(*_RECONNECT_SECONDS))
 
     async def close(self) -> None:
         await self._channel.close()
 
-    async def _converse(self, on_updates: OnUpdates, on_change: Callable[[], None]) -> None:
+    async def _run_one_call(self, on_updates: OnUpdates, on_change: Callable[[], None]) -> None:
+        """Opens a Link call, and reads the scheduler's messages until it ends."""
         call = self._stub.Link(metadata=self._headers)
-        writer = asyncio.create_task(self._write(call))
+        writer = asyncio.create_task(self._write_unsent(call))
         try:
             async for response in call:
                 if response.updates:
                     on_updates(response.updates)
-                if response.HasField("capabilities"):
-                    await self._accept(response.capabilities)
+                has_capabilities = response.HasField("capabilities")
+                if has_capabilities:
+                    await self._mark_up(response.capabilities)
                 if response.HasField("load"):
-                    self.load = load = response.load
-                    self._num_of_others = max(load.running + load.waiting - self.num_streams, 0)
-                self._is_draining |= response.is_draining
-                if response.is_draining or response.HasField("capabilities"):
+                    self.load = response.load
+                    total = response.load.running + response.load.waiting
+                    self._num_other_sequences = max(total - self.num_streams, 0)
+                if response.is_draining:
+                    self._is_draining = True
+                if response.is_draining or has_capabilities:
                     on_change()
         finally:
             call.cancel()
             writer.cancel()
 
-    async def _accept(self, engine: Capabilities) -> None:
+    async def _write_unsent(
+        self, call: "grpc.aio.StreamStreamCall[LinkRequest, LinkResponse]"
+    ) -> None:
+        # When the call fails, the reader sees that too, and handles it.
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            while True:
+                await self._has_unsent.wait()
+                self._has_unsent.clear()
+                message = self._unsent
+                self._unsent = LinkRequest()
+                await call.write(message)
+
+    async def _mark_up(self, capabilities: Capabilities) -> None:
+        """Accepts the replica. Raises if this router cannot use its version or its model."""
         refusal = f"refused the scheduler at {self.address}"
-        if difference := version_mismatch(engine):
+        difference = version_mismatch(capabilities)
+        if difference:
             raise NanoserveError(Reason.MISMATCH, f"{refusal}: its {difference}")
         try:
-            model = await self._models.identify(engine, self._fetch_text_assets)
+            model = await self._models.identify(capabilities, self._fetch_text_assets)
         except NanoserveError as error:
-            self.model, self.is_refused = None, True
+            self.model = None
+            self.is_refused = True
             raise NanoserveError(error.reason, f"{refusal}: {error}") from error
-        self.capabilities, self.model, self.is_refused = engine, model, False
-        self._unreachable.reset()
+        self.capabilities = capabilities
+        self.model = model
+        self.is_refused = False
+        self._unreachable_warning.reset()
+
+    def _mark_down(self) -> None:
+        self._crashed_at = -math.inf if self._is_draining else time.monotonic()
+        self.capabilities = None
+        self.load = None
+        self._is_draining = False
+        self._unsent = LinkRequest()
 
     async def _fetch_text_assets(self, digest: str) -> TextAssets:
         # A tokenizer takes megabytes, which would be slow through the link's small window.
@@ -171,13 +206,6 @@ class SchedulerLink:
                 GetTextAssetsRequest(digest=digest), timeout=self._settings.load_timeout
             )
         return TextAssets.FromString(response.text_assets)
-
-    async def _write(self, call: "grpc.aio.StreamStreamCall[LinkRequest, LinkResponse]") -> None:
-        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the reader sees it too
-            while await self._has_mail.wait():
-                self._has_mail.clear()
-                mail, self._outbox = self._outbox, LinkRequest()
-                await call.write(mail)
 
 
 def _cause(error: grpc.aio.AioRpcError) -> str:
@@ -189,9 +217,9 @@ def _open_channel(
 ) -> grpc.aio.Channel:
     options = [NO_PROXY, *RECONNECT_OPTIONS, *extra_options]
     options += link_options(settings.heartbeat_timeout)
-    if (key := link_key(settings, address)) is None:
+    key = link_key(settings, address)
+    if key is None:
         return grpc.aio.insecure_channel(address, options)
-    tls = grpc.ssl_channel_credentials(*tls_identity(key))
-    return grpc.aio.secure_channel(
-        address, tls, [*options, ("grpc.ssl_target_name_override", TLS_NAME)]
-    )
+    credentials = grpc.ssl_channel_credentials(*tls_identity(key))
+    name_option = "grpc.ssl_target_name_override", TLS_NAME
+    return grpc.aio.secure_channel(address, credentials, [*options, name_option])

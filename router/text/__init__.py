@@ -1,1 +1,6 @@
-"""Text to token ids and back. It opens no sockets, so `LLM` uses it too."""
+"""Turns requests into token ids, and token ids into text. It opens no sockets, so `LLM` uses it.
+
+On the way in, pipeline.py applies the chat template, tokenizes, and builds a RequestState. On the
+way out, choice_state.py passes each token through detokenizer.py, stop_strings.py and
+answer_parser.py.
+"""

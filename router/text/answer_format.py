@@ -1,4 +1,7 @@
-"""How a model writes reasoning and tool calls into its answer to a chat."""
+"""Describes how a model writes reasoning and tool calls into its answer to a chat.
+
+The chat template detects the format, the grammar enforces it, and the answer parser reads it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,38 +9,47 @@ from typing import Literal
 
 from nanoserve.common.api.chat import Json
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
+
+# "possible": the answer may open with THINK. "begun": the prompt has already opened it.
+ReasoningMode = Literal["none", "possible", "begun"]
 
 
 @dataclass(frozen=True)
-class CallFormat:
-    """A call is a JSON object of a name and arguments, perhaps between two markers."""
+class ToolCallFormat:
+    """How a model writes a call: as JSON with a name and arguments, perhaps between two markers."""
 
     arguments_key: str
-    opening: str = ""  # without one, calls are recognised only at the start of the answer
+    opening: str = ""  # without this marker, calls are recognized only at the start of the answer
     closing: str = ""
 
 
-HERMES = CallFormat("arguments", "<tool_call>", "</tool_call>")
-CALL_FORMATS = {"hermes": HERMES, "llama3": CallFormat("parameters")}
+HERMES = ToolCallFormat("arguments", "<tool_call>", "</tool_call>")
+LLAMA3 = ToolCallFormat("parameters")
+TOOL_CALL_FORMATS = {"hermes": HERMES, "llama3": LLAMA3}
+
+# The parser must see these as text, even where the tokenizer has them as control tokens.
 MARKERS = THINK, END_THINK, HERMES.opening, HERMES.closing
 
 
 @dataclass(frozen=True)
 class AnswerFormat:
-    """What may be in the answer to one request, beside plain text."""
+    """What the answer to one request may hold beside plain text. The default is nothing."""
 
-    # "begun": the prompt ends inside the reasoning.
-    reasoning: Literal["none", "possible", "begun"] = "none"
+    reasoning: ReasoningMode = "none"
     tools: Sequence[Json] = ()
-    calls: CallFormat = HERMES
+    call_format: ToolCallFormat = HERMES
     must_call: bool = False
     is_single_call: bool = False
 
 
-def call_format_of(template: str) -> CallFormat | None:
-    if "<function=" in template:  # Qwen3-Coder puts XML between Hermes' markers
+def detect_tool_call_format(template_source: str) -> ToolCallFormat | None:
+    """Returns None if the template shows no format that we can parse."""
+    if "<function=" in template_source:  # Qwen3-Coder puts XML between Hermes' markers
         return None
-    if HERMES.opening in template:
+    if HERMES.opening in template_source:
         return HERMES
-    return CALL_FORMATS["llama3"] if '"parameters": ' in template else None
+    if '"parameters": ' in template_source:
+        return LLAMA3
+    return None

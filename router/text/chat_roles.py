@@ -1,4 +1,4 @@
-"""The roles that a chat template knows."""
+"""Finds the roles that a chat template knows, by reading its syntax tree."""
 
 from collections.abc import Iterable, Iterator
 
@@ -9,49 +9,61 @@ from nanoserve.common.errors import NanoserveError, Reason, quote, suggestion
 _STANDARD_ROLES = "system", "user", "assistant", "tool"
 
 
-class Roles:
+class ChatRoles:
     """The roles that a chat may use: OpenAI's, and any other that the template names.
 
-    Many templates paste any role into the prompt, though the model was trained on only these.
+    Others are refused, because many templates would paste any role into the prompt, although the
+    model was trained on only these.
     """
 
     def __init__(self, templates: Iterable[nodes.Template]) -> None:
-        words = sorted({word for template in templates for word in _roles_in(template)})
-        self._spellings = {word.lower(): word for word in words}  # lower case sorts last, and wins
+        named_roles: set[str] = set()
+        for template in templates:
+            named_roles.update(_roles_in(template))
+        # If a template spells a role in several ways, the lower-case one sorts last, and wins.
+        self._spellings = {role.lower(): role for role in sorted(named_roles)}
         for role in _STANDARD_ROLES:
             self._spellings.setdefault(role, role)
-        self._spellings.setdefault("developer", self._spellings["system"])  # OpenAI's newer name
+        # "developer" is OpenAI's newer name for "system".
+        self._spellings.setdefault("developer", self._spellings["system"])
 
-    def spelling(self, role: str, index: int) -> str:
-        """A message's role, which is in lower case, as the template writes it."""
-        if role not in self._spellings:
-            hint = suggestion(role, _STANDARD_ROLES) or f"; use {', '.join(_STANDARD_ROLES)}"
-            message = f"messages[{index}].role is {quote(role)}, which the chat template lacks"
-            raise NanoserveError(Reason.CHAT_TEMPLATE, message + hint)
-        return self._spellings[role]
+    def spelling(self, role: str, message_index: int) -> str:
+        """Takes a role in lower case, and returns it as the template writes it."""
+        if role in self._spellings:
+            return self._spellings[role]
+        problem = f"messages[{message_index}].role is {quote(role)}, which the chat template lacks"
+        hint = suggestion(role, _STANDARD_ROLES) or f"; use {', '.join(_STANDARD_ROLES)}"
+        raise NanoserveError(Reason.CHAT_TEMPLATE, problem + hint)
 
 
 def _roles_in(template: nodes.Template) -> Iterator[str]:
-    """Strings that are compared with a role or assigned to one, and keys of role mappings."""
+    """Yields each string that the template uses as a role."""
+    # A string is compared with a role or assigned to one: message["role"] == "user".
     for node in template.find_all((nodes.Compare, nodes.Test, nodes.Assign)):
         if any("role" in name.lower() for name in _names_in(node)):
-            keys = {id(item.arg) for item in node.find_all(nodes.Getitem)}
-            yield from _strings(each for each in node.find_all(nodes.Const) if id(each) not in keys)
-    for call in template.find_all(nodes.Filter):  # selectattr("role", "equalto", "tool")
-        if _strings(call.args[:1]) == ["role"]:
-            yield from _strings(call.args[2:])
-    for table in template.find_all(nodes.Dict):
-        if "user" in (by_role := _strings(pair.key for pair in table.items)):
-            yield from by_role
+            subscripts = {id(item.arg) for item in node.find_all(nodes.Getitem)}
+            constants = node.find_all(nodes.Const)
+            yield from _strings(each for each in constants if id(each) not in subscripts)
+    # A filter selects by role: selectattr("role", "equalto", "tool").
+    for filter_call in template.find_all(nodes.Filter):
+        if _strings(filter_call.args[:1]) == ["role"]:
+            yield from _strings(filter_call.args[2:])
+    # A mapping is keyed by role: {"user": "Human", "assistant": "AI"}.
+    for mapping in template.find_all(nodes.Dict):
+        keys = _strings(pair.key for pair in mapping.items)
+        if "user" in keys:
+            yield from keys
 
 
 def _names_in(node: nodes.Node) -> list[str]:
-    """The names of the variables, attributes and keys that an expression uses."""
-    names = [each.name for each in node.find_all(nodes.Name)]
-    names += [each.attr for each in node.find_all(nodes.Getattr)]
-    return names + _strings(each.arg for each in node.find_all(nodes.Getitem))
+    """Returns the names of the variables, attributes and keys that an expression uses."""
+    variables = [each.name for each in node.find_all(nodes.Name)]
+    attributes = [each.attr for each in node.find_all(nodes.Getattr)]
+    keys = _strings(each.arg for each in node.find_all(nodes.Getitem))
+    return variables + attributes + keys
 
 
 def _strings(expressions: Iterable[nodes.Node]) -> list[str]:
+    """Returns the values of those expressions that are string constants."""
     values = (each.value for each in expressions if isinstance(each, nodes.Const))
     return [value for value in values if isinstance(value, str)]

@@ -1,38 +1,44 @@
-"""Turns a conversation into token ids, with the checkpoint's Jinja template in a sandbox."""
+"""Turns a chat into token ids, with the model's chat template."""
 
-import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from datetime import datetime
-from functools import lru_cache
-from typing import Any, ClassVar, NoReturn
-
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 from nanoserve.common.api.chat import Chat, Json
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.router.text.answer_format import (
-    CALL_FORMATS,
     END_THINK,
     THINK,
+    TOOL_CALL_FORMATS,
     AnswerFormat,
-    call_format_of,
+    ReasoningMode,
+    detect_tool_call_format,
 )
-from nanoserve.router.text.chat_roles import Roles
+from nanoserve.router.text.chat_roles import ChatRoles
+from nanoserve.router.text.jinja_sandbox import compile_template, parse_templates
 from nanoserve.router.text.tokenizer import Tokenizer
 
-_TAIL_TOKENS = 8
-_LABEL = f"{secrets.randbits(64)}x"  # no filter of a template changes digits
+# This many tokens at the end of a prompt are searched for a reasoning marker.
+_NUM_TAIL_TOKENS = 8
+# Truncation never drops a message with one of these roles.
+_KEPT_ROLES = "system", "developer"
+# A label is made of digits, because no filter of a template changes those.
+_LABEL_PREFIX = f"{secrets.randbits(64)}x"
+_MATCHES_NOTHING = "(?!)"
+
+
+class TruncatedChat(NamedTuple):
+    """A chat's prompt, after its oldest turns were dropped."""
+
+    token_ids: list[int]
+    num_dropped_messages: int
 
 
 class ChatTemplate:
-    """A model's chat template, and what it tells about the form of the model's answers."""
+    """A model's chat template, and what it tells about the format of the model's answers."""
 
     def __init__(
         self,
@@ -41,75 +47,123 @@ class ChatTemplate:
         tool_format: str,
         allow_control_tokens: bool,
     ) -> None:
-        """`sources` are by name, as in TextAssets."""
+        """`sources` holds the templates by name, as TextAssets does."""
         self.source = sources.get("default")
         self._tool_source = sources.get("tool_use", self.source)
-        self._calls = CALL_FORMATS.get(tool_format) or call_format_of(self._tool_source or "")
-        self._may_think = END_THINK in tokenizer.added_ids and THINK in (self.source or "")
-        self._roles = Roles(_syntax_trees(sources.values()))
+        detected_format = detect_tool_call_format(self._tool_source or "")
+        self._call_format = TOOL_CALL_FORMATS.get(tool_format, detected_format)
+        self._can_reason = END_THINK in tokenizer.added_ids and THINK in (self.source or "")
+        self._roles = ChatRoles(parse_templates(sources.values()))
         self._tokenizer = tokenizer
-        self._allow_control = allow_control_tokens
+        self._allow_control_tokens = allow_control_tokens
         longest_first = sorted(tokenizer.control_ids, key=len, reverse=True)
-        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        any_control_token = "|".join(map(re.escape, longest_first)) or _MATCHES_NOTHING
+        self._control_token_regex = re.compile(f"({any_control_token})")
 
     def encode(self, chat: Chat, messages: Sequence[Json] | None = None) -> list[int]:
-        """Typed control tokens stay text, so that a message cannot forge another turn."""
-        mark = secrets.token_hex(16)
+        """Returns the chat's prompt. `messages`, if given, replace the chat's own.
 
-        def hide(text: str) -> str:
-            return self._control.sub(lambda found: f"{mark}{found[0].encode().hex()}x", text)
+        A control token that the caller typed stays text, so that a message cannot forge another
+        turn. Such tokens are escaped before the template runs, so any that are in its output
+        were written by the template itself.
+        """
+        escape_mark = secrets.token_hex(16)
 
-        def reveal(text: str) -> str:
+        def escape(text: str) -> str:
+            return self._control_token_regex.sub(
+                lambda match: f"{escape_mark}{match[0].encode().hex()}x", text
+            )
+
+        def unescape(text: str) -> str:
             return re.sub(
-                f"{mark}([0-9a-f]+)x", lambda found: bytes.fromhex(found[1]).decode(), text
+                f"{escape_mark}([0-9a-f]+)x", lambda match: bytes.fromhex(match[1]).decode(), text
             )
 
         variables = self._variables(chat, messages or chat.messages)
-        rendered = self._render(variables if self._allow_control else _map_text(hide, variables))
-        self._check_all_shown(variables)
-        if mark not in rendered:  # the template writes its own BOS
+        if self._allow_control_tokens:
+            rendered = self._render(variables)
+        else:
+            rendered = self._render(_map_strings(escape, variables))
+        self._check_no_message_is_dropped(variables)
+
+        if escape_mark not in rendered:
+            # The template writes its own BOS, so the tokenizer must not add one.
             return self._tokenizer.encode(rendered, add_special_tokens=False)
         token_ids = []
-        for index, piece in enumerate(self._control.split(rendered)):
-            if index % 2:
-                token_ids.append(self._tokenizer.control_ids[piece])
+        for index, part in enumerate(self._control_token_regex.split(rendered)):
+            is_control_token = index % 2 == 1  # split() alternates between text and matches
+            if is_control_token:
+                token_ids.append(self._tokenizer.control_ids[part])
             else:
-                token_ids += self._tokenizer.encode_as_text(reveal(piece))
+                token_ids += self._tokenizer.encode_as_text(unescape(part))
         return token_ids
 
-    def answer_format(self, chat: Chat, prompt: Sequence[int]) -> AnswerFormat:
-        form = AnswerFormat()
-        if self._may_think:
-            tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:]).rstrip()
-            if not tail.endswith(END_THINK):  # which is how a template turns reasoning off
-                form = AnswerFormat("begun" if tail.endswith(THINK) else "possible")
-        if not (tools := chat.callable_tools):
-            return form
-        if self._calls is None:
+    def encode_truncated(self, chat: Chat, max_prompt_tokens: int) -> TruncatedChat:
+        """Drops as few of the oldest turns as make the chat fit, but never the last turn.
+
+        A turn begins with a user's message, so a tool's result never loses its call.
+        """
+        messages = chat.messages
+
+        @cache
+        def encode_from(start: int) -> TruncatedChat:
+            kept = [message for message in messages[:start] if message["role"] in _KEPT_ROLES]
+            kept += messages[start:]
+            return TruncatedChat(self.encode(chat, kept), len(messages) - len(kept))
+
+        def fits_from(start: int) -> bool:
+            return len(encode_from(start).token_ids) <= max_prompt_tokens
+
+        turn_starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        if not turn_starts or fits_from(0):
+            return encode_from(0)
+        # A binary search finds the first turn from which the chat fits, or else the last turn.
+        first_kept_turn = bisect_left(turn_starts, True, hi=len(turn_starts) - 1, key=fits_from)
+        return encode_from(turn_starts[first_kept_turn])
+
+    def answer_format(self, chat: Chat, prompt_token_ids: Sequence[int]) -> AnswerFormat:
+        reasoning = self._reasoning_mode(prompt_token_ids)
+        tools = chat.callable_tools
+        if not tools:
+            return AnswerFormat(reasoning)
+        if self._call_format is None:
             message = "cannot tell how this model writes tool calls; the server needs tool_format"
             raise NanoserveError(Reason.CHAT_TEMPLATE, message)
-        is_single = chat.tool_name is not None or not chat.parallel_tool_calls
         return AnswerFormat(
-            form.reasoning, tools, self._calls, chat.tool_choice != "auto", is_single
+            reasoning,
+            tools,
+            self._call_format,
+            must_call=chat.tool_choice != "auto",
+            is_single_call=chat.tool_name is not None or not chat.parallel_tool_calls,
         )
 
+    def _reasoning_mode(self, prompt_token_ids: Sequence[int]) -> ReasoningMode:
+        if not self._can_reason:
+            return "none"
+        tail = self._tokenizer.decode(prompt_token_ids[-_NUM_TAIL_TOKENS:]).rstrip()
+        if tail.endswith(END_THINK):  # this is how a template turns reasoning off
+            return "none"
+        return "begun" if tail.endswith(THINK) else "possible"
+
     def _variables(self, chat: Chat, messages: Sequence[Json]) -> dict[str, Any]:
+        """Returns the variables to render the template with."""
         arguments = chat.template_arguments or {}
-        for name in arguments.keys() & {"messages", "tools", *self._tokenizer.named_tokens}:
-            raise NanoserveError(Reason.INVALID_FIELD, f"template_arguments cannot set {name}")
-        messages = [
+        reserved = arguments.keys() & {"messages", "tools", *self._tokenizer.named_tokens}
+        if reserved:
+            problem = f"template_arguments cannot set {min(reserved)}"
+            raise NanoserveError(Reason.INVALID_FIELD, problem)
+        respelled_messages = [
             {**message, "role": self._roles.spelling(message["role"], index)}
             for index, message in enumerate(messages)
         ]
-        tools = [
-            {**tool, "function": {k: v for k, v in tool["function"].items() if k != "strict"}}
-            for tool in (chat.tools if chat.callable_tools else ())
-        ]
-        usual = {"add_generation_prompt": True, "documents": None, "tools": tools or None}
-        return {**usual, **arguments, "messages": messages}
+        tools = None
+        if chat.callable_tools:
+            tools = [_without_strict_flag(tool) for tool in chat.tools]
+        defaults = {"add_generation_prompt": True, "documents": None, "tools": tools}
+        return {**defaults, **arguments, "messages": respelled_messages}
 
-    def _check_all_shown(self, variables: dict[str, Any]) -> None:
-        """Many templates pass over a message whose role they do not expect, or not at that place.
+    def _check_no_message_is_dropped(self, variables: dict[str, Any]) -> None:
+        """Many templates skip a message whose role they do not expect, or not at that place.
 
         To find out, the chat is rendered again with a label in each message.
         """
@@ -118,14 +172,16 @@ class ChatTemplate:
         try:
             rendered = self._render(variables | {"messages": labelled})
         except NanoserveError:
-            return  # the template parses the content, so labels cannot stand in for it
-        shown = set(map(int, re.findall(rf"{_LABEL}(\d+)", rendered.lower())))
+            return  # the template parses the content, so labels cannot replace it
+        shown_indices = set(map(int, re.findall(rf"{_LABEL_PREFIX}(\d+)", rendered.lower())))
         for index, message in enumerate(messages):
-            if index not in shown and labelled[index] is not message:
-                what = "the tool calls of " if "tool_calls" in message else ""
-                what += f"messages[{index}], whose role is {quote(message['role'])}"
+            has_label = labelled[index] is not message
+            if has_label and index not in shown_indices:
+                dropped = f"messages[{index}], whose role is {quote(message['role'])}"
+                if "tool_calls" in message:
+                    dropped = f"the tool calls of {dropped}"
                 advice = "change the chat, or give the server a chat_template that shows it"
-                problem = f"the chat template would drop {what}; {advice}"
+                problem = f"the chat template would drop {dropped}; {advice}"
                 raise NanoserveError(Reason.CHAT_TEMPLATE, problem)
 
     def _render(self, variables: dict[str, Any]) -> str:
@@ -145,61 +201,33 @@ class ChatTemplate:
             raise NanoserveError(Reason.CHAT_TEMPLATE, message) from error
 
 
+def _without_strict_flag(tool: Json) -> Json:
+    """`strict` is meant for the grammar, and the model should not see it."""
+    function = {key: value for key, value in tool["function"].items() if key != "strict"}
+    return {**tool, "function": function}
+
+
 def _with_label(message: Json, index: int) -> Json:
-    """Labels a message's content, or its tool calls: templates may omit the text beside those."""
-    label = f"{_LABEL}{index}x"
-    if calls := message.get("tool_calls"):
+    """Replaces a message's content with a label. An empty message is returned as it is.
+
+    Templates may omit the text beside tool calls, so there the calls' names get the label.
+    """
+    label = f"{_LABEL_PREFIX}{index}x"
+    calls = message.get("tool_calls")
+    if calls:
         renamed = [{**call, "function": {**call["function"], "name": label}} for call in calls]
         return {**message, "tool_calls": renamed}
-    return {**message, "content": label} if message["content"] else message
+    if message["content"]:
+        return {**message, "content": label}
+    return message
 
 
-def _environment() -> jinja2.Environment:
-    """In the dialect that templates are written for, which is transformers'."""
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
-    )
-    environment.filters["tojson"] = _to_json
-    return environment
-
-
-@lru_cache
-def compile_template(source: str) -> jinja2.Template:
-    helpers = {"raise_exception": _refuse, "strftime_now": _format_now}
-    return _environment().from_string(source, globals=helpers)
-
-
-def _syntax_trees(sources: Iterable[str]) -> Iterator[jinja2.nodes.Template]:
-    for source in sources:
-        with suppress(jinja2.TemplateError):  # a broken one fails the chats that need it
-            yield _environment().parse(source)
-
-
-def _map_text(change: Callable[[str], str], value: Any) -> Any:
+def _map_strings(change: Callable[[str], str], value: Any) -> Any:
+    """Returns a copy of a JSON value with `change` applied to every string, keys included."""
     if isinstance(value, dict):
-        return {change(key): _map_text(change, item) for key, item in value.items()}
+        return {change(key): _map_strings(change, item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_map_text(change, item) for item in value]
-    return change(value) if isinstance(value, str) else value
-
-
-class _Generation(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _format_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
+        return [_map_strings(change, item) for item in value]
+    if isinstance(value, str):
+        return change(value)
+    return value

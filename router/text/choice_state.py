@@ -1,23 +1,23 @@
-"""One choice on its way: the scheduler's updates go in, and pieces of text come out."""
+"""One choice while it runs. The scheduler's updates go in, and pieces of text come out."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-from nanoserve.common.api.completion import FinishReason, Logprob, join_calls
+from nanoserve.common.api.completion import Completion, FinishReason, Logprob, ToolCall, join_calls
 from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.common.cluster.protocol import logprob_rows
 from nanoserve.common.errors import NanoserveError, Reason, overloaded
-from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
+from nanoserve.protos.scheduler_pb2 import Ending, Update
 from nanoserve.protos.worker_pb2 import Logprobs
-from nanoserve.router.cluster.placement import Affinity
 from nanoserve.router.text.answer_parser import AnswerParser
-from nanoserve.router.text.detokenizer import Detokenizer, StopStrings
+from nanoserve.router.text.detokenizer import Detokenizer
+from nanoserve.router.text.stop_strings import StopMatcher, StopStrings
 from nanoserve.router.text.tokenizer import Tokenizer
 
-_FINISHES: dict[int, FinishReason] = {
+_FINISH_REASONS: dict[int, FinishReason] = {
     Ending.ENDING_STOP_TOKEN: "stop",
     Ending.ENDING_LENGTH: "length",
 }
+# The reason and the default message for each ending that comes without a token.
 _FAILURES = {
     Ending.ENDING_DEADLINE: (Reason.DEADLINE_EXCEEDED, "the request's deadline passed"),
     Ending.ENDING_NOT_FINITE: (Reason.NOT_FINITE, "the model produced NaN or infinite logits"),
@@ -31,133 +31,179 @@ _FAILURES = {
         "the constraint allows no next token, or is too complex to follow",
     ),
 }
-_REFUSED = Reason.INTERNAL, "the scheduler refused the request"
-_UTF8_LOOK_BACK = 3  # tokens; an incomplete character has three bytes at most
+_OTHER_FAILURE = Reason.INTERNAL, "the scheduler refused the request"
 
 
-class Generation:
-    """`submission` grows with the answer, so that it can be submitted again at any time."""
+class ChoiceState:
+    """One of a request's `n` answers: its tokens so far, and the output that is not yet taken."""
 
     def __init__(
         self,
-        submission: Submission,
+        *,
+        request_id: str,
+        request_seed: int,
+        index: int,
+        prompt_token_ids: Sequence[int],
         params: SamplingParams,
-        stop: StopStrings,
+        needs_prompt_logprobs: bool,
         tokenizer: Tokenizer,
+        stop_strings: StopStrings,
         parser: AnswerParser | None,
     ) -> None:
-        self.submission = submission
-        self.affinity = Affinity()
-        self.has_news = False
+        """`parser` is None if the answer can hold neither reasoning nor tool calls."""
+        self.index = index
+        self.output_token_ids: list[int] = []
+        self.num_tokens = len(prompt_token_ids)  # the prompt's and the output's together
+        self.num_cached_tokens: int | None = None  # as reported with the first token
+        self.needs_prompt_logprobs = needs_prompt_logprobs  # until they have come
+        self.prompt_logprobs: tuple[Logprob, ...] = ()
+        self.has_output = False  # `take` has something new
         self.finish_reason: FinishReason | None = None
         self.error: NanoserveError | None = None
-        self.num_cached_tokens: int | None = None  # as of the first attempt
-        self.prompt_logprobs: tuple[Logprob, ...] = ()
-        self._params, self._tokenizer, self._parser = params, tokenizer, parser
+
+        self._request_id = request_id
+        self._request_seed = request_seed
+        self._prompt_token_ids = prompt_token_ids
+        self._params = params
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer, prompt_token_ids)
+        self._stop_matcher = StopMatcher(stop_strings) if stop_strings.by_pattern else None
+        self._parser = parser
         self._stop_reason: str | int | None = None
-        self._text = parser.text if parser else []
-        self._token_ids: list[int] = []
-        self._logprobs: list[Logprob] = []
-        self._num_read = 0
-
-        end = submission.num_prompt_tokens
-        tail = submission.token_ids[max(end - _UTF8_LOOK_BACK, 0) : end]
-        self._detokenizer = Detokenizer(b"".join(map(tokenizer.token_bytes, tail)), stop)
-
-    def replay(self, token_ids: Iterable[int]) -> None:
-        """Reading again what a client already has brings back the text that was being held."""
-        stop_ids = set(self.submission.stop_token_ids)
-        for token_id in token_ids:
-            self._read(token_id, Ending.ENDING_UNSPECIFIED)
-            if self.finish_reason or token_id in stop_ids:
-                message = "the resumed ids hold a stop, so that answer is complete"
-                raise NanoserveError(Reason.INVALID_FIELD, message)
-        self.take()
+        # These gather until the next `take`. A parser writes its plain text into the same list.
+        self._new_text = parser.text if parser else []
+        self._new_token_ids: list[int] = []
+        self._new_logprobs: list[Logprob] = []
 
     def advance(self, update: Update) -> None:
-        """If this finishes the answer and the update has no ending, the caller must cancel it."""
+        """Applies one update from the scheduler.
+
+        A stop string or a tool call can finish the choice although the update has no ending. The
+        caller must then cancel the sequence.
+        """
         if not update.HasField("token_id"):
-            reason, usual = _FAILURES.get(update.ending, _REFUSED)
-            failure = NanoserveError(reason, update.cause or usual)
-            is_shed = update.ending == Ending.ENDING_SHED
-            self.fail(overloaded("its queue is full") if is_shed else failure)
+            self.fail(_error_of(update))
             return
-        self.has_news = True
+        self.has_output = True
         if self.num_cached_tokens is None:
-            self._begin(update)
-        if self._params.max_tokens == 0:  # the token was drawn only because every sequence draws
+            self._on_first_token(update)
+        if self._params.max_tokens == 0:
+            # Every sequence samples at least one token, and this request wants none.
             self.finish_reason = "length"
             return
         if self._params.logprobs is not None:
-            self._logprobs += self._scored([update.token_id], update.logprobs)
-        self._read(update.token_id, update.ending)
+            self._new_logprobs += self._read_logprobs([update.token_id], update.logprobs)
+        self._append_token(update.token_id, update.ending)
 
     def fail(self, error: NanoserveError) -> None:
-        self.finish_reason, self.error, self.has_news = "error", error, True
+        self.finish_reason = "error"
+        self.error = error
+        self.has_output = True
 
-    @property
-    def room_needed(self) -> int:
-        """Without max_tokens, an answer makes do with the context of the engine that it is on."""
-        if self._params.max_tokens is None:
-            return len(self.submission.token_ids) + 1
-        return self.submission.max_length
-
-    def take(self) -> dict[str, Any]:
-        """All that is new since the last call, as fields of a Completion."""
-        news: dict[str, Any] = {
-            "text": "".join(self._text),
-            "token_ids": self._token_ids,
-            "logprobs": tuple(self._logprobs),
-            "finish_reason": self.finish_reason,
-            "stop_reason": self._stop_reason,
-        }
-        self._text.clear()
-        self._token_ids, self._logprobs, self.has_news = [], [], False
-        if parser := self._parser:
-            news |= {"reasoning": "".join(parser.reasoning), "tool_calls": join_calls(parser.calls)}
+    def take(self, fingerprint: str = "") -> Completion:
+        """Returns all that is new since the last call, as a piece from the model `fingerprint`."""
+        reasoning = ""
+        tool_calls: Sequence[ToolCall] = ()
+        parser = self._parser
+        if parser:
+            reasoning = "".join(parser.reasoning)
+            tool_calls = join_calls(parser.tool_calls)
             parser.reasoning.clear()
-            parser.calls.clear()
-        return news
-
-    def _begin(self, update: Update) -> None:
-        self.num_cached_tokens = update.num_cached_tokens
-        if self.submission.HasField("prompt_logprobs"):
-            self.submission.ClearField("prompt_logprobs")  # a later attempt need not score again
-            first, *rest = self.submission.token_ids
-            unscored = Logprob(first, self._tokenizer.token_name(first), None)
-            self.prompt_logprobs = unscored, *self._scored(rest, update.prompt_logprobs)
-
-    def _read(self, token_id: int, ending: int) -> None:
-        self.submission.token_ids.append(token_id)
-        self._token_ids.append(token_id)
-        self._num_read += 1
-        is_stop_id = ending == Ending.ENDING_STOP_TOKEN
-        text = self._detokenizer.push(
-            b"" if is_stop_id else self._tokenizer.token_bytes(token_id),
-            final=bool(ending),
-            may_stop=self._num_read > (self._params.min_tokens or 0),
-            token_id=None if is_stop_id else token_id,
+            parser.tool_calls.clear()
+        piece = Completion(
+            request_id=self._request_id,
+            seed=self._request_seed,
+            fingerprint=fingerprint,
+            index=self.index,
+            text="".join(self._new_text),
+            token_ids=self._new_token_ids,
+            reasoning=reasoning,
+            tool_calls=tool_calls,
+            logprobs=tuple(self._new_logprobs),
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
         )
-        if stop_string := self._detokenizer.matched_stop:
-            self.finish_reason, self._stop_reason = "stop", stop_string
-        elif ending:
-            self.finish_reason = _FINISHES[ending]
-            self._stop_reason = token_id if is_stop_id else None
-        if (parser := self._parser) is None:
-            self._text.append(text)
+        self._new_text.clear()
+        self._new_token_ids = []
+        self._new_logprobs = []
+        self.has_output = False
+        return piece
+
+    def resume(self, token_ids: Iterable[int], stop_token_ids: Iterable[int]) -> None:
+        """Continues an answer of which the client already has `token_ids`.
+
+        Reading them again restores the text that was held back, and the state of the parser.
+        """
+        stop_ids = set(stop_token_ids)
+        for token_id in token_ids:
+            self._append_token(token_id, Ending.ENDING_UNSPECIFIED)
+            if self.finish_reason or token_id in stop_ids:
+                message = "the resumed ids hold a stop, so that answer is complete"
+                raise NanoserveError(Reason.INVALID_FIELD, message)
+        self.take()  # discards the output that the client already has
+
+    def resume_as_finished(self, token_ids: Sequence[int]) -> None:
+        """Records an answer that the client has in full. It counts only towards the usage."""
+        self.output_token_ids += token_ids
+        self.num_tokens += len(token_ids)
+        self.finish_reason = "stop"
+
+    def _on_first_token(self, update: Update) -> None:
+        self.num_cached_tokens = update.num_cached_tokens
+        if self.needs_prompt_logprobs:
+            self.needs_prompt_logprobs = False
+            first, *rest = self._prompt_token_ids
+            # The prompt's first token has no logprob, because nothing comes before it.
+            first_entry = Logprob(first, self._tokenizer.token_name(first), None)
+            self.prompt_logprobs = (first_entry, *self._read_logprobs(rest, update.prompt_logprobs))
+
+    def _append_token(self, token_id: int, ending: int) -> None:
+        """Detokenizes a token, matches stop strings, and parses reasoning and tool calls."""
+        self.output_token_ids.append(token_id)
+        self._new_token_ids.append(token_id)
+        self.num_tokens += 1
+
+        is_last = bool(ending)
+        is_stop_token = ending == Ending.ENDING_STOP_TOKEN
+        text_token_id = None if is_stop_token else token_id  # a stop token adds no text
+        text = self._detokenizer.push(text_token_id, is_last)
+        if is_last:
+            self.finish_reason = _FINISH_REASONS[ending]
+            self._stop_reason = token_id if is_stop_token else None
+
+        matcher = self._stop_matcher
+        if matcher and len(self.output_token_ids) > (self._params.min_tokens or 0):
+            text = matcher.push(text, text_token_id, is_last)
+            if matcher.matched:
+                self.finish_reason = "stop"
+                self._stop_reason = matcher.matched
+
+        parser = self._parser
+        if parser is None:
+            self._new_text.append(text)
             return
-        parser.push(text, final=self.finish_reason is not None)
-        has_whole_calls = parser.num_calls and not parser.is_in_arguments
+        parser.push(text, is_last=self.finish_reason is not None)
+        has_whole_calls = parser.num_tool_calls and not parser.is_in_arguments
         if parser.is_complete or (has_whole_calls and self.finish_reason == "stop"):
             self.finish_reason = "tool_calls"
 
-    def _scored(self, token_ids: list[int], scores: Logprobs) -> list[Logprob]:
-        def entry(token_id: int, logprob: float, top: Iterable[Logprob] = ()) -> Logprob:
-            return Logprob(token_id, self._tokenizer.token_name(token_id), logprob, tuple(top))
+    def _read_logprobs(self, token_ids: Sequence[int], message: Logprobs) -> list[Logprob]:
+        """Returns an entry for each token, with the likeliest tokens at its position."""
+        name_of = self._tokenizer.token_name
+        entries = []
+        for token_id, row in zip(token_ids, logprob_rows(message), strict=True):
+            logprob, top_ids, top_logprobs = row
+            top = [
+                Logprob(top_id, name_of(top_id), top_logprob)
+                for top_id, top_logprob in zip(top_ids, top_logprobs, strict=False)
+            ]
+            entries.append(Logprob(token_id, name_of(token_id), logprob, tuple(top)))
+        return entries
 
-        return [
-            entry(token_id, logprob, map(entry, ids, logprobs))
-            for token_id, (logprob, ids, logprobs) in zip(
-                token_ids, logprob_rows(scores), strict=True
-            )
-        ]
+
+def _error_of(update: Update) -> NanoserveError:
+    """Returns the error for an update that ends a sequence without a token."""
+    if update.ending == Ending.ENDING_SHED:
+        return overloaded("its queue is full")
+    reason, default_message = _FAILURES.get(update.ending, _OTHER_FAILURE)
+    return NanoserveError(reason, update.cause or default_message)

@@ -1,4 +1,7 @@
-"""Writes what an answer must look like as one grammar, in llguidance's Lark syntax."""
+"""Writes a request's constraint and tool calls as one grammar, in llguidance's Lark syntax.
+
+The router only builds and validates the grammar. The workers enforce it while they sample.
+"""
 
 import json
 import re
@@ -14,102 +17,142 @@ from nanoserve.common.deep_stack import on_deep_stack
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.router.text.answer_format import END_THINK, THINK, AnswerFormat
 
-# A space, or a line break and an indent. Left free, a small model may write white space for ever.
-_WHITE_SPACE = r" |\n[ \t]{0,32}"
+# The body of each rule of a grammar, by the rule's name.
+Rules = dict[str, str]
+
+# JSON may have a space, or a line break and an indent. If any white space were allowed, a small
+# model might write it for ever.
+_JSON_WHITE_SPACE = r" |\n[ \t]{0,32}"
 # Forcing tokenizes a grammar's fixed text, in which it would take "<|im_end|>" for the token.
 _HEADER = '%llguidance {"no_forcing": true}\n'
 _MAX_EXACT_INTEGER = 2**53  # llguidance reads numbers as doubles
-_NO_ARGUMENTS = {"additionalProperties": False}
-_ANY = r"/(?s:.+)/"
+_NO_ARGUMENTS_SCHEMA = {"additionalProperties": False}
+_ANY_TEXT = r"/(?s:.+)/"
 
 
-def build_grammar(params: SamplingParams, form: AnswerFormat, added_ids: Mapping[str, int]) -> str:
-    """Empty if the answer is free. `added_ids` are tokens that a grammar can name only by id."""
-    is_strict = any(tool.get("strict") for tool in form.tools)
-    if not (params.is_constrained or form.must_call or is_strict):
+def build_grammar(
+    params: SamplingParams, answer_format: AnswerFormat, added_ids: Mapping[str, int]
+) -> str:
+    """Returns the request's grammar, or an empty string if the answer is unconstrained.
+
+    `added_ids` are the tokenizer's added tokens, which a grammar can name only by id.
+    """
+    has_strict_tool = any(tool.get("strict") for tool in answer_format.tools)
+    if not (params.is_constrained or answer_format.must_call or has_strict_tool):
         return ""
-    rules = {"start": _thought(form, added_ids) + " answer"}
-    if form.tools:
-        rules |= _call_rules(form, added_ids)
-    if form.must_call:
+
+    rules = {"start": _reasoning_expression(answer_format, added_ids) + " answer"}
+    if answer_format.tools:
+        rules |= _tool_call_rules(answer_format, added_ids)
+    if answer_format.must_call:
         rules["answer"] = "calls"
     elif params.is_constrained:
-        rules |= {"answer": "text | calls" if form.tools else "text"} | _text_rules(params)
+        rules["answer"] = "text | calls" if answer_format.tools else "text"
+        rules |= _constrained_text_rules(params)
     else:
-        rules |= _text_or_calls(form, added_ids)
+        rules |= _free_text_or_calls_rules(answer_format, added_ids)
+
     grammar = _HEADER + "\n".join(f"{name}: {body}" for name, body in rules.items())
-    if problem := _problem(checks.text("the grammar", grammar, MAX_GRAMMAR_LENGTH)):
+    checks.text("the grammar", grammar, MAX_GRAMMAR_LENGTH)
+    problem = _validation_error(grammar)
+    if problem:
         raise NanoserveError(Reason.INVALID_GRAMMAR, f"cannot enforce the constraint: {problem}")
     return grammar
 
 
 @lru_cache(128)
-def _problem(grammar: str) -> str:
-    """llguidance's complaint, without the places and excerpts of a text that the user never saw."""
+def _validation_error(grammar: str) -> str:
+    """Returns llguidance's error message on one line, or an empty string for a valid grammar."""
     report = on_deep_stack(partial(LLMatcher.validate_grammar, grammar))
+    # Its positions and excerpts refer to our grammar's text, which the user never saw.
     report = re.sub(r"^at \d+\(\d+\): |\n +(\d+ \|.*|\^+)", "", report)
-    return report and first_line(Exception(" ".join(report.split())))
+    if not report:
+        return ""
+    return first_line(Exception(" ".join(report.split())))
 
 
-def _text_rules(params: SamplingParams) -> dict[str, str]:
+def _reasoning_expression(answer_format: AnswerFormat, added_ids: Mapping[str, int]) -> str:
+    """Returns what may come before the answer itself. The reasoning is never constrained."""
+    if answer_format.reasoning == "none":
+        return ""
+    after_opening = rf"{_ANY_TEXT}? {_marker(END_THINK, added_ids)} /\n{{1,2}}/?"
+    if answer_format.reasoning == "begun":
+        return after_opening
+    return f"({_marker(THINK, added_ids)} {after_opening})?"
+
+
+def _constrained_text_rules(params: SamplingParams) -> Rules:
+    """Defines `text` by the request's regex, choice or JSON schema."""
     if params.regex is not None:
-        if (len(params.regex) - len(params.regex.rstrip("\\"))) % 2:  # llguidance would drop it
+        num_final_backslashes = len(params.regex) - len(params.regex.rstrip("\\"))
+        if num_final_backslashes % 2 == 1:  # llguidance would drop the last one silently
             raise NanoserveError(Reason.INVALID_GRAMMAR, "regex ends in a lone backslash")
         return {"text": f"/{regex_to_lark(params.regex)}/" if params.regex else '""'}
-    if params.choice is not None:  # as one terminal, since a rule's alternatives are limited
+    if params.choice is not None:
+        # The choices are one terminal, because a rule may have only so many alternatives.
         return {"text": "CHOICE", "CHOICE": " | ".join(map(_literal, params.choice))}
-    return {"text": _json(checks.json_object("json_schema", params.json_schema))}
+    return {"text": _json_expression(checks.json_object("json_schema", params.json_schema))}
 
 
-def _thought(form: AnswerFormat, added_ids: Mapping[str, int]) -> str:
-    """Reasoning comes first, and is free."""
-    if form.reasoning == "none":
-        return ""
-    rest = rf"{_ANY}? {_marker(END_THINK, added_ids)} /\n{{1,2}}/?"
-    return rest if form.reasoning == "begun" else f"({_marker(THINK, added_ids)} {rest})?"
-
-
-def _call_rules(form: AnswerFormat, added_ids: Mapping[str, int]) -> dict[str, str]:
-    rules, bodies = {}, []
-    for index, tool in enumerate(form.tools):
-        # Under "auto", one strict tool must not get another's loose schema refused.
+def _tool_call_rules(answer_format: AnswerFormat, added_ids: Mapping[str, int]) -> Rules:
+    """Defines `calls`. A format with markers also gets `opened_calls`, for after the first one."""
+    call_format = answer_format.call_format
+    rules = {}
+    bodies = []
+    for index, tool in enumerate(answer_format.tools):
         is_strict = tool.get("strict", False)
-        schema = tool.get("parameters", _NO_ARGUMENTS) if form.must_call or is_strict else {}
-        rules[f"arguments_{index}"] = _json({**schema, "type": "object"}, is_lenient=not is_strict)
-        head = f'{{"name": "{tool["name"]}", "{form.calls.arguments_key}": '
+        # Under tool_choice "auto", only strict tools are held to their schemas. Otherwise one
+        # strict tool could get the request refused for the schema of another.
+        schema = {}
+        if answer_format.must_call or is_strict:
+            schema = tool.get("parameters", _NO_ARGUMENTS_SCHEMA)
+        arguments = _json_expression({**schema, "type": "object"}, is_lenient=not is_strict)
+        rules[f"arguments_{index}"] = arguments
+        head = f'{{"name": "{tool["name"]}", "{call_format.arguments_key}": '
         bodies.append(f'{_literal(head)} arguments_{index} "}}"')
     rules["body"] = " | ".join(bodies)
-    if not form.calls.opening:
-        return rules | {"calls": "body"}
-    opening, closing = (_marker(m, added_ids) for m in (form.calls.opening, form.calls.closing))
-    call = rf'"\n" body "\n" {closing}'
-    more = "" if form.is_single_call else rf' ("\n" {opening} {call})*'
-    return rules | {"calls": f"{opening} opened_calls", "opened_calls": call + more}
+
+    if not call_format.opening:
+        rules["calls"] = "body"
+        return rules
+    opening = _marker(call_format.opening, added_ids)
+    closing = _marker(call_format.closing, added_ids)
+    after_opening = rf'"\n" body "\n" {closing}'
+    further_calls = "" if answer_format.is_single_call else rf' ("\n" {opening} {after_opening})*'
+    rules["calls"] = f"{opening} opened_calls"
+    rules["opened_calls"] = after_opening + further_calls
+    return rules
 
 
-def _text_or_calls(form: AnswerFormat, added_ids: Mapping[str, int]) -> dict[str, str]:
-    if not (opening := form.calls.opening):
+def _free_text_or_calls_rules(answer_format: AnswerFormat, added_ids: Mapping[str, int]) -> Rules:
+    """Defines `answer` as any text, in which whatever starts like a call must be a valid one."""
+    opening = answer_format.call_format.opening
+    if not opening:
+        # Without a marker, an answer is a call if it starts with a brace.
         return {"answer": r"/\s*[^{\s](?s:.*)/ | calls"}
     if opening in added_ids:
-        return {"answer": "TEXT | TEXT? calls", "TEXT": f"{_ANY} & ~/(?s:.*{opening}.*)/"}
-    return {"answer": f"{_ANY} | opened opened_calls", "opened[lazy]": f"/(?s:.*{opening})/"}
+        # The marker is one token, so the text must not spell it out of others.
+        return {"answer": "TEXT | TEXT? calls", "TEXT": f"{_ANY_TEXT} & ~/(?s:.*{opening}.*)/"}
+    # The marker is ordinary text, and a lazy rule ends where it first appears.
+    return {"answer": f"{_ANY_TEXT} | opened opened_calls", "opened[lazy]": f"/(?s:.*{opening})/"}
 
 
-def _json(schema: Json, is_lenient: bool = False) -> str:
-    """A lenient grammar passes over the keywords that it cannot enforce."""
-    options = {"whitespace_pattern": _WHITE_SPACE, "lenient": is_lenient}
+def _json_expression(schema: Json, is_lenient: bool = False) -> str:
+    """A lenient expression ignores the schema's keywords that llguidance cannot enforce."""
+    options = {"whitespace_pattern": _JSON_WHITE_SPACE, "lenient": is_lenient}
     source = json.dumps({**schema, "x-guidance": options})
-    json.loads(source, parse_int=_check_exact)
+    json.loads(source, parse_int=_check_exact_integer)  # visits every integer in the schema
     return f"%json {source}"
 
 
-def _check_exact(digits: str) -> None:
+def _check_exact_integer(digits: str) -> None:
     if abs(int(digits)) > _MAX_EXACT_INTEGER:
         message = f"a schema's integers must lie within 2^53 of zero, and {quote(digits)} does not"
         raise NanoserveError(Reason.INVALID_GRAMMAR, message)
 
 
 def _marker(text: str, added_ids: Mapping[str, int]) -> str:
+    """Names a marker by its token id if it has one, and otherwise by its text."""
     return f"<[{added_ids[text]}]>" if text in added_ids else _literal(text)
 
 

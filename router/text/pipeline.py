@@ -1,212 +1,290 @@
-"""From a request to an answer that is ready to submit. Every front goes through here."""
+"""Turns a Request into a RequestState that is ready to run. gRPC, HTTP and `LLM` all use it."""
 
 import hashlib
 import uuid
 from collections.abc import Sequence, Sized
 from dataclasses import replace
-from functools import partial
-from itertools import count
+from pathlib import Path
+
+import jinja2
 
 from nanoserve.common.api import checks
 from nanoserve.common.api.chat import Chat
 from nanoserve.common.api.request import ChoiceSoFar, Prompt, Request
 from nanoserve.common.api.sampling_params import SamplingParams, set_fields
 from nanoserve.common.cluster.fingerprint import digest, model_fingerprint, with_adapter
-from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.protos.scheduler_pb2 import Submission
+from nanoserve.common.config.adapter_files import AdapterFiles
+from nanoserve.common.config.files import read_text_file
+from nanoserve.common.config.settings import Settings
+from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.protos.worker_pb2 import Capabilities, TextAssets, Variant
-from nanoserve.router.cluster.placement import affinity_of
 from nanoserve.router.text.answer_format import AnswerFormat
 from nanoserve.router.text.answer_parser import AnswerParser
 from nanoserve.router.text.chat_template import ChatTemplate
-from nanoserve.router.text.choice_state import Generation
-from nanoserve.router.text.detokenizer import StopStrings
+from nanoserve.router.text.choice_state import ChoiceState
 from nanoserve.router.text.generation_config import GenerationConfig
-from nanoserve.router.text.options import TextOptions
-from nanoserve.router.text.request_state import Answer
-from nanoserve.router.text.sampling import sampling_for, shaping_for
+from nanoserve.router.text.grammar import build_grammar
+from nanoserve.router.text.jinja_sandbox import compile_template
+from nanoserve.router.text.request_state import RequestState
+from nanoserve.router.text.sampling import build_logits_processing, build_sampling
+from nanoserve.router.text.stop_strings import StopStrings
 from nanoserve.router.text.tokenizer import Tokenizer
-from nanoserve.router.text.truncation import fit
 
 _MAX_DETOKENIZE_IDS = 1 << 20
-_MAX_TOKENS_OVER_CHOICES = 1 << 21  # each choice holds a copy of the prompt
+# Each choice's sequence holds a copy of the prompt, so this limits their sum.
+_MAX_PROMPT_TOKENS_OVER_CHOICES = 1 << 21
 _MAX_PROMPT_LOGPROBS = 1 << 17
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # between choices, so that neighbouring seeds share none
+
+
+class TextOptions:
+    """The inputs of a TextPipeline that come from the settings, and not from the workers.
+
+    They are read at the start, so that a mistake in them is found before any model has loaded.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.model_name = settings.served_model_name or settings.model
+        self.tool_format = settings.tool_format
+        self.allow_control_tokens = settings.allow_control_tokens
+        self.chat_template = _read_chat_template(settings.chat_template)
+        self.generation_overrides = checks.json_object(
+            "override_generation_config", settings.override_generation_config or {}
+        )
+        self.adapters = AdapterFiles(settings.lora_dir) if settings.lora_dir else None
 
 
 class TextPipeline:
-    """A model's tokenizer, chat template and generation settings. Threads may share it."""
+    """A model's tokenizer, chat template and generation config. Threads may share it."""
 
     def __init__(self, assets: TextAssets, options: TextOptions) -> None:
         self.model_name = options.model_name
         self.tokenizer = Tokenizer(assets)
+        self.vocab_size = min(assets.vocab_size, self.tokenizer.size)
         templates = dict(assets.chat_templates)
         if options.chat_template is not None:
             templates = {"default": options.chat_template}
         self.template = ChatTemplate(
             templates, self.tokenizer, options.tool_format, options.allow_control_tokens
         )
-        self.vocab_size = min(assets.vocab_size, self.tokenizer.size)
-        overrides = options.generation_overrides
-        self.generation = GenerationConfig(assets, self.vocab_size, overrides, self.model_name)
-        own_settings = self.template.source, options.allow_control_tokens, options.tool_format
-        self._own_terms = {"router settings": digest([*own_settings, overrides])}
-        self._ids = count()
+        self.generation_config = GenerationConfig(
+            assets, self.vocab_size, options.generation_overrides, self.model_name
+        )
         self._adapters = options.adapters
+        # These settings change answers, so they are a part of the model's fingerprint.
+        self._settings_digest = digest(
+            [
+                self.template.source,
+                options.allow_control_tokens,
+                options.tool_format,
+                options.generation_overrides,
+            ]
+        )
 
-    def fingerprint(self, engine: Capabilities, model: str = "") -> str:
-        """The base model's on that engine, or that of the adapter which `model` names."""
-        base = model_fingerprint({**engine.fingerprint_parts, **self._own_terms})
-        return with_adapter(base, self._variant(model).adapter_digest)
+    def prepare(
+        self, request: Request, max_seq_len: int, tenant: str = "", fingerprint: str = ""
+    ) -> RequestState:
+        """Tokenizes a request, fills in the model's defaults, and checks it against the limits.
 
-    @property
-    def adapter_names(self) -> list[str]:
-        return [n for n in self._adapters.names() if n != self.model_name] if self._adapters else []
+        `fingerprint` is the base model's. Different tenants never share cached blocks.
+        """
+        variant = self._variant(request.model)
+        full_fingerprint = with_adapter(fingerprint, variant.adapter_digest)
+        if request.fingerprint not in ("", fingerprint, full_fingerprint):
+            name = quote(request.model or self.model_name)
+            change = f"{name} is now {full_fingerprint}, and not {quote(request.fingerprint)}"
+            raise NanoserveError(Reason.MODEL_CHANGED, f"the model has changed: {change}")
 
-    def check_model(self, name: str) -> str:
-        """Returns the name, or the default's."""
-        if name and name != self.model_name and name not in (adapters := self.adapter_names):
-            message = f"model {quote(name)} is not served here; {quote(self.model_name)} is"
-            others = f", with the adapters {quote(adapters)}" if adapters else ""
-            raise NanoserveError(Reason.UNKNOWN_MODEL, message + others)
-        return name or self.model_name
+        params = replace(self.generation_config.defaults, **set_fields(request.sampling))
+        prompt, num_dropped = self._encode_to_fit(request.prompt, params.max_tokens, max_seq_len)
+        _check_request_size(len(prompt), params)
+        answer_format = AnswerFormat()
+        if isinstance(request.prompt, Chat):
+            answer_format = self.template.answer_format(request.prompt, prompt)
+        stop_token_ids = self._stop_token_ids(params)
+        max_length = _checked_max_length(len(prompt), params.max_tokens, max_seq_len)
+        checks.token_ids("logit_bias keys", list(params.logit_bias or ()), self.vocab_size)
+        grammar = build_grammar(params, answer_format, self.tokenizer.added_ids)
+        if grammar and (params.min_tokens or not stop_token_ids):
+            problem = "a constraint decides where the answer ends"
+            message = f"{problem}, so min_tokens and ignore_eos cannot"
+            raise NanoserveError(Reason.INVALID_FIELD, message)
+
+        state = RequestState(
+            request_id=request.request_id or uuid.uuid4().hex,
+            fingerprint=full_fingerprint,
+            params=params,
+            prompt_token_ids=prompt,
+            num_dropped_messages=num_dropped,
+            max_length=max_length,
+            stop_token_ids=[token_id for token_id in stop_token_ids if token_id < self.vocab_size],
+            sampling=build_sampling(params, self.vocab_size),
+            logits_processing=build_logits_processing(
+                params, grammar, self.generation_config, len(prompt)
+            ),
+            variant=variant,
+            cache_salt=f"{tenant}:{request.cache_salt}",
+            priority=request.priority,
+            first_token_seconds=(request.first_token_target_ms or 0) / 1000,
+        )
+        stop_strings = self._stop_strings(params, has_grammar=bool(grammar))
+        self._add_choices(state, stop_strings, answer_format, request.resumed)
+        return state
 
     def encode(self, prompt: Prompt, max_seq_len: int | None = None) -> Sequence[int]:
+        """Returns the checked token ids of a chat, a string, or a list of ids."""
         if isinstance(prompt, Chat):
             prompt = self.template.encode(prompt)
         elif isinstance(prompt, str):
             prompt = self.tokenizer.encode(checks.text("prompt", prompt))
-        if max_seq_len and isinstance(prompt, Sized):  # before each id of a huge list is looked at
-            _max_length(len(prompt), None, max_seq_len)
+        # The length is checked first, so that a huge list is refused before each id is looked at.
+        if max_seq_len and isinstance(prompt, Sized):
+            _checked_max_length(len(prompt), None, max_seq_len)
         return checks.token_ids("token_ids", prompt, self.vocab_size)
 
     def decode(self, token_ids: object) -> str:
-        limits = self.vocab_size, _MAX_DETOKENIZE_IDS
-        return self.tokenizer.decode(checks.token_ids("token_ids", token_ids, *limits))
+        checked = checks.token_ids("token_ids", token_ids, self.vocab_size, _MAX_DETOKENIZE_IDS)
+        return self.tokenizer.decode(checked)
 
-    def prepare(
-        self, request: Request, max_seq_len: int, tenant: str = "", fingerprint: str = ""
-    ) -> Answer:
-        """`fingerprint` is the base model's. Different tenants never share cached blocks."""
-        variant = self._variant(request.model)
-        own_fingerprint = with_adapter(fingerprint, variant.adapter_digest)
-        if request.fingerprint not in ("", fingerprint, own_fingerprint):
-            name = quote(request.model or self.model_name)
-            message = f"{name} is now {own_fingerprint}, and not {quote(request.fingerprint)}"
-            raise NanoserveError(Reason.MODEL_CHANGED, f"the model has changed: {message}")
-        params = replace(self.generation.defaults, **set_fields(request.sampling))
-        prompt, num_dropped = self._fit_prompt(request.prompt, params.max_tokens, max_seq_len)
-        _check_size(len(prompt), params)
-        form = AnswerFormat()
-        if isinstance(request.prompt, Chat):
-            form = self.template.answer_format(request.prompt, prompt)
-        own_stops = checks.token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size)
-        stop_ids = set(own_stops)
-        if not params.ignore_eos:
-            stop_ids.update(self.generation.eos_token_ids)
-        shared = Submission(
-            token_ids=prompt,
-            num_prompt_tokens=len(prompt),
-            max_length=_max_length(len(prompt), params.max_tokens, max_seq_len),
-            stop_token_ids=[token_id for token_id in stop_ids if token_id < self.vocab_size],
-            sampling=sampling_for(params, self.vocab_size),
-            logits_processing=shaping_for(
-                params,
-                form,
-                self.tokenizer,
-                self.vocab_size,
-                may_stop=bool(stop_ids),
-                generation_config=self.generation,
-                num_prompt_tokens=len(prompt),
-            ),
-            logprobs=params.logprobs,
-            cache_salt=f"{tenant}:{request.cache_salt}",
-            priority=request.priority,
-            first_token_seconds=(request.first_token_target_ms or 0) / 1000,
-            variant=variant,
-        )
-        stop_strings = list(params.stop or ())
-        if not (
-            params.ignore_eos or shared.logits_processing.grammar
-        ):  # a grammar knows where it ends
-            stop_strings += self.generation.stop_strings
-        stop = StopStrings(stop_strings, self.tokenizer.unseen_tokens_in(stop_strings))
-        request_id = request.request_id or uuid.uuid4().hex
-        answer = Answer(request_id, shared.sampling.seed, own_fingerprint, [], num_dropped)
-        for so_far in request.resumed or [ChoiceSoFar()] * (params.n or 1):
-            answer.choices.append(self._choice(answer, shared, params, stop, form, so_far))
-        affinity = affinity_of(request.prompt, prompt, f"{variant.adapter}/{shared.cache_salt}")
-        for choice in answer.choices:
-            choice.affinity = affinity
-        if params.prompt_logprobs is not None and not request.resumed:
-            answer.choices[0].submission.prompt_logprobs = params.prompt_logprobs
-        return answer
+    def fingerprint(self, capabilities: Capabilities, model: str = "") -> str:
+        """Returns the fingerprint of a replica's base model, or of the adapter `model` on it."""
+        parts = {**capabilities.fingerprint_parts, "router settings": self._settings_digest}
+        return with_adapter(model_fingerprint(parts), self._variant(model).adapter_digest)
+
+    @property
+    def adapter_names(self) -> list[str]:
+        if self._adapters is None:
+            return []
+        return [name for name in self._adapters.names() if name != self.model_name]
+
+    def check_model(self, name: str) -> str:
+        """Returns the name if it is served here. An empty name means the base model."""
+        if not name or name == self.model_name:
+            return self.model_name
+        adapters = self.adapter_names
+        if name in adapters:
+            return name
+        message = f"model {quote(name)} is not served here; {quote(self.model_name)} is"
+        if adapters:
+            message += f", with the adapters {quote(adapters)}"
+        raise NanoserveError(Reason.UNKNOWN_MODEL, message)
 
     def _variant(self, model: str) -> Variant:
-        if self.check_model(model) == self.model_name or not self._adapters:
+        """Names the request's adapter and its content. It is empty for the base model."""
+        if self.check_model(model) == self.model_name or self._adapters is None:
             return Variant()
         return Variant(adapter=model, adapter_digest=self._adapters.digest(model))
 
-    def _fit_prompt(
+    def _encode_to_fit(
         self, prompt: Prompt, max_tokens: int | None, max_seq_len: int
     ) -> tuple[Sequence[int], int]:
+        """Returns the prompt's token ids, and the number of messages dropped to make it fit."""
         num_dropped = 0
         if isinstance(prompt, Chat) and prompt.drop_oldest_turns:
-            room = max_tokens or max(max_seq_len // 8, 1)
-            encode = partial(self.template.encode, prompt)
-            prompt, num_dropped = fit(prompt.messages, encode, max_seq_len - room)
-        # Some tokenizers add a BOS even to no text at all.
-        is_blank = isinstance(prompt, str) and not prompt
-        if is_blank or not (token_ids := self.encode(prompt, max_seq_len)):
+            room_for_answer = max_tokens or max(max_seq_len // 8, 1)
+            max_prompt_tokens = max_seq_len - room_for_answer
+            prompt, num_dropped = self.template.encode_truncated(prompt, max_prompt_tokens)
+        # An empty string is not encoded, because some tokenizers would add a BOS to it.
+        is_empty_string = isinstance(prompt, str) and not prompt
+        token_ids = () if is_empty_string else self.encode(prompt, max_seq_len)
+        if not token_ids:
             raise NanoserveError(Reason.EMPTY_PROMPT, "the prompt is empty")
         return token_ids, num_dropped
 
-    def _choice(
+    def _stop_token_ids(self, params: SamplingParams) -> set[int]:
+        token_ids = set(checks.token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size))
+        if not params.ignore_eos:
+            token_ids.update(self.generation_config.eos_token_ids)
+        return token_ids
+
+    def _stop_strings(self, params: SamplingParams, has_grammar: bool) -> StopStrings:
+        strings = list(params.stop or ())
+        # A grammar decides where the answer ends, so the model's own stop strings must not cut it.
+        if not params.ignore_eos and not has_grammar:
+            strings += self.generation_config.stop_strings
+        return StopStrings(strings, self.tokenizer.hidden_tokens_in(strings))
+
+    def _add_choices(
         self,
-        answer: Answer,
-        shared: Submission,
-        params: SamplingParams,
-        stop: StopStrings,
-        form: AnswerFormat,
-        so_far: ChoiceSoFar,
-    ) -> Generation:
-        index, submission = len(answer.choices), Submission(id=next(self._ids))
-        submission.MergeFrom(shared)
-        submission.sampling.seed = (answer.seed + index * _SEED_STRIDE + 2**63) % 2**64 - 2**63
-        parser = None
-        if form != AnswerFormat():
-            # The same after a resume, which repeats the request's id.
-            call_id = hashlib.sha256(f"{answer.seed} {index} {answer.request_id}".encode())
-            parser = AnswerParser(form, f"call_{call_id.hexdigest()[:20]}")
-        generation = Generation(submission, params, stop, self.tokenizer, parser)
-        room = shared.max_length - shared.num_prompt_tokens
-        resumed = checks.token_ids("resume_token_ids", so_far.token_ids, self.vocab_size, room)
+        state: RequestState,
+        stop_strings: StopStrings,
+        answer_format: AnswerFormat,
+        resumed: Sequence[ChoiceSoFar],
+    ) -> None:
+        # The choices share the prompt, so only the first gets its logprobs. A client that resumes
+        # already has them.
+        wants_prompt_logprobs = state.params.prompt_logprobs is not None and not resumed
+        is_plain_text = answer_format == AnswerFormat()
+        for index in range(state.params.n or 1):
+            parser = None
+            if not is_plain_text:
+                parser = AnswerParser(answer_format, _tool_call_id_prefix(state, index))
+            choice = ChoiceState(
+                request_id=state.request_id,
+                request_seed=state.sampling.seed,
+                index=index,
+                prompt_token_ids=state.prompt_token_ids,
+                params=state.params,
+                needs_prompt_logprobs=wants_prompt_logprobs and index == 0,
+                tokenizer=self.tokenizer,
+                stop_strings=stop_strings,
+                parser=parser,
+            )
+            if resumed:
+                self._resume_choice(state, choice, resumed[index])
+            state.choices.append(choice)
+
+    def _resume_choice(self, state: RequestState, choice: ChoiceState, so_far: ChoiceSoFar) -> None:
+        limit = state.max_length - state.num_prompt_tokens
+        token_ids = checks.token_ids("resume_token_ids", so_far.token_ids, self.vocab_size, limit)
         if so_far.is_finished:
-            submission.token_ids.extend(resumed)
-            generation.finish_reason = "stop"
-        elif len(resumed) == room:
-            message = f"resume_token_ids has {len(resumed):,} ids, and the answer ends at {room:,}"
+            choice.resume_as_finished(token_ids)
+        elif len(token_ids) == limit:
+            problem = f"resume_token_ids has {len(token_ids):,} ids"
+            message = f"{problem}, and the answer ends at {limit:,}"
             raise NanoserveError(Reason.INVALID_FIELD, message)
-        elif resumed:
-            generation.replay(resumed)
-        return generation
+        elif token_ids:
+            choice.resume(token_ids, state.stop_token_ids)
 
 
-def _check_size(num_prompt_tokens: int, params: SamplingParams) -> None:
-    num_scores = 0 if params.prompt_logprobs is None else params.prompt_logprobs + 1
-    for what, factor, limit in (
-        ("n", params.n or 1, _MAX_TOKENS_OVER_CHOICES),
-        ("prompt_logprobs + 1", num_scores, _MAX_PROMPT_LOGPROBS),
-    ):
-        if (size := factor * num_prompt_tokens) > limit:
-            checks.refuse(f"the prompt's length times {what}", f"{limit:,} at most", size)
+def _read_chat_template(filename: str | None) -> str | None:
+    if filename is None:
+        return None
+    try:
+        source = read_text_file(Path(filename))
+        compile_template(source)
+    except (OSError, UnicodeError, jinja2.TemplateError) as error:
+        message = f"cannot use chat_template {quote(filename)}: {first_line(error)}"
+        raise NanoserveError(Reason.INVALID_SETTING, message) from error
+    return source
 
 
-def _max_length(num_prompt_tokens: int, max_tokens: int | None, max_seq_len: int) -> int:
-    if num_prompt_tokens + (max_tokens or 1) > max_seq_len:
+def _tool_call_id_prefix(state: RequestState, choice_index: int) -> str:
+    """The ids stay the same after a resume, because that repeats the request's seed and id."""
+    source = f"{state.sampling.seed} {choice_index} {state.request_id}"
+    return f"call_{hashlib.sha256(source.encode()).hexdigest()[:20]}"
+
+
+def _check_request_size(num_prompt_tokens: int, params: SamplingParams) -> None:
+    """Bounds the memory that `n` and `prompt_logprobs` multiply a prompt into."""
+
+    def check(factor_name: str, factor: int, limit: int) -> None:
+        size = num_prompt_tokens * factor
+        if size > limit:
+            checks.refuse(f"the prompt's length times {factor_name}", f"{limit:,} at most", size)
+
+    check("n", params.n or 1, _MAX_PROMPT_TOKENS_OVER_CHOICES)
+    if params.prompt_logprobs is not None:
+        check("prompt_logprobs + 1", params.prompt_logprobs + 1, _MAX_PROMPT_LOGPROBS)
+
+
+def _checked_max_length(num_prompt_tokens: int, max_tokens: int | None, max_seq_len: int) -> int:
+    """Returns the length at which a sequence ends. Raises if the context is too short for it."""
+    # A sequence samples one token even if max_tokens is 0.
+    needed_length = num_prompt_tokens + (max_tokens or 1)
+    if needed_length > max_seq_len:
         answer = f"max_tokens is {max_tokens:,}" if max_tokens else "the answer needs 1"
-        message = f"the prompt has {num_prompt_tokens:,} tokens and {answer}; "
-        # Libraries for OpenAI's API know this failure by these words.
+        problem = f"the prompt has {num_prompt_tokens:,} tokens and {answer}"
+        # Client libraries for OpenAI's API recognize this failure by these words.
         limit = f"this model's maximum context length is {max_seq_len:,} (max_seq_len)"
-        raise NanoserveError(Reason.PROMPT_TOO_LONG, message + limit)
-    return max_seq_len if max_tokens is None else num_prompt_tokens + (max_tokens or 1)
+        raise NanoserveError(Reason.PROMPT_TOO_LONG, f"{problem}; {limit}")
+    return max_seq_len if max_tokens is None else needed_length

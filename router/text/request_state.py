@@ -1,54 +1,138 @@
-"""One request's choices together. Each runs as a sequence of its own."""
+"""A request while it runs. It makes Submissions for a scheduler, and Completions for the caller."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from nanoserve.common.api.completion import Completion, Usage
-from nanoserve.router.text.choice_state import Generation
+from nanoserve.common.api.sampling_params import SamplingParams
+from nanoserve.protos.scheduler_pb2 import Submission
+from nanoserve.protos.worker_pb2 import LogitsProcessing, Sampling, Variant
+from nanoserve.router.text.choice_state import ChoiceState
+
+# The seeds of a request's choices lie this far apart, so that requests with neighbouring seeds
+# have no choice in common.
+_SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
-@dataclass(eq=False)
-class Answer:
+@dataclass(eq=False, kw_only=True)
+class RequestState:
+    """A tokenized request and its `n` choices, each of which runs as a sequence of its own."""
+
     request_id: str
-    seed: int
-    fingerprint: str
-    choices: list[Generation]
-    dropped_messages: int
-    is_over: bool = False  # its last piece has been taken
-    _has_begun: bool = False
+    fingerprint: str  # of the model that answers, with its adapter
+    params: SamplingParams  # with the model's defaults filled in
+    prompt_token_ids: Sequence[int]
+    num_dropped_messages: int  # those that were cut from a chat to make it fit
+
+    # These become the Submission fields of the same names.
+    max_length: int
+    stop_token_ids: Sequence[int]
+    sampling: Sampling
+    logits_processing: LogitsProcessing | None
+    variant: Variant
+    cache_salt: str
+    priority: int
+    first_token_seconds: float
+
+    choices: list[ChoiceState] = field(default_factory=list)
+    is_finished: bool = False  # its last piece has been taken
+
+    def __post_init__(self) -> None:
+        self.num_prompt_tokens = len(self.prompt_token_ids)
+        self._is_first_take = True
+        # A message holds the prompt far more compactly than Python's integers do, and copying it
+        # into each Submission then takes next to no time on the event loop.
+        self._packed_prompt = Submission(token_ids=self.prompt_token_ids)
+        self.prompt_token_ids = self._packed_prompt.token_ids
 
     @property
-    def unfinished(self) -> list[Generation]:
-        return [each for each in self.choices if not each.finish_reason]
+    def unfinished_choices(self) -> list[ChoiceState]:
+        return [choice for choice in self.choices if not choice.finish_reason]
 
     @property
     def usage(self) -> Usage:
-        prompt = self.choices[0].submission.num_prompt_tokens
-        generated = sum(len(each.submission.token_ids) - prompt for each in self.choices)
-        return Usage(prompt, generated, self.choices[0].num_cached_tokens or 0)
+        return Usage(
+            prompt_tokens=self.num_prompt_tokens,
+            completion_tokens=sum(len(choice.output_token_ids) for choice in self.choices),
+            cached_tokens=self.choices[0].num_cached_tokens or 0,
+        )
+
+    def build_submission(
+        self,
+        choice: ChoiceState,
+        *,
+        attempt_id: int,
+        max_length: int | None = None,
+        is_sibling: bool = False,
+        is_retry: bool = False,
+        is_suspect: bool = False,
+        age_seconds: float = 0,
+        timeout_seconds: float | None = None,
+        trace_context: Mapping[str, str] | None = None,
+    ) -> Submission:
+        """Returns the message that runs a choice on a scheduler, from its current token on.
+
+        Every attempt is built here, and nothing changes a Submission afterwards. The keywords
+        are the fields that differ between attempts, and scheduler.proto describes them.
+        """
+        submission = Submission(
+            id=attempt_id,
+            num_prompt_tokens=self.num_prompt_tokens,
+            max_length=max_length or self.max_length,
+            stop_token_ids=self.stop_token_ids,
+            sampling=self.sampling,
+            logits_processing=self.logits_processing,
+            logprobs=self.params.logprobs,
+            prompt_logprobs=self.params.prompt_logprobs if choice.needs_prompt_logprobs else None,
+            variant=self.variant,
+            cache_salt=self.cache_salt,
+            priority=self.priority,
+            first_token_seconds=self.first_token_seconds,
+            is_sibling=is_sibling,
+            is_retry=is_retry,
+            is_suspect=is_suspect,
+            age_seconds=age_seconds,
+            timeout_seconds=timeout_seconds,
+            trace_context=trace_context,
+        )
+        submission.MergeFrom(self._packed_prompt)
+        submission.token_ids.extend(choice.output_token_ids)
+        submission.sampling.seed = _wrap_to_int64(self.sampling.seed + choice.index * _SEED_STRIDE)
+        return submission
 
     def take(self) -> list[Completion]:
-        """A piece for each choice that has news. One choice's failure ends them all."""
-        fresh = [(index, each) for index, each in enumerate(self.choices) if each.has_news]
-        if self.is_over or not fresh:
+        """Returns a piece for each choice that has something new since the last call.
+
+        If a choice has failed, its piece comes last and ends the whole request.
+        """
+        if self.is_finished:
             return []
-        failed = [(index, each) for index, each in fresh if each.error]
-        if not (self._has_begun or failed) and self.choices[0].submission.HasField(
-            "prompt_logprobs"
-        ):
-            return []  # the first piece must bring them
-        fresh = [pair for pair in fresh if pair not in failed] + failed[:1]
-        news: list[dict[str, Any]] = [each.take() | {"index": index} for index, each in fresh]
-        if not self._has_begun:
-            self._has_begun = True
-            news[0]["prompt_logprobs"] = self.choices[0].prompt_logprobs
-            news[0]["dropped_messages"] = self.dropped_messages
-        if news[-1]["finish_reason"] and (failed or not self.unfinished):
-            self.is_over = True
-            news[-1] |= {"usage": self.usage, "error": fresh[-1][1].error}
-        return [
-            Completion(
-                request_id=self.request_id, seed=self.seed, fingerprint=self.fingerprint, **each
+        updated = []
+        failed = None
+        for choice in self.choices:
+            if choice.error:
+                failed = failed or choice
+            elif choice.has_output:
+                updated.append(choice)
+        if failed:
+            updated.append(failed)
+        elif not updated or self.choices[0].needs_prompt_logprobs:
+            # The request's first piece must bring the prompt's logprobs, so it waits for them.
+            return []
+
+        pieces = [choice.take(self.fingerprint) for choice in updated]
+        if self._is_first_take:
+            self._is_first_take = False
+            pieces[0] = replace(
+                pieces[0],
+                prompt_logprobs=self.choices[0].prompt_logprobs,
+                dropped_messages=self.num_dropped_messages,
             )
-            for each in news
-        ]
+        if pieces[-1].finish_reason and (failed or not self.unfinished_choices):
+            self.is_finished = True
+            pieces[-1] = replace(pieces[-1], usage=self.usage, error=updated[-1].error)
+        return pieces
+
+
+def _wrap_to_int64(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63

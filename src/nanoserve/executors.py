@@ -1,4 +1,4 @@
-"""Where an in-process engine's plans run: in this process for one rank, else in workers."""
+"""Starts what runs an LLMEngine's plans: a model in this process, or one worker for each rank."""
 
 from collections import deque
 from contextlib import ExitStack, closing
@@ -14,12 +14,17 @@ if TYPE_CHECKING:
     from nanoserve.worker.device.transfers import PendingResult
     from nanoserve.worker.model_runner import ModelRunner
 
+# While the engine waits for its workers, each check that they are alive blocks this long at most.
+_WATCH_SECONDS = 0.01
+
 
 class LocalExecutor:
+    """Runs plans on a ModelRunner in this process, on the thread that collects their results."""
+
     def __init__(self, runner: "ModelRunner") -> None:
         self._runner = runner
         self.capabilities = runner.capabilities
-        # A GPU works on while the scheduler plans the next step.
+        # A GPU keeps computing while the scheduler plans the next step.
         self.max_in_flight = 2 if runner.device.type == "cuda" else 1
         self._plans: deque[Plan] = deque()
         self._launched: deque[PendingResult] = deque()
@@ -28,7 +33,8 @@ class LocalExecutor:
         self._plans.append(plan)
 
     def collect(self) -> StepResult:
-        """Each entry leaves its queue only when it is done with, so Ctrl-C loses no step."""
+        """Launches the submitted plans, and returns the result of the oldest."""
+        # An entry leaves its queue only after it has been handled, so that Ctrl-C loses no step.
         while self._plans:
             self._launched.append(self._runner.launch(self._plans[0]))
             self._plans.popleft()
@@ -38,10 +44,8 @@ class LocalExecutor:
 
 
 def start_executor(settings: Settings, cleanup: ExitStack) -> tuple[Executor, bytes]:
-    """Also returns the model's serialized TextAssets.
-
-    Each case imports only what it needs: torch for one rank, ZeroMQ for several.
-    """
+    """Returns the executor and the model's serialized TextAssets. `cleanup` stops the executor."""
+    # Each case imports only what it needs: torch for one rank, and ZeroMQ for several.
     if settings.num_ranks == 1:
         from nanoserve.worker.distributed.rank_group import RankGroup
         from nanoserve.worker.model_runner import ModelRunner
@@ -54,6 +58,7 @@ def start_executor(settings: Settings, cleanup: ExitStack) -> tuple[Executor, by
     from nanoserve.scheduler_svc.server.worker_group import WorkerGroup
 
     supervisor, settings = cleanup.enter_context(local_workers(settings))
-    workers = cleanup.enter_context(closing(WorkerGroup(settings, partial(supervisor.watch, 0.01))))
+    watch_workers = partial(supervisor.watch, _WATCH_SECONDS)
+    workers = cleanup.enter_context(closing(WorkerGroup(settings, watch_workers)))
     workers.form()
     return workers, workers.text_assets

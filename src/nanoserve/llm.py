@@ -1,39 +1,43 @@
-"""Whole answers for a list of prompts."""
+"""`LLM`, which runs a model in the user's own process and returns whole answers."""
 
 import os
 import signal
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from numbers import Integral
 from typing import Any
 
+from tqdm.auto import tqdm
+
 from nanoserve.common.api import checks
 from nanoserve.common.api.chat import Chat, Json
-from nanoserve.common.api.completion import Completion
+from nanoserve.common.api.completion import Completion, GenerationError, join
 from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.llm_call import Call
 from nanoserve.llm_engine import LLMEngine
-from nanoserve.router.text.request_state import Answer
+from nanoserve.router.text.request_state import RequestState
 
 Messages = Sequence[Json] | Chat
+# Each of these is one value for all the prompts, or a list with one for each.
 Params = SamplingParams | Sequence[SamplingParams] | None
 Models = str | Sequence[str]
 Priorities = int | Sequence[int]
 
-_WAKE_SECONDS = 0.1  # for a waiting thread to notice Ctrl-C
+# A thread that waits for another's steps wakes this often, to notice Ctrl-C.
+_WAKE_SECONDS = 0.1
 
 
 class LLM(LLMEngine):
     """`LLM(model, **settings)`: the model is a Hugging Face name or a folder.
 
-    Calls from several threads share their batches: one caller steps the engine for all.
+    Calls from several threads share their batches. The oldest call's thread steps the engine for
+    all of them, while the others wait.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         super().__init__(model, **settings)
-        self._calls: list[Call] = []  # under the lock; the first one's thread is the one that steps
+        self._calls: list[_BlockingCall] = []  # oldest first; changed only under the lock
 
     def generate(
         self,
@@ -44,15 +48,20 @@ class LLM(LLMEngine):
         model: Models = "",
         priority: Priorities = 0,
     ) -> list[Completion]:
-        """Continues strings or lists of token ids, with one SamplingParams for all or one each.
+        """Continues strings or lists of token ids, and returns the answers in the prompts' order.
 
-        Answers come in the prompts' order. If a prompt is refused, nothing runs. If one fails
-        while it runs, the others finish, and a GenerationError holds all the answers. `model`
-        names an adapter in `lora_dir`; it and `priority` are for all or for each.
+        If a prompt is refused, nothing runs. If one fails while it runs, the others finish, and a
+        GenerationError holds all the answers. `model` names an adapter in `lora_dir`.
+        `sampling_params`, `model` and `priority` each take one value, or one for each prompt.
         """
-        items = [prompts] if isinstance(prompts, str | None) else checks.items("prompts", prompts)
-        is_one = bool(items) and isinstance(items[0], Integral)
-        return self._run([items] if is_one else items, sampling_params, model, priority, use_tqdm)
+        items: list[Any]
+        if isinstance(prompts, str | None):
+            items = [prompts]
+        else:
+            items = checks.items("prompts", prompts)
+            if items and isinstance(items[0], Integral):  # these are the token ids of one prompt
+                items = [items]
+        return self._run(items, sampling_params, model, priority, use_tqdm)
 
     def chat(
         self,
@@ -63,12 +72,18 @@ class LLM(LLMEngine):
         model: Models = "",
         priority: Priorities = 0,
     ) -> list[Completion]:
-        """As `generate`, for a list of {"role": ..., "content": ...}, a Chat, or several."""
-        items: list[Any] = (
-            [messages] if isinstance(messages, Chat) else checks.items("messages", messages)
-        )
-        is_one = not items or isinstance(items[0], Mapping)
-        chats = [c if isinstance(c, Chat) else Chat(c) for c in ([items] if is_one else items)]
+        """Works as `generate` does, for one chat or a list of chats.
+
+        A chat is a list of {"role": ..., "content": ...} messages, or a Chat.
+        """
+        items: list[Any]
+        if isinstance(messages, Chat):
+            items = [messages]
+        else:
+            items = checks.items("messages", messages)
+            if not items or isinstance(items[0], Mapping):  # these are the messages of one chat
+                items = [items]
+        chats = [item if isinstance(item, Chat) else Chat(item) for item in items]
         return self._run(chats, sampling_params, model, priority, use_tqdm)
 
     def _run(
@@ -79,70 +94,143 @@ class LLM(LLMEngine):
         priorities: Priorities,
         use_tqdm: bool,
     ) -> list[Completion]:
-        prepared = self._prepare_all(
-            prompts, sampling_params=params, models=models, priorities=priorities
-        )
-        with Call(prepared, use_tqdm) as call, _ctrl_c_held_back() as interrupts:
+        requests = self._prepare_all(prompts, params, models, priorities)
+        with closing(_BlockingCall(requests, use_tqdm)) as call, _defer_ctrl_c() as interrupts:
             try:
                 with self._lock:
                     self._calls.append(call)
-                    for answer in prepared:
-                        self._submit(answer, call.unread)
-                while not (call.is_done or interrupts):
+                    for request in requests:
+                        self._submit(request, call.unread)
+                while not call.is_done and not interrupts:
                     self._step_or_wait(call)
             finally:
-                self._leave(call)
+                self._end_call(call)
         return call.answers()
 
-    def _step_or_wait(self, call: Call) -> None:
-        if self._calls[0] is not call:
-            call.has_news.wait(_WAKE_SECONDS)
-            call.has_news.clear()
+    def _prepare_all(
+        self, prompts: list[Any], params: Params, models: Models, priorities: Priorities
+    ) -> list[RequestState]:
+        all_params = _one_per_prompt("sampling_params", params, len(prompts))
+        all_models = _one_per_prompt("models", models, len(prompts))
+        all_priorities = _one_per_prompt("priorities", priorities, len(prompts))
+        requests = []
+        for index, prompt in enumerate(prompts):
+            try:
+                requests.append(
+                    self._prepare(
+                        prompt, all_params[index], all_models[index], all_priorities[index]
+                    )
+                )
+            except NanoserveError as error:
+                raise NanoserveError(error.reason, f"prompt {index}: {error}") from None
+        return requests
+
+    def _step_or_wait(self, call: "_BlockingCall") -> None:
+        is_oldest = self._calls[0] is call
+        if not is_oldest:
+            call.wake_up.wait(_WAKE_SECONDS)
+            call.wake_up.clear()
             return
         with self._lock:
-            self._advance()
-            for each in self._calls:
-                each.read()
+            self._run_step()
+            for open_call in self._calls:
+                open_call.collect_pieces()
 
-    def _leave(self, call: Call) -> None:
+    def _end_call(self, call: "_BlockingCall") -> None:
+        """Aborts the call's unfinished requests, and leaves the stepping to the next call."""
         with self._lock:
-            for request_id in call.request_ids:  # any that are unfinished
-                self._end(request_id)
+            for request_id in call.request_ids:
+                self._end_request(request_id)
             if call in self._calls:
                 self._calls.remove(call)
             if self._calls:
-                self._calls[0].has_news.set()  # it may be its turn to step
-
-    def _prepare_all(self, prompts: list[Any], **options: object) -> list[Answer]:
-        own = [_one_each(given, name, prompts) for name, given in options.items()]
-        prepared = []
-        for index, request in enumerate(zip(prompts, *own, strict=True)):
-            try:
-                prepared.append(self._prepare(*request))
-            except NanoserveError as error:
-                raise NanoserveError(error.reason, f"prompt {index}: {error}") from None
-        return prepared
+                self._calls[0].wake_up.set()
 
 
-def _one_each(given: object, name: str, prompts: list[Any]) -> list[Any]:
-    each = list(given) if isinstance(given, list | tuple) else [given] * len(prompts)
-    if len(each) != len(prompts):
-        message = f"there are {len(prompts)} prompts and {len(each)} {name}"
+class _BlockingCall:
+    """One call to `generate` or `chat`. It gathers pieces into whole answers, and shows progress.
+
+    The gathering happens on whichever thread is stepping the engine.
+    """
+
+    def __init__(self, requests: Sequence[RequestState], use_tqdm: bool) -> None:
+        self.request_ids = [request.request_id for request in requests]
+        self.unread: list[Completion] = []  # the engine appends to this
+        self.wake_up = threading.Event()  # set when the call is done, or its thread must step
+        self._pieces: dict[str, list[Completion]] = {each: [] for each in self.request_ids}
+        self._num_unfinished = len(requests)
+        self._num_tokens = 0
+        self._bar = tqdm(total=len(requests), desc="Generating", disable=not use_tqdm, miniters=0)
+
+    @property
+    def is_done(self) -> bool:
+        return self._num_unfinished == 0
+
+    def collect_pieces(self) -> None:
+        if not self.unread:
+            return
+        num_finished = 0
+        for piece in self.unread:
+            pieces = self._pieces[piece.request_id]
+            pieces.append(piece)
+            self._num_tokens += len(piece.token_ids)
+            if piece.usage:  # only a request's last piece has it
+                # The pieces are joined at once, because they take far more memory apart.
+                pieces[:] = [join(pieces)]
+                num_finished += 1
+        self.unread.clear()
+        self._show_progress(num_finished)
+        self._num_unfinished -= num_finished
+        if self.is_done:
+            self.wake_up.set()
+
+    def answers(self) -> list[Completion]:
+        """Returns the answers in the prompts' order. Raises if any request has failed."""
+        answers = [pieces[0] for pieces in self._pieces.values()]
+        errors = [(index, answer.error) for index, answer in enumerate(answers) if answer.error]
+        if errors:
+            index, error = errors[0]
+            summary = f"{len(errors):,} of {len(answers):,} requests failed"
+            raise GenerationError(error.reason, f"{summary}; prompt {index}: {error}", answers)
+        return answers
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _show_progress(self, num_finished: int) -> None:
+        if self._bar.disable:
+            return
+        elapsed = self._bar.format_dict["elapsed"]
+        if elapsed:
+            self._bar.set_postfix_str(f"{self._num_tokens / elapsed:.0f} tokens/s", refresh=False)
+        self._bar.update(num_finished)
+
+
+def _one_per_prompt(name: str, given: object, num_prompts: int) -> list[Any]:
+    """Repeats a single value for every prompt, or checks that a list has one value for each."""
+    if not isinstance(given, list | tuple):
+        return [given] * num_prompts
+    if len(given) != num_prompts:
+        message = f"there are {num_prompts} prompts and {len(given)} {name}"
         raise NanoserveError(Reason.INVALID_FIELD, message)
-    return each
+    return list(given)
 
 
 @contextmanager
-def _ctrl_c_held_back() -> Iterator[list[int]]:
-    """Raises KeyboardInterrupt at the end: within a step, it could corrupt the scheduler."""
+def _defer_ctrl_c() -> Iterator[list[int]]:
+    """Raises KeyboardInterrupt only when the block ends, as it could corrupt a step in progress.
+
+    The list that it gives gets an entry on Ctrl-C. A program's own handler is left in place.
+    """
     interrupts: list[int] = []
-    is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    if holds_back := is_usual and threading.current_thread() is threading.main_thread():
+    has_default_handler = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    should_defer = has_default_handler and threading.current_thread() is threading.main_thread()
+    if should_defer:
         signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
     try:
         yield interrupts
     finally:
-        if holds_back:
+        if should_defer:
             signal.signal(signal.SIGINT, signal.default_int_handler)
     if interrupts:
         raise KeyboardInterrupt

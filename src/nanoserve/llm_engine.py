@@ -1,10 +1,12 @@
-"""The router's text pipeline and the scheduler's engine, joined in one process."""
+"""Joins the router's text pipeline and the scheduler's engine in one process, without gRPC."""
 
 import os
+import threading
 import time
 import weakref
 from contextlib import ExitStack
-from typing import Any, Self
+from itertools import count
+from typing import Any, NamedTuple, Self
 
 from nanoserve.common.api.completion import Completion
 from nanoserve.common.api.request import Prompt, Request
@@ -13,28 +15,39 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.executors import start_executor
-from nanoserve.fair_lock import FairLock
 from nanoserve.profiler import Profiler
 from nanoserve.protos.worker_pb2 import TextAssets
-from nanoserve.router.text.choice_state import Generation
-from nanoserve.router.text.options import TextOptions
-from nanoserve.router.text.pipeline import TextPipeline
-from nanoserve.router.text.request_state import Answer
+from nanoserve.router.text.choice_state import ChoiceState
+from nanoserve.router.text.pipeline import TextOptions, TextPipeline
+from nanoserve.router.text.request_state import RequestState
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.scheduler_svc.scheduler import Updates
+
+_TURNSTILE_TIMEOUT_SECONDS = 1
+
+
+class _OpenRequest(NamedTuple):
+    """A request that the engine has submitted, and that has not ended."""
+
+    state: RequestState
+    output: list[Completion]  # the list that its pieces are appended to
+    sequence_ids: list[int]  # the scheduler's id for each choice
 
 
 class LLMEngine:
     """Add requests at any time, and call `step` until `is_finished`. Threads may share it."""
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        named = settings.get("scheduling_policy")
-        own_class = settings.pop("scheduling_policy") if not isinstance(named, str | None) else None
+        # Settings hold only a policy's name, and here the caller may also give its class.
+        policy_class = None
+        if not isinstance(settings.get("scheduling_policy"), str | None):
+            policy_class = settings.pop("scheduling_policy")
         resolved = Settings.resolve("llm", {"model": model, **settings})
-        policy = GuardedPolicy(own_class or resolved.scheduling_policy)
+        policy = GuardedPolicy(policy_class or resolved.scheduling_policy)
         text_options = TextOptions(resolved)
-        self._recorder = recorder = Recorder(resolved.profile)
+        recorder = Recorder(resolved.profile)
+        self._recorder = recorder
         self.profiler = Profiler(recorder)
         with ExitStack() as cleanup:
             executor, text_assets = start_executor(resolved, cleanup)
@@ -42,14 +55,16 @@ class LLMEngine:
             self._open_engine: Engine | None = Engine(
                 executor, recorder=recorder, max_gap_ms=resolved.max_token_gap_ms, policy=policy
             )
-            self._release = weakref.finalize(self, cleanup.pop_all().close)
+            # The start has succeeded, so the cleanup is put off until the engine is closed.
+            self._stop_executor = weakref.finalize(self, cleanup.pop_all().close)
         self._fingerprint = self._pipeline.fingerprint(executor.capabilities)
-        self._lock = FairLock()  # guards the engine and all that follows
-        # Each open request, with the list that its pieces go to.
-        self._answers: dict[str, tuple[Answer, list[Completion]]] = {}
-        self._unread: list[Completion] = []  # that list, for requests from add_request
-        self._refusals: Updates = []
-        self._running: dict[int, tuple[Generation, Answer]] = {}  # by the id of the submission
+
+        self._lock = _FairLock()  # guards the engine and all the attributes below
+        self._requests: dict[str, _OpenRequest] = {}  # by request id
+        self._sequences: dict[int, tuple[ChoiceState, RequestState]] = {}  # by sequence id
+        self._sequence_ids = count()
+        self._unread: list[Completion] = []  # the output of the requests from `add_request`
+        self._refusals: Updates = []  # what the scheduler said as requests were added
 
     def add_request(
         self,
@@ -64,21 +79,21 @@ class LLMEngine:
 
         `model` names an adapter in `lora_dir`.
         """
-        answer = self._prepare(prompt, sampling_params, model, priority, first_token_target_ms)
+        request = self._prepare(prompt, sampling_params, model, priority, first_token_target_ms)
         with self._lock:
-            self._submit(answer, self._unread)
-        return answer.request_id
+            self._submit(request, self._unread)
+        return request.request_id
 
     def abort_request(self, request_id: str) -> None:
-        """Ends a request without another piece. One that has ended is passed over."""
+        """Ends a request without another piece. It is no error if the request has already ended."""
         with self._lock:
-            self._end(request_id)
+            self._end_request(request_id)
             self._unread[:] = [piece for piece in self._unread if piece.request_id != request_id]
 
     def step(self) -> list[Completion]:
         """Runs the model once, and returns the new piece of each choice that grew or ended."""
         with self._lock:
-            self._advance()
+            self._run_step()
             pieces = self._unread.copy()
             self._unread.clear()
         return pieces
@@ -86,8 +101,9 @@ class LLMEngine:
     def is_finished(self) -> bool:
         """Whether `step` has returned the last piece of every request from `add_request`."""
         with self._lock:
-            is_open = any(pieces is self._unread for _, pieces in self._answers.values())
-            return not (is_open or self._unread)
+            if self._unread:
+                return False
+            return not any(request.output is self._unread for request in self._requests.values())
 
     def close(self) -> None:
         """Frees the model, and stops any workers. This also happens when the program ends."""
@@ -112,66 +128,103 @@ class LLMEngine:
         sampling_params: SamplingParams | None,
         model: str,
         priority: int,
-        target_ms: float | None = None,
-    ) -> Answer:
-        params = SamplingParams() if sampling_params is None else sampling_params
+        first_token_target_ms: float | None = None,
+    ) -> RequestState:
+        """Validates and tokenizes a request. This needs no lock."""
         request = Request(
-            prompt, params, model=model, priority=priority, first_token_target_ms=target_ms
+            prompt,
+            SamplingParams() if sampling_params is None else sampling_params,
+            model=model,
+            priority=priority,
+            first_token_target_ms=first_token_target_ms,
         )
         with self._recorder.span("text", "tokenize"):
             max_seq_len = self._engine.scheduler.limits.max_seq_len
             return self._pipeline.prepare(request, max_seq_len, fingerprint=self._fingerprint)
 
-    # The methods below need the lock.
+    # The methods below must be called with the lock held.
 
-    def _submit(self, answer: Answer, pieces: list[Completion]) -> None:
+    def _submit(self, request: RequestState, output: list[Completion]) -> None:
+        """Adds each choice to the scheduler. The request's pieces will be appended to `output`."""
         scheduler = self._engine.scheduler
-        self._answers[answer.request_id] = answer, pieces
-        for generation in answer.choices:
-            self._running[generation.submission.id] = generation, answer
-            generation.submission.is_sibling = generation is not answer.choices[0]
-            self._refusals += scheduler.add(None, generation.submission, time.monotonic())
+        sequence_ids = [next(self._sequence_ids) for _ in request.choices]
+        self._requests[request.request_id] = _OpenRequest(request, output, sequence_ids)
+        for choice, sequence_id in zip(request.choices, sequence_ids, strict=True):
+            self._sequences[sequence_id] = choice, request
+            submission = request.build_submission(
+                choice, attempt_id=sequence_id, is_sibling=choice.index > 0
+            )
+            self._refusals += scheduler.add(None, submission, time.monotonic())
 
-    def _advance(self) -> None:
-        refusals, self._refusals = self._refusals, []
-        refusals += self._engine.scheduler.expire(time.monotonic())
-        try:
-            news = refusals or self._engine.step()
-        except NanoserveError:  # the workers are lost, and with them every request
-            self._close()
-            raise
+    def _run_step(self) -> None:
+        """Runs the model once, unless the scheduler has refused or expired requests to report."""
+        updates = self._refusals + self._engine.scheduler.expire(time.monotonic())
+        self._refusals = []
+        if not updates:
+            try:
+                updates = self._engine.step()
+            except NanoserveError:  # the workers are lost, and with them every request
+                self._close()
+                raise
         with self._recorder.span("text", "detokenize"):
-            self._deliver(news)
+            self._process_updates(updates)
 
-    def _deliver(self, news: Updates) -> None:
-        advanced: dict[Answer, None] = {}
-        for _, update in news:
-            if update.id not in self._running:  # aborted, or a stop string came before in this step
-                continue
-            generation, answer = self._running[update.id]
-            generation.advance(update)
-            advanced[answer] = None
-            if generation.finish_reason:
-                self._drop(generation)
-        for answer in advanced:
-            _, pieces = self._answers[answer.request_id]
-            pieces += answer.take()
-            if answer.is_over:
-                self._end(answer.request_id)
+    def _process_updates(self, updates: Updates) -> None:
+        """Advances each updated choice, and appends the new pieces to their requests' output."""
+        updated_requests: dict[RequestState, None] = {}  # an ordered set
+        for _, update in updates:
+            if update.id not in self._sequences:
+                continue  # it was aborted, or an earlier token of this step matched a stop string
+            choice, request = self._sequences[update.id]
+            choice.advance(update)
+            updated_requests[request] = None
+            if choice.finish_reason:
+                self._end_sequence(update.id)
+        for request in updated_requests:
+            self._requests[request.request_id].output.extend(request.take())
+            if request.is_finished:
+                self._end_request(request.request_id)
 
-    def _end(self, request_id: str) -> None:
-        if request_id in self._answers:
-            answer, _ = self._answers.pop(request_id)
-            for generation in answer.choices:
-                self._drop(generation)
+    def _end_request(self, request_id: str) -> None:
+        request = self._requests.pop(request_id, None)
+        if request is None:
+            return
+        for sequence_id in request.sequence_ids:
+            self._end_sequence(sequence_id)
+
+    def _end_sequence(self, sequence_id: int) -> None:
+        if sequence_id in self._sequences:
+            del self._sequences[sequence_id]
+            self._engine.scheduler.cancel(None, sequence_id)
 
     def _close(self) -> None:
         self._open_engine = None
-        self._answers.clear()
+        self._requests.clear()
+        self._sequences.clear()
         self._unread.clear()
-        self._running.clear()
-        self._release()
+        self._stop_executor()
 
-    def _drop(self, generation: Generation) -> None:
-        if self._running.pop(generation.submission.id, None):
-            self._engine.scheduler.cancel(None, generation.submission.id)
+
+class _FairLock:
+    """A lock that a busy thread cannot keep from the others.
+
+    With a plain lock, a thread that steps in a loop would take it again before another woke. It is
+    reentrant, because a signal handler may close the engine in the middle of a step.
+    """
+
+    def __init__(self) -> None:
+        self._turnstile = threading.RLock()  # held by the thread that is next in line
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        # When a thread enters again, the turnstile's holder may be waiting for this very thread.
+        # The timeout ends that deadlock, and is safe, because only fairness depends on the wait.
+        is_next = self._turnstile.acquire(timeout=_TURNSTILE_TIMEOUT_SECONDS)
+        try:
+            self._lock.acquire()
+        finally:
+            if is_next:
+                self._turnstile.release()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()

@@ -1,4 +1,4 @@
-"""An in-process engine's profile."""
+"""Reads the profile of an engine that runs in the user's own process."""
 
 import os
 from pathlib import Path
@@ -8,13 +8,13 @@ from nanoserve.common.telemetry.spans import Recorder
 
 
 class Profiler:
-    """`llm.profiler`. It needs `profile=True`."""
+    """This is `llm.profiler`. Its methods raise unless the engine was made with `profile=True`."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
 
     def summary(self) -> ProfileSummary:
-        """Since the start, or the last reset."""
+        """Sums up the steps since the start, or since the last reset."""
         return summarize(self._recorder.kept.copy())
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -22,4 +22,5 @@ class Profiler:
         Path(path).write_text(timeline(self._recorder.kept.copy()))
 
     def reset(self) -> None:
+        """Forgets all that has been recorded."""
         self._recorder.kept.clear()

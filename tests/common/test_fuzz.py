@@ -1,4 +1,4 @@
-"""Our decoders, on seeded mutations of good input. Each must succeed or raise NanoserveError."""
+"""Feeds our decoders mutations of good input. Each must succeed or raise NanoserveError."""
 
 import json
 import math
@@ -31,14 +31,12 @@ SAMPLING = {"temperature": 0.7, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": 
 
 
 def mutations(message, rng):
-    """Those that protobuf itself still parses."""
+    """Yields copies of the message with a few bytes changed, if protobuf still parses them."""
     for _ in range(ROUNDS):
         data = bytearray(message.SerializeToString())
         for _ in range(rng.randint(1, 3)):
-            at, byte = (
-                rng.randrange(len(data)),
-                rng.choice([0, 1, 127, 128, 255, rng.randrange(256)]),
-            )
+            at = rng.randrange(len(data))
+            byte = rng.choice([0, 1, 127, 128, 255, rng.randrange(256)])
             data[at : at + rng.choice([0, 1, 1, 1, 2])] = [byte]
         try:
             yield type(message).FromString(bytes(data))
@@ -53,9 +51,8 @@ def assert_only_clean_errors(decode, inputs):
             decode(each)
             outcomes["accepted"] += 1
         except NanoserveError as error:
-            outcomes[
-                "refused" if str(error).isprintable() and len(str(error)) < 500 else str(error)
-            ] += 1
+            is_clean = str(error).isprintable() and len(str(error)) < 500
+            outcomes["refused" if is_clean else str(error)] += 1
     assert outcomes.keys() == {"accepted", "refused"}
     assert min(outcomes.values()) > 50
 
@@ -134,7 +131,8 @@ def test_openai_bodies(tiny_model, is_chat):
         if not (value and isinstance(value, dict | list)) or rng.random() < 0.2:
             return rng.choice(odd)
         key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
-        (copy := value.copy())[key] = mutated(value[key])
+        copy = value.copy()
+        copy[key] = mutated(value[key])
         return copy
 
     def decode(body):
@@ -184,18 +182,20 @@ def test_plans_on_the_real_kernels(runner):
 def test_submissions_each_end_once_on_the_real_kernels(runner):
     fields = {"num_prompt_tokens": 2, "max_length": 5, "timeout_seconds": 9, "age_seconds": 1}
     good = Submission(token_ids=[1, 2**30, 3], sampling=SAMPLING | {"vocab_size": 259}, **fields)
-    engine, endings = Engine(LocalExecutor(runner)), Counter()
+    engine = Engine(LocalExecutor(runner))
+    endings = Counter()
     for submission in mutations(good, random.Random(0)):
-        news = engine.scheduler.add(None, submission, now=0)
+        updates = engine.scheduler.add(None, submission, now=0)
         while engine.has_work:
-            news += engine.step()
-        [ending] = [update.ending for _, update in news if update.ending]
+            updates += engine.step()
+        [ending] = [update.ending for _, update in updates if update.ending]
         endings[ending] += 1
     assert min(endings[Ending.ENDING_LENGTH], endings[Ending.ENDING_REFUSED]) > 50
 
 
 def test_config_json(tiny_model):
-    rng, good = random.Random(0), json.loads(Path(tiny_model, "config.json").read_text())
+    rng = random.Random(0)
+    good = json.loads(Path(tiny_model, "config.json").read_text())
     keys = [*good, "rope_scaling", "rope_theta", "rope_type", "type", "factor", "torch_dtype"]
     scalars = [
         None,

@@ -1,4 +1,4 @@
-"""What we need of sockets, gRPC and signals, where their defaults are otherwise."""
+"""Tests what we need of sockets, gRPC and signals, where their defaults are otherwise."""
 
 import asyncio
 import os
@@ -86,13 +86,14 @@ def test_a_proxy_for_the_hub_is_not_used_within_a_cluster(tiny_model, start_repl
 
 
 def open_reflection(channel, version):
-    """A stream that has had its first answer, and stays open."""
+    """Returns a reflection stream that has had its first answer, and stays open."""
     method = channel.stream_stream(
         f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo",
         reflection_pb2.ServerReflectionRequest.SerializeToString,
         reflection_pb2.ServerReflectionResponse.FromString,
     )
-    (requests := SimpleQueue()).put(reflection_pb2.ServerReflectionRequest(list_services=""))
+    requests = SimpleQueue()
+    requests.put(reflection_pb2.ServerReflectionRequest(list_services=""))
     call = method(iter(requests.get, None))
     call.add_done_callback(lambda _: requests.put(None))
     names = [each.name for each in next(call).list_services_response.service]
@@ -105,7 +106,8 @@ def test_sighup_changes_nothing_and_idle_streams_do_not_hold_a_drain(endless_mod
         serve(endless_model, "--max-seq-len", 8192, "--drain-timeout", 1000) as server,
         Client(server.address, retry_seconds=0) as client,
     ):
-        first = next(pieces := client.stream("a", LONG))
+        pieces = client.stream("a", LONG)
+        first = next(pieces)
         processes = [server.process, *server.process.children()]
         for process in processes:
             process.send_signal(signal.SIGHUP)
@@ -134,7 +136,8 @@ def test_closing_its_terminal_drains_a_server(endless_model):
             with os.fdopen(window) as screen:
                 ready = next(line for line in screen if "ready" in line)
                 client = Client(ready.split()[-4], retry_seconds=0)
-                first = next(pieces := client.stream("a", LONG))
+                pieces = client.stream("a", LONG)
+                first = next(pieces)
             assert join([first, *pieces]).usage.completion_tokens == LONG.max_tokens
             assert server.wait(60) in (0, 120)  # Python's status if it cannot flush its output
         finally:

@@ -1,4 +1,4 @@
-"""A name means one model: what a fingerprint covers, and what happens when it changes."""
+"""Tests what a model's fingerprint covers, and what happens when it changes."""
 
 import asyncio
 import json
@@ -49,7 +49,8 @@ def json_edit(filename, **changes):
 
 
 def flip_the_last_bit(folder):
-    data = bytearray((path := folder / "model.safetensors").read_bytes())
+    path = folder / "model.safetensors"
+    data = bytearray(path.read_bytes())
     data[-4] ^= 1
     times = path.stat()
     path.write_bytes(data)
@@ -166,17 +167,20 @@ def test_a_request_for_another_fingerprint_is_refused(tiny_server, original):
             assert caught.value.reason == "MODEL_CHANGED"
 
 
-def assert_fails_by_name(pieces):
+def assert_fails_with_model_changed(pieces):
     with pytest.raises(NanoserveError, match="the model has changed") as caught:
         list(pieces)
     assert caught.value.reason == "MODEL_CHANGED"
 
 
-def test_a_server_follows_its_folder_and_never_splices(endless_model, tmp_path):
+def test_a_server_follows_its_folder_and_never_mixes_two_models_in_an_answer(
+    endless_model, tmp_path
+):
     folder = copy_checkpoint(endless_model, tmp_path)
     with serve(folder, *SHORT_CONTEXT, env=QUICK) as server, Client(server.address) as client:
         params = SamplingParams(ignore_eos=True, seed=1, max_tokens=3000)
-        expected, pieces = client.generate("a", params), client.stream("a", params)
+        expected = client.generate("a", params)
+        pieces = client.stream("a", params)
         first = next(pieces)
         edit_json(folder / "config.json", note="no part of the model")
         server.child("worker").kill()
@@ -184,17 +188,18 @@ def test_a_server_follows_its_folder_and_never_splices(endless_model, tmp_path):
 
         seen = [expected.fingerprint]
         for change in change_all_but_a_row, edit_template:
-            next(pieces := client.stream("a", ENDLESS))
+            pieces = client.stream("a", ENDLESS)
+            next(pieces)
             change(folder)
             server.child("worker").kill()
             waited = client.generate([{"role": "user", "content": "Hi"}], greedy(5))
-            assert_fails_by_name(pieces)
+            assert_fails_with_model_changed(pieces)
             [alone] = LLM(folder).chat([{"role": "user", "content": "Hi"}], greedy(5))
             assert (waited.token_ids, waited.fingerprint) == (alone.token_ids, alone.fingerprint)
             assert f"from {seen[-1]} to {alone.fingerprint}" in server.log
             seen.append(alone.fingerprint)
-        blind = request("a", {"resume_token_ids": [5]}, seed=1)
-        assert reason_of(refusal(server.stub.Generate, blind)) == "MODEL_CHANGED"
+        without_fingerprint = request("a", {"resume_token_ids": [5]}, seed=1)
+        assert reason_of(refusal(server.stub.Generate, without_fingerprint)) == "MODEL_CHANGED"
         assert (server.log.count("switched"), "Traceback" in server.log) == (2, False)
 
 
@@ -222,12 +227,14 @@ def test_a_resume_that_waits_through_a_switch_does_not_follow_it(model_copy):
 
 @pytest.mark.slow
 def test_a_client_does_not_resume_on_another_model(endless_model, tmp_path):
-    flags = *SHORT_CONTEXT, "--served-model-name", "m", "--grpc-port", (port := free_port())
+    port = free_port()
+    flags = *SHORT_CONTEXT, "--served-model-name", "m", "--grpc-port", port
     with Client(f"127.0.0.1:{port}", retry_seconds=100) as client:
         with serve(endless_model, *flags):
-            next(pieces := client.stream("a", ENDLESS))
+            pieces = client.stream("a", ENDLESS)
+            next(pieces)
         with serve(save_fine_tune(endless_model, tmp_path), *flags):
-            assert_fails_by_name(pieces)
+            assert_fails_with_model_changed(pieces)
 
 
 @pytest.mark.slow
@@ -237,13 +244,14 @@ def test_a_client_does_not_resume_on_a_replaced_adapter(endless_model, tmp_path)
         serve(endless_model, *SHORT_CONTEXT, "--lora-dir", adapter.parent) as server,
         Client(server.address) as client,
     ):
-        first = next(pieces := client.stream("a", ENDLESS, model="a"))
+        pieces = client.stream("a", ENDLESS, model="a")
+        first = next(pieces)
         assert first.fingerprint == client.model_info("a").fingerprint
         assert first.fingerprint.startswith(f"{client.model_info().fingerprint}+")
         shutil.rmtree(adapter)
         save_adapter(adapter, endless_model, r=2)
         server.child("router").kill()
-        assert_fails_by_name(pieces)
+        assert_fails_with_model_changed(pieces)
 
 
 @pytest.mark.slow
@@ -266,15 +274,16 @@ def test_in_a_tie_each_router_serves_the_model_that_it_was_given(
 
 def test_a_router_fetches_text_assets_only_when_their_digest_is_new(tiny_model, model_copy):
     edit_template(model_copy)
-    models, fetched = ServedModels(Settings(model="a name"), []), []
+    models = ServedModels(Settings(model="a name"), [])
+    fetched = []
     for folder in tiny_model, tiny_model, model_copy:
 
         async def fetch(digest, folder=folder):
             fetched.append(folder)
             return text_assets(folder)
 
-        engine = LLM(folder)._engine.scheduler.limits
-        models.current = asyncio.run(models.identify(engine, fetch))
+        capabilities = LLM(folder)._engine.scheduler.limits
+        models.current = asyncio.run(models.identify(capabilities, fetch))
         assert models.current.fingerprint == fingerprint_of(folder)
     assert fetched == [tiny_model, model_copy]
 
@@ -289,11 +298,11 @@ def test_a_router_fetches_text_assets_only_when_their_digest_is_new(tiny_model, 
     ],
 )
 def test_a_router_serves_no_hub_model_under_anothers_name(tiny_model, settings, is_refused):
-    engine = Capabilities(source={"name": "org/held", "commit": "abc"})
+    capabilities = Capabilities(source={"name": "org/held", "commit": "abc"})
     fetch = AsyncMock(return_value=text_assets(tiny_model))
     refusal = pytest.raises(NanoserveError, match="its model differs: 'org/held' against")
     with refusal if is_refused else nullcontext():
-        asyncio.run(ServedModels(Settings(**settings), []).identify(engine, fetch))
+        asyncio.run(ServedModels(Settings(**settings), []).identify(capabilities, fetch))
     assert fetch.called != is_refused
 
 
@@ -334,7 +343,8 @@ def test_an_upgrade_rolls_with_one_switch(endless_model, start_replica, tmp_path
         assert fingerprints() == {expected.fingerprint}
         assert f"new requests go to {expected.fingerprint}" in router.log
 
-        first = next(pieces := client.stream("a", params))
+        pieces = client.stream("a", params)
+        first = next(pieces)
         old.worker.child("worker").suspend()  # holds the stream open
         second = start_replica(model=new_model, env=new_addresses[1])
         router.wait_for_log("switched")
@@ -344,7 +354,7 @@ def test_an_upgrade_rolls_with_one_switch(endless_model, start_replica, tmp_path
         assert join([first, *pieces]).token_ids == expected.token_ids
         wait_for_links(router)
 
-        # Two old replicas against one new one: it does not switch back.
+        # The router does not switch back, even with two old replicas against one new one.
         second.scheduler.process.terminate()
         second.scheduler.process.wait(30)
         start_replica(env=second.env | {"NANOSERVE_PLAN_ADDRESS": f"unix:{tmp_path}/plans"})
@@ -354,24 +364,27 @@ def test_an_upgrade_rolls_with_one_switch(endless_model, start_replica, tmp_path
 
 
 @pytest.mark.slow
-def test_a_crash_is_a_pause_and_a_lost_model_an_error_beside_another(
+def test_beside_another_model_a_stream_waits_out_a_crash_but_fails_if_its_model_is_lost(
     endless_model, start_replica, tmp_path
 ):
-    ours, other_addresses = start_replica(), start_replica.addresses()
+    ours = start_replica()
+    other_addresses = start_replica.addresses()
     with (
         router_for(endless_model, ours.env, other_addresses) as router,
         Client(router.address) as client,
     ):
         start_replica(model=save_fine_tune(endless_model, tmp_path), env=other_addresses)
         wait_for_links(router)
-        first = next(pieces := client.stream("a", SamplingParams(ignore_eos=True, max_tokens=8000)))
+        pieces = client.stream("a", SamplingParams(ignore_eos=True, max_tokens=8000))
+        first = next(pieces)
         ours.worker.child("worker").kill()
         time.sleep(2 * float(QUICK["NANOSERVE_HEARTBEAT_TIMEOUT"]))
         start_replica.worker(ours.env)
         assert join([first, *pieces]).usage.completion_tokens == 8000
         assert "switched" not in router.log
 
-        next(pieces := client.stream("a", ENDLESS))
+        pieces = client.stream("a", ENDLESS)
+        next(pieces)
         ours.scheduler.child("scheduler").kill()
-        assert_fails_by_name(pieces)
+        assert_fails_with_model_changed(pieces)
         assert client.generate("a", greedy(1)).fingerprint != first.fingerprint

@@ -1,4 +1,4 @@
-"""The public API, on a real cluster."""
+"""Tests the public gRPC API on a real cluster."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -46,7 +46,8 @@ def test_streamed_unary_and_in_process_answers_are_equal(tiny_server, tiny_model
 
 
 def test_a_chat_is_the_ids_that_tokenize_reports(tiny_server):
-    stub, chat = tiny_server.stub, {"messages": [{"role": "user", "content": "é"}]}
+    stub = tiny_server.stub
+    chat = {"messages": [{"role": "user", "content": "é"}]}
     token_ids = stub.Tokenize(pb.TokenizeRequest(chat=chat)).token_ids
     text = stub.Detokenize(pb.DetokenizeRequest(token_ids=token_ids)).text
     assert text == "<|bos|><|start|>user\né<|end|><|start|>assistant\n"
@@ -119,16 +120,15 @@ BAD_REQUESTS = [
 
 
 def test_bad_requests_get_one_line_while_a_neighbour_carries_on(tiny_server):
-    stub, neighbour = tiny_server.stub, request("a", seed=1, max_tokens=1000, ignore_eos=True)
+    stub = tiny_server.stub
+    neighbour = request("a", seed=1, max_tokens=1000, ignore_eos=True)
     running = stub.Generate.future(neighbour)
     for asked, reason, words in BAD_REQUESTS:
         for call in stub.Generate, lambda asked: next(stub.GenerateStream(asked)):
             with pytest.raises(grpc.RpcError) as caught:
                 call(asked)
-            error, code = (
-                caught.value,
-                "NOT_FOUND" if reason == "UNKNOWN_MODEL" else "INVALID_ARGUMENT",
-            )
+            error = caught.value
+            code = "NOT_FOUND" if reason == "UNKNOWN_MODEL" else "INVALID_ARGUMENT"
             assert (error.code().name, reason_of(error)) == (code, reason)
             assert words in error.details()
             assert error.details().isprintable()
@@ -168,7 +168,7 @@ def test_cancelling_frees_the_slot(one_slot, method):
     assert_slot_is_free(one_slot)
 
 
-def test_only_a_client_s_late_leaving_is_kept_out_of_the_log(caplog):
+def test_only_the_error_of_a_late_disconnect_is_kept_out_of_the_log(caplog):
     """The race is too rare to provoke, so this checks the names that the filter relies on."""
     assert cygrpc._LOGGER.name == "grpc._cython.cygrpc"
     for error in cygrpc.ExecuteBatchError(), ValueError(), None:

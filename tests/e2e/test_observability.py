@@ -1,4 +1,4 @@
-"""Metrics, logs and traces of real servers."""
+"""Tests the metrics, logs and traces of real servers."""
 
 import json
 import re
@@ -33,6 +33,8 @@ TRACE_ID, PARENT_ID = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 
 
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):
+    """An OpenTelemetry collector that keeps the spans that it gets."""
+
     def __init__(self):
         self.spans = []
 
@@ -52,7 +54,8 @@ def attributes(holder):
 
 @pytest.fixture(scope="module")
 def collector():
-    server, collector = grpc.server(ThreadPoolExecutor(2)), Collector()
+    server = grpc.server(ThreadPoolExecutor(2))
+    collector = Collector()
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, server)
     collector.url = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
@@ -181,14 +184,14 @@ def test_a_callers_id_stays_text_in_the_log_and_its_prompt_stays_out(server):
     assert line_for(server, "negative")["reason"] == "INVALID_FIELD"
 
 
-@pytest.mark.parametrize("front", ["gRPC", "HTTP"])
-def test_a_trace_continues_the_callers_through_router_and_scheduler(server, collector, front):
-    trace_id = TRACE_ID[:-1] + str(int(front == "HTTP"))
+@pytest.mark.parametrize("api", ["gRPC", "HTTP"])
+def test_a_trace_continues_the_callers_through_router_and_scheduler(server, collector, api):
+    trace_id = TRACE_ID[:-1] + str(int(api == "HTTP"))
     header = {"traceparent": f"00-{trace_id}-{PARENT_ID}-01"}
-    if front == "HTTP":
-        post(server, {"prompt": "a", "max_tokens": 5, "request_id": front}, header)
+    if api == "HTTP":
+        post(server, {"prompt": "a", "max_tokens": 5, "request_id": api}, header)
     else:
-        call = request("a", {"request_id": front}, max_tokens=5)
+        call = request("a", {"request_id": api}, max_tokens=5)
         server.stub.Generate(call, metadata=list(header.items()))
     wait_for(lambda: len(collector.of(trace_id)) == 5)
     spans = collector.of(trace_id)
@@ -200,8 +203,8 @@ def test_a_trace_continues_the_callers_through_router_and_scheduler(server, coll
     }
     starts = [spans[n][1].start_time_unix_nano for n in ("generate", "queue", "prefill", "decode")]
     assert starts == sorted(starts)
-    assert attributes(spans["generate"][1])["nanoserve.request_id"] == front
-    assert line_for(server, front)["trace_id"] == trace_id
+    assert attributes(spans["generate"][1])["nanoserve.request_id"] == api
+    assert line_for(server, api)["trace_id"] == trace_id
 
 
 def test_an_unsampled_trace_is_not_sent_and_a_bad_header_starts_a_new_one(server, collector):
@@ -233,7 +236,7 @@ def test_a_bad_otel_variable_is_a_bad_setting(monkeypatch):
         ).__enter__()
 
 
-def test_a_collector_that_is_away_costs_one_line(monkeypatch, caplog):
+def test_a_collector_that_is_away_logs_one_line(monkeypatch, caplog):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.1")
     with open_recorder(
         Settings(otlp_endpoint=f"http://127.0.0.1:{free_port()}"), "router"
@@ -246,7 +249,7 @@ def test_a_collector_that_is_away_costs_one_line(monkeypatch, caplog):
     ]
 
 
-def test_a_gpu_without_nvml_costs_one_line(monkeypatch, caplog):
+def test_a_gpu_without_nvml_logs_one_line(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "device_memory_used", lambda _: __import__("no_such_nvml"))
     meter = UsageMeter(3, torch.device("cuda", 0), num_threads=1)
     meter.read()

@@ -1,4 +1,4 @@
-"""A protection that is missing, empty or misspelt never leaves a server open."""
+"""Tests that a security setting which is missing, empty or misspelt never leaves a server open."""
 
 import stat
 import subprocess
@@ -10,11 +10,12 @@ import pytest
 
 from nanoserve import NanoserveError
 from nanoserve.common.cluster.link_security import link_key
+from nanoserve.common.cluster.protocol import Access
 from nanoserve.common.config.settings import VARIABLES, Settings
 from nanoserve.common.config.variables import misspelt_variables
 from nanoserve.protos.scheduler_pb2 import RecordRequest
 from nanoserve.protos.scheduler_pb2_grpc import SchedulerServiceStub
-from nanoserve.router.access import Access, access_of
+from nanoserve.router.auth import access_of
 from tests.support.replicas import router_for
 from tests.support.servers import (
     NANOSERVE,
@@ -28,7 +29,7 @@ from tests.support.servers import (
 
 BODY = {"prompt": "a", "max_tokens": 1}
 KEYED = {"NANOSERVE_API_KEYS": "key-of-alice"}
-# What a kubelet sets for the Services nanoserve and nanoserve-http.
+# A kubelet sets these for the Services nanoserve and nanoserve-http.
 FROM_KUBERNETES = {
     "NANOSERVE_SERVICE_HOST": "10.0.0.1",
     "NANOSERVE_PORT": "tcp://10.0.0.1:80",
@@ -83,11 +84,11 @@ def test_a_server_does_not_start_by_mistake(tiny_model, words, env, message):
         ({"allow_anonymous": True, "api_keys": "a,b", "api_key": "b"}, Access.AUTHENTICATED),
     ],
 )
-def test_the_ways_to_start(settings, access):
+def test_the_access_that_each_setting_gives(settings, access):
     assert access_of(Settings(**settings)) is access
 
 
-def test_a_mistake_may_be_in_the_prefix_and_kubernetes_makes_none():
+def test_misspelt_prefixes_are_found_and_kubernetes_variables_are_ignored():
     mistakes = "NANOSERV_API_KEYS", "NANO_SERVE_API_KEY", "nanoserve_api_keys", "NANOSERVE_TOKEN"
     others = {"OPENAI_API_KEY": "", "API_KEYS": "", "NANOSERVE_DTYPE": "", **FROM_KUBERNETES}
     messages = misspelt_variables(dict.fromkeys(mistakes, "x") | others, VARIABLES)

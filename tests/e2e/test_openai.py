@@ -1,4 +1,4 @@
-"""The HTTP front on a real cluster, through the official client and through bare sockets."""
+"""Tests the HTTP API on a real cluster, through OpenAI's client and through bare sockets."""
 
 import json
 import socket
@@ -29,7 +29,6 @@ def server(thinking_model):
 
 
 def client_for(server, key=KEY):
-
     return openai.OpenAI(base_url=f"{server.http}/v1", api_key=key, max_retries=0)
 
 
@@ -44,7 +43,7 @@ def llm(thinking_model):
 
 
 def chat(client, stream, extra=NO_THINKING, messages=QUESTION, **options):
-    """A stream is put together by the official client."""
+    """Returns the reply to a chat. The official client puts a stream together."""
     options = {"model": "org/tiny", "messages": messages, "seed": 1, "extra_body": extra, **options}
     if not stream:
         reply = client.chat.completions.create(**options)
@@ -57,7 +56,7 @@ def chat(client, stream, extra=NO_THINKING, messages=QUESTION, **options):
 
 
 def complete(client, stream, prompt, extra=None, **options):
-    """The choices as plain data, and the usage."""
+    """Returns a completion's choices as plain data, and its usage."""
     options = {"model": "org/tiny", "prompt": prompt, "seed": 1, "extra_body": extra, **options}
     if not stream:
         reply = client.completions.create(**options).to_dict()
@@ -66,7 +65,8 @@ def complete(client, stream, prompt, extra=None, **options):
     *chunks, last = client.completions.create(stream=True, stream_options=usage, **options)
     choices = {}
     for [delta] in (chunk.to_dict()["choices"] for chunk in chunks):
-        if (whole := choices.setdefault(delta["index"], delta)) is not delta:
+        whole = choices.setdefault(delta["index"], delta)
+        if whole is not delta:
             for name, values in (delta.pop("logprobs") or {}).items():
                 whole["logprobs"][name] += values
             whole |= delta | {n: whole[n] + delta[n] for n in ("text", "token_ids") if n in delta}
@@ -85,7 +85,7 @@ def post(server, path, body):
 
 
 @either_way
-def test_the_same_request_gives_the_same_tokens_on_every_front(server, client, llm, stream):
+def test_the_same_request_gives_the_same_tokens_through_every_api(server, client, llm, stream):
     standard = {
         "n": 3,
         "temperature": 0.9,
@@ -111,7 +111,7 @@ def test_the_same_request_gives_the_same_tokens_on_every_front(server, client, l
 
     assert http.usage.completion_tokens == local.usage.completion_tokens
     for choice, *others in zip(http.choices, local.choices, remote.choices, strict=True):
-        scores = [
+        logprobs = [
             [(bytes(x.bytes), x.logprob) for x in (each, *each.top_logprobs)]
             for each in choice.logprobs.content
         ]
@@ -120,7 +120,7 @@ def test_the_same_request_gives_the_same_tokens_on_every_front(server, client, l
                 other.text,
                 other.finish_reason,
             )
-            assert scores == [[(x.token, x.logprob) for x in (e, *e.top)] for e in other.logprobs]
+            assert logprobs == [[(x.token, x.logprob) for x in (e, *e.top)] for e in other.logprobs]
             assert stream or (choice.token_ids, choice.stop_reason) == (
                 other.token_ids,
                 other.stop_reason,
@@ -143,21 +143,21 @@ def test_completions_take_text_ids_and_lists_of_either(client, llm, stream, prom
 
 @either_way
 @pytest.mark.parametrize("max_tokens", [0, 3])
-def test_echo_scores_the_prompt(client, llm, stream, max_tokens):
+def test_echo_returns_the_prompts_logprobs(client, llm, stream, max_tokens):
     prompt = llm._pipeline.tokenizer.encode("aéb", add_special_tokens=False)
     options = {"max_tokens": max_tokens, "logprobs": 1, "temperature": 0, "n": 2}
     choices, usage = complete(client, stream, prompt, echo=True, **options)
     [local] = llm.generate(prompt, SamplingParams(prompt_logprobs=1, **options))
     for choice in choices:
-        scores = choice["logprobs"]
+        logprobs = choice["logprobs"]
         assert choice["text"] == "aéb" + local.text
-        assert scores["tokens"][:4] == ["a", r"bytes:\xc3", r"bytes:\xa9", "b"]
-        assert scores["text_offset"][:4] == [0, 1, 2, 2]
-        assert scores["token_logprobs"] == [
+        assert logprobs["tokens"][:4] == ["a", r"bytes:\xc3", r"bytes:\xa9", "b"]
+        assert logprobs["text_offset"][:4] == [0, 1, 2, 2]
+        assert logprobs["token_logprobs"] == [
             x.logprob for x in (*local.prompt_logprobs, *local.logprobs)
         ]
-        assert scores["top_logprobs"][0] is None
-        assert max(scores["top_logprobs"][1].values()) == local.prompt_logprobs[1].top[0].logprob
+        assert logprobs["top_logprobs"][0] is None
+        assert max(logprobs["top_logprobs"][1].values()) == local.prompt_logprobs[1].top[0].logprob
     assert usage["completion_tokens"] == 2 * max_tokens
 
 
@@ -333,9 +333,11 @@ def test_the_upgrade_that_java_asks_for_keeps_the_body(server):
 
 def test_a_disconnect_cancels_and_a_full_queue_is_429(endless_model):
     def wait_for_load(*expected):
-        wait_for(
-            lambda: ((x := status_of(server).schedulers[0].load).running, x.waiting) == expected
-        )
+        def has_load():
+            load = status_of(server).schedulers[0].load
+            return (load.running, load.waiting) == expected
+
+        wait_for(has_load)
 
     endless = {"prompt": "a", "max_tokens": 400_000, "ignore_eos": True}
     with serve(endless_model, "--max-num-seqs", 1, "--max-waiting", 1) as server:

@@ -1,3 +1,5 @@
+"""Tests how a server limits, sheds and queues work when it has too much."""
+
 import asyncio
 import gc
 import resource
@@ -14,8 +16,8 @@ from nanoserve.common.cluster.network import split_address
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.scheduler_pb2 import LinkResponse
-from nanoserve.router.auth import Gate
-from nanoserve.router.text_threads import HeavyWork
+from nanoserve.router.auth import AccessControl
+from nanoserve.router.text_threads import TextThreads
 from nanoserve.scheduler_svc.server.outbox import Outbox
 from tests.support.servers import (
     bearer,
@@ -31,37 +33,36 @@ from tests.support.servers import (
 ENDLESS = request("a", ignore_eos=True)
 
 
-def assert_told_to_come_back(error, reason):
+def assert_told_to_retry(error, reason):
     assert (error.code(), reason_of(error)) == (grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
     assert int(dict(error.trailing_metadata())["grpc-retry-pushback-ms"]) > 0
 
 
 def test_a_full_queue_sheds_the_least_urgent(endless_model):
     def wait_for_load(running, waiting):
-        wait_for(
-            lambda: (
-                ((x := status_of(server).schedulers[0].load).running, x.waiting)
-                == (running, waiting)
-            )
-        )
+        def has_load():
+            load = status_of(server).schedulers[0].load
+            return (load.running, load.waiting) == (running, waiting)
+
+        wait_for(has_load)
 
     with serve(endless_model, "--max-num-seqs", 1, "--max-waiting", 1) as server:
         running = server.stub.Generate.future(ENDLESS)
         wait_for_load(1, 0)
         several = server.stub.Generate.future(request("a", n=3))
-        wait_for_load(1, 3)  # or it could never run
+        wait_for_load(1, 3)  # a call's choices may pass the limit, or it could never run
         several.cancel()
         wait_for_load(1, 0)
         batch = server.stub.Generate.future(request("a", {"priority": 5}, max_tokens=1))
         wait_for_load(1, 1)
         usual = server.stub.Generate.future(request("a", max_tokens=1))
-        assert_told_to_come_back(batch.exception(), "OVERLOADED")
-        assert_told_to_come_back(refusal(next, server.stub.GenerateStream(ENDLESS)), "OVERLOADED")
+        assert_told_to_retry(batch.exception(), "OVERLOADED")
+        assert_told_to_retry(refusal(next, server.stub.GenerateStream(ENDLESS)), "OVERLOADED")
         running.cancel()
         assert usual.result().usage.completion_tokens == 1
 
 
-def test_the_router_bounds_its_calls_and_each_key_s_rate(endless_model):
+def test_the_router_bounds_its_calls_and_each_keys_rate(endless_model):
     limits = "--max-streams", 1, "--tokens-per-minute", 60, "--api-keys", "first-key,second-key"
     with (
         serve(endless_model, *limits) as server,
@@ -76,17 +77,17 @@ def test_the_router_bounds_its_calls_and_each_key_s_rate(endless_model):
         running = server.stub.GenerateStream(ENDLESS, metadata=bearer("second-key"))
         next(running)
         second = refusal(server.stub.Generate, ENDLESS, metadata=bearer("second-key"))
-        assert_told_to_come_back(second, "OVERLOADED")
+        assert_told_to_retry(second, "OVERLOADED")
 
 
-def test_a_request_allowance_refills_evenly_up_to_one_minute_s_worth():
+def test_the_request_limit_refills_evenly_up_to_one_minutes_worth():
     now = 0
-    gate = Gate(Settings(requests_per_minute=3), clock=lambda: now)
+    access_control = AccessControl(Settings(requests_per_minute=3), clock=lambda: now)
 
     def admitted():
         for count in range(10):
             try:
-                with gate.admit(""):
+                with access_control.admit(""):
                     pass
             except NanoserveError as error:
                 return count, error.retry_after
@@ -101,7 +102,7 @@ def test_a_request_allowance_refills_evenly_up_to_one_minute_s_worth():
 
 def test_a_client_that_does_not_read_holds_up_nobody_and_loses_nothing(endless_model):
     asked = request("a", seed=1, max_tokens=3000, ignore_eos=True)
-    # So small a window that the router's writes block almost at once.
+    # The window is so small that the router's writes block almost at once.
     options = [("grpc.http2.lookahead_bytes", 64), ("grpc.http2.bdp_probe", 0)]
     with (
         serve(endless_model, "--max-num-seqs", 1) as server,
@@ -116,7 +117,8 @@ def test_a_client_that_does_not_read_holds_up_nobody_and_loses_nothing(endless_m
 
 
 def test_steps_that_wait_for_a_busy_router_are_merged_in_order():
-    outbox, notice = Outbox(), LinkResponse(is_draining=True)
+    outbox = Outbox()
+    notice = LinkResponse(is_draining=True)
     outbox.put(notice)
     for position in range(20):
         outbox.put(LinkResponse(updates=[{"position": position}]))
@@ -127,15 +129,18 @@ def test_steps_that_wait_for_a_busy_router_are_merged_in_order():
     assert not notice.updates, "other routers get the same object"
 
 
-def test_large_text_waits_in_a_bounded_lane_of_its_own():
+def test_large_text_waits_in_a_bounded_queue_of_its_own():
     async def scenario():
-        work, release = HeavyWork(), threading.Event()
-        large = [asyncio.create_task(work.run(7 << 20, release.wait)) for _ in range(5)]
+        threads = TextThreads()
+        release = threading.Event()
+        large = [asyncio.create_task(threads.run(7 << 20, release.wait)) for _ in range(5)]
         try:
             with pytest.raises(NanoserveError, match="too much text"):
                 await large.pop()
-            other_key = asyncio.create_task(work.run(7 << 20, lambda: True, "other"))
-            assert [await work.run(size, lambda: "done") for size in (10, 100_000)] == ["done"] * 2
+            other_key = asyncio.create_task(threads.run(7 << 20, lambda: True, "other"))
+            assert [await threads.run(size, lambda: "done") for size in (10, 100_000)] == [
+                "done"
+            ] * 2
         finally:
             release.set()
         assert all(await asyncio.gather(*large, other_key))
@@ -145,12 +150,17 @@ def test_large_text_waits_in_a_bounded_lane_of_its_own():
 
 def test_a_cancelled_call_leaves_no_text_queued():
     async def scenario():
-        work, release = HeavyWork(), threading.Event()
-        running = asyncio.create_task(work.run(1 << 20, release.wait))
+        threads = TextThreads()
+        release = threading.Event()
+        running = asyncio.create_task(threads.run(1 << 20, release.wait))
         await asyncio.sleep(0)
         running.cancel()
-        held = weakref.ref(job := lambda: None)
-        queued = asyncio.create_task(work.run(1 << 20, job))
+
+        def job():
+            pass
+
+        held = weakref.ref(job)
+        queued = asyncio.create_task(threads.run(1 << 20, job))
         await asyncio.sleep(0)
         queued.cancel()
         await asyncio.wait([running, queued])
@@ -159,7 +169,7 @@ def test_a_cancelled_call_leaves_no_text_queued():
         is_freed = held() is None
         release.set()
         assert is_freed
-        assert await work.run(1 << 20, lambda: "next") == "next"
+        assert await threads.run(1 << 20, lambda: "next") == "next"
 
     asyncio.run(scenario())
 

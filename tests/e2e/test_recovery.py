@@ -1,4 +1,4 @@
-"""Real processes are killed, frozen and stopped under real streams."""
+"""Kills, freezes and stops real processes while real streams run."""
 
 import http.client
 import signal
@@ -32,7 +32,7 @@ from tests.support.servers import (
     wait_for,
 )
 
-# Long enough to be under way when a fault comes, however fast the machine.
+# This answer is long enough to be under way when a fault comes, however fast the machine.
 LONG = {"seed": 5, "max_tokens": 4000, "ignore_eos": True, "stop": ["\n\n\n\n"]}
 FAULTY = {"PYTHONPATH": str(Path(__file__).parents[1] / "support/faulty")}
 
@@ -44,16 +44,17 @@ def gather(messages):
 
 
 def disturbed(stub, fault):
-    """An answer during which `fault` happens, and one without."""
+    """Returns an answer during which `fault` happens, and the same answer without it."""
     call = stub.GenerateStream(request("a", **LONG))
     first = next(call)
     fault()
     return gather([first, *call]), gather(stub.GenerateStream(request("a", **LONG)))
 
 
-def assert_everything_returned(server):
+def assert_all_blocks_and_streams_freed(server):
     def is_empty():
-        load = (status := status_of(server)).schedulers[0].load
+        status = status_of(server)
+        load = status.schedulers[0].load
         return 0 < load.total_blocks == load.free_blocks and status.open_streams == 0
 
     assert wait_for(is_empty)
@@ -77,7 +78,7 @@ def test_a_stream_goes_on_unchanged(cluster, service, how):
     ours, undisturbed = disturbed(cluster.stub, lambda: victim.send_signal(how))
     assert ours == undisturbed
     assert cluster.child(service) != victim
-    assert_everything_returned(cluster)
+    assert_all_blocks_and_streams_freed(cluster)
 
 
 @pytest.mark.slow
@@ -93,7 +94,7 @@ def test_a_stream_goes_on_through_the_loss_of_any_stage_with_speculation(endless
             wait_for(lambda: http_status(f"{server.http}/health") == 200)
         ours = gather([*messages, *call])
         assert metrics_of(server)['nanoserve_recoveries_total{cause="lost"}'] == 3
-        assert_everything_returned(server)
+        assert_all_blocks_and_streams_freed(server)
         assert "Traceback" not in server.log
     [alone] = LLM(endless_model, max_seq_len=8192).generate(
         "a", SamplingParams(**LONG | {"max_tokens": 2000, "top_k": 2})
@@ -119,8 +120,10 @@ def test_a_request_that_arrives_during_a_recovery_waits_and_health_says_so(clust
 def test_a_killed_router_fails_plain_clients_and_ours_resumes(cluster):
     with Client(cluster.address) as client:
         params = SamplingParams(**LONG | {"seed": None})
-        ours, plain = client.stream("a", params), cluster.stub.GenerateStream(request("a", **LONG))
-        first, _ = next(ours), next(plain)
+        ours = client.stream("a", params)
+        plain = cluster.stub.GenerateStream(request("a", **LONG))
+        first = next(ours)
+        next(plain)
         cluster.child("router").kill()
         assert refusal(list, plain).code() == grpc.StatusCode.UNAVAILABLE
         resumed = join([first, *ours])
@@ -128,7 +131,7 @@ def test_a_killed_router_fails_plain_clients_and_ours_resumes(cluster):
     assert (resumed.text, resumed.token_ids) == (again.text, again.token_ids)
     assert resumed.usage.completion_tokens == 4000
     grpc.channel_ready_future(cluster.channel).result(60)
-    assert_everything_returned(cluster)
+    assert_all_blocks_and_streams_freed(cluster)
 
 
 @pytest.mark.slow
@@ -169,13 +172,14 @@ def test_sigterm_drains(endless_model):
 
 
 @pytest.mark.slow
-def test_a_stream_moves_off_a_frozen_scheduler_only_to_one_of_its_kind(
+def test_a_stream_moves_off_a_frozen_scheduler_only_to_one_with_the_same_numerics(
     endless_model, start_replica
 ):
-    # Its own parent is slow to notice, so the router must.
+    # The scheduler's own parent is slow to notice the freeze, so the router must notice it.
     slow = {"NANOSERVE_HEARTBEAT_TIMEOUT": "1000"}
     first, frozen, _ = start_replica(scheduler_env=slow)
-    (unlike, *_), (alike, *_) = start_replica("--cpu-kernels", "reference"), start_replica()
+    unlike = start_replica("--cpu-kernels", "reference").env
+    alike = start_replica().env
     frozen.wait_for_log("is ready")
     with router_for(endless_model, first, unlike, alike) as router:
         wait_for_links(router)
@@ -187,7 +191,7 @@ def test_a_stream_moves_off_a_frozen_scheduler_only_to_one_of_its_kind(
         def preferred(salt, candidates):
             return choose(affinity_of([5], [5], f"/:{salt}"), candidates)
 
-        # A request that prefers the first, and then the one that it must not move to.
+        # Find a request that prefers the first replica, and next the one that it must not move to.
         salt = next(
             s for s in map(str, count()) if [preferred(s, links[i:]) for i in (0, 1)] == links[:2]
         )
@@ -272,7 +276,8 @@ def test_an_open_ended_stream_moves_to_a_worker_with_a_shorter_context(
 
 
 def test_a_worker_too_busy_to_read_keeps_its_link(tmp_path):
-    settings, endpoint = Settings(heartbeat_timeout=0.5), f"ipc://{tmp_path}/plans"
+    settings = Settings(heartbeat_timeout=0.5)
+    endpoint = f"ipc://{tmp_path}/plans"
     with (
         zmq.Context() as context,
         plan_socket(context, zmq.ROUTER, settings, None) as scheduler,

@@ -1,3 +1,5 @@
+"""Tests API keys, TLS, and the key that protects the links between services."""
+
 import ssl
 import urllib.error
 
@@ -65,7 +67,7 @@ def test_health_needs_no_key_and_admin_calls_need_their_own(locked):
         assert reason_of(error) == "PERMISSION_DENIED"
 
 
-def test_one_key_gets_no_cache_hit_from_another_s_prompt(locked):
+def test_one_key_gets_no_cache_hit_from_anothers_prompt(locked):
     def cached(key):
         return locked.stub.Generate(
             request("x" * 40, max_tokens=1), metadata=bearer(key)
@@ -113,10 +115,8 @@ def test_mutual_tls_with_health_open_to_probes(tiny_model, tmp_path):
         assert (
             http_status("http://{}/health".format(server.wait_for_log(r"probes (\S+)")[1])) == 200
         )
-        url, context = (
-            server.http.replace("http", "https") + "/health",
-            ssl.create_default_context(cafile=cert),
-        )
+        url = server.http.replace("http", "https") + "/health"
+        context = ssl.create_default_context(cafile=cert)
         with pytest.raises((urllib.error.URLError, OSError)):
             http_status(url, context=context)
         context.load_cert_chain(*ours)
@@ -124,7 +124,9 @@ def test_mutual_tls_with_health_open_to_probes(tiny_model, tmp_path):
 
 
 def test_inner_links_admit_only_those_with_the_cluster_key(tiny_model):
-    key, scheduler_address, plan_address = "k" * 32, *(f"127.0.0.1:{free_port()}" for _ in "ab")
+    key = "k" * 32
+    scheduler_address = f"127.0.0.1:{free_port()}"
+    plan_address = f"127.0.0.1:{free_port()}"
     env = {
         "NANOSERVE_MODEL": tiny_model,
         "NANOSERVE_CLUSTER_KEY": key,
@@ -156,11 +158,12 @@ def test_inner_links_admit_only_those_with_the_cluster_key(tiny_model):
 
         def handshake(client_keys):
             with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-                socket.linger, socket.curve_serverkey = 0, curve_keys(key, "scheduler")[0]
+                socket.linger = 0
+                socket.curve_serverkey = curve_keys(key, "scheduler")[0]
                 socket.curve_publickey, socket.curve_secretkey = client_keys
                 socket.connect(f"tcp://{plan_address}")
                 socket.send(WorkerMessage(hello={"rank": 5}).SerializeToString())
-                return bool(socket.poll(2000))  # a refusal is an answer
+                return bool(socket.poll(2000))  # even a refusal shows that the handshake worked
 
         assert handshake(curve_keys(key, "worker"))
         assert not handshake(zmq.curve_keypair())

@@ -1,4 +1,4 @@
-"""Services that run apart: what they say about peers, their probes, and connections' ages."""
+"""Tests services that run apart: their messages about peers, probes, and connections' ages."""
 
 import http.client
 import time
@@ -86,7 +86,8 @@ def test_an_old_connection_is_replaced_and_its_stream_goes_on(endless_model):
 
         def is_asked_to_close():
             web.request("GET", "/health")
-            (reply := web.getresponse()).read()
+            reply = web.getresponse()
+            reply.read()
             return reply.headers["connection"] == "close"
 
         assert not is_asked_to_close()

@@ -1,3 +1,5 @@
+"""Tests `LLM` and `LLMEngine`: their answers, threads, signals and failures."""
+
 import pickle
 import signal
 import sys
@@ -39,7 +41,8 @@ def test_a_script_written_for_nano_vllm(tiny_model, capsys):
 
 
 def test_answers_come_in_order_each_with_its_own_params(llm, tiny_model):
-    prompts, lengths = [[1, 2, 3], np.array([4, 5]), (6,)], [9, 1, 4]
+    prompts = [[1, 2, 3], np.array([4, 5]), (6,)]
+    lengths = [9, 1, 4]
     answers = llm.generate(prompts, [greedy(length) for length in lengths])
     model = oracle(tiny_model)
     expected = [oracle_greedy(model, [p], n)[0] for p, n in zip(prompts, lengths, strict=True)]
@@ -161,7 +164,8 @@ def test_an_interrupted_call_leaves_the_engine_usable(llm, monkeypatch):
 
 def test_stepping_an_engine_by_hand(llm, tiny_model):
     with LLMEngine(tiny_model) as engine:
-        kept, dropped = engine.add_request("a", greedy(6)), engine.add_request("b", greedy(99))
+        kept = engine.add_request("a", greedy(6))
+        dropped = engine.add_request("b", greedy(99))
         pieces = engine.step()
         engine.abort_request(dropped)
         while not engine.is_finished():

@@ -1,3 +1,5 @@
+"""Tests the profiler, in one process and on a running server."""
+
 import json
 from collections import defaultdict
 from dataclasses import fields
@@ -11,7 +13,7 @@ from nanoserve.common.telemetry.spans import Span
 from nanoserve.protos import admin_pb2
 from nanoserve.protos.admin_pb2_grpc import AdminServiceStub
 from nanoserve.protos.scheduler_pb2 import RecordResponse
-from nanoserve.router.api.admin_service import _report
+from nanoserve.router.api.admin_service import _merge_profiles
 from tests.support.servers import ADMIN_KEY, bearer, reason_of, refusal, request, run_cli
 
 STAGES = "tokenize", "schedule", "transport", "prefill", "decode", "sample", "detokenize"
@@ -19,8 +21,9 @@ PARAMS = SamplingParams(max_tokens=6, ignore_eos=True, seed=1)
 
 
 def stages_in(timeline):
-    """Checks what Perfetto needs: named tracks, on which no two spans overlap."""
-    events, ends = json.loads(timeline)["traceEvents"], defaultdict(int)
+    """Returns the spans' names. Perfetto needs named tracks without overlaps, so it checks that."""
+    events = json.loads(timeline)["traceEvents"]
+    ends = defaultdict(int)
     spans = [event for event in events if event["ph"] == "X"]
     for span in spans:
         assert span["ts"] >= ends[span["tid"]]
@@ -69,7 +72,7 @@ def test_busy_time_counts_overlaps_once_and_gaps_not_at_all():
 def test_a_servers_report_covers_only_what_every_source_still_has():
     ours = [Span("router", "detokenize", start, 0.5) for start in range(1, 11)]
     theirs = [{"track": "scheduler", "name": "schedule", "start": s, "seconds": 1} for s in (9, 10)]
-    response = _report(ours, {"x": RecordResponse(spans=theirs)}, 2, [Exception("y left")])
+    response = _merge_profiles(ours, {"x": RecordResponse(spans=theirs)}, 2, [Exception("y left")])
     assert (response.summary.busy_seconds, response.summary.stage_seconds["detokenize"]) == (2, 1)
     assert response.report.endswith("y left\nOnly the latest spans were kept.")
 
@@ -80,7 +83,8 @@ def test_the_summary_has_the_same_fields_in_python_and_over_grpc():
 
 
 def test_a_running_server_is_profiled_by_an_admin_call(tiny_server):
-    stub, key = AdminServiceStub(tiny_server.channel), bearer(ADMIN_KEY)
+    stub = AdminServiceStub(tiny_server.channel)
+    key = bearer(ADMIN_KEY)
     calls = [stub.Profile.future(admin_pb2.ProfileRequest(seconds=s), metadata=key) for s in (1, 2)]
     while not calls[1].done():
         tiny_server.stub.Generate(request("hi", max_tokens=8, ignore_eos=True))

@@ -1,4 +1,4 @@
-"""Tools, reasoning, template arguments and truncation."""
+"""Tests chats: tool calls, reasoning, template arguments and truncation."""
 
 import json
 import random
@@ -11,7 +11,7 @@ from nanoserve import LLM, Chat, NanoserveError, SamplingParams
 from nanoserve.common.api import conversion
 from nanoserve.common.api.completion import join_calls
 from nanoserve.common.api.request import ChoiceSoFar, Request
-from nanoserve.router.text.answer_format import CALL_FORMATS, AnswerFormat
+from nanoserve.router.text.answer_format import TOOL_CALL_FORMATS, AnswerFormat
 from nanoserve.router.text.answer_parser import AnswerParser
 from tests.support.checkpoints import END, START, save_checkpoint
 from tests.support.local import text_pipeline
@@ -91,12 +91,14 @@ PARSES = {
 )
 def test_parsing_however_the_text_is_cut(calls, case):
     text, *expected = case
-    form, rng = AnswerFormat("possible", [{"name": "lamp"}], CALL_FORMATS[calls]), random.Random(0)
+    answer_format = AnswerFormat("possible", [{"name": "lamp"}], TOOL_CALL_FORMATS[calls])
+    rng = random.Random(0)
     for num_cuts in 0, 1, 3, 8, len(text):
-        parser, cuts = AnswerParser(form, "id"), sorted(rng.sample(range(len(text)), num_cuts))
+        parser = AnswerParser(answer_format, "id")
+        cuts = sorted(rng.sample(range(len(text)), num_cuts))
         for start, end in zip([0, *cuts], [*cuts, None], strict=True):
-            parser.push(text[start:end], final=end is None)
-        found = [(call.name, call.arguments) for call in join_calls(parser.calls)]
+            parser.push(text[start:end], is_last=end is None)
+        found = [(call.name, call.arguments) for call in join_calls(parser.tool_calls)]
         assert ["".join(parser.reasoning), "".join(parser.text), found] == expected
 
 
@@ -128,7 +130,8 @@ def assert_valid(calls):
 def test_required_and_named_calls_are_enforced(llm):
     required = ask(llm, tools=TOOLS, tool_choice="required")
     assert {(each.finish_reason, each.text) for each in required} == {("tool_calls", "")}
-    assert_valid(calls := [call for each in required for call in each.tool_calls])
+    calls = [call for each in required for call in each.tool_calls]
+    assert_valid(calls)
     assert {call.name for call in calls} == set(SCHEMAS)
     for options in (
         {"tool_choice": named("lamp")},
@@ -175,9 +178,9 @@ def test_a_constraint_and_tools_allow_either(llm):
     }
 
 
-def test_strict_tools_leave_text_free_and_hold_arguments(llm):
+def test_strict_tools_constrain_their_arguments_and_not_the_text(llm):
     chat = Chat(QUESTION, tools=STRICT, template_arguments={"enable_thinking": False})
-    opening = llm._pipeline.template.answer_format(chat, [1]).calls.opening
+    opening = llm._pipeline.template.answer_format(chat, [1]).call_format.opening
     start = llm._pipeline.tokenizer.encode(f"Hm {opening}" if opening else "{", False)
     request = Request(chat, SamplingParams(seed=0, max_tokens=2000), resumed=[ChoiceSoFar(start)])
     llm._submit(llm._pipeline.prepare(request, 4096), llm._unread)
@@ -188,8 +191,9 @@ def test_strict_tools_leave_text_free_and_hold_arguments(llm):
     assert any(len(each.text) > 10 for each in ask(llm, tools=STRICT, max_tokens=30))
 
 
-def test_reasoning_is_free_and_kept_apart(thinking_model):
-    llm, bias = LLM(thinking_model), {THINK: 100, END_THINK: 3}
+def test_reasoning_is_unconstrained_and_kept_apart_from_the_text(thinking_model):
+    llm = LLM(thinking_model)
+    bias = {THINK: 100, END_THINK: 3}
     for arguments in {}, {"always_think": True}:
         options = {"bias": bias, "template_arguments": arguments}
         answers = ask(llm, constraint={"choice": ["yes"]}, **options)
@@ -256,14 +260,16 @@ def test_an_unknown_call_format_or_template_file_is_named(model_copy):
 
 
 def test_a_long_chat_drops_whole_turns_and_no_more_than_it_must(thinking_model):
-    pipeline, system = text_pipeline(thinking_model), {"role": "system", "content": "Be brief."}
+    pipeline = text_pipeline(thinking_model)
+    system = {"role": "system", "content": "Be brief."}
     chats = [[system, *HISTORY * turns, *QUESTION] for turns in range(6)]
     prompts = [list(pipeline.encode(Chat(each))) for each in chats]
 
     def fit(max_seq_len, drops=True):
         request = Request(Chat(chats[-1], drop_oldest_turns=drops), SamplingParams(max_tokens=9))
-        answer = pipeline.prepare(request, max_seq_len)
-        return answer.choices[0].submission.token_ids, answer.dropped_messages
+        state = pipeline.prepare(request, max_seq_len)
+        submission = state.build_submission(state.choices[0], attempt_id=0)
+        return submission.token_ids, state.num_dropped_messages
 
     for turns, prompt in enumerate(prompts):
         assert fit(len(prompt) + 9) == (prompt, 3 * (5 - turns))

@@ -1,4 +1,4 @@
-"""Where requests go: the router's choice over real scheduler cores, in simulated time."""
+"""Tests prefix-aware routing over real schedulers, in simulated time."""
 
 import random
 from collections import Counter, defaultdict
@@ -14,6 +14,8 @@ from nanoserve.scheduler_svc.scheduler import Scheduler
 
 
 class Replica:
+    """A real scheduler whose model always samples the token 7."""
+
     def __init__(self, number, num_blocks=1):
         sizes = {"max_seq_len": 4096, "max_num_seqs": 256, "max_num_batched_tokens": 8192}
         self.scheduler = Scheduler(
@@ -33,38 +35,49 @@ class Replica:
         )
 
     def step(self):
-        if step := self.scheduler.plan():
+        step = self.scheduler.plan()
+        if step:
             result = StepResult(token_ids=[7] * sum(step.plan.should_sample))
             yield from (update for _, update in self.scheduler.commit(step, result))
 
 
 def turns(number):
-    """Each prompt of one chat, which has one of four system messages."""
+    """Yields each turn of a chat: its prompt, the prompt's ids, and the answer's length."""
     rng = random.Random(number)
+    # The chats share four system messages.
     messages = [{"role": "system", "content": str(number % 4)}]
     token_ids = [number % 4] * 150
     for _ in range(rng.randint(3, 10)):
         messages = [*messages, {"role": "user", "content": str(rng.random())}]
         token_ids = token_ids + rng.choices(range(1000), k=rng.randint(20, 200))
-        yield Chat(messages), token_ids, (length := rng.randint(4, 16))
-        messages, token_ids = (
-            [*messages, {"role": "assistant", "content": ""}],
-            token_ids + [7] * length,
-        )
+        length = rng.randint(4, 16)
+        yield Chat(messages), token_ids, length
+        messages = [*messages, {"role": "assistant", "content": ""}]
+        token_ids = token_ids + [7] * length
 
 
 def simulate(num_replicas, num_users, key=affinity_of):
-    """The hit rate, and the busiest replica's load over the mean."""
+    """Returns the prefix cache's hit rate, and the busiest replica's load over the mean."""
     replicas = [Replica(i, num_users * 256 // num_replicas) for i in range(num_replicas)]
-    rng, chats, ids = random.Random(0), map(turns, range(600)), count()
-    due, running, totals, loads = defaultdict(list), {}, Counter(), Counter()
+    rng = random.Random(0)
+    chats = map(turns, range(600))
+    ids = count()
+    due = defaultdict(list)  # the chats whose next turn comes at each step
+    running = {}  # the chat of each sequence
+    totals = Counter()
+    loads = Counter()
     due[0] = [iter(())] * num_users
     now = 0
     while due or running:
         for chat in due.pop(now, ()):
-            if turn := next(chat, None) or next(chat := next(chats, iter(())), None):
+            turn = next(chat, None)
+            if turn is None:  # the user starts a new chat, if any is left
+                chat = next(chats, iter(()))
+                turn = next(chat, None)
+            if turn:
                 prompt, token_ids, length = turn
-                running[number := next(ids)] = chat
+                number = next(ids)
+                running[number] = chat
                 choose(key(prompt, token_ids, ""), replicas).add(number, token_ids, length)
                 totals["prompt"] += len(token_ids)
         for replica in replicas:
@@ -80,7 +93,8 @@ def simulate(num_replicas, num_users, key=affinity_of):
 @pytest.mark.slow
 def test_eight_replicas_hit_nearly_as_often_as_one_big_cache_and_share_the_load():
     num_users = 96
-    (best, _), (hit_rate, imbalance) = simulate(1, num_users), simulate(8, num_users)
+    best, _ = simulate(1, num_users)
+    hit_rate, imbalance = simulate(8, num_users)
     assert hit_rate >= 0.9 * best
     assert imbalance <= 1.25
     scattered, _ = simulate(8, num_users, key=lambda _, ids, salt: Affinity(repr(ids).encode()))
@@ -97,7 +111,8 @@ def test_one_key_for_everyone_is_spread_within_the_bound():
 def test_a_replica_that_leaves_moves_only_its_own_keys():
     replicas = [Replica(i) for i in range(8)]
     for key in (Affinity(bytes([byte])) for byte in range(200)):
-        assert (first := choose(key, replicas)) is choose(key, replicas[::-1])
+        first = choose(key, replicas)
+        assert first is choose(key, replicas[::-1])
         assert first is replicas[0] or first is choose(key, replicas[1:])
 
 

@@ -1,4 +1,4 @@
-"""The text pipeline, without a model."""
+"""Tests the text pipeline on its own, with a tokenizer and no model."""
 
 import math
 import random
@@ -12,7 +12,7 @@ from nanoserve.common.api.chat import Chat
 from nanoserve.common.api.completion import join
 from nanoserve.common.api.request import ChoiceSoFar, Request
 from nanoserve.protos.scheduler_pb2 import Ending, Update
-from nanoserve.router.text.detokenizer import Detokenizer, StopStrings
+from nanoserve.router.text.stop_strings import StopMatcher, StopStrings
 from tests.support.checkpoints import BOS, END, REAL_MODEL, START, VOCAB_SIZE, edit_json
 from tests.support.local import text_pipeline
 
@@ -35,31 +35,38 @@ def tiny(tiny_model):
 
 
 def stream(pipeline, prompt, output, ending=Ending.ENDING_LENGTH, resume=(), **sampling):
-    """The pieces that come out when the scheduler sends `output`."""
+    """Returns the pieces that come out when the scheduler sends `output`."""
     request = Request(prompt, SamplingParams(**sampling), "id", resumed=[ChoiceSoFar(resume)])
-    answer, pieces = pipeline.prepare(request, 9999), []
-    [generation] = answer.choices
+    state = pipeline.prepare(request, 9999)
+    [choice] = state.choices
+    pieces = []
     for place, token_id in enumerate(output, 1):
-        generation.advance(Update(token_id=token_id, ending=ending if place == len(output) else 0))
-        pieces += answer.take()
-        if generation.finish_reason:
+        choice.advance(Update(token_id=token_id, ending=ending if place == len(output) else 0))
+        pieces += state.take()
+        if choice.finish_reason:
             break
     return pieces
 
 
-def spell(pipeline, text):
+def first_submission(pipeline, request):
+    state = pipeline.prepare(request, 99)
+    return state.build_submission(state.choices[0], attempt_id=0)
+
+
+def token_ids_of(pipeline, text):
     return pipeline.tokenizer.encode(text, add_special_tokens=False)
 
 
 def test_a_character_is_held_until_it_is_whole(tiny):
-    emoji = spell(tiny, "😀")
+    emoji = token_ids_of(tiny, "😀")
     assert [piece.text for piece in stream(tiny, "a", emoji)] == ["", "", "", "😀"]
     assert [piece.text for piece in stream(tiny, "a", emoji[:3])] == ["", "", "\ufffd"]
     assert join(stream(tiny, emoji[:2], emoji[2:])).text == "😀"
 
 
 def test_random_tokens_stream_to_the_text_that_they_decode_to(real):
-    oracle, rng = transformers.AutoTokenizer.from_pretrained(REAL_MODEL), random.Random(0)
+    oracle = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
+    rng = random.Random(0)
     outputs = [rng.choices(range(rng.choice([300, 49152])), k=30) for _ in range(300)]
     for output in [*outputs, range(49152)]:
         assert join(stream(real, "a", output)).text == oracle.decode(
@@ -79,28 +86,46 @@ def test_random_tokens_stream_to_the_text_that_they_decode_to(real):
     ],
 )
 def test_stop_strings(stops, tokens, texts, stopped):
-    detokenizer = Detokenizer(b"", StopStrings(stops, {}))
-    assert [detokenizer.push(token.encode(), final=not token) for token in tokens] == texts
-    assert bool(detokenizer.matched_stop) == stopped
+    matcher = StopMatcher(StopStrings(stops, {}))
+    assert [matcher.push(token, None, is_last=not token) for token in tokens] == texts
+    assert bool(matcher.matched) == stopped
 
 
 def test_a_stop_string_is_not_sought_in_the_prompt(tiny):
-    answer = join(stream(tiny, "EN", spell(tiny, "DxENDy"), stop="END"))
+    answer = join(stream(tiny, "EN", token_ids_of(tiny, "DxENDy"), stop="END"))
     assert (answer.text, answer.finish_reason, len(answer.token_ids)) == ("Dx", "stop", 5)
 
 
 def test_a_stop_token_is_among_the_ids_and_not_in_the_text(tiny):
-    output = spell(tiny, "ab")
+    output = token_ids_of(tiny, "ab")
     answer = join(stream(tiny, "x", output, Ending.ENDING_STOP_TOKEN))
     assert (answer.text, answer.token_ids, answer.finish_reason) == ("a", output, "stop")
 
 
 def test_a_stream_can_resume_after_any_token(tiny):
-    output = spell(tiny, "é ENx😀 END")
+    output = token_ids_of(tiny, "é ENx😀 END")
     whole = stream(tiny, "a", output, stop="END")
     for cut in range(1, len(output)):
         rest = stream(tiny, "a", output[cut:], resume=output[:cut], stop="END")
         assert [(p.text, p.usage) for p in rest] == [(p.text, p.usage) for p in whole[cut:]]
+
+
+def test_each_attempt_gets_a_new_submission_that_continues_the_answer(tiny):
+    state = tiny.prepare(Request([1, 2], SamplingParams(n=2, seed=5, prompt_logprobs=0)), 99)
+    choice, sibling = state.choices
+    first = state.build_submission(choice, attempt_id=1)
+    as_built = first.SerializeToString()
+    assert (first.token_ids, first.HasField("prompt_logprobs")) == ([1, 2], True)
+
+    choice.advance(Update(token_id=7, prompt_logprobs={"logprobs": [-1]}))
+    retry = state.build_submission(choice, attempt_id=2, is_retry=True)
+    assert (retry.token_ids, retry.num_prompt_tokens) == ([1, 2, 7], 2)
+    assert not retry.HasField("prompt_logprobs")
+    assert first.SerializeToString() == as_built
+
+    other = state.build_submission(sibling, attempt_id=3)
+    assert (other.token_ids, other.HasField("prompt_logprobs")) == ([1, 2], False)
+    assert first.sampling.seed == retry.sampling.seed == 5 != other.sampling.seed
 
 
 def test_sentencepiece_keeps_leading_spaces_and_joins_byte_tokens(model_copy):
@@ -176,7 +201,7 @@ def test_eos_ids_are_the_union_of_three_files(model_copy):
 
     def stop_ids(**options):
         request = Request("a", SamplingParams(stop_token_ids=[9], **options))
-        return set(pipeline.prepare(request, 99).choices[0].submission.stop_token_ids)
+        return set(first_submission(pipeline, request).stop_token_ids)
 
     assert stop_ids() == {5, 6, 7, END, 9}
     assert stop_ids(ignore_eos=True) == {9}
@@ -187,11 +212,7 @@ def test_defaults_come_from_the_model_and_zero_overrides_them(model_copy):
     pipeline = text_pipeline(model_copy)
 
     def resolved(**options):
-        sampling = (
-            pipeline.prepare(Request("a", SamplingParams(**options)), 99)
-            .choices[0]
-            .submission.sampling
-        )
+        sampling = first_submission(pipeline, Request("a", SamplingParams(**options))).sampling
         return sampling.temperature, sampling.top_k, sampling.top_p, sampling.seed
 
     assert resolved(seed=-3) == (0.5, 20, 1, -3)

@@ -1,4 +1,4 @@
-"""Routers, schedulers and workers that run apart."""
+"""Helpers that run routers, schedulers and workers as separate commands."""
 
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -8,21 +8,25 @@ import grpc
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceStub
 from tests.support.servers import ADMIN_KEY, Service, status_of, wait_for
 
+# With these variables, services notice a failure within seconds.
 QUICK = {"NANOSERVE_HEARTBEAT_TIMEOUT": "2"}
 
 
 class Replica(NamedTuple):
+    """A running scheduler, its worker, and the variables that hold their addresses."""
+
     env: dict
     scheduler: Service
     worker: Service
 
 
 class Replicas(ExitStack):
-    """Call it to start a scheduler and its worker."""
+    """Each call starts a scheduler and its worker. All of them stop when this is closed."""
 
     def __init__(self, model, folders):
         super().__init__()
-        self._model, self._folders = model, folders
+        self._model = model
+        self._folders = folders
 
     def __call__(self, *worker_flags, model=None, env=None, scheduler_env=None):
         env = env or self.addresses()

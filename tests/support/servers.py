@@ -1,4 +1,4 @@
-"""Ways to run nanoserve as real processes."""
+"""Helpers that run nanoserve as real processes, and that talk to it."""
 
 import http.client
 import json
@@ -33,6 +33,7 @@ NANOSERVE = [str(Path(sys.executable).with_name("nanoserve"))]
 
 
 def wait_for(condition, seconds=60):
+    """Polls until the condition returns something true, and returns that."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
@@ -58,7 +59,7 @@ def run_cli(*arguments, env=None, command=NANOSERVE, **options):
 
 
 class Service:
-    """A `nanoserve` command that keeps running."""
+    """A `nanoserve` command that runs in the background, and is stopped when its block ends."""
 
     def __init__(self, *arguments, env=None, command=NANOSERVE, cwd=None):
         self._folder = tempfile.TemporaryDirectory()
@@ -116,10 +117,12 @@ def http_status(url, **options):
 
 
 def post(server, path, body, headers=None):
-    """The reply, with its `status` and `text`. Without a body, it is a GET."""
+    """Returns the reply, with its `status` and `text`. Without a body, it sends a GET."""
     with closing(http.client.HTTPConnection(server.http.removeprefix("http://"))) as connection:
-        method, text = ("GET", None) if body is None else ("POST", json.dumps(body))
-        connection.request(method, path, text, headers or {})
+        if body is None:
+            connection.request("GET", path, None, headers or {})
+        else:
+            connection.request("POST", path, json.dumps(body), headers or {})
         reply = connection.getresponse()
         reply.text = reply.read().decode()
     return reply
@@ -130,12 +133,13 @@ def metrics_text(server):
 
 
 def parse_metrics(text):
-    """Sums, by a name alone and by a name with any one label."""
+    """Sums the samples under keys such as 'name' and, for each label, 'name{label="value"}'."""
     sums = Counter()
     for family in text_string_to_metric_families(text):
-        for name, labels, value, *_ in family.samples:
-            for key in name, *(f'{name}{{{label}="{text}"}}' for label, text in labels.items()):
-                sums[key] += value
+        for sample in family.samples:
+            sums[sample.name] += sample.value
+            for label, value in sample.labels.items():
+                sums[f'{sample.name}{{{label}="{value}"}}'] += sample.value
     return sums
 
 
@@ -153,6 +157,7 @@ def status_of(server):
 
 
 def refusal(call, *arguments, **options):
+    """Returns the error of a gRPC call that must fail."""
     with pytest.raises(grpc.RpcError) as caught:
         call(*arguments, **options)
     return caught.value

@@ -1,4 +1,4 @@
-"""Tools, and a small model whose tokenizer and template know tool calls and reasoning."""
+"""Sample tools, and a small model whose tokenizer and template know tool calls and reasoning."""
 
 from pathlib import Path
 

@@ -1,1 +1,1 @@
-"""The JSON of OpenAI's API, with vLLM's additions; for the HTTP front and for batch files."""
+"""The JSON of OpenAI's API, with vLLM's additions. The HTTP routes and batch files use it."""

@@ -1,4 +1,4 @@
-"""From answers, or their pieces, to a reply's JSON."""
+"""Formats whole answers, or their pieces, as the JSON of OpenAI's replies."""
 
 import time
 from collections.abc import Sequence
@@ -6,125 +6,150 @@ from typing import Any
 
 from nanoserve.common.api.completion import Completion, Logprob, ToolCall, Usage
 from nanoserve.common.errors import NanoserveError
-from nanoserve.router.api.openai.requests import Call
+from nanoserve.router.api.openai.requests import OpenAiCall
 
 Body = dict[str, Any]
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_MIN_LOGPROB = -9999.0  # JSON has no infinity
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class Reply:
-    def __init__(self, call: Call, model: str, prompt_texts: Sequence[str] = ()) -> None:
+    """Formats the reply to one call, either with `whole` or with `chunks` for each piece.
+
+    A call may have several prompts. Their choices are numbered together, prompt by prompt.
+    """
+
+    def __init__(self, call: OpenAiCall, model: str, prompt_texts: Sequence[str] = ()) -> None:
         """`prompt_texts` are needed only for a call that echoes them."""
-        self._call, self._prompt_texts = call, prompt_texts
+        self._call = call
+        self._prompt_texts = prompt_texts
         self._params = call.requests[0].sampling
-        kind = "chat.completion.chunk" if call.is_streamed else "chat.completion"
-        self._head: Body = {
+        # The whole reply, or every chunk of it, starts with these.
+        self._common_fields: Body = {
             "id": call.id,
-            "object": kind if call.is_chat else "text_completion",
+            "object": _object_type(call),
             "created": int(time.time()),
             "model": model,
         }
-        self._prompt_logprobs: dict[int, Sequence[Logprob]] = {}  # by prompt
-        self._offsets: dict[int, int] = {}  # by choice, once it has begun: of the next token's text
+        self._prompt_logprobs: dict[int, Sequence[Logprob]] = {}  # by the prompt's index
+        # For each choice that has started, this is the offset of its next token in its text.
+        self._text_offsets: dict[int, int] = {}
 
     def whole(self, answers: Sequence[Completion]) -> Body:
-        self._head["system_fingerprint"] = answers[0].fingerprint
-        choices = [
-            self._choice(prompt, choice)
-            for prompt, answer in enumerate(answers)
-            for choice in answer.choices
-        ]
-        usage = usage_body([answer.usage for answer in answers if answer.usage])
-        return {**self._head, "choices": choices, "usage": usage, **self._opening(answers[0])}
+        """Returns the reply of a call that is not streamed, from one answer for each prompt."""
+        self._common_fields["system_fingerprint"] = answers[0].fingerprint
+        choices = []
+        for prompt_index, answer in enumerate(answers):
+            choices += [self._choice(prompt_index, choice) for choice in answer.choices]
+        return {
+            **self._common_fields,
+            "choices": choices,
+            "usage": usage_body([answer.usage for answer in answers if answer.usage]),
+            **self._first_chunk_fields(answers[0]),
+        }
 
-    def chunks(self, prompt: int, piece: Completion) -> list[Body]:
-        self._head["system_fingerprint"] = piece.fingerprint
-        opening, pieces = {} if self._offsets else self._opening(piece), [piece]
-        # The role goes alone, as OpenAI sends it: its client counts a first chunk's lists twice.
-        if self._call.is_chat and piece.index not in self._offsets:
-            pieces.insert(
-                0, Completion(request_id="", seed=0, index=piece.index, text="", token_ids=[])
-            )
-        chunks = [{**self._head, "choices": [self._choice(prompt, each)]} for each in pieces]
-        chunks[0] |= opening
+    def chunks(self, prompt_index: int, piece: Completion) -> list[Body]:
+        """Returns the events to send for one piece of a streamed call."""
+        self._common_fields["system_fingerprint"] = piece.fingerprint
+        is_first_chunk = not self._text_offsets
+        chunks = []
+        if self._call.is_chat and piece.index not in self._text_offsets:
+            # The role goes in a chunk of its own, as OpenAI sends it, because OpenAI's client
+            # counts the lists in a choice's first chunk twice.
+            empty = Completion(request_id="", seed=0, index=piece.index, text="", token_ids=[])
+            chunks.append({**self._common_fields, "choices": [self._choice(prompt_index, empty)]})
+        chunks.append({**self._common_fields, "choices": [self._choice(prompt_index, piece)]})
+        if is_first_chunk:
+            chunks[0] |= self._first_chunk_fields(piece)
         return chunks
 
     def usage_chunk(self, usages: Sequence[Usage]) -> Body:
-        return {**self._head, "choices": [], "usage": usage_body(usages)}
+        return {**self._common_fields, "choices": [], "usage": usage_body(usages)}
 
-    def _opening(self, piece: Completion) -> Body:
-        extras: Body = {"seed": piece.seed}
+    def _first_chunk_fields(self, piece: Completion) -> Body:
+        """Returns our additions to OpenAI's reply, which a stream sends only once."""
+        fields: Body = {"seed": piece.seed}
         if piece.dropped_messages:
-            extras["dropped_messages"] = piece.dropped_messages
+            fields["dropped_messages"] = piece.dropped_messages
         if self._call.is_chat and self._call.returns_prompt_logprobs:
-            extras["prompt_logprobs"] = _ranked(piece.prompt_logprobs)
-        return extras
+            fields["prompt_logprobs"] = _vllm_prompt_logprobs(piece.prompt_logprobs)
+        return fields
 
-    def _choice(self, prompt: int, piece: Completion) -> Body:
-        call, index = self._call, prompt * (self._params.n or 1) + piece.index
-        is_first = index not in self._offsets
-        choice: Body = {"index": index, "logprobs": None, "finish_reason": piece.finish_reason}
+    def _choice(self, prompt_index: int, piece: Completion) -> Body:
+        """Returns an entry of `choices`, for a whole choice or for a piece of one."""
+        call = self._call
+        index = prompt_index * (self._params.n or 1) + piece.index
+        is_first = index not in self._text_offsets
         if is_first:
-            self._offsets[index] = 0
-            self._prompt_logprobs.setdefault(prompt, piece.prompt_logprobs)
+            self._text_offsets[index] = 0
+            # Only a request's first piece has these, and each of its choices shows them.
+            self._prompt_logprobs.setdefault(prompt_index, piece.prompt_logprobs)
+
+        choice: Body = {"index": index, "logprobs": None, "finish_reason": piece.finish_reason}
+        wants_logprobs = self._params.logprobs is not None
         if call.is_chat:
             choice["delta" if call.is_streamed else "message"] = self._message(piece, is_first)
-            if self._params.logprobs is not None and (piece.logprobs or not call.is_streamed):
+            if wants_logprobs and (piece.logprobs or not call.is_streamed):
                 choice["logprobs"] = {"content": [_chat_logprob(each) for each in piece.logprobs]}
         else:
-            echoes = call.echoes and is_first
-            choice["text"] = self._prompt_texts[prompt] + piece.text if echoes else piece.text
-            if self._params.logprobs is not None:
-                echoed = self._prompt_logprobs[prompt] if echoes else ()
-                choice["logprobs"] = self._text_logprobs(index, [*echoed, *piece.logprobs])
+            text = piece.text
+            logprobs = piece.logprobs
+            if is_first and call.echoes:
+                text = self._prompt_texts[prompt_index] + text
+                logprobs = [*self._prompt_logprobs[prompt_index], *logprobs]
+            choice["text"] = text
+            if wants_logprobs:
+                choice["logprobs"] = self._completion_logprobs(index, logprobs)
             if is_first and call.returns_prompt_logprobs:
-                choice["prompt_logprobs"] = _ranked(self._prompt_logprobs[prompt])
+                prompt_logprobs = self._prompt_logprobs[prompt_index]
+                choice["prompt_logprobs"] = _vllm_prompt_logprobs(prompt_logprobs)
+
         if piece.finish_reason:
             choice["stop_reason"] = piece.stop_reason
-            if piece.finish_reason == "error":  # the error itself comes next
-                choice["finish_reason"] = None
+            if piece.finish_reason == "error":
+                choice["finish_reason"] = None  # the error itself is the next event
         if call.returns_token_ids:
             choice["token_ids"] = piece.token_ids
         return choice
 
     def _message(self, piece: Completion, is_first: bool) -> Body:
-        is_streamed = self._call.is_streamed
+        """Returns a chat choice's `message`, or its `delta` in a stream."""
         message: Body = {"role": "assistant"} if is_first else {}
-        message["content"] = piece.text or (None if piece.tool_calls else "")
-        if piece.reasoning:  # clients know it by either name
-            message["reasoning"] = message["reasoning_content"] = piece.reasoning
+        has_only_calls = piece.tool_calls and not piece.text
+        message["content"] = None if has_only_calls else piece.text
+        if piece.reasoning:
+            # Clients know it by either name.
+            message["reasoning"] = piece.reasoning
+            message["reasoning_content"] = piece.reasoning
         if piece.tool_calls:
+            is_streamed = self._call.is_streamed
             message["tool_calls"] = [_tool_call(each, is_streamed) for each in piece.tool_calls]
         return message
 
-    def _text_logprobs(self, index: int, logprobs: Sequence[Logprob]) -> Body:
+    def _completion_logprobs(self, choice_index: int, logprobs: Sequence[Logprob]) -> Body:
+        """Returns logprobs as /v1/completions has them: in four lists with an entry per token."""
         offsets = []
-        for each in logprobs:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in each.token)  # characters
+        for entry in logprobs:
+            offsets.append(self._text_offsets[choice_index])
+            self._text_offsets[choice_index] += _num_characters(entry.token)
         return {
-            "tokens": [_spelling(each) for each in logprobs],
-            "token_logprobs": [_finite(each) for each in logprobs],
-            "top_logprobs": [
-                None
-                if each.logprob is None
-                else {_spelling(x): _finite(x) for x in (*each.top, each)}
-                for each in logprobs
-            ],
+            "tokens": [_token_text(entry) for entry in logprobs],
+            "token_logprobs": [_finite_logprob(entry) for entry in logprobs],
+            "top_logprobs": [_top_logprobs_by_text(entry) for entry in logprobs],
             "text_offset": offsets,
         }
 
 
 def usage_body(usages: Sequence[Usage]) -> Body:
-    prompt = sum(each.prompt_tokens for each in usages)
-    completion = sum(each.completion_tokens for each in usages)
+    """Returns the sum of the requests' usages."""
+    prompt_tokens = sum(usage.prompt_tokens for usage in usages)
+    completion_tokens = sum(usage.completion_tokens for usage in usages)
     return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in usages)},
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
     }
 
 
@@ -134,45 +159,76 @@ def error_body(error: NanoserveError) -> Body:
     return {"error": {"message": error.message, "type": kind, "param": None, "code": error.reason}}
 
 
+def _object_type(call: OpenAiCall) -> str:
+    if not call.is_chat:
+        return "text_completion"
+    return "chat.completion.chunk" if call.is_streamed else "chat.completion"
+
+
 def _tool_call(call: ToolCall, is_streamed: bool) -> Body:
     body: Body = {"index": call.index} if is_streamed else {}
-    if not call.id:
+    if not call.id:  # a call's later pieces only add to its arguments
         return body | {"function": {"arguments": call.arguments}}
     function = {"name": call.name, "arguments": call.arguments}
     return body | {"id": call.id, "type": "function", "function": function}
 
 
-def _chat_logprob(logprob: Logprob) -> Body:
-    def plain(each: Logprob) -> Body:
-        return {"token": _spelling(each), "logprob": _finite(each), "bytes": list(each.token)}
-
-    return plain(logprob) | {"top_logprobs": [plain(each) for each in logprob.top]}
-
-
-def _ranked(logprobs: Sequence[Logprob]) -> list[Body | None]:
-    """vLLM's shape. The prompt's own token comes first, with a rank only if it is in the top."""
-
-    def place(own: Logprob) -> Body:
+def _chat_logprob(entry: Logprob) -> Body:
+    def describe(each: Logprob) -> Body:
         return {
-            str(each.token_id): {
-                "logprob": _finite(each),
-                "rank": rank or None,
-                "decoded_token": _spelling(each),
-            }
-            for rank, each in enumerate((own, *own.top))
+            "token": _token_text(each),
+            "logprob": _finite_logprob(each),
+            "bytes": list(each.token),
         }
 
-    return [None if each.logprob is None else place(each) for each in logprobs]
+    return describe(entry) | {"top_logprobs": [describe(each) for each in entry.top]}
 
 
-def _spelling(logprob: Logprob) -> str:
+def _top_logprobs_by_text(entry: Logprob) -> Body | None:
+    """Lists the likeliest tokens at a position, and the actual one. The first position has none."""
+    if entry.logprob is None:
+        return None
+    return {_token_text(each): _finite_logprob(each) for each in (*entry.top, entry)}
+
+
+def _vllm_prompt_logprobs(logprobs: Sequence[Logprob]) -> list[Body | None]:
+    """Returns a prompt's logprobs as vLLM does: for each position, a mapping by token id.
+
+    The prompt's own token comes first. It has a `rank` only if it is among the likeliest.
+    """
+
+    def describe(entry: Logprob, place: int | None) -> Body:
+        return {
+            "logprob": _finite_logprob(entry),
+            "rank": place,
+            "decoded_token": _token_text(entry),
+        }
+
+    positions: list[Body | None] = []
+    for entry in logprobs:
+        if entry.logprob is None:
+            positions.append(None)
+            continue
+        by_id = {str(entry.token_id): describe(entry, None)}
+        for place, top_entry in enumerate(entry.top, start=1):
+            by_id[str(top_entry.token_id)] = describe(top_entry, place)
+        positions.append(by_id)
+    return positions
+
+
+def _token_text(entry: Logprob) -> str:
     try:
-        return logprob.token.decode()
-    except UnicodeDecodeError:  # a part of a character
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in logprob.token)
+        return entry.token.decode()
+    except UnicodeDecodeError:  # the token is a part of a character
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.token)
 
 
-def _finite(each: Logprob) -> float | None:
-    return (
-        each.logprob if each.logprob is None or each.logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
-    )
+def _num_characters(utf8: bytes) -> int:
+    """Counts the characters that start in these bytes. Continuation bytes look like 10xxxxxx."""
+    return len([byte for byte in utf8 if byte & 0xC0 != 0x80])
+
+
+def _finite_logprob(entry: Logprob) -> float | None:
+    if entry.logprob is None or entry.logprob > _MIN_LOGPROB:
+        return entry.logprob
+    return _MIN_LOGPROB

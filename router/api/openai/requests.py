@@ -1,7 +1,10 @@
-"""From a request's body to our own requests. A field is honoured or refused, never ignored."""
+"""Parses the body of an OpenAI completion or chat call into our own Requests.
+
+A field that could change the answer is honoured or refused, and never ignored.
+"""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -11,16 +14,23 @@ from nanoserve.common.api.request import Prompt, Request
 from nanoserve.common.api.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
 from nanoserve.common.errors import NanoserveError, Reason
 
-_MAX_CHOICES_IN_ALL = 256
-_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions alone
+_MAX_CHOICES_PER_CALL = 256
+_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default, which applies only to /v1/completions
+_MAX_EXACT_FLOAT = 2**53
 
-# vLLM's older names for the three constraints.
-_GUIDED = {"guided_json": "json_schema", "guided_regex": "regex", "guided_choice": "choice"}
-_SAMPLING = {each.name for each in fields(SamplingParams)} - {"logprobs", *_GUIDED.values()}
-_ROUTING = "model", "priority", "first_token_target_ms", "cache_salt"
-_LABELS = "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"
-# What we lack, with the one value that asks for nothing.
-_NEUTRAL = {
+# vLLM's two ways to name a constraint, each with the field of SamplingParams that it sets.
+_GUIDED_FIELDS = {"guided_json": "json_schema", "guided_regex": "regex", "guided_choice": "choice"}
+_STRUCTURED_OUTPUT_KEYS = {"json": "json_schema", "regex": "regex", "choice": "choice"}
+
+# These go into SamplingParams under their own names.
+_SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
+_SAMPLING_FIELDS -= {"logprobs", *_GUIDED_FIELDS.values()}
+# These go into Request under their own names.
+_REQUEST_FIELDS = "model", "priority", "first_token_target_ms", "cache_salt"
+# These cannot change the answer, so they are accepted and not used.
+_LABEL_FIELDS = "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"
+# These are not supported, so only their default values are accepted.
+_FIXED_FIELDS = {
     "store": False,
     "suffix": "",
     "modalities": ["text"],
@@ -30,133 +40,193 @@ _NEUTRAL = {
     "include_stop_str_in_output": False,
     "continue_final_message": False,
 }
-_SHARED = {
-    *_SAMPLING,
-    *_GUIDED,
-    *_ROUTING,
-    *_LABELS,
-    *_NEUTRAL,
-    *("request_id", "stream", "stream_options", "return_token_ids", "best_of", "logprobs"),
-    *("max_completion_tokens", "response_format", "structured_outputs", "add_special_tokens"),
+# Both routes accept these.
+_SHARED_FIELDS = {
+    *_SAMPLING_FIELDS,
+    *_GUIDED_FIELDS,
+    *_REQUEST_FIELDS,
+    *_LABEL_FIELDS,
+    *_FIXED_FIELDS,
+    "add_special_tokens",
+    "best_of",
+    "logprobs",
+    "max_completion_tokens",
+    "request_id",
+    "response_format",
+    "return_token_ids",
+    "stream",
+    "stream_options",
+    "structured_outputs",
 }
-_TOOL_OPTIONS = "tools", "tool_choice", "parallel_tool_calls"
-_TEMPLATE_OPTIONS = "add_generation_prompt", "reasoning_effort"
-CHAT_FIELDS = "messages", "chat_template_kwargs", *_TOOL_OPTIONS, *_TEMPLATE_OPTIONS
+_STREAM_OPTIONS = "include_usage", "continuous_usage_stats", "include_obfuscation"
+_TOOL_FIELDS = "tools", "tool_choice", "parallel_tool_calls"
+_TEMPLATE_FIELDS = "add_generation_prompt", "reasoning_effort"
+CHAT_FIELDS = "messages", "chat_template_kwargs", *_TOOL_FIELDS, *_TEMPLATE_FIELDS
 
 
-@dataclass(frozen=True)
-class Call:
+@dataclass(frozen=True, kw_only=True)
+class OpenAiCall:
+    """A parsed body: the requests to run, and the options that shape the reply."""
+
     id: str
     requests: list[Request]  # one for each prompt
     is_chat: bool
     is_streamed: bool
-    includes_usage: bool
-    has_continuous_usage: bool
-    echoes: bool
+    includes_usage: bool  # a stream ends with a chunk that holds the usage
+    has_continuous_usage: bool  # every chunk holds the usage so far
+    echoes: bool  # each choice's text starts with its prompt
     returns_token_ids: bool
     returns_prompt_logprobs: bool
 
 
 def known_fields(is_chat: bool) -> set[str]:
-    own = (*CHAT_FIELDS, "top_logprobs", "truncation") if is_chat else ("prompt", "echo")
-    return {*_SHARED, *own}
+    """Returns every field that /v1/chat/completions, or else /v1/completions, accepts."""
+    if is_chat:
+        return {*_SHARED_FIELDS, *CHAT_FIELDS, "top_logprobs", "truncation"}
+    return {*_SHARED_FIELDS, "prompt", "echo"}
 
 
-def parse_call(body: object, is_chat: bool, priority: int = 0) -> Call:
+def parse_call(body: object, is_chat: bool, priority: int = 0) -> OpenAiCall:
+    """`priority` applies if the body has none of its own."""
     given = checks.mapping("the request", body, known_fields(is_chat))
-    # Data frames and some languages write 2 as 2.0.
-    floats = {name: value for name, value in given.items() if isinstance(value, float)}
-    given |= {name: int(x) for name, x in floats.items() if x.is_integer() and abs(x) < 2**53}
-    params = _sampling(given, is_chat)
-    neutral = _NEUTRAL | {"best_of": params.n or 1, "add_special_tokens": not is_chat}
-    for name in given.keys() & neutral.keys():
-        if given[name] != neutral[name]:
-            checks.refuse(name, f"{neutral[name]!r}, the only value supported", given[name])
-    prompts = [parse_chat(given)] if is_chat else _prompts(given.get("prompt"))
-    if (total := len(prompts) * (params.n or 1)) > _MAX_CHOICES_IN_ALL:
-        checks.refuse("the number of prompts times n", f"{_MAX_CHOICES_IN_ALL} at most", total)
-    call_id = given.get("request_id") or f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
-    routing = {name: given[name] for name in _ROUTING if name in given}
-    routing.setdefault("priority", priority)
-    usage_flags = "include_usage", "continuous_usage_stats"
-    streaming = checks.mapping(
-        "stream_options", given.get("stream_options", {}), (*usage_flags, "include_obfuscation")
-    )
-    return Call(
-        call_id,
-        [Request(prompt, params, call_id, **routing) for prompt in prompts],
-        is_chat,
-        checks.flag("stream", given.get("stream")),
-        checks.flag("include_usage", streaming.get("include_usage")),
-        checks.flag("continuous_usage_stats", streaming.get("continuous_usage_stats")),
-        checks.flag("echo", given.get("echo")),
-        checks.flag("return_token_ids", given.get("return_token_ids")),
-        "prompt_logprobs" in given,
+    given = {name: _whole_float_to_int(value) for name, value in given.items()}
+    params = _parse_sampling_params(given, is_chat)
+    num_choices = params.n or 1
+    _check_fixed_fields(given, num_choices, is_chat)
+
+    prompts = [parse_chat(given)] if is_chat else _parse_prompts(given.get("prompt"))
+    total_choices = len(prompts) * num_choices
+    if total_choices > _MAX_CHOICES_PER_CALL:
+        limit = f"{_MAX_CHOICES_PER_CALL} at most"
+        checks.refuse("the number of prompts times n", limit, total_choices)
+
+    id_prefix = "chatcmpl" if is_chat else "cmpl"
+    call_id = given.get("request_id") or f"{id_prefix}-{uuid.uuid4().hex}"
+    request_fields = _pick(given, _REQUEST_FIELDS)
+    request_fields.setdefault("priority", priority)
+    stream = checks.mapping("stream_options", given.get("stream_options", {}), _STREAM_OPTIONS)
+    return OpenAiCall(
+        id=call_id,
+        requests=[Request(prompt, params, call_id, **request_fields) for prompt in prompts],
+        is_chat=is_chat,
+        is_streamed=_flag(given, "stream"),
+        includes_usage=_flag(stream, "include_usage"),
+        has_continuous_usage=_flag(stream, "continuous_usage_stats"),
+        echoes=_flag(given, "echo"),
+        returns_token_ids=_flag(given, "return_token_ids"),
+        returns_prompt_logprobs="prompt_logprobs" in given,
     )
 
 
 def parse_chat(given: Mapping[str, Any]) -> Chat:
-    if (truncation := given.get("truncation", "disabled")) not in ("auto", "disabled"):
+    truncation = given.get("truncation", "disabled")
+    if truncation not in ("auto", "disabled"):
         checks.refuse("truncation", "'auto' or 'disabled'", truncation)
     arguments = checks.json_object("chat_template_kwargs", given.get("chat_template_kwargs", {}))
     return Chat(
         given.get("messages", []),
-        template_arguments={n: given[n] for n in _TEMPLATE_OPTIONS if n in given} | arguments,
+        template_arguments=_pick(given, _TEMPLATE_FIELDS) | arguments,
         drop_oldest_turns=truncation == "auto",
-        **{name: given[name] for name in _TOOL_OPTIONS if name in given},
+        **_pick(given, _TOOL_FIELDS),
     )
 
 
-def _prompts(value: Any) -> list[Prompt]:
+def _parse_prompts(value: Any) -> list[Prompt]:
+    """`value` is a string, a list of token ids, or a list of several of either."""
     if value is None or value == []:
         raise NanoserveError(Reason.EMPTY_PROMPT, "the request has no prompt")
     is_several = isinstance(value, list) and isinstance(value[0], str | list)
     prompts: list[Prompt] = value if is_several else [value]
-    for each in prompts:
-        is_ids = isinstance(each, list) and all(isinstance(item, int) for item in each[:1])
-        if not (is_ids or isinstance(each, str)):
+    for prompt in prompts:
+        # Only the first id is looked at here. The text pipeline checks them all.
+        is_token_ids = isinstance(prompt, list) and (not prompt or isinstance(prompt[0], int))
+        if not (is_token_ids or isinstance(prompt, str)):
             checks.refuse("prompt", "a string, token ids, or a list of either", value)
     return prompts
 
 
-def _sampling(given: Mapping[str, Any], is_chat: bool) -> SamplingParams:
-    options = {name: given[name] for name in _SAMPLING & given.keys()} | _constraint(given)
+def _parse_sampling_params(given: Mapping[str, Any], is_chat: bool) -> SamplingParams:
+    options = _pick(given, _SAMPLING_FIELDS) | _parse_constraint(given)
     if "max_completion_tokens" in given:
         options["max_tokens"] = given["max_completion_tokens"]
+
     if is_chat:
-        top = checks.integer("top_logprobs", given.get("top_logprobs"), 0, MAX_TOP_LOGPROBS)
-        if checks.flag("logprobs", given.get("logprobs")):
-            options["logprobs"] = top or 0
-        elif top:
+        # In a chat, `logprobs` is a flag, and `top_logprobs` is the number.
+        num_top = checks.integer("top_logprobs", given.get("top_logprobs"), 0, MAX_TOP_LOGPROBS)
+        if _flag(given, "logprobs"):
+            options["logprobs"] = num_top or 0
+        elif num_top:
             checks.refuse("logprobs", "true, since top_logprobs is set", given.get("logprobs"))
-    else:
-        least = checks.integer("min_tokens", given.get("min_tokens"), 0, 2**31 - 1) or 0
-        options.setdefault("max_tokens", max(_DEFAULT_COMPLETION_TOKENS, least))
-        if (top := given.get("logprobs", False)) is not False:
-            options["logprobs"] = top
-            if given.get("echo"):
-                options.setdefault("prompt_logprobs", top)
+        return SamplingParams(**options)
+
+    min_tokens = checks.integer("min_tokens", given.get("min_tokens"), 0, 2**31 - 1) or 0
+    options.setdefault("max_tokens", max(_DEFAULT_COMPLETION_TOKENS, min_tokens))
+    # In a completion, `logprobs` is the number, and false is accepted for none.
+    logprobs = given.get("logprobs", False)
+    if logprobs is not False:
+        options["logprobs"] = logprobs
+        if given.get("echo"):
+            options.setdefault("prompt_logprobs", logprobs)
     return SamplingParams(**options)
 
 
-def _constraint(given: Mapping[str, Any]) -> dict[str, Any]:
-    found = [(ours, given[theirs]) for theirs, ours in _GUIDED.items() if theirs in given]
-    known = "json", "regex", "choice", "json_object"
-    structured = checks.mapping("structured_outputs", given.get("structured_outputs", {}), known)
-    shape = checks.mapping(
+def _parse_constraint(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the SamplingParams field for the body's constraint on the text, if it has one.
+
+    It may come from a `guided_*` field, from `structured_outputs`, or from `response_format`.
+    """
+    structured = checks.mapping(
+        "structured_outputs",
+        given.get("structured_outputs", {}),
+        (*_STRUCTURED_OUTPUT_KEYS, "json_object"),
+    )
+    response_format = checks.mapping(
         "response_format", given.get("response_format", {}), ("type", "json_schema")
     )
-    if (kind := shape.get("type", "text")) not in ("text", "json_object", "json_schema"):
-        checks.refuse("response_format.type", "text, json_object or json_schema", kind)
-    if checks.flag("json_object", structured.pop("json_object", None)) or kind == "json_object":
-        found.append(("json_schema", {"type": "object"}))
-    if kind == "json_schema":
-        known = "schema", "name", "description", "strict"
-        wrapper = checks.mapping("response_format.json_schema", shape.get("json_schema"), known)
-        found.append(("json_schema", wrapper.get("schema", {})))
-    elif "json_schema" in shape:
-        checks.refuse("response_format.type", "json_schema, since there is one", kind)
-    found += [(_GUIDED[f"guided_{name}"], value) for name, value in structured.items()]
-    if len(found) > 1:
-        checks.refuse("the number of constraints on the text", "1 at most", len(found))
-    return dict(found)
+    format_type = response_format.get("type", "text")
+    if format_type not in ("text", "json_object", "json_schema"):
+        checks.refuse("response_format.type", "text, json_object or json_schema", format_type)
+
+    constraints = []
+    for name, value in _pick(given, _GUIDED_FIELDS).items():
+        constraints.append((_GUIDED_FIELDS[name], value))
+    for name, value in _pick(structured, _STRUCTURED_OUTPUT_KEYS).items():
+        constraints.append((_STRUCTURED_OUTPUT_KEYS[name], value))
+    if _flag(structured, "json_object") or format_type == "json_object":
+        constraints.append(("json_schema", {"type": "object"}))
+    if format_type == "json_schema":
+        wrapper = checks.mapping(
+            "response_format.json_schema",
+            response_format.get("json_schema"),
+            ("schema", "name", "description", "strict"),
+        )
+        constraints.append(("json_schema", wrapper.get("schema", {})))
+    elif "json_schema" in response_format:
+        checks.refuse("response_format.type", "json_schema, since there is one", format_type)
+
+    if len(constraints) > 1:
+        checks.refuse("the number of constraints on the text", "1 at most", len(constraints))
+    return dict(constraints)
+
+
+def _check_fixed_fields(given: Mapping[str, Any], num_choices: int, is_chat: bool) -> None:
+    fixed = _FIXED_FIELDS | {"best_of": num_choices, "add_special_tokens": not is_chat}
+    for name, only_value in fixed.items():
+        if name in given and given[name] != only_value:
+            checks.refuse(name, f"{only_value!r}, the only value supported", given[name])
+
+
+def _whole_float_to_int(value: object) -> object:
+    """Data frames and some languages write 2 as 2.0."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < _MAX_EXACT_FLOAT:
+        return int(value)
+    return value
+
+
+def _pick(given: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Returns those of the named fields that are given."""
+    return {name: given[name] for name in names if name in given}
+
+
+def _flag(given: Mapping[str, Any], name: str) -> bool:
+    return checks.flag(name, given.get(name))
