@@ -11,7 +11,7 @@ from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepResult
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.scheduler_svc.scheduler import Scheduler, Updates
 from nanoserve.scheduler_svc.step import Step
-from nanoserve.scheduler_svc.step_profiler import StepProfiler
+from nanoserve.scheduler_svc.tracing import StepProfiler
 
 
 class Executor(Protocol):
