@@ -1,12 +1,11 @@
-"""The real scheduler and step loop, on a clock that a model of the steps' cost moves."""
+"""Runs the real scheduler and step loop on a simulated clock, with no model and no workers."""
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
-from benchmarks.step_cost import StepTimings, sizes_of
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, Job
 from nanoserve.protos.scheduler_pb2 import Submission
 from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepResult
@@ -15,74 +14,132 @@ from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.scheduler_svc.scheduler import Updates
 
 
+class PlanSizes(NamedTuple):
+    """The sizes of a step on which its simulated time depends."""
+
+    num_tokens: int
+    num_samples: int
+    num_keys: int  # the keys that attention reads, counted once for each sequence
+    num_products: int  # of a query and a key
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        num_keys = 0
+        num_products = 0
+        for start, count in zip(plan.start_positions, plan.token_counts, strict=True):
+            num_keys += start + count
+            num_products += count * (start + count // 2)
+        return cls(len(plan.token_ids), sum(plan.should_sample), num_keys, num_products)
+
+
+@dataclass(frozen=True)
+class SimulatedMachine:
+    """How long steps take in a simulation. benchmarks/step_cost.py fits it to real steps.
+
+    It stands in for the hardware, and so is finer than the scheduler's own CostModel, which has to
+    learn it. The defaults are for SmolLM2-360M in bf16, on two Zen 3 cores.
+    """
+
+    weight_read_seconds: float = 0.0285
+    seconds_per_token: float = 0.00409
+    seconds_per_sample: float = 0.00052
+    seconds_per_key: float = 3.6e-06
+    seconds_per_product: float = 9.1e-07
+
+    def step_seconds(self, sizes: PlanSizes) -> float:
+        multiplying = sizes.num_tokens * self.seconds_per_token
+        multiplying += sizes.num_samples * self.seconds_per_sample
+        attention = sizes.num_keys * self.seconds_per_key
+        attention += sizes.num_products * self.seconds_per_product
+        # Multiplying overlaps with reading the weights.
+        return math.hypot(self.weight_read_seconds, multiplying) + attention
+
+
 @dataclass
 class Arrival:
+    """A request in a simulation, and what became of it."""
+
     at: float
     job: Job
     priority: int = 0
-    target: float = 0  # seconds for the first token
-    # What became of it.
-    in_flight: float = 0  # seconds until the steps that were in flight as it came had ended
-    first_token: float = math.inf  # seconds after it came
+    target_seconds: float = 0  # for its first token, or 0 for no target
+
+    # The simulation sets these. Both count from `at`.
+    in_flight_seconds: float = 0  # until the steps that were already in flight had ended
+    first_token_seconds: float = math.inf  # it stays infinite if the request is refused
 
 
 class Simulation:
-    """It is its own executor."""
+    """An engine together with its Executor, whose steps only advance the clock `now`."""
 
     max_in_flight = 2
 
     def __init__(
-        self, policy: str = "priority", cost: StepTimings | None = None, **limits: int
+        self,
+        policy: str = "priority",
+        machine: SimulatedMachine | None = None,
+        max_num_seqs: int = MAX_IN_FLIGHT,
+        max_num_batched_tokens: int = 512,
+        num_blocks: int = 32768,
     ) -> None:
-        usual = {"max_num_seqs": MAX_IN_FLIGHT, "max_num_batched_tokens": 512, "num_blocks": 32768}
         self.capabilities = Capabilities(
-            block_size=16, max_seq_len=8192, pipeline_parallel_size=1, **usual | limits
+            block_size=16,
+            max_seq_len=8192,
+            pipeline_parallel_size=1,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            num_blocks=num_blocks,
+            keys_per_token_of_work=5120,  # as SmolLM2-360M's workers report
         )
         self.now = 0.0
         self.engine = Engine(self, policy=GuardedPolicy(policy), clock=lambda: self.now)
-        self._cost, self._free_at = cost or StepTimings(), 0.0
-        self._steps: deque[tuple[float, int]] = deque()  # when each ends, and its draws
-        self._arrivals: list[Arrival] = []
+        self._machine = machine or SimulatedMachine()
+        self._busy_until = 0.0
+        self._in_flight: deque[tuple[float, int]] = deque()  # each step's end, and its samples
+        self._arrivals: list[Arrival] = []  # by sequence id
 
     def submit(self, plan: Plan) -> None:
-        self._free_at = max(self._free_at, self.now) + self._cost.seconds(sizes_of(plan))
-        self._steps.append((self._free_at, sum(plan.should_sample)))
+        sizes = PlanSizes.of(plan)
+        self._busy_until = max(self._busy_until, self.now) + self._machine.step_seconds(sizes)
+        self._in_flight.append((self._busy_until, sizes.num_samples))
 
     def collect(self) -> StepResult:
-        self.now, num_samples = self._steps.popleft()
+        self.now, num_samples = self._in_flight.popleft()
         return StepResult(token_ids=[1] * num_samples)
 
     def run(self, arrivals: Iterable[Arrival]) -> Self:
+        """Runs until every request has ended. The arrivals must be in order of time."""
         for _ in self.steps(arrivals):
             pass
         return self
 
-    def steps(self, arrivals: Iterable[Arrival]) -> Iterable[None]:
-        coming, scheduler = deque(arrivals), self.engine.scheduler
+    def steps(self, arrivals: Iterable[Arrival]) -> Iterator[None]:
+        """Like `run`, but yields after each step."""
+        coming = deque(arrivals)
         while coming or self.engine.has_work:
             if not self.engine.has_work:
                 self.now = max(self.now, coming[0].at)
             while coming and coming[0].at <= self.now:
                 self._add(coming.popleft())
-            scheduler.expire(self.now)
-            self._note(self.engine.step())
+            self.engine.scheduler.expire(self.now)
+            self._record_first_tokens(self.engine.step())
             yield
 
     def _add(self, arrival: Arrival) -> None:
-        arrival.in_flight = max(self._free_at - arrival.at, 0)
+        arrival.in_flight_seconds = max(self._busy_until - arrival.at, 0)
         submission = Submission(
             id=len(self._arrivals),
             token_ids=arrival.job.prompt,
             num_prompt_tokens=len(arrival.job.prompt),
             max_length=len(arrival.job.prompt) + arrival.job.output_tokens,
             priority=arrival.priority,
-            first_token_seconds=arrival.target,
+            first_token_seconds=arrival.target_seconds,
             age_seconds=self.now - arrival.at,
         )
         self._arrivals.append(arrival)
         self.engine.scheduler.add(None, submission, self.now)
 
-    def _note(self, news: Updates) -> None:
-        for _, update in news:
+    def _record_first_tokens(self, updates: Updates) -> None:
+        for _, update in updates:
             arrival = self._arrivals[update.id]
-            arrival.first_token = min(arrival.first_token, self.now - arrival.at)
+            arrival.first_token_seconds = min(arrival.first_token_seconds, self.now - arrival.at)

@@ -1,4 +1,4 @@
-"""The step loop, shared by the scheduler service and the in-process LLM."""
+"""The step loop: plan, execute, commit. The scheduler service and the in-process LLM share it."""
 
 import math
 import time
@@ -18,7 +18,7 @@ class Executor(Protocol):
     """Runs plans in the order in which they were submitted."""
 
     capabilities: Capabilities
-    max_in_flight: int
+    max_in_flight: int  # how many plans may be submitted and not yet collected
 
     def submit(self, plan: Plan) -> None: ...
 
@@ -27,6 +27,8 @@ class Executor(Protocol):
 
 
 class Engine:
+    """Joins a Scheduler to an Executor, and plans ahead so that the workers do not wait."""
+
     def __init__(
         self,
         executor: Executor,
@@ -37,17 +39,24 @@ class Engine:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.scheduler = Scheduler(executor.capabilities, max_waiting, max_gap_ms, policy)
-        self._executor, self._clock = executor, clock
+        self._executor = executor
+        self._clock = clock
         self._in_flight: deque[Step] = deque()
         self._recorder = recorder or Recorder()
-        self._profiler = StepProfiler(self.scheduler, self._recorder)
+        self._profiler = StepProfiler(
+            self._recorder, self.scheduler.limits, self.scheduler.running, self.scheduler.blocks
+        )
 
     @property
     def has_work(self) -> bool:
         return bool(self.scheduler.sequences or self._in_flight)
 
     def step(self) -> Updates:
-        while self._may_plan() and (step := self._plan()):
+        """Submits as many steps as may be in flight, then waits for the oldest and commits it."""
+        while self._may_plan():
+            step = self._plan()
+            if step is None:
+                break
             self._in_flight.append(step)
             self._executor.submit(step.plan)
         if not self._in_flight:
@@ -55,31 +64,37 @@ class Engine:
         result = self._executor.collect()  # if Ctrl-C interrupts this, the step stays in flight
         return self._commit(self._in_flight.popleft(), result)
 
-    def blame(self) -> Updates:
-        """After the executor is lost: ends the sequences that it was working on."""
-        return self.scheduler.blame(self._in_flight)
+    def fail_steps_in_flight(self) -> Updates:
+        """Ends the sequences that the executor was working on when it was lost."""
+        return self.scheduler.fail_crashed(self._in_flight)
 
     def _may_plan(self) -> bool:
+        if not self.scheduler.sequences:
+            return False
         if not self._in_flight:
             return True
-        # Drafts wait for their commit, and the other streams would become a batch of their own.
-        is_pipeline = self.scheduler.limits.pipeline_parallel_size > 1
-        has_drafts = bool(self._in_flight[-1].plan.draft_counts) and not is_pipeline
-        # A crash with another's step still in flight would prove nothing about a suspect.
-        must_wait = has_drafts or self.scheduler.has_suspects
-        return not must_wait and len(self._in_flight) < self._executor.max_in_flight
+        # A crash would prove nothing about a suspect if another's step were also in flight.
+        if self.scheduler.has_suspects:
+            return False
+        # Sequences with drafts must wait for their commit. Planning ahead without them would split
+        # the batch in two, which only a pipeline gains from.
+        has_drafts = bool(self._in_flight[-1].plan.draft_counts)
+        if has_drafts and self.scheduler.limits.pipeline_parallel_size == 1:
+            return False
+        return len(self._in_flight) < self._executor.max_in_flight
 
     def _plan(self) -> Step | None:
-        if not self.scheduler.sequences:
-            return None
         with self._recorder.span("scheduler", "schedule"):
             step = self.scheduler.plan(self._clock())
         if step and self._recorder.is_on:
-            self._profiler.before(step)
+            self._profiler.on_planned(step)
         return step
 
     def _commit(self, step: Step, result: StepResult) -> Updates:
-        if step.plan.is_profiled:
-            self._profiler.after(step, result)
+        received_at = time.monotonic()
         with self._recorder.span("scheduler", "schedule"):
-            return self.scheduler.commit(step, result, self._clock())
+            updates = self.scheduler.commit(step, result, self._clock())
+        if step.plan.is_profiled:
+            num_output_tokens = sum(1 for _, update in updates if update.HasField("token_id"))
+            self._profiler.on_committed(step, result, received_at, num_output_tokens)
+        return updates

@@ -1,42 +1,98 @@
-"""What a running sequence holds on the workers: a slot, blocks, and perhaps an adapter."""
+"""The running sequences, and what each holds on the workers: a slot, blocks and an adapter."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
 
 from nanoserve.protos.worker_pb2 import Capabilities
-from nanoserve.scheduler_svc.adapter_slots import AdapterSlots
 from nanoserve.scheduler_svc.block_manager import BlockManager
 from nanoserve.scheduler_svc.sequence import Sequence
 
 
 class RunningSet:
-    def __init__(self, limits: Capabilities) -> None:
-        self.blocks = BlockManager(limits.num_blocks, limits.block_size)
-        self.running: dict[Sequence, None] = {}  # in order of admission
-        # More streams than the steps have tokens for would only stand in a newcomer's way.
-        most = limits.max_num_batched_tokens * limits.pipeline_parallel_size
-        self.free_slots = list(reversed(range(min(limits.max_num_seqs, most))))
+    """The running sequences, in order of admission.
+
+    A sequence gets its resources in `add`, and gives them all back in `remove`.
+    """
+
+    def __init__(self, limits: Capabilities, blocks: BlockManager) -> None:
+        self._blocks = blocks
+        self._sequences: dict[Sequence, None] = {}
+        # With more sequences than the steps have tokens for, decoding would leave nothing of the
+        # token budget for a new request.
+        max_decodes = limits.max_num_batched_tokens * limits.pipeline_parallel_size
+        num_slots = min(limits.max_num_seqs, max_decodes)
+        self._free_slots = list(reversed(range(num_slots)))
         self._adapters = AdapterSlots(limits.max_loras)
 
-    def has_adapter_slot(self, sequence: Sequence) -> bool:
+    def __len__(self) -> int:
+        return len(self._sequences)
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return iter(self._sequences)
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._sequences
+
+    @property
+    def num_free_slots(self) -> int:
+        return len(self._free_slots)
+
+    def has_room_for_adapter(self, sequence: Sequence) -> bool:
         digest = sequence.variant.adapter_digest
         return not digest or self._adapters.has_room(digest)
 
     def has_room(
         self, sequence: Sequence, prefix: list[int], without: list[Sequence] | None = None
     ) -> bool:
-        """Now, or once the sequences in `without` have left."""
-        has_slot = bool(self.free_slots or without)
-        return has_slot and self.blocks.has_room(sequence, prefix, without or [])
+        """Whether there are a slot and blocks for it, once the sequences in `without` have left."""
+        has_slot = bool(self._free_slots or without)
+        return has_slot and self._blocks.can_admit(sequence, prefix, without or [])
 
-    def take(self, sequence: Sequence, prefix: list[int], now: float) -> None:
-        self.blocks.admit(sequence, prefix)
-        self.running[sequence] = None
-        if digest := sequence.variant.adapter_digest:
-            sequence.adapter_slot = self._adapters.take(digest)
-        sequence.begin_turn(self.free_slots.pop(), len(prefix) * self.blocks.block_size, now)
+    def add(self, sequence: Sequence, prefix: list[int], now: float) -> None:
+        """Starts a sequence for which there is room. `prefix` lists its cached blocks."""
+        self._blocks.admit(sequence, prefix)
+        self._sequences[sequence] = None
+        if sequence.variant.adapter_digest:
+            sequence.adapter_slot = self._adapters.take(sequence.variant.adapter_digest)
+        num_cached_tokens = len(prefix) * self._blocks.block_size
+        sequence.start_run(self._free_slots.pop(), num_cached_tokens, now)
 
-    def leave(self, sequence: Sequence) -> None:
-        del self.running[sequence]
-        self.blocks.release(sequence)
-        self.free_slots.append(sequence.slot)
-        if digest := sequence.variant.adapter_digest:
-            self._adapters.release(digest)
-        sequence.end_turn()
+    def remove(self, sequence: Sequence) -> None:
+        """Frees the blocks and slots of a sequence that has ended, or has been preempted."""
+        del self._sequences[sequence]
+        self._blocks.free(sequence)
+        self._free_slots.append(sequence.slot)
+        if sequence.variant.adapter_digest:
+            self._adapters.release(sequence.variant.adapter_digest)
+        sequence.end_run()
+
+
+class AdapterSlots:
+    """Tracks which LoRA adapters the workers hold. An unused one stays until its slot is needed."""
+
+    def __init__(self, num_slots: int) -> None:
+        self._slot_by_digest: dict[str, int] = {}
+        self._num_users: Counter[int] = Counter()  # by slot
+        # The slots that no running sequence uses, least recently used first, each with the digest
+        # of the adapter that it still holds.
+        self._idle_slots = OrderedDict.fromkeys(range(num_slots), "")
+
+    def has_room(self, digest: str) -> bool:
+        return digest in self._slot_by_digest or bool(self._idle_slots)
+
+    def take(self, digest: str) -> int:
+        """Returns the adapter's slot. If it has none, it replaces an idle adapter."""
+        if digest not in self._slot_by_digest:
+            idle_slot, evicted_digest = next(iter(self._idle_slots.items()))
+            self._slot_by_digest.pop(evicted_digest, None)
+            self._slot_by_digest[digest] = idle_slot
+        slot = self._slot_by_digest[digest]
+        self._idle_slots.pop(slot, None)
+        self._num_users[slot] += 1
+        return slot
+
+    def release(self, digest: str) -> None:
+        slot = self._slot_by_digest[digest]
+        self._num_users[slot] -= 1
+        if self._num_users[slot] == 0:
+            self._idle_slots[slot] = digest

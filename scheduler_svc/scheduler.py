@@ -1,26 +1,37 @@
-"""Takes sequences in, commits results, and ends sequences. Pure: no tensors, sockets or clock.
+"""The life of a sequence: it is added, gets tokens as steps are committed, and ends.
 
-A step may be planned before the last is committed. Workers run steps in order, so a block or slot
-can be handed on at once, even if a step in flight still writes to it.
+The scheduler is pure: it has no tensors, sockets or clock of its own.
+
+A step may be planned before the previous one is committed. Workers run steps in order, so a freed
+block or slot can go to another sequence at once, even if a step in flight still writes to it.
 """
 
+import heapq
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable
-from itertools import count as count_up
+from typing import Generic, TypeVar
 
 from nanoserve.common.cluster.protocol import GRAMMAR_PENDING
 from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
-from nanoserve.protos.worker_pb2 import Capabilities, StepResult
-from nanoserve.scheduler_svc.deadlines import Deadlines
+from nanoserve.protos.worker_pb2 import Capabilities, Logprobs, StepResult
 from nanoserve.scheduler_svc.planner import Planner
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.scheduler_svc.sequence import Sequence
-from nanoserve.scheduler_svc.step import Step
+from nanoserve.scheduler_svc.step import Chunk, Step
 
-Updates = list[tuple[Hashable, Update]]  # each update, with the owner of its sequence
+# Updates for the routers, each with the owner of its sequence.
+Updates = list[tuple[Hashable, Update]]
+
+Item = TypeVar("Item", bound=Hashable)
 
 
 class Scheduler:
+    """Holds every live sequence. It has the Planner plan each step, and commits the results.
+
+    A sequence ends through `_finish`, whether by its last token, a cancellation or a failure.
+    """
+
     def __init__(
         self,
         limits: Capabilities,
@@ -29,15 +40,23 @@ class Scheduler:
         policy: GuardedPolicy | None = None,
     ) -> None:
         self.limits = limits
-        self.sequences: dict[tuple[Hashable, int], Sequence] = {}
+        self.sequences: dict[tuple[Hashable, int], Sequence] = {}  # by owner and id
         self.on_finish: Callable[[Sequence], None] = lambda sequence: None
-        self._planner = planner = Planner(limits, policy or GuardedPolicy(), max_gap_ms)
-        self.waiting, self.running, self.blocks = planner.waiting, planner.running, planner.blocks
+
+        self._planner = Planner(limits, policy or GuardedPolicy(), max_gap_ms)
+        self.waiting = self._planner.waiting
+        self.running = self._planner.running
+        self.blocks = self._planner.blocks
+        self._advisor = self._planner.advisor
+        self._admission = self._planner.admission
+
         self._max_waiting = max_waiting
+        # A suspect was running in several crashes of the workers. Each runs alone until it has
+        # sampled a token, so that another crash can be blamed on it.
         self._suspects: dict[Sequence, None] = {}
-        self._deadlines: Deadlines[Sequence] = Deadlines()
-        self._targets: Deadlines[Sequence] = Deadlines()
-        self._tie_breakers = count_up()
+        self._timeouts: Deadlines[Sequence] = Deadlines()
+        self._first_token_targets: Deadlines[Sequence] = Deadlines()
+        self._tie_breakers = itertools.count()
 
     @property
     def has_suspects(self) -> bool:
@@ -45,106 +64,214 @@ class Scheduler:
 
     @property
     def num_preemptions(self) -> int:
-        return self._planner.num_preemptions
+        return self._admission.num_preemptions
 
     def add(self, owner: Hashable, submission: Submission, now: float) -> Updates:
-        if not _is_runnable(submission, self.limits) or (owner, submission.id) in self.sequences:
+        """Queues a sequence. Returns the ending of the sequence that is turned away, if one is."""
+        is_duplicate = (owner, submission.id) in self.sequences
+        if is_duplicate or not _is_runnable(submission, self.limits):
             return [(owner, Update(id=submission.id, ending=Ending.ENDING_REFUSED))]
-        number = next(self._tie_breakers)
-        sequence = Sequence(owner, submission, number, now, self.limits.short_rope_length)
-        self.sequences[owner, submission.id], self._planner.now = sequence, now
+
+        self._advisor.now = now
+        tie_breaker = next(self._tie_breakers)
+        sequence = Sequence(owner, submission, tie_breaker, now, self.limits.short_rope_length)
+        self.sequences[owner, submission.id] = sequence
         self.waiting.add(sequence)
         if submission.HasField("timeout_seconds"):
-            self._deadlines.add(sequence, now + submission.timeout_seconds)
-        if sequence.first_token_due is not None:
-            self._targets.add(sequence, sequence.first_token_due)
+            self._timeouts.add(sequence, now + submission.timeout_seconds)
+        if sequence.place.first_token_due is not None:
+            self._first_token_targets.add(sequence, sequence.place.first_token_due)
         if submission.is_suspect:
             self._suspects[sequence] = None
-        if self._planner.refuses(sequence):
-            return self._end([sequence], Ending.ENDING_DECLINED)
-        is_over = len(self.waiting.sheddable) > self._max_waiting and not submission.is_sibling
-        return self._end([self.waiting.sheddable[-1]], Ending.ENDING_SHED) if is_over else []
+
+        if self._advisor.refuses(sequence):
+            return self._fail([sequence], Ending.ENDING_DECLINED)
+        # A call enters the queue whole, so only its first sequence is checked against the limit.
+        is_queue_full = len(self.waiting.new_sequences) > self._max_waiting
+        if is_queue_full and not submission.is_sibling:
+            least_urgent = self.waiting.new_sequences[-1]
+            return self._fail([least_urgent], Ending.ENDING_SHED)
+        return []
 
     def cancel(self, owner: Hashable, sequence_id: int) -> None:
-        if sequence := self.sequences.get((owner, sequence_id)):
+        sequence = self.sequences.get((owner, sequence_id))
+        if sequence is not None:
             self._finish(sequence)
 
     def cancel_all(self, owner: Hashable) -> None:
-        for sequence in [each for each in self.sequences.values() if each.owner == owner]:
-            self._finish(sequence)
+        for sequence in list(self.sequences.values()):
+            if sequence.owner == owner:
+                self._finish(sequence)
 
     def expire(self, now: float) -> Updates:
-        """Ends those past their deadline. The policy may refuse the late, and the next to start."""
-        self._planner.now = now
-        news = self._end(self._deadlines.pop_due(now), Ending.ENDING_DEADLINE)
-        late = [each for each in self._targets.pop_due(now) if self._planner.refuses(each)]
-        news += self._end(late, Ending.ENDING_DECLINED)
-        while (new := self.waiting.sheddable) and self._planner.refuses(new[0]):
-            news += self._end([new[0]], Ending.ENDING_DECLINED)
-        return news
+        """Ends the sequences that have timed out, and the waiting ones that the policy refuses.
 
-    def blame(self, steps: Iterable[Step]) -> Updates:
-        """Ends the sequences in steps that the workers did not survive."""
+        The policy is asked about those whose first-token target has just passed, and about the
+        new sequence that is next to start.
+        """
+        self._advisor.now = now
+        updates = self._fail(self._timeouts.pop_due(now), Ending.ENDING_DEADLINE)
+
+        late = self._first_token_targets.pop_due(now)
+        refused = [sequence for sequence in late if self._advisor.refuses(sequence)]
+        updates += self._fail(refused, Ending.ENDING_DECLINED)
+
+        new_sequences = self.waiting.new_sequences
+        while new_sequences and self._advisor.refuses(new_sequences[0]):
+            updates += self._fail([new_sequences[0]], Ending.ENDING_DECLINED)
+        return updates
+
+    def fail_crashed(self, steps: Iterable[Step]) -> Updates:
+        """Ends the sequences of the steps that were in flight when the workers were lost."""
         present = {chunk.sequence: None for step in steps for chunk in step.chunks}
         ending = Ending.ENDING_CRASHED_ALONE if len(present) == 1 else Ending.ENDING_CRASHED
-        return self._end([s for s in present if (s.owner, s.id) in self.sequences], ending)
+        live = [sequence for sequence in present if (sequence.owner, sequence.id) in self.sequences]
+        return self._fail(live, ending)
 
     def plan(self, now: float = 0) -> Step | None:
-        return self._planner.plan(now, alone=next(iter(self._suspects), None))
+        self._advisor.now = now
+        first_suspect = next(iter(self._suspects), None)
+        return self._planner.plan(now, first_suspect)
 
     def commit(self, step: Step, result: StepResult, now: float = 0) -> Updates:
-        news = self._end_without_adapter(step, result) if result.adapter_failures else []
-        self._planner.learn(step, result, now)
-        size = self.blocks.block_size
-        for chunk, start, end, token_id, score in step.read(result):
+        """Applies a step's result: caches the blocks that it filled, and appends its tokens."""
+        self._advisor.now = now
+        self._planner.cost_model.on_committed(step, now)
+        updates = self._fail_bad_adapters(step, result) if result.adapter_failures else []
+        if self._planner.speculator:
+            self._planner.speculator.verify_drafts(step, result)
+        step.store_prompt_logprobs(result)
+
+        token_ids = list(result.token_ids)
+        logprobs = step.sample_logprobs(result)
+        block_size = self.blocks.block_size
+        for chunk in step.chunks:
             sequence = chunk.sequence
-            if chunk.turn != sequence.turn:
-                continue  # finished or preempted since the step was planned
-            if start // size < end // size:
-                self.blocks.publish(sequence, start, end)
-            if token_id == GRAMMAR_PENDING:  # it tries again, and no step waits for the compiler
-                self._planner.requeue(sequence)
-            elif token_id is not None:
-                if self._suspects:
-                    self._suspects.pop(sequence, None)
-                update, has_ended = sequence.accept(token_id, score, now)
-                news.append((sequence.owner, update))
-                if has_ended:
-                    self._finish(sequence)
-                elif len(sequence.token_ids) == sequence.length_limit:
-                    sequence.choose_rope()
-                    self._planner.requeue(sequence)
-        return news
+            # This is `not chunk.is_current`, written out because it runs for every token.
+            if chunk.run_id != sequence.run_id:
+                continue
+            if chunk.start // block_size < chunk.end // block_size:
+                self.blocks.publish(sequence, chunk.start, chunk.end)
+            if chunk.num_samples:
+                index = chunk.first_sample
+                self._commit_token(sequence, token_ids[index], logprobs.get(index), now, updates)
+            if chunk.num_accepted:
+                self._commit_accepted_drafts(chunk, token_ids, logprobs, now, updates)
+        return updates
 
-    def _end_without_adapter(self, step: Step, result: StepResult) -> Updates:
-        """Before their blocks can be published."""
-        news: Updates = []
-        for sequence in [each.sequence for each in step.chunks if each.is_current]:
-            if cause := result.adapter_failures.get(sequence.slot):
-                news += self._end([sequence], Ending.ENDING_BAD_ADAPTER, cause)
-        return news
+    def _commit_token(
+        self,
+        sequence: Sequence,
+        token_id: int,
+        logprobs: Logprobs | None,
+        now: float,
+        updates: Updates,
+    ) -> None:
+        """Appends a sampled token to its sequence, and the router's update to `updates`."""
+        if token_id == GRAMMAR_PENDING:
+            # The sequence tries again later, so that no step waits for the grammar's compiler.
+            self._admission.requeue(sequence)
+            return
+        if self._suspects:
+            self._suspects.pop(sequence, None)
+        update = sequence.append_token(token_id, logprobs, now)
+        updates.append((sequence.owner, update))
+        if update.ending:
+            self._finish(sequence)
+        elif len(sequence.token_ids) == sequence.length_limit:
+            # It has outgrown longrope's short factors, so all its KV must be recomputed.
+            sequence.choose_rope(self.limits.short_rope_length)
+            self._admission.requeue(sequence)
 
-    def _end(self, sequences: list[Sequence], ending: Ending.ValueType, cause: str = "") -> Updates:
+    def _commit_accepted_drafts(
+        self,
+        chunk: Chunk,
+        token_ids: list[int],
+        logprobs: dict[int, Logprobs],
+        now: float,
+        updates: Updates,
+    ) -> None:
+        """An accepted draft has valid KV, so the token that was sampled after it counts too."""
+        sequence = chunk.sequence
+        for offset in range(chunk.num_accepted):
+            if not chunk.is_current:  # the token before this one ended the sequence
+                return
+            position = chunk.end + offset
+            self.blocks.publish(sequence, position, position + 1)
+            index = chunk.first_sample + 1 + offset
+            self._commit_token(sequence, token_ids[index], logprobs.get(index), now, updates)
+
+    def _fail_bad_adapters(self, step: Step, result: StepResult) -> Updates:
+        """Fails the sequences whose adapter did not load, before their KV is cached."""
+        updates: Updates = []
+        for chunk in step.chunks:
+            if chunk.is_current and chunk.sequence.slot in result.adapter_failures:
+                cause = result.adapter_failures[chunk.sequence.slot]
+                updates += self._fail([chunk.sequence], Ending.ENDING_BAD_ADAPTER, cause)
+        return updates
+
+    def _fail(
+        self, sequences: list[Sequence], ending: Ending.ValueType, cause: str = ""
+    ) -> Updates:
+        updates: Updates = []
         for sequence in sequences:
             self._finish(sequence)
-        return [(each.owner, Update(id=each.id, ending=ending, cause=cause)) for each in sequences]
+            updates.append((sequence.owner, Update(id=sequence.id, ending=ending, cause=cause)))
+        return updates
 
     def _finish(self, sequence: Sequence) -> None:
         del self.sequences[sequence.owner, sequence.id]
-        self._deadlines.discard(sequence)
-        self._targets.discard(sequence)
+        self._timeouts.discard(sequence)
+        self._first_token_targets.discard(sequence)
         self._suspects.pop(sequence, None)
-        self._planner.forget(sequence)
+        if sequence in self.running:
+            self.running.remove(sequence)  # this frees its blocks
+        else:
+            self.waiting.remove(sequence)
         self.on_finish(sequence)
 
 
 def _is_runnable(submission: Submission, limits: Capabilities) -> bool:
-    # A sequence within max_seq_len fits the pool alone, so one can always go on.
-    times = submission.age_seconds, submission.timeout_seconds, submission.first_token_seconds
-    return (
-        0 < len(submission.token_ids) < submission.max_length <= limits.max_seq_len
-        and max(submission.token_ids) < 2**31
-        and bool(submission.variant.adapter) == bool(submission.variant.adapter_digest)
-        and (limits.max_loras > 0 or not submission.variant.adapter)
-        and math.isfinite(sum(times))
-    )
+    """Checks what the scheduler itself relies on. The router has validated the rest."""
+    # A sequence within max_seq_len fits in the pool alone, so at least one can always advance.
+    if not 0 < len(submission.token_ids) < submission.max_length <= limits.max_seq_len:
+        return False
+    if max(submission.token_ids) >= 2**31:  # plans hold token ids as signed 32-bit numbers
+        return False
+    variant = submission.variant
+    if bool(variant.adapter) != bool(variant.adapter_digest):
+        return False
+    if variant.adapter and limits.max_loras == 0:
+        return False
+    durations = submission.age_seconds, submission.timeout_seconds, submission.first_token_seconds
+    return math.isfinite(sum(durations))
+
+
+class Deadlines(Generic[Item]):
+    """A set of items, each of which is due at some time."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[float, int, Item]] = []  # may still hold discarded items
+        self._items: set[Item] = set()
+        self._tie_breakers = itertools.count()
+
+    def add(self, item: Item, due: float) -> None:
+        self._items.add(item)
+        heapq.heappush(self._heap, (due, next(self._tie_breakers), item))
+
+    def discard(self, item: Item) -> None:
+        self._items.discard(item)
+        # Discarded items with distant deadlines would pile up, so they are swept out at times.
+        if len(self._heap) > 2 * len(self._items):
+            self._heap = [entry for entry in self._heap if entry[2] in self._items]
+            heapq.heapify(self._heap)
+
+    def pop_due(self, now: float) -> list[Item]:
+        """Removes and returns the items that are due by `now`, the earliest first."""
+        due = []
+        while self._heap and self._heap[0][0] <= now:
+            _, _, item = heapq.heappop(self._heap)
+            if item in self._items:
+                self._items.remove(item)
+                due.append(item)
+        return due

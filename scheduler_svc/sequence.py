@@ -1,172 +1,160 @@
-"""One request's tokens, and how far the workers have got with them."""
+"""One sequence's tokens and blocks, and how far the workers have got with them."""
 
 import hashlib
 from array import array
-from collections import Counter
 from collections.abc import Hashable
+from operator import attrgetter
 
 from nanoserve.common.cluster.protocol import NOT_FINITE
 from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
 from nanoserve.protos.worker_pb2 import Admission, Logprobs, Variant
+from nanoserve.scheduler_svc.bookkeeping import QueuePlace, SequenceOptions, SequenceReport
 
-Rank = tuple[tuple[float, ...], float, int]  # the policy's key, the arrival, and a tie breaker
+# This sorts sequences with the most urgent first.
+by_sort_key = attrgetter("place.sort_key")
 
 
 class Sequence:
-    """A submission, as the scheduler follows it from the queue to its last token."""
+    """One choice of a request, from the time it is queued until its last token.
+
+    Its progress is two counts. It has `len(token_ids) + num_pending_tokens` tokens, and the KV of
+    the first `num_scheduled` of them is computed or is in a step in flight. A step advances
+    `num_scheduled`, and samples a new token when that count reaches the end.
+    """
 
     def __init__(
         self,
         owner: Hashable,
         submission: Submission,
-        number: int,
+        tie_breaker: int,
         now: float,
         short_rope_length: int = 0,
     ) -> None:
-        self.owner = owner
+        self.owner = owner  # the router that submitted it; an id is unique only within its owner
         self.id = submission.id
-        self.priority, self.arrival = submission.priority, now - submission.age_seconds
-        self.rank: Rank = (), self.arrival, number
-        target = submission.first_token_seconds
-        self.first_token_due = self.arrival + target if target else None
-        self.is_new = not submission.is_retry  # until work is spent on it
-        # A call is refused as a whole, through its first sequence, and never once it has begun.
-        is_resumed = len(submission.token_ids) > submission.num_prompt_tokens
-        self._may_be_refused = not (submission.is_sibling or is_resumed)
+        self.options = SequenceOptions(submission)
+        self.place = QueuePlace(submission, tie_breaker, now)
+        prompt_logprobs = Logprobs() if submission.HasField("prompt_logprobs") else None
+        self.report = SequenceReport(now, prompt_logprobs)
+
         self.token_ids = list(submission.token_ids)  # the prompt, then the accepted output
-        self.num_prompt_tokens = submission.num_prompt_tokens
-        self.max_length = submission.max_length
-        self.stop_token_ids = frozenset(submission.stop_token_ids)
-        self.sampling = submission.sampling
-        self.logits_processing = (
-            submission.logits_processing if submission.HasField("logits_processing") else None
-        )
-        self.logprobs = submission.logprobs if submission.HasField("logprobs") else None
-        self.prompt_logprobs = submission.prompt_logprobs
-        # Gathered here until the first token takes them along.
-        self.prompt_scores = Logprobs() if submission.HasField("prompt_logprobs") else None
-        self.is_scored = self.logprobs is not None or self.prompt_scores is not None
-        self.num_cached_tokens: int | None = None  # as of the first admission
-        self.milestones = [now]  # when it came, was first admitted, and drew its first token
-        self.counts: Counter[str] = Counter()  # since its last token, as fields of an Update
-        self.trace_context = submission.trace_context
         self.variant = Variant()
         self.variant.CopyFrom(submission.variant)
-        self._cache_salt = submission.cache_salt
-        self._short_rope_length = short_rope_length
-        self.choose_rope()
+        self.choose_rope(short_rope_length)
 
-        # These describe the current turn on the workers, and start over with the next.
-        self.turn = 0
-        self.slot = -1
+        # The rest describes one run, which lasts from an admission until the sequence ends or is
+        # preempted. `run_id` changes then, which marks the run's steps in flight as stale.
+        self.run_id = 0
+        self.slot = -1  # its row in the workers' tables
         self.adapter_slot = 0
         self.block_table: list[int] = []
-        self.num_told_blocks = 0  # that the workers know of
-        self.num_drafted = 0  # tokens whose KV the draft model has
-        self.num_scheduled = 0  # tokens whose KV is computed, or in flight
-        self.num_pending_tokens = 0  # tokens drawn by steps in flight, and not yet seen here
+        self.num_sent_blocks = 0  # the entries of block_table that the workers have been sent
+        self.num_scheduled = 0
+        self.num_pending_tokens = 0  # tokens that steps in flight sample, with ids still unknown
+        self.num_draft_model_tokens = 0  # tokens whose KV the draft model has
 
-    def choose_rope(self) -> None:
-        """Under longrope, the KV of all its tokens depends on whether the sequence is long.
+    def choose_rope(self, short_rope_length: int) -> None:
+        """Picks longrope's short or long factors, and sets all that depends on the choice.
 
-        So a short one stops at `length_limit`, one token past the short length, and starts over.
+        The KV of every token depends on which factors are used. So a short sequence stops at
+        `length_limit`, one token past the short length, and is then recomputed as a long one.
+        Without longrope, `short_rope_length` is 0 and `length_limit` is the request's own limit.
         """
-        short_length = self._short_rope_length
-        self.variant.is_long = 0 < short_length < len(self.token_ids)
-        self.length_limit = self.max_length
-        if short_length and not self.variant.is_long:
-            self.length_limit = min(self.max_length, short_length + 1)
-        salt = f"{self.variant.is_long} {self.variant.adapter_digest} {self._cache_salt}"
-        self._salt = hashlib.sha256(salt.encode()).digest()
-        self._hashes: list[bytes] = []
+        variant = self.variant
+        variant.is_long = 0 < short_rope_length < len(self.token_ids)
+        self.length_limit = self.options.max_length
+        if short_rope_length and not variant.is_long:
+            self.length_limit = min(self.length_limit, short_rope_length + 1)
 
-    @property
-    def is_first_turn(self) -> bool:
-        return self.num_cached_tokens is None
-
-    @property
-    def may_be_refused(self) -> bool:
-        return self.is_new and self._may_be_refused
-
-    @property
-    def num_reusable(self) -> int:
-        """Tokens that may come from the cache. The logits of the rest are needed."""
-        if self.prompt_scores is None:
-            return len(self.token_ids) - 1
-        return len(self.prompt_scores.logprobs)
-
-    def to_score(self, start: int, end: int) -> range:
-        """The positions among these whose logits score a token of the prompt."""
-        if self.prompt_scores is None:
-            return range(0)
-        return range(max(start, self.num_reusable), min(end, len(self.token_ids) - 1))
-
-    def admission(self) -> Admission:
-        return Admission(
-            slot=self.slot,
-            num_prompt_tokens=self.num_prompt_tokens,
-            sampling=self.sampling,
-            variant=self.variant,
-            adapter_slot=self.adapter_slot,
-            logits_processing=self.logits_processing,
-            token_ids=self.token_ids if self.logits_processing else None,
-            stop_token_ids=self.stop_token_ids if self.logits_processing else None,
-        )
-
-    def begin_turn(self, slot: int, num_cached: int, now: float) -> None:
-        self.slot, self.num_scheduled, self.is_new = slot, num_cached, False
-        if self.is_first_turn:
-            self.num_cached_tokens = min(num_cached, self.num_prompt_tokens)
-            self.milestones.append(now)
-
-    def end_turn(self) -> None:
-        self.turn += 1
-        self.slot = -1
-        self.num_scheduled = self.num_pending_tokens = self.num_told_blocks = self.num_drafted = 0
-
-    def settle(self, num_drafts: int, num_accepted: int) -> None:
-        """Each accepted draft brings a drawn token; the KV of the others is void."""
-        self.num_scheduled -= num_drafts - num_accepted
-        self.num_pending_tokens += num_accepted
-        # The draft model has read every draft but the last.
-        self.num_drafted = self.num_scheduled - (num_accepted == num_drafts)
-        self.counts.update(num_drafts=num_drafts, num_accepted_drafts=num_accepted)
-
-    def accept(self, token_id: int, score: Logprobs | None, now: float) -> tuple[Update, bool]:
-        """Takes a drawn token. Returns the news for the router, and whether that is the end."""
-        position, ending = len(self.token_ids), None
-        self.num_pending_tokens -= 1
-        if token_id < 0:
-            is_numeric = token_id == NOT_FINITE
-            ending = Ending.ENDING_NOT_FINITE if is_numeric else Ending.ENDING_GRAMMAR_FAILED
-            return Update(id=self.id, ending=ending), True
-        self.token_ids.append(token_id)
-        update = Update(id=self.id, token_id=token_id, position=position)
-        if token_id in self.stop_token_ids:
-            update.ending = ending = Ending.ENDING_STOP_TOKEN
-        elif position + 1 == self.max_length:
-            update.ending = ending = Ending.ENDING_LENGTH
-        if score is not None or self.counts or len(self.milestones) == 2:
-            self._add_details(update, score, now)
-        return update, ending is not None
-
-    def _add_details(self, update: Update, score: Logprobs | None, now: float) -> None:
-        if score is not None:
-            update.logprobs.CopyFrom(score)
-        while self.counts:
-            setattr(update, *self.counts.popitem())
-        if len(self.milestones) == 2:
-            self.milestones.append(now)
-            update.queue_seconds = self.milestones[1] - self.arrival
-            update.num_cached_tokens = self.num_cached_tokens or 0
-            if self.prompt_scores is not None:
-                update.prompt_logprobs.CopyFrom(self.prompt_scores)
-                self.prompt_scores = None
+        salt = f"{variant.is_long} {variant.adapter_digest} {self.options.cache_salt}"
+        self._root_hash = hashlib.sha256(salt.encode()).digest()
+        self._block_hashes: list[bytes] = []
 
     def block_hash(self, index: int, block_size: int) -> bytes:
-        """Covers the salt, and every token up to the end of the block, which must be full."""
-        while (done := len(self._hashes)) <= index:
-            parent = self._hashes[-1] if done else self._salt
-            tokens = array("I", self.token_ids[done * block_size : (done + 1) * block_size])
-            self._hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
-        return self._hashes[index]
+        """The chained hash of a full block. It covers the salt and every token up to its end."""
+        hashes = self._block_hashes
+        while len(hashes) <= index:
+            parent = hashes[-1] if hashes else self._root_hash
+            start = len(hashes) * block_size
+            tokens = array("I", self.token_ids[start : start + block_size])
+            hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+        return hashes[index]
+
+    @property
+    def max_cached_tokens(self) -> int:
+        """How many tokens may come from the prefix cache. The logits of the others are needed."""
+        prompt_logprobs = self.report.prompt_logprobs
+        if prompt_logprobs is None:
+            return len(self.token_ids) - 1
+        return len(prompt_logprobs.logprobs)
+
+    def prompt_logprob_positions(self, start: int, end: int) -> range:
+        """The positions in `start:end` whose logits give a prompt logprob that is still missing."""
+        if self.report.prompt_logprobs is None:
+            return range(0)
+        return range(max(start, self.max_cached_tokens), min(end, len(self.token_ids) - 1))
+
+    @property
+    def was_ever_admitted(self) -> bool:
+        return self.report.first_admitted_at is not None
+
+    def start_run(self, slot: int, num_cached_tokens: int, now: float) -> None:
+        self.slot = slot
+        self.num_scheduled = num_cached_tokens
+        self.place.is_new = False
+        if not self.was_ever_admitted:
+            self.report.first_admitted_at = now
+            self.report.num_cached_tokens = min(num_cached_tokens, self.options.num_prompt_tokens)
+
+    def end_run(self) -> None:
+        self.run_id += 1
+        self.slot = -1
+        self.num_sent_blocks = 0
+        self.num_scheduled = 0
+        self.num_pending_tokens = 0
+        self.num_draft_model_tokens = 0
+
+    def admission(self) -> Admission:
+        """The message that introduces the sequence to the workers at the start of a run."""
+        options = self.options
+        return Admission(
+            slot=self.slot,
+            num_prompt_tokens=options.num_prompt_tokens,
+            sampling=options.sampling,
+            variant=self.variant,
+            adapter_slot=self.adapter_slot,
+            logits_processing=options.logits_processing,
+            token_ids=self.token_ids if options.logits_processing else None,
+            stop_token_ids=options.stop_token_ids if options.logits_processing else None,
+        )
+
+    def roll_back_rejected_drafts(self, num_drafts: int, num_accepted: int) -> None:
+        """Forgets the KV of rejected drafts, and expects one more token for each accepted one."""
+        self.num_scheduled -= num_drafts - num_accepted
+        self.num_pending_tokens += num_accepted
+        self.num_draft_model_tokens = self.num_scheduled
+        if num_accepted == num_drafts:
+            # The draft model proposed the last draft, but never computed its KV.
+            self.num_draft_model_tokens -= 1
+        self.report.count_drafts(num_drafts, num_accepted)
+
+    def append_token(self, token_id: int, logprobs: Logprobs | None, now: float) -> Update:
+        """Takes a sampled token. Returns the router's update, which has an ending if it is over."""
+        self.num_pending_tokens -= 1
+        if token_id < 0:
+            if token_id == NOT_FINITE:
+                return Update(id=self.id, ending=Ending.ENDING_NOT_FINITE)
+            return Update(id=self.id, ending=Ending.ENDING_GRAMMAR_FAILED)
+
+        position = len(self.token_ids)
+        self.token_ids.append(token_id)
+        update = Update(id=self.id, token_id=token_id, position=position)
+        if token_id in self.options.stop_token_ids:
+            update.ending = Ending.ENDING_STOP_TOKEN
+        elif position + 1 == self.options.max_length:
+            update.ending = Ending.ENDING_LENGTH
+        if logprobs is not None:
+            update.logprobs.CopyFrom(logprobs)
+        if self.report.has_unsent_data:
+            self.report.write_to(update, self.place.arrival, now)
+        return update

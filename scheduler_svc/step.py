@@ -1,6 +1,5 @@
-"""One step as the workers hear of it: writes its plan, and reads its result."""
+"""One step: its chunks of tokens, the plan that is written from them, and its result."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -17,145 +16,186 @@ from nanoserve.scheduler_svc.sequence import Sequence
 
 @dataclass(slots=True, eq=False)
 class Chunk:
+    """The tokens `start:end` of one sequence, which a step computes, and any drafts after them."""
+
     sequence: Sequence
-    turn: int
+    run_id: int  # the sequence's run_id when the step was planned
     start: int
     end: int
-    num_samples: int  # one after its last token, if that is the sequence's last; one for each draft
-    drafts: tuple[int, ...] = ()  # guessed tokens from `end` on
-    num_accepted: int = 0  # of those
-    evidence: int = 0  # for the first of them
+    # A chunk that reaches the sequence's end samples one token, and one more after each draft.
+    num_samples: int
+    first_sample: int = 0  # the index of its first sample in StepResult.token_ids
+
+    drafts: tuple[int, ...] = ()  # the draft tokens for the positions from `end` on
+    num_accepted: int = 0  # how many of the drafts proved right
+    match_length: int = 0  # the length of the n-gram match behind the first draft
 
     @property
     def is_current(self) -> bool:
-        return self.turn == self.sequence.turn
+        """False if the sequence has ended or been preempted since the step was planned."""
+        return self.run_id == self.sequence.run_id
 
     @property
-    def is_decoding(self) -> bool:
-        """It adds to an answer that has begun."""
-        return (
-            self.num_samples > 0 and self.sequence.num_prompt_tokens <= self.start == self.end - 1
-        )
+    def is_decode(self) -> bool:
+        """Whether the chunk is the latest token of an output that has begun."""
+        is_output = self.start >= self.sequence.options.num_prompt_tokens
+        return is_output and self.end == self.start + 1 and self.num_samples > 0
+
+
+def num_keys_read(start: int, num_tokens: int) -> int:
+    """The earlier tokens that attention reads, summed over `num_tokens` tokens from `start` on."""
+    return num_tokens * start + num_tokens * (num_tokens - 1) // 2
 
 
 class Step:
-    def __init__(self, planned_at: float, budget: int) -> None:
-        self.planned_at, self._budget = planned_at, budget
+    """One forward pass. The planner fills it, and the scheduler keeps it until its result comes.
+
+    Adding a sequence's tokens to a step advances the sequence at once, so that the next step can
+    be planned while this one is in flight.
+    """
+
+    def __init__(self, planned_at: float) -> None:
+        self.planned_at = planned_at
         self.plan = Plan()
-        self.chunks: list[Chunk] = []
+        self.chunks: list[Chunk] = []  # the decodes come first
         self.num_tokens = 0
-        self._scored: list[tuple[Chunk, int]] = []  # with the number of its prompt's scores
+        self.num_keys_read = 0
+        # These record which chunk each row of the result's two kinds of logprobs belongs to.
+        self._prompt_logprob_counts: list[tuple[Chunk, int]] = []
+        self._num_top_by_sample: dict[int, int] = {}
 
-    @property
-    def room(self) -> int:
-        return self._budget - self.num_tokens
-
-    def limit(self, num_tokens: int) -> None:
-        self._budget = min(self._budget, num_tokens)
-
-    def add(self, sequence: Sequence, count: int) -> None:
-        start = sequence.num_scheduled
-        sequence.num_scheduled += count
-        sequence.num_pending_tokens += (draws := sequence.num_scheduled == len(sequence.token_ids))
-        self.chunks.append(Chunk(sequence, sequence.turn, start, start + count, draws))
-        self.num_tokens += count
-
-    def add_streams(self, streams: list[Sequence]) -> None:
-        for sequence in streams:
+    def add_decodes(self, sequences: list[Sequence]) -> None:
+        """Adds one token of each sequence. This is a faster `add_chunk` for the common case."""
+        num_keys = 0
+        for sequence in sequences:
             start = sequence.num_scheduled
-            sequence.num_scheduled = end = start + 1
+            end = start + 1
+            sequence.num_scheduled = end
             sequence.num_pending_tokens += 1
-            self.chunks.append(Chunk(sequence, sequence.turn, start, end, 1))
-        self.num_tokens += len(streams)
+            self.chunks.append(Chunk(sequence, sequence.run_id, start, end, 1))
+            num_keys += start
+        self.num_tokens += len(sequences)
+        self.num_keys_read += num_keys
+
+    def add_chunk(self, sequence: Sequence, num_tokens: int) -> None:
+        start = sequence.num_scheduled
+        end = start + num_tokens
+        num_samples = 1 if end == len(sequence.token_ids) else 0
+        sequence.num_scheduled = end
+        sequence.num_pending_tokens += num_samples
+        self.chunks.append(Chunk(sequence, sequence.run_id, start, end, num_samples))
+        self.num_tokens += num_tokens
+        self.num_keys_read += num_keys_read(start, num_tokens)
 
     def add_drafts(self, chunk: Chunk, drafts: list[int]) -> None:
-        """The sequence is then ahead of what is known, and so waits for the commit."""
-        chunk.drafts, chunk.num_samples = tuple(drafts), 1 + len(drafts)
+        """Appends drafts to a decode.
+
+        The sequence is then scheduled beyond its own tokens, so no later step takes it until this
+        one is committed.
+        """
+        chunk.drafts = tuple(drafts)
+        chunk.num_samples = 1 + len(drafts)
         chunk.sequence.num_scheduled += len(drafts)
         self.num_tokens += len(drafts)
+        self.num_keys_read += num_keys_read(chunk.end, len(drafts))
 
     def write_plan(self) -> None:
-        plan, chunks, num_samples = self.plan, self.chunks, 0
+        """Writes the message for the workers, once all the chunks have been added."""
         token_ids: list[int] = []
-        for chunk in chunks:
+        num_samples = 0
+        for chunk in self.chunks:
             sequence = chunk.sequence
-            if sequence.num_told_blocks < len(sequence.block_table):
-                self._tell(sequence)
-            if sequence.is_scored:
-                self._ask_scores(chunk, len(token_ids), num_samples)
+            chunk.first_sample = num_samples
+            num_samples += chunk.num_samples
+            if sequence.num_sent_blocks < len(sequence.block_table):
+                self._write_new_blocks(sequence)
+            if sequence.options.wants_any_logprobs:
+                self._write_logprob_requests(chunk, first_row=len(token_ids))
+            # The slice is empty if a step in flight is still sampling the chunk's one token.
             token_ids += sequence.token_ids[chunk.start : chunk.end] or (PENDING_TOKEN,)
             token_ids += chunk.drafts
-            num_samples += chunk.num_samples
+
+        plan = self.plan
+        chunks = self.chunks
         plan.token_ids.extend(token_ids)
         plan.slots.extend([chunk.sequence.slot for chunk in chunks])
         plan.start_positions.extend([chunk.start for chunk in chunks])
         plan.token_counts.extend([chunk.sequence.num_scheduled - chunk.start for chunk in chunks])
-        plan.should_sample.extend([chunk.num_samples > 0 for chunk in chunks])
-        if num_samples > sum(plan.should_sample):
+        should_sample = [chunk.num_samples > 0 for chunk in chunks]
+        plan.should_sample.extend(should_sample)
+        has_drafts = num_samples > should_sample.count(True)
+        if has_drafts:
             plan.draft_counts.extend([len(chunk.drafts) for chunk in chunks])
 
-    def check_drafts(self, result: StepResult) -> None:
-        made, first = iter(result.draft_token_ids), 0
-        for chunk in self.chunks if self.plan.draft_counts else ():
-            drafts = [next(made) if each == DRAFT_TOKEN else each for each in chunk.drafts]
-            chunk.num_accepted = num_accepted(drafts, result.token_ids[first : first + len(drafts)])
-            first += chunk.num_samples
-
-    def read(
-        self, result: StepResult
-    ) -> Iterator[tuple[Chunk, int, int, int | None, Logprobs | None]]:
-        """Each run of tokens whose KV is now right, with the token drawn after it and its score."""
-        rows = logprob_rows(result.prompt_logprobs)
-        for chunk, count in self._scored:
-            for row in islice(rows, count):
-                if chunk.is_current and (gathered := chunk.sequence.prompt_scores) is not None:
-                    gathered.MergeFrom(_cut(row, chunk.sequence.prompt_logprobs))
-        drawn, place = list(result.token_ids), 0
-        scores = dict(
-            zip(self.plan.sample_logprob_indices, logprob_rows(result.sample_logprobs), strict=True)
-        )
-        for chunk in self.chunks:
-            if chunk.num_samples == 1 and not scores:  # nearly always
-                yield chunk, chunk.start, chunk.end, drawn[place], None
-            elif not chunk.num_samples:
-                yield chunk, chunk.start, chunk.end, None, None
-            else:
-                start, top = chunk.start, chunk.sequence.logprobs
-                for i in range(1 + chunk.num_accepted):
-                    score = None if top is None else _cut(scores[place + i], top)
-                    yield chunk, start, chunk.end + i, drawn[place + i], score
-                    start = chunk.end + i
-            place += chunk.num_samples
-
-    def _tell(self, sequence: Sequence) -> None:
-        """Whatever the workers do not know of it yet."""
-        plan, first, table = self.plan, sequence.num_told_blocks, sequence.block_table
-        if not first:
+    def _write_new_blocks(self, sequence: Sequence) -> None:
+        """Sends the new end of a block table. With a run's first blocks goes its admission."""
+        plan = self.plan
+        table = sequence.block_table
+        num_sent = sequence.num_sent_blocks
+        if num_sent == 0:
             plan.admissions.append(sequence.admission())
-        plan.table_slots.extend([sequence.slot] * (len(table) - first))
-        plan.table_indices.extend(range(first, len(table)))
-        plan.table_block_ids.extend(table[first:])
-        sequence.num_told_blocks = len(table)
+        plan.table_slots.extend([sequence.slot] * (len(table) - num_sent))
+        plan.table_indices.extend(range(num_sent, len(table)))
+        plan.table_block_ids.extend(table[num_sent:])
+        sequence.num_sent_blocks = len(table)
 
-    def _ask_scores(self, chunk: Chunk, first_row: int, first_draw: int) -> None:
-        plan, sequence = self.plan, chunk.sequence
-        if scored := sequence.to_score(chunk.start, chunk.end):
-            plan.prompt_logprob_rows.extend(
-                first_row + position - chunk.start for position in scored
-            )
-            plan.prompt_logprob_token_ids.extend(
-                sequence.token_ids[scored.start + 1 : scored.stop + 1]
-            )
-            plan.num_top_logprobs = max(plan.num_top_logprobs, sequence.prompt_logprobs)
-            self._scored.append((chunk, len(scored)))
-        if chunk.num_samples and sequence.logprobs is not None:
-            plan.sample_logprob_indices.extend(range(first_draw, first_draw + chunk.num_samples))
-            plan.num_top_logprobs = max(plan.num_top_logprobs, sequence.logprobs)
+    def _write_logprob_requests(self, chunk: Chunk, first_row: int) -> None:
+        """`first_row` is the index of the chunk's first token in `plan.token_ids`."""
+        plan = self.plan
+        sequence = chunk.sequence
+        options = sequence.options
+
+        positions = sequence.prompt_logprob_positions(chunk.start, chunk.end)
+        if positions:
+            rows = [first_row + position - chunk.start for position in positions]
+            next_token_ids = sequence.token_ids[positions.start + 1 : positions.stop + 1]
+            plan.prompt_logprob_rows.extend(rows)
+            plan.prompt_logprob_token_ids.extend(next_token_ids)
+            plan.num_top_logprobs = max(plan.num_top_logprobs, options.num_top_prompt_logprobs)
+            self._prompt_logprob_counts.append((chunk, len(positions)))
+
+        if chunk.num_samples and options.num_top_logprobs is not None:
+            plan.num_top_logprobs = max(plan.num_top_logprobs, options.num_top_logprobs)
+            for index in range(chunk.first_sample, chunk.first_sample + chunk.num_samples):
+                plan.sample_logprob_indices.append(index)
+                self._num_top_by_sample[index] = options.num_top_logprobs
+
+    def check_drafts(self, result: StepResult) -> None:
+        """Sets `num_accepted` in each chunk, by comparing its drafts with the sampled tokens."""
+        from_draft_model = iter(result.draft_token_ids)
+        for chunk in self.chunks:
+            drafts = [
+                next(from_draft_model) if draft == DRAFT_TOKEN else draft for draft in chunk.drafts
+            ]
+            sampled = result.token_ids[chunk.first_sample : chunk.first_sample + len(drafts)]
+            chunk.num_accepted = num_accepted(drafts, sampled)
+
+    def store_prompt_logprobs(self, result: StepResult) -> None:
+        """Adds the result's prompt logprobs to their sequences' reports."""
+        rows = logprob_rows(result.prompt_logprobs)
+        for chunk, num_rows in self._prompt_logprob_counts:
+            own_rows = list(islice(rows, num_rows))
+            gathered = chunk.sequence.report.prompt_logprobs
+            if not chunk.is_current or gathered is None:
+                continue
+            num_top = chunk.sequence.options.num_top_prompt_logprobs
+            for row in own_rows:
+                gathered.MergeFrom(_with_top(row, num_top))
+
+    def sample_logprobs(self, result: StepResult) -> dict[int, Logprobs]:
+        """The logprobs of the samples that want them, by their index in `result.token_ids`."""
+        rows = logprob_rows(result.sample_logprobs)
+        logprobs = {}
+        for (index, num_top), row in zip(self._num_top_by_sample.items(), rows, strict=True):
+            logprobs[index] = _with_top(row, num_top)
+        return logprobs
 
 
-def _cut(row: LogprobRow, num_top: int) -> Logprobs:
-    """With no more of the likeliest tokens than its sequence wants."""
-    logprob, ids, logprobs = row
+def _with_top(row: LogprobRow, num_top: int) -> Logprobs:
+    """Trims a row to `num_top` alternatives. Every row has as many as any in its step wanted."""
+    logprob, top_token_ids, top_logprobs = row
     return Logprobs(
-        logprobs=[logprob], top_token_ids=ids[:num_top], top_logprobs=logprobs[:num_top]
+        logprobs=[logprob],
+        top_token_ids=top_token_ids[:num_top],
+        top_logprobs=top_logprobs[:num_top],
     )

@@ -1,60 +1,105 @@
-"""Puts the workers' part of each step into a profile.
-
-Workers report durations, because their clocks are not ours. Whatever else passes between a plan's
-turn and its result is transport.
-"""
+"""The spans that the scheduler records: each step for profiles, and each sequence for traces."""
 
 import time
 from collections import deque
+from itertools import pairwise
 
 from nanoserve.common.telemetry.spans import Recorder, Stage
-from nanoserve.protos.worker_pb2 import StepResult
-from nanoserve.scheduler_svc.scheduler import Scheduler
+from nanoserve.protos.worker_pb2 import Capabilities, StepResult
+from nanoserve.scheduler_svc.block_manager import BlockManager
+from nanoserve.scheduler_svc.running_set import RunningSet
+from nanoserve.scheduler_svc.sequence import Sequence
 from nanoserve.scheduler_svc.step import Step
 
 
 class StepProfiler:
-    def __init__(self, scheduler: Scheduler, recorder: Recorder) -> None:
-        self._scheduler, self._recorder = scheduler, recorder
-        self._submitted: deque[tuple[float, dict[str, int]]] = deque()
-        self._workers_free_at = 0.0
+    """Records the workers' part of each step in the profile.
 
-    def before(self, step: Step) -> None:
-        scheduler, limits = self._scheduler, self._scheduler.limits
-        slots_held = scheduler.blocks.num_held * limits.block_size
-        # A block with empty slots is never shared.
-        empty = sum(
-            len(s.block_table) * limits.block_size - s.num_scheduled for s in scheduler.running
-        )
+    Workers report durations, because their clocks are not ours. The rest of the time between a
+    step's start and the arrival of its result counts as transport.
+    """
+
+    def __init__(
+        self, recorder: Recorder, limits: Capabilities, running: RunningSet, blocks: BlockManager
+    ) -> None:
+        self._recorder = recorder
+        self._limits = limits
+        self._running = running
+        self._blocks = blocks
+        # For each profiled step in flight: when it was submitted, and its sizes.
+        self._in_flight: deque[tuple[float, dict[str, int]]] = deque()
+        self._last_span_end = 0.0
+
+    def on_planned(self, step: Step) -> None:
+        """Asks the workers to time the step, and notes the state of the cache."""
+        step.plan.is_profiled = True
+        sizes = self._sizes(step)
+        self._in_flight.append((time.monotonic(), sizes))
+
+    def on_committed(
+        self, step: Step, result: StepResult, received_at: float, num_output_tokens: int
+    ) -> None:
+        submitted_at, sizes = self._in_flight.popleft()
+        profile = result.profile
+        sizes["output_tokens"] = num_output_tokens
+        sizes["peak_bytes"] = profile.peak_bytes
+        is_decode = all(chunk.is_decode for chunk in step.chunks)
+
+        # A step that was submitted early starts only when the one before it has ended.
+        self._last_span_end = max(submitted_at, self._last_span_end)
+        worker_seconds = profile.model_seconds + profile.sample_seconds
+        transport_seconds = max(received_at - self._last_span_end - worker_seconds, 0)
+        self._append_span("transport", transport_seconds)
+        self._append_span("decode" if is_decode else "prefill", profile.model_seconds, sizes)
+        self._append_span("sample", profile.sample_seconds)
+
+    def _append_span(
+        self, stage: Stage, seconds: float, sizes: dict[str, int] | None = None
+    ) -> None:
+        span = self._recorder.start(stage, self._last_span_end, track="workers")
+        self._last_span_end += seconds
+        span.end(self._last_span_end, sizes)
+
+    def _sizes(self, step: Step) -> dict[str, int]:
+        limits = self._limits
         token_bytes = limits.kv_bytes_per_token
-        sizes = {
+        allocated_tokens = self._blocks.num_used_blocks * limits.block_size
+        # A block that is not full is never shared, so this counts no empty position twice.
+        empty_tokens = 0
+        for sequence in self._running:
+            empty_tokens += len(sequence.block_table) * limits.block_size - sequence.num_scheduled
+        context_tokens = sum(chunk.end for chunk in step.chunks)
+        return {
             "sequences": len(step.chunks),
             "computed_tokens": len(step.plan.token_ids),
-            "read_bytes": limits.step_weight_bytes + token_bytes * sum(c.end for c in step.chunks),
+            "read_bytes": limits.step_weight_bytes + token_bytes * context_tokens,
             "weight_bytes": limits.weight_bytes,
             "kv_pool_bytes": token_bytes * limits.num_blocks * limits.block_size,
-            "kv_used_bytes": token_bytes * (slots_held - empty),
-            "kv_wasted_bytes": token_bytes * empty,
+            "kv_used_bytes": token_bytes * (allocated_tokens - empty_tokens),
+            "kv_wasted_bytes": token_bytes * empty_tokens,
         }
-        step.plan.is_profiled = True
-        self._submitted.append((time.monotonic(), sizes))
 
-    def after(self, step: Step, result: StepResult) -> None:
-        """Before the commit."""
-        (submitted, sizes), timing = self._submitted.popleft(), result.profile
-        step.check_drafts(result)
-        kept = [chunk for chunk in step.chunks if chunk.num_samples and chunk.is_current]
-        sizes["output_tokens"] = sum(1 + chunk.num_accepted for chunk in kept)
-        sizes["peak_bytes"] = timing.peak_bytes
-        is_decoding = all(chunk.is_decoding for chunk in step.chunks)
-        start = max(submitted, self._workers_free_at)
-        transport = time.monotonic() - start - timing.model_seconds - timing.sample_seconds
-        parts: list[tuple[Stage, float, dict[str, int] | None]] = [
-            ("transport", max(transport, 0), None),
-            ("decode" if is_decoding else "prefill", timing.model_seconds, sizes),
-            ("sample", timing.sample_seconds, None),
-        ]
-        for stage, seconds, own_sizes in parts:
-            self._recorder.start(stage, start, track="workers").end(start + seconds, own_sizes)
-            start += seconds
-        self._workers_free_at = start
+
+def trace_sequence(recorder: Recorder, replica: str, sequence: Sequence) -> None:
+    """Adds a sequence that has just ended to its caller's trace, with a span for each phase."""
+    trace_context = sequence.options.trace_context
+    if not trace_context:
+        return
+    now = time.monotonic()
+    report = sequence.report
+    whole = recorder.start("sequence", report.submitted_at, parent=trace_context)
+
+    # A sequence that ended early never reached its later phases.
+    times = report.submitted_at, report.first_admitted_at, report.first_token_at, now
+    phases = pairwise(each for each in times if each is not None)
+    for name, (start, end) in zip(("queue", "prefill", "decode"), phases, strict=False):
+        recorder.start(name, start, parent=whole.trace_context).end(end)
+
+    num_prompt_tokens = sequence.options.num_prompt_tokens
+    attributes = {
+        "replica": replica,
+        "prompt_tokens": num_prompt_tokens,
+        "cached_tokens": report.num_cached_tokens,
+        "completion_tokens": len(sequence.token_ids) - num_prompt_tokens,
+    }
+    whole.end(now, attributes)

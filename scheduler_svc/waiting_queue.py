@@ -1,44 +1,49 @@
-"""The sequences that wait, in their policy's order."""
+"""The sequences that wait to be admitted."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from itertools import islice
-from operator import attrgetter
 
 from sortedcontainers import SortedKeyList
 
-from nanoserve.scheduler_svc.sequence import Rank, Sequence
+from nanoserve.scheduler_svc.bookkeeping import SortKey
+from nanoserve.scheduler_svc.sequence import Sequence, by_sort_key
 
-_REFRESHED_AT_ONCE = 4
+_KEYS_REFRESHED_PER_STEP = 4
 
 
 class WaitingQueue:
-    def __init__(self, key: Callable[[Sequence], tuple[float, ...]]) -> None:
-        self._key = key
-        self._all: SortedKeyList[Sequence, Rank] = SortedKeyList(key=attrgetter("rank"))
-        self._by_age_of_key: OrderedDict[Sequence, None] = OrderedDict()
-        # Those on which no work has been spent.
-        self.sheddable: SortedKeyList[Sequence, Rank] = SortedKeyList(key=attrgetter("rank"))
+    """Keeps the waiting sequences in the scheduling policy's order, with the most urgent first."""
+
+    def __init__(self, policy_key: Callable[[Sequence], tuple[float, ...]]) -> None:
+        self._policy_key = policy_key
+        self._sequences: SortedKeyList[Sequence, SortKey] = SortedKeyList(key=by_sort_key)
+        self._oldest_key_first: OrderedDict[Sequence, None] = OrderedDict()
+        # The sequences on which no work has been spent. Only these may be shed or refused.
+        self.new_sequences: SortedKeyList[Sequence, SortKey] = SortedKeyList(key=by_sort_key)
 
     def __len__(self) -> int:
-        return len(self._all)
+        return len(self._sequences)
 
     def __iter__(self) -> Iterator[Sequence]:
-        return iter(self._all)
+        return iter(self._sequences)
 
     def add(self, sequence: Sequence) -> None:
-        sequence.rank = self._key(sequence), *sequence.rank[1:]
-        self._all.add(sequence)
-        self._by_age_of_key[sequence] = None
-        if sequence.is_new:
-            self.sheddable.add(sequence)
+        place = sequence.place
+        policy_key = self._policy_key(sequence)
+        place.sort_key = SortKey(policy_key, place.arrival, place.sort_key.tie_breaker)
+        self._sequences.add(sequence)
+        self._oldest_key_first[sequence] = None
+        if place.is_new:
+            self.new_sequences.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        self._all.remove(sequence)
-        del self._by_age_of_key[sequence]
-        self.sheddable.discard(sequence)
+        self._sequences.remove(sequence)
+        del self._oldest_key_first[sequence]
+        self.new_sequences.discard(sequence)
 
-    def refresh_some(self) -> None:
-        for sequence in list(islice(self._by_age_of_key, _REFRESHED_AT_ONCE)):
+    def refresh_oldest_keys(self) -> None:
+        """Asks the policy again for a few keys, so that a long queue does not slow each step."""
+        for sequence in list(islice(self._oldest_key_first, _KEYS_REFRESHED_PER_STEP)):
             self.remove(sequence)
             self.add(sequence)

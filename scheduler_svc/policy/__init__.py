@@ -1,1 +1,1 @@
-"""Who runs in a step, and with how many tokens."""
+"""Decides which sequences run in a step, and how many tokens each of them gets."""

@@ -1,37 +1,94 @@
-"""Sizes prompts' chunks, so that the streams in a step get their next token in time.
+"""The token budget: how many tokens of a prompt, or how many drafts, still fit in a step."""
 
-Work is counted in tokens, and more for a token far into its sequence. A step's time grows with its
-work from a fixed start, so scaling the last step's work to the time allowed closes in on the limit.
-"""
+import math
+from bisect import bisect_right
 
-from collections.abc import Iterable
+from nanoserve.protos.worker_pb2 import Capabilities
+from nanoserve.scheduler_svc.policy.cost_model import MIN_PREFILL_WORK, CostModel
+from nanoserve.scheduler_svc.sequence import Sequence
+from nanoserve.scheduler_svc.step import Step
 
-from nanoserve.scheduler_svc.step import Chunk, Step
+# A pipeline stage idles while its neighbour runs a longer step. To keep steps of similar length,
+# prompts get only this share of max_num_batched_tokens.
+_PIPELINE_PREFILL_SHARE = 1 / 16
+# A step aims at this share of max_token_gap_ms. The rest is for noise and the way to the client.
+_GAP_SHARE = 0.75
 
-_AIM = 0.75  # of the gap; the rest is for noise, and the way to the client
-_LEAST_WORK = 16  # for prompts, even where decoding alone takes too long
 
+class TokenBudget:
+    """Shares out what is left of one step after its decodes have been added.
 
-class Pacer:
-    def __init__(self, gap_seconds: float, keys_per_token_of_work: int) -> None:
-        self._goal = _AIM * gap_seconds
-        self._keys_per_token = max(keys_per_token_of_work, 1)
-        self._allowed = 0.0
+    Four things limit the step: max_num_batched_tokens, the prefill share of a pipeline,
+    max_token_gap_ms, and the first-token targets of the prompts that are already in it.
+    """
 
-    def limit(self, step: Step, start: int, count: int) -> int:
-        """How many of the `count` tokens from `start` on may join the step."""
-        if not (decoding := [chunk for chunk in step.chunks if chunk.is_decoding]):
-            return count
-        left = max(self._allowed, self._work(decoding) + _LEAST_WORK) - self._work(step.chunks)
-        return min(max(int(left / self._cost(start)), 1), count)
+    def __init__(
+        self, step: Step, limits: Capabilities, cost_model: CostModel, max_gap_ms: float | None
+    ) -> None:
+        self._step = step
+        self._cost_model = cost_model
+        self._decode_work = cost_model.step_work(step)
 
-    def learn(self, step: Step, seconds: float) -> None:
-        if seconds > 0:
-            scaled = self._work(step.chunks) * self._goal / seconds
-            self._allowed = (min if seconds > self._goal else max)(self._allowed, scaled)
+        self._max_tokens = limits.max_num_batched_tokens
+        if limits.pipeline_parallel_size > 1:
+            prefill_share = max(int(self._max_tokens * _PIPELINE_PREFILL_SHARE), 1)
+            self._max_tokens = min(self._max_tokens, step.num_tokens + prefill_share)
 
-    def _work(self, chunks: Iterable[Chunk]) -> float:
-        return sum((c.end - c.start + len(c.drafts)) * self._cost(c.start) for c in chunks)
+        self._max_work_for_gap = math.inf
+        if max_gap_ms and any(chunk.is_decode for chunk in step.chunks):
+            self._max_work_for_gap = cost_model.max_work(_GAP_SHARE * max_gap_ms / 1000)
 
-    def _cost(self, position: int) -> float:
-        return 1 + position / self._keys_per_token
+        self._max_work_for_targets = math.inf
+
+    @property
+    def num_tokens_left(self) -> int:
+        tokens_left = self._max_tokens - self._step.num_tokens
+        # Every token is at least one unit of work.
+        work_left = self._max_work_for_targets - self._cost_model.step_work(self._step)
+        return max(int(min(tokens_left, work_left)), 0)
+
+    def add_prefill_chunk(self, sequence: Sequence) -> None:
+        """Adds as many of the sequence's uncomputed tokens to the step as fit, and at least one."""
+        start = sequence.num_scheduled
+        num_uncomputed = len(sequence.token_ids) - start
+        num_tokens = min(num_uncomputed, self.num_tokens_left)
+        num_tokens = self._cut_to_work(start, num_tokens, self._max_work_for_targets)
+        num_tokens = self._cut_to_gap(start, num_tokens)
+        self._step.add_chunk(sequence, max(num_tokens, 1))
+
+        if sequence.num_scheduled < len(sequence.token_ids):
+            # A chunk that was cut short ends the step, so that no less urgent prompt passes it.
+            self._max_tokens = 0
+        else:
+            self._protect_first_token_target(sequence)
+
+    def _cut_to_work(self, start: int, num_tokens: int, max_work: float) -> int:
+        """How many of `num_tokens` tokens from `start` on keep the step within `max_work`."""
+        cost_model = self._cost_model
+        work_left = max_work - cost_model.step_work(self._step)
+        if cost_model.work(start, num_tokens) <= work_left:
+            return num_tokens
+        sizes = range(1, num_tokens + 1)
+        return bisect_right(sizes, work_left, key=lambda size: cost_model.work(start, size))
+
+    def _cut_to_gap(self, start: int, num_tokens: int) -> int:
+        """How many of `num_tokens` tokens from `start` on let the decodes keep max_token_gap_ms."""
+        num_fitting = self._cut_to_work(start, num_tokens, self._max_work_for_gap)
+        # Prompts always get some work, even where decoding alone takes too long. That also gives
+        # the cost model a step to learn from.
+        prefill_work = self._cost_model.step_work(self._step) - self._decode_work
+        min_tokens = math.ceil((MIN_PREFILL_WORK - prefill_work) / self._cost_model.work(start, 1))
+        return min(max(num_fitting, min_tokens), num_tokens)
+
+    def _protect_first_token_target(self, sequence: Sequence) -> None:
+        """Keeps later prompts from making the step so long that this one misses its target."""
+        due = sequence.place.first_token_due
+        has_output = len(sequence.token_ids) > sequence.options.num_prompt_tokens
+        if due is None or has_output:
+            return
+        cost_model = self._cost_model
+        seconds_left = due - self._step.planned_at
+        max_work = cost_model.max_work(seconds_left) - cost_model.work_in_flight
+        can_meet_target = max_work >= cost_model.step_work(self._step)
+        if can_meet_target:
+            self._max_work_for_targets = min(self._max_work_for_targets, max_work)

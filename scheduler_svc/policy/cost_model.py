@@ -1,37 +1,149 @@
-"""Learns from the steps that have run how long a prompt's tokens take.
+"""The one model of how long a step takes. Deadlines, max_token_gap_ms and speculation all use it.
 
-It errs on the short side, since a request that is refused on its word gets no second chance.
+A step's size is its *work*. Each token counts as one unit, plus a share for the earlier tokens
+that its attention reads. A step reads the weights and multiplies by them, and the two overlap, but
+not fully:
+
+    seconds = hypot(read_seconds, work * token_seconds)
+
+The two parameters start from the workers' StepTimings, if they measured any. After each prefill
+step, they are refitted so that the curve passes through the average of the recent prefill steps.
 """
 
 import math
 
-from nanoserve.scheduler_svc.step import Step
+from nanoserve.protos.worker_pb2 import Capabilities, StepTimings
+from nanoserve.scheduler_svc.step import Step, num_keys_read
 
-_LEAST_TOKENS = 16  # a smaller step's time says little about a prompt's
-_MEMORY = 0.8  # the weight that earlier steps keep
-_STALE_SECONDS = 30  # else one slow step could have every request refused for ever
+# The model learns only from steps with this much work, because the time of a smaller one says
+# little about a prompt's.
+MIN_PREFILL_WORK = 16
+
+_DECAY = 0.8  # the share of the average that the earlier steps keep when a new one is added
+# An older fit is not used to refuse requests. Otherwise one slow step could have every request
+# refused, and then no step would ever run to correct it.
+_STALE_SECONDS = 30
 
 
-class Forecast:
-    def __init__(self) -> None:
-        self.tokens_in_flight = 0
-        self._seconds = self._tokens = 0.0
-        self._last_commit = self._learnt_at = 0.0
-        self._shortest = math.inf  # a step's fixed cost is no more than this
+class CostModel:
+    """Predicts the time of a step from its work, and learns from the steps that are committed."""
 
-    def seconds_per_token(self, now: float) -> float:
-        """0 while it is not known."""
-        is_known = self._tokens and now < self._learnt_at + _STALE_SECONDS
-        return self._seconds / self._tokens if is_known else 0
+    def __init__(self, limits: Capabilities) -> None:
+        # Limits that leave this unset make attention free.
+        self._keys_per_unit = limits.keys_per_token_of_work or math.inf
+        self._measured = limits.step_timings  # all zero unless the workers timed their steps
+        self._timings = limits.step_timings
+        self._draft_timings = limits.draft_timings
+        self._slowdown = 1.0  # how many times longer steps take than those timings say
 
-    def learn(self, step: Step, now: float) -> float:
-        """Returns the time that the step had the workers to itself."""
-        seconds, self._last_commit = now - max(step.planned_at, self._last_commit), now
-        self.tokens_in_flight -= step.num_tokens
-        self._shortest = min(self._shortest, seconds)
-        if step.num_tokens >= _LEAST_TOKENS and not step.chunks[-1].is_decoding:
-            memory = _MEMORY if self.seconds_per_token(now) else 0
-            self._seconds = memory * self._seconds + seconds - self._shortest
-            self._tokens = memory * self._tokens + step.num_tokens
-            self._learnt_at = now
-        return seconds
+        # What the committed steps have shown.
+        self._shortest_seconds = math.inf
+        self._average_work = 0.0
+        self._average_seconds = 0.0
+        self._latest_work_per_second: float | None = None
+        self._fitted_at = -math.inf
+
+        self._last_commit_at = 0.0
+        self._tokens_in_flight = 0
+        self._keys_in_flight = 0
+
+    def work(self, start: int, num_tokens: int) -> float:
+        """The work of computing `num_tokens` tokens of one sequence, from position `start` on."""
+        return num_tokens + num_keys_read(start, num_tokens) / self._keys_per_unit
+
+    def step_work(self, step: Step) -> float:
+        return step.num_tokens + step.num_keys_read / self._keys_per_unit
+
+    @property
+    def work_in_flight(self) -> float:
+        return self._tokens_in_flight + self._keys_in_flight / self._keys_per_unit
+
+    def seconds(self, work: float) -> float:
+        """How long a step with this much work takes."""
+        return self._slowdown * _step_seconds(self._timings, work)
+
+    def draft_pass_seconds(self, work: float) -> float:
+        """How long one pass of the draft model takes. It is 0 without a draft model."""
+        timings = self._draft_timings
+        return self._slowdown * (_step_seconds(timings, work) + timings.stall_seconds)
+
+    def draft_prefill_seconds(self, work: float) -> float:
+        """How much longer the draft model's passes take if they also compute this much work."""
+        return self._slowdown * work * self._draft_timings.token_seconds
+
+    @property
+    def stall_seconds(self) -> float:
+        """The extra time of a step that has drafts, however many."""
+        return self._slowdown * self._timings.stall_seconds
+
+    def optimistic_seconds(self, work: float, now: float) -> float:
+        """The time that this work adds to steps that run anyway, or 0 without a recent fit.
+
+        It errs on the short side, because a request that is refused gets no second chance.
+        """
+        if self._is_stale(now):
+            return 0.0
+        return self.seconds(work) - self.seconds(0)
+
+    def max_work(self, seconds: float) -> float:
+        """The most work that a step can have and still end in time, or 0 if nothing is known.
+
+        It errs on the small side, because a late token cannot be made up for.
+        """
+        read_seconds = self.seconds(0)
+        if not 0 < read_seconds < seconds:
+            return 0.0
+        token_seconds = self._slowdown * self._timings.token_seconds
+        work = math.inf
+        if token_seconds > 0:
+            work = math.sqrt(seconds**2 - read_seconds**2) / token_seconds
+        # The curve is unreliable far beyond the steps that it was fitted to, and the average is
+        # slow to follow a sudden slowdown. So never count on more speed than the last prefill had.
+        if self._latest_work_per_second is not None:
+            work = min(work, seconds * self._latest_work_per_second)
+        return work
+
+    def on_planned(self, step: Step) -> None:
+        self._tokens_in_flight += step.num_tokens
+        self._keys_in_flight += step.num_keys_read
+
+    def on_committed(self, step: Step, now: float) -> None:
+        self._tokens_in_flight -= step.num_tokens
+        self._keys_in_flight -= step.num_keys_read
+
+        # Workers run one step at a time, so this one started when the one before it had ended.
+        seconds = now - max(step.planned_at, self._last_commit_at)
+        self._last_commit_at = now
+        if seconds <= 0:
+            return
+        self._shortest_seconds = min(self._shortest_seconds, seconds)
+
+        work = self.step_work(step)
+        has_prefill = not step.chunks[-1].is_decode
+        if has_prefill and work >= MIN_PREFILL_WORK:
+            decay = 0 if self._is_stale(now) else _DECAY
+            self._average_work = decay * self._average_work + (1 - decay) * work
+            self._average_seconds = decay * self._average_seconds + (1 - decay) * seconds
+            self._latest_work_per_second = work / seconds
+            self._fitted_at = now
+            self._fit(self._average_work, self._average_seconds)
+
+    def _fit(self, work: float, seconds: float) -> None:
+        """Moves the curve so that a step of `work` takes `seconds`."""
+        if self._measured.read_seconds:
+            # Whether drafts pay depends only on the ratios between the timings. The workers
+            # measured those on steps with drafts, which prefill steps cannot improve on. So all
+            # the timings are scaled alike.
+            self._slowdown = seconds / _step_seconds(self._measured, work)
+        else:
+            # No step can be faster than reading the weights.
+            read_seconds = self._shortest_seconds
+            token_seconds = math.sqrt(max(seconds**2 - read_seconds**2, 0)) / work
+            self._timings = StepTimings(read_seconds=read_seconds, token_seconds=token_seconds)
+
+    def _is_stale(self, now: float) -> bool:
+        return now >= self._fitted_at + _STALE_SECONDS
+
+
+def _step_seconds(timings: StepTimings, work: float) -> float:
+    return math.hypot(timings.read_seconds, work * timings.token_seconds)

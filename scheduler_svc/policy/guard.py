@@ -1,4 +1,4 @@
-"""Loads a policy, and keeps its faults from the scheduler."""
+"""Loads the scheduling policy, and shields the scheduler from its faults."""
 
 import logging
 import math
@@ -13,71 +13,91 @@ from typing import TypeVar
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote, suggestion
 from nanoserve.scheduler_svc.policy.policies import BUILT_IN, RequestInfo, SchedulingPolicy
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
 
 class GuardedPolicy:
-    """Where the policy raises or gives nonsense, that is logged, and a safe answer stands in."""
+    """Wraps a policy, which may be a user's code.
 
-    def __init__(self, named: object = "priority") -> None:
-        """`named` is a built-in's name, MODULE:CLASS, or a class."""
+    If one of its methods raises or returns something invalid, the fault is logged and a safe
+    default is used instead.
+    """
+
+    def __init__(self, setting: object = "priority") -> None:
+        """`setting` is the name of a built-in policy, MODULE:CLASS, or a class."""
         try:
-            self._policy = _class_of(named)()
+            self._policy = _policy_class(setting)()
         except Exception as error:
-            message = f"scheduling_policy {quote(named)} cannot be used: {first_line(error)}"
+            message = f"scheduling_policy {quote(setting)} cannot be used: {first_line(error)}"
             raise NanoserveError(Reason.INVALID_SETTING, message) from error
         self.refreshes_keys = bool(self._policy.refreshes_keys)
-        # Describing every running request in every step would be wasted on these.
+        # A policy that keeps the default `displaces` is never asked. That saves building a
+        # RequestInfo for every running sequence in every step.
         self.may_displace = type(self._policy).displaces is not SchedulingPolicy.displaces
-        self._faults: Counter[str] = Counter()
+        self._num_faults: Counter[str] = Counter()  # by method
 
     def key(self, request: RequestInfo) -> tuple[float, ...]:
-        return self._ask("key", lambda: _numbers(self._policy.key(request)), (math.inf,))
+        def call() -> tuple[float, ...]:
+            return _validated_key(self._policy.key(request))
+
+        return self._guard("key", call, default=(math.inf,))
 
     def displaces(self, waiting: RequestInfo, running: RequestInfo) -> bool:
-        return self._ask("displaces", lambda: bool(self._policy.displaces(waiting, running)), False)
+        def call() -> bool:
+            return bool(self._policy.displaces(waiting, running))
+
+        return self._guard("displaces", call, default=False)
 
     def victim(self, running: list[RequestInfo]) -> int:
-        def place() -> int:
-            chosen = self._policy.victim(tuple(running))
-            if not (places := [i for i, each in enumerate(running) if each is chosen]):
-                raise TypeError(f"a victim must be one of those that run, not {quote(chosen)}")
-            return places[0]
+        """Returns the index in `running` of the policy's choice."""
 
-        return self._ask("victim", place, -1)
+        def call() -> int:
+            chosen = self._policy.victim(tuple(running))
+            for index, request in enumerate(running):
+                if request is chosen:
+                    return index
+            raise TypeError(f"a victim must be one of those that run, not {quote(chosen)}")
+
+        return self._guard("victim", call, default=len(running) - 1)
 
     def refuses(self, request: RequestInfo) -> bool:
-        return self._ask("refuses", lambda: bool(self._policy.refuses(request)), False)
+        def call() -> bool:
+            return bool(self._policy.refuses(request))
 
-    def _ask(self, method: str, question: Callable[[], Answer], fallback: Answer) -> Answer:
+        return self._guard("refuses", call, default=False)
+
+    def _guard(self, method: str, call: Callable[[], Result], default: Result) -> Result:
         try:
-            return question()
+            return call()
         except Exception:
-            self._faults[method] += 1
-            if (count := self._faults[method]).bit_count() == 1:  # ever more rarely
+            self._num_faults[method] += 1
+            count = self._num_faults[method]
+            # Only faults 1, 2, 4, 8 and so on are logged, so that they cannot flood the log.
+            if count.bit_count() == 1:
                 name = type(self._policy).__name__
                 log.exception("scheduling policy %s.%s failed (fault %d)", name, method, count)
-            return fallback
+            return default
 
 
-def _class_of(named: object) -> type[SchedulingPolicy]:
-    if isinstance(named, str) and ":" in named:
-        sys.path.append(str(Path.cwd()))
-        named = resolve_name(named)
-    elif isinstance(named, str):
-        if named not in BUILT_IN:
+def _policy_class(setting: object) -> type[SchedulingPolicy]:
+    found = setting
+    if isinstance(setting, str) and ":" in setting:
+        sys.path.append(str(Path.cwd()))  # the module may be in the working folder
+        found = resolve_name(setting)
+    elif isinstance(setting, str):
+        if setting not in BUILT_IN:
             choices = f"it must be one of {', '.join(BUILT_IN)}, or MODULE:CLASS"
-            raise ValueError(choices + suggestion(named, BUILT_IN))
-        named = BUILT_IN[named]
-    if not (isinstance(named, type) and issubclass(named, SchedulingPolicy)):
+            raise ValueError(choices + suggestion(setting, BUILT_IN))
+        found = BUILT_IN[setting]
+    if not (isinstance(found, type) and issubclass(found, SchedulingPolicy)):
         raise TypeError("it is not a subclass of SchedulingPolicy; give the class itself")
-    return named
+    return found
 
 
-def _numbers(key: object) -> tuple[float, ...]:
-    """Keys that cannot be ordered would corrupt the queue."""
+def _validated_key(key: object) -> tuple[float, ...]:
+    """Returns the key as a tuple of numbers. One that cannot be ordered would corrupt the queue."""
     parts = key if isinstance(key, tuple) else (key,)
     if not all(isinstance(part, Real) and not math.isnan(part) for part in parts):
         raise TypeError(f"a key must be a number or a tuple of numbers, not {quote(key)}")

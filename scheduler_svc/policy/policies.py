@@ -1,4 +1,7 @@
-"""Who starts first, and who gives way. A policy sees copies, so it cannot touch the blocks."""
+"""Scheduling policies decide which request starts first, and which one is preempted or refused.
+
+A policy sees only copies of the scheduler's data, so it cannot corrupt the queue or the blocks.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,40 +16,48 @@ class RequestInfo:
     now: float
     arrival: float
     priority: int
-    first_token_due: float | None
+    first_token_due: float | None  # None if the request has no first-token target
     prompt_tokens: int
-    output_tokens: int  # so far
+    output_tokens: int  # generated so far
     max_tokens: int
-    uncached_tokens: int  # that it must compute before its next token
-    prefill_seconds: float  # an estimate of the time for those
-    busy_seconds: float  # an estimate for the steps in flight, and the streams in the next
+    uncached_tokens: int  # the tokens that must be computed before its next token is sampled
+    # These two estimates err on the short side, and are 0 while the model's speed is unknown.
+    prefill_seconds: float  # the time to compute the uncached tokens
+    busy_seconds: float  # the time for the steps in flight, and for the next step's decodes
     adapter: str
 
 
 class SchedulingPolicy:
-    """First come, first served. Override any of the methods."""
+    """First come, first served. Override any of the methods to make a policy of your own."""
 
-    refreshes_keys = False  # whether `key` is asked again, for a few waiting requests in each step
+    # If this is true, `key` is called again for a few waiting requests in each step.
+    refreshes_keys = False
 
     def key(self, request: RequestInfo) -> Key:
-        """The lowest goes first; equal keys go in order of arrival."""
+        """The request with the lowest key starts first. Equal keys go in order of arrival."""
         return 0
 
     def displaces(self, waiting: RequestInfo, running: RequestInfo) -> bool:
-        """Whether a new request may take the place of one whose key is higher."""
+        """Whether a new request may preempt a running one whose key is higher."""
         return False
 
     def victim(self, running: Sequence[RequestInfo]) -> RequestInfo:
-        """Who gives up its blocks when the cache is full. They come in the order of their keys."""
+        """Chooses the request to preempt when the cache is full. `running` is sorted by key."""
         return running[-1]
 
     def refuses(self, request: RequestInfo) -> bool:
-        """Asked when a request arrives, while it is next to start, and when its target passes."""
+        """Whether to turn away a request that has not started.
+
+        This is called when it arrives, while it is next to start, and when its target passes.
+        """
         return False
 
 
 class PriorityPolicy(SchedulingPolicy):
-    ageing_seconds = 60.0  # of waiting, that make up for one level of priority
+    """Starts the lowest `priority` first, and lets it preempt requests with a higher number."""
+
+    # Waiting for this long makes up for one level of priority, so that no request starves.
+    ageing_seconds = 60.0
 
     def key(self, request: RequestInfo) -> Key:
         return request.arrival + request.priority * self.ageing_seconds
@@ -56,22 +67,31 @@ class PriorityPolicy(SchedulingPolicy):
 
 
 class DeadlinePolicy(SchedulingPolicy):
-    patience_seconds = 60.0  # stands in for a missing target, but only in the order
+    """Starts the request with the least slack first, and refuses those that would be late."""
+
+    # A request without a target is ordered as if it had this one, but it is never refused.
+    patience_seconds = 60.0
 
     def key(self, request: RequestInfo) -> Key:
-        """The last moment to start. All slack shrinks at one rate, so this is its order."""
+        """The last moment at which it can start. That orders by slack, and never goes stale."""
         due = request.first_token_due
-        due = request.arrival + self.patience_seconds if due is None else due
+        if due is None:
+            due = request.arrival + self.patience_seconds
         return due - request.prefill_seconds
 
     def refuses(self, request: RequestInfo) -> bool:
-        soonest = request.now + request.busy_seconds + request.prefill_seconds
-        return request.first_token_due is not None and soonest >= request.first_token_due
+        if request.first_token_due is None:
+            return False
+        earliest_first_token = request.now + request.busy_seconds + request.prefill_seconds
+        return earliest_first_token >= request.first_token_due
 
 
 class ShortestPolicy(SchedulingPolicy):
-    refreshes_keys = True  # the cache changes while a request waits
-    tokens_per_second = 10.0  # that waiting takes off a request's length, so that none starves
+    """Starts the request with the fewest uncached tokens first."""
+
+    refreshes_keys = True  # because the cache changes while a request waits
+    # Each second of waiting takes this many tokens off a request's length, so that none starves.
+    tokens_per_second = 10.0
 
     def key(self, request: RequestInfo) -> Key:
         return request.uncached_tokens + request.arrival * self.tokens_per_second

@@ -1,7 +1,7 @@
-"""The life of one group of workers, as the routers see it.
+"""An epoch: the engine that serves the routers for as long as one group of workers lives.
 
-Nothing outlives an epoch. When it ends so do the routers' links, and they submit again what they
-hold: recovery from a lost worker is the same as from a lost scheduler.
+Nothing outlives an epoch. When it ends, so do the routers' links, and the routers submit their
+requests again. Recovery from a lost worker is thus the same as from a lost scheduler.
 """
 
 import threading
@@ -26,101 +26,133 @@ _LOAD_REPORT_SECONDS = 0.1
 
 
 class Epoch:
-    """`run` owns the engine. gRPC's threads call the other methods, which queue work for it."""
+    """Runs the step loop for one group of workers, and connects it to the routers.
+
+    Only the thread in `run` changes the engine. gRPC's threads call `join`, `post` and `leave`,
+    which queue tasks for that thread. A router is identified by its Outbox.
+    """
 
     def __init__(self, workers: WorkerGroup, engine: Engine, replica: str) -> None:
-        self._workers, self._engine, self._replica = workers, engine, replica
+        self._workers = workers
+        self._engine = engine
+        self._replica = replica
+        # The workers' text assets, by their digest.
         self.text_assets = {workers.capabilities.text_assets_digest: workers.text_assets}
-        self._inbox: SimpleQueue[Callable[[], Updates | None]] = SimpleQueue()
-        self._lock = threading.Lock()  # so that no router joins unseen as the epoch ends
+        self._tasks: SimpleQueue[Callable[[], Updates]] = SimpleQueue()
+        # The lock keeps a router from joining unnoticed while the others are told of the end.
+        self._lock = threading.Lock()
         self._routers: set[Outbox] = set()
-        self._is_draining = self._is_over = False
-        self._reported = self._load()
+        self._is_draining = False
+        self._is_over = False
+        self._reported_load = self._current_load()
 
     def join(self, router: Outbox) -> bool:
+        """Adds a router and sends it the capabilities. Returns False if the epoch is ending."""
         with self._lock:
             if self._is_draining or self._is_over:
                 return False
             self._routers.add(router)
-            router.put(LinkResponse(capabilities=self._workers.capabilities, load=self._reported))
+            capabilities = self._workers.capabilities
+            router.put(LinkResponse(capabilities=capabilities, load=self._reported_load))
             return True
 
     def post(self, router: Outbox, request: LinkRequest) -> None:
-        self._inbox.put(partial(self._apply, router, request))
+        """Queues a router's submissions and cancellations, to be applied before the next step."""
+        self._tasks.put(partial(self._apply_request, router, request))
 
     def leave(self, router: Outbox) -> None:
+        """Ends a router's link, and cancels its sequences."""
         with self._lock:
             self._routers.discard(router)
-        self._inbox.put(partial(self._engine.scheduler.cancel_all, router))
+        self._tasks.put(partial(self._cancel_all, router))
         router.put(None)
 
     def run(self, heartbeat: Heartbeat, on_drain: Callable[[], None]) -> None:
-        """Returns after draining, and raises if the workers are lost."""
+        """Runs steps until the scheduler has drained. Raises if the workers are lost."""
         engine = self._engine
         threading.Thread(target=self._report_load, daemon=True).start()
         try:
             while engine.has_work or not self._is_draining:
                 heartbeat.tick()
-                news = self._take_requests() + engine.scheduler.expire(time.monotonic())
-                _deliver(news)  # a refusal does not wait for the step
+                # Refusals are sent at once, so that they do not wait for the step.
+                refusals = self._run_tasks()
+                refusals += engine.scheduler.expire(time.monotonic())
+                _deliver(refusals)
                 _deliver(engine.step())
-                if (heartbeat.is_draining or self._workers.is_leaving) and not self._is_draining:
+
+                should_drain = heartbeat.is_draining or self._workers.is_leaving
+                if should_drain and not self._is_draining:
                     self._is_draining = True
                     on_drain()
-                    self._tell_routers(LinkResponse(is_draining=True))
+                    self._send_to_all(LinkResponse(is_draining=True))
         except WorkersLostError:
-            _deliver(engine.blame())
-            for owner, sequence_id in list(engine.scheduler.sequences):  # which ends their traces
+            _deliver(engine.fail_steps_in_flight())
+            # The other sequences are cancelled so that their traces are recorded.
+            for owner, sequence_id in list(engine.scheduler.sequences):
                 engine.scheduler.cancel(owner, sequence_id)
             raise
         finally:
             self._is_over = True
-            self._tell_routers(None)
+            self._send_to_all(None)
+
+    def _run_tasks(self) -> Updates:
+        """Runs the queued tasks. An idle engine first waits a while for one to come."""
+        tasks = []
+        if not self._engine.has_work:
+            with suppress(Empty):
+                tasks.append(self._tasks.get(timeout=_IDLE_CHECK_SECONDS))
+            self._workers.check_connections()
+        for _ in range(self._tasks.qsize()):
+            tasks.append(self._tasks.get())
+
+        updates: Updates = []
+        for task in tasks:
+            updates += task()
+        return updates
+
+    def _apply_request(self, router: Outbox, request: LinkRequest) -> Updates:
+        scheduler = self._engine.scheduler
+        updates: Updates = []
+        for submission in request.submissions:
+            updates += scheduler.add(router, submission, time.monotonic())
+        for sequence_id in request.cancellations:
+            scheduler.cancel(router, sequence_id)
+        return updates
+
+    def _cancel_all(self, router: Outbox) -> Updates:
+        self._engine.scheduler.cancel_all(router)
+        return []
 
     def _report_load(self) -> None:
+        """Tells the routers whenever the load has changed. This runs on a thread of its own."""
         while not self._is_over:
-            if (load := self._load()) != self._reported:
-                self._reported = load
-                self._tell_routers(LinkResponse(load=load))
+            load = self._current_load()
+            if load != self._reported_load:
+                self._reported_load = load
+                self._send_to_all(LinkResponse(load=load))
             time.sleep(_LOAD_REPORT_SECONDS)
 
-    def _load(self) -> Load:
+    def _current_load(self) -> Load:
         scheduler = self._engine.scheduler
         return Load(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             total_blocks=scheduler.limits.num_blocks,
-            free_blocks=len(scheduler.blocks.free),
+            free_blocks=len(scheduler.blocks.free_blocks),
             replica=self._replica,
-            ranks=filter(None, self._workers.usage),
+            ranks=[usage for usage in self._workers.usage if usage is not None],
         )
 
-    def _tell_routers(self, response: LinkResponse | None) -> None:
+    def _send_to_all(self, response: LinkResponse | None) -> None:
         with self._lock:
             for router in self._routers:
                 router.put(response)
 
-    def _take_requests(self) -> Updates:
-        tasks = []
-        if not self._engine.has_work:
-            with suppress(Empty):
-                tasks.append(self._inbox.get(timeout=_IDLE_CHECK_SECONDS))
-            self._workers.check()
-        tasks += [self._inbox.get() for _ in range(self._inbox.qsize())]
-        return [each for task in tasks for each in task() or ()]
 
-    def _apply(self, router: Outbox, request: LinkRequest) -> Updates:
-        scheduler, news = self._engine.scheduler, []
-        for submission in request.submissions:
-            news += scheduler.add(router, submission, time.monotonic())
-        for sequence_id in request.cancellations:
-            scheduler.cancel(router, sequence_id)
-        return news
-
-
-def _deliver(news: Updates) -> None:
+def _deliver(updates: Updates) -> None:
+    """Sends each router one message with all its updates."""
     responses: defaultdict[Hashable, LinkResponse] = defaultdict(LinkResponse)
-    for router, update in news:
+    for router, update in updates:
         responses[router].updates.append(update)
     for router, response in responses.items():
         cast(Outbox, router).put(response)

@@ -1,4 +1,4 @@
-"""Which workers may form a group, and what the group can do."""
+"""Which workers may form a group, and what the group as a whole can do."""
 
 from collections.abc import Sequence
 
@@ -10,36 +10,51 @@ from nanoserve.common.cluster.protocol import (
 )
 from nanoserve.protos.worker_pb2 import Capabilities, Hello
 
+# These are fields of Capabilities. A group has the lowest value of each of the first kind.
 _LIMIT_FIELDS = "num_blocks", "max_seq_len"
+# Its ranks must agree on the rest.
 _SIZE_FIELDS = "block_size", "max_num_seqs", "max_num_batched_tokens"
-_OTHER_FIELDS = "pipeline_parallel_size", "collectives", "max_loras", "speculation"
+_FEATURE_FIELDS = "pipeline_parallel_size", "collectives", "max_loras", "speculation"
 
 
-def combine(ranks: Sequence[Capabilities]) -> Capabilities:
+def group_capabilities(ranks: Sequence[Capabilities]) -> Capabilities:
+    """Combines the capabilities of all the ranks, which come in order of rank."""
     group = Capabilities()
     group.CopyFrom(ranks[0])
-    firsts = ranks[:: group.tensor_parallel_size]  # of each stage
     for name in _LIMIT_FIELDS:
         setattr(group, name, min(getattr(rank, name) for rank in ranks))
     if any(rank.kernels != group.kernels for rank in ranks):
         group.kernels = ", ".join(rank.kernels for rank in ranks)
-    group.step_timings.read_seconds = sum(each.step_timings.read_seconds for each in firsts)
-    group.step_timings.token_seconds = sum(each.step_timings.token_seconds for each in firsts)
-    group.step_timings.stall_seconds = sum(each.step_timings.stall_seconds for each in firsts)
     group.batch_invariant = all(rank.batch_invariant for rank in ranks)
+
+    # A step passes through the stages in turn, so their times add up. The ranks of one stage work
+    # at the same time, so the first stands for them all.
+    stages = [rank.step_timings for rank in ranks[:: group.tensor_parallel_size]]
+    group.step_timings.read_seconds = sum(stage.read_seconds for stage in stages)
+    group.step_timings.token_seconds = sum(stage.token_seconds for stage in stages)
+    group.step_timings.stall_seconds = sum(stage.stall_seconds for stage in stages)
     return group
 
 
 def objection(hello: Hello, others: Sequence[Hello]) -> str | None:
-    def terms(rank: Capabilities) -> dict[str, object]:
-        shared = {name: getattr(rank, name) for name in (*_SIZE_FIELDS, *_OTHER_FIELDS)}
-        return numerics_key(rank) | shared | {"kernels": None}  # processors may differ
-
-    ours, theirs = terms(others[0].capabilities) if others else {}, hello.capabilities
-    if difference := version_mismatch(theirs) or first_difference(ours, terms(theirs)):
+    """Says why a worker may not join those that have said hello before it, or returns None."""
+    theirs = hello.capabilities
+    difference = version_mismatch(theirs)
+    if others and not difference:
+        ours = others[0].capabilities
+        difference = first_difference(_must_agree_on(ours), _must_agree_on(theirs))
+    if difference:
         return f"rank {hello.rank}'s {difference}"
     if hello.rank >= num_ranks(theirs):
         return f"rank {hello.rank} is outside its tensor_parallel_size and pipeline_parallel_size"
-    if not all(getattr(theirs, name) for name in _LIMIT_FIELDS + _SIZE_FIELDS):
+    if any(getattr(theirs, name) == 0 for name in _LIMIT_FIELDS + _SIZE_FIELDS):
         return f"rank {hello.rank} reports a limit of zero"
     return None
+
+
+def _must_agree_on(rank: Capabilities) -> dict[str, object]:
+    values = numerics_key(rank)
+    del values["kernels"]  # the ranks of one group may run on different kinds of processor
+    for name in _SIZE_FIELDS + _FEATURE_FIELDS:
+        values[name] = getattr(rank, name)
+    return values

@@ -1,37 +1,48 @@
-"""What waits to go to one router. A router is known by its outbox."""
+"""The queue of responses for one router."""
 
 from collections.abc import Iterator
 from queue import SimpleQueue
 
 from nanoserve.protos.scheduler_pb2 import LinkResponse
 
-_MAX_MERGED_STEPS = 16  # so that reading one message does not hold up the router's other work
+# No more responses than this are merged, so that reading one message does not hold up the router.
+_MAX_MERGED_RESPONSES = 16
 
 
 class Outbox:
+    """Carries responses from the step loop to a router's gRPC thread, without blocking the loop."""
+
     def __init__(self) -> None:
         self._queue: SimpleQueue[LinkResponse | None] = SimpleQueue()
 
     def put(self, response: LinkResponse | None) -> None:
-        """None ends the call."""
+        """Queues a response. None ends the router's call, once all before it has been sent."""
         self._queue.put(response)
 
     def messages(self) -> Iterator[LinkResponse]:
-        """What queues up while the router is busy goes out as one."""
-        while first := self._queue.get():
+        """Yields the messages to send. Responses that queue up meanwhile are merged into one."""
+        while True:
+            first = self._queue.get()
+            if first is None:
+                return
             responses = [first]
-            for _ in range(min(self._queue.qsize(), _MAX_MERGED_STEPS - 1)):
-                if (response := self._queue.get()) is None:
+            for _ in range(min(self._queue.qsize(), _MAX_MERGED_RESPONSES - 1)):
+                response = self._queue.get()
+                if response is None:
                     yield _merged(responses)
                     return
                 responses.append(response)
-            yield _merged(responses) if len(responses) > 1 else first
+            yield _merged(responses)
 
 
 def _merged(responses: list[LinkResponse]) -> LinkResponse:
-    merged = LinkResponse()  # a response may be in other outboxes too
+    if len(responses) == 1:
+        return responses[0]
+    # The merge needs a new message, because a response may be in other outboxes too.
+    merged = LinkResponse()
     for response in responses:
         if response.HasField("load"):
-            merged.ClearField("load")  # a merge would keep the old numbers where the new are 0
+            # MergeFrom would keep the old load's numbers wherever the new ones are 0.
+            merged.ClearField("load")
         merged.MergeFrom(response)
     return merged

@@ -1,4 +1,4 @@
-"""The scheduler as a process: routers' links on gRPC's threads, and epochs on the main one."""
+"""The scheduler as a process. gRPC's threads serve routers, and the main thread runs epochs."""
 
 import logging
 import secrets
@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
-from itertools import takewhile
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -35,8 +34,8 @@ from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.scheduler_svc.server.epoch import Epoch
 from nanoserve.scheduler_svc.server.outbox import Outbox
-from nanoserve.scheduler_svc.server.sequence_trace import trace_sequence
 from nanoserve.scheduler_svc.server.worker_group import WorkerGroup, WorkersLostError
+from nanoserve.scheduler_svc.tracing import trace_sequence
 
 _MAX_ROUTERS = 256
 _JOIN_POLL_SECONDS = 0.05
@@ -46,33 +45,34 @@ log = logging.getLogger(__name__)
 
 
 class SchedulerService(scheduler_pb2_grpc.SchedulerServiceServicer):
-    """What routers call. Each call runs on a thread of its own."""
+    """The gRPC service that routers call. Each call runs on a thread of its own."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self.epoch: Epoch | None = None
+        self.epoch: Epoch | None = None  # None while there is no group of workers
         self._recorder = recorder
-        # Once a router has asked its callers for keys, one that forgot to must not get past it.
-        self._has_keyed_router = False
+        self._has_seen_authenticating_router = False
 
     def Link(
         self, request_iterator: Iterator[LinkRequest], context: grpc.ServicerContext
     ) -> Iterator[LinkResponse]:
         access = dict(context.invocation_metadata()).get(ACCESS_HEADER, Access.UNSET)
         if access == Access.AUTHENTICATED:
-            self._has_keyed_router = True
+            self._has_seen_authenticating_router = True
 
-        def is_admitted() -> bool:
-            return access != Access.UNSET or not self._has_keyed_router
-
+        # The call waits here until there is an epoch to join.
         outbox = Outbox()
-        while not (is_admitted() and (epoch := self.epoch) and epoch.join(outbox)):
-            if not is_admitted():
+        while True:
+            if not self._allows(access):
                 context.abort(grpc.StatusCode.PERMISSION_DENIED, _NEEDS_KEYS)
+            epoch = self.epoch
+            if epoch is not None and epoch.join(outbox):
+                break
             if not context.is_active():
                 return
             time.sleep(_JOIN_POLL_SECONDS)
-        requests = takewhile(lambda _: is_admitted(), request_iterator)
-        threading.Thread(target=_read, args=(epoch, requests, outbox), daemon=True).start()
+
+        reader = partial(self._read_requests, request_iterator, access, epoch, outbox)
+        threading.Thread(target=reader, daemon=True).start()
         yield from outbox.messages()
 
     def GetTextAssets(
@@ -84,79 +84,98 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServiceServicer):
         return GetTextAssetsResponse(text_assets=epoch.text_assets[request.digest])
 
     def Record(self, request: RecordRequest, context: grpc.ServicerContext) -> RecordResponse:
+        """Records a profile for some seconds, or returns the one that is kept since the start."""
         if request.seconds:
-            has_left = threading.Event()
+            call_ended = threading.Event()
             with self._recorder.recording() as spans:
-                if context.add_callback(has_left.set):
-                    has_left.wait(request.seconds)
+                is_call_active = context.add_callback(call_ended.set)
+                if is_call_active:
+                    call_ended.wait(request.seconds)
         else:
             try:
                 spans = self._recorder.kept
             except NanoserveError as error:
                 context.abort(grpc.StatusCode.FAILED_PRECONDITION, error.message)
+        # The copy is taken first, because the step loop may still be adding spans.
         latest = list(spans.copy())[-request.max_spans :]
         return RecordResponse(spans=[RecordedSpan(**span._asdict()) for span in latest])
 
+    def _allows(self, access: str | bytes) -> bool:
+        """Whether a router with this Access may submit requests.
 
-def _read(epoch: Epoch, requests: Iterator[LinkRequest], outbox: Outbox) -> None:
-    with suppress(grpc.RpcError):
-        for request in requests:
-            epoch.post(outbox, request)
-    epoch.leave(outbox)
+        Once any router has authenticated its callers, one whose keys were forgotten is refused.
+        It would otherwise be a way around the others.
+        """
+        return access != Access.UNSET or not self._has_seen_authenticating_router
+
+    def _read_requests(
+        self, requests: Iterator[LinkRequest], access: str | bytes, epoch: Epoch, outbox: Outbox
+    ) -> None:
+        """Passes a router's requests to the epoch, until its call ends or is not allowed."""
+        with suppress(grpc.RpcError):
+            for request in requests:
+                if not self._allows(access):
+                    break
+                epoch.post(outbox, request)
+        epoch.leave(outbox)
 
 
 def run_scheduler(settings: Settings, heartbeat: Heartbeat) -> None:
+    """The scheduler's main function. It returns after a shutdown has drained the requests."""
     with open_recorder(settings, "scheduler") as recorder:
         _serve(settings, heartbeat, recorder)
 
 
 def _serve(settings: Settings, heartbeat: Heartbeat, recorder: Recorder) -> None:
+    """Runs one epoch after another. Each loss of a worker starts a new one."""
     replica = f"{socket.gethostname()}-{secrets.token_hex(2)}"
-    service, status = SchedulerService(recorder), health.HealthServicer()
+    service = SchedulerService(recorder)
+    health_service = health.HealthServicer()
     policy = GuardedPolicy(settings.scheduling_policy)
-    states = health_pb2.HealthCheckResponse
 
     def while_waiting() -> None:
         heartbeat.tick()
         if heartbeat.is_draining and service.epoch is None:
             raise WorkersLostError("the scheduler is shutting down")
 
-    def set_unready() -> None:
-        status.set("", states.NOT_SERVING)
+    def report_not_ready() -> None:
+        health_service.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
         heartbeat.report_not_ready()
 
-    def run_epoch() -> None:
+    def run_epoch(workers: WorkerGroup, address: str) -> None:
         workers.form()
         engine = Engine(workers, settings.max_waiting, recorder, settings.max_token_gap_ms, policy)
         if recorder.collector:
             engine.scheduler.on_finish = partial(trace_sequence, recorder, replica)
         service.epoch = Epoch(workers, engine, replica)
-        status.set("", states.SERVING)
+        health_service.set("", health_pb2.HealthCheckResponse.SERVING)
         heartbeat.report_ready(gRPC=address)
-        service.epoch.run(heartbeat, on_drain=set_unready)
+        service.epoch.run(heartbeat, on_drain=report_not_ready)
 
     with closing(WorkerGroup(settings, while_waiting)) as workers:
-        status.set("liveness", states.SERVING)
-        set_unready()
-        server, address = _start_server(settings, service, status)
+        health_service.set("liveness", health_pb2.HealthCheckResponse.SERVING)
+        report_not_ready()
+        server, address = _start_server(settings, service, health_service)
         heartbeat.started()
         while not heartbeat.is_draining:
             try:
-                run_epoch()
+                run_epoch(workers, address)
             except WorkersLostError as error:
                 if not heartbeat.is_draining:
                     log.warning("%s", error)
             service.epoch = None
-            set_unready()
+            report_not_ready()
             workers.disband()
         server.stop(grace=1).wait()  # the last tokens may still be on their way
 
 
 def _start_server(
-    settings: Settings, service: SchedulerService, status: health.HealthServicer
+    settings: Settings, service: SchedulerService, health_service: health.HealthServicer
 ) -> tuple[grpc.Server, str]:
+    """Returns the running server, and the address on which it listens."""
     tls = None
-    if cluster_key := listening_key(settings, settings.scheduler_address):
+    cluster_key = listening_key(settings, settings.scheduler_address)
+    if cluster_key:
         authority, key, certificate = tls_identity(cluster_key)
         tls = grpc.ssl_server_credentials([(key, certificate)], authority, require_client_auth=True)
     server = grpc.server(
@@ -165,7 +184,7 @@ def _start_server(
         maximum_concurrent_rpcs=_MAX_ROUTERS,
     )
     scheduler_pb2_grpc.add_SchedulerServiceServicer_to_server(service, server)
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     address = listen(server, settings.scheduler_address, tls)
     server.start()
     return server, address

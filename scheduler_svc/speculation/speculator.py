@@ -1,143 +1,236 @@
-"""Adds drafts to a step where they are likely to pay, and settles them afterwards.
+"""Adds draft tokens to a step where they are likely to pay, and verifies them afterwards.
 
-A small step is bound by reading the weights, so a few more tokens in it cost next to nothing. A
-draft is worth adding if its chance is above the tokens that its time would yield otherwise.
+A small step is bound by reading the weights, so a few more tokens in it cost almost nothing. A
+draft is worth adding if the chance that it is accepted exceeds the number of tokens that the step
+would otherwise produce in the time that the draft takes.
 """
 
-import math
 from dataclasses import dataclass
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from nanoserve.common.cluster.protocol import DRAFT_TOKEN, PENDING_TOKEN
-from nanoserve.protos.worker_pb2 import Capabilities, StepResult, StepTimings
+from nanoserve.protos.worker_pb2 import Capabilities, StepResult
 from nanoserve.scheduler_svc.block_manager import BlockManager
+from nanoserve.scheduler_svc.policy.cost_model import CostModel
 from nanoserve.scheduler_svc.sequence import Sequence
-from nanoserve.scheduler_svc.speculation.ngram import MAX_EVIDENCE, Lookup, Odds
+from nanoserve.scheduler_svc.speculation.acceptance import MAX_MATCH_LENGTH, AcceptanceRates
+from nanoserve.scheduler_svc.speculation.ngram import NgramProposer
 from nanoserve.scheduler_svc.step import Chunk, Step
 
-_MOST_DRAFTS = 16  # for one sequence in one step
-_MARGIN = 1.15  # by which drafts must pay, for the costs that are not counted
-_LEAST_CHANCE = 0.15
-_PACED_READ = 32  # tokens; few enough to keep max_token_gap_ms
-_HORIZON = 128  # tokens that an answer is expected to go on for, at most
+_MAX_DRAFTS_PER_SEQUENCE = 16  # in one step
+_MIN_PROBABILITY = 0.15  # a draft that is less likely to be accepted is never added
+_MARGIN = 1.15  # drafts must gain this many times their cost, as some costs are not modelled
+# Under max_token_gap_ms, the draft model computes at most this many tokens in a step.
+_MAX_DRAFT_PASS_WITH_GAP = 32
+_MAX_EXPECTED_TOKENS = 128  # an output is not expected to go on for longer than this
+
+
+class _DraftState(NamedTuple):
+    """What the speculator remembers about one sequence."""
+
+    ngrams: NgramProposer
+    rates: AcceptanceRates
 
 
 @dataclass(eq=False)
-class _Offer:
+class _Proposal:
+    """The draft tokens that one decode could have, and how many of them the step takes."""
+
     chunk: Chunk
-    guesses: list[int]
-    chances: list[float]  # that each guess is accepted, along with all before it
-    work: float  # of one token here; more, far into a sequence
-    count: int = 0  # that the step takes
+    token_ids: list[int]
+    probabilities: list[float]  # that each draft is accepted, along with all those before it
+    work_per_token: float
+    num_chosen: int = 0
 
 
 class Speculator:
-    def __init__(self, limits: Capabilities, blocks: BlockManager, is_paced: bool) -> None:
-        budget = limits.max_num_batched_tokens
-        self._most_read = min(budget, _PACED_READ) if is_paced else budget  # by the draft model
-        self._limits, self._blocks = limits, blocks
-        self._has_model = limits.HasField("draft_timings")
-        self._odds = Odds()
-        self._own: WeakKeyDictionary[Sequence, tuple[Lookup, Odds]] = WeakKeyDictionary()
+    """Chooses each step's draft tokens, which come from n-gram lookup or from a draft model."""
 
-    def add_drafts(self, step: Step) -> None:
-        cost, count = self._limits.step_timings, step.num_tokens
-        self._odds.fade()
-        if _MARGIN * count * (_seconds(cost, count + 1) / _seconds(cost, count) - 1) >= 1:
-            return  # the step is so full that even a sure guess would not pay
-        offers = [self._offer(chunk) for chunk in step.chunks if chunk.is_decoding]
-        saving = self._choose(step, offers)
-        if saving <= 0 or (self._has_model and not self._catching_up_pays(offers, saving)):
+    def __init__(
+        self, limits: Capabilities, blocks: BlockManager, cost_model: CostModel, has_max_gap: bool
+    ) -> None:
+        self._blocks = blocks
+        self._cost_model = cost_model
+        self._max_drafts_per_step = limits.max_drafts
+        self._has_draft_model = limits.HasField("draft_timings")
+        self._max_draft_pass_tokens = limits.max_num_batched_tokens
+        if has_max_gap:
+            self._max_draft_pass_tokens = min(self._max_draft_pass_tokens, _MAX_DRAFT_PASS_WITH_GAP)
+        self._overall_rates = AcceptanceRates()
+        self._states: WeakKeyDictionary[Sequence, _DraftState] = WeakKeyDictionary()
+
+    def add_drafts(self, step: Step, num_tokens_left: int) -> None:
+        """Adds up to `num_tokens_left` draft tokens to the step's decodes."""
+        self._overall_rates.count_step()
+        if self._is_too_full_for_drafts(step):
             return
-        for offer in offers:
-            chunk, sequence = offer.chunk, offer.chunk.sequence
-            if not (offer.count and self._blocks.grow(sequence, chunk.end + offer.count)):
+        proposals = [self._propose(chunk) for chunk in step.chunks if chunk.is_decode]
+        max_drafts = min(num_tokens_left, self._max_drafts_per_step)
+        seconds_saved = self._choose_drafts(step, proposals, max_drafts)
+        if seconds_saved <= 0:
+            return
+        if self._has_draft_model and not self._draft_prefill_pays(proposals, seconds_saved):
+            return
+
+        for proposal in proposals:
+            if proposal.num_chosen == 0:
                 continue
-            if not self._has_model or self._add_draft_pass(step, chunk):
-                step.add_drafts(chunk, offer.guesses[: offer.count])
+            chunk = proposal.chunk
+            # Nobody is preempted for the sake of drafts.
+            if not self._blocks.grow(chunk.sequence, chunk.end + proposal.num_chosen):
+                continue
+            if self._has_draft_model:
+                has_caught_up = self._add_to_draft_pass(step, chunk)
+                if not has_caught_up:
+                    continue
+            step.add_drafts(chunk, proposal.token_ids[: proposal.num_chosen])
 
-    def settle(self, step: Step, result: StepResult) -> None:
+    def verify_drafts(self, step: Step, result: StepResult) -> None:
+        """Finds the accepted drafts, rolls back the others, and updates the acceptance rates."""
+        if not step.plan.draft_counts:
+            return
         step.check_drafts(result)
-        for chunk in [each for each in step.chunks if each.drafts and each.is_current]:
-            chunk.sequence.settle(len(chunk.drafts), chunk.num_accepted)
-            for i in range(min(chunk.num_accepted + 1, len(chunk.drafts))):
-                self._own[chunk.sequence][1].note(chunk.evidence + i, i < chunk.num_accepted)
+        for chunk in step.chunks:
+            if not chunk.drafts or not chunk.is_current:
+                continue
+            chunk.sequence.roll_back_rejected_drafts(len(chunk.drafts), chunk.num_accepted)
+            # The drafts after the first rejected one were never put to the test.
+            num_tested = min(chunk.num_accepted + 1, len(chunk.drafts))
+            rates = self._states[chunk.sequence].rates
+            for index in range(num_tested):
+                rates.record(chunk.match_length + index, is_accepted=index < chunk.num_accepted)
 
-    def _offer(self, chunk: Chunk) -> _Offer:
-        sequence = chunk.sequence
-        if sequence not in self._own:
-            self._own[sequence] = Lookup(), Odds(self._odds)
-        lookup, odds = self._own[sequence]
-        odds.fade()
-        most = min(_MOST_DRAFTS, sequence.length_limit - chunk.end - 1)
-        unseen = chunk.end - len(sequence.token_ids)  # tokens that steps in flight are drawing
-        if self._has_model:
-            guesses, evidence = [DRAFT_TOKEN] * (most if unseen < 2 else 0), MAX_EVIDENCE
-        else:
-            guesses, evidence = lookup.guess(sequence.token_ids, unseen + most)
-        chance, chances = 1.0, []
-        for i in range(len(guesses)):
-            chances.append(chance := chance * odds.chance(evidence + i))
-        skipped = 0 if self._has_model else unseen
-        chunk.evidence = evidence + skipped
-        work = 1 + chunk.end / max(self._limits.keys_per_token_of_work, 1)
-        return _Offer(chunk, guesses[skipped:], chances[skipped:], work)
+    def _is_too_full_for_drafts(self, step: Step) -> bool:
+        """Whether even a draft that is sure to be accepted would not pay.
 
-    def _choose(self, step: Step, offers: list[_Offer]) -> float:
-        """Lengthens the offers round by round, while the step's rate rises.
-
-        Returns the seconds that this is expected to save on each token of a sequence. The stall
-        is paid once for all the drafts, so it can make that negative.
+        This spares a large batch the search for drafts. It leaves attention out of the work,
+        because a draft's attention costs about as much as that of the step's other tokens.
         """
-        limits, tokens = self._limits, float(step.num_tokens)
-        work = tokens + sum(offer.work - 1 for offer in offers)
-        plain = _seconds(limits.step_timings, work)
-        drafting = limits.step_timings.stall_seconds
-        seconds = plain + drafting
-        room = min(step.room, limits.max_drafts)
-        for depth in range(_MOST_DRAFTS):
-            marginal = _seconds(limits.step_timings, work + 1) - _seconds(limits.step_timings, work)
-            price = _MARGIN * marginal * tokens / seconds  # in tokens, of one more unit of work
-            offers = [
-                each
-                for each in offers
-                if depth < len(each.chances)
-                and each.chances[depth] > max(price * each.work, _LEAST_CHANCE)
-            ][:room]
-            if not offers:
+        seconds = self._cost_model.seconds(step.num_tokens)
+        seconds_with_draft = self._cost_model.seconds(step.num_tokens + 1)
+        cost_in_tokens = step.num_tokens * (seconds_with_draft / seconds - 1)
+        return _MARGIN * cost_in_tokens >= 1
+
+    def _propose(self, chunk: Chunk) -> _Proposal:
+        sequence = chunk.sequence
+        if sequence not in self._states:
+            rates = AcceptanceRates(self._overall_rates)
+            self._states[sequence] = _DraftState(NgramProposer(), rates)
+        ngrams, rates = self._states[sequence]
+        rates.count_step()
+
+        max_drafts = min(_MAX_DRAFTS_PER_SEQUENCE, sequence.length_limit - chunk.end - 1)
+        num_pending = chunk.end - len(sequence.token_ids)  # steps in flight are sampling these
+        if self._has_draft_model:
+            # The draft model must compute the pending tokens, and a plan can name only the latest.
+            token_ids = [DRAFT_TOKEN] * max_drafts if num_pending <= 1 else []
+            match_length = MAX_MATCH_LENGTH
+            num_skipped = 0
+        else:
+            # The lookup must predict the pending tokens too, and the drafts are those after them.
+            token_ids, match_length = ngrams.propose(sequence.token_ids, num_pending + max_drafts)
+            num_skipped = num_pending
+
+        # Each accepted draft makes the match behind the next one longer by a token.
+        probabilities = []
+        probability = 1.0
+        for index in range(len(token_ids)):
+            probability *= rates.probability(match_length + index)
+            probabilities.append(probability)
+
+        chunk.match_length = match_length + num_skipped
+        work_per_token = self._cost_model.work(chunk.end, 1)
+        return _Proposal(
+            chunk, token_ids[num_skipped:], probabilities[num_skipped:], work_per_token
+        )
+
+    def _choose_drafts(self, step: Step, proposals: list[_Proposal], max_drafts: int) -> float:
+        """Sets `num_chosen` in the proposals. Returns the seconds saved on each output token.
+
+        Each round gives one more draft to every proposal whose next draft is worth its work. The
+        rounds go on while they raise the step's expected tokens per second. The stall is paid once
+        for all the drafts, so the saving can still come out negative.
+        """
+        cost_model = self._cost_model
+        expected_tokens = float(step.num_tokens)
+        work = cost_model.step_work(step)
+        seconds_without_drafts = cost_model.seconds(work)
+        overhead_seconds = cost_model.stall_seconds
+        seconds = seconds_without_drafts + overhead_seconds
+
+        for depth in range(_MAX_DRAFTS_PER_SEQUENCE):
+            seconds_per_work = cost_model.seconds(work + 1) - cost_model.seconds(work)
+            tokens_per_work = _MARGIN * seconds_per_work * expected_tokens / seconds
+            proposals = _worth_extending(proposals, depth, tokens_per_work)[:max_drafts]
+            if not proposals:
                 break
-            gain, more = sum(each.chances[depth] for each in offers), sum(o.work for o in offers)
-            drafting += _seconds(limits.draft_timings, more) + limits.draft_timings.stall_seconds
-            longer = _seconds(limits.step_timings, work + more) + drafting
-            if gain / tokens <= _MARGIN * (longer / seconds - 1):
+
+            added_tokens = sum(proposal.probabilities[depth] for proposal in proposals)
+            added_work = sum(proposal.work_per_token for proposal in proposals)
+            overhead_seconds += cost_model.draft_pass_seconds(added_work)
+            new_seconds = cost_model.seconds(work + added_work) + overhead_seconds
+            if added_tokens / expected_tokens <= _MARGIN * (new_seconds / seconds - 1):
                 break
-            tokens, work, seconds, room = tokens + gain, work + more, longer, room - len(offers)
-            for offer in offers:
-                offer.count += 1
-        return plain - seconds * step.num_tokens / tokens
 
-    def _catching_up_pays(self, offers: list[_Offer], saving: float) -> bool:
-        """The draft model reads a sequence only once it is wanted, or all prompts would slow."""
-        chosen = [offer for offer in offers if offer.count]
-        unread = sum((o.chunk.start - o.chunk.sequence.num_drafted) * o.work for o in chosen)
-        left = [min(o.chunk.sequence.max_length - o.chunk.end, _HORIZON) for o in chosen]
-        expected = saving * sum(left) / max(len(offers), 1)
-        return expected > 2 * unread * self._limits.draft_timings.token_seconds
+            for proposal in proposals:
+                proposal.num_chosen += 1
+            expected_tokens += added_tokens
+            work += added_work
+            seconds = new_seconds
+            max_drafts -= len(proposals)
+        return seconds_without_drafts - seconds * step.num_tokens / expected_tokens
 
-    def _add_draft_pass(self, step: Step, chunk: Chunk) -> bool:
-        """Has the draft model read on, within a step's budget. True if it gets to the end."""
-        plan, sequence = step.plan.draft_pass, chunk.sequence
-        start, room = sequence.num_drafted, self._most_read - len(plan.token_ids)
-        if (end := min(chunk.end, start + room)) > start:
-            plan.slots.append(sequence.slot)
-            plan.start_positions.append(start)
-            plan.token_counts.append(end - start)
-            plan.should_sample.append(end == chunk.end)
-            plan.token_ids.extend([*sequence.token_ids[start:end], PENDING_TOKEN][: end - start])
-            sequence.num_drafted = end
-        return end == chunk.end
+    def _draft_prefill_pays(self, proposals: list[_Proposal], seconds_saved: float) -> bool:
+        """Whether the drafts should save twice the time that the draft model needs to catch up.
+
+        The draft model computes a sequence's KV only once its drafts are wanted. Otherwise it
+        would slow down every prompt.
+        """
+        missing_work = 0.0
+        remaining_tokens = 0
+        for proposal in proposals:
+            if proposal.num_chosen == 0:
+                continue
+            chunk = proposal.chunk
+            num_missing = chunk.start - chunk.sequence.num_draft_model_tokens
+            missing_work += num_missing * proposal.work_per_token
+            num_remaining = chunk.sequence.options.max_length - chunk.end
+            remaining_tokens += min(num_remaining, _MAX_EXPECTED_TOKENS)
+        expected_saving = seconds_saved * remaining_tokens / max(len(proposals), 1)
+        return expected_saving > 2 * self._cost_model.draft_prefill_seconds(missing_work)
+
+    def _add_to_draft_pass(self, step: Step, chunk: Chunk) -> bool:
+        """Has the draft model compute as many of the tokens that it lacks as fit in its pass.
+
+        Returns whether it reaches the end of the chunk, which it must before it can propose.
+        """
+        draft_pass = step.plan.draft_pass
+        sequence = chunk.sequence
+        start = sequence.num_draft_model_tokens
+        num_tokens_left = self._max_draft_pass_tokens - len(draft_pass.token_ids)
+        end = min(chunk.end, start + num_tokens_left)
+        has_caught_up = end == chunk.end
+        if end > start:
+            draft_pass.slots.append(sequence.slot)
+            draft_pass.start_positions.append(start)
+            draft_pass.token_counts.append(end - start)
+            draft_pass.should_sample.append(has_caught_up)
+            draft_pass.token_ids.extend(sequence.token_ids[start:end])
+            if end > len(sequence.token_ids):
+                draft_pass.token_ids.append(PENDING_TOKEN)
+            sequence.num_draft_model_tokens = end
+        return has_caught_up
 
 
-def _seconds(cost: StepTimings, work: float) -> float:
-    """Reading the weights and multiplying overlap, but not fully."""
-    return math.hypot(cost.read_seconds, work * cost.token_seconds)
+def _worth_extending(
+    proposals: list[_Proposal], depth: int, tokens_per_work: float
+) -> list[_Proposal]:
+    """The proposals whose draft at `depth` should gain more tokens than its work would."""
+    worthwhile = []
+    for proposal in proposals:
+        if depth < len(proposal.probabilities):
+            threshold = max(tokens_per_work * proposal.work_per_token, _MIN_PROBABILITY)
+            if proposal.probabilities[depth] > threshold:
+                worthwhile.append(proposal)
+    return worthwhile

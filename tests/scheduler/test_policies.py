@@ -15,6 +15,7 @@ EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/scheduling.md").read_t
 
 
 def started(harness, *requests, steps=3):
+    """Adds the requests, each a prompt and its fields, and runs some steps."""
     for prompt, fields in requests:
         harness.add(prompt, **fields)
     for _ in range(steps):
@@ -41,7 +42,7 @@ def test_only_a_strictly_higher_priority_displaces(limits, priority, victims):
     harness.finish()
 
 
-def test_nobody_is_displaced_in_vain():
+def test_nobody_is_displaced_if_that_would_not_make_room():
     running = [([1] * 3 * B, {"max_tokens": B}), ([2], {"max_tokens": B, "priority": 5})]
     harness = started(Harness(num_blocks=5, in_flight=1), *running, steps=2)
     harness.add([3] * 2 * B)
@@ -65,17 +66,17 @@ def test_an_urgent_prompt_passes_a_long_one_and_has_its_step_to_itself():
     harness.finish()
 
 
-@pytest.mark.parametrize(("length", "counts"), [(3, [3]), (20, [1, 1, 1, 20])])
-def test_streams_sit_out_the_step_of_a_very_short_urgent_prompt(length, counts):
+@pytest.mark.parametrize("length", [3, 20])
+def test_decodes_go_on_in_the_step_of_an_urgent_prompt(length):
     harness = started(Harness(in_flight=1), *[([i], {"max_tokens": 9}) for i in range(3)])
     harness.add([7] * length, priority=-1)
     harness.step()
-    assert list(harness.worker.plans[-1].token_counts) == counts
+    assert list(harness.worker.plans[-1].token_counts) == [1, 1, 1, length]
     harness.finish()
 
 
 @pytest.mark.parametrize(("policy", "fields"), [("priority", {"priority": 1}), ("shortest", {})])
-def test_none_starves(policy, fields):
+def test_no_request_starves(policy, fields):
     harness = Harness(slots=1, policy=policy, num_blocks=256, in_flight=1)
     patient = harness.add([1] * 600, max_tokens=9, **fields)
     while patient not in harness.endings:  # a step is a second, and brings an easier request
@@ -120,7 +121,7 @@ def test_deadline_goes_by_slack_and_refuses_before_the_target_passes():
     assert list(harness.endings)[3:] == [crowded_out, retry, long, short, free]
 
 
-def test_a_target_is_not_refused_on_the_word_of_small_steps():
+def test_a_target_is_not_refused_because_small_steps_have_a_fixed_cost():
     harness = Harness(policy="deadline", budget=512, in_flight=1)
     collect = harness.worker.collect
 
@@ -132,6 +133,26 @@ def test_a_target_is_not_refused_on_the_word_of_small_steps():
     for token in range(5):
         harness.run([token] * 16, max_tokens=1)
     assert harness.outputs[harness.run([9] * 200, first_token_seconds=3)]
+
+
+def test_later_prompts_do_not_make_a_request_miss_its_target():
+    harness = Harness(policy="fcfs", budget=256, in_flight=1, num_blocks=256)
+    collect = harness.worker.collect
+
+    def collect_slowly():
+        harness.now += len(harness.worker.plans[-1].token_ids) / 16
+        return collect()
+
+    harness.worker.collect = collect_slowly
+    harness.run([1], max_tokens=1)
+    harness.run(range(32), max_tokens=1)  # it learns that 16 tokens take a second
+    due = harness.now + 5
+    with_target = harness.add([2] * 16, first_token_seconds=5)
+    harness.add([3] * 200)
+    harness.step()
+    assert harness.outputs[with_target]
+    assert due - 0.5 < harness.now <= due, "the later prompt fills the time that is to spare"
+    harness.finish()
 
 
 def test_a_late_request_is_refused_even_behind_one_without_a_target():
@@ -156,7 +177,7 @@ def adapter(name):
             [([7], adapter("b"))],
         ),
     ],
-    ids=["a-shared-prefix", "a-full-budget", "another-s-adapter"],
+    ids=["a-shared-prefix", "a-full-budget", "a-waiting-adapter"],
 )
 def test_nothing_of_lower_priority_holds_up_an_urgent_request(limits, before, just_before):
     harness = started(Harness(in_flight=1, num_blocks=128, **limits), *before, steps=1)
@@ -167,14 +188,14 @@ def test_nothing_of_lower_priority_holds_up_an_urgent_request(limits, before, ju
     harness.finish()
 
 
-def test_short_urgent_prompts_do_not_freeze_the_streams():
+def test_short_urgent_prompts_do_not_stop_the_decodes():
     harness = started(Harness(in_flight=1), *[([i], {"max_tokens": 40}) for i in range(4)])
     for token in range(20):
         started(harness, ([token], {"priority": -1, "max_tokens": 1}), steps=1)
     assert len(harness.outputs[0]) >= 3 + 10
 
 
-def test_a_pipeline_takes_streams_in_turns_and_prompts_in_small_pieces():
+def test_a_pipeline_takes_decodes_in_turns_and_prompts_in_small_chunks():
     harness = Harness(in_flight=3, pipeline_parallel_size=2, budget=64)
     started(harness, *[([i], {"max_tokens": 40}) for i in range(6)], steps=6)
     harness.add(range(20))
@@ -245,11 +266,12 @@ def test_a_bad_policy_is_refused_before_the_model_is_looked_at(policy, message):
 
 @pytest.mark.slow
 def test_the_simulated_gains():
-    batching, paging = scheduling.batching(256), scheduling.paging(32)
+    batching = scheduling.batching(256)
+    paging = scheduling.paging(32)
     assert batching["continuous"] > 3 * batching["static"]
     assert paging["paged"] > 95
-    first_tokens, ratios = scheduling.urgency(200)
-    assert max(ratios) < 2
+    first_tokens, slowdowns = scheduling.urgency(200)
+    assert max(slowdowns) < 2
     assert first_tokens["fcfs"] > 10 * first_tokens["priority"]
     *_, fcfs, deadline = scheduling.targets(200).values()
     assert deadline > 2 * fcfs

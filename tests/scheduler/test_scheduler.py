@@ -1,3 +1,5 @@
+"""The scheduler on a simulated worker: blocks, the prefix cache, preemption and endings."""
+
 import math
 import random
 
@@ -7,14 +9,14 @@ from nanoserve import SchedulingPolicy
 from nanoserve.common.cluster.protocol import PENDING_TOKEN
 from nanoserve.protos.scheduler_pb2 import Ending, Submission
 from nanoserve.protos.worker_pb2 import Capabilities
-from nanoserve.scheduler_svc.deadlines import Deadlines
 from nanoserve.scheduler_svc.policy.policies import BUILT_IN
-from nanoserve.scheduler_svc.server.membership import combine
+from nanoserve.scheduler_svc.scheduler import Deadlines
+from nanoserve.scheduler_svc.server.membership import group_capabilities
 from tests.support.harness import B, Harness
 
 
 class Erratic(SchedulingPolicy):
-    """Answers at random, with nonsense and faults too."""
+    """A policy that answers at random. Some of its answers are invalid, and some raise."""
 
     refreshes_keys = True
 
@@ -31,12 +33,13 @@ class Erratic(SchedulingPolicy):
         return self._rng.choice([*running, None])
 
 
-COST = {"read_seconds": 1, "token_seconds": 0.01}
-NGRAM = {"max_drafts": 5, "step_timings": COST, "keys_per_token_of_work": 1000}
+TIMINGS = {"read_seconds": 1, "token_seconds": 0.01}
+NGRAM = {"max_drafts": 5, "step_timings": TIMINGS, "keys_per_token_of_work": 1000}
 FEATURES = [{}, NGRAM, NGRAM | {"draft_timings": {"read_seconds": 0.01}}]
 
 
 def random_traffic(seed):
+    """Runs random requests and cancellations, under random limits, to the end."""
     rng = random.Random(seed)
     harness = Harness(
         num_blocks=rng.randint(3, 12),
@@ -94,16 +97,18 @@ def test_a_repeated_prompt_computes_at_least_one_token(length, cached):
 
 
 def test_a_recycled_pool_gives_no_stale_hit():
-    harness, rng = Harness(num_blocks=3), random.Random(0)
+    harness = Harness(num_blocks=3)
+    rng = random.Random(0)
     for _ in range(1000):
         harness.run(rng.choices([0, 1], k=2 * B + 1), max_tokens=2)
-        assert len(harness.blocks.block_of) <= 3
+        assert len(harness.blocks.block_by_hash) <= 3
     harness.finish()
 
 
 def test_waiting_for_a_prefix_survives_its_cancellation():
     harness = Harness(budget=B, in_flight=1)
-    first, second = harness.add([*range(3 * B), 40]), harness.add([*range(3 * B), 41])
+    first = harness.add([*range(3 * B), 40])
+    second = harness.add([*range(3 * B), 41])
     harness.step()
     harness.cancel(first)
     harness.finish()
@@ -150,7 +155,8 @@ def test_salts_keep_caches_apart():
 
 def test_a_sequence_larger_than_the_pool_is_refused_and_the_queue_moves():
     harness = Harness(num_blocks=2)
-    too_long, whole_pool = harness.add(range(2 * B), 1), harness.add([1], 2 * B - 1)
+    too_long = harness.add(range(2 * B), max_tokens=1)
+    whole_pool = harness.add([1], max_tokens=2 * B - 1)
     harness.finish()
     assert harness.endings == {too_long: Ending.ENDING_REFUSED, whole_pool: Ending.ENDING_LENGTH}
 
@@ -199,7 +205,10 @@ def test_a_request_can_be_ended_at_every_moment_of_its_life(by_deadline):
         request = harness.add(range(10, 16), max_tokens=2 * B, timeout_seconds=timeout)
         for _ in range(steps):
             harness.step()
-        harness.step() if by_deadline else harness.cancel(request)
+        if by_deadline:
+            harness.step()
+        else:
+            harness.cancel(request)
         assert ("router", request) not in harness.scheduler.sequences
         harness.cancel(request)
         harness.finish()
@@ -209,9 +218,11 @@ def test_a_request_can_be_ended_at_every_moment_of_its_life(by_deadline):
 
 def test_a_full_queue_sheds_the_least_urgent_and_never_a_retry():
     harness = Harness(slots=1, max_waiting=2)
-    idle, usual = harness.add([1], priority=9), harness.add([2])
+    idle = harness.add([1], priority=9)
+    usual = harness.add([2])
     retry = harness.add([3], priority=99, is_retry=True)
-    urgent, late = harness.add([4], priority=-1), harness.add([5])
+    urgent = harness.add([4], priority=-1)
+    late = harness.add([5])
     assert harness.endings == {idle: Ending.ENDING_SHED, late: Ending.ENDING_SHED}
     harness.finish()
     assert list(harness.endings)[2:] == [urgent, usual, retry]
@@ -219,12 +230,13 @@ def test_a_full_queue_sheds_the_least_urgent_and_never_a_retry():
 
 def test_a_retry_keeps_its_age():
     harness = Harness(slots=1)
-    fresh, old = harness.add([1]), harness.add([2], age_seconds=5, is_retry=True)
+    fresh = harness.add([1])
+    old = harness.add([2], age_seconds=5, is_retry=True)
     harness.finish()
     assert list(harness.endings) == [old, fresh]
 
 
-def test_a_suspect_runs_alone_until_it_draws_a_token():
+def test_a_suspect_runs_alone_until_it_samples_a_token():
     harness = Harness(in_flight=1, budget=4)
     harness.add([1], max_tokens=9)
     harness.step()
@@ -234,7 +246,7 @@ def test_a_suspect_runs_alone_until_it_draws_a_token():
     assert counts == [[4], [4], [1, 2]]
 
 
-def test_a_suspect_is_not_in_flight_beside_another_s_step():
+def test_a_suspect_is_not_in_flight_beside_the_step_of_another():
     harness = Harness(in_flight=2)
     harness.add([1], max_tokens=9, is_suspect=True)
     culprit = harness.add([13] * 4, is_suspect=True)
@@ -248,7 +260,7 @@ def test_a_suspect_is_not_in_flight_beside_another_s_step():
     harness.worker.collect = crash_once_the_culprit_is_sent
     with pytest.raises(ChildProcessError):
         harness.finish()
-    blamed = [(update.id, update.ending) for _, update in harness.engine.blame()]
+    blamed = [(update.id, update.ending) for _, update in harness.engine.fail_steps_in_flight()]
     assert blamed == [(culprit, Ending.ENDING_CRASHED_ALONE)]
 
 
@@ -261,7 +273,7 @@ def test_two_routers_may_use_one_id():
 
 
 def test_a_group_has_the_lowest_limits_of_its_ranks():
-    group = combine(
+    group = group_capabilities(
         [
             Capabilities(tensor_parallel_size=2, num_blocks=10, max_seq_len=100),
             Capabilities(tensor_parallel_size=2, num_blocks=7, max_seq_len=112),

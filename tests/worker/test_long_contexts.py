@@ -1,3 +1,5 @@
+"""Long prompts: max_token_gap_ms protects other streams, and the logits stay right."""
+
 import random
 from itertools import pairwise
 from pydoc_data.topics import topics
@@ -14,37 +16,52 @@ from tests.support.checkpoints import REAL_MODEL, oracle, save_checkpoint
 from tests.support.local import greedy
 
 
-def run_beside_a_prompt(max_gap_ms, num_streams=2, token_ms=1.0):
-    """In simulated time, where attention costs twice what the scheduler is told.
+def run_beside_a_prompt(max_gap_ms, num_streams=2, token_ms=1.0, **reported):
+    """Runs streams beside a prompt of 32,000 tokens, in simulated time.
 
-    Returns the streams' longest gap, and how long the prompt took, in milliseconds.
+    Attention costs twice what the scheduler is told. Returns the streams' longest gap, and how
+    long the prompt took, both in milliseconds.
     """
-    sizes = {"max_seq_len": 40_000, "max_num_seqs": 256, "max_num_batched_tokens": 512}
     limits = Capabilities(
         pipeline_parallel_size=1,
         block_size=256,
         num_blocks=2000,
+        max_seq_len=40_000,
+        max_num_seqs=256,
+        max_num_batched_tokens=512,
         keys_per_token_of_work=4000,
-        **sizes,
+        **reported,
     )
-    scheduler, rng = Scheduler(limits, max_gap_ms=max_gap_ms), random.Random(0)
-    now, times = 0.0, []
+    scheduler = Scheduler(limits, max_gap_ms=max_gap_ms)
+    now = 0.0
     for number in range(num_streams):
         stream = Submission(id=number, token_ids=[1], num_prompt_tokens=1, max_length=40_000)
         scheduler.add("stream", stream, now)
     long = Submission(token_ids=[2] * 32_000, num_prompt_tokens=32_000, max_length=32_001)
     scheduler.add("prompt", long, now)
+
+    rng = random.Random(0)
+    token_times = []
     while ("prompt", 0) in scheduler.sequences:
         step = scheduler.plan(now)
         work = sum((chunk.end - chunk.start) * (1 + chunk.start / 2000) for chunk in step.chunks)
         now += (20 + work * token_ms) * rng.uniform(0.9, 1.1) / 1000
-        news = scheduler.commit(step, StepResult(token_ids=[3] * sum(step.plan.should_sample)), now)
-        times += [now] * any(owner == "stream" for owner, _ in news)
-    return 1000 * max((b - a for a, b in pairwise(times)), default=0), 1000 * now
+        result = StepResult(token_ids=[3] * sum(step.plan.should_sample))
+        updates = scheduler.commit(step, result, now)
+        if any(owner == "stream" for owner, _ in updates):
+            token_times.append(now)
+    gaps = [later - earlier for earlier, later in pairwise(token_times)]
+    return 1000 * max(gaps, default=0), 1000 * now
 
 
-def test_streams_keep_within_the_gap_and_the_prompt_pays_little_for_it():
-    (free_gap, free_time), (gap, time) = run_beside_a_prompt(None), run_beside_a_prompt(200)
+@pytest.mark.parametrize(
+    "reported",
+    [{}, {"step_timings": {"read_seconds": 0.02, "token_seconds": 0.0005}}],
+    ids=["unmeasured", "measured-too-fast"],
+)
+def test_streams_keep_within_the_gap_and_the_prompt_pays_little_for_it(reported):
+    free_gap, free_time = run_beside_a_prompt(None)
+    gap, time = run_beside_a_prompt(200, **reported)
     assert gap < 200 < 5000 < free_gap
     assert time < 1.5 * free_time
 
@@ -57,7 +74,7 @@ def test_a_gap_that_cannot_be_kept_still_lets_the_prompt_through():
     assert run_beside_a_prompt(1, num_streams=1)[0] < 100
 
 
-def test_pacing_changes_no_token(tiny_model):
+def test_max_token_gap_ms_changes_no_token(tiny_model):
     prompts = [[1], [2] * 700, [3] * 5, [4] * 300]
     free, paced = (LLM(tiny_model, max_token_gap_ms=gap) for gap in (None, 1))
     answers = [[a.token_ids for a in llm.generate(prompts, greedy(40))] for llm in (free, paced)]

@@ -7,7 +7,7 @@ import pytest
 
 from nanoserve import LLM, Client, NanoserveError, SamplingParams
 from nanoserve.kernels.cpu.library import usable_instruction_sets
-from nanoserve.scheduler_svc.speculation.ngram import Lookup
+from nanoserve.scheduler_svc.speculation.ngram import NgramProposer
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import copy_checkpoint, edit_weights
 from tests.support.harness import Harness
@@ -16,21 +16,24 @@ from tests.support.servers import metrics_of, serve
 
 pytestmark = pytest.mark.skipif(not usable_instruction_sets(), reason="the kernels are not built")
 
-FEW = dict.fromkeys(range(64, 67), 7)  # a bias toward "abc", so that answers repeat themselves
+ABC_BIAS = dict.fromkeys(range(64, 67), 7)  # it makes answers repeat themselves
 PLAIN = SamplingParams(max_tokens=60, seed=1, temperature=1, ignore_eos=True)
 SCHEMA = {"type": "array", "items": {"enum": ["ab", "abc", 1]}, "minItems": 9}
 CASES = [
     greedy(60),
     PLAIN,
     replace(PLAIN, top_k=2, logprobs=2, prompt_logprobs=1),
-    replace(PLAIN, logit_bias=FEW, n=2),
-    replace(PLAIN, logit_bias=FEW, frequency_penalty=0.1, presence_penalty=0.5),
-    replace(PLAIN, logit_bias=FEW, repetition_penalty=1.3, temperature=0),
-    replace(PLAIN, logit_bias=FEW, stop_token_ids=[65], min_tokens=20),
-    replace(PLAIN, logit_bias=FEW, stop=["aba", "ccb"], min_tokens=10),
+    replace(PLAIN, logit_bias=ABC_BIAS, n=2),
+    replace(PLAIN, logit_bias=ABC_BIAS, frequency_penalty=0.1, presence_penalty=0.5),
+    replace(PLAIN, logit_bias=ABC_BIAS, repetition_penalty=1.3, temperature=0),
+    replace(PLAIN, logit_bias=ABC_BIAS, stop_token_ids=[65], min_tokens=20),
+    replace(PLAIN, logit_bias=ABC_BIAS, stop=["aba", "ccb"], min_tokens=10),
     replace(PLAIN, regex="(abc|abd){9}x", ignore_eos=False),
     replace(PLAIN, json_schema=SCHEMA, frequency_penalty=0.2, logprobs=0, ignore_eos=False),
     replace(PLAIN, max_tokens=2),
+    # A draft model ignores logits processing, so it is only right under rules as loose as these.
+    replace(PLAIN, regex=r"[\x00-\x7f]{50}", ignore_eos=False),
+    replace(PLAIN, stop_token_ids=[65], min_tokens=50),
 ]
 PROMPTS = ["abcabdabc" * (1 + i % 4) for i in range(len(CASES))]
 COSTS = {"max_drafts": 128, "keys_per_token_of_work": 10_000}
@@ -39,7 +42,7 @@ COSTS |= {"step_timings": {"read_seconds": 1, "token_seconds": 0.15}}
 
 @pytest.fixture(scope="module")
 def draft_model(tiny_model, tmp_path_factory):
-    """The target, disturbed, so that it is often right."""
+    """A copy of the target model with a few weights zeroed, so that it is often right."""
     folder = copy_checkpoint(tiny_model, tmp_path_factory.mktemp("draft"))
     edit_weights(folder, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"][:9].zero_())
     return str(folder)
@@ -53,6 +56,12 @@ def expected(tiny_model):
 def content(answers):
     names = "token_ids", "text", "logprobs", "prompt_logprobs", "finish_reason", "stop_reason"
     return [[getattr(choice, name) for name in names] for a in answers for choice in a.choices]
+
+
+def uses(sequence, field):
+    """Whether the sequence sets this field of LogitsProcessing."""
+    logits_processing = sequence.options.logits_processing
+    return logits_processing is not None and bool(getattr(logits_processing, field))
 
 
 @pytest.mark.parametrize("drafter", ["ngram", "model"])
@@ -72,22 +81,15 @@ def test_every_kind_of_answer_is_unchanged(tiny_model, draft_model, expected, dr
         assert content(llm.generate(PROMPTS, CASES)) == expected
         assert bool(llm._engine.scheduler.num_preemptions) == ("enforce_eager" in settings)
         assert not any(llm._engine.scheduler.blocks.ref_counts)
-    for is_of_kind in (
-        lambda shaping: shaping.grammar,
-        lambda shaping: shaping.frequency_penalty,
-        lambda shaping: shaping.min_tokens,
-    ):
-        own = [
-            c
-            for c in drafted
-            if c.sequence.logits_processing and is_of_kind(c.sequence.logits_processing)
-        ]
-        own = own and (own if drafter == "ngram" else drafted)  # a model knows nothing of these
-        assert 0 < sum(c.num_accepted for c in own) < sum(len(c.drafts) for c in own)
+    # Drafts must have been both accepted and rejected under each kind of logits processing.
+    for field in "grammar", "frequency_penalty", "min_tokens":
+        chunks = [chunk for chunk in drafted if uses(chunk.sequence, field)]
+        num_accepted = sum(chunk.num_accepted for chunk in chunks)
+        assert 0 < num_accepted < sum(len(chunk.drafts) for chunk in chunks), field
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(tiny_model):
-    """So its cache and random keys are in step with the target's, at any temperature."""
+    """This shows that its KV and random numbers match the target's, at any temperature."""
     llm = LLM(tiny_model, speculative_model=tiny_model, max_num_batched_tokens=20)
     drafted = make_drafts_free(llm)
     llm.generate(["a" * 70, "b"], PLAIN)
@@ -119,6 +121,7 @@ def test_through_a_server(tiny_model, expected):
 
 
 def drafts_by_step(harness):
+    """Runs to the end, and returns the number of draft tokens in each step."""
     harness.finish()
     return [sum(plan.draft_counts) for plan in harness.worker.plans]
 
@@ -133,7 +136,7 @@ def test_drafts_grow_with_acceptance_and_vanish_under_load():
     assert not any(drafts_by_step(harness)[len(drafts) :])
 
 
-def test_a_draft_model_that_is_wrong_or_dear_is_left_alone():
+def test_a_draft_model_that_is_wrong_or_slow_is_not_used():
     for cost, is_used in (0.1, True), (0.9, False):
         harness = Harness(num_blocks=400, draft_timings={"read_seconds": cost}, **COSTS)
         harness.add([1] * 30, max_tokens=200)
@@ -164,10 +167,10 @@ def test_a_stall_is_paid_only_for_drafts_that_outweigh_it():
     assert not drafts(stall_seconds=20)
 
 
-def test_lookup_follows_the_longest_match_and_repeats_a_cycle():
-    assert Lookup().guess([1, 2, 3, 4, 9, 3, 5, 1, 2, 3], 2) == ([4, 9], 3)
-    assert Lookup().guess([7, 0xD800, 2**30, 0xD800], 3) == ([2**30, 0xD800, 2**30], 1)
-    assert Lookup().guess([1, 2, 3], 5) == ([], 0)
+def test_ngram_lookup_follows_the_longest_match_and_repeats_a_cycle():
+    assert NgramProposer().propose([1, 2, 3, 4, 9, 3, 5, 1, 2, 3], 2) == ([4, 9], 3)
+    assert NgramProposer().propose([7, 0xD800, 2**30, 0xD800], 3) == ([2**30, 0xD800, 2**30], 1)
+    assert NgramProposer().propose([1, 2, 3], 5) == ([], 0)
 
 
 def test_a_draft_with_another_vocabulary_is_refused_before_weights_load(model_copy, tmp_path):
