@@ -44,7 +44,7 @@ _NEEDS_KEYS = "its other routers ask for keys; set api_keys here too, or else al
 log = logging.getLogger(__name__)
 
 
-class SchedulerService(scheduler_pb2_grpc.SchedulerServiceServicer):
+class SchedulerServicer(scheduler_pb2_grpc.SchedulerServiceServicer):
     """The gRPC service that routers call. Each call runs on a thread of its own."""
 
     def __init__(self, recorder: Recorder) -> None:
@@ -129,7 +129,7 @@ def run_scheduler(settings: Settings, heartbeat: Heartbeat) -> None:
 def _serve(settings: Settings, heartbeat: Heartbeat, recorder: Recorder) -> None:
     """Runs one epoch after another. Each loss of a worker starts a new one."""
     replica = f"{socket.gethostname()}-{secrets.token_hex(2)}"
-    service = SchedulerService(recorder)
+    service = SchedulerServicer(recorder)
     health_service = health.HealthServicer()
     policy = GuardedPolicy(settings.scheduling_policy)
 
@@ -170,7 +170,7 @@ def _serve(settings: Settings, heartbeat: Heartbeat, recorder: Recorder) -> None
 
 
 def _start_server(
-    settings: Settings, service: SchedulerService, health_service: health.HealthServicer
+    settings: Settings, service: SchedulerServicer, health_service: health.HealthServicer
 ) -> tuple[grpc.Server, str]:
     """Returns the running server, and the address on which it listens."""
     tls = None
