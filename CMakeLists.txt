@@ -14,7 +14,7 @@ find_package(Threads REQUIRED)
 
 function(add_kernels instruction_set)
   set(target _kernels_${instruction_set})
-  set(sources attention library linear lora pointwise pool rank_sum rotary sample)
+  set(sources attention library linear lora pointwise pool all_reduce rope sample)
   list(TRANSFORM sources REPLACE "(.+)" "kernels/cpu/\\1.cpp")
   add_library(${target} MODULE ${sources})
   set_target_properties(${target} PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET hidden)
