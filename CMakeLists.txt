@@ -1,5 +1,8 @@
-# Builds the CPU kernels, one library for each instruction set. Separate libraries keep the linker
-# from merging an inline function compiled for AVX-512 into code that must run anywhere.
+# Builds the C++ kernels in kernels/cpu as one shared library for each instruction set.
+# kernels/cpu/library.py loads the fastest one that the processor supports.
+#
+# The libraries are separate because, within one library, the linker could use the AVX-512 copy of
+# an inline function in code that must run on any processor.
 cmake_minimum_required(VERSION 3.20)
 project(nanoserve LANGUAGES NONE)
 
@@ -12,6 +15,7 @@ endif()
 enable_language(CXX)
 find_package(Threads REQUIRED)
 
+# Adds the library _kernels_<instruction_set>. Any further arguments are compiler flags.
 function(add_kernels instruction_set)
   set(target _kernels_${instruction_set})
   set(sources attention library linear lora pointwise pool all_reduce rope sample)
@@ -19,7 +23,8 @@ function(add_kernels instruction_set)
   add_library(${target} MODULE ${sources})
   set_target_properties(${target} PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET hidden)
   target_compile_features(${target} PRIVATE cxx_std_17)
-  # A compiler left to fuse multiply-adds may round differently in each tile shape.
+  # If the compiler chose where to fuse multiply-adds, it could round differently in each tile
+  # shape, and results would depend on the batch. -ffp-contract=off forbids that.
   target_compile_options(${target} PRIVATE -ffp-contract=off -Wall -Wextra ${ARGN})
   target_link_libraries(${target} PRIVATE Threads::Threads)
   install(TARGETS ${target} DESTINATION nanoserve)
@@ -36,6 +41,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   check_cxx_compiler_flag(-mavx512bf16 HAS_AVX512_BF16)
   if(HAS_AVX512_BF16)
     add_kernels(avx512_bf16 ${avx512} -mavx512bf16)
+    # The portable build does the detection, and an older compiler cannot detect this extension.
     target_compile_definitions(_kernels_portable PRIVATE NANOSERVE_HAS_AVX512_BF16)
   endif()
 endif()

@@ -1,4 +1,8 @@
-"""What a model may ask of a back end. Activations are contiguous [tokens, features] tensors."""
+"""The operations that a model may ask of a back end (`Kernels`), and the types that they take.
+
+Three back ends implement them: reference/ in plain torch, cpu/ in C++, and gpu/ in Triton.
+Activations are contiguous [tokens, features] tensors.
+"""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -16,27 +20,33 @@ Activation = Literal["silu", "gelu_tanh"]
 
 
 class RankLostError(Exception):
-    """An exchange between ranks failed, which breaks their group for good."""
+    """A collective or a transfer between ranks failed. Their process group cannot be used again."""
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight of [outputs, inputs] and its bias, in the layout of the back end that packed it."""
+    """A linear layer's weight and bias, as `Kernels.pack` prepared them for one back end."""
 
-    data: Tensor
+    data: Tensor  # The weight [outputs, inputs], in the back end's own layout.
     outputs: int
     inputs: int
-    bias: Tensor | None
-    scales: Tensor | None = None  # with int8 data: float32 [spans, outputs or more]
-    span: int = 0
+    bias: Tensor | None  # [outputs]
+    # Only an int8 weight has the fields below. A back end may pad the scales' outputs.
+    scales: Tensor | None = None  # float32 [groups, outputs]
+    group_size: int = 0  # The number of inputs that share a scale.
 
     @property
     def nbytes(self) -> int:
-        return self.data.nbytes + (0 if self.scales is None else self.scales.nbytes)
+        if self.scales is None:
+            return self.data.nbytes
+        return self.data.nbytes + self.scales.nbytes
 
 
-def plain_matrix(weight: Weight, bias: Tensor | None, device: torch.device) -> Matrix:
-    """Row after row. A copy, so that the model does not depend on a file mapped into memory."""
+def pack_row_major(weight: Weight, bias: Tensor | None, device: torch.device) -> Matrix:
+    """Packs a weight for a back end that needs no special layout.
+
+    The weight is always copied, so that the model does not depend on a memory-mapped file.
+    """
 
     def copy(tensor: Tensor) -> Tensor:
         return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
@@ -44,43 +54,45 @@ def plain_matrix(weight: Weight, bias: Tensor | None, device: torch.device) -> M
     if isinstance(weight, Tensor):
         return Matrix(copy(weight), len(weight), weight.shape[1], bias)
     outputs, inputs = weight.values.shape
-    return Matrix(copy(weight.values), outputs, inputs, bias, copy(weight.scales.T), weight.span)
+    return Matrix(
+        copy(weight.values), outputs, inputs, bias, copy(weight.scales.T), weight.group_size
+    )
 
 
 @dataclass(frozen=True)
 class LoraWeights:
-    """One projection's LoRA factors, for every adapter slot.
+    """One projection's LoRA matrices, stacked over all the adapter slots.
 
-    The last two sizes are padded to LORA_RANK_PADDING. A slot holds zeros up to its padded rank,
-    and anything beyond.
+    The last two dimensions of `down` and `up` are padded to a multiple of LORA_RANK_PADDING. Within
+    a slot's own padded LoRA rank the padding is zero. The rows after that may hold anything.
     """
 
-    down: Tensor  # [slots, max rank, inputs]
-    up: Tensor  # [slots, max rank, outputs], scaled
-    lora_ranks: Tensor  # int32 [slots]; 0 where the adapter leaves this projection alone
-    outputs: int
+    down: Tensor  # [slots, max LoRA rank, inputs]: LoRA's A.
+    up: Tensor  # [slots, max LoRA rank, outputs]: LoRA's B, transposed and already scaled.
+    lora_ranks: Tensor  # int32 [slots]: 0 where the adapter does not target this projection.
+    outputs: int  # The number of outputs, without padding.
 
 
 @dataclass(frozen=True)
 class Heads:
-    """The attention heads that one rank holds."""
+    """The attention heads of one layer that one rank holds."""
 
-    query: int
-    kv: int
-    size: int
-    window: int = 0  # a query sees this many keys, its own included; 0 for all
+    query: int  # The number of query heads.
+    kv: int  # The number of KV heads.
+    size: int  # The number of elements in a head.
+    window: int = 0  # The sliding window in keys, the query's own included. 0 means no window.
 
 
 @dataclass(frozen=True)
 class Norm:
     """An RMSNorm's parameters."""
 
-    weight: Tensor  # float32
+    weight: Tensor  # float32 [size]
     epsilon: float
 
 
 class BatchShape(NamedTuple):
-    """The sizes of a batch's tensors."""
+    """The numbers of sequences and tokens in a batch, which fix the sizes of its tensors."""
 
     sequences: int
     tokens: int
@@ -98,121 +110,158 @@ class BatchShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's tokens, sequence after sequence. All tensors are int32.
+    """One step's tokens, flattened sequence after sequence, and their places in the paged KV cache.
 
-    Padding comes last: sequences without tokens, and tokens of no sequence, whose results may be
-    anything, NaN included.
+    All tensors but `residual` are int32. Padding comes last, and consists of sequences without
+    tokens and of tokens without a sequence. The results for padding may be anything, even NaN.
     """
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    rotation_rows: Tensor  # [tokens]: the position, except in longrope's long sequences
-    adapter_slots: Tensor  # [tokens]; -1 for the base model
-    slot_mapping: Tensor  # [tokens]: block id * block_size + place in the block
-    query_starts: Tensor  # [sequences + 1]: where each sequence's tokens begin
-    lengths: Tensor  # [sequences]: each one's tokens, up to the end of this step
-    table_rows: Tensor  # [sequences]: each sequence's row of block_tables
+    # [tokens]: each token's row of the RoPE table. That is its position, except in longrope's long
+    # sequences, which use a second part of the table.
+    rotation_rows: Tensor
+    adapter_slots: Tensor  # [tokens]: each token's LoRA slot, or -1 for the base model.
+    slot_mapping: Tensor  # [tokens]: each token's cache slot, block id * block_size + offset.
+    query_starts: Tensor  # [sequences + 1]: where each sequence's tokens begin in this batch.
+    lengths: Tensor  # [sequences]: each sequence's length, with this step's tokens.
+    table_rows: Tensor  # [sequences]: each sequence's row of block_tables.
     block_tables: Tensor  # [max sequences, max blocks]
     block_size: int
-    max_query_len: int  # no sequence has more tokens in this step
-    has_adapters: bool = False  # whether any token has an adapter slot
-    residual: Tensor | None = None  # float32 [tokens, hidden size], from the stage before
-    # Attention metadata that a back end derives from the tensors above, once for all the layers.
-    # To run a batch again after its tensors were rewritten, give it an empty dict.
+    max_query_len: int  # No sequence has more tokens than this in the batch.
+    has_adapters: bool = False  # Whether any token uses a LoRA adapter.
+    residual: Tensor | None = None  # float32 [tokens, hidden size], from the previous stage.
+    # A back end derives attention metadata from the tensors above once, and keeps it here for all
+    # the layers. To run a batch again after its tensors were rewritten, give it an empty dict.
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class SamplingMetadata:
-    """How to draw one token from each row of logits. All tensors are [rows]."""
+    """How to sample one token from each row of logits. All tensors are [rows]."""
 
-    temperature: Tensor  # float32; 0 takes the first likeliest token
+    temperature: Tensor  # float32. 0 is greedy, and takes the first of equal logits.
     top_p: Tensor  # float32
     min_p: Tensor  # float32
-    top_k: Tensor  # int32; 0 keeps all
-    vocab_size: Tensor  # int32; ids from here on are never drawn
-    rng_keys: Tensor  # int64; the draw's only source of randomness
+    top_k: Tensor  # int32. 0 keeps all tokens.
+    vocab_size: Tensor  # int32. Token ids at or above it are never sampled.
+    rng_keys: Tensor  # int64. A row's key is its only source of randomness.
 
 
 class Kernels(Protocol):
+    """A back end: the tensor operations of a model's forward pass and of sampling."""
+
     name: str
     device: torch.device
     activation_dtype: torch.dtype
-    smallest_block: int  # in tokens; any larger power of two will do as well
-    # Whether first runs are slow, so that every kind of step should be run before serving.
+    # The smallest KV cache block, in tokens. Any larger power of two works too.
+    smallest_block: int
+    # Whether kernels are compiled on first use, so that each kind of step must run before serving.
     compiles: bool
     # Whether a token's results are bit for bit the same in any batch, chunk and thread count.
     batch_invariant: bool
 
-    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix: ...
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        """Copies a weight [outputs, inputs] to the device, in the layout that the kernels read."""
 
     def new_cache(
         self, num_layers: int, num_tokens: int, heads: Heads, dtype: torch.dtype
     ) -> list[Tensor]:
-        """A zeroed KV cache for each layer. In int8, a scale goes with each key and each value."""
+        """Allocates a zeroed KV cache for each layer, in a layout that only this back end knows.
+
+        In int8, each key and each value has a scale of its own.
+        """
 
     def cache_bytes_per_token(self, heads: Heads, dtype: torch.dtype) -> int:
-        """For one layer."""
+        """The bytes that one token takes in one layer's KV cache."""
 
     def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float = 1) -> Tensor:
-        """Scaled rows of a table that starts at `first_id`; zeros for other ids. Float32."""
+        """Returns the embeddings of `token_ids`, times `scale`, as float32 [tokens, table.inputs].
+
+        `table` is this rank's shard of the vocabulary, and starts at `first_id`. Ids outside the
+        shard get zeros.
+        """
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        """For an int8 weight, each group of `x` is first rounded to int8."""
+        """Returns x @ weight.T + bias. `x` is [tokens, inputs], and the result [tokens, outputs].
+
+        For an int8 weight, `x` is first quantized to int8 in groups of ACTIVATION_GROUP_SIZE.
+        """
 
     def add_lora(
-        self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first: int
+        self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first_column: int
     ) -> None:
-        """Adds x @ down.T @ up, of each row's own slot, to `out` from column `first` on."""
+        """Adds x @ down.T @ up to `out`, from `first_column` on, with each token's own adapter.
+
+        `x` is [tokens, inputs], and `slots` is the batch's `adapter_slots`. `out` may be wider than
+        the projection, because several projections can be fused into one matrix.
+        """
 
     def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
-        """Adds `update` to `residual` in place, and returns the sum, normalised."""
+        """Adds `update` to `residual` in place, and returns the RMSNorm of the sum.
+
+        All three are [tokens, size].
+        """
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        """activation(first half of each row) * second half."""
+        """Returns activation(gate) * up. `gate_up` is [tokens, 2 * size], with the gate first."""
 
     def rotate_and_cache(
         self,
         qkv: Tensor,
         heads: Heads,
         qk_norms: tuple[Norm, Norm] | None,
-        rotations: Tensor,
+        rope_table: Tensor,
         cache: Tensor,
         batch: Batch,
     ) -> None:
-        """Normalises and rotates queries (in place) and keys, and caches keys and values.
+        """Applies QK-norm and RoPE to queries and keys, and writes keys and values to the cache.
 
-        A value that is not finite is cached as zero, and its key as NaN: a mask can hide a key,
-        but only multiplies a value by zero. `rotations` is float32 [rows, size]: cosines, then
-        sines, for the first `size` elements of a head.
+        `qkv` is [tokens, (query heads + 2 * KV heads) * head size], and its queries change in
+        place. `rope_table` is float32 [rows, rotary size], with cosines and then sines in each row.
+        RoPE applies to the first `rotary size` elements of a head.
+
+        A value that is not finite is cached as zero, and its key as NaN. The causal mask replaces a
+        key's score, but only multiplies its value by zero, so a NaN in a value would reach queries
+        that must not see it.
         """
 
     def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
-        """Causal attention of the queries in `qkv` over their sequences' cached tokens."""
+        """Computes causal attention of the queries in `qkv` over their sequences' cached tokens.
 
-    def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-        """Sets to -inf the logits of `rows` (int64) whose bits in `allowed` are 0.
-
-        `allowed` is uint8 [len(rows), ceil(tokens / 8)], with the lowest bit first.
+        Returns [tokens, query heads * head size].
         """
 
-    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
-        """Writes a token id for each row to `out`, or -1 if the row has a NaN or no finite peak.
+    def mask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+        """Sets to -inf the logits of `rows` (int64) whose bits in `bitmask` are 0.
 
-        After temperature come top-k, top-p and min-p, in that order; each keeps all ties. The
-        winner has the highest probability / noise, where the noise is exponentially distributed
-        and a hash of the key and the token id. Unlike a walk along the cumulative distribution,
-        this rarely changes its pick when the logits change slightly. May overwrite `logits`.
+        `bitmask` is uint8 [len(rows), ceil(vocabulary size / 8)], with the lowest bit first.
+        """
+
+    def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
+        """Samples a token id from each row of `logits` into `out`, which is int32 [rows].
+
+        A row that has a NaN, or whose maximum is not finite, gets -1. `logits` may be overwritten.
+
+        Temperature applies first, and then top-k, top-p and min-p, each of which keeps all ties.
+        The sampled token has the highest probability / noise, which equals the Gumbel-max trick.
+        The noise is exponentially distributed, and is a hash of the row's key and the token id.
+        Unlike a search of the cumulative distribution, this method rarely samples another token
+        when the logits change slightly.
         """
 
     def replay_shape(self, shape: BatchShape, largest: BatchShape) -> BatchShape | None:
-        """The shape to pad a step to, so that few need capturing; None if it should run eagerly."""
+        """Returns the shape to pad a step to, or None if the step should run eagerly.
+
+        Each padded shape is captured once, so padding keeps the number of captures small.
+        """
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A faster way to run `step` on the same tensors. Its result lasts until the next step.
+        """Returns a function that replays `step` on the same tensors, as a CUDA graph does.
 
-        `step` must compute through these kernels alone. Capturing may or may not run it.
+        `step` must compute through these kernels alone. Capturing may or may not run it. The result
+        of a replay is valid until the next step runs.
         """
 
     def drop_captures(self) -> None:
-        """Frees what `capture` has made, which must not be run again."""
+        """Frees all the captured steps. They must not be replayed afterwards."""

@@ -1,61 +1,76 @@
-// Adds up a tensor over the ranks of one host, through memory that they share.
+// Sums a tensor over the ranks of one host, through shared memory.
 //
-// A rank posts a piece, waits until all have posted theirs, and adds them in rank order. Two
-// places are enough: nobody posts piece n + 2 before all have posted n + 1, and so have read n.
+// The tensor is reduced in chunks. Each rank publishes its chunk in its own mailbox, waits for the
+// other ranks' chunks, and adds them in rank order, so that every rank gets the same bits.
+//
+// Two buffers in a mailbox are enough. A rank publishes chunk n + 2 only after every rank has
+// published chunk n + 1, and by then every rank has read chunk n.
 #include <fcntl.h>
 
 #include "kernel.h"
 
-constexpr int64_t kPiece = 1 << 15;
+constexpr int64_t kChunkFloats = 1 << 15;
 
-struct Post {  // its size is _POST_BYTES in shared_board.py
-  alignas(64) std::atomic<int64_t> count;
-  alignas(64) float pieces[2][kPiece];
+// The shared memory that one rank writes and all ranks read. Its size is _MAILBOX_BYTES in Python.
+struct Mailbox {
+  alignas(64) std::atomic<int64_t> num_published;
+  alignas(64) float buffers[2][kChunkFloats];  // Chunk n is in buffer n % 2.
 };
 
-struct RankSumArguments {
-  Post* posts;   // [size]
-  int64_t file;  // in which each rank keeps the byte of its number locked
-  int64_t rank, size;
-  float* x;
+// The arguments of `all_reduce`, which sums `x` in place.
+struct AllReduceArguments {
+  Mailbox* mailboxes;  // [world_size]
+  int64_t fd;          // The mailboxes' file. Each rank keeps the byte at its own index locked.
+  int64_t rank;
+  int64_t world_size;
+  float* x;  // [count]
   int64_t count;
 };
 
 namespace {
 
-// The system drops a lock when its process closes the file, or dies.
-bool is_present(const RankSumArguments& a, int64_t rank) {
+// Whether `rank` still holds its lock. The system releases a lock when its process closes the file
+// or dies.
+bool is_alive(const AllReduceArguments& args, int64_t rank) {
   struct flock lock = {};
   lock.l_type = F_WRLCK;
   lock.l_whence = SEEK_SET;
   lock.l_start = rank;
   lock.l_len = 1;
-  return fcntl(a.file, F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+  return fcntl(args.fd, F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
 }
 
-void await(const RankSumArguments& a, int64_t rank, int64_t number) {
-  auto has_posted = [&] { return a.posts[rank].count.load(std::memory_order_acquire) >= number; };
-  if (has_posted() || spin_until(has_posted)) return;
-  while (!has_posted()) {
-    if (!is_present(a, rank) && !has_posted()) throw RankLost{};
+// Waits until `rank` has published the chunk. Throws RankLost if the rank has left without it.
+void wait_for_chunk(const AllReduceArguments& args, int64_t rank, int64_t chunk_number) {
+  auto is_published = [&] {
+    return args.mailboxes[rank].num_published.load(std::memory_order_acquire) >= chunk_number;
+  };
+  if (is_published() || spin_until(is_published)) return;
+  while (!is_published()) {
+    // The rank may have published just before it left, so the chunk is checked again.
+    if (!is_alive(args, rank) && !is_published()) throw RankLost{};
     std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
 }
 
 }  // namespace
 
-void rank_sum(Pool&, const RankSumArguments& a) {
-  Post& own = a.posts[a.rank];
-  for (int64_t first = 0; first < a.count; first += kPiece) {
-    float* x = a.x + first;
-    const int64_t count = std::min(kPiece, a.count - first), number = own.count + 1;
-    std::copy_n(x, count, own.pieces[number % 2]);
-    own.count.store(number, std::memory_order_release);
-    for (int64_t rank = 0; rank < a.size; ++rank) {
-      await(a, rank, number);
-      const float* piece = a.posts[rank].pieces[number % 2];
-      if (rank == 0) std::copy_n(piece, count, x);
-      else for (int64_t i = 0; i < count; ++i) x[i] += piece[i];
+void all_reduce(ThreadPool&, const AllReduceArguments& args) {
+  Mailbox& own = args.mailboxes[args.rank];
+  for (int64_t first = 0; first < args.count; first += kChunkFloats) {
+    float* x = args.x + first;
+    const int64_t count = std::min(kChunkFloats, args.count - first);
+    const int64_t chunk_number = own.num_published + 1;
+    std::copy_n(x, count, own.buffers[chunk_number % 2]);
+    own.num_published.store(chunk_number, std::memory_order_release);
+    for (int64_t rank = 0; rank < args.world_size; ++rank) {
+      wait_for_chunk(args, rank, chunk_number);
+      const float* chunk = args.mailboxes[rank].buffers[chunk_number % 2];
+      if (rank == 0) {
+        std::copy_n(chunk, count, x);
+      } else {
+        for (int64_t i = 0; i < count; ++i) x[i] += chunk[i];
+      }
     }
   }
 }

@@ -1,6 +1,6 @@
-"""The C++ kernels behind the Kernels interface.
+"""The CPU back end, which calls the C++ kernels in this folder.
 
-Activations are float32. Each call lists its arguments in the order of the kernel's struct.
+Each call lists its arguments in the order of the fields of the kernel's C++ struct.
 """
 
 from collections.abc import Callable
@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nanoserve.kernels.cpu.allocators import ActivationPool, WeightArena, unleased
-from nanoserve.kernels.cpu.library import FORMATS, Library
+from nanoserve.kernels.cpu.library import DTYPE_CODES, KernelArgument, KernelLibrary
 from nanoserve.kernels.cpu.shared_board import SharedBoard
-from nanoserve.kernels.host_memory import untouched_zeros
-from nanoserve.kernels.int8 import Int8Weight, Weight, vector_bytes
+from nanoserve.kernels.host_memory import ActivationPool, WeightArena, lazy_zeros, non_owning_view
+from nanoserve.kernels.int8 import Int8Weight, Weight, cached_head_bytes
 from nanoserve.kernels.interface import (
     Activation,
     Batch,
@@ -26,12 +25,15 @@ from nanoserve.kernels.interface import (
     SamplingMetadata,
 )
 
-_MATRIX_PADDING = 32  # kPair and kChunk in panels.h
-_HEAD_PADDING = 16  # as Cache in kernel.h
-_MOST_RECORDED_TOKENS = 32  # unless decoding; in a larger step, Python's share of the time is small
+_MATRIX_PADDING = 32  # This equals kPairOutputs and kChunkInputs in panels.h.
+_HEAD_PADDING = 16  # KvCache in kernel.h pads a head in the same way.
+# A larger prefill step is not recorded, because Python takes only a small share of its time.
+_MAX_RECORDED_PREFILL_TOKENS = 32
 
 
 class CpuKernels:
+    """Implements `Kernels` with the C++ build for one instruction set. Activations are float32."""
+
     batch_invariant = True
     device = torch.device("cpu")
     activation_dtype = torch.float32
@@ -40,63 +42,82 @@ class CpuKernels:
 
     def __init__(self, instruction_set: str, num_threads: int) -> None:
         self.name = instruction_set
-        self._library = Library(instruction_set, num_threads)
+        self._library = KernelLibrary(instruction_set, num_threads)
         self._call = self._library.call
         self._weights = WeightArena()
-        self._empty = ActivationPool().empty
+        self._new_activation = ActivationPool().empty
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         values = weight.values if isinstance(weight, Int8Weight) else weight
-        outputs, inputs = (_round_up(size, _MATRIX_PADDING) for size in values.shape)
-        data = self._weights.zeros(outputs * inputs, values.dtype)
-        matrix = Matrix(data, len(values), values.shape[1], bias)
+        outputs, inputs = values.shape
+        padded_outputs = _round_up(outputs, _MATRIX_PADDING)
+        padded_inputs = _round_up(inputs, _MATRIX_PADDING)
+        data = self._weights.zeros(padded_outputs * padded_inputs, values.dtype)
+        matrix = Matrix(data, outputs, inputs, bias)
         if isinstance(weight, Int8Weight):
-            scales = functional.pad(weight.scales.T, (0, outputs - len(values))).contiguous()
-            matrix = replace(matrix, scales=scales, span=weight.span)
-        self._call("pack", *_matrix(matrix), values.contiguous())
+            scales = functional.pad(weight.scales.T, (0, padded_outputs - outputs)).contiguous()
+            matrix = replace(matrix, scales=scales, group_size=weight.group_size)
+        self._call("pack", *_matrix_arguments(matrix), values.contiguous())
         return matrix
 
     def new_cache(
         self, num_layers: int, num_tokens: int, heads: Heads, dtype: torch.dtype
     ) -> list[Tensor]:
-        count = num_tokens * self.cache_bytes_per_token(heads, dtype) // dtype.itemsize
-        return list(untouched_zeros((num_layers, count), dtype))
+        """Each layer's cache is a flat tensor. KvCache in kernel.h defines its layout."""
+        num_elements = num_tokens * self.cache_bytes_per_token(heads, dtype) // dtype.itemsize
+        return list(lazy_zeros((num_layers, num_elements), dtype))
 
     def cache_bytes_per_token(self, heads: Heads, dtype: torch.dtype) -> int:
-        return 2 * heads.kv * vector_bytes(_round_up(heads.size, _HEAD_PADDING), dtype)
+        return 2 * heads.kv * cached_head_bytes(_round_up(heads.size, _HEAD_PADDING), dtype)
 
     def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float = 1) -> Tensor:
-        out = self._empty(len(token_ids), table.inputs)
-        self._call("embed", *_matrix(table), token_ids, len(token_ids), first_id, float(scale), out)
+        num_tokens = len(token_ids)
+        out = self._new_activation(num_tokens, table.inputs)
+        self._call(
+            "embed", *_matrix_arguments(table), token_ids, num_tokens, first_id, float(scale), out
+        )
         return out
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        out = self._empty(len(x), weight.outputs)
-        self._call("linear", *_matrix(weight), _as_activation(x), weight.bias, len(x), out)
+        x = _as_activation(x)
+        out = self._new_activation(len(x), weight.outputs)
+        self._call("linear", *_matrix_arguments(weight), x, weight.bias, len(x), out)
         return out
 
     def add_lora(
-        self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first: int
+        self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first_column: int
     ) -> None:
-        factors = weight.down, weight.up, FORMATS[weight.down.dtype]
-        sizes = (
-            len(weight.down),
-            weight.down.shape[1],
-            x.shape[1],
+        num_slots, max_lora_rank, _ = weight.down.shape
+        num_tokens, num_inputs = x.shape
+        self._call(
+            "add_lora",
+            weight.down,
+            weight.up,
+            DTYPE_CODES[weight.down.dtype],
+            num_slots,
+            max_lora_rank,
+            num_inputs,
             weight.outputs,
             weight.lora_ranks,
+            _as_activation(x),
+            slots,
+            num_tokens,
+            out[:, first_column:],
+            out.shape[1],
         )
-        rows = _as_activation(x), slots, len(x), out[:, first:], out.shape[1]
-        self._call("add_lora", *factors, *sizes, *rows)
 
     def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
-        out = self._empty(*residual.shape)
-        self._call("add_rms_norm", update, residual, norm.weight, norm.epsilon, *out.shape, out)
+        rows, size = residual.shape
+        out = self._new_activation(rows, size)
+        self._call("add_rms_norm", update, residual, norm.weight, norm.epsilon, rows, size, out)
         return out
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        out = self._empty(len(gate_up), gate_up.shape[1] // 2)
-        self._call("gated", gate_up, int(activation == "gelu_tanh"), *out.shape, out)
+        rows = len(gate_up)
+        size = gate_up.shape[1] // 2
+        out = self._new_activation(rows, size)
+        is_gelu = activation == "gelu_tanh"
+        self._call("act_and_mul", gate_up, int(is_gelu), rows, size, out)
         return out
 
     def rotate_and_cache(
@@ -104,72 +125,110 @@ class CpuKernels:
         qkv: Tensor,
         heads: Heads,
         qk_norms: tuple[Norm, Norm] | None,
-        rotations: Tensor,
+        rope_table: Tensor,
         cache: Tensor,
         batch: Batch,
     ) -> None:
-        tokens = (
+        norm_arguments: tuple[KernelArgument, ...] = (None, None, 0.0)
+        if qk_norms is not None:
+            query_norm, key_norm = qk_norms
+            norm_arguments = (query_norm.weight, key_norm.weight, query_norm.epsilon)
+        self._call(
+            "rope_and_cache",
+            *_cache_arguments(cache, heads),
             qkv,
             len(qkv),
             batch.rotation_rows,
             batch.slot_mapping,
-            rotations,
-            rotations.shape[1],
+            rope_table,
+            rope_table.shape[1],
+            *norm_arguments,
         )
-        # The arguments that a call leaves out are zero: null pointers.
-        norms = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].epsilon) if qk_norms else ()
-        self._call("rotate_and_cache", *_cache(cache, heads), *tokens, *norms)
 
     def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
-        out = self._empty(len(qkv), heads.query * heads.size)
-        queries = qkv, len(batch.table_rows), batch.positions, batch.query_starts
-        tables = batch.table_rows, batch.block_tables, batch.block_tables.shape[1], batch.block_size
-        self._call("attention", *_cache(cache, heads), *queries, *tables, heads.window, out)
+        out = self._new_activation(len(qkv), heads.query * heads.size)
+        self._call(
+            "attention",
+            *_cache_arguments(cache, heads),
+            qkv,
+            len(batch.table_rows),
+            batch.positions,
+            batch.query_starts,
+            batch.table_rows,
+            batch.block_tables,
+            batch.block_tables.shape[1],
+            batch.block_size,
+            heads.window,
+            out,
+        )
         return out
 
-    def sum_over_ranks(self, x: Tensor, board: SharedBoard) -> Tensor:
-        """In place."""
-        self._call("rank_sum", board.posts, board.file, board.rank, board.size, x, x.numel())
+    def sum_over_ranks(self, x: Tensor, shared: SharedBoard) -> Tensor:
+        """Sums `x` in place over the ranks of one host, and returns it.
+
+        Unlike a collective of torch.distributed, this call can be part of a recorded step.
+        """
+        self._call(
+            "all_reduce", shared.mailboxes, shared.fd, shared.rank, shared.world_size, x, x.numel()
+        )
         return x
 
-    def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-        self._call("mask", logits, logits.shape[1], rows, len(rows), allowed)
+    def mask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+        self._call("apply_token_bitmask", logits, logits.shape[1], rows, len(rows), bitmask)
 
-    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
-        filters = draws.temperature, draws.top_p, draws.min_p, draws.top_k, draws.vocab_size
-        self._call("sample", logits, *logits.shape, *filters, draws.rng_keys, out)
+    def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
+        rows, width = logits.shape
+        self._call(
+            "sample",
+            logits,
+            rows,
+            width,
+            metadata.temperature,
+            metadata.top_p,
+            metadata.min_p,
+            metadata.top_k,
+            metadata.vocab_size,
+            metadata.rng_keys,
+            out,
+        )
 
     def replay_shape(self, shape: BatchShape, largest: BatchShape) -> BatchShape | None:
-        """Recording costs no more than an eager step, so nothing is padded."""
-        return shape if shape.is_decoding or shape.tokens <= _MOST_RECORDED_TOKENS else None
+        """Steps are never padded, because recording one costs no more than running it eagerly."""
+        if shape.is_decoding or shape.tokens <= _MAX_RECORDED_PREFILL_TOKENS:
+            return shape
+        return None
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        with self._library.recording() as run_calls:
-            result = unleased(step())
+        with self._library.recording() as run_recorded_calls:
+            result = non_owning_view(step())
 
         def replay() -> Tensor:
-            run_calls()
+            run_recorded_calls()
             return torch.from_numpy(result.copy())
 
         return replay
 
     def drop_captures(self) -> None:
-        """A recording lives in the function that replays it, and holds nothing else."""
+        """There is nothing to free, because only its replay function holds a recording."""
 
 
 def _as_activation(x: Tensor) -> Tensor:
-    """A plug-in's tensors may be laid out in any way."""
-    return x if x.dtype == torch.float32 and x.is_contiguous() else x.float().contiguous()
+    """Returns `x` as contiguous float32. A plug-in's model may pass any dtype and layout."""
+    if x.dtype == torch.float32 and x.is_contiguous():
+        return x
+    return x.float().contiguous()
 
 
-def _round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
 
 
-def _matrix(matrix: Matrix) -> tuple[Tensor | int | None, ...]:
-    shape = matrix.outputs, matrix.inputs
-    return matrix.data, FORMATS[matrix.data.dtype], *shape, matrix.scales, matrix.span
+def _matrix_arguments(matrix: Matrix) -> tuple[KernelArgument, ...]:
+    """The fields of PackedMatrix in panels.h."""
+    dtype_code = DTYPE_CODES[matrix.data.dtype]
+    return matrix.data, dtype_code, matrix.outputs, matrix.inputs, matrix.scales, matrix.group_size
 
 
-def _cache(cache: Tensor, heads: Heads) -> tuple[Tensor | int, ...]:
-    return cache, FORMATS[cache.dtype], heads.query, heads.kv, heads.size
+def _cache_arguments(cache: Tensor, heads: Heads) -> tuple[KernelArgument, ...]:
+    """The fields that RopeArguments and AttentionArguments both begin with."""
+    return cache, DTYPE_CODES[cache.dtype], heads.query, heads.kv, heads.size

@@ -1,35 +1,44 @@
-// The library's entry points, for library.py.
+// The entry points that library.py calls through ctypes.
+//
+// Python packs each kernel call into a KernelCall, and `run_calls` runs an array of them. An eager
+// call is an array of one, and a recorded step is an array of all the step's calls.
 #include <new>
 #include <string_view>
 
 #include "kernel.h"
 
-struct Call {
-  void (*kernel)(Pool&, const void* arguments);
+// A kernel and the bytes of its arguments struct. Its size is _CALL_BYTES in library.py.
+struct KernelCall {
+  void (*kernel)(ThreadPool&, const void* arguments);
   uint64_t arguments[15];
 };
+
+// The result of `run_calls`. library.py turns each failure into an exception.
+enum Status : int { kOk = 0, kOutOfMemory = 1, kRankLost = 2 };
 
 #pragma GCC visibility push(default)
 extern "C" {
 
-Pool* pool_create(int num_threads) { return new Pool(num_threads); }
+ThreadPool* pool_create(int num_threads) { return new ThreadPool(num_threads); }
 
-void pool_destroy(Pool* pool) { delete pool; }
+void pool_destroy(ThreadPool* pool) { delete pool; }
 
-// Makes the calls in order. Returns 1 if scratch memory ran out, and 2 if a rank has gone.
-int run_calls(Pool* pool, const Call* calls, int64_t count) {
+// Runs `calls` [count] in order, and stops at the first one that fails.
+Status run_calls(ThreadPool* pool, const KernelCall* calls, int64_t count) {
   try {
-    for (const Call* call = calls; call < calls + count; ++call) call->kernel(*pool, call->arguments);
-    return 0;
+    for (const KernelCall* call = calls; call < calls + count; ++call)
+      call->kernel(*pool, call->arguments);
+    return kOk;
   } catch (const std::bad_alloc&) {
-    return 1;
+    return kOutOfMemory;
   } catch (const RankLost&) {
-    return 2;
+    return kRankLost;
   }
 }
 
-// Whether this processor runs the named build. Only the portable build is safe to ask.
-bool processor_runs(const char* instruction_set) {
+// Whether this processor can run the named build. Call it only in the portable build, because in
+// another build this function may itself use instructions that the processor lacks.
+bool processor_supports(const char* instruction_set) {
   const std::string_view name = instruction_set;
 #if defined(__x86_64__)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");

@@ -1,4 +1,4 @@
-"""Finds the compiled kernels, and calls them at once or from a recording."""
+"""Loads the compiled C++ kernels through ctypes, and runs or records calls to them."""
 
 import ctypes
 import struct
@@ -14,34 +14,42 @@ from torch import Tensor
 
 from nanoserve.kernels.interface import RankLostError
 
-INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "portable")  # fastest first
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}  # as simd.h
-_CALL_BYTES = 128  # sizeof(Call) in library.cpp
+INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "portable")  # The fastest comes first.
+# These are the values of DType in simd.h.
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+
+# These are sizeof(KernelCall) and the values of Status in library.cpp.
+_CALL_BYTES = 128
+_STATUS_OUT_OF_MEMORY = 1
+_STATUS_RANK_LOST = 2
+
+KernelArgument = Tensor | int | float | None
 
 
 def usable_instruction_sets() -> list[str]:
-    """Those that were compiled and that this processor runs, fastest first."""
-    if (portable := _load("portable")) is None:
+    """The instruction sets that were built and that this processor supports, fastest first."""
+    portable = _load("portable")
+    if portable is None:
         return []
-    return [
-        name for name in INSTRUCTION_SETS if portable.processor_runs(name.encode()) and _load(name)
-    ]
+    supported = [name for name in INSTRUCTION_SETS if portable.processor_supports(name.encode())]
+    return [name for name in supported if _load(name) is not None]
 
 
 @cache
 def _load(instruction_set: str) -> ctypes.CDLL | None:
+    """Returns the shared library for an instruction set, or None if it was not built."""
     spec = find_spec(f"nanoserve._kernels_{instruction_set}")
     if spec is None:
         return None
     library = ctypes.CDLL(spec.origin)
-    library.processor_runs.restype = ctypes.c_bool
+    library.processor_supports.restype = ctypes.c_bool
     library.pool_create.restype = ctypes.c_void_p
     library.run_calls.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64]
     return library
 
 
-class Library:
-    """One build of the kernels, with a thread pool of its own."""
+class KernelLibrary:
+    """The C++ kernels for one instruction set, with a thread pool of their own."""
 
     def __init__(self, instruction_set: str, num_threads: int) -> None:
         library = _load(instruction_set)
@@ -49,38 +57,46 @@ class Library:
             raise ValueError(f"the {instruction_set} kernels cannot run here")
         self._library = library
         self._pool = ctypes.c_void_p(library.pool_create(num_threads))
-        self._pool_in_use = threading.Lock()
-        self._recording: bytearray | None = None
-        # At exit a daemon thread may still be inside a kernel.
-        weakref.finalize(self, library.pool_destroy, self._pool).atexit = False
+        self._pool_lock = threading.Lock()  # The pool runs one kernel at a time.
+        self._recorded_calls: bytearray | None = None
+        destroy_pool = weakref.finalize(self, library.pool_destroy, self._pool)
+        # The pool must survive the interpreter's exit, when a daemon thread may still use it.
+        destroy_pool.atexit = False
 
-    def call(self, kernel: str, *arguments: Tensor | float | None) -> None:
-        """Tensors go as pointers, None as null, ints as int64 and floats as double."""
+    def call(self, kernel: str, *arguments: KernelArgument) -> None:
+        """Runs the named kernel, or appends the call to the current recording.
+
+        A tensor is passed as a pointer, None as null, an int as int64, and a float as double.
+        """
         address = ctypes.c_void_p.from_buffer(getattr(self._library, kernel)).value
-        words = [
+        values = [
             argument.data_ptr() if isinstance(argument, Tensor) else argument or 0
             for argument in arguments
         ]
         layout = "".join("d" if isinstance(argument, float) else "q" for argument in arguments)
-        call = struct.pack(f"q{layout}", address, *words).ljust(_CALL_BYTES, b"\0")
-        if self._recording is None:
-            self._run(call)
+        packed_call = struct.pack(f"q{layout}", address, *values).ljust(_CALL_BYTES, b"\0")
+        if self._recorded_calls is None:
+            self._run(packed_call)
         else:
-            self._recording += call
+            self._recorded_calls += packed_call
 
     @contextmanager
     def recording(self) -> Iterator[Callable[[], None]]:
-        """Calls are only noted. Afterwards, the function makes them without entering Python."""
-        self._recording = calls = bytearray()
+        """Records the calls that are made inside the `with` block, without running them.
+
+        Yields a function that runs all of them in one native call, with no Python in between.
+        """
+        calls = bytearray()
+        self._recorded_calls = calls
         try:
             yield lambda: self._run(bytes(calls))
         finally:
-            self._recording = None
+            self._recorded_calls = None
 
     def _run(self, calls: bytes) -> None:
-        with self._pool_in_use:
-            fault = self._library.run_calls(self._pool, calls, len(calls) // _CALL_BYTES)
-        if fault == 1:
+        with self._pool_lock:
+            status = self._library.run_calls(self._pool, calls, len(calls) // _CALL_BYTES)
+        if status == _STATUS_OUT_OF_MEMORY:
             raise MemoryError("the kernels could not allocate their scratch space")
-        if fault == 2:
+        if status == _STATUS_RANK_LOST:
             raise RankLostError("another rank has left")

@@ -1,146 +1,198 @@
-// How weight matrices are laid out, and how threads share a product.
+// The packed layout of weight matrices, and the outer loops of the matrix multiplication.
 //
-// A matrix [outputs, inputs] is packed once into panels of 16 outputs, each contiguous, with both
-// sizes padded to a multiple of 32. A task takes a pair of panels, one from each half of the matrix:
-// a core's prefetcher draws up to half as much again from two long streams as from one.
+// A weight [outputs, inputs] is padded to multiples of 32 in both dimensions, and is packed once
+// into panels. A panel is the contiguous weights of 16 outputs, as a right operand of tile.h.
+//
+// A task multiplies a band of activation rows by a pair of panels, one from each half of the
+// matrix. It takes two distant panels because a core's prefetcher reads up to 50% more bytes a
+// second from two long streams than from one. Within a task, each tile of rows makes one pass over
+// the pair. The microkernels are FloatProduct in linear.cpp and Int8Product in int8_product.h.
 #pragma once
 
 #include "kernel.h"
 
-struct Matrix {
-  void* panels;
-  Format format;
-  int64_t outputs, inputs;
-  const float* scales;  // for int8: [spans, padded outputs]
-  int64_t span;         // the inputs that share a scale; a multiple of kChunk
+// A weight matrix in the packed layout. It mirrors Matrix in interface.py.
+struct PackedMatrix {
+  void* panels;  // [padded outputs / kPanelOutputs, padded inputs, kPanelOutputs], interleaved
+  DType dtype;
+  int64_t outputs;
+  int64_t inputs;
+  const float* scales;  // [groups, padded outputs] for int8, and null otherwise
+  int64_t group_size;   // The number of inputs that share a scale. kChunkInputs divides it.
 };
 
+// The arguments of `linear`, which computes out = x @ matrix.T + bias.
 struct LinearArguments {
-  Matrix matrix;
+  PackedMatrix matrix;
   const float* x;     // [rows, inputs]
   const float* bias;  // [outputs], or null
   int64_t rows;
   float* out;  // [rows, outputs]
 };
 
-constexpr int64_t kPanel = 16, kPair = 2 * kPanel;
-constexpr int64_t kChunk = 32;  // inputs that a packed row keeps together; INT8_GROUP in Python
+constexpr int64_t kPanelOutputs = 16;
+constexpr int64_t kPairOutputs = 2 * kPanelOutputs;
+// Activations are packed in chunks of this many inputs. It is ACTIVATION_GROUP_SIZE in int8.py.
+constexpr int64_t kChunkInputs = 32;
 
 template <class T>
-T* element(const Matrix& matrix, int64_t output, int64_t input) {
-  int64_t panel = output / kPanel * kPanel * round_up(matrix.inputs, kChunk);
-  return static_cast<T*>(matrix.panels) + panel + interleave<T>(input, output % kPanel, kPanel);
+T* weight_address(const PackedMatrix& matrix, int64_t output, int64_t input) {
+  int64_t panel_start =
+      output / kPanelOutputs * kPanelOutputs * round_up(matrix.inputs, kChunkInputs);
+  return static_cast<T*>(matrix.panels) + panel_start +
+         interleaved_offset<T>(input, output % kPanelOutputs, kPanelOutputs);
 }
 
-// Where a tile lies, and the bytes of each half that it prefetches while it works.
-struct Place {
-  int64_t row, output;  // the output is in the first half
-  const char* ahead;
-  int64_t ahead_bytes;
+// Where a tile lies in the result, and which weights it prefetches while it computes.
+struct TilePlace {
+  int64_t first_row;
+  int64_t first_output;  // This is the first output of the pair's first panel.
+  // The tile prefetches this range of the matrix's first half, and the same range of its second.
+  const char* prefetch_start;
+  int64_t prefetch_bytes;
 };
 
-// Walks along a pair's weights, in as many strips as a tile of `Rows` rows needs for its registers.
+// Moves a tile of `Rows` rows through the weights of a pair of panels, and prefetches as it goes.
+//
+// If the registers cannot hold the sums of all the pair's outputs, the outputs are divided into
+// strips, and the cursor passes over the inputs once for each strip.
 template <class T, int Rows>
-class Walk {
+class PanelCursor {
  public:
-  static constexpr int kVectors = widest_tile(Rows, kPair / kLanes), kStrip = kVectors * kLanes;
+  static constexpr int kVectors = max_tile_vectors(Rows, kPairOutputs / kLanes);
+  static constexpr int kStripOutputs = kVectors * kLanes;
 
-  Walk(const LinearArguments& a, const Place& place)
-      : a_(a),
+  PanelCursor(const LinearArguments& args, const TilePlace& place)
+      : args_(args),
         place_(place),
-        half_(round_up(a.matrix.outputs, kPair) / 2),
-        apart_(half_ * round_up(a.matrix.inputs, kChunk)),
-        pace_(ceil_div(place.ahead_bytes, round_up(a.matrix.inputs, kChunk) / kDepth<T> * (kPair / kStrip))),
-        ahead_(place.ahead) {}
+        half_outputs_(round_up(args.matrix.outputs, kPairOutputs) / 2),
+        half_elements_(half_outputs_ * round_up(args.matrix.inputs, kChunkInputs)),
+        // The divisor is the number of calls to `advance`, over all the strips.
+        prefetch_stride_(ceil_div(place.prefetch_bytes,
+                                  round_up(args.matrix.inputs, kChunkInputs) / kTermsPerLane<T> *
+                                      (kPairOutputs / kStripOutputs))),
+        prefetch_address_(place.prefetch_start) {}
 
+  // Moves to the first input of the next strip. Returns false if no strip is left.
   bool next_strip() {
-    if ((strip_ += kStrip) == kPair) return false;
-    weights_ = element<T>(a_.matrix, output(0), 0);
+    strip_start_ += kStripOutputs;
+    if (strip_start_ == kPairOutputs) return false;
+    weights_ = weight_address<T>(args_.matrix, output(0), 0);
     return true;
   }
 
-  // Moves on by kDepth<T> inputs.
-  void step() {
-    weights_ += kPanel * kDepth<T>;
-    prefetch(ahead_);
-    prefetch(ahead_ + apart_ * sizeof(T));
-    ahead_ += pace_;
+  // Moves on by kTermsPerLane<T> inputs.
+  void advance() {
+    weights_ += kPanelOutputs * kTermsPerLane<T>;
+    prefetch(prefetch_address_);
+    prefetch(prefetch_address_ + half_elements_ * sizeof(T));
+    prefetch_address_ += prefetch_stride_;
   }
 
-  int64_t output(int vector) const {
-    const int lane = strip_ + vector * kLanes;
-    return place_.output + lane / kPanel * half_ + lane % kPanel;
+  // Returns the first output of the strip's vector `v`.
+  int64_t output(int v) const {
+    const int in_pair = strip_start_ + v * kLanes;
+    return place_.first_output + in_pair / kPanelOutputs * half_outputs_ + in_pair % kPanelOutputs;
   }
 
-  const T* weights(int vector) const {
-    return weights_ + vector * kLanes / kPanel * apart_ + vector * kLanes % kPanel * kDepth<T>;
+  // Returns the weights [kLanes, kTermsPerLane] of the strip's vector `v` at the current inputs.
+  const T* weights(int v) const {
+    return weights_ + v * kLanes / kPanelOutputs * half_elements_ +
+           v * kLanes % kPanelOutputs * kTermsPerLane<T>;
   }
 
-  // Writes the strip's results.
-  void put(const Vec (&sums)[Rows][kVectors]) const {
-    const int64_t width = a_.matrix.outputs;
+  // Adds the bias to the strip's sums, and writes them to the result.
+  void store_results(const Vec (&sums)[Rows][kVectors]) const {
+    const int64_t width = args_.matrix.outputs;
     unroll<kVectors>([&](int v) {
       const int64_t count = width - output(v);
-      const Vec bias = a_.bias ? load(a_.bias + output(v), count) : Vec{};
-      float* out = a_.out + place_.row * width + output(v);
-      if (count >= kLanes) unroll<Rows>([&](int r) { store(out + r * width, sums[r][v] + bias); });
-      else unroll<Rows>([&](int r) { store(out + r * width, sums[r][v] + bias, count); });
+      const Vec bias = args_.bias ? load(args_.bias + output(v), count) : Vec{};
+      float* out = args_.out + place_.first_row * width + output(v);
+      if (count >= kLanes) {
+        unroll<Rows>([&](int row) { store(out + row * width, sums[row][v] + bias); });
+      } else {
+        unroll<Rows>([&](int row) { store(out + row * width, sums[row][v] + bias, count); });
+      }
     });
   }
 
  private:
-  const LinearArguments& a_;
-  const Place& place_;
-  const int64_t half_, apart_, pace_;
-  const char* ahead_;
+  const LinearArguments& args_;
+  const TilePlace& place_;
+  const int64_t half_outputs_;     // The distance between the pair's two panels, in outputs.
+  const int64_t half_elements_;    // The same distance, in stored weights.
+  const int64_t prefetch_stride_;  // It spreads the prefetches evenly over the tile's work.
+  const char* prefetch_address_;
   const T* weights_ = nullptr;
-  int strip_ = -kStrip;
+  int strip_start_ = -kStripOutputs;
 };
 
-// `Product` has kTileRows, the types Weight and Chunk, and two functions: `pack` makes a Chunk of
-// activations, and `tile<Rows>` multiplies such chunks, laid out as [chunk][row], by one pair.
+// Computes a linear layer with the microkernel `Product`, which must provide:
+//   kTileRows            the most rows in a tile;
+//   Weight               the type of a packed weight;
+//   Chunk                the type of kChunkInputs packed activations of one row;
+//   pack_chunk           a function that makes a Chunk from floats;
+//   multiply_tile<Rows>  a function that multiplies Chunks [chunks, Rows] by a pair of panels.
 template <class Product>
-void multiply(Pool& pool, const LinearArguments& a) {
+void matmul(ThreadPool& pool, const LinearArguments& args) {
   using Weight = typename Product::Weight;
   using Chunk = typename Product::Chunk;
   constexpr int kTileRows = Product::kTileRows;
-  constexpr int64_t kBandBytes = 384 << 10;  // activations that stay in L2 while panels pass by
-  constexpr int64_t kLookAhead = 512;        // bytes; covers the latency of memory
+  // A band's activations must stay in the L2 cache while the panels stream through it.
+  constexpr int64_t kBandBytes = 384 << 10;
+  // Prefetching this far ahead covers the latency of memory.
+  constexpr int64_t kPrefetchDistanceBytes = 512;
 
-  const int64_t inputs = a.matrix.inputs, chunks = ceil_div(inputs, kChunk);
-  // Tiles are of even height: a last tile of one row would take half as long as a full one.
-  const int64_t tiles = ceil_div(a.rows, kTileRows);
-  auto first_row = [&](int64_t tile) { return tile * a.rows / tiles; };
+  const int64_t inputs = args.matrix.inputs;
+  const int64_t num_chunks = ceil_div(inputs, kChunkInputs);
+  // The rows are divided evenly, because a last tile of one row would take half as long as a full
+  // tile.
+  const int64_t num_tiles = ceil_div(args.rows, kTileRows);
+  auto first_row = [&](int64_t tile) { return tile * args.rows / num_tiles; };
 
-  Chunk* packed = pool.scratch.hold<Chunk>(a.rows * chunks);
-  pool.for_each(tiles, [&](int64_t tile) {
-    const int64_t begin = first_row(tile), end = first_row(tile + 1);
-    Chunk* to = packed + begin * chunks;
-    for (int64_t i = 0; i < inputs; i += kChunk)
+  // The first job packs the activations as [tiles, chunks, rows of the tile].
+  Chunk* packed = pool.scratch.reserve<Chunk>(args.rows * num_chunks);
+  pool.parallel_for(num_tiles, [&](int64_t tile) {
+    const int64_t begin = first_row(tile);
+    const int64_t end = first_row(tile + 1);
+    Chunk* to = packed + begin * num_chunks;
+    for (int64_t i = 0; i < inputs; i += kChunkInputs)
       for (int64_t row = begin; row < end; ++row)
-        Product::pack(a.x + row * inputs + i, inputs - i, *to++);
+        Product::pack_chunk(args.x + row * inputs + i, inputs - i, *to++);
   });
 
-  const int64_t pairs = ceil_div(a.matrix.outputs, kPair);
-  const int64_t panel_bytes = kPanel * chunks * kChunk * sizeof(Weight);
-  const int64_t bands = std::min(tiles, ceil_div(a.rows * chunks * sizeof(Chunk), kBandBytes));
-  const bool is_one_pass = tiles == 1 && widest_tile(a.rows, kPair / kLanes) * kLanes == kPair;
-  pool.for_each(bands * pairs, [&](int64_t task) {
-    const int64_t band = task / pairs, output = task % pairs * kPanel;
-    const int64_t begin = band * tiles / bands, end = (band + 1) * tiles / bands;
-    // A lone pass over the pair prefetches just ahead of itself. Several share out the next pair,
-    // so that memory stays busy while they work on this one from the cache.
-    const int64_t share = panel_bytes / (end - begin);
-    const char* ahead = reinterpret_cast<const char*>(element<Weight>(a.matrix, output, 0)) +
-                        (is_one_pass ? kLookAhead : panel_bytes);
-    for (int64_t tile = begin; tile < end; ++tile, ahead += share) {
+  // The second job multiplies each band of tiles by each pair of panels.
+  const int64_t num_pairs = ceil_div(args.matrix.outputs, kPairOutputs);
+  const int64_t panel_bytes = kPanelOutputs * num_chunks * kChunkInputs * sizeof(Weight);
+  const int64_t num_bands =
+      std::min(num_tiles, ceil_div(args.rows * num_chunks * sizeof(Chunk), kBandBytes));
+  const bool is_one_pass =
+      num_tiles == 1 && max_tile_vectors(args.rows, kPairOutputs / kLanes) * kLanes == kPairOutputs;
+  pool.parallel_for(num_bands * num_pairs, [&](int64_t task) {
+    const int64_t band = task / num_pairs;
+    const int64_t output = task % num_pairs * kPanelOutputs;
+    const int64_t begin_tile = band * num_tiles / num_bands;
+    const int64_t end_tile = (band + 1) * num_tiles / num_bands;
+    // A single pass over the pair prefetches just ahead of itself. If there are several passes,
+    // each prefetches a part of the next pair, so that memory stays busy while they read this pair
+    // from the cache.
+    const int64_t prefetch_bytes = panel_bytes / (end_tile - begin_tile);
+    const char* prefetch_start =
+        reinterpret_cast<const char*>(weight_address<Weight>(args.matrix, output, 0)) +
+        (is_one_pass ? kPrefetchDistanceBytes : panel_bytes);
+    for (int64_t tile = begin_tile; tile < end_tile; ++tile, prefetch_start += prefetch_bytes) {
       const int64_t row = first_row(tile);
-      with_constant<kTileRows>(first_row(tile + 1) - row, [&](auto rows) {
+      dispatch_constant<kTileRows>(first_row(tile + 1) - row, [&](auto rows) {
         constexpr int kRows = decltype(rows)::value;
-        unroll<2 * kRows>([&](int i) {  // lone cache lines, which no hardware would foresee
-          __builtin_prefetch(a.out + (row + i / 2) * a.matrix.outputs + output + i % 2 * pairs * kPanel, 1);
+        // Each row writes one cache line for each panel. The lines are scattered, so the hardware
+        // prefetcher cannot predict them.
+        unroll<2 * kRows>([&](int line) {
+          __builtin_prefetch(args.out + (row + line / 2) * args.matrix.outputs + output +
+                                 line % 2 * num_pairs * kPanelOutputs,
+                             /*for writing*/ 1);
         });
-        Product::template tile<kRows>(a, packed + row * chunks, {row, output, ahead, share});
+        Product::template multiply_tile<kRows>(args, packed + row * num_chunks,
+                                               {row, output, prefetch_start, prefetch_bytes});
       });
     }
   });

@@ -1,61 +1,74 @@
-// The kernels that treat each row alone: residual + RMSNorm, the gated activation, and masks.
+// The small kernels that work on each row alone: the fused residual add and RMSNorm, the gated
+// activation of the MLP, and the token bitmask of structured output. Rows are divided among the
+// threads, and each row is processed a vector at a time.
 #include "kernel.h"
 
+// The arguments of `add_rms_norm`, which computes residual += update and out = rms_norm(residual).
 struct NormArguments {
   const float* update;  // [rows, size], or null
   float* residual;      // [rows, size]
   const float* weight;  // [size]
   double epsilon;
-  int64_t rows, size;
+  int64_t rows;
+  int64_t size;
   float* out;  // [rows, size]
 };
 
-struct GateArguments {
+// The arguments of `act_and_mul`, which computes out = activation(gate) * up.
+struct ActAndMulArguments {
   const float* gate_up;  // [rows, 2 * size]
-  int64_t is_gelu;       // else SiLU
-  int64_t rows, size;
+  int64_t is_gelu;       // The activation is GELU's tanh form if this is set, and SiLU otherwise.
+  int64_t rows;
+  int64_t size;
   float* out;  // [rows, size]
 };
 
-struct MaskArguments {
-  float* logits;  // [any, width]
+// The arguments of `apply_token_bitmask`, which sets a logit to -infinity where its bit is 0.
+struct BitmaskArguments {
+  float* logits;  // [all rows, width]
   int64_t width;
-  const int64_t* rows;  // [count]
-  int64_t count;
-  const uint8_t* allowed;  // [count, ceil(width / 8)]
+  const int64_t* rows;  // [num_rows]: the rows of `logits` that have a bitmask.
+  int64_t num_rows;
+  const uint8_t* bitmask;  // [num_rows, ceil(width / 8)], with the lowest bit first
 };
 
-void add_rms_norm(Pool& pool, const NormArguments& a) {
-  for_each_row(pool, a.rows, [&](int64_t row) {
-    const int64_t start = row * a.size, end = start + a.size;
-    if (a.update)
-      for (int64_t i = start; i < end; ++i) a.residual[i] += a.update[i];
-    rms_norm(a.residual + start, a.weight, a.size, a.epsilon, a.out + start);
+void add_rms_norm(ThreadPool& pool, const NormArguments& args) {
+  for_each_row(pool, args.rows, [&](int64_t row) {
+    const int64_t start = row * args.size;
+    const int64_t end = start + args.size;
+    if (args.update)
+      for (int64_t i = start; i < end; ++i) args.residual[i] += args.update[i];
+    rms_norm(args.residual + start, args.weight, args.size, args.epsilon, args.out + start);
   });
 }
 
-void gated(Pool& pool, const GateArguments& a) {
-  for_each_row(pool, a.rows, [&, size = a.size](int64_t row) {
-    const float *gates = a.gate_up + row * 2 * size, *ups = gates + size;
-    float* out = a.out + row * size;
+void act_and_mul(ThreadPool& pool, const ActAndMulArguments& args) {
+  for_each_row(pool, args.rows, [&, size = args.size](int64_t row) {
+    const float* gates = args.gate_up + row * 2 * size;
+    const float* ups = gates + size;
+    float* out = args.out + row * size;
     for (int64_t i = 0; i < size; i += kLanes) {
-      Vec gate = load(gates + i, size - i), up = load(ups + i, size - i);
-      // GELU's tanh form is SiLU with another argument for the sigmoid.
-      Vec argument = a.is_gelu ? 1.5957691216f * (gate + 0.044715f * gate * gate * gate) : gate;
-      store(out + i, gate / (1.f + power_of_two(argument * -kLog2E)) * up, size - i);
+      Vec gate = load(gates + i, size - i);
+      Vec up = load(ups + i, size - i);
+      // Both activations are gate * sigmoid(something), because 1 + tanh(z) = 2 sigmoid(2z).
+      Vec sigmoid_input =
+          args.is_gelu ? 1.5957691216f * (gate + 0.044715f * gate * gate * gate) : gate;
+      store(out + i, gate / (1.f + fast_exp2(sigmoid_input * -kLog2E)) * up, size - i);
     }
   });
 }
 
-void mask(Pool& pool, const MaskArguments& a) {
-  for_each_row(pool, a.count, [&, width = a.width](int64_t index) {
-    float* logits = a.logits + a.rows[index] * width;
-    const uint8_t* allowed = a.allowed + index * ceil_div(width, 8);
+void apply_token_bitmask(ThreadPool& pool, const BitmaskArguments& args) {
+  for_each_row(pool, args.num_rows, [&, width = args.width](int64_t index) {
+    float* logits = args.logits + args.rows[index] * width;
+    const uint8_t* bitmask = args.bitmask + index * ceil_div(width, 8);
     const Ints lanes = lane_indices();
     for (int64_t i = 0; i < width; i += kLanes) {
-      int32_t bits = allowed[i / 8] >> i % 8;
-      if (kLanes > 8 && i + 8 < width) bits |= allowed[i / 8 + 1] << 8;
-      const Ints is_allowed = ((bits - Ints{}) >> lanes & 1) != 0;
+      // A vector's bits are half a byte, one byte or two bytes, depending on kLanes.
+      int32_t bits = bitmask[i / 8] >> (i % 8);
+      if (kLanes > 8 && i + 8 < width) bits |= bitmask[i / 8 + 1] << 8;
+      const Ints broadcast_bits = bits - Ints{};
+      const Ints is_allowed = ((broadcast_bits >> lanes) & 1) != 0;
       store(logits + i, is_allowed ? load(logits + i, width - i) : splat(-kInfinity), width - i);
     }
   });

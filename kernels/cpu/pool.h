@@ -1,8 +1,9 @@
-// Threads that share out a kernel's tasks.
+// The work-stealing thread pool that runs every kernel's parallel loops.
 //
-// Each thread starts on its own run of neighbouring tasks, so that it streams through memory, and
-// then helps with the other runs. A job ends when its tasks are done, not when every thread has
-// reported, so a thread that has lost its core to the router holds up one task at most.
+// One parallel loop is a job, and each of its iterations is a task. Each thread starts on its own
+// range of consecutive tasks, so that it streams through memory, and then steals tasks from the
+// other ranges. A job ends when its tasks are done, without waiting for every thread to report. So
+// a thread that has lost its core to another process, such as the router, delays one task at most.
 #pragma once
 
 #include <atomic>
@@ -13,12 +14,13 @@
 #include <thread>
 #include <vector>
 
-// Spins until `done()`, offering the core to other processes. Gives up after a wait that is longer
-// than the gap between two steps.
+// Spins until `done()` is true, and regularly yields the core to other processes. Returns false
+// after 2 ms, which is longer than the gap between two steps of a busy server.
 template <class Done>
 bool spin_until(Done done) {
   using Clock = std::chrono::steady_clock;
-  for (auto limit = Clock::now() + std::chrono::milliseconds(2); Clock::now() < limit;) {
+  const auto deadline = Clock::now() + std::chrono::milliseconds(2);
+  while (Clock::now() < deadline) {
     for (int i = 0; i < 256; ++i) {
       if (done()) return true;
 #if defined(__x86_64__)
@@ -32,50 +34,62 @@ bool spin_until(Done done) {
   return false;
 }
 
-// Cache-aligned memory that only ever grows.
+// Temporary memory for one kernel at a time. It is aligned to cache lines, and never shrinks.
 class Scratch {
  public:
+  // Returns room for `count` values, which is valid until the next call.
   template <class T>
-  T* hold(int64_t count) {
-    size_t lines = count * sizeof(T) / sizeof(Line) + 1;
-    if (lines > lines_.size()) lines_.resize(lines);
+  T* reserve(int64_t count) {
+    size_t num_lines = count * sizeof(T) / sizeof(CacheLine) + 1;
+    if (num_lines > lines_.size()) lines_.resize(num_lines);
     return reinterpret_cast<T*>(lines_.data());
   }
 
  private:
-  struct alignas(64) Line { char bytes[64]; };
-  std::vector<Line> lines_;
+  // The unit of allocation, which makes the vector align its memory.
+  struct alignas(64) CacheLine {
+    char bytes[64];
+  };
+  std::vector<CacheLine> lines_;
 };
 
-class Pool {
+// Runs one job at a time on `num_threads` threads. The caller's thread is thread 0.
+class ThreadPool {
  public:
-  explicit Pool(int num_threads);
-  ~Pool();
+  explicit ThreadPool(int num_threads);
+  ~ThreadPool();
 
-  // Runs `task(0)` to `task(count - 1)`, on the calling thread and the pool's.
+  // Runs `task(0)` to `task(count - 1)` in parallel, and returns when all of them are done.
   template <class Task>
-  void for_each(int64_t count, const Task& task) {
+  void parallel_for(int64_t count, const Task& task) {
     if (count == 1) return task(0);
-    run(count, &task, [](const void* task, int64_t i) { (*static_cast<const Task*>(task))(i); });
+    run_job(count, &task,
+            [](const void* task, int64_t i) { (*static_cast<const Task*>(task))(i); });
   }
 
-  Scratch scratch;  // for the calling thread to size, and a job's tasks to share
+  Scratch scratch;  // Only the caller's thread may reserve it. A job's tasks may then share it.
 
  private:
+  // Calls a task whose type was erased, with the task's index.
   using Invoke = void (*)(const void*, int64_t);
-  struct alignas(64) Run { std::atomic<uint64_t> bounds{0}; };  // end << 32 | next
 
-  void run(int64_t count, const void* task, Invoke invoke);
-  void work(size_t thread);
-  void help(size_t thread);
+  // The unclaimed tasks of one thread, packed as `end << 32 | next`, so that one compare-and-swap
+  // can check the range and claim a task.
+  struct alignas(64) TaskRange {
+    std::atomic<uint64_t> bounds{0};
+  };
 
-  std::vector<Run> runs_;
+  void run_job(int64_t count, const void* task, Invoke invoke);
+  void run_tasks(size_t thread);
+  void helper_loop(size_t thread);
+
+  std::vector<TaskRange> ranges_;  // [num_threads]
   std::vector<std::thread> helpers_;
   const void* task_ = nullptr;
   Invoke invoke_ = nullptr;
-  alignas(64) std::atomic<int64_t> unfinished_{0};
-  alignas(64) std::atomic<uint64_t> jobs_{0};
-  std::atomic<int> sleepers_{0};
+  alignas(64) std::atomic<int64_t> num_unfinished_{0};
+  alignas(64) std::atomic<uint64_t> job_number_{0};  // Helpers watch it to notice a new job.
+  std::atomic<int> num_sleeping_{0};
   std::atomic<bool> closing_{false};
   std::mutex mutex_;
   std::condition_variable wake_;

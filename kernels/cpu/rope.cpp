@@ -1,74 +1,100 @@
-// Prepares a step's attention: QK-norm, rotary position embedding, and the write to the KV cache.
+// Prepares a step's attention in one pass over each token. It applies QK-norm and the rotary
+// position embedding (RoPE) to the queries and keys in place, and then writes the keys and values
+// to the paged KV cache, in the cache's dtype and layout.
 #include "kernel.h"
 
-struct RotaryArguments {
-  void* cache;
-  Format format;
-  int64_t heads, kv_heads, head_size;
-  float* qkv;  // [tokens, heads + 2 * kv_heads, head_size]
-  int64_t tokens;
-  const int32_t *rotation_rows, *slot_mapping;  // [tokens]
-  const float* rotations;                      // [any, rotated]: cosines, then sines
-  int64_t rotated;                             // the elements at a head's start that turn
-  const float *query_norm, *key_norm;          // [head_size], or null
+// The arguments of `rope_and_cache`.
+struct RopeArguments {
+  void* cache;  // One layer's KvCache.
+  DType cache_dtype;
+  int64_t num_heads;
+  int64_t num_kv_heads;
+  int64_t head_size;
+  float* qkv;  // [num_tokens, num_heads + 2 * num_kv_heads, head_size]
+  int64_t num_tokens;
+  const int32_t* rope_rows;     // [num_tokens]: each token's row of `rope_table`.
+  const int32_t* slot_mapping;  // [num_tokens]: each token's slot in the cache.
+  const float* rope_table;      // [positions, rotary_size]: a row has cosines and then sines.
+  int64_t rotary_size;          // RoPE applies to this many elements at the start of a head.
+  const float* query_norm;      // [head_size], or null
+  const float* key_norm;        // [head_size], or null
   double epsilon;
 };
 
 namespace {
 
-void rotate(const RotaryArguments& a, float* head, const float* norm, int64_t row) {
-  if (norm) rms_norm(head, norm, a.head_size, a.epsilon, head);
-  const int64_t half = a.rotated / 2;
-  const float* rotation = a.rotations + row * a.rotated;
+// Applies RMSNorm, unless `norm_weight` is null, and then RoPE to `head` [head_size] in place.
+void norm_and_rope(const RopeArguments& args, float* head, const float* norm_weight,
+                   int64_t rope_row) {
+  if (norm_weight) rms_norm(head, norm_weight, args.head_size, args.epsilon, head);
+  const int64_t half = args.rotary_size / 2;
+  const float* cos_sin = args.rope_table + rope_row * args.rotary_size;
   for (int64_t i = 0; i < half; i += kLanes) {
-    const int64_t left = half - i;
-    Vec cos = load(rotation + i, left), sin = load(rotation + half + i, left);
-    Vec x = load(head + i, left), y = load(head + half + i, left);
-    store(head + i, x * cos - y * sin, left);
-    store(head + half + i, y * cos + x * sin, left);
+    const int64_t remaining = half - i;
+    Vec cos = load(cos_sin + i, remaining);
+    Vec sin = load(cos_sin + half + i, remaining);
+    Vec x1 = load(head + i, remaining);
+    Vec x2 = load(head + half + i, remaining);
+    store(head + i, x1 * cos - x2 * sin, remaining);
+    store(head + half + i, x2 * cos + x1 * sin, remaining);
   }
 }
 
+// Writes one token's `key` and `value`, both [head_size], to its slot in the cache.
+//
+// A value that is not finite is cached as zero, and its key as NaN. interface.py says why. The
+// tests for that multiply by zero, which gives NaN exactly for a number that is not finite.
 template <class T>
-void write_token(const Cache<T> cache, int64_t slot, int64_t head, float* key, const float* value,
-                 int64_t head_size) {
-  T keys[kMaxHeadSize], values[kMaxHeadSize];
-  T* page = cache.page(slot / kPage, head);
-  // A value that is not finite moves its fault to the key; interface.py says why.
-  if constexpr (Cache<T>::kHasScales) {
-    const float scale = round_to_int8(value, head_size, values, cache.width), fault = scale * 0;
-    write(page + cache.value_scale(slot % kPage), fault == 0 ? scale : 0.f);
-    write(page + cache.key_scale(slot % kPage),
-          round_to_int8(key, head_size, keys, cache.width) + fault);
+void write_to_cache(const KvCache<T> cache, int64_t slot, int64_t kv_head, float* key,
+                    const float* value, int64_t head_size) {
+  T stored_key[kMaxHeadSize];
+  T stored_value[kMaxHeadSize];
+  T* page = cache.page(slot / kPageTokens, kv_head);
+  if constexpr (KvCache<T>::kHasScales) {
+    const float value_scale = quantize_int8(value, head_size, stored_value, cache.padded_head_size);
+    const float zero_or_nan = value_scale * 0;
+    write(page + cache.value_scale_offset(slot % kPageTokens),
+          zero_or_nan == 0 ? value_scale : 0.f);
+    write(page + cache.key_scale_offset(slot % kPageTokens),
+          quantize_int8(key, head_size, stored_key, cache.padded_head_size) + zero_or_nan);
   } else {
-    convert(value, head_size, values, cache.width);
-    Vec zeros{};
-    for (int64_t i = 0; i < cache.width; i += kLanes) zeros += load(values + i) * 0.f;
-    if (float fault = sum_of(zeros); fault != 0) {
-      key[0] = fault;
-      std::fill_n(values, cache.width, T{});
+    // A finite value can overflow in the cache's dtype, so it is checked after the conversion.
+    convert(value, head_size, stored_value, cache.padded_head_size);
+    Vec times_zero{};
+    for (int64_t i = 0; i < cache.padded_head_size; i += kLanes)
+      times_zero += load(stored_value + i) * 0.f;
+    const float zero_or_nan = reduce_sum(times_zero);
+    if (zero_or_nan != 0) {
+      key[0] = zero_or_nan;
+      std::fill_n(stored_value, cache.padded_head_size, T{});
     }
-    convert(key, head_size, keys, cache.width);
+    convert(key, head_size, stored_key, cache.padded_head_size);
   }
 
-  for (int64_t i = 0; i < cache.width; i += kDepth<T>)
-    std::memcpy(page + cache.key(slot % kPage, i), keys + i, sizeof(T) * kDepth<T>);
-  for (int64_t i = 0; i < cache.width; ++i) page[cache.value(slot % kPage, i)] = values[i];
+  for (int64_t i = 0; i < cache.padded_head_size; i += kTermsPerLane<T>)
+    std::memcpy(page + cache.key_offset(slot % kPageTokens, i), stored_key + i,
+                sizeof(T) * kTermsPerLane<T>);
+  for (int64_t i = 0; i < cache.padded_head_size; ++i)
+    page[cache.value_offset(slot % kPageTokens, i)] = stored_value[i];
 }
 
 }  // namespace
 
-void rotate_and_cache(Pool& pool, const RotaryArguments& a) {
-  with_any_format(a.format, [&](auto zero) {
-    const Cache<decltype(zero)> cache(a.cache, a.kv_heads, a.head_size);
-    for_each_row(pool, a.tokens, [&](int64_t token) {
-      float* head = a.qkv + token * (a.heads + 2 * a.kv_heads) * a.head_size;
-      for (int64_t h = 0; h < a.heads; ++h, head += a.head_size)
-        rotate(a, head, a.query_norm, a.rotation_rows[token]);
-      for (int64_t h = 0; h < a.kv_heads; ++h, head += a.head_size) {
-        rotate(a, head, a.key_norm, a.rotation_rows[token]);
-        const float* value = head + a.kv_heads * a.head_size;
-        write_token(cache, a.slot_mapping[token], h, head, value, a.head_size);
+void rope_and_cache(ThreadPool& pool, const RopeArguments& args) {
+  dispatch_dtype(args.cache_dtype, [&](auto zero) {
+    const KvCache<decltype(zero)> cache(args.cache, args.num_kv_heads, args.head_size);
+    for_each_row(pool, args.num_tokens, [&](int64_t token) {
+      // `head` moves through the token's query heads, and then through its key heads.
+      float* head = args.qkv + token * (args.num_heads + 2 * args.num_kv_heads) * args.head_size;
+      for (int64_t query_head = 0; query_head < args.num_heads; ++query_head) {
+        norm_and_rope(args, head, args.query_norm, args.rope_rows[token]);
+        head += args.head_size;
+      }
+      for (int64_t kv_head = 0; kv_head < args.num_kv_heads; ++kv_head) {
+        norm_and_rope(args, head, args.key_norm, args.rope_rows[token]);
+        const float* value = head + args.num_kv_heads * args.head_size;
+        write_to_cache(cache, args.slot_mapping[token], kv_head, head, value, args.head_size);
+        head += args.head_size;
       }
     });
   });

@@ -1,1 +1,1 @@
-"""The Triton kernels, and flash-attn behind the same interface. Sums are kept in float32."""
+"""The GPU back ends: Triton kernels, with optional flash-attn. They accumulate in float32."""

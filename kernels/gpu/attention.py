@@ -1,13 +1,19 @@
-"""Causal attention over the paged cache, tile by tile, with an online softmax.
+"""Causal attention over the paged KV cache, in tiles, with an online softmax and split-KV.
 
-A tile's rows are (token, query head) pairs that read one KV head, so grouped queries share their
-loads. Short queries (decoding, and a few drafts) are bound by memory and take small tiles; long
-ones (prompts) are bound by arithmetic and take large tiles. Each kind has a launch of its own.
-attention_work.py decides which program takes which rows and keys.
+A tile's rows are (token, query head) pairs of one KV head, so grouped-query heads share their
+loads. Short queries (decode, or a few draft tokens) are bound by memory, and use small tiles. Long
+queries (prefill) are bound by arithmetic, and use large tiles. Each kind has its own launch.
+
+attention_work.py decides which program takes which rows and keys. `_paged_attention` computes those
+tasks, and `_merge_splits` combines the results of tiles whose keys were split over several tasks.
+
+In the kernels, GROUP_SIZE is the number of query heads for each KV head, and BLOCK_DIMS is the head
+size padded to a power of two. BLOCK_SIZE is the number of tokens in a block of the KV cache.
 """
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,37 +23,39 @@ from torch import Tensor
 from nanoserve.kernels.gpu.attention_work import (
     SplitPlan,
     WorkList,
-    list_work,
+    build_work_list,
     load_merge,
     load_task,
 )
 from nanoserve.kernels.gpu.chip import Chip
-from nanoserve.kernels.int8 import split_cache
+from nanoserve.kernels.int8 import split_int8_cache
 from nanoserve.kernels.interface import Batch, Heads
 
-_SMALLEST_TILE = 16  # of a matrix instruction
+_MIN_TILE = 16  # A matrix instruction needs at least this many rows and columns.
 # A multiprocessor runs three programs with small tiles at once. Twice as many tasks make two waves,
-# so that little of the chip is idle at the end.
+# so that little of the GPU is idle at the end.
 _SHORT_TASKS_PER_MULTIPROCESSOR = 6
-_MERGED_AT_ONCE = 4096  # floats of partial results
+_MERGE_BLOCK_FLOATS = 4096  # A merging program loads this many floats of partial results at once.
 _MERGE_PROGRAMS_PER_TILE = 8
 
 
 @triton.jit
 def _load_keys_and_values(
-    keys: tl.tensor,
-    values: tl.tensor,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
     key_scales: tl.tensor | None,
     value_scales: tl.tensor | None,
-    entries: tl.tensor,
-    is_cached: tl.tensor,
-    query: tl.tensor,
-    SIZE: tl.constexpr,
+    entries: tl.tensor,  # [keys, 1]: slot * KV heads + KV head
+    is_cached: tl.tensor,  # [keys, 1]
+    query: tl.tensor,  # [rows, BLOCK_DIMS]
+    HEAD_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`entries` and `is_cached` are [keys, 1]. The results have the query's width and dtype."""
-    i = tl.arange(0, query.shape[1])[None, :]
-    key = tl.load(keys + entries * SIZE + i, is_cached & (i < SIZE), other=0)
-    value = tl.load(values + entries * SIZE + i, is_cached & (i < SIZE), other=0)
+    """Returns keys and values, both [keys, BLOCK_DIMS]. Int8 is dequantized to `query.dtype`."""
+    dims = tl.arange(0, query.shape[1])[None, :]
+    key = tl.load(key_cache + entries * HEAD_SIZE + dims, is_cached & (dims < HEAD_SIZE), other=0)
+    value = tl.load(
+        value_cache + entries * HEAD_SIZE + dims, is_cached & (dims < HEAD_SIZE), other=0
+    )
     if key_scales is not None and value_scales is not None:
         key = (key * tl.load(key_scales + entries, is_cached, other=0.0)).to(query.dtype)
         value = (value * tl.load(value_scales + entries, is_cached, other=0.0)).to(query.dtype)
@@ -55,230 +63,294 @@ def _load_keys_and_values(
 
 
 @triton.jit
-def _add_to_softmax(
-    peak: tl.tensor, total: tl.tensor, weighted: tl.tensor, scores: tl.tensor, value: tl.tensor
+def _online_softmax_step(
+    max_score: tl.tensor,  # [rows]: FlashAttention's m
+    weight_sum: tl.tensor,  # [rows]: FlashAttention's l
+    accumulator: tl.tensor,  # [rows, BLOCK_DIMS]
+    scores: tl.tensor,  # [rows, keys]
+    value: tl.tensor,  # [keys, BLOCK_DIMS]
 ) -> tuple[tl.tensor, ...]:
-    """One step of the online softmax, in base 2. FlashAttention calls the three m, l and acc."""
-    new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-    weights = tl.exp2(scores - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    total = total * decay + tl.sum(weights, axis=1)
-    weighted *= decay[:, None]
-    weighted = tl.dot(weights.to(value.dtype), value, weighted, input_precision="ieee")
-    return new_peak, total, weighted
+    """Returns the first three arguments, updated with more keys. The softmax is in base 2."""
+    new_max = tl.maximum(max_score, tl.max(scores, axis=1))
+    weights = tl.exp2(scores - new_max[:, None])
+    rescale = tl.exp2(max_score - new_max)
+    weight_sum = weight_sum * rescale + tl.sum(weights, axis=1)
+    accumulator *= rescale[:, None]
+    accumulator = tl.dot(weights.to(value.dtype), value, accumulator, input_precision="ieee")
+    return new_max, weight_sum, accumulator
 
 
 @triton.jit
-def _head_offsets(
-    rows: tl.tensor, kv_head: tl.tensor, GROUP: tl.constexpr, TOKEN_HEADS: tl.constexpr
+def _head_indices(
+    rows: tl.tensor, kv_head: tl.tensor, GROUP_SIZE: tl.constexpr, HEADS_PER_TOKEN: tl.constexpr
 ) -> tl.tensor:
-    """Where each row's head is, counted in heads, in a tensor with TOKEN_HEADS for each token."""
-    return ((rows // GROUP).to(tl.int64) * TOKEN_HEADS + kv_head * GROUP + rows % GROUP)[:, None]
+    """Returns [rows, 1]: the index of each row's head in a flat [tokens * HEADS_PER_TOKEN]."""
+    tokens = (rows // GROUP_SIZE).to(tl.int64)
+    return (tokens * HEADS_PER_TOKEN + kv_head * GROUP_SIZE + rows % GROUP_SIZE)[:, None]
 
 
 @triton.jit(do_not_specialize=["table_width"])
-def _attend(
-    qkv: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    key_scales: tl.tensor | None,
-    value_scales: tl.tensor | None,
-    block_tables: tl.tensor,
-    counts: tl.tensor,
-    tasks: tl.tensor,
-    out: tl.tensor,
-    partials: tl.tensor,
-    log_totals: tl.tensor,
+def _paged_attention(
+    qkv: tl.tensor,  # [tokens, (GROUP_SIZE + 2) * KV_HEADS, HEAD_SIZE]
+    key_cache: tl.tensor,  # [slots, KV_HEADS, HEAD_SIZE]
+    value_cache: tl.tensor,  # [slots, KV_HEADS, HEAD_SIZE]
+    key_scales: tl.tensor | None,  # [slots, KV_HEADS], for an int8 cache
+    value_scales: tl.tensor | None,  # [slots, KV_HEADS], for an int8 cache
+    block_tables: tl.tensor,  # [max sequences, table_width]
+    counts: tl.tensor,  # WorkList.counts
+    tasks: tl.tensor,  # WorkList.tasks
+    out: tl.tensor,  # [tokens, GROUP_SIZE * KV_HEADS, HEAD_SIZE]
+    partial_out: tl.tensor,  # [max partials, KV_HEADS, BLOCK_ROWS, HEAD_SIZE]
+    partial_lse: tl.tensor,  # [max partials, KV_HEADS, BLOCK_ROWS]
     table_width: int,
-    scale: float,
-    GROUP: tl.constexpr,
+    softmax_scale: float,
+    GROUP_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     IS_SHORT: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_DIMS: tl.constexpr,
 ) -> None:
-    """Grid: (tasks * KV heads,). A task's heads run together, because they share DRAM pages.
+    """Computes one task for one KV head. The grid is (max tasks * KV heads,).
 
-    A task of a split tile writes its result to `partials`, and its log-sum-exp to `log_totals`.
+    A task's KV heads have consecutive program ids, because their keys share DRAM pages. If the
+    task's tile is split, it writes its result to `partial_out` and its log-sum-exp to
+    `partial_lse`. Otherwise it writes to `out`.
     """
     task = tl.program_id(0) // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
     if task >= tl.load(counts):
         return
-    first_row, end_row, position_offset, table_row, begin, end, partial = load_task(tasks, task)
+    first_row, end_row, position_offset, table_row, first_key, end_key, partial = load_task(
+        tasks, task
+    )
 
-    rows = first_row + tl.arange(0, ROWS)
-    i = tl.arange(0, WIDTH)[None, :]
-    is_real = (rows < end_row)[:, None] & (i < SIZE)
-    at_query = _head_offsets(rows, kv_head, GROUP, (GROUP + 2) * KV_HEADS) * SIZE + i
-    query = tl.load(qkv + at_query, is_real, other=0.0)
-    positions = (rows // GROUP + position_offset)[:, None]
-    table = block_tables + table_row.to(tl.int64) * table_width
+    rows = first_row + tl.arange(0, BLOCK_ROWS)
+    dims = tl.arange(0, BLOCK_DIMS)[None, :]
+    in_bounds = (rows < end_row)[:, None] & (dims < HEAD_SIZE)
+    query_heads = _head_indices(rows, kv_head, GROUP_SIZE, (GROUP_SIZE + 2) * KV_HEADS)
+    query_offsets = query_heads * HEAD_SIZE + dims
+    query = tl.load(qkv + query_offsets, in_bounds, other=0.0)
+    query_positions = (rows // GROUP_SIZE + position_offset)[:, None]
+    block_table = block_tables + table_row.to(tl.int64) * table_width
 
-    # The keys come in three parts: at the window's edge, seen by every row, and at the diagonal.
-    # The middle one needs no mask. A short query takes all as one masked part: the mask costs it
-    # little, and each further loop would have to fill its pipeline of loads.
-    edge = begin
-    diagonal = begin
+    # The keys fall into three parts. Part 0 is at the edge of the sliding window, every row sees
+    # all of part 1, and part 2 is at the causal diagonal. Part 1 needs no mask. A short query puts
+    # all its keys in part 2, because the mask costs it little, and each further loop would have to
+    # fill its own pipeline of loads.
+    unmasked_start = first_key
+    unmasked_end = first_key
     if not IS_SHORT:
         if WINDOW:
-            last_position = (end_row - 1) // GROUP + position_offset
-            edge = tl.cdiv(tl.maximum(last_position + 1 - WINDOW, 0), KEYS) * KEYS
-            edge = tl.minimum(tl.maximum(edge, begin), end)
-        diagonal = (first_row // GROUP + position_offset + 1) // KEYS * KEYS
-        diagonal = tl.minimum(tl.maximum(diagonal, edge), end)
-    bounds = begin, edge, diagonal, end
+            last_position = (end_row - 1) // GROUP_SIZE + position_offset
+            last_window_start = tl.maximum(last_position + 1 - WINDOW, 0)
+            unmasked_start = tl.cdiv(last_window_start, BLOCK_KEYS) * BLOCK_KEYS
+            unmasked_start = tl.minimum(tl.maximum(unmasked_start, first_key), end_key)
+        first_position = first_row // GROUP_SIZE + position_offset
+        unmasked_end = (first_position + 1) // BLOCK_KEYS * BLOCK_KEYS
+        unmasked_end = tl.minimum(tl.maximum(unmasked_end, unmasked_start), end_key)
+    part_bounds = first_key, unmasked_start, unmasked_end, end_key
 
-    peak = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a fully masked tile gives no NaN
-    total = tl.zeros([ROWS], tl.float32)
-    weighted = tl.zeros([ROWS, WIDTH], tl.float32)
-    first_part: tl.constexpr = 2 if IS_SHORT else 0 if WINDOW else 1  # earlier ones are empty
+    # The maximum starts finite, so that a fully masked block of keys gives no NaN.
+    max_score = tl.full([BLOCK_ROWS], -1e30, tl.float32)
+    weight_sum = tl.zeros([BLOCK_ROWS], tl.float32)
+    accumulator = tl.zeros([BLOCK_ROWS, BLOCK_DIMS], tl.float32)
+    # The parts before this one are empty, so no code is compiled for them.
+    first_part: tl.constexpr = 2 if IS_SHORT else (0 if WINDOW else 1)
     for part in tl.static_range(first_part, 3):
-        for first in range(bounds[part], bounds[part + 1], KEYS):
-            at = first + tl.arange(0, KEYS)
-            is_cached = tl.full([KEYS], True, tl.int1) if part == 1 else at < end
-            blocks = tl.load(table + at // BLOCK_SIZE, is_cached, other=0).to(tl.int64)
-            entries = ((blocks * BLOCK_SIZE + at % BLOCK_SIZE) * KV_HEADS + kv_head)[:, None]
-            key, value = _load_keys_and_values(
-                keys, values, key_scales, value_scales, entries, is_cached[:, None], query, SIZE
+        for start in range(part_bounds[part], part_bounds[part + 1], BLOCK_KEYS):
+            key_positions = start + tl.arange(0, BLOCK_KEYS)
+            is_cached = (
+                tl.full([BLOCK_KEYS], True, tl.int1) if part == 1 else key_positions < end_key
             )
-            scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+            block_ids = tl.load(block_table + key_positions // BLOCK_SIZE, is_cached, other=0)
+            slots = block_ids.to(tl.int64) * BLOCK_SIZE + key_positions % BLOCK_SIZE
+            entries = (slots * KV_HEADS + kv_head)[:, None]
+            key, value = _load_keys_and_values(
+                key_cache,
+                value_cache,
+                key_scales,
+                value_scales,
+                entries,
+                is_cached[:, None],
+                query,
+                HEAD_SIZE,
+            )
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee") * softmax_scale
             if part != 1:
-                is_visible = at[None, :] <= positions
+                is_visible = key_positions[None, :] <= query_positions
                 if WINDOW:
-                    is_visible &= at[None, :] > positions - WINDOW
+                    is_visible &= key_positions[None, :] > query_positions - WINDOW
                 scores = tl.where(is_visible, scores, -float("inf"))
-            peak, total, weighted = _add_to_softmax(peak, total, weighted, scores, value)
+            max_score, weight_sum, accumulator = _online_softmax_step(
+                max_score, weight_sum, accumulator, scores, value
+            )
 
-    # A row may see no key of its split. Its peak then gives it no weight in the merge.
-    total = tl.where(total == 0, 1.0, total)
-    weighted /= total[:, None]
+    # A row may see no key of its split. Its max_score then stays so low that the merge gives it no
+    # weight.
+    weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)
+    accumulator /= weight_sum[:, None]
     if partial < 0:
-        at_out = _head_offsets(rows, kv_head, GROUP, GROUP * KV_HEADS) * SIZE + i
-        tl.store(out + at_out, weighted.to(out.dtype.element_ty), is_real)
+        out_heads = _head_indices(rows, kv_head, GROUP_SIZE, GROUP_SIZE * KV_HEADS)
+        out_offsets = out_heads * HEAD_SIZE + dims
+        tl.store(out + out_offsets, accumulator.to(out.dtype.element_ty), in_bounds)
     else:
-        parts = (partial * KV_HEADS + kv_head) * ROWS + tl.arange(0, ROWS)
-        tl.store(partials + parts[:, None] * SIZE + i, weighted, is_real)
-        tl.store(log_totals + parts, peak + tl.log2(total), rows < end_row)
+        partial_rows = (partial * KV_HEADS + kv_head) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+        tl.store(partial_out + partial_rows[:, None] * HEAD_SIZE + dims, accumulator, in_bounds)
+        tl.store(partial_lse + partial_rows, max_score + tl.log2(weight_sum), rows < end_row)
 
 
 @triton.jit
 def _merge_splits(
-    partials: tl.tensor,
-    log_totals: tl.tensor,
-    counts: tl.tensor,
-    merges: tl.tensor,
-    out: tl.tensor,
-    GROUP: tl.constexpr,
+    partial_out: tl.tensor,  # [max partials, KV_HEADS, TILE_ROWS, HEAD_SIZE]
+    partial_lse: tl.tensor,  # [max partials, KV_HEADS, TILE_ROWS]
+    counts: tl.tensor,  # WorkList.counts
+    merges: tl.tensor,  # WorkList.merges
+    out: tl.tensor,  # [tokens, GROUP_SIZE * KV_HEADS, HEAD_SIZE]
+    GROUP_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
-    ROWS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_DIMS: tl.constexpr,
 ) -> None:
-    """Grid: (blocks of a tile's rows, KV heads, split tiles). Works on [splits, rows, WIDTH]."""
+    """Averages a split tile's partial results, weighted by a softmax of their log-sum-exps.
+
+    The grid is (blocks of a tile's rows, KV heads, max split tiles).
+    """
     kv_head = tl.program_id(1)
     if tl.program_id(2) >= tl.load(counts + 1):
         return
     first_row, end_row, first_partial, num_splits = load_merge(merges, tl.program_id(2))
-    if first_row + tl.program_id(0) * ROWS >= end_row:
+    if first_row + tl.program_id(0) * BLOCK_ROWS >= end_row:
         return
-    in_tile = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    is_row = first_row + in_tile < end_row
-    i = tl.arange(0, WIDTH)
+    rows_in_tile = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    is_row = first_row + rows_in_tile < end_row
+    dims = tl.arange(0, BLOCK_DIMS)
 
-    peak = tl.full([ROWS], -1e30, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    weighted = tl.zeros([ROWS, WIDTH], tl.float32)
-    for first in range(0, num_splits, SPLITS):
-        splits = first + tl.arange(0, SPLITS)[:, None]
-        parts = ((first_partial + splits) * KV_HEADS + kv_head) * TILE_ROWS + in_tile[None, :]
-        is_part = (splits < num_splits) & is_row[None, :]
-        logs = tl.load(log_totals + parts, is_part, other=-float("inf"))
-        at_results = parts[:, :, None] * SIZE + i[None, None, :]
-        is_result = is_part[:, :, None] & (i < SIZE)[None, None, :]
-        results = tl.load(partials + at_results, is_result, other=0.0)
+    max_lse = tl.full([BLOCK_ROWS], -1e30, tl.float32)
+    weight_sum = tl.zeros([BLOCK_ROWS], tl.float32)
+    accumulator = tl.zeros([BLOCK_ROWS, BLOCK_DIMS], tl.float32)
+    for first_split in range(0, num_splits, BLOCK_SPLITS):
+        # The tensors in this loop are [splits, rows] and [splits, rows, dims].
+        splits = first_split + tl.arange(0, BLOCK_SPLITS)[:, None]
+        partial_tiles = (first_partial + splits) * KV_HEADS + kv_head
+        partial_rows = partial_tiles * TILE_ROWS + rows_in_tile[None, :]
+        is_partial = (splits < num_splits) & is_row[None, :]
+        lse = tl.load(partial_lse + partial_rows, is_partial, other=-float("inf"))
+        result_offsets = partial_rows[:, :, None] * HEAD_SIZE + dims[None, None, :]
+        is_result = is_partial[:, :, None] & (dims < HEAD_SIZE)[None, None, :]
+        results = tl.load(partial_out + result_offsets, is_result, other=0.0)
 
-        new_peak = tl.maximum(peak, tl.max(logs, axis=0))
-        weights = tl.exp2(logs - new_peak[None, :])
-        decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, axis=0)
-        weighted = weighted * decay[:, None] + tl.sum(results * weights[:, :, None], axis=0)
-        peak = new_peak
+        new_max = tl.maximum(max_lse, tl.max(lse, axis=0))
+        weights = tl.exp2(lse - new_max[None, :])
+        rescale = tl.exp2(max_lse - new_max)
+        weight_sum = weight_sum * rescale + tl.sum(weights, axis=0)
+        accumulator = accumulator * rescale[:, None] + tl.sum(results * weights[:, :, None], axis=0)
+        max_lse = new_max
 
-    result = weighted / tl.where(is_row, total, 1.0)[:, None]
-    heads = _head_offsets(first_row + in_tile, kv_head, GROUP, GROUP * KV_HEADS)
-    is_real = is_row[:, None] & (i < SIZE)[None, :]
-    tl.store(out + heads * SIZE + i[None, :], result.to(out.dtype.element_ty), is_real)
+    merged = accumulator / tl.where(is_row, weight_sum, 1.0)[:, None]
+    out_heads = _head_indices(first_row + rows_in_tile, kv_head, GROUP_SIZE, GROUP_SIZE * KV_HEADS)
+    in_bounds = is_row[:, None] & (dims < HEAD_SIZE)[None, :]
+    out_pointers = out + out_heads * HEAD_SIZE + dims[None, :]
+    tl.store(out_pointers, merged.to(out.dtype.element_ty), in_bounds)
 
 
 @dataclass(frozen=True)
-class _Tiling:
-    """The sizes of one launch of `_attend`."""
+class _LaunchConfig:
+    """The tile sizes and launch options for one launch of `_paged_attention`."""
 
     plan: SplitPlan
-    threads: int
-    stages: int  # of the pipeline that loads keys and values ahead
+    num_threads: int
+    num_stages: int  # The depth of the software pipeline that prefetches keys and values.
 
 
-def _tiling(chip: Chip, heads: Heads, itemsize: int, is_short: bool) -> _Tiling:
-    """The largest tiles whose sums fit the registers, and whose operands fit shared memory."""
-    row_bytes = _padded(heads.size) * itemsize
-    short_rows = _padded(heads.query // heads.kv)
+def _launch_config(chip: Chip, heads: Heads, itemsize: int, is_short: bool) -> _LaunchConfig:
+    """Picks the largest tiles whose sums fit the registers and whose operands fit shared memory."""
+    head_bytes = _pad_to_tile(heads.size) * itemsize
+    max_short_rows = _pad_to_tile(heads.query // heads.kv)
     if is_short:
-        rows = short_rows
-        threads = 128
-        target_tasks = _SHORT_TASKS_PER_MULTIPROCESSOR * chip.multiprocessors
-        shortest_split = 128
+        tile_rows = max_short_rows
+        num_threads = 128
+        target_programs = _SHORT_TASKS_PER_MULTIPROCESSOR * chip.multiprocessors
+        min_split_keys = 128
     else:
-        rows = 128 if row_bytes <= 256 else 64
-        threads = 128 if row_bytes <= 128 else 256
-        target_tasks = chip.multiprocessors
-        shortest_split = 512
+        tile_rows = 128 if head_bytes <= 256 else 64
+        num_threads = 128 if head_bytes <= 128 else 256
+        target_programs = chip.multiprocessors
+        min_split_keys = 512
 
-    def fits(keys: int, buffers: int = 2) -> bool:
-        """Shared memory holds the queries, and that many buffers each for keys and values."""
-        return (rows + 2 * buffers * keys) * row_bytes <= chip.shared_bytes
+    def fits(block_keys: int, num_buffers: int = 2) -> bool:
+        """Whether shared memory holds the queries and `num_buffers` blocks of keys and values."""
+        return (tile_rows + 2 * num_buffers * block_keys) * head_bytes <= chip.shared_bytes
 
-    keys = 64 if row_bytes <= 256 else 32
-    while keys > _SMALLEST_TILE and not fits(keys):
-        keys //= 2
-    # The load from the block table takes two stages of its own, so keys are loaded ahead only with
+    block_keys = 64 if head_bytes <= 256 else 32
+    while block_keys > _MIN_TILE and not fits(block_keys):
+        block_keys //= 2
+
+    # The load from the block table takes two stages of its own, so keys are prefetched only with
     # five. Large tiles then need a third buffer, because wgmma reads its operands asynchronously.
-    loads_ahead = chip.warp_size == 32 and (is_short or fits(keys, buffers=3))
-    stages = 5 if loads_ahead else 3
-    tasks_per_head = max(target_tasks // heads.kv, 1)
-    plan = SplitPlan(is_short, short_rows, rows, keys, tasks_per_head, shortest_split)
-    return _Tiling(plan, threads, stages if fits(keys) else 1)
+    can_prefetch_keys = chip.warp_size == 32 and (is_short or fits(block_keys, num_buffers=3))
+    if not fits(block_keys):
+        num_stages = 1
+    elif can_prefetch_keys:
+        num_stages = 5
+    else:
+        num_stages = 3
+
+    plan = SplitPlan(
+        is_short=is_short,
+        max_short_rows=max_short_rows,
+        tile_rows=tile_rows,
+        block_keys=block_keys,
+        target_tasks=max(target_programs // heads.kv, 1),
+        min_split_keys=min_split_keys,
+    )
+    return _LaunchConfig(plan, num_threads, num_stages)
 
 
-def _padded(size: int) -> int:
-    return max(_SMALLEST_TILE, 1 << (size - 1).bit_length())
+def _pad_to_tile(size: int) -> int:
+    """Rounds up to a power of two that a matrix instruction accepts."""
+    return max(_MIN_TILE, 1 << (size - 1).bit_length())
 
 
-def cache_planes(cache: Tensor) -> tuple[Tensor | None, ...]:
-    """Keys, values, and the scales of each."""
+class CacheViews(NamedTuple):
+    """The parts of one layer's KV cache, in the order in which the kernels take them."""
+
+    keys: Tensor  # [slots, KV heads, head size]
+    values: Tensor  # [slots, KV heads, head size]
+    key_scales: Tensor | None = None  # [slots, KV heads, 1], for an int8 cache
+    value_scales: Tensor | None = None  # [slots, KV heads, 1], for an int8 cache
+
+
+def split_cache(cache: Tensor) -> CacheViews:
     if cache.dtype != torch.int8:
-        return *cache, None, None
-    entries, scales = split_cache(cache)
-    return *entries, *scales
+        return CacheViews(*cache)
+    quantized, scales = split_int8_cache(cache)
+    return CacheViews(*quantized, *scales)
 
 
 def paged_attention(chip: Chip, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
-    """What is launched depends on the batch's shape alone, so a CUDA graph can hold it."""
+    """Implements `Kernels.attention`.
+
+    The launches depend only on the batch's shape, so a CUDA graph can capture them.
+    """
     out = qkv.new_empty(len(qkv), heads.query * heads.size)
-    longest_rows = batch.max_query_len * (heads.query // heads.kv)
-    for is_short in False, True:
-        tiling = _tiling(chip, heads, qkv.itemsize, is_short)
-        if is_short or longest_rows > tiling.plan.short_rows:
-            if (heads, tiling) not in batch.memo:
-                batch.memo[heads, tiling] = list_work(batch, heads, tiling.plan)
-            _launch(chip, qkv, heads, cache, batch, tiling, batch.memo[heads, tiling], out)
+    max_query_rows = batch.max_query_len * (heads.query // heads.kv)
+    for is_short in (False, True):
+        config = _launch_config(chip, heads, qkv.itemsize, is_short)
+        may_have_long_queries = max_query_rows > config.plan.max_short_rows
+        if not is_short and not may_have_long_queries:
+            continue
+        # All the layers with the same heads share one work list.
+        if (heads, config) not in batch.memo:
+            batch.memo[heads, config] = build_work_list(batch, heads, config.plan)
+        work = batch.memo[heads, config]
+        _launch(chip, qkv, heads, cache, batch, config, work, out)
     return out
 
 
@@ -288,52 +360,55 @@ def _launch(
     heads: Heads,
     cache: Tensor,
     batch: Batch,
-    tiling: _Tiling,
+    config: _LaunchConfig,
     work: WorkList,
     out: Tensor,
 ) -> None:
-    group = heads.query // heads.kv
-    rows = tiling.plan.rows
-    width = _padded(heads.size)
-    log_totals = qkv.new_empty(work.max_partials, heads.kv, rows, dtype=torch.float32)
-    partials = log_totals.new_empty(*log_totals.shape, heads.size)
-    _attend[(len(work.tasks) * heads.kv,)](
+    """Runs a work list's tasks, and then its merges."""
+    group_size = heads.query // heads.kv
+    tile_rows = config.plan.tile_rows
+    block_dims = _pad_to_tile(heads.size)
+    partial_lse = qkv.new_empty(work.max_partials, heads.kv, tile_rows, dtype=torch.float32)
+    partial_out = partial_lse.new_empty(*partial_lse.shape, heads.size)
+    # The factor log2(e) lets the softmax use exp2.
+    softmax_scale = math.log2(math.e) / math.sqrt(heads.size)
+    _paged_attention[(len(work.tasks) * heads.kv,)](
         qkv,
-        *cache_planes(cache),
+        *split_cache(cache),
         batch.block_tables,
         work.counts,
         work.tasks,
         out,
-        partials,
-        log_totals,
+        partial_out,
+        partial_lse,
         batch.block_tables.shape[1],
-        math.log2(math.e) / math.sqrt(heads.size),
-        GROUP=group,
+        softmax_scale,
+        GROUP_SIZE=group_size,
         KV_HEADS=heads.kv,
-        SIZE=heads.size,
+        HEAD_SIZE=heads.size,
         WINDOW=heads.window,
         BLOCK_SIZE=batch.block_size,
-        IS_SHORT=tiling.plan.is_short,
-        ROWS=rows,
-        KEYS=tiling.plan.keys,
-        WIDTH=width,
-        num_warps=chip.warps(tiling.threads),
-        num_stages=tiling.stages,
+        IS_SHORT=config.plan.is_short,
+        BLOCK_ROWS=tile_rows,
+        BLOCK_KEYS=config.plan.block_keys,
+        BLOCK_DIMS=block_dims,
+        num_warps=chip.num_warps(config.num_threads),
+        num_stages=config.num_stages,
     )
 
-    merged_rows = rows // _MERGE_PROGRAMS_PER_TILE
-    row_blocks = triton.cdiv(min(rows, batch.max_query_len * group), merged_rows)
-    _merge_splits[row_blocks, heads.kv, len(work.merges)](
-        partials,
-        log_totals,
+    merge_rows = tile_rows // _MERGE_PROGRAMS_PER_TILE
+    max_used_rows = min(tile_rows, batch.max_query_len * group_size)
+    _merge_splits[triton.cdiv(max_used_rows, merge_rows), heads.kv, len(work.merges)](
+        partial_out,
+        partial_lse,
         work.counts,
         work.merges,
         out,
-        GROUP=group,
+        GROUP_SIZE=group_size,
         KV_HEADS=heads.kv,
-        SIZE=heads.size,
-        TILE_ROWS=rows,
-        ROWS=merged_rows,
-        SPLITS=max(_MERGED_AT_ONCE // (merged_rows * width), 1),
-        WIDTH=width,
+        HEAD_SIZE=heads.size,
+        TILE_ROWS=tile_rows,
+        BLOCK_ROWS=merge_rows,
+        BLOCK_SPLITS=max(_MERGE_BLOCK_FLOATS // (merge_rows * block_dims), 1),
+        BLOCK_DIMS=block_dims,
     )

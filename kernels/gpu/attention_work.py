@@ -1,11 +1,12 @@
-"""Split-KV: divides a step's attention among programs, by the lengths of its sequences.
+"""Split-KV scheduling: divides a step's attention among programs, by its sequences' lengths.
 
-A row is a (token, query head) pair, numbered token * group + the head's place in its group. A tile
-is a run of one sequence's rows, and a task is a tile with a range of keys. A tile with more keys
-than one task should have is split into several tasks, whose results are merged afterwards.
+A row is a (token, query head) pair. For one KV head, rows are numbered token * group size + the
+query head's index in its group. A tile is consecutive rows of one sequence, and a task is a tile
+with a range of keys. A tile with too many keys for one task is split into several tasks. Each of
+those gives a partial result, and a merge combines them afterwards.
 
-The lists are made on the device, because a CUDA graph must serve any lengths. The host only knows
-an upper bound for each list, and launches that many programs.
+The lists of tasks and merges are built on the device, because one CUDA graph must serve sequences
+of any length. The host knows only an upper bound for each list, and launches that many programs.
 """
 
 from dataclasses import dataclass
@@ -17,40 +18,41 @@ from torch import Tensor
 
 from nanoserve.kernels.interface import Batch, Heads
 
-_TILES_AT_ONCE = 256
-_TASK_WORDS = tl.constexpr(7)
-_MERGE_WORDS = tl.constexpr(4)
+_BLOCK_TILES = 256  # The kernel that builds the lists handles this many tiles at once.
+_TASK_FIELDS = tl.constexpr(7)
+_MERGE_FIELDS = tl.constexpr(4)
 
 
 @dataclass(frozen=True)
 class SplitPlan:
     """How one launch of the attention kernel divides its sequences into tasks."""
 
-    is_short: bool  # whether it takes the short queries (decoding, drafts) or the long ones
-    short_rows: int  # a query of at most this many rows is short
-    rows: int  # in a tile
-    keys: int  # that a program reads at once; a split is a multiple of it
-    target_tasks: int  # tasks of equal length that would keep the chip busy, for each KV head
-    shortest_split: int  # in keys; a shorter one would cost more to merge than it saves
+    is_short: bool  # Whether the launch takes the short queries (decode, drafts) or the long ones.
+    max_short_rows: int  # A query of at most this many rows is short.
+    tile_rows: int
+    block_keys: int  # A program reads this many keys at once. Splits start at multiples of it.
+    target_tasks: int  # For each KV head, this many tasks of equal length would fill the GPU.
+    min_split_keys: int  # A shorter split would cost more to merge than it saves.
 
 
 @dataclass(frozen=True)
 class WorkList:
-    """The tasks of one launch, for any KV head. All tensors are int32."""
+    """The tasks and merges of one launch. They are the same for every KV head."""
 
-    counts: Tensor  # [2]: how many of the tasks and of the merges are in use
-    tasks: Tensor  # [most tasks, words]; see load_task
-    merges: Tensor  # [most split tiles, words]; see load_merge
-    max_partials: int  # the most tasks that belong to split tiles
+    counts: Tensor  # int32 [2]: how many of the tasks, and how many of the merges, are in use.
+    tasks: Tensor  # int32 [max tasks, _TASK_FIELDS]. `load_task` names the fields.
+    merges: Tensor  # int32 [max split tiles, _MERGE_FIELDS]. `load_merge` names the fields.
+    max_partials: int  # An upper bound on the number of tasks that belong to split tiles.
 
 
 @triton.jit
 def load_task(tasks: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
-    """A token's position is its index in the step plus `position_offset`.
+    """Returns the fields of one task of `WorkList.tasks`.
 
-    `partial` numbers the task's partial result, or is -1 if its tile is not split.
+    A token's position is its index in the batch plus `position_offset`. `partial` is the index of
+    the task's partial result, or -1 if its tile is not split.
     """
-    task = tasks + index * _TASK_WORDS
+    task = tasks + index * _TASK_FIELDS
     first_row = tl.load(task)
     end_row = tl.load(task + 1)
     position_offset = tl.load(task + 2)
@@ -63,7 +65,8 @@ def load_task(tasks: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def load_merge(merges: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
-    merge = merges + index * _MERGE_WORDS
+    """Returns the fields of one merge of `WorkList.merges`. Its partial results are consecutive."""
+    merge = merges + index * _MERGE_FIELDS
     first_row = tl.load(merge)
     end_row = tl.load(merge + 1)
     first_partial = tl.load(merge + 2)
@@ -73,162 +76,190 @@ def load_merge(merges: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def _find_sequences(
-    query_starts: tl.tensor, num_sequences: int, tiles: tl.tensor, group: int, rows: int
+    query_starts: tl.tensor,  # [num_sequences + 1]
+    num_sequences: int,
+    tiles: tl.tensor,  # [BLOCK_TILES]
+    group_size: int,
+    tile_rows: int,
 ) -> tl.tensor:
-    """The sequence that each tile number belongs to, by binary search.
+    """Returns the sequence that each tile number belongs to, by binary search.
 
-    Sequence s has the numbers from query_starts[s] * group // rows + s on. That leaves it a number
-    for each of its tiles without a prefix sum, at the price of at most one unused number.
+    The numbers of sequence s start at query_starts[s] * group_size // tile_rows + s. That gives
+    every tile a number without a prefix sum, and wastes at most one number for each sequence.
     """
     low = tl.zeros_like(tiles)
     high = low + num_sequences
     while tl.max(high - low) > 1:
         middle = (low + high) // 2
-        is_reached = tl.load(query_starts + middle) * group // rows + middle <= tiles
-        low = tl.where(is_reached, middle, low)
-        high = tl.where(is_reached, high, middle)
+        first_tile = tl.load(query_starts + middle) * group_size // tile_rows + middle
+        is_in_upper_half = first_tile <= tiles
+        low = tl.where(is_in_upper_half, middle, low)
+        high = tl.where(is_in_upper_half, high, middle)
     return low
 
 
 @triton.jit
 def _describe_tiles(
-    query_starts: tl.tensor,
-    lengths: tl.tensor,
+    query_starts: tl.tensor,  # [num_sequences + 1]
+    seq_lens: tl.tensor,  # [num_sequences]
     num_sequences: int,
     num_tiles: int,
-    indices: tl.tensor,
-    group: int,
+    indices: tl.tensor,  # [BLOCK_TILES]: places in the order in which the tiles will run
+    group_size: int,
     window: int,
-    short_rows: int,
-    rows: int,
-    keys: int,
+    max_short_rows: int,
+    tile_rows: int,
+    block_keys: int,
     IS_SHORT: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """An index that stands for no tile of this launch gets an empty range of keys."""
-    # Backwards, so that a prompt's last tiles, which have the most keys, start first.
+    """Returns each tile's sequence, rows, position offset and keys, all as [BLOCK_TILES].
+
+    An index that stands for no tile of this launch gets an empty range of keys.
+    """
+    # The order is reversed, so that a prompt's last tiles, which have the most keys, start first.
     tiles = tl.maximum(num_tiles - 1 - indices, 0)
-    if IS_SHORT:
+    if IS_SHORT:  # A short query is exactly one tile.
         sequences = tiles
     else:
-        sequences = _find_sequences(query_starts, num_sequences, tiles, group, rows)
-    start = tl.load(query_starts + sequences)
-    end = tl.load(query_starts + sequences + 1)
-    position_offset = tl.load(lengths + sequences) - end
+        sequences = _find_sequences(query_starts, num_sequences, tiles, group_size, tile_rows)
+    query_start = tl.load(query_starts + sequences)
+    query_end = tl.load(query_starts + sequences + 1)
+    position_offset = tl.load(seq_lens + sequences) - query_end
 
-    first_row = start * group
+    first_row = query_start * group_size
     if not IS_SHORT:
-        first_row += (tiles - (start * group // rows + sequences)) * rows
-    end_row = tl.minimum(first_row + rows, end * group)
-    is_short = (end - start) * group <= short_rows
+        first_tile = query_start * group_size // tile_rows + sequences
+        first_row += (tiles - first_tile) * tile_rows
+    end_row = tl.minimum(first_row + tile_rows, query_end * group_size)
+    is_short = (query_end - query_start) * group_size <= max_short_rows
     is_tile = (indices < num_tiles) & (first_row < end_row) & (is_short == IS_SHORT)
 
-    first_position = first_row // group + position_offset
-    first_key = tl.where(window > 0, tl.maximum(first_position + 1 - window, 0), 0) // keys * keys
-    end_key = tl.where(is_tile, (end_row - 1) // group + position_offset + 1, first_key)
+    first_position = first_row // group_size + position_offset
+    window_start = tl.where(window > 0, tl.maximum(first_position + 1 - window, 0), 0)
+    first_key = window_start // block_keys * block_keys
+    last_position = (end_row - 1) // group_size + position_offset
+    end_key = tl.where(is_tile, last_position + 1, first_key)
     return sequences, first_row, end_row, position_offset, first_key, end_key
 
 
-_SIZES = "num_sequences num_tiles group window short_rows rows keys target_tasks shortest_split"
-
-
-@triton.jit(do_not_specialize=_SIZES.split())
-def _list_work(
-    query_starts: tl.tensor,
-    lengths: tl.tensor,
-    table_rows: tl.tensor,
-    counts: tl.tensor,
-    tasks: tl.tensor,
-    merges: tl.tensor,
+@triton.jit(
+    do_not_specialize=[
+        "num_sequences",
+        "num_tiles",
+        "group_size",
+        "window",
+        "max_short_rows",
+        "tile_rows",
+        "block_keys",
+        "target_tasks",
+        "min_split_keys",
+    ]
+)
+def _build_work_list(
+    query_starts: tl.tensor,  # [num_sequences + 1]
+    seq_lens: tl.tensor,  # [num_sequences]
+    table_rows: tl.tensor,  # [num_sequences]
+    counts: tl.tensor,  # WorkList.counts
+    tasks: tl.tensor,  # WorkList.tasks
+    merges: tl.tensor,  # WorkList.merges
     num_sequences: int,
     num_tiles: int,
-    group: int,
+    group_size: int,
     window: int,
-    short_rows: int,
-    rows: int,
-    keys: int,
+    max_short_rows: int,
+    tile_rows: int,
+    block_keys: int,
     target_tasks: int,
-    shortest_split: int,
+    min_split_keys: int,
     IS_SHORT: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_TILES: tl.constexpr,
 ) -> None:
-    """Grid: (1,). One pass over the tiles adds up their keys, and a second one splits them."""
-    batch = query_starts, lengths, num_sequences, num_tiles
-    sizes = group, window, short_rows, rows, keys
+    """Fills in a WorkList. The grid is a single program.
 
-    all_steps = tl.zeros([], tl.int64)  # a step of a program's loop reads `keys` keys
-    for first in range(0, num_tiles, BLOCK):
-        indices = first + tl.arange(0, BLOCK)
+    Work is counted in iterations of the attention kernel's loop, which each read `block_keys` keys.
+    """
+    batch = query_starts, seq_lens, num_sequences, num_tiles
+    sizes = group_size, window, max_short_rows, tile_rows, block_keys
+
+    # The first pass adds up the work of all the tiles, to find how much one task should have.
+    total_iterations = tl.zeros([], tl.int64)
+    for start in range(0, num_tiles, BLOCK_TILES):
+        indices = start + tl.arange(0, BLOCK_TILES)
         _, _, _, _, first_key, end_key = _describe_tiles(*batch, indices, *sizes, IS_SHORT)
-        all_steps += tl.sum(tl.cdiv(end_key - first_key, keys).to(tl.int64))
-    even_split = tl.cdiv(all_steps, target_tasks).to(tl.int32)
-    steps_per_task = tl.maximum(even_split, shortest_split // keys)
+        total_iterations += tl.sum(tl.cdiv(end_key - first_key, block_keys).to(tl.int64))
+    even_share = tl.cdiv(total_iterations, target_tasks).to(tl.int32)
+    iterations_per_task = tl.maximum(even_share, min_split_keys // block_keys)
 
+    # The second pass splits each tile into tasks of at most that size, and writes the lists.
     num_tasks = tl.zeros([], tl.int32)
     num_merges = tl.zeros([], tl.int32)
     num_partials = tl.zeros([], tl.int32)
-    for first in range(0, num_tiles, BLOCK):
-        indices = first + tl.arange(0, BLOCK)
+    for start in range(0, num_tiles, BLOCK_TILES):
+        indices = start + tl.arange(0, BLOCK_TILES)
         sequences, first_row, end_row, position_offset, first_key, end_key = _describe_tiles(
             *batch, indices, *sizes, IS_SHORT
         )
         table_row = tl.load(table_rows + sequences)
-        steps = tl.cdiv(end_key - first_key, keys)
-        splits = tl.cdiv(steps, steps_per_task)
-        split_keys = tl.cdiv(steps, tl.maximum(splits, 1)) * keys
-        is_split = splits > 1
-        partials = tl.where(is_split, splits, 0)
-        first_task = num_tasks + tl.cumsum(splits) - splits
-        first_partial = num_partials + tl.cumsum(partials) - partials
+        iterations = tl.cdiv(end_key - first_key, block_keys)
+        num_splits = tl.cdiv(iterations, iterations_per_task)
+        keys_per_split = tl.cdiv(iterations, tl.maximum(num_splits, 1)) * block_keys
+        is_split = num_splits > 1
+        tile_partials = tl.where(is_split, num_splits, 0)
+        first_task = num_tasks + tl.cumsum(num_splits) - num_splits
+        first_partial = num_partials + tl.cumsum(tile_partials) - tile_partials
 
-        for split in range(tl.max(splits)):
-            task = tasks + (first_task + split) * _TASK_WORDS
-            exists = split < splits
-            own_first_key = first_key + split * split_keys
+        for split in range(tl.max(num_splits)):
+            task = tasks + (first_task + split) * _TASK_FIELDS
+            exists = split < num_splits
+            split_first_key = first_key + split * keys_per_split
             tl.store(task, first_row, exists)
             tl.store(task + 1, end_row, exists)
             tl.store(task + 2, position_offset, exists)
             tl.store(task + 3, table_row, exists)
-            tl.store(task + 4, own_first_key, exists)
-            tl.store(task + 5, tl.minimum(own_first_key + split_keys, end_key), exists)
+            tl.store(task + 4, split_first_key, exists)
+            tl.store(task + 5, tl.minimum(split_first_key + keys_per_split, end_key), exists)
             tl.store(task + 6, tl.where(is_split, first_partial + split, -1), exists)
 
-        merge = merges + (num_merges + tl.cumsum(is_split.to(tl.int32)) - 1) * _MERGE_WORDS
+        merge = merges + (num_merges + tl.cumsum(is_split.to(tl.int32)) - 1) * _MERGE_FIELDS
         tl.store(merge, first_row, is_split)
         tl.store(merge + 1, end_row, is_split)
         tl.store(merge + 2, first_partial, is_split)
-        tl.store(merge + 3, splits, is_split)
+        tl.store(merge + 3, num_splits, is_split)
 
-        num_tasks += tl.sum(splits)
+        num_tasks += tl.sum(num_splits)
         num_merges += tl.sum(is_split.to(tl.int32))
-        num_partials += tl.sum(partials)
+        num_partials += tl.sum(tile_partials)
     tl.store(counts, num_tasks)
     tl.store(counts + 1, num_merges)
 
 
-def list_work(batch: Batch, heads: Heads, plan: SplitPlan) -> WorkList:
-    group = heads.query // heads.kv
+def build_work_list(batch: Batch, heads: Heads, plan: SplitPlan) -> WorkList:
+    """Allocates the lists for the worst case of the batch's shape, and fills them on the device."""
+    group_size = heads.query // heads.kv
     num_sequences = len(batch.table_rows)
+    # `num_tiles` counts tile numbers, some of which are unused. `max_real_tiles` bounds the rest.
     if plan.is_short:
         num_tiles = num_sequences
         max_real_tiles = num_sequences
     else:
-        num_rows = len(batch.positions) * group
-        num_tiles = num_rows // plan.rows + num_sequences
-        max_long_sequences = min(num_sequences, num_rows // (plan.short_rows + 1))
-        max_real_tiles = num_rows // plan.rows + max_long_sequences
+        num_rows = len(batch.positions) * group_size
+        num_tiles = num_rows // plan.tile_rows + num_sequences
+        max_long_sequences = min(num_sequences, num_rows // (plan.max_short_rows + 1))
+        max_real_tiles = num_rows // plan.tile_rows + max_long_sequences
 
-    # There are at most `target_tasks` tasks of full length, and each tile adds at most one shorter
-    # task. Each split tile has more than a full task's keys, so there are no more of those either.
-    max_merges = min(max_real_tiles, plan.target_tasks)
+    # The work fills at most `target_tasks` tasks of full length, and each tile adds at most one
+    # shorter task. A split tile has more keys than a full task, so at most `target_tasks` tiles
+    # are split.
     max_tasks = max_real_tiles + plan.target_tasks
+    max_merges = min(max_real_tiles, plan.target_tasks)
     device = batch.lengths.device
     work = WorkList(
         counts=torch.empty(2, dtype=torch.int32, device=device),
-        tasks=torch.empty(max_tasks, _TASK_WORDS.value, dtype=torch.int32, device=device),
-        merges=torch.empty(max_merges, _MERGE_WORDS.value, dtype=torch.int32, device=device),
+        tasks=torch.empty(max_tasks, _TASK_FIELDS.value, dtype=torch.int32, device=device),
+        merges=torch.empty(max_merges, _MERGE_FIELDS.value, dtype=torch.int32, device=device),
         max_partials=max_merges + plan.target_tasks,
     )
-    _list_work[(1,)](
+    _build_work_list[(1,)](
         batch.query_starts,
         batch.lengths,
         batch.table_rows,
@@ -237,14 +268,14 @@ def list_work(batch: Batch, heads: Heads, plan: SplitPlan) -> WorkList:
         work.merges,
         num_sequences,
         num_tiles,
-        group,
+        group_size,
         heads.window,
-        plan.short_rows,
-        plan.rows,
-        plan.keys,
+        plan.max_short_rows,
+        plan.tile_rows,
+        plan.block_keys,
         plan.target_tasks,
-        plan.shortest_split,
+        plan.min_split_keys,
         IS_SHORT=plan.is_short,
-        BLOCK=_TILES_AT_ONCE,
+        BLOCK_TILES=_BLOCK_TILES,
     )
     return work

@@ -1,8 +1,4 @@
-"""The Triton kernels behind the Kernels interface.
-
-The residual stream is float32; other activations have the model's dtype. Products of floats
-go to the vendor's library, through torch.
-"""
+"""The GPU back end, which launches the Triton kernels in this folder."""
 
 from collections.abc import Callable
 
@@ -12,11 +8,11 @@ from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
 from nanoserve.kernels.gpu import lora, pointwise, sampling
-from nanoserve.kernels.gpu.attention import cache_planes, paged_attention
+from nanoserve.kernels.gpu.attention import paged_attention, split_cache
 from nanoserve.kernels.gpu.chip import Chip
-from nanoserve.kernels.gpu.graphs import Graphs, graph_shape
+from nanoserve.kernels.gpu.graphs import CudaGraphs, graph_shape
 from nanoserve.kernels.gpu.int8 import int8_linear
-from nanoserve.kernels.int8 import Weight, vector_bytes
+from nanoserve.kernels.int8 import Weight, cached_head_bytes
 from nanoserve.kernels.interface import (
     Activation,
     Batch,
@@ -26,13 +22,19 @@ from nanoserve.kernels.interface import (
     Matrix,
     Norm,
     SamplingMetadata,
-    plain_matrix,
+    pack_row_major,
 )
 
-_ROW_BLOCK = 1024
+_POINTWISE_BLOCK = 1024  # A program of a pointwise kernel takes this many elements of a row.
 
 
 class TritonKernels:
+    """Implements `Kernels` on a GPU, or on a CPU under Triton's interpreter.
+
+    The residual stream is float32, and other activations have the model's dtype. Linear layers with
+    float weights go through torch to the vendor's BLAS library.
+    """
+
     name = "triton"
     batch_invariant = False
     compiles = True
@@ -42,31 +44,28 @@ class TritonKernels:
         self.device = device
         self.activation_dtype = dtype
         self._chip = Chip.of(device)
-        self._graphs: Graphs | None = None  # from the first capture on
+        self._graphs: CudaGraphs | None = None  # The first capture creates it.
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        bias = None if bias is None else bias.to(self.device, self.activation_dtype)
-        return plain_matrix(weight, bias, self.device)
+        if bias is not None:
+            bias = bias.to(self.device, self.activation_dtype)
+        return pack_row_major(weight, bias, self.device)
 
     def new_cache(
         self, num_layers: int, num_tokens: int, heads: Heads, dtype: torch.dtype
     ) -> list[Tensor]:
-        """Each layer's is [keys and values, tokens, KV heads, size], as flash-attn reads it too."""
-        shape = (
-            num_layers,
-            2,
-            num_tokens,
-            heads.kv,
-            vector_bytes(heads.size, dtype) // dtype.itemsize,
-        )
+        """Each layer's cache is [key or value, slots, KV heads, head size], as flash-attn needs."""
+        width = cached_head_bytes(heads.size, dtype) // dtype.itemsize
+        shape = (num_layers, 2, num_tokens, heads.kv, width)
         return list(torch.zeros(shape, dtype=dtype, device=self.device))
 
     def cache_bytes_per_token(self, heads: Heads, dtype: torch.dtype) -> int:
-        return 2 * heads.kv * vector_bytes(heads.size, dtype)
+        return 2 * heads.kv * cached_head_bytes(heads.size, dtype)
 
     def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float = 1) -> Tensor:
         out = table.data.new_empty(len(token_ids), table.inputs, dtype=torch.float32)
-        pointwise.embed[len(out), cdiv(table.inputs, _ROW_BLOCK)](
+        grid = (len(out), cdiv(table.inputs, _POINTWISE_BLOCK))
+        pointwise.embed[grid](
             token_ids,
             table.data,
             table.scales,
@@ -74,9 +73,9 @@ class TritonKernels:
             first_id,
             table.outputs,
             float(scale),
-            table.inputs,
-            table.span,
-            _ROW_BLOCK,
+            SIZE=table.inputs,
+            WEIGHT_GROUP_SIZE=table.group_size,
+            BLOCK=_POINTWISE_BLOCK,
         )
         return out
 
@@ -86,17 +85,25 @@ class TritonKernels:
         return functional.linear(x.to(self.activation_dtype), weight.data, weight.bias)
 
     def add_lora(
-        self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first: int
+        self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first_column: int
     ) -> None:
         x = x.to(self.activation_dtype).contiguous()
-        lora.add_lora(self._chip, x, weight, slots, out, first)
+        lora.add_lora(self._chip, x, weight, slots, out, first_column)
 
     def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
-        out, size = torch.empty_like(residual, dtype=self.activation_dtype), residual.shape[1]
+        out = torch.empty_like(residual, dtype=self.activation_dtype)
+        size = residual.shape[1]
         block = next_power_of_2(size)
-        warps = self._chip.warps(min(block // 8, 1024))
+        num_threads = min(block // 8, 1024)
         pointwise.add_rms_norm[(len(out),)](
-            update, residual, norm.weight, out, norm.epsilon, size, block, num_warps=warps
+            update,
+            residual,
+            norm.weight,
+            out,
+            norm.epsilon,
+            SIZE=size,
+            BLOCK=block,
+            num_warps=self._chip.num_warps(num_threads),
         )
         return out
 
@@ -104,7 +111,10 @@ class TritonKernels:
         size = gate_up.shape[1] // 2
         out = gate_up.new_empty(len(gate_up), size)
         is_gelu = activation == "gelu_tanh"
-        pointwise.gated[len(out), cdiv(size, _ROW_BLOCK)](gate_up, out, is_gelu, size, _ROW_BLOCK)
+        grid = (len(out), cdiv(size, _POINTWISE_BLOCK))
+        pointwise.act_and_mul[grid](
+            gate_up, out, IS_GELU=is_gelu, SIZE=size, BLOCK=_POINTWISE_BLOCK
+        )
         return out
 
     def rotate_and_cache(
@@ -112,47 +122,59 @@ class TritonKernels:
         qkv: Tensor,
         heads: Heads,
         qk_norms: tuple[Norm, Norm] | None,
-        rotations: Tensor,
+        rope_table: Tensor,
         cache: Tensor,
         batch: Batch,
     ) -> None:
-        group = heads.query // heads.kv
-        pointwise.rotate_and_cache[len(qkv), heads.kv](
+        query_norm_weight = None
+        key_norm_weight = None
+        epsilon = 0.0
+        if qk_norms is not None:
+            query_norm, key_norm = qk_norms
+            query_norm_weight = query_norm.weight
+            key_norm_weight = key_norm.weight
+            epsilon = query_norm.epsilon
+        group_size = heads.query // heads.kv
+        rotary_size = rope_table.shape[1]
+        pointwise.rope_and_cache[len(qkv), heads.kv](
             qkv,
             batch.rotation_rows,
             batch.slot_mapping,
-            rotations if rotations.shape[1] else None,
-            *cache_planes(cache),
-            *([norm.weight for norm in qk_norms] if qk_norms else [None, None]),
-            qk_norms[0].epsilon if qk_norms else 0.0,
-            GROUP=group,
+            rope_table if rotary_size else None,
+            *split_cache(cache),
+            query_norm_weight,
+            key_norm_weight,
+            epsilon,
+            GROUP_SIZE=group_size,
             KV_HEADS=heads.kv,
-            SIZE=heads.size,
-            ROTATED=rotations.shape[1],
-            GROUP_BLOCK=next_power_of_2(group),
-            HALF_BLOCK=next_power_of_2(heads.size // 2),
+            HEAD_SIZE=heads.size,
+            ROTARY_SIZE=rotary_size,
+            BLOCK_HEADS=next_power_of_2(group_size),
+            BLOCK_HALF=next_power_of_2(heads.size // 2),
             num_warps=1,
         )
 
     def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
         return paged_attention(self._chip, qkv, heads, cache, batch)
 
-    def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+    def mask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
         width = logits.shape[1]
-        pointwise.mask[len(rows), cdiv(width, _ROW_BLOCK)](logits, rows, allowed, width, _ROW_BLOCK)
+        grid = (len(rows), cdiv(width, _POINTWISE_BLOCK))
+        pointwise.apply_token_bitmask[grid](logits, rows, bitmask, width, BLOCK=_POINTWISE_BLOCK)
 
-    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
-        sampling.sample(self._chip, logits, draws, out)
+    def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
+        sampling.sample(self._chip, logits, metadata, out)
 
     def replay_shape(self, shape: BatchShape, largest: BatchShape) -> BatchShape | None:
         return graph_shape(shape, largest)
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        if self.device.type != "cuda":  # Triton's interpreter
+        if self.device.type != "cuda":  # Triton's interpreter has no graphs.
             return step
-        self._graphs = self._graphs or Graphs(self.device)
+        if self._graphs is None:
+            self._graphs = CudaGraphs(self.device)
         return self._graphs.capture(step)
 
     def drop_captures(self) -> None:
-        if self._graphs:
+        if self._graphs is not None:
             self._graphs.drop()

@@ -1,32 +1,42 @@
-"""What the launchers need to know of a GPU."""
+"""The properties of a GPU that decide the kernels' tile sizes and grids."""
 
 from dataclasses import dataclass
 
 import torch
 
+_DEFAULT_SHARED_BYTES = 64 << 10
+
 
 @dataclass(frozen=True)
 class Chip:
-    """A GPU's size and limits."""
+    """A GPU's size and limits. Tests make one up, to plan launches for a GPU that is absent."""
 
     multiprocessors: int
-    shared_bytes: int  # that one program may use
+    shared_bytes: int  # The shared memory that one program may use.
     warp_size: int = 32
-    capability: tuple[int, int] | None = None  # only NVIDIA's chips have one
+    capability: tuple[int, int] | None = None  # The compute capability. Only NVIDIA GPUs have one.
 
     @classmethod
     def of(cls, device: torch.device) -> "Chip":
-        if device.type != "cuda":  # Triton's interpreter: small, so that tests reach every branch
-            return cls(multiprocessors=4, shared_bytes=64 << 10)
+        if device.type != "cuda":
+            # Triton's interpreter gets a small GPU, so that small tests reach every branch.
+            return cls(multiprocessors=4, shared_bytes=_DEFAULT_SHARED_BYTES)
         properties = torch.cuda.get_device_properties(device)
-        # AMD's chips have no larger size to opt in to.
-        shared = getattr(properties, "shared_memory_per_block_optin", 0) or 64 << 10
-        capability = None if torch.version.hip else (properties.major, properties.minor)
-        return cls(properties.multi_processor_count, shared, properties.warp_size, capability)
+        # AMD GPUs have no larger size to opt in to.
+        opt_in_bytes = getattr(properties, "shared_memory_per_block_optin", 0)
+        return cls(
+            multiprocessors=properties.multi_processor_count,
+            shared_bytes=opt_in_bytes or _DEFAULT_SHARED_BYTES,
+            warp_size=properties.warp_size,
+            capability=None if torch.version.hip else (properties.major, properties.minor),
+        )
 
-    def warps(self, threads: int) -> int:
-        return max(threads // self.warp_size, 1)
+    def num_warps(self, num_threads: int) -> int:
+        return max(num_threads // self.warp_size, 1)
 
-    def allowing_registers(self, count: int) -> dict[str, int]:
-        """Launch options. Left alone, NVIDIA's assembler may spill to fit one more program."""
-        return {"maxnreg": count} if self.capability else {}
+    def register_limit_options(self, num_registers: int) -> dict[str, int]:
+        """Returns the launch options that let each thread use `num_registers` registers.
+
+        Without them, NVIDIA's assembler may spill registers to fit one more program.
+        """
+        return {"maxnreg": num_registers} if self.capability else {}

@@ -1,9 +1,11 @@
-"""LoRA: adds to each row the product of its own adapter's two factors, on the matrix units.
+"""Multi-adapter LoRA: out += x @ down.T @ up, where each token uses its own adapter.
 
-A program takes a tile of neighbouring tokens, and multiplies once for each adapter among them. A
-prompt's tile has one or two. A decoding batch has few tiles with many adapters each, so there
-several programs share a tile: each takes some of the inputs (split-K), and one group of the
-adapters, which is those whose slot modulo the number of groups is its own number.
+`_shrink` computes x @ down.T, and `_expand` multiplies that by `up`. A program takes a tile of
+consecutive tokens, and does one matrix product for each adapter among them.
+
+A prefill tile has one or two adapters. A decode batch has few tiles with many adapters each, so
+there several programs share a tile, in two ways. The adapters are divided into groups by their slot
+modulo the number of groups, and `_shrink` also divides the inputs into splits (split-K).
 """
 
 import torch
@@ -14,146 +16,162 @@ from torch import Tensor
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.interface import LORA_RANK_PADDING, LoraWeights
 
-_ROWS = tl.constexpr(32)
-_COLUMNS = tl.constexpr(128)
-_RANKS = tl.constexpr(LORA_RANK_PADDING)
+_BLOCK_TOKENS = tl.constexpr(32)
+_BLOCK_FEATURES = tl.constexpr(128)  # These are inputs in `_shrink`, and outputs in `_expand`.
+_BLOCK_LORA_RANKS = tl.constexpr(LORA_RANK_PADDING)
 _NO_SLOT = tl.constexpr(2**31 - 1)
 _MAX_ADAPTER_GROUPS = 8
 _MAX_SPLITS = 8
-_SHORTEST_SPLIT = 512  # inputs
+_MIN_SPLIT_INPUTS = 512
 
 
 @triton.jit
 def _load_tile(slots: tl.tensor, num_tokens: int) -> tuple[tl.tensor, tl.tensor]:
-    """This program's tokens and their slots, both [rows, 1]. Other groups' tokens have -1."""
-    tokens = (tl.program_id(0) * _ROWS + tl.arange(0, _ROWS))[:, None]
-    own = tl.load(slots + tokens, tokens < num_tokens, other=-1)
-    return tokens.to(tl.int64), tl.where(own % tl.num_programs(1) == tl.program_id(1), own, -1)
+    """Returns this program's token indices and their adapter slots, both [_BLOCK_TOKENS, 1].
+
+    A token gets slot -1 if its adapter is in another program's group.
+    """
+    tokens = (tl.program_id(0) * _BLOCK_TOKENS + tl.arange(0, _BLOCK_TOKENS))[:, None]
+    tile_slots = tl.load(slots + tokens, tokens < num_tokens, other=-1)
+    wide_tokens = tokens.to(tl.int64)
+    is_in_group = tile_slots % tl.num_programs(1) == tl.program_id(1)
+    return wide_tokens, tl.where(is_in_group, tile_slots, -1)
 
 
 @triton.jit
-def _next_slot(slots: tl.tensor, after: tl.tensor) -> tl.tensor:
-    return tl.min(tl.where(slots > after, slots, _NO_SLOT))
+def _next_slot(tile_slots: tl.tensor, after: tl.tensor) -> tl.tensor:
+    """Returns the lowest of `tile_slots` above `after`, or _NO_SLOT if there is none."""
+    return tl.min(tl.where(tile_slots > after, tile_slots, _NO_SLOT))
 
 
 @triton.jit(do_not_specialize=["num_tokens", "num_splits"])
 def _shrink(
-    x: tl.tensor,
-    down: tl.tensor,
-    ranks: tl.tensor,
-    slots: tl.tensor,
-    inner: tl.tensor,
+    x: tl.tensor,  # [num_tokens, num_inputs]
+    down: tl.tensor,  # [slots, max_lora_rank, down_stride]
+    lora_ranks: tl.tensor,  # [slots]
+    slots: tl.tensor,  # [num_tokens]
+    shrunk: tl.tensor,  # float32 [num_tokens, num_splits, max_lora_rank]
     num_tokens: int,
     num_splits: int,
     num_inputs: int,
-    stride: int,
-    max_rank: int,
+    down_stride: int,
+    max_lora_rank: int,
 ) -> None:
-    """Grid: (tiles, adapter groups, blocks of ranks * splits of the inputs)."""
-    split = tl.program_id(2) % num_splits
-    first_rank = tl.program_id(2) // num_splits * _RANKS
-    r = (first_rank + tl.arange(0, _RANKS))[None, :]
-    split_inputs = tl.cdiv(num_inputs, num_splits * _COLUMNS) * _COLUMNS
-    begin = split * split_inputs
-    end = tl.minimum(begin + split_inputs, num_inputs)
+    """Writes one split's share of x @ down.T to `shrunk`.
 
-    tokens, own_slots = _load_tile(slots, num_tokens)
-    slot = _next_slot(own_slots, -1)
+    The grid is (tiles, adapter groups, blocks of LoRA ranks * splits).
+    """
+    split = tl.program_id(2) % num_splits
+    first_lora_rank = tl.program_id(2) // num_splits * _BLOCK_LORA_RANKS
+    lora_dims = (first_lora_rank + tl.arange(0, _BLOCK_LORA_RANKS))[None, :]
+    inputs_per_split = tl.cdiv(num_inputs, num_splits * _BLOCK_FEATURES) * _BLOCK_FEATURES
+    first_input = split * inputs_per_split
+    end_input = tl.minimum(first_input + inputs_per_split, num_inputs)
+
+    tokens, tile_slots = _load_tile(slots, num_tokens)
+    slot = _next_slot(tile_slots, -1)
     while slot != _NO_SLOT:
-        if first_rank < tl.load(ranks + slot):
-            is_own = own_slots == slot
-            factor = down + (slot.to(tl.int64) * max_rank + r) * stride
-            sums = tl.zeros([_ROWS, _RANKS], tl.float32)
-            for first in range(begin, end, _COLUMNS):
-                i = first + tl.arange(0, _COLUMNS)
-                is_input = i < num_inputs
-                at_x = tokens * num_inputs + i[None, :]
-                terms = tl.load(x + at_x, is_own & is_input[None, :], other=0.0)
-                weights = tl.load(factor + i[:, None], is_input[:, None], other=0.0)
-                sums = tl.dot(terms, weights, sums, input_precision="ieee")
-            tl.store(inner + (tokens * num_splits + split) * max_rank + r, sums, is_own)
-        slot = _next_slot(own_slots, slot)
+        if first_lora_rank < tl.load(lora_ranks + slot):
+            uses_slot = tile_slots == slot
+            down_rows = down + (slot.to(tl.int64) * max_lora_rank + lora_dims) * down_stride
+            sums = tl.zeros([_BLOCK_TOKENS, _BLOCK_LORA_RANKS], tl.float32)
+            for start in range(first_input, end_input, _BLOCK_FEATURES):
+                inputs = start + tl.arange(0, _BLOCK_FEATURES)
+                is_input = inputs < num_inputs
+                x_offsets = tokens * num_inputs + inputs[None, :]
+                x_tile = tl.load(x + x_offsets, uses_slot & is_input[None, :], other=0.0)
+                weights = tl.load(down_rows + inputs[:, None], is_input[:, None], other=0.0)
+                sums = tl.dot(x_tile, weights, sums, input_precision="ieee")
+            targets = shrunk + (tokens * num_splits + split) * max_lora_rank + lora_dims
+            tl.store(targets, sums, uses_slot)
+        slot = _next_slot(tile_slots, slot)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "num_splits"])
 def _expand(
-    inner: tl.tensor,
-    up: tl.tensor,
-    ranks: tl.tensor,
-    slots: tl.tensor,
-    out: tl.tensor,
+    shrunk: tl.tensor,  # float32 [num_tokens, num_splits, max_lora_rank]
+    up: tl.tensor,  # [slots, max_lora_rank, up_stride]
+    lora_ranks: tl.tensor,  # [slots]
+    slots: tl.tensor,  # [num_tokens]
+    out: tl.tensor,  # [num_tokens, out_width]
     num_tokens: int,
     num_splits: int,
     first_column: int,
     out_width: int,
     num_outputs: int,
-    stride: int,
-    max_rank: int,
+    up_stride: int,
+    max_lora_rank: int,
 ) -> None:
-    """Grid: (tiles, adapter groups, blocks of outputs)."""
-    i = (tl.program_id(2) * _COLUMNS + tl.arange(0, _COLUMNS))[None, :]
-    is_output = i < num_outputs
-    tokens, own_slots = _load_tile(slots, num_tokens)
-    slot = _next_slot(own_slots, -1)
+    """Sums `shrunk` over its splits, multiplies it by `up`, and adds the product to `out`.
+
+    The grid is (tiles, adapter groups, blocks of outputs).
+    """
+    outputs = (tl.program_id(2) * _BLOCK_FEATURES + tl.arange(0, _BLOCK_FEATURES))[None, :]
+    is_output = outputs < num_outputs
+    tokens, tile_slots = _load_tile(slots, num_tokens)
+    slot = _next_slot(tile_slots, -1)
     while slot != _NO_SLOT:
-        rank = tl.load(ranks + slot)
-        if rank > 0:
-            is_own = own_slots == slot
-            sums = tl.zeros([_ROWS, _COLUMNS], tl.float32)
-            for first_rank in range(0, rank, _RANKS):
-                r = first_rank + tl.arange(0, _RANKS)
-                terms = tl.zeros([_ROWS, _RANKS], tl.float32)
+        lora_rank = tl.load(lora_ranks + slot)
+        if lora_rank > 0:
+            uses_slot = tile_slots == slot
+            sums = tl.zeros([_BLOCK_TOKENS, _BLOCK_FEATURES], tl.float32)
+            for first_lora_rank in range(0, lora_rank, _BLOCK_LORA_RANKS):
+                lora_dims = first_lora_rank + tl.arange(0, _BLOCK_LORA_RANKS)
+                shrunk_tile = tl.zeros([_BLOCK_TOKENS, _BLOCK_LORA_RANKS], tl.float32)
                 for split in range(num_splits):
-                    at_inner = (tokens * num_splits + split) * max_rank + r[None, :]
-                    terms += tl.load(inner + at_inner, is_own, other=0.0)
-                at_factor = (slot.to(tl.int64) * max_rank + r[:, None]) * stride + i
-                weights = tl.load(up + at_factor, is_output, other=0.0)
-                rounded = terms.to(weights.dtype)
-                sums = tl.dot(rounded, weights, sums, input_precision="ieee")
+                    offsets = (tokens * num_splits + split) * max_lora_rank + lora_dims[None, :]
+                    shrunk_tile += tl.load(shrunk + offsets, uses_slot, other=0.0)
+                up_rows = slot.to(tl.int64) * max_lora_rank + lora_dims[:, None]
+                up_offsets = up_rows * up_stride + outputs
+                weights = tl.load(up + up_offsets, is_output, other=0.0)
+                downcast = shrunk_tile.to(weights.dtype)
+                sums = tl.dot(downcast, weights, sums, input_precision="ieee")
                 if weights.dtype != tl.float32:
-                    # A second product, of what the rounding lost, is free: memory is the limit.
-                    sums = tl.dot((terms - rounded).to(weights.dtype), weights, sums)
-            target = out + tokens * out_width + first_column + i
-            sums += tl.load(target, is_own & is_output, other=0.0)
-            tl.store(target, sums.to(out.dtype.element_ty), is_own & is_output)
-        slot = _next_slot(own_slots, slot)
+                    # A second product adds back what the downcast lost. It costs no time, because
+                    # the kernel is bound by memory.
+                    sums = tl.dot((shrunk_tile - downcast).to(weights.dtype), weights, sums)
+            targets = out + tokens * out_width + first_column + outputs
+            sums += tl.load(targets, uses_slot & is_output, other=0.0)
+            tl.store(targets, sums.to(out.dtype.element_ty), uses_slot & is_output)
+        slot = _next_slot(tile_slots, slot)
 
 
 def add_lora(
-    chip: Chip, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first: int
+    chip: Chip, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first_column: int
 ) -> None:
+    """Implements `Kernels.add_lora`. `x` must be contiguous, and have the weights' dtype."""
     num_tokens, num_inputs = x.shape
-    num_slots, max_rank, _ = weight.down.shape
-    tiles = triton.cdiv(num_tokens, _ROWS.value)
-    programs_per_tile = triton.cdiv(chip.multiprocessors, tiles)
-    adapter_groups = min(programs_per_tile, num_slots, _MAX_ADAPTER_GROUPS)
-    splits = min(programs_per_tile, triton.cdiv(num_inputs, _SHORTEST_SPLIT), _MAX_SPLITS)
-    inner = x.new_empty(num_tokens, splits, max_rank, dtype=torch.float32)
-    _shrink[tiles, adapter_groups, max_rank // LORA_RANK_PADDING * splits](
+    num_slots, max_lora_rank, down_stride = weight.down.shape
+    num_tiles = triton.cdiv(num_tokens, _BLOCK_TOKENS.value)
+    programs_per_tile = triton.cdiv(chip.multiprocessors, num_tiles)
+    num_adapter_groups = min(programs_per_tile, num_slots, _MAX_ADAPTER_GROUPS)
+    num_splits = min(programs_per_tile, triton.cdiv(num_inputs, _MIN_SPLIT_INPUTS), _MAX_SPLITS)
+    shrunk = x.new_empty(num_tokens, num_splits, max_lora_rank, dtype=torch.float32)
+    _shrink[num_tiles, num_adapter_groups, max_lora_rank // LORA_RANK_PADDING * num_splits](
         x,
         weight.down,
         weight.lora_ranks,
         slots,
-        inner,
+        shrunk,
         num_tokens,
-        splits,
+        num_splits,
         num_inputs,
-        weight.down.shape[2],
-        max_rank,
-        num_warps=chip.warps(128),
+        down_stride,
+        max_lora_rank,
+        num_warps=chip.num_warps(128),
     )
-    _expand[tiles, adapter_groups, triton.cdiv(weight.outputs, _COLUMNS.value)](
-        inner,
+    _expand[num_tiles, num_adapter_groups, triton.cdiv(weight.outputs, _BLOCK_FEATURES.value)](
+        shrunk,
         weight.up,
         weight.lora_ranks,
         slots,
         out,
         num_tokens,
-        splits,
-        first,
+        num_splits,
+        first_column,
         out.shape[1],
         weight.outputs,
         weight.up.shape[2],
-        max_rank,
-        num_warps=chip.warps(128),
+        max_lora_rank,
+        num_warps=chip.num_warps(128),
     )

@@ -1,201 +1,227 @@
-"""The kernels that treat each token alone. Row offsets are 64-bit throughout."""
+"""The small kernels that work on each token alone. backend.py launches them.
+
+Row offsets are int64 throughout, because a tensor may have more than 2**31 elements.
+"""
 
 import triton
 import triton.language as tl
 
-from nanoserve.kernels.gpu.int8 import int8_scale, nearest
+from nanoserve.kernels.gpu.int8 import int8_scale, round_to_nearest
 
 
 @triton.jit(do_not_specialize=["first_id", "num_ids"])
 def embed(
-    token_ids: tl.tensor,
-    table: tl.tensor,
-    scales: tl.tensor | None,
-    out: tl.tensor,
+    token_ids: tl.tensor,  # [tokens]
+    table: tl.tensor,  # [num_ids, SIZE]
+    table_scales: tl.tensor | None,  # [weight groups, num_ids], for an int8 table
+    out: tl.tensor,  # [tokens, SIZE]
     first_id: int,
     num_ids: int,
     scale: float,
     SIZE: tl.constexpr,
-    SPAN: tl.constexpr,
+    WEIGHT_GROUP_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: (tokens, blocks of a row)."""
+    """Looks up tokens in a shard of the embedding table. The grid is (tokens, blocks of a row)."""
     token = tl.program_id(0).to(tl.int64)
     row = tl.zeros([BLOCK], tl.int64) + tl.load(token_ids + token) - first_id
-    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    is_held = (i < SIZE) & (row >= 0) & (row < num_ids)
-    values = tl.load(table + row * SIZE + i, is_held, other=0).to(tl.float32)
-    if scales is not None:
-        values *= tl.load(scales + i // SPAN * num_ids + row, is_held, other=0.0)
-    tl.store(out + token * SIZE + i, values * scale, i < SIZE)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    is_in_shard = (columns < SIZE) & (row >= 0) & (row < num_ids)
+    values = tl.load(table + row * SIZE + columns, is_in_shard, other=0).to(tl.float32)
+    if table_scales is not None:
+        groups = columns // WEIGHT_GROUP_SIZE
+        values *= tl.load(table_scales + groups * num_ids + row, is_in_shard, other=0.0)
+    tl.store(out + token * SIZE + columns, values * scale, columns < SIZE)
 
 
 @triton.jit
 def add_rms_norm(
-    update: tl.tensor | None,
-    residual: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
+    update: tl.tensor | None,  # [tokens, SIZE]
+    residual: tl.tensor,  # [tokens, SIZE]
+    weight: tl.tensor,  # [SIZE]
+    out: tl.tensor,  # [tokens, SIZE]
     epsilon: float,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: (tokens,). A row fits one block."""
-    i = tl.arange(0, BLOCK)
-    at = tl.program_id(0).to(tl.int64) * SIZE + i
-    x = tl.load(residual + at, i < SIZE, other=0.0).to(tl.float32)
+    """Fuses the residual add with RMSNorm. The grid is (tokens,), and one block covers a row."""
+    columns = tl.arange(0, BLOCK)
+    offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
+    x = tl.load(residual + offsets, columns < SIZE, other=0.0).to(tl.float32)
     if update is not None:
-        x += tl.load(update + at, i < SIZE, other=0.0).to(tl.float32)
-        tl.store(residual + at, x, i < SIZE)
-    x *= tl.rsqrt(tl.sum(x * x) / SIZE + epsilon) * tl.load(weight + i, i < SIZE, other=0.0)
-    tl.store(out + at, x.to(out.dtype.element_ty), i < SIZE)
+        x += tl.load(update + offsets, columns < SIZE, other=0.0).to(tl.float32)
+        tl.store(residual + offsets, x, columns < SIZE)
+    inverse_rms = tl.rsqrt(tl.sum(x * x) / SIZE + epsilon)
+    x *= inverse_rms * tl.load(weight + columns, columns < SIZE, other=0.0)
+    tl.store(out + offsets, x.to(out.dtype.element_ty), columns < SIZE)
 
 
 @triton.jit
-def gated(
-    gate_up: tl.tensor,
-    out: tl.tensor,
+def act_and_mul(
+    gate_up: tl.tensor,  # [tokens, 2 * SIZE]
+    out: tl.tensor,  # [tokens, SIZE]
     IS_GELU: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: (tokens, blocks of a row)."""
+    """Computes SiLU(gate) * up or GELU(gate) * up. The grid is (tokens, blocks of a row)."""
     token = tl.program_id(0).to(tl.int64)
-    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(gate_up + token * 2 * SIZE + i, i < SIZE, other=0.0).to(tl.float32)
-    up = tl.load(gate_up + token * 2 * SIZE + SIZE + i, i < SIZE, other=0.0).to(tl.float32)
-    # GELU's tanh form is SiLU with another argument for the sigmoid.
-    argument = 1.5957691216 * (gate + 0.044715 * gate * gate * gate) if IS_GELU else gate
-    tl.store(
-        out + token * SIZE + i,
-        (gate * tl.sigmoid(argument) * up).to(out.dtype.element_ty),
-        i < SIZE,
-    )
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = gate_up + token * 2 * SIZE
+    gate = tl.load(row + columns, columns < SIZE, other=0.0).to(tl.float32)
+    up = tl.load(row + SIZE + columns, columns < SIZE, other=0.0).to(tl.float32)
+    # SiLU and GELU's tanh form are both gate * sigmoid(something), as 1 + tanh(z) = 2 sigmoid(2z).
+    sigmoid_input = 1.5957691216 * (gate + 0.044715 * gate * gate * gate) if IS_GELU else gate
+    targets = out + token * SIZE + columns
+    result = gate * tl.sigmoid(sigmoid_input) * up
+    tl.store(targets, result.to(out.dtype.element_ty), columns < SIZE)
 
 
 @triton.jit
-def mask(
-    logits: tl.tensor, rows: tl.tensor, allowed: tl.tensor, width: int, BLOCK: tl.constexpr
+def apply_token_bitmask(
+    logits: tl.tensor,  # [all rows, width]
+    rows: tl.tensor,  # [masked rows]
+    bitmask: tl.tensor,  # uint8 [masked rows, ceil(width / 8)]
+    width: int,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: (masked rows, blocks of a row)."""
+    """Sets a logit to -inf where its bit is 0. The grid is (masked rows, blocks of a row)."""
     index = tl.program_id(0).to(tl.int64)
-    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    bits = tl.load(allowed + index * ((width + 7) // 8) + i // 8, i < width, other=0).to(tl.int32)
-    is_banned = (i < width) & ((bits >> (i % 8)) & 1 == 0)
-    banned = tl.full([BLOCK], float("-inf"), tl.float32).to(logits.dtype.element_ty)
-    tl.store(logits + tl.load(rows + index) * width + i, banned, is_banned)
+    ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row_bitmask = bitmask + index * ((width + 7) // 8)
+    bits = tl.load(row_bitmask + ids // 8, ids < width, other=0).to(tl.int32)
+    is_banned = (ids < width) & (((bits >> (ids % 8)) & 1) == 0)
+    minus_infinity = tl.full([BLOCK], float("-inf"), tl.float32).to(logits.dtype.element_ty)
+    tl.store(logits + tl.load(rows + index) * width + ids, minus_infinity, is_banned)
 
 
 @triton.jit
-def _rotate(
-    source: tl.tensor,
-    target: tl.tensor,
-    target_scale: tl.tensor | None,
-    mask: tl.tensor,
-    norm: tl.tensor | None,
+def _norm_and_rope(
+    source: tl.tensor,  # [heads, 1]: a pointer to each head
+    target: tl.tensor,  # [heads, 1]: where each head's result goes, which may be `source`
+    target_scale: tl.tensor | None,  # Where the scale goes, if the result is one int8 head.
+    is_head: tl.tensor,  # [heads, 1]
+    norm_weight: tl.tensor | None,  # [HEAD_SIZE]
     epsilon: float,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    fault: tl.tensor,
-    SIZE: tl.constexpr,
-    ROTATED: tl.constexpr,
-    HALF_BLOCK: tl.constexpr,
+    cos: tl.tensor,  # [1, BLOCK_HALF]
+    sin: tl.tensor,  # [1, BLOCK_HALF]
+    zero_or_nan: tl.tensor,  # A scalar that is added to the result. NaN marks a key as invalid.
+    HEAD_SIZE: tl.constexpr,
+    ROTARY_SIZE: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
 ) -> None:
-    """Normalises and rotates the heads that start at `source`, [heads, 1], and adds `fault`."""
-    i = tl.arange(0, HALF_BLOCK)[None, :]
-    inside = i < SIZE // 2
-    first, second = i, i + SIZE // 2
-    if ROTATED < SIZE:  # the elements that do not turn are paired too, at an angle of 0
-        first = tl.where(i < ROTATED // 2, i, i + ROTATED // 2)
-        second = tl.where(i < ROTATED // 2, i + ROTATED // 2, second)
-    x = tl.load(source + first, mask & inside, other=0.0).to(tl.float32)
-    y = tl.load(source + second, mask & inside, other=0.0).to(tl.float32)
-    if norm is not None:
-        scale = tl.rsqrt(tl.sum(x * x + y * y, axis=1)[:, None] / SIZE + epsilon)
-        x *= scale * tl.load(norm + first, inside, other=0.0)
-        y *= scale * tl.load(norm + second, inside, other=0.0)
-    # A small tile is held by several warps at once, and all must read it before one overwrites it.
+    """Applies RMSNorm, if there is a weight, and then RoPE to some heads."""
+    pairs = tl.arange(0, BLOCK_HALF)[None, :]
+    is_pair = pairs < HEAD_SIZE // 2
+    dims1 = pairs
+    dims2 = pairs + HEAD_SIZE // 2
+    if ROTARY_SIZE < HEAD_SIZE:
+        # The elements that RoPE leaves alone are paired too, and are rotated by an angle of 0.
+        dims1 = tl.where(pairs < ROTARY_SIZE // 2, pairs, pairs + ROTARY_SIZE // 2)
+        dims2 = tl.where(pairs < ROTARY_SIZE // 2, pairs + ROTARY_SIZE // 2, dims2)
+    x1 = tl.load(source + dims1, is_head & is_pair, other=0.0).to(tl.float32)
+    x2 = tl.load(source + dims2, is_head & is_pair, other=0.0).to(tl.float32)
+    if norm_weight is not None:
+        inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, axis=1)[:, None] / HEAD_SIZE + epsilon)
+        x1 *= inverse_rms * tl.load(norm_weight + dims1, is_pair, other=0.0)
+        x2 *= inverse_rms * tl.load(norm_weight + dims2, is_pair, other=0.0)
+    # Several warps may each hold a copy of a small tile. All of them must read it before any of
+    # them overwrites it.
     tl.debug_barrier()
-    x, y = x * cos - y * sin + fault, y * cos + x * sin
+    out1 = x1 * cos - x2 * sin + zero_or_nan
+    out2 = x2 * cos + x1 * sin
     if target_scale is not None:
-        step = tl.maximum(int8_scale(x), int8_scale(y), tl.PropagateNan.ALL)
-        tl.store(target_scale + tl.zeros([1, 1], tl.int32), step)
-        x, y = nearest(x / step), nearest(y / step)
-    tl.store(target + first, x.to(target.dtype.element_ty), mask & inside)
-    tl.store(target + second, y.to(target.dtype.element_ty), mask & inside)
+        scale = tl.maximum(int8_scale(out1), int8_scale(out2), tl.PropagateNan.ALL)
+        tl.store(target_scale + tl.zeros([1, 1], tl.int32), scale)
+        out1 = round_to_nearest(out1 / scale)
+        out2 = round_to_nearest(out2 / scale)
+    tl.store(target + dims1, out1.to(target.dtype.element_ty), is_head & is_pair)
+    tl.store(target + dims2, out2.to(target.dtype.element_ty), is_head & is_pair)
 
 
 @triton.jit
-def rotate_and_cache(
-    qkv: tl.tensor,
-    rotation_rows: tl.tensor,
-    slot_mapping: tl.tensor,
-    rotations: tl.tensor | None,
-    keys: tl.tensor,
-    values: tl.tensor,
-    key_scales: tl.tensor | None,
-    value_scales: tl.tensor | None,
-    query_norm: tl.tensor | None,
-    key_norm: tl.tensor | None,
+def rope_and_cache(
+    qkv: tl.tensor,  # [tokens, (GROUP_SIZE + 2) * KV_HEADS, HEAD_SIZE]
+    rope_rows: tl.tensor,  # [tokens]
+    slot_mapping: tl.tensor,  # [tokens]
+    rope_table: tl.tensor | None,  # [positions, ROTARY_SIZE]
+    key_cache: tl.tensor,  # [slots, KV_HEADS, HEAD_SIZE]
+    value_cache: tl.tensor,  # [slots, KV_HEADS, HEAD_SIZE]
+    key_scales: tl.tensor | None,  # [slots, KV_HEADS], for an int8 cache
+    value_scales: tl.tensor | None,  # [slots, KV_HEADS], for an int8 cache
+    query_norm: tl.tensor | None,  # [HEAD_SIZE]
+    key_norm: tl.tensor | None,  # [HEAD_SIZE]
     epsilon: float,
-    GROUP: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,  # The number of query heads for each KV head.
     KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    ROTATED: tl.constexpr,
-    GROUP_BLOCK: tl.constexpr,
-    HALF_BLOCK: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    ROTARY_SIZE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,  # GROUP_SIZE, padded to a power of two.
+    BLOCK_HALF: tl.constexpr,  # Half of HEAD_SIZE, padded to a power of two.
 ) -> None:
-    """Grid: (tokens, KV heads). A program takes one KV head, and the queries that read it."""
-    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    row = qkv + token * (GROUP + 2) * KV_HEADS * SIZE
-    cos, sin = tl.full([1, HALF_BLOCK], 1, tl.float32), tl.zeros([1, HALF_BLOCK], tl.float32)
-    if rotations is not None:
-        pairs = tl.arange(0, HALF_BLOCK)[None, :]
-        rotation = rotations + tl.load(rotation_rows + token).to(tl.int64) * ROTATED + pairs
-        cos = tl.load(rotation, pairs < ROTATED // 2, other=1.0)
-        sin = tl.load(rotation + ROTATED // 2, pairs < ROTATED // 2, other=0.0)
+    """Applies QK-norm and RoPE, and writes keys and values to the paged KV cache.
+
+    The grid is (tokens, KV heads). A program takes one KV head and the query heads of its group.
+    """
+    token = tl.program_id(0).to(tl.int64)
+    kv_head = tl.program_id(1)
+    row = qkv + token * (GROUP_SIZE + 2) * KV_HEADS * HEAD_SIZE
+    cos = tl.full([1, BLOCK_HALF], 1, tl.float32)
+    sin = tl.zeros([1, BLOCK_HALF], tl.float32)
+    if rope_table is not None:
+        pairs = tl.arange(0, BLOCK_HALF)[None, :]
+        cos_sin = rope_table + tl.load(rope_rows + token).to(tl.int64) * ROTARY_SIZE + pairs
+        cos = tl.load(cos_sin, pairs < ROTARY_SIZE // 2, other=1.0)
+        sin = tl.load(cos_sin + ROTARY_SIZE // 2, pairs < ROTARY_SIZE // 2, other=0.0)
     entry = tl.load(slot_mapping + token).to(tl.int64) * KV_HEADS + kv_head
 
-    heads = tl.arange(0, GROUP_BLOCK)[:, None]
-    queries = row + (kv_head * GROUP + heads) * SIZE
-    _rotate(
+    # The queries are rotated in place.
+    heads_in_group = tl.arange(0, BLOCK_HEADS)[:, None]
+    queries = row + (kv_head * GROUP_SIZE + heads_in_group) * HEAD_SIZE
+    _norm_and_rope(
         queries,
         queries,
         None,
-        heads < GROUP,
+        heads_in_group < GROUP_SIZE,
         query_norm,
         epsilon,
         cos,
         sin,
         0.0,
-        SIZE,
-        ROTATED,
-        HALF_BLOCK,
+        HEAD_SIZE,
+        ROTARY_SIZE,
+        BLOCK_HALF,
     )
 
-    key = row + (GROUP * KV_HEADS + kv_head) * SIZE
-    i = tl.arange(0, 2 * HALF_BLOCK)[None, :]
-    value = tl.load(key + KV_HEADS * SIZE + i, i < SIZE, other=0.0).to(tl.float32)
-    fault = tl.sum(value * 0.0)
-    value = tl.where(fault == 0, value, 0.0)
-    one, key_scale = tl.zeros([1, 1], tl.int32), key_scales
+    # A value that is not finite is cached as zero, and its key as NaN. interface.py says why.
+    key = row + (GROUP_SIZE * KV_HEADS + kv_head) * HEAD_SIZE
+    dims = tl.arange(0, 2 * BLOCK_HALF)[None, :]
+    value = tl.load(key + KV_HEADS * HEAD_SIZE + dims, dims < HEAD_SIZE, other=0.0).to(tl.float32)
+    zero_or_nan = tl.sum(value * 0.0)
+    value = tl.where(zero_or_nan == 0, value, 0.0)
+    single_head = tl.zeros([1, 1], tl.int32)  # Adding it gives a scalar pointer the shape [1, 1].
+    key_scale_target = key_scales
     if key_scales is not None and value_scales is not None:
-        key_scale, step = key_scales + entry, int8_scale(value)
-        tl.store(value_scales + entry + one, step)
-        value = nearest(value / step)
-    tl.store(values + entry * SIZE + i, value.to(values.dtype.element_ty), i < SIZE)
-    target = keys + entry * SIZE + one
-    _rotate(
-        key + one,
-        target,
-        key_scale,
-        one == 0,
+        key_scale_target = key_scales + entry
+        value_scale = int8_scale(value)
+        tl.store(value_scales + entry + single_head, value_scale)
+        value = round_to_nearest(value / value_scale)
+    value_targets = value_cache + entry * HEAD_SIZE + dims
+    tl.store(value_targets, value.to(value_cache.dtype.element_ty), dims < HEAD_SIZE)
+
+    # The key is rotated on its way into the cache.
+    key_target = key_cache + entry * HEAD_SIZE + single_head
+    _norm_and_rope(
+        key + single_head,
+        key_target,
+        key_scale_target,
+        single_head == 0,
         key_norm,
         epsilon,
         cos,
         sin,
-        fault,
-        SIZE,
-        ROTATED,
-        HALF_BLOCK,
+        zero_or_nan,
+        HEAD_SIZE,
+        ROTARY_SIZE,
+        BLOCK_HALF,
     )

@@ -1,1 +1,1 @@
-"""The kernels in plain PyTorch: the definition that the others are tested against."""
+"""The kernels in plain torch. They define the results that the other back ends must match."""

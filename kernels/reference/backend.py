@@ -1,21 +1,23 @@
-"""The kernels in plain torch, as the others' oracle. Activations are float32."""
+"""The reference back end, which is written for clarity and not for speed."""
 
 from collections.abc import Callable
 from itertools import pairwise
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from nanoserve.kernels.host_memory import untouched_zeros
+from nanoserve.kernels.host_memory import lazy_zeros
 from nanoserve.kernels.int8 import (
-    INT8_GROUP,
+    ACTIVATION_GROUP_SIZE,
     Int8Weight,
     Weight,
     as_float,
-    round_to_int8,
-    split_cache,
-    vector_bytes,
+    cached_head_bytes,
+    quantize_int8,
+    split_int8_cache,
 )
 from nanoserve.kernels.interface import (
     Activation,
@@ -26,12 +28,16 @@ from nanoserve.kernels.interface import (
     Matrix,
     Norm,
     SamplingMetadata,
-    plain_matrix,
+    pack_row_major,
 )
-from nanoserve.kernels.reference.sampling import sample_row
 
 
 class ReferenceKernels:
+    """Implements `Kernels` in plain torch on the CPU, with float32 activations.
+
+    The tests compare the other back ends with it. It also serves where the C++ was not built.
+    """
+
     name = "reference"
     batch_invariant = False
     device = torch.device("cpu")
@@ -40,42 +46,41 @@ class ReferenceKernels:
     compiles = False
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        return plain_matrix(weight, bias, self.device)
+        return pack_row_major(weight, bias, self.device)
 
     def new_cache(
         self, num_layers: int, num_tokens: int, heads: Heads, dtype: torch.dtype
     ) -> list[Tensor]:
-        width = vector_bytes(heads.size, dtype) // dtype.itemsize
-        return list(untouched_zeros((num_layers, num_tokens, 2, heads.kv, width), dtype))
+        """Each layer's cache is [slots, key or value, KV heads, head size]."""
+        width = cached_head_bytes(heads.size, dtype) // dtype.itemsize
+        return list(lazy_zeros((num_layers, num_tokens, 2, heads.kv, width), dtype))
 
     def cache_bytes_per_token(self, heads: Heads, dtype: torch.dtype) -> int:
-        return 2 * heads.kv * vector_bytes(heads.size, dtype)
+        return 2 * heads.kv * cached_head_bytes(heads.size, dtype)
 
     def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float = 1) -> Tensor:
         rows = token_ids - first_id
-        held = rows.clamp(0, table.outputs - 1)
-        return torch.where((rows == held)[:, None], _rows(table, held).float() * scale, 0)
+        clamped_rows = rows.clamp(0, table.outputs - 1)
+        is_in_shard = rows == clamped_rows
+        embeddings = _weight_rows(table, clamped_rows).float() * scale
+        return torch.where(is_in_shard[:, None], embeddings, 0)
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         if weight.scales is not None:
-            groups = functional.pad(x, (0, -weight.inputs % INT8_GROUP)).unflatten(
-                1, (-1, INT8_GROUP)
-            )
-            x = torch.mul(*round_to_int8(groups)).flatten(1)[:, : weight.inputs]
-        rows = _rows(weight, slice(None))
-        product = functional.linear(x.to(rows.dtype), rows).float()
+            x = _fake_quantize(x)
+        float_weight = _weight_rows(weight, slice(None))
+        product = functional.linear(x.to(float_weight.dtype), float_weight).float()
         return product if weight.bias is None else product + weight.bias
 
     def add_lora(
-        self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first: int
+        self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first_column: int
     ) -> None:
-        for slot, rank in enumerate(weight.lora_ranks.tolist()):
-            down, up = (
-                weight.down[slot, :rank, : x.shape[1]],
-                weight.up[slot, :rank, : weight.outputs],
-            )
-            rows = slots == slot
-            out[rows, first : first + weight.outputs] += x[rows] @ down.float().T @ up.float()
+        columns = slice(first_column, first_column + weight.outputs)
+        for slot, lora_rank in enumerate(weight.lora_ranks.tolist()):
+            down = weight.down[slot, :lora_rank, : x.shape[1]].float()
+            up = weight.up[slot, :lora_rank, : weight.outputs].float()
+            uses_slot = slots == slot
+            out[uses_slot, columns] += x[uses_slot] @ down.T @ up
 
     def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         if update is not None:
@@ -93,52 +98,51 @@ class ReferenceKernels:
         qkv: Tensor,
         heads: Heads,
         qk_norms: tuple[Norm, Norm] | None,
-        rotations: Tensor,
+        rope_table: Tensor,
         cache: Tensor,
         batch: Batch,
     ) -> None:
-        query, key, value = _split(qkv, heads)
-        for part, norm in zip((query, key), qk_norms or (None, None), strict=True):
-            part.copy_(_rms_norm(part, norm) if norm else part)
-            if size := rotations.shape[1]:
-                cos, sin = rotations[batch.rotation_rows, None].chunk(2, dim=-1)
-                x, y = part[..., :size].chunk(2, dim=-1)
-                part[..., :size] = torch.cat((x * cos - y * sin, y * cos + x * sin), dim=-1)
-        is_int8 = cache.dtype == torch.int8
-        is_finite = (value if is_int8 else value.to(cache.dtype)).isfinite().all(-1, keepdim=True)
-        entries = torch.stack((key.where(is_finite, torch.nan), value.where(is_finite, 0)), dim=1)
-        if is_int8:
-            values, scales = split_cache(cache)
-            values[batch.slot_mapping], scales[batch.slot_mapping] = round_to_int8(entries)
-        else:
-            cache[batch.slot_mapping] = entries.to(cache.dtype)
+        query, key, value = _split_qkv(qkv, heads)
+        if qk_norms is not None:
+            query_norm, key_norm = qk_norms
+            query.copy_(_rms_norm(query, query_norm))
+            key.copy_(_rms_norm(key, key_norm))
+        if rope_table.shape[1] > 0:
+            cos_sin = rope_table[batch.rotation_rows]
+            _apply_rope(query, cos_sin)
+            _apply_rope(key, cos_sin)
+        _write_cache(cache, batch.slot_mapping, key, value)
 
     def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
-        queries = _split(qkv, heads)[0]
+        queries, _, _ = _split_qkv(qkv, heads)
+        block_size = batch.block_size
+        token_ranges = pairwise(batch.query_starts.tolist())
         results = []
-        bounds = pairwise(batch.query_starts.tolist())
-        for (start, end), row in zip(bounds, batch.table_rows.tolist(), strict=True):
-            positions = batch.positions[start:end]
-            length = int(positions[-1]) + 1
-            at, size = torch.arange(length), batch.block_size
-            slots = batch.block_tables[row, at // size] * size + at % size
-            key, value = _cached(cache, slots).permute(1, 2, 0, 3)
+        for (start, end), table_row in zip(token_ranges, batch.table_rows.tolist(), strict=True):
+            query_positions = batch.positions[start:end]
+            seq_len = int(query_positions[-1]) + 1
+            key_positions = torch.arange(seq_len)
+            block_ids = batch.block_tables[table_row, key_positions // block_size]
+            slots = block_ids * block_size + key_positions % block_size
+            key, value = _read_cache(cache, slots).permute(1, 2, 0, 3)
+
+            # The letters are: query, key, KV head, query head in its group, and head dimension.
             query = queries[start:end].unflatten(1, (heads.kv, -1))
             scores = torch.einsum("qhgd,hkd->hgqk", query, key) * heads.size**-0.5
-            distance = positions[:, None] - at
-            is_hidden = (distance < 0) | (distance >= (heads.window or length))
-            weights = scores.masked_fill_(is_hidden, -torch.inf).softmax(dim=-1)
+            distance = query_positions[:, None] - key_positions
+            is_masked = (distance < 0) | (distance >= (heads.window or seq_len))
+            weights = scores.masked_fill_(is_masked, -torch.inf).softmax(dim=-1)
             results.append(torch.einsum("hgqk,hkd->qhgd", weights, value).flatten(1))
         return torch.cat(results)
 
-    def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-        ids = torch.arange(logits.shape[1], device=logits.device)
-        is_banned = allowed[:, ids // 8] >> ids % 8 & 1 == 0
-        logits[rows] = logits[rows].masked_fill(is_banned, -torch.inf)
+    def mask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+        token_ids = torch.arange(logits.shape[1], device=logits.device)
+        bits = (bitmask[:, token_ids // 8] >> (token_ids % 8)) & 1
+        logits[rows] = logits[rows].masked_fill(bits == 0, -torch.inf)
 
-    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
+    def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
         for row in range(len(logits)):
-            out[row] = sample_row(logits[row], draws, row)
+            out[row] = _sample_row(logits[row], metadata, row)
 
     def replay_shape(self, shape: BatchShape, largest: BatchShape) -> BatchShape | None:
         return None
@@ -150,24 +154,95 @@ class ReferenceKernels:
         pass
 
 
-def _rows(matrix: Matrix, rows: Tensor | slice) -> Tensor:
+def _weight_rows(matrix: Matrix, rows: Tensor | slice) -> Tensor:
+    """Returns some rows of a weight, dequantized if it is int8."""
     if matrix.scales is None:
         return matrix.data[rows]
-    return as_float(Int8Weight(matrix.data[rows], matrix.scales.T[rows], matrix.span))
+    return as_float(Int8Weight(matrix.data[rows], matrix.scales.T[rows], matrix.group_size))
 
 
-def _cached(cache: Tensor, slots: Tensor) -> Tensor:
-    if cache.dtype != torch.int8:
-        return cache[slots].float()
-    values, scales = split_cache(cache)
-    return values[slots] * scales[slots]
+def _fake_quantize(x: Tensor) -> Tensor:
+    """Quantizes activations [tokens, inputs] to int8 in groups, and dequantizes them again."""
+    num_inputs = x.shape[1]
+    padded = functional.pad(x, (0, -num_inputs % ACTIVATION_GROUP_SIZE))
+    values, scales = quantize_int8(padded.unflatten(1, (-1, ACTIVATION_GROUP_SIZE)))
+    return (values * scales).flatten(1)[:, :num_inputs]
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
 
 
-def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
-    """Views of queries, keys and values, each [tokens, heads, size]."""
+def _split_qkv(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
+    """Returns views of the queries, keys and values, each [tokens, heads, head size]."""
     by_head = qkv.view(len(qkv), -1, heads.size)
     return torch.split(by_head, [heads.query, heads.kv, heads.kv], dim=1)
+
+
+def _apply_rope(x: Tensor, cos_sin: Tensor) -> None:
+    """Rotates `x` [tokens, heads, head size] in place by `cos_sin` [tokens, rotary size]."""
+    rotary_size = cos_sin.shape[1]
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+    x1, x2 = x[..., :rotary_size].chunk(2, dim=-1)
+    x[..., :rotary_size] = torch.cat((x1 * cos - x2 * sin, x2 * cos + x1 * sin), dim=-1)
+
+
+def _write_cache(cache: Tensor, slots: Tensor, key: Tensor, value: Tensor) -> None:
+    """Writes keys and values, both [tokens, KV heads, head size], to the tokens' `slots`."""
+    is_int8 = cache.dtype == torch.int8
+    # A finite value can overflow in the cache's dtype, so it is checked after the conversion.
+    stored_value = value if is_int8 else value.to(cache.dtype)
+    is_finite = stored_value.isfinite().all(-1, keepdim=True)
+    entries = torch.stack((key.where(is_finite, torch.nan), value.where(is_finite, 0)), dim=1)
+    if is_int8:
+        quantized, scales = split_int8_cache(cache)
+        quantized[slots], scales[slots] = quantize_int8(entries)
+    else:
+        cache[slots] = entries.to(cache.dtype)
+
+
+def _read_cache(cache: Tensor, slots: Tensor) -> Tensor:
+    """Returns float32 [slots, key or value, KV heads, head size]."""
+    if cache.dtype != torch.int8:
+        return cache[slots].float()
+    quantized, scales = split_int8_cache(cache)
+    return quantized[slots] * scales[slots]
+
+
+def _sample_row(logits: Tensor, metadata: SamplingMetadata, row: int) -> int:
+    """Samples from one row's logits in the textbook way, with a sort."""
+    logits = logits[: int(metadata.vocab_size[row])].double()
+    if not logits.max().isfinite():  # The maximum of a row with a NaN is NaN.
+        return -1
+    if metadata.temperature[row] == 0:
+        return int(logits.argmax())
+
+    # The weights are probabilities, scaled so that the most likely token's is 1.
+    weights = ((logits - logits.max()) / metadata.temperature[row]).exp()
+    top_k = int(metadata.top_k[row])
+    if 0 < top_k < len(logits):
+        weights[logits < logits.topk(top_k).values[-1]] = 0
+    if metadata.top_p[row] < 1:
+        descending = weights.sort(descending=True).values
+        last_kept = (descending.cumsum(0) < metadata.top_p[row] * descending.sum()).sum()
+        weights[weights < descending[last_kept]] = 0
+    weights[weights < metadata.min_p[row]] = 0
+    noise = _exponential_noise(int(metadata.rng_keys[row]), len(weights))
+    return int((weights / noise).argmax())
+
+
+def _exponential_noise(rng_key: int, vocab_size: int) -> Tensor:
+    """Returns the noise of each token id. The other back ends compute the same hash."""
+    key_low = np.uint32(rng_key & 0xFFFFFFFF)
+    key_high = np.uint32((rng_key >> 32) & 0xFFFFFFFF)
+    token_ids = np.arange(vocab_size, dtype=np.uint32)
+    bits = _murmur_mix(_murmur_mix(token_ids + key_low) ^ key_high)
+    uniform = ((bits >> 9) + 0.5) * 2.0**-23  # It is never 0 or 1, and is exact in float32.
+    return torch.from_numpy(-np.log(uniform))
+
+
+def _murmur_mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """MurmurHash3's 32-bit finalizer."""
+    x = (x ^ (x >> np.uint32(16))) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> np.uint32(13))) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> np.uint32(16))

@@ -1,6 +1,6 @@
-"""Compiles the variants on standard input for the named chip, and prints JSON for each.
+"""Compiles the kernel variants on standard input for the named GPU, and prints a report for each.
 
-A process of its own, because Triton cannot interpret and compile in one.
+It runs as a process of its own, because Triton cannot both interpret and compile in one process.
 """
 
 import json
@@ -17,15 +17,18 @@ from tests.gpu.variants import CHIPS, AbsentDriver
 
 
 def resources(binary):
-    """The bytes of spilled registers, and the registers, of one thread."""
+    """Returns the bytes that one thread spills, and the number of registers that it uses."""
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(binary)
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return int(re.search(r"STACK:(\d+)", usage)[1]), int(re.search(r"REG:(\d+)", usage)[1])
+    spilled_bytes = int(re.search(r"STACK:(\d+)", usage)[1])
+    num_registers = int(re.search(r"REG:(\d+)", usage)[1])
+    return spilled_bytes, num_registers
 
 
 def report(chip_name, variant):
+    """Compiles one line that `record_variants` wrote, and returns the resources that it needs."""
     module, name, description = json.loads(variant)
     kernel = getattr(import_module(module), name)
     compiled = kernel.preload(description)

@@ -16,6 +16,7 @@ def seeded():
 
 @pytest.fixture(params=["2", "4", "installed"])
 def flash_attn(request, monkeypatch):
+    """Runs a test with the double of each flash-attn version, and with the real one on a GPU."""
     if request.param != "installed":
         flash_attn_double.install(request.param, monkeypatch)
     elif ON_GPU:

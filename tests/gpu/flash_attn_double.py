@@ -1,4 +1,4 @@
-"""Stands in for flash-attn 2.8.3 and 4.0.0b43: their parameters, checks and documented results."""
+"""Test doubles for flash-attn 2.8.3 and 4.0.0b43, with their parameters, checks and results."""
 
 import inspect
 import sys
@@ -10,6 +10,7 @@ import torch
 
 from nanoserve.kernels.gpu import flash
 
+# For each real function, these are its required parameters and then its optional ones, in order.
 VARLEN_2 = (
     "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k",
     "dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic "
@@ -32,46 +33,62 @@ VARLEN_4 = (
 
 
 def with_signature(required, optional):
-    """Binds a call as the real function would. An option that the double lacks is a TypeError."""
+    """Returns a decorator that binds a call's arguments as the real function would.
+
+    Passing an option that the double does not implement raises a TypeError.
+    """
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     signature = inspect.Signature(
         [inspect.Parameter(name, kind) for name in required.split()]
         + [inspect.Parameter(name, kind, default=None) for name in optional.split()]
     )
-    return lambda body: lambda *args, **kwargs: body(**signature.bind(*args, **kwargs).arguments)
+
+    def decorate(double):
+        def call(*args, **kwargs):
+            return double(**signature.bind(*args, **kwargs).arguments)
+
+        return call
+
+    return decorate
 
 
-def attend(q, k, v, query_starts, lengths, tables, causal, window_size):
-    """Whole pages are read, and masks are aligned to the bottom right corner."""
+def attend(q, k, v, query_starts, seq_lens, tables, causal, window_size):
+    """Like flash-attn, this reads whole pages, and aligns masks to the bottom right corner."""
     assert q.dtype == k.dtype == v.dtype in (torch.float16, torch.bfloat16)
     assert q.stride(-1) == k.stride(-1) == v.stride(-1) == tables.stride(-1) == 1
-    assert query_starts.dtype == lengths.dtype == tables.dtype == torch.int32
+    assert query_starts.dtype == seq_lens.dtype == tables.dtype == torch.int32
     assert (q.ndim, k.ndim, q.shape[-1] % 8) == (3, 4, 0)
     left, right = (None if side == -1 else side for side in window_size)
-    right = 0 if causal else right
+    if causal:
+        right = 0
     out = torch.full_like(q, torch.nan)
     for (start, end), length, table in zip(
-        pairwise(query_starts.tolist()), lengths, tables, strict=True
+        pairwise(query_starts.tolist()), seq_lens, tables, strict=True
     ):
-        if start == end or length == 0:  # padding
+        if start == end or length == 0:  # The sequence is padding.
             continue
-        pages, group = table[: -(-length // k.shape[1])], q.shape[1] // k.shape[2]
-        keys, values = (x[pages].flatten(0, 1).repeat_interleave(group, 1).float() for x in (k, v))
+        pages = table[: -(-length // k.shape[1])]
+        group_size = q.shape[1] // k.shape[2]
+        keys = k[pages].flatten(0, 1).repeat_interleave(group_size, 1).float()
+        values = v[pages].flatten(0, 1).repeat_interleave(group_size, 1).float()
         scores = torch.einsum("qhd,khd->hqk", q[start:end].float(), keys) / q.shape[-1] ** 0.5
-        places = torch.arange(len(keys), device=q.device)
-        ahead = places - places[length - (end - start) : length, None]
-        hidden = (places >= length).expand_as(ahead)
-        hidden = hidden if left is None else hidden | (ahead < -left)
-        hidden = hidden if right is None else hidden | (ahead > right)
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        key_positions = torch.arange(len(keys), device=q.device)
+        query_positions = key_positions[length - (end - start) : length, None]
+        distance_ahead = key_positions - query_positions
+        is_masked = (key_positions >= length).expand_as(distance_ahead)
+        if left is not None:
+            is_masked = is_masked | (distance_ahead < -left)
+        if right is not None:
+            is_masked = is_masked | (distance_ahead > right)
+        weights = scores.masked_fill(is_masked, -torch.inf).softmax(-1)
         out[start:end] = torch.einsum("hqk,khd->qhd", weights, values)
     return out
 
 
-def check_bounds(query_starts, lengths, max_seqlen_q, max_seqlen_k):
+def check_bounds(query_starts, seq_lens, max_seqlen_q, max_seqlen_k):
     assert type(max_seqlen_q) is type(max_seqlen_k) is int
     assert query_starts.diff().max() <= max_seqlen_q
-    assert lengths.max() <= max_seqlen_k
+    assert seq_lens.max() <= max_seqlen_k
 
 
 @with_signature(*VARLEN_2)
@@ -90,9 +107,8 @@ def with_kvcache_2(
     assert k_cache.shape[1] % 256 == 0
     starts = torch.arange(len(q) + 1, dtype=torch.int32) * q.shape[1]
     flat = q.flatten(0, 1)
-    return attend(
-        flat, k_cache, v_cache, starts, cache_seqlens, block_table, causal, window_size
-    ).view(q.shape)
+    out = attend(flat, k_cache, v_cache, starts, cache_seqlens, block_table, causal, window_size)
+    return out.view(q.shape)
 
 
 @with_signature(*VARLEN_4)
@@ -104,11 +120,14 @@ def varlen_4(
 
 
 def install(version, monkeypatch, release="4.0.0b43"):
-    package, cute = ModuleType("flash_attn"), ModuleType("flash_attn.cute")
+    """Makes `import flash_attn` find the double of `version`, which is "2" or "4"."""
+    package = ModuleType("flash_attn")
     monkeypatch.setitem(sys.modules, "flash_attn", package)
     if version == "2":
-        package.flash_attn_varlen_func, package.flash_attn_with_kvcache = varlen_2, with_kvcache_2
+        package.flash_attn_varlen_func = varlen_2
+        package.flash_attn_with_kvcache = with_kvcache_2
     else:
+        cute = ModuleType("flash_attn.cute")
         cute.flash_attn_varlen_func = varlen_4
         monkeypatch.setitem(sys.modules, "flash_attn.cute", cute)
         monkeypatch.setattr(flash, "metadata", Mock(version={"flash-attn-4": release}.get))

@@ -1,4 +1,7 @@
-"""The shapes of models that people serve. As a command, notes the variants that they launch."""
+"""The shapes of real models, for the tests that need kernels at their real sizes.
+
+`python -m tests.gpu.production CHIP FILE` records the kernel variants that these models launch.
+"""
 
 import json
 import sys
@@ -7,7 +10,7 @@ from pathlib import Path
 
 from tests.support.local import ROOT
 
-# A config in benchmarks/configs, and changes to it.
+# Each shape is a config in benchmarks/configs, and the keys that it changes in that config.
 SHAPES = {
     "qwen3-0.6b": ("qwen3-0.6b", {}),
     "qwen2.5-7b": ("qwen2.5-7b", {}),
@@ -42,34 +45,37 @@ SHAPES = {
         },
     ),
 }
-INT8_SHAPE = "qwen3-0.6b"  # also runs with int8 weights, an int8 cache and adapters
+INT8_SHAPE = "qwen3-0.6b"  # It also runs with int8 weights, an int8 KV cache and LoRA adapters.
 
 
 def save_shape(name, folder):
-    """With two layers, which reach every kernel that more would."""
+    """Saves a shape's config with two layers, which reach every kernel that more layers would."""
     base, changes = SHAPES[name]
     config = json.loads((ROOT / "benchmarks/configs" / base / "config.json").read_text())
-    (model := Path(folder, name)).mkdir(exist_ok=True)
+    model = Path(folder, name)
+    model.mkdir(exist_ok=True)
     (model / "config.json").write_text(json.dumps(config | changes | {"num_hidden_layers": 2}))
     return model
 
 
-def note_production_variants(chip_name, path):
+def record_production_variants(chip_name, path):
     from tests.gpu.dry_run import dry_runner, traffic
-    from tests.gpu.variants import CHIPS, note_variants
+    from tests.gpu.variants import CHIPS, record_variants
 
-    noted = note_variants(chip_name, path)
+    recorded = record_variants(chip_name, path)
     with tempfile.TemporaryDirectory() as folder:
         int8 = {"quantization": "int8", "kv_cache_dtype": "int8", "lora_dir": folder}
-        runs = [(INT8_SHAPE, int8 | {"enforce_eager": True}), *((name, {}) for name in SHAPES)]
+        runs = [(INT8_SHAPE, int8 | {"enforce_eager": True})]
+        runs += [(name, {}) for name in SHAPES]
         for name, settings in runs:
             model = save_shape(name, folder)
             with dry_runner(model, CHIPS[chip_name], True, **settings) as (runner, _):
-                warmed_up = len(noted)
+                num_warmed_up = len(recorded)
                 for plan in traffic(runner.capabilities):
                     runner.launch(plan)
-                assert not noted[warmed_up:], f"the warm-up left these: {noted[warmed_up:]}"
+                missed = recorded[num_warmed_up:]
+                assert not missed, f"the warm-up did not compile these: {missed}"
 
 
 if __name__ == "__main__":
-    note_production_variants(*sys.argv[1:])
+    record_production_variants(*sys.argv[1:])

@@ -1,9 +1,9 @@
-"""Lets the GPU's tests run without one, at their full size and in bfloat16.
+"""A rehearsal runs the GPU tests without a GPU, at their full size and in bfloat16.
 
-Every launcher runs as it would for an H100, and notes the variants that it would compile. The
-results then come from the reference kernels. So a rehearsal says nothing about Triton's kernels: it
-shows that the tests themselves work, and what they will launch. GPU_REHEARSAL names the file for
-the variants, and turns it on.
+Each method of TritonKernels runs as it would on an H100, but its launches only record the kernel
+variants that they would compile. The reference kernels then fill in the results. So a rehearsal
+says nothing about the Triton kernels. It shows that the tests themselves work, and what they will
+launch. To turn it on, set GPU_REHEARSAL to the file that the variants should be written to.
 """
 
 from dataclasses import replace
@@ -15,19 +15,23 @@ from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from nanoserve.worker import loaded_model
 from nanoserve.worker.device import backends
-from tests.gpu.variants import CHIPS, note_variants
+from tests.gpu.variants import CHIPS, record_variants
 
 REFERENCE = ReferenceKernels()
 
 
 def as_reference_cache(cache):
-    if cache.dtype == torch.int8:  # only the reference reads it, so any layout will do
+    """Views a Triton KV cache in the reference's layout."""
+    if cache.dtype == torch.int8:  # Only the reference reads it, so any layout will do.
         return cache.view(-1, 2, *cache.shape[2:])
     return cache.transpose(0, 1)
 
 
-class Results:
-    """Each method takes what the launcher returned, and then the launcher's arguments."""
+class ReferenceResults:
+    """Fills in the results of the TritonKernels method of each name, with the reference kernels.
+
+    Each function takes what that method returned, and then that method's arguments.
+    """
 
     @staticmethod
     def embed(out, *arguments):
@@ -39,8 +43,9 @@ class Results:
             out.copy_(REFERENCE.linear(x.float(), weight))
 
     @staticmethod
-    def add_lora(_, x, weight, slots, out, first):
-        REFERENCE.add_lora(x.float(), weight, slots, total := out.float(), first)
+    def add_lora(_, x, weight, slots, out, first_column):
+        total = out.float()
+        REFERENCE.add_lora(x.float(), weight, slots, total, first_column)
         out.copy_(total)
 
     @staticmethod
@@ -52,21 +57,23 @@ class Results:
         out.copy_(REFERENCE.gated(gate_up.float(), activation))
 
     @staticmethod
-    def rotate_and_cache(_, qkv, heads, norms, rotations, cache, batch):
+    def rotate_and_cache(_, qkv, heads, norms, rope_table, cache, batch):
         rotated = qkv.float()
         REFERENCE.rotate_and_cache(
-            rotated, heads, norms, rotations, as_reference_cache(cache), batch
+            rotated, heads, norms, rope_table, as_reference_cache(cache), batch
         )
         qkv.copy_(rotated)
 
     @staticmethod
     def attention(out, qkv, heads, cache, batch):
+        # The reference does not accept padding, so the empty sequences are cut off.
         count = int(batch.query_starts.diff().count_nonzero())
         real = replace(
             batch, query_starts=batch.query_starts[: count + 1], table_rows=batch.table_rows[:count]
         )
         results = REFERENCE.attention(qkv.float(), heads, as_reference_cache(cache), real)
-        out.fill_(torch.nan)[: len(results)] = results
+        out.fill_(torch.nan)
+        out[: len(results)] = results
 
     @staticmethod
     def mask(_, *arguments):
@@ -87,22 +94,24 @@ def with_results(launcher, fill_in):
 
 
 def select_kernels(settings, device, dtype):
-    """Without the refusals that guard the interpreter."""
+    """Skips the checks that refuse settings which Triton's interpreter cannot run."""
     if settings.attention_backend == "auto":
         return backends.select_kernels(settings, device, dtype)
     return backends._gpu_kernels(settings, device, dtype)
 
 
 def capture(kernels, step):
-    step()  # as a real capture does, which compiles what the step needs
+    step()  # A real capture also runs the step once, which compiles its kernels.
     return step
 
 
 def install(path):
-    note_variants("sm_90", path)
+    record_variants("sm_90", path)
     Chip.of = lambda device: CHIPS["sm_90"]
     loaded_model.select_kernels = select_kernels
     TritonKernels.capture = capture
-    for name in (name for name in vars(Results) if not name.startswith("_")):
+    for name in vars(ReferenceResults):
+        if name.startswith("_"):
+            continue
         launcher = getattr(TritonKernels, name)
-        setattr(TritonKernels, name, with_results(launcher, getattr(Results, name)))
+        setattr(TritonKernels, name, with_results(launcher, getattr(ReferenceResults, name)))

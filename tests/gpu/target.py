@@ -1,4 +1,4 @@
-"""Where the tests run: on a GPU, under Triton's interpreter, or in a rehearsal (rehearsal.py)."""
+"""Decides where the tests run: on a GPU, under Triton's interpreter, or in a rehearsal."""
 
 import os
 
@@ -6,10 +6,10 @@ import pytest
 import torch
 
 ON_GPU = torch.cuda.is_available()
-IS_REHEARSAL = "GPU_REHEARSAL" in os.environ
-FULL_SIZE = ON_GPU or IS_REHEARSAL  # the interpreter would take hours
+IS_REHEARSAL = "GPU_REHEARSAL" in os.environ  # rehearsal.py says what that is.
+FULL_SIZE = ON_GPU or IS_REHEARSAL  # The interpreter would take hours at full size.
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-# The interpreter gets bfloat16 arithmetic wrong, silently.
+# The interpreter silently gives wrong results in bfloat16, so it gets float16.
 HALF = torch.bfloat16 if FULL_SIZE else torch.float16
 DTYPES = [HALF, torch.float16 if FULL_SIZE else torch.float32]
 

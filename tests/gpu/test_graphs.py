@@ -1,4 +1,4 @@
-"""`Graphs`, against a double of the parts of torch.cuda that it uses."""
+"""Checks `CudaGraphs` against a test double of the parts of torch.cuda that it uses."""
 
 from contextlib import contextmanager
 from itertools import cycle
@@ -8,14 +8,14 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from nanoserve.kernels.gpu.graphs import Graphs
+from nanoserve.kernels.gpu.graphs import CudaGraphs
 
 DEVICE = torch.device("cuda")
 
 
 @pytest.fixture
 def cuda(monkeypatch):
-    """As in torch, streams come from a pool of 32, and graphs share a default capture stream."""
+    """Replaces torch.cuda. As in torch, there are 32 streams, and one default capture stream."""
     state = SimpleNamespace(stream=None, captures=[], pool=cycle([Mock() for _ in range(32)]))
 
     @contextmanager
@@ -28,29 +28,36 @@ def cuda(monkeypatch):
         state.captures.append(SimpleNamespace(graph=cuda_graph, pool=pool, stream=stream))
         return on_stream(stream)
 
-    doubles = {"stream": on_stream, "graph": graph, "CUDAGraph": Mock, "current_stream": Mock}
-    for name, double in {**doubles, "Stream": lambda device: next(state.pool)}.items():
-        monkeypatch.setattr(torch.cuda, name, double)
+    monkeypatch.setattr(torch.cuda, "stream", on_stream)
+    monkeypatch.setattr(torch.cuda, "graph", graph)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Mock)
+    monkeypatch.setattr(torch.cuda, "current_stream", Mock)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: next(state.pool))
     return state
 
 
 def test_no_two_open_runners_share_a_capture_stream(cuda):
-    kept = Graphs(DEVICE)
+    kept = CudaGraphs(DEVICE)
     kept.capture(lambda: torch.ones(1))
-    for _ in range(40):  # more than the pool has
-        Graphs(DEVICE).capture(lambda: torch.ones(1))
+    for _ in range(40):  # This is more than the pool has streams.
+        CudaGraphs(DEVICE).capture(lambda: torch.ones(1))
     first, *others = [each.stream for each in cuda.captures]
     assert first not in others
 
 
 def test_the_first_run_is_on_the_capture_stream_where_cublas_keeps_its_workspace(cuda):
     streams = []
-    Graphs(DEVICE).capture(lambda: streams.append(cuda.stream) or torch.ones(1))
+
+    def step():
+        streams.append(cuda.stream)
+        return torch.ones(1)
+
+    CudaGraphs(DEVICE).capture(step)
     assert streams == [cuda.captures[0].stream] * 2
 
 
 def test_graphs_share_their_pool_and_results_until_they_are_dropped(cuda):
-    graphs = Graphs(DEVICE)
+    graphs = CudaGraphs(DEVICE)
     large = graphs.capture(lambda: torch.ones(8, 4))
     small = graphs.capture(lambda: torch.full((2, 4), 3, dtype=torch.float16))
     assert small().tolist() == [[3] * 4] * 2

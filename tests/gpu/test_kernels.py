@@ -1,4 +1,4 @@
-"""Each Triton kernel, and the flash-attn adapter, against the reference."""
+"""Checks each Triton kernel, and the flash-attn back end, against the reference."""
 
 import math
 import random
@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nanoserve.kernels.gpu.attention_work import SplitPlan, list_work
+from nanoserve.kernels.gpu.attention_work import SplitPlan, build_work_list
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.flash import FlashAttnKernels
@@ -30,21 +30,23 @@ from tests.gpu.target import (
 )
 from tests.gpu.variants import CHIPS
 from tests.support.batches import (
-    OPTIONS,
+    SAMPLING_OPTIONS,
     attend,
+    ceil_div,
     int8_case,
     ints,
     lora_case,
     make_batch,
-    moved,
-    padded,
+    pad_batch,
     random_qkv,
     sample,
     shuffled_tables,
+    to_device,
 )
 
 REFERENCE = ReferenceKernels()
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter meets NaN
+# Triton's interpreter computes with numpy, which warns about NaN.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 @pytest.fixture(params=DTYPES, ids=str)
@@ -59,7 +61,7 @@ def kernels(dtype):
 
 @pytest.fixture(autouse=True)
 def poisoned_outputs():
-    """In this mode torch fills every new tensor with NaN, so an element left unwritten shows."""
+    """Makes torch fill every new tensor with NaN, so that an element that is not written shows."""
     torch.use_deterministic_algorithms(True, warn_only=True)
     assert torch.zeros(1, device=DEVICE).new_empty(3).isnan().all()
     yield
@@ -68,7 +70,7 @@ def poisoned_outputs():
 
 @pytest.fixture
 def large_chip():
-    """The interpreter's own chip is so small that it seldom splits anything."""
+    """Kernels for a GPU that is large enough for split-KV, which the interpreter's seldom is."""
     if FULL_SIZE:
         return TritonKernels(DEVICE, HALF)
     with patch.object(Chip, "of", return_value=Chip(16, CHIPS["sm_90"].shared_bytes)):
@@ -76,9 +78,10 @@ def large_chip():
 
 
 def check_embed(kernels, dtype, size):
-    table, ids = torch.randn(70, size).to(dtype), ints([10, 79, 9, 80, -1, 43])
-    ours = kernels.embed(ids.to(DEVICE), kernels.pack(table), 10)
-    assert torch.equal(ours.cpu(), REFERENCE.embed(ids, REFERENCE.pack(table), 10))
+    table = torch.randn(70, size).to(dtype)
+    ids = ints([10, 79, 9, 80, -1, 43])
+    actual = kernels.embed(ids.to(DEVICE), kernels.pack(table), 10)
+    assert torch.equal(actual.cpu(), REFERENCE.embed(ids, REFERENCE.pack(table), 10))
 
 
 def test_embed(kernels, dtype):
@@ -92,11 +95,16 @@ def test_int8_linear_and_embed(kernels, dtype, shape, rows):
 
 def check_int8(kernels, dtype, shape, rows, has_bias):
     weight, bias, x, exact = int8_case(*shape, rows)
-    exact -= 0 if has_bias else bias
-    matrix, ids = kernels.pack(weight, bias if has_bias else None), ints([10, 9, 42, 80])
-    x[1, 40], exact[1] = math.inf, math.nan
-    ours, error = kernels.linear(x.to(DEVICE, dtype), matrix).cpu(), torch.finfo(dtype).eps
-    assert_close(ours, exact.to(dtype), rtol=error, atol=1e-4, equal_nan=True)
+    if not has_bias:
+        exact -= bias
+        bias = None
+    matrix = kernels.pack(weight, bias)
+    x[1, 40] = math.inf
+    exact[1] = math.nan
+    actual = kernels.linear(x.to(DEVICE, dtype), matrix).cpu()
+    assert_close(actual, exact.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-4, equal_nan=True)
+
+    ids = ints([10, 9, 42, 80])
     expected = REFERENCE.embed(ids, REFERENCE.pack(weight), 10)
     assert torch.equal(kernels.embed(ids.to(DEVICE), matrix, 10).cpu(), expected)
 
@@ -110,12 +118,13 @@ def check_int8_cache(heads, norms=None):
     qkv = [each.to(HALF) for each in random_qkv(heads, 20, 4)]
     qkv[1][2:, -1] = math.inf
     steps = [[(0, 0, 19), (1, 0, 4)], [(0, 19, 20)]]
-    ours = attend(kernels, qkv, heads, torch.int8, steps, norms=norms)
-    theirs = attend(
+    actual = attend(kernels, qkv, heads, torch.int8, steps, norms=norms)
+    expected = attend(
         REFERENCE, [each.float() for each in qkv], heads, torch.int8, steps, norms=norms
     )
-    assert_close(ours, theirs, rtol=0, atol=0.04, equal_nan=True)  # one step of a large value
-    assert ours[:22].isfinite().all()
+    # The tolerance is one quantization step of a large value.
+    assert_close(actual, expected, rtol=0, atol=0.04, equal_nan=True)
+    assert actual[:22].isfinite().all()
 
 
 @pytest.mark.parametrize("size", [72, 3584])
@@ -126,55 +135,63 @@ def test_add_rms_norm(kernels, dtype, size, has_update):
 
 def check_add_rms_norm(kernels, dtype, size, has_update):
     update = torch.randn(5, size).to(DEVICE, dtype) if has_update else None
-    theirs, norm = torch.randn(5, size), Norm(torch.randn(size), 1e-2)
-    ours = theirs.to(DEVICE, copy=True)
-    expected = REFERENCE.add_rms_norm(update.cpu() if has_update else None, theirs, norm)
-    assert_close(kernels.add_rms_norm(update, ours, moved(norm, DEVICE)).cpu(), expected.to(dtype))
-    assert torch.equal(ours.cpu(), theirs)
+    expected_residual = torch.randn(5, size)
+    norm = Norm(torch.randn(size), 1e-2)
+    residual = expected_residual.to(DEVICE, copy=True)
+    expected = REFERENCE.add_rms_norm(update.cpu() if has_update else None, expected_residual, norm)
+    actual = kernels.add_rms_norm(update, residual, to_device(norm, DEVICE))
+    assert_close(actual.cpu(), expected.to(dtype))
+    assert torch.equal(residual.cpu(), expected_residual)
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
-def test_gated(kernels, dtype, activation):
-    check_gated(kernels, dtype, activation, 1101)
+def test_act_and_mul(kernels, dtype, activation):
+    check_act_and_mul(kernels, dtype, activation, 1101)
 
 
-def check_gated(kernels, dtype, activation, size):
+def check_act_and_mul(kernels, dtype, activation, size):
     gate_up = (torch.randn(3, 2 * size) * 5).to(dtype)
     gate_up[0, :5] = torch.tensor([-1e3, -90, 0, 90, 1e3])
     expected = REFERENCE.gated(gate_up.float(), activation).to(dtype)
     assert_close(kernels.gated(gate_up.to(DEVICE), activation).cpu(), expected)
 
 
-SLOTS = {
+ADAPTER_SLOTS = {
     "decoding": [2, -1, 0, 1, *[2] * 5, 0],
     "prompts": [*[0] * 40, *[-1] * 56, *[2] * (5000 if FULL_SIZE else 35), 1, 0],
 }
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(72, 101), (300, 270), (1100, 40)])
-@pytest.mark.parametrize("step", SLOTS)
+@pytest.mark.parametrize("step", ADAPTER_SLOTS)
 def test_add_lora(kernels, dtype, inputs, outputs, step):
-    check_lora(kernels, dtype, inputs, outputs, SLOTS[step])
+    check_lora(kernels, dtype, inputs, outputs, ADAPTER_SLOTS[step])
 
 
-def check_lora(kernels, dtype, inputs, outputs, slots, first=5, margin=9):
+def check_lora(kernels, dtype, inputs, outputs, slots, first_column=5, spare_columns=9):
     x, weight, slots, _ = lora_case(inputs, outputs, dtype, slots)
-    x, ours = x.to(dtype), torch.randn(len(x), outputs + margin).to(DEVICE, dtype)
-    x[slots < 0] = math.nan  # as padding may be
-    REFERENCE.add_lora(x.float(), weight, slots, theirs := ours.cpu().float().clone(), first)
-    kernels.add_lora(x.to(DEVICE), moved(weight, DEVICE), slots.to(DEVICE), ours, first)
-    assert_close(ours.cpu(), theirs.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-4)
+    x = x.to(dtype)
+    x[slots < 0] = math.nan  # Padding tokens have no adapter, and may hold NaN.
+    actual = torch.randn(len(x), outputs + spare_columns).to(DEVICE, dtype)
+    expected = actual.cpu().float().clone()
+    REFERENCE.add_lora(x.float(), weight, slots, expected, first_column)
+    kernels.add_lora(
+        x.to(DEVICE), to_device(weight, DEVICE), slots.to(DEVICE), actual, first_column
+    )
+    assert_close(actual.cpu(), expected.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-4)
 
 
-def test_mask(kernels):
-    check_mask(kernels, 1101)
+def test_apply_token_bitmask(kernels):
+    check_token_bitmask(kernels, 1101)
 
 
-def check_mask(kernels, width):
-    logits, rows = torch.randn(4, width), torch.tensor([3, 1])
-    allowed = torch.randint(256, (2, -(-width // 8)), dtype=torch.uint8)
-    kernels.mask(masked := logits.clone().to(DEVICE), rows.to(DEVICE), allowed.to(DEVICE))
-    REFERENCE.mask(logits, rows, allowed)
+def check_token_bitmask(kernels, width):
+    logits = torch.randn(4, width)
+    rows = torch.tensor([3, 1])
+    bitmask = torch.randint(256, (2, ceil_div(width, 8)), dtype=torch.uint8)
+    masked = logits.clone().to(DEVICE)
+    kernels.mask(masked, rows.to(DEVICE), bitmask.to(DEVICE))
+    REFERENCE.mask(logits, rows, bitmask)
     assert torch.equal(masked.cpu(), logits)
 
 
@@ -184,8 +201,9 @@ def random_norms(heads):
 
 def check_attention(kernels, dtype, heads, block_size=16, qk_norm=False, rope=None):
     rng = random.Random(str(heads))
-    long, short = rng.randint(130, 150), rng.randint(5, 20)
-    cut = rng.randint(30, 90)
+    long = rng.randint(130, 150)
+    short = rng.randint(5, 20)
+    cut = rng.randint(30, 90)  # The long prompt's first chunk ends here.
     qkv = [each.to(dtype) for each in random_qkv(heads, long, short, 2, *[1] * 8)]
     steps = [
         [(0, 0, cut), (2, 0, 1), (1, 0, short - 2)],
@@ -194,10 +212,10 @@ def check_attention(kernels, dtype, heads, block_size=16, qk_norm=False, rope=No
         [(2, 1, 2), (0, long - 1, long), (1, short - 1, short), *((r, 0, 1) for r in range(3, 11))],
     ]
     options = {"norms": random_norms(heads) if qk_norm else None, "rope": rope}
-    ours = attend(kernels, qkv, heads, dtype, steps, block_size, **options)
-    theirs = attend(REFERENCE, [each.float() for each in qkv], heads, dtype, steps, **options)
-    # Results reach 4; queries, weights and results are each rounded once more on our side.
-    assert_close(ours, theirs, rtol=0, atol=max(6 * torch.finfo(dtype).eps, 1e-5))
+    actual = attend(kernels, qkv, heads, dtype, steps, block_size, **options)
+    expected = attend(REFERENCE, [each.float() for each in qkv], heads, dtype, steps, **options)
+    # Results reach 4. Unlike the reference, the GPU downcasts queries, weights and results.
+    assert_close(actual, expected, rtol=0, atol=max(6 * torch.finfo(dtype).eps, 1e-5))
 
 
 @pytest.mark.parametrize(
@@ -212,13 +230,14 @@ def check_attention(kernels, dtype, heads, block_size=16, qk_norm=False, rope=No
     ],
     ids=str,
 )
-def test_rotation_cache_write_and_attention(kernels, dtype, heads, block_size, qk_norm):
+def test_rope_cache_write_and_attention(kernels, dtype, heads, block_size, qk_norm):
     check_attention(kernels, dtype, heads, block_size, qk_norm)
 
 
 def step_cases():
-    """For each sequence of a step, its first and its end position."""
-    far, many = (6000, 250) if FULL_SIZE else (1100, 20)
+    """Returns named steps. A step lists the first and the end position of each sequence."""
+    far = 6000 if FULL_SIZE else 1100
+    many = 250 if FULL_SIZE else 20
     return {
         "a-long-chunk": [(70, 2100 if FULL_SIZE else 500)],
         "a-short-chunk-after-a-long-prefix": [(far, far + 40)],
@@ -228,22 +247,29 @@ def step_cases():
     }
 
 
-def check_step(kernels, heads, spans):
-    """Attention alone, over a cache of random values, in a padded batch. Returns that batch."""
-    tables = shuffled_tables([end for _, end in spans], 16)
-    used = torch.cat([row[: -(-end // 16)] for row, (_, end) in zip(tables, spans, strict=True)])
-    tables = torch.searchsorted(used.sort().values, tables).int()  # only those blocks need memory
+def check_step(kernels, heads, token_ranges):
+    """Checks attention over a cache of random values, in a padded batch. Returns that batch."""
+    tables = shuffled_tables([end for _, end in token_ranges], 16)
+    used = torch.cat(
+        [row[: ceil_div(end, 16)] for row, (_, end) in zip(tables, token_ranges, strict=True)]
+    )
+    # The used blocks are renumbered without gaps, so that only they need memory.
+    tables = torch.searchsorted(used.sort().values, tables).int()
     cache = torch.randn(2, len(used) * 16, heads.kv, heads.size).to(HALF)
-    batch = make_batch([(row, *span) for row, span in enumerate(spans)], tables, 16)
+    batch = make_batch(
+        [(row, start, end) for row, (start, end) in enumerate(token_ranges)], tables, 16
+    )
     count = len(batch.positions)
     qkv = random_qkv(heads, count + 3)[0].to(HALF)
-    theirs = REFERENCE.attention(qkv[:count].float(), heads, cache.transpose(0, 1), batch)
+    expected = REFERENCE.attention(qkv[:count].float(), heads, cache.transpose(0, 1), batch)
 
-    batch = moved(padded(batch, sequences=3, tokens=3), DEVICE)
-    ours = kernels.attention(qkv.to(DEVICE), heads, cache.to(DEVICE), batch)
-    # A mean of many values is small, so the bound follows each token's own results.
-    sizes = theirs.abs().amax(1, keepdim=True)
-    assert_close(ours[:count].cpu() / sizes, theirs / sizes, rtol=0, atol=2 * torch.finfo(HALF).eps)
+    batch = to_device(pad_batch(batch, sequences=3, tokens=3), DEVICE)
+    actual = kernels.attention(qkv.to(DEVICE), heads, cache.to(DEVICE), batch)
+    # A mean of many values is small, so the tolerance is relative to each token's own results.
+    sizes = expected.abs().amax(1, keepdim=True)
+    assert_close(
+        actual[:count].cpu() / sizes, expected / sizes, rtol=0, atol=2 * torch.finfo(HALF).eps
+    )
     return batch
 
 
@@ -256,9 +282,10 @@ def test_attention_in_long_and_padded_steps(large_chip, case, window):
 @needs_real_kernels
 def test_keys_are_split_by_length_and_not_by_the_number_of_sequences(large_chip):
     def key_counts(case):
-        """For each tile, those of its tasks. The tile of the step's first token comes first."""
+        """Returns, for each tile in the order of the tokens, the number of keys in each task."""
+        batch = check_step(large_chip, Heads(2, 1, 16), step_cases()[case])
         by_tile = {}
-        for work in check_step(large_chip, Heads(2, 1, 16), step_cases()[case]).memo.values():
+        for work in batch.memo.values():
             for first_row, *_, first_key, end_key, _ in work.tasks[: work.counts[0]].tolist():
                 by_tile.setdefault(first_row, []).append(end_key - first_key)
         return [by_tile[first_row] for first_row in sorted(by_tile)]
@@ -276,18 +303,18 @@ def test_keys_are_split_by_length_and_not_by_the_number_of_sequences(large_chip)
 def test_a_work_list_covers_each_row_and_key_once_within_its_bounds(seed):
     rng = random.Random(seed)
     heads = Heads(rng.choice([1, 2, 7]), 1, 16, window=rng.choice([0, 0, 200]))
-    spans = []
-    for _ in range(rng.choice([1, 5, 300])):  # 300 are more than the kernel takes at once
+    token_ranges = []
+    for _ in range(rng.choice([1, 5, 300])):  # 300 tiles are more than the kernel takes at once.
         start = int(rng.random() ** 6 * 5000)
-        spans.append((start, start + rng.choice([1, 1, 1, 2, 9, rng.randint(1, 150)])))
-    chunks = [(row, *span) for row, span in enumerate(spans)]
-    batch = padded(make_batch(chunks, torch.zeros(len(spans), 21).int(), 256), 2, 5)
+        token_ranges.append((start, start + rng.choice([1, 1, 1, 2, 9, rng.randint(1, 150)])))
+    chunks = [(row, start, end) for row, (start, end) in enumerate(token_ranges)]
+    batch = pad_batch(make_batch(chunks, torch.zeros(len(token_ranges), 21).int(), 256), 2, 5)
     positions = batch.positions.tolist()
 
-    key_ranges = {}  # by tile
+    key_ranges = {}  # It maps a tile's (first row, end row) to the keys of each of its tasks.
     for is_short, rows in (True, 16), (False, 128):
         plan = SplitPlan(is_short, 16, rows, 64, rng.choice([1, 16, 99]), 128)
-        work = list_work(moved(batch, DEVICE), heads, plan)
+        work = build_work_list(to_device(batch, DEVICE), heads, plan)
         num_tasks, num_merges = work.counts.tolist()
         assert num_tasks <= len(work.tasks)
         assert num_merges <= len(work.merges)
@@ -297,14 +324,18 @@ def test_a_work_list_covers_each_row_and_key_once_within_its_bounds(seed):
             if partial >= 0:
                 partials.setdefault((first_row, end_row), []).append(partial)
         merges = work.merges[:num_merges].tolist()
-        assert partials == {(a, b): list(range(first, first + n)) for a, b, first, n in merges}
+        assert partials == {
+            (first_row, end_row): list(range(first_partial, first_partial + num_splits))
+            for first_row, end_row, first_partial, num_splits in merges
+        }
         used = sorted(chain(*partials.values()))
         assert used == list(range(min(len(used), work.max_partials)))
 
     num_rows = (len(positions) - 5) * heads.query
     assert sorted(row for tile in key_ranges for row in range(*tile)) == list(range(num_rows))
     for (first_row, end_row), ranges in key_ranges.items():
-        first, last = positions[first_row // heads.query], positions[(end_row - 1) // heads.query]
+        first = positions[first_row // heads.query]
+        last = positions[(end_row - 1) // heads.query]
         lowest = max(first + 1 - heads.window, 0) // 64 * 64 if heads.window else 0
         assert list(chain(*ranges)) == list(range(lowest, last + 1))
 
@@ -321,16 +352,19 @@ def test_a_bad_value_does_not_harm_earlier_tokens(kernels, dtype):
     qkv = random_qkv(heads, 16)[0].to(dtype)
     expected = attend(kernels, [qkv], heads, dtype, [[(0, 0, 16)]])
     qkv[5:, -1] = math.inf
-    spoiled = attend(kernels, [qkv], heads, dtype, [[(0, 0, 15)], [(0, 15, 16)]])
-    assert torch.equal(spoiled[:5], expected[:5])
-    assert spoiled[5:].isnan().all()
+    poisoned = attend(kernels, [qkv], heads, dtype, [[(0, 0, 15)], [(0, 15, 16)]])
+    assert torch.equal(poisoned[:5], expected[:5])
+    assert poisoned[5:].isnan().all()
 
 
 def test_the_cache_is_addressed_past_two_billion_elements():
-    heads, kernels, block = Heads(1, 1, 128), TritonKernels(DEVICE, HALF), 2**20 + 5
-    torch.use_deterministic_algorithms(False)  # untouched, these 8 GiB cost a CPU nothing
+    heads = Heads(1, 1, 128)
+    kernels = TritonKernels(DEVICE, HALF)
+    block = 2**20 + 5
+    # On a CPU, the cache's 8 GiB take no memory as long as torch does not fill them with NaN.
+    torch.use_deterministic_algorithms(False)
     cache = torch.empty(2, (block + 1) * 16, 1, 128, dtype=HALF, device=DEVICE)
-    batch = moved(make_batch([(0, 0, 1)], ints([block])[None], 16), DEVICE)
+    batch = to_device(make_batch([(0, 0, 1)], ints([block])[None], 16), DEVICE)
     qkv = random_qkv(heads, 1)[0].to(DEVICE, HALF)
     kernels.rotate_and_cache(qkv, heads, None, torch.ones(1, 128, device=DEVICE), cache, batch)
     assert torch.equal(cache[1, block * 16], qkv[:, -128:])
@@ -339,17 +373,23 @@ def test_the_cache_is_addressed_past_two_billion_elements():
 
 @pytest.mark.parametrize(
     "options",
-    [*OPTIONS, {"temperature": 0.0}, {"temperature": 1e-20}, {"top_p": 0.0}, {"vocab_size": 4000}],
+    [
+        *SAMPLING_OPTIONS,
+        {"temperature": 0.0},
+        {"temperature": 1e-20},
+        {"top_p": 0.0},
+        {"vocab_size": 4000},
+    ],
     ids=str,
 )
-def test_sampling_draws_what_the_cpu_draws(kernels, dtype, options):
+def test_sampling_gives_the_same_tokens_as_the_reference(kernels, dtype, options):
     logits = (torch.randn(6, 9001) * 3 - torch.arange(6)[:, None] * 4).to(dtype)
     assert sample(kernels, logits, **options) == sample(REFERENCE, logits, **options)
 
 
 def awkward_logits():
     peaked = torch.randn(9001) * 4
-    clustered = peaked.sort().values  # the likeliest tokens share their groups
+    clustered = peaked.sort().values  # The most likely tokens are in the same groups.
     tied = peaked.round()
     zeros = torch.where(peaked > 0, 0.0, -0.0)
     masked = torch.where(torch.arange(9001) % 3000 == 2999, peaked, -math.inf)
@@ -365,7 +405,7 @@ def awkward_logits():
 def test_sampling_from_flat_tied_and_masked_logits(options):
     logits = awkward_logits().repeat(40 if FULL_SIZE else 1, 1)
     kernels = TritonKernels(DEVICE, HALF)
-    for each in logits, logits.to(HALF):  # they are float32 in a step with penalties
+    for each in logits, logits.to(HALF):  # Logits are float32 in a step with penalties.
         assert sample(kernels, each, **options) == sample(REFERENCE, each, **options)
 
 
@@ -373,14 +413,15 @@ def test_sampling_from_flat_tied_and_masked_logits(options):
 def test_a_row_that_is_not_finite_fails_alone(kernels, dtype, temperature):
     logits = torch.full((4, 50), -math.inf, dtype=dtype)
     logits[:3, 7] = 0
-    logits[0, 49], logits[2, 3] = math.nan, math.inf
+    logits[0, 49] = math.nan
+    logits[2, 3] = math.inf
     assert sample(kernels, logits, temperature=temperature, top_k=5, top_p=0.9) == [-1, 7, -1, -1]
 
 
 @needs_full_size
 @pytest.mark.parametrize("shape", production.SHAPES)
 class TestAtTheSizesOfRealModels:
-    """test_compile.py holds that these reach every variant of a kernel that those models launch."""
+    """test_compile.py checks that these tests reach every kernel variant that the models launch."""
 
     @pytest.fixture
     def config(self, shape, tmp_path):
@@ -398,24 +439,23 @@ class TestAtTheSizesOfRealModels:
         check_embed(kernels, HALF, config.hidden_size)
         for has_update in False, True:
             check_add_rms_norm(kernels, HALF, config.hidden_size, has_update)
-        x, norm = (
-            torch.randn(2, config.hidden_size).to(HALF),
-            Norm(torch.ones(config.hidden_size), 1),
-        )
-        ours = kernels.add_rms_norm(None, x.to(DEVICE), moved(norm, DEVICE))  # of a layer's output
-        assert_close(ours.cpu(), REFERENCE.add_rms_norm(None, x.float(), norm).to(HALF))
-        check_gated(kernels, HALF, config.activation, config.intermediate_size)
+        # Some families also normalize a layer's output, which is not float32.
+        x = torch.randn(2, config.hidden_size).to(HALF)
+        norm = Norm(torch.ones(config.hidden_size), 1)
+        actual = kernels.add_rms_norm(None, x.to(DEVICE), to_device(norm, DEVICE))
+        assert_close(actual.cpu(), REFERENCE.add_rms_norm(None, x.float(), norm).to(HALF))
+        check_act_and_mul(kernels, HALF, config.activation, config.intermediate_size)
 
     def test_attention(self, kernels, config, heads):
         layers = range(config.num_layers)
         for window in {config.window if layer in config.window_layers else 0 for layer in layers}:
-            own = replace(heads, window=window)
-            check_attention(kernels, HALF, own, qk_norm=config.qk_norm, rope=config.rope)
-            check_step(kernels, own, [(100, 900), (3000, 3001), (3000, 3003), (2000, 2040)])
-            check_step(kernels, own, [(140, 141)] * 256)
+            layer_heads = replace(heads, window=window)
+            check_attention(kernels, HALF, layer_heads, qk_norm=config.qk_norm, rope=config.rope)
+            check_step(kernels, layer_heads, [(100, 900), (3000, 3001), (3000, 3003), (2000, 2040)])
+            check_step(kernels, layer_heads, [(140, 141)] * 256)
 
     def test_sampling(self, kernels, config):
-        check_mask(kernels, config.vocab_size)
+        check_token_bitmask(kernels, config.vocab_size)
         logits = torch.randn(8, config.vocab_size) * 3
         for options in {"temperature": 0.0}, {}, {"top_p": 0.9}, {"top_k": 20, "top_p": 0.95}:
             for each in logits, logits.to(HALF):
@@ -424,17 +464,18 @@ class TestAtTheSizesOfRealModels:
     def test_int8_and_lora(self, kernels, config, heads, shape):
         if shape == production.INT8_SHAPE:
             check_int8_cache(heads, random_norms(heads))
-        for inputs in config.hidden_size, heads.query * heads.size, config.intermediate_size:
-            for rows in (3, 66) if shape == production.INT8_SHAPE else ():
-                check_int8(kernels, HALF, (96, inputs, inputs), rows, has_bias=False)
-        check_lora(kernels, HALF, config.hidden_size, 512, SLOTS["prompts"][:99], 16, 32)
+            for inputs in config.hidden_size, heads.query * heads.size, config.intermediate_size:
+                for rows in 3, 66:
+                    check_int8(kernels, HALF, (96, inputs, inputs), rows, has_bias=False)
+        check_lora(kernels, HALF, config.hidden_size, 512, ADAPTER_SLOTS["prompts"][:99], 16, 32)
 
 
 @needs_gpu
-def test_a_graph_reads_its_inputs_anew(kernels, dtype):
-    update, total = torch.ones(3, 72, dtype=dtype, device=DEVICE), torch.zeros(3, 72, device=DEVICE)
+def test_a_graph_reads_the_current_inputs(kernels, dtype):
+    update = torch.ones(3, 72, dtype=dtype, device=DEVICE)
+    residual = torch.zeros(3, 72, device=DEVICE)
     norm = Norm(torch.ones(72, device=DEVICE), 1e-6)
-    replay = kernels.capture(lambda: kernels.add_rms_norm(update, total, norm))
+    replay = kernels.capture(lambda: kernels.add_rms_norm(update, residual, norm))
     update.fill_(2)
-    assert torch.equal(replay(), kernels.add_rms_norm(None, total, norm))
-    assert (total == 3).all()
+    assert torch.equal(replay(), kernels.add_rms_norm(None, residual, norm))
+    assert (residual == 3).all()

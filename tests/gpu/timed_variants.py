@@ -1,4 +1,4 @@
-"""Notes the variants that the timed parts of gpu-check launch on an H100, in the named file."""
+"""Records in the named file the kernel variants that gpu-check's benchmarks launch on an H100."""
 
 import sys
 from unittest.mock import patch
@@ -10,12 +10,12 @@ from benchmarks.gpu.models import standard_runs
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
 from tests.gpu import production
-from tests.gpu.variants import CHIPS, note_variants
+from tests.gpu.variants import CHIPS, record_variants
 
-note_variants("sm_90", sys.argv[1])
+record_variants("sm_90", sys.argv[1])
 with patch.object(Chip, "of", return_value=CHIPS["sm_90"]):
     for case in full_size_cases(TritonKernels(torch.device("meta"), torch.bfloat16)):
         case.call()
 
-# The whole models that it times are among those whose variants production.py notes.
+# gpu-check also times whole models. production.py must already record their variants.
 assert all(production.SHAPES[model.name] == (model.name, {}) for model in standard_runs())

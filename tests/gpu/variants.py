@@ -1,7 +1,7 @@
-"""Notes which variants of the kernels a process would compile, for a GPU that is not there.
+"""Records the kernel variants that a process would compile, for a GPU that is not there.
 
-Triton compiles a kernel anew for each set of constants, dtypes and alignments. Its own description
-of such a variant is enough to compile it later, in another process.
+Triton compiles a separate variant of a kernel for each set of constants, dtypes and alignments.
+Its description of a variant is enough to compile that variant later, in another process.
 """
 
 import json
@@ -21,7 +21,7 @@ CHIPS = {
 
 
 class AbsentDriver:
-    """All that Triton asks of a driver, short of launching."""
+    """A Triton driver for a GPU that is not there. It supports compiling, but not launching."""
 
     def __init__(self, chip_name):
         if chip_name.startswith("sm_"):
@@ -39,21 +39,23 @@ class AbsentDriver:
         return 0
 
 
-def note_variants(chip_name, path):
-    """From here on a launch runs nothing. Each new variant is appended to the file, and listed.
+def record_variants(chip_name, path):
+    """Makes every later launch in this process record its variant, and run nothing.
 
+    Each new variant is appended to the file at `path`, and to the list that this function returns.
     The process must not have TRITON_INTERPRET=1.
     """
-    noted = []
+    recorded = []
 
-    def note(*, fn, compile, **_):
-        line = json.dumps([fn.module, fn.name.rpartition(".")[2], compile["specialization_data"]])
-        if line not in noted:
-            noted.append(line)
+    def record(*, fn, compile, **_):
+        kernel_name = fn.name.rpartition(".")[2]
+        line = json.dumps([fn.module, kernel_name, compile["specialization_data"]])
+        if line not in recorded:
+            recorded.append(line)
             with Path(path).open("a") as file:
                 file.write(line + "\n")
-        return True  # Triton then neither compiles nor launches
+        return True  # This tells Triton neither to compile nor to launch.
 
     triton.runtime.driver.set_active(AbsentDriver(chip_name))
-    triton.knobs.runtime.jit_cache_hook = note
-    return noted
+    triton.knobs.runtime.jit_cache_hook = record
+    return recorded

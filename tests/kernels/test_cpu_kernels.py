@@ -1,4 +1,4 @@
-"""Each instruction set that this processor runs, against the reference and against itself."""
+"""Checks each C++ build that runs here against the reference, and for batch invariance."""
 
 import math
 import os
@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 from nanoserve.kernels.cpu.backend import CpuKernels
-from nanoserve.kernels.cpu.library import FORMATS, INSTRUCTION_SETS, usable_instruction_sets
+from nanoserve.kernels.cpu.library import DTYPE_CODES, INSTRUCTION_SETS, usable_instruction_sets
 from nanoserve.kernels.int8 import Int8Weight, as_float
 from nanoserve.kernels.interface import Heads, Norm
 from nanoserve.kernels.reference.backend import ReferenceKernels
@@ -21,7 +21,7 @@ REFERENCE = ReferenceKernels()
 every_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str
 )
-every_cache_dtype = pytest.mark.parametrize("dtype", list(FORMATS), ids=str)
+every_cache_dtype = pytest.mark.parametrize("dtype", list(DTYPE_CODES), ids=str)
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)
@@ -39,14 +39,15 @@ def test_the_kernels_were_built_if_there_is_a_compiler():
 @every_dtype
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 31), (100, 257), (64, 2048)])
 def test_linear(kernels, dtype, outputs, inputs):
-    weight, bias = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs)
+    weight = torch.randn(outputs, inputs).to(dtype)
+    bias = torch.randn(outputs)
     x = torch.randn(130, inputs).to(dtype).float()
     matrix = kernels.pack(weight, bias)
     whole = kernels.linear(x, matrix)
     exact = x.double() @ weight.double().T + bias
     # Each addition rounds a partial sum of about sqrt(inputs), and the errors add as a random walk.
     assert_close(whole.double(), exact, rtol=0, atol=8 * (inputs + 1) * 2**-24)
-    for rows in range(1, 27):  # every shape of tile
+    for rows in range(1, 27):  # These reach every shape of tile.
         assert torch.equal(kernels.linear(x[rows : 2 * rows], matrix), whole[rows : 2 * rows])
 
 
@@ -56,25 +57,32 @@ def test_int8_linear_and_embed(kernels, shape):
     ids = ints([10, 9, 9 + shape[0], 10 + shape[0]])
     for backend in REFERENCE, kernels:
         matrix = backend.pack(weight, bias)
-        assert_close(whole := backend.linear(x, matrix), exact, rtol=1e-5, atol=1e-4)
+        whole = backend.linear(x, matrix)
+        assert_close(whole, exact, rtol=1e-5, atol=1e-4)
         first, last = as_float(weight)[[0, -1]] * 2
         expected = torch.stack([first, 0 * first, last, 0 * last])
         assert torch.equal(backend.embed(ids, matrix, 10, 2), expected)
-    for rows in range(1, 27):
+    for rows in range(1, 27):  # `matrix` and `whole` are those of the C++ kernels.
         assert torch.equal(kernels.linear(x[rows : 2 * rows], matrix), whole[rows : 2 * rows])
 
 
-def test_int8_rounding_is_local_and_never_saturates(kernels):
+def test_int8_quantization_error_is_local_and_never_saturates(kernels):
     x = torch.randn(40, 96)
-    x[0], x[1], x[2], x[3, 5] = 1, 0, 1e-42, 1e4
-    x[4, 70], x[5, 70] = math.nan, math.inf
+    x[0] = 1
+    x[1] = 0
+    x[2] = 1e-42
+    x[3, 5] = 1e4
+    x[4, 70] = math.nan
+    x[5, 70] = math.inf
     for value in 127, -128:
+        # The weight is the identity, so the product is `x` after quantization.
         weight = Int8Weight.by_row((value * torch.eye(96)).char(), torch.full((96, 1), 1 / value))
-        rounded = kernels.linear(x, kernels.pack(weight))
-        assert rounded[4:6].isnan().all()
-        errors = (rounded - x).view(40, 3, 32).abs().amax(2)
-        steps = 2 * x.view(40, 3, 32).abs().amax(2) / 127  # at most, where pairs are limited
-        is_small = errors <= 0.501 * steps + 1e-30
+        dequantized = kernels.linear(x, kernels.pack(weight))
+        assert dequantized[4:6].isnan().all()
+        errors = (dequantized - x).view(40, 3, 32).abs().amax(2)
+        # AVX2 limits the sum of two neighbours, which can double a group's scale.
+        max_scales = 2 * x.view(40, 3, 32).abs().amax(2) / 127
+        is_small = errors <= 0.501 * max_scales + 1e-30
         assert is_small[:4].all()
         assert is_small[6:].all()
     full = Int8Weight.by_row(torch.full((1, 96), 127, dtype=torch.int8), torch.ones(1, 1))
@@ -96,36 +104,39 @@ def test_embed_reads_the_packed_matrix_exactly(kernels, dtype):
 @pytest.mark.parametrize("has_update", [False, True])
 def test_add_rms_norm(kernels, size, has_update):
     update = torch.randn(9, size) if has_update else None
-    ours, norm = torch.randn(9, size), Norm(torch.randn(size), 1e-2)
-    theirs = ours.clone()
-    assert_close(
-        kernels.add_rms_norm(update, ours, norm), REFERENCE.add_rms_norm(update, theirs, norm)
-    )
-    assert torch.equal(ours, theirs)
+    residual = torch.randn(9, size)
+    norm = Norm(torch.randn(size), 1e-2)
+    expected_residual = residual.clone()
+    expected = REFERENCE.add_rms_norm(update, expected_residual, norm)
+    assert_close(kernels.add_rms_norm(update, residual, norm), expected)
+    assert torch.equal(residual, expected_residual)
 
 
 @pytest.mark.parametrize("width", [1, 8, 13, 16, 1001])
-def test_mask(kernels, width):
-    logits, keep = torch.randn(7, width), torch.rand(5, width) < 0.5
+def test_apply_token_bitmask(kernels, width):
+    logits = torch.randn(7, width)
+    keep = torch.rand(5, width) < 0.5
     rows = torch.tensor([6, 0, 3, 4, 1])
-    allowed = torch.from_numpy(np.packbits(keep, axis=1, bitorder="little"))
+    bitmask = torch.from_numpy(np.packbits(keep, axis=1, bitorder="little"))
     expected = logits.clone()
     expected[rows] = logits[rows].where(keep, -torch.inf)
     for backend in kernels, REFERENCE:
-        backend.mask(masked := logits.clone(), rows, allowed)
+        masked = logits.clone()
+        backend.mask(masked, rows, bitmask)
         assert torch.equal(masked, expected)
 
 
 @every_dtype
 def test_add_lora(kernels, dtype):
-    x, weight, slots, out = lora_case(101, 75, dtype)
-    kernels.add_lora(x, weight, slots, ours := out.clone(), 5)
-    REFERENCE.add_lora(x, weight, slots, out, 5)
-    assert_close(ours, out)
+    x, weight, slots, expected = lora_case(101, 75, dtype)
+    actual = expected.clone()
+    kernels.add_lora(x, weight, slots, actual, 5)
+    REFERENCE.add_lora(x, weight, slots, expected, 5)
+    assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
-def test_gated(kernels, activation):
+def test_act_and_mul(kernels, activation):
     gate_up = torch.randn(9, 2 * 101) * 5
     gate_up[0, :5] = torch.tensor([-1e4, -90, 0, 90, 1e4])
     assert_close(kernels.gated(gate_up, activation), REFERENCE.gated(gate_up, activation))
@@ -148,56 +159,68 @@ def test_attention(kernels, dtype, heads, qk_norm):
     qkv = random_qkv(heads, 530, 1, 33)
     norms = tuple(Norm(torch.rand(heads.size) + 0.5, 1e-3) for _ in "qk") if qk_norm else None
     steps = [[(0, 0, 300), (2, 0, 32)], [(2, 32, 33), (0, 300, 530), (1, 0, 1)]]
-    ours, theirs = (attend(k, qkv, heads, dtype, steps, norms=norms) for k in (kernels, REFERENCE))
-    # The cache is rounded alike on both sides; queries and weights may be rounded on ours alone.
-    # In int8, a number that lies half way may go to either side.
+    actual = attend(kernels, qkv, heads, dtype, steps, norms=norms)
+    expected = attend(REFERENCE, qkv, heads, dtype, steps, norms=norms)
+    # Both back ends store the same cache, but only the C++ may also downcast queries and softmax
+    # weights. In int8, they may round a number that lies half way in different directions.
     error = 4 * torch.finfo(dtype).eps if dtype.is_floating_point else 0.02
-    assert_close(ours, theirs, rtol=0, atol=max(error, 1e-5))
-    assert (ours - theirs).abs().mean() < max(error, 1e-5) / 10
+    assert_close(actual, expected, rtol=0, atol=max(error, 1e-5))
+    assert (actual - expected).abs().mean() < max(error, 1e-5) / 10
 
 
 @every_cache_dtype
 @pytest.mark.parametrize("window", [0, 100])
 def test_attention_is_the_same_in_any_chunks_blocks_and_threads(kernels, dtype, window):
-    heads, length = Heads(3, 1, 64, window), 600
+    heads = Heads(3, 1, 64, window)
+    length = 600
     qkv = random_qkv(heads, length)
     whole = attend(kernels, qkv, heads, dtype, [[(0, 0, length)]])
-    alone = CpuKernels(kernels.name, num_threads=1)
+    single_threaded = CpuKernels(kernels.name, num_threads=1)
     for chunk, block_size in (1, 16), (7, 32), (255, 64), (100, 128), (257, 256):
         steps = [[(0, start, min(start + chunk, length))] for start in range(0, length, chunk)]
-        assert torch.equal(attend(alone, qkv, heads, dtype, steps, block_size), whole)
+        assert torch.equal(attend(single_threaded, qkv, heads, dtype, steps, block_size), whole)
 
 
 @every_cache_dtype
 @pytest.mark.parametrize("heads", [Heads(1, 1, 16), Heads(6, 2, 16), Heads(2, 1, 16, 99)], ids=str)
 @pytest.mark.parametrize("block_size", [16, 512])
 def test_sequences_that_share_blocks_attend_as_they_do_alone(kernels, dtype, heads, block_size):
-    # Each has some tokens in shared blocks, some of its own, and some in the step that is compared.
+    # For each sequence, these are its tokens in shared blocks, its own cached tokens, and its new
+    # tokens in the step that is compared.
     sizes = [(0, 1030, 1), (1024, 1, 1), (1024, 0, 2), (512, 600, 1), (768, 9, 1), (752, 300, 1)]
     sizes += [(256, 0, 1), (240, 15, 2), (0, 700, 1), (1024, 5, 1), (1024, 3, 40), (512, 0, 1)]
-    qkv, shared = random_qkv(heads, *map(sum, sizes)), [each[0] for each in sizes]
-    before = [[(i, n // block_size * block_size, n + own)] for i, (n, own, _) in enumerate(sizes)]
-    before = [step for step in before if step[0][1] < step[0][2]]
-    chunks = [(i, n + own, n + own + new) for i, (n, own, new) in enumerate(sizes)]
-    together, alone = (
-        attend(kernels, qkv, heads, dtype, [*before, *steps], block_size, shared=shared)
-        for steps in ([chunks], [[chunk] for chunk in chunks])
-    )
+    qkv = random_qkv(heads, *map(sum, sizes))
+    shared = [num_shared for num_shared, _, _ in sizes]
+    prefill_steps = []
+    chunks = []
+    for sequence, (num_shared, num_own, num_new) in enumerate(sizes):
+        first_uncached = num_shared // block_size * block_size
+        first_new = num_shared + num_own
+        if first_uncached < first_new:
+            prefill_steps.append([(sequence, first_uncached, first_new)])
+        chunks.append((sequence, first_new, first_new + num_new))
+
+    def run(steps):
+        all_steps = [*prefill_steps, *steps]
+        return attend(kernels, qkv, heads, dtype, all_steps, block_size, shared=shared)
+
+    together = run([chunks])
+    alone = run([[chunk] for chunk in chunks])
     assert torch.equal(together, alone)
 
 
 @every_cache_dtype
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_a_bad_value_harms_neither_earlier_tokens_nor_the_next_owner(kernels, dtype, poison):
+def test_a_bad_value_harms_neither_earlier_tokens_nor_a_reused_block(kernels, dtype, poison):
     heads = Heads(2, 1, 16)
     [clean] = random_qkv(heads, 16)
     expected = attend(kernels, [clean], heads, dtype, [[(0, 0, 16)]])
     bad = clean.clone()
     bad[5:, -1] = poison
     [cache] = kernels.new_cache(1, 16, heads, dtype)
-    spoiled = attend(kernels, [bad], heads, dtype, [[(0, 0, 16)]], cache=cache)
-    assert torch.equal(spoiled[:5], expected[:5])
-    assert spoiled[5:].isnan().all()
+    poisoned = attend(kernels, [bad], heads, dtype, [[(0, 0, 16)]], cache=cache)
+    assert torch.equal(poisoned[:5], expected[:5])
+    assert poisoned[5:].isnan().all()
     assert torch.equal(
         attend(kernels, [clean], heads, dtype, [[(0, 0, 3)]], cache=cache), expected[:3]
     )
@@ -209,26 +232,28 @@ def test_the_cache_rounds_as_torch_does(kernels, dtype):
     [qkv] = random_qkv(heads, 1)
     values = qkv[0, -256:]
     values *= torch.logspace(-9, 4, 256)
-    values[:4] = 1 + torch.arange(1, 8, 2) * torch.finfo(dtype).eps / 2  # ties
+    values[:4] = 1 + torch.arange(1, 8, 2) * torch.finfo(dtype).eps / 2  # These are ties.
     # One token attends to itself alone, so the result is its cached value.
     assert torch.equal(
         attend(kernels, [qkv], heads, dtype, [[(0, 0, 1)]])[0], values.to(dtype).float()
     )
 
 
-def test_a_recorded_step_reads_its_inputs_anew(kernels):
-    x, total = torch.randn(3, 40), torch.zeros(3, 40)
-    matrix, norm = kernels.pack(torch.randn(40, 40)), Norm(torch.ones(40), 1e-6)
+def test_a_recorded_step_reads_the_current_inputs(kernels):
+    x = torch.randn(3, 40)
+    residual = torch.zeros(3, 40)
+    matrix = kernels.pack(torch.randn(40, 40))
+    norm = Norm(torch.ones(40), 1e-6)
 
     def step():
-        return kernels.add_rms_norm(kernels.linear(x, matrix), total, norm)
+        return kernels.add_rms_norm(kernels.linear(x, matrix), residual, norm)
 
     replay = kernels.capture(step)
     x.normal_()
-    total.zero_()
+    residual.zero_()
     result = replay()
-    assert torch.equal(total, kernels.linear(x, matrix))
-    assert torch.equal(result, kernels.add_rms_norm(None, total, norm))
+    assert torch.equal(residual, kernels.linear(x, matrix))
+    assert torch.equal(result, kernels.add_rms_norm(None, residual, norm))
 
 
 @pytest.mark.skipif(not usable_instruction_sets(), reason="the kernels are not built")
@@ -237,5 +262,5 @@ def test_more_threads_than_cores_lose_no_task():
     matrix = kernels.pack(torch.ones(1000, 8))
     for number in range(2000):
         if number % 200 == 0:
-            time.sleep(0.01)  # the helpers fall asleep
+            time.sleep(0.01)  # This lets the helper threads fall asleep.
         assert (kernels.linear(torch.full((2, 8), float(number)), matrix) == 8 * number).all()

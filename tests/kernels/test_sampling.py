@@ -1,3 +1,5 @@
+"""Checks the sampling kernel of the reference and of each C++ build."""
+
 import math
 
 import numpy as np
@@ -8,7 +10,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.kernels.reference.backend import ReferenceKernels
-from tests.support.batches import OPTIONS, sample
+from tests.support.batches import SAMPLING_OPTIONS, sample
 
 
 @pytest.fixture(params=[*usable_instruction_sets(), "reference"])
@@ -18,28 +20,32 @@ def kernels(request):
 
 
 def probabilities(logits, temperature=1.0, top_k=1000, top_p=1.0, min_p=0.0):
-    scores = logits[None] / temperature
+    """Returns the distribution that transformers samples from."""
+    processed = logits[None] / temperature
     for warper in TopKLogitsWarper(top_k), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p):
-        scores = warper(None, scores)
-    return scores[0].softmax(0)
+        processed = warper(None, processed)
+    return processed[0].softmax(0)
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("options", SAMPLING_OPTIONS, ids=str)
 @pytest.mark.parametrize("constant", ["seeds", "positions"])
-def test_draws_follow_the_distribution_that_transformers_defines(kernels, options, constant):
-    draws = 2000 if kernels.name == "reference" else 40_000
+def test_samples_follow_the_distribution_that_transformers_defines(kernels, options, constant):
+    num_samples = 2000 if kernels.name == "reference" else 40_000
     logits = torch.randn(21)
-    drawn = sample(kernels, logits.repeat(draws, 1), **{constant: np.full(draws, 3)}, **options)
-    counts = torch.tensor(drawn).bincount(minlength=21)
-    expected = probabilities(logits, **options) * draws
+    # One of the seed and the position is the same in every row, and the other varies.
+    fixed = {constant: np.full(num_samples, 3)}
+    token_ids = sample(kernels, logits.repeat(num_samples, 1), **fixed, **options)
+    counts = torch.tensor(token_ids).bincount(minlength=21)
+    expected = probabilities(logits, **options) * num_samples
     kept = expected > 0
     assert counts[~kept].sum() == 0
-    chi_square, freedom = ((counts - expected)[kept] ** 2 / expected[kept]).sum(), kept.sum() - 1
-    assert chi_square < freedom + 5 * math.sqrt(2 * freedom)
+    chi_square = ((counts - expected)[kept] ** 2 / expected[kept]).sum()
+    degrees_of_freedom = kept.sum() - 1
+    assert chi_square < degrees_of_freedom + 5 * math.sqrt(2 * degrees_of_freedom)
 
 
-@pytest.mark.parametrize("options", [*OPTIONS, {"temperature": 0.0}], ids=str)
-def test_every_back_end_draws_the_same_tokens(kernels, options):
+@pytest.mark.parametrize("options", [*SAMPLING_OPTIONS, {"temperature": 0.0}], ids=str)
+def test_every_back_end_samples_the_same_tokens(kernels, options):
     logits = torch.randn(40, 5003) * 3
     assert sample(kernels, logits, **options) == sample(ReferenceKernels(), logits, **options)
 
@@ -49,7 +55,7 @@ def test_every_back_end_draws_the_same_tokens(kernels, options):
     [{"temperature": 1e-20}, {"top_k": 1, "temperature": 100.0}, {"top_p": 0.0}, {"min_p": 1.0}],
     ids=str,
 )
-def test_extreme_options_come_to_the_likeliest_token(kernels, options):
+def test_extreme_options_sample_the_most_likely_token(kernels, options):
     logits = torch.randn(50, 100) - 10
     assert sample(kernels, logits, **options) == logits.argmax(1).tolist()
 
@@ -59,7 +65,7 @@ def test_filters_that_keep_everything_change_nothing(kernels):
     assert sample(kernels, logits, top_k=2**31 - 1, top_p=1 - 2**-24) == sample(kernels, logits)
 
 
-def test_greedy_takes_the_first_of_equals(kernels):
+def test_greedy_takes_the_first_of_equal_logits(kernels):
     logits = torch.zeros(1, 100)
     logits[0, [37, 66, 99]] = 1
     assert sample(kernels, logits, temperature=0.0) == [37]
@@ -69,12 +75,13 @@ def test_greedy_takes_the_first_of_equals(kernels):
 def test_a_row_that_is_not_finite_fails_alone(kernels, temperature):
     logits = torch.full((4, 50), -math.inf)
     logits[:3, 7] = 0
-    logits[0, 49], logits[2, 3] = math.nan, math.inf
+    logits[0, 49] = math.nan
+    logits[2, 3] = math.inf
     assert sample(kernels, logits, temperature=temperature, top_k=5, top_p=0.9) == [-1, 7, -1, -1]
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
-def test_ids_past_the_vocabulary_are_never_drawn(kernels, temperature):
+def test_ids_past_the_vocabulary_are_never_sampled(kernels, temperature):
     logits = torch.randn(50, 64)
     logits[:, 35:] = 100
     assert set(sample(kernels, logits, vocab_size=35, temperature=temperature)) <= set(range(35))

@@ -1,4 +1,4 @@
-"""Inputs for kernels, and ways to run them on any back end."""
+"""Builds inputs for the kernels, and runs attention and sampling on any back end."""
 
 import random
 from dataclasses import replace
@@ -13,7 +13,7 @@ from nanoserve.worker.models.config import Rope
 from nanoserve.worker.models.rotary import rotation_table
 from nanoserve.worker.step_inputs import sampling_keys
 
-OPTIONS = [
+SAMPLING_OPTIONS = [
     {},
     {"temperature": 0.5},
     {"top_k": 5},
@@ -23,63 +23,78 @@ OPTIONS = [
 ]
 
 
-def moved(record, device):
-    return replace(
-        record, **{k: v.to(device) for k, v in vars(record).items() if torch.is_tensor(v)}
-    )
+def ceil_div(numerator, denominator):
+    return -(-numerator // denominator)
+
+
+def to_device(record, device):
+    """Returns a copy of a dataclass with its tensors on `device`."""
+    tensors = {name: value for name, value in vars(record).items() if torch.is_tensor(value)}
+    return replace(record, **{name: tensor.to(device) for name, tensor in tensors.items()})
 
 
 def ints(values):
     return torch.tensor(list(values), dtype=torch.int32)
 
 
-def shuffled_tables(lengths, block_size):
-    """A row of scattered blocks for each length."""
-    width = -(-max(lengths) // block_size)
-    blocks = random.Random(0).sample(range(width * len(lengths)), width * len(lengths))
-    return ints(blocks).view(len(lengths), width)
+def shuffled_tables(seq_lens, block_size):
+    """Returns block tables with a row for each sequence, whose blocks are in random order."""
+    width = ceil_div(max(seq_lens), block_size)
+    num_blocks = width * len(seq_lens)
+    block_ids = random.Random(0).sample(range(num_blocks), num_blocks)
+    return ints(block_ids).view(len(seq_lens), width)
 
 
 def make_batch(chunks, tables, block_size):
-    """`chunks` holds (table row, first position, end position)."""
-    tokens = [(row, position) for row, start, end in chunks for position in range(start, end)]
+    """Each of `chunks` is a sequence's (row of `tables`, first position, end position)."""
+    positions = []
+    slots = []
+    for row, start, end in chunks:
+        for position in range(start, end):
+            positions.append(position)
+            slots.append(tables[row, position // block_size] * block_size + position % block_size)
+    query_lens = [end - start for _, start, end in chunks]
     return Batch(
-        token_ids=ints([0] * len(tokens)),
-        positions=ints(position for _, position in tokens),
-        rotation_rows=ints(position for _, position in tokens),
-        adapter_slots=ints([-1] * len(tokens)),
-        slot_mapping=ints(
-            tables[r, p // block_size] * block_size + p % block_size for r, p in tokens
-        ),
-        query_starts=ints(accumulate((end - start for _, start, end in chunks), initial=0)),
+        token_ids=ints([0] * len(positions)),
+        positions=ints(positions),
+        rotation_rows=ints(positions),
+        adapter_slots=ints([-1] * len(positions)),
+        slot_mapping=ints(slots),
+        query_starts=ints(accumulate(query_lens, initial=0)),
         lengths=ints(end for _, _, end in chunks),
-        max_query_len=max(end - start for _, start, end in chunks),
+        max_query_len=max(query_lens),
         table_rows=ints(row for row, _, _ in chunks),
         block_tables=tables,
         block_size=block_size,
     )
 
 
-def padded(batch, sequences, tokens):
-    """With that many more empty sequences, and tokens of no sequence."""
+def pad_batch(batch, sequences, tokens):
+    """Appends that many empty sequences, and that many tokens that belong to no sequence."""
 
-    def grown(name, count, value):
-        return torch.cat([getattr(batch, name), ints([value] * count)])
+    def extended(tensor, count, value=0):
+        return torch.cat([tensor, ints([value] * count)])
 
-    per_token = "token_ids", "positions", "rotation_rows", "adapter_slots", "slot_mapping"
+    num_real_tokens = len(batch.positions)
     return replace(
         batch,
-        **{name: grown(name, tokens, 0) for name in per_token},
-        query_starts=grown("query_starts", sequences, len(batch.positions)),
-        lengths=grown("lengths", sequences, 0),
-        table_rows=grown("table_rows", sequences, 0),
-        max_query_len=1 if batch.max_query_len == 1 else len(batch.positions) + tokens,
+        token_ids=extended(batch.token_ids, tokens),
+        positions=extended(batch.positions, tokens),
+        rotation_rows=extended(batch.rotation_rows, tokens),
+        adapter_slots=extended(batch.adapter_slots, tokens),
+        slot_mapping=extended(batch.slot_mapping, tokens),
+        query_starts=extended(batch.query_starts, sequences, num_real_tokens),
+        lengths=extended(batch.lengths, sequences),
+        table_rows=extended(batch.table_rows, sequences),
+        max_query_len=1 if batch.max_query_len == 1 else num_real_tokens + tokens,
     )
 
 
-def make_draws(keys, vocab_size, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0):
+def make_sampling_metadata(rng_keys, vocab_size, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0):
+    """Returns a row for each key. All the rows have the same options."""
+
     def column(value, dtype):
-        return torch.full((len(keys),), value, dtype=dtype)
+        return torch.full((len(rng_keys),), value, dtype=dtype)
 
     return SamplingMetadata(
         temperature=column(temperature, torch.float32),
@@ -87,78 +102,100 @@ def make_draws(keys, vocab_size, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0)
         min_p=column(min_p, torch.float32),
         top_k=column(top_k, torch.int32),
         vocab_size=column(vocab_size, torch.int32),
-        rng_keys=torch.as_tensor(keys),
+        rng_keys=torch.as_tensor(rng_keys),
     )
 
 
 def attend(
     kernels, qkv, heads, dtype, steps, block_size=16, norms=None, cache=None, shared=(), rope=None
 ):
-    """Runs `steps`, each a list of (sequence, start, end), and gathers each sequence's results.
+    """Runs RoPE, the cache write and attention for each step. Returns all results, by sequence.
 
-    `shared` says how many of its first tokens each sequence has in the first one's blocks.
+    `qkv` has a tensor for each sequence, and `dtype` is the cache's. Each step is a list of
+    (sequence, first position, end position). `shared` says, for each sequence, how many of its
+    first tokens are in the blocks of sequence 0, as after a prefix cache hit.
     """
-    tables = shuffled_tables([len(each) for each in qkv], block_size)
-    for table, count in zip(tables, shared, strict=False):
-        table[: count // block_size] = tables[0, : count // block_size]
+    seq_lens = [len(sequence) for sequence in qkv]
+    tables = shuffled_tables(seq_lens, block_size)
+    for table, num_shared_tokens in zip(tables, shared, strict=False):
+        num_shared_blocks = num_shared_tokens // block_size
+        table[:num_shared_blocks] = tables[0, :num_shared_blocks]
     if cache is None:
         [cache] = kernels.new_cache(1, tables.numel() * block_size, heads, dtype)
-    rotations = rotation_table(rope or Rope("default", 1e4, {}), heads.size, max(map(len, qkv)))
-    rotations = rotations.to(kernels.device)
-    norms = norms and tuple(moved(norm, kernels.device) for norm in norms)
+    rope_table = rotation_table(rope or Rope("default", 1e4, {}), heads.size, max(seq_lens))
+    rope_table = rope_table.to(kernels.device)
+    if norms is not None:
+        norms = tuple(to_device(norm, kernels.device) for norm in norms)
+
     results = [[] for _ in qkv]
     for chunks in steps:
-        batch = moved(make_batch(chunks, tables, block_size), kernels.device)
+        batch = to_device(make_batch(chunks, tables, block_size), kernels.device)
         tokens = torch.cat([qkv[row][start:end] for row, start, end in chunks]).to(kernels.device)
-        kernels.rotate_and_cache(tokens, heads, norms, rotations, cache, batch)
+        kernels.rotate_and_cache(tokens, heads, norms, rope_table, cache, batch)
         out = kernels.attention(tokens, heads, cache, batch)
-        for (row, _, _), part in zip(
-            chunks, out.split(batch.query_starts.diff().tolist()), strict=True
-        ):
-            results[row].append(part.to("cpu", torch.float32, copy=True))
-    return torch.cat([part for parts in results for part in parts])
+        chunk_results = out.split(batch.query_starts.diff().tolist())
+        for (row, _, _), result in zip(chunks, chunk_results, strict=True):
+            results[row].append(result.to("cpu", torch.float32, copy=True))
+    return torch.cat([result for sequence in results for result in sequence])
 
 
-def random_qkv(heads, *lengths):
-    return [torch.randn(length, (heads.query + 2 * heads.kv) * heads.size) for length in lengths]
+def random_qkv(heads, *seq_lens):
+    width = (heads.query + 2 * heads.kv) * heads.size
+    return [torch.randn(seq_len, width) for seq_len in seq_lens]
 
 
 def lora_case(inputs, outputs, dtype, slots=(2, -1, 0, 1, *[2] * 5, 0)):
-    """Rows of three adapters and of none, with NaN wherever a kernel must not read."""
-    ranks = [3, 0, 19]
+    """Returns x, the weights of three adapters, each row's slot, and an `out` with spare columns.
 
-    def factor(size):
-        tensor = torch.full((3, 48, -(-size // 16) * 16), torch.nan)
-        for slot, rank in enumerate(ranks):
-            tensor[slot, : -(-rank // 16) * 16] = 0
-            tensor[slot, :rank, :size] = torch.randn(rank, size) / 8
+    The weights hold NaN wherever a kernel must not read.
+    """
+    lora_ranks = [3, 0, 19]
+
+    def stacked_matrices(size):
+        tensor = torch.full((3, 48, ceil_div(size, 16) * 16), torch.nan)
+        for slot, lora_rank in enumerate(lora_ranks):
+            tensor[slot, : ceil_div(lora_rank, 16) * 16] = 0
+            tensor[slot, :lora_rank, :size] = torch.randn(lora_rank, size) / 8
         return tensor.to(dtype)
 
-    slots = ints(slots)
-    weight = LoraWeights(factor(inputs), factor(outputs), ints(ranks), outputs)
-    return torch.randn(len(slots), inputs), weight, slots, torch.randn(len(slots), outputs + 9)
+    down = stacked_matrices(inputs)
+    up = stacked_matrices(outputs)
+    weight = LoraWeights(down, up, ints(lora_ranks), outputs)
+    x = torch.randn(len(slots), inputs)
+    out = torch.randn(len(slots), outputs + 9)
+    return x, weight, ints(slots), out
 
 
-def int8_case(outputs, inputs, span, rows):
-    """A weight, a bias, activations that every back end rounds without loss, and their product."""
+def int8_case(outputs, inputs, group_size, rows):
+    """Returns a weight, a bias, activations that quantize without loss, and their exact product."""
     values = torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8)
-    values[0], values[-1] = 127, -128
-    weight = Int8Weight(values, torch.rand(outputs, -(-inputs // span)) / 128, span)
+    values[0] = 127
+    values[-1] = -128
+    weight = Int8Weight(values, torch.rand(outputs, ceil_div(inputs, group_size)) / 128, group_size)
+
+    # Each group of 32 peaks at 127, and no pair of neighbours adds up to more. So every back end,
+    # AVX2 included, finds the power of two below as the group's scale.
     x = torch.randint(-63, 64, (rows, inputs)).float()
-    x[0], x[-1] = 63, -63
-    x[:, ::32], x[:, 1::32] = 127, 0
-    sizes = 2.0 ** torch.randint(-9, -4, (rows, -(-inputs // 32)))
-    x *= sizes.repeat_interleave(32, dim=1)[:, :inputs]
+    x[0] = 63
+    x[-1] = -63
+    x[:, ::32] = 127
+    x[:, 1::32] = 0
+    scales = 2.0 ** torch.randint(-9, -4, (rows, ceil_div(inputs, 32)))
+    x *= scales.repeat_interleave(32, dim=1)[:, :inputs]
+
     bias = torch.randint(-4, 5, (outputs,)).float()
-    return weight, bias, x, (x.double() @ as_float(weight).double().T + bias).float()
+    product = x.double() @ as_float(weight).double().T + bias
+    return weight, bias, x, product.float()
 
 
 def sample(kernels, logits, seeds=None, positions=None, vocab_size=None, **options):
-    count = np.arange(len(logits))
-    keys = sampling_keys(
-        count if seeds is None else seeds, count if positions is None else positions
-    )
+    """Samples a token from each row. A row's seed and position default to its index."""
+    row_indices = np.arange(len(logits))
+    seeds = row_indices if seeds is None else seeds
+    positions = row_indices if positions is None else positions
+    rng_keys = sampling_keys(seeds, positions)
+    metadata = make_sampling_metadata(rng_keys, vocab_size or logits.shape[1], **options)
+    # No kernel writes -7, so a row that was skipped shows.
     out = torch.full((len(logits),), -7, dtype=torch.int32, device=kernels.device)
-    draws = moved(make_draws(keys, vocab_size or logits.shape[1], **options), kernels.device)
-    kernels.sample(logits.to(kernels.device, copy=True), draws, out)
+    kernels.sample(logits.to(kernels.device, copy=True), to_device(metadata, kernels.device), out)
     return out.tolist()
