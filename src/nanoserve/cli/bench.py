@@ -143,6 +143,6 @@ def _save(
             text = json.dumps(report | {"runs": [asdict(run) for run in runs]}, indent=2)
             arguments.output.write_text(text + "\n")
         if arguments.plot:
-            from nanoserve.bench.plot import plot
+            from nanoserve.bench.report import plot
 
             plot(runs, model, arguments.plot)
