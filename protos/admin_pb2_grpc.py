@@ -26,8 +26,8 @@ if _version_not_supported:
 
 
 class AdminServiceStub:
-    """Every call needs "authorization: Bearer" with the admin key. Without one configured, all are
-    refused.
+    """Every call needs the header "authorization: Bearer ADMIN_KEY". A router that has no admin key
+    refuses all these calls.
     """
 
     def __init__(self, channel):
@@ -49,19 +49,19 @@ class AdminServiceStub:
 
 
 class AdminServiceServicer:
-    """Every call needs "authorization: Bearer" with the admin key. Without one configured, all are
-    refused.
+    """Every call needs the header "authorization: Bearer ADMIN_KEY". A router that has no admin key
+    refuses all these calls.
     """
 
     def GetStatus(self, request, context):
-        """Returns what this router and its schedulers hold right now.
+        """Returns the current load of this router and of its schedulers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Profile(self, request, context):
-        """Records where this router and its replicas spend their time, and returns when that is over.
+        """Records where this router and its replicas spend their time, and returns the profile.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -89,8 +89,8 @@ def add_AdminServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AdminService:
-    """Every call needs "authorization: Bearer" with the admin key. Without one configured, all are
-    refused.
+    """Every call needs the header "authorization: Bearer ADMIN_KEY". A router that has no admin key
+    refuses all these calls.
     """
 
     @staticmethod

@@ -32,9 +32,9 @@ class _ToolChoiceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ToolChoice
     TOOL_CHOICE_NONE: _ToolChoice.ValueType  # 2
     """The model is not shown the tools."""
     TOOL_CHOICE_REQUIRED: _ToolChoice.ValueType  # 3
-    """One call or more, with arguments that fit their schemas."""
+    """The model must make one call or more, with arguments that fit their schemas."""
     TOOL_CHOICE_NAMED: _ToolChoice.ValueType  # 4
-    """One call of `tool_name`, with arguments that fit its schema."""
+    """The model must make one call of `tool_name`, with arguments that fit its schema."""
 
 class ToolChoice(_ToolChoice, metaclass=_ToolChoiceEnumTypeWrapper): ...
 
@@ -45,9 +45,9 @@ TOOL_CHOICE_AUTO: ToolChoice.ValueType  # 1
 TOOL_CHOICE_NONE: ToolChoice.ValueType  # 2
 """The model is not shown the tools."""
 TOOL_CHOICE_REQUIRED: ToolChoice.ValueType  # 3
-"""One call or more, with arguments that fit their schemas."""
+"""The model must make one call or more, with arguments that fit their schemas."""
 TOOL_CHOICE_NAMED: ToolChoice.ValueType  # 4
-"""One call of `tool_name`, with arguments that fit its schema."""
+"""The model must make one call of `tool_name`, with arguments that fit its schema."""
 Global___ToolChoice: _TypeAlias = ToolChoice  # noqa: Y015
 
 class _FinishReason:
@@ -57,22 +57,22 @@ class _FinishReason:
 class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishReason.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     FINISH_REASON_UNSPECIFIED: _FinishReason.ValueType  # 0
-    """The answer goes on."""
+    """The answer is not finished."""
     FINISH_REASON_STOP: _FinishReason.ValueType  # 1
-    """An end-of-sequence id, a stop id or a stop string."""
+    """The model generated an end-of-sequence id, a stop id or a stop string."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
-    """max_tokens, or the end of the context."""
+    """The answer reached max_tokens, or the end of the context."""
     FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 3
     """The answer is complete, and calls tools."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper): ...
 
 FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
-"""The answer goes on."""
+"""The answer is not finished."""
 FINISH_REASON_STOP: FinishReason.ValueType  # 1
-"""An end-of-sequence id, a stop id or a stop string."""
+"""The model generated an end-of-sequence id, a stop id or a stop string."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
-"""max_tokens, or the end of the context."""
+"""The answer reached max_tokens, or the end of the context."""
 FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
 """The answer is complete, and calls tools."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
@@ -100,22 +100,24 @@ class GenerateRequest(_message.Message):
     model: _builtins.str
     """The served model's name. Empty: the default model."""
     prompt: _builtins.str
-    """Text to continue, as it is. The tokenizer adds its usual tokens, such as BOS."""
+    """Text to continue, with no chat template. The tokenizer adds its usual tokens, such as BOS."""
     priority: _builtins.int
-    """Under the default scheduling policy, lower starts first, displaces higher, and is shed last."""
+    """Under the default scheduling policy, a request with a lower value starts first, may preempt one
+    with a higher value, and is the last to be dropped from a full queue.
+    """
     cache_salt: _builtins.str
     """Requests share cached prompt prefixes only if their salts are equal. Up to 256 characters."""
     first_token_target_ms: _builtins.float
-    """How soon the first token should come. The `deadline` policy orders requests by this, and
+    """A target for the time to the first token. The `deadline` policy orders requests by this, and
     refuses one that would be late.
     """
     fingerprint: _builtins.str
-    """From an earlier reply. Only that very model may answer; if it is gone, the call fails with
-    MODEL_CHANGED. Empty: the model that the name stands for now.
+    """The fingerprint from an earlier reply. Only exactly that model may answer; if it is gone, the
+    call fails with MODEL_CHANGED. Empty: whichever model is being served under the name.
     """
     @_builtins.property
     def token_ids(self) -> Global___TokenIds:
-        """Ids to continue, with nothing added."""
+        """Token ids to continue. No tokens are added."""
 
     @_builtins.property
     def chat(self) -> Global___Chat:
@@ -132,7 +134,9 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def resume_choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChoiceSoFar]:
-        """In place of resume_token_ids when `n` is above 1: one for each choice, in order."""
+        """Use this in place of resume_token_ids when `n` is above 1, with one entry for each choice, in
+        order.
+        """
 
     def __init__(
         self,
@@ -167,12 +171,14 @@ Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
 @_typing.final
 class ChoiceSoFar(_message.Message):
+    """What a client had received of one choice when its stream broke."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     IS_FINISHED_FIELD_NUMBER: _builtins.int
     is_finished: _builtins.bool
-    """Its finish reason has arrived, so the reply leaves it out."""
+    """The choice's finish reason has arrived, so the resumed stream leaves the choice out."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -233,7 +239,7 @@ class Chat(_message.Message):
     """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
-        """From 1 to 10,000."""
+        """From 1 to 10,000 messages."""
 
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tool]:
@@ -272,10 +278,10 @@ class Tool(_message.Message):
     """Up to 128 letters, digits, "_", "-" and "."."""
     description: _builtins.str
     parameters_json: _builtins.str
-    """A JSON schema for the arguments. Empty: it takes none."""
+    """A JSON schema for the arguments. Empty: the tool takes no arguments."""
     strict: _builtins.bool
-    """Holds the arguments to the schema under TOOL_CHOICE_AUTO too, and refuses a schema that cannot
-    be enforced in full. Otherwise a forced call passes over such keywords, like uniqueItems.
+    """Enforces the schema under TOOL_CHOICE_AUTO too, and refuses a schema that cannot be enforced in
+    full. Without it, a forced call ignores keywords that cannot be enforced, such as uniqueItems.
     """
     def __init__(
         self,
@@ -304,7 +310,7 @@ class ToolCall(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
     index: _builtins.int
-    """Among the calls of one answer, from 0. Not read in a request."""
+    """The call's position among the calls of one answer, from 0. It is ignored in a request."""
     id: _builtins.str
     name: _builtins.str
     arguments_json: _builtins.str
@@ -336,17 +342,19 @@ class Message(_message.Message):
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     role: _builtins.str
-    """"system", "user", "assistant", "tool", or another that the chat template names, in any case."""
+    """"system", "user", "assistant", "tool", or another role that the chat template knows. Upper and
+    lower case are the same.
+    """
     content: _builtins.str
-    """Control tokens typed here stay plain text, unless the server allows them."""
+    """Control tokens typed here stay plain text, unless the server sets allow_control_tokens."""
     reasoning: _builtins.str
     tool_call_id: _builtins.str
-    """Of a tool's message: the call that it answers."""
+    """In a tool's message, this is the id of the call that it answers."""
     name: _builtins.str
-    """Who speaks, for templates that show it."""
+    """The speaker's name, for templates that show it."""
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
-        """Of an assistant's message: the calls that it made, and its reasoning."""
+        """An assistant's message may have these: the tool calls that it made, and its reasoning."""
 
     def __init__(
         self,
@@ -369,8 +377,8 @@ Global___Message: _TypeAlias = Message  # noqa: Y015
 @_typing.final
 class SamplingParams(_message.Message):
     """An unset field takes its value from the model's generation_config.json, or else the default given
-    here. Zero is a value, not "unset". The order is: penalties, logit_bias, the constraint,
-    temperature, top_k, top_p, min_p.
+    here. Zero is a value, not "unset". The logits are processed in this order: penalties,
+    logit_bias, the constraint, temperature, top_k, top_p, min_p.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -416,41 +424,41 @@ class SamplingParams(_message.Message):
     REGEX_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
-    """With the prompt it must fit max_seq_len. 0 only scores the prompt. Default: the rest of the
-    context.
+    """The most tokens to generate. Together with the prompt it must fit max_seq_len. 0 generates
+    nothing, which is useful with prompt_logprobs. Default: the rest of the context.
     """
     temperature: _builtins.float
-    """0 to 100; 0 always takes the likeliest token. Default: 1."""
+    """0 to 100; 0 is greedy decoding. Default: 1."""
     top_p: _builtins.float
-    """0 to 1. Keeps the fewest likeliest tokens that together reach this probability. Default: 1."""
+    """0 to 1. Keeps the smallest set of top tokens whose probabilities add up to this. Default: 1."""
     top_k: _builtins.int
     """Keeps this many of the likeliest tokens; 0 or -1 keeps all. Default: 0."""
     min_p: _builtins.float
-    """0 to 1. Drops tokens below this share of the likeliest one's probability. Default: 0."""
+    """0 to 1. Drops tokens below this fraction of the likeliest token's probability. Default: 0."""
     seed: _builtins.int
-    """Fixes the random draws. Unset or -1: the server picks one, and reports it."""
+    """Makes sampling repeatable. Unset or -1: the server picks one, and reports it."""
     ignore_eos: _builtins.bool
-    """Goes on past the model's end-of-sequence ids; stop_token_ids still apply. Default: false."""
+    """Generates past the model's end-of-sequence ids; stop_token_ids still apply. Default: false."""
     presence_penalty: _builtins.float
-    """-2 to 2. Taken off the logit of each token that the answer holds. Default: 0."""
+    """-2 to 2. Subtracted from the logit of each token that is already in the answer. Default: 0."""
     frequency_penalty: _builtins.float
-    """-2 to 2. Taken off a token's logit for each time that the answer holds it. Default: 0."""
+    """-2 to 2. Subtracted from a token's logit once for each occurrence in the answer. Default: 0."""
     repetition_penalty: _builtins.float
     """0.01 to 100. For tokens in the prompt or the answer, divides a positive logit and multiplies a
     negative one. Default: 1.
     """
     min_tokens: _builtins.int
-    """No stop id is drawn, and no stop string counts, within this many tokens. Default: 0."""
+    """No stop id is sampled, and no stop string counts, within this many tokens. Default: 0."""
     n: _builtins.int
     """The number of choices, 1 to 128. Default: 1."""
     logprobs: _builtins.int
-    """0 to 20. Reports each generated token's log probability, with this many of the likeliest."""
+    """0 to 20. Reports each generated token's logprob, and those of this many top tokens."""
     prompt_logprobs: _builtins.int
-    """The same for the prompt, which is then computed afresh and not taken from the cache."""
+    """The same for the prompt's tokens. The prompt is then not taken from the prefix cache."""
     json_schema: _builtins.str
     """JSON that fits this schema, which is JSON text. "{}" allows any JSON."""
     regex: _builtins.str
-    """Text that this matches in full, in the syntax of Rust's regex crate."""
+    """Text that this regular expression matches in full, in the syntax of Rust's regex crate."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Ends the answer before the first of these strings. Up to 64, of 1 to 1,024 characters."""
@@ -461,7 +469,7 @@ class SamplingParams(_message.Message):
 
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
-        """By token id, -100 to 100, added to the logit. Up to 1,024."""
+        """Maps a token id to a number from -100 to 100 that is added to its logit. Up to 1,024 entries."""
 
     @_builtins.property
     def choice(self) -> Global___Strings:
@@ -580,7 +588,7 @@ Global___Strings: _TypeAlias = Strings  # noqa: Y015
 
 @_typing.final
 class Logprob(_message.Message):
-    """The model's own probability: before penalties, constraints and temperature."""
+    """A token's log probability under the model itself, before penalties, constraints and temperature."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -590,12 +598,12 @@ class Logprob(_message.Message):
     TOP_FIELD_NUMBER: _builtins.int
     token_id: _builtins.int
     token: _builtins.bytes
-    """UTF-8, perhaps a part of a character."""
+    """The token's UTF-8 bytes, which may be only a part of a character."""
     logprob: _builtins.float
-    """Natural. Unset for a prompt's first token, which follows nothing."""
+    """The natural logarithm. It is unset for a prompt's first token, which has no context."""
     @_builtins.property
     def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprob]:
-        """The likeliest tokens at this place, likeliest first."""
+        """The likeliest tokens at this position, likeliest first."""
 
     def __init__(
         self,
@@ -631,8 +639,8 @@ class Choice(_message.Message):
     index: _builtins.int
     """Which of the request's answers this is, from 0."""
     text: _builtins.str
-    """Always whole characters. It leaves out control tokens, the stop id or string, reasoning and
-    tool calls.
+    """The text always consists of whole characters. It leaves out control tokens, the stop id or
+    string, reasoning and tool calls.
     """
     finish_reason: Global___FinishReason.ValueType
     stop_string: _builtins.str
@@ -683,7 +691,7 @@ class Usage(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
-    """Of all the choices together."""
+    """The generated tokens of all the choices together."""
     cached_tokens: _builtins.int
     """How many of the prompt's tokens came from the prefix cache."""
     def __init__(
@@ -716,11 +724,13 @@ class GenerateResponse(_message.Message):
     request_id: _builtins.str
     model: _builtins.str
     seed: _builtins.int
-    """The seed that was used. One that the server picks is below 2^53, so JavaScript holds it exactly."""
+    """The seed that was used. One that the server picks is below 2^53, so JavaScript holds it
+    exactly.
+    """
     dropped_messages: _builtins.int
     """How many of the oldest messages, system messages aside, were dropped to make the chat fit."""
     fingerprint: _builtins.str
-    """Of the model that answered; see GetModelInfoResponse."""
+    """The fingerprint of the model that answered; see GetModelInfoResponse."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]: ...
     @_builtins.property
@@ -943,30 +953,31 @@ class GetModelInfoResponse(_message.Message):
     max_seq_len: _builtins.int
     """The most tokens in one request, prompt and answer together."""
     vocab_size: _builtins.int
-    """Token ids lie below this."""
+    """Every token id is less than this."""
     has_chat_template: _builtins.bool
     dtype: _builtins.str
     """"bfloat16", "float16" or "float32"."""
     kernels: _builtins.str
     """The kernels in use, such as "avx2". "reference" is the slow PyTorch path."""
     batch_invariant: _builtins.bool
-    """True: a request and its seed give the same tokens whatever else the server is doing."""
+    """If true, a request with a given seed gets the same tokens whatever else is in its batch."""
     tensor_parallel_size: _builtins.int
     max_num_seqs: _builtins.int
     """The most requests that run at once; others wait."""
     kvcache_block_size: _builtins.int
-    """In tokens. Prefixes are cached in whole blocks."""
+    """The number of tokens in a KV cache block. Prefixes are cached in whole blocks."""
     num_kvcache_blocks: _builtins.int
     pipeline_parallel_size: _builtins.int
     fingerprint: _builtins.str
-    """Tells this model from any other: it covers the weights, the tokenizer, the chat template, the
-    generation settings and the number types. An adapter's is the model's, "+", and its own digest.
+    """Identifies this exact model. It covers the weights, the tokenizer, the chat template, the
+    generation settings and the data types. An adapter's fingerprint is the base model's, followed
+    by "+" and the adapter's own digest.
     """
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def default_sampling(self) -> Global___SamplingParams:
-        """What a request's unset fields come to."""
+        """The values that a request's unset sampling fields take."""
 
     @_builtins.property
     def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
