@@ -18,7 +18,7 @@ stubs:
 python:
 	$(call launcher,exec "$(PYTHON)" "$(CURDIR)/python/client.py")
 
-# Before grpc-go 1.43, retries need the variable.
+# Before version 1.43, grpc-go retries only if GRPC_GO_RETRY is on.
 go: stubs
 	mkdir -p "$(OUT)/go/src" && cp -r "$(OUT)/stubs/go/." "$(OUT)/go/src"
 	GO111MODULE=off GOPATH="$(OUT)/go:/usr/share/gocode" go build -o "$(OUT)/go/client" go/main.go

@@ -45,7 +45,7 @@ func stream(client pb.InferenceServiceClient, message string, limit time.Duratio
 	return err
 }
 
-// Our stable reason, or gRPC's code for a failure of its own.
+// Returns nanoserve's reason, such as PROMPT_TOO_LONG, or the status code if gRPC itself failed.
 func reason(failure *status.Status) string {
 	for _, detail := range failure.Details() {
 		if info, ok := detail.(*errdetails.ErrorInfo); ok {

@@ -43,7 +43,7 @@ public class Client {
     }
   }
 
-  // Our stable reason, or gRPC's code for a failure of its own.
+  // Returns nanoserve's reason, such as PROMPT_TOO_LONG, or the status code if gRPC itself failed.
   static String reason(StatusRuntimeException failure) throws Exception {
     for (Any detail : StatusProto.fromThrowable(failure).getDetailsList()) {
       if (detail.is(ErrorInfo.class)) return detail.unpack(ErrorInfo.class).getReason();

@@ -10,18 +10,20 @@ ENOUGH_TOKENS = 200
 
 
 def stream(client: Client, message: str, seconds: float) -> None:
-    chat, tokens = [{"role": "user", "content": message}], 0
+    chat = [{"role": "user", "content": message}]
+    num_tokens = 0
     # Closing the stream cancels it, which stops the model's work.
     with closing(client.stream(chat, SamplingParams(temperature=0), timeout=seconds)) as pieces:
         for piece in pieces:
             print(piece.text, end="", flush=True)
-            if (tokens := tokens + len(piece.token_ids)) >= ENOUGH_TOKENS:
+            num_tokens += len(piece.token_ids)
+            if num_tokens >= ENOUGH_TOKENS:
                 break
 
 
 def main(address: str, message: str, seconds: str) -> None:
     deadline = time.monotonic() + float(seconds)
-    # The client itself gets over a lost router. Whether to wait for a busy one is up to us.
+    # The client resumes a broken stream by itself. Whether to wait for a busy server is up to us.
     with Client(address) as client:
         while True:
             try:

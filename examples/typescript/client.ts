@@ -17,13 +17,13 @@ const retryPolicy = {
 };
 const methodConfig = [{ name: [{ service: "nanoserve.v1.InferenceService" }], retryPolicy }];
 
-// As much of google.rpc.Status as leads to the reason.
+// These are just the fields of google.rpc.Status that are needed to read the reason.
 const Status = parse(`syntax = "proto3";
   message Status { repeated Any details = 3; }
   message Any { ErrorInfo value = 2; }
   message ErrorInfo { string reason = 1; }`).root.lookupType("Status");
 
-// Our stable reason, or gRPC's code for a failure of its own.
+// Returns nanoserve's reason, such as PROMPT_TOO_LONG, or the status code if gRPC itself failed.
 function reason(failure: grpc.ServiceError): string {
   const [status] = failure.metadata.get("grpc-status-details-bin") as Buffer[];
   return status ? Status.decode(status).toJSON().details[0].value.reason : grpc.status[failure.code];
@@ -43,7 +43,8 @@ async function main(address: string, content: string, seconds: string): Promise<
     let tokens = 0;
     for await (const { delta } of call as AsyncIterable<GenerateStreamResponse__Output>) {
       process.stdout.write(delta!.text);
-      if ((tokens += delta!.tokenIds.length) >= ENOUGH_TOKENS) break;
+      tokens += delta!.tokenIds.length;
+      if (tokens >= ENOUGH_TOKENS) break;
     }
   } catch (error) {
     const failure = error as grpc.ServiceError;

@@ -1,4 +1,4 @@
-"""The Dockerfile's steps and compose.yaml's commands, with namespaces in place of containers."""
+"""Runs the Dockerfile's steps and compose.yaml's commands, with namespaces as containers."""
 
 import json
 import math
@@ -42,8 +42,9 @@ def network(tmp_path):
 
 
 def up(network, images, services, key_volume):
-    """Returns the hosts, each with its `service`, once their own health checks pass."""
-    hosts, built = {}, {name: images[each["build"]["target"]] for name, each in services.items()}
+    """Acts as `docker compose up`. Returns the hosts, each with its `service`, once healthy."""
+    hosts = {}
+    built = {name: images[each["build"]["target"]] for name, each in services.items()}
     for name, service in services.items():
         host = hosts[name] = network.add_host(name)
         given = {key: value for key, value in service["environment"].items() if value is not None}

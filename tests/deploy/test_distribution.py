@@ -1,4 +1,4 @@
-"""Installing, building for other processors, and other people's tools. `.ci/run` installs those."""
+"""Installing, cross-compiling, and third-party tools, which `.ci/run` installs."""
 
 import json
 import os
@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 def install(source, folder, env=None):
-    """Into a new environment that borrows this one's dependencies, but not its nanoserve."""
+    """Installs into a new environment, which borrows this one's packages except nanoserve."""
     venv.create(folder / "env")
     python = folder / "env/bin/python"
     pip = sys.executable, "-m", "pip", "--python", python

@@ -50,14 +50,12 @@ def test_it_streams_and_then_cancels(example, server):
 def test_it_names_a_reason_and_keeps_its_deadline(example, server):
     refused = example(server, "x" * 100_001)
     assert (refused.returncode, b"PROMPT_TOO_LONG: the prompt has" in refused.stderr) == (1, True)
-    in_the_way = server.stub.GenerateStream(request("a", ignore_eos=True))
-    next(in_the_way)
+    blocking_stream = server.stub.GenerateStream(request("a", ignore_eos=True))
+    next(blocking_stream)
     late = example(server, "Hello", seconds=1)
-    in_the_way.cancel()
-    assert (late.returncode, b"deadlineexceeded" in late.stderr.lower().replace(b"_", b"")) == (
-        1,
-        True,
-    )
+    blocking_stream.cancel()
+    assert late.returncode == 1
+    assert b"deadlineexceeded" in late.stderr.lower().replace(b"_", b"")
 
 
 def test_it_retries_when_the_server_says(example, endless_model):

@@ -1,4 +1,4 @@
-"""The manifests: before a real API server, and with their pods' commands run in namespaces."""
+"""Validates the manifests with a real API server, and runs their pods' commands in namespaces."""
 
 import re
 from itertools import count
@@ -30,7 +30,7 @@ def network(tmp_path):
 
 
 def as_built_in_kinds(objects):
-    """The API server lacks the LeaderWorkerSet's definition, so it checks the pods in it."""
+    """Turns a LeaderWorkerSet, which the API server does not know, into a StatefulSet per role."""
     for (kind, _), each in objects.items():
         if kind != "LeaderWorkerSet":
             yield each
@@ -140,10 +140,12 @@ def test_each_container_gets_only_its_own_secrets(layout):
 
 
 class Cluster:
-    """Does for a pod what the kubelet and the Services would."""
+    """Stands in for the kubelet and the Services: it starts, probes, lists and deletes pods."""
 
     def __init__(self, network, layout, model):
-        self.objects, self._network, self._numbers = rendered(layout), network, count()
+        self.objects = rendered(layout)
+        self._network = network
+        self._numbers = count()
         self._overrides = {
             "NANOSERVE_MODEL": model,
             "NANOSERVE_MAX_SEQ_LEN": "4096",
@@ -157,7 +159,8 @@ class Cluster:
 
     def start(self, template, *flags, **injected):
         pod = self._network.add_host(f"pod-{next(self._numbers)}")
-        pod.template, pod.containers = template, []
+        pod.template = template
+        pod.containers = []
         for container in template["spec"]["containers"]:
             settings = self.objects["ConfigMap", container["envFrom"][0]["configMapRef"]["name"]]
             words = [re.sub(r"\$\((\w+)\)", lambda m: injected[m[1]], w) for w in container["args"]]
@@ -177,7 +180,7 @@ class Cluster:
             self._list(pod, is_ready=True)
 
     def delete(self, pod):
-        """Without the pause of preStop, so that clients also meet a port that has closed."""
+        """Skips the preStop pause, so that clients are also tested against a closed port."""
         for container in pod.containers:
             container.process.terminate()
         grace = pod.template["spec"].get("terminationGracePeriodSeconds", 30)

@@ -1,11 +1,16 @@
-"""GPT-2's config. The router imports this too, so torch stays in model.py."""
+"""Reads GPT-2's config.
+
+`nanoserve serve` imports this to check the model before it starts any worker, so torch is imported
+only in model.py.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
 from nanoserve import ModelConfig
 
-_AS_RELEASED = {
+# model.py implements only these values, which are those of the released checkpoints.
+_SUPPORTED_OPTIONS = {
     "activation_function": "gelu_new",
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
@@ -13,7 +18,8 @@ _AS_RELEASED = {
 
 
 def read_config(raw: Mapping[str, Any]) -> ModelConfig:
-    for key, value in _AS_RELEASED.items():
+    """Translates config.json. pyproject.toml registers this function as an entry point."""
+    for key, value in _SUPPORTED_OPTIONS.items():
         if raw.get(key, value) != value:
             raise ValueError(f"{key} must be {value}")
     return ModelConfig(

@@ -18,6 +18,8 @@ _CONV1D = {"bias": True, "transposed": True}  # GPT-2 stores its matrices as [in
 
 
 class LayerNorm:
+    """A layer norm with a bias. Every rank holds all of its weights."""
+
     def __init__(self, parts: Parts, config: ModelConfig, name: str) -> None:
         self.weight = parts.tensor(f"{name}.weight", config.hidden_size)
         self.bias = parts.tensor(f"{name}.bias", config.hidden_size)
@@ -28,11 +30,16 @@ class LayerNorm:
 
 
 class Layer:
+    """One transformer block: attention and a feed-forward, each sharded across the ranks."""
+
     def __init__(self, parts: Parts, config: ModelConfig, name: str, index: int) -> None:
-        width, inner = config.hidden_size, parts.shard(config.intermediate_size)
+        width = config.hidden_size
+        inner = parts.shard(config.intermediate_size)  # this rank's part of the feed-forward
         self.norm_1 = LayerNorm(parts, config, f"{name}.ln_1")
         self.attend = PagedAttention(parts, config, index)
-        query, kv = self.attend.query, self.attend.kv
+        query = self.attend.query
+        kv = self.attend.kv
+        # c_attn holds the query, key and value projections in one matrix.
         projections = fused(f"{name}.attn.c_attn", query, kv, kv)
         self.qkv = ColumnParallelLinear(parts, width, projections, **_CONV1D)
         self.output = RowParallelLinear(parts, f"{name}.attn.c_proj", query, width, **_CONV1D)
@@ -41,13 +48,17 @@ class Layer:
         self.down = RowParallelLinear(parts, f"{name}.mlp.c_proj", inner, width, **_CONV1D)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        x = x + self.output(self.attend(self.qkv(self.norm_1(x), batch), batch), batch)
+        qkv = self.qkv(self.norm_1(x), batch)
+        x = x + self.output(self.attend(qkv, batch), batch)
         inner = functional.gelu(self.up(self.norm_2(x), batch), approximate="tanh")
         return x + self.down(inner, batch)
 
 
 class GPT2:
+    """The whole model. It returns hidden states, and `vocabulary` turns them into logits."""
+
     def __init__(self, parts: Parts, config: ModelConfig) -> None:
+        # Some checkpoints put this prefix before every name.
         root = "transformer." if parts.has("transformer.wte.weight") else ""
         self.vocabulary = Vocabulary(parts, config, f"{root}wte", "lm_head")
         self.positions = parts.tensor(f"{root}wpe.weight", config.max_positions, config.hidden_size)
