@@ -1,1 +1,4 @@
-"""What several services share: settings, request types, model configs and errors."""
+"""What two or more services need.
+
+Imports run one way: telemetry > cluster > (api, config) > errors.
+"""

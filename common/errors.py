@@ -1,4 +1,4 @@
-"""The one exception type, its stable reasons, and the status that each maps to."""
+"""The one exception type, its stable reasons and their statuses, and helpers for messages."""
 
 import difflib
 import random
@@ -7,7 +7,9 @@ from enum import StrEnum
 
 
 class Reason(StrEnum):
-    # About one request.
+    """Why something failed. Clients match on these names, and docs/api.md explains each."""
+
+    # These reasons end one request.
     INVALID_FIELD = "INVALID_FIELD"
     EMPTY_PROMPT = "EMPTY_PROMPT"
     PROMPT_TOO_LONG = "PROMPT_TOO_LONG"
@@ -27,7 +29,7 @@ class Reason(StrEnum):
     CRASHES_WORKERS = "CRASHES_WORKERS"
     UNAVAILABLE = "UNAVAILABLE"
     INTERNAL = "INTERNAL"
-    # About starting up, and commands.
+    # These reasons stop a service from starting, or a command from finishing.
     INVALID_SETTING = "INVALID_SETTING"
     BAD_CHECKPOINT = "BAD_CHECKPOINT"
     UNSUPPORTED_MODEL = "UNSUPPORTED_MODEL"
@@ -39,17 +41,19 @@ class Reason(StrEnum):
     @property
     def status(self) -> str:
         """The name of the gRPC status code."""
-        return _STATUSES.get(self, "INTERNAL")
+        return _GRPC_STATUSES.get(self, "INTERNAL")
 
     @property
     def http_status(self) -> int:
         return _HTTP_STATUSES[self.status]
 
 
+# The reasons with which a request can end: all those that are declared before INVALID_SETTING.
 REQUEST_REASONS = list(Reason)[: list(Reason).index(Reason.INVALID_SETTING)]
-TURNED_AWAY = Reason.OVERLOADED, Reason.DECLINED  # before any work was spent
+# A request that fails with one of these was rejected before any work was spent on it.
+TURNED_AWAY = Reason.OVERLOADED, Reason.DECLINED
 
-_STATUSES = {
+_GRPC_STATUSES = {
     Reason.INVALID_FIELD: "INVALID_ARGUMENT",
     Reason.EMPTY_PROMPT: "INVALID_ARGUMENT",
     Reason.PROMPT_TOO_LONG: "INVALID_ARGUMENT",
@@ -80,38 +84,40 @@ _HTTP_STATUSES = {
 
 
 class NanoserveError(Exception):
-    """A fault with a known cause. The message is one line, fit to show to a user."""
+    """An error with a known cause. The message is one line, fit to show to a user."""
 
     def __init__(self, reason: Reason, message: str, retry_after: float | None = None) -> None:
         super().__init__(reason, message, retry_after)
         self.reason = reason
         self.message = message
-        self.retry_after = retry_after  # seconds, when the server is too busy
+        self.retry_after = retry_after  # the seconds to wait, if the server is too busy
 
     def __str__(self) -> str:
         return self.message
 
 
 def overloaded(cause: str) -> NanoserveError:
-    # With jitter, so that those refused together do not come back together.
-    return NanoserveError(
-        Reason.OVERLOADED, f"the server is overloaded: {cause}", random.uniform(0.5, 1.5)
-    )
+    # The wait is random, so that clients that were rejected together do not retry together.
+    retry_after = random.uniform(0.5, 1.5)
+    return NanoserveError(Reason.OVERLOADED, f"the server is overloaded: {cause}", retry_after)
 
 
 def quote(value: object, limit: int = 120) -> str:
-    """Outside data as it may stand in a message: short, on one line, control characters escaped."""
-    text = repr(value[: limit + 1] if isinstance(value, str) else value)
+    """Makes untrusted data safe for a message: short, on one line, control characters escaped."""
+    if isinstance(value, str):
+        value = value[: limit + 1]  # the repr of a huge string would be slow
+    text = repr(value)
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's exception."""
+    """Shortens another library's exception to one printable line, or else names its type."""
     line = str(error).strip().partition("\n")[0][:300]
-    return "".join(c if c.isprintable() else "?" for c in line) or type(error).__name__
+    printable = "".join(char if char.isprintable() else "?" for char in line)
+    return printable or type(error).__name__
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message about a misspelt `word`; empty if nothing is close."""
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f"; did you mean {close[0]}?" if close else ""
+    """Returns "; did you mean ...?" for a misspelt word, or "" if no known word is close."""
+    matches = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {matches[0]}?" if matches else ""

@@ -1,4 +1,4 @@
-"""A conversation and its tools, in OpenAI's shapes, checked and made uniform."""
+"""A conversation and its tools, in OpenAI's format, validated and normalized."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,21 +11,24 @@ from nanoserve.common.errors import NanoserveError, Reason
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 256
 
-_TEXTS = "name", "tool_call_id", "reasoning_content"
-# Clients send these back with an answer of ours or of OpenAI's. They say nothing to a model.
-_ECHOES = "annotations", "parsed", "parsed_arguments", "index"
+_OPTIONAL_TEXT_KEYS = "name", "tool_call_id", "reasoning_content"
+# Clients send these keys back as part of an earlier answer. They mean nothing to a model.
+_IGNORED_KEYS = "annotations", "parsed", "parsed_arguments", "index"
+_MESSAGE_KEYS = "role", "content", "tool_calls", "reasoning", *_OPTIONAL_TEXT_KEYS, *_IGNORED_KEYS
 
 Json = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Chat:
-    """messages: each has a `role` and `content`; also `tool_calls`, or a `tool_call_id`.
+    """A prompt that goes through the model's chat template.
+
+    messages: each has a `role` and `content`, and perhaps `tool_calls` or a `tool_call_id`.
     tools: each is {"type": "function", "function": {"name", "description", "parameters"}}.
     tool_choice: "auto", "none", "required", or {"type": "function", "function": {"name"}}.
-    parallel_tool_calls: False ends the answer after its first call.
+    parallel_tool_calls: False ends the answer after its first tool call.
     template_arguments: variables for the chat template, such as `enable_thinking`.
-    drop_oldest_turns: make a chat that is too long fit, keeping its system messages.
+    drop_oldest_turns: truncate a chat that is too long, but keep its system messages.
     """
 
     messages: Sequence[Json]
@@ -37,60 +40,78 @@ class Chat:
     drop_oldest_turns: bool = False
 
     def __post_init__(self) -> None:
-        if not (messages := checks.items("messages", self.messages, MAX_MESSAGES)):
+        messages = checks.items("messages", self.messages, MAX_MESSAGES)
+        if not messages:
             checks.refuse("messages", "a list of at least one message", self.messages)
         tools = checks.items("tools", self.tools, MAX_TOOLS)
         arguments = {} if self.template_arguments is None else self.template_arguments
-        clean = {
-            "messages": [_message(f"messages[{i}]", each) for i, each in enumerate(messages)],
-            "tools": [_tool(f"tools[{i}]", each) for i, each in enumerate(tools)],
+        normalized = {
+            "messages": [_check_message(f"messages[{i}]", each) for i, each in enumerate(messages)],
+            "tools": [_check_tool(f"tools[{i}]", each) for i, each in enumerate(tools)],
             "template_arguments": checks.json_object("template_arguments", arguments),
             "parallel_tool_calls": checks.flag("parallel_tool_calls", self.parallel_tool_calls),
             "drop_oldest_turns": checks.flag("drop_oldest_turns", self.drop_oldest_turns),
         }
-        for name, value in clean.items():
-            object.__setattr__(self, name, value)
-        if self.tool_choice not in ("auto", "none") and not self.callable_tools:
+        for name, value in normalized.items():
+            object.__setattr__(self, name, value)  # the dataclass is frozen
+
+        must_call_a_tool = self.tool_choice not in ("auto", "none")
+        if must_call_a_tool and not self.callable_tools:
             checks.refuse("tool_choice", "satisfiable by one of the tools", self.tool_choice)
-        if len({tool["function"]["name"] for tool in self.tools}) < len(self.tools):
+        tool_names = {tool["function"]["name"] for tool in self.tools}
+        if len(tool_names) < len(self.tools):
             raise NanoserveError(Reason.INVALID_FIELD, "tools has two of the same name")
 
     @property
     def tool_name(self) -> str | None:
-        """That of the one tool to call, if `tool_choice` names it."""
+        """The name of the one tool to call, if `tool_choice` names one."""
         if self.tool_choice in ("auto", "none", "required"):
             return None
         if isinstance(self.tool_choice, str):
             checks.refuse("tool_choice", "auto, none, required or a function", self.tool_choice)
-        return str(_function("tool_choice", self.tool_choice, ())["name"])
+        return str(_unwrap_function("tool_choice", self.tool_choice)["name"])
 
     @property
     def callable_tools(self) -> list[Json]:
         """The `function` of each tool that the answer may call."""
-        named = self.tool_name
-        functions = [] if self.tool_choice == "none" else [t["function"] for t in self.tools]
-        return [each for each in functions if named in (None, each["name"])]
+        if self.tool_choice == "none":
+            return []
+        functions = [tool["function"] for tool in self.tools]
+        chosen_name = self.tool_name
+        if chosen_name is None:
+            return functions
+        return [function for function in functions if function["name"] == chosen_name]
 
 
-def _message(name: str, value: object) -> Json:
-    given = checks.mapping(
-        name, value, ("role", "content", "tool_calls", "reasoning", *_TEXTS, *_ECHOES)
-    )
-    # Templates paste the role between control tokens.
-    if not re.fullmatch(r"[\w-]{1,64}", role := checks.text(f"{name}.role", given.get("role"))):
+# In the functions below, `name` is the value's path in the request, for error messages.
+
+
+def _check_message(name: str, value: object) -> Json:
+    given = checks.mapping(name, value, _MESSAGE_KEYS)
+    role = checks.text(f"{name}.role", given.get("role"))
+    # Templates paste the role between control tokens, so it must not be able to contain one.
+    if not re.fullmatch(r"[\w-]{1,64}", role):
         checks.refuse(f"{name}.role", "one word, such as 'user'", role)
     role = role.lower()
     calls = checks.items(f"{name}.tool_calls", given.get("tool_calls"), MAX_TOOLS)
-    content = given.get("content", "" if role == "assistant" else None)
+    if role == "assistant":
+        given.setdefault("content", "")  # its turn may consist of tool calls alone
     given.setdefault("reasoning_content", given.get("reasoning"))
-    message: dict[str, Any] = {"role": role, "content": _content(f"{name}.content", content)}
-    message |= {key: checks.text(f"{name}.{key}", given[key]) for key in _TEXTS if given.get(key)}
+
+    content = _check_content(f"{name}.content", given.get("content"))
+    message: dict[str, Any] = {"role": role, "content": content}
+    for key in _OPTIONAL_TEXT_KEYS:
+        if given.get(key):
+            message[key] = checks.text(f"{name}.{key}", given[key])
     if calls:
-        message["tool_calls"] = [_call(f"{name}.tool_calls[{i}]", c) for i, c in enumerate(calls)]
+        message["tool_calls"] = [
+            _check_tool_call(f"{name}.tool_calls[{i}]", call) for i, call in enumerate(calls)
+        ]
     return message
 
 
-def _content(name: str, value: object) -> str:
+def _check_content(name: str, value: object) -> str:
+    """Content is a string, or a list of text parts, which are joined by newlines."""
     if not isinstance(value, list | tuple):
         return checks.text(name, value)
     texts = []
@@ -101,9 +122,12 @@ def _content(name: str, value: object) -> str:
     return "\n".join(texts)
 
 
-def _call(name: str, value: Any) -> Json:
-    function = _function(name, value, ("arguments", *_ECHOES), outer=("id", *_ECHOES))
-    # Templates are written for parsed arguments. A model's own may be broken, and stay text.
+def _check_tool_call(name: str, value: Any) -> Json:
+    function = _unwrap_function(
+        name, value, inner_keys=("arguments", *_IGNORED_KEYS), outer_keys=("id", *_IGNORED_KEYS)
+    )
+    # Templates expect parsed arguments. But a model may have written invalid JSON in an earlier
+    # turn, and such arguments stay text.
     arguments = function.get("arguments") or {}
     try:
         arguments = checks.json_object(f"{name}.arguments", arguments)
@@ -118,29 +142,34 @@ def _call(name: str, value: Any) -> Json:
     }
 
 
-def _tool(name: str, value: object) -> Json:
-    given = _function(name, value, ("description", "parameters", "strict"))
+def _check_tool(name: str, value: object) -> Json:
+    given = _unwrap_function(name, value, inner_keys=("description", "parameters", "strict"))
     function = {"name": given["name"]}
-    if description := checks.text(f"{name}.description", given.get("description", "")):
+    description = checks.text(f"{name}.description", given.get("description", ""))
+    if description:
         function["description"] = description
     if "parameters" in given:
-        function["parameters"] = checks.json_object(f"{name}.parameters", given["parameters"])
-        if (kind := function["parameters"].get("type", "object")) != "object":
-            checks.refuse(f"{name}.parameters.type", "'object'", kind)
+        schema = checks.json_object(f"{name}.parameters", given["parameters"])
+        if schema.get("type", "object") != "object":
+            checks.refuse(f"{name}.parameters.type", "'object'", schema["type"])
+        function["parameters"] = schema
     if checks.flag(f"{name}.strict", given.get("strict")):
         function["strict"] = True
     return {"type": "function", "function": function}
 
 
-def _function(
-    name: str, value: object, inner: tuple[str, ...], outer: tuple[str, ...] = ()
+def _unwrap_function(
+    name: str, value: object, inner_keys: tuple[str, ...] = (), outer_keys: tuple[str, ...] = ()
 ) -> dict[str, Any]:
-    """The inside of {"type": "function", "function": {"name": ...}}."""
+    """Checks {"type": "function", "function": {"name": ...}}, and returns the inner mapping.
+
+    `inner_keys` and `outer_keys` are the further keys that the two mappings may have.
+    """
     if isinstance(value, Mapping) and value.get("type") not in ("function", None):
         checks.refuse(f"{name}.type", "'function'", value["type"])
-    wrapper = checks.mapping(name, value, ("type", "function", *outer))
-    function = checks.mapping(f"{name}.function", wrapper.get("function"), ("name", *inner))
-    label = checks.text(f"{name}.function.name", function.get("name"))
-    if not re.fullmatch(r"[\w.-]{1,128}", label, re.ASCII):
-        checks.refuse(f"{name}.function.name", "up to 128 letters, digits and '_.-'", label)
+    wrapper = checks.mapping(name, value, ("type", "function", *outer_keys))
+    function = checks.mapping(f"{name}.function", wrapper.get("function"), ("name", *inner_keys))
+    function_name = checks.text(f"{name}.function.name", function.get("name"))
+    if not re.fullmatch(r"[\w.-]{1,128}", function_name, re.ASCII):
+        checks.refuse(f"{name}.function.name", "up to 128 letters, digits and '_.-'", function_name)
     return function

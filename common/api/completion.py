@@ -1,4 +1,4 @@
-"""An answer, or a piece of one."""
+"""The result of a request: a whole answer, or one piece of a streamed answer."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,6 +12,8 @@ FinishReason = Literal["stop", "length", "tool_calls", "error"]
 
 @dataclass(frozen=True)
 class Usage:
+    """A request's token counts. `cached_tokens` are the prompt tokens that hit the prefix cache."""
+
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
@@ -19,15 +21,20 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
+    """A token's log probability. `top` holds the likeliest tokens at its position."""
+
     token_id: int
-    token: bytes  # UTF-8, perhaps a part of a character
+    token: bytes  # UTF-8, which may be only a part of a character
     logprob: float | None  # None for a prompt's first token
     top: Sequence["Logprob"] = ()
 
 
 @dataclass(frozen=True)
 class ToolCall:
-    """In a stream, a call's first piece has its id and name, and later ones add arguments."""
+    """A function call that the model wrote.
+
+    In a stream, a call's first piece has its id and name, and later pieces add to its arguments.
+    """
 
     index: int
     id: str
@@ -37,31 +44,34 @@ class ToolCall:
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """A whole answer, or what is new in one of its choices. Also read as `completion["text"]`."""
+    """A whole answer or, in a stream, a piece: what is new in one of the answer's choices.
+
+    Fields can also be read by key, as in `completion["text"]`.
+    """
 
     request_id: str
     seed: int
-    fingerprint: str = ""  # of the model that answered
-    index: int = 0
+    fingerprint: str = ""  # identifies the model that answered
+    index: int = 0  # which of the request's `n` choices this is
     text: str
     token_ids: list[int]
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
     logprobs: Sequence[Logprob] = ()
-    # On a choice's last piece. The stop reason is the string or the token id that matched.
+    # A choice's last piece has these. The stop reason is the string or the token id that matched.
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
-    # On the request's first piece.
+    # The request's first piece has these.
     prompt_logprobs: Sequence[Logprob] = ()
     dropped_messages: int = 0
-    # On the request's last piece. `error` goes with the finish reason "error".
+    # The request's last piece has these. `error` goes with the finish reason "error".
     usage: Usage | None = None
     error: NanoserveError | None = None
     _other_choices: Sequence["Completion"] = field(default=(), repr=False)
 
     @property
     def choices(self) -> list["Completion"]:
-        """Of a whole answer: all `n`, of which this is the first."""
+        """All `n` choices of a whole answer. This completion is the first of them."""
         return [self, *self._other_choices]
 
     def __getitem__(self, name: str) -> Any:
@@ -69,43 +79,53 @@ class Completion:
 
 
 class GenerationError(NanoserveError):
-    """Some requests of a call to an LLM failed. The reason is that of the first."""
+    """Raised by `LLM` when some of a call's prompts failed. It has the first failure's reason."""
 
     def __init__(self, reason: Reason, message: str, answers: list[Completion]) -> None:
         super().__init__(reason, message)
-        self.args = reason, message, answers  # so that it can cross between processes
+        self.args = reason, message, answers  # lets the error be pickled
         self.answers = answers  # one for each prompt; those that failed have an `error`
 
 
 def join(pieces: Sequence[Completion]) -> Completion:
-    """The whole answer, from one request's pieces."""
-    by_choice: defaultdict[int, list[Completion]] = defaultdict(list)
+    """Builds the whole answer from all the pieces of one request."""
+    pieces_by_choice: defaultdict[int, list[Completion]] = defaultdict(list)
     for piece in pieces:
-        by_choice[piece.index].append(piece)
-    first, *others = (
-        replace(
-            own[-1],
-            text="".join(piece.text for piece in own),
-            token_ids=[token for piece in own for token in piece.token_ids],
-            reasoning="".join(piece.reasoning for piece in own),
-            tool_calls=join_calls(call for piece in own for call in piece.tool_calls),
-            logprobs=tuple(each for piece in own for each in piece.logprobs),
-            finish_reason=own[-1].finish_reason or ("error" if pieces[-1].error else None),
-            prompt_logprobs=pieces[0].prompt_logprobs,
-            dropped_messages=pieces[0].dropped_messages,
-            usage=pieces[-1].usage,
-            error=pieces[-1].error,
-        )
-        for _, own in sorted(by_choice.items())
+        pieces_by_choice[piece.index].append(piece)
+    choices = [
+        _join_choice(pieces_by_choice[index], first=pieces[0], last=pieces[-1])
+        for index in sorted(pieces_by_choice)
+    ]
+    return replace(choices[0], _other_choices=tuple(choices[1:]))
+
+
+def _join_choice(pieces: Sequence[Completion], first: Completion, last: Completion) -> Completion:
+    """`first` and `last` are the request's outermost pieces, whose fields all choices share."""
+    finish_reason = pieces[-1].finish_reason
+    if finish_reason is None and last.error:
+        finish_reason = "error"
+    return replace(
+        pieces[-1],
+        text="".join(piece.text for piece in pieces),
+        token_ids=[token_id for piece in pieces for token_id in piece.token_ids],
+        reasoning="".join(piece.reasoning for piece in pieces),
+        tool_calls=join_calls(call for piece in pieces for call in piece.tool_calls),
+        logprobs=tuple(logprob for piece in pieces for logprob in piece.logprobs),
+        finish_reason=finish_reason,
+        prompt_logprobs=first.prompt_logprobs,
+        dropped_messages=first.dropped_messages,
+        usage=last.usage,
+        error=last.error,
     )
-    return replace(first, _other_choices=tuple(others))
 
 
 def join_calls(pieces: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
-    by_call: defaultdict[int, list[ToolCall]] = defaultdict(list)
+    """Builds whole tool calls from their streamed pieces."""
+    pieces_by_call: defaultdict[int, list[ToolCall]] = defaultdict(list)
     for piece in pieces:
-        by_call[piece.index].append(piece)
-    return tuple(
-        replace(own[0], arguments="".join(piece.arguments for piece in own))
-        for own in by_call.values()
-    )
+        pieces_by_call[piece.index].append(piece)
+    calls = []
+    for call_pieces in pieces_by_call.values():
+        arguments = "".join(piece.arguments for piece in call_pieces)
+        calls.append(replace(call_pieces[0], arguments=arguments))
+    return tuple(calls)

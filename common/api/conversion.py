@@ -1,4 +1,7 @@
-"""Requests and answers to and from the public protobuf messages."""
+"""Converts requests and answers to and from the public protobuf messages.
+
+The router reads requests and writes answers. The Python clients do the opposite.
+"""
 
 import json
 from collections.abc import Iterable
@@ -39,7 +42,7 @@ def prompt_from_proto(message: pb.GenerateRequest | pb.TokenizeRequest) -> Promp
 
 
 def prompt_to_proto(prompt: Prompt) -> dict[str, Any]:
-    """The one field of a request that holds it."""
+    """Returns the member of a request's `input` oneof, as a keyword argument for the message."""
     if isinstance(prompt, str):
         return {"prompt": checks.text("prompt", prompt)}
     if isinstance(prompt, Chat):
@@ -49,22 +52,22 @@ def prompt_to_proto(prompt: Prompt) -> dict[str, Any]:
 
 def request_from_proto(message: pb.GenerateRequest) -> Request:
     choices = checks.items("resume_choices", message.resume_choices, MAX_CHOICES)
-    resumed = [ChoiceSoFar(each.token_ids, each.is_finished) for each in choices]
+    resumed = [ChoiceSoFar(choice.token_ids, choice.is_finished) for choice in choices]
     if message.resume_token_ids:
-        resumed.append(ChoiceSoFar(message.resume_token_ids))
-    if message.resume_token_ids and choices:
-        checks.refuse(
-            "resume_token_ids", "empty beside resume_choices", message.resume_token_ids[:3]
-        )
+        if choices:
+            first_ids = message.resume_token_ids[:3]
+            checks.refuse("resume_token_ids", "empty beside resume_choices", first_ids)
+        resumed = [ChoiceSoFar(message.resume_token_ids)]
+    first_token_target_ms = None
+    if message.HasField("first_token_target_ms"):
+        first_token_target_ms = message.first_token_target_ms
     return Request(
         prompt=prompt_from_proto(message),
         sampling=sampling_from_proto(message.sampling),
         request_id=message.request_id,
         model=message.model,
         priority=message.priority,
-        first_token_target_ms=message.first_token_target_ms
-        if message.HasField("first_token_target_ms")
-        else None,
+        first_token_target_ms=first_token_target_ms,
         cache_salt=message.cache_salt,
         fingerprint=message.fingerprint,
         resumed=resumed,
@@ -85,24 +88,35 @@ def request_to_proto(request: Request) -> pb.GenerateRequest:
 
 
 def answer_to_proto(answer: Completion, model: str) -> pb.GenerateResponse:
-    response = pb.GenerateResponse(**_opening(answer, model), usage=_usage(answer))
+    response = pb.GenerateResponse(**_request_fields(answer, model), usage=_usage_to_proto(answer))
     for choice in answer.choices:
         _write_choice(choice, response.choices.add())
     return response
 
 
 def piece_to_proto(piece: Completion, model: str, is_first: bool) -> pb.GenerateStreamResponse:
-    response = pb.GenerateStreamResponse(**_opening(piece, model) if is_first else {})
+    if is_first:
+        response = pb.GenerateStreamResponse(**_request_fields(piece, model))
+    else:
+        response = pb.GenerateStreamResponse()
     _write_choice(piece, response.delta)
-    if usage := _usage(piece):
+    usage = _usage_to_proto(piece)
+    if usage:
         response.usage.CopyFrom(usage)
     return response
 
 
 def piece_from_proto(message: pb.GenerateStreamResponse, request: pb.GenerateRequest) -> Completion:
-    delta, usage = message.delta, message.usage
-    matched_stop = delta.WhichOneof("matched_stop")
-    counts = usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens
+    """`request` supplies the id, seed and fingerprint, which only a stream's first message has."""
+    delta = message.delta
+    tool_calls = tuple(
+        ToolCall(call.index, call.id, call.name, call.arguments_json) for call in delta.tool_calls
+    )
+    stop_field = delta.WhichOneof("matched_stop")
+    usage = None
+    if message.HasField("usage"):
+        counts = message.usage
+        usage = Usage(counts.prompt_tokens, counts.completion_tokens, counts.cached_tokens)
     return Completion(
         request_id=request.request_id,
         seed=request.sampling.seed,
@@ -111,19 +125,18 @@ def piece_from_proto(message: pb.GenerateStreamResponse, request: pb.GenerateReq
         text=delta.text,
         token_ids=list(delta.token_ids),
         reasoning=delta.reasoning,
-        tool_calls=tuple(
-            ToolCall(c.index, c.id, c.name, c.arguments_json) for c in delta.tool_calls
-        ),
+        tool_calls=tool_calls,
         logprobs=_logprobs_from_proto(delta.logprobs),
         finish_reason=_FINISH_REASONS.get(delta.finish_reason),
-        stop_reason=getattr(delta, matched_stop) if matched_stop else None,
+        stop_reason=getattr(delta, stop_field) if stop_field else None,
         prompt_logprobs=_logprobs_from_proto(message.prompt_logprobs),
         dropped_messages=message.dropped_messages,
-        usage=Usage(*counts) if message.HasField("usage") else None,
+        usage=usage,
     )
 
 
-def _opening(piece: Completion, model: str) -> dict[str, Any]:
+def _request_fields(piece: Completion, model: str) -> dict[str, Any]:
+    """The fields of a reply that describe the whole request, and that a stream sends once."""
     return {
         "request_id": piece.request_id,
         "model": model,
@@ -134,12 +147,17 @@ def _opening(piece: Completion, model: str) -> dict[str, Any]:
     }
 
 
-def _usage(piece: Completion) -> pb.Usage | None:
-    return pb.Usage(**asdict(piece.usage)) if piece.usage and not piece.error else None
+def _usage_to_proto(piece: Completion) -> pb.Usage | None:
+    # A client takes the usage as the sign that the answer is complete, so a failure has none.
+    if piece.usage is None or piece.error:
+        return None
+    return pb.Usage(**asdict(piece.usage))
 
 
 def _write_choice(piece: Completion, choice: pb.Choice) -> None:
-    choice.index, choice.text, choice.reasoning = piece.index, piece.text, piece.reasoning
+    choice.index = piece.index
+    choice.text = piece.text
+    choice.reasoning = piece.reasoning
     choice.token_ids.extend(piece.token_ids)
     if piece.logprobs:
         choice.logprobs.extend(_logprobs_to_proto(piece.logprobs))
@@ -158,69 +176,112 @@ def _write_choice(piece: Completion, choice: pb.Choice) -> None:
 def _logprobs_to_proto(logprobs: Iterable[Logprob]) -> list[pb.Logprob]:
     return [
         pb.Logprob(
-            token_id=x.token_id, token=x.token, logprob=x.logprob, top=_logprobs_to_proto(x.top)
+            token_id=entry.token_id,
+            token=entry.token,
+            logprob=entry.logprob,
+            top=_logprobs_to_proto(entry.top),
         )
-        for x in logprobs
+        for entry in logprobs
     ]
 
 
 def _logprobs_from_proto(logprobs: Iterable[pb.Logprob]) -> tuple[Logprob, ...]:
     return tuple(
         Logprob(
-            x.token_id,
-            x.token,
-            x.logprob if x.HasField("logprob") else None,
-            _logprobs_from_proto(x.top),
+            token_id=entry.token_id,
+            token=entry.token,
+            logprob=entry.logprob if entry.HasField("logprob") else None,
+            top=_logprobs_from_proto(entry.top),
         )
-        for x in logprobs
+        for entry in logprobs
     )
 
 
 def _chat_from_proto(chat: pb.Chat) -> Chat:
-    def message(each: pb.Message) -> Json:
-        calls = [
-            {"id": call.id, "function": {"name": call.name, "arguments": call.arguments_json}}
-            for call in checks.items("tool_calls", each.tool_calls, MAX_TOOLS)
-        ]
-        texts = "role", "content", "name", "tool_call_id", "reasoning"
-        return {name: getattr(each, name) for name in texts} | {"tool_calls": calls}
-
-    def tool(each: pb.Tool) -> Json:
-        plain = {name: getattr(each, name) for name in ("name", "description", "strict")}
-        return {"function": plain | {"parameters": each.parameters_json or None}}
-
-    if bool(chat.tool_name) != (chat.tool_choice == pb.TOOL_CHOICE_NAMED):
-        checks.refuse("tool_name", "set with TOOL_CHOICE_NAMED, and only then", chat.tool_name)
-    code = chat.tool_choice or pb.TOOL_CHOICE_AUTO
-    named = {"function": {"name": chat.tool_name}} if chat.tool_name else str(code)
+    tool_choice = _tool_choice_from_proto(chat)
+    messages = checks.items("messages", chat.messages, MAX_MESSAGES)
+    tools = checks.items("tools", chat.tools, MAX_TOOLS)
+    arguments = checks.json_object("template_arguments_json", chat.template_arguments_json or {})
     return Chat(
-        [message(each) for each in checks.items("messages", chat.messages, MAX_MESSAGES)],
-        tools=[tool(each) for each in checks.items("tools", chat.tools, MAX_TOOLS)],
-        tool_choice=_TOOL_CHOICES.get(code) or named,
+        [_message_from_proto(message) for message in messages],
+        tools=[_tool_from_proto(tool) for tool in tools],
+        tool_choice=tool_choice,
         parallel_tool_calls=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
-        template_arguments=checks.json_object(
-            "template_arguments_json", chat.template_arguments_json or {}
-        ),
+        template_arguments=arguments,
         drop_oldest_turns=chat.drop_oldest_turns,
     )
 
 
+def _tool_choice_from_proto(chat: pb.Chat) -> str | Json:
+    is_named = chat.tool_choice == pb.TOOL_CHOICE_NAMED
+    if bool(chat.tool_name) != is_named:
+        checks.refuse("tool_name", "set with TOOL_CHOICE_NAMED, and only then", chat.tool_name)
+    if is_named:
+        return {"function": {"name": chat.tool_name}}
+    code = chat.tool_choice or pb.TOOL_CHOICE_AUTO
+    # An unknown code is passed on as text, for Chat to reject.
+    return _TOOL_CHOICES.get(code, str(code))
+
+
+def _message_from_proto(message: pb.Message) -> Json:
+    calls = [
+        {"id": call.id, "function": {"name": call.name, "arguments": call.arguments_json}}
+        for call in checks.items("tool_calls", message.tool_calls, MAX_TOOLS)
+    ]
+    return {
+        "role": message.role,
+        "content": message.content,
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "reasoning": message.reasoning,
+        "tool_calls": calls,
+    }
+
+
+def _tool_from_proto(tool: pb.Tool) -> Json:
+    function = {
+        "name": tool.name,
+        "description": tool.description,
+        "strict": tool.strict,
+        "parameters": tool.parameters_json or None,
+    }
+    return {"function": function}
+
+
 def _chat_to_proto(chat: Chat) -> pb.Chat:
-    message = pb.Chat(
+    return pb.Chat(
+        messages=[_message_to_proto(message) for message in chat.messages],
+        tools=[_tool_to_proto(tool) for tool in chat.tools],
         tool_choice=_TOOL_CHOICE_CODES.get(str(chat.tool_choice), pb.TOOL_CHOICE_NAMED),
         tool_name=chat.tool_name or "",
         parallel_tool_calls=chat.parallel_tool_calls,
         template_arguments_json=json.dumps(chat.template_arguments),
         drop_oldest_turns=chat.drop_oldest_turns,
     )
-    for turn in map(dict, chat.messages):
-        calls, reasoning = turn.pop("tool_calls", ()), turn.pop("reasoning_content", "")
-        added = message.messages.add(**turn, reasoning=reasoning)
-        for call in calls:
-            name, arguments = call["function"]["name"], call["function"]["arguments"]
-            text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-            added.tool_calls.add(id=call["id"], name=name, arguments_json=text)
-    for tool in (dict(each["function"]) for each in chat.tools):
-        schema = json.dumps(tool.pop("parameters")) if "parameters" in tool else ""
-        message.tools.add(**tool, parameters_json=schema)
-    return message
+
+
+def _message_to_proto(message: Json) -> pb.Message:
+    converted = pb.Message(
+        role=message["role"],
+        content=message["content"],
+        name=message.get("name", ""),
+        tool_call_id=message.get("tool_call_id", ""),
+        reasoning=message.get("reasoning_content", ""),
+    )
+    for call in message.get("tool_calls", ()):
+        function = call["function"]
+        arguments = function["arguments"]
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments)
+        converted.tool_calls.add(id=call["id"], name=function["name"], arguments_json=arguments)
+    return converted
+
+
+def _tool_to_proto(tool: Json) -> pb.Tool:
+    function = tool["function"]
+    return pb.Tool(
+        name=function["name"],
+        description=function.get("description", ""),
+        parameters_json=json.dumps(function["parameters"]) if "parameters" in function else "",
+        strict=function.get("strict", False),
+    )

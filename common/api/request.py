@@ -1,4 +1,4 @@
-"""A request as every front hands it to the text pipeline."""
+"""The validated request that gRPC, HTTP and `LLM` all hand to the text pipeline."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,12 +14,16 @@ Prompt = str | Sequence[int] | Chat
 
 
 class ChoiceSoFar(NamedTuple):
+    """What a client had received of one choice when its stream broke."""
+
     token_ids: Sequence[int] = ()
     is_finished: bool = False
 
 
 @dataclass(frozen=True)
 class Request:
+    """One prompt and its options. GenerateRequest in inference.proto explains each field."""
+
     prompt: Prompt
     sampling: SamplingParams = field(default_factory=SamplingParams)
     request_id: str = ""
@@ -28,7 +32,7 @@ class Request:
     cache_salt: str = ""
     first_token_target_ms: float | None = None
     fingerprint: str = ""  # if set, no other model may answer
-    resumed: Sequence[ChoiceSoFar] = ()  # none, or one for each choice
+    resumed: Sequence[ChoiceSoFar] = ()  # empty, or one entry for each choice
 
     def __post_init__(self) -> None:
         if not isinstance(self.sampling, SamplingParams):
@@ -39,7 +43,8 @@ class Request:
         checks.text("request_id", self.request_id, MAX_LABEL_LENGTH)
         checks.text("cache_salt", self.cache_salt, MAX_LABEL_LENGTH)
         checks.text("fingerprint", self.fingerprint, MAX_LABEL_LENGTH)
-        if len(self.resumed) not in (0, n := self.sampling.n or 1):
-            checks.refuse("the number of resumed choices", f"n, {n}", len(self.resumed))
-        if self.resumed and all(each.is_finished for each in self.resumed):
+        num_choices = self.sampling.n or 1
+        if len(self.resumed) not in (0, num_choices):
+            checks.refuse("the number of resumed choices", f"n, {num_choices}", len(self.resumed))
+        if self.resumed and all(choice.is_finished for choice in self.resumed):
             checks.refuse("the number of unfinished choices", "at least 1", 0)

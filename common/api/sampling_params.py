@@ -1,4 +1,4 @@
-"""How a request wants its tokens drawn, checked as it is made."""
+"""A request's sampling parameters, which are validated when they are constructed."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -23,23 +23,26 @@ _RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """None means the model's generation_config.json, or else the default named here.
+    """Controls how tokens are sampled, and when the answer ends.
 
-    max_tokens: the longest answer; by default, the rest of the context.
-    temperature: 0 always takes the likeliest token; 1 by default.
+    A field that is None takes its value from the model's generation_config.json, or else the
+    default named here.
+
+    max_tokens: the most tokens to generate; by default, the rest of the context.
+    temperature: 0 is greedy decoding; 1 by default.
     top_k, top_p, min_p: filters, applied in this order; off by default.
-    seed: fixes the random draws; if unset or -1, one is picked, and reported in the result.
+    seed: makes sampling repeatable. If it is unset or -1, the result reports the one picked.
     stop: strings that end the answer, and are left out of it.
-    stop_token_ids: ids that end the answer.
-    ignore_eos: go on past the model's own end-of-sequence ids.
-    presence_penalty, frequency_penalty: taken off the logits of the answer's tokens so far, once or
-        for each time.
+    stop_token_ids: token ids that end the answer.
+    ignore_eos: keep generating past the model's own end-of-sequence ids.
+    presence_penalty: subtracted from the logit of each token that is already in the answer.
+    frequency_penalty: the same, but subtracted once for each occurrence.
     repetition_penalty: scales down the logits of the prompt's and the answer's tokens; 1 is off.
-    logit_bias: by token id, added to the logit.
-    min_tokens: nothing stops the answer within this many tokens.
-    n: the number of choices.
-    logprobs, prompt_logprobs: report log probabilities, each with this many of the likeliest.
-    json_schema, regex, choice: what the text must be; one at most. The schema {} allows any JSON.
+    logit_bias: a number to add to the logit, by token id.
+    min_tokens: nothing stops the answer before it has this many tokens.
+    n: the number of choices to generate.
+    logprobs, prompt_logprobs: report each token's logprob, and those of this many top tokens.
+    json_schema, regex, choice: constrain the text; set one at most. The schema {} allows any JSON.
     """
 
     max_tokens: int | None = None
@@ -65,15 +68,19 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         top_k = checks.integer("top_k", self.top_k, -1, 2**63 - 1)
+        if top_k is not None:
+            # -1, 0 and a huge value all keep every token, so the value can be clamped to an int32.
+            top_k = min(max(top_k, 0), _MAX_INT32)
         seed = checks.integer("seed", self.seed, -(2**63), 2**63 - 1)
-        clean = {
+        min_tokens_limit = self.max_tokens if isinstance(self.max_tokens, int) else _MAX_INT32
+        normalized = {
             "max_tokens": checks.integer("max_tokens", self.max_tokens, 0, _MAX_INT32),
             "temperature": checks.number("temperature", self.temperature, 0, MAX_TEMPERATURE),
             "top_p": checks.number("top_p", self.top_p, 0, 1),
-            "top_k": top_k and min(max(top_k, 0), _MAX_INT32),  # both ends mean "all"
+            "top_k": top_k,
             "min_p": checks.number("min_p", self.min_p, 0, 1),
             "seed": None if seed == _RANDOM_SEED else seed,
-            "stop": _stop_strings(self.stop),
+            "stop": _check_stop_strings(self.stop),
             "stop_token_ids": checks.token_ids(
                 "stop_token_ids", self.stop_token_ids, max_count=MAX_STOP_IDS
             ),
@@ -83,56 +90,57 @@ class SamplingParams:
             "repetition_penalty": checks.number(
                 "repetition_penalty", self.repetition_penalty, 0.01, 100
             ),
-            "logit_bias": _biases(self.logit_bias),
-            "min_tokens": checks.integer(
-                "min_tokens",
-                self.min_tokens,
-                0,
-                self.max_tokens if isinstance(self.max_tokens, int) else _MAX_INT32,
-            ),
+            "logit_bias": _check_logit_bias(self.logit_bias),
+            "min_tokens": checks.integer("min_tokens", self.min_tokens, 0, min_tokens_limit),
             "n": checks.integer("n", self.n, 1, MAX_CHOICES),
             "logprobs": checks.integer("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS),
             "prompt_logprobs": checks.integer(
                 "prompt_logprobs", self.prompt_logprobs, 0, MAX_TOP_LOGPROBS
             ),
-            **self._constraint(),
+            **self._check_constraint(),
         }
-        for name, value in clean.items():
-            object.__setattr__(self, name, value)
+        for name, value in normalized.items():
+            object.__setattr__(self, name, value)  # the dataclass is frozen
 
     @property
     def is_constrained(self) -> bool:
         return (self.json_schema, self.regex, self.choice) != (None, None, None)
 
-    def _constraint(self) -> dict[str, object]:
-        clean: dict[str, object] = {}
+    def _check_constraint(self) -> dict[str, object]:
+        """Returns the one constraint that is set, if any, by its field's name."""
+        constraints: dict[str, object] = {}
         if self.json_schema is not None:
             schema = json.dumps(checks.json_object("json_schema", self.json_schema))
-            clean["json_schema"] = checks.text("json_schema", schema, MAX_GRAMMAR_LENGTH)
+            constraints["json_schema"] = checks.text("json_schema", schema, MAX_GRAMMAR_LENGTH)
         if self.regex is not None:
-            clean["regex"] = checks.text("regex", self.regex, MAX_GRAMMAR_LENGTH)
+            constraints["regex"] = checks.text("regex", self.regex, MAX_GRAMMAR_LENGTH)
         if self.choice is not None:
-            if not (strings := checks.items("choice", self.choice, MAX_GRAMMAR_LENGTH)):
+            strings = checks.items("choice", self.choice, MAX_GRAMMAR_LENGTH)
+            if not strings:
                 checks.refuse("choice", "a list of at least one string", strings)
-            clean["choice"] = tuple(checks.text("choice", string) for string in strings)
-        if len(clean) > 1:
-            raise NanoserveError(Reason.INVALID_FIELD, f"{' and '.join(clean)} cannot go together")
-        return clean
+            constraints["choice"] = tuple(checks.text("choice", string) for string in strings)
+        if len(constraints) > 1:
+            names = " and ".join(constraints)
+            raise NanoserveError(Reason.INVALID_FIELD, f"{names} cannot go together")
+        return constraints
 
 
-def _biases(biases: object) -> dict[int, float | None] | None:
+def _check_logit_bias(biases: object) -> dict[int, float] | None:
     if biases is None:
         return None
     if not isinstance(biases, Mapping):
         checks.refuse("logit_bias", "a mapping from token ids to numbers", biases)
-    # JSON's keys are strings.
-    keys = checks.items("logit_bias", biases.keys(), MAX_BIASES)
-    keys = [int(k) if isinstance(k, str) and k.isdecimal() and len(k) < 20 else k for k in keys]
-    values = (checks.number("logit_bias", value, -100, 100) or 0 for value in biases.values())
-    return dict(zip(checks.token_ids("logit_bias keys", keys), values, strict=True))
+    keys = []
+    for key in checks.items("logit_bias", biases.keys(), MAX_BIASES):
+        # JSON's keys are strings. The length is limited because int() raises on a huge one.
+        is_digits = isinstance(key, str) and key.isdecimal() and len(key) < 20
+        keys.append(int(key) if is_digits else key)
+    token_ids = checks.token_ids("logit_bias keys", keys)
+    values = [checks.number("logit_bias", value, -100, 100) or 0 for value in biases.values()]
+    return dict(zip(token_ids, values, strict=True))
 
 
-def _stop_strings(stop: object) -> tuple[str, ...]:
+def _check_stop_strings(stop: object) -> tuple[str, ...]:
     strings = [stop] if isinstance(stop, str) else checks.items("stop", stop, MAX_STOP_STRINGS)
     if "" in strings:
         raise NanoserveError(Reason.INVALID_FIELD, "stop holds an empty string")
@@ -140,18 +148,20 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
 
 
 def set_fields(params: SamplingParams) -> dict[str, Any]:
-    values = {each.name: getattr(params, each.name) for each in fields(params)}
+    """Returns the fields that are not None, by name."""
+    values = {field.name: getattr(params, field.name) for field in fields(params)}
     return {name: value for name, value in values.items() if value is not None}
 
 
 def sampling_to_proto(params: SamplingParams) -> inference_pb2.SamplingParams:
-    if "choice" in (given := set_fields(params)):
+    given = set_fields(params)
+    if "choice" in given:
         given["choice"] = {"values": params.choice}
     return inference_pb2.SamplingParams(**given)
 
 
 def sampling_from_proto(message: inference_pb2.SamplingParams) -> SamplingParams:
-    given = {each.name: value for each, value in message.ListFields()}
+    given = {field.name: value for field, value in message.ListFields()}
     if "choice" in given:
         given["choice"] = message.choice.values
     return SamplingParams(**given)

@@ -1,17 +1,19 @@
-"""What makes two models the same one. Work is continued or pooled only under one fingerprint.
+"""Fingerprints, which tell whether two servers hold exactly the same model.
 
-A fingerprint is a digest of named parts. Workers compute those of the checkpoint and of their
-settings (worker/loaded_model.py), and routers add those of their own settings.
+Replicas share traffic, and a stream or a batch is resumed, only if the fingerprints are equal.
+A fingerprint is a digest of named parts. Workers compute the parts for the checkpoint and for their
+settings, and routers add the parts for their own settings.
 """
 
 import hashlib
 import json
 from collections.abc import Mapping
 
-_ADAPTER_MARK = "+"
+_ADAPTER_SEPARATOR = "+"
 
 
 def digest(value: object) -> str:
+    """A short hash of any value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -20,9 +22,11 @@ def model_fingerprint(parts: Mapping[str, str]) -> str:
 
 
 def with_adapter(fingerprint: str, adapter_digest: str) -> str:
-    """The fingerprint of a model under an adapter; the model's own if the digest is empty."""
-    return f"{fingerprint}{_ADAPTER_MARK}{adapter_digest[:16]}" if adapter_digest else fingerprint
+    """The fingerprint of a model with a LoRA adapter. An empty digest means no adapter."""
+    if not adapter_digest:
+        return fingerprint
+    return f"{fingerprint}{_ADAPTER_SEPARATOR}{adapter_digest[:16]}"
 
 
 def without_adapter(fingerprint: str) -> str:
-    return fingerprint.partition(_ADAPTER_MARK)[0]
+    return fingerprint.partition(_ADAPTER_SEPARATOR)[0]

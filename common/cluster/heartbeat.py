@@ -1,7 +1,9 @@
-"""A service's line to the parent process that watches it.
+"""The heartbeats that a service sends to its parent process (src/nanoserve/supervisor.py).
 
-The service sends a heartbeat, and says when it is ready or why it failed. The parent kills one that
-falls silent; a service ends itself when it stops making progress, or when the parent is gone.
+Each message is a line of JSON: a heartbeat, the service's readiness, or the error that ended it.
+There are two kinds of failure. The parent kills a service whose heartbeats stop. A service whose
+heartbeats go on exits by itself if its main thread misses a progress deadline, or if the parent is
+gone.
 """
 
 import json
@@ -14,60 +16,78 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
 
-# Importing and loading can hold the interpreter's lock, and so delay heartbeats, for a long time.
-LOADING_PATIENCE = 12
+# The parent allows this many times `heartbeat_timeout` while a service loads. Importing and loading
+# can hold the GIL, and so delay heartbeats, for a long time.
+LOADING_TIMEOUT_FACTOR = 12
+_HEARTBEATS_PER_TIMEOUT = 5
 
 
-def readable(sockets: Iterable[socket.socket], seconds: float) -> list[object]:
+def wait_readable(sockets: Iterable[socket.socket], seconds: float) -> list[object]:
+    """Waits up to `seconds` for any of the sockets to be readable, and returns those that are."""
     with selectors.PollSelector() as selector:  # select() fails on descriptors above 1,023
         for each in sockets:
             selector.register(each, selectors.EVENT_READ)
         return [key.fileobj for key, _ in selector.select(seconds)]
 
 
+class _ProgressDeadline(NamedTuple):
+    """When an activity counts as stuck. It is one object because another thread reads it."""
+
+    expires_at: float
+    seconds: float
+    activity: str
+
+
 class Heartbeat:
+    """A service's end of the socket to its parent, with a thread that acts as a watchdog."""
+
     def __init__(self, descriptor: int, settings: Settings, private_folder: str | None) -> None:
+        """If the parent dies, the service removes `private_folder` for it."""
         self.is_draining = False
         self._socket = socket.socket(fileno=descriptor)
         self._settings = settings
         self._private_folder = private_folder
-        self._patience = LOADING_PATIENCE
+        self._timeout_factor = LOADING_TIMEOUT_FACTOR
         self.allow(settings.load_timeout, "starting")
-        threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._run_watchdog, daemon=True).start()
 
-    def allow(self, seconds: float, doing: str) -> None:
-        """Promises to call this again within the given time."""
-        self._promise = time.monotonic() + seconds, seconds, doing
+    def allow(self, seconds: float, activity: str) -> None:
+        """Sets the progress deadline. The process exits unless a new one is set in that time."""
+        self._deadline = _ProgressDeadline(time.monotonic() + seconds, seconds, activity)
 
     @property
     def time_left(self) -> float:
-        return self._promise[0] - time.monotonic()
+        """The seconds until the progress deadline."""
+        return self._deadline.expires_at - time.monotonic()
 
     def tick(self) -> None:
-        """For a loop whose every turn is short."""
+        """Renews the progress deadline. A main loop calls this in each iteration."""
         self.allow(self._settings.step_timeout, "its main loop")
 
     def started(self) -> None:
-        """From here on heartbeats must be prompt, and SIGTERM only sets `is_draining`."""
-        self._patience = 1
-        self._send(patience=1)
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "is_draining", True))
+        """Ends loading. After this, heartbeats must be prompt, and SIGTERM sets `is_draining`."""
+        self._timeout_factor = 1
+        self._send_heartbeat()
+        signal.signal(signal.SIGTERM, self._start_draining)
 
     @contextmanager
-    def loading(self, doing: str) -> Iterator[None]:
-        self.allow(self._settings.load_timeout, doing)
-        self._patience = LOADING_PATIENCE
-        self._send(patience=self._patience)
+    def loading(self, activity: str) -> Iterator[None]:
+        """Gives a slow block, such as a warm-up, the same time limits as the start."""
+        self.allow(self._settings.load_timeout, activity)
+        self._timeout_factor = LOADING_TIMEOUT_FACTOR
+        self._send_heartbeat()
         try:
             yield
         finally:
             self.started()
 
     def report_ready(self, **addresses: str) -> None:
+        """`addresses` are where the service can be reached, by the name of the protocol."""
         self._send(ready=addresses)
 
     def report_not_ready(self) -> None:
@@ -76,19 +96,27 @@ class Heartbeat:
     def report_error(self, error: NanoserveError) -> None:
         self._send(reason=error.reason, message=error.message)
 
+    def _start_draining(self, *signal_details: object) -> None:
+        self.is_draining = True
+
+    def _send_heartbeat(self) -> None:
+        self._send(timeout_factor=self._timeout_factor)
+
     def _send(self, **report: object) -> None:
-        with suppress(OSError):  # a parent that is not reading must not hold us up
+        # A parent that is not reading must not block the service, so the report may be dropped.
+        with suppress(OSError):
             self._socket.send(json.dumps(report).encode() + b"\n", socket.MSG_DONTWAIT)
 
-    def _beat(self) -> None:
-        # The parent never writes, so the socket is readable only at its end.
-        while not readable([self._socket], self._settings.heartbeat_timeout / 5):
-            deadline, seconds, doing = self._promise
-            if time.monotonic() > deadline:
-                message = f"stuck in {doing} for over {seconds:.0f} s"
+    def _run_watchdog(self) -> None:
+        interval = self._settings.heartbeat_timeout / _HEARTBEATS_PER_TIMEOUT
+        # The parent never writes, so the socket becomes readable only when the parent is gone.
+        while not wait_readable([self._socket], interval):
+            deadline = self._deadline
+            if time.monotonic() > deadline.expires_at:
+                message = f"stuck in {deadline.activity} for over {deadline.seconds:.0f} s"
                 self.report_error(NanoserveError(Reason.UNAVAILABLE, message))
                 os._exit(1)
-            self._send(patience=self._patience)
+            self._send_heartbeat()
         if self._private_folder:
             shutil.rmtree(self._private_folder, ignore_errors=True)
         os._exit(1)

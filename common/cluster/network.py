@@ -27,20 +27,6 @@ RECONNECT_OPTIONS = [
 ]
 
 
-# Without pings, a stream over a cut link would wait for hours.
-CLIENT_OPTIONS = [
-    *RECONNECT_OPTIONS,
-    # A name may stand for many routers. By default it is looked up again only after 30 s.
-    ("grpc.lb_policy_name", "round_robin"),
-    ("grpc.dns_min_time_between_resolutions_ms", 1000),
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.max_receive_message_length", -1),
-]
-
-
 def front_options(max_streams: int, max_connection_age: float | None) -> Options:
     options = [
         *SERVER_OPTIONS,

@@ -93,6 +93,7 @@ def first_difference(ours: Mapping[str, object], theirs: Mapping[str, object]) -
 
 
 def version_mismatch(theirs: Capabilities) -> str | None:
+    """Describes the difference, if the other side speaks another version of the protocols."""
     if theirs.protocol_version == PROTOCOL_VERSION:
         return None
     return f"protocol version differs: {theirs.protocol_version} against {PROTOCOL_VERSION}"

@@ -1,62 +1,77 @@
-"""The folder of LoRA adapters: a subfolder each, as PEFT saves them."""
+"""Reads the folder of LoRA adapters, which has a subfolder for each in PEFT's layout."""
 
 import hashlib
 import os
 from pathlib import Path
+from typing import NamedTuple
 
-from nanoserve.common.config.files import file_state
+from nanoserve.common.config.files import FileState, file_state
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+
+
+class AdapterContent(NamedTuple):
+    """The bytes of an adapter's two files, and the digest that identifies them."""
+
+    config: bytes
+    weights: bytes
+    digest: str
 
 
 class AdapterFiles:
+    """The adapters in `lora_dir`. Routers look up their digests, and workers read their files."""
+
     def __init__(self, folder: str) -> None:
+        # Unlike os.path's functions, Path's raise on an unknown ~user or a very long name.
         self._folder = Path(os.path.expanduser(folder))  # noqa: PTH111
-        if not os.path.isdir(self._folder):  # noqa: PTH112  (Path's own raises on a long name)
-            raise NanoserveError(
-                Reason.INVALID_SETTING, f"lora_dir {quote(folder)} is not a folder"
-            )
-        self._digests: dict[str, tuple[object, str]] = {}  # by name, with the files' state
+        if not os.path.isdir(self._folder):  # noqa: PTH112
+            message = f"lora_dir {quote(folder)} is not a folder"
+            raise NanoserveError(Reason.INVALID_SETTING, message)
+        # By adapter name: the state of its files when they were last read, and their digest.
+        self._digests: dict[str, tuple[list[FileState], str]] = {}
 
     def names(self) -> list[str]:
-        """A hidden subfolder is none, so an adapter can be written there and then renamed."""
+        """Skips hidden subfolders, so that an adapter can be written to one and then renamed."""
         try:
             with os.scandir(self._folder) as entries:
-                found = [each.name for each in entries if each.is_dir()]
+                found = [entry.name for entry in entries if entry.is_dir()]
         except OSError:
             return []
         return sorted(name for name in found if name.isprintable() and not name.startswith("."))
 
     def digest(self, name: str) -> str:
-        """Of the content. The files are read again only when they have changed."""
+        """The digest of an adapter's content. Its files are read again only if they changed."""
         try:
-            state = [file_state(self._folder / name / each) for each in (CONFIG, WEIGHTS)]
+            states = [file_state(self._folder / name / filename) for filename in (CONFIG, WEIGHTS)]
         except OSError as error:
-            raise _unreadable(name, error) from error
-        if self._digests.get(name, (None, ""))[0] != state:
-            self._digests[name] = state, self.read(name)[2]
-        return self._digests[name][1]
+            raise _read_error(name, error) from error
+        known_states, digest = self._digests.get(name, (None, ""))
+        if states != known_states:
+            digest = self.read(name).digest
+            self._digests[name] = states, digest
+        return digest
 
-    def read(self, name: str) -> tuple[bytes, bytes, str]:
-        """The config, the weights, and their digest."""
-        if name not in self.names():  # so no name leads out of the folder
+    def read(self, name: str) -> AdapterContent:
+        # This check also keeps a name such as "../x" from leading out of the folder.
+        if name not in self.names():
             raise adapter_fault(name, "it is not in lora_dir")
         try:
-            config, weights = (
-                (self._folder / name / each).read_bytes() for each in (CONFIG, WEIGHTS)
-            )
+            config = (self._folder / name / CONFIG).read_bytes()
+            weights = (self._folder / name / WEIGHTS).read_bytes()
         except OSError as error:
-            raise _unreadable(name, error) from error
-        both = hashlib.sha256(config).digest() + hashlib.sha256(weights).digest()
-        return config, weights, hashlib.sha256(both).hexdigest()
+            raise _read_error(name, error) from error
+        file_digests = hashlib.sha256(config).digest() + hashlib.sha256(weights).digest()
+        return AdapterContent(config, weights, hashlib.sha256(file_digests).hexdigest())
 
 
 def adapter_fault(name: str, problem: str) -> NanoserveError:
     return NanoserveError(Reason.BAD_ADAPTER, f"adapter {quote(name)}: {problem}")
 
 
-def _unreadable(name: str, error: OSError) -> NanoserveError:
-    # Callers see this, so it gives no path.
+def _read_error(name: str, error: OSError) -> NanoserveError:
+    # Clients see this message, so it names the file without the server's path.
+    filename = Path(error.filename or "").name
     cause = error.strerror or first_line(error)
-    return adapter_fault(name, f"cannot read {Path(error.filename or '').name}: {cause}")
+    return adapter_fault(name, f"cannot read {filename}: {cause}")

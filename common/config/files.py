@@ -1,12 +1,17 @@
-"""Reads the text files that users save, and notices when a file changes."""
+"""Reads the text files that users save, and notices when a file changes.
 
+All decoding of users' files is here. The standard library's `json.detect_encoding` tells UTF-8,
+UTF-16 and UTF-32 apart, with or without the byte order mark that Windows adds.
+"""
+
+import io
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 
 class FileState(NamedTuple):
-    """Changes whenever the file does. No program can set a file's ctime back after a write."""
+    """Metadata that changes whenever the file does, as no program can set a ctime back."""
 
     inode: int
     size: int
@@ -20,10 +25,14 @@ def file_state(path: Path) -> FileState:
 
 
 def decode_text(data: bytes) -> str:
-    """Takes UTF-8, UTF-16 or UTF-32, with or without the byte order mark that Windows adds."""
     return data.decode(json.detect_encoding(data))
 
 
+def decode_stream(file: io.BufferedReader, errors: str) -> TextIO:
+    """Like `decode_text`, for a pipe or a large file. `errors` names a codec error handler."""
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors)
+
+
 def read_text_file(path: Path) -> str:
-    """The file's text, with Windows line endings turned into newlines."""
+    """Returns the file's text, with Windows line endings turned into newlines."""
     return decode_text(path.read_bytes()).replace("\r\n", "\n")

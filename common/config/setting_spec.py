@@ -1,4 +1,4 @@
-"""What one setting accepts."""
+"""Checks what users give as settings: the value of each, and the names of variables."""
 
 import os
 import re
@@ -7,54 +7,75 @@ from typing import Any, Literal
 
 from nanoserve.common.errors import NanoserveError, Reason, quote
 
-# Who reads a setting. "llm" and "serve" also take everything that their own services read.
-Reader = Literal["llm", "serve", "router", "scheduler", "worker"]
+# A part of nanoserve that takes settings: the class `LLM`, `nanoserve serve`, or one service. The
+# first two also take the settings of the services that they run.
+Component = Literal["llm", "serve", "router", "scheduler", "worker"]
 
 _BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
 @dataclass(frozen=True)
-class Spec:
-    kind: type
-    readers: tuple[Reader, ...]
+class SettingSpec:
+    """One setting's type, help text and limits, and the components that read it."""
+
+    value_type: type
+    read_by: tuple[Component, ...]
     help: str
     choices: tuple[object, ...] = ()
-    low: float = 1
-    high: float = 2**31 - 1
+    # The range of a number. For a secret, `minimum` is its shortest length.
+    minimum: float = 1
+    maximum: float = 2**31 - 1
+    # A secret is never shown in a message.
     is_secret: bool = False
-    protects: bool = False  # so, as for a secret, an empty variable is a mistake and not "unset"
+    # An empty variable usually means "unset". For a secret or a setting that protects the server
+    # it is an error, so that a broken deployment script cannot turn the protection off.
+    is_protective: bool = False
 
     def check(self, label: str, value: object) -> Any:
-        """The value as this setting's type; flags and variables arrive as text."""
+        """Returns the value as this setting's type, or raises an error that names `label`."""
+        # Flags and variables arrive as text.
         parsed: Any = self._parse(value) if isinstance(value, str) else value
         if isinstance(parsed, os.PathLike):
             parsed = os.fspath(parsed)
-        if self.kind is float and type(parsed) is int:
+        if self.value_type is float and type(parsed) is int:
             parsed = float(parsed)
-        if type(parsed) is self.kind and self._allows(parsed):
+        # isinstance would accept True as an integer.
+        if type(parsed) is self.value_type and self._is_within_limits(parsed):
             return parsed
-        message = f"{label} must be {self._expectation()}"
-        message += "" if self.is_secret else f", not {quote(value)}"
+        message = f"{label} must be {self._describe_limits()}"
+        if not self.is_secret:
+            message += f", not {quote(value)}"
         raise NanoserveError(Reason.INVALID_SETTING, message)
 
     def _parse(self, text: str) -> object:
+        """Returns None if the text is not a value of this setting's type."""
+        if self.value_type is bool:
+            return _BOOLEANS.get(text.lower())
         try:
-            return _BOOLEANS[text.lower()] if self.kind is bool else self.kind(text)
-        except (KeyError, ValueError):
+            return self.value_type(text)
+        except ValueError:
             return None
 
-    def _allows(self, value: Any) -> bool:
+    def _is_within_limits(self, value: Any) -> bool:
         if self.choices:
             return value in self.choices
-        if self.is_secret:  # it travels in a header
-            return all(re.fullmatch(rf"[!-~]{{{self.low},}}", key) for key in value.split(","))
-        return bool(self.low <= value <= self.high) if self.kind in (int, float) else value != ""
+        if self.is_secret:
+            # A key travels in a header, so it must be printable ASCII without spaces.
+            pattern = rf"[!-~]{{{self.minimum},}}"
+            return all(re.fullmatch(pattern, key) for key in value.split(","))
+        if self.value_type in (int, float):
+            return bool(self.minimum <= value <= self.maximum)
+        return bool(value != "")
 
-    def _expectation(self) -> str:
+    def _describe_limits(self) -> str:
         if self.choices:
             return f"one of {', '.join(map(str, self.choices))}"
         if self.is_secret:
-            return f"at least {self.low} printable ASCII characters, without spaces"
-        span = f"from {self.low:,} to {self.high:,}"
-        kinds = {int: f"an integer {span}", float: f"a number {span}", bool: "true or false"}
-        return kinds.get(self.kind, "a string that is not empty")
+            return f"at least {self.minimum} printable ASCII characters, without spaces"
+        if self.value_type is int:
+            return f"an integer from {self.minimum:,} to {self.maximum:,}"
+        if self.value_type is float:
+            return f"a number from {self.minimum:,} to {self.maximum:,}"
+        if self.value_type is bool:
+            return "true or false"
+        return "a string that is not empty"

@@ -5,413 +5,581 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from nanoserve.common.config.setting_spec import Reader, Spec
+from nanoserve.common.config.setting_spec import Component, SettingSpec
 from nanoserve.common.config.variables import PREFIX, is_from_kubernetes
 from nanoserve.common.errors import NanoserveError, Reason, quote, suggestion
 
-_TEXT: tuple[Reader, ...] = ("llm", "serve", "router")
-_ENGINE: tuple[Reader, ...] = ("llm", "serve", "worker")
+# The usual groups of components that read a setting. `LLM` does the work of all three services, so
+# it takes their settings too, except those that concern serving clients over a network.
+_ROUTER: tuple[Component, ...] = ("llm", "serve", "router")
+_SCHEDULER: tuple[Component, ...] = ("llm", "serve", "scheduler")
+_WORKER: tuple[Component, ...] = ("llm", "serve", "worker")
+_ROUTER_AND_WORKER: tuple[Component, ...] = ("llm", "serve", "router", "worker")
+_SERVER_ONLY: tuple[Component, ...] = ("serve", "router")
+_SERVICES: tuple[Component, ...] = ("router", "scheduler", "worker")
 
-_FRONT: tuple[Reader, ...] = ("serve", "router")
-_SERVICES: tuple[Reader, ...] = ("router", "scheduler", "worker")
-_SECONDS = {"low": 0.1, "high": 86400}
+_SECONDS_RANGE = {"minimum": 0.1, "maximum": 86400}
 
+# Other names for settings, as vLLM has them.
 ALIASES = {"max_model_len": "max_seq_len"}
 CLIENT_KEY_VARIABLE = "NANOSERVE_API_KEY"
 
 
 def _setting(
-    default: object, kind: type, readers: tuple[Reader, ...], help: str, **limits: Any
+    default: object, value_type: type, read_by: tuple[Component, ...], help: str, **limits: Any
 ) -> Any:
-    spec = Spec(kind, readers, help, **limits)
+    """Declares a field of Settings. `limits` are further fields of SettingSpec."""
+    spec = SettingSpec(value_type, read_by, help, **limits)
     return field(default=default, repr=not spec.is_secret, metadata={"spec": spec})
 
 
 @dataclass(frozen=True)
 class Settings:
-    model: str = _setting("", str, (*_TEXT, "worker"), "A Hugging Face model name, or a folder.")
+    """The values of all the settings. Use `resolve` to build them from what a user gave."""
+
+    # The model, and how text goes in and out.
+    model: str = _setting(
+        "",
+        str,
+        _ROUTER_AND_WORKER,
+        "The name of a model on the Hugging Face Hub, or the path of a local model folder.",
+    )
     revision: str | None = _setting(
-        None, str, (*_TEXT, "worker"), "The hub model's branch, tag or commit. Default: main."
+        None,
+        str,
+        _ROUTER_AND_WORKER,
+        "The branch, tag or commit of a model on the Hub. Default: main.",
     )
     served_model_name: str | None = _setting(
-        None, str, _TEXT, "The name that clients use. Default: the model as it was given."
+        None,
+        str,
+        _ROUTER,
+        "The model name that clients put in their requests. Default: the value of model.",
     )
     chat_template: str | None = _setting(
-        None, str, _TEXT, "A Jinja file to use in place of the model's chat template."
+        None, str, _ROUTER, "A Jinja file to use in place of the model's own chat template."
     )
     tool_format: str = _setting(
         "auto",
         str,
-        _TEXT,
-        "How the model writes tool calls; auto tells from the chat template.",
+        _ROUTER,
+        "The format in which the model writes tool calls. auto detects it from the chat template.",
         choices=("auto", "hermes", "llama3"),
     )
     override_generation_config: str | None = _setting(
-        None, str, _TEXT, "A JSON object whose keys replace those of generation_config.json."
+        None,
+        str,
+        _ROUTER,
+        "A JSON object whose keys replace those of the model's generation_config.json, which "
+        "holds the default sampling parameters.",
     )
     allow_control_tokens: bool = _setting(
-        False, bool, _TEXT, "Let control tokens typed into chat messages act as control tokens."
+        False,
+        bool,
+        _ROUTER,
+        "Tokenize special tokens that appear in chat messages as special tokens, and not as plain "
+        "text. Set this only if you trust the clients.",
     )
 
+    # Weights and LoRA adapters.
     load_format: str = _setting(
         "safetensors",
         str,
-        (*_TEXT, "worker"),
-        "dummy makes random weights from config.json alone, for measuring speed.",
+        _ROUTER_AND_WORKER,
+        "How weights are loaded. dummy uses random weights and needs only config.json, which is "
+        "useful for measuring speed.",
         choices=("safetensors", "dummy"),
     )
     lora_dir: str | None = _setting(
-        None, str, (*_TEXT, "worker"), "A folder of PEFT LoRA adapters, with a subfolder for each."
+        None,
+        str,
+        _ROUTER_AND_WORKER,
+        "A folder of LoRA adapters in PEFT's format, with a subfolder for each. A request selects "
+        "one by giving the subfolder's name as its model.",
     )
     max_loras: int = _setting(
-        8, int, _ENGINE, "The most adapters that are loaded at once.", high=256
+        8,
+        int,
+        _WORKER,
+        "The maximum number of LoRA adapters that are loaded at the same time.",
+        maximum=256,
     )
-    max_lora_rank: int = _setting(64, int, _ENGINE, "The highest rank of an adapter.", high=1024)
+    max_lora_rank: int = _setting(
+        64, int, _WORKER, "The highest LoRA rank that an adapter may have.", maximum=1024
+    )
 
+    # The engine: devices, parallelism, scheduling and the KV cache.
     device: str = _setting(
         "auto",
         str,
-        _ENGINE,
-        "Where the model runs; auto is a GPU if there is one.",
+        _WORKER,
+        "The device to run the model on. auto uses a GPU if there is one.",
         choices=("auto", "cpu", "cuda"),
     )
     attention_backend: str = _setting(
         "auto",
         str,
-        _ENGINE,
-        "Attention on a GPU; auto is triton.",
+        _WORKER,
+        "The attention kernels to use on a GPU. auto means triton.",
         choices=("auto", "triton", "flash-attn"),
     )
     dtype: str = _setting(
         "auto",
         str,
-        _ENGINE,
-        "The type of the weights that are not quantized; auto is the checkpoint's.",
+        _WORKER,
+        "The data type of the weights that are not quantized. auto uses the checkpoint's.",
         choices=("auto", "bfloat16", "float16", "float32"),
     )
     quantization: str | None = _setting(
         None,
         str,
-        _ENGINE,
-        "Round the weights as they load. A quantized checkpoint always runs as it is stored.",
+        _WORKER,
+        "Quantize the weights while loading them. A checkpoint that is already quantized always "
+        "runs as it is stored.",
         choices=("int8",),
     )
     kv_cache_dtype: str = _setting(
         "auto",
         str,
-        _ENGINE,
-        "The type of the KV cache; auto is dtype.",
+        _WORKER,
+        "The data type of the KV cache. auto uses dtype.",
         choices=("auto", "int8"),
     )
-    tensor_parallel_size: int = _setting(1, int, _ENGINE, "The workers that share each layer.")
+    tensor_parallel_size: int = _setting(
+        1, int, _WORKER, "The number of workers that each layer is sharded across."
+    )
     pipeline_parallel_size: int = _setting(
-        1, int, _ENGINE, "The stages that the layers are split into, each with its own workers."
+        1,
+        int,
+        _WORKER,
+        "The number of pipeline stages that the layers are split into. Each stage has its own "
+        "workers.",
     )
     speculative_model: str | None = _setting(
-        None, str, _ENGINE, "Where guesses of the next tokens come from: ngram, or a small model."
+        None,
+        str,
+        _WORKER,
+        "Turn on speculative decoding, with draft tokens from ngram (lookup in the text so far) "
+        "or from the small model that you name.",
     )
     scheduling_policy: str = _setting(
         "priority",
         str,
-        ("llm", "serve", "scheduler"),
-        "Who starts first: priority, fcfs, deadline, shortest, or your own as MODULE:CLASS.",
+        _SCHEDULER,
+        "The order in which waiting requests start: priority, fcfs, deadline, shortest, or your "
+        "own class as MODULE:CLASS.",
     )
     max_num_seqs: int = _setting(
-        256, int, _ENGINE, "The most requests that run at once.", high=65536
+        256,
+        int,
+        _WORKER,
+        "The maximum number of sequences that run at the same time.",
+        maximum=65536,
     )
     max_num_batched_tokens: int | None = _setting(
         None,
         int,
-        _ENGINE,
-        "The most tokens in one step; longer prompts go in chunks. Default: 512 on a CPU, 8,192 "
-        "on a GPU.",
-        high=2**20,
+        _WORKER,
+        "The token budget of one step. A longer prompt is prefilled in chunks. Default: 512 on a "
+        "CPU, 8,192 on a GPU.",
+        maximum=2**20,
     )
     max_token_gap_ms: float | None = _setting(
         None,
         float,
-        ("llm", "serve", "scheduler"),
-        "Cut prompts into chunks so small that running streams wait no longer for a token.",
-        high=3_600_000,
+        _SCHEDULER,
+        "A target for the time between the tokens of a running stream, in milliseconds. Prefill "
+        "chunks are made small enough to meet it.",
+        maximum=3_600_000,
     )
     max_seq_len: int | None = _setting(
         None,
         int,
-        _ENGINE,
-        "The most tokens in a request and its answer. Default: the model's limit, or what the KV "
-        "cache holds.",
-        low=2,
+        _WORKER,
+        "The maximum length of a prompt and its answer together, in tokens. Default: the model's "
+        "limit, or what the KV cache holds if that is less.",
+        minimum=2,
     )
     kvcache_block_size: int | None = _setting(
         None,
         int,
-        _ENGINE,
-        "Tokens in a KV block. Default: 16, or 256 for flash-attn 2.",
+        _WORKER,
+        "The number of tokens in a KV cache block. Default: 16, or 256 with flash-attn 2.",
         choices=(16, 32, 64, 128, 256),
     )
     num_kvcache_blocks: int | None = _setting(
         None,
         int,
-        _ENGINE,
-        "Blocks in the KV cache. Default: what max_num_seqs full contexts need, if that fits in a "
-        "quarter of the free memory, or within gpu_memory_utilization.",
+        _WORKER,
+        "The number of blocks in the KV cache. Default: enough for max_num_seqs full contexts, "
+        "limited to a quarter of the free memory on a CPU, and by gpu_memory_utilization on a "
+        "GPU.",
     )
     gpu_memory_utilization: float = _setting(
-        0.9, float, _ENGINE, "The share of a GPU's memory to fill.", low=0.01, high=1
+        0.9,
+        float,
+        _WORKER,
+        "The fraction of each GPU's memory to use, for the model and the KV cache together.",
+        minimum=0.01,
+        maximum=1,
     )
     enforce_eager: bool = _setting(
         False,
         bool,
-        _ENGINE,
-        "Run every step from Python; never replay a CUDA graph or a recorded step.",
+        _WORKER,
+        "Run every step from Python, and never replay a CUDA graph or a recorded CPU step.",
     )
     cpu_kernels: str = _setting(
         "auto",
         str,
-        _ENGINE,
-        "The CPU kernels; auto is the fastest that the processor runs.",
+        _WORKER,
+        "The build of the CPU kernels to use. auto picks the fastest that the processor supports.",
         choices=("auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"),
     )
     num_threads: int | None = _setting(
-        None, int, _ENGINE, "Threads in each worker. Default: its share of the cores.", high=1024
+        None,
+        int,
+        _WORKER,
+        "The number of threads in each worker. Default: the cores, divided among the host's "
+        "workers.",
+        maximum=1024,
     )
 
+    # Serving clients.
     host: str = _setting(
         "127.0.0.1",
         str,
         ("serve", *_SERVICES),
-        "The address to serve clients and probes on; with unix:PATH, a router serves only gRPC.",
+        "The address to listen on for clients and health probes. With unix:PATH, a router serves "
+        "only gRPC.",
     )
     grpc_port: int = _setting(
-        50051, int, _FRONT, "The gRPC port; 0 picks a free one.", low=0, high=65535
+        50051,
+        int,
+        _SERVER_ONLY,
+        "The port for gRPC. 0 picks a free port.",
+        minimum=0,
+        maximum=65535,
     )
     http_port: int = _setting(
-        8000, int, _FRONT, "The HTTP port; 0 picks a free one.", low=0, high=65535
+        8000, int, _SERVER_ONLY, "The port for HTTP. 0 picks a free port.", minimum=0, maximum=65535
     )
     probe_port: int | None = _setting(
         None,
         int,
         ("serve", *_SERVICES),
-        "An HTTP port for health alone, and on a router for metrics; never with TLS.",
-        low=0,
-        high=65535,
+        "An extra HTTP port that serves only health checks and, on a router, metrics. It never "
+        "uses TLS.",
+        minimum=0,
+        maximum=65535,
     )
     max_connection_age: float | None = _setting(
         None,
         float,
-        _FRONT,
-        "Seconds after which a client is asked to connect anew; its open streams finish first.",
-        **_SECONDS,
+        _SERVER_ONLY,
+        "Ask a client to reconnect once its connection is this many seconds old, so that load "
+        "spreads to new routers. Open streams finish first.",
+        **_SECONDS_RANGE,
     )
     tls_cert: str | None = _setting(
-        None, str, _FRONT, "A PEM certificate chain; turns on TLS.", protects=True
+        None,
+        str,
+        _SERVER_ONLY,
+        "A PEM file with the server's certificate chain. Setting it turns on TLS.",
+        is_protective=True,
     )
     tls_key: str | None = _setting(
-        None, str, _FRONT, "The PEM private key of tls_cert.", protects=True
+        None, str, _SERVER_ONLY, "A PEM file with the private key of tls_cert.", is_protective=True
     )
     tls_client_ca: str | None = _setting(
         None,
         str,
-        _FRONT,
-        "PEM authorities; clients must show a certificate from one of them.",
-        protects=True,
+        _SERVER_ONLY,
+        "A PEM file of certificate authorities. Clients must present a certificate that one of "
+        "them signed (mutual TLS).",
+        is_protective=True,
     )
     api_keys: str | None = _setting(
-        None, str, _FRONT, "Keys, with commas between; calls must carry one.", is_secret=True, low=8
+        None,
+        str,
+        _SERVER_ONLY,
+        "A comma-separated list of API keys. Every call must carry one of them.",
+        is_secret=True,
+        minimum=8,
     )
     api_key: str | None = _setting(
-        None, str, _FRONT, "One key, in place of api_keys. Clients read it too.", is_secret=True
+        None,
+        str,
+        _SERVER_ONLY,
+        "A single API key, in place of api_keys. The commands that call a server send it.",
+        is_secret=True,
     )
     allow_anonymous: bool = _setting(
-        False, bool, _FRONT, "Start without keys even where other hosts or keyed routers are."
+        False,
+        bool,
+        _SERVER_ONLY,
+        "Let a router run without API keys, even if other hosts can reach it, or if it shares a "
+        "scheduler with routers that have keys.",
     )
     allowed_hosts: str | None = _setting(
         None,
         str,
-        _FRONT,
-        "Names, with commas between, that a server without keys accepts in Host and Origin.",
+        _SERVER_ONLY,
+        "A comma-separated list of further host names that a server without API keys accepts in "
+        "the Host and Origin headers.",
     )
     admin_key: str | None = _setting(
         None,
         str,
-        _FRONT,
-        "The key for admin calls, which are otherwise off.",
+        _SERVER_ONLY,
+        "The key for the admin API. Without it, the admin API is off.",
         is_secret=True,
-        low=8,
+        minimum=8,
     )
     requests_per_minute: int | None = _setting(
-        None, int, _FRONT, "A limit for each key, on each router.", protects=True
+        None,
+        int,
+        _SERVER_ONLY,
+        "The rate limit on requests for each API key. Each router counts separately.",
+        is_protective=True,
     )
     tokens_per_minute: int | None = _setting(
         None,
         int,
-        _FRONT,
-        "A limit on prompt and answer tokens for each key, on each router.",
-        protects=True,
+        _SERVER_ONLY,
+        "The rate limit on prompt and output tokens for each API key. Each router counts "
+        "separately.",
+        is_protective=True,
     )
-    max_streams: int = _setting(4096, int, _FRONT, "The most calls that a router has open.")
+    max_streams: int = _setting(
+        4096,
+        int,
+        _SERVER_ONLY,
+        "The maximum number of calls that a router has open at the same time. It rejects further "
+        "calls as overloaded.",
+    )
     max_waiting: int = _setting(
-        1024, int, ("serve", "scheduler"), "The most requests that wait for their turn to start."
+        1024,
+        int,
+        ("serve", "scheduler"),
+        "The maximum number of requests in a scheduler's waiting queue.",
     )
 
+    # Connections between the services.
     scheduler_address: str = _setting(
         "127.0.0.1:50052",
         str,
         ("router", "scheduler"),
-        "Where routers reach the scheduler: HOST:PORT or unix:PATH. A router takes several, with "
-        "commas between, and follows every address that a name has.",
+        "The address at which routers reach the scheduler: HOST:PORT or unix:PATH. A router "
+        "accepts a comma-separated list, and connects to every address that a host name resolves "
+        "to.",
     )
     plan_address: str = _setting(
         "127.0.0.1:50053",
         str,
         ("scheduler", "worker"),
-        "Where workers reach the scheduler: HOST:PORT or unix:PATH.",
+        "The address at which workers reach the scheduler: HOST:PORT or unix:PATH.",
     )
     cluster_key: str | None = _setting(
         None,
         str,
         _SERVICES,
-        "A secret that authenticates and encrypts the inner links.",
+        "A secret, shared by all the services, that authenticates and encrypts their connections "
+        "to the scheduler.",
         is_secret=True,
-        low=32,
+        minimum=32,
     )
     cluster_key_file: str | None = _setting(
         None,
         str,
         _SERVICES,
-        "In place of cluster_key: a file that holds it. The first service to start makes the file.",
-        protects=True,
+        "A file that holds the cluster key, in place of cluster_key. If it is missing, the first "
+        "service to start creates it.",
+        is_protective=True,
     )
     trust_network: bool = _setting(
-        False, bool, _SERVICES, "Allow inner links that no key protects."
+        False,
+        bool,
+        _SERVICES,
+        "Allow connections between the services that no cluster key protects. Set this only on a "
+        "private network.",
     )
-    rank: int = _setting(0, int, ("worker",), "This worker's place in its group.", low=0)
+    rank: int = _setting(
+        0,
+        int,
+        ("worker",),
+        "This worker's index among the workers of its replica, from 0.",
+        minimum=0,
+    )
     ranks_per_host: int | None = _setting(
         None,
         int,
         ("worker",),
-        "The workers that share this host's cores, memory and GPUs. Default: all.",
+        "The number of workers that share this host's cores, memory and GPUs. Default: all the "
+        "workers of the replica.",
     )
     node_rank: int | None = _setting(
         None,
         int,
         ("worker",),
-        "In place of rank: this host's place in its group. The command then runs all the host's "
-        "workers.",
-        low=0,
+        "This host's index among the hosts of its replica, from 0. Give it in place of rank to "
+        "start all the host's workers with one command.",
+        minimum=0,
     )
 
+    # Logs, traces and profiles.
     log_format: str = _setting(
         "text",
         str,
         ("serve", *_SERVICES),
-        "How log lines are written; json is one object a line.",
+        "The format of log lines. json writes one object on each line.",
         choices=("text", "json"),
     )
     log_requests: bool = _setting(
-        False, bool, _FRONT, "Log a line for every call, with its id, outcome, tokens and times."
+        False,
+        bool,
+        _SERVER_ONLY,
+        "Log one line for every call, with its id, outcome, token counts and timings.",
     )
     otlp_endpoint: str | None = _setting(
         None,
         str,
         ("serve", "router", "scheduler"),
-        "An OpenTelemetry collector's gRPC URL, such as http://localhost:4317; turns on traces.",
+        "The gRPC URL of an OpenTelemetry collector, such as http://localhost:4317. Setting it "
+        "turns on tracing.",
     )
     profile: bool = _setting(
         False,
         bool,
         ("llm", "serve", "router", "scheduler"),
-        "Record from the start where the time goes.",
+        "Record a profile, from the start, of the time spent in each stage.",
     )
 
+    # Time limits.
     heartbeat_timeout: float = _setting(
         5.0,
         float,
         ("llm", "serve", *_SERVICES),
-        "Seconds of silence that make a process or link dead.",
-        **_SECONDS,
+        "A process or a connection counts as dead after this many seconds without a heartbeat.",
+        **_SECONDS_RANGE,
     )
     step_timeout: float = _setting(
         30.0,
         float,
         ("llm", "serve", *_SERVICES),
-        "Seconds that make the smallest step stuck; a larger step gets more, in proportion.",
-        **_SECONDS,
+        "A small step counts as stuck after this many seconds. A larger step gets more time, in "
+        "proportion to its work.",
+        **_SECONDS_RANGE,
     )
     load_timeout: float = _setting(
         1800.0,
         float,
         ("llm", "serve", *_SERVICES),
-        "Seconds allowed for loading, and for compiling.",
-        **_SECONDS,
+        "The time limit, in seconds, for loading the model, and again for compiling and warming "
+        "up.",
+        **_SECONDS_RANGE,
     )
     recovery_timeout: float = _setting(
         120.0,
         float,
-        _FRONT,
-        "Seconds that a stream waits for a scheduler before it fails.",
-        **_SECONDS,
+        _SERVER_ONLY,
+        "The time, in seconds, that a stream waits for a scheduler to come back before it fails.",
+        **_SECONDS_RANGE,
     )
     drain_timeout: float = _setting(
         25.0,
         float,
         ("serve", *_SERVICES),
-        "Seconds to finish open streams after SIGTERM.",
-        **_SECONDS,
+        "The time, in seconds, that open streams get to finish after SIGTERM.",
+        **_SECONDS_RANGE,
     )
 
     @classmethod
     def resolve(
-        cls, reader: Reader, given: Mapping[str, object], environ: Mapping[str, str] = os.environ
+        cls,
+        component: Component,
+        given: Mapping[str, object],
+        environ: Mapping[str, str] = os.environ,
     ) -> "Settings":
-        """What was given, else the environment, else the default. None counts as not given."""
-        specs = specs_for(reader)
-        values = {}
-        for keyword, value in given.items():
-            name = ALIASES.get(keyword, keyword)
-            if name not in specs:
-                message = f"unknown setting {quote(keyword)}{suggestion(keyword, specs)}"
-                raise NanoserveError(Reason.INVALID_SETTING, message)
-            if name in values and value is not None:
-                raise NanoserveError(Reason.INVALID_SETTING, f"{name} is given under two names")
-            if value is not None:
-                values[name] = specs[name].check(keyword, value)
-        for variable, text in environ.items():
-            setting = VARIABLES.get(variable)
-            if setting not in specs or setting in values or is_from_kubernetes(variable, text):
-                continue
-            if text:
-                values[setting] = specs[setting].check(variable, text)
-            elif specs[setting].protects or specs[setting].is_secret:
-                message = f"{variable} is empty; give it a value, or unset it to go without"
-                raise NanoserveError(Reason.INVALID_SETTING, message)
+        """Takes each setting from `given`, or else from `environ`, or else uses its default.
+
+        Only the settings that `component` reads are accepted. None counts as not given.
+        """
+        specs = specs_for(component)
+        values = _check_keywords(given, specs)
+        remaining = {name: spec for name, spec in specs.items() if name not in values}
+        values |= _check_variables(environ, remaining)
         if "model" in specs and "model" not in values:
             message = "no model is given: name a Hugging Face model or a folder"
             raise NanoserveError(Reason.INVALID_SETTING, message)
         return cls(**values)
 
-    def environment(self, reader: Reader) -> dict[str, str]:
-        """This process's variables, with ours replaced by the settings that `reader` reads."""
-        others = {k: v for k, v in os.environ.items() if not k.startswith(PREFIX)}
-        ours = {name: getattr(self, name) for name in specs_for(reader)}
-        return others | {PREFIX + k.upper(): str(v) for k, v in ours.items() if v is not None}
+    def environment(self, component: Component) -> dict[str, str]:
+        """The environment for a child process. Of our variables, it has only those that it reads.
+
+        This keeps secrets from the services that do not need them.
+        """
+        environ = {name: text for name, text in os.environ.items() if not name.startswith(PREFIX)}
+        for name in specs_for(component):
+            value = getattr(self, name)
+            if value is not None:
+                environ[PREFIX + name.upper()] = str(value)
+        return environ
 
     @property
     def num_ranks(self) -> int:
+        """The number of workers in a replica."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def local_ranks(self) -> int:
+        """The number of workers on this host."""
         return self.ranks_per_host or self.num_ranks
 
     @property
     def draft_model(self) -> str | None:
+        """The speculative model, if it is a real model that workers must load."""
         return None if self.speculative_model == "ngram" else self.speculative_model
 
 
-SPECS: dict[str, Spec] = {each.name: each.metadata["spec"] for each in fields(Settings)}
+SPECS: dict[str, SettingSpec] = {each.name: each.metadata["spec"] for each in fields(Settings)}
+# Maps each environment variable to the name of its setting.
 VARIABLES = {PREFIX + name.upper(): ALIASES.get(name, name) for name in (*SPECS, *ALIASES)}
 
 
-def specs_for(reader: Reader) -> dict[str, Spec]:
-    return {name: spec for name, spec in SPECS.items() if reader in spec.readers}
+def specs_for(component: Component) -> dict[str, SettingSpec]:
+    return {name: spec for name, spec in SPECS.items() if component in spec.read_by}
+
+
+def _check_keywords(
+    given: Mapping[str, object], specs: Mapping[str, SettingSpec]
+) -> dict[str, Any]:
+    values = {}
+    for keyword, value in given.items():
+        name = ALIASES.get(keyword, keyword)
+        if name not in specs:
+            message = f"unknown setting {quote(keyword)}{suggestion(keyword, specs)}"
+            raise NanoserveError(Reason.INVALID_SETTING, message)
+        if value is None:
+            continue
+        if name in values:
+            raise NanoserveError(Reason.INVALID_SETTING, f"{name} is given under two names")
+        values[name] = specs[name].check(keyword, value)
+    return values
+
+
+def _check_variables(
+    environ: Mapping[str, str], specs: Mapping[str, SettingSpec]
+) -> dict[str, Any]:
+    values = {}
+    for variable, text in environ.items():
+        name = VARIABLES.get(variable, "")
+        if name not in specs or name in values or is_from_kubernetes(variable, text):
+            continue
+        spec = specs[name]
+        if text:
+            values[name] = spec.check(variable, text)
+        elif spec.is_protective or spec.is_secret:
+            message = f"{variable} is empty; give it a value, or unset it to go without"
+            raise NanoserveError(Reason.INVALID_SETTING, message)
+    return values

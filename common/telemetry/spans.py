@@ -1,7 +1,7 @@
 """Spans of time: the one mechanism behind both profiles and OpenTelemetry traces.
 
 A span on a `track` goes into the profiles that are being recorded. A span with a `parent` goes to
-the trace collector, if there is one. While neither is on, timing a block costs one test.
+the trace collector, if there is one. While neither is on, timing a block costs one `if`.
 """
 
 import threading
@@ -52,12 +52,14 @@ class OpenSpan:
         self._recorder = recorder
         self._name = name
         self._start = start
-        # Read once, so that a step of the wall clock cannot change the span's length.
-        self._to_unix = time.time() - time.monotonic()
+        # The offset is read once, so that a jump of the wall clock cannot change the span's length.
+        self._unix_offset = time.time() - time.monotonic()
         self._track = track
         self._traced = None
         if recorder.collector and parent is not None:
-            self._traced = recorder.collector.start(name, start + self._to_unix, parent, is_call)
+            self._traced = recorder.collector.start(
+                name, start + self._unix_offset, parent, is_call
+            )
 
     @property
     def trace_id(self) -> str | None:
@@ -71,13 +73,13 @@ class OpenSpan:
     def end(
         self, now: float, attributes: Mapping[str, Any] | None = None, error: str | None = None
     ) -> None:
-        start = self._start + self._to_unix
+        start = self._start + self._unix_offset
         span = Span(self._track, self._name, start, now - self._start, attributes)
         if self._track:
             for profile in self._recorder.profiles:
                 profile.append(span)
         if self._traced:
-            self._traced.end(now + self._to_unix, attributes or {}, error)
+            self._traced.end(now + self._unix_offset, attributes or {}, error)
 
     def __enter__(self) -> None:
         pass
@@ -87,11 +89,13 @@ class OpenSpan:
 
 
 class Recorder:
-    """Makes one process's spans. Every time that it takes is from `time.monotonic()`."""
+    """Creates one process's spans. Callers give it times from `time.monotonic()`."""
 
     def __init__(self, always_profiles: bool = False, collector: "Collector | None" = None) -> None:
         self.collector = collector
-        self._kept: deque[Span] | None = deque(maxlen=MAX_SPANS) if always_profiles else None
+        self._kept: deque[Span] | None = None
+        if always_profiles:
+            self._kept = deque(maxlen=MAX_SPANS)
         # The profiles being recorded. The list is replaced whole, so reading it needs no lock.
         self.profiles = [] if self._kept is None else [self._kept]
         self._lock = threading.Lock()
@@ -129,17 +133,23 @@ class Recorder:
         parent: Mapping[str, str] | None = None,
         is_call: bool = False,
     ) -> OpenSpan:
-        """`parent` holds W3C trace headers. Without valid ones, the span begins a new trace."""
+        """Starts a span.
+
+        `parent` holds W3C trace headers; without valid ones, the span begins a new trace. `is_call`
+        marks the span of a client's whole call, which OpenTelemetry calls a server span.
+        """
         return OpenSpan(self, name, now, track, parent, is_call)
 
     def span(self, track: str, stage: Stage) -> AbstractContextManager[None]:
         """Times a block for the profile."""
-        return self.start(stage, time.monotonic(), track=track) if self.profiles else _NOT_TIMED
+        if not self.profiles:
+            return _NOT_TIMED
+        return self.start(stage, time.monotonic(), track=track)
 
 
 @contextmanager
 def open_recorder(settings: Settings, service: str) -> Iterator[Recorder]:
-    """A service's recorder. On the way out, it sends the collector what is still queued."""
+    """Gives a service its recorder. On exit, the spans still queued are sent to the collector."""
     collector = _connect(settings.otlp_endpoint, service) if settings.otlp_endpoint else None
     try:
         yield Recorder(settings.profile, collector)
@@ -154,7 +164,7 @@ def _connect(endpoint: str, service: str) -> "Collector":
         message = f"otlp_endpoint must be {expected}, not {quote(endpoint)}"
         raise NanoserveError(Reason.INVALID_SETTING, message)
     try:
-        # OpenTelemetry's libraries are an optional extra, which only this module imports.
+        # OpenTelemetry's libraries are an optional extra, so they are imported only on use.
         from nanoserve.common.telemetry.otlp import Collector
 
         return Collector(endpoint, service)

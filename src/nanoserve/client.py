@@ -1,4 +1,4 @@
-"""gRPC clients that resume a stream when its router goes away. They import no torch."""
+"""The Python clients. They resume a stream if its router goes away, and do not import torch."""
 
 import asyncio
 import time
@@ -8,11 +8,11 @@ from typing import Any, Self, Unpack
 import grpc
 
 from nanoserve.client_core import (
-    Attempts,
+    BaseClient,
     CallOptions,
     PromptOrMessages,
-    Routers,
-    StreamAttempts,
+    ResumableStream,
+    RetryingCall,
     detokenize_request,
     tokenize_request,
 )
@@ -22,10 +22,10 @@ from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.protos import inference_pb2 as pb
 
 
-class Client(Routers[grpc.Channel]):
-    """Safe to share between threads."""
+class Client(BaseClient[grpc.Channel]):
+    """A blocking gRPC client for one or more routers. Threads may share it."""
 
-    _library = grpc
+    _grpc_module = grpc
 
     def generate(
         self,
@@ -33,7 +33,7 @@ class Client(Routers[grpc.Channel]):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[CallOptions],
     ) -> Completion:
-        """The whole answer to text, token ids, chat messages or a Chat."""
+        """Returns the whole answer. The prompt is text, token ids, chat messages or a Chat."""
         return join(list(self.stream(prompt, sampling_params, **options)))
 
     def stream(
@@ -42,8 +42,8 @@ class Client(Routers[grpc.Channel]):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[CallOptions],
     ) -> Generator[Completion, None, None]:
-        """The answer in pieces. Close it to cancel."""
-        return self._stream(StreamAttempts(self, prompt, sampling_params, options))
+        """Yields the answer in pieces. Closing the generator cancels the request."""
+        return self._stream(ResumableStream(self, prompt, sampling_params, options))
 
     def tokenize(self, prompt: str | Chat | Sequence[Json]) -> list[int]:
         return list(self._call("Tokenize", tokenize_request(prompt)).token_ids)
@@ -52,9 +52,8 @@ class Client(Routers[grpc.Channel]):
         return str(self._call("Detokenize", detokenize_request(token_ids)).text)
 
     def model_info(self, model: str = "") -> pb.GetModelInfoResponse:
-        info: pb.GetModelInfoResponse = self._call(
-            "GetModelInfo", pb.GetModelInfoRequest(model=model)
-        )
+        request = pb.GetModelInfoRequest(model=model)
+        info: pb.GetModelInfoResponse = self._call("GetModelInfo", request)
         return info
 
     def close(self) -> None:
@@ -68,35 +67,37 @@ class Client(Routers[grpc.Channel]):
         self.close()
 
     def _call(self, method: str, request: object) -> Any:
-        attempts = Attempts(self, method, request, timeout=None)
+        call = RetryingCall(self, method, request, timeout=None)
         while True:
             try:
-                response = attempts.start()
+                response = call.start_attempt()
             except grpc.RpcError as failure:
-                time.sleep(attempts.failed(failure))
+                time.sleep(call.retry_delay(failure))
             else:
-                attempts.succeeded()
+                call.record_success()
                 return response
 
-    def _stream(self, attempts: StreamAttempts) -> Generator[Completion, None, None]:
+    def _stream(self, stream: ResumableStream) -> Generator[Completion, None, None]:
         while True:
-            call, failure = attempts.start(), None
+            grpc_call = stream.start_attempt()
+            failure = None
             try:
-                for response in call:
-                    yield (piece := attempts.receive(response))
-                    if piece.usage:
+                for response in grpc_call:
+                    piece = stream.receive(response)
+                    yield piece
+                    if piece.usage:  # only the last piece has it
                         return
             except grpc.RpcError as error:
                 failure = error
             finally:
-                call.cancel()
-            time.sleep(attempts.failed(failure))
+                grpc_call.cancel()
+            time.sleep(stream.retry_delay(failure))
 
 
-class AsyncClient(Routers[grpc.aio.Channel]):
-    """As Client, for the tasks of one event loop."""
+class AsyncClient(BaseClient[grpc.aio.Channel]):
+    """The asyncio version of Client. The tasks of one event loop may share it."""
 
-    _library = grpc.aio
+    _grpc_module = grpc.aio
 
     async def generate(
         self,
@@ -112,18 +113,19 @@ class AsyncClient(Routers[grpc.aio.Channel]):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[CallOptions],
     ) -> AsyncGenerator[Completion, None]:
-        return self._stream(StreamAttempts(self, prompt, sampling_params, options))
+        return self._stream(ResumableStream(self, prompt, sampling_params, options))
 
     async def tokenize(self, prompt: str | Chat | Sequence[Json]) -> list[int]:
-        return list((await self._call("Tokenize", tokenize_request(prompt))).token_ids)
+        response = await self._call("Tokenize", tokenize_request(prompt))
+        return list(response.token_ids)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
-        return str((await self._call("Detokenize", detokenize_request(token_ids))).text)
+        response = await self._call("Detokenize", detokenize_request(token_ids))
+        return str(response.text)
 
     async def model_info(self, model: str = "") -> pb.GetModelInfoResponse:
-        info: pb.GetModelInfoResponse = await self._call(
-            "GetModelInfo", pb.GetModelInfoRequest(model=model)
-        )
+        request = pb.GetModelInfoRequest(model=model)
+        info: pb.GetModelInfoResponse = await self._call("GetModelInfo", request)
         return info
 
     async def close(self) -> None:
@@ -137,26 +139,28 @@ class AsyncClient(Routers[grpc.aio.Channel]):
         await self.close()
 
     async def _call(self, method: str, request: object) -> Any:
-        attempts = Attempts(self, method, request, timeout=None)
+        call = RetryingCall(self, method, request, timeout=None)
         while True:
             try:
-                response = await attempts.start()
+                response = await call.start_attempt()
             except grpc.RpcError as failure:
-                await asyncio.sleep(attempts.failed(failure))
+                await asyncio.sleep(call.retry_delay(failure))
             else:
-                attempts.succeeded()
+                call.record_success()
                 return response
 
-    async def _stream(self, attempts: StreamAttempts) -> AsyncGenerator[Completion, None]:
+    async def _stream(self, stream: ResumableStream) -> AsyncGenerator[Completion, None]:
         while True:
-            call, failure = attempts.start(), None
+            grpc_call = stream.start_attempt()
+            failure = None
             try:
-                async for response in call:
-                    yield (piece := attempts.receive(response))
-                    if piece.usage:
+                async for response in grpc_call:
+                    piece = stream.receive(response)
+                    yield piece
+                    if piece.usage:  # only the last piece has it
                         return
             except grpc.RpcError as error:
                 failure = error
             finally:
-                call.cancel()
-            await asyncio.sleep(attempts.failed(failure))
+                grpc_call.cancel()
+            await asyncio.sleep(stream.retry_delay(failure))

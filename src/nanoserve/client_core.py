@@ -1,4 +1,7 @@
-"""All that the two clients share, which is all but the waiting."""
+"""What Client and AsyncClient share: channels, the retry policy, and resuming a stream.
+
+Nothing here blocks. Each client does the waiting in its own way.
+"""
 
 import os
 import random
@@ -16,17 +19,29 @@ from nanoserve.common.api.completion import Completion
 from nanoserve.common.api.grpc_errors import error_from_call
 from nanoserve.common.api.request import Prompt, Request
 from nanoserve.common.api.sampling_params import SamplingParams
-from nanoserve.common.cluster.network import CLIENT_OPTIONS, proxy_options
+from nanoserve.common.cluster.network import RECONNECT_OPTIONS, proxy_options
 from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceStub
 
 PromptOrMessages = Prompt | Sequence[Json]
-File = str | os.PathLike[str] | None
+OptionalPath = str | os.PathLike[str] | None
 Channel = TypeVar("Channel")
 
-_RETRY_SECONDS = 0.1, 0.5
-# How gRPC words a failure that came before any connection.
+_CHANNEL_OPTIONS = [
+    *RECONNECT_OPTIONS,
+    # One name may resolve to many routers. By default gRPC looks it up again only after 30 s.
+    ("grpc.lb_policy_name", "round_robin"),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # Without pings, a stream over a broken network would wait for hours.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.max_receive_message_length", -1),
+]
+_RETRY_DELAY_RANGE = 0.1, 0.5  # seconds
+# gRPC's message starts with one of these if the call failed before any connection was made.
 _NEVER_CONNECTED = (
     "failed to connect",
     "connections to all backends failing",
@@ -38,6 +53,11 @@ _NEVER_CONNECTED = (
 
 
 class CallOptions(TypedDict, total=False):
+    """The keywords of `generate` and `stream`.
+
+    `timeout` is in seconds, and covers all retries. The rest are fields of GenerateRequest.
+    """
+
     model: str
     request_id: str
     priority: int
@@ -47,8 +67,10 @@ class CallOptions(TypedDict, total=False):
     timeout: float | None
 
 
-class Routers(Generic[Channel]):
-    _library: Any  # grpc or grpc.aio
+class BaseClient(Generic[Channel]):
+    """Holds a channel to each router, and remembers which router answered last."""
+
+    _grpc_module: Any  # grpc or grpc.aio
 
     def __init__(
         self,
@@ -56,38 +78,43 @@ class Routers(Generic[Channel]):
         *,
         api_key: str | None = None,
         tls: bool = False,
-        tls_ca: File = None,
-        tls_cert: File = None,
-        tls_key: File = None,
+        tls_ca: OptionalPath = None,
+        tls_cert: OptionalPath = None,
+        tls_key: OptionalPath = None,
         retry_seconds: float = 30,
     ) -> None:
-        """addresses: one router's HOST:PORT, or several routers'.
-        tls: use TLS, trusting the system's authorities or `tls_ca`; `tls_cert` and `tls_key`
-            identify this client.
-        retry_seconds: how long to keep trying after a server that was there becomes unavailable.
+        """Creates a client. It connects on the first call.
+
+        addresses: the HOST:PORT of one router, or a list of routers to fail over between.
+        tls: use TLS, and trust the system's certificate authorities.
+        tls_ca: use TLS, and trust the authorities in this file.
+        tls_cert, tls_key: this client's certificate and key, for mutual TLS.
+        retry_seconds: how long to retry if a server that was reachable becomes unavailable.
         """
         self._addresses = [addresses] if isinstance(addresses, str) else list(addresses)
         if not self._addresses:
             checks.refuse("addresses", "at least one HOST:PORT", addresses)
         self._metadata = key_headers(api_key)
         self._retry_seconds = retry_seconds
-        self._current = 0
+        self._preferred_index = 0
         self._has_connected = False
-        files = tls_ca, tls_key, tls_cert
-        self._credentials = _credentials(*files) if tls or any(files) else None
-        if self._library is grpc:  # now, so that threads cannot race to make them
+        self._credentials = None
+        if tls or tls_ca or tls_key or tls_cert:
+            self._credentials = _load_credentials(tls_ca, tls_key, tls_cert)
+        if self._grpc_module is grpc:
+            # Blocking channels are opened at once, so that threads cannot race to open them.
             self._channels = [self._open_channel(address) for address in self._addresses]
 
     @cached_property
     def _channels(self) -> list[Channel]:
-        """On first use, because an asyncio channel belongs to the loop that it was made in."""
+        """asyncio channels are opened on first use, as each belongs to the loop that opened it."""
         return [self._open_channel(address) for address in self._addresses]
 
     def _open_channel(self, address: str) -> Any:
-        options = CLIENT_OPTIONS + proxy_options(address)
+        options = _CHANNEL_OPTIONS + proxy_options(address)
         if self._credentials is None:
-            return self._library.insecure_channel(address, options)
-        return self._library.secure_channel(address, self._credentials, options)
+            return self._grpc_module.insecure_channel(address, options)
+        return self._grpc_module.secure_channel(address, self._credentials, options)
 
     @cached_property
     def _stubs(self) -> list[Any]:
@@ -95,64 +122,90 @@ class Routers(Generic[Channel]):
         return [InferenceServiceStub(channel) for channel in channels]
 
 
-class Attempts:
-    """One call, through as many routers and tries as it takes."""
+class RetryingCall:
+    """The state of one call across its attempts, which go to each of the routers in turn."""
 
     def __init__(
-        self, routers: Routers[Any], method: str, request: Any, timeout: float | None
+        self, client: BaseClient[Any], method: str, request: Any, timeout: float | None
     ) -> None:
-        self._routers, self._method, self._request = routers, method, request
+        self._client = client
+        self._method = method
+        self._request = request
         self._deadline = None if timeout is None else time.monotonic() + timeout
-        self._index, self._num_failures = routers._current, 0
+        self._router_index = client._preferred_index
+        self._num_failures = 0
+        self._num_model_mismatches = 0
         self._failing_since: float | None = None
-        self._has_begun = False
-        self._refusals_by_model = 0
+        self._was_accepted = False
 
-    def start(self) -> Any:
+    def start_attempt(self) -> Any:
+        """Returns what the stub returns: a response, an awaitable or a stream."""
         timeout = None if self._deadline is None else self._deadline - time.monotonic()
-        method = getattr(self._routers._stubs[self._index], self._method)
-        return method(self._request, timeout=timeout, metadata=self._routers._metadata)
+        method = getattr(self._client._stubs[self._router_index], self._method)
+        return method(self._request, timeout=timeout, metadata=self._client._metadata)
 
-    def succeeded(self) -> None:
-        self._routers._current, self._routers._has_connected = self._index, True
-        self._has_begun, self._failing_since = True, None
+    def record_success(self) -> None:
+        self._client._preferred_index = self._router_index
+        self._client._has_connected = True
+        self._was_accepted = True
+        self._failing_since = None
 
-    def failed(self, failure: Any) -> float:
-        """Seconds to wait before the next try, or else raises. None is a stream that just ended."""
-        routers, now = self._routers, time.monotonic()
+    def retry_delay(self, failure: Any) -> float:
+        """Returns the seconds to wait before the next attempt, or raises if there is to be none.
+
+        `failure` is gRPC's error, or None if a stream ended before its answer was complete.
+        """
+        error = self._to_error(failure)
+        self._num_failures += 1
+        if error.reason is Reason.MODEL_CHANGED:
+            self._num_model_mismatches += 1
+        if self._failing_since is None:
+            self._failing_since = time.monotonic()
+        if self._is_out_of_time(self._failing_since) or not self._is_retryable(error):
+            raise error from None
+        self._router_index = (self._router_index + 1) % len(self._client._addresses)
+        delay = error.retry_after or random.uniform(*_RETRY_DELAY_RANGE)
+        return min(delay, self._client._retry_seconds)
+
+    def _to_error(self, failure: Any) -> NanoserveError:
+        """Converts the failure, and notes whether it shows that a server was reached."""
+        client = self._client
         if failure is None:
             error = NanoserveError(Reason.UNAVAILABLE, "the stream ended before its answer")
         else:
-            error = error_from_call(failure, routers._addresses[self._index])
-            routers._has_connected |= not (failure.details() or "").startswith(_NEVER_CONNECTED)
-        if not routers._has_connected:
-            error = NanoserveError(
-                error.reason, f"{error}; start a server there, or change the address"
-            )
-        # A stream that has begun also waits out a refusal by the router that it moves to.
-        is_busy = error.retry_after is not None and self._has_begun
-        self._failing_since = self._failing_since or now
-        self._num_failures += 1
-        patience = routers._retry_seconds if routers._has_connected else 0
-        has_tried_all = self._num_failures >= len(routers._addresses)
-        if has_tried_all and now >= self._failing_since + patience:
-            raise error from None
+            error = error_from_call(failure, client._addresses[self._router_index])
+            if not (failure.details() or "").startswith(_NEVER_CONNECTED):
+                client._has_connected = True
+        if client._has_connected:
+            return error
+        return NanoserveError(error.reason, f"{error}; start a server there, or change the address")
+
+    def _is_out_of_time(self, failing_since: float) -> bool:
+        if self._num_failures < len(self._client._addresses):
+            return False  # each router gets one attempt
+        if not self._client._has_connected:
+            return True  # the addresses are probably wrong, so waiting would not help
+        return time.monotonic() >= failing_since + self._client._retry_seconds
+
+    def _is_retryable(self, error: NanoserveError) -> bool:
+        if error.reason is Reason.UNAVAILABLE:
+            return True
+        # The caller decides whether a new request waits for a busy server. A stream that has
+        # started always waits, if the router that it moves to is busy.
+        if error.retry_after is not None and self._was_accepted:
+            return True
         # Another router may still reach a replica with the stream's model, so each gets a try.
-        has_other_model = error.reason is Reason.MODEL_CHANGED
-        self._refusals_by_model += has_other_model
-        may_be_elsewhere = has_other_model and self._refusals_by_model < len(routers._addresses)
-        if not (error.reason is Reason.UNAVAILABLE or is_busy or may_be_elsewhere):
-            raise error from None
-        self._index = (self._index + 1) % len(routers._addresses)
-        return min(error.retry_after or random.uniform(*_RETRY_SECONDS), routers._retry_seconds)
+        if error.reason is Reason.MODEL_CHANGED:
+            return self._num_model_mismatches < len(self._client._addresses)
+        return False
 
 
-class StreamAttempts(Attempts):
-    """Keeps the request such that sending it again goes on where the stream broke off."""
+class ResumableStream(RetryingCall):
+    """A streaming call that records its progress in its request, so that a retry resumes it."""
 
     def __init__(
         self,
-        routers: Routers[Any],
+        client: BaseClient[Any],
         prompt: PromptOrMessages,
         params: SamplingParams | None,
         options: CallOptions,
@@ -160,33 +213,39 @@ class StreamAttempts(Attempts):
         given = checks.mapping("the call", options, CallOptions.__annotations__)
         timeout = given.pop("timeout", None)
         request = Request(as_prompt(prompt), params or SamplingParams(), **given)
-        super().__init__(routers, "GenerateStream", conversion.request_to_proto(request), timeout)
+        super().__init__(client, "GenerateStream", conversion.request_to_proto(request), timeout)
 
     def receive(self, response: pb.GenerateStreamResponse) -> Completion:
         request: pb.GenerateRequest = self._request
-        if response.HasField("seed"):
-            request.request_id, request.sampling.seed = response.request_id, response.seed
+        is_first_of_attempt = response.HasField("seed")
+        if is_first_of_attempt:
+            request.request_id = response.request_id
+            request.sampling.seed = response.seed
             request.fingerprint = response.fingerprint
-            self.succeeded()
+            self.record_success()
         while len(request.resume_choices) < (request.sampling.n or 1):
             request.resume_choices.add()
-        so_far = request.resume_choices[response.delta.index]
-        so_far.token_ids.extend(response.delta.token_ids)
-        so_far.is_finished = bool(response.delta.finish_reason)
+        choice = request.resume_choices[response.delta.index]
+        choice.token_ids.extend(response.delta.token_ids)
+        choice.is_finished = bool(response.delta.finish_reason)
         return conversion.piece_from_proto(response, request)
 
 
 def as_prompt(prompt: PromptOrMessages) -> Prompt:
+    """Wraps a list of chat messages in a Chat. Any other list is taken for token ids."""
     if isinstance(prompt, str | Chat):
         return prompt
     items = checks.items("prompt", prompt)
-    return Chat(items) if items and isinstance(items[0], Mapping) else items
+    if items and isinstance(items[0], Mapping):
+        return Chat(items)
+    return items
 
 
 def tokenize_request(prompt: str | Chat | Sequence[Json]) -> pb.TokenizeRequest:
-    if "token_ids" in (field := conversion.prompt_to_proto(as_prompt(prompt))):
+    input_field = conversion.prompt_to_proto(as_prompt(prompt))
+    if "token_ids" in input_field:
         checks.refuse("prompt", "text or a chat", prompt)
-    return pb.TokenizeRequest(**field)
+    return pb.TokenizeRequest(**input_field)
 
 
 def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
@@ -194,15 +253,21 @@ def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
 
 
 def key_headers(api_key: str | None) -> tuple[tuple[str, str], ...]:
-    if api_key and not (api_key.isascii() and api_key.isprintable()):
+    """The headers that carry an API key, for gRPC or HTTP."""
+    if not api_key:
+        return ()
+    if not (api_key.isascii() and api_key.isprintable()):
         raise NanoserveError(Reason.INVALID_FIELD, "api_key must be printable ASCII")
-    return (("authorization", f"Bearer {api_key}"),) if api_key else ()
+    return (("authorization", f"Bearer {api_key}"),)
 
 
-def _credentials(*files: File) -> grpc.ChannelCredentials:
-    if (files[1] is None) != (files[2] is None):
+def _load_credentials(
+    tls_ca: OptionalPath, tls_key: OptionalPath, tls_cert: OptionalPath
+) -> grpc.ChannelCredentials:
+    if (tls_key is None) != (tls_cert is None):
         raise NanoserveError(Reason.INVALID_SETTING, "tls_cert and tls_key go together")
     try:
-        return grpc.ssl_channel_credentials(*(Path(f).read_bytes() if f else None for f in files))
+        pems = [Path(path).read_bytes() if path else None for path in (tls_ca, tls_key, tls_cert)]
     except OSError as error:
         raise NanoserveError(Reason.INVALID_SETTING, first_line(error)) from error
+    return grpc.ssl_channel_credentials(*pems)

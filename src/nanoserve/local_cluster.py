@@ -1,4 +1,4 @@
-"""Services on this machine, joined by Unix sockets in a folder that only this user can open."""
+"""Runs the services on this machine, connected by Unix sockets in a private folder."""
 
 import tempfile
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from nanoserve.common.config.settings import Settings
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
-from nanoserve.supervisor import Child, Supervisor
+from nanoserve.supervisor import ChildService, Supervisor
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.compatibility import naming_the_draft_model
 from nanoserve.worker.models.registry import check_supported
@@ -40,8 +40,11 @@ def local_workers(settings: Settings) -> Iterator[tuple[Supervisor, Settings]]:
         tempfile.TemporaryDirectory(prefix="nanoserve-") as folder,
         Supervisor(folder) as supervisor,
     ):
-        addresses = f"unix:{folder}/scheduler", f"unix:{folder}/plans"
-        settings = replace(settings, scheduler_address=addresses[0], plan_address=addresses[1])
+        settings = replace(
+            settings,
+            scheduler_address=f"unix:{folder}/scheduler",
+            plan_address=f"unix:{folder}/plans",
+        )
         for rank in range(settings.num_ranks):
             supervisor.start("worker", replace(settings, rank=rank))
         yield supervisor, settings
@@ -50,12 +53,14 @@ def local_workers(settings: Settings) -> Iterator[tuple[Supervisor, Settings]]:
 @contextmanager
 def local_cluster(
     settings: Settings, is_private: bool = False
-) -> Iterator[tuple[Supervisor, Child]]:
-    """Gives the router, once every service is ready. From then on, what fails is restarted.
+) -> Iterator[tuple[Supervisor, ChildService]]:
+    """Starts all the services, and gives the supervisor and the router once they are ready.
 
-    A private cluster's router opens no port: it too listens in the private folder.
+    A service that fails before then raises an error, and one that fails later is restarted. With
+    `is_private`, the router opens no port, and listens on a socket that only this user can open.
     """
-    GuardedPolicy(settings.scheduling_policy)  # a bad one is refused before any weights load
+    # Reject a bad policy before any weights load.
+    GuardedPolicy(settings.scheduling_policy)
     with local_workers(settings) as (supervisor, settings):
         if is_private:
             settings = replace(settings, host=f"unix:{supervisor.private_folder}/router")
@@ -63,5 +68,5 @@ def local_cluster(
         router = supervisor.start("router", settings)
         while not router.addresses:
             supervisor.watch()
-        supervisor.restarts = True
+        supervisor.restarts_children = True
         yield supervisor, router

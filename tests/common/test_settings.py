@@ -1,4 +1,4 @@
-"""Settings, and how they meet the machine's cores and memory."""
+"""Resolving and checking settings, and sizing the KV cache from the machine's limits."""
 
 import psutil
 import pytest
@@ -62,7 +62,7 @@ def test_a_bad_setting_is_refused_by_name(tiny_model, settings, message):
 @pytest.mark.parametrize(
     ("free_blocks", "expected"), [(10**6, (3 * 64, 1024)), (400, (100, 1024)), (40, (10, 160))]
 )
-def test_the_pool_holds_full_contexts_or_a_quarter_of_free_memory(
+def test_the_kv_cache_holds_full_contexts_or_a_quarter_of_free_memory(
     tiny_model, free_blocks, expected, monkeypatch
 ):
     config = load_config(open_checkpoint(tiny_model))
@@ -71,7 +71,7 @@ def test_the_pool_holds_full_contexts_or_a_quarter_of_free_memory(
     assert size_cache(config, Settings(max_num_seqs=3), 16, 100, room) == expected
 
 
-def test_the_pool_costs_no_memory_until_it_is_used(tiny_model):
+def test_the_kv_cache_costs_no_memory_until_it_is_used(tiny_model):
     before = psutil.Process().memory_info().rss
     llm = LLM(tiny_model, num_kvcache_blocks=1024, kvcache_block_size=256)
     llm.generate("a", greedy(4))

@@ -1,3 +1,5 @@
+"""`nanoserve batch`: its input formats, its failures, and resuming a run."""
+
 import json
 import signal
 
@@ -48,7 +50,7 @@ def batch(tiny_server, tmp_path, monkeypatch):
     return run
 
 
-def test_both_kinds_of_line_here_and_against_a_server(batch, tiny_server, tiny_model, tmp_path):
+def test_both_line_formats_locally_and_on_a_server(batch, tiny_server, tiny_model, tmp_path):
     status, output = batch(TEXT)
     with Client(tiny_server.address) as client:
         plain = client.generate(LINES[0]["prompt"], SamplingParams(seed=1, max_tokens=16)).text
@@ -76,14 +78,14 @@ def test_both_kinds_of_line_here_and_against_a_server(batch, tiny_server, tiny_m
     ],
     ids=range(8),
 )
-def test_files_as_people_save_them(batch, data):
+def test_encodings_and_line_endings_do_not_change_the_results(batch, data):
     assert results(batch(data)[1]) == results(batch(TEXT, "plain")[1])
 
 
-def test_whole_numbers_may_have_a_point(batch):
-    pointed = batch('{"prompt": "a", "max_tokens": 3.0, "seed": 1e1, "priority": 1.0}')[1]
+def test_integers_may_be_written_as_floats(batch):
+    as_floats = batch('{"prompt": "a", "max_tokens": 3.0, "seed": 1e1, "priority": 1.0}')[1]
     plain = batch('{"prompt": "a", "max_tokens": 3, "seed": 10}', "plain")[1]
-    assert results(pointed)[0][2] == results(plain)[0][2]
+    assert results(as_floats)[0][2] == results(plain)[0][2]
 
 
 def test_a_bad_line_fails_alone_by_its_number(batch, capsys):
@@ -103,15 +105,13 @@ def test_a_bad_line_fails_alone_by_its_number(batch, capsys):
     assert (status, fine["error"]) == (1, None)
     assert [each["custom_id"] for each in failed[2:4]] == ["damaged", "kept"]
     for index, (record, words) in enumerate(zip(failed, bad.values(), strict=True)):
-        assert (record["error"]["line"], words in record["error"]["message"]) == (
-            2 * index + 1,
-            True,
-        )
+        assert record["error"]["line"] == 2 * index + 1
+        assert words in record["error"]["message"]
     assert "line 3: the line must be" in capsys.readouterr().err
     assert batch(data)[0] == 1, "also when there is nothing left to do"
 
 
-def test_a_run_goes_on_from_wherever_its_output_was_cut(batch):
+def test_a_run_resumes_from_wherever_its_output_was_cut(batch):
     _, output = batch(TEXT)
     whole, expected = output.read_bytes(), results(output)
     first_end = whole.index(b"\n")
@@ -123,7 +123,7 @@ def test_a_run_goes_on_from_wherever_its_output_was_cut(batch):
 
 
 def rewrite_bodies(path, count, change):
-    """Keeps that many results, and half of one more if there is one."""
+    """Applies `change` to each body, and keeps `count` results and the start of the next."""
     lines = records(path)
     for record in lines:
         change(record["response"]["body"])
@@ -140,7 +140,7 @@ def test_an_output_of_another_model_is_refused_and_left_as_it_is(batch, count, c
     assert "is from another model: 'tiny' 'fp_0', and not 'tiny' 'fp_" in caplog.text
 
 
-def test_an_output_without_fingerprints_goes_on_under_the_same_name(batch, caplog):
+def test_an_output_without_fingerprints_resumes_under_the_same_name(batch, caplog):
     """The first release wrote such files."""
     _, output = batch(TEXT)
     expected = results(output)
@@ -152,11 +152,13 @@ def test_an_output_without_fingerprints_goes_on_under_the_same_name(batch, caplo
 
 
 @pytest.mark.slow
-def test_a_run_goes_on_with_a_copy_of_its_model_and_not_with_a_fine_tune(
+def test_a_run_resumes_with_a_copy_of_its_model_and_not_with_a_fine_tune(
     tiny_model, model_copy, tmp_path
 ):
-    (source := tmp_path / "in").write_text(TEXT)
-    command = "batch", source, "-o", (output := tmp_path / "out"), "--model"
+    source = tmp_path / "in"
+    source.write_text(TEXT)
+    output = tmp_path / "out"
+    command = "batch", source, "-o", output, "--model"
     assert run_cli(*command, tiny_model).returncode == 0
     expected = results(output)
     rewrite_bodies(output, 2, lambda body: None)

@@ -19,7 +19,7 @@ from nanoserve.cli.parser import build_parser
 from tests.support.checkpoints import save_benchmark_checkpoint
 from tests.support.servers import free_port, metrics_of, run_cli, serve
 
-NAME = r"$\wide$"  # which matplotlib would take for mathematics
+NAME = r"$\wide$"  # matplotlib would parse this as a formula
 SMALL = "--requests", 6, "--input-tokens", "3-9", "--output-tokens", 5
 
 
@@ -51,11 +51,11 @@ def test_a_sweep_gives_a_table_figures_and_a_plot(server, tmp_path):
     assert "4 at once" in plot.read_text()
 
 
-@pytest.mark.parametrize("front", ["--server", "--url"])
-def test_the_server_does_the_work_that_is_reported(server, front, tmp_path):
+@pytest.mark.parametrize("target_flag", ["--server", "--url"])
+def test_the_server_does_the_work_that_is_reported(server, target_flag, tmp_path):
     before = metrics_of(server)
-    where = server.address if front == "--server" else server.http
-    bench(front, where, *SMALL, "--shared-tokens", 32, "--rate", 200, "-o", tmp_path / "out")
+    where = server.address if target_flag == "--server" else server.http
+    bench(target_flag, where, *SMALL, "--shared-tokens", 32, "--rate", 200, "-o", tmp_path / "out")
     [run] = json.loads((tmp_path / "out").read_text())["runs"]
     assert (run["rate"], run["concurrency"], run["output_tokens"]) == (200, None, 30)
     done = metrics_of(server) - before
@@ -63,12 +63,12 @@ def test_the_server_does_the_work_that_is_reported(server, front, tmp_path):
     assert done["nanoserve_cached_tokens_total"] == 6 * 32
 
 
-@pytest.mark.parametrize("front", ["--server", "--url"])
-def test_failed_requests_are_counted_and_fail_the_command(server, front, tmp_path):
-    where = server.address if front == "--server" else server.http
+@pytest.mark.parametrize("target_flag", ["--server", "--url"])
+def test_failed_requests_are_counted_and_fail_the_command(server, target_flag, tmp_path):
+    where = server.address if target_flag == "--server" else server.http
     lengths = "--requests", 8, "--input-tokens", "900-1100", "--output-tokens", 1
     with pytest.raises(NanoserveError, match=r"\d of 8 requests failed: .*1,?024"):
-        bench(front, where, *lengths, "-o", tmp_path / "out")
+        bench(target_flag, where, *lengths, "-o", tmp_path / "out")
     [run] = json.loads((tmp_path / "out").read_text())["runs"]
     too_long = sum(len(job.prompt) >= 1024 for job in Shape(8, (900, 1100), (1, 1)).draw(0).jobs)
     assert 0 < too_long == sum(run["errors"].values()) == 8 - run["completed"]
@@ -108,8 +108,9 @@ def test_a_grpc_address_is_no_url(server):
         bench("--url", f"http://{server.address}")
 
 
-def test_a_server_that_is_not_there_costs_no_earlier_output(tmp_path):
-    (earlier := tmp_path / "out.json").write_text("earlier")
+def test_an_unreachable_server_leaves_an_earlier_output_intact(tmp_path):
+    earlier = tmp_path / "out.json"
+    earlier.write_text("earlier")
     with pytest.raises(NanoserveError, match="refused"):
         bench("--url", f"http://127.0.0.1:{free_port()}", "-o", earlier)
     assert earlier.read_text() == "earlier"
@@ -117,6 +118,8 @@ def test_a_server_that_is_not_there_costs_no_earlier_output(tmp_path):
 
 @contextmanager
 def answering(*events):
+    """Gives a stream to a server that answers one request with these server-sent events."""
+
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             self.rfile.read(int(self.headers["Content-Length"]))
@@ -203,12 +206,12 @@ def test_arrivals_are_poisson_at_the_rate_asked():
     assert statistics.stdev(gaps) == pytest.approx(0.2, rel=0.05)
 
 
-def test_percentiles_are_by_nearest_rank():
+def test_percentiles_are_not_interpolated():
     assert percentiles(range(200, 0, -1)) == {"p50": 1e5, "p90": 1.8e5, "p99": 1.98e5, "max": 2e5}
     assert set(percentiles([2]).values()) == {2000}
 
 
-def test_each_seed_draws_the_same_lengths_and_other_tokens():
+def test_each_seed_gives_the_same_lengths_and_other_tokens():
     first, again, second = (SHAPES["mixed"].draw(seed).jobs for seed in (0, 0, 1))
     assert first == again
     for one, other in zip(first, second, strict=True):

@@ -1,5 +1,8 @@
+"""The commands that serve, generate and chat, run as real processes."""
+
 import signal
 import socket
+import subprocess
 from pathlib import Path
 
 import grpc
@@ -10,7 +13,16 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from nanoserve import LLM
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceStub
 from tests.support.local import greedy
-from tests.support.servers import Service, free_port, is_gone, request, run_cli, serve, wait_for
+from tests.support.servers import (
+    NANOSERVE,
+    Service,
+    free_port,
+    is_gone,
+    request,
+    run_cli,
+    serve,
+    wait_for,
+)
 
 GREEDY = "--temperature", 0, "--max-tokens", 12, "--ignore-eos"
 
@@ -21,9 +33,9 @@ def llm(tiny_model):
 
 
 def printed(*answers):
-    return (
-        "".join(f"{answer.text}\n" for answer in answers).replace("\r\n", "\n").replace("\r", "\n")
-    )
+    """What the command prints, as `run_cli` reads it: with universal newlines."""
+    text = "".join(f"{answer.text}\n" for answer in answers)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def test_generate_from_a_server(tiny_server, llm):
@@ -33,6 +45,14 @@ def test_generate_from_a_server(tiny_server, llm):
     assert "12 tokens, first token in" in result.stderr
     piped = run_cli("generate", "--server", tiny_server.address, *GREEDY, input="\ufeffHello")
     assert piped.stdout == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_standard_input_may_be_in_any_unicode_encoding(tiny_server, llm, encoding):
+    command = [*NANOSERVE, "generate", "--server", tiny_server.address, *map(str, GREEDY)]
+    result = subprocess.run(command, input="Héllo".encode(encoding), capture_output=True)
+    [expected] = llm.generate("Héllo", greedy(12))
+    assert (result.returncode, result.stdout.decode()) == (0, f"{expected.text}\n")
 
 
 def test_chat_runs_a_model_and_keeps_the_history(tiny_model, llm, tmp_path):
@@ -98,7 +118,8 @@ def test_no_process_or_socket_outlives_the_server(tiny_model, how, tmp_path):
     with serve(tiny_model, env={"TMPDIR": str(tmp_path)}) as server:
         children = server.process.children()
         assert len(children) == 3
-        (worker := server.child("worker")).suspend()
+        worker = server.child("worker")
+        worker.suspend()
         # The kernel wakes an orphan only if all its threads had stopped when its parent died.
         threads = [psutil.Process(each.id) for each in worker.threads()]
         wait_for(lambda: all(each.status() == psutil.STATUS_STOPPED for each in threads))

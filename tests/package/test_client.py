@@ -1,3 +1,5 @@
+"""Client and AsyncClient, and how they resume a stream after a failure."""
+
 import asyncio
 import socket
 import threading
@@ -63,7 +65,7 @@ def contents(answer):
 
 @pytest.mark.parametrize("victim", ["worker", "scheduler", "router"])
 @pytest.mark.slow
-def test_every_feature_carries_over_a_crash(server, victim):
+def test_every_feature_survives_a_crash(server, victim):
     long_text = {"type": "string", "pattern": "^[a-zé]{1500}$"}
     tools = [
         {
@@ -90,13 +92,14 @@ def test_every_feature_carries_over_a_crash(server, victim):
     )
 
     async def disturbed():
-        pieces, has_struck = [], False
+        pieces = []
+        has_killed = False
         async with AsyncClient(server.address, retry_seconds=90) as client:
             async for piece in client.stream(chat, params, request_id="r"):
                 pieces.append(piece)
-                if piece.finish_reason and not has_struck:  # the short choices end first
+                if piece.finish_reason and not has_killed:  # the short choices end first
                     server.child(victim).kill()
-                    has_struck = True
+                    has_killed = True
             return join(pieces), await client.generate(chat, params, request_id="r")
 
     ours, undisturbed = asyncio.run(disturbed())
@@ -111,7 +114,8 @@ def test_a_new_client_outlives_a_router_that_dies_before_the_first_token(server)
         worker.resume()
 
     grpc.channel_ready_future(server.channel).result(60)
-    (worker := server.child("worker")).suspend()
+    worker = server.child("worker")
+    worker.suspend()
     threading.Thread(target=kill_the_router).start()
     with Client(server.address, retry_seconds=90) as client:
         assert client.generate("a", SamplingParams(max_tokens=1)).usage.completion_tokens == 1
@@ -119,7 +123,7 @@ def test_a_new_client_outlives_a_router_that_dies_before_the_first_token(server)
 
 @pytest.mark.slow
 def test_a_stream_leaves_a_link_that_has_gone_silent(server):
-    """Through a relay that stops forwarding, without closing anything."""
+    """The first address is a relay that stops forwarding, but closes no connection."""
     budget = [2000]
 
     def forward(source, target):

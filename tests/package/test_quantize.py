@@ -26,7 +26,8 @@ FEW = "--calibration-tokens", 40, "--evaluation-tokens", 40
 
 @pytest.fixture
 def text(tmp_path):
-    (path := tmp_path / "text").write_text("".join(random.Random(0).choices("abcdé \n", k=900)))
+    path = tmp_path / "text"
+    path.write_text("".join(random.Random(0).choices("abcdé \n", k=900)))
     return path
 
 
@@ -36,7 +37,7 @@ def test_the_output_opens_here_and_in_transformers(family, text, tmp_path):
     options = FAMILIES[family] | {"tie_word_embeddings": tied, "shard_size": "150KB"}
     model = save_checkpoint(tmp_path / "model", **options)
     run_quantize(model, "-o", tmp_path / "out", "--calibration", text, "--keep", 0.15, *FEW)
-    # These random models are so sharp that errors grow fast, and a token may change its expert.
+    # These random models amplify errors quickly, and a token may be routed to another expert.
     assert_same_weights(
         tmp_path / "out", TOKENS, variant={"is_long": is_longrope(model)}, rounding=0.3
     )
@@ -49,8 +50,9 @@ def test_a_vision_tower_is_copied_as_it_is(text, tmp_path, keep):
     assert_same_weights(tmp_path / "out", TOKENS)
 
 
-def test_a_tied_table_under_the_output_s_name(text, tmp_path):
-    save_checkpoint(model := tmp_path / "model", tie_word_embeddings=True)
+def test_a_tied_embedding_that_is_stored_as_lm_head(text, tmp_path):
+    model = tmp_path / "model"
+    save_checkpoint(model, tie_word_embeddings=True)
     edit_weights(model, lambda t: t.update({"lm_head.weight": t.pop("model.embed_tokens.weight")}))
     run_quantize(model, "-o", tmp_path / "out", "--calibration", text, "--keep", 0, *FEW)
     assert_same_weights(tmp_path / "out", TOKENS, rounding=0.3)
@@ -68,9 +70,10 @@ def test_the_working_folder_is_not_replaced(tiny_model, tmp_path, monkeypatch):
         run_quantize(tiny_model, "-o", ".")
 
 
-def test_with_nothing_kept_it_equals_rounding_on_load(tmp_path):
+def test_with_nothing_kept_it_equals_quantizing_on_load(tmp_path):
     model = save_checkpoint(tmp_path / "model", dtype=torch.bfloat16, tie_word_embeddings=True)
-    (out := tmp_path / "out").mkdir()
+    out = tmp_path / "out"
+    out.mkdir()
     run_quantize(model, "-o", out, "--keep", 0, *FEW)
     assert torch.equal(all_logits(out, TOKENS), all_logits(model, TOKENS, quantization="int8"))
     assert LLM(out).chat([{"role": "user", "content": "hi"}], greedy(3))[0].token_ids
@@ -84,7 +87,8 @@ def test_the_sensitive_layer_is_kept_and_the_report_is_true(
 ):
     name = f"model.layers.{layer}.mlp"
 
-    def add_outlier(tensors):  # the same function, but one huge input beside the others
+    def add_outlier(tensors):
+        """Keeps the layer's function, but makes one input of down_proj huge."""
         tensors[f"{name}.up_proj.weight"][7] *= 300
         tensors[f"{name}.down_proj.weight"][:, 7] /= 300
 
@@ -112,7 +116,8 @@ def test_the_sensitive_layer_is_kept_and_the_report_is_true(
 
 
 def test_calibration_and_evaluation_share_no_text(tiny_model, tmp_path):
-    (path := tmp_path / "text").write_text("".join(map(chr, range(33, 127))), encoding="utf-16")
+    path = tmp_path / "text"
+    path.write_text("".join(map(chr, range(33, 127))), encoding="utf-16")
     texts = read_windows(path, text_pipeline(tiny_model).tokenizer, (30, 41), 20)
     assert [list(map(len, windows)) for windows in texts] == [[20, 10], [20, 20]]
     assert {window[0] for windows in texts for window in windows} == {BOS}

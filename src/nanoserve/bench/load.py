@@ -1,4 +1,4 @@
-"""Sends a workload, and times every piece of every answer."""
+"""Sends a workload to a server, and times every chunk of every answer."""
 
 import math
 import random
@@ -13,14 +13,15 @@ from nanoserve.bench.streams import Stream
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, Job, Workload
 from nanoserve.common.errors import NanoserveError
 
-Percentiles = dict[str, float]  # in ms, by "p50", "p90", "p99" and "max"; empty without values
+# Times in ms, by "p50", "p90", "p99" and "max". It is empty if nothing was timed.
+Percentiles = dict[str, float]
 
-_SHARES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
+_QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
 
 
 @dataclass(frozen=True)
 class Figures:
-    """Its fields are those of the JSON output. Only whole answers count in rates and times."""
+    """One run's results, as the JSON output has them. Rates and times count only whole answers."""
 
     concurrency: int | None
     rate: float | None
@@ -33,28 +34,38 @@ class Figures:
     first_token_ms: Percentiles
     token_gap_ms: Percentiles
     request_ms: Percentiles
-    client_cpu_share: float  # of one core; near 1, this process was the limit
+    client_cpu_share: float  # of one core; near 1, the client was the bottleneck
 
     @property
     def load(self) -> str:
+        """The run's label in the table and the plot."""
         return f"{self.rate:g}/s" if self.rate else f"{self.concurrency} at once"
+
+    @property
+    def num_failed(self) -> int:
+        return sum(self.errors.values())
 
 
 @dataclass
-class _Call:
+class _TimedRequest:
+    """A job, with the times at which it was sent and at which its chunks arrived."""
+
     job: Job
-    sent: float = 0
-    pieces: list[float] = field(default_factory=list)
+    sent_at: float = 0
+    chunk_times: list[float] = field(default_factory=list)
     error: str | None = "the request did not end"
 
-    def make(self, stream: Stream, sent: float) -> None:
-        self.sent = sent
+    def send(self, stream: Stream) -> None:
         try:
-            self.pieces.extend(time.perf_counter() for _ in stream(self.job))
-            self.pieces = self.pieces or [time.perf_counter()]  # an answer that prints as nothing
-            self.error = None
+            for _ in stream(self.job):
+                self.chunk_times.append(time.perf_counter())
         except NanoserveError as error:
             self.error = str(error)
+            return
+        # Over HTTP only chunks with text count, and an answer may have no text at all.
+        if not self.chunk_times:
+            self.chunk_times.append(time.perf_counter())
+        self.error = None
 
 
 def run_load(
@@ -64,62 +75,79 @@ def run_load(
     rate: float | None = None,
     on_done: Callable[[], object] = lambda: None,
 ) -> Figures:
-    """Keeps `concurrency` requests in flight. With `rate`, sends that many a second instead.
+    """Keeps `concurrency` requests in flight or, if `rate` is given, sends that many a second.
 
-    Those come as a Poisson process, the same in every run. Their times count from when they were
-    due, so that a client which falls behind cannot hide a queue.
+    With a rate, the arrivals are a Poisson process, which is the same in every run. A request's
+    latency then counts from when it was due, so that a slow client cannot hide queueing.
     """
     if workload.seen_before:
         list(stream(workload.seen_before))
-    calls = [_Call(job) for job in workload.jobs]
-    seats = threading.Semaphore(len(calls) if rate else concurrency)
+    requests = [_TimedRequest(job) for job in workload.jobs]
+    in_flight = threading.Semaphore(len(requests) if rate else concurrency)
 
-    def make(call: _Call, sent: float) -> None:
+    def send(request: _TimedRequest) -> None:
         try:
-            call.make(stream, sent)
+            request.send(stream)
             on_done()
         finally:
-            seats.release()
+            in_flight.release()
 
-    start, start_cpu, threads = time.perf_counter(), time.process_time(), []
-    for call, offset in zip(calls, _arrivals(len(calls), rate), strict=True):
-        time.sleep(max(0, start + offset - time.perf_counter()))
-        seats.acquire()
-        sent = start + offset if rate else time.perf_counter()
-        # Daemons, so that Ctrl-C does not wait for the answers.
-        threads.append(threading.Thread(target=make, args=(call, sent), daemon=True))
-        threads[-1].start()
+    start = time.perf_counter()
+    cpu_start = time.process_time()
+    threads = []
+    for request, offset in zip(requests, _arrivals(len(requests), rate), strict=True):
+        due_at = start + offset
+        time.sleep(max(0, due_at - time.perf_counter()))
+        in_flight.acquire()
+        request.sent_at = due_at if rate else time.perf_counter()
+        # The threads are daemons, so that Ctrl-C does not wait for the answers.
+        thread = threading.Thread(target=send, args=(request,), daemon=True)
+        thread.start()
+        threads.append(thread)
     for thread in threads:
         thread.join()
-    seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - start_cpu
+    seconds = time.perf_counter() - start
+    cpu_seconds = time.process_time() - cpu_start
 
-    whole = [call for call in calls if call.error is None]
-    output_tokens = sum(call.job.output_tokens for call in whole)
+    completed = [request for request in requests if request.error is None]
+    output_tokens = sum(request.job.output_tokens for request in completed)
+    gaps: list[float] = []
+    for request in completed:
+        gaps.extend(later - earlier for earlier, later in pairwise(request.chunk_times))
     return Figures(
-        concurrency=None if rate else min(concurrency, len(calls)),
+        concurrency=None if rate else min(concurrency, len(requests)),
         rate=rate,
         seconds=seconds,
-        completed=len(whole),
-        errors=dict(Counter(call.error for call in calls if call.error is not None)),
+        completed=len(completed),
+        errors=dict(Counter(request.error for request in requests if request.error is not None)),
         output_tokens=output_tokens,
         output_tokens_per_second=output_tokens / seconds,
-        requests_per_second=len(whole) / seconds,
-        first_token_ms=percentiles([call.pieces[0] - call.sent for call in whole]),
-        token_gap_ms=percentiles([b - a for call in whole for a, b in pairwise(call.pieces)]),
-        request_ms=percentiles([call.pieces[-1] - call.sent for call in whole]),
+        requests_per_second=len(completed) / seconds,
+        first_token_ms=percentiles([each.chunk_times[0] - each.sent_at for each in completed]),
+        token_gap_ms=percentiles(gaps),
+        request_ms=percentiles([each.chunk_times[-1] - each.sent_at for each in completed]),
         client_cpu_share=cpu_seconds / seconds,
     )
 
 
 def percentiles(seconds: Sequence[float]) -> Percentiles:
-    """By nearest rank, so that each is a time that some request had."""
-    ranked = sorted(seconds)
-    ranks = {name: math.ceil(share * len(ranked)) for name, share in _SHARES.items()}
-    return {name: 1000 * ranked[rank - 1] for name, rank in ranks.items() if ranked}
+    """Does not interpolate, so each percentile is a time that was really measured."""
+    ordered = sorted(seconds)
+    if not ordered:
+        return {}
+    result = {}
+    for name, quantile in _QUANTILES.items():
+        index = math.ceil(quantile * len(ordered)) - 1
+        result[name] = 1000 * ordered[index]
+    return result
 
 
 def _arrivals(count: int, rate: float | None) -> list[float]:
-    """Seconds from the start. The gaps are scaled, so that a short run too has the rate asked."""
-    draws = random.Random(0)
-    sums = [0, *accumulate(draws.expovariate(1) for _ in range(count))]
-    return [each / sums[-1] * count / rate if rate else 0 for each in sums[:-1]]
+    """The time at which each request is due, in seconds from the start."""
+    if not rate:
+        return [0.0] * count
+    generator = random.Random(0)
+    gaps = [generator.expovariate(1) for _ in range(count)]
+    *times, end = accumulate(gaps, initial=0.0)
+    # The times are scaled, so that even a short run has exactly the requested rate.
+    return [each / end * count / rate for each in times]

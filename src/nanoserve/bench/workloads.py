@@ -1,22 +1,27 @@
-"""The standard workloads: prompts of random token ids, and answers of set lengths."""
+"""The standard workloads: prompts of random token ids, and answers of fixed lengths."""
 
 import random
 from dataclasses import dataclass
 
-MAX_IN_FLIGHT = 32
-_TOKEN_IDS = range(100, 10_000)  # ordinary tokens, in the vocabulary of any real model
+MAX_IN_FLIGHT = 32  # the default concurrency
+_TOKEN_IDS = range(100, 10_000)  # these are ordinary tokens in any real model's vocabulary
 
 
 @dataclass(frozen=True)
 class Job:
+    """One request: its prompt, and the exact number of tokens to generate."""
+
     prompt: list[int]
     output_tokens: int
 
 
 @dataclass(frozen=True)
 class Workload:
+    """The requests of one run."""
+
     jobs: list[Job]
-    seen_before: Job | None = None  # runs first, off the clock
+    # This job runs before the clock starts, to put the shared prefix into the server's cache.
+    seen_before: Job | None = None
 
     @property
     def output_tokens(self) -> int:
@@ -25,30 +30,37 @@ class Workload:
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of a workload. Each pair is the range, inclusive, that lengths are taken from."""
+
     requests: int
-    input_tokens: tuple[int, int]  # the least and the most, after the shared ones
+    input_tokens: tuple[int, int]  # not counting the shared prefix
     output_tokens: tuple[int, int]
     shared_tokens: int = 0
 
     def draw(self, seed: object) -> Workload:
-        """Each seed gives the same lengths and new tokens, so no run warms another's cache."""
-        lengths, tokens = random.Random(0), random.Random(f"{self} {seed}")
-        shared = tokens.choices(_TOKEN_IDS, k=self.shared_tokens)
+        """Builds a workload of this shape.
 
-        def job(inputs: int, outputs: int) -> Job:
-            return Job(shared + tokens.choices(_TOKEN_IDS, k=inputs), outputs)
+        Every seed gives the same lengths but other tokens, so no run warms another's cache.
+        """
+        length_generator = random.Random(0)
+        token_generator = random.Random(f"{self} {seed}")
+        prefix = token_generator.choices(_TOKEN_IDS, k=self.shared_tokens)
 
-        jobs = [
-            job(lengths.randint(*self.input_tokens), lengths.randint(*self.output_tokens))
-            for _ in range(self.requests)
-        ]
-        return Workload(jobs, seen_before=job(1, 1) if shared else None)
+        def make_job(input_tokens: int, output_tokens: int) -> Job:
+            return Job(prefix + token_generator.choices(_TOKEN_IDS, k=input_tokens), output_tokens)
+
+        jobs = []
+        for _ in range(self.requests):
+            input_tokens = length_generator.randint(*self.input_tokens)
+            output_tokens = length_generator.randint(*self.output_tokens)
+            jobs.append(make_job(input_tokens, output_tokens))
+        return Workload(jobs, seen_before=make_job(1, 1) if prefix else None)
 
 
 SHAPES = {
-    "single": Shape(1, (128, 128), (128, 128)),
-    "mixed": Shape(64, (32, 256), (32, 256)),
-    "prefix": Shape(32, (32, 32), (32, 32), shared_tokens=1024),
-    "long": Shape(1, (4096, 4096), (32, 32)),
-    "gpu": Shape(256, (100, 1024), (100, 1024)),
+    "single": Shape(requests=1, input_tokens=(128, 128), output_tokens=(128, 128)),
+    "mixed": Shape(requests=64, input_tokens=(32, 256), output_tokens=(32, 256)),
+    "prefix": Shape(requests=32, input_tokens=(32, 32), output_tokens=(32, 32), shared_tokens=1024),
+    "long": Shape(requests=1, input_tokens=(4096, 4096), output_tokens=(32, 32)),
+    "gpu": Shape(requests=256, input_tokens=(100, 1024), output_tokens=(100, 1024)),
 }

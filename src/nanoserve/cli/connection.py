@@ -1,4 +1,4 @@
-"""The server that a command talks to: one that is named, or one started for the command."""
+"""Connects a command to its server: a running one, or a private one started for the command."""
 
 import argparse
 import os
@@ -9,28 +9,66 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from nanoserve.cli.parser import DEFAULT_SERVER, given_settings
-from nanoserve.cli.profile import TLS_OPTIONS, fetch_profile
+import grpc
+
+from nanoserve.cli.parser import DEFAULT_SERVER, flag_name, given_settings
+from nanoserve.client import Client
+from nanoserve.common.api.grpc_errors import error_from_call
 from nanoserve.common.config.settings import CLIENT_KEY_VARIABLE, Settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.local_cluster import local_cluster
+from nanoserve.protos.admin_pb2 import ProfileRequest, ProfileResponse
+from nanoserve.protos.admin_pb2_grpc import AdminServiceStub
+
+# These are both flags and keyword arguments of a client.
+TLS_OPTIONS = "tls", "tls_ca", "tls_cert", "tls_key"
 
 
 @contextmanager
 def client_options(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    names = "api_key", *TLS_OPTIONS
-    options = {name: getattr(arguments, name) for name in names if getattr(arguments, name)}
-    if not (given := given_settings(arguments, "llm")):
+    """Gives the keyword arguments for a Client or an AsyncClient.
+
+    If the command has a setting such as --model, a private server runs until the block ends.
+    """
+    option_names = "api_key", *TLS_OPTIONS
+    options = {name: getattr(arguments, name) for name in option_names if getattr(arguments, name)}
+    model_settings = given_settings(arguments, "llm")
+    if not model_settings:
         options.setdefault("api_key", os.environ.get(CLIENT_KEY_VARIABLE))
-        yield options | {"addresses": (arguments.server or DEFAULT_SERVER).split(",")}
+        options["addresses"] = (arguments.server or DEFAULT_SERVER).split(",")
+        yield options
         return
     if arguments.server or options:
-        here, there = next(iter(given)), next(iter(options), "server")
-        message = f"--{here} is for running a model here, so it cannot go with --{there}"
-        raise NanoserveError(Reason.INVALID_SETTING, message.replace("_", "-"))
-    key = secrets.token_hex()
-    settings = replace(Settings.resolve("llm", given), admin_key=key)
+        local_flag = flag_name(next(iter(model_settings)))
+        remote_flag = flag_name(next(iter(options), "server"))
+        message = f"{local_flag} is for running a model here, so it cannot go with {remote_flag}"
+        raise NanoserveError(Reason.INVALID_SETTING, message)
+    with _private_server(Settings.resolve("llm", model_settings)) as address:
+        yield {"addresses": address}
+
+
+@contextmanager
+def _private_server(settings: Settings) -> Iterator[str]:
+    """Gives the server's address. With --profile, it prints the server's profile at the end."""
+    admin_key = secrets.token_hex()
+    settings = replace(settings, admin_key=admin_key)
     with local_cluster(settings, is_private=True) as (supervisor, router), supervisor.watching():
-        yield {"addresses": (address := (router.addresses or {})["gRPC"])}
+        assert router.addresses is not None
+        address = router.addresses["gRPC"]
+        yield address
         if settings.profile:
-            print(fetch_profile(address, key, seconds=0).report, file=sys.stderr)
+            print(fetch_profile(address, admin_key, seconds=0).report, file=sys.stderr)
+
+
+def fetch_profile(
+    address: str, admin_key: str | None, seconds: float, **tls_options: Any
+) -> ProfileResponse:
+    # Client has no admin methods, so this borrows its channel and its headers.
+    with Client(address, api_key=admin_key, **tls_options) as client:
+        stub = AdminServiceStub(client._channels[0])
+        request = ProfileRequest(seconds=seconds)
+        try:
+            response: ProfileResponse = stub.Profile(request, metadata=client._metadata)
+        except grpc.RpcError as error:
+            raise error_from_call(error, address) from None
+    return response

@@ -1,4 +1,7 @@
-"""The entry point: runs a command, and turns a known fault into one line."""
+"""The entry point: runs a command, and prints a known error as one line.
+
+This module and the parser import only the standard library, so that `--help` always works.
+"""
 
 import argparse
 import logging
@@ -15,33 +18,35 @@ from nanoserve.common.config.variables import misspelt_variables
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.telemetry.logs import set_up_logs
 
-# Imported on use: clients need gRPC, and quantize needs torch.
+# The commands that are not services. Each is imported only when it runs, because clients need gRPC
+# and quantize needs torch.
 _COMMANDS = {
-    "generate": "talk:talk",
-    "chat": "talk:talk",
-    "profile": "profile:run_profile",
-    "batch": "batch:run_batch",
-    "bench": "bench:run_bench",
-    "quantize": "quantize:run_quantize",
+    "generate": "nanoserve.cli.talk:run_generate",
+    "chat": "nanoserve.cli.talk:run_chat",
+    "profile": "nanoserve.cli.profile:run_profile",
+    "batch": "nanoserve.cli.batch:run_batch",
+    "bench": "nanoserve.cli.bench:run_bench",
+    "quantize": "nanoserve.cli.quantize:run_quantize",
 }
 
 log = logging.getLogger("nanoserve")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 2 for a bad setting, 1 for another error, 128 + N for signal N."""
     set_up_logs()
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would repeat our errors, at length
-    # A container's first process gets no default handler, and `finally` blocks must run.
+    # gRPC's own log would repeat our errors, at length.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # A container's first process has no default handler for SIGTERM, and `finally` blocks must run.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's `&` has it ignored
+    # A shell script starts its background jobs with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         arguments = build_parser().parse_args(argv)
-        if arguments.command in SERVICES:  # first, so that a bad setting is logged in that format
-            set_up_logs(
-                arguments.log_format or os.environ.get("NANOSERVE_LOG_FORMAT"), arguments.command
-            )
-        _check_variables(arguments)
-        _run(arguments)
+        if arguments.command in SERVICES:
+            _run_service(arguments)
+        else:
+            _run_command(arguments)
         return 0
     except NanoserveError as error:
         log.error("error: %s", error)
@@ -49,35 +54,45 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `nanoserve generate ... | head`
+        # Python flushes standard output at exit, which would raise again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
 
 
-def _check_variables(arguments: argparse.Namespace) -> None:
-    """A server does not start with a misspelt variable, which may have been meant to protect it."""
-    if getattr(arguments, "heartbeat_fd", None) is not None:
-        return  # its parent has looked
+def _run_command(arguments: argparse.Namespace) -> None:
     for message in misspelt_variables(os.environ, VARIABLES):
-        if arguments.command in SERVICES:
-            raise NanoserveError(Reason.INVALID_SETTING, f"the variable {message}")
         log.warning("ignoring a variable: %s", message)
+    # SIGTERM is how a service normally ends, but it leaves a command's work unfinished.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    run = resolve_name(_COMMANDS[arguments.command])
+    run(arguments)
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def _run_service(arguments: argparse.Namespace) -> None:
     command = arguments.command
-    if command in _COMMANDS:
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # it is unfinished
-        resolve_name(f"nanoserve.cli.{_COMMANDS[command]}")(arguments)
-        return
-    from nanoserve.cli import services  # like the other commands, only when it is needed
+    # Set the log format first, so that an error in a setting is logged in that format.
+    set_up_logs(arguments.log_format or os.environ.get("NANOSERVE_LOG_FORMAT"), command)
+    is_child = getattr(arguments, "heartbeat_fd", None) is not None
+    if not is_child:  # a child's parent has checked the variables already
+        _reject_misspelt_variables()
+    from nanoserve.cli import services
 
     settings = Settings.resolve(command, given_settings(arguments, command))
-    if command == "serve":
-        services.serve(settings)
-    elif arguments.heartbeat_fd is None:
-        services.supervise(command, settings)
-    else:
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the parent decides what a hang-up means
+    if is_child:
+        # The parent decides what a hang-up means.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
         heartbeat = Heartbeat(arguments.heartbeat_fd, settings, arguments.private_folder)
-        # An orderly exit would wait for threads that libraries have left running.
-        os._exit(services.run_as_child(command, settings, heartbeat))
+        status = services.run_as_child(command, settings, heartbeat)
+        # A normal exit would wait for threads that libraries have left running.
+        os._exit(status)
+    elif command == "serve":
+        services.serve(settings)
+    else:
+        services.supervise(command, settings)
+
+
+def _reject_misspelt_variables() -> None:
+    """A server must not ignore a misspelt variable, which may have been meant to protect it."""
+    messages = misspelt_variables(os.environ, VARIABLES)
+    if messages:
+        raise NanoserveError(Reason.INVALID_SETTING, f"the variable {messages[0]}")

@@ -1,14 +1,18 @@
-"""Files that a command writes at the end of a long wait."""
+"""Safe ways for a command to write its output, which may come at the end of a long run."""
 
+import os
+import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from nanoserve.common.errors import NanoserveError, Reason, first_line
+from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 
 
 @contextmanager
-def naming_file_errors() -> Iterator[None]:
+def reporting_file_errors() -> Iterator[None]:
+    """Turns an OSError into a one-line error."""
     try:
         yield
     except OSError as error:
@@ -16,9 +20,49 @@ def naming_file_errors() -> Iterator[None]:
 
 
 def check_writable(path: Path) -> None:
-    """So that a bad path does not cost the wait. It leaves what is there, and adds no file."""
-    with naming_file_errors():
+    """Rejects a bad path before the run. It changes no existing file, and leaves no new one."""
+    with reporting_file_errors():
         is_new = not path.exists() and not path.is_symlink()
         path.open("a").close()
         if is_new:
             path.unlink()
+
+
+@contextmanager
+def atomic_folder(target: Path) -> Iterator[Path]:
+    """Gives a hidden folder to fill, and renames it to `target` if the block succeeds.
+
+    So `target` appears complete or not at all. It must be new or empty.
+    """
+    quoted = quote(str(target))
+    target = Path(os.path.realpath(target))
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        message = f"{quoted} exists already; name a new or an empty folder"
+        raise NanoserveError(Reason.INVALID_SETTING, message)
+    if target == Path.cwd() or target.is_mount():
+        message = f"{quoted} cannot be replaced in one step; name a folder inside it"
+        raise NanoserveError(Reason.INVALID_SETTING, message)
+
+    partial = target.parent / f".{target.name[:100]}.{secrets.token_hex(4)}.partial"
+    try:
+        partial.mkdir(parents=True)
+        if target.exists():
+            shutil.copymode(target, partial)
+        yield partial
+        for path in list(partial.iterdir()):
+            if path.is_file():
+                # safetensors makes its files private, whatever the umask is.
+                path.chmod(partial.stat().st_mode & 0o666)
+            _sync_to_disk(path)
+        _sync_to_disk(partial)
+        partial.rename(target)  # fails if something has been put there meanwhile
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _sync_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

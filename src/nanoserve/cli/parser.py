@@ -1,4 +1,4 @@
-"""The commands and their flags. Settings' flags are generated from their declarations."""
+"""The commands and their flags. The flags for settings are generated from Settings' fields."""
 
 import argparse
 from importlib.metadata import version
@@ -6,33 +6,39 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES
-from nanoserve.common.config.setting_spec import Reader, Spec
+from nanoserve.common.config.setting_spec import Component, SettingSpec
 from nanoserve.common.config.settings import ALIASES, SPECS, Settings, specs_for
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote, suggestion
 
 DEFAULT_SERVER = f"{Settings.host}:{Settings.grpc_port}"
 QUANTIZE_SETTINGS = "revision", "device", "dtype", "num_threads"
 
-SERVICES: dict[Reader, str] = {
+# The commands that run services, with their help texts.
+SERVICES: dict[Component, str] = {
     "serve": "Serve a model: start a router, a scheduler and workers on this machine.",
     "router": "Run only the router, which clients call.",
     "scheduler": "Run only the scheduler.",
-    "worker": "Run only one worker.",
+    "worker": "Run only a worker, or with --node-rank all the workers of this host.",
 }
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises a one-line NanoserveError for a mistake, and suggests the flag that was meant."""
+
     def __init__(self, **options: Any) -> None:
-        # Abbreviations would stop working as flags are added.
+        # An abbreviation that works today would stop working when a similar flag is added.
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
         raise NanoserveError(Reason.INVALID_SETTING, first_line(Exception(message)))
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Rejects unknown words here, where the command's own flags are known for a suggestion."""
         parsed, unknown = super().parse_known_args(args, namespace)
-        for word in sorted(unknown, key=lambda word: not word.startswith("--")):
-            flag = word.partition("=")[0]  # its value may be a secret
+        if unknown:
+            # Name only the flag, because its value may be a secret.
+            flags = [word for word in unknown if word.startswith("--")]
+            flag = (flags or unknown)[0].partition("=")[0]
             hint = suggestion(flag, self._option_string_actions)
             self.error(f"{self.prog} does not take {quote(flag)}{hint}")
         return parsed, unknown
@@ -51,192 +57,291 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_PrintVersion, nargs=0, help="Print the version.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    for name, summary in SERVICES.items():
-        service = commands.add_parser(name, help=summary, description=summary)
-        if model := specs_for(name).get("model"):
-            service.add_argument("model_argument", nargs="?", metavar="MODEL", help=model.help)
-        _add_settings(service, specs_for(name))
-        if name != "serve":
-            service.add_argument("--heartbeat-fd", type=int, help=argparse.SUPPRESS)
-            service.add_argument("--private-folder", help=argparse.SUPPRESS)
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
 
-    summary = "Continue a prompt."
-    generate = commands.add_parser("generate", help=summary, description=summary)
-    generate.add_argument("prompt", nargs="?", help="Default: standard input.")
-    _add_sampling_flags(generate)
-    _add_client_flags(generate)
-
-    summary = "Talk to a model."
-    chat = commands.add_parser("chat", help=summary, description=summary)
-    chat.add_argument(
-        "prompt", nargs="?", help="One message. Default: a message for each line read."
+    for service, summary in SERVICES.items():
+        _add_service_flags(command(service, summary), service)
+    _add_generate_flags(command("generate", "Generate the continuation of a prompt."))
+    _add_chat_flags(command("chat", "Chat with a model."))
+    _add_batch_flags(
+        command("batch", "Answer a file of requests. Run it again to resume after an interruption.")
     )
-    chat.add_argument("--system", help="The system message.")
-    _add_sampling_flags(chat)
-    _add_client_flags(chat)
+    _add_bench_flags(
+        command("bench", "Measure the throughput and latency of this or any OpenAI-style server.")
+    )
+    _add_profile_flags(command("profile", "Show where a running server spends its time."))
+    _add_quantize_flags(
+        command("quantize", "Write an int8 copy of a model, and report the loss in accuracy.")
+    )
+    return parser
 
-    summary = "Answer a file of requests. Run it again to go on after an interruption."
-    batch = commands.add_parser("batch", help=summary, description=summary)
-    batch.add_argument(
+
+def given_settings(arguments: argparse.Namespace, component: Component) -> dict[str, object]:
+    """The settings that were given on the command line, by name."""
+    given = {name: getattr(arguments, name) for name in specs_for(component)}
+    positional_model = getattr(arguments, "model_argument", None)
+    if positional_model:
+        if given["model"]:
+            raise NanoserveError(Reason.INVALID_SETTING, "the model is given twice")
+        given["model"] = positional_model
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def flag_name(name: str) -> str:
+    """Turns max_num_seqs into --max-num-seqs."""
+    return f"--{name.replace('_', '-')}"
+
+
+def _add_service_flags(parser: argparse.ArgumentParser, service: Component) -> None:
+    specs = specs_for(service)
+    if "model" in specs:
+        parser.add_argument("model_argument", nargs="?", metavar="MODEL", help=specs["model"].help)
+    _add_settings(parser, specs)
+    if service != "serve":
+        # A supervisor passes these hidden flags to its children.
+        parser.add_argument("--heartbeat-fd", type=int, help=argparse.SUPPRESS)
+        parser.add_argument("--private-folder", help=argparse.SUPPRESS)
+
+
+def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", help="The text to continue. Default: standard input.")
+    _add_sampling_flags(parser)
+    _add_client_flags(parser)
+
+
+def _add_chat_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "prompt",
+        nargs="?",
+        help="A single message to send. Default: each line of standard input is a message.",
+    )
+    parser.add_argument("--system", help="The system message.")
+    _add_sampling_flags(parser)
+    _add_client_flags(parser)
+
+
+def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "input",
         type=Path,
         metavar="IN.jsonl",
-        help="OpenAI's batch lines, or plain request bodies.",
+        help="One request on each line, in OpenAI's batch format or as a plain request body.",
     )
-    batch.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.jsonl")
-    batch.add_argument(
-        "--concurrency", type=int, default=256, metavar="N", help="Lines at once. Default: 256."
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="OUT.jsonl",
+        help="The file for the results. If it has results already, the run resumes after them.",
     )
-    batch.add_argument(
+    parser.add_argument(
+        "--concurrency",
+        type=int,
+        default=256,
+        metavar="N",
+        help="The number of requests to keep in flight. Default: 256.",
+    )
+    parser.add_argument(
         "--priority",
         type=int,
         default=1000,
         metavar="N",
-        help="For lines that have none. Default: 1000, so that other requests go first.",
+        help="The priority of lines that give none. Default: 1000, so other requests go first.",
     )
-    _add_client_flags(batch)
+    _add_client_flags(parser)
 
-    summary = "Measure a server's throughput and latency: this project's, or any with OpenAI's API."
-    _add_bench_flags(commands.add_parser("bench", help=summary, description=summary))
 
-    summary = "Show where a running server spends its time."
-    profile = commands.add_parser("profile", help=summary, description=summary)
-    profile.add_argument(
+def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
+    _add_workload_flags(parser)
+    loads = parser.add_argument_group("load (each value is one run)").add_mutually_exclusive_group()
+    loads.add_argument(
+        "--concurrency",
+        type=int,
+        nargs="+",
+        action="extend",
+        metavar="N",
+        help=f"Keep this many requests in flight. Default: {MAX_IN_FLIGHT}.",
+    )
+    loads.add_argument(
+        "--rate",
+        type=float,
+        nargs="+",
+        action="extend",
+        metavar="N",
+        help="Send this many requests a second, with Poisson arrivals, however many are in flight.",
+    )
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="OUT.json", help="Write all the figures to this file."
+    )
+    parser.add_argument(
+        "--plot", type=Path, metavar="OUT.svg", help="Plot latency against throughput to this file."
+    )
+    parser.add_argument(
+        "--url",
+        help="Measure an OpenAI-style HTTP server at this URL, such as http://127.0.0.1:8000/v1.",
+    )
+    parser.add_argument(
+        "--name", default="", help="The model or adapter to request. Default: the server's first."
+    )
+    _add_client_flags(parser)
+
+
+def _add_workload_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("workload (the other flags override parts of it)").add_argument
+    add("--workload", choices=SHAPES, default="mixed", help="A standard workload. Default: mixed.")
+    add("--requests", type=int, metavar="N", help="The number of requests in each run.")
+    add("--input-tokens", metavar="N[-N]", help="The length of a prompt, or a range of lengths.")
+    add("--output-tokens", metavar="N[-N]", help="The length of an answer, or a range of lengths.")
+    add(
+        "--shared-tokens",
+        type=int,
+        metavar="N",
+        help="The length of a prefix that all prompts share, and that is cached before the run.",
+    )
+    add("--temperature", type=float, default=0, help="The sampling temperature. Default: 0.")
+    add("--top-p", type=float, default=1, help="The top-p of the requests. Default: 1.")
+    add(
+        "--seed",
+        type=int,
+        help="The seed for the random prompts. Default: a new one, so that no prompt is cached.",
+    )
+
+
+def _add_profile_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "--seconds",
         type=float,
         default=10,
         metavar="N",
-        help="How long to record; 0 for what the server's --profile has recorded. Default: 10.",
+        help="How long to record. 0 fetches what a server that was started with --profile has "
+        "recorded so far. Default: 10.",
     )
-    profile.add_argument(
-        "-o", "--output", type=Path, metavar="TRACE.json", help="Write a timeline for Perfetto."
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="TRACE.json",
+        help="Write a timeline that ui.perfetto.dev can open.",
     )
-    profile.add_argument(
-        "--server", metavar="ADDRESS", default=DEFAULT_SERVER, help=f"Default: {DEFAULT_SERVER}."
-    )
-    profile.add_argument("--admin-key", help="Default: the variable NANOSERVE_ADMIN_KEY.")
-    _add_tls_flags(profile)
-
-    summary = "Write an int8 copy of a model, and report what that costs in accuracy."
-    _add_quantize_flags(commands.add_parser("quantize", help=summary, description=summary))
-    return parser
-
-
-def given_settings(arguments: argparse.Namespace, reader: Reader) -> dict[str, object]:
-    given = {name: getattr(arguments, name) for name in specs_for(reader)}
-    if model := getattr(arguments, "model_argument", None):
-        if given["model"]:
-            raise NanoserveError(Reason.INVALID_SETTING, "the model is given twice")
-        given["model"] = model
-    return {name: value for name, value in given.items() if value is not None}
-
-
-def _add_client_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--server",
         metavar="ADDRESS",
-        help=f"Used unless --model is given. Default: {DEFAULT_SERVER}.",
+        default=DEFAULT_SERVER,
+        help=f"The router's gRPC address. Default: {DEFAULT_SERVER}.",
     )
     parser.add_argument(
-        "--api-key", help="Default, for --server only: the variable NANOSERVE_API_KEY."
+        "--admin-key", help="The server's admin key. Default: the variable NANOSERVE_ADMIN_KEY."
     )
     _add_tls_flags(parser)
-    _add_settings(parser, specs_for("llm"), title="settings, to run a model for this command alone")
-
-
-def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
-    shape = parser.add_argument_group("workload (the other flags change parts of the named one)")
-    shape.add_argument("--workload", choices=SHAPES, default="mixed", help="Default: mixed.")
-    shape.add_argument("--requests", type=int, metavar="N", help="For each load.")
-    shape.add_argument("--input-tokens", metavar="N[-N]", help="A count, or a range to draw from.")
-    shape.add_argument("--output-tokens", metavar="N[-N]")
-    shape.add_argument(
-        "--shared-tokens", type=int, metavar="N", help="A prefix that the server has seen before."
-    )
-    shape.add_argument("--temperature", type=float, default=0, help="Default: 0.")
-    shape.add_argument("--top-p", type=float, default=1, help="Default: 1.")
-    shape.add_argument(
-        "--seed", type=int, help="For the prompts. Default: a new one, which no cache has seen."
-    )
-    loads = parser.add_argument_group("load (each value is one run)").add_mutually_exclusive_group()
-    text = f"Requests in flight. Default: {MAX_IN_FLIGHT}."
-    loads.add_argument(
-        "--concurrency", type=int, nargs="+", action="extend", metavar="N", help=text
-    )
-    text = "Requests a second, at Poisson times, however many are in flight."
-    loads.add_argument("--rate", type=float, nargs="+", action="extend", metavar="N", help=text)
-    parser.add_argument("-o", "--output", type=Path, metavar="OUT.json", help="Write every figure.")
-    parser.add_argument(
-        "--plot", type=Path, metavar="OUT.svg", help="Draw latency against throughput."
-    )
-    parser.add_argument("--url", help="An OpenAI-style server, such as http://127.0.0.1:8000/v1.")
-    parser.add_argument(
-        "--name", default="", help="The model or adapter to ask for. Default: the server's first."
-    )
-    _add_client_flags(parser)
 
 
 def _add_quantize_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=SPECS["model"].help)
     parser.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="DIR", help="A new or an empty folder."
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="The folder to write the model to. It must be new or empty.",
     )
     parser.add_argument(
         "--calibration",
         type=Path,
         metavar="FILE",
-        help="Plain text like what the model will read. Default: text that the model writes.",
+        help="Plain text that resembles your prompts. Default: text that the model generates.",
     )
     parser.add_argument(
         "--keep",
         type=float,
         default=0.1,
         metavar="SHARE",
-        help="The most of the weights to leave unrounded, in sensitive layers. Default: 0.1.",
+        help="Leave the most sensitive layers unquantized, up to this fraction of the weights. "
+        "Default: 0.1.",
     )
-    for purpose, count in ("calibration", 1024), ("evaluation", 4096):
-        text = f"Default: {count}."
-        parser.add_argument(f"--{purpose}-tokens", type=int, default=count, metavar="N", help=text)
+    parser.add_argument(
+        "--calibration-tokens",
+        type=int,
+        default=1024,
+        metavar="N",
+        help="The number of tokens on which each layer's sensitivity is measured. Default: 1024.",
+    )
+    parser.add_argument(
+        "--evaluation-tokens",
+        type=int,
+        default=4096,
+        metavar="N",
+        help="The number of tokens on which the result's accuracy is measured. Default: 4096.",
+    )
     _add_settings(parser, {name: SPECS[name] for name in QUANTIZE_SETTINGS})
 
 
+def _add_client_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--server",
+        metavar="ADDRESS",
+        help="The gRPC address of a running server. To run a model for this command alone, give "
+        f"--model instead. Default: {DEFAULT_SERVER}.",
+    )
+    parser.add_argument(
+        "--api-key",
+        help="The API key to send. For --server, the default is the variable NANOSERVE_API_KEY.",
+    )
+    _add_tls_flags(parser)
+    _add_settings(parser, specs_for("llm"), title="settings, to run a model for this command alone")
+
+
 def _add_tls_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--tls", action="store_true", help="Reach --server over TLS.")
-    parser.add_argument("--tls-ca", metavar="FILE", help="Trust this authority; implies --tls.")
-    parser.add_argument("--tls-cert", metavar="FILE", help="This client's certificate.")
-    parser.add_argument("--tls-key", metavar="FILE", help="That certificate's key.")
+    add = parser.add_argument
+    add("--tls", action="store_true", help="Connect to --server over TLS.")
+    add("--tls-ca", metavar="FILE", help="Trust this certificate authority. Implies --tls.")
+    add("--tls-cert", metavar="FILE", help="This client's certificate, for mutual TLS.")
+    add("--tls-key", metavar="FILE", help="The private key of --tls-cert.")
 
 
 def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--adapter", default="", metavar="NAME", help="A LoRA adapter in lora_dir.")
-    sampling = parser.add_argument_group("sampling (by default, as the model's files say)")
-    sampling.add_argument("--max-tokens", type=int, help="Default: the rest of the context.")
-    sampling.add_argument("--temperature", type=float, help="0 always takes the likeliest token.")
-    sampling.add_argument("--top-p", type=float)
-    sampling.add_argument("--top-k", type=int)
-    sampling.add_argument("--min-p", type=float)
-    sampling.add_argument("--seed", type=int)
-    sampling.add_argument("--stop", action="append", help="A stop string; may be repeated.")
-    sampling.add_argument("--ignore-eos", action="store_true")
-    for penalty in "presence", "frequency", "repetition":
-        sampling.add_argument(f"--{penalty}-penalty", type=float)
-    sampling.add_argument("--min-tokens", type=int)
-    sampling.add_argument("--json-schema", metavar="JSON", help="'{}' allows any JSON.")
-    sampling.add_argument("--regex")
-    sampling.add_argument("--choice", action="append", help="An allowed answer; may be repeated.")
+    parser.add_argument(
+        "--adapter", default="", metavar="NAME", help="Use this LoRA adapter from lora_dir."
+    )
+    add = parser.add_argument_group("sampling (defaults: generation_config.json)").add_argument
+    add("--max-tokens", type=int, help="The longest answer. Default: the rest of the context.")
+    add("--temperature", type=float, help="Higher is more random, and 0 is greedy decoding.")
+    add("--top-p", type=float, help="Sample from the top tokens that add up to this probability.")
+    add("--top-k", type=int, help="Sample from this many top tokens. 0 allows all.")
+    add("--min-p", type=float, help="Drop tokens below this fraction of the top probability.")
+    add("--seed", type=int, help="Makes sampling repeatable. Default: a random seed.")
+    add("--stop", action="append", help="End the answer at this string. May be repeated.")
+    add("--ignore-eos", action="store_true", help="Keep generating past end-of-sequence tokens.")
+    add("--presence-penalty", type=float, help="Penalize each token of the answer so far, once.")
+    add("--frequency-penalty", type=float, help="Penalize a token for each time it was generated.")
+    add("--repetition-penalty", type=float, help="Above 1, penalize prompt and answer tokens.")
+    add("--min-tokens", type=int, help="Do not stop before the answer has this many tokens.")
+    add("--json-schema", metavar="JSON", help="Answer in JSON of this schema. '{}' allows any.")
+    add("--regex", help="Answer with text that matches this regular expression.")
+    add("--choice", action="append", help="An allowed answer. Repeat it for each alternative.")
 
 
 def _add_settings(
-    parser: argparse.ArgumentParser, specs: dict[str, Spec], title: str = "settings"
+    parser: argparse.ArgumentParser, specs: dict[str, SettingSpec], title: str = "settings"
 ) -> None:
+    """Adds a flag for each setting. Values stay text, for `Settings.resolve` to check."""
     group = parser.add_argument_group(f"{title} (also NANOSERVE_* variables)")
     for name, spec in specs.items():
-        names = [name, *(alias for alias, target in ALIASES.items() if target == name)]
-        flags = [f"--{each.replace('_', '-')}" for each in names]
-        if spec.kind is bool:
+        aliases = [alias for alias, target in ALIASES.items() if target == name]
+        flags = [flag_name(each) for each in (name, *aliases)]
+        if spec.value_type is bool:
             group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=spec.help)
             continue
+        help_text = spec.help
         default = getattr(Settings, name)
-        text = f"{spec.help} Default: {default}." if default not in (None, "") else spec.help
-        metavar = "|".join(map(str, spec.choices)) or ("TEXT" if spec.kind is str else "N")
-        group.add_argument(*flags, metavar=metavar, help=text)
+        if default not in (None, ""):
+            help_text += f" Default: {default}."
+        group.add_argument(*flags, metavar=_metavar(spec), help=help_text)
+
+
+def _metavar(spec: SettingSpec) -> str:
+    if spec.choices:
+        return "|".join(map(str, spec.choices))
+    return "TEXT" if spec.value_type is str else "N"

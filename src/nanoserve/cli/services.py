@@ -1,4 +1,8 @@
-"""`nanoserve serve`, and the commands for one service each."""
+"""`nanoserve serve`, and the commands `router`, `scheduler` and `worker`.
+
+Each of these commands is a small parent process. The services run as its children, which the
+supervisor starts through the same command line with a hidden `--heartbeat-fd`.
+"""
 
 import logging
 import os
@@ -8,59 +12,68 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from nanoserve.common.cluster.heartbeat import Heartbeat
-from nanoserve.common.config.setting_spec import Reader
+from nanoserve.common.config.setting_spec import Component
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.local_cluster import local_cluster
-from nanoserve.probes import probes
+from nanoserve.probes import serve_probes
 from nanoserve.router.access import access_of
-from nanoserve.supervisor import Child, Supervisor
+from nanoserve.supervisor import ChildService, Supervisor
 
 log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings) -> None:
-    _outlive_hang_ups()
-    access_of(settings)  # a missing key is refused before any weights load
+    """Runs all the services, and restarts any that fails."""
+    _handle_sighup()
+    access_of(settings)  # rejects a missing API key before any weights load
     with local_cluster(settings) as (supervisor, router):
-        name = f"ready: {settings.served_model_name or settings.model}"
-        _watch_until_sigterm(supervisor, [router], name, settings)
+        ready_message = f"ready: {settings.served_model_name or settings.model}"
+        _watch_until_sigterm(supervisor, [router], ready_message, settings)
 
 
-def supervise(service: Reader, settings: Settings) -> None:
-    """Platforms restart only what exits, so this parent turns a stuck service into an exit."""
-    _outlive_hang_ups()
-    each = _ranks_of_host(settings) if service == "worker" else [settings]
-    children: list[Child] = []
+def supervise(service: Component, settings: Settings) -> None:
+    """Runs one service, and exits if it fails.
+
+    Docker and its like restart only a process that exits, so this turns a hang into an exit.
+    """
+    _handle_sighup()
+    child_settings = _settings_for_each_rank(settings) if service == "worker" else [settings]
+    children: list[ChildService] = []
+
+    def is_ready() -> bool:
+        return bool(children) and all(child.is_ready for child in children)
+
     with ExitStack() as stack:
-        if settings.probe_port is not None and service != "router":  # which has a server anyway
-
-            def is_ready() -> bool:
-                return bool(children) and all(child.is_ready for child in children)
-
-            address = stack.enter_context(probes(settings.host, settings.probe_port, is_ready))
+        # A router answers probes itself, with the HTTP server that it has anyway.
+        if settings.probe_port is not None and service != "router":
+            probes = serve_probes(settings.host, settings.probe_port, is_ready)
+            address = stack.enter_context(probes)
             log.info("%s answers probes on %s", service, address)
         supervisor = stack.enter_context(Supervisor())
-        children += [supervisor.start(service, own) for own in each]
+        children += [supervisor.start(service, each) for each in child_settings]
         _watch_until_sigterm(supervisor, children, f"{service} is ready", settings)
 
 
-def _ranks_of_host(settings: Settings) -> list[Settings]:
+def _settings_for_each_rank(settings: Settings) -> list[Settings]:
+    """The settings of each worker to start: the one `rank`, or all the ranks of `node_rank`."""
     if settings.node_rank is None:
         return [settings]
     if settings.rank:
         raise NanoserveError(Reason.INVALID_SETTING, "give rank or node_rank, not both")
-    size, per_host = settings.num_ranks, settings.local_ranks
-    if not (ranks := range(size)[settings.node_rank * per_host :][:per_host]):
+    first_rank = settings.node_rank * settings.local_ranks
+    if first_rank >= settings.num_ranks:
         message = (
-            f"node_rank is {settings.node_rank}, and with ranks_per_host={per_host} the "
-            f"{size} ranks of all the stages end before it"
+            f"node_rank is {settings.node_rank}, and with ranks_per_host={settings.local_ranks} "
+            f"the {settings.num_ranks} ranks of all the stages end before it"
         )
         raise NanoserveError(Reason.INVALID_SETTING, message)
-    return [replace(settings, rank=rank) for rank in ranks]
+    end_rank = min(first_rank + settings.local_ranks, settings.num_ranks)
+    return [replace(settings, rank=rank) for rank in range(first_rank, end_rank)]
 
 
 def run_as_child(service: str, settings: Settings, heartbeat: Heartbeat) -> int:
+    """Runs the service in this process, and returns the exit status. The parent logs an error."""
     run: Callable[[Settings, Heartbeat], None]
     # Each service imports only its own libraries.
     if service == "router":
@@ -80,15 +93,16 @@ def run_as_child(service: str, settings: Settings, heartbeat: Heartbeat) -> int:
     return 1
 
 
-def _outlive_hang_ups() -> None:
-    """Supervisors and log rotation send SIGHUP too. Only a closed terminal means to stop."""
+def _handle_sighup() -> None:
+    """Stops on SIGHUP only if the terminal closed. Init systems and log rotation send it too."""
     had_terminal = _has_terminal()
 
     def on_hang_up(*_: object) -> None:
         if had_terminal and not _has_terminal():
             signal.raise_signal(signal.SIGTERM)
 
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+    # Under nohup the signal is ignored already, and must stay so.
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         signal.signal(signal.SIGHUP, on_hang_up)
 
 
@@ -101,19 +115,27 @@ def _has_terminal() -> bool:
 
 
 def _watch_until_sigterm(
-    supervisor: Supervisor, children: Sequence[Child], news: str, settings: Settings
+    supervisor: Supervisor, children: Sequence[ChildService], ready_message: str, settings: Settings
 ) -> None:
-    signals: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    """Logs `ready_message` once `children` are ready, and drains them on SIGTERM."""
+    is_stopping = False
+
+    def on_sigterm(*_: object) -> None:
+        nonlocal is_stopping
+        is_stopping = True
+
+    signal.signal(signal.SIGTERM, on_sigterm)
     has_announced = False
-    while not signals:
+    while not is_stopping:
         if not has_announced and all(child.addresses for child in children):
             addresses = children[0].addresses or {}
-            log.info("%s on %s", news, " and ".join(map(" ".join, addresses.items())))
+            where = " and ".join(f"{protocol} {address}" for protocol, address in addresses.items())
+            log.info("%s on %s", ready_message, where)
             has_announced = True
         try:
             supervisor.watch()
         except NanoserveError:
-            if not signals:  # else the child had the same signal, and has drained already
+            # A child that got the same SIGTERM may have drained and exited, which is no failure.
+            if not is_stopping:
                 raise
     supervisor.drain(children, settings.drain_timeout)

@@ -1,47 +1,58 @@
-"""`nanoserve generate` and `nanoserve chat`: only answers go to standard output."""
+"""`nanoserve generate` and `nanoserve chat`. Only the answers go to standard output."""
 
 import argparse
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields
+from typing import Any
 
 from nanoserve.cli.connection import client_options
 from nanoserve.client import Client
 from nanoserve.client_core import PromptOrMessages
-from nanoserve.common.api.completion import join
+from nanoserve.common.api.completion import Completion, join
 from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.common.config.files import decode_text
 from nanoserve.common.errors import NanoserveError, Reason
 
 
-def talk(arguments: argparse.Namespace) -> None:
-    names = [each.name for each in fields(SamplingParams)]
-    sampling = SamplingParams(**{name: getattr(arguments, name, None) for name in names})  # type: ignore[arg-type]
+def run_generate(arguments: argparse.Namespace) -> None:
+    sampling = _sampling_params(arguments)
     with client_options(arguments) as options, Client(**options) as client:
-        if arguments.command == "generate":
-            prompt = _read_prompt() if arguments.prompt is None else arguments.prompt
-            _print_answer(client, prompt, sampling, arguments.adapter)
-        else:
-            _chat(client, arguments, sampling)
+        prompt = _read_stdin() if arguments.prompt is None else arguments.prompt
+        _stream_answer(client, prompt, sampling, arguments.adapter)
 
 
-def _chat(client: Client, arguments: argparse.Namespace, sampling: SamplingParams) -> None:
-    history = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-    for content in _read_messages() if arguments.prompt is None else [arguments.prompt]:
-        asked = [*history, {"role": "user", "content": content}]
-        try:
-            answer = _print_answer(client, asked, sampling, arguments.adapter)
-            history = [*asked, {"role": "assistant", "content": answer}]
-        except (NanoserveError, KeyboardInterrupt) as error:
-            if arguments.prompt is not None or not sys.stdin.isatty():
-                raise
-            # At a terminal, the conversation so far survives a turn that fails or is cut short.
-            print(f"\n[{str(error) or 'interrupted'}]", file=sys.stderr)
+def run_chat(arguments: argparse.Namespace) -> None:
+    sampling = _sampling_params(arguments)
+    history = []
+    if arguments.system is not None:
+        history.append({"role": "system", "content": arguments.system})
+    user_messages = _read_messages() if arguments.prompt is None else [arguments.prompt]
+    with client_options(arguments) as options, Client(**options) as client:
+        for content in user_messages:
+            messages = [*history, {"role": "user", "content": content}]
+            try:
+                answer = _stream_answer(client, messages, sampling, arguments.adapter)
+                history = [*messages, {"role": "assistant", "content": answer}]
+            except (NanoserveError, KeyboardInterrupt) as error:
+                is_interactive = arguments.prompt is None and sys.stdin.isatty()
+                if not is_interactive:
+                    raise
+                # At a terminal, drop the turn that failed, and keep the conversation so far.
+                print(f"\n[{str(error) or 'interrupted'}]", file=sys.stderr)
 
 
-def _read_prompt() -> str:
+def _sampling_params(arguments: argparse.Namespace) -> SamplingParams:
+    """Each sampling flag is named after its field. A field without a flag stays unset."""
+    given: dict[str, Any] = {
+        field.name: getattr(arguments, field.name, None) for field in fields(SamplingParams)
+    }
+    return SamplingParams(**given)
+
+
+def _read_stdin() -> str:
     data = sys.stdin.buffer.read()
     try:
         return decode_text(data)
@@ -50,41 +61,52 @@ def _read_prompt() -> str:
 
 
 def _read_messages() -> Iterator[str]:
-    if not sys.stdin.isatty():
-        yield from filter(str.strip, _read_prompt().splitlines())
-        return
+    """Yields each line of standard input that is not blank."""
+    lines = _read_terminal_lines() if sys.stdin.isatty() else _read_stdin().splitlines()
+    for line in lines:
+        if line.strip():
+            yield line
+
+
+def _read_terminal_lines() -> Iterator[str]:
     with suppress(ImportError):
-        import readline  # noqa: F401  (gives `input` line editing)
-    print("Ctrl-C cuts an answer short, and Ctrl-D leaves.", file=sys.stderr)
+        import readline  # noqa: F401  (importing it gives `input` line editing)
+    print("Ctrl-C stops an answer, and Ctrl-D exits.", file=sys.stderr)
     with suppress(EOFError):
         while True:
-            # `input` writes its prompt to standard output, which may be a file.
-            print(end="" if sys.stdout.isatty() else "> ", file=sys.stderr, flush=True)
-            if (line := input("> " if sys.stdout.isatty() else "")).strip():
-                yield line
+            if sys.stdout.isatty():
+                yield input("> ")
+            else:
+                # `input` would write its prompt to standard output, among the answers.
+                print("> ", end="", file=sys.stderr, flush=True)
+                yield input()
     print(file=sys.stderr)
 
 
-def _print_answer(
+def _stream_answer(
     client: Client, prompt: PromptOrMessages, sampling: SamplingParams, model: str
 ) -> str:
-    start, pieces, times = time.perf_counter(), [], []
+    """Prints the answer as it arrives, followed by its timings, and returns its text."""
+    start = time.perf_counter()
+    pieces = []
+    arrival_seconds = []
     for piece in client.stream(prompt, sampling, model=model):
         pieces.append(piece)
-        times.append(time.perf_counter())
+        arrival_seconds.append(time.perf_counter() - start)
         print(piece.reasoning, end="", file=sys.stderr, flush=True)
         print(piece.text, end="", flush=True)
     print(flush=True)
     answer = join(pieces)
-    figures = [
-        f"{len(answer.token_ids)} tokens",
-        f"first token in {(times[0] - start) * 1000:.0f} ms",
-    ]
-    if len(pieces) > 1:
-        later_tokens = len(answer.token_ids) - len(pieces[0].token_ids)
-        figures.append(f"then {later_tokens / (times[-1] - times[0]):.1f} tokens/s")
-    print(
-        f"[{', '.join(figures)}; finish: {answer.finish_reason}; seed {answer.seed}]",
-        file=sys.stderr,
-    )
+    speed = _describe_speed(pieces, arrival_seconds)
+    print(f"[{speed}; finish: {answer.finish_reason}; seed {answer.seed}]", file=sys.stderr)
     return answer.text
+
+
+def _describe_speed(pieces: Sequence[Completion], arrival_seconds: Sequence[float]) -> str:
+    num_tokens = sum(len(piece.token_ids) for piece in pieces)
+    text = f"{num_tokens} tokens, first token in {arrival_seconds[0] * 1000:.0f} ms"
+    if len(pieces) > 1:
+        decode_tokens = num_tokens - len(pieces[0].token_ids)
+        decode_seconds = arrival_seconds[-1] - arrival_seconds[0]
+        text += f", then {decode_tokens / decode_seconds:.1f} tokens/s"
+    return text
