@@ -8,7 +8,8 @@ from nanoserve.common.api import checks
 from nanoserve.common.api.chat import Chat
 from nanoserve.common.api.sampling_params import SamplingParams
 
-MAX_LABEL_LENGTH = 256
+MAX_REQUEST_BYTES = 8 << 20  # of a gRPC message, an HTTP body or a line of a batch
+MAX_LABEL_LENGTH = 256  # of a request id, a cache salt or a fingerprint
 
 Prompt = str | Sequence[int] | Chat
 

@@ -1,17 +1,26 @@
 """Checks what users give as settings: the value of each, and the names of variables."""
 
+import difflib
 import os
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nanoserve.common.errors import NanoserveError, Reason, quote
+from nanoserve.common.errors import NanoserveError, Reason, quote, suggestion
 
 # A part of nanoserve that takes settings: the class `LLM`, `nanoserve serve`, or one service. The
 # first two also take the settings of the services that they run.
 Component = Literal["llm", "serve", "router", "scheduler", "worker"]
 
+PREFIX = "NANOSERVE_"  # of the environment variables
+
 _BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+# Kubernetes sets such variables in every pod, for each Service whose name starts with "nanoserve".
+_SERVICE_VARIABLE = re.compile(r".*_(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP|SCTP)\w*)")
+_SERVICE_URL = re.compile(r"(tcp|udp|sctp)://.*")
+# A name that is this similar to one of our variables differs from it by a letter or two.
+_TYPO_SIMILARITY = 0.9
 
 
 @dataclass(frozen=True)
@@ -79,3 +88,25 @@ class SettingSpec:
         if self.value_type is bool:
             return "true or false"
         return "a string that is not empty"
+
+
+def is_from_kubernetes(variable: str, value: str) -> bool:
+    """Whether Kubernetes set the variable for a Service, as in NANOSERVE_HTTP_PORT=tcp://..."""
+    is_service_url = variable.endswith("_PORT") and _SERVICE_URL.fullmatch(value)
+    return bool(is_service_url or _SERVICE_VARIABLE.fullmatch(variable))
+
+
+def misspelt_variables(environ: Mapping[str, str], known: Collection[str]) -> list[str]:
+    """Returns a message for each variable that looks like a setting, but is not one.
+
+    The mistake may also be in the prefix, or in the case of the letters.
+    """
+    messages = []
+    for variable, value in environ.items():
+        if variable in known or is_from_kubernetes(variable, value):
+            continue
+        name = variable.upper()
+        close_matches = difflib.get_close_matches(name, known, n=1, cutoff=_TYPO_SIMILARITY)
+        if name.startswith(PREFIX) or close_matches:
+            messages.append(f"{quote(variable)} is not a setting{suggestion(name, known)}")
+    return messages

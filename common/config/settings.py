@@ -5,8 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from nanoserve.common.config.setting_spec import Component, SettingSpec
-from nanoserve.common.config.variables import PREFIX, is_from_kubernetes
+from nanoserve.common.config.setting_checks import (
+    PREFIX,
+    Component,
+    SettingSpec,
+    is_from_kubernetes,
+)
 from nanoserve.common.errors import NanoserveError, Reason, quote, suggestion
 
 # The usual groups of components that read a setting. `LLM` does the work of all three services, so

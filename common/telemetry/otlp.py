@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from nanoserve.common.cluster.network import proxy_options
+from nanoserve.common.cluster.grpc_options import proxy_options
 
 _PROPAGATOR = TraceContextTextMapPropagator()
 _FLUSH_SECONDS = 2

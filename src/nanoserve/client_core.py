@@ -19,7 +19,7 @@ from nanoserve.common.api.completion import Completion
 from nanoserve.common.api.grpc_errors import error_from_call
 from nanoserve.common.api.request import Prompt, Request
 from nanoserve.common.api.sampling_params import SamplingParams
-from nanoserve.common.cluster.network import RECONNECT_OPTIONS, proxy_options
+from nanoserve.common.cluster.grpc_options import RECONNECT_OPTIONS, proxy_options
 from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceStub

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from nanoserve.common.cluster.network import join_address, open_listener
+from nanoserve.common.cluster.addresses import join_address
+from nanoserve.common.cluster.listeners import open_listener
 
 
 class _QuietServer(ThreadingHTTPServer):

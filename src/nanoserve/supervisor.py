@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
+from nanoserve.common.cluster.addresses import is_unix
 from nanoserve.common.cluster.heartbeat import LOADING_TIMEOUT_FACTOR, wait_readable
-from nanoserve.common.cluster.network import is_unix
-from nanoserve.common.config.setting_spec import Component
+from nanoserve.common.config.setting_checks import Component
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.worker.models.registry import registrations_for_children

@@ -11,7 +11,7 @@ import pytest
 
 from nanoserve import AsyncClient, Chat, Client, NanoserveError, SamplingParams
 from nanoserve.common.api.completion import join
-from nanoserve.common.cluster.network import split_address
+from nanoserve.common.cluster.addresses import split_address
 from tests.support.servers import free_port, serve, status_of, wait_for
 from tests.support.tools import QUESTION, TOOLS
 

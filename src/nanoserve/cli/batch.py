@@ -19,9 +19,8 @@ from nanoserve.cli.connection import client_options
 from nanoserve.client import AsyncClient
 from nanoserve.common.api import checks
 from nanoserve.common.api.completion import Completion
-from nanoserve.common.api.request import Request
+from nanoserve.common.api.request import MAX_REQUEST_BYTES, Request
 from nanoserve.common.cluster.fingerprint import without_adapter
-from nanoserve.common.cluster.network import MAX_REQUEST_BYTES
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.router.api.openai.replies import Body, Reply
 from nanoserve.router.api.openai.requests import Call, parse_call

@@ -15,7 +15,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from nanoserve.common.cluster.network import MAX_REQUEST_BYTES
+from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.config.files import decode_stream
 from nanoserve.common.errors import NanoserveError, Reason, quote
 

@@ -13,8 +13,8 @@ from pkgutil import resolve_name
 
 from nanoserve.cli.parser import SERVICES, build_parser, given_settings
 from nanoserve.common.cluster.heartbeat import Heartbeat
+from nanoserve.common.config.setting_checks import misspelt_variables
 from nanoserve.common.config.settings import VARIABLES, Settings
-from nanoserve.common.config.variables import misspelt_variables
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.telemetry.logs import set_up_logs
 

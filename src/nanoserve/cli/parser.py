@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES
-from nanoserve.common.config.setting_spec import Component, SettingSpec
+from nanoserve.common.config.setting_checks import Component, SettingSpec
 from nanoserve.common.config.settings import ALIASES, SPECS, Settings, specs_for
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote, suggestion
 

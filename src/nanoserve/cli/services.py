@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from nanoserve.common.cluster.heartbeat import Heartbeat
-from nanoserve.common.config.setting_spec import Component
+from nanoserve.common.config.setting_checks import Component
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.local_cluster import local_cluster

@@ -1,0 +1,66 @@
+"""The options with which gRPC servers and channels are created, where gRPC's defaults do harm."""
+
+from urllib.parse import urlsplit
+
+from nanoserve.common.api.request import MAX_REQUEST_BYTES
+from nanoserve.common.cluster.addresses import as_ip_address, is_internal_name
+
+GrpcOptions = list[tuple[str, int]]
+
+# By default a second gRPC server silently shares a port that is in use.
+SERVER_OPTIONS = [("grpc.so_reuseport", 0)]
+# By default gRPC connects through https_proxy, which is usually set only to reach the model hub.
+NO_PROXY = ("grpc.enable_http_proxy", 0)
+# By default the wait between two attempts to connect grows to two minutes.
+RECONNECT_OPTIONS = [
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+]
+
+
+def front_options(max_streams: int, max_connection_age: float | None) -> GrpcOptions:
+    """The options of the router's server, which clients call."""
+    options = [
+        *SERVER_OPTIONS,
+        ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+        ("grpc.keepalive_time_ms", 60_000),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+        # With its default limits, gRPC would cancel a burst of calls before the router could admit
+        # them, or reject them with a reason.
+        ("grpc.server.max_pending_requests", 2 * max_streams),
+        ("grpc.server.max_pending_requests_hard_limit", 4 * max_streams),
+    ]
+    if max_connection_age:
+        # Open streams may still finish, because gRPC's grace period for them is unlimited.
+        options.append(("grpc.max_connection_age_ms", int(max_connection_age * 1000)))
+    return options
+
+
+def link_options(heartbeat_timeout: float) -> GrpcOptions:
+    """The options for both ends of the link between a router and a scheduler.
+
+    Each end pings the other, and accepts any number of pings.
+    """
+    milliseconds = int(heartbeat_timeout * 1000)
+    return [
+        ("grpc.max_receive_message_length", -1),  # one message may carry many requests
+        ("grpc.keepalive_time_ms", milliseconds // 2),
+        ("grpc.keepalive_timeout_ms", milliseconds),
+        ("grpc.http2.ping_timeout_ms", milliseconds),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
+
+
+def proxy_options(target: str) -> GrpcOptions:
+    """Turns the proxy off for a channel, unless its gRPC target or URL is a public address."""
+    # A target is like "dns:///HOST:PORT", "https://HOST:PORT" or "HOST:PORT".
+    authority = target.rpartition("/")[2] if ":///" in target else target.split("://")[-1]
+    try:
+        host = urlsplit(f"//{authority}").hostname or ""
+    except ValueError:
+        return []  # gRPC will report what is wrong with the target
+    ip = as_ip_address(host)
+    is_public = ip.is_global if ip else not is_internal_name(host)
+    return [] if is_public else [NO_PROXY]

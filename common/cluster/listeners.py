@@ -1,0 +1,42 @@
+"""Opens the ports that services listen on, with a clear error if that fails."""
+
+import socket
+from typing import TYPE_CHECKING
+
+from nanoserve.common.cluster.addresses import cannot_listen, is_unix, join_address, split_address
+
+if TYPE_CHECKING:
+    import grpc
+
+
+def open_listener(address: str) -> socket.socket:
+    """Returns a listening TCP socket."""
+    host, port = split_address(address)
+    try:
+        family, *_, socket_address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        # An IPv6 port accepts IPv4 too, as gRPC's ports do.
+        is_dual_stack = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
+        listener = socket.create_server(socket_address, family=family, dualstack_ipv6=is_dual_stack)
+        # Connections inherit this option. Without it, a reply's second packet waits 40 ms for an
+        # acknowledgement of the first.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener
+    except (OSError, UnicodeError) as error:
+        raise cannot_listen(address, error) from error
+
+
+def listen(
+    server: "grpc.Server | grpc.aio.Server", address: str, tls: "grpc.ServerCredentials | None"
+) -> str:
+    """Binds a gRPC server, and returns the address with the port that it got."""
+    if not is_unix(address):
+        # Try the port ourselves first, because gRPC does not say why it cannot bind.
+        open_listener(address).close()
+    try:
+        port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+    except RuntimeError as error:
+        raise cannot_listen(address, error) from error
+    if is_unix(address):
+        return address
+    host, _ = split_address(address)
+    return join_address(host, port)
