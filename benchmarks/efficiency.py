@@ -21,8 +21,8 @@ def report_shares_of_limits(
     decode_percents = []
     prefill_percents = []
     for seed in range(num_rounds):
-        prefill = _PREFILL.draw(seed)
-        decode = _DECODE.draw(seed)
+        prefill = _PREFILL.make_workload(seed)
+        decode = _DECODE.make_workload(seed)
         # The limits drift. The probe measures the multiply rate first and the bandwidth last, so
         # in this order each run is next to the measurement of its own limit.
         prefill_seconds = target.run(prefill.jobs).seconds

@@ -14,7 +14,7 @@ _SHARE_OF_CAPACITY = 0.7
 
 def find_best_peer(peers: list[SelectedEngine]) -> tuple[SelectedEngine, float]:
     """Returns the peer with the highest throughput, and the requests per second to send."""
-    workload = SHAPES["mixed"].draw(uuid4())
+    workload = SHAPES["mixed"].make_workload(uuid4())
     speeds = measure_round([peer.as_side() for peer in peers], workload)
     best = max(peers, key=lambda peer: speeds[peer.label])
     capacity = speeds[best.label]
@@ -30,7 +30,7 @@ def measure(ours: SelectedEngine, peer: SelectedEngine, rate: float, num_rounds:
     order = [ours, peer]
     for _ in range(num_rounds):
         for engine in order:
-            jobs = SHAPES["mixed"].draw(uuid4()).jobs
+            jobs = SHAPES["mixed"].make_workload(uuid4()).jobs
             runs[engine.name].append(engine.target.run(jobs, rate))
         order.reverse()
     for name, figures in runs.items():

@@ -20,7 +20,7 @@ from itertools import pairwise
 import psutil
 
 from benchmarks.support.simulated_cluster import SimulatedCluster
-from nanoserve.common.cluster.network import split_address
+from nanoserve.common.cluster.addresses import split_address
 from nanoserve.protos.inference_pb2 import GenerateRequest, GenerateStreamResponse, SamplingParams
 from nanoserve.protos.worker_pb2 import Capabilities
 

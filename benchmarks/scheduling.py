@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.simulator import Arrival, Simulation
+from benchmarks.support.simulator import Arrival, Simulation
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES, Job
 from nanoserve.protos.worker_pb2 import StepResult
 
@@ -57,7 +57,7 @@ def paging(num_requests: int) -> Bars:
     simulation = Simulation(max_num_seqs=256, max_num_batched_tokens=8192)
     running = simulation.engine.scheduler.running
     blocks = simulation.engine.scheduler.blocks
-    jobs = SHAPES["gpu"].draw(0).jobs[:num_requests]
+    jobs = SHAPES["gpu"].make_workload(0).jobs[:num_requests]
 
     # All four are in tokens times seconds.
     live = 0.0

@@ -7,7 +7,7 @@ from dataclasses import astuple
 from typing import NamedTuple
 from unittest.mock import patch
 
-from benchmarks.simulator import Arrival, PlanSizes, SimulatedMachine, Simulation
+from benchmarks.support.simulator import Arrival, PlanSizes, SimulatedMachine, Simulation
 from nanoserve import LLM, SamplingParams
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES, Job
 
@@ -90,7 +90,9 @@ def main() -> None:
     else:
         model = arguments.model or _MODEL
         batches = _batches_to_fit()
-        workloads = {name: SHAPES[name].draw(0).jobs for name in ("single", "mixed", "long")}
+        workloads = {
+            name: SHAPES[name].make_workload(0).jobs for name in ("single", "mixed", "long")
+        }
 
     with LLM(model, max_num_seqs=MAX_IN_FLIGHT) as llm:
         machine = fit([step for jobs in batches for step in time_steps(llm, jobs)])

@@ -33,7 +33,7 @@ def measure(
     sides = [engine.as_side() for engine in engines]
     for round_number in range(1, num_rounds + 1):
         # The token ids are new, because a --url peer keeps its prefix cache from run to run.
-        workload = SHAPES[workload_name].draw(uuid4())
+        workload = SHAPES[workload_name].make_workload(uuid4())
         limits = probe.measure()
         print(f"{workload_name}, round {round_number}: {limits}", flush=True)
         speeds = measure_round(sides, workload)

@@ -48,10 +48,8 @@ class Reason(StrEnum):
         return _HTTP_STATUSES[self.status]
 
 
-# The reasons with which a request can end: all those that are declared before INVALID_SETTING.
-REQUEST_REASONS = list(Reason)[: list(Reason).index(Reason.INVALID_SETTING)]
 # A request that fails with one of these was rejected before any work was spent on it.
-TURNED_AWAY = Reason.OVERLOADED, Reason.DECLINED
+REJECTED_BEFORE_WORK = Reason.OVERLOADED, Reason.DECLINED
 
 _GRPC_STATUSES = {
     Reason.INVALID_FIELD: "INVALID_ARGUMENT",

@@ -56,26 +56,26 @@ class Int8Weight:
     group_size: int  # The kernels need a multiple of ACTIVATION_GROUP_SIZE.
 
     @classmethod
-    def by_row(cls, values: Tensor, scales: Tensor) -> "Int8Weight":
+    def per_channel(cls, values: Tensor, scales: Tensor) -> "Int8Weight":
         """Makes a weight with one scale for each output. `scales` is [outputs, 1]."""
         num_activation_groups = -(-values.shape[1] // ACTIVATION_GROUP_SIZE)
         return cls(values, scales, group_size=num_activation_groups * ACTIVATION_GROUP_SIZE)
 
     @classmethod
-    def nearest(cls, weight: Tensor) -> "Int8Weight":
+    def quantize(cls, weight: Tensor) -> "Int8Weight":
         """Quantizes `weight` by rounding to nearest, with one scale for each output.
 
         The scales are exact in the weight's dtype, because a checkpoint stores them in that dtype.
         """
         chunks = [quantize_int8(rows, weight.dtype) for rows in weight.split(_ROWS_PER_CHUNK)]
         values, scales = zip(*chunks, strict=True)
-        return cls.by_row(torch.cat(values), torch.cat(scales))
+        return cls.per_channel(torch.cat(values), torch.cat(scales))
 
 
 Weight = Tensor | Int8Weight
 
 
-def as_float(weight: Weight) -> Tensor:
+def dequantize(weight: Weight) -> Tensor:
     """Dequantizes an int8 weight to float32. A float weight is returned as it is."""
     if isinstance(weight, Tensor):
         return weight
@@ -83,7 +83,7 @@ def as_float(weight: Weight) -> Tensor:
     return weight.values * weight.scales[:, inputs // weight.group_size]
 
 
-def stack_int8(weights: Sequence[Weight]) -> Int8Weight | None:
+def concat_int8(weights: Sequence[Weight]) -> Int8Weight | None:
     """Concatenates weights along their outputs.
 
     Returns None unless all of them are int8 and have one group size, which the kernels support.

@@ -74,7 +74,7 @@ class LoraWeights:
 
 
 @dataclass(frozen=True)
-class Heads:
+class AttentionHeads:
     """The attention heads of one layer that one rank holds."""
 
     query: int  # The number of query heads.
@@ -84,7 +84,7 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Norm:
+class NormParams:
     """An RMSNorm's parameters."""
 
     weight: Tensor  # float32 [size]
@@ -120,11 +120,11 @@ class Batch:
     positions: Tensor  # [tokens]
     # [tokens]: each token's row of the RoPE table. That is its position, except in longrope's long
     # sequences, which use a second part of the table.
-    rotation_rows: Tensor
+    rope_rows: Tensor
     adapter_slots: Tensor  # [tokens]: each token's LoRA slot, or -1 for the base model.
     slot_mapping: Tensor  # [tokens]: each token's cache slot, block id * block_size + offset.
     query_starts: Tensor  # [sequences + 1]: where each sequence's tokens begin in this batch.
-    lengths: Tensor  # [sequences]: each sequence's length, with this step's tokens.
+    seq_lens: Tensor  # [sequences]: each sequence's length, with this step's tokens.
     table_rows: Tensor  # [sequences]: each sequence's row of block_tables.
     block_tables: Tensor  # [max sequences, max blocks]
     block_size: int
@@ -133,7 +133,7 @@ class Batch:
     residual: Tensor | None = None  # float32 [tokens, hidden size], from the previous stage.
     # A back end derives attention metadata from the tensors above once, and keeps it here for all
     # the layers. To run a batch again after its tensors were rewritten, give it an empty dict.
-    memo: dict[Hashable, Any] = field(default_factory=dict)
+    attention_metadata: dict[Hashable, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -155,9 +155,9 @@ class Kernels(Protocol):
     device: torch.device
     activation_dtype: torch.dtype
     # The smallest KV cache block, in tokens. Any larger power of two works too.
-    smallest_block: int
+    min_block_size: int
     # Whether kernels are compiled on first use, so that each kind of step must run before serving.
-    compiles: bool
+    needs_warmup: bool
     # Whether a token's results are bit for bit the same in any batch, chunk and thread count.
     batch_invariant: bool
 
@@ -165,14 +165,14 @@ class Kernels(Protocol):
         """Copies a weight [outputs, inputs] to the device, in the layout that the kernels read."""
 
     def new_cache(
-        self, num_layers: int, num_tokens: int, heads: Heads, dtype: torch.dtype
+        self, num_layers: int, num_tokens: int, heads: AttentionHeads, dtype: torch.dtype
     ) -> list[Tensor]:
         """Allocates a zeroed KV cache for each layer, in a layout that only this back end knows.
 
         In int8, each key and each value has a scale of its own.
         """
 
-    def cache_bytes_per_token(self, heads: Heads, dtype: torch.dtype) -> int:
+    def cache_bytes_per_token(self, heads: AttentionHeads, dtype: torch.dtype) -> int:
         """The bytes that one token takes in one layer's KV cache."""
 
     def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float = 1) -> Tensor:
@@ -197,20 +197,20 @@ class Kernels(Protocol):
         the projection, because several projections can be fused into one matrix.
         """
 
-    def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+    def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: NormParams) -> Tensor:
         """Adds `update` to `residual` in place, and returns the RMSNorm of the sum.
 
         All three are [tokens, size].
         """
 
-    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+    def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """Returns activation(gate) * up. `gate_up` is [tokens, 2 * size], with the gate first."""
 
-    def rotate_and_cache(
+    def rope_and_cache(
         self,
         qkv: Tensor,
-        heads: Heads,
-        qk_norms: tuple[Norm, Norm] | None,
+        heads: AttentionHeads,
+        qk_norms: tuple[NormParams, NormParams] | None,
         rope_table: Tensor,
         cache: Tensor,
         batch: Batch,
@@ -226,13 +226,13 @@ class Kernels(Protocol):
         that must not see it.
         """
 
-    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(self, qkv: Tensor, heads: AttentionHeads, cache: Tensor, batch: Batch) -> Tensor:
         """Computes causal attention of the queries in `qkv` over their sequences' cached tokens.
 
         Returns [tokens, query heads * head size].
         """
 
-    def mask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
         """Sets to -inf the logits of `rows` (int64) whose bits in `bitmask` are 0.
 
         `bitmask` is uint8 [len(rows), ceil(vocabulary size / 8)], with the lowest bit first.

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from nanoserve.common.cluster.network import is_local, is_unix, join_address
+from nanoserve.common.cluster.addresses import is_local, is_unix, join_address
 from nanoserve.common.cluster.protocol import Access
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, overloaded, quote

@@ -12,12 +12,13 @@ from typing import Any
 
 from nanoserve.common.api.request import MAX_LABEL_LENGTH
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.common.telemetry.spans import TRACE_HEADERS, OpenSpan, Recorder
+from nanoserve.common.telemetry.spans import OpenSpan, Recorder
 from nanoserve.router.metrics import Metrics
 from nanoserve.router.text.request_state import RequestState
 
 # A client's timer ends a call a little before our own deadline passes.
 _DEADLINE_SLACK_SECONDS = 0.02
+_TRACE_HEADERS = "traceparent", "tracestate"
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ class CallReporter:
         """Wraps one call. Any exception but a cancellation leaves the block as a NanoserveError."""
         now = time.monotonic()
         deadline = math.inf if timeout_seconds is None else now + timeout_seconds
-        parent = {name: headers[name] for name in TRACE_HEADERS if name in headers}
+        parent = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
         span = self.recorder.start(call_name, now, parent=parent, is_call=True)
         record = CallRecord(now, deadline, span.trace_context)
         status = "OK"

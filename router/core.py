@@ -10,7 +10,7 @@ from nanoserve.common.api.chat import Chat
 from nanoserve.common.api.completion import Completion
 from nanoserve.common.api.request import Request
 from nanoserve.common.config.adapter_files import adapter_fault
-from nanoserve.common.errors import TURNED_AWAY
+from nanoserve.common.errors import REJECTED_BEFORE_WORK
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.router.auth import AccessControl, Tenant
 from nanoserve.router.call_record import CallRecord, CallReporter
@@ -122,7 +122,7 @@ class Core:
                         if piece.token_ids or not piece.error:
                             yield index, piece
                         if piece.error:
-                            if piece.error.reason in TURNED_AWAY:
+                            if piece.error.reason in REJECTED_BEFORE_WORK:
                                 token_limit.spend(-num_prepaid)  # a refund, as nothing ran
                             raise piece.error
 

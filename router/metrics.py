@@ -9,7 +9,10 @@ from collections.abc import Sequence
 import prometheus_client as prometheus
 from prometheus_client.registry import Collector
 
-from nanoserve.common.errors import REQUEST_REASONS, Reason
+from nanoserve.common.errors import Reason
+
+# The reasons with which a request can end: all those that are declared before INVALID_SETTING.
+_REQUEST_REASONS = list(Reason)[: list(Reason).index(Reason.INVALID_SETTING)]
 
 # The histograms' buckets, in seconds.
 _LATENCY_BUCKETS = 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300
@@ -69,7 +72,7 @@ class Metrics:
             self.recoveries.labels(cause)
         for status in "OK", "CANCELLED":
             self._outcomes.labels("generate", status, "")
-        for reason in REQUEST_REASONS:
+        for reason in _REQUEST_REASONS:
             self._outcomes.labels("generate", reason.status, reason)
 
     def _counter(

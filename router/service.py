@@ -12,14 +12,11 @@ from pathlib import Path
 import grpc
 from starlette.types import ASGIApp
 
+from nanoserve.common.api.request import MAX_REQUEST_BYTES
+from nanoserve.common.cluster.addresses import is_unix, join_address
+from nanoserve.common.cluster.grpc_options import SERVER_OPTIONS, GrpcOptions
 from nanoserve.common.cluster.heartbeat import Heartbeat
-from nanoserve.common.cluster.network import (
-    front_options,
-    is_unix,
-    join_address,
-    listen,
-    open_listener,
-)
+from nanoserve.common.cluster.listeners import listen, open_listener
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.common.telemetry.spans import Recorder, open_recorder
@@ -63,7 +60,7 @@ class RouterServer:
         # Keys and ports come first, so that a mistake in them stops the start at once.
         access_of(settings)
         self._access_control = AccessControl(settings)
-        options = front_options(settings.max_streams, settings.max_connection_age)
+        options = _grpc_server_options(settings.max_streams, settings.max_connection_age)
         self._grpc_server = grpc.aio.server(options=options)
         self._addresses, listeners = _open_ports(settings, self._grpc_server)
 
@@ -195,3 +192,22 @@ def _tls_credentials(settings: Settings) -> grpc.ServerCredentials | None:
     return grpc.ssl_server_credentials(
         [(key, certificate)], client_ca, require_client_auth=bool(client_ca_path)
     )
+
+
+def _grpc_server_options(max_streams: int, max_connection_age: float | None) -> GrpcOptions:
+    """The options of the router's server, which clients call."""
+    options = [
+        *SERVER_OPTIONS,
+        ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+        ("grpc.keepalive_time_ms", 60_000),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+        # With its default limits, gRPC would cancel a burst of calls before the router could admit
+        # them, or reject them with a reason.
+        ("grpc.server.max_pending_requests", 2 * max_streams),
+        ("grpc.server.max_pending_requests_hard_limit", 4 * max_streams),
+    ]
+    if max_connection_age:
+        # Open streams may still finish, because gRPC's grace period for them is unlimited.
+        options.append(("grpc.max_connection_age_ms", int(max_connection_age * 1000)))
+    return options

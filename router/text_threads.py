@@ -13,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from nanoserve.common.cluster.network import MAX_REQUEST_BYTES
+from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.errors import overloaded
 
 MAX_INLINE_BYTES = 4096  # about a millisecond of tokenizing

@@ -111,7 +111,9 @@ class Forward:
         if key not in self._replays:
             # The closure must not hold `self`, or a cycle would delay freeing the weights.
             model = self._model
-            self._replays[key] = self._kernels.capture(lambda: model(replace(batch, memo={})))
+            self._replays[key] = self._kernels.capture(
+                lambda: model(replace(batch, attention_metadata={}))
+            )
         return self._replays[key]
 
     def _dummy_batch(self, shape: BatchShape, has_adapters: bool) -> Batch:

@@ -11,7 +11,7 @@ from nanoserve.kernels.interface import Kernels
 from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.device import devices
 from nanoserve.worker.device.backends import select_kernels
-from nanoserve.worker.device.memory import check_fit, choose_block_size
+from nanoserve.worker.device.memory import check_head_size, check_weights_fit, choose_block_size
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.loading.lora import Adapters
@@ -58,10 +58,9 @@ class LoadedModel:
         self.block_size = choose_block_size(settings, self.kernels)
         served_config = target.config if target else config
         self.max_seq_len: int = settings.max_seq_len or served_config.max_positions
-        # What torch computes between the kernels cannot be recorded.
-        self.uses_kernels_alone = config.is_built_in and not config.experts
+        check_head_size(config.head_size)
         weight_bytes = config.num_parameters * (1 if self._quantization else self.dtype.itemsize)
-        check_fit(config, weight_bytes // group.world_size, devices.free_memory(settings, device))
+        check_weights_fit(weight_bytes // group.world_size, devices.free_memory(settings, device))
 
         layers = config.stage_layers(group.stage, group.num_stages)
         layers_elsewhere = set(range(config.num_layers)) - set(layers)

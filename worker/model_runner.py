@@ -32,7 +32,7 @@ class ModelRunner:
     and ends with `stop`.
     """
 
-    @devices.naming_lack_of_memory()
+    @devices.reporting_out_of_memory()
     def __init__(self, settings: Settings, group: RankGroup) -> None:
         self._settings = settings
         self._group = group
@@ -55,7 +55,7 @@ class ModelRunner:
             self._grammar_compiler = GrammarCompiler(loaded.text_assets, settings.max_num_seqs)
         self._size_cache()
 
-    @devices.naming_lack_of_memory()
+    @devices.reporting_out_of_memory()
     def start(self, num_blocks: int, check_epoch: Callable[[], object] = lambda: None) -> None:
         """Begins an epoch with an empty cache. All the ranks call it together, with the same size.
 
@@ -64,7 +64,7 @@ class ModelRunner:
         self._allocate(num_blocks, self._group.can_capture_all_reduce)
         if self._loaded.adapters:
             self._loaded.adapters.forget()
-        if self._loaded.kernels.compiles:
+        if self._loaded.kernels.needs_warmup:
             warmup.warm_up(self._forward, self._sampler, check_epoch)
             if self._drafter:
                 warmup.warm_up(self._drafter.forward, self._drafter.sampler, check_epoch)
@@ -107,7 +107,7 @@ class ModelRunner:
             draft_token_ids = self._drafter.propose(plan)
         else:
             draft_token_ids = [0] * sum(plan.draft_counts)  # Rank 0's tokens overwrite these.
-        if draft_token_ids and self._group.tp_size * self._group.num_stages > 1:
+        if draft_token_ids and self._group.world_size > 1:
             draft_token_ids = self._share_from_rank_0(draft_token_ids)
         return with_draft_tokens(plan, draft_token_ids), draft_token_ids
 

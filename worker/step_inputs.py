@@ -53,7 +53,7 @@ class _TokenLayout(NamedTuple):
 
     slots: NDArray[np.int64]  # [sequences]
     query_ends: NDArray[np.int64]  # [sequences]: the index after each one's last token
-    lengths: NDArray[np.int64]  # [sequences]: each one's length at the end of this step
+    seq_lens: NDArray[np.int64]  # [sequences]: each one's length at the end of this step
     token_counts: NDArray[np.int64]  # [sequences]; this one is never padded
     token_ids: NDArray[np.int64]  # [tokens]
     token_slots: NDArray[np.int64]  # [tokens]
@@ -173,7 +173,7 @@ class StepInputs:
         """Returns the arrays that have an element for each sample."""
         sample_counts = np.add(plan.should_sample, plan.draft_counts or 0, dtype=np.int64)
         # A sequence with n samples takes them after its last n tokens.
-        first_sample_positions = layout.lengths - sample_counts  # [sequences]
+        first_sample_positions = layout.seq_lens - sample_counts  # [sequences]
         has_sample = layout.positions >= first_sample_positions.repeat(layout.token_counts)
         rows = has_sample.nonzero()[0]  # [samples]
 
@@ -196,7 +196,7 @@ class StepInputs:
         return _TokenLayout(
             slots=_padded(layout.slots, shape.sequences, self._padding_slot),
             query_ends=_padded(layout.query_ends, shape.sequences, layout.query_ends[-1]),
-            lengths=_padded(layout.lengths, shape.sequences, 0),
+            seq_lens=_padded(layout.seq_lens, shape.sequences, 0),
             token_counts=layout.token_counts,
             token_ids=_padded(layout.token_ids, shape.tokens, 0),
             token_slots=_padded(layout.token_slots, shape.tokens, self._padding_slot),
@@ -213,10 +213,10 @@ class StepInputs:
             "token_slots": token_slots,
             "positions": layout.positions,
             "slot_mapping": block_ids * self._block_size + offsets_in_block,
-            "rotation_rows": layout.positions + self._slot_records["rotation_offset"][token_slots],
+            "rope_rows": layout.positions + self._slot_records["rotation_offset"][token_slots],
             "adapter_slots": self._slot_records["adapter_slot"][token_slots],
             "query_starts": np.concatenate(([0], layout.query_ends)),
-            "lengths": layout.lengths,
+            "seq_lens": layout.seq_lens,
             "table_rows": layout.slots,
         }
 
@@ -229,11 +229,11 @@ class StepInputs:
         return Batch(
             token_ids=tensors["token_ids"],
             positions=tensors["positions"],
-            rotation_rows=tensors["rotation_rows"],
+            rope_rows=tensors["rope_rows"],
             adapter_slots=tensors["adapter_slots"],
             slot_mapping=tensors["slot_mapping"],
             query_starts=tensors["query_starts"],
-            lengths=tensors["lengths"],
+            seq_lens=tensors["seq_lens"],
             table_rows=tensors["table_rows"],
             block_tables=self._device_tables,
             block_size=self._block_size,
@@ -251,10 +251,10 @@ def _array_specs(
         "token_slots": ArraySpec(torch.int32, max_tokens),
         "positions": ArraySpec(torch.int32, max_tokens),
         "slot_mapping": ArraySpec(torch.int32, max_tokens),
-        "rotation_rows": ArraySpec(torch.int32, max_tokens),
+        "rope_rows": ArraySpec(torch.int32, max_tokens),
         "adapter_slots": ArraySpec(torch.int32, max_tokens),
         "query_starts": ArraySpec(torch.int32, num_slots),
-        "lengths": ArraySpec(torch.int32, num_slots),
+        "seq_lens": ArraySpec(torch.int32, num_slots),
         "table_rows": ArraySpec(torch.int32, num_slots),
         "sample_rows": ArraySpec(torch.int32, max_samples),
         "top_k": ArraySpec(torch.int32, max_samples),
@@ -273,14 +273,14 @@ def _lay_out_tokens(plan: Plan) -> _TokenLayout:
     per_sequence = np.array([plan.slots, plan.start_positions, plan.token_counts], np.int64)
     slots, start_positions, token_counts = per_sequence
     query_ends = token_counts.cumsum()
-    lengths = start_positions + token_counts
+    seq_lens = start_positions + token_counts
     # Within one sequence, a token's position and its index in the batch differ by a constant.
-    position_offsets = lengths - query_ends  # [sequences]
+    position_offsets = seq_lens - query_ends  # [sequences]
     token_indices = np.arange(query_ends[-1])  # [tokens]
     return _TokenLayout(
         slots=slots,
         query_ends=query_ends,
-        lengths=lengths,
+        seq_lens=seq_lens,
         token_counts=token_counts,
         token_ids=np.array(plan.token_ids),
         token_slots=slots.repeat(token_counts),

@@ -15,7 +15,13 @@ from benchmarks.gpu.timing import FailureCollector, copy_bandwidth, seconds_per_
 from benchmarks.support.models import CONFIGS, model_config
 from nanoserve import ModelConfig
 from nanoserve.kernels.gpu.backend import TritonKernels
-from nanoserve.kernels.interface import Batch, Heads, LoraWeights, Norm, SamplingMetadata
+from nanoserve.kernels.interface import (
+    AttentionHeads,
+    Batch,
+    LoraWeights,
+    NormParams,
+    SamplingMetadata,
+)
 
 _BLOCK_SIZE = 16
 _DECODE_GOAL = 0.85  # as a share of an H100's copy bandwidth
@@ -45,7 +51,7 @@ class KernelCases:
         self._config = config
         self._sequences = sequences
         self._length = length
-        self._heads = Heads(config.num_heads, config.num_kv_heads, config.head_size)
+        self._heads = AttentionHeads(config.num_heads, config.num_kv_heads, config.head_size)
         self._qkv_width = (config.num_heads + 2 * config.num_kv_heads) * config.head_size
         [self._cache] = kernels.new_cache(
             1, sequences * length, self._heads, kernels.activation_dtype
@@ -110,17 +116,17 @@ class KernelCases:
         call: Callable[[], object]
         qkv = self._random(tokens, self._qkv_width)
         rotations = self._random(self._length, heads.size).float()
-        norms = (Norm(self._random(heads.size).float(), 1e-6),) * 2
-        call = partial(kernels.rotate_and_cache, qkv, heads, norms, rotations, self._cache, batch)
+        norms = (NormParams(self._random(heads.size).float(), 1e-6),) * 2
+        call = partial(kernels.rope_and_cache, qkv, heads, norms, rotations, self._cache, batch)
         yield KernelCase("QK-norm + RoPE + cache write", call, 2 * qkv.nbytes)
 
         update = self._random(tokens, config.hidden_size)
         residual = update.float()
-        call = partial(kernels.add_rms_norm, update, residual, Norm(update[0].float(), 1e-6))
+        call = partial(kernels.add_rms_norm, update, residual, NormParams(update[0].float(), 1e-6))
         yield KernelCase("residual + RMSNorm", call, 2 * (update.nbytes + residual.nbytes))
 
         gate_up = self._random(tokens, 2 * config.intermediate_size)
-        call = partial(kernels.gated, gate_up, "silu")
+        call = partial(kernels.act_and_mul, gate_up, "silu")
         yield KernelCase("gated activation", call, gate_up.nbytes * 3 // 2)
 
     def _sampling_cases(self) -> Iterator[KernelCase]:
@@ -167,11 +173,11 @@ class KernelCases:
         return Batch(
             token_ids=self._ints([0] * len(rows)),
             positions=self._ints(positions),
-            rotation_rows=self._ints(positions),
+            rope_rows=self._ints(positions),
             adapter_slots=self._ints([-1] * len(rows)),
             slot_mapping=self._ints(slots),
             query_starts=self._ints(list(accumulate([new_tokens] * len(lengths), initial=0))),
-            lengths=self._ints(lengths),
+            seq_lens=self._ints(lengths),
             table_rows=self._ints(list(range(len(lengths)))),
             block_tables=self._ints(tables),
             block_size=_BLOCK_SIZE,

@@ -31,7 +31,7 @@ def standard_runs() -> dict[Path, list[GpuRun]]:
     """Returns the runs for each model, by the folder of the model's config."""
 
     def single_requests(count: int) -> list[Job]:
-        return [SHAPES["single"].draw(100 * count + i).jobs[0] for i in range(count)]
+        return [SHAPES["single"].make_workload(100 * count + i).jobs[0] for i in range(count)]
 
     return {
         CONFIGS / "qwen2.5-7b": [
@@ -39,7 +39,7 @@ def standard_runs() -> dict[Path, list[GpuRun]]:
             GpuRun("7B shape, 16 clients", single_requests(16)),
         ],
         CONFIGS / "qwen3-0.6b": [
-            GpuRun("0.6B shape, gpu workload", SHAPES["gpu"].draw(0).jobs, share_goal=0.7)
+            GpuRun("0.6B shape, gpu workload", SHAPES["gpu"].make_workload(0).jobs, share_goal=0.7)
         ],
     }
 

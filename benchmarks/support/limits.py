@@ -108,4 +108,4 @@ class Roofline:
 
 def _num_cached_tokens(workload: Workload) -> int:
     """Returns the length of the prefix that the prompts share, which is cached beforehand."""
-    return len(workload.seen_before.prompt) - 1 if workload.seen_before else 0
+    return len(workload.prefix_warm_up.prompt) - 1 if workload.prefix_warm_up else 0

@@ -45,8 +45,8 @@ class LoadTarget:
         return self.run(workload.jobs).output_tokens
 
     def _cache_shared_prefix(self, workload: Workload) -> None:
-        if workload.seen_before:
-            self.run([workload.seen_before])
+        if workload.prefix_warm_up:
+            self.run([workload.prefix_warm_up])
 
 
 @dataclass(frozen=True)
@@ -94,4 +94,4 @@ def run_on_llm(llm: LLM, workload: Workload, adapters: Sequence[str] = ("",)) ->
 
 def workload_rounds(name: str, num_rounds: int) -> list[Workload]:
     """Returns a standard workload for each round: the same lengths, with different token ids."""
-    return [SHAPES[name].draw(seed) for seed in range(num_rounds)]
+    return [SHAPES[name].make_workload(seed) for seed in range(num_rounds)]

@@ -50,14 +50,6 @@ def as_ip_address(host: str) -> IPv4Address | IPv6Address | None:
         return None
 
 
-def is_loopback_name(host: str) -> bool:
-    """Whether the host is a loopback IP or localhost. It does not ask DNS, which could lie."""
-    ip = as_ip_address(host)
-    if ip is not None:
-        return ip.is_loopback
-    return host == "localhost" or host.endswith(".localhost")
-
-
 def is_internal_name(host: str) -> bool:
     """Whether the name can only resolve on a private network."""
     return bool(host) and ("." not in host or host.endswith(_INTERNAL_DOMAINS))

@@ -2,7 +2,6 @@
 
 from urllib.parse import urlsplit
 
-from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.cluster.addresses import as_ip_address, is_internal_name
 
 GrpcOptions = list[tuple[str, int]]
@@ -16,25 +15,6 @@ RECONNECT_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
 ]
-
-
-def front_options(max_streams: int, max_connection_age: float | None) -> GrpcOptions:
-    """The options of the router's server, which clients call."""
-    options = [
-        *SERVER_OPTIONS,
-        ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-        ("grpc.keepalive_time_ms", 60_000),
-        ("grpc.keepalive_permit_without_calls", 1),
-        ("grpc.http2.min_ping_interval_without_data_ms", 5000),
-        # With its default limits, gRPC would cancel a burst of calls before the router could admit
-        # them, or reject them with a reason.
-        ("grpc.server.max_pending_requests", 2 * max_streams),
-        ("grpc.server.max_pending_requests_hard_limit", 4 * max_streams),
-    ]
-    if max_connection_age:
-        # Open streams may still finish, because gRPC's grace period for them is unlimited.
-        options.append(("grpc.max_connection_age_ms", int(max_connection_age * 1000)))
-    return options
 
 
 def link_options(heartbeat_timeout: float) -> GrpcOptions:

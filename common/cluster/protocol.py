@@ -1,10 +1,9 @@
 """The parts of the two inner protocols that their .proto files cannot state."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from enum import StrEnum
 
-from nanoserve.common.errors import quote
 from nanoserve.protos.worker_pb2 import Capabilities, Logprobs, Plan
 
 # Services work only with others of the same version. Raise it when an inner proto changes.
@@ -82,14 +81,6 @@ def numerics_key(capabilities: Capabilities) -> dict[str, object]:
         "tensor_parallel_size": capabilities.tensor_parallel_size,
         "kernels": capabilities.kernels,
     }
-
-
-def first_difference(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str | None:
-    """Describes the first of our values that the other side does not share, if there is one."""
-    for name in sorted(ours):
-        if theirs.get(name) != ours[name]:
-            return f"{name} differs: {quote(theirs.get(name))} against {quote(ours[name])}"
-    return None
 
 
 def version_mismatch(theirs: Capabilities) -> str | None:

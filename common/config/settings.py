@@ -536,7 +536,7 @@ class Settings:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
-    def local_ranks(self) -> int:
+    def num_local_ranks(self) -> int:
         """The number of workers on this host."""
         return self.ranks_per_host or self.num_ranks
 

@@ -11,7 +11,7 @@ _TIMEOUTS_BEFORE_A_WARNING = 2
 _HANDLER = logging.StreamHandler()
 
 
-class SlowWarning:
+class DelayedWarning:
     """Logs one warning about a problem, once it has lasted longer than a peer's usual restart."""
 
     def __init__(self, log: logging.Logger, settings: Settings) -> None:

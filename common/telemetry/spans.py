@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 # The names of the spans that a profile adds up.
 Stage = Literal["tokenize", "schedule", "transport", "prefill", "decode", "sample", "detokenize"]
 
-TRACE_HEADERS = "traceparent", "tracestate"
 MAX_SPANS = 200_000  # a profile keeps the latest ones: about 30,000 steps, in 50 MiB
 
 _NOT_TIMED = nullcontext()

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nanoserve.kernels.cpu.all_reduce_memory import AllReduceMemory
 from nanoserve.kernels.cpu.library import DTYPE_CODES, KernelArgument, KernelLibrary
-from nanoserve.kernels.cpu.shared_board import SharedBoard
 from nanoserve.kernels.host_memory import ActivationPool, WeightArena, lazy_zeros, non_owning_view
 from nanoserve.kernels.int8 import Int8Weight, Weight, cached_head_bytes
 from nanoserve.kernels.interface import (
     Activation,
+    AttentionHeads,
     Batch,
     BatchShape,
-    Heads,
     LoraWeights,
     Matrix,
-    Norm,
+    NormParams,
     SamplingMetadata,
 )
 
@@ -37,8 +37,8 @@ class CpuKernels:
     batch_invariant = True
     device = torch.device("cpu")
     activation_dtype = torch.float32
-    smallest_block = 16
-    compiles = False
+    min_block_size = 16
+    needs_warmup = False
 
     def __init__(self, instruction_set: str, num_threads: int) -> None:
         self.name = instruction_set
@@ -61,13 +61,13 @@ class CpuKernels:
         return matrix
 
     def new_cache(
-        self, num_layers: int, num_tokens: int, heads: Heads, dtype: torch.dtype
+        self, num_layers: int, num_tokens: int, heads: AttentionHeads, dtype: torch.dtype
     ) -> list[Tensor]:
         """Each layer's cache is a flat tensor. KvCache in kernel.h defines its layout."""
         num_elements = num_tokens * self.cache_bytes_per_token(heads, dtype) // dtype.itemsize
         return list(lazy_zeros((num_layers, num_elements), dtype))
 
-    def cache_bytes_per_token(self, heads: Heads, dtype: torch.dtype) -> int:
+    def cache_bytes_per_token(self, heads: AttentionHeads, dtype: torch.dtype) -> int:
         return 2 * heads.kv * cached_head_bytes(_round_up(heads.size, _HEAD_PADDING), dtype)
 
     def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float = 1) -> Tensor:
@@ -106,13 +106,13 @@ class CpuKernels:
             out.shape[1],
         )
 
-    def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+    def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: NormParams) -> Tensor:
         rows, size = residual.shape
         out = self._new_activation(rows, size)
         self._call("add_rms_norm", update, residual, norm.weight, norm.epsilon, rows, size, out)
         return out
 
-    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+    def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         rows = len(gate_up)
         size = gate_up.shape[1] // 2
         out = self._new_activation(rows, size)
@@ -120,11 +120,11 @@ class CpuKernels:
         self._call("act_and_mul", gate_up, int(is_gelu), rows, size, out)
         return out
 
-    def rotate_and_cache(
+    def rope_and_cache(
         self,
         qkv: Tensor,
-        heads: Heads,
-        qk_norms: tuple[Norm, Norm] | None,
+        heads: AttentionHeads,
+        qk_norms: tuple[NormParams, NormParams] | None,
         rope_table: Tensor,
         cache: Tensor,
         batch: Batch,
@@ -138,14 +138,14 @@ class CpuKernels:
             *_cache_arguments(cache, heads),
             qkv,
             len(qkv),
-            batch.rotation_rows,
+            batch.rope_rows,
             batch.slot_mapping,
             rope_table,
             rope_table.shape[1],
             *norm_arguments,
         )
 
-    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(self, qkv: Tensor, heads: AttentionHeads, cache: Tensor, batch: Batch) -> Tensor:
         out = self._new_activation(len(qkv), heads.query * heads.size)
         self._call(
             "attention",
@@ -163,7 +163,7 @@ class CpuKernels:
         )
         return out
 
-    def sum_over_ranks(self, x: Tensor, shared: SharedBoard) -> Tensor:
+    def all_reduce(self, x: Tensor, shared: AllReduceMemory) -> Tensor:
         """Sums `x` in place over the ranks of one host, and returns it.
 
         Unlike a collective of torch.distributed, this call can be part of a recorded step.
@@ -173,7 +173,7 @@ class CpuKernels:
         )
         return x
 
-    def mask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
         self._call("apply_token_bitmask", logits, logits.shape[1], rows, len(rows), bitmask)
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
@@ -229,6 +229,6 @@ def _matrix_arguments(matrix: Matrix) -> tuple[KernelArgument, ...]:
     return matrix.data, dtype_code, matrix.outputs, matrix.inputs, matrix.scales, matrix.group_size
 
 
-def _cache_arguments(cache: Tensor, heads: Heads) -> tuple[KernelArgument, ...]:
+def _cache_arguments(cache: Tensor, heads: AttentionHeads) -> tuple[KernelArgument, ...]:
     """The fields that RopeArguments and AttentionArguments both begin with."""
     return cache, DTYPE_CODES[cache.dtype], heads.query, heads.kv, heads.size

@@ -29,7 +29,7 @@ from nanoserve.kernels.gpu.attention_work import (
 )
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.int8 import split_int8_cache
-from nanoserve.kernels.interface import Batch, Heads
+from nanoserve.kernels.interface import AttentionHeads, Batch
 
 _MIN_TILE = 16  # A matrix instruction needs at least this many rows and columns.
 # A multiprocessor runs three programs with small tiles at once. Twice as many tasks make two waves,
@@ -269,7 +269,9 @@ class _LaunchConfig:
     num_stages: int  # The depth of the software pipeline that prefetches keys and values.
 
 
-def _launch_config(chip: Chip, heads: Heads, itemsize: int, is_short: bool) -> _LaunchConfig:
+def _launch_config(
+    chip: Chip, heads: AttentionHeads, itemsize: int, is_short: bool
+) -> _LaunchConfig:
     """Picks the largest tiles whose sums fit the registers and whose operands fit shared memory."""
     head_bytes = _pad_to_tile(heads.size) * itemsize
     max_short_rows = _pad_to_tile(heads.query // heads.kv)
@@ -334,7 +336,9 @@ def split_cache(cache: Tensor) -> CacheViews:
     return CacheViews(*quantized, *scales)
 
 
-def paged_attention(chip: Chip, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+def paged_attention(
+    chip: Chip, qkv: Tensor, heads: AttentionHeads, cache: Tensor, batch: Batch
+) -> Tensor:
     """Implements `Kernels.attention`.
 
     The launches depend only on the batch's shape, so a CUDA graph can capture them.
@@ -347,9 +351,9 @@ def paged_attention(chip: Chip, qkv: Tensor, heads: Heads, cache: Tensor, batch:
         if not is_short and not may_have_long_queries:
             continue
         # All the layers with the same heads share one work list.
-        if (heads, config) not in batch.memo:
-            batch.memo[heads, config] = build_work_list(batch, heads, config.plan)
-        work = batch.memo[heads, config]
+        if (heads, config) not in batch.attention_metadata:
+            batch.attention_metadata[heads, config] = build_work_list(batch, heads, config.plan)
+        work = batch.attention_metadata[heads, config]
         _launch(chip, qkv, heads, cache, batch, config, work, out)
     return out
 
@@ -357,7 +361,7 @@ def paged_attention(chip: Chip, qkv: Tensor, heads: Heads, cache: Tensor, batch:
 def _launch(
     chip: Chip,
     qkv: Tensor,
-    heads: Heads,
+    heads: AttentionHeads,
     cache: Tensor,
     batch: Batch,
     config: _LaunchConfig,

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch, Heads
+from nanoserve.kernels.interface import AttentionHeads, Batch
 
 _BLOCK_TILES = 256  # The kernel that builds the lists handles this many tiles at once.
 _TASK_FIELDS = tl.constexpr(7)
@@ -233,7 +233,7 @@ def _build_work_list(
     tl.store(counts + 1, num_merges)
 
 
-def build_work_list(batch: Batch, heads: Heads, plan: SplitPlan) -> WorkList:
+def build_work_list(batch: Batch, heads: AttentionHeads, plan: SplitPlan) -> WorkList:
     """Allocates the lists for the worst case of the batch's shape, and fills them on the device."""
     group_size = heads.query // heads.kv
     num_sequences = len(batch.table_rows)
@@ -252,7 +252,7 @@ def build_work_list(batch: Batch, heads: Heads, plan: SplitPlan) -> WorkList:
     # are split.
     max_tasks = max_real_tiles + plan.target_tasks
     max_merges = min(max_real_tiles, plan.target_tasks)
-    device = batch.lengths.device
+    device = batch.seq_lens.device
     work = WorkList(
         counts=torch.empty(2, dtype=torch.int32, device=device),
         tasks=torch.empty(max_tasks, _TASK_FIELDS.value, dtype=torch.int32, device=device),
@@ -261,7 +261,7 @@ def build_work_list(batch: Batch, heads: Heads, plan: SplitPlan) -> WorkList:
     )
     _build_work_list[(1,)](
         batch.query_starts,
-        batch.lengths,
+        batch.seq_lens,
         batch.table_rows,
         work.counts,
         work.tasks,

@@ -15,12 +15,12 @@ from nanoserve.kernels.gpu.int8 import int8_linear
 from nanoserve.kernels.int8 import Weight, cached_head_bytes
 from nanoserve.kernels.interface import (
     Activation,
+    AttentionHeads,
     Batch,
     BatchShape,
-    Heads,
     LoraWeights,
     Matrix,
-    Norm,
+    NormParams,
     SamplingMetadata,
     pack_row_major,
 )
@@ -37,8 +37,8 @@ class TritonKernels:
 
     name = "triton"
     batch_invariant = False
-    compiles = True
-    smallest_block = 16
+    needs_warmup = True
+    min_block_size = 16
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -52,14 +52,14 @@ class TritonKernels:
         return pack_row_major(weight, bias, self.device)
 
     def new_cache(
-        self, num_layers: int, num_tokens: int, heads: Heads, dtype: torch.dtype
+        self, num_layers: int, num_tokens: int, heads: AttentionHeads, dtype: torch.dtype
     ) -> list[Tensor]:
         """Each layer's cache is [key or value, slots, KV heads, head size], as flash-attn needs."""
         width = cached_head_bytes(heads.size, dtype) // dtype.itemsize
         shape = (num_layers, 2, num_tokens, heads.kv, width)
         return list(torch.zeros(shape, dtype=dtype, device=self.device))
 
-    def cache_bytes_per_token(self, heads: Heads, dtype: torch.dtype) -> int:
+    def cache_bytes_per_token(self, heads: AttentionHeads, dtype: torch.dtype) -> int:
         return 2 * heads.kv * cached_head_bytes(heads.size, dtype)
 
     def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float = 1) -> Tensor:
@@ -90,7 +90,7 @@ class TritonKernels:
         x = x.to(self.activation_dtype).contiguous()
         lora.add_lora(self._chip, x, weight, slots, out, first_column)
 
-    def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+    def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: NormParams) -> Tensor:
         out = torch.empty_like(residual, dtype=self.activation_dtype)
         size = residual.shape[1]
         block = next_power_of_2(size)
@@ -107,7 +107,7 @@ class TritonKernels:
         )
         return out
 
-    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+    def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         size = gate_up.shape[1] // 2
         out = gate_up.new_empty(len(gate_up), size)
         is_gelu = activation == "gelu_tanh"
@@ -117,11 +117,11 @@ class TritonKernels:
         )
         return out
 
-    def rotate_and_cache(
+    def rope_and_cache(
         self,
         qkv: Tensor,
-        heads: Heads,
-        qk_norms: tuple[Norm, Norm] | None,
+        heads: AttentionHeads,
+        qk_norms: tuple[NormParams, NormParams] | None,
         rope_table: Tensor,
         cache: Tensor,
         batch: Batch,
@@ -138,7 +138,7 @@ class TritonKernels:
         rotary_size = rope_table.shape[1]
         pointwise.rope_and_cache[len(qkv), heads.kv](
             qkv,
-            batch.rotation_rows,
+            batch.rope_rows,
             batch.slot_mapping,
             rope_table if rotary_size else None,
             *split_cache(cache),
@@ -154,10 +154,10 @@ class TritonKernels:
             num_warps=1,
         )
 
-    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(self, qkv: Tensor, heads: AttentionHeads, cache: Tensor, batch: Batch) -> Tensor:
         return paged_attention(self._chip, qkv, heads, cache, batch)
 
-    def mask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
         width = logits.shape[1]
         grid = (len(rows), cdiv(width, _POINTWISE_BLOCK))
         pointwise.apply_token_bitmask[grid](logits, rows, bitmask, width, BLOCK=_POINTWISE_BLOCK)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nanoserve.kernels.gpu.backend import TritonKernels
-from nanoserve.kernels.interface import Batch, BatchShape, Heads
+from nanoserve.kernels.interface import AttentionHeads, Batch, BatchShape
 
 # Earlier releases of flash-attn 4 fail an assertion when given a paged KV cache on sm_8x or sm_12x.
 _MIN_VERSION_4_FOR_SM8X_AND_SM12X = Version("4.0.0b39")
@@ -63,7 +63,7 @@ class FlashAttnKernels(TritonKernels):
         super().__init__(device, dtype)
         self._library = _import_flash_attn()
         if _is_version_2(self._library):
-            self.smallest_block = _VERSION_2_MIN_BLOCK_SIZE
+            self.min_block_size = _VERSION_2_MIN_BLOCK_SIZE
         if self._chip.capability:
             _check_gpu_is_supported(self._library, self._chip.capability)
 
@@ -72,12 +72,12 @@ class FlashAttnKernels(TritonKernels):
             return None
         return super().replay_shape(shape, largest)
 
-    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(self, qkv: Tensor, heads: AttentionHeads, cache: Tensor, batch: Batch) -> Tensor:
         query = qkv.unflatten(1, (-1, heads.size))[:, : heads.query]
         key_cache, value_cache = cache.unflatten(1, (-1, batch.block_size))
-        if "block_tables" not in batch.memo:
-            batch.memo["block_tables"] = batch.block_tables[batch.table_rows]
-        block_tables = batch.memo["block_tables"]
+        if "block_tables" not in batch.attention_metadata:
+            batch.attention_metadata["block_tables"] = batch.block_tables[batch.table_rows]
+        block_tables = batch.attention_metadata["block_tables"]
 
         # All arguments go by keyword, because the two versions order their parameters differently.
         # flash-attn's window counts only the keys before a query, and not the query's own.
@@ -94,20 +94,20 @@ class FlashAttnKernels(TritonKernels):
         }
         if not _is_version_2(self._library):
             out, _ = self._library.flash_attn_varlen_func(
-                **varlen_arguments, seqused_k=batch.lengths, page_table=block_tables
+                **varlen_arguments, seqused_k=batch.seq_lens, page_table=block_tables
             )
         elif batch.max_query_len == 1:
             out = self._library.flash_attn_with_kvcache(
                 q=query[:, None],
                 k_cache=key_cache,
                 v_cache=value_cache,
-                cache_seqlens=batch.lengths,
+                cache_seqlens=batch.seq_lens,
                 block_table=block_tables,
                 causal=True,
                 **window,
             )
         else:
-            key_starts = functional.pad(batch.lengths.cumsum(0, dtype=torch.int32), (1, 0))
+            key_starts = functional.pad(batch.seq_lens.cumsum(0, dtype=torch.int32), (1, 0))
             out = self._library.flash_attn_varlen_func(
                 **varlen_arguments, cu_seqlens_k=key_starts, block_table=block_tables
             )

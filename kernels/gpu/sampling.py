@@ -6,7 +6,7 @@ the highest score is sampled. The noise is a hash of the token id and the row's 
 
 1. `_summarize_chunks` spreads each row over many programs. Each finds the best token of its chunk
    as if there were no filters, and writes the maximum of each group of 32 logits.
-2. `_pick` finishes a row. The groups' maxima tell it which groups hold a logit above a
+2. `_sample_rows` finishes a row. The groups' maxima tell it which groups hold a logit above a
    threshold, and it reads only those. For top-k, the k largest logits all lie in the k groups with
    the largest maxima. Top-p and min-p use rejection sampling: if the filters reject the best token,
    they can keep only more likely tokens, so the best of those is tried next. That takes
@@ -227,7 +227,7 @@ def _sample_above(
 
 
 @triton.jit(do_not_specialize=["num_chunks"])
-def _pick(
+def _sample_rows(
     all_logits: tl.tensor,  # [rows, width]
     temperatures: tl.tensor,  # [rows]
     top_ps: tl.tensor,  # [rows]
@@ -350,7 +350,7 @@ def sample(chip: Chip, logits: Tensor, metadata: SamplingMetadata, out: Tensor) 
         num_warps=chip.num_warps(128),
     )
     group_lists = torch.empty_like(group_maxima, dtype=torch.int32)
-    _pick[(num_rows,)](
+    _sample_rows[(num_rows,)](
         logits,
         metadata.temperature,
         metadata.top_p,

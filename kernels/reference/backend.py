@@ -14,19 +14,19 @@ from nanoserve.kernels.int8 import (
     ACTIVATION_GROUP_SIZE,
     Int8Weight,
     Weight,
-    as_float,
     cached_head_bytes,
+    dequantize,
     quantize_int8,
     split_int8_cache,
 )
 from nanoserve.kernels.interface import (
     Activation,
+    AttentionHeads,
     Batch,
     BatchShape,
-    Heads,
     LoraWeights,
     Matrix,
-    Norm,
+    NormParams,
     SamplingMetadata,
     pack_row_major,
 )
@@ -42,20 +42,20 @@ class ReferenceKernels:
     batch_invariant = False
     device = torch.device("cpu")
     activation_dtype = torch.float32
-    smallest_block = 16
-    compiles = False
+    min_block_size = 16
+    needs_warmup = False
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         return pack_row_major(weight, bias, self.device)
 
     def new_cache(
-        self, num_layers: int, num_tokens: int, heads: Heads, dtype: torch.dtype
+        self, num_layers: int, num_tokens: int, heads: AttentionHeads, dtype: torch.dtype
     ) -> list[Tensor]:
         """Each layer's cache is [slots, key or value, KV heads, head size]."""
         width = cached_head_bytes(heads.size, dtype) // dtype.itemsize
         return list(lazy_zeros((num_layers, num_tokens, 2, heads.kv, width), dtype))
 
-    def cache_bytes_per_token(self, heads: Heads, dtype: torch.dtype) -> int:
+    def cache_bytes_per_token(self, heads: AttentionHeads, dtype: torch.dtype) -> int:
         return 2 * heads.kv * cached_head_bytes(heads.size, dtype)
 
     def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float = 1) -> Tensor:
@@ -82,22 +82,22 @@ class ReferenceKernels:
             uses_slot = slots == slot
             out[uses_slot, columns] += x[uses_slot] @ down.T @ up
 
-    def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+    def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: NormParams) -> Tensor:
         if update is not None:
             residual += update
         return _rms_norm(residual, norm)
 
-    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+    def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         if activation == "silu":
             return functional.silu(gate) * up
         return functional.gelu(gate, approximate="tanh") * up
 
-    def rotate_and_cache(
+    def rope_and_cache(
         self,
         qkv: Tensor,
-        heads: Heads,
-        qk_norms: tuple[Norm, Norm] | None,
+        heads: AttentionHeads,
+        qk_norms: tuple[NormParams, NormParams] | None,
         rope_table: Tensor,
         cache: Tensor,
         batch: Batch,
@@ -108,12 +108,12 @@ class ReferenceKernels:
             query.copy_(_rms_norm(query, query_norm))
             key.copy_(_rms_norm(key, key_norm))
         if rope_table.shape[1] > 0:
-            cos_sin = rope_table[batch.rotation_rows]
+            cos_sin = rope_table[batch.rope_rows]
             _apply_rope(query, cos_sin)
             _apply_rope(key, cos_sin)
         _write_cache(cache, batch.slot_mapping, key, value)
 
-    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(self, qkv: Tensor, heads: AttentionHeads, cache: Tensor, batch: Batch) -> Tensor:
         queries, _, _ = _split_qkv(qkv, heads)
         block_size = batch.block_size
         token_ranges = pairwise(batch.query_starts.tolist())
@@ -135,7 +135,7 @@ class ReferenceKernels:
             results.append(torch.einsum("hgqk,hkd->qhgd", weights, value).flatten(1))
         return torch.cat(results)
 
-    def mask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
         token_ids = torch.arange(logits.shape[1], device=logits.device)
         bits = (bitmask[:, token_ids // 8] >> (token_ids % 8)) & 1
         logits[rows] = logits[rows].masked_fill(bits == 0, -torch.inf)
@@ -158,7 +158,7 @@ def _weight_rows(matrix: Matrix, rows: Tensor | slice) -> Tensor:
     """Returns some rows of a weight, dequantized if it is int8."""
     if matrix.scales is None:
         return matrix.data[rows]
-    return as_float(Int8Weight(matrix.data[rows], matrix.scales.T[rows], matrix.group_size))
+    return dequantize(Int8Weight(matrix.data[rows], matrix.scales.T[rows], matrix.group_size))
 
 
 def _fake_quantize(x: Tensor) -> Tensor:
@@ -169,11 +169,11 @@ def _fake_quantize(x: Tensor) -> Tensor:
     return (values * scales).flatten(1)[:, :num_inputs]
 
 
-def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+def _rms_norm(x: Tensor, norm: NormParams) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
 
 
-def _split_qkv(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
+def _split_qkv(qkv: Tensor, heads: AttentionHeads) -> tuple[Tensor, ...]:
     """Returns views of the queries, keys and values, each [tokens, heads, head size]."""
     by_head = qkv.view(len(qkv), -1, heads.size)
     return torch.split(by_head, [heads.query, heads.kv, heads.kv], dim=1)

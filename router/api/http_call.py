@@ -11,7 +11,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from nanoserve.common.cluster.network import MAX_REQUEST_BYTES
+from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.router.api.openai.replies import Body, error_body
 from nanoserve.router.call_record import as_nanoserve_error

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from nanoserve.common.cluster.network import as_ip_address, is_internal_name, is_loopback_name
+from nanoserve.common.cluster.addresses import as_ip_address, is_internal_name
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.router.api.openai.replies import error_body
@@ -49,7 +49,7 @@ class OriginCheck:
         if origin is None:
             return None
         page_name = _host_name(origin) if "://" in origin else ""  # a sandboxed page sends "null"
-        if page_name in self._allowed_names or page_name == name or is_loopback_name(page_name):
+        if page_name in self._allowed_names or page_name == name or _is_loopback_name(page_name):
             return None
         return f"the Origin {quote(origin)}"
 
@@ -62,3 +62,11 @@ def _host_name(address: str) -> str:
     except ValueError:
         return ""
     return name.rstrip(".")
+
+
+def _is_loopback_name(host: str) -> bool:
+    """Whether the host is a loopback IP or localhost. It does not ask DNS, which could lie."""
+    ip = as_ip_address(host)
+    if ip is not None:
+        return ip.is_loopback
+    return host == "localhost" or host.endswith(".localhost")

@@ -5,10 +5,10 @@ import logging
 import socket
 from collections.abc import Callable
 
-from nanoserve.common.cluster.network import is_unix, join_address, split_address
+from nanoserve.common.cluster.addresses import is_unix, join_address, split_address
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.common.telemetry.logs import SlowWarning
+from nanoserve.common.telemetry.logs import DelayedWarning
 from nanoserve.router.cluster.scheduler_link import OnUpdates, SchedulerLink
 from nanoserve.router.cluster.served_models import ServedModels
 
@@ -50,7 +50,7 @@ class Replicas:
             raise errors.exceptions[0] from None
 
     async def _watch_name(self, name: str) -> None:
-        warning = SlowWarning(log, self._settings)
+        warning = DelayedWarning(log, self._settings)
         while True:
             try:
                 self._addresses_by_name[name] = await _resolve(name)

@@ -11,12 +11,12 @@ from typing import Literal
 
 import grpc
 
+from nanoserve.common.cluster.grpc_options import NO_PROXY, RECONNECT_OPTIONS, link_options
 from nanoserve.common.cluster.link_security import TLS_NAME, link_key, tls_identity
-from nanoserve.common.cluster.network import NO_PROXY, RECONNECT_OPTIONS, link_options
 from nanoserve.common.cluster.protocol import ACCESS_HEADER, version_mismatch
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line
-from nanoserve.common.telemetry.logs import SlowWarning
+from nanoserve.common.telemetry.logs import DelayedWarning
 from nanoserve.protos.admin_pb2 import Load
 from nanoserve.protos.scheduler_pb2 import (
     GetTextAssetsRequest,
@@ -63,7 +63,7 @@ class SchedulerLink:
         self._settings = settings
         self._models = models
         self._headers = ((ACCESS_HEADER, str(access_of(settings))),)
-        self._unreachable_warning = SlowWarning(log, settings)
+        self._unreachable_warning = DelayedWarning(log, settings)
         self._channel = _open_channel(address, settings, _SMALL_WINDOW_OPTIONS)
         self._stub = SchedulerServiceStub(self._channel)
         # Submissions and cancellations gather here, and are sent as one message.

@@ -2,7 +2,7 @@
 
 import time
 
-from nanoserve.common.errors import TURNED_AWAY
+from nanoserve.common.errors import REJECTED_BEFORE_WORK
 from nanoserve.protos.scheduler_pb2 import Update
 from nanoserve.router.cluster.streams import ChoiceStream
 from nanoserve.router.metrics import Metrics
@@ -45,7 +45,7 @@ class StreamMetrics:
         The longest waits are those that the client gave up on, so the histogram must have them.
         """
         error = stream.choice.error
-        was_refused = error is not None and error.reason in TURNED_AWAY
+        was_refused = error is not None and error.reason in REJECTED_BEFORE_WORK
         if stream.last_token_at is None and not was_refused:
             self._metrics.queue_time.observe(time.monotonic() - stream.call.accepted_at)
 

@@ -1,13 +1,13 @@
 """Which workers may form a group, and what the group as a whole can do."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from nanoserve.common.cluster.protocol import (
-    first_difference,
     num_ranks,
     numerics_key,
     version_mismatch,
 )
+from nanoserve.common.errors import quote
 from nanoserve.protos.worker_pb2 import Capabilities, Hello
 
 # These are fields of Capabilities. A group has the lowest value of each of the first kind.
@@ -58,3 +58,11 @@ def _must_agree_on(rank: Capabilities) -> dict[str, object]:
     for name in _SIZE_FIELDS + _FEATURE_FIELDS:
         values[name] = getattr(rank, name)
     return values
+
+
+def first_difference(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str | None:
+    """Describes the first of our values that the other side does not share, if there is one."""
+    for name in sorted(ours):
+        if theirs.get(name) != ours[name]:
+            return f"{name} differs: {quote(theirs.get(name))} against {quote(ours[name])}"
+    return None

@@ -13,9 +13,10 @@ from functools import partial
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from nanoserve.common.cluster.grpc_options import SERVER_OPTIONS, link_options
 from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.cluster.link_security import listening_key, tls_identity
-from nanoserve.common.cluster.network import SERVER_OPTIONS, link_options, listen
+from nanoserve.common.cluster.listeners import listen
 from nanoserve.common.cluster.protocol import ACCESS_HEADER, Access
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError

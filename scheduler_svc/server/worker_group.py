@@ -12,12 +12,13 @@ import zmq
 from google.protobuf.message import DecodeError
 from zmq.auth.thread import ThreadAuthenticator
 
-from nanoserve.common.cluster.link_security import curve_keys, listening_key, plan_socket
-from nanoserve.common.cluster.network import cannot_listen, is_unix, resolve, zmq_endpoint
+from nanoserve.common.cluster.addresses import cannot_listen, is_unix, resolve
+from nanoserve.common.cluster.link_security import listening_key
+from nanoserve.common.cluster.plan_socket import curve_keys, plan_socket, zmq_endpoint
 from nanoserve.common.cluster.protocol import num_ranks, step_time_limit
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.common.telemetry.logs import SlowWarning
+from nanoserve.common.telemetry.logs import DelayedWarning
 from nanoserve.protos.admin_pb2 import RankUsage
 from nanoserve.protos.worker_pb2 import (
     AskUsage,
@@ -143,7 +144,7 @@ class WorkerGroup:
             self._broadcast(SchedulerMessage(ask_usage=AskUsage()))
 
     def _wait_for_all_ranks(self) -> None:
-        warning = SlowWarning(log, self._settings)
+        warning = DelayedWarning(log, self._settings)
         while not self._has_all_ranks():
             # Workers on a Unix socket need no warning, because our own supervisor watches them.
             if not is_unix(self._settings.plan_address):

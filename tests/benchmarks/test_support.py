@@ -109,7 +109,7 @@ def test_the_roofline_is_the_time_of_the_products_and_the_reads():
     sizes = {"num_layers": 1, "head_size": 1, "num_heads": 2, "num_kv_heads": 1}
     head = {"vocab_size": 10, "hidden_size": 10, "tied_embeddings": True}
     config = SimpleNamespace(num_parameters=1100, **sizes, **head)
-    workload = Shape(1, (3, 3), (3, 3)).draw(0)
+    workload = Shape(1, (3, 3), (3, 3)).make_workload(0)
     memory_bound = Roofline(config, 8, MachineLimits(bandwidth=1, multiply_rates={16: 1, 8: 10}))
     assert memory_bound.prefill_seconds(workload) == (3 * 1000 + 100) / 10 + (1 + 2 + 3) * 4
     assert memory_bound.decode_seconds(workload) == 2 * 1100 + (4 + 5) * 4

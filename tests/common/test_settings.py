@@ -8,7 +8,7 @@ from nanoserve import LLM, NanoserveError
 from nanoserve.common.config.settings import SPECS, Settings
 from nanoserve.worker.device import devices
 from nanoserve.worker.device.host import available_cores, available_memory
-from nanoserve.worker.device.memory import size_cache
+from nanoserve.worker.device.memory import measure_cache_budget, size_cache
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.registry import load_config
 from tests.support.local import greedy
@@ -67,15 +67,15 @@ def test_the_kv_cache_holds_full_contexts_or_a_quarter_of_free_memory(
 ):
     config = load_config(open_checkpoint(tiny_model))
     monkeypatch.setattr(devices, "available_memory", lambda: 2 * free_blocks * 1600)
-    room = devices.measure_room(Settings(tensor_parallel_size=2), torch.device("cpu"), None)
-    assert size_cache(config, Settings(max_num_seqs=3), 16, 100, room) == expected
+    budget = measure_cache_budget(Settings(tensor_parallel_size=2), torch.device("cpu"), None)
+    assert size_cache(Settings(max_num_seqs=3), config.max_positions, 16, 100, budget) == expected
 
 
 def test_the_kv_cache_costs_no_memory_until_it_is_used(tiny_model):
     before = psutil.Process().memory_info().rss
     llm = LLM(tiny_model, num_kvcache_blocks=1024, kvcache_block_size=256)
     llm.generate("a", greedy(4))
-    pool_bytes = sum(cache.nbytes for cache in llm._engine._executor._runner._loaded.parts.caches)
+    pool_bytes = llm._engine._executor._runner._loaded.kv_cache.nbytes
     assert psutil.Process().memory_info().rss - before < pool_bytes / 4
 
 

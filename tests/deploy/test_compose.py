@@ -111,7 +111,7 @@ def test_the_gpu_override_gives_one_container_all_the_ranks():
         "worker", given_settings(arguments, "worker"), worker["environment"]
     )
     [devices] = worker["deploy"]["resources"]["reservations"]["devices"]
-    assert (settings.device, settings.node_rank, settings.local_ranks) == ("cuda", 0, 4)
+    assert (settings.device, settings.node_rank, settings.num_local_ranks) == ("cuda", 0, 4)
     assert (devices["count"], worker["build"]["target"]) == (4, "gpu-worker")
     volumes = {each["target"]: each["type"] for each in worker["volumes"]}
     assert volumes[variables("gpu-worker")["TRITON_CACHE_DIR"]] == "volume"

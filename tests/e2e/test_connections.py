@@ -16,7 +16,8 @@ from grpc_reflection.v1alpha import reflection_pb2
 
 from nanoserve import Client, SamplingParams
 from nanoserve.common.api.completion import join
-from nanoserve.common.cluster.network import NO_PROXY, open_listener, proxy_options
+from nanoserve.common.cluster.grpc_options import NO_PROXY, proxy_options
+from nanoserve.common.cluster.listeners import open_listener
 from tests.support.replicas import router_for
 from tests.support.servers import (
     NANOSERVE,

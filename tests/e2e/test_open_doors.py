@@ -11,8 +11,8 @@ import pytest
 from nanoserve import NanoserveError
 from nanoserve.common.cluster.link_security import link_key
 from nanoserve.common.cluster.protocol import Access
+from nanoserve.common.config.setting_checks import misspelt_variables
 from nanoserve.common.config.settings import VARIABLES, Settings
-from nanoserve.common.config.variables import misspelt_variables
 from nanoserve.protos.scheduler_pb2 import RecordRequest
 from nanoserve.protos.scheduler_pb2_grpc import SchedulerServiceStub
 from nanoserve.router.auth import access_of

@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 from nanoserve import LLM, Chat, Client, SamplingParams
-from nanoserve.common.cluster.network import split_address
+from nanoserve.common.cluster.addresses import split_address
 from tests.support.checkpoints import END
 from tests.support.servers import serve, status_of, wait_for
 from tests.support.tools import END_THINK, QUESTION, THINK, TOOLS, named

@@ -12,7 +12,7 @@ import grpc
 import pytest
 
 from nanoserve import Client, NanoserveError, SamplingParams
-from nanoserve.common.cluster.network import split_address
+from nanoserve.common.cluster.addresses import split_address
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.scheduler_pb2 import LinkResponse

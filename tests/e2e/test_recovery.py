@@ -15,7 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from benchmarks import chaos
 from nanoserve import LLM, Client, NanoserveError, SamplingParams
 from nanoserve.common.api.completion import join
-from nanoserve.common.cluster.link_security import plan_socket
+from nanoserve.common.cluster.plan_socket import plan_socket
 from nanoserve.common.config.settings import Settings
 from nanoserve.router.cluster.placement import affinity_of, choose
 from tests.support.checkpoints import REAL_MODEL, edit_json, edit_weights

@@ -9,7 +9,8 @@ import zmq
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from nanoserve import Client, NanoserveError, SamplingParams
-from nanoserve.common.cluster.link_security import TLS_NAME, curve_keys, tls_identity
+from nanoserve.common.cluster.link_security import TLS_NAME, tls_identity
+from nanoserve.common.cluster.plan_socket import curve_keys
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.admin_pb2 import GetStatusRequest

@@ -53,13 +53,13 @@ class ReferenceResults:
         out.copy_(REFERENCE.add_rms_norm(update, residual.float(), norm))
 
     @staticmethod
-    def gated(out, gate_up, activation):
-        out.copy_(REFERENCE.gated(gate_up.float(), activation))
+    def act_and_mul(out, gate_up, activation):
+        out.copy_(REFERENCE.act_and_mul(gate_up.float(), activation))
 
     @staticmethod
-    def rotate_and_cache(_, qkv, heads, norms, rope_table, cache, batch):
+    def rope_and_cache(_, qkv, heads, norms, rope_table, cache, batch):
         rotated = qkv.float()
-        REFERENCE.rotate_and_cache(
+        REFERENCE.rope_and_cache(
             rotated, heads, norms, rope_table, as_reference_cache(cache), batch
         )
         qkv.copy_(rotated)
@@ -76,8 +76,8 @@ class ReferenceResults:
         out[: len(results)] = results
 
     @staticmethod
-    def mask(_, *arguments):
-        REFERENCE.mask(*arguments)
+    def apply_token_bitmask(_, *arguments):
+        REFERENCE.apply_token_bitmask(*arguments)
 
     @staticmethod
     def sample(_, *arguments):

@@ -110,5 +110,5 @@ def test_every_timed_line_is_reported(tiny_model, capsys):
 
 def test_the_ceiling_at_three_terabytes_a_second():
     config = model_config(CONFIGS / "qwen3-0.6b")
-    jobs = SHAPES["gpu"].draw(0).jobs
+    jobs = SHAPES["gpu"].make_workload(0).jobs
     assert models.ceiling(config, jobs, 3e12) == pytest.approx(25_000, rel=0.1)

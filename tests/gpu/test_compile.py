@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 KERNELS = {
     *("embed", "add_rms_norm", "act_and_mul", "rope_and_cache", "apply_token_bitmask"),
     *("_build_work_list", "_paged_attention", "_merge_splits"),
-    *("_summarize_chunks", "_pick"),
+    *("_summarize_chunks", "_sample_rows"),
     *("_shrink", "_expand", "_quantize_activations", "_int8_matmul"),
 }
 # These kernels must compile to matrix instructions.

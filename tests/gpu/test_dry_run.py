@@ -165,7 +165,7 @@ def simulated_time():
     def launch(gpu, kernel, *arguments, **keywords):
         measure_launch(gpu, kernel, *arguments, **keywords)
         clock["host"] += 20e-6
-        if kernel.fn.__name__ == "_pick":  # a step's last kernel
+        if kernel.fn.__name__ == "_sample_rows":  # a step's last kernel
             clock["device"] = max(clock["device"], clock["host"]) + 1e-3
 
     def now():

@@ -14,7 +14,7 @@ from nanoserve.kernels.gpu.attention_work import SplitPlan, build_work_list
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.flash import FlashAttnKernels
-from nanoserve.kernels.interface import Heads, Norm
+from nanoserve.kernels.interface import AttentionHeads, NormParams
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.registry import load_config
@@ -110,7 +110,7 @@ def check_int8(kernels, dtype, shape, rows, has_bias):
 
 
 def test_attention_over_an_int8_cache():
-    check_int8_cache(Heads(4, 2, 24))
+    check_int8_cache(AttentionHeads(4, 2, 24))
 
 
 def check_int8_cache(heads, norms=None):
@@ -136,7 +136,7 @@ def test_add_rms_norm(kernels, dtype, size, has_update):
 def check_add_rms_norm(kernels, dtype, size, has_update):
     update = torch.randn(5, size).to(DEVICE, dtype) if has_update else None
     expected_residual = torch.randn(5, size)
-    norm = Norm(torch.randn(size), 1e-2)
+    norm = NormParams(torch.randn(size), 1e-2)
     residual = expected_residual.to(DEVICE, copy=True)
     expected = REFERENCE.add_rms_norm(update.cpu() if has_update else None, expected_residual, norm)
     actual = kernels.add_rms_norm(update, residual, to_device(norm, DEVICE))
@@ -152,8 +152,8 @@ def test_act_and_mul(kernels, dtype, activation):
 def check_act_and_mul(kernels, dtype, activation, size):
     gate_up = (torch.randn(3, 2 * size) * 5).to(dtype)
     gate_up[0, :5] = torch.tensor([-1e3, -90, 0, 90, 1e3])
-    expected = REFERENCE.gated(gate_up.float(), activation).to(dtype)
-    assert_close(kernels.gated(gate_up.to(DEVICE), activation).cpu(), expected)
+    expected = REFERENCE.act_and_mul(gate_up.float(), activation).to(dtype)
+    assert_close(kernels.act_and_mul(gate_up.to(DEVICE), activation).cpu(), expected)
 
 
 ADAPTER_SLOTS = {
@@ -190,13 +190,13 @@ def check_token_bitmask(kernels, width):
     rows = torch.tensor([3, 1])
     bitmask = torch.randint(256, (2, ceil_div(width, 8)), dtype=torch.uint8)
     masked = logits.clone().to(DEVICE)
-    kernels.mask(masked, rows.to(DEVICE), bitmask.to(DEVICE))
-    REFERENCE.mask(logits, rows, bitmask)
+    kernels.apply_token_bitmask(masked, rows.to(DEVICE), bitmask.to(DEVICE))
+    REFERENCE.apply_token_bitmask(logits, rows, bitmask)
     assert torch.equal(masked.cpu(), logits)
 
 
 def random_norms(heads):
-    return tuple(Norm(torch.rand(heads.size) + 0.5, 1e-3) for _ in "qk")
+    return tuple(NormParams(torch.rand(heads.size) + 0.5, 1e-3) for _ in "qk")
 
 
 def check_attention(kernels, dtype, heads, block_size=16, qk_norm=False, rope=None):
@@ -221,12 +221,12 @@ def check_attention(kernels, dtype, heads, block_size=16, qk_norm=False, rope=No
 @pytest.mark.parametrize(
     ("heads", "block_size", "qk_norm"),
     [
-        (Heads(6, 2, 64), 16, False),
-        (Heads(7, 1, 128), 256, True),
-        (Heads(2, 2, 80), 32, True),
-        (Heads(2, 1, 256), 64, False),
-        (Heads(4, 2, 64, window=37), 16, False),
-        (Heads(20, 1, 12, window=1), 128, True),
+        (AttentionHeads(6, 2, 64), 16, False),
+        (AttentionHeads(7, 1, 128), 256, True),
+        (AttentionHeads(2, 2, 80), 32, True),
+        (AttentionHeads(2, 1, 256), 64, False),
+        (AttentionHeads(4, 2, 64, window=37), 16, False),
+        (AttentionHeads(20, 1, 12, window=1), 128, True),
     ],
     ids=str,
 )
@@ -276,16 +276,16 @@ def check_step(kernels, heads, token_ranges):
 @pytest.mark.parametrize("window", [0, 300])
 @pytest.mark.parametrize("case", step_cases())
 def test_attention_in_long_and_padded_steps(large_chip, case, window):
-    check_step(large_chip, Heads(2, 1, 16, window), step_cases()[case])
+    check_step(large_chip, AttentionHeads(2, 1, 16, window), step_cases()[case])
 
 
 @needs_real_kernels
 def test_keys_are_split_by_length_and_not_by_the_number_of_sequences(large_chip):
     def key_counts(case):
         """Returns, for each tile in the order of the tokens, the number of keys in each task."""
-        batch = check_step(large_chip, Heads(2, 1, 16), step_cases()[case])
+        batch = check_step(large_chip, AttentionHeads(2, 1, 16), step_cases()[case])
         by_tile = {}
-        for work in batch.memo.values():
+        for work in batch.attention_metadata.values():
             for first_row, *_, first_key, end_key, _ in work.tasks[: work.counts[0]].tolist():
                 by_tile.setdefault(first_row, []).append(end_key - first_key)
         return [by_tile[first_row] for first_row in sorted(by_tile)]
@@ -302,7 +302,7 @@ def test_keys_are_split_by_length_and_not_by_the_number_of_sequences(large_chip)
 @pytest.mark.parametrize("seed", range(12))
 def test_a_work_list_covers_each_row_and_key_once_within_its_bounds(seed):
     rng = random.Random(seed)
-    heads = Heads(rng.choice([1, 2, 7]), 1, 16, window=rng.choice([0, 0, 200]))
+    heads = AttentionHeads(rng.choice([1, 2, 7]), 1, 16, window=rng.choice([0, 0, 200]))
     token_ranges = []
     for _ in range(rng.choice([1, 5, 300])):  # 300 tiles are more than the kernel takes at once.
         start = int(rng.random() ** 6 * 5000)
@@ -344,11 +344,11 @@ def test_a_work_list_covers_each_row_and_key_once_within_its_bounds(seed):
 @pytest.mark.slow
 def test_flash_attn(flash_attn, window):
     kernels = FlashAttnKernels(DEVICE, HALF)
-    check_attention(kernels, HALF, Heads(6, 2, 64, window), kernels.smallest_block)
+    check_attention(kernels, HALF, AttentionHeads(6, 2, 64, window), kernels.min_block_size)
 
 
 def test_a_bad_value_does_not_harm_earlier_tokens(kernels, dtype):
-    heads = Heads(2, 1, 16)
+    heads = AttentionHeads(2, 1, 16)
     qkv = random_qkv(heads, 16)[0].to(dtype)
     expected = attend(kernels, [qkv], heads, dtype, [[(0, 0, 16)]])
     qkv[5:, -1] = math.inf
@@ -358,7 +358,7 @@ def test_a_bad_value_does_not_harm_earlier_tokens(kernels, dtype):
 
 
 def test_the_cache_is_addressed_past_two_billion_elements():
-    heads = Heads(1, 1, 128)
+    heads = AttentionHeads(1, 1, 128)
     kernels = TritonKernels(DEVICE, HALF)
     block = 2**20 + 5
     # On a CPU, the cache's 8 GiB take no memory as long as torch does not fill them with NaN.
@@ -366,7 +366,7 @@ def test_the_cache_is_addressed_past_two_billion_elements():
     cache = torch.empty(2, (block + 1) * 16, 1, 128, dtype=HALF, device=DEVICE)
     batch = to_device(make_batch([(0, 0, 1)], ints([block])[None], 16), DEVICE)
     qkv = random_qkv(heads, 1)[0].to(DEVICE, HALF)
-    kernels.rotate_and_cache(qkv, heads, None, torch.ones(1, 128, device=DEVICE), cache, batch)
+    kernels.rope_and_cache(qkv, heads, None, torch.ones(1, 128, device=DEVICE), cache, batch)
     assert torch.equal(cache[1, block * 16], qkv[:, -128:])
     assert torch.equal(kernels.attention(qkv, heads, cache, batch), qkv[:, -128:])
 
@@ -433,7 +433,7 @@ class TestAtTheSizesOfRealModels:
 
     @pytest.fixture
     def heads(self, config):
-        return Heads(config.num_heads, config.num_kv_heads, config.head_size)
+        return AttentionHeads(config.num_heads, config.num_kv_heads, config.head_size)
 
     def test_pointwise(self, kernels, config):
         check_embed(kernels, HALF, config.hidden_size)
@@ -441,7 +441,7 @@ class TestAtTheSizesOfRealModels:
             check_add_rms_norm(kernels, HALF, config.hidden_size, has_update)
         # Some families also normalize a layer's output, which is not float32.
         x = torch.randn(2, config.hidden_size).to(HALF)
-        norm = Norm(torch.ones(config.hidden_size), 1)
+        norm = NormParams(torch.ones(config.hidden_size), 1)
         actual = kernels.add_rms_norm(None, x.to(DEVICE), to_device(norm, DEVICE))
         assert_close(actual.cpu(), REFERENCE.add_rms_norm(None, x.float(), norm).to(HALF))
         check_act_and_mul(kernels, HALF, config.activation, config.intermediate_size)
@@ -474,7 +474,7 @@ class TestAtTheSizesOfRealModels:
 def test_a_graph_reads_the_current_inputs(kernels, dtype):
     update = torch.ones(3, 72, dtype=dtype, device=DEVICE)
     residual = torch.zeros(3, 72, device=DEVICE)
-    norm = Norm(torch.ones(72, device=DEVICE), 1e-6)
+    norm = NormParams(torch.ones(72, device=DEVICE), 1e-6)
     replay = kernels.capture(lambda: kernels.add_rms_norm(update, residual, norm))
     update.fill_(2)
     assert torch.equal(replay(), kernels.add_rms_norm(None, residual, norm))

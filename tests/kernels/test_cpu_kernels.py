@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.library import DTYPE_CODES, INSTRUCTION_SETS, usable_instruction_sets
-from nanoserve.kernels.int8 import Int8Weight, as_float
-from nanoserve.kernels.interface import Heads, Norm
+from nanoserve.kernels.int8 import Int8Weight, dequantize
+from nanoserve.kernels.interface import AttentionHeads, NormParams
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from tests.support.batches import attend, int8_case, ints, lora_case, random_qkv
 
@@ -59,7 +59,7 @@ def test_int8_linear_and_embed(kernels, shape):
         matrix = backend.pack(weight, bias)
         whole = backend.linear(x, matrix)
         assert_close(whole, exact, rtol=1e-5, atol=1e-4)
-        first, last = as_float(weight)[[0, -1]] * 2
+        first, last = dequantize(weight)[[0, -1]] * 2
         expected = torch.stack([first, 0 * first, last, 0 * last])
         assert torch.equal(backend.embed(ids, matrix, 10, 2), expected)
     for rows in range(1, 27):  # `matrix` and `whole` are those of the C++ kernels.
@@ -76,7 +76,9 @@ def test_int8_quantization_error_is_local_and_never_saturates(kernels):
     x[5, 70] = math.inf
     for value in 127, -128:
         # The weight is the identity, so the product is `x` after quantization.
-        weight = Int8Weight.by_row((value * torch.eye(96)).char(), torch.full((96, 1), 1 / value))
+        weight = Int8Weight.per_channel(
+            (value * torch.eye(96)).char(), torch.full((96, 1), 1 / value)
+        )
         dequantized = kernels.linear(x, kernels.pack(weight))
         assert dequantized[4:6].isnan().all()
         errors = (dequantized - x).view(40, 3, 32).abs().amax(2)
@@ -85,7 +87,7 @@ def test_int8_quantization_error_is_local_and_never_saturates(kernels):
         is_small = errors <= 0.501 * max_scales + 1e-30
         assert is_small[:4].all()
         assert is_small[6:].all()
-    full = Int8Weight.by_row(torch.full((1, 96), 127, dtype=torch.int8), torch.ones(1, 1))
+    full = Int8Weight.per_channel(torch.full((1, 96), 127, dtype=torch.int8), torch.ones(1, 1))
     assert kernels.linear(x[:1], kernels.pack(full)).item() == pytest.approx(96 * 127, rel=0.01)
 
 
@@ -105,7 +107,7 @@ def test_embed_reads_the_packed_matrix_exactly(kernels, dtype):
 def test_add_rms_norm(kernels, size, has_update):
     update = torch.randn(9, size) if has_update else None
     residual = torch.randn(9, size)
-    norm = Norm(torch.randn(size), 1e-2)
+    norm = NormParams(torch.randn(size), 1e-2)
     expected_residual = residual.clone()
     expected = REFERENCE.add_rms_norm(update, expected_residual, norm)
     assert_close(kernels.add_rms_norm(update, residual, norm), expected)
@@ -122,7 +124,7 @@ def test_apply_token_bitmask(kernels, width):
     expected[rows] = logits[rows].where(keep, -torch.inf)
     for backend in kernels, REFERENCE:
         masked = logits.clone()
-        backend.mask(masked, rows, bitmask)
+        backend.apply_token_bitmask(masked, rows, bitmask)
         assert torch.equal(masked, expected)
 
 
@@ -139,25 +141,27 @@ def test_add_lora(kernels, dtype):
 def test_act_and_mul(kernels, activation):
     gate_up = torch.randn(9, 2 * 101) * 5
     gate_up[0, :5] = torch.tensor([-1e4, -90, 0, 90, 1e4])
-    assert_close(kernels.gated(gate_up, activation), REFERENCE.gated(gate_up, activation))
+    assert_close(
+        kernels.act_and_mul(gate_up, activation), REFERENCE.act_and_mul(gate_up, activation)
+    )
 
 
 @every_cache_dtype
 @pytest.mark.parametrize(
     "heads",
     [
-        Heads(6, 2, 64),
-        Heads(2, 2, 6),
-        Heads(7, 1, 80),
-        Heads(2, 1, 256),
-        Heads(2, 1, 16, window=40),
+        AttentionHeads(6, 2, 64),
+        AttentionHeads(2, 2, 6),
+        AttentionHeads(7, 1, 80),
+        AttentionHeads(2, 1, 256),
+        AttentionHeads(2, 1, 16, window=40),
     ],
     ids=str,
 )
 @pytest.mark.parametrize("qk_norm", [False, True])
 def test_attention(kernels, dtype, heads, qk_norm):
     qkv = random_qkv(heads, 530, 1, 33)
-    norms = tuple(Norm(torch.rand(heads.size) + 0.5, 1e-3) for _ in "qk") if qk_norm else None
+    norms = tuple(NormParams(torch.rand(heads.size) + 0.5, 1e-3) for _ in "qk") if qk_norm else None
     steps = [[(0, 0, 300), (2, 0, 32)], [(2, 32, 33), (0, 300, 530), (1, 0, 1)]]
     actual = attend(kernels, qkv, heads, dtype, steps, norms=norms)
     expected = attend(REFERENCE, qkv, heads, dtype, steps, norms=norms)
@@ -171,7 +175,7 @@ def test_attention(kernels, dtype, heads, qk_norm):
 @every_cache_dtype
 @pytest.mark.parametrize("window", [0, 100])
 def test_attention_is_the_same_in_any_chunks_blocks_and_threads(kernels, dtype, window):
-    heads = Heads(3, 1, 64, window)
+    heads = AttentionHeads(3, 1, 64, window)
     length = 600
     qkv = random_qkv(heads, length)
     whole = attend(kernels, qkv, heads, dtype, [[(0, 0, length)]])
@@ -182,7 +186,11 @@ def test_attention_is_the_same_in_any_chunks_blocks_and_threads(kernels, dtype, 
 
 
 @every_cache_dtype
-@pytest.mark.parametrize("heads", [Heads(1, 1, 16), Heads(6, 2, 16), Heads(2, 1, 16, 99)], ids=str)
+@pytest.mark.parametrize(
+    "heads",
+    [AttentionHeads(1, 1, 16), AttentionHeads(6, 2, 16), AttentionHeads(2, 1, 16, 99)],
+    ids=str,
+)
 @pytest.mark.parametrize("block_size", [16, 512])
 def test_sequences_that_share_blocks_attend_as_they_do_alone(kernels, dtype, heads, block_size):
     # For each sequence, these are its tokens in shared blocks, its own cached tokens, and its new
@@ -212,7 +220,7 @@ def test_sequences_that_share_blocks_attend_as_they_do_alone(kernels, dtype, hea
 @every_cache_dtype
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_a_bad_value_harms_neither_earlier_tokens_nor_a_reused_block(kernels, dtype, poison):
-    heads = Heads(2, 1, 16)
+    heads = AttentionHeads(2, 1, 16)
     [clean] = random_qkv(heads, 16)
     expected = attend(kernels, [clean], heads, dtype, [[(0, 0, 16)]])
     bad = clean.clone()
@@ -228,7 +236,7 @@ def test_a_bad_value_harms_neither_earlier_tokens_nor_a_reused_block(kernels, dt
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_the_cache_rounds_as_torch_does(kernels, dtype):
-    heads = Heads(1, 1, 256)
+    heads = AttentionHeads(1, 1, 256)
     [qkv] = random_qkv(heads, 1)
     values = qkv[0, -256:]
     values *= torch.logspace(-9, 4, 256)
@@ -243,7 +251,7 @@ def test_a_recorded_step_reads_the_current_inputs(kernels):
     x = torch.randn(3, 40)
     residual = torch.zeros(3, 40)
     matrix = kernels.pack(torch.randn(40, 40))
-    norm = Norm(torch.ones(40), 1e-6)
+    norm = NormParams(torch.ones(40), 1e-6)
 
     def step():
         return kernels.add_rms_norm(kernels.linear(x, matrix), residual, norm)

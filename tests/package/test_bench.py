@@ -70,7 +70,9 @@ def test_failed_requests_are_counted_and_fail_the_command(server, target_flag, t
     with pytest.raises(NanoserveError, match=r"\d of 8 requests failed: .*1,?024"):
         bench(target_flag, where, *lengths, "-o", tmp_path / "out")
     [run] = json.loads((tmp_path / "out").read_text())["runs"]
-    too_long = sum(len(job.prompt) >= 1024 for job in Shape(8, (900, 1100), (1, 1)).draw(0).jobs)
+    too_long = sum(
+        len(job.prompt) >= 1024 for job in Shape(8, (900, 1100), (1, 1)).make_workload(0).jobs
+    )
     assert 0 < too_long == sum(run["errors"].values()) == 8 - run["completed"]
     assert (run["output_tokens"], run["token_gap_ms"]) == (8 - too_long, {})
 
@@ -196,7 +198,7 @@ def test_concurrency_is_kept_and_arrivals_wait_for_no_answer(load, at_once):
         yield
         in_flight.remove(id(job))
 
-    assert run_load(stream, Shape(42, (1, 1), (1, 1)).draw(0), **load).completed == 42
+    assert run_load(stream, Shape(42, (1, 1), (1, 1)).make_workload(0), **load).completed == 42
     assert max(counts) == at_once
 
 
@@ -212,7 +214,7 @@ def test_percentiles_are_not_interpolated():
 
 
 def test_each_seed_gives_the_same_lengths_and_other_tokens():
-    first, again, second = (SHAPES["mixed"].draw(seed).jobs for seed in (0, 0, 1))
+    first, again, second = (SHAPES["mixed"].make_workload(seed).jobs for seed in (0, 0, 1))
     assert first == again
     for one, other in zip(first, second, strict=True):
         assert (len(one.prompt), one.output_tokens) == (len(other.prompt), other.output_tokens)

@@ -21,10 +21,11 @@ MAY_IMPORT = {
 # Every file and sub-package at the top of a folder. Each may import only those after it.
 LAYERS = {
     "common": "telemetry cluster config api deep_stack errors",
-    "router": "service api core cluster call_record metrics auth heavy_work text",
-    "scheduler_svc": "server engine scheduler planner speculation policy",
-    "worker": "server quantization model_runner warmup drafter forward sampling step_inputs "
-    "loaded_model models loading distributed device",
+    "router": "service api core cluster call_record metrics auth text_threads text",
+    "scheduler_svc": "server engine tracing scheduler planner speculation policy step running_set "
+    "waiting_queue block_manager sequence bookkeeping",
+    "worker": "server quantization model_runner protocol warmup drafter forward sampling "
+    "step_inputs loaded_model models loading distributed device",
     "kernels": "gpu cpu reference interface int8 host_memory",
 }
 MODEL_LIBRARIES = {"torch", "numpy", "safetensors", "triton", "transformers", "huggingface_hub"}

@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from nanoserve.kernels.int8 import Int8Weight, as_float
+from nanoserve.kernels.int8 import Int8Weight, dequantize
 from nanoserve.kernels.interface import Batch, LoraWeights, SamplingMetadata
 from nanoserve.worker.models.config import Rope
 from nanoserve.worker.models.rotary import rotation_table
@@ -57,11 +57,11 @@ def make_batch(chunks, tables, block_size):
     return Batch(
         token_ids=ints([0] * len(positions)),
         positions=ints(positions),
-        rotation_rows=ints(positions),
+        rope_rows=ints(positions),
         adapter_slots=ints([-1] * len(positions)),
         slot_mapping=ints(slots),
         query_starts=ints(accumulate(query_lens, initial=0)),
-        lengths=ints(end for _, _, end in chunks),
+        seq_lens=ints(end for _, _, end in chunks),
         max_query_len=max(query_lens),
         table_rows=ints(row for row, _, _ in chunks),
         block_tables=tables,
@@ -80,11 +80,11 @@ def pad_batch(batch, sequences, tokens):
         batch,
         token_ids=extended(batch.token_ids, tokens),
         positions=extended(batch.positions, tokens),
-        rotation_rows=extended(batch.rotation_rows, tokens),
+        rope_rows=extended(batch.rope_rows, tokens),
         adapter_slots=extended(batch.adapter_slots, tokens),
         slot_mapping=extended(batch.slot_mapping, tokens),
         query_starts=extended(batch.query_starts, sequences, num_real_tokens),
-        lengths=extended(batch.lengths, sequences),
+        seq_lens=extended(batch.seq_lens, sequences),
         table_rows=extended(batch.table_rows, sequences),
         max_query_len=1 if batch.max_query_len == 1 else num_real_tokens + tokens,
     )
@@ -131,7 +131,7 @@ def attend(
     for chunks in steps:
         batch = to_device(make_batch(chunks, tables, block_size), kernels.device)
         tokens = torch.cat([qkv[row][start:end] for row, start, end in chunks]).to(kernels.device)
-        kernels.rotate_and_cache(tokens, heads, norms, rope_table, cache, batch)
+        kernels.rope_and_cache(tokens, heads, norms, rope_table, cache, batch)
         out = kernels.attention(tokens, heads, cache, batch)
         chunk_results = out.split(batch.query_starts.diff().tolist())
         for (row, _, _), result in zip(chunks, chunk_results, strict=True):
@@ -184,7 +184,7 @@ def int8_case(outputs, inputs, group_size, rows):
     x *= scales.repeat_interleave(32, dim=1)[:, :inputs]
 
     bias = torch.randint(-4, 5, (outputs,)).float()
-    product = x.double() @ as_float(weight).double().T + bias
+    product = x.double() @ dequantize(weight).double().T + bias
     return weight, bias, x, product.float()
 
 

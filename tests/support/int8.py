@@ -33,6 +33,6 @@ def assert_same_weights(folder, tokens, dequantize=False, variant=None, rounding
             folder, dtype=torch.float32, **loading if dequantize else {}
         )
     theirs = oracle_logits(model, tokens)
-    with patch.object(parts, "stack_int8", return_value=None):
+    with patch.object(parts, "concat_int8", return_value=None):
         assert_close(all_logits(folder, tokens, variant), theirs, rtol=0, atol=1e-3)
     assert relative_error(all_logits(folder, tokens, variant), theirs) < rounding

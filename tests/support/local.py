@@ -10,8 +10,7 @@ import torch
 from nanoserve import GenerationError, SamplingParams
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos.worker_pb2 import Plan
-from nanoserve.router.text.options import TextOptions
-from nanoserve.router.text.pipeline import TextPipeline
+from nanoserve.router.text.pipeline import TextOptions, TextPipeline
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.model_runner import ModelRunner

@@ -10,9 +10,10 @@ from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization.utils import calculate_qparams
 
 from nanoserve import LLM, NanoserveError
-from nanoserve.common.cluster.protocol import first_difference, numerics_key
+from nanoserve.common.cluster.protocol import numerics_key
 from nanoserve.common.config.adapter_files import AdapterFiles
 from nanoserve.kernels.cpu.library import usable_instruction_sets
+from nanoserve.scheduler_svc.server.membership import first_difference
 from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import (
     copy_checkpoint,

@@ -15,7 +15,7 @@ from nanoserve import LLM, Client, NanoserveError
 from nanoserve.common.api.completion import join
 from nanoserve.common.config.adapter_files import CONFIG, WEIGHTS, AdapterFiles
 from nanoserve.kernels.cpu.library import usable_instruction_sets
-from nanoserve.scheduler_svc.adapter_slots import AdapterSlots
+from nanoserve.scheduler_svc.running_set import AdapterSlots
 from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import (
     edit_json,

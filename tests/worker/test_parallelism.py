@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from nanoserve import LLM, NanoserveError
+from nanoserve.kernels.cpu.all_reduce_memory import AllReduceMemory
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.library import usable_instruction_sets
-from nanoserve.kernels.cpu.shared_board import SharedBoard
 from nanoserve.kernels.interface import RankLostError
 from nanoserve.worker.distributed import rank_group
 from nanoserve.worker.distributed.rank_group import Collectives, RankGroup
@@ -88,23 +88,23 @@ def test_each_link_between_stages_has_a_process_group_of_its_own(monkeypatch):
 PEER = """
 import sys, torch
 from nanoserve.kernels.cpu.backend import CpuKernels
-from nanoserve.kernels.cpu.shared_board import SharedBoard
-board = SharedBoard(sys.argv[1], rank := int(sys.argv[2]), 3)
+from nanoserve.kernels.cpu.all_reduce_memory import AllReduceMemory
+board = AllReduceMemory(sys.argv[1], rank := int(sys.argv[2]), 3)
 print(flush=True)
 terms = torch.randn(3, 100_001, generator=torch.Generator().manual_seed(0))
-CpuKernels("portable", 1).sum_over_ranks(terms[rank], board)
+CpuKernels("portable", 1).all_reduce(terms[rank], board)
 sys.stdin.read()
 """
 
 
 def test_shared_memory_adds_in_rank_order_and_notices_a_dead_rank(tmp_path):
-    kernels, board = CpuKernels("portable", 1), SharedBoard(tmp_path / "board", 0, 3)
+    kernels, board = CpuKernels("portable", 1), AllReduceMemory(tmp_path / "board", 0, 3)
     command, pipes = [sys.executable, "-c", PEER, tmp_path / "board"], {"stdin": -1, "stdout": -1}
     with Popen([*command, "1"], **pipes) as one, Popen([*command, "2"], **pipes) as two:
         assert one.stdout.readline() == two.stdout.readline() == b"\n"
         a, b, c = torch.randn(3, 100_001, generator=torch.Generator().manual_seed(0))
-        assert torch.equal(kernels.sum_over_ranks(a.clone(), board), a + b + c)
+        assert torch.equal(kernels.all_reduce(a.clone(), board), a + b + c)
         one.kill()
         with pytest.raises(RankLostError):
-            kernels.sum_over_ranks(a, board)
+            kernels.all_reduce(a, board)
     board.close()

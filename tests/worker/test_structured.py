@@ -7,7 +7,7 @@ import threading
 import jsonschema
 import pytest
 
-from benchmarks.schemas import SCHEMAS
+from benchmarks.support.schemas import SCHEMAS
 from nanoserve import LLM, NanoserveError, SamplingParams
 from tests.support.checkpoints import END, REAL_MODEL
 from tests.support.local import answers_despite_failures

@@ -34,7 +34,7 @@ def select_kernels(settings: Settings, device: torch.device, dtype: torch.dtype)
 
 def num_threads(settings: Settings) -> int:
     """By default, the ranks on a host share its cores equally."""
-    return settings.num_threads or max(available_cores() // settings.local_ranks, 1)
+    return settings.num_threads or max(available_cores() // settings.num_local_ranks, 1)
 
 
 @contextmanager

@@ -36,7 +36,7 @@ def select_device(settings: Settings) -> torch.device:
 
 
 def ranks_per_gpu(settings: Settings) -> int:
-    return math.ceil(settings.local_ranks / torch.cuda.device_count())
+    return math.ceil(settings.num_local_ranks / torch.cuda.device_count())
 
 
 def own_gpu(settings: Settings, device: torch.device) -> torch.device | None:
@@ -49,14 +49,14 @@ def own_gpu(settings: Settings, device: torch.device) -> torch.device | None:
 def free_memory(settings: Settings, device: torch.device) -> int:
     """Returns this rank's share of the device's free bytes."""
     if device.type != "cuda":
-        return available_memory() // settings.local_ranks
+        return available_memory() // settings.num_local_ranks
     torch.cuda.empty_cache()
     free_bytes, _ = torch.cuda.mem_get_info(device)
     return free_bytes // ranks_per_gpu(settings)
 
 
 @contextmanager
-def naming_lack_of_memory() -> Iterator[None]:
+def reporting_out_of_memory() -> Iterator[None]:
     """Turns a failed allocation into a NanoserveError with a one-line message."""
     try:
         yield
@@ -83,10 +83,10 @@ def _select_gpu(settings: Settings) -> torch.device:
         log.warning(
             "%d ranks share %d GPUs, so they exchange through gloo, which is slow. "
             "If other ranks have GPUs that this one cannot see, set ranks_per_host.",
-            settings.local_ranks,
+            settings.num_local_ranks,
             num_gpus,
         )
-    local_rank = settings.rank % settings.local_ranks
+    local_rank = settings.rank % settings.num_local_ranks
     device = torch.device("cuda", local_rank % num_gpus)
     try:
         torch.cuda.set_device(device)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
@@ -33,19 +33,6 @@ class CacheSize(NamedTuple):
     max_seq_len: int
 
 
-class _HasHeadSize(Protocol):
-    """The part of a model's config that `check_fit` reads."""
-
-    @property
-    def head_size(self) -> int: ...
-
-
-def check_fit(config: _HasHeadSize, weight_bytes: int, free_bytes: int) -> None:
-    """Refuses a model that cannot run, before any of its weights are loaded."""
-    check_head_size(config.head_size)
-    check_weights_fit(weight_bytes, free_bytes)
-
-
 def check_head_size(head_size: int) -> None:
     if head_size > MAX_HEAD_SIZE:
         message = f"the model's head size is {head_size}; the limit is {MAX_HEAD_SIZE}"
@@ -58,7 +45,7 @@ def check_weights_fit(weight_bytes: int, free_bytes: int) -> None:
 
 
 def choose_block_size(settings: Settings, kernels: Kernels) -> int:
-    smallest = kernels.smallest_block
+    smallest = kernels.min_block_size
     block_size = settings.kvcache_block_size or smallest
     if block_size < smallest:
         message = f"kvcache_block_size is {block_size}; this {kernels.name} needs {smallest}"

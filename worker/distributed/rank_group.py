@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from nanoserve.common.errors import first_line
+from nanoserve.kernels.cpu.all_reduce_memory import AllReduceMemory
 from nanoserve.kernels.cpu.backend import CpuKernels
-from nanoserve.kernels.cpu.shared_board import SharedBoard
 from nanoserve.kernels.interface import RankLostError
 from nanoserve.worker.distributed.rendezvous import (
     GROUP_TIMEOUT,
@@ -65,7 +65,7 @@ class RankGroup:
         # Each of these holds this rank and its counterpart in a neighbouring stage.
         self._previous_stage_link: dist.ProcessGroup | None = None
         self._next_stage_link: dist.ProcessGroup | None = None
-        self._shared_memory: SharedBoard | None = None
+        self._shared_memory: AllReduceMemory | None = None
         # Sends that may be unfinished, each with the tensor that must live as long.
         self._sends: deque[tuple[dist.Work | None, Tensor]] = deque()
 
@@ -124,7 +124,7 @@ class RankGroup:
             return x
         cpu_kernels = self._collectives.cpu_kernels
         if cpu_kernels and self._shared_memory:
-            return cpu_kernels.sum_over_ranks(x, self._shared_memory)
+            return cpu_kernels.all_reduce(x, self._shared_memory)
         with _noticing_lost_ranks():
             if cpu_kernels:
                 return self._sum_in_rank_order(x)

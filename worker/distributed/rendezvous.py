@@ -12,9 +12,10 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from nanoserve.common.cluster.network import join_address, open_listener, split_address
+from nanoserve.common.cluster.addresses import join_address, split_address
+from nanoserve.common.cluster.listeners import open_listener
 from nanoserve.common.errors import NanoserveError, Reason, first_line
-from nanoserve.kernels.cpu.shared_board import SharedBoard
+from nanoserve.kernels.cpu.all_reduce_memory import AllReduceMemory
 
 _SHARED_MEMORY = Path("/dev/shm")
 # torch's own timeout must never fire. The heartbeat's deadline is what catches a stuck step.
@@ -59,7 +60,7 @@ class Rendezvous:
             self._pause()
         return [self._store.get(key).decode() for key in keys]
 
-    def share_memory(self, rank: int, ranks: range) -> SharedBoard | None:
+    def share_memory(self, rank: int, ranks: range) -> AllReduceMemory | None:
         """Maps one file into all of `ranks`. Returns None unless every one of them can open it."""
         tp_rank = rank - ranks.start
         memory = None
@@ -68,11 +69,11 @@ class Rendezvous:
             # The first rank creates the file, and the others then open it under its name.
             if tp_rank == 0:
                 with suppress(OSError):
-                    memory = SharedBoard(path, 0, len(ranks))
+                    memory = AllReduceMemory(path, 0, len(ranks))
             name = self.all_gather("file name", rank, ranks, path.name)[0]
             if tp_rank > 0:
                 with suppress(OSError):
-                    memory = SharedBoard(_SHARED_MEMORY / Path(name).name, tp_rank, len(ranks))
+                    memory = AllReduceMemory(_SHARED_MEMORY / Path(name).name, tp_rank, len(ranks))
             if not all(self.all_gather("has opened", rank, ranks, "yes" if memory else "")):
                 return None
             shared, memory = memory, None  # the caller closes it from here on

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.kernels.interface import Batch, Norm
+from nanoserve.kernels.interface import Batch, NormParams
 from nanoserve.worker.distributed.shards import fused
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.layers import (
@@ -56,7 +56,7 @@ class FeedForward:
             projections = fused(f"{name}.gate_up_proj", inner, inner)
         width = config.hidden_size
         self.gate_up = ColumnParallelLinear(parts, width, projections, config.mlp_bias)
-        self.activate = partial(parts.kernels.gated, activation=config.activation)
+        self.activate = partial(parts.kernels.act_and_mul, activation=config.activation)
         self.down = RowParallelLinear(parts, f"{name}.down_proj", inner, width, config.mlp_bias)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -67,9 +67,9 @@ class Sublayer(NamedTuple):
     """Half of a decoder layer. It adds post_norm(module(pre_norm(residual))) to the residual."""
 
     name: str
-    pre_norm: Norm
+    pre_norm: NormParams
     module: Attention | FeedForward | MixtureOfExperts
-    post_norm: Norm | None = None
+    post_norm: NormParams | None = None
 
 
 class Decoder:
@@ -115,7 +115,7 @@ class Decoder:
 
 
 def _build_layer(parts: Parts, config: ModelConfig, name: str, layer: int) -> list[Sublayer]:
-    def norm(place: str) -> Norm:
+    def norm(place: str) -> NormParams:
         return _norm(parts, config, f"{name}.{place}_layernorm", config.hidden_size)
 
     attention_name = f"{name}.self_attn"
@@ -137,6 +137,6 @@ def _build_layer(parts: Parts, config: ModelConfig, name: str, layer: int) -> li
     ]
 
 
-def _norm(parts: Parts, config: ModelConfig, name: str, size: int, scale: float = 1) -> Norm:
+def _norm(parts: Parts, config: ModelConfig, name: str, size: int, scale: float = 1) -> NormParams:
     weight = parts.tensor(f"{name}.weight", size)
-    return Norm((weight + config.norm_offset) * scale, config.norm_epsilon)
+    return NormParams((weight + config.norm_offset) * scale, config.norm_epsilon)

@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import Heads, Kernels
+from nanoserve.kernels.interface import AttentionHeads, Kernels
 
 
 class CacheSpec(Protocol):
@@ -33,9 +33,9 @@ class FullAttentionSpec(CacheSpec):
     dtype: torch.dtype
 
     @property
-    def heads(self) -> Heads:
+    def heads(self) -> AttentionHeads:
         """The description that the attention kernels take."""
-        return Heads(self.num_heads, self.num_kv_heads, self.head_size)
+        return AttentionHeads(self.num_heads, self.num_kv_heads, self.head_size)
 
     def bytes_per_token(self, kernels: Kernels) -> int:
         return kernels.cache_bytes_per_token(self.heads, self.dtype)
@@ -54,8 +54,8 @@ class SlidingWindowSpec(FullAttentionSpec):
     window: int
 
     @property
-    def heads(self) -> Heads:
-        return Heads(self.num_heads, self.num_kv_heads, self.head_size, self.window)
+    def heads(self) -> AttentionHeads:
+        return AttentionHeads(self.num_heads, self.num_kv_heads, self.head_size, self.window)
 
 
 class KVCache:

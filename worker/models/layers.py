@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.int8 import as_float
-from nanoserve.kernels.interface import Batch, LoraWeights, Norm
+from nanoserve.kernels.int8 import dequantize
+from nanoserve.kernels.interface import Batch, LoraWeights, NormParams
 from nanoserve.worker.distributed.shards import Shard, shard_heads
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.kv_cache import FullAttentionSpec, SlidingWindowSpec
@@ -107,7 +107,7 @@ class PagedAttention:
         parts: Parts,
         config: ModelConfig,
         layer: int,
-        qk_norms: tuple[Norm, Norm] | None = None,
+        qk_norms: tuple[NormParams, NormParams] | None = None,
     ) -> None:
         group = parts.group
         query_heads, kv_heads = shard_heads(
@@ -140,7 +140,7 @@ class PagedAttention:
         kernels = self._kernels
         cache = self._kv_cache[self._layer]
         qkv = qkv.to(kernels.activation_dtype).contiguous()
-        kernels.rotate_and_cache(qkv, self._heads, self._qk_norms, self._rotations, cache, batch)
+        kernels.rope_and_cache(qkv, self._heads, self._qk_norms, self._rotations, cache, batch)
         return kernels.attention(qkv, self._heads, cache, batch)
 
 
@@ -168,7 +168,7 @@ class Vocabulary:
         tables = [parts.matrix(name, self._tokens, hidden) for name in names]
         # As in transformers, two stored tables that differ stay apart whatever the config says.
         is_tied = config.tied_embeddings and (
-            len(tables) == 1 or torch.equal(as_float(tables[0]), as_float(tables[1]))
+            len(tables) == 1 or torch.equal(dequantize(tables[0]), dequantize(tables[1]))
         )
 
         if group.is_first_stage:

@@ -55,6 +55,6 @@ class MixtureOfExperts:
         for (start, end), (gate_up, down) in zip(slices, self._weights, strict=False):
             if start < end:
                 rows = token_rows[start:end]
-                inner = kernels.gated(kernels.linear(x[rows], gate_up), "silu")
+                inner = kernels.act_and_mul(kernels.linear(x[rows], gate_up), "silu")
                 out.index_add_(0, rows, kernels.linear(inner, down) * weights[start:end])
         return self._group.all_reduce(out.to(x.dtype))

@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.int8 import Int8Weight, Weight, as_float, stack_int8
+from nanoserve.kernels.int8 import Int8Weight, Weight, concat_int8, dequantize
 from nanoserve.kernels.interface import Batch, Kernels, Matrix
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.distributed.shards import Shard, split
@@ -78,7 +78,7 @@ class Parts:
         self.matrix_names[name] = None
         shape = rows.total, columns.total
         stored = self.weights.read_matrix(name, shape, rows.part, columns.part)
-        return as_float(stored).T if transposed else stored
+        return dequantize(stored).T if transposed else stored
 
     def vector(self, name: str, shard: Shard) -> Tensor:
         return self.weights.read(name, (shard.total,), shard.part).to(torch.float32, copy=True)
@@ -87,13 +87,13 @@ class Parts:
         self, *matrices: Weight, bias: Tensor | None = None, may_quantize: bool = True
     ) -> Matrix:
         """Fuses matrices along their outputs, and converts the result to the kernels' layout."""
-        weight: Weight | None = stack_int8(matrices)
+        weight: Weight | None = concat_int8(matrices)
         # Some matrix is not int8, or their groups do not suit the kernels, so all become floats.
         if weight is None:
-            floats = [as_float(matrix).to(self.dtype) for matrix in matrices]
+            floats = [dequantize(matrix).to(self.dtype) for matrix in matrices]
             weight = torch.cat(floats) if len(floats) > 1 else floats[0]
             if self._quantizes_on_load and may_quantize:
-                weight = Int8Weight.nearest(weight.to(self.kernels.device))
+                weight = Int8Weight.quantize(weight.to(self.kernels.device))
         packed = self.kernels.pack(weight, bias)
         self.packed_bytes += packed.nbytes
         return packed

@@ -68,7 +68,7 @@ def _describe_collectives(settings: Settings, loaded: LoadedModel, collectives: 
     traits = ["NCCL" if collectives.own_gpu else "gloo"]
     if collectives.cpu_kernels:
         traits.append("in rank order")
-    if kernels.compiles:
+    if kernels.needs_warmup:
         traits.append("with a warm-up")
         if can_replay(loaded, settings):
             traits.append(f"with {kernels.name}'s graphs")

@@ -73,7 +73,7 @@ def is_expert(name: str) -> bool:
 
 def _quantized(name: str, tensor: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
     """The tensors that stand for one matrix in the checkpoint."""
-    weight = Int8Weight.nearest(tensor.to(dtype))
+    weight = Int8Weight.quantize(tensor.to(dtype))
     values = weight.values
     tensors = {f"{name}_scale": weight.scales.to(dtype)}
     if not is_expert(name):

@@ -11,7 +11,7 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import Reason
 from nanoserve.kernels.interface import Batch
 from nanoserve.protos.worker_pb2 import Capabilities, Plan
-from nanoserve.worker.device.devices import naming_lack_of_memory
+from nanoserve.worker.device.devices import reporting_out_of_memory
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.models.decoder import Decoder, Sublayer
@@ -25,10 +25,10 @@ VOCABULARY = "vocabulary"  # the name under which the embedding and the LM head 
 _ERROR_GAIN = 4
 
 
-class Reader:
+class Evaluator:
     """Runs a built-in model on one rank, over one window of text at a time."""
 
-    @naming_lack_of_memory()
+    @reporting_out_of_memory()
     def __init__(self, settings: Settings) -> None:
         loaded = LoadedModel(settings, RankGroup())
         assert isinstance(loaded.model, Decoder)
@@ -82,7 +82,9 @@ class Comparison:
 
 
 @torch.inference_mode()
-def compare(original: Reader, quantized: Reader, windows: Sequence[Sequence[int]]) -> Comparison:
+def compare(
+    original: Evaluator, quantized: Evaluator, windows: Sequence[Sequence[int]]
+) -> Comparison:
     measures = []  # for each window, [4, tokens]
     for window in windows:
         expected = original.logprobs(window)[:-1]
@@ -104,8 +106,8 @@ def compare(original: Reader, quantized: Reader, windows: Sequence[Sequence[int]
 
 
 @torch.inference_mode()
-def layer_harms(
-    original: Reader, quantized: Reader, window: Sequence[int], layers: Collection[str]
+def layer_divergences(
+    original: Evaluator, quantized: Evaluator, window: Sequence[int], layers: Collection[str]
 ) -> Iterator[tuple[str, float]]:
     """Yields each of `layers`, with the KL divergence that quantizing it alone would cause."""
     model = original.model

@@ -161,7 +161,9 @@ class GrammarMasker:
         if indices:
             device = self._kernels.device
             allowed = to_device(bitmasks, torch.uint8, device)  # [rows, ceil(vocabulary / 8)]
-            self._kernels.mask(logits, to_device(indices, torch.int64, device), allowed)
+            self._kernels.apply_token_bitmask(
+                logits, to_device(indices, torch.int64, device), allowed
+            )
 
     def record_sampled(self, token_ids: Tensor) -> None:
         """Writes error codes over the samples that had no bitmask, and downloads the tokens."""

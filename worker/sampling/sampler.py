@@ -99,7 +99,7 @@ class Sampler:
         if self._processor:
             logits = logits.float()
             bitmask = logits.new_zeros(1, math.ceil(logits.shape[1] / 8), dtype=torch.uint8)
-            self._kernels.mask(logits, self._to_device([0]), bitmask)
+            self._kernels.apply_token_bitmask(logits, self._to_device([0]), bitmask)
             self._kernels.sample(logits, step.sampling, step.sampled_token_ids)
 
     def _to_device(self, indices: Sequence[int]) -> Tensor:

@@ -9,8 +9,9 @@ import zmq
 from google.protobuf.message import DecodeError
 from zmq.utils.monitor import recv_monitor_message
 
-from nanoserve.common.cluster.link_security import link_key, plan_socket
-from nanoserve.common.cluster.network import is_unix, join_address, split_address, zmq_endpoint
+from nanoserve.common.cluster.addresses import is_unix, join_address, split_address
+from nanoserve.common.cluster.link_security import link_key
+from nanoserve.common.cluster.plan_socket import plan_socket, zmq_endpoint
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.protos.admin_pb2 import RankUsage

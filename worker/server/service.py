@@ -10,12 +10,12 @@ from functools import partial
 
 import torch
 
+from nanoserve.common.cluster.addresses import is_local, join_address
 from nanoserve.common.cluster.heartbeat import Heartbeat
-from nanoserve.common.cluster.network import is_local, join_address
 from nanoserve.common.cluster.protocol import step_time_limit
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.common.telemetry.logs import SlowWarning
+from nanoserve.common.telemetry.logs import DelayedWarning
 from nanoserve.kernels.interface import RankLostError
 from nanoserve.protos.worker_pb2 import Hello, Leaving, Plan, Ready, Start, WorkerMessage
 from nanoserve.worker.device.backends import num_threads
@@ -58,7 +58,7 @@ class Worker:
         self._runner = ModelRunner(settings, self._group)
         self._meter = UsageMeter(settings.rank, self._runner.device, num_threads(settings))
         self._meter.start()
-        self._unreachable_warning = SlowWarning(log, settings)
+        self._unreachable_warning = DelayedWarning(log, settings)
 
     def run(self) -> None:
         """Serves epochs until the process is asked to shut down."""
@@ -107,7 +107,7 @@ class Worker:
         """Returns the address at which other ranks reach this one. The scheduler uses `host`."""
         settings = self._settings
         is_started_as_a_node = settings.node_rank is not None
-        if is_started_as_a_node and settings.local_ranks >= settings.num_ranks:
+        if is_started_as_a_node and settings.num_local_ranks >= settings.num_ranks:
             return "127.0.0.1"  # One command runs all the ranks, so they are on this host.
         if settings.num_ranks == 1 or settings.trust_network or is_local(join_address(host, 0)):
             return host

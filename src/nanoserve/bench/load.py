@@ -80,8 +80,8 @@ def run_load(
     With a rate, the arrivals are a Poisson process, which is the same in every run. A request's
     latency then counts from when it was due, so that a slow client cannot hide queueing.
     """
-    if workload.seen_before:
-        list(stream(workload.seen_before))
+    if workload.prefix_warm_up:
+        list(stream(workload.prefix_warm_up))
     requests = [_TimedRequest(job) for job in workload.jobs]
     in_flight = threading.Semaphore(len(requests) if rate else concurrency)
 

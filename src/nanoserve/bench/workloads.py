@@ -21,7 +21,7 @@ class Workload:
 
     jobs: list[Job]
     # This job runs before the clock starts, to put the shared prefix into the server's cache.
-    seen_before: Job | None = None
+    prefix_warm_up: Job | None = None
 
     @property
     def output_tokens(self) -> int:
@@ -37,7 +37,7 @@ class Shape:
     output_tokens: tuple[int, int]
     shared_tokens: int = 0
 
-    def draw(self, seed: object) -> Workload:
+    def make_workload(self, seed: object) -> Workload:
         """Builds a workload of this shape.
 
         Every seed gives the same lengths but other tokens, so no run warms another's cache.
@@ -54,7 +54,7 @@ class Shape:
             input_tokens = length_generator.randint(*self.input_tokens)
             output_tokens = length_generator.randint(*self.output_tokens)
             jobs.append(make_job(input_tokens, output_tokens))
-        return Workload(jobs, seen_before=make_job(1, 1) if prefix else None)
+        return Workload(jobs, prefix_warm_up=make_job(1, 1) if prefix else None)
 
 
 SHAPES = {

@@ -23,7 +23,7 @@ from nanoserve.common.api.request import MAX_REQUEST_BYTES, Request
 from nanoserve.common.cluster.fingerprint import without_adapter
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.router.api.openai.replies import Body, Reply
-from nanoserve.router.api.openai.requests import Call, parse_call
+from nanoserve.router.api.openai.requests import OpenAiCall, parse_call
 
 Result = TypeVar("Result")
 
@@ -159,7 +159,7 @@ class _BatchRunner:
         self._progress.update()
         return record
 
-    def _to_call(self, entry: dict[str, Any], line: InputLine) -> Call:
+    def _to_call(self, entry: dict[str, Any], line: InputLine) -> OpenAiCall:
         """An entry is in OpenAI's batch format, with a `url` and a `body`, or is a plain body."""
         if "url" in entry or "body" in entry:
             given = checks.mapping("the line", entry, ("method", "url", "body"))
@@ -178,7 +178,7 @@ class _BatchRunner:
             checks.refuse("stream", "false in a batch", True)
         return replace(call, id=body.get("request_id") or line.id)
 
-    async def _reply_body(self, call: Call) -> Body:
+    async def _reply_body(self, call: OpenAiCall) -> Body:
         """Builds the same body that the router's HTTP API would return."""
         answers = []
         echoed_prompts = []

@@ -44,11 +44,11 @@ def run_bench(arguments: argparse.Namespace) -> None:
 
     runs: list[Figures] = []
     with _open_stream(arguments) as stream:
-        [warm_up] = replace(shape, requests=1).draw((seed, "warm-up")).jobs
+        [warm_up] = replace(shape, requests=1).make_workload((seed, "warm-up")).jobs
         list(stream(Job(warm_up.prompt[:32], output_tokens=2)))
         report.print_header()
         for index, load in enumerate(loads):
-            workload = shape.draw((seed, index))
+            workload = shape.make_workload((seed, index))
             with tqdm(total=shape.requests, unit=" requests", leave=False, disable=None) as bar:
                 runs.append(run_load(stream, workload, load.concurrency, load.rate, bar.update))
             report.print_row(runs[-1])

@@ -32,9 +32,9 @@ from nanoserve.worker.quantization.sensitivity import (
     VOCABULARY,
     WINDOW,
     Comparison,
-    Reader,
+    Evaluator,
     compare,
-    layer_harms,
+    layer_divergences,
 )
 
 _SETTING_NAMES = "model", *QUANTIZE_SETTINGS
@@ -71,12 +71,12 @@ def run_quantize(arguments: argparse.Namespace) -> None:
         if highest_id >= config.vocab_size:
             problem = f"tokenizer.json gives the id {highest_id}, which the model lacks"
             raise checkpoint.files.fault(problem)
-        original = Reader(settings)
+        original = Evaluator(settings)
         shapes = SafetensorsWeights(checkpoint.files, paths).shapes
         choice = _choose_layers(original, settings, shapes, calibration, arguments.keep)
         write_int8(original.loaded, choice.tensors_to_quantize(), folder)
         # Evaluate the files that were written, and not a copy in memory.
-        written = Reader(replace(settings, model=str(folder), revision=None))
+        written = Evaluator(replace(settings, model=str(folder), revision=None))
         comparison = compare(original, written, evaluation)
         original_mib = _size_in_mib(paths)
         written_mib = _size_in_mib(folder.glob("*.safetensors"))
@@ -131,7 +131,7 @@ def _load_texts(
 
 
 def _choose_layers(
-    original: Reader,
+    original: Evaluator,
     settings: Settings,
     shapes: dict[str, tuple[int, ...]],
     calibration: Windows,
@@ -161,9 +161,9 @@ def _choose_layers(
     return _LayerChoice(tensor_names, sizes, sensitivities, kept)
 
 
-def _quantizable_tensors(original: Reader) -> dict[str, list[str]]:
+def _quantizable_tensors(original: Evaluator) -> dict[str, list[str]]:
     """The names of the matrices that may be quantized, by layer."""
-    layers = [VOCABULARY, *(block.name for block in original.model.blocks)]
+    layers = [VOCABULARY, *(block.name for block in original.model.sublayers)]
     tensor_names: dict[str, list[str]] = {layer: [] for layer in layers}
     for name in original.loaded.parts.matrix_names:
         if name.endswith(".gate.weight"):  # the gate that routes tokens to experts stays exact
@@ -174,17 +174,17 @@ def _quantizable_tensors(original: Reader) -> dict[str, list[str]]:
 
 
 def _measure_sensitivities(
-    original: Reader, settings: Settings, windows: Windows, layers: list[str]
+    original: Evaluator, settings: Settings, windows: Windows, layers: list[str]
 ) -> dict[str, float]:
     """Returns each layer's sensitivity, as the mean over the windows."""
     if not layers:
         return {}
-    quantized = Reader(replace(settings, quantization="int8"))
+    quantized = Evaluator(replace(settings, quantization="int8"))
     means = dict.fromkeys(layers, 0.0)
     total = len(windows) * len(layers)
     with tqdm(desc="Quantizing each layer alone", total=total, disable=None) as progress:
         for window in windows:
-            for layer, divergence in layer_harms(original, quantized, window, layers):
+            for layer, divergence in layer_divergences(original, quantized, window, layers):
                 means[layer] += divergence / len(windows)
                 progress.update()
     return means

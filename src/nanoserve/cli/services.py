@@ -17,7 +17,7 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.local_cluster import local_cluster
 from nanoserve.probes import serve_probes
-from nanoserve.router.access import access_of
+from nanoserve.router.auth import access_of
 from nanoserve.supervisor import ChildService, Supervisor
 
 log = logging.getLogger(__name__)
@@ -61,14 +61,15 @@ def _settings_for_each_rank(settings: Settings) -> list[Settings]:
         return [settings]
     if settings.rank:
         raise NanoserveError(Reason.INVALID_SETTING, "give rank or node_rank, not both")
-    first_rank = settings.node_rank * settings.local_ranks
+    first_rank = settings.node_rank * settings.num_local_ranks
     if first_rank >= settings.num_ranks:
         message = (
-            f"node_rank is {settings.node_rank}, and with ranks_per_host={settings.local_ranks} "
+            f"node_rank is {settings.node_rank}, "
+            f"and with ranks_per_host={settings.num_local_ranks} "
             f"the {settings.num_ranks} ranks of all the stages end before it"
         )
         raise NanoserveError(Reason.INVALID_SETTING, message)
-    end_rank = min(first_rank + settings.local_ranks, settings.num_ranks)
+    end_rank = min(first_rank + settings.num_local_ranks, settings.num_ranks)
     return [replace(settings, rank=rank) for rank in range(first_rank, end_rank)]
 
 

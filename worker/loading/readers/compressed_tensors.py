@@ -37,7 +37,7 @@ class CompressedWeights(SafetensorsWeights):
         values = self._read_values(name, shape, rows)[:, columns.start : columns.stop]
         scales, group_size = self._read_scales(f"{name}_scale", shape, rows)
         if scales.shape[1] == 1:
-            return Int8Weight.by_row(values, scales)
+            return Int8Weight.per_channel(values, scales)
         # A rank's shard may begin inside a group. Smaller groups with repeated scales line up.
         span = math.gcd(group_size, columns.start)
         stored_groups = torch.tensor(columns[::span]) // group_size

@@ -10,7 +10,7 @@ import torch
 _MAILBOX_BYTES = 64 + 2 * 4 * 2**15  # This is sizeof(Mailbox) in all_reduce.cpp.
 
 
-class SharedBoard:
+class AllReduceMemory:
     """A memory-mapped file with a mailbox for each rank, where it publishes its part of a sum.
 
     Each rank also locks the byte of the file at its own index. The system releases the lock when
