@@ -87,3 +87,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
             assert anchor in [each.lower().replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_source_paths_exist(page):
+    folders = "common|router|scheduler_svc|worker|kernels|src|tests|benchmarks|protos"
+    paths = re.findall(rf"`((?:{folders})/[\w/.]*)`", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
