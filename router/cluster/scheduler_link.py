@@ -42,6 +42,7 @@ _HEARTBEATS_TO_RESTART = 2
 # Updates that a busy router has not read must wait in the scheduler, which merges them, so that
 # several steps cost one write to each client. In gRPC's own buffers they would only grow old.
 _SMALL_WINDOW_OPTIONS = ("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4096)
+_FETCH_SECONDS = 60  # for the text assets; after that, the link is tried again
 
 log = logging.getLogger(__name__)
 
@@ -203,7 +204,7 @@ class SchedulerLink:
         # A tokenizer takes megabytes, which would be slow through the link's small window.
         async with _open_channel(self.address, self._settings) as channel:
             response = await SchedulerServiceStub(channel).GetTextAssets(
-                GetTextAssetsRequest(digest=digest), timeout=self._settings.load_timeout
+                GetTextAssetsRequest(digest=digest), timeout=_FETCH_SECONDS
             )
         return TextAssets.FromString(response.text_assets)
 

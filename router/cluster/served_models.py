@@ -10,7 +10,7 @@ import math
 import os
 import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 from nanoserve.common.cluster.fingerprint import without_adapter
 from nanoserve.common.config.settings import Settings
-from nanoserve.common.errors import NanoserveError, Reason, quote
+from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.protos.worker_pb2 import Capabilities, ModelSource, TextAssets
 from nanoserve.router.text.pipeline import TextOptions, TextPipeline
 
@@ -58,8 +58,10 @@ class ServedModels:
         self._first_ready_at = math.inf
         self._switched_at = -math.inf
         self._last_logged_mix: list[str] = []
-        # Links come up together, and only the first of them should build a model's pipeline.
-        self._pipeline_lock = asyncio.Lock()
+        # Both are by the digest of the text assets. Links come up together, and only the first
+        # should build a pipeline. Parsing a tokenizer stalls every stream, so a failure is final.
+        self._pipeline_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._unusable_assets: dict[str, tuple[Reason, str]] = {}
 
     @property
     def pipeline(self) -> TextPipeline:
@@ -105,11 +107,9 @@ class ServedModels:
         `fetch` gets text assets by their digest, and is called only for ones that are new here.
         """
         self._check_name(capabilities.source)
-        async with self._pipeline_lock:
-            pipeline = self._known_pipeline(capabilities.text_assets_digest)
-            if pipeline is None:
-                assets = await fetch(capabilities.text_assets_digest)
-                pipeline = await asyncio.to_thread(TextPipeline, assets, self._text_options)
+        digest = capabilities.text_assets_digest
+        async with self._pipeline_locks[digest]:
+            pipeline = self._known_pipeline(digest) or await self._build_pipeline(digest, fetch)
         fingerprint = pipeline.fingerprint(capabilities)
         matches_settings = self._matches_settings(capabilities.source)
         for model in self._known_models():
@@ -189,6 +189,20 @@ class ServedModels:
     def _known_models(self) -> list[ServedModel]:
         models = [self.current, *(link.model for link in self._links)]
         return [model for model in models if model]
+
+    async def _build_pipeline(
+        self, digest: str, fetch: Callable[[str], Awaitable[TextAssets]]
+    ) -> TextPipeline:
+        if digest not in self._unusable_assets:
+            assets = await fetch(digest)
+            try:
+                return await asyncio.to_thread(TextPipeline, assets, self._text_options)
+            except NanoserveError as error:
+                self._unusable_assets[digest] = error.reason, error.message
+            except Exception as error:  # One replica's files must not end the other streams.
+                message = f"this router cannot read its tokenizer: {first_line(error)}"
+                self._unusable_assets[digest] = Reason.BAD_CHECKPOINT, message
+        raise NanoserveError(*self._unusable_assets[digest])
 
     def _known_pipeline(self, text_assets_digest: str) -> TextPipeline | None:
         for model in self._known_models():

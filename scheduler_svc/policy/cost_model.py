@@ -83,7 +83,10 @@ class CostModel:
         """
         if self._is_stale(now):
             return 0.0
-        return self.seconds(work) - self.seconds(0)
+        # Fitted to short prompts, the curve overshoots for long ones. So never charge more for a
+        # unit of work than the recent prefills were seen to add to the shortest step.
+        added_seconds = max(self._average_seconds - self._shortest_seconds, 0)
+        return min(self.seconds(work) - self.seconds(0), work * added_seconds / self._average_work)
 
     def max_work(self, seconds: float) -> float:
         """The most work that a step can have and still end in time, or 0 if nothing is known.
@@ -111,7 +114,8 @@ class CostModel:
         self._tokens_in_flight -= step.num_tokens
         self._keys_in_flight -= step.num_keys_read
 
-        # Workers run one step at a time, so this one started when the one before it had ended.
+        # A step cannot start before the previous one has ended. In a pipeline it can, and this is
+        # then the interval between two steps, which is what limits throughput.
         seconds = now - max(step.planned_at, self._last_commit_at)
         self._last_commit_at = now
         if seconds <= 0:

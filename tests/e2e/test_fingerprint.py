@@ -13,7 +13,7 @@ import pytest
 from nanoserve import LLM, Client, NanoserveError, SamplingParams
 from nanoserve.common.api.completion import join
 from nanoserve.common.config.settings import Settings
-from nanoserve.protos.worker_pb2 import Capabilities
+from nanoserve.protos.worker_pb2 import Capabilities, TextAssets
 from nanoserve.router.cluster.served_models import ServedModels
 from nanoserve.worker import loaded_model
 from nanoserve.worker.loading.readers import file_digests
@@ -286,6 +286,37 @@ def test_a_router_fetches_text_assets_only_when_their_digest_is_new(tiny_model, 
         models.current = asyncio.run(models.identify(capabilities, fetch))
         assert models.current.fingerprint == fingerprint_of(folder)
     assert fetched == [tiny_model, model_copy]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ({"tokenizer_json": '{"model": {"type": "Future"}}'}, "cannot read its tokenizer"),
+        ({"generation_config_json": '{"num_beams": 4}'}, "num_beams 4 is not supported"),
+    ],
+)
+def test_unusable_text_assets_refuse_the_replica_and_are_fetched_once(tiny_model, damage, message):
+    assets = text_assets(tiny_model)
+    assets.MergeFrom(TextAssets(**damage))
+    models, fetch = ServedModels(Settings(model="a name"), []), AsyncMock(return_value=assets)
+    for _ in range(2):
+        with pytest.raises(NanoserveError, match=message):
+            asyncio.run(models.identify(Capabilities(), fetch))
+    assert fetch.call_count == 1
+
+
+def test_a_stalled_fetch_holds_up_no_replica_of_another_model(tiny_model):
+    models = ServedModels(Settings(model="a name"), [])
+    fetch = AsyncMock(return_value=text_assets(tiny_model))
+
+    async def identify_both():
+        stalled = models.identify(Capabilities(text_assets_digest="a"), lambda _: asyncio.Future())
+        waiting = asyncio.create_task(stalled)
+        await asyncio.sleep(0)
+        await asyncio.wait_for(models.identify(Capabilities(text_assets_digest="b"), fetch), 30)
+        assert waiting.cancel()
+
+    asyncio.run(identify_both())
 
 
 @pytest.mark.parametrize(

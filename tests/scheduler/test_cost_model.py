@@ -47,6 +47,14 @@ def test_it_learns_both_parameters_from_steps():
     assert 0.9 < model.optimistic_seconds(1000, now) < 1
 
 
+def test_short_prompts_do_not_make_a_long_one_seem_slow():
+    model = CostModel(Capabilities())
+    now = 0
+    for num_tokens in [1, 20] * 10:
+        now = run_prefill(model, num_tokens, 0.01 + 25e-6 * num_tokens, now)
+    assert 0.04 < model.optimistic_seconds(2000, now) <= 2000 * 25e-6
+
+
 def test_the_estimate_for_refusals_goes_stale_and_then_starts_afresh():
     model = CostModel(Capabilities())
     now = run_prefill(model, 1, 0.01, start_time=0)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from torch.testing import assert_close
 from nanoserve import LLM, Chat, NanoserveError, SamplingParams
 from nanoserve.common.api.request import Request
 from nanoserve.protos.scheduler_pb2 import Ending, Update
+from nanoserve.worker.loading.formats import open_checkpoint
+from nanoserve.worker.models.registry import load_config
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import (
     END,
@@ -22,7 +25,7 @@ from tests.support.checkpoints import (
     oracle_logits,
     save_checkpoint,
 )
-from tests.support.local import all_logits, greedy, make_drafts_free, text_pipeline
+from tests.support.local import all_logits, greedy, make_drafts_free, text_assets, text_pipeline
 from tests.support.servers import post
 
 PROMPT = [5, 3, 1, 5, 3]
@@ -162,6 +165,36 @@ def test_a_way_of_decoding_that_we_lack_is_refused_with_the_way_out(model_copy):
         LLM(model_copy)
     override = str(caught.value).rpartition(" to ")[2].strip("'")
     assert LLM(model_copy, override_generation_config=override).generate("a", greedy(1))
+
+
+def test_tokenizer_files_cannot_point_at_another_tokenizer(model_copy, tmp_path):
+    expected = text_assets(model_copy)
+    other = shutil.copy(model_copy / "tokenizer.json", tmp_path / "tokenizer.1.0.json")
+    edit_json(other, normalizer={"type": "Lowercase"})
+    edit_json(model_copy / "tokenizer_config.json", fast_tokenizer_files=[str(other)])
+    edit_json(model_copy / "special_tokens_map.json", tokenizer_file=str(other))
+    assert text_assets(model_copy) == expected
+
+
+def test_special_tokens_come_from_both_files_and_the_config_wins(model_copy):
+    config = {"added_tokens_decoder": {}, "bos_token": {"content": "<|bos|>"}, "padding_side": None}
+    edit_json(model_copy / "tokenizer_config.json", remove=["eos_token"], **config)
+    named = {"bos_token": "<|end|>", "eos_token": {"content": "<|start|>", "lstrip": False}}
+    extra = [{"content": "<|new|>"}]
+    edit_json(model_copy / "special_tokens_map.json", additional_special_tokens=extra, **named)
+    pipeline = text_pipeline(model_copy)
+    assert pipeline.tokenizer.named_tokens == {"bos_token": "<|bos|>", "eos_token": "<|start|>"}
+    assert START in pipeline.generation.eos_token_ids
+    assert pipeline.tokenizer.control_ids["<|new|>"] == VOCAB_SIZE
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2"])
+def test_nulls_and_training_keys_in_a_config_change_nothing(tmp_path, family):
+    save_checkpoint(tmp_path, family, num_key_value_heads=6)
+    expected = load_config(open_checkpoint(str(tmp_path)))
+    nulls = "use_cache", "tie_word_embeddings", "rms_norm_eps", "num_key_value_heads"
+    edit_json(tmp_path / "config.json", initializer_range=7, **dict.fromkeys(nulls))
+    assert load_config(open_checkpoint(str(tmp_path))) == expected
 
 
 def test_an_eos_that_only_added_tokens_decoder_lists(tmp_path):

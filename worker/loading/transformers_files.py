@@ -5,6 +5,7 @@ first use, because it brings in torch.
 """
 
 import copy
+import json
 import logging
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,7 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
+_PASSED_KEYS = "added_tokens_decoder", "chat_template"
 
 
 def build_config(class_name: str, values: Mapping[str, Any]) -> Any:
@@ -44,8 +46,13 @@ def load_tokenizer(files: ModelFiles) -> TextAssets:
     files.require("tokenizer.json")
     with _transformers() as transformers, tempfile.TemporaryDirectory() as folder:
         # transformers reads only plain UTF-8, so it gets copies of the text that we decoded.
-        for filename in TOKENIZER_FILES:
-            text = files.read_text(filename)
+        texts = {
+            "tokenizer.json": files.read_text("tokenizer.json"),
+            "added_tokens.json": files.read_text("added_tokens.json"),
+            "chat_template.jinja": files.read_text("chat_template.jinja"),
+            "tokenizer_config.json": json.dumps(_token_settings(files)),
+        }
+        for filename, text in texts.items():
             if text:
                 Path(folder, filename).write_text(text, encoding="utf-8")
         try:
@@ -63,6 +70,37 @@ def load_tokenizer(files: ModelFiles) -> TextAssets:
         chat_templates={name: text for name, text in templates.items() if isinstance(text, str)},
         eos_token_ids=[] if tokenizer.eos_token is None else [tokenizer.eos_token_id],
     )
+
+
+def _token_settings(files: ModelFiles) -> dict[str, Any]:
+    """The tokens and templates of tokenizer_config.json and special_tokens_map.json, together.
+
+    transformers would take any other key in those files as an argument, and some arguments make it
+    read a tokenizer from another path or from the hub.
+    """
+    config = files.read_json("tokenizer_config.json")
+    settings = {key: config[key] for key in _PASSED_KEYS if config.get(key) is not None}
+    extra_tokens: list[Any] = []
+    # Where both files name a token, the config's wins.
+    for source in config, files.read_json("special_tokens_map.json"):
+        named_tokens = dict(source)
+        for key in "additional_special_tokens", "extra_special_tokens":
+            listed = source.get(key)
+            if isinstance(listed, dict):
+                named_tokens |= listed
+                extra_tokens += listed.values()
+            elif isinstance(listed, list):
+                extra_tokens += listed
+        for name, token in named_tokens.items():
+            if name.endswith("_token") and isinstance(_token_text(token), str):
+                settings.setdefault(name, _token_text(token))
+    settings["extra_special_tokens"] = list(map(_token_text, extra_tokens))
+    return settings
+
+
+def _token_text(token: Any) -> Any:
+    """A token is saved as its text, or as an object that has the text as `content`."""
+    return token.get("content") if isinstance(token, dict) else token
 
 
 @contextmanager

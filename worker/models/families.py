@@ -22,6 +22,8 @@ _SIZES = (
 )
 # We read these keys ourselves, and accept more values for them than transformers does.
 _OWN_KEYS = "dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id"
+# These cannot change an answer, so transformers must not refuse a model over their values.
+_UNUSED_KEYS = "use_cache", "initializer_range", "attention_dropout", "pretraining_tp"
 
 
 def llama(raw: RawConfig) -> ModelConfig:
@@ -79,10 +81,9 @@ def gemma3(raw: RawConfig) -> ModelConfig:
         raw = {**raw, "rope_scaling": {"rope_type": scaling.get("type", "default"), **scaling}}
     # Gemma's larger checkpoints leave out every size that equals the default.
     fields = _with_defaults(raw, "Gemma3TextConfig", needs_sizes=False)
-    supported("hidden_activation", fields["hidden_activation"], "gelu_pytorch_tanh")
     ropes = fields["rope_parameters"]
-    shared_fields = fields | {"rope_parameters": ropes["full_attention"], "hidden_act": "silu"}
-    config = _describe(shared_fields, has_window=True)
+    fields["rope_parameters"] = ropes["full_attention"]
+    config = _describe(fields, has_window=True, has_gelu=True)
     window_rope = read_rope(ropes["sliding_attention"], config.max_positions, config.head_size)
     # Longrope recomputes a whole sequence, so it cannot apply to only some layers.
     for rope in filter(None, (config.rope, window_rope)):
@@ -92,7 +93,6 @@ def gemma3(raw: RawConfig) -> ModelConfig:
         window_rope=window_rope,
         qk_norm=True,
         query_scale=(config.head_size / read(fields, "query_pre_attn_scalar", float)) ** 0.5,
-        activation="gelu_tanh",
         norm_offset=1.0,
         output_norms=True,
         embedding_scale=config.hidden_size**0.5,
@@ -125,16 +125,29 @@ def _with_defaults(raw: RawConfig, config_class: str, needs_sizes: bool = True) 
     # transformers would take a missing size to be that of some published model.
     for key in _SIZES if needs_sizes else ():
         read(raw, key, int)
-    passed_on = {key: value for key, value in raw.items() if key not in _OWN_KEYS}
+    # Null means the default, except that it turns off the window and grouped-query attention.
+    passed_on = {
+        key: value
+        for key, value in raw.items()
+        if key not in _OWN_KEYS + _UNUSED_KEYS and (value is not None or key == "sliding_window")
+    }
+    if needs_sizes and raw.get("num_key_value_heads", 0) is None:
+        passed_on["num_key_value_heads"] = raw["num_attention_heads"]
     own = {key: raw.get(key) for key in _OWN_KEYS}
     return {**vars(build_config(config_class, passed_on)), **own}
 
 
 def _describe(
-    fields: RawConfig, has_window: bool = False, has_partial_rope: bool = False
+    fields: RawConfig,
+    has_window: bool = False,
+    has_partial_rope: bool = False,
+    has_gelu: bool = False,
 ) -> ModelConfig:
     """Reads the fields that all the families share."""
-    supported("hidden_act", fields["hidden_act"], "silu")
+    if has_gelu:
+        supported("hidden_activation", fields["hidden_activation"], "gelu_pytorch_tanh")
+    else:
+        supported("hidden_act", fields["hidden_act"], "silu")
     hidden_size = read(fields, "hidden_size", int)
     num_heads = read(fields, "num_attention_heads", int)
     head_size = read(fields, "head_dim", int, hidden_size // num_heads)
@@ -157,6 +170,7 @@ def _describe(
         tied_embeddings=read(fields, "tie_word_embeddings", bool),
         dtype=read(fields, "dtype", str, "") or read(fields, "torch_dtype", str, "") or None,
         rope=rope,
+        activation="gelu_tanh" if has_gelu else "silu",
         qkv_bias=read(fields, "attention_bias", bool, False),
         output_bias=read(fields, "attention_bias", bool, False),
     )
