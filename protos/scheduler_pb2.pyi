@@ -31,12 +31,12 @@ class _EndingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Ending.ValueTy
     """The sequence goes on."""
     ENDING_STOP_TOKEN: _Ending.ValueType  # 1
     ENDING_LENGTH: _Ending.ValueType  # 2
-    ENDING_DEADLINE: _Ending.ValueType  # 3
+    ENDING_TIMEOUT: _Ending.ValueType  # 3
     ENDING_NOT_FINITE: _Ending.ValueType  # 4
     """The model gave logits that were not finite."""
-    ENDING_REFUSED: _Ending.ValueType  # 5
+    ENDING_INVALID: _Ending.ValueType  # 5
     """The submission is malformed, or outside the scheduler's limits."""
-    ENDING_SHED: _Ending.ValueType  # 6
+    ENDING_QUEUE_FULL: _Ending.ValueType  # 6
     """The queue was full, and this was its least urgent request."""
     ENDING_CRASHED: _Ending.ValueType  # 7
     """The workers were lost during a step that held this sequence, among others or alone."""
@@ -44,7 +44,7 @@ class _EndingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Ending.ValueTy
     ENDING_GRAMMAR_FAILED: _Ending.ValueType  # 9
     """The grammar allows no token, or has become too complex to follow."""
     ENDING_BAD_ADAPTER: _Ending.ValueType  # 10
-    ENDING_DECLINED: _Ending.ValueType  # 11
+    ENDING_REFUSED_BY_POLICY: _Ending.ValueType  # 11
     """The scheduling policy turned it away before it started."""
 
 class Ending(_Ending, metaclass=_EndingEnumTypeWrapper): ...
@@ -53,12 +53,12 @@ ENDING_UNSPECIFIED: Ending.ValueType  # 0
 """The sequence goes on."""
 ENDING_STOP_TOKEN: Ending.ValueType  # 1
 ENDING_LENGTH: Ending.ValueType  # 2
-ENDING_DEADLINE: Ending.ValueType  # 3
+ENDING_TIMEOUT: Ending.ValueType  # 3
 ENDING_NOT_FINITE: Ending.ValueType  # 4
 """The model gave logits that were not finite."""
-ENDING_REFUSED: Ending.ValueType  # 5
+ENDING_INVALID: Ending.ValueType  # 5
 """The submission is malformed, or outside the scheduler's limits."""
-ENDING_SHED: Ending.ValueType  # 6
+ENDING_QUEUE_FULL: Ending.ValueType  # 6
 """The queue was full, and this was its least urgent request."""
 ENDING_CRASHED: Ending.ValueType  # 7
 """The workers were lost during a step that held this sequence, among others or alone."""
@@ -66,7 +66,7 @@ ENDING_CRASHED_ALONE: Ending.ValueType  # 8
 ENDING_GRAMMAR_FAILED: Ending.ValueType  # 9
 """The grammar allows no token, or has become too complex to follow."""
 ENDING_BAD_ADAPTER: Ending.ValueType  # 10
-ENDING_DECLINED: Ending.ValueType  # 11
+ENDING_REFUSED_BY_POLICY: Ending.ValueType  # 11
 """The scheduling policy turned it away before it started."""
 Global___Ending: _TypeAlias = Ending  # noqa: Y015
 
@@ -139,7 +139,7 @@ class Submission(_message.Message):
     LOGITS_PROCESSING_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
-    IS_SIBLING_FIELD_NUMBER: _builtins.int
+    IS_LATER_IN_CALL_FIELD_NUMBER: _builtins.int
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
     VARIANT_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
@@ -161,7 +161,7 @@ class Submission(_message.Message):
     logprobs: _builtins.int
     """If set, each token comes with its logprob and those of this many of the likeliest tokens."""
     prompt_logprobs: _builtins.int
-    is_sibling: _builtins.bool
+    is_later_in_call: _builtins.bool
     """Set on all but the first sequence of a call, so that the call is queued or refused as a whole."""
     first_token_seconds: _builtins.float
     """The target time from its arrival at the router to its first token, or 0 for none."""
@@ -201,14 +201,14 @@ class Submission(_message.Message):
         logits_processing: _worker_pb2.LogitsProcessing | None = ...,
         logprobs: _builtins.int | None = ...,
         prompt_logprobs: _builtins.int | None = ...,
-        is_sibling: _builtins.bool = ...,
+        is_later_in_call: _builtins.bool = ...,
         trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         variant: _worker_pb2.Variant | None = ...,
         first_token_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "logits_processing", b"logits_processing", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "timeout_seconds", b"timeout_seconds", "variant", b"variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "first_token_seconds", b"first_token_seconds", "id", b"id", "is_retry", b"is_retry", "is_sibling", b"is_sibling", "is_suspect", b"is_suspect", "logits_processing", b"logits_processing", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context", "variant", b"variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "first_token_seconds", b"first_token_seconds", "id", b"id", "is_later_in_call", b"is_later_in_call", "is_retry", b"is_retry", "is_suspect", b"is_suspect", "logits_processing", b"logits_processing", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context", "variant", b"variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015

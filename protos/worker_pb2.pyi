@@ -684,22 +684,22 @@ class Variant(_message.Message):
 
     ADAPTER_FIELD_NUMBER: _builtins.int
     ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
-    IS_LONG_FIELD_NUMBER: _builtins.int
+    USES_LONG_ROPE_FIELD_NUMBER: _builtins.int
     adapter: _builtins.str
     """A subfolder of lora_dir, and the digest of its files when the request began."""
     adapter_digest: _builtins.str
-    is_long: _builtins.bool
+    uses_long_rope: _builtins.bool
     """The scheduler sets this under longrope, once the sequence is past short_rope_length."""
     def __init__(
         self,
         *,
         adapter: _builtins.str = ...,
         adapter_digest: _builtins.str = ...,
-        is_long: _builtins.bool = ...,
+        uses_long_rope: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_digest", b"adapter_digest", "is_long", b"is_long"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_digest", b"adapter_digest", "uses_long_rope", b"uses_long_rope"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -17,7 +17,7 @@ Clock = Callable[[], float]
 
 
 def access_of(settings: Settings) -> Access:
-    """Returns how a router with these settings admits its callers.
+    """Returns how a router with these settings authorizes its callers.
 
     Raises if other hosts could reach it without a key, unless `allow_anonymous` permits that.
     """
@@ -105,8 +105,8 @@ class AccessControl:
         self._num_open_calls = 0
 
     @contextmanager
-    def admit(self, authorization: str) -> Iterator[Tenant]:
-        """Admits a call by its `authorization` header. The call is open until the block ends."""
+    def authorize(self, authorization: str) -> Iterator[Tenant]:
+        """Checks a call's `authorization` header. The call counts as open until the block ends."""
         tenant = self._authenticate(authorization)
         if self.is_shutting_down:
             raise NanoserveError(Reason.UNAVAILABLE, "this router is shutting down")

@@ -18,11 +18,11 @@ from nanoserve.router.cluster.dispatcher import Dispatcher
 from nanoserve.router.cluster.placement import affinity_of
 from nanoserve.router.cluster.streams import GenerateCall
 from nanoserve.router.text.pipeline import TextPipeline
-from nanoserve.router.text_threads import MAX_INLINE_BYTES, TextThreads
+from nanoserve.router.text_threads import TextThreads
 
 
 class Caller(NamedTuple):
-    """Who made a call that was admitted, and the record of that call."""
+    """Who made a call that was authorized, and the record of that call."""
 
     tenant: Tenant
     record: CallRecord
@@ -30,7 +30,7 @@ class Caller(NamedTuple):
 
 @dataclass(frozen=True)
 class Core:
-    """Admits a call, prepares its requests, and streams their answers."""
+    """Authorizes a call, prepares its requests, and streams their answers."""
 
     dispatcher: Dispatcher
     access_control: AccessControl
@@ -48,13 +48,13 @@ class Core:
         return self.dispatcher.models.pipeline
 
     @contextmanager
-    def admit(
+    def authorize(
         self, call_name: str, headers: Mapping[str, str], timeout_seconds: float | None = None
     ) -> Iterator[Caller]:
         """Checks the caller's key and limits, and reports the call when the block ends."""
         with (
             self.reporter.track(call_name, headers, timeout_seconds) as record,
-            self.access_control.admit(headers.get("authorization", "")) as tenant,
+            self.access_control.authorize(headers.get("authorization", "")) as tenant,
         ):
             yield Caller(tenant, record)
 
@@ -85,9 +85,8 @@ class Core:
         # Even a small request must leave the event loop if it may read an adapter's files, or
         # compile a grammar, which can take a second for a few bytes.
         names_adapter = first.model not in ("", model.pipeline.model_name)
-        if names_adapter or any(map(_may_need_grammar, requests)):
-            num_bytes += MAX_INLINE_BYTES
-        await self.text_threads.run(num_bytes, tokenize, tenant.name)
+        may_be_slow = names_adapter or any(map(_may_need_grammar, requests))
+        await self.text_threads.run(num_bytes, tokenize, tenant.name, may_be_slow)
 
         record.requests = call.requests
         if names_adapter and not capabilities.max_loras:

@@ -16,7 +16,7 @@ from typing import TypeVar
 from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.errors import overloaded
 
-MAX_INLINE_BYTES = 4096  # about a millisecond of tokenizing
+_MAX_INLINE_BYTES = 4096  # about a millisecond of tokenizing
 _MAX_MEDIUM_BYTES = 256 << 10
 _MAX_QUEUED_BYTES = 4 * MAX_REQUEST_BYTES  # for each tenant and thread
 _LARGE_THREAD_NICENESS = 10
@@ -33,8 +33,18 @@ class TextThreads:
         self._medium = _QueuedThread("medium")
         self._large = _QueuedThread("large", initializer=_lower_thread_priority)
 
-    async def run(self, num_bytes: int, work: Callable[[], Result], tenant: str = "") -> Result:
-        if num_bytes <= MAX_INLINE_BYTES:
+    async def run(
+        self,
+        num_bytes: int,
+        work: Callable[[], Result],
+        tenant: str = "",
+        may_be_slow: bool = False,
+    ) -> Result:
+        """`may_be_slow` sends the work to a thread however small its input is."""
+        if may_be_slow:
+            # It also counts for some bytes, so that the limit on the queue applies to it.
+            num_bytes += _MAX_INLINE_BYTES
+        elif num_bytes <= _MAX_INLINE_BYTES:
             return work()
         thread = self._medium if num_bytes <= _MAX_MEDIUM_BYTES else self._large
         return await thread.run(num_bytes, work, tenant)

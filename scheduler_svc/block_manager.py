@@ -54,7 +54,7 @@ class BlockManager:
                 return index * self.block_size
         return max_blocks * self.block_size
 
-    def can_admit(self, sequence: Sequence, prefix: list[int], leaving: list[Sequence]) -> bool:
+    def can_allocate(self, sequence: Sequence, prefix: list[int], leaving: list[Sequence]) -> bool:
         """Whether all the sequence's tokens would fit, once those in `leaving` had been freed."""
         dropped_refs = Counter(block for other in leaving for block in other.block_table)
         freed = [block for block, count in dropped_refs.items() if count == self.ref_counts[block]]
@@ -63,7 +63,7 @@ class BlockManager:
         num_needed = self._blocks_for(len(sequence.token_ids)) - len(shared)
         return num_needed <= len(self.free_blocks) + len(freed)
 
-    def admit(self, sequence: Sequence, prefix: list[int]) -> None:
+    def allocate(self, sequence: Sequence, prefix: list[int]) -> None:
         """Allocates for all the sequence's tokens at once, so no prompt can get stuck half way."""
         for block in prefix:
             self._append_block(sequence, block)

@@ -51,13 +51,16 @@ class QueuePlace:
 
         # A sequence is new until work is spent on it, here or in an earlier attempt.
         self.is_new = not submission.is_retry
-        self._is_sibling = submission.is_sibling
+        self._is_later_in_call = submission.is_later_in_call
         self._is_resumed = len(submission.token_ids) > submission.num_prompt_tokens
 
     @property
     def may_be_refused(self) -> bool:
-        """A call is refused as a whole, through its first sequence, and never once it has begun."""
-        return self.is_new and not self._is_sibling and not self._is_resumed
+        """A call is refused as a whole, through its first sequence, and never once it has begun.
+
+        A call is one API call to a router, with all its prompts and choices.
+        """
+        return self.is_new and not self._is_later_in_call and not self._is_resumed
 
 
 @dataclass(slots=True)
@@ -72,7 +75,7 @@ class SequenceReport:
     first_token_at: float | None = None
     num_cached_tokens: int | None = None  # the prompt tokens found cached at the first admission
 
-    # These count from the sequence's last token.
+    # These are counts since the previous Update. `write_to` resets them.
     num_preemptions: int = 0
     num_drafts: int = 0
     num_accepted_drafts: int = 0

@@ -48,7 +48,7 @@ class Planner:
         A `suspect` may have crashed the workers, and runs alone. Every preemption comes before the
         step gets its first chunk, so no preempted sequence is in the plan.
         """
-        # 1. Make room for a suspect, or for urgent new requests.
+        # 1. Leave a suspect running alone, or else admit urgent requests, preempting if need be.
         if suspect:
             self.admission.preempt_all_but(suspect)
             queue: Iterable[Sequence] = [] if suspect in self.running else [suspect]
@@ -66,7 +66,7 @@ class Planner:
         if self.admission.num_preemptions > num_preemptions:
             queue = []
 
-        # 3. Prefills share the rest of the token budget.
+        # 3. Prefills share the rest of the token budget, which latency targets may also cut.
         budget = TokenBudget(step, self._limits, self.cost_model, self._max_gap_ms)
         self._add_prefills(budget, queue, now)
         if not step.chunks:
@@ -117,7 +117,8 @@ class Planner:
             if most_urgent is None:
                 most_urgent = sequence
             elif self.advisor.displaces(most_urgent, sequence):
-                # A prompt that the first could displace must not make its step longer.
+                # Do not batch a much less urgent prompt with the most urgent one, because the
+                # longer step would delay the urgent one's first token.
                 break
             if sequence not in self.running:
                 self.admission.admit(sequence, now)

@@ -46,11 +46,11 @@ class RunningSet:
     ) -> bool:
         """Whether there are a slot and blocks for it, once the sequences in `without` have left."""
         has_slot = bool(self._free_slots or without)
-        return has_slot and self._blocks.can_admit(sequence, prefix, without or [])
+        return has_slot and self._blocks.can_allocate(sequence, prefix, without or [])
 
     def add(self, sequence: Sequence, prefix: list[int], now: float) -> None:
         """Starts a sequence for which there is room. `prefix` lists its cached blocks."""
-        self._blocks.admit(sequence, prefix)
+        self._blocks.allocate(sequence, prefix)
         self._sequences[sequence] = None
         if sequence.variant.adapter_digest:
             sequence.adapter_slot = self._adapters.take(sequence.variant.adapter_digest)

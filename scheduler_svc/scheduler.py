@@ -70,7 +70,7 @@ class Scheduler:
         """Queues a sequence. Returns the ending of the sequence that is turned away, if one is."""
         is_duplicate = (owner, submission.id) in self.sequences
         if is_duplicate or not _is_runnable(submission, self.limits):
-            return [(owner, Update(id=submission.id, ending=Ending.ENDING_REFUSED))]
+            return [(owner, Update(id=submission.id, ending=Ending.ENDING_INVALID))]
 
         self._advisor.now = now
         tie_breaker = next(self._tie_breakers)
@@ -85,12 +85,12 @@ class Scheduler:
             self._suspects[sequence] = None
 
         if self._advisor.refuses(sequence):
-            return self._fail([sequence], Ending.ENDING_DECLINED)
+            return self._fail([sequence], Ending.ENDING_REFUSED_BY_POLICY)
         # A call enters the queue whole, so only its first sequence is checked against the limit.
         is_queue_full = len(self.waiting.new_sequences) > self._max_waiting
-        if is_queue_full and not submission.is_sibling:
+        if is_queue_full and not submission.is_later_in_call:
             least_urgent = self.waiting.new_sequences[-1]
-            return self._fail([least_urgent], Ending.ENDING_SHED)
+            return self._fail([least_urgent], Ending.ENDING_QUEUE_FULL)
         return []
 
     def cancel(self, owner: Hashable, sequence_id: int) -> None:
@@ -110,15 +110,15 @@ class Scheduler:
         new sequence that is next to start.
         """
         self._advisor.now = now
-        updates = self._fail(self._timeouts.pop_due(now), Ending.ENDING_DEADLINE)
+        updates = self._fail(self._timeouts.pop_due(now), Ending.ENDING_TIMEOUT)
 
         late = self._first_token_targets.pop_due(now)
         refused = [sequence for sequence in late if self._advisor.refuses(sequence)]
-        updates += self._fail(refused, Ending.ENDING_DECLINED)
+        updates += self._fail(refused, Ending.ENDING_REFUSED_BY_POLICY)
 
         new_sequences = self.waiting.new_sequences
         while new_sequences and self._advisor.refuses(new_sequences[0]):
-            updates += self._fail([new_sequences[0]], Ending.ENDING_DECLINED)
+            updates += self._fail([new_sequences[0]], Ending.ENDING_REFUSED_BY_POLICY)
         return updates
 
     def fail_crashed(self, steps: Iterable[Step]) -> Updates:

@@ -38,8 +38,12 @@ class Sequence:
         self.report = SequenceReport(now, prompt_logprobs)
 
         self.token_ids = list(submission.token_ids)  # the prompt, then the accepted output
+        # The variant is whatever else decides the KV: the LoRA adapter, and longrope's factors.
         self.variant = Variant()
         self.variant.CopyFrom(submission.variant)
+        self.length_limit = self.options.max_length  # lower while longrope's short factors apply
+        self._root_hash = b""  # the parent of the first block's hash
+        self._block_hashes: list[bytes] = []
         self.choose_rope(short_rope_length)
 
         # The rest describes one run, which lasts from an admission until the sequence ends or is
@@ -61,14 +65,18 @@ class Sequence:
         Without longrope, `short_rope_length` is 0 and `length_limit` is the request's own limit.
         """
         variant = self.variant
-        variant.is_long = 0 < short_rope_length < len(self.token_ids)
+        variant.uses_long_rope = 0 < short_rope_length < len(self.token_ids)
         self.length_limit = self.options.max_length
-        if short_rope_length and not variant.is_long:
+        if short_rope_length and not variant.uses_long_rope:
             self.length_limit = min(self.length_limit, short_rope_length + 1)
+        self._reset_block_hashes()
 
-        salt = f"{variant.is_long} {variant.adapter_digest} {self.options.cache_salt}"
+    def _reset_block_hashes(self) -> None:
+        """Starts the hash chain from a root that covers the variant and the cache salt."""
+        variant = self.variant
+        salt = f"{variant.uses_long_rope} {variant.adapter_digest} {self.options.cache_salt}"
         self._root_hash = hashlib.sha256(salt.encode()).digest()
-        self._block_hashes: list[bytes] = []
+        self._block_hashes = []
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         """The chained hash of a full block. It covers the salt and every token up to its end."""
@@ -86,6 +94,7 @@ class Sequence:
         prompt_logprobs = self.report.prompt_logprobs
         if prompt_logprobs is None:
             return len(self.token_ids) - 1
+        # A prompt logprob needs logits, so only positions that already have theirs may be skipped.
         return len(prompt_logprobs.logprobs)
 
     def prompt_logprob_positions(self, start: int, end: int) -> range:

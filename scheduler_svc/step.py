@@ -37,7 +37,10 @@ class Chunk:
 
     @property
     def is_decode(self) -> bool:
-        """Whether the chunk is the latest token of an output that has begun."""
+        """Whether the chunk is the latest token of an output that has begun.
+
+        A prompt's last token is scheduled like a decode if it is left over alone, but is not one.
+        """
         is_output = self.start >= self.sequence.options.num_prompt_tokens
         return is_output and self.end == self.start + 1 and self.num_samples > 0
 

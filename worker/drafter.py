@@ -57,10 +57,10 @@ class Drafter:
         return draft_token_ids
 
     def _run(self, draft_pass: Plan) -> list[int]:
-        step, hidden = self.forward(draft_pass)
-        logits = self.sampler.compute_logits(step, hidden)
-        self.sampler.sample(draft_pass, step, logits)
-        token_ids: list[int] = step.sampled_token_ids.tolist()
+        step_tensors, hidden = self.forward(draft_pass)
+        logits = self.sampler.compute_logits(step_tensors, hidden)
+        self.sampler.sample(draft_pass, step_tensors, logits)
+        token_ids: list[int] = step_tensors.sampled_token_ids.tolist()
         return token_ids
 
 

@@ -71,10 +71,10 @@ class Forward:
         """Returns the plan's tensors, and this stage's hidden states: [tokens, hidden size]."""
         num_tokens = len(plan.token_ids)
         padded_shape = self.replay_shape(BatchShape(len(plan.slots), num_tokens))
-        step = self.inputs.load(plan, padded_shape)
+        step_tensors = self.inputs.load(plan, padded_shape)
         # A draft model gets the target's plans, but has none of its adapters.
-        has_adapters = step.batch.has_adapters and self.supports_adapters
-        batch = self._stage_batch(step.batch, has_adapters)
+        has_adapters = step_tensors.batch.has_adapters and self.supports_adapters
+        batch = self._stage_batch(step_tensors.batch, has_adapters)
 
         # Capturing may run the step, which overwrites the residual, so it comes before receiving.
         replay = self._get_or_capture(batch, padded_shape) if padded_shape else None
@@ -84,7 +84,7 @@ class Forward:
         if len(hidden) > num_tokens:
             hidden = hidden[:num_tokens]
         self._group.send_to_next_stage(hidden)
-        return step, hidden
+        return step_tensors, hidden
 
     def replay_shape(self, shape: BatchShape) -> BatchShape | None:
         """Returns the shape that a step is padded to for replay, or None if it runs eagerly."""
@@ -117,8 +117,8 @@ class Forward:
         return self._replays[key]
 
     def _dummy_batch(self, shape: BatchShape, has_adapters: bool) -> Batch:
-        step = self.inputs.load(self.inputs.dummy_plan([1]), shape)
-        return self._stage_batch(step.batch, has_adapters)
+        step_tensors = self.inputs.load(self.inputs.dummy_plan([1]), shape)
+        return self._stage_batch(step_tensors.batch, has_adapters)
 
     def _stage_batch(self, batch: Batch, has_adapters: bool) -> Batch:
         """Sets a batch's `has_adapters`, and gives it the residual buffer on a later stage."""

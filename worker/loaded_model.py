@@ -20,7 +20,7 @@ from nanoserve.worker.models.kv_cache import KVCache
 from nanoserve.worker.models.parts import Model, Parts
 from nanoserve.worker.models.registry import import_named, load_config
 
-# Raise this when a change alters the logits that the same files and settings give.
+# Raise this when a change alters the logits or the tokens that the same files and settings give.
 NUMERICS_VERSION = 2
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}

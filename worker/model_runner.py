@@ -76,8 +76,8 @@ class ModelRunner:
         adapter_failures = self._load_adapters(plan)
         stopwatch = Stopwatch(self.device) if plan.is_profiled else None
         plan, draft_token_ids = self._propose_drafts(plan)
-        step, hidden = self._forward(plan)
-        output = self._sample(plan, step, hidden, stopwatch)
+        step_tensors, hidden = self._forward(plan)
+        output = self._sample(plan, step_tensors, hidden, stopwatch)
         return PendingResult(output, draft_token_ids, adapter_failures, stopwatch)
 
     def stop(self) -> None:
@@ -93,7 +93,7 @@ class ModelRunner:
     # The parts of a step.
 
     def _load_adapters(self, plan: Plan) -> dict[int, str] | None:
-        """Loads the LoRA adapters of new sequences. Returns the cause of each failure, by slot."""
+        """Loads new sequences' LoRA adapters. Returns each error, by the sequence's slot."""
         if not (self._loaded.adapters and plan.admissions):
             return None
         with one_torch_thread():
@@ -119,23 +119,23 @@ class ModelRunner:
         return shared.tolist()
 
     def _sample(
-        self, plan: Plan, step: StepTensors, hidden: Tensor, stopwatch: Stopwatch | None
+        self, plan: Plan, step_tensors: StepTensors, hidden: Tensor, stopwatch: Stopwatch | None
     ) -> StepOutput:
         """Samples the step's tokens and computes its logprobs, on the last pipeline stage."""
-        token_ids = step.sampled_token_ids
+        token_ids = step_tensors.sampled_token_ids
         if not self._group.is_last_stage:
             return StepOutput(token_ids[:0])
 
         prompt_logprobs = self._sampler.compute_prompt_logprobs(plan, hidden)
-        logits = self._sampler.compute_logits(step, hidden)
+        logits = self._sampler.compute_logits(step_tensors, hidden)
         if stopwatch:
             stopwatch.mark()
-        sample_logprobs = self._sampler.sample(plan, step, logits)
-        # Every rank keeps the tokens, so that the next step need not wait for the scheduler.
-        # In a pipeline, the first stage needs them, and gets them with a later plan instead.
-        if len(token_ids) and self._group.is_first_stage:
+        sample_logprobs = self._sampler.sample(plan, step_tensors, logits)
+        # Without a pipeline, every rank keeps the tokens, so that the next step need not wait for
+        # the scheduler. In a pipeline, the first stage gets them with a later plan instead.
+        if len(token_ids) and self._group.num_stages == 1:
             self._group.broadcast(token_ids)
-            self._inputs.remember_sampled(step)
+            self._inputs.remember_sampled(step_tensors)
         if stopwatch:
             stopwatch.mark()
         return StepOutput(token_ids, prompt_logprobs, sample_logprobs)

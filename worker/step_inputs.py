@@ -2,6 +2,9 @@
 
 A shape in a comment counts one step's [sequences], its [tokens], or its [samples]. A sequence has
 no sample before the last chunk of its prompt. After that it has one, plus one for each draft token.
+
+A "slot" on its own is a running sequence's row in the tables here. An `adapter_slot` is a place for
+a LoRA adapter, and `slot_mapping` is, as in vLLM, each token's place in the KV cache.
 """
 
 import math
@@ -125,13 +128,13 @@ class StepInputs:
             sampled_token_ids=self._sampled_token_ids[:num_samples],
         )
 
-    def remember_sampled(self, step: StepTensors) -> None:
+    def remember_sampled(self, step_tensors: StepTensors) -> None:
         """Keeps each slot's sampled token on the device, for a PENDING_TOKEN in a later plan.
 
         A sequence with draft tokens has several samples, and any of them may be kept. That does no
         harm, because the next plan for such a sequence always holds real token ids.
         """
-        self._last_sampled.scatter_(0, step.sample_slots, step.sampled_token_ids)
+        self._last_sampled.scatter_(0, step_tensors.sample_slots, step_tensors.sampled_token_ids)
 
     def dummy_plan(self, token_counts: Sequence[int]) -> Plan:
         """Returns a plan whose sequences all use the padding slot, and so touch no real block."""
@@ -156,7 +159,7 @@ class StepInputs:
             sampling.seed,
             admission.num_prompt_tokens,
             admission.adapter_slot if variant.adapter else _NO_ADAPTER,
-            self._long_rotation_offset if variant.is_long else 0,
+            self._long_rotation_offset if variant.uses_long_rope else 0,
         )
 
     def _update_host_tables(self, plan: Plan) -> NDArray[np.int32]:

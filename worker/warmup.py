@@ -41,9 +41,9 @@ def warm_up(forward: Forward, sampler: Sampler, check_epoch: Callable[[], object
         forward.run_dummy(BatchShape(sequences=1, tokens=prefill_tokens))
         forward.run_dummy(BatchShape(sequences=1, tokens=1))
 
-    step, hidden = forward(forward.inputs.dummy_plan([1]))
+    step_tensors, hidden = forward(forward.inputs.dummy_plan([1]))
     if forward.loaded.parts.group.is_last_stage:
-        sampler.compile_kernels(step, hidden)
+        sampler.compile_kernels(step_tensors, hidden)
 
 
 def count_graphs(forward: Forward) -> int:
@@ -156,7 +156,7 @@ class _DummyStepTimer:
         return best
 
     def _launch(self, plan: Plan) -> None:
-        step, hidden = self._forward(plan)
+        step_tensors, hidden = self._forward(plan)
         if self._is_last_stage:
-            logits = self._sampler.compute_logits(step, hidden)
-            self._sampler.sample(plan, step, logits)
+            logits = self._sampler.compute_logits(step_tensors, hidden)
+            self._sampler.sample(plan, step_tensors, logits)

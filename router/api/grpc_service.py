@@ -17,7 +17,6 @@ from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceServicer
 from nanoserve.router.call_record import as_nanoserve_error
 from nanoserve.router.core import Caller, Core
-from nanoserve.router.text_threads import MAX_INLINE_BYTES
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -52,7 +51,7 @@ class InferenceService(InferenceServiceServicer):
             token_ids = self._core.pipeline.encode(conversion.prompt_from_proto(request))
             return pb.TokenizeResponse(token_ids=token_ids)
 
-        async with self._admit("tokenize", context) as caller:
+        async with self._authorize("tokenize", context) as caller:
             return await self._text_threads.run(request.ByteSize(), tokenize, caller.tenant.name)
 
     async def Detokenize(
@@ -62,21 +61,21 @@ class InferenceService(InferenceServiceServicer):
             self._core.pipeline.check_model(request.model)
             return pb.DetokenizeResponse(text=self._core.pipeline.decode(request.token_ids))
 
-        async with self._admit("detokenize", context) as caller:
+        async with self._authorize("detokenize", context) as caller:
             return await self._text_threads.run(request.ByteSize(), detokenize, caller.tenant.name)
 
     async def GetModelInfo(
         self, request: pb.GetModelInfoRequest, context: Context
     ) -> pb.GetModelInfoResponse:
-        async with self._admit("model_info", context) as caller:
+        async with self._authorize("model_info", context) as caller:
             model = self._core.dispatcher.model_for_new_call()
             pipeline = model.pipeline
             capabilities = model.capabilities
             name = pipeline.check_model(request.model)
             # An adapter's fingerprint may need its files read, which must not block the loop.
-            num_bytes = 0 if name == pipeline.model_name else MAX_INLINE_BYTES + 1
+            identify = partial(pipeline.fingerprint, capabilities, name)
             fingerprint = await self._text_threads.run(
-                num_bytes, partial(pipeline.fingerprint, capabilities, name), caller.tenant.name
+                0, identify, caller.tenant.name, may_be_slow=name != pipeline.model_name
             )
             return pb.GetModelInfoResponse(
                 model=name,
@@ -98,11 +97,11 @@ class InferenceService(InferenceServiceServicer):
             )
 
     @asynccontextmanager
-    async def _admit(self, call_name: str, context: Context) -> AsyncIterator[Caller]:
-        """Admits a call, and turns any error inside the block into the call's status."""
+    async def _authorize(self, call_name: str, context: Context) -> AsyncIterator[Caller]:
+        """Authorizes a call, and turns any error inside the block into the call's status."""
         headers = headers_of(context)
         async with errors_as_status(context):
-            with self._core.admit(call_name, headers, context.time_remaining()) as caller:
+            with self._core.authorize(call_name, headers, context.time_remaining()) as caller:
                 yield caller
 
     @asynccontextmanager
@@ -110,7 +109,7 @@ class InferenceService(InferenceServiceServicer):
         self, message: pb.GenerateRequest, context: Context
     ) -> AsyncIterator[AsyncIterator[tuple[int, Completion]]]:
         """Gives the pieces of the request's answer. Leaving the block cancels the request."""
-        async with self._admit("generate", context) as caller:
+        async with self._authorize("generate", context) as caller:
             caller.record.request_id = message.request_id
             num_bytes = message.ByteSize()
             parse = partial(conversion.request_from_proto, message)

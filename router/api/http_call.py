@@ -79,7 +79,7 @@ HttpHandler = Callable[[HttpCall, Caller], Awaitable[Body | None]]
 
 @dataclass(frozen=True)
 class Endpoint:
-    """The ASGI app of one API route. It admits the caller, reads the body, and runs the handler."""
+    """One route's ASGI app. It authorizes the caller, reads the body, and runs the handler."""
 
     core: Core
     call_name: str  # as it appears in metrics and logs
@@ -89,7 +89,7 @@ class Endpoint:
         request = HttpRequest(scope, receive)
         http_call = HttpCall(request, send)
         try:
-            with self.core.admit(self.call_name, request.headers) as caller:
+            with self.core.authorize(self.call_name, request.headers) as caller:
                 http_call.body = await _read_body(request)
                 reply = await _cancel_on_disconnect(self.handler(http_call, caller), receive)
             await http_call.finish(reply)

@@ -152,7 +152,7 @@ class Dispatcher:
             self._remove(stream, send_cancel=True)
             self._assign(stream)
             return
-        if ending == Ending.ENDING_SHED and stream.call.has_started:
+        if ending == Ending.ENDING_QUEUE_FULL and stream.call.has_started:
             # A call that has started must not be refused. The scheduler never sheds a retry.
             self._remove(stream, send_cancel=False)
             self._assign(stream)
@@ -239,7 +239,7 @@ class Dispatcher:
             stream.choice,
             attempt_id=stream.attempt_id,
             max_length=stream.max_length,
-            is_sibling=stream is not call.streams[0],
+            is_later_in_call=stream is not call.streams[0],
             is_retry=stream.was_submitted,
             is_suspect=stream.is_suspect,
             age_seconds=now - call.accepted_at,

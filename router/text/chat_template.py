@@ -25,7 +25,8 @@ from nanoserve.router.text.tokenizer import Tokenizer
 _NUM_TAIL_TOKENS = 8
 # Truncation never drops a message with one of these roles.
 _KEPT_ROLES = "system", "developer"
-# A label is made of digits, because no filter of a template changes those.
+# `_check_no_message_is_dropped` marks each message with a label that starts with this. Digits and
+# an x survive a template's filters, apart from their case.
 _LABEL_PREFIX = f"{secrets.randbits(64)}x"
 _MATCHES_NOTHING = "(?!)"
 

@@ -19,9 +19,9 @@ _FINISH_REASONS: dict[int, FinishReason] = {
 }
 # The reason and the default message for each ending that comes without a token.
 _FAILURES = {
-    Ending.ENDING_DEADLINE: (Reason.DEADLINE_EXCEEDED, "the request's deadline passed"),
+    Ending.ENDING_TIMEOUT: (Reason.DEADLINE_EXCEEDED, "the request's deadline passed"),
     Ending.ENDING_NOT_FINITE: (Reason.NOT_FINITE, "the model produced NaN or infinite logits"),
-    Ending.ENDING_DECLINED: (
+    Ending.ENDING_REFUSED_BY_POLICY: (
         Reason.DECLINED,
         "the scheduling policy refused the request, as when its first token cannot come in time",
     ),
@@ -101,7 +101,7 @@ class ChoiceState:
         self.has_output = True
 
     def take(self, fingerprint: str = "") -> Completion:
-        """Returns all that is new since the last call, as a piece from the model `fingerprint`."""
+        """Returns the delta since the last call (a "piece"), stamped with `fingerprint`."""
         reasoning = ""
         tool_calls: Sequence[ToolCall] = ()
         parser = self._parser
@@ -203,7 +203,7 @@ class ChoiceState:
 
 def _error_of(update: Update) -> NanoserveError:
     """Returns the error for an update that ends a sequence without a token."""
-    if update.ending == Ending.ENDING_SHED:
+    if update.ending == Ending.ENDING_QUEUE_FULL:
         return overloaded("its queue is full")
     reason, default_message = _FAILURES.get(update.ending, _OTHER_FAILURE)
     return NanoserveError(reason, update.cause or default_message)

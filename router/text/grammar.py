@@ -23,7 +23,8 @@ Rules = dict[str, str]
 # JSON may have a space, or a line break and an indent. If any white space were allowed, a small
 # model might write it for ever.
 _JSON_WHITE_SPACE = r" |\n[ \t]{0,32}"
-# Forcing tokenizes a grammar's fixed text, in which it would take "<|im_end|>" for the token.
+# This turns off llguidance's token forcing, which would read a literal "<|im_end|>" in the grammar
+# as the control token.
 _HEADER = '%llguidance {"no_forcing": true}\n'
 _MAX_EXACT_INTEGER = 2**53  # llguidance reads numbers as doubles
 _NO_ARGUMENTS_SCHEMA = {"additionalProperties": False}

@@ -106,7 +106,7 @@ class TextPipeline:
         grammar = build_grammar(params, answer_format, self.tokenizer.added_ids)
         if grammar and (params.min_tokens or not stop_token_ids):
             problem = "a constraint decides where the answer ends"
-            message = f"{problem}, so min_tokens and ignore_eos cannot"
+            message = f"{problem}, so min_tokens and ignore_eos cannot be used with one"
             raise NanoserveError(Reason.INVALID_FIELD, message)
 
         state = RequestState(

@@ -66,7 +66,10 @@ class Tokenizer:
         return str(text)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Returns what the token adds to an answer. A control token adds nothing."""
+        """Returns what the token adds to an answer.
+
+        A control token adds nothing, unless it marks reasoning or a tool call.
+        """
         if token_id not in self._bytes_cache:
             self._bytes_cache[token_id] = self._compute_bytes(token_id)
         return self._bytes_cache[token_id]

@@ -38,13 +38,13 @@ class TokenBudget:
         if max_gap_ms and any(chunk.is_decode for chunk in step.chunks):
             self._max_work_for_gap = cost_model.max_work(_GAP_SHARE * max_gap_ms / 1000)
 
-        self._max_work_for_targets = math.inf
+        self._max_work_for_ttft = math.inf
 
     @property
     def num_tokens_left(self) -> int:
         tokens_left = self._max_tokens - self._step.num_tokens
         # Every token is at least one unit of work.
-        work_left = self._max_work_for_targets - self._cost_model.step_work(self._step)
+        work_left = self._max_work_for_ttft - self._cost_model.step_work(self._step)
         return max(int(min(tokens_left, work_left)), 0)
 
     def add_prefill_chunk(self, sequence: Sequence) -> None:
@@ -52,7 +52,7 @@ class TokenBudget:
         start = sequence.num_scheduled
         num_uncomputed = len(sequence.token_ids) - start
         num_tokens = min(num_uncomputed, self.num_tokens_left)
-        num_tokens = self._cut_to_work(start, num_tokens, self._max_work_for_targets)
+        num_tokens = self._cut_to_work(start, num_tokens, self._max_work_for_ttft)
         num_tokens = self._cut_to_gap(start, num_tokens)
         self._step.add_chunk(sequence, max(num_tokens, 1))
 
@@ -91,4 +91,4 @@ class TokenBudget:
         max_work = cost_model.max_work(seconds_left) - cost_model.work_in_flight
         can_meet_target = max_work >= cost_model.step_work(self._step)
         if can_meet_target:
-            self._max_work_for_targets = min(self._max_work_for_targets, max_work)
+            self._max_work_for_ttft = min(self._max_work_for_ttft, max_work)

@@ -38,7 +38,12 @@ class SchedulingPolicy:
         return 0
 
     def displaces(self, waiting: RequestInfo, running: RequestInfo) -> bool:
-        """Whether a new request may preempt a running one whose key is higher."""
+        """Whether the first request is so much more urgent that it need not wait for the second.
+
+        If so, it may preempt the second when it is new and needs room. It also does not wait for a
+        shared prefix that the second is computing, and their prompts do not share a step. For that
+        last rule, either of the two may be waiting or running.
+        """
         return False
 
     def victim(self, running: Sequence[RequestInfo]) -> RequestInfo:

@@ -10,9 +10,9 @@ from nanoserve.common.cluster.protocol import (
 from nanoserve.common.errors import quote
 from nanoserve.protos.worker_pb2 import Capabilities, Hello
 
-# These are fields of Capabilities. A group has the lowest value of each of the first kind.
+# A group takes the minimum of these Capabilities over its ranks.
 _LIMIT_FIELDS = "num_blocks", "max_seq_len"
-# Its ranks must agree on the rest.
+# Its ranks must agree on these.
 _SIZE_FIELDS = "block_size", "max_num_seqs", "max_num_batched_tokens"
 _FEATURE_FIELDS = "pipeline_parallel_size", "collectives", "max_loras", "speculation"
 

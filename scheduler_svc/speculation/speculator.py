@@ -1,8 +1,8 @@
 """Adds draft tokens to a step where they are likely to pay, and verifies them afterwards.
 
 A small step is bound by reading the weights, so a few more tokens in it cost almost nothing. A
-draft is worth adding if the chance that it is accepted exceeds the number of tokens that the step
-would otherwise produce in the time that the draft takes.
+draft is worth adding if its gain exceeds its cost, both in tokens. The gain is the probability that
+it is accepted. The cost is the time that it adds to the step, times the step's tokens per second.
 """
 
 from dataclasses import dataclass

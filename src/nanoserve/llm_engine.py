@@ -152,7 +152,7 @@ class LLMEngine:
         for choice, sequence_id in zip(request.choices, sequence_ids, strict=True):
             self._sequences[sequence_id] = choice, request
             submission = request.build_submission(
-                choice, attempt_id=sequence_id, is_sibling=choice.index > 0
+                choice, attempt_id=sequence_id, is_later_in_call=choice.index > 0
             )
             self._refusals += scheduler.add(None, submission, time.monotonic())
 

@@ -190,7 +190,7 @@ def test_submissions_each_end_once_on_the_real_kernels(runner):
             updates += engine.step()
         [ending] = [update.ending for _, update in updates if update.ending]
         endings[ending] += 1
-    assert min(endings[Ending.ENDING_LENGTH], endings[Ending.ENDING_REFUSED]) > 50
+    assert min(endings[Ending.ENDING_LENGTH], endings[Ending.ENDING_INVALID]) > 50
 
 
 def test_config_json(tiny_model):

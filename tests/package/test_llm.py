@@ -148,14 +148,14 @@ def test_an_interrupted_call_leaves_the_engine_usable(llm, monkeypatch):
     [expected] = llm.generate("abc" * 20, greedy(8))
 
     blocks = llm._engine.scheduler.blocks
-    admit = blocks.admit
+    allocate = blocks.allocate
 
-    def admit_and_interrupt(*arguments):
-        admit(*arguments)
+    def allocate_and_interrupt(*arguments):
+        allocate(*arguments)
         signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch:
-        patch.setattr(blocks, "admit", admit_and_interrupt)
+        patch.setattr(blocks, "allocate", allocate_and_interrupt)
         with pytest.raises(KeyboardInterrupt):
             llm.generate(["abc" * 30, "other"], greedy(8))
     assert not any(blocks.ref_counts)

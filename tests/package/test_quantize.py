@@ -39,7 +39,7 @@ def test_the_output_opens_here_and_in_transformers(family, text, tmp_path):
     run_quantize(model, "-o", tmp_path / "out", "--calibration", text, "--keep", 0.15, *FEW)
     # These random models amplify errors quickly, and a token may be routed to another expert.
     assert_same_weights(
-        tmp_path / "out", TOKENS, variant={"is_long": is_longrope(model)}, rounding=0.3
+        tmp_path / "out", TOKENS, variant={"uses_long_rope": is_longrope(model)}, rounding=0.3
     )
 
 

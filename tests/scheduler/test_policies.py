@@ -107,7 +107,7 @@ def test_deadline_goes_by_slack_and_refuses_before_the_target_passes():
     harness.run([1], max_tokens=1)
     harness.run(range(32), max_tokens=1)  # it learns that 16 tokens take a second
     hopeless = harness.add([1] * 160, first_token_seconds=9)
-    assert harness.endings[hopeless] == Ending.ENDING_DECLINED
+    assert harness.endings[hopeless] == Ending.ENDING_REFUSED_BY_POLICY
     free = harness.add([2], max_tokens=1)
     short = harness.add([3], max_tokens=1, first_token_seconds=45)
     long = harness.add([4] * 160, max_tokens=1, first_token_seconds=50)
@@ -159,7 +159,7 @@ def test_a_late_request_is_refused_even_behind_one_without_a_target():
     harness = Harness(slots=1, policy="deadline")
     started(harness, ([1], {"max_tokens": 200}), ([2], {}), steps=70)
     late = harness.add([3], first_token_seconds=2)
-    assert started(harness).endings == {late: Ending.ENDING_DECLINED}
+    assert started(harness).endings == {late: Ending.ENDING_REFUSED_BY_POLICY}
 
 
 def adapter(name):

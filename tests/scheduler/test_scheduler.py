@@ -158,7 +158,7 @@ def test_a_sequence_larger_than_the_pool_is_refused_and_the_queue_moves():
     too_long = harness.add(range(2 * B), max_tokens=1)
     whole_pool = harness.add([1], max_tokens=2 * B - 1)
     harness.finish()
-    assert harness.endings == {too_long: Ending.ENDING_REFUSED, whole_pool: Ending.ENDING_LENGTH}
+    assert harness.endings == {too_long: Ending.ENDING_INVALID, whole_pool: Ending.ENDING_LENGTH}
 
 
 def test_a_long_prompt_goes_in_chunks_beside_decoding():
@@ -223,7 +223,7 @@ def test_a_full_queue_sheds_the_least_urgent_and_never_a_retry():
     retry = harness.add([3], priority=99, is_retry=True)
     urgent = harness.add([4], priority=-1)
     late = harness.add([5])
-    assert harness.endings == {idle: Ending.ENDING_SHED, late: Ending.ENDING_SHED}
+    assert harness.endings == {idle: Ending.ENDING_QUEUE_FULL, late: Ending.ENDING_QUEUE_FULL}
     harness.finish()
     assert list(harness.endings)[2:] == [urgent, usual, retry]
 

@@ -110,7 +110,7 @@ class Harness:
             ending = self.endings[submission.id]
             if ending in (Ending.ENDING_LENGTH, Ending.ENDING_STOP_TOKEN):
                 assert output == expected_output(submission)
-            elif ending != Ending.ENDING_REFUSED:
+            elif ending != Ending.ENDING_INVALID:
                 assert output == expected_output(submission)[: len(output)]
 
     def run(self, prompt, **options):

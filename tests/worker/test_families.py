@@ -102,7 +102,7 @@ def is_longrope(model):
 
 
 def assert_matches(model, tokens=TOKENS, **settings):
-    ours = all_logits(model, tokens, {"is_long": is_longrope(model)}, **settings)
+    ours = all_logits(model, tokens, {"uses_long_rope": is_longrope(model)}, **settings)
     assert_close(ours, oracle_logits(oracle(model), tokens), rtol=0, atol=1e-3)
 
 

@@ -34,7 +34,7 @@ def read_group_sizes(raw: Mapping[str, Any]) -> set[int] | None:
 
 
 def describe_int8(targets: Mapping[str, list[str]], ignored: Iterable[str]) -> dict[str, Any]:
-    """The config for a checkpoint that we write. `targets` has the modules of scheme format.
+    """The config for a checkpoint that we write. `targets` maps each format to its modules.
 
     It describes only the weights, because the library would quantize activations more coarsely.
     """

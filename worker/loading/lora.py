@@ -65,7 +65,10 @@ class Adapters:
         return weights
 
     def forget(self) -> None:
-        """Empties the slots. Ranks load together, and a new epoch may have a rank that is new."""
+        """Empties the slots for a new epoch.
+
+        Loading is a collective, and a restarted rank has no adapters, so every rank must reload.
+        """
         self._loaded_digests.clear()
 
     def provide(self, admissions: Iterable[Admission]) -> dict[int, str]:

@@ -118,7 +118,9 @@ class ModelConfig:
     experts: Experts | None = None
 
     def __post_init__(self) -> None:
-        if self.num_heads % self.num_kv_heads or self.head_size % 2:
+        if self.head_size % 2:
+            refuse("the head size", "even", self.head_size)
+        if self.num_heads % self.num_kv_heads:
             heads = f"{self.num_heads} heads of size {self.head_size}"
             message = f"{heads} cannot share {self.num_kv_heads} KV heads"
             raise NanoserveError(Reason.BAD_CHECKPOINT, message)
@@ -130,17 +132,18 @@ class ModelConfig:
     def stage_layers(self, stage: int, num_stages: int) -> range:
         """The layers of a pipeline stage, chosen so that the stages take equally long.
 
-        The last stage gets fewer, because it also runs the LM head, for about half of all tokens.
+        The last stage gets fewer, because it also runs the LM head. That counts half, because only
+        tokens that sample reach it, and about half of all tokens are assumed to be prompt tokens.
         """
-        layer_parameters = self._layer_parameters(self._experts_per_token)
-        lm_head_share = self.vocab_size * self.hidden_size / 2 / layer_parameters
-        work_in_layers = self.num_layers * (1 + lm_head_share)
+        all_layer_parameters = self._layer_parameters(self._experts_per_token)
+        lm_head_share = self.vocab_size * self.hidden_size / 2 / all_layer_parameters
+        total_work = self.num_layers * (1 + lm_head_share)  # in units of one layer
 
         def first_layer(index: int) -> int:
             if index == num_stages:
                 return self.num_layers
             latest = self.num_layers - (num_stages - index)  # leaves a layer for each later stage
-            return min(round(index * work_in_layers / num_stages), latest)
+            return min(round(index * total_work / num_stages), latest)
 
         return range(first_layer(stage), first_layer(stage + 1))
 

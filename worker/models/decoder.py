@@ -76,6 +76,7 @@ class Decoder:
     """The layers of one pipeline stage, between the embedding and the final norm."""
 
     def __init__(self, parts: Parts, config: ModelConfig) -> None:
+        # Every family sets `rope`. Without it, this is a plug-in that kept the default model_class.
         if config.rope is None:
             message = "a plug-in's ModelConfig must name its model_class"
             raise NanoserveError(Reason.UNSUPPORTED_MODEL, message)
@@ -95,6 +96,7 @@ class Decoder:
         if residual is None:
             residual = self.vocabulary.embed(batch.token_ids)
         update = self.run(self.sublayers, residual, None, batch)
+        # This also adds the last update to `residual`, so every stage needs the call.
         hidden = self.kernels.add_rms_norm(update, residual, self.norm)
         return hidden if self._is_last_stage else residual
 

@@ -17,8 +17,9 @@ from nanoserve.worker.models.rotary import rotation_table
 
 
 class Parts:
-    """Loads one rank's shards of a model's tensors, and holds what all its layers share.
+    """The context in which a model is built, which every layer's constructor takes.
 
+    It loads this rank's shards of the tensors, and holds what all the layers share.
     Plug-ins may use `has`, `ignore`, `shard` and `tensor`. The rest is for the built-in layers.
     """
 

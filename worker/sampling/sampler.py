@@ -31,23 +31,25 @@ class Sampler:
         self._lm_head = loaded.model.vocabulary.logits
         self._processor = processor
 
-    def compute_logits(self, step: StepTensors, hidden: Tensor) -> Tensor | None:
+    def compute_logits(self, step_tensors: StepTensors, hidden: Tensor) -> Tensor | None:
         """Returns [samples, vocabulary], or None if the step has no samples."""
-        if len(step.sampled_token_ids) == 0:
+        if len(step_tensors.sampled_token_ids) == 0:
             return None
-        if step.sample_rows is not None:
-            hidden = hidden[step.sample_rows]
+        if step_tensors.sample_rows is not None:
+            hidden = hidden[step_tensors.sample_rows]
         return self._lm_head(hidden)
 
-    def sample(self, plan: Plan, step: StepTensors, logits: Tensor | None) -> LogprobTensors | None:
-        """Writes `step.sampled_token_ids`, and returns the logprobs that the plan asks for."""
+    def sample(
+        self, plan: Plan, step_tensors: StepTensors, logits: Tensor | None
+    ) -> LogprobTensors | None:
+        """Writes `step_tensors.sampled_token_ids`, and returns the requested logprobs."""
         processor = self._processor
         # The processor must see every admission, even in a step that has no samples.
         rows = processor.prepare(plan) if processor else []
         if logits is None:
             return None
         if not rows and not plan.sample_logprob_indices:
-            self._kernels.sample(logits, step.sampling, step.sampled_token_ids)
+            self._kernels.sample(logits, step_tensors.sampling, step_tensors.sampled_token_ids)
             return None
 
         with one_torch_thread():
@@ -59,14 +61,14 @@ class Sampler:
             if processor and rows:
                 logits = logits.float()  # bfloat16 would lose a small penalty: 20 - 0.05 is 20.
                 processor.apply(logits, rows)
-                self._kernels.sample(logits, step.sampling, step.sampled_token_ids)
-                processor.record_sampled(step.sampled_token_ids, rows)
+                self._kernels.sample(logits, step_tensors.sampling, step_tensors.sampled_token_ids)
+                processor.record_sampled(step_tensors.sampled_token_ids, rows)
             else:
-                self._kernels.sample(logits, step.sampling, step.sampled_token_ids)
+                self._kernels.sample(logits, step_tensors.sampling, step_tensors.sampled_token_ids)
 
             if not plan.sample_logprob_indices:
                 return None
-            token_ids = step.sampled_token_ids[indices]
+            token_ids = step_tensors.sampled_token_ids[indices]
             return _gather_logprobs(all_logprobs, token_ids, plan.num_top_logprobs)
 
     def compute_prompt_logprobs(self, plan: Plan, hidden: Tensor) -> LogprobTensors | None:
@@ -88,19 +90,19 @@ class Sampler:
             top_logprobs=torch.cat([part.top_logprobs for part in parts]),
         )
 
-    def compile_kernels(self, step: StepTensors, hidden: Tensor) -> None:
+    def compile_kernels(self, step_tensors: StepTensors, hidden: Tensor) -> None:
         """Runs every kernel that sampling may use, given a dummy step of one token."""
         # An int8 output layer uses a different kernel for many rows.
         self._lm_head(hidden.repeat(PROMPT_LOGPROB_ROWS, 1))
         logits = self._lm_head(hidden)
         if logits is None:
             return
-        self._kernels.sample(logits, step.sampling, step.sampled_token_ids)
+        self._kernels.sample(logits, step_tensors.sampling, step_tensors.sampled_token_ids)
         if self._processor:
             logits = logits.float()
             bitmask = logits.new_zeros(1, math.ceil(logits.shape[1] / 8), dtype=torch.uint8)
             self._kernels.apply_token_bitmask(logits, self._to_device([0]), bitmask)
-            self._kernels.sample(logits, step.sampling, step.sampled_token_ids)
+            self._kernels.sample(logits, step_tensors.sampling, step_tensors.sampled_token_ids)
 
     def _to_device(self, indices: Sequence[int]) -> Tensor:
         return to_device(indices, torch.int64, self._kernels.device)
