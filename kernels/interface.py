@@ -63,8 +63,9 @@ def pack_row_major(weight: Weight, bias: Tensor | None, device: torch.device) ->
 class LoraWeights:
     """One projection's LoRA matrices, stacked over all the adapter slots.
 
-    The last two dimensions of `down` and `up` are padded to a multiple of LORA_RANK_PADDING. Within
-    a slot's own padded LoRA rank the padding is zero. The rows after that may hold anything.
+    The last two dimensions of `down` and `up` are padded to a multiple of LORA_RANK_PADDING. For an
+    adapter of LoRA rank r, the rows from r up to the next such multiple are zero. Later rows are
+    undefined.
     """
 
     down: Tensor  # [slots, max LoRA rank, inputs]: LoRA's A.
@@ -244,7 +245,7 @@ class Kernels(Protocol):
         A row that has a NaN, or whose maximum is not finite, gets -1. `logits` may be overwritten.
 
         Temperature applies first, and then top-k, top-p and min-p, each of which keeps all ties.
-        The sampled token has the highest probability / noise, which equals the Gumbel-max trick.
+        The sampled token is `argmax(probs / noise)`, which is equivalent to the Gumbel-max trick.
         The noise is exponentially distributed, and is a hash of the row's key and the token id.
         Unlike a search of the cumulative distribution, this method rarely samples another token
         when the logits change slightly.

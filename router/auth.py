@@ -89,8 +89,8 @@ class Tenant:
 class AccessControl:
     """Checks each call's key and rate limits, and bounds the number of open calls.
 
-    Keys are kept and compared as digests, so that neither the time of a comparison nor a cache
-    salt, which holds the tenant's name, can reveal one.
+    Only digests of keys are kept. That defeats timing attacks, and lets a digest serve as the
+    tenant's name in cache salts.
     """
 
     def __init__(self, settings: Settings, clock: Clock = time.monotonic) -> None:

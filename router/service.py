@@ -58,7 +58,7 @@ class RouterServer:
         self._heartbeat = heartbeat
 
         # Keys and ports come first, so that a mistake in them stops the start at once.
-        access_of(settings)
+        access_of(settings)  # raises if other hosts could call without a key
         self._access_control = AccessControl(settings)
         options = _grpc_server_options(settings.max_streams, settings.max_connection_age)
         self._grpc_server = grpc.aio.server(options=options)

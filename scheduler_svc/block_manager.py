@@ -15,7 +15,7 @@ class CachedPrefix(NamedTuple):
 
 
 class BlockManager:
-    """Allocates blocks in `admit` and `grow`, caches them in `publish`, and frees them in `free`.
+    """Owns the KV blocks: `allocate` and `grow` take them, `publish` caches, and `free` frees.
 
     Only the sequence that took a block empty writes to it, and a block is shared only once it is
     full. So nothing is ever copied. A free block stays in the cache until it is allocated again.

@@ -62,7 +62,8 @@ class Planner:
         # then nothing is admitted, because it would only be preempted again.
         step = Step(now)
         num_preemptions = self.admission.num_preemptions
-        step.add_decodes(self._allocate_blocks(self._ready_to_decode()))
+        decodes = self._allocate_or_preempt(self._ready_to_decode())
+        step.add_decodes(decodes)
         if self.admission.num_preemptions > num_preemptions:
             queue = []
 
@@ -90,13 +91,14 @@ class Planner:
 
         num_stages = self._limits.pipeline_parallel_size
         if num_stages > 1:
-            # Only the last stage knows a pending token, and it is the first stage that needs it.
+            # A token that a step in flight is sampling is known only to the last stage, and it is
+            # the first stage that needs it.
             decodes = [sequence for sequence in decodes if not sequence.num_pending_tokens]
         # A pipeline splits the sequences into one batch for each stage, to keep all stages busy.
         batch_size = math.ceil(len(self.running) / num_stages)
         return decodes[: min(batch_size, self._limits.max_num_batched_tokens)]
 
-    def _allocate_blocks(self, decodes: list[Sequence]) -> list[Sequence]:
+    def _allocate_or_preempt(self, decodes: list[Sequence]) -> list[Sequence]:
         """Gives a new block to each decode whose last one is full. Returns those that can run."""
         block_size = self.blocks.block_size
         full = [seq for seq in decodes if seq.num_scheduled == len(seq.block_table) * block_size]

@@ -93,7 +93,10 @@ class ModelRunner:
     # The parts of a step.
 
     def _load_adapters(self, plan: Plan) -> dict[int, str] | None:
-        """Loads new sequences' LoRA adapters. Returns each error, by the sequence's slot."""
+        """Loads the LoRA adapters of new sequences, and returns an error for each that failed.
+
+        The key is the sequence's row, `Admission.slot`, and not its adapter slot.
+        """
         if not (self._loaded.adapters and plan.admissions):
             return None
         with one_torch_thread():

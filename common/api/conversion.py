@@ -56,7 +56,7 @@ def request_from_proto(message: pb.GenerateRequest) -> Request:
     if message.resume_token_ids:
         if choices:
             first_ids = message.resume_token_ids[:3]
-            checks.refuse("resume_token_ids", "empty beside resume_choices", first_ids)
+            checks.refuse("resume_token_ids", "empty when resume_choices is set", first_ids)
         resumed = [ChoiceSoFar(message.resume_token_ids)]
     first_token_target_ms = None
     if message.HasField("first_token_target_ms"):

@@ -46,6 +46,7 @@ class Request:
         checks.text("fingerprint", self.fingerprint, MAX_LABEL_LENGTH)
         num_choices = self.sampling.n or 1
         if len(self.resumed) not in (0, num_choices):
-            checks.refuse("the number of resumed choices", f"n, {num_choices}", len(self.resumed))
+            expected = f"{num_choices} (the value of n)"
+            checks.refuse("the number of resumed choices", expected, len(self.resumed))
         if self.resumed and all(choice.is_finished for choice in self.resumed):
             checks.refuse("the number of unfinished choices", "at least 1", 0)

@@ -147,14 +147,14 @@ def _check_stop_strings(stop: object) -> tuple[str, ...]:
     return tuple(checks.text("stop", string, MAX_STOP_LENGTH) for string in strings)
 
 
-def set_fields(params: SamplingParams) -> dict[str, Any]:
+def given_fields(params: SamplingParams) -> dict[str, Any]:
     """Returns the fields that are not None, by name."""
     values = {field.name: getattr(params, field.name) for field in fields(params)}
     return {name: value for name, value in values.items() if value is not None}
 
 
 def sampling_to_proto(params: SamplingParams) -> inference_pb2.SamplingParams:
-    given = set_fields(params)
+    given = given_fields(params)
     if "choice" in given:
         given["choice"] = {"values": params.choice}
     return inference_pb2.SamplingParams(**given)

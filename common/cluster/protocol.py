@@ -75,7 +75,7 @@ def num_ranks(capabilities: Capabilities) -> int:
 
 
 def numerics_key(capabilities: Capabilities) -> dict[str, object]:
-    """Replicas with equal keys give a request exactly the same tokens."""
+    """What decides a replica's arithmetic. A stream moves only between replicas that agree."""
     return {
         **capabilities.fingerprint_parts,
         "tensor_parallel_size": capabilities.tensor_parallel_size,

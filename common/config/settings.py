@@ -19,7 +19,7 @@ _ROUTER: tuple[Component, ...] = ("llm", "serve", "router")
 _SCHEDULER: tuple[Component, ...] = ("llm", "serve", "scheduler")
 _WORKER: tuple[Component, ...] = ("llm", "serve", "worker")
 _ROUTER_AND_WORKER: tuple[Component, ...] = ("llm", "serve", "router", "worker")
-_SERVER_ONLY: tuple[Component, ...] = ("serve", "router")
+_ROUTER_NOT_LLM: tuple[Component, ...] = ("serve", "router")
 _SERVICES: tuple[Component, ...] = ("router", "scheduler", "worker")
 
 _SECONDS_RANGE = {"minimum": 0.1, "maximum": 86400}
@@ -138,8 +138,8 @@ class Settings:
         None,
         str,
         _WORKER,
-        "Quantize the weights while loading them. A checkpoint that is already quantized always "
-        "runs as it is stored.",
+        "Quantize the weights while loading them. A checkpoint that is already quantized "
+        "does not need this.",
         choices=("int8",),
     )
     kv_cache_dtype: str = _setting(
@@ -260,13 +260,18 @@ class Settings:
     grpc_port: int = _setting(
         50051,
         int,
-        _SERVER_ONLY,
+        _ROUTER_NOT_LLM,
         "The port for gRPC. 0 picks a free port.",
         minimum=0,
         maximum=65535,
     )
     http_port: int = _setting(
-        8000, int, _SERVER_ONLY, "The port for HTTP. 0 picks a free port.", minimum=0, maximum=65535
+        8000,
+        int,
+        _ROUTER_NOT_LLM,
+        "The port for HTTP. 0 picks a free port.",
+        minimum=0,
+        maximum=65535,
     )
     probe_port: int | None = _setting(
         None,
@@ -280,7 +285,7 @@ class Settings:
     max_connection_age: float | None = _setting(
         None,
         float,
-        _SERVER_ONLY,
+        _ROUTER_NOT_LLM,
         "Ask a client to reconnect once its connection is this many seconds old, so that load "
         "spreads to new routers. Open streams finish first.",
         **_SECONDS_RANGE,
@@ -288,17 +293,21 @@ class Settings:
     tls_cert: str | None = _setting(
         None,
         str,
-        _SERVER_ONLY,
+        _ROUTER_NOT_LLM,
         "A PEM file with the server's certificate chain. Setting it turns on TLS.",
         is_protective=True,
     )
     tls_key: str | None = _setting(
-        None, str, _SERVER_ONLY, "A PEM file with the private key of tls_cert.", is_protective=True
+        None,
+        str,
+        _ROUTER_NOT_LLM,
+        "A PEM file with the private key of tls_cert.",
+        is_protective=True,
     )
     tls_client_ca: str | None = _setting(
         None,
         str,
-        _SERVER_ONLY,
+        _ROUTER_NOT_LLM,
         "A PEM file of certificate authorities. Clients must present a certificate that one of "
         "them signed (mutual TLS).",
         is_protective=True,
@@ -306,7 +315,7 @@ class Settings:
     api_keys: str | None = _setting(
         None,
         str,
-        _SERVER_ONLY,
+        _ROUTER_NOT_LLM,
         "A comma-separated list of API keys. Every call must carry one of them.",
         is_secret=True,
         minimum=8,
@@ -314,28 +323,28 @@ class Settings:
     api_key: str | None = _setting(
         None,
         str,
-        _SERVER_ONLY,
+        _ROUTER_NOT_LLM,
         "A single API key, in place of api_keys. The commands that call a server send it.",
         is_secret=True,
     )
     allow_anonymous: bool = _setting(
         False,
         bool,
-        _SERVER_ONLY,
+        _ROUTER_NOT_LLM,
         "Let a router run without API keys, even if other hosts can reach it, or if it shares a "
         "scheduler with routers that have keys.",
     )
     allowed_hosts: str | None = _setting(
         None,
         str,
-        _SERVER_ONLY,
+        _ROUTER_NOT_LLM,
         "A comma-separated list of further host names that a server without API keys accepts in "
         "the Host and Origin headers.",
     )
     admin_key: str | None = _setting(
         None,
         str,
-        _SERVER_ONLY,
+        _ROUTER_NOT_LLM,
         "The key for the admin API. Without it, the admin API is off.",
         is_secret=True,
         minimum=8,
@@ -343,14 +352,14 @@ class Settings:
     requests_per_minute: int | None = _setting(
         None,
         int,
-        _SERVER_ONLY,
+        _ROUTER_NOT_LLM,
         "The rate limit on requests for each API key. Each router counts separately.",
         is_protective=True,
     )
     tokens_per_minute: int | None = _setting(
         None,
         int,
-        _SERVER_ONLY,
+        _ROUTER_NOT_LLM,
         "The rate limit on prompt and output tokens for each API key. Each router counts "
         "separately.",
         is_protective=True,
@@ -358,7 +367,7 @@ class Settings:
     max_streams: int = _setting(
         4096,
         int,
-        _SERVER_ONLY,
+        _ROUTER_NOT_LLM,
         "The maximum number of calls that a router has open at the same time. It rejects further "
         "calls as overloaded.",
     )
@@ -442,7 +451,7 @@ class Settings:
     log_requests: bool = _setting(
         False,
         bool,
-        _SERVER_ONLY,
+        _ROUTER_NOT_LLM,
         "Log one line for every call, with its id, outcome, token counts and timings.",
     )
     otlp_endpoint: str | None = _setting(
@@ -486,7 +495,7 @@ class Settings:
     recovery_timeout: float = _setting(
         120.0,
         float,
-        _SERVER_ONLY,
+        _ROUTER_NOT_LLM,
         "The time, in seconds, that a stream waits for a scheduler to come back before it fails.",
         **_SECONDS_RANGE,
     )

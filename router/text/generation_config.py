@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from nanoserve.common.api import checks
-from nanoserve.common.api.sampling_params import SamplingParams, set_fields
+from nanoserve.common.api.sampling_params import SamplingParams, given_fields
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.protos.worker_pb2 import Bans, TextAssets
 
@@ -103,4 +103,4 @@ def _read_defaults(config: dict[str, Any]) -> SamplingParams:
     given: dict[str, Any] = {name: config.get(name) for name in _SAMPLING_KEYS}
     if config.get("do_sample") is False:
         given["temperature"] = 0
-    return replace(_BUILT_IN_DEFAULTS, **set_fields(SamplingParams(**given)))
+    return replace(_BUILT_IN_DEFAULTS, **given_fields(SamplingParams(**given)))

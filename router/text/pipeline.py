@@ -11,7 +11,7 @@ import jinja2
 from nanoserve.common.api import checks
 from nanoserve.common.api.chat import Chat
 from nanoserve.common.api.request import ChoiceSoFar, Prompt, Request
-from nanoserve.common.api.sampling_params import SamplingParams, set_fields
+from nanoserve.common.api.sampling_params import SamplingParams, given_fields
 from nanoserve.common.cluster.fingerprint import digest, model_fingerprint, with_adapter
 from nanoserve.common.config.adapter_files import AdapterFiles
 from nanoserve.common.config.files import read_text_file
@@ -94,7 +94,7 @@ class TextPipeline:
             change = f"{name} is now {full_fingerprint}, and not {quote(request.fingerprint)}"
             raise NanoserveError(Reason.MODEL_CHANGED, f"the model has changed: {change}")
 
-        params = replace(self.generation_config.defaults, **set_fields(request.sampling))
+        params = replace(self.generation_config.defaults, **given_fields(request.sampling))
         prompt, num_dropped = self._encode_to_fit(request.prompt, params.max_tokens, max_seq_len)
         _check_request_size(len(prompt), params)
         answer_format = AnswerFormat()

@@ -2,7 +2,7 @@
 
 import secrets
 
-from nanoserve.common.api.sampling_params import SamplingParams, set_fields
+from nanoserve.common.api.sampling_params import SamplingParams, given_fields
 from nanoserve.protos.worker_pb2 import LogitsProcessing, Sampling
 from nanoserve.router.text.generation_config import GenerationConfig
 
@@ -15,7 +15,7 @@ _SEED_BITS = 53
 
 def build_sampling(params: SamplingParams, vocab_size: int) -> Sampling:
     """`params` must have the model's defaults filled in. A seed is picked if it has none."""
-    given = set_fields(params)
+    given = given_fields(params)
     is_greedy = given["temperature"] < _MIN_TEMPERATURE
     return Sampling(
         temperature=0 if is_greedy else given["temperature"],

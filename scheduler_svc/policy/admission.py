@@ -69,8 +69,8 @@ class AdmissionControl:
         while sequence in self._running:
             if self._blocks.grow(sequence, sequence.num_scheduled + 1):
                 return
-            # Do not preempt for a sequence whose last token is still pending. Every preemption
-            # then follows some progress, which prevents livelock.
+            # Do not preempt for a sequence whose latest token is still being sampled by a step in
+            # flight. Every preemption then follows some progress, which prevents livelock.
             if sequence.num_pending_tokens:
                 return
             self._preempt(self._advisor.choose_victim())

@@ -184,7 +184,7 @@ def test_special_tokens_come_from_both_files_and_the_config_wins(model_copy):
     edit_json(model_copy / "special_tokens_map.json", additional_special_tokens=extra, **named)
     pipeline = text_pipeline(model_copy)
     assert pipeline.tokenizer.named_tokens == {"bos_token": "<|bos|>", "eos_token": "<|start|>"}
-    assert START in pipeline.generation.eos_token_ids
+    assert START in pipeline.generation_config.eos_token_ids
     assert pipeline.tokenizer.control_ids["<|new|>"] == VOCAB_SIZE
 
 

@@ -1,4 +1,7 @@
-"""Copies a step's inputs to the device, and its results back. The host never waits for a copy."""
+"""Copies a step's inputs to the device, and its results back.
+
+The copies are asynchronous. Only `PendingResult.wait` blocks.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

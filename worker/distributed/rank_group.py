@@ -179,7 +179,8 @@ class RankGroup:
         with _noticing_lost_ranks():
             send = dist.isend(copy, self.rank + self.tp_size, self._next_stage_link)
             self._sends.append((send, copy))
-            # A step makes two sends at most. One older than the steps in flight has long arrived.
+            # Keep two sends (draft tokens and hidden states) for each step that may be in flight.
+            # Older sends have finished, so this wait does not block.
             if len(self._sends) > 2 * (self.num_stages + 1):
                 oldest, _ = self._sends.popleft()
                 if oldest:

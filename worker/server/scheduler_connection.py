@@ -128,7 +128,7 @@ class SchedulerConnection:
         elif self.has_connected:
             raise EpochOverError("lost the scheduler")
         else:
-            raise EpochOverError("it was never let in; check plan_address and cluster_key")
+            raise EpochOverError("the handshake failed; check plan_address and cluster_key")
 
 
 def local_host_toward(address: str) -> str | None:

@@ -56,7 +56,7 @@ class Reply:
         chunks = []
         if self._call.is_chat and piece.index not in self._text_offsets:
             # The role goes in a chunk of its own, as OpenAI sends it, because OpenAI's client
-            # counts the lists in a choice's first chunk twice.
+            # duplicates any tool calls or logprobs of a first chunk when it accumulates a stream.
             empty = Completion(request_id="", seed=0, index=piece.index, text="", token_ids=[])
             chunks.append({**self._common_fields, "choices": [self._choice(prompt_index, empty)]})
         chunks.append({**self._common_fields, "choices": [self._choice(prompt_index, piece)]})

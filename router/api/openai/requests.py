@@ -202,7 +202,8 @@ def _parse_constraint(given: Mapping[str, Any]) -> dict[str, Any]:
         )
         constraints.append(("json_schema", wrapper.get("schema", {})))
     elif "json_schema" in response_format:
-        checks.refuse("response_format.type", "json_schema, since there is one", format_type)
+        expected = "json_schema when response_format.json_schema is set"
+        checks.refuse("response_format.type", expected, format_type)
 
     if len(constraints) > 1:
         checks.refuse("the number of constraints on the text", "1 at most", len(constraints))

@@ -66,7 +66,7 @@ def _settings_for_each_rank(settings: Settings) -> list[Settings]:
         message = (
             f"node_rank is {settings.node_rank}, "
             f"and with ranks_per_host={settings.num_local_ranks} "
-            f"the {settings.num_ranks} ranks of all the stages end before it"
+            f"the hosts before this one already have all {settings.num_ranks} ranks"
         )
         raise NanoserveError(Reason.INVALID_SETTING, message)
     end_rank = min(first_rank + settings.num_local_ranks, settings.num_ranks)
