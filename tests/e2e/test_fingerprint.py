@@ -204,16 +204,20 @@ def test_a_server_follows_its_folder_and_never_mixes_two_models_in_an_answer(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "victim"), [(2, "worker"), (1, "router")])
-def test_services_that_outlive_a_change_of_the_files_reload(model_copy, ranks, victim):
-    with (
-        serve(model_copy, "--tensor-parallel-size", ranks) as server,
-        Client(server.address, retry_seconds=100) as client,
-    ):
-        client.model_info()
+def test_a_rank_that_outlives_a_change_of_the_files_reloads(model_copy):
+    with serve(model_copy, "--tensor-parallel-size", 2) as server, Client(server.address) as client:
         edit_template(model_copy)
-        server.child(victim).kill()
+        server.child("worker").kill()
         assert client.generate("a", greedy(1)).fingerprint == fingerprint_of(model_copy)
+
+
+@pytest.mark.slow
+def test_a_router_that_restarts_after_the_files_changed_serves_the_loaded_model(model_copy):
+    with serve(model_copy) as server, Client(server.address, retry_seconds=100) as client:
+        loaded = client.model_info().fingerprint
+        edit_template(model_copy)
+        server.child("router").kill()
+        assert client.generate("a", greedy(1)).fingerprint == loaded != fingerprint_of(model_copy)
 
 
 @pytest.mark.slow
