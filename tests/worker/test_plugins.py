@@ -13,7 +13,13 @@ from nanoserve import LLM, Client, NanoserveError, register_model
 from nanoserve.modeling import PagedAttention
 from nanoserve.worker.models import registry
 from nanoserve.worker.models.families import llama
-from tests.support.checkpoints import edit_json, oracle, oracle_greedy, oracle_logits
+from tests.support.checkpoints import (
+    edit_json,
+    oracle,
+    oracle_greedy,
+    oracle_logits,
+    save_tokenizer,
+)
 from tests.support.int8 import run_quantize
 from tests.support.local import ROOT, all_logits, greedy, run
 from tests.support.servers import serve
@@ -57,11 +63,12 @@ def test_on_the_interpreted_triton_kernels(registered, tmp_path):
         n_embd=32, n_head=2, n_layer=1, vocab_size=50, initializer_range=0.3
     )
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
     ours = all_logits(tmp_path, range(20), attention_backend="triton", max_num_seqs=1)
     assert_close(ours, oracle_logits(oracle(tmp_path), range(20)), rtol=0, atol=1e-3)
 
 
-def test_it_can_be_rounded_on_load_but_not_written_out(registered, prompts, tmp_path):
+def test_it_can_be_quantized_on_load_but_not_written_out(registered, prompts, tmp_path):
     tokens = prompts[0] * 3
     exact, ours = (all_logits(MODEL, tokens, quantization=q).softmax(1) for q in (None, "int8"))
     assert 0 < (exact - ours).abs().sum(1).mean() < 0.2
