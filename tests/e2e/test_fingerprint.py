@@ -173,6 +173,7 @@ def assert_fails_with_model_changed(pieces):
     assert caught.value.reason == "MODEL_CHANGED"
 
 
+@pytest.mark.slow
 def test_a_server_follows_its_folder_and_never_mixes_two_models_in_an_answer(
     endless_model, tmp_path
 ):

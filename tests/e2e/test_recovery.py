@@ -147,6 +147,7 @@ def test_a_request_that_crashes_workers_fails_alone(endless_model):
         assert server.log.count("restarting worker 0") == 4
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_alive_but_stuck_is_replaced(tiny_model, tmp_path):
     env = FAULTY | {"HANG_ONCE": str(tmp_path / "hung")}
     with serve(tiny_model, "--step-timeout", 2, env=env) as server:
@@ -240,6 +241,7 @@ def test_a_service_that_runs_apart_drains_and_then_streams_time_out(
         assert reason_of(refusal(router.stub.Generate, request("a"))) == "UNAVAILABLE"
 
 
+@pytest.mark.slow
 def test_a_frozen_service_that_runs_apart_exits_and_its_streams_fail_in_time(
     endless_model, start_replica
 ):
@@ -296,6 +298,7 @@ def test_a_worker_too_busy_to_read_keeps_its_link(tmp_path):
         assert [worker.recv() for _ in range(1501)][-1] == b"plan"
 
 
+@pytest.mark.slow
 def test_a_router_uses_the_workers_tokenizer_and_settings_not_its_own_files(
     tiny_model, model_copy, addresses
 ):
@@ -312,6 +315,7 @@ def test_a_router_uses_the_workers_tokenizer_and_settings_not_its_own_files(
         assert f"from {tiny_model!r}" in router.log
 
 
+@pytest.mark.slow
 def test_ranks_with_different_weights_are_refused(tiny_model, model_copy, addresses):
     edit_weights(model_copy, lambda tensors: tensors["model.norm.weight"].mul_(2))
     env = addresses | {"NANOSERVE_TENSOR_PARALLEL_SIZE": "2"}

@@ -191,6 +191,7 @@ def test_a_dead_or_frozen_rank_is_an_error_and_not_a_hang(tiny_model, how):
         assert all(map(is_gone, workers))
 
 
+@pytest.mark.slow
 def test_a_rank_that_cannot_start_says_why(tiny_model):
     with pytest.raises(NanoserveError, match="max_seq_len is 2,000; the model's limit is 1,024"):
         LLM(tiny_model, tensor_parallel_size=2, max_seq_len=2000)

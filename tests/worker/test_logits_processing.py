@@ -171,6 +171,7 @@ def test_nothing_changes_with_the_batch_the_cache_chunks_or_preemption(llm, tiny
     assert tight._engine.scheduler.num_preemptions > 3
 
 
+@pytest.mark.slow
 def test_two_ranks_with_two_steps_in_flight_give_the_same(llm, tiny_model):
     prompts, params = mixed_requests()
     with LLM(tiny_model, tensor_parallel_size=2, num_kvcache_blocks=12) as ranks:

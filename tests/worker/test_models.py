@@ -55,7 +55,13 @@ def test_logits_match_transformers_on_every_back_end(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "ranks"), [("llama-biases-tied", 2), ("qwen2", 2), ("qwen3", 2), ("llama", 4)]
+    ("name", "ranks"),
+    [
+        ("llama-biases-tied", 2),
+        ("qwen2", 2),
+        ("qwen3", 2),
+        pytest.param("llama", 4, marks=pytest.mark.slow),
+    ],
 )
 def test_ranks_with_uneven_or_replicated_heads_match_transformers(name, ranks, tmp_path):
     model = save_checkpoint(tmp_path, **MODELS[name])

@@ -63,6 +63,7 @@ def test_the_last_stage_has_fewer_layers_and_none_is_empty():
             assert [layer for stage in stages for layer in stage] == list(range(30))
 
 
+@pytest.mark.slow
 def test_more_stages_than_layers_are_refused_before_weights_load(model_copy):
     (model_copy / "model.safetensors").unlink()
     with pytest.raises(NanoserveError, match="pipeline_parallel_size is 3; the model has 2 layers"):
