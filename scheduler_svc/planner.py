@@ -48,7 +48,8 @@ class Planner:
         A `suspect` may have crashed the workers, and runs alone. Every preemption comes before the
         step gets its first chunk, so no preempted sequence is in the plan.
         """
-        # 1. Leave a suspect running alone, or else admit urgent requests, preempting if need be.
+        # 1. If there is a suspect, preempt everything else. Otherwise admit urgent requests,
+        # preempting if need be.
         if suspect:
             self.admission.preempt_all_but(suspect)
             queue: Iterable[Sequence] = [] if suspect in self.running else [suspect]

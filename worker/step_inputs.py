@@ -131,8 +131,8 @@ class StepInputs:
     def remember_sampled(self, step_tensors: StepTensors) -> None:
         """Keeps each slot's sampled token on the device, for a PENDING_TOKEN in a later plan.
 
-        A sequence with draft tokens has several samples, and any of them may be kept. That does no
-        harm, because the next plan for such a sequence always holds real token ids.
+        A sequence with draft tokens has several samples, and it is undefined which is stored.
+        That does no harm, because the next plan for such a sequence always holds real token ids.
         """
         self._last_sampled.scatter_(0, step_tensors.sample_slots, step_tensors.sampled_token_ids)
 

@@ -40,9 +40,9 @@ class SchedulingPolicy:
     def displaces(self, waiting: RequestInfo, running: RequestInfo) -> bool:
         """Whether the first request is so much more urgent that it need not wait for the second.
 
-        If so, it may preempt the second when it is new and needs room. It also does not wait for a
-        shared prefix that the second is computing, and their prompts do not share a step. For that
-        last rule, either of the two may be waiting or running.
+        If so, it may preempt the second, provided that it is new, needs room, and has the lower
+        key. It also does not wait for a shared prefix that the second is computing, and their
+        prompts do not share a step. For that last rule, either may be waiting or running.
         """
         return False
 
@@ -59,7 +59,7 @@ class SchedulingPolicy:
 
 
 class PriorityPolicy(SchedulingPolicy):
-    """Starts the lowest `priority` first, and lets it preempt requests with a higher number."""
+    """Starts the lowest `priority` first. It may preempt those behind it with a higher number."""
 
     # Waiting for this long makes up for one level of priority, so that no request starves.
     ageing_seconds = 60.0
