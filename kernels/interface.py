@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nanoserve.kernels.int8 import Weight
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 LORA_RANK_PADDING = 16
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -81,7 +81,29 @@ class AttentionHeads:
     query: int  # The number of query heads.
     kv: int  # The number of KV heads.
     size: int  # The number of elements in a head.
-    window: int = 0  # The sliding window in keys, the query's own included. 0 means no window.
+
+
+@dataclass(frozen=True)
+class AttentionParams:
+    """Describes how one layer's queries weigh the keys. Every back end takes the same description.
+
+    A score is `scale * (query . key)`. It is soft-capped, and then the position bias is added. The
+    softmax runs over the scores of the keys in range, and over the head's sink.
+    """
+
+    scale: float
+    # Without this, a query also sees the later keys of its sequence. A step must then hold the
+    # rest of the sequence, because a key that is not cached yet cannot be seen.
+    causal: bool = True
+    # A query sees only the keys that are less than this far from it. 0 means no limit.
+    window: int = 0
+    # A score becomes softcap * tanh(score / softcap). 0 leaves it as it is.
+    softcap: float = 0.0
+    # float32 [query heads]: a score that takes its share of the softmax, but has no value.
+    sinks: Tensor | None = None
+    # float32 [query heads, 2 * reach + 1]. A key's column is reach + its position - the query's
+    # position, and a key that is further away than `reach` takes the first or the last column.
+    position_bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -227,8 +249,15 @@ class Kernels(Protocol):
         that must not see it.
         """
 
-    def attention(self, qkv: Tensor, heads: AttentionHeads, cache: Tensor, batch: Batch) -> Tensor:
-        """Computes causal attention of the queries in `qkv` over their sequences' cached tokens.
+    def attention(
+        self,
+        qkv: Tensor,
+        heads: AttentionHeads,
+        params: AttentionParams,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """Computes the attention of the queries in `qkv` over their sequences' cached tokens.
 
         Returns [tokens, query heads * head size].
         """

@@ -3,7 +3,7 @@
 Each call lists its arguments in the order of the fields of the kernel's C++ struct.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -17,6 +17,7 @@ from nanoserve.kernels.int8 import Int8Weight, Weight, cached_head_bytes
 from nanoserve.kernels.interface import (
     Activation,
     AttentionHeads,
+    AttentionParams,
     Batch,
     BatchShape,
     LoraWeights,
@@ -40,9 +41,12 @@ class CpuKernels:
     min_block_size = 16
     needs_warmup = False
 
-    def __init__(self, instruction_set: str, num_threads: int) -> None:
+    def __init__(
+        self, instruction_set: str, num_threads: int, helper_cpus: Sequence[int] = ()
+    ) -> None:
+        """The caller's thread is one of `num_threads`. `helper_cpus` pins each of the others."""
         self.name = instruction_set
-        self._library = KernelLibrary(instruction_set, num_threads)
+        self._library = KernelLibrary(instruction_set, num_threads, helper_cpus)
         self._call = self._library.call
         self._weights = WeightArena()
         self._new_activation = ActivationPool().empty
@@ -145,7 +149,14 @@ class CpuKernels:
             *norm_arguments,
         )
 
-    def attention(self, qkv: Tensor, heads: AttentionHeads, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(
+        self,
+        qkv: Tensor,
+        heads: AttentionHeads,
+        params: AttentionParams,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
         out = self._new_activation(len(qkv), heads.query * heads.size)
         self._call(
             "attention",
@@ -158,7 +169,7 @@ class CpuKernels:
             batch.block_tables,
             batch.block_tables.shape[1],
             batch.block_size,
-            heads.window,
+            params.window,
             out,
         )
         return out

@@ -21,6 +21,8 @@ extern "C" {
 
 ThreadPool* pool_create(int num_threads) { return new ThreadPool(num_threads); }
 
+void pool_pin_helper(ThreadPool* pool, int helper, int cpu) { pool->pin_helper(helper, cpu); }
+
 void pool_destroy(ThreadPool* pool) { delete pool; }
 
 // Runs `calls` [count] in order, and stops at the first one that fails.

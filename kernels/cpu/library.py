@@ -4,7 +4,7 @@ import ctypes
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
@@ -51,12 +51,14 @@ def _load(instruction_set: str) -> ctypes.CDLL | None:
 class KernelLibrary:
     """The C++ kernels for one instruction set, with a thread pool of their own."""
 
-    def __init__(self, instruction_set: str, num_threads: int) -> None:
+    def __init__(self, instruction_set: str, num_threads: int, helper_cpus: Sequence[int]) -> None:
         library = _load(instruction_set)
         if library is None or instruction_set not in usable_instruction_sets():
             raise ValueError(f"the {instruction_set} kernels cannot run here")
         self._library = library
         self._pool = ctypes.c_void_p(library.pool_create(num_threads))
+        for helper, cpu in enumerate(helper_cpus):
+            library.pool_pin_helper(self._pool, helper, cpu)
         self._pool_lock = threading.Lock()  # The pool runs one kernel at a time.
         self._recorded_calls: bytearray | None = None
         destroy_pool = weakref.finalize(self, library.pool_destroy, self._pool)

@@ -4,6 +4,8 @@
 // then sleeps on a condition variable, so that an idle server uses no CPU.
 #include "pool.h"
 
+#include <pthread.h>
+
 ThreadPool::ThreadPool(int num_threads) : ranges_(num_threads) {
   for (int thread = 1; thread < num_threads; ++thread)
     helpers_.emplace_back([this, thread] { helper_loop(thread); });
@@ -17,6 +19,15 @@ ThreadPool::~ThreadPool() {
   }
   wake_.notify_all();
   for (std::thread& helper : helpers_) helper.join();
+}
+
+void ThreadPool::pin_helper([[maybe_unused]] int helper, [[maybe_unused]] int cpu) {
+#if defined(__linux__)
+  cpu_set_t cpus;
+  CPU_ZERO(&cpus);
+  CPU_SET(cpu, &cpus);
+  pthread_setaffinity_np(helpers_.at(helper).native_handle(), sizeof cpus, &cpus);
+#endif
 }
 
 // Divides the tasks evenly among the threads, wakes the helpers, and takes part in the work.

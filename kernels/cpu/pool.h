@@ -59,6 +59,9 @@ class ThreadPool {
   explicit ThreadPool(int num_threads);
   ~ThreadPool();
 
+  // Keeps a helper thread on one CPU. If the system refuses, the thread stays free to move.
+  void pin_helper(int helper, int cpu);
+
   // Runs `task(0)` to `task(count - 1)` in parallel, and returns when all of them are done.
   template <class Task>
   void parallel_for(int64_t count, const Task& task) {

@@ -22,6 +22,7 @@ from nanoserve.kernels.int8 import (
 from nanoserve.kernels.interface import (
     Activation,
     AttentionHeads,
+    AttentionParams,
     Batch,
     BatchShape,
     LoraWeights,
@@ -113,7 +114,14 @@ class ReferenceKernels:
             _apply_rope(key, cos_sin)
         _write_cache(cache, batch.slot_mapping, key, value)
 
-    def attention(self, qkv: Tensor, heads: AttentionHeads, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(
+        self,
+        qkv: Tensor,
+        heads: AttentionHeads,
+        params: AttentionParams,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
         queries, _, _ = _split_qkv(qkv, heads)
         block_size = batch.block_size
         token_ranges = pairwise(batch.query_starts.tolist())
@@ -128,10 +136,9 @@ class ReferenceKernels:
 
             # The letters are: query, key, KV head, query head in its group, and head dimension.
             query = queries[start:end].unflatten(1, (heads.kv, -1))
-            scores = torch.einsum("qhgd,hkd->hgqk", query, key) * heads.size**-0.5
-            distance = query_positions[:, None] - key_positions
-            is_masked = (distance < 0) | (distance >= (heads.window or seq_len))
-            weights = scores.masked_fill_(is_masked, -torch.inf).softmax(dim=-1)
+            products = torch.einsum("qhgd,hkd->hgqk", query, key).flatten(0, 1)
+            offsets = key_positions - query_positions[:, None]
+            weights = _attention_weights(products, offsets, params).unflatten(0, (heads.kv, -1))
             results.append(torch.einsum("hgqk,hkd->qhgd", weights, value).flatten(1))
         return torch.cat(results)
 
@@ -185,6 +192,27 @@ def _apply_rope(x: Tensor, cos_sin: Tensor) -> None:
     cos, sin = cos_sin[:, None].chunk(2, dim=-1)
     x1, x2 = x[..., :rotary_size].chunk(2, dim=-1)
     x[..., :rotary_size] = torch.cat((x1 * cos - x2 * sin, x2 * cos + x1 * sin), dim=-1)
+
+
+def _attention_weights(products: Tensor, offsets: Tensor, params: AttentionParams) -> Tensor:
+    """Turns `products` [heads, queries, keys] into the softmax's weights, of the same shape.
+
+    `offsets` [queries, keys] is each key's position minus each query's.
+    """
+    scores = products * params.scale
+    if params.softcap:
+        scores = params.softcap * torch.tanh(scores / params.softcap)
+    if params.position_bias is not None:
+        reach = params.position_bias.shape[1] // 2
+        scores += params.position_bias[:, offsets.clamp(-reach, reach) + reach]
+    if params.causal:
+        scores.masked_fill_(offsets > 0, -torch.inf)
+    if params.window:
+        scores.masked_fill_(offsets.abs() >= params.window, -torch.inf)
+    if params.sinks is None:
+        return scores.softmax(dim=-1)
+    sinks = params.sinks[:, None, None].expand(-1, len(offsets), 1)
+    return torch.cat([scores, sinks], dim=-1).softmax(dim=-1)[..., :-1]
 
 
 def _write_cache(cache: Tensor, slots: Tensor, key: Tensor, value: Tensor) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from nanoserve.kernels.int8 import Int8Weight, dequantize
-from nanoserve.kernels.interface import Batch, LoraWeights, SamplingMetadata
+from nanoserve.kernels.interface import AttentionParams, Batch, LoraWeights, SamplingMetadata
 from nanoserve.worker.models.config import Rope
 from nanoserve.worker.models.rotary import rotation_table
 from nanoserve.worker.step_inputs import sampling_keys
@@ -106,15 +106,32 @@ def make_sampling_metadata(rng_keys, vocab_size, temperature=1.0, top_p=1.0, min
     )
 
 
+def attention_params(heads, **options):
+    """Returns causal attention at the usual scale, except where `options` say otherwise."""
+    return AttentionParams(**{"scale": heads.size**-0.5, **options})
+
+
 def attend(
-    kernels, qkv, heads, dtype, steps, block_size=16, norms=None, cache=None, shared=(), rope=None
+    kernels,
+    qkv,
+    heads,
+    dtype,
+    steps,
+    block_size=16,
+    norms=None,
+    cache=None,
+    shared=(),
+    rope=None,
+    **options,
 ):
     """Runs RoPE, the cache write and attention for each step. Returns all results, by sequence.
 
     `qkv` has a tensor for each sequence, and `dtype` is the cache's. Each step is a list of
     (sequence, first position, end position). `shared` says, for each sequence, how many of its
-    first tokens are in the blocks of sequence 0, as after a prefix cache hit.
+    first tokens are in the blocks of sequence 0, as after a prefix cache hit. `options` are fields
+    of AttentionParams.
     """
+    params = to_device(attention_params(heads, **options), kernels.device)
     seq_lens = [len(sequence) for sequence in qkv]
     tables = shuffled_tables(seq_lens, block_size)
     for table, num_shared_tokens in zip(tables, shared, strict=False):
@@ -132,7 +149,7 @@ def attend(
         batch = to_device(make_batch(chunks, tables, block_size), kernels.device)
         tokens = torch.cat([qkv[row][start:end] for row, start, end in chunks]).to(kernels.device)
         kernels.rope_and_cache(tokens, heads, norms, rope_table, cache, batch)
-        out = kernels.attention(tokens, heads, cache, batch)
+        out = kernels.attention(tokens, heads, params, cache, batch)
         chunk_results = out.split(batch.query_starts.diff().tolist())
         for (row, _, _), result in zip(chunks, chunk_results, strict=True):
             results[row].append(result.to("cpu", torch.float32, copy=True))
@@ -199,3 +216,21 @@ def sample(kernels, logits, seeds=None, positions=None, vocab_size=None, **optio
     out = torch.full((len(logits),), -7, dtype=torch.int32, device=kernels.device)
     kernels.sample(logits.to(kernels.device, copy=True), to_device(metadata, kernels.device), out)
     return out.tolist()
+
+
+def attention_variants(heads):
+    """Returns options of `attend` that use each part of AttentionParams, alone and together."""
+    generator = torch.Generator().manual_seed(0)
+    sinks = 2 + 3 * torch.randn(heads.query, generator=generator)
+    position_bias = torch.randn(heads.query, 2 * 37 + 1, generator=generator)
+    everything = {"scale": 0.3, "softcap": 2.0, "sinks": sinks, "position_bias": position_bias}
+    return {
+        "scale": {"scale": 0.3},
+        "softcap": {"softcap": 1.5},
+        "sinks": {"sinks": sinks},
+        "position bias": {"position_bias": position_bias},
+        "whole": {"causal": False},
+        "window on both sides": {"causal": False, "window": 40},
+        "everything, causal": {**everything, "window": 100},
+        "everything, whole": {**everything, "causal": False},
+    }

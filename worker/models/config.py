@@ -109,7 +109,7 @@ class ModelConfig:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
-    query_scale: float = 1.0  # applies on top of 1 / sqrt(head_size), and only with qk_norm
+    attention_scale: float | None = None  # None means 1 / sqrt(head_size)
     activation: Literal["silu", "gelu_tanh"] = "silu"
     fused_projections: bool = False  # the checkpoint has qkv_proj and gate_up_proj
     norm_offset: float = 0.0  # this is added to every norm's weights

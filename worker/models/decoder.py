@@ -30,7 +30,7 @@ class Attention:
         qk_norms = None
         if config.qk_norm:
             size = config.head_size
-            query_norm = _norm(parts, config, f"{name}.q_norm", size, config.query_scale)
+            query_norm = _norm(parts, config, f"{name}.q_norm", size)
             qk_norms = query_norm, _norm(parts, config, f"{name}.k_norm", size)
         self.attend = PagedAttention(parts, config, layer, qk_norms)
         query = self.attend.query
@@ -139,6 +139,6 @@ def _build_layer(parts: Parts, config: ModelConfig, name: str, layer: int) -> li
     ]
 
 
-def _norm(parts: Parts, config: ModelConfig, name: str, size: int, scale: float = 1) -> NormParams:
+def _norm(parts: Parts, config: ModelConfig, name: str, size: int) -> NormParams:
     weight = parts.tensor(f"{name}.weight", size)
-    return NormParams((weight + config.norm_offset) * scale, config.norm_epsilon)
+    return NormParams(weight + config.norm_offset, config.norm_epsilon)

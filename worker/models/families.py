@@ -92,7 +92,7 @@ def gemma3(raw: RawConfig) -> ModelConfig:
         config,
         window_rope=window_rope,
         qk_norm=True,
-        query_scale=(config.head_size / read(fields, "query_pre_attn_scalar", float)) ** 0.5,
+        attention_scale=read(fields, "query_pre_attn_scalar", float) ** -0.5,
         norm_offset=1.0,
         output_norms=True,
         embedding_scale=config.hidden_size**0.5,

@@ -34,7 +34,6 @@ class FullAttentionSpec(CacheSpec):
 
     @property
     def heads(self) -> AttentionHeads:
-        """The description that the attention kernels take."""
         return AttentionHeads(self.num_heads, self.num_kv_heads, self.head_size)
 
     def bytes_per_token(self, kernels: Kernels) -> int:
@@ -52,10 +51,6 @@ class SlidingWindowSpec(FullAttentionSpec):
     """
 
     window: int
-
-    @property
-    def heads(self) -> AttentionHeads:
-        return AttentionHeads(self.num_heads, self.num_kv_heads, self.head_size, self.window)
 
 
 class KVCache:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.kernels.int8 import dequantize
-from nanoserve.kernels.interface import Batch, LoraWeights, NormParams
+from nanoserve.kernels.interface import AttentionParams, Batch, LoraWeights, NormParams
 from nanoserve.worker.distributed.shards import Shard, shard_heads
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.kv_cache import FullAttentionSpec, SlidingWindowSpec
@@ -119,8 +119,10 @@ class PagedAttention:
         shape = len(query_heads.part), len(kv_heads.part), config.head_size, parts.kv_cache.dtype
         spec = FullAttentionSpec(*shape)
         rope = config.rope
+        window = 0
         if layer in config.window_layers:
-            spec = SlidingWindowSpec(*shape, config.window)
+            window = config.window
+            spec = SlidingWindowSpec(*shape, window)
             rope = config.window_rope or rope
         parts.kv_cache.register(layer, spec)
 
@@ -128,6 +130,8 @@ class PagedAttention:
         self._kv_cache = parts.kv_cache
         self._layer = layer
         self._heads = spec.heads
+        scale = config.attention_scale or config.head_size**-0.5
+        self._params = AttentionParams(scale, window=window)
         self._qkv_width = len(self.query.part) + 2 * len(self.kv.part)
         self._rotations = parts.rotations(rope, config.head_size)
         self._qk_norms = qk_norms
@@ -141,7 +145,7 @@ class PagedAttention:
         cache = self._kv_cache[self._layer]
         qkv = qkv.to(kernels.activation_dtype).contiguous()
         kernels.rope_and_cache(qkv, self._heads, self._qk_norms, self._rotations, cache, batch)
-        return kernels.attention(qkv, self._heads, cache, batch)
+        return kernels.attention(qkv, self._heads, self._params, cache, batch)
 
 
 class Vocabulary:
