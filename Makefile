@@ -15,6 +15,7 @@ PYTHONS := $(PYTHON) python3.14 python3.13 python3.12 python3.11
 GPU_DEVICES := $(wildcard /dev/nvidiactl /dev/dxg)
 OWN_SOURCE = $(shell $(BIN)/pip config list | grep -E 'index-url|find-links')
 TORCH_INDEX ?= $(if $(GPU_DEVICES)$(OWN_SOURCE),,https://download.pytorch.org/whl/cpu)
+KERNEL_SOURCES := $(wildcard $(addprefix kernels/cpu/,*.cpp *.h */*.cpp */*.h))
 BENCHMARKS := chaos compare efficiency latency long relay replicas scale scheduling soak
 # Cases of benchmarks.compare that have a target of their own.
 COMPARISONS := lora margins profiler ranks speculation structured
@@ -78,7 +79,7 @@ $(BIN)/pip:
 	done; echo "This needs Python 3.11 to 3.14. Name one: make PYTHON=/path/to/python" >&2; exit 1
 
 # The install is editable, so Python changes apply at once. C++ changes make this rule run again.
-$(RUNNABLE): pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/cpu/*.cpp kernels/cpu/*.h) | $(BIN)/pip
+$(RUNNABLE): pyproject.toml constraints.txt CMakeLists.txt $(KERNEL_SOURCES) | $(BIN)/pip
 	@echo "Setting up .venv and compiling the kernels; the first time takes a few minutes."
 	@$(PIP) pip
 	@test -z "$(TORCH_INDEX)" || $(PIP) --no-deps --index-url "$(TORCH_INDEX)" torch \

@@ -4,8 +4,9 @@ Three back ends implement them: reference/ in plain torch, cpu/ in C++, and gpu/
 Activations are contiguous [tokens, features] tensors.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -205,10 +206,25 @@ class Kernels(Protocol):
         shard get zeros.
         """
 
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, gate: Activation | None = None) -> Tensor:
         """Returns x @ weight.T + bias. `x` is [tokens, inputs], and the result [tokens, outputs].
 
         For an int8 weight, `x` is first quantized to int8 in groups of ACTIVATION_GROUP_SIZE.
+        With a `gate`, it returns `act_and_mul` of that result, bit for bit.
+        """
+
+    def grouped_linear(
+        self,
+        x: Tensor,
+        weights: Sequence[Matrix],
+        row_starts: Sequence[int],
+        x_rows: Tensor | None = None,
+        gate: Activation | None = None,
+    ) -> Tensor:
+        """Does `linear` for several groups of rows, with a weight of the same shape for each.
+
+        Group g has the result's rows from row_starts[g] up to row_starts[g + 1]. `x_rows` (int64)
+        names the row of `x` for each row of the result. Without it, they are the same rows.
         """
 
     def add_lora(
@@ -295,3 +311,20 @@ class Kernels(Protocol):
 
     def drop_captures(self) -> None:
         """Frees all the captured steps. They must not be replayed afterwards."""
+
+
+def linear_by_groups(
+    kernels: Kernels,
+    x: Tensor,
+    weights: Sequence[Matrix],
+    row_starts: Sequence[int],
+    x_rows: Tensor | None = None,
+    gate: Activation | None = None,
+) -> Tensor:
+    """Implements `grouped_linear` with one call of `linear` for each group."""
+    results = []
+    for weight, (start, end) in zip(weights, pairwise(row_starts), strict=True):
+        if start < end:
+            rows = x[start:end] if x_rows is None else x[x_rows[start:end]]
+            results.append(kernels.linear(rows, weight, gate))
+    return torch.cat(results)

@@ -238,7 +238,11 @@ class Settings:
         str,
         _WORKER,
         "The build of the CPU kernels to use. auto picks the fastest that the processor supports.",
-        choices=("auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"),
+        choices=(
+            "auto",
+            *("avx512_bf16", "avx512", "avx_vnni", "avx2", "neon_dotprod", "portable"),
+            "reference",
+        ),
     )
     num_threads: int | None = _setting(
         None,

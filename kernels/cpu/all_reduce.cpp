@@ -19,12 +19,15 @@ struct Mailbox {
 
 // The arguments of `all_reduce`, which sums `x` in place.
 struct AllReduceArguments {
-  Mailbox* mailboxes;  // [world_size]
-  int64_t fd;          // The mailboxes' file. Each rank keeps the byte at its own index locked.
+  void* mailboxes;  // A Mailbox for each rank.
+  int64_t fd;       // The mailboxes' file. Each rank keeps the byte at its own index locked.
   int64_t rank;
   int64_t world_size;
   float* x;  // [count]
   int64_t count;
+  FIELDS(mailboxes, fd, rank, world_size, x, count)
+
+  Mailbox& mailbox(int64_t owner) const { return static_cast<Mailbox*>(mailboxes)[owner]; }
 };
 
 namespace {
@@ -43,7 +46,7 @@ bool is_alive(const AllReduceArguments& args, int64_t rank) {
 // Waits until `rank` has published the chunk. Throws RankLost if the rank has left without it.
 void wait_for_chunk(const AllReduceArguments& args, int64_t rank, int64_t chunk_number) {
   auto is_published = [&] {
-    return args.mailboxes[rank].num_published.load(std::memory_order_acquire) >= chunk_number;
+    return args.mailbox(rank).num_published.load(std::memory_order_acquire) >= chunk_number;
   };
   if (is_published() || spin_until(is_published)) return;
   while (!is_published()) {
@@ -53,10 +56,8 @@ void wait_for_chunk(const AllReduceArguments& args, int64_t rank, int64_t chunk_
   }
 }
 
-}  // namespace
-
 void all_reduce(ThreadPool&, const AllReduceArguments& args) {
-  Mailbox& own = args.mailboxes[args.rank];
+  Mailbox& own = args.mailbox(args.rank);
   for (int64_t first = 0; first < args.count; first += kChunkFloats) {
     float* x = args.x + first;
     const int64_t count = std::min(kChunkFloats, args.count - first);
@@ -65,7 +66,7 @@ void all_reduce(ThreadPool&, const AllReduceArguments& args) {
     own.num_published.store(chunk_number, std::memory_order_release);
     for (int64_t rank = 0; rank < args.world_size; ++rank) {
       wait_for_chunk(args, rank, chunk_number);
-      const float* chunk = args.mailboxes[rank].buffers[chunk_number % 2];
+      const float* chunk = args.mailbox(rank).buffers[chunk_number % 2];
       if (rank == 0) {
         std::copy_n(chunk, count, x);
       } else {
@@ -74,3 +75,7 @@ void all_reduce(ThreadPool&, const AllReduceArguments& args) {
     }
   }
 }
+
+}  // namespace
+
+EXPORT_KERNEL(all_reduce)

@@ -1,20 +1,23 @@
 """The CPU back end, which calls the C++ kernels in this folder.
 
-Each call lists its arguments in the order of the fields of the kernel's C++ struct.
+The keywords of each call are the fields of the kernel's C++ struct.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from nanoserve.kernels.cpu.all_reduce_memory import AllReduceMemory
-from nanoserve.kernels.cpu.library import DTYPE_CODES, KernelArgument, KernelLibrary
+from nanoserve.kernels.cpu.arguments import Arguments
+from nanoserve.kernels.cpu.library import KernelLibrary
 from nanoserve.kernels.host_memory import ActivationPool, WeightArena, lazy_zeros, non_owning_view
 from nanoserve.kernels.int8 import Int8Weight, Weight, cached_head_bytes
 from nanoserve.kernels.interface import (
+    MAX_HEAD_SIZE,
     Activation,
     AttentionHeads,
     AttentionParams,
@@ -26,8 +29,11 @@ from nanoserve.kernels.interface import (
     SamplingMetadata,
 )
 
-_MATRIX_PADDING = 32  # This equals kPairOutputs and kChunkInputs in panels.h.
-_HEAD_PADDING = 16  # KvCache in kernel.h pads a head in the same way.
+# These equal kPanelOutputs and kChunkInputs in matmul/panels.h, and kHeadPadding in kv_cache.h.
+_PANEL_OUTPUTS = 16
+_CHUNK_INPUTS = 32
+_HEAD_PADDING = 16
+_GATE_CODES = {None: 0, "silu": 1, "gelu_tanh": 2}  # These are the values of Gate in kernel.h.
 # A larger prefill step is not recorded, because Python takes only a small share of its time.
 _MAX_RECORDED_PREFILL_TOKENS = 32
 
@@ -46,28 +52,32 @@ class CpuKernels:
     ) -> None:
         """The caller's thread is one of `num_threads`. `helper_cpus` pins each of the others."""
         self.name = instruction_set
-        self._library = KernelLibrary(instruction_set, num_threads, helper_cpus)
-        self._call = self._library.call
+        self.library = KernelLibrary(instruction_set, num_threads, helper_cpus)
+        self._call = self.library.call
         self._weights = WeightArena()
         self._new_activation = ActivationPool().empty
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         values = weight.values if isinstance(weight, Int8Weight) else weight
         outputs, inputs = values.shape
-        padded_outputs = _round_up(outputs, _MATRIX_PADDING)
-        padded_inputs = _round_up(inputs, _MATRIX_PADDING)
-        data = self._weights.zeros(padded_outputs * padded_inputs, values.dtype)
+        half_outputs = -(-outputs // 2)
+        padded_half = _round_up(half_outputs, _PANEL_OUTPUTS)
+        data = self._weights.zeros(2 * padded_half * _round_up(inputs, _CHUNK_INPUTS), values.dtype)
         matrix = Matrix(data, outputs, inputs, bias)
         if isinstance(weight, Int8Weight):
-            scales = functional.pad(weight.scales.T, (0, padded_outputs - outputs)).contiguous()
+            # The scales are padded as the panels are, at the end of each half of the outputs.
+            halves = weight.scales.T.tensor_split([half_outputs], dim=1)
+            padded = [functional.pad(half, (0, padded_half - half.shape[1])) for half in halves]
+            scales = torch.cat(padded, dim=1).contiguous()
             matrix = replace(matrix, scales=scales, group_size=weight.group_size)
-        self._call("pack", *_matrix_arguments(matrix), values.contiguous())
+        self._call("pack", **_matrix_fields(matrix), source=values.contiguous())
         return matrix
 
     def new_cache(
         self, num_layers: int, num_tokens: int, heads: AttentionHeads, dtype: torch.dtype
     ) -> list[Tensor]:
-        """Each layer's cache is a flat tensor. KvCache in kernel.h defines its layout."""
+        """Each layer's cache is a flat tensor. KvCache in kv_cache.h defines its layout."""
+        assert heads.size <= MAX_HEAD_SIZE
         num_elements = num_tokens * self.cache_bytes_per_token(heads, dtype) // dtype.itemsize
         return list(lazy_zeros((num_layers, num_elements), dtype))
 
@@ -78,14 +88,45 @@ class CpuKernels:
         num_tokens = len(token_ids)
         out = self._new_activation(num_tokens, table.inputs)
         self._call(
-            "embed", *_matrix_arguments(table), token_ids, num_tokens, first_id, float(scale), out
+            "embed",
+            **_matrix_fields(table),
+            token_ids=token_ids,
+            rows=num_tokens,
+            first_id=first_id,
+            scale=scale,
+            out=out,
         )
         return out
 
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        x = _as_activation(x)
-        out = self._new_activation(len(x), weight.outputs)
-        self._call("linear", *_matrix_arguments(weight), x, weight.bias, len(x), out)
+    def linear(self, x: Tensor, weight: Matrix, gate: Activation | None = None) -> Tensor:
+        return self.grouped_linear(x, [weight], [0, len(x)], gate=gate)
+
+    def grouped_linear(
+        self,
+        x: Tensor,
+        weights: Sequence[Matrix],
+        row_starts: Sequence[int],
+        x_rows: Tensor | None = None,
+        gate: Activation | None = None,
+    ) -> Tensor:
+        ranges = [
+            dict(_matrix_fields(weight), bias=weight.bias, first_row=start, num_rows=end - start)
+            for weight, (start, end) in zip(weights, pairwise(row_starts), strict=True)
+            if start < end
+        ]
+        num_rows = row_starts[-1]
+        outputs = weights[0].outputs
+        out = self._new_activation(num_rows, outputs // 2 if gate else outputs)
+        self._call(
+            "linear",
+            ranges=ranges,
+            x=_as_activation(x),
+            num_x_rows=x.shape[0],
+            x_rows=x_rows,
+            num_rows=num_rows,
+            gate=_GATE_CODES[gate],
+            out=out,
+        )
         return out
 
     def add_lora(
@@ -95,33 +136,43 @@ class CpuKernels:
         num_tokens, num_inputs = x.shape
         self._call(
             "add_lora",
-            weight.down,
-            weight.up,
-            DTYPE_CODES[weight.down.dtype],
-            num_slots,
-            max_lora_rank,
-            num_inputs,
-            weight.outputs,
-            weight.lora_ranks,
-            _as_activation(x),
-            slots,
-            num_tokens,
-            out[:, first_column:],
-            out.shape[1],
+            down=weight.down,
+            up=weight.up,
+            dtype=weight.down.dtype,
+            num_slots=num_slots,
+            max_lora_rank=max_lora_rank,
+            inputs=num_inputs,
+            outputs=weight.outputs,
+            lora_ranks=weight.lora_ranks,
+            x=_as_activation(x),
+            row_slots=slots,
+            rows=num_tokens,
+            out=out,
+            out_width=out.shape[1],
+            first_column=first_column,
         )
 
     def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: NormParams) -> Tensor:
         rows, size = residual.shape
         out = self._new_activation(rows, size)
-        self._call("add_rms_norm", update, residual, norm.weight, norm.epsilon, rows, size, out)
+        self._call(
+            "add_rms_norm",
+            update=update,
+            residual=residual,
+            weight=norm.weight,
+            epsilon=norm.epsilon,
+            rows=rows,
+            size=size,
+            out=out,
+        )
         return out
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         rows = len(gate_up)
         size = gate_up.shape[1] // 2
         out = self._new_activation(rows, size)
-        is_gelu = activation == "gelu_tanh"
-        self._call("act_and_mul", gate_up, int(is_gelu), rows, size, out)
+        code = _GATE_CODES[activation]
+        self._call("act_and_mul", gate_up=gate_up, activation=code, rows=rows, size=size, out=out)
         return out
 
     def rope_and_cache(
@@ -133,20 +184,19 @@ class CpuKernels:
         cache: Tensor,
         batch: Batch,
     ) -> None:
-        norm_arguments: tuple[KernelArgument, ...] = (None, None, 0.0)
-        if qk_norms is not None:
-            query_norm, key_norm = qk_norms
-            norm_arguments = (query_norm.weight, key_norm.weight, query_norm.epsilon)
+        query_norm, key_norm = qk_norms or (None, None)
         self._call(
             "rope_and_cache",
-            *_cache_arguments(cache, heads),
-            qkv,
-            len(qkv),
-            batch.rope_rows,
-            batch.slot_mapping,
-            rope_table,
-            rope_table.shape[1],
-            *norm_arguments,
+            **_cache_fields(cache, heads),
+            qkv=qkv,
+            num_tokens=len(qkv),
+            rope_rows=batch.rope_rows,
+            slot_mapping=batch.slot_mapping,
+            rope_table=rope_table,
+            rotary_size=rope_table.shape[1],
+            query_norm=query_norm.weight if query_norm else None,
+            key_norm=key_norm.weight if key_norm else None,
+            epsilon=query_norm.epsilon if query_norm else 0,
         )
 
     def attention(
@@ -158,19 +208,27 @@ class CpuKernels:
         batch: Batch,
     ) -> Tensor:
         out = self._new_activation(len(qkv), heads.query * heads.size)
+        bias = params.position_bias
         self._call(
             "attention",
-            *_cache_arguments(cache, heads),
-            qkv,
-            len(batch.table_rows),
-            batch.positions,
-            batch.query_starts,
-            batch.table_rows,
-            batch.block_tables,
-            batch.block_tables.shape[1],
-            batch.block_size,
-            params.window,
-            out,
+            **_cache_fields(cache, heads),
+            scale=params.scale,
+            softcap=params.softcap,
+            position_bias=bias,
+            bias_reach=0 if bias is None else bias.shape[1] // 2,
+            causal=params.causal,
+            window=params.window,
+            sinks=params.sinks,
+            qkv=qkv,
+            num_sequences=len(batch.table_rows),
+            positions=batch.positions,
+            query_starts=batch.query_starts,
+            seq_lens=batch.seq_lens,
+            table_rows=batch.table_rows,
+            block_tables=batch.block_tables,
+            table_width=batch.block_tables.shape[1],
+            block_size=batch.block_size,
+            out=out,
         )
         return out
 
@@ -180,28 +238,29 @@ class CpuKernels:
         Unlike a collective of torch.distributed, this call can be part of a recorded step.
         """
         self._call(
-            "all_reduce", shared.mailboxes, shared.fd, shared.rank, shared.world_size, x, x.numel()
+            "all_reduce",
+            mailboxes=shared.mailboxes,
+            fd=shared.fd,
+            rank=shared.rank,
+            world_size=shared.world_size,
+            x=x,
+            count=x.numel(),
         )
         return x
 
     def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
-        self._call("apply_token_bitmask", logits, logits.shape[1], rows, len(rows), bitmask)
+        self._call(
+            "apply_token_bitmask",
+            logits=logits,
+            width=logits.shape[1],
+            rows=rows,
+            num_rows=len(rows),
+            bitmask=bitmask,
+        )
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
         rows, width = logits.shape
-        self._call(
-            "sample",
-            logits,
-            rows,
-            width,
-            metadata.temperature,
-            metadata.top_p,
-            metadata.min_p,
-            metadata.top_k,
-            metadata.vocab_size,
-            metadata.rng_keys,
-            out,
-        )
+        self._call("sample", logits=logits, rows=rows, width=width, **vars(metadata), out=out)
 
     def replay_shape(self, shape: BatchShape, largest: BatchShape) -> BatchShape | None:
         """Steps are never padded, because recording one costs no more than running it eagerly."""
@@ -210,7 +269,7 @@ class CpuKernels:
         return None
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        with self._library.recording() as run_recorded_calls:
+        with self.library.recording() as run_recorded_calls:
             result = non_owning_view(step())
 
         def replay() -> Tensor:
@@ -234,12 +293,24 @@ def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def _matrix_arguments(matrix: Matrix) -> tuple[KernelArgument, ...]:
-    """The fields of PackedMatrix in panels.h."""
-    dtype_code = DTYPE_CODES[matrix.data.dtype]
-    return matrix.data, dtype_code, matrix.outputs, matrix.inputs, matrix.scales, matrix.group_size
+def _matrix_fields(matrix: Matrix) -> Arguments:
+    """The fields of PackedMatrix in matmul/panels.h."""
+    return {
+        "panels": matrix.data,
+        "dtype": matrix.data.dtype,
+        "outputs": matrix.outputs,
+        "inputs": matrix.inputs,
+        "scales": matrix.scales,
+        "group_size": matrix.group_size,
+    }
 
 
-def _cache_arguments(cache: Tensor, heads: AttentionHeads) -> tuple[KernelArgument, ...]:
-    """The fields that RopeArguments and AttentionArguments both begin with."""
-    return cache, DTYPE_CODES[cache.dtype], heads.query, heads.kv, heads.size
+def _cache_fields(cache: Tensor, heads: AttentionHeads) -> Arguments:
+    """The fields of LayerCache in kv_cache.h."""
+    return {
+        "cache": cache,
+        "cache_dtype": cache.dtype,
+        "num_heads": heads.query,
+        "num_kv_heads": heads.kv,
+        "head_size": heads.size,
+    }

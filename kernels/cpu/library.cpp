@@ -1,20 +1,21 @@
 // The entry points that library.py calls through ctypes.
 //
-// Python packs each kernel call into a KernelCall, and `run_calls` runs an array of them. An eager
-// call is an array of one, and a recorded step is an array of all the step's calls.
+// `run_calls` runs kernel calls that lie one after another in memory. An eager call is one of them,
+// and a recorded step is all the step's calls.
 #include <new>
-#include <string_view>
 
 #include "kernel.h"
 
-// A kernel and the bytes of its arguments struct. Its size is _CALL_BYTES in library.py.
-struct KernelCall {
-  void (*kernel)(ThreadPool&, const void* arguments);
-  uint64_t arguments[15];
+// The start of a call. It is _CALL_HEADER in library.py. The kernel's argument block follows it, and
+// then the items of the block's lists.
+struct CallHeader {
+  const Kernel* kernel;
+  int32_t block_bytes;
+  int32_t list_bytes;
 };
 
 // The result of `run_calls`. library.py turns each failure into an exception.
-enum Status : int { kOk = 0, kOutOfMemory = 1, kRankLost = 2 };
+enum Status : int { kOk = 0, kOutOfMemory = 1, kRankLost = 2, kWrongBlockSize = 3 };
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -23,36 +24,28 @@ ThreadPool* pool_create(int num_threads) { return new ThreadPool(num_threads); }
 
 void pool_pin_helper(ThreadPool* pool, int helper, int cpu) { pool->pin_helper(helper, cpu); }
 
+int64_t pool_take_largest_job(ThreadPool* pool) { return pool->take_largest_job(); }
+
 void pool_destroy(ThreadPool* pool) { delete pool; }
 
-// Runs `calls` [count] in order, and stops at the first one that fails.
-Status run_calls(ThreadPool* pool, const KernelCall* calls, int64_t count) {
+const char* describe_arguments(const Kernel* kernel) { return kernel->description.c_str(); }
+
+// Runs the calls in `calls` [num_bytes] in order, and stops at the first one that fails.
+Status run_calls(ThreadPool* pool, const char* calls, int64_t num_bytes) {
   try {
-    for (const KernelCall* call = calls; call < calls + count; ++call)
-      call->kernel(*pool, call->arguments);
+    for (const char* call = calls; call < calls + num_bytes;) {
+      const auto header = read<CallHeader>(call);
+      if (header.block_bytes != header.kernel->block_bytes) return kWrongBlockSize;
+      pool->scratch.reset();
+      header.kernel->run(*pool, call + sizeof header);
+      call += sizeof header + header.block_bytes + header.list_bytes;
+    }
     return kOk;
   } catch (const std::bad_alloc&) {
     return kOutOfMemory;
   } catch (const RankLost&) {
     return kRankLost;
   }
-}
-
-// Whether this processor can run the named build. Call it only in the portable build, because in
-// another build this function may itself use instructions that the processor lacks.
-bool processor_supports(const char* instruction_set) {
-  const std::string_view name = instruction_set;
-#if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-  if (name == "avx2") return avx2;
-  if (name == "avx512") return avx512;
-#if defined(NANOSERVE_HAS_AVX512_BF16)
-  if (name == "avx512_bf16") return avx512 && __builtin_cpu_supports("avx512bf16");
-#endif
-#endif
-  return name == "portable";
 }
 
 }  // extern "C"

@@ -1,6 +1,7 @@
 """Loads the compiled C++ kernels through ctypes, and runs or records calls to them."""
 
 import ctypes
+import json
 import struct
 import threading
 import weakref
@@ -9,21 +10,19 @@ from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 
-import torch
 from torch import Tensor
 
+from nanoserve.kernels.cpu.arguments import ArgumentBlock
 from nanoserve.kernels.interface import RankLostError
 
-INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "portable")  # The fastest comes first.
-# These are the values of DType in simd.h.
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+# The builds of CMakeLists.txt. The fastest comes first.
+INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx_vnni", "avx2", "neon_dotprod", "portable")
 
-# These are sizeof(KernelCall) and the values of Status in library.cpp.
-_CALL_BYTES = 128
+# These are CallHeader and the values of Status in library.cpp.
+_CALL_HEADER = struct.Struct("Qii")
 _STATUS_OUT_OF_MEMORY = 1
 _STATUS_RANK_LOST = 2
-
-KernelArgument = Tensor | int | float | None
+_STATUS_WRONG_BLOCK_SIZE = 3
 
 
 def usable_instruction_sets() -> list[str]:
@@ -31,6 +30,7 @@ def usable_instruction_sets() -> list[str]:
     portable = _load("portable")
     if portable is None:
         return []
+    portable.processor_supports.restype = ctypes.c_bool
     supported = [name for name in INSTRUCTION_SETS if portable.processor_supports(name.encode())]
     return [name for name in supported if _load(name) is not None]
 
@@ -42,8 +42,9 @@ def _load(instruction_set: str) -> ctypes.CDLL | None:
     if spec is None:
         return None
     library = ctypes.CDLL(spec.origin)
-    library.processor_supports.restype = ctypes.c_bool
     library.pool_create.restype = ctypes.c_void_p
+    library.pool_take_largest_job.restype = ctypes.c_int64
+    library.describe_arguments.restype = ctypes.c_char_p
     library.run_calls.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64]
     return library
 
@@ -60,27 +61,26 @@ class KernelLibrary:
         for helper, cpu in enumerate(helper_cpus):
             library.pool_pin_helper(self._pool, helper, cpu)
         self._pool_lock = threading.Lock()  # The pool runs one kernel at a time.
+        self._kernels: dict[str, tuple[int, ArgumentBlock]] = {}  # Each one's address and block.
         self._recorded_calls: bytearray | None = None
         destroy_pool = weakref.finalize(self, library.pool_destroy, self._pool)
         # The pool must survive the interpreter's exit, when a daemon thread may still use it.
         destroy_pool.atexit = False
 
-    def call(self, kernel: str, *arguments: KernelArgument) -> None:
+    def call(self, kernel: str, /, **arguments: object) -> None:
         """Runs the named kernel, or appends the call to the current recording.
 
-        A tensor is passed as a pointer, None as null, an int as int64, and a float as double.
+        The keywords are the fields of the kernel's C++ struct.
         """
-        address = ctypes.c_void_p.from_buffer(getattr(self._library, kernel)).value
-        values = [
-            argument.data_ptr() if isinstance(argument, Tensor) else argument or 0
-            for argument in arguments
-        ]
-        layout = "".join("d" if isinstance(argument, float) else "q" for argument in arguments)
-        packed_call = struct.pack(f"q{layout}", address, *values).ljust(_CALL_BYTES, b"\0")
+        if kernel not in self._kernels:
+            self._kernels[kernel] = self._find_kernel(kernel)
+        address, block = self._kernels[kernel]
+        packed = block.pack(arguments)
+        header = _CALL_HEADER.pack(address, block.num_bytes, len(packed) - block.num_bytes)
         if self._recorded_calls is None:
-            self._run(packed_call)
+            self._run(header + packed)
         else:
-            self._recorded_calls += packed_call
+            self._recorded_calls += header + packed
 
     @contextmanager
     def recording(self) -> Iterator[Callable[[], None]]:
@@ -95,10 +95,24 @@ class KernelLibrary:
         finally:
             self._recorded_calls = None
 
+    def take_largest_job(self) -> int:
+        """Returns the most tasks that one parallel loop has had since this was last called."""
+        with self._pool_lock:
+            return int(self._library.pool_take_largest_job(self._pool))
+
+    def _find_kernel(self, name: str) -> tuple[int, ArgumentBlock]:
+        get_kernel = getattr(self._library, f"kernel_{name}")
+        get_kernel.restype = ctypes.c_void_p
+        address = get_kernel()
+        fields = json.loads(self._library.describe_arguments(ctypes.c_void_p(address)))
+        return address, ArgumentBlock(name, fields, Tensor.data_ptr)
+
     def _run(self, calls: bytes) -> None:
         with self._pool_lock:
-            status = self._library.run_calls(self._pool, calls, len(calls) // _CALL_BYTES)
+            status = self._library.run_calls(self._pool, calls, len(calls))
         if status == _STATUS_OUT_OF_MEMORY:
             raise MemoryError("the kernels could not allocate their scratch space")
         if status == _STATUS_RANK_LOST:
             raise RankLostError("another rank has left")
+        if status == _STATUS_WRONG_BLOCK_SIZE:
+            raise TypeError("a kernel's arguments do not have the size of its struct")

@@ -1,12 +1,12 @@
 // The kernels that use a packed weight matrix: `pack` builds one, `embed` looks up its rows, and
-// `linear` multiplies by it. panels.h describes the layout and the multiplication's outer loops.
-// This file adds the microkernel for float weights, and picks the microkernel by the dtype.
-#include "int8_product.h"
+// `linear` multiplies by one or by several. matmul/ has the layout and the multiplication.
+#include "matmul/matmul.h"
 
 // The arguments of `pack`, which copies a row-major weight into the packed layout.
 struct PackArguments {
   PackedMatrix matrix;  // Its panels must be zeroed, because `pack` does not write the padding.
   const void* source;   // [outputs, inputs], in the matrix's dtype
+  FIELDS(matrix, source)
 };
 
 // The arguments of `embed`. The matrix is one rank's shard of the embedding table.
@@ -17,66 +17,47 @@ struct EmbedArguments {
   int64_t first_id;  // The token id of the shard's first row.
   double scale;
   float* out;  // [rows, inputs]
+  FIELDS(matrix, token_ids, rows, first_id, scale, out)
+};
+
+// Consecutive rows of the result of `linear`, and the matrix that computes them.
+struct RowRange {
+  PackedMatrix matrix;
+  const float* bias;  // [outputs], or null
+  int64_t first_row;
+  int64_t num_rows;
+  FIELDS(matrix, bias, first_row, num_rows)
+};
+
+// The arguments of `linear`, which computes out = x @ matrix.T + bias, and then the gate, if any.
+struct LinearArguments {
+  List<RowRange> ranges;  // They do not overlap. Their matrices have one shape, and any dtypes.
+  const float* x;         // [num_x_rows, inputs]
+  int64_t num_x_rows;
+  const int64_t* x_rows;  // [num_rows]: the row of `x` for each row of `out`. Null means the same.
+  int64_t num_rows;
+  Gate gate;
+  float* out;  // [num_rows, outputs], or [num_rows, outputs / 2] with a gate
+  FIELDS(ranges, x, num_x_rows, x_rows, num_rows, gate, out)
 };
 
 namespace {
 
-// The `Product` of `matmul` (panels.h) for float32, bf16 and float16 weights.
-template <class T>
-struct FloatProduct {
-  static constexpr int kTileRows = kRegisters == 32 ? 12 : 6;
-  using Weight = T;
-
-  // Consecutive activations of one row, in the type that Tile broadcasts.
-  struct Chunk {
-    LeftOperand<T> values[kChunkInputs];
-  };
-
-  static T encode(T value) { return value; }
-  static T decode(T weight) { return weight; }
-
-  // Converts the first kChunkInputs of `x` [count], and pads a shorter rest with zeros.
-  static void pack_chunk(const float* x, int64_t count, Chunk& to) {
-    convert(x, count, to.values, kChunkInputs);
-  }
-
-  // Multiplies `x` [chunks, Rows] by the pair of panels at `place`, and stores the results.
-  template <int Rows>
-  [[gnu::flatten, gnu::noinline]] static void multiply_tile(const LinearArguments& args,
-                                                            const Chunk* x,
-                                                            const TilePlace& place) {
-    const Chunk* end = x + ceil_div(args.matrix.inputs, kChunkInputs) * Rows;
-    for (PanelCursor<T, Rows> cursor(args, place); cursor.next_strip();) {
-      Tile<T, Rows, PanelCursor<T, Rows>::kVectors> tile;
-      for (const Chunk* chunk = x; chunk < end; chunk += Rows) {
-#pragma GCC unroll 1  // If GCC unrolls this loop, it runs out of registers.
-        for (int i = 0; i < kChunkInputs; i += kTermsPerLane<T>, cursor.advance())
-          tile.accumulate([&](int row) { return chunk[row].values + i; },
-                          [&](int v) { return cursor.weights(v); });
-      }
-      cursor.store_results(tile.sums);
-    }
-  }
-};
-
-// The microkernel for weights of type T.
-template <class T>
-using ProductFor = std::conditional_t<std::is_same_v<T, int8_t>, Int8Product, FloatProduct<T>>;
-
-}  // namespace
-
 void pack(ThreadPool& pool, const PackArguments& args) {
   const PackedMatrix matrix = args.matrix;
-  dispatch_dtype(matrix.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    using Weight = typename ProductFor<T>::Weight;
-    pool.parallel_for(ceil_div(matrix.outputs, kPanelOutputs), [&](int64_t panel) {
-      for (int64_t output = panel * kPanelOutputs;
-           output < std::min(matrix.outputs, (panel + 1) * kPanelOutputs); ++output) {
-        const T* from = static_cast<const T*>(args.source) + output * matrix.inputs;
-        Weight* to = weight_address<Weight>(matrix, output, 0);
-        for (int64_t i = 0; i < matrix.inputs; ++i)
-          to[interleaved_offset<Weight>(i, 0, kPanelOutputs)] = ProductFor<T>::encode(from[i]);
+  dispatch_format(matrix.dtype, [&](auto format) {
+    using Format = decltype(format);
+    const auto* source = static_cast<const typename Format::Value*>(args.source);
+    pool.parallel_for(ceil_div(matrix.outputs, kPanelOutputs), [&](int64_t task) {
+      const int64_t end = std::min(matrix.outputs, (task + 1) * kPanelOutputs);
+      for (int64_t output = task * kPanelOutputs; output < end; ++output) {
+        const int64_t padded = matrix.padded_index(output);
+        for (int64_t first = 0; first < matrix.inputs; first += kChunkInputs) {
+          char* chunk = matrix.chunk<Format>(padded, first);
+          const auto* from = source + output * matrix.inputs + first;
+          const int64_t count = std::min(kChunkInputs, matrix.inputs - first);
+          for (int64_t i = 0; i < count; ++i) Format::put(chunk, i, padded % kPanelOutputs, from[i]);
+        }
       }
     });
   });
@@ -86,29 +67,67 @@ void pack(ThreadPool& pool, const PackArguments& args) {
 void embed(ThreadPool& pool, const EmbedArguments& args) {
   const PackedMatrix matrix = args.matrix;
   const int64_t size = matrix.inputs;
-  const int64_t scales_stride = round_up(matrix.outputs, kPairOutputs);
-  dispatch_dtype(matrix.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    using Weight = typename ProductFor<T>::Weight;
+  dispatch_format(matrix.dtype, [&](auto format) {
+    using Format = decltype(format);
     for_each_row(pool, args.rows, [&](int64_t row) {
       float* out = args.out + row * size;
       const int64_t table_row = args.token_ids[row] - args.first_id;
       if (table_row < 0 || table_row >= matrix.outputs) return std::fill(out, out + size, 0.f);
-      const Weight* from = weight_address<Weight>(matrix, table_row, 0);
+      const int64_t padded = matrix.padded_index(table_row);
       for (int64_t i = 0; i < size; i += kLanes) {
-        T gathered[kLanes];
+        const char* chunk = matrix.chunk<Format>(padded, i);
+        typename Format::Value gathered[kLanes];
         for (int lane = 0; lane < kLanes; ++lane)
-          gathered[lane] =
-              ProductFor<T>::decode(from[interleaved_offset<Weight>(i + lane, 0, kPanelOutputs)]);
-        const float weight_scale =
-            matrix.scales ? matrix.scales[i / matrix.group_size * scales_stride + table_row] : 1;
+          gathered[lane] = Format::get(chunk, i % kChunkInputs + lane, padded % kPanelOutputs);
+        float weight_scale = 1;
+        if (matrix.scales)
+          weight_scale = matrix.scales[i / matrix.group_size * matrix.padded_outputs() + padded];
         store(out + i, load(gathered) * weight_scale * float(args.scale), size - i);
       }
     });
   });
 }
 
-void linear(ThreadPool& pool, const LinearArguments& args) {
-  dispatch_dtype(args.matrix.dtype,
-                 [&](auto zero) { matmul<ProductFor<decltype(zero)>>(pool, args); });
+// Computes the ranges whose matrices have `dtype`. `make_epilogue(bias)` returns a range's epilogue.
+template <class Format, class MakeEpilogue>
+void multiply_ranges(ThreadPool& pool, const LinearArguments& args, DType dtype,
+                     MakeEpilogue make_epilogue) {
+  using Epilogue = decltype(make_epilogue(nullptr));
+  const int64_t inputs = args.ranges.begin()->matrix.inputs;
+  PackedActivations<typename Format::Microkernel> activations(pool, args.num_rows, inputs);
+  auto* products = pool.scratch.allocate<Product<Format, Epilogue>>(args.ranges.size());
+  int64_t num_products = 0;
+  for (const RowRange& range : args.ranges) {
+    if (range.matrix.dtype != dtype) continue;
+    const auto rows = activations.add_rows(range.first_row, range.num_rows);
+    products[num_products++] = {range.matrix, rows, make_epilogue(range.bias)};
+  }
+  if (args.x_rows) {
+    activations.pack_gathered(args.x, args.num_x_rows, args.x_rows);
+  } else {
+    activations.pack(args.x);
+  }
+  matmul(pool, products, num_products);
 }
+
+void linear(ThreadPool& pool, const LinearArguments& args) {
+  auto add_bias = [&](const float* bias) { return BiasEpilogue{bias, args.out}; };
+  auto apply_gate = [&](const float* bias) { return GateEpilogue{args.gate, bias, args.out}; };
+  // Each dtype has a job of its own, which its first range starts.
+  for (const RowRange& range : args.ranges) {
+    const DType dtype = range.matrix.dtype;
+    auto has_dtype = [&](const RowRange& other) { return other.matrix.dtype == dtype; };
+    if (std::any_of(args.ranges.begin(), &range, has_dtype)) continue;
+    dispatch_format(dtype, [&](auto format) {
+      using Format = decltype(format);
+      if (args.gate == Gate::kNone) return multiply_ranges<Format>(pool, args, dtype, add_bias);
+      multiply_ranges<Format>(pool, args, dtype, apply_gate);
+    });
+  }
+}
+
+}  // namespace
+
+EXPORT_KERNEL(pack)
+EXPORT_KERNEL(embed)
+EXPORT_KERNEL(linear)

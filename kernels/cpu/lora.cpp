@@ -19,8 +19,11 @@ struct LoraArguments {
   const float* x;             // [rows, inputs]
   const int32_t* row_slots;   // [rows]: each row's adapter slot, or -1 for the base model.
   int64_t rows;
-  float* out;  // [rows, outputs], with `out_stride` floats from one row to the next
-  int64_t out_stride;
+  float* out;  // [rows, out_width]. The update goes to `outputs` columns from `first_column` on.
+  int64_t out_width;
+  int64_t first_column;
+  FIELDS(down, up, dtype, num_slots, max_lora_rank, inputs, outputs, lora_ranks, x, row_slots, rows,
+         out, out_width, first_column)
 };
 
 namespace {
@@ -29,7 +32,7 @@ namespace {
 // LORA_RANK_PADDING in interface.py.
 constexpr int64_t kPadding = 16;
 constexpr int kGroupRows = 4;
-constexpr int kLoraRanksPerPass = kRegisters / 8;
+constexpr int kLoraRanksPerPass = Isa::kRegisters / 8;
 
 // Up to kGroupRows rows that use the same adapter.
 struct RowGroup {
@@ -53,7 +56,7 @@ template <class T, int Rows>
   float* out[Rows];
   unroll<Rows>([&](int row) {
     x[row] = args.x + group.rows[row] * inputs;
-    out[row] = args.out + group.rows[row] * args.out_stride;
+    out[row] = args.out + group.rows[row] * args.out_width + args.first_column;
   });
 
   // Below, `r` counts this pass's LoRA ranks. Both loops prefetch the next pass's weights.
@@ -97,10 +100,8 @@ template <class T, int Rows>
   for_each_vector(outputs, expand);
 }
 
-}  // namespace
-
 void add_lora(ThreadPool& pool, const LoraArguments& args) {
-  RowGroup* groups = pool.scratch.reserve<RowGroup>(args.rows);
+  RowGroup* groups = pool.scratch.allocate<RowGroup>(args.rows);
   int64_t num_groups = 0;
   for (int64_t slot = 0; slot < args.num_slots; ++slot) {
     // A slot whose LoRA rank is 0 does not target this projection, and gets no groups.
@@ -125,3 +126,7 @@ void add_lora(ThreadPool& pool, const LoraArguments& args) {
     });
   });
 }
+
+}  // namespace
+
+EXPORT_KERNEL(add_lora)

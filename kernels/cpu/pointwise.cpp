@@ -12,15 +12,17 @@ struct NormArguments {
   int64_t rows;
   int64_t size;
   float* out;  // [rows, size]
+  FIELDS(update, residual, weight, epsilon, rows, size, out)
 };
 
 // The arguments of `act_and_mul`, which computes out = activation(gate) * up.
 struct ActAndMulArguments {
   const float* gate_up;  // [rows, 2 * size]
-  int64_t is_gelu;       // The activation is GELU's tanh form if this is set, and SiLU otherwise.
+  Gate activation;
   int64_t rows;
   int64_t size;
   float* out;  // [rows, size]
+  FIELDS(gate_up, activation, rows, size, out)
 };
 
 // The arguments of `apply_token_bitmask`, which sets a logit to -infinity where its bit is 0.
@@ -30,7 +32,10 @@ struct BitmaskArguments {
   const int64_t* rows;  // [num_rows]: the rows of `logits` that have a bitmask.
   int64_t num_rows;
   const uint8_t* bitmask;  // [num_rows, ceil(width / 8)], with the lowest bit first
+  FIELDS(logits, width, rows, num_rows, bitmask)
 };
+
+namespace {
 
 void add_rms_norm(ThreadPool& pool, const NormArguments& args) {
   for_each_row(pool, args.rows, [&](int64_t row) {
@@ -50,10 +55,7 @@ void act_and_mul(ThreadPool& pool, const ActAndMulArguments& args) {
     for (int64_t i = 0; i < size; i += kLanes) {
       Vec gate = load(gates + i, size - i);
       Vec up = load(ups + i, size - i);
-      // Both activations are gate * sigmoid(something), because 1 + tanh(z) = 2 sigmoid(2z).
-      Vec sigmoid_input =
-          args.is_gelu ? 1.5957691216f * (gate + 0.044715f * gate * gate * gate) : gate;
-      store(out + i, gate / (1.f + fast_exp2(sigmoid_input * -kLog2E)) * up, size - i);
+      store(out + i, gated(args.activation, gate, up), size - i);
     }
   });
 }
@@ -73,3 +75,9 @@ void apply_token_bitmask(ThreadPool& pool, const BitmaskArguments& args) {
     }
   });
 }
+
+}  // namespace
+
+EXPORT_KERNEL(add_rms_norm)
+EXPORT_KERNEL(act_and_mul)
+EXPORT_KERNEL(apply_token_bitmask)

@@ -1,15 +1,11 @@
 // Prepares a step's attention in one pass over each token. It applies QK-norm and the rotary
 // position embedding (RoPE) to the queries and keys in place, and then writes the keys and values
 // to the paged KV cache, in the cache's dtype and layout.
-#include "kernel.h"
+#include "kv_cache.h"
 
 // The arguments of `rope_and_cache`.
 struct RopeArguments {
-  void* cache;  // One layer's KvCache.
-  DType cache_dtype;
-  int64_t num_heads;
-  int64_t num_kv_heads;
-  int64_t head_size;
+  LayerCache layer;
   float* qkv;  // [num_tokens, num_heads + 2 * num_kv_heads, head_size]
   int64_t num_tokens;
   const int32_t* rope_rows;     // [num_tokens]: each token's row of `rope_table`.
@@ -19,6 +15,8 @@ struct RopeArguments {
   const float* query_norm;      // [head_size], or null
   const float* key_norm;        // [head_size], or null
   double epsilon;
+  FIELDS(layer, qkv, num_tokens, rope_rows, slot_mapping, rope_table, rotary_size, query_norm,
+         key_norm, epsilon)
 };
 
 namespace {
@@ -26,7 +24,7 @@ namespace {
 // Applies RMSNorm, unless `norm_weight` is null, and then RoPE to `head` [head_size] in place.
 void norm_and_rope(const RopeArguments& args, float* head, const float* norm_weight,
                    int64_t rope_row) {
-  if (norm_weight) rms_norm(head, norm_weight, args.head_size, args.epsilon, head);
+  if (norm_weight) rms_norm(head, norm_weight, args.layer.head_size, args.epsilon, head);
   const int64_t half = args.rotary_size / 2;
   const float* cos_sin = args.rope_table + rope_row * args.rotary_size;
   for (int64_t i = 0; i < half; i += kLanes) {
@@ -51,12 +49,13 @@ void write_to_cache(const KvCache<T> cache, int64_t slot, int64_t kv_head, float
   T stored_value[kMaxHeadSize];
   T* page = cache.page(slot / kPageTokens, kv_head);
   if constexpr (KvCache<T>::kHasScales) {
-    const float value_scale = quantize_int8(value, head_size, stored_value, cache.padded_head_size);
+    const int64_t padded_size = cache.padded_head_size;
+    const float key_scale = quantize_int8(key, head_size, stored_key, padded_size).scale;
+    const float value_scale = quantize_int8(value, head_size, stored_value, padded_size).scale;
     const float zero_or_nan = value_scale * 0;
     write(page + cache.value_scale_offset(slot % kPageTokens),
           zero_or_nan == 0 ? value_scale : 0.f);
-    write(page + cache.key_scale_offset(slot % kPageTokens),
-          quantize_int8(key, head_size, stored_key, cache.padded_head_size) + zero_or_nan);
+    write(page + cache.key_scale_offset(slot % kPageTokens), key_scale + zero_or_nan);
   } else {
     // A finite value can overflow in the cache's dtype, so it is checked after the conversion.
     convert(value, head_size, stored_value, cache.padded_head_size);
@@ -78,24 +77,27 @@ void write_to_cache(const KvCache<T> cache, int64_t slot, int64_t kv_head, float
     page[cache.value_offset(slot % kPageTokens, i)] = stored_value[i];
 }
 
-}  // namespace
-
 void rope_and_cache(ThreadPool& pool, const RopeArguments& args) {
-  dispatch_dtype(args.cache_dtype, [&](auto zero) {
-    const KvCache<decltype(zero)> cache(args.cache, args.num_kv_heads, args.head_size);
+  const LayerCache& layer = args.layer;
+  dispatch_dtype(layer.cache_dtype, [&](auto zero) {
+    const KvCache<decltype(zero)> cache(layer);
     for_each_row(pool, args.num_tokens, [&](int64_t token) {
       // `head` moves through the token's query heads, and then through its key heads.
-      float* head = args.qkv + token * (args.num_heads + 2 * args.num_kv_heads) * args.head_size;
-      for (int64_t query_head = 0; query_head < args.num_heads; ++query_head) {
+      float* head = args.qkv + token * layer.qkv_width();
+      for (int64_t query_head = 0; query_head < layer.num_heads; ++query_head) {
         norm_and_rope(args, head, args.query_norm, args.rope_rows[token]);
-        head += args.head_size;
+        head += layer.head_size;
       }
-      for (int64_t kv_head = 0; kv_head < args.num_kv_heads; ++kv_head) {
+      for (int64_t kv_head = 0; kv_head < layer.num_kv_heads; ++kv_head) {
         norm_and_rope(args, head, args.key_norm, args.rope_rows[token]);
-        const float* value = head + args.num_kv_heads * args.head_size;
-        write_to_cache(cache, args.slot_mapping[token], kv_head, head, value, args.head_size);
-        head += args.head_size;
+        const float* value = head + layer.num_kv_heads * layer.head_size;
+        write_to_cache(cache, args.slot_mapping[token], kv_head, head, value, layer.head_size);
+        head += layer.head_size;
       }
     });
   });
 }
+
+}  // namespace
+
+EXPORT_KERNEL(rope_and_cache)

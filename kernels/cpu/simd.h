@@ -1,52 +1,13 @@
-// The SIMD vector types that every kernel is written over, with their math functions and their
-// conversions to and from the storage dtypes.
-//
-// The types are GCC's vector extensions, as wide as the build's instruction set allows. Operators
-// work lane by lane. A cast between two vector types, such as `Words(v)`, keeps the bits, and
-// __builtin_convertvector converts the values.
+// The vector math that every kernel is written in, and the conversions to and from the storage
+// dtypes. All of it is written once, over the types and the traits in isa/.
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
-#include <cstring>
+#include <functional>
 #include <limits>
 #include <type_traits>
 
-#if defined(__AVX2__)
-#include <immintrin.h>
-#elif defined(__aarch64__)
-#include <arm_neon.h>
-#endif
-
-// kLanes is the number of floats in a vector, and kRegisters is the number of vector registers.
-#if defined(__AVX512F__)
-constexpr int kLanes = 16;
-constexpr int kRegisters = 32;
-#elif defined(__AVX2__)
-constexpr int kLanes = 8;
-constexpr int kRegisters = 16;
-#elif defined(__aarch64__)
-constexpr int kLanes = 4;
-constexpr int kRegisters = 32;
-#else
-constexpr int kLanes = 4;
-constexpr int kRegisters = 16;
-#endif
-
-using Vec = float __attribute__((vector_size(4 * kLanes)));
-using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));  // Comparisons also return this.
-using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
-
-// A stored bfloat16. `load` and `store` convert it.
-struct BFloat16 {
-  uint16_t bits;
-};
-
-// A stored IEEE float16. `load` and `store` convert it.
-struct Float16 {
-  uint16_t bits;
-};
+#include "isa/isa.h"
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2E = 1.44269504089f;
@@ -57,22 +18,6 @@ constexpr float kRoundingBias = 0x1.8p23f;
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// `read` and `write` copy a value's bytes, at any alignment and with no conversion.
-template <class V>
-inline V read(const void* from) {
-  V value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
-
-template <class V>
-inline void write(void* to, V value) {
-  std::memcpy(to, &value, sizeof value);
-}
-
-// Puts `x` in every lane. x - 0 is exact, so the compiler emits only the broadcast.
-inline Vec splat(float x) { return x - Vec{}; }
-
 // Returns {0, 1, ..., kLanes - 1}.
 inline Ints lane_indices() {
   Ints indices{};
@@ -80,47 +25,34 @@ inline Ints lane_indices() {
   return indices;
 }
 
-// Returns a * b + c, fused where the instruction set can.
-inline Vec multiply_add(Vec a, Vec b, Vec c) {
-#if defined(__AVX512F__)
-  return _mm512_fmadd_ps(a, b, c);
-#elif defined(__AVX2__)
-  return _mm256_fmadd_ps(a, b, c);
-#elif defined(__aarch64__)
-  return vfmaq_f32(c, a, b);
-#else
-  return a * b + c;
-#endif
-}
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return Isa::multiply_add(a, b, c); }
 
-inline Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
+// This takes vectors of any type, and also numbers.
+inline constexpr auto maximum = [](auto a, auto b) { return a > b ? a : b; };
 
-// Names the type of a vector of `Lanes` floats.
-template <int Lanes>
-struct FloatVector {
-  typedef float Type __attribute__((vector_size(4 * Lanes)));
+// Names the type of a vector of `Lanes` elements.
+template <class Element, int Lanes>
+struct VectorOf {
+  typedef Element Type __attribute__((vector_size(sizeof(Element) * Lanes)));
 };
 
-// Reduces the floats at `lanes` [Lanes] to one, by repeatedly combining the two halves.
-template <int Lanes = kLanes, class Combine>
-inline float reduce_lanes(const void* lanes, Combine combine) {
-  using Half = typename FloatVector<Lanes / 2>::Type;
+// Reduces the elements at `lanes` [Lanes] to one, by repeatedly combining the two halves.
+template <class Element, int Lanes = kLanes, class Combine>
+inline Element reduce_lanes(const void* lanes, Combine combine) {
+  using Half = typename VectorOf<Element, Lanes / 2>::Type;
   Half half =
       combine(read<Half>(lanes), read<Half>(static_cast<const char*>(lanes) + sizeof(Half)));
   if constexpr (Lanes == 4) {
     return combine(half[0], half[1]);
   } else {
-    return reduce_lanes<Lanes / 2>(&half, combine);
+    return reduce_lanes<Element, Lanes / 2>(&half, combine);
   }
 }
 
-inline float reduce_sum(Vec v) {
-  return reduce_lanes(&v, [](auto a, auto b) { return a + b; });
-}
-
-inline float reduce_max(Vec v) {
-  return reduce_lanes(&v, [](auto a, auto b) { return a > b ? a : b; });
-}
+inline float reduce_sum(Vec v) { return reduce_lanes<float>(&v, std::plus()); }
+inline uint32_t reduce_sum(Words v) { return reduce_lanes<uint32_t>(&v, std::plus()); }
+inline float reduce_max(Vec v) { return reduce_lanes<float>(&v, maximum); }
+inline int32_t reduce_max(Ints v) { return reduce_lanes<int32_t>(&v, maximum); }
 
 // Returns 2^x with a relative error under 2e-7. The result is exactly 1 at 0, exactly 0 below -126,
 // and NaN for NaN. round(x) becomes the float's exponent, and a Taylor series covers the remainder.
@@ -155,62 +87,13 @@ inline Vec load(const BFloat16* from) {
   return Vec(__builtin_convertvector(read<Shorts>(from), Words) << 16);
 }
 
-inline Vec load(const Float16* from) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
-#elif defined(__AVX2__)
-  return _mm256_cvtph_ps(read<__m128i>(from));
-#else
-  Words bits = __builtin_convertvector(read<Shorts>(from), Words);
-  // The multiplication corrects the exponent's bias, and also works for subnormal numbers.
-  Vec magnitude = Vec((bits & 0x7fff) << 13) * 0x1p112f;
-  Words not_finite = Words(magnitude >= 65536.f) & 0x7f800000;
-  return Vec(Words(magnitude) | not_finite | ((bits & 0x8000) << 16));
-#endif
-}
-
-inline Vec load(const int8_t* from) {
-#if defined(__AVX512F__)
-  const Ints values = Ints(_mm512_maskz_cvtepi8_epi32(0xffff, read<__m128i>(from)));
-#elif defined(__AVX2__)
-  const Ints values = Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
-#else
-  const Ints values = {from[0], from[1], from[2], from[3]};
-#endif
-  return __builtin_convertvector(values, Vec);
-}
+inline Vec load(const Float16* from) { return Isa::widen_float16(from); }
+inline Vec load(const int8_t* from) { return Isa::widen_int8(from); }
 
 // Each `store` writes `to` [kLanes]. The 16-bit ones round to nearest, with ties to even.
 inline void store(float* to, Vec v) { write(to, v); }
-
-inline void store(BFloat16* to, Vec v) {
-#if defined(__AVX512BF16__)
-  write(to, _mm512_cvtneps_pbh(v));
-#else
-  constexpr uint32_t kNanBits = 0x7fc0;
-  Words rounded = (Words(v) + 0x7fff + ((Words(v) >> 16) & 1)) >> 16;
-  write(to, __builtin_convertvector(v == v ? rounded : Words{} + kNanBits, Shorts));
-#endif
-}
-
-inline void store(Float16* to, Vec v) {
-#if defined(__AVX512F__)
-  write(to, _mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
-#elif defined(__AVX2__)
-  write(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
-#else
-  constexpr uint32_t kInfinityBits = 0x7c00;
-  constexpr uint32_t kNanBits = 0x7e00;
-  Words magnitude = Words(v) & 0x7fffffff;
-  Words normal = (magnitude - (112 << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
-  // Adding 0.5 rounds to a multiple of 2^-24, which is the spacing of float16's subnormal numbers.
-  Words subnormal = Words(Vec(magnitude) + 0.5f) - Words(splat(0.5f));
-  Words bits = Vec(magnitude) < 0x1p-14f ? subnormal : normal;
-  bits = Vec(magnitude) >= 65520.f ? Words{} + kInfinityBits : bits;
-  bits = v == v ? bits : Words{} + kNanBits;
-  write(to, __builtin_convertvector(bits | ((Words(v) >> 16) & 0x8000), Shorts));
-#endif
-}
+inline void store(BFloat16* to, Vec v) { write(to, Isa::narrow_to_bf16(v)); }
+inline void store(Float16* to, Vec v) { write(to, Isa::narrow_to_float16(v)); }
 
 // The next two are for the end of a row, where only `count` floats may be left. Only the first
 // `count` lanes touch memory, and a load fills the others with `padding`.
@@ -233,45 +116,40 @@ inline void convert(const float* from, int64_t count, T* to, int64_t padded_coun
   for (int64_t i = 0; i < padded_count; i += kLanes) store(to + i, load(from + i, count - i));
 }
 
-// Writes the lowest byte of each lane to `to` [kLanes].
-inline void store_low_bytes(int8_t* to, Words v) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  // For AVX2, GCC would compile the generic code below to extract the bytes one at a time.
-  const Words gathered = Words(_mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi32(0x0c080400)));
-  write(to, gathered[0]);
-  write(to + 4, gathered[4]);
-#else
-  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
-  write(to, __builtin_convertvector(v, Bytes));
-#endif
-}
+// What `quantize_int8` learns about the values that it quantizes.
+struct Quantized {
+  float scale;  // It is NaN if any input is not finite.
+  int32_t sum;  // The sum of the integers.
+};
 
 // Quantizes `from` [count] into `to` [padded_count] as integers from -127 to 127, and pads it with
-// zeros. Returns the scale, which is NaN if any input is not finite.
-//
-// With `LimitPairSums`, the limit of 127 applies to the sum of the magnitudes of each pair of
-// neighbours, before they are rounded. int8_product.h says why AVX2 needs that.
-template <bool LimitPairSums = false>
-inline float quantize_int8(const float* from, int64_t count, int8_t* to, int64_t padded_count) {
+// zeros. With `LimitsPairSums`, the limit of 127 applies to the sum of the magnitudes of each pair
+// of neighbours, before they are rounded.
+template <bool LimitsPairSums = false>
+inline Quantized quantize_int8(const float* from, int64_t count, int8_t* to, int64_t padded_count) {
   using Pairs = uint64_t __attribute__((vector_size(4 * kLanes)));
-  Vec absmax = splat(1e-30f);
-  Vec zero_or_nan{};  // x * 0 is NaN exactly if x is not finite.
+  // Magnitudes are compared as integers, which have the same order and put NaN above all others.
+  Ints lane_max = Ints(splat(1e-30f));
   for (int64_t i = 0; i < padded_count; i += kLanes) {
     Vec magnitude = Vec(Words(load(from + i, count - i)) & 0x7fffffff);
-    if constexpr (LimitPairSums) magnitude += Vec(Pairs(magnitude) >> 32);
-    absmax = maximum(absmax, magnitude);
-    zero_or_nan += magnitude * 0.f;
+    if constexpr (LimitsPairSums) magnitude += Vec(Pairs(magnitude) >> 32);
+    lane_max = maximum(lane_max, Ints(magnitude));
   }
-  const float scale = reduce_max(absmax) / 127;
+  const int32_t max_bits = reduce_max(lane_max);
+  const float scale = read<float>(&max_bits) / 127;
   const float inverse_scale = 1 / scale;
+
+  Words sums{};
   for (int64_t i = 0; i < padded_count; i += kLanes) {
-    const Words quantized = Words(load(from + i, count - i) * inverse_scale + kRoundingBias);
-    store_low_bytes(to + i, quantized);
+    const Words biased = Words(load(from + i, count - i) * inverse_scale + kRoundingBias);
+    Isa::store_low_bytes(to + i, biased);
+    sums += biased - Words(splat(kRoundingBias));
   }
-  return scale + reduce_sum(zero_or_nan);
+  // Infinity times zero is NaN, so the addition changes only an infinite scale.
+  return {scale + scale * 0, int32_t(reduce_sum(sums))};
 }
 
-// The dtype of a stored tensor. The values match DTYPE_CODES in library.py.
+// The dtype of a stored tensor. The values match DTYPE_CODES in arguments.py.
 enum class DType : int64_t { kFloat32, kBFloat16, kFloat16, kInt8 };
 
 // Calls `body` with a zero of the C++ type for `dtype`, from which a generic lambda gets the type.

@@ -1,5 +1,5 @@
-// The floating-point microkernel: a register tile of dot products. Linear layers use it, and so do
-// both products of attention (queries by keys, and softmax weights by values).
+// A register tile of floating-point dot products. Linear layers use it, and so do both
+// products of attention (queries by keys, and softmax weights by values).
 //
 // A tile multiplies a few rows of a left operand by a stored right operand. Each left element is
 // broadcast, and each right vector holds neighbouring *outputs*, never neighbouring terms of one
@@ -12,7 +12,7 @@
 #include "simd.h"
 
 // How many consecutive terms of a sum are stored side by side in one lane. The bf16 dot-product
-// instruction takes two, and int8_product.h sets four for int8 weights.
+// instruction takes two.
 template <class T>
 inline constexpr int kTermsPerLane = std::is_same_v<T, BFloat16> ? 2 : 1;
 
@@ -26,18 +26,15 @@ constexpr int64_t interleaved_offset(uint64_t term, uint64_t output, uint64_t nu
 
 // The left operand's type, for a right operand of type T. It is bf16 if T is and the processor can
 // multiply bf16, and float otherwise.
-#if defined(__AVX512BF16__)
 template <class T>
-using LeftOperand = std::conditional_t<std::is_same_v<T, BFloat16>, BFloat16, float>;
-#else
-template <class T>
-using LeftOperand = float;
-#endif
+using LeftOperand =
+    std::conditional_t<std::is_same_v<T, BFloat16> && Isa::kHasBf16Dot, BFloat16, float>;
 
-// Returns how many vectors wide a tile of `rows` rows can be, up to `limit`. The registers must
-// hold the tile's sums, one row of the right operand, and two spare vectors.
-constexpr int max_tile_vectors(int rows, int limit) {
-  return (rows + 1) * limit + 2 <= kRegisters ? limit : max_tile_vectors(rows, limit / 2);
+// Returns how many vectors wide a tile can be, up to `limit`. Each vector of its width takes `sums`
+// registers for the sums and one for the right operand, and `spare` registers must remain.
+constexpr int max_tile_vectors(int sums, int spare, int limit) {
+  const bool fits = (sums + 1) * limit + spare <= Isa::kRegisters;
+  return fits || limit == 1 ? limit : max_tile_vectors(sums, spare, limit / 2);
 }
 
 template <int... I, class Body>
@@ -61,35 +58,6 @@ inline void dispatch_constant(int64_t value, Body body) {
   body(std::integral_constant<int, Max>{});
 }
 
-// Returns sum + a * b. AVX2 has only 16 registers, so volatile assembly fixes the order of the
-// instructions there. Otherwise GCC would hoist the loads and spill the sums.
-inline Vec add_product(Vec sum, Vec a, Vec b) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-  return sum;
-#else
-  return multiply_add(a, b, sum);
-#endif
-}
-
-// Loads the first or the second bf16 of each of `pairs` [kLanes, 2] as floats. On AVX2, assembly
-// reads both operands from memory, because no register is free for the mask or for a copy.
-inline Vec load_half_of_pairs(const BFloat16* pairs, bool second) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  static constexpr Words kUpperHalf = Words{} + 0xffff0000;
-  const auto& words = *reinterpret_cast<const BFloat16(*)[2 * kLanes]>(pairs);
-  Vec v;
-  if (second) {
-    asm volatile("vmovdqu %1, %0; vpand %2, %0, %0" : "=x"(v) : "m"(words), "m"(kUpperHalf));
-  } else {
-    asm volatile("vmovdqu %1, %0; vpslld $16, %0, %0" : "=x"(v) : "m"(words));
-  }
-  return v;
-#else
-  return Vec(second ? read<Words>(pairs) & 0xffff0000 : read<Words>(pairs) << 16);
-#endif
-}
-
 // The accumulators for [Rows, Vectors * kLanes] outputs. T is the right operand's type.
 template <class T, int Rows, int Vectors>
 struct Tile {
@@ -99,28 +67,26 @@ struct Tile {
   // elements [kTermsPerLane], and `right(v)` that of a vector's [kLanes, kTermsPerLane].
   template <class Left, class Right>
   void accumulate(Left left, Right right) {
-#if defined(__AVX512BF16__)
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      __m512bh right_pairs[Vectors];
-      unroll<Vectors>([&](int v) { right_pairs[v] = read<__m512bh>(right(v)); });
+    if constexpr (std::is_same_v<LeftOperand<T>, BFloat16>) {
+      Words right_pairs[Vectors];
+      unroll<Vectors>([&](int v) { right_pairs[v] = read<Words>(right(v)); });
       unroll<Rows>([&](int row) {
-        auto left_pair = __m512bh(Words{} + read<uint32_t>(left(row)));
-        unroll<Vectors>([&](int v) {
-          sums[row][v] = _mm512_dpbf16_ps(sums[row][v], right_pairs[v], left_pair);
-        });
+        const Words left_pair = Words{} + read<uint32_t>(left(row));
+        unroll<Vectors>(
+            [&](int v) { sums[row][v] = Isa::dot_bf16(sums[row][v], right_pairs[v], left_pair); });
       });
-    } else
-#endif
+    } else {
       unroll<kTermsPerLane<T>>([&](int term) {
         Vec right_values[Vectors];
         unroll<Vectors>([&](int v) { right_values[v] = load_term(right(v), term); });
         unroll<Rows>([&](int row) {
-          Vec left_value = splat(left(row)[term]);
+          const Vec left_value = splat(left(row)[term]);
           unroll<Vectors>([&](int v) {
-            sums[row][v] = add_product(sums[row][v], left_value, right_values[v]);
+            sums[row][v] = Isa::add_product(sums[row][v], left_value, right_values[v]);
           });
         });
       });
+    }
   }
 
   // Calls `body(row, v, sum)` for every vector of results.
@@ -134,7 +100,7 @@ struct Tile {
     if constexpr (kTermsPerLane<T> == 1) {
       return load(from);
     } else {
-      return load_half_of_pairs(from, term);
+      return Isa::widen_half_of_pairs(from, term);
     }
   }
 };

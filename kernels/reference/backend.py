@@ -29,6 +29,7 @@ from nanoserve.kernels.interface import (
     Matrix,
     NormParams,
     SamplingMetadata,
+    linear_by_groups,
     pack_row_major,
 )
 
@@ -66,12 +67,16 @@ class ReferenceKernels:
         embeddings = _weight_rows(table, clamped_rows).float() * scale
         return torch.where(is_in_shard[:, None], embeddings, 0)
 
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, gate: Activation | None = None) -> Tensor:
         if weight.scales is not None:
             x = _fake_quantize(x)
         float_weight = _weight_rows(weight, slice(None))
         product = functional.linear(x.to(float_weight.dtype), float_weight).float()
-        return product if weight.bias is None else product + weight.bias
+        if weight.bias is not None:
+            product += weight.bias
+        return self.act_and_mul(product, gate) if gate else product
+
+    grouped_linear = linear_by_groups
 
     def add_lora(
         self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first_column: int

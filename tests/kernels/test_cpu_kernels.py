@@ -10,8 +10,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from nanoserve.kernels.cpu.arguments import DTYPE_CODES
 from nanoserve.kernels.cpu.backend import CpuKernels
-from nanoserve.kernels.cpu.library import DTYPE_CODES, INSTRUCTION_SETS, usable_instruction_sets
+from nanoserve.kernels.cpu.library import INSTRUCTION_SETS, usable_instruction_sets
 from nanoserve.kernels.int8 import Int8Weight, dequantize
 from nanoserve.kernels.interface import AttentionHeads, NormParams
 from nanoserve.kernels.reference.backend import ReferenceKernels
@@ -148,23 +149,24 @@ def test_act_and_mul(kernels, activation):
 
 @every_cache_dtype
 @pytest.mark.parametrize(
-    "heads",
+    ("heads", "window"),
     [
-        AttentionHeads(6, 2, 64),
-        AttentionHeads(2, 2, 6),
-        AttentionHeads(7, 1, 80),
-        AttentionHeads(2, 1, 256),
-        AttentionHeads(2, 1, 16, window=40),
+        (AttentionHeads(6, 2, 64), 0),
+        (AttentionHeads(2, 2, 6), 0),
+        (AttentionHeads(7, 1, 80), 0),
+        (AttentionHeads(2, 1, 256), 0),
+        (AttentionHeads(1, 1, 512), 0),
+        (AttentionHeads(2, 1, 16), 40),
     ],
     ids=str,
 )
 @pytest.mark.parametrize("qk_norm", [False, True])
-def test_attention(kernels, dtype, heads, qk_norm):
+def test_attention(kernels, dtype, heads, window, qk_norm):
     qkv = random_qkv(heads, 530, 1, 33)
     norms = tuple(NormParams(torch.rand(heads.size) + 0.5, 1e-3) for _ in "qk") if qk_norm else None
     steps = [[(0, 0, 300), (2, 0, 32)], [(2, 32, 33), (0, 300, 530), (1, 0, 1)]]
-    actual = attend(kernels, qkv, heads, dtype, steps, norms=norms)
-    expected = attend(REFERENCE, qkv, heads, dtype, steps, norms=norms)
+    actual = attend(kernels, qkv, heads, dtype, steps, norms=norms, window=window)
+    expected = attend(REFERENCE, qkv, heads, dtype, steps, norms=norms, window=window)
     # Both back ends store the same cache, but only the C++ may also downcast queries and softmax
     # weights. In int8, they may round a number that lies half way in different directions.
     error = 4 * torch.finfo(dtype).eps if dtype.is_floating_point else 0.02
@@ -175,24 +177,28 @@ def test_attention(kernels, dtype, heads, qk_norm):
 @every_cache_dtype
 @pytest.mark.parametrize("window", [0, 100])
 def test_attention_is_the_same_in_any_chunks_blocks_and_threads(kernels, dtype, window):
-    heads = AttentionHeads(3, 1, 64, window)
+    heads = AttentionHeads(3, 1, 64)
     length = 600
     qkv = random_qkv(heads, length)
-    whole = attend(kernels, qkv, heads, dtype, [[(0, 0, length)]])
+    whole = attend(kernels, qkv, heads, dtype, [[(0, 0, length)]], window=window)
     single_threaded = CpuKernels(kernels.name, num_threads=1)
     for chunk, block_size in (1, 16), (7, 32), (255, 64), (100, 128), (257, 256):
         steps = [[(0, start, min(start + chunk, length))] for start in range(0, length, chunk)]
-        assert torch.equal(attend(single_threaded, qkv, heads, dtype, steps, block_size), whole)
+        assert torch.equal(
+            attend(single_threaded, qkv, heads, dtype, steps, block_size, window=window), whole
+        )
 
 
 @every_cache_dtype
 @pytest.mark.parametrize(
-    "heads",
-    [AttentionHeads(1, 1, 16), AttentionHeads(6, 2, 16), AttentionHeads(2, 1, 16, 99)],
+    ("heads", "window"),
+    [(AttentionHeads(1, 1, 16), 0), (AttentionHeads(6, 2, 16), 0), (AttentionHeads(2, 1, 16), 99)],
     ids=str,
 )
 @pytest.mark.parametrize("block_size", [16, 512])
-def test_sequences_that_share_blocks_attend_as_they_do_alone(kernels, dtype, heads, block_size):
+def test_sequences_that_share_blocks_attend_as_they_do_alone(
+    kernels, dtype, heads, window, block_size
+):
     # For each sequence, these are its tokens in shared blocks, its own cached tokens, and its new
     # tokens in the step that is compared.
     sizes = [(0, 1030, 1), (1024, 1, 1), (1024, 0, 2), (512, 600, 1), (768, 9, 1), (752, 300, 1)]
@@ -210,7 +216,9 @@ def test_sequences_that_share_blocks_attend_as_they_do_alone(kernels, dtype, hea
 
     def run(steps):
         all_steps = [*prefill_steps, *steps]
-        return attend(kernels, qkv, heads, dtype, all_steps, block_size, shared=shared)
+        return attend(
+            kernels, qkv, heads, dtype, all_steps, block_size, shared=shared, window=window
+        )
 
     together = run([chunks])
     alone = run([[chunk] for chunk in chunks])

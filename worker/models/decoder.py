@@ -1,7 +1,6 @@
 """The decoder that runs every built-in family. families.py describes each one as a ModelConfig."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -12,6 +11,7 @@ from nanoserve.worker.distributed.shards import fused
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.layers import (
     ColumnParallelLinear,
+    GatedLinear,
     PagedAttention,
     RowParallelLinear,
     Vocabulary,
@@ -55,12 +55,11 @@ class FeedForward:
         if config.fused_projections:
             projections = fused(f"{name}.gate_up_proj", inner, inner)
         width = config.hidden_size
-        self.gate_up = ColumnParallelLinear(parts, width, projections, config.mlp_bias)
-        self.activate = partial(parts.kernels.act_and_mul, activation=config.activation)
+        self.gate_up = GatedLinear(parts, width, projections, config.mlp_bias, config.activation)
         self.down = RowParallelLinear(parts, f"{name}.down_proj", inner, width, config.mlp_bias)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.down(self.activate(self.gate_up(x, batch)), batch)
+        return self.down(self.gate_up(x, batch), batch)
 
 
 class Sublayer(NamedTuple):

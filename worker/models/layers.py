@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.kernels.int8 import dequantize
-from nanoserve.kernels.interface import AttentionParams, Batch, LoraWeights, NormParams
+from nanoserve.kernels.interface import Activation, AttentionParams, Batch, LoraWeights, NormParams
 from nanoserve.worker.distributed.shards import Shard, shard_heads
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.kv_cache import FullAttentionSpec, SlidingWindowSpec
@@ -70,6 +70,27 @@ class ColumnParallelLinear(_Linear):
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self._multiply(x, batch)
+
+
+class GatedLinear(ColumnParallelLinear):
+    """The first half of a gated MLP: activation(gate(x)) * up(x), for this rank's shard."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        inputs: int,
+        gate_and_up: Sequence[tuple[str, Shard]],
+        bias: bool,
+        activation: Activation,
+    ) -> None:
+        super().__init__(parts, inputs, gate_and_up, bias)
+        self._activation = activation
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        # An adapter's update comes before the activation, so the kernel cannot fuse the two.
+        if batch.has_adapters:
+            return self._kernels.act_and_mul(self._multiply(x, batch), self._activation)
+        return self._kernels.linear(x, self._weight, self._activation)
 
 
 class RowParallelLinear(_Linear):

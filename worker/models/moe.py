@@ -26,14 +26,16 @@ class MixtureOfExperts:
         router = parts.matrix(f"{name}.gate.weight", Shard.whole(experts.count), hidden)
         # The router stays unquantized, because a small error would pick other experts.
         self._router = parts.pack(router, may_quantize=False)
-        self._weights: list[tuple[Matrix, Matrix]] = []  # gate_up and down, for each expert
+        self._gate_ups: list[Matrix] = []
+        self._downs: list[Matrix] = []
         for index in range(experts.count):
             prefix = f"{name}.experts.{index}"
             gate = parts.matrix(f"{prefix}.gate_proj.weight", inner, hidden)
             up = parts.matrix(f"{prefix}.up_proj.weight", inner, hidden)
             down = parts.matrix(f"{prefix}.down_proj.weight", hidden, inner)
-            self._weights.append((parts.pack(gate, up), parts.pack(down)))
-        total_bytes = sum(gate_up.nbytes + down.nbytes for gate_up, down in self._weights)
+            self._gate_ups.append(parts.pack(gate, up))
+            self._downs.append(parts.pack(down))
+        total_bytes = sum(matrix.nbytes for matrix in self._gate_ups + self._downs)
         parts.unread_bytes += total_bytes // experts.count * (experts.count - experts.per_token)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -48,13 +50,14 @@ class MixtureOfExperts:
         expert_ids, order = expert_ids.flatten().sort(stable=True)
         token_rows = order // per_token
         weights = weights.flatten()[order, None]
-        slices = pairwise(accumulate(expert_ids.bincount().tolist(), initial=0))
+        counts = expert_ids.bincount(minlength=self._experts.count).tolist()
+        starts = list(accumulate(counts, initial=0))
 
+        inner = kernels.grouped_linear(x, self._gate_ups, starts, token_rows, gate="silu")
+        results = kernels.grouped_linear(inner, self._downs, starts)
         # A token's experts are added in the order of their ids, so the batch cannot change its sum.
         out = torch.zeros_like(x, dtype=torch.float32)
-        for (start, end), (gate_up, down) in zip(slices, self._weights, strict=False):
+        for start, end in pairwise(starts):
             if start < end:
-                rows = token_rows[start:end]
-                inner = kernels.act_and_mul(kernels.linear(x[rows], gate_up), "silu")
-                out.index_add_(0, rows, kernels.linear(inner, down) * weights[start:end])
+                out.index_add_(0, token_rows[start:end], results[start:end] * weights[start:end])
         return self._group.all_reduce(out.to(x.dtype))

@@ -1,0 +1,54 @@
+// The traits of x86 with 512-bit vectors.
+//
+// The conversions use their masked forms, because the plain ones trip GCC 12's warnings.
+#pragma once
+
+#include <immintrin.h>
+
+#include "portable.h"
+
+// AVX-512 with VNNI: Cascade Lake, Ice Lake.
+struct Avx512 : Portable {
+  static constexpr int kRegisters = 32;
+  static constexpr int kFloatTileRows = 12;
+  static constexpr int kInt8TileRows = 7;
+  static constexpr int kFloatSpareRegisters = 2;
+  static constexpr int kInt8SpareRegisters = 2;
+
+  static Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+  static Vec add_product(Vec sum, Vec a, Vec b) { return multiply_add(a, b, sum); }
+
+  // With the intrinsic, GCC copies each sum to another register and back.
+  static Ints dot_int8(Ints sums, Ints weights, Ints x) {
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+    return sums;
+  }
+
+  static Vec widen_float16(const Float16* from) {
+    return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
+  }
+
+  static Vec widen_int8(const int8_t* from) {
+    const Ints values = Ints(_mm512_maskz_cvtepi8_epi32(0xffff, read<__m128i>(from)));
+    return __builtin_convertvector(values, Vec);
+  }
+
+  static Shorts narrow_to_float16(Vec v) {
+    return Shorts(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  static bool any(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)) != 0; }
+};
+
+#if defined(__AVX512BF16__)
+// AVX-512 with bf16 products: Sapphire Rapids, Zen 4 and later.
+struct Avx512Bf16 : Avx512 {
+  static constexpr bool kHasBf16Dot = true;
+
+  static Vec dot_bf16(Vec sums, Words a, Words b) {
+    return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+  }
+
+  static Shorts narrow_to_bf16(Vec v) { return Shorts(_mm512_cvtneps_pbh(v)); }
+};
+#endif

@@ -1,0 +1,64 @@
+// The weight formats. A format says how one chunk of a panel is stored, and decodes it for one of
+// the microkernels. It knows nothing of tiles, threads or results. It provides:
+//
+//   Microkernel  the microkernel that multiplies by it;
+//   Value        the type of a weight in a row-major matrix;
+//   kChunkBytes  the size of a chunk, which has kChunkInputs weights for each of kPanelOutputs lanes;
+//   put, get     functions that write and read one weight of a chunk;
+//   decode       a function that gives the microkernel the weights of one step, for kLanes lanes.
+#pragma once
+
+#include "float_microkernel.h"
+#include "int8_microkernel.h"
+
+// float32, bf16 or float16 weights. A chunk is a right operand of tile.h, which widens it.
+template <class T>
+struct FloatFormat {
+  using Microkernel = FloatMicrokernel<T>;
+  using Value = T;
+  static constexpr int64_t kChunkBytes = kChunkInputs * kPanelOutputs * sizeof(T);
+
+  static void put(char* chunk, int64_t input, int64_t lane, T value) {
+    reinterpret_cast<T*>(chunk)[interleaved_offset<T>(input, lane, kPanelOutputs)] = value;
+  }
+
+  static T get(const char* chunk, int64_t input, int64_t lane) {
+    return reinterpret_cast<const T*>(chunk)[interleaved_offset<T>(input, lane, kPanelOutputs)];
+  }
+
+  static const T* decode(const char* chunk, int64_t step, int64_t first_lane) {
+    return reinterpret_cast<const T*>(chunk) + (step * kPanelOutputs + first_lane) * kTermsPerLane<T>;
+  }
+};
+
+// int8 weights, stored with Isa::kWeightOffset added. A chunk is [steps, lanes, inputs of a step].
+struct Int8Format {
+  using Microkernel = Int8Microkernel;
+  using Value = int8_t;
+  static constexpr int64_t kChunkBytes = kChunkInputs * kPanelOutputs;
+
+  static void put(char* chunk, int64_t input, int64_t lane, int8_t value) {
+    chunk[offset(input, lane)] = char(value + Isa::kWeightOffset);
+  }
+
+  static int8_t get(const char* chunk, int64_t input, int64_t lane) {
+    return int8_t(chunk[offset(input, lane)] - Isa::kWeightOffset);
+  }
+
+  static Ints decode(const char* chunk, int64_t step, int64_t first_lane) {
+    return read<Ints>(chunk + offset(step * Microkernel::kInputsPerStep, first_lane));
+  }
+
+ private:
+  static int64_t offset(uint64_t input, int64_t lane) {
+    constexpr int kInputsPerStep = Microkernel::kInputsPerStep;
+    return (input / kInputsPerStep * kPanelOutputs + lane) * kInputsPerStep + input % kInputsPerStep;
+  }
+};
+
+// Calls `body` with a value of the format's type, from which a generic lambda gets the type.
+template <class Body>
+void dispatch_format(DType dtype, Body body) {
+  if (dtype == DType::kInt8) return body(Int8Format{});
+  dispatch_float_dtype(dtype, [&](auto zero) { body(FloatFormat<decltype(zero)>{}); });
+}
