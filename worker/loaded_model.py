@@ -12,6 +12,7 @@ from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.device import devices
 from nanoserve.worker.device.backends import select_kernels
 from nanoserve.worker.device.memory import check_head_size, check_weights_fit, choose_block_size
+from nanoserve.worker.device.placement import RankPlacement, choose_placement
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.loading.lora import Adapters
@@ -29,8 +30,17 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 class LoadedModel:
     """A rank's layers and KV cache, with the config, kernels and dtype that they were built for."""
 
-    def __init__(self, settings: Settings, group: RankGroup, target: Self | None = None) -> None:
-        """For a draft model, `target` is the model that it drafts for."""
+    def __init__(
+        self,
+        settings: Settings,
+        group: RankGroup,
+        placement: RankPlacement | None = None,
+        target: Self | None = None,
+    ) -> None:
+        """A worker gives the `placement` that it has applied to its process.
+
+        For a draft model, `target` is the model that it drafts for.
+        """
         # The small files come first, so that a mistake is refused before any weights load.
         checkpoint = open_checkpoint(settings.model, settings.revision, settings.load_format)
         config = load_config(checkpoint)
@@ -51,9 +61,12 @@ class LoadedModel:
         self._quantization = checkpoint.read_quantization() or settings.quantization
         self._kv_cache_dtype = settings.kv_cache_dtype
 
+        self.placement = placement or choose_placement(settings, device.type == "cpu")
         # A draft model shares the target's kernels, because two thread pools would fight for cores.
         self.kernels: Kernels = (
-            target.kernels if target else select_kernels(settings, device, self.dtype)
+            target.kernels
+            if target
+            else select_kernels(settings, device, self.dtype, self.placement)
         )
         self.block_size = choose_block_size(settings, self.kernels)
         served_config = target.config if target else config
@@ -107,7 +120,7 @@ class LoadedModel:
             lora_dir=None,
             dtype=self.dtype_name,
         )
-        return LoadedModel(draft_settings, RankGroup(), target=self)
+        return LoadedModel(draft_settings, RankGroup(), self.placement, target=self)
 
     def fingerprint_parts(self) -> dict[str, str]:
         """The workers' part of the fingerprint. It may have to read every byte of the weights."""

@@ -11,6 +11,7 @@ from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker import warmup
 from nanoserve.worker.device import devices, memory
 from nanoserve.worker.device.backends import one_torch_thread
+from nanoserve.worker.device.placement import RankPlacement, log_placement
 from nanoserve.worker.device.transfers import PendingResult, StepOutput
 from nanoserve.worker.device.usage import Stopwatch
 from nanoserve.worker.distributed.rank_group import Collectives, RankGroup
@@ -33,10 +34,12 @@ class ModelRunner:
     """
 
     @devices.reporting_out_of_memory()
-    def __init__(self, settings: Settings, group: RankGroup) -> None:
+    def __init__(
+        self, settings: Settings, group: RankGroup, placement: RankPlacement | None = None
+    ) -> None:
         self._settings = settings
         self._group = group
-        loaded = LoadedModel(settings, group)
+        loaded = LoadedModel(settings, group, placement)
         self._loaded = loaded
         self._draft_model = loaded.load_draft(settings) if group.rank == 0 else None
         self.device = loaded.kernels.device
@@ -54,6 +57,8 @@ class ModelRunner:
         if loaded.text_assets and group.is_sampler:
             self._grammar_compiler = GrammarCompiler(loaded.text_assets, settings.max_num_seqs)
         self._size_cache()
+        if self.device.type == "cpu":
+            log_placement(settings, loaded.placement, isinstance(loaded.kernels, CpuKernels))
 
     @devices.reporting_out_of_memory()
     def start(self, num_blocks: int, check_epoch: Callable[[], object] = lambda: None) -> None:
@@ -148,7 +153,9 @@ class ModelRunner:
     def _size_cache(self) -> None:
         """Completes the capabilities with the size of the cache that this rank can hold."""
         limits = self.capabilities
-        budget = memory.measure_cache_budget(self._settings, self.device, self._run_largest_step)
+        budget = memory.measure_cache_budget(
+            self._settings, self.device, self._run_largest_step, self._loaded.placement.node
+        )
         size = memory.size_cache(
             self._settings, limits.max_seq_len, limits.block_size, limits.kv_bytes_per_token, budget
         )

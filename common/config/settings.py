@@ -248,8 +248,8 @@ class Settings:
         None,
         int,
         _WORKER,
-        "The number of threads in each worker. Default: the cores, divided among the host's "
-        "workers.",
+        "The number of threads in each worker. Default: the physical cores, divided among the "
+        "host's workers.",
         maximum=1024,
     )
 

@@ -7,7 +7,7 @@ import torch
 from nanoserve import LLM, NanoserveError
 from nanoserve.common.config.settings import SPECS, Settings
 from nanoserve.worker.device import devices
-from nanoserve.worker.device.host import available_cores, available_memory
+from nanoserve.worker.device.host import available_memory, cpu_quota
 from nanoserve.worker.device.memory import measure_cache_budget, size_cache
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.registry import load_config
@@ -97,7 +97,7 @@ def test_the_kv_cache_costs_no_memory_until_it_is_used(tiny_model):
             "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
             "sys/fs/cgroup/memory/memory.usage_in_bytes": "700",
             "sys/fs/cgroup/memory/memory.stat": "inactive_file 1\ntotal_inactive_file 100",
-            "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "100000",
+            "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50000",
             "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
         },
     ],
@@ -107,4 +107,4 @@ def test_a_container_s_limits_count(tmp_path, files):
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
-    assert (available_memory(tmp_path), available_cores(tmp_path)) == (400, 1)
+    assert (available_memory(tmp_path), cpu_quota(tmp_path)) == (400, 0.5)

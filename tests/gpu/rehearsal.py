@@ -93,10 +93,10 @@ def with_results(launcher, fill_in):
     return run
 
 
-def select_kernels(settings, device, dtype):
+def select_kernels(settings, device, dtype, placement):
     """Skips the checks that refuse settings which Triton's interpreter cannot run."""
     if settings.attention_backend == "auto":
-        return backends.select_kernels(settings, device, dtype)
+        return backends.select_kernels(settings, device, dtype, placement)
     return backends._gpu_kernels(settings, device, dtype)
 
 

@@ -309,6 +309,7 @@ def test_the_seed_minus_one_and_an_unknown_role_over_http(tiny_server):
 
 
 def test_a_context_that_shrinks_to_fit_the_cache_is_logged(tiny_model, caplog):
+    caplog.set_level("WARNING")
     LLM(tiny_model)
     assert caplog.messages == []
     LLM(tiny_model, num_kvcache_blocks=2)

@@ -1,4 +1,4 @@
-"""Picks a rank's kernels, and the number of threads that they and torch may use."""
+"""Picks a rank's kernels, and keeps torch's threads out of their way."""
 
 import logging
 import os
@@ -13,16 +13,18 @@ from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.kernels.interface import Kernels
 from nanoserve.kernels.reference.backend import ReferenceKernels
-from nanoserve.worker.device.host import available_cores
+from nanoserve.worker.device.placement import RankPlacement
 
 log = logging.getLogger(__name__)
 
 
-def select_kernels(settings: Settings, device: torch.device, dtype: torch.dtype) -> Kernels:
+def select_kernels(
+    settings: Settings, device: torch.device, dtype: torch.dtype, placement: RankPlacement
+) -> Kernels:
     """Picks the back end. A CPU runs the GPU kernels only under Triton's interpreter."""
     is_cpu = device.type == "cpu"
     if is_cpu and settings.attention_backend == "auto":
-        return _cpu_kernels(settings)
+        return _cpu_kernels(settings, placement)
     if settings.cpu_kernels != "auto":
         raise _refusal("cpu_kernels applies only with device=cpu and attention_backend=auto")
     if is_cpu and os.environ.get("TRITON_INTERPRET") != "1":
@@ -30,11 +32,6 @@ def select_kernels(settings: Settings, device: torch.device, dtype: torch.dtype)
     if is_cpu and dtype == torch.bfloat16:
         raise _refusal("Triton's interpreter gets bfloat16 wrong; set dtype to float32 or float16")
     return _gpu_kernels(settings, device, dtype)
-
-
-def num_threads(settings: Settings) -> int:
-    """By default, the ranks on a host share its cores equally."""
-    return settings.num_threads or max(available_cores() // settings.num_local_ranks, 1)
 
 
 @contextmanager
@@ -51,13 +48,13 @@ def one_torch_thread() -> Iterator[None]:
         torch.set_num_threads(previous)
 
 
-def _cpu_kernels(settings: Settings) -> Kernels:
+def _cpu_kernels(settings: Settings, placement: RankPlacement) -> Kernels:
     usable = [*usable_instruction_sets(), ReferenceKernels.name]  # The fastest comes first.
     name = usable[0] if settings.cpu_kernels == "auto" else settings.cpu_kernels
     if name not in usable:
         raise _refusal(f"cpu_kernels {name} cannot run here; these can: {', '.join(usable)}")
     if name != ReferenceKernels.name:
-        return CpuKernels(name, num_threads(settings))
+        return CpuKernels(name, placement.num_threads, placement.helper_cpus)
     if settings.cpu_kernels == "auto":
         log.warning(
             "on the slow path: the C++ kernels were not built, so plain PyTorch runs the model. "

@@ -35,6 +35,11 @@ def select_device(settings: Settings) -> torch.device:
     return torch.device("cpu")
 
 
+def is_on_cpu(settings: Settings) -> bool:
+    """Whether `select_device` will pick the CPU, if it succeeds."""
+    return settings.device == "cpu" or not torch.cuda.is_available()
+
+
 def ranks_per_gpu(settings: Settings) -> int:
     return math.ceil(settings.num_local_ranks / torch.cuda.device_count())
 

@@ -1,26 +1,15 @@
-"""The cores and the memory that this process may use, within its container's limits."""
+"""The CPU time and the memory that this process may use, within its container's limits."""
 
-import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 
-def available_cores(root: Path = Path("/")) -> int:
-    if hasattr(os, "sched_getaffinity"):
-        logical_cores = len(os.sched_getaffinity(0))
-    else:
-        logical_cores = os.cpu_count() or 1
-    # A second thread on a core gains nothing, as the two share its multipliers and memory path.
-    physical_cores = psutil.cpu_count(logical=False) or logical_cores
-    cores = min(logical_cores, physical_cores)
-    for folder in _cgroup_folders(root, "cpu"):
-        quota = _cgroup_cores(folder)
-        if quota is not None:
-            cores = min(cores, quota)
-    return cores
+def cpu_quota(root: Path = Path("/")) -> float | None:
+    """Returns how many cores' worth of time this process may use, or None if there is no limit."""
+    quotas = [_cgroup_cores(folder) for folder in _cgroup_folders(root, "cpu")]
+    return min((quota for quota in quotas if quota is not None), default=None)
 
 
 def available_memory(root: Path = Path("/")) -> int:
@@ -34,7 +23,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     """Yields the folder of this process's cgroup, and those of its ancestors."""
-    for line in _read_words(root, "proc/self/cgroup"):
+    for line in read_words(root, "proc/self/cgroup"):
         # A line is "id:controllers:path". In cgroup v2, it names no controllers.
         _, _, rest = line.partition(":")
         controllers, _, path = rest.partition(":")
@@ -49,22 +38,22 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
             yield mount / folder
 
 
-def _cgroup_cores(folder: Path) -> int | None:
-    """Returns a cgroup's CPU quota in whole cores, or None if it has no quota."""
-    words = _read_words(folder, "cpu.max")
+def _cgroup_cores(folder: Path) -> float | None:
+    """Returns a cgroup's CPU quota in cores, or None if it has no quota."""
+    words = read_words(folder, "cpu.max")
     if not words:  # cgroup v1
-        words = _read_words(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        words = read_words(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
     if len(words) != 2 or not words[0].isdecimal():
         return None
     quota, period = words
-    return math.ceil(int(quota) / int(period))
+    return int(quota) / int(period)
 
 
 def _cgroup_free_bytes(folder: Path) -> int | None:
     """Returns how much more memory a cgroup may use, or None if it has no limit."""
-    words = _read_words(folder, "memory.max", "memory.current")
+    words = read_words(folder, "memory.max", "memory.current")
     if not words:  # cgroup v1
-        words = _read_words(folder, "memory.limit_in_bytes", "memory.usage_in_bytes")
+        words = read_words(folder, "memory.limit_in_bytes", "memory.usage_in_bytes")
     if len(words) != 2 or not words[0].isdecimal():
         return None
     limit, usage = words
@@ -73,7 +62,7 @@ def _cgroup_free_bytes(folder: Path) -> int | None:
 
 
 def _cached_file_bytes(folder: Path) -> int:
-    words = _read_words(folder, "memory.stat")
+    words = read_words(folder, "memory.stat")
     stats = dict(zip(words[::2], words[1::2], strict=True))
     # The usage counts a cgroup's descendants. In cgroup v1, only the "total_" stats do so too.
     prefix = "total_" if "total_inactive_file" in stats else ""
@@ -82,12 +71,12 @@ def _cached_file_bytes(folder: Path) -> int:
     return active + inactive
 
 
-def _read_words(folder: Path, *filenames: str) -> list[str]:
+def read_words(folder: Path, *filenames: str) -> list[str]:
     """Returns the words of all the files, or none if one of the files cannot be read."""
     words = []
     try:
         for filename in filenames:
-            words += (folder / filename).read_text().split()
+            words += (folder / filename).read_text(errors="replace").split()
     except OSError:
         return []
     return words

@@ -11,6 +11,8 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.kernels.interface import MAX_HEAD_SIZE, Kernels
 from nanoserve.worker.device import devices
+from nanoserve.worker.device.placement import NumaNode
+from nanoserve.worker.device.topology import available_node_memory
 
 _NCCL_BYTES = 1 << 30  # reserved for the buffers that NCCL allocates when the ranks connect
 _GRAPH_BYTES = 4 << 20  # reserved for the driver's own copy of each CUDA graph
@@ -54,7 +56,10 @@ def choose_block_size(settings: Settings, kernels: Kernels) -> int:
 
 
 def measure_cache_budget(
-    settings: Settings, device: torch.device, run_largest_step: Callable[[], int]
+    settings: Settings,
+    device: torch.device,
+    run_largest_step: Callable[[], int],
+    node: NumaNode | None = None,
 ) -> CacheBudget:
     """Measures what is left for the KV cache once the weights are loaded.
 
@@ -62,8 +67,7 @@ def measure_cache_budget(
     of CUDA graphs to reserve memory for.
     """
     if device.type != "cuda":
-        free_bytes = devices.free_memory(settings, device)
-        return CacheBudget(free_bytes, free_bytes // 4, "a quarter of the free memory")
+        return _cpu_cache_budget(devices.free_memory(settings, device), node)
 
     torch.cuda.reset_peak_memory_stats(device)
     num_graphs = run_largest_step()
@@ -121,6 +125,19 @@ def size_cache(
         capacity,
     )
     return CacheSize(num_blocks, capacity)
+
+
+def _cpu_cache_budget(free_bytes: int, node: NumaNode | None) -> CacheBudget:
+    """Only the default must fit the node. A larger num_kvcache_blocks spills to other nodes."""
+    default_bytes = free_bytes // 4
+    rule = "a quarter of the free memory"
+    if node and (node_bytes := available_node_memory(node.index)) is not None:
+        # The other half is for activations, and for whatever else runs on the node.
+        fitting_bytes = node_bytes // node.num_ranks // 2
+        if fitting_bytes < default_bytes:
+            default_bytes = fitting_bytes
+            rule = f"half the free memory of NUMA node {node.index}"
+    return CacheBudget(free_bytes, default_bytes, rule)
 
 
 def _too_little_memory(subject: str, needed_bytes: int, free_bytes: int) -> NanoserveError:

@@ -18,7 +18,8 @@ from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.common.telemetry.logs import DelayedWarning
 from nanoserve.kernels.interface import RankLostError
 from nanoserve.protos.worker_pb2 import Hello, Leaving, Plan, Ready, Start, WorkerMessage
-from nanoserve.worker.device.backends import num_threads
+from nanoserve.worker.device.devices import is_on_cpu
+from nanoserve.worker.device.placement import choose_placement, confine_process
 from nanoserve.worker.device.transfers import PendingResult
 from nanoserve.worker.device.usage import UsageMeter
 from nanoserve.worker.distributed.rank_group import RankGroup
@@ -49,14 +50,18 @@ class Worker:
                 "tensor_parallel_size times pipeline_parallel_size"
             )
             raise NanoserveError(Reason.INVALID_SETTING, message)
-        torch.set_num_threads(num_threads(settings))
+        placement = choose_placement(settings, is_on_cpu(settings))
+        # This comes before the weights load, so that they land in the node's memory.
+        if placement.node:
+            confine_process(placement.node)
+        torch.set_num_threads(placement.num_threads)
         self._settings = settings
         self._heartbeat = heartbeat
         self._group = RankGroup(
             settings.rank, settings.tensor_parallel_size, settings.pipeline_parallel_size
         )
-        self._runner = ModelRunner(settings, self._group)
-        self._meter = UsageMeter(settings.rank, self._runner.device, num_threads(settings))
+        self._runner = ModelRunner(settings, self._group, placement)
+        self._meter = UsageMeter(settings.rank, self._runner.device, placement.num_threads)
         self._meter.start()
         self._unreachable_warning = DelayedWarning(log, settings)
 
