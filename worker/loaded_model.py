@@ -16,7 +16,7 @@ from nanoserve.worker.device.placement import RankPlacement, choose_placement
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.loading.lora import Adapters
-from nanoserve.worker.models.compatibility import check_combination
+from nanoserve.worker.models.compatibility import check_combination, check_draft_model
 from nanoserve.worker.models.kv_cache import KVCache
 from nanoserve.worker.models.parts import Model, Parts
 from nanoserve.worker.models.registry import import_named, load_config
@@ -48,10 +48,12 @@ class LoadedModel:
         self.config = config
         self.text_assets: TextAssets | None = None
         if target is None:
-            check_combination(settings, checkpoint, config)
+            check_combination(settings, config)
             # Rank 0 sends these to the routers, and the rank that samples needs them for grammars.
             if group.rank == 0 or group.is_sampler:
                 self.text_assets = checkpoint.read_text_assets(config.vocab_size)
+                if group.rank == 0:  # No other rank loads the draft model.
+                    check_draft_model(settings, checkpoint, config, self.text_assets)
 
         device = devices.select_device(settings)
         weights = checkpoint.open_weights(device)

@@ -7,13 +7,14 @@ import tokenizers
 
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
+from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.registry import load_config
 
 
-def check_combination(settings: Settings, checkpoint: Checkpoint, config: ModelConfig) -> None:
+def check_combination(settings: Settings, config: ModelConfig) -> None:
     tp_size = settings.tensor_parallel_size
     # Every rank needs at least one index of each dimension that is sharded.
     max_tp_size = min(config.num_heads, config.intermediate_size, config.vocab_size)
@@ -31,10 +32,16 @@ def check_combination(settings: Settings, checkpoint: Checkpoint, config: ModelC
     if settings.max_seq_len and settings.max_seq_len > config.max_positions:
         limit = f"the model's limit is {config.max_positions:,}"
         raise _refusal(f"max_seq_len is {settings.max_seq_len:,}; {limit}")
+
+
+def check_draft_model(
+    settings: Settings, target: Checkpoint, config: ModelConfig, text_assets: TextAssets
+) -> None:
+    """`config` and `text_assets` are those of `target`, the model that is served."""
     if settings.draft_model:
         with naming_the_draft_model():
             draft = open_checkpoint(settings.draft_model, load_format=settings.load_format)
-            _check_draft(draft, checkpoint, config)
+            _check_draft(draft, target, config, _vocabulary(text_assets))
 
 
 @contextmanager
@@ -46,12 +53,14 @@ def naming_the_draft_model() -> Iterator[None]:
         raise NanoserveError(error.reason, f"speculative_model: {error}") from error
 
 
-def _check_draft(draft: Checkpoint, target: Checkpoint, config: ModelConfig) -> None:
+def _check_draft(
+    draft: Checkpoint, target: Checkpoint, config: ModelConfig, vocabulary: dict[str, int]
+) -> None:
     draft_config = load_config(draft)
-    vocabulary = _vocabulary(target, config)
+    draft_vocabulary = _vocabulary(draft.read_text_assets(draft_config.vocab_size))
     # Embeddings are often padded, so the draft needs rows only for the tokens that exist.
     has_enough_rows = draft_config.vocab_size >= min(config.vocab_size, len(vocabulary))
-    if _vocabulary(draft, draft_config) != vocabulary or not has_enough_rows:
+    if draft_vocabulary != vocabulary or not has_enough_rows:
         problem = f"has another vocabulary than {quote(target.files.name)}"
         raise _refusal(f"{quote(draft.files.name)} {problem}")
     if not draft_config.is_built_in:
@@ -60,8 +69,7 @@ def _check_draft(draft: Checkpoint, target: Checkpoint, config: ModelConfig) -> 
         raise _refusal("a draft model cannot be used with longrope; ngram can")
 
 
-def _vocabulary(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, int]:
-    assets = checkpoint.read_text_assets(config.vocab_size)
+def _vocabulary(assets: TextAssets) -> dict[str, int]:
     return dict(tokenizers.Tokenizer.from_str(assets.tokenizer_json).get_vocab())
 
 
