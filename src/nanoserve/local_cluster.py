@@ -8,6 +8,7 @@ from dataclasses import replace
 from nanoserve.common.config.settings import Settings
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.supervisor import ChildService, Supervisor
+from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.compatibility import naming_the_draft_model
 from nanoserve.worker.models.registry import check_supported
@@ -20,16 +21,18 @@ def _download(settings: Settings) -> Settings:
     restarts on the same files, even if the hub's branch has moved.
     """
     checkpoint = open_checkpoint(settings.model, settings.revision, settings.load_format)
-    check_supported(checkpoint)
-    if checkpoint.files.is_on_hub:
-        checkpoint.download()
+    _check_and_download(checkpoint)
     if settings.draft_model:
         with naming_the_draft_model():
             draft = open_checkpoint(settings.draft_model, load_format=settings.load_format)
-            check_supported(draft)
-            if draft.files.is_on_hub:
-                draft.download()
+            _check_and_download(draft)
     return replace(settings, revision=checkpoint.files.source.commit or None)
+
+
+def _check_and_download(checkpoint: Checkpoint) -> None:
+    check_supported(checkpoint)
+    if checkpoint.files.is_on_hub:
+        checkpoint.download()
 
 
 @contextmanager
