@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from nanoserve.common.config.files import FileState, file_state
+from nanoserve.common.config.files import FileState, file_state, find_folder
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 
 CONFIG = "adapter_config.json"
@@ -24,11 +24,11 @@ class AdapterFiles:
     """The adapters in `lora_dir`. Routers look up their digests, and workers read their files."""
 
     def __init__(self, folder: str) -> None:
-        # Unlike os.path's functions, Path's raise on an unknown ~user or a very long name.
-        self._folder = Path(os.path.expanduser(folder))  # noqa: PTH111
-        if not os.path.isdir(self._folder):  # noqa: PTH112
+        path = find_folder(folder)
+        if path is None:
             message = f"lora_dir {quote(folder)} is not a folder"
             raise NanoserveError(Reason.INVALID_SETTING, message)
+        self._folder = path
         # By adapter name: the state of its files when they were last read, and their digest.
         self._digests: dict[str, tuple[list[FileState], str]] = {}
 

@@ -1,4 +1,4 @@
-"""Reads the text files that users save, and notices when a file changes.
+"""Finds users' folders, reads the text files that they save, and notices when a file changes.
 
 All decoding of users' files is here. The standard library's `json.detect_encoding` tells UTF-8,
 UTF-16 and UTF-32 apart, with or without the byte order mark that Windows adds.
@@ -6,6 +6,7 @@ UTF-16 and UTF-32 apart, with or without the byte order mark that Windows adds.
 
 import io
 import json
+import os
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -22,6 +23,13 @@ class FileState(NamedTuple):
 def file_state(path: Path) -> FileState:
     stat = path.stat()
     return FileState(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+def find_folder(name: str) -> Path | None:
+    """Returns the folder that a setting names, with ~ expanded, or None if there is none."""
+    # Unlike os.path's functions, Path's raise on an unknown ~user or a very long name.
+    path = os.path.expanduser(name)  # noqa: PTH111
+    return Path(path) if os.path.isdir(path) else None  # noqa: PTH112
 
 
 def decode_text(data: bytes) -> str:

@@ -7,16 +7,15 @@ another, so an upgrade can roll, and it never switches back while the new model 
 import asyncio
 import logging
 import math
-import os
 import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nanoserve.common.cluster.fingerprint import without_adapter
+from nanoserve.common.config.files import find_folder
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.protos.worker_pb2 import Capabilities, ModelSource, TextAssets
@@ -231,8 +230,6 @@ class ServedModels:
 
 def _source_of(settings: Settings) -> ModelSource:
     """Returns the source that a worker on this host would report, given the router's settings."""
-    # Unlike os.path's functions, Path's raise on an unknown ~user or a very long name.
-    folder = os.path.expanduser(settings.model)  # noqa: PTH111
-    if os.path.isdir(folder):  # noqa: PTH112
-        return ModelSource(name=str(Path(folder).resolve()))
+    if folder := find_folder(settings.model):
+        return ModelSource(name=str(folder.resolve()))
     return ModelSource(name=settings.model, revision=settings.revision or "")

@@ -1,11 +1,10 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
-from nanoserve.common.config.files import read_text_file
+from nanoserve.common.config.files import find_folder, read_text_file
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.protos.worker_pb2 import ModelSource
 
@@ -18,11 +17,10 @@ class ModelFiles:
 
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.name = model
-        # Unlike os.path's functions, Path's raise on an unknown ~user or a very long name.
-        self._folder = Path(os.path.expanduser(model))  # noqa: PTH111
+        self._folder = find_folder(model)
         self._snapshot = None
         self._texts: dict[str, str | None] = {}
-        if not os.path.isdir(self._folder):  # noqa: PTH112
+        if self._folder is None:
             from nanoserve.worker.loading.hub import HubSnapshot  # slow to import
 
             self._snapshot = HubSnapshot(model, revision)
@@ -41,6 +39,7 @@ class ModelFiles:
     def find(self, filename: str) -> Path | None:
         if self._snapshot:
             return self._snapshot.find(filename)
+        assert self._folder is not None
         path = self._folder / filename
         # This happens when a hub snapshot is copied without its blobs.
         if path.is_symlink() and not path.exists():
