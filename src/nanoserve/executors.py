@@ -60,5 +60,7 @@ def start_executor(settings: Settings, cleanup: ExitStack) -> tuple[Executor, by
     supervisor, settings = cleanup.enter_context(local_workers(settings))
     watch_workers = partial(supervisor.watch, _WATCH_SECONDS)
     workers = cleanup.enter_context(closing(WorkerGroup(settings, watch_workers)))
+    # The workers end before their socket closes, or they would log that they lost the scheduler.
+    cleanup.callback(supervisor.kill_children)
     workers.form()
     return workers, workers.text_assets

@@ -193,6 +193,13 @@ class Supervisor:
             for child in children:
                 child.kill()
 
+    def kill_children(self) -> None:
+        # Signal them all before waiting for any, so that none logs the loss of another.
+        for child in self._children:
+            child.process.kill()
+        for child in self._children:
+            child.kill()
+
     def _restart_workers(self) -> None:
         """Makes every worker load the model again, after two children disagreed about it.
 
@@ -214,8 +221,4 @@ class Supervisor:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        # Signal them all before waiting for any, so that none logs the loss of another.
-        for child in self._children:
-            child.process.kill()
-        for child in self._children:
-            child.kill()
+        self.kill_children()

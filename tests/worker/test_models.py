@@ -63,11 +63,13 @@ def test_logits_match_transformers_on_every_back_end(name, tmp_path):
         pytest.param("llama", 4, marks=pytest.mark.slow),
     ],
 )
-def test_ranks_with_uneven_or_replicated_heads_match_transformers(name, ranks, tmp_path):
+def test_ranks_with_uneven_or_replicated_heads_match_transformers(name, ranks, tmp_path, capfd):
     model = save_checkpoint(tmp_path, **MODELS[name])
     prompts = [TOKENS[:70], TOKENS[100:103]]
     with LLM(model, tensor_parallel_size=ranks, max_num_batched_tokens=32) as llm:
         answers = [answer.token_ids for answer in llm.generate(prompts, greedy(24))]
+        capfd.readouterr()
+    assert capfd.readouterr().err == "", "a clean close logs nothing"
     assert answers == oracle_greedy(oracle(model), prompts, 24)
 
 
