@@ -17,6 +17,7 @@ from nanoserve import ModelConfig
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.interface import (
     AttentionHeads,
+    AttentionParams,
     Batch,
     LoraWeights,
     NormParams,
@@ -86,7 +87,8 @@ class KernelCases:
         heads = self._heads
         batch = self._batch(new_tokens, lengths)
         qkv = self._random(new_tokens * len(lengths), self._qkv_width)
-        call = partial(self._kernels.attention, qkv, heads, self._cache, batch)
+        params = AttentionParams(scale=heads.size**-0.5)
+        call = partial(self._kernels.attention, qkv, heads, params, self._cache, batch)
         has_equal_lengths = len(set(lengths)) == 1
         sdpa = self._sdpa(len(lengths), new_tokens, lengths[0]) if has_equal_lengths else None
         if new_tokens == 1:

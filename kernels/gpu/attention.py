@@ -1,4 +1,4 @@
-"""Causal attention over the paged KV cache, in tiles, with an online softmax and split-KV.
+"""Attention over the paged KV cache, in tiles, with an online softmax and split-KV.
 
 A tile's rows are (token, query head) pairs of one KV head, so grouped-query heads share their
 loads. Short queries (decode, or a few draft tokens) are bound by memory, and use small tiles. Long
@@ -6,6 +6,10 @@ queries (prefill) are bound by arithmetic, and use large tiles. Each kind has it
 
 attention_work.py decides which program takes which rows and keys. `_paged_attention` computes those
 tasks, and `_merge_splits` combines the results of tiles whose keys were split over several tasks.
+
+An option of `AttentionParams` that is off reaches the kernels as None or as a constant, so no code
+is compiled for it. The values of the scale and the softcap are arguments, and cause no recompile.
+Scores are multiplied by log2(e), which lets the softmax use exp2.
 
 In the kernels, GROUP_SIZE is the number of query heads for each KV head, and BLOCK_DIMS is the head
 size padded to a power of two. BLOCK_SIZE is the number of tokens in a block of the KV cache.
@@ -21,6 +25,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nanoserve.kernels.gpu.attention_work import (
+    KeyRange,
     SplitPlan,
     WorkList,
     build_work_list,
@@ -29,12 +34,16 @@ from nanoserve.kernels.gpu.attention_work import (
 )
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.int8 import split_int8_cache
-from nanoserve.kernels.interface import AttentionHeads, Batch
+from nanoserve.kernels.interface import AttentionHeads, AttentionParams, Batch
 
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _MIN_TILE = 16  # A matrix instruction needs at least this many rows and columns.
 # A multiprocessor runs three programs with small tiles at once. Twice as many tasks make two waves,
 # so that little of the GPU is idle at the end.
 _SHORT_TASKS_PER_MULTIPROCESSOR = 6
+# Above this head size, the sums of the 64 rows that wgmma needs would spill from the registers.
+_MAX_NARROW_HEAD_SIZE = 256
+_WIDE_HEAD_TILE_BYTES = 32 << 10  # A tile of wider heads holds this many bytes of queries.
 _MERGE_BLOCK_FLOATS = 4096  # A merging program loads this many floats of partial results at once.
 _MERGE_PROGRAMS_PER_TILE = 8
 
@@ -89,6 +98,38 @@ def _head_indices(
     return (tokens * HEADS_PER_TOKEN + kv_head * GROUP_SIZE + rows % GROUP_SIZE)[:, None]
 
 
+@triton.jit
+def _apply_softcap(scores: tl.tensor, softcap: float) -> tl.tensor:
+    """Returns softcap * tanh(scores / softcap), with an error of about softcap * float32's epsilon.
+
+    Triton has no portable tanh, so this uses tanh(z) = 2 sigmoid(2z) - 1.
+    """
+    return 2 * softcap * tl.sigmoid(scores * (2 / softcap)) - softcap
+
+
+@triton.jit
+def _load_position_bias(
+    position_bias: tl.tensor,  # [query heads, 2 * REACH + 1]
+    heads: tl.tensor,  # [rows]: each row's query head
+    offsets: tl.tensor,  # [rows, keys]: the key's position minus the query's
+    REACH: tl.constexpr,
+) -> tl.tensor:
+    """Returns [rows, keys]: what the position bias adds to each score."""
+    columns = REACH + tl.minimum(tl.maximum(offsets, -REACH), REACH)
+    indices = heads[:, None] * (2 * REACH + 1) + columns
+    return tl.load(position_bias + indices) * _LOG2_E
+
+
+@triton.jit
+def _sink_weights(sinks: tl.tensor, heads: tl.tensor, max_score: tl.tensor) -> tl.tensor:
+    """Returns [rows]: what each row's sink adds to a sum of weights relative to `max_score`.
+
+    Only the kernel that writes a row to `out` adds this, so a sink counts once however the keys
+    are split. If a weight overflows, the row's result is zero, which is also its limit.
+    """
+    return tl.exp2(tl.load(sinks + heads) * _LOG2_E - max_score)
+
+
 @triton.jit(do_not_specialize=["table_width"])
 def _paged_attention(
     qkv: tl.tensor,  # [tokens, (GROUP_SIZE + 2) * KV_HEADS, HEAD_SIZE]
@@ -102,12 +143,17 @@ def _paged_attention(
     out: tl.tensor,  # [tokens, GROUP_SIZE * KV_HEADS, HEAD_SIZE]
     partial_out: tl.tensor,  # [max partials, KV_HEADS, BLOCK_ROWS, HEAD_SIZE]
     partial_lse: tl.tensor,  # [max partials, KV_HEADS, BLOCK_ROWS]
+    sinks: tl.tensor | None,  # [GROUP_SIZE * KV_HEADS]
+    position_bias: tl.tensor | None,  # [GROUP_SIZE * KV_HEADS, 2 * BIAS_REACH + 1]
     table_width: int,
-    softmax_scale: float,
+    softmax_scale: float,  # times log2(e)
+    softcap: float | None,  # times log2(e)
     GROUP_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    IS_CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
+    BIAS_REACH: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     IS_SHORT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -135,12 +181,13 @@ def _paged_attention(
     query_offsets = query_heads * HEAD_SIZE + dims
     query = tl.load(qkv + query_offsets, in_bounds, other=0.0)
     query_positions = (rows // GROUP_SIZE + position_offset)[:, None]
+    heads = kv_head * GROUP_SIZE + rows % GROUP_SIZE
     block_table = block_tables + table_row.to(tl.int64) * table_width
 
-    # The keys fall into three parts. Part 0 is at the edge of the sliding window, every row sees
-    # all of part 1, and part 2 is at the causal diagonal. Part 1 needs no mask. A short query puts
-    # all its keys in part 2, because the mask costs it little, and each further loop would have to
-    # fill its own pipeline of loads.
+    # The keys fall into three parts. Part 0 is at the start of the sliding window, and every row
+    # sees all of part 1. Part 2 is at the causal diagonal, or else at the end of the window or of
+    # the sequence. Part 1 needs no mask. A short query puts all its keys in part 2, because the
+    # mask costs it little, and each further loop would have to fill its own pipeline of loads.
     unmasked_start = first_key
     unmasked_end = first_key
     if not IS_SHORT:
@@ -150,7 +197,13 @@ def _paged_attention(
             unmasked_start = tl.cdiv(last_window_start, BLOCK_KEYS) * BLOCK_KEYS
             unmasked_start = tl.minimum(tl.maximum(unmasked_start, first_key), end_key)
         first_position = first_row // GROUP_SIZE + position_offset
-        unmasked_end = (first_position + 1) // BLOCK_KEYS * BLOCK_KEYS
+        if IS_CAUSAL:
+            first_row_end_key = first_position + 1
+        elif WINDOW:
+            first_row_end_key = tl.minimum(first_position + WINDOW, end_key)
+        else:
+            first_row_end_key = end_key
+        unmasked_end = first_row_end_key // BLOCK_KEYS * BLOCK_KEYS
         unmasked_end = tl.minimum(tl.maximum(unmasked_end, unmasked_start), end_key)
     part_bounds = first_key, unmasked_start, unmasked_end, end_key
 
@@ -180,8 +233,18 @@ def _paged_attention(
                 HEAD_SIZE,
             )
             scores = tl.dot(query, tl.trans(key), input_precision="ieee") * softmax_scale
+            if softcap is not None:
+                scores = _apply_softcap(scores, softcap)
+            if position_bias is not None:
+                offsets = key_positions[None, :] - query_positions
+                scores += _load_position_bias(position_bias, heads, offsets, BIAS_REACH)
             if part != 1:
-                is_visible = key_positions[None, :] <= query_positions
+                if IS_CAUSAL:
+                    is_visible = key_positions[None, :] <= query_positions
+                else:
+                    is_visible = is_cached[None, :]
+                    if WINDOW:
+                        is_visible &= key_positions[None, :] < query_positions + WINDOW
                 if WINDOW:
                     is_visible &= key_positions[None, :] > query_positions - WINDOW
                 scores = tl.where(is_visible, scores, -float("inf"))
@@ -189,6 +252,8 @@ def _paged_attention(
                 max_score, weight_sum, accumulator, scores, value
             )
 
+    if sinks is not None:
+        weight_sum += tl.where(partial < 0, _sink_weights(sinks, heads, max_score), 0.0)
     # A row may see no key of its split. Its max_score then stays so low that the merge gives it no
     # weight.
     weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)
@@ -210,6 +275,7 @@ def _merge_splits(
     counts: tl.tensor,  # WorkList.counts
     merges: tl.tensor,  # WorkList.merges
     out: tl.tensor,  # [tokens, GROUP_SIZE * KV_HEADS, HEAD_SIZE]
+    sinks: tl.tensor | None,  # [GROUP_SIZE * KV_HEADS]
     GROUP_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -253,6 +319,9 @@ def _merge_splits(
         accumulator = accumulator * rescale[:, None] + tl.sum(results * weights[:, :, None], axis=0)
         max_lse = new_max
 
+    if sinks is not None:
+        heads = kv_head * GROUP_SIZE + (first_row + rows_in_tile) % GROUP_SIZE
+        weight_sum += _sink_weights(sinks, heads, max_lse)
     merged = accumulator / tl.where(is_row, weight_sum, 1.0)[:, None]
     out_heads = _head_indices(first_row + rows_in_tile, kv_head, GROUP_SIZE, GROUP_SIZE * KV_HEADS)
     in_bounds = is_row[:, None] & (dims < HEAD_SIZE)[None, :]
@@ -270,7 +339,7 @@ class _LaunchConfig:
 
 
 def _launch_config(
-    chip: Chip, heads: AttentionHeads, itemsize: int, is_short: bool
+    chip: Chip, heads: AttentionHeads, itemsize: int, has_bias: bool, is_short: bool
 ) -> _LaunchConfig:
     """Picks the largest tiles whose sums fit the registers and whose operands fit shared memory."""
     head_bytes = _pad_to_tile(heads.size) * itemsize
@@ -285,12 +354,26 @@ def _launch_config(
         num_threads = 128 if head_bytes <= 128 else 256
         target_programs = chip.multiprocessors
         min_split_keys = 512
+    block_keys = 64 if head_bytes <= 256 else 32
+
+    if heads.size > _MAX_NARROW_HEAD_SIZE:
+        # If one token's group has more rows than this, even its decode counts as a long query.
+        max_rows = _WIDE_HEAD_TILE_BYTES // head_bytes
+        max_short_rows = min(max_short_rows, max_rows)
+        tile_rows = min(tile_rows, max_rows)
+        num_threads = 256
+        block_keys = _MIN_TILE
+    elif has_bias and not is_short:
+        # Each score needs further registers for its bias and for the address of that bias.
+        num_threads = 256
+        block_keys //= 2
 
     def fits(block_keys: int, num_buffers: int = 2) -> bool:
-        """Whether shared memory holds the queries and `num_buffers` blocks of keys and values."""
-        return (tile_rows + 2 * num_buffers * block_keys) * head_bytes <= chip.shared_bytes
+        """Whether shared memory holds the queries and the operands of `num_buffers` blocks."""
+        bias_bytes = tile_rows * block_keys * torch.float32.itemsize if has_bias else 0
+        buffer_bytes = 2 * block_keys * head_bytes + bias_bytes
+        return tile_rows * head_bytes + num_buffers * buffer_bytes <= chip.shared_bytes
 
-    block_keys = 64 if head_bytes <= 256 else 32
     while block_keys > _MIN_TILE and not fits(block_keys):
         block_keys //= 2
 
@@ -337,24 +420,33 @@ def split_cache(cache: Tensor) -> CacheViews:
 
 
 def paged_attention(
-    chip: Chip, qkv: Tensor, heads: AttentionHeads, cache: Tensor, batch: Batch
+    chip: Chip,
+    qkv: Tensor,
+    heads: AttentionHeads,
+    params: AttentionParams,
+    cache: Tensor,
+    batch: Batch,
 ) -> Tensor:
     """Implements `Kernels.attention`.
 
     The launches depend only on the batch's shape, so a CUDA graph can capture them.
     """
     out = qkv.new_empty(len(qkv), heads.query * heads.size)
-    max_query_rows = batch.max_query_len * (heads.query // heads.kv)
+    group_size = heads.query // heads.kv
+    max_query_rows = batch.max_query_len * group_size
+    key_range = KeyRange(params.causal, params.window)
+    has_bias = params.position_bias is not None
     for is_short in (False, True):
-        config = _launch_config(chip, heads, qkv.itemsize, is_short)
+        config = _launch_config(chip, heads, qkv.itemsize, has_bias, is_short)
         may_have_long_queries = max_query_rows > config.plan.max_short_rows
         if not is_short and not may_have_long_queries:
             continue
-        # All the layers with the same heads share one work list.
-        if (heads, config) not in batch.attention_metadata:
-            batch.attention_metadata[heads, config] = build_work_list(batch, heads, config.plan)
-        work = batch.attention_metadata[heads, config]
-        _launch(chip, qkv, heads, cache, batch, config, work, out)
+        # Layers share a work list if they would build it from the same arguments.
+        arguments = group_size, key_range, config.plan
+        if arguments not in batch.attention_metadata:
+            batch.attention_metadata[arguments] = build_work_list(batch, *arguments)
+        work = batch.attention_metadata[arguments]
+        _launch(chip, qkv, heads, params, cache, batch, config, work, out)
     return out
 
 
@@ -362,6 +454,7 @@ def _launch(
     chip: Chip,
     qkv: Tensor,
     heads: AttentionHeads,
+    params: AttentionParams,
     cache: Tensor,
     batch: Batch,
     config: _LaunchConfig,
@@ -374,8 +467,11 @@ def _launch(
     block_dims = _pad_to_tile(heads.size)
     partial_lse = qkv.new_empty(work.max_partials, heads.kv, tile_rows, dtype=torch.float32)
     partial_out = partial_lse.new_empty(*partial_lse.shape, heads.size)
-    # The factor log2(e) lets the softmax use exp2.
-    softmax_scale = math.log2(math.e) / math.sqrt(heads.size)
+    softmax_scale = params.scale * _LOG2_E.value
+    softcap = params.softcap * _LOG2_E.value if params.softcap else None
+    sinks = None if params.sinks is None else params.sinks.contiguous()
+    position_bias = None if params.position_bias is None else params.position_bias.contiguous()
+    bias_reach = 0 if position_bias is None else position_bias.shape[1] // 2
     _paged_attention[(len(work.tasks) * heads.kv,)](
         qkv,
         *split_cache(cache),
@@ -385,12 +481,17 @@ def _launch(
         out,
         partial_out,
         partial_lse,
+        sinks,
+        position_bias,
         batch.block_tables.shape[1],
         softmax_scale,
+        softcap,
         GROUP_SIZE=group_size,
         KV_HEADS=heads.kv,
         HEAD_SIZE=heads.size,
-        WINDOW=heads.window,
+        IS_CAUSAL=params.causal,
+        WINDOW=params.window,
+        BIAS_REACH=bias_reach,
         BLOCK_SIZE=batch.block_size,
         IS_SHORT=config.plan.is_short,
         BLOCK_ROWS=tile_rows,
@@ -408,6 +509,7 @@ def _launch(
         work.counts,
         work.merges,
         out,
+        sinks,
         GROUP_SIZE=group_size,
         KV_HEADS=heads.kv,
         HEAD_SIZE=heads.size,

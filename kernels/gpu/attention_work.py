@@ -16,11 +16,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanoserve.kernels.interface import AttentionHeads, Batch
+from nanoserve.kernels.interface import Batch
 
 _BLOCK_TILES = 256  # The kernel that builds the lists handles this many tiles at once.
 _TASK_FIELDS = tl.constexpr(7)
 _MERGE_FIELDS = tl.constexpr(4)
+
+
+@dataclass(frozen=True)
+class KeyRange:
+    """The fields of `AttentionParams` that decide which keys a query sees."""
+
+    causal: bool
+    window: int
 
 
 @dataclass(frozen=True)
@@ -111,6 +119,7 @@ def _describe_tiles(
     tile_rows: int,
     block_keys: int,
     IS_SHORT: tl.constexpr,
+    IS_CAUSAL: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Returns each tile's sequence, rows, position offset and keys, all as [BLOCK_TILES].
 
@@ -124,7 +133,8 @@ def _describe_tiles(
         sequences = _find_sequences(query_starts, num_sequences, tiles, group_size, tile_rows)
     query_start = tl.load(query_starts + sequences)
     query_end = tl.load(query_starts + sequences + 1)
-    position_offset = tl.load(seq_lens + sequences) - query_end
+    seq_len = tl.load(seq_lens + sequences)
+    position_offset = seq_len - query_end
 
     first_row = query_start * group_size
     if not IS_SHORT:
@@ -138,7 +148,11 @@ def _describe_tiles(
     window_start = tl.where(window > 0, tl.maximum(first_position + 1 - window, 0), 0)
     first_key = window_start // block_keys * block_keys
     last_position = (end_row - 1) // group_size + position_offset
-    end_key = tl.where(is_tile, last_position + 1, first_key)
+    if IS_CAUSAL:
+        end_key = last_position + 1
+    else:
+        end_key = tl.where(window > 0, tl.minimum(last_position + window, seq_len), seq_len)
+    end_key = tl.where(is_tile, end_key, first_key)
     return sequences, first_row, end_row, position_offset, first_key, end_key
 
 
@@ -172,6 +186,7 @@ def _build_work_list(
     target_tasks: int,
     min_split_keys: int,
     IS_SHORT: tl.constexpr,
+    IS_CAUSAL: tl.constexpr,
     BLOCK_TILES: tl.constexpr,
 ) -> None:
     """Fills in a WorkList. The grid is a single program.
@@ -185,7 +200,9 @@ def _build_work_list(
     total_iterations = tl.zeros([], tl.int64)
     for start in range(0, num_tiles, BLOCK_TILES):
         indices = start + tl.arange(0, BLOCK_TILES)
-        _, _, _, _, first_key, end_key = _describe_tiles(*batch, indices, *sizes, IS_SHORT)
+        _, _, _, _, first_key, end_key = _describe_tiles(
+            *batch, indices, *sizes, IS_SHORT, IS_CAUSAL
+        )
         total_iterations += tl.sum(tl.cdiv(end_key - first_key, block_keys).to(tl.int64))
     even_share = tl.cdiv(total_iterations, target_tasks).to(tl.int32)
     iterations_per_task = tl.maximum(even_share, min_split_keys // block_keys)
@@ -197,7 +214,7 @@ def _build_work_list(
     for start in range(0, num_tiles, BLOCK_TILES):
         indices = start + tl.arange(0, BLOCK_TILES)
         sequences, first_row, end_row, position_offset, first_key, end_key = _describe_tiles(
-            *batch, indices, *sizes, IS_SHORT
+            *batch, indices, *sizes, IS_SHORT, IS_CAUSAL
         )
         table_row = tl.load(table_rows + sequences)
         iterations = tl.cdiv(end_key - first_key, block_keys)
@@ -233,9 +250,10 @@ def _build_work_list(
     tl.store(counts + 1, num_merges)
 
 
-def build_work_list(batch: Batch, heads: AttentionHeads, plan: SplitPlan) -> WorkList:
+def build_work_list(
+    batch: Batch, group_size: int, key_range: KeyRange, plan: SplitPlan
+) -> WorkList:
     """Allocates the lists for the worst case of the batch's shape, and fills them on the device."""
-    group_size = heads.query // heads.kv
     num_sequences = len(batch.table_rows)
     # `num_tiles` counts tile numbers, some of which are unused. `max_real_tiles` bounds the rest.
     if plan.is_short:
@@ -269,13 +287,14 @@ def build_work_list(batch: Batch, heads: AttentionHeads, plan: SplitPlan) -> Wor
         num_sequences,
         num_tiles,
         group_size,
-        heads.window,
+        key_range.window,
         plan.max_short_rows,
         plan.tile_rows,
         plan.block_keys,
         plan.target_tasks,
         plan.min_split_keys,
         IS_SHORT=plan.is_short,
+        IS_CAUSAL=key_range.causal,
         BLOCK_TILES=_BLOCK_TILES,
     )
     return work

@@ -16,6 +16,7 @@ from nanoserve.kernels.int8 import Weight, cached_head_bytes
 from nanoserve.kernels.interface import (
     Activation,
     AttentionHeads,
+    AttentionParams,
     Batch,
     BatchShape,
     LoraWeights,
@@ -154,8 +155,15 @@ class TritonKernels:
             num_warps=1,
         )
 
-    def attention(self, qkv: Tensor, heads: AttentionHeads, cache: Tensor, batch: Batch) -> Tensor:
-        return paged_attention(self._chip, qkv, heads, cache, batch)
+    def attention(
+        self,
+        qkv: Tensor,
+        heads: AttentionHeads,
+        params: AttentionParams,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        return paged_attention(self._chip, qkv, heads, params, cache, batch)
 
     def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
         width = logits.shape[1]
