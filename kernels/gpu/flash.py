@@ -9,11 +9,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from nanoserve.kernels.gpu.backend import TritonKernels
-from nanoserve.kernels.interface import AttentionHeads, Batch, BatchShape
+from nanoserve.kernels.interface import AttentionHeads, AttentionParams, Batch, BatchShape
 
 # Earlier releases of flash-attn 4 fail an assertion when given a paged KV cache on sm_8x or sm_12x.
 _MIN_VERSION_4_FOR_SM8X_AND_SM12X = Version("4.0.0b39")
 _VERSION_2_MIN_BLOCK_SIZE = 256
+_HEAD_SIZE_MULTIPLE = 8
+_MAX_HEAD_SIZE = 256
+# On sm_10x and sm_11x, flash-attn 4's kernel for larger heads does not take the sequences' lengths.
+_VERSION_4_MAX_HEAD_SIZE_ON_SM10X_AND_SM11X = 128
 # flash-attn's grid is sequences * longest query, so in a larger padded prefill step its idle
 # programs would cost more than a CUDA graph saves. Such a step is long enough to hide its launches.
 _MAX_CAPTURED_PREFILL_TOKENS = 512
@@ -51,9 +55,26 @@ def _check_gpu_is_supported(library: ModuleType, capability: tuple[int, int]) ->
             )
 
 
+def _library_options(params: AttentionParams) -> dict[str, object]:
+    """Translates all of `params` but the position bias into flash-attn's keyword arguments."""
+    options: dict[str, object] = {
+        "softmax_scale": params.scale,
+        "causal": params.causal,
+        "softcap": params.softcap,
+    }
+    if params.window:
+        # flash-attn counts the keys on each side of a query, and not the query's own.
+        keys_on_a_side = params.window - 1
+        options["window_size"] = keys_on_a_side, 0 if params.causal else keys_on_a_side
+    if params.sinks is not None:
+        options["learnable_sink"] = params.sinks
+    return options
+
+
 class FlashAttnKernels(TritonKernels):
     """Uses flash-attn for attention, and the Triton kernels for everything else.
 
+    A layer whose attention flash-attn cannot compute uses the Triton kernel, on the same cache.
     The constructor raises ImportError or UnsupportedChipError if flash-attn cannot run.
     """
 
@@ -72,7 +93,32 @@ class FlashAttnKernels(TritonKernels):
             return None
         return super().replay_shape(shape, largest)
 
-    def attention(self, qkv: Tensor, heads: AttentionHeads, cache: Tensor, batch: Batch) -> Tensor:
+    def _library_supports(self, heads: AttentionHeads, params: AttentionParams) -> bool:
+        """Whether the installed flash-attn computes this attention on this GPU."""
+        major = self._chip.capability[0] if self._chip.capability else None
+        is_version_4 = not _is_version_2(self._library)
+        max_head_size = _MAX_HEAD_SIZE
+        if is_version_4 and major in (10, 11):
+            max_head_size = _VERSION_4_MAX_HEAD_SIZE_ON_SM10X_AND_SM11X
+        supports_heads = heads.size <= max_head_size and heads.size % _HEAD_SIZE_MULTIPLE == 0
+        supports_sinks = is_version_4 and major not in (8, 12)
+        return (
+            supports_heads
+            and params.position_bias is None
+            and (params.sinks is None or supports_sinks)
+        )
+
+    def attention(
+        self,
+        qkv: Tensor,
+        heads: AttentionHeads,
+        params: AttentionParams,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        if not self._library_supports(heads, params):
+            return super().attention(qkv, heads, params, cache, batch)
+
         query = qkv.unflatten(1, (-1, heads.size))[:, : heads.query]
         key_cache, value_cache = cache.unflatten(1, (-1, batch.block_size))
         if "block_tables" not in batch.attention_metadata:
@@ -80,8 +126,7 @@ class FlashAttnKernels(TritonKernels):
         block_tables = batch.attention_metadata["block_tables"]
 
         # All arguments go by keyword, because the two versions order their parameters differently.
-        # flash-attn's window counts only the keys before a query, and not the query's own.
-        window = {"window_size": (heads.window - 1, 0)} if heads.window else {}
+        options = _library_options(params)
         varlen_arguments = {
             "q": query,
             "k": key_cache,
@@ -89,8 +134,7 @@ class FlashAttnKernels(TritonKernels):
             "cu_seqlens_q": batch.query_starts,
             "max_seqlen_q": batch.max_query_len,
             "max_seqlen_k": block_tables.shape[1] * batch.block_size,
-            "causal": True,
-            **window,
+            **options,
         }
         if not _is_version_2(self._library):
             out, _ = self._library.flash_attn_varlen_func(
@@ -103,8 +147,7 @@ class FlashAttnKernels(TritonKernels):
                 v_cache=value_cache,
                 cache_seqlens=batch.seq_lens,
                 block_table=block_tables,
-                causal=True,
-                **window,
+                **options,
             )
         else:
             key_starts = functional.pad(batch.seq_lens.cumsum(0, dtype=torch.int32), (1, 0))

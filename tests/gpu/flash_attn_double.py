@@ -52,12 +52,26 @@ def with_signature(required, optional):
     return decorate
 
 
-def attend(q, k, v, query_starts, seq_lens, tables, causal, window_size):
+def attend(
+    q,
+    k,
+    v,
+    query_starts,
+    seq_lens,
+    tables,
+    softmax_scale=None,
+    causal=False,
+    window_size=(None, None),
+    softcap=0.0,
+    sinks=None,
+):
     """Like flash-attn, this reads whole pages, and aligns masks to the bottom right corner."""
     assert q.dtype == k.dtype == v.dtype in (torch.float16, torch.bfloat16)
     assert q.stride(-1) == k.stride(-1) == v.stride(-1) == tables.stride(-1) == 1
     assert query_starts.dtype == seq_lens.dtype == tables.dtype == torch.int32
     assert (q.ndim, k.ndim, q.shape[-1] % 8) == (3, 4, 0)
+    assert q.shape[-1] <= 256
+    scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     left, right = (None if side == -1 else side for side in window_size)
     if causal:
         right = 0
@@ -71,7 +85,9 @@ def attend(q, k, v, query_starts, seq_lens, tables, causal, window_size):
         group_size = q.shape[1] // k.shape[2]
         keys = k[pages].flatten(0, 1).repeat_interleave(group_size, 1).float()
         values = v[pages].flatten(0, 1).repeat_interleave(group_size, 1).float()
-        scores = torch.einsum("qhd,khd->hqk", q[start:end].float(), keys) / q.shape[-1] ** 0.5
+        scores = torch.einsum("qhd,khd->hqk", q[start:end].float(), keys) * scale
+        if softcap > 0:
+            scores = (scores / softcap).tanh() * softcap
         key_positions = torch.arange(len(keys), device=q.device)
         query_positions = key_positions[length - (end - start) : length, None]
         distance_ahead = key_positions - query_positions
@@ -80,7 +96,12 @@ def attend(q, k, v, query_starts, seq_lens, tables, causal, window_size):
             is_masked = is_masked | (distance_ahead < -left)
         if right is not None:
             is_masked = is_masked | (distance_ahead > right)
-        weights = scores.masked_fill(is_masked, -torch.inf).softmax(-1)
+        scores = scores.masked_fill(is_masked, -torch.inf)
+        log_total = scores.logsumexp(-1, keepdim=True)
+        if sinks is not None:
+            assert sinks.shape == (q.shape[1],)
+            log_total = log_total.logaddexp(sinks[:, None, None])
+        weights = (scores - log_total).exp()
         out[start:end] = torch.einsum("hqk,khd->qhd", weights, values)
     return out
 
@@ -93,30 +114,39 @@ def check_bounds(query_starts, seq_lens, max_seqlen_q, max_seqlen_k):
 
 @with_signature(*VARLEN_2)
 def varlen_2(
-    q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, causal=False, window_size=(-1, -1), **bounds
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table, **options
 ):
     assert k.shape[1] % 256 == 0
-    check_bounds(cu_seqlens_q, cu_seqlens_k.diff(), **bounds)
-    return attend(q, k, v, cu_seqlens_q, cu_seqlens_k.diff(), block_table, causal, window_size)
+    check_bounds(cu_seqlens_q, cu_seqlens_k.diff(), max_seqlen_q, max_seqlen_k)
+    return attend(q, k, v, cu_seqlens_q, cu_seqlens_k.diff(), block_table, **options)
 
 
 @with_signature(*WITH_KVCACHE_2)
-def with_kvcache_2(
-    q, k_cache, v_cache, cache_seqlens, block_table, causal=False, window_size=(-1, -1)
-):
+def with_kvcache_2(q, k_cache, v_cache, cache_seqlens, block_table, **options):
     assert k_cache.shape[1] % 256 == 0
     starts = torch.arange(len(q) + 1, dtype=torch.int32) * q.shape[1]
     flat = q.flatten(0, 1)
-    out = attend(flat, k_cache, v_cache, starts, cache_seqlens, block_table, causal, window_size)
+    out = attend(flat, k_cache, v_cache, starts, cache_seqlens, block_table, **options)
     return out.view(q.shape)
 
 
 @with_signature(*VARLEN_4)
 def varlen_4(
-    q, k, v, cu_seqlens_q, seqused_k, page_table, causal=False, window_size=(None, None), **bounds
+    q,
+    k,
+    v,
+    cu_seqlens_q,
+    seqused_k,
+    page_table,
+    max_seqlen_q,
+    max_seqlen_k,
+    learnable_sink=None,
+    **options,
 ):
-    check_bounds(cu_seqlens_q, seqused_k, **bounds)
-    return attend(q, k, v, cu_seqlens_q, seqused_k, page_table, causal, window_size), None
+    check_bounds(cu_seqlens_q, seqused_k, max_seqlen_q, max_seqlen_k)
+    return attend(
+        q, k, v, cu_seqlens_q, seqused_k, page_table, sinks=learnable_sink, **options
+    ), None
 
 
 def install(version, monkeypatch, release="4.0.0b43"):
