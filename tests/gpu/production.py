@@ -7,7 +7,14 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
+import torch
+
+from nanoserve.kernels.gpu.backend import TritonKernels
+from nanoserve.kernels.gpu.chip import Chip
+from nanoserve.kernels.interface import AttentionHeads
+from tests.support.batches import attend, attention_variants, random_qkv
 from tests.support.local import ROOT
 
 # Each shape is a config in benchmarks/configs, and the keys that it changes in that config.
@@ -46,6 +53,9 @@ SHAPES = {
     ),
 }
 INT8_SHAPE = "qwen3-0.6b"  # It also runs with int8 weights, an int8 KV cache and LoRA adapters.
+# No shape above has the widest heads, or the attention options that need the most registers.
+WIDE_HEADS = AttentionHeads(4, 1, 512)
+WIDE_LAYER_OPTIONS = attention_variants(WIDE_HEADS)["everything, causal"]
 
 
 def save_shape(name, folder):
@@ -58,11 +68,24 @@ def save_shape(name, folder):
     return model
 
 
+def launch_wide_layer(chip, **changes):
+    """Launches RoPE, prefill and decode for WIDE_HEADS, with `changes` to WIDE_LAYER_OPTIONS."""
+    with patch.object(Chip, "of", return_value=chip):
+        kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
+    qkv = [each.bfloat16() for each in random_qkv(WIDE_HEADS, 40)]
+    options = WIDE_LAYER_OPTIONS | changes
+    attend(kernels, qkv, WIDE_HEADS, torch.bfloat16, [[(0, 0, 40)]], **options)
+
+
 def record_production_variants(chip_name, path):
     from tests.gpu.dry_run import dry_runner, traffic
     from tests.gpu.variants import CHIPS, record_variants
 
     recorded = record_variants(chip_name, path)
+    launch_wide_layer(CHIPS[chip_name])
+    num_variants = len(recorded)
+    launch_wide_layer(CHIPS[chip_name], scale=1, softcap=16)
+    assert len(recorded) == num_variants, "another scale or softcap must not cause a recompile"
     with tempfile.TemporaryDirectory() as folder:
         int8 = {"quantization": "int8", "kv_cache_dtype": "int8", "lora_dir": folder}
         runs = [(INT8_SHAPE, int8 | {"enforce_eager": True})]

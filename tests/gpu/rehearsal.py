@@ -65,13 +65,13 @@ class ReferenceResults:
         qkv.copy_(rotated)
 
     @staticmethod
-    def attention(out, qkv, heads, cache, batch):
+    def attention(out, qkv, heads, params, cache, batch):
         # The reference does not accept padding, so the empty sequences are cut off.
         count = int(batch.query_starts.diff().count_nonzero())
         real = replace(
             batch, query_starts=batch.query_starts[: count + 1], table_rows=batch.table_rows[:count]
         )
-        results = REFERENCE.attention(qkv.float(), heads, as_reference_cache(cache), real)
+        results = REFERENCE.attention(qkv.float(), heads, params, as_reference_cache(cache), real)
         out.fill_(torch.nan)
         out[: len(results)] = results
 

@@ -81,7 +81,9 @@ def test_real_models_compile_within_the_chips_limits(folder, chip):
             is_prefill = (
                 report["kernel"] == "_paged_attention" and not report["constants"]["IS_SHORT"]
             )
-            assert "wgmma" in report["matrix"] or not is_prefill, report
+            # Wider heads have tiles of fewer rows than wgmma takes.
+            needs_wgmma = is_prefill and report["constants"]["HEAD_SIZE"] <= 256
+            assert "wgmma" in report["matrix"] or not needs_wgmma, report
 
 
 @pytest.fixture(scope="module")
@@ -108,4 +110,4 @@ def test_all_that_gpu_check_launches_compiles_for_an_h100(folder, tested_variant
     reports = compile_variants(folder, "sm_90", tested_variants | timed_variants)
     attention = [report for report in reports if report["kernel"] == "_paged_attention"]
     assert {report["dtype"] for report in attention} == {"*bf16", "*fp16", "*fp32"}
-    assert {12, 80, 96} <= {report["constants"]["HEAD_SIZE"] for report in attention}
+    assert {12, 80, 96, 512} <= {report["constants"]["HEAD_SIZE"] for report in attention}

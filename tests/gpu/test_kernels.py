@@ -2,7 +2,6 @@
 
 import math
 import random
-from dataclasses import replace
 from itertools import chain
 from unittest.mock import patch
 
@@ -10,7 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nanoserve.kernels.gpu.attention_work import SplitPlan, build_work_list
+from nanoserve.kernels.gpu.attention_work import KeyRange, SplitPlan, build_work_list
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.flash import FlashAttnKernels
@@ -18,12 +17,13 @@ from nanoserve.kernels.interface import AttentionHeads, NormParams
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.registry import load_config
-from tests.gpu import production
+from tests.gpu import flash_attn_double, production
 from tests.gpu.target import (
     DEVICE,
     DTYPES,
     FULL_SIZE,
     HALF,
+    IS_REHEARSAL,
     needs_full_size,
     needs_gpu,
     needs_real_kernels,
@@ -32,6 +32,8 @@ from tests.gpu.variants import CHIPS
 from tests.support.batches import (
     SAMPLING_OPTIONS,
     attend,
+    attention_params,
+    attention_variants,
     ceil_div,
     int8_case,
     ints,
@@ -45,6 +47,8 @@ from tests.support.batches import (
 )
 
 REFERENCE = ReferenceKernels()
+HEADS = AttentionHeads(6, 2, 64)
+VARIANTS = attention_variants(HEADS)
 # Triton's interpreter computes with numpy, which warns about NaN.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -127,6 +131,16 @@ def check_int8_cache(heads, norms=None):
     assert actual[:22].isfinite().all()
 
 
+def test_every_option_over_a_shared_prefix_in_an_int8_cache():
+    qkv = [each.to(HALF) for each in random_qkv(HEADS, 20, 19)]
+    steps = [[(0, start, start + 5)] for start in range(0, 20, 5)] + [[(1, 16, 19)]]
+    options = {"shared": (0, 16), **VARIANTS["everything, causal"]}
+    actual = attend(TritonKernels(DEVICE, HALF), qkv, HEADS, torch.int8, steps, **options)
+    exact_qkv = [each.float() for each in qkv]
+    expected = attend(REFERENCE, exact_qkv, HEADS, torch.int8, steps, **options)
+    assert_close(actual, expected, rtol=0, atol=0.04)
+
+
 @pytest.mark.parametrize("size", [72, 3584])
 @pytest.mark.parametrize("has_update", [False, True])
 def test_add_rms_norm(kernels, dtype, size, has_update):
@@ -199,8 +213,8 @@ def random_norms(heads):
     return tuple(NormParams(torch.rand(heads.size) + 0.5, 1e-3) for _ in "qk")
 
 
-def check_attention(kernels, dtype, heads, block_size=16, qk_norm=False, rope=None):
-    rng = random.Random(str(heads))
+def check_attention(kernels, dtype, heads, block_size=16, qk_norm=False, rope=None, window=0):
+    rng = random.Random(f"{heads} {window}")
     long = rng.randint(130, 150)
     short = rng.randint(5, 20)
     cut = rng.randint(30, 90)  # The long prompt's first chunk ends here.
@@ -211,7 +225,7 @@ def check_attention(kernels, dtype, heads, block_size=16, qk_norm=False, rope=No
         [(0, long - 2, long - 1)],
         [(2, 1, 2), (0, long - 1, long), (1, short - 1, short), *((r, 0, 1) for r in range(3, 11))],
     ]
-    options = {"norms": random_norms(heads) if qk_norm else None, "rope": rope}
+    options = {"norms": random_norms(heads) if qk_norm else None, "rope": rope, "window": window}
     actual = attend(kernels, qkv, heads, dtype, steps, block_size, **options)
     expected = attend(REFERENCE, [each.float() for each in qkv], heads, dtype, steps, **options)
     # Results reach 4. Unlike the reference, the GPU downcasts queries, weights and results.
@@ -219,19 +233,29 @@ def check_attention(kernels, dtype, heads, block_size=16, qk_norm=False, rope=No
 
 
 @pytest.mark.parametrize(
-    ("heads", "block_size", "qk_norm"),
+    ("heads", "block_size", "qk_norm", "window"),
     [
-        (AttentionHeads(6, 2, 64), 16, False),
-        (AttentionHeads(7, 1, 128), 256, True),
-        (AttentionHeads(2, 2, 80), 32, True),
-        (AttentionHeads(2, 1, 256), 64, False),
-        (AttentionHeads(4, 2, 64, window=37), 16, False),
-        (AttentionHeads(20, 1, 12, window=1), 128, True),
+        (AttentionHeads(6, 2, 64), 16, False, 0),
+        (AttentionHeads(7, 1, 128), 256, True, 0),
+        (AttentionHeads(2, 2, 80), 32, True, 0),
+        (AttentionHeads(2, 1, 256), 64, False, 0),
+        (AttentionHeads(4, 2, 64), 16, False, 37),
+        (AttentionHeads(20, 1, 12), 128, True, 1),
     ],
     ids=str,
 )
-def test_rope_cache_write_and_attention(kernels, dtype, heads, block_size, qk_norm):
-    check_attention(kernels, dtype, heads, block_size, qk_norm)
+def test_rope_cache_write_and_attention(kernels, dtype, heads, block_size, qk_norm, window):
+    check_attention(kernels, dtype, heads, block_size, qk_norm, window=window)
+
+
+def test_rope_cache_write_and_attention_with_heads_of_512():
+    heads = production.WIDE_HEADS
+    qkv = [each.to(HALF) for each in random_qkv(heads, 21, 2)]
+    steps = [[(0, 0, 20), (1, 0, 2)], [(0, 20, 21)]]
+    options = production.WIDE_LAYER_OPTIONS
+    actual = attend(TritonKernels(DEVICE, HALF), qkv, heads, HALF, steps, **options)
+    expected = attend(REFERENCE, [each.float() for each in qkv], heads, HALF, steps, **options)
+    assert_close(actual, expected, rtol=0, atol=6 * torch.finfo(HALF).eps)
 
 
 def step_cases():
@@ -247,24 +271,30 @@ def step_cases():
     }
 
 
-def check_step(kernels, heads, token_ranges):
+def check_step(kernels, heads, token_ranges, **options):
     """Checks attention over a cache of random values, in a padded batch. Returns that batch."""
-    tables = shuffled_tables([end for _, end in token_ranges], 16)
+    params = attention_params(heads, **options)
+    block_size = kernels.min_block_size
+    tables = shuffled_tables([end for _, end in token_ranges], block_size)
     used = torch.cat(
-        [row[: ceil_div(end, 16)] for row, (_, end) in zip(tables, token_ranges, strict=True)]
+        [
+            row[: ceil_div(end, block_size)]
+            for row, (_, end) in zip(tables, token_ranges, strict=True)
+        ]
     )
     # The used blocks are renumbered without gaps, so that only they need memory.
     tables = torch.searchsorted(used.sort().values, tables).int()
-    cache = torch.randn(2, len(used) * 16, heads.kv, heads.size).to(HALF)
+    cache = torch.randn(2, len(used) * block_size, heads.kv, heads.size).to(HALF)
     batch = make_batch(
-        [(row, start, end) for row, (start, end) in enumerate(token_ranges)], tables, 16
+        [(row, start, end) for row, (start, end) in enumerate(token_ranges)], tables, block_size
     )
     count = len(batch.positions)
     qkv = random_qkv(heads, count + 3)[0].to(HALF)
-    expected = REFERENCE.attention(qkv[:count].float(), heads, cache.transpose(0, 1), batch)
+    expected = REFERENCE.attention(qkv[:count].float(), heads, params, cache.transpose(0, 1), batch)
 
     batch = to_device(pad_batch(batch, sequences=3, tokens=3), DEVICE)
-    actual = kernels.attention(qkv.to(DEVICE), heads, cache.to(DEVICE), batch)
+    params = to_device(params, DEVICE)
+    actual = kernels.attention(qkv.to(DEVICE), heads, params, cache.to(DEVICE), batch)
     # A mean of many values is small, so the tolerance is relative to each token's own results.
     sizes = expected.abs().amax(1, keepdim=True)
     assert_close(
@@ -276,7 +306,43 @@ def check_step(kernels, heads, token_ranges):
 @pytest.mark.parametrize("window", [0, 300])
 @pytest.mark.parametrize("case", step_cases())
 def test_attention_in_long_and_padded_steps(large_chip, case, window):
-    check_step(large_chip, AttentionHeads(2, 1, 16, window), step_cases()[case])
+    check_step(large_chip, AttentionHeads(2, 1, 16), step_cases()[case], window=window)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_attention_option_in_prefill_and_decode(large_chip, variant):
+    check_step(large_chip, HEADS, [(70, 150), (120, 121), (3, 6)], **VARIANTS[variant])
+
+
+@pytest.mark.parametrize("variant", ["sinks", "everything, whole"])
+def test_attention_options_with_split_keys(large_chip, variant):
+    batch = check_step(large_chip, HEADS, [(500, 530), (300, 302), (7, 8)], **VARIANTS[variant])
+    if not IS_REHEARSAL:
+        num_merges = [int(work.counts[1]) for work in batch.attention_metadata.values()]
+        assert num_merges == [1, 1]  # Both the long query and a short one were split.
+
+
+def test_a_window_on_both_sides_that_is_wider_than_a_tile(large_chip):
+    """The middle of such a window is not masked."""
+    check_step(large_chip, AttentionHeads(2, 1, 16), [(100, 430)], causal=False, window=150)
+
+
+def test_a_group_of_wide_heads_may_be_larger_than_a_tile(large_chip):
+    check_step(large_chip, AttentionHeads(40, 1, 320), [(30, 31), (2, 3)])
+
+
+def test_layers_with_different_ranges_of_keys_share_a_batch():
+    kernels = TritonKernels(DEVICE, HALF)
+    cache = torch.randn(2, 160, HEADS.kv, HEADS.size).to(HALF)
+    qkv = random_qkv(HEADS, 50)[0].to(HALF)
+    batch = make_batch([(0, 110, 160)], shuffled_tables([160], 16), 16)
+    device_batch = to_device(batch, DEVICE)
+    # Each range has keys that the ranges before it lack.
+    for options in VARIANTS["window on both sides"], {}, VARIANTS["whole"]:
+        params = attention_params(HEADS, **options)
+        expected = REFERENCE.attention(qkv.float(), HEADS, params, cache.transpose(0, 1), batch)
+        actual = kernels.attention(qkv.to(DEVICE), HEADS, params, cache.to(DEVICE), device_batch)
+        assert_close(actual.cpu().float(), expected, rtol=0, atol=2 * torch.finfo(HALF).eps)
 
 
 @needs_real_kernels
@@ -299,10 +365,12 @@ def test_keys_are_split_by_length_and_not_by_the_number_of_sequences(large_chip)
 
 
 @needs_real_kernels
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_work_list_covers_each_row_and_key_once_within_its_bounds(seed):
     rng = random.Random(seed)
-    heads = AttentionHeads(rng.choice([1, 2, 7]), 1, 16, window=rng.choice([0, 0, 200]))
+    group_size = rng.choice([1, 2, 7])
+    window = rng.choice([0, 0, 200])
+    causal = seed < 12
     token_ranges = []
     for _ in range(rng.choice([1, 5, 300])):  # 300 tiles are more than the kernel takes at once.
         start = int(rng.random() ** 6 * 5000)
@@ -310,11 +378,12 @@ def test_a_work_list_covers_each_row_and_key_once_within_its_bounds(seed):
     chunks = [(row, start, end) for row, (start, end) in enumerate(token_ranges)]
     batch = pad_batch(make_batch(chunks, torch.zeros(len(token_ranges), 21).int(), 256), 2, 5)
     positions = batch.positions.tolist()
+    seq_lens = [end for start, end in token_ranges for _ in range(start, end)]  # for each token
 
     key_ranges = {}  # It maps a tile's (first row, end row) to the keys of each of its tasks.
     for is_short, rows in (True, 16), (False, 128):
         plan = SplitPlan(is_short, 16, rows, 64, rng.choice([1, 16, 99]), 128)
-        work = build_work_list(to_device(batch, DEVICE), heads, plan)
+        work = build_work_list(to_device(batch, DEVICE), group_size, KeyRange(causal, window), plan)
         num_tasks, num_merges = work.counts.tolist()
         assert num_tasks <= len(work.tasks)
         assert num_merges <= len(work.merges)
@@ -331,20 +400,60 @@ def test_a_work_list_covers_each_row_and_key_once_within_its_bounds(seed):
         used = sorted(chain(*partials.values()))
         assert used == list(range(min(len(used), work.max_partials)))
 
-    num_rows = (len(positions) - 5) * heads.query
+    num_rows = (len(positions) - 5) * group_size
     assert sorted(row for tile in key_ranges for row in range(*tile)) == list(range(num_rows))
     for (first_row, end_row), ranges in key_ranges.items():
-        first = positions[first_row // heads.query]
-        last = positions[(end_row - 1) // heads.query]
-        lowest = max(first + 1 - heads.window, 0) // 64 * 64 if heads.window else 0
-        assert list(chain(*ranges)) == list(range(lowest, last + 1))
+        first = positions[first_row // group_size]
+        last = positions[(end_row - 1) // group_size]
+        lowest = max(first + 1 - window, 0) // 64 * 64 if window else 0
+        seq_len = seq_lens[first_row // group_size]
+        end_key = last + 1 if causal else min(last + (window or seq_len), seq_len)
+        assert list(chain(*ranges)) == list(range(lowest, end_key))
 
 
 @pytest.mark.parametrize("window", [0, 37])
 @pytest.mark.slow
 def test_flash_attn(flash_attn, window):
     kernels = FlashAttnKernels(DEVICE, HALF)
-    check_attention(kernels, HALF, AttentionHeads(6, 2, 64, window), kernels.min_block_size)
+    check_attention(kernels, HALF, HEADS, kernels.min_block_size, window=window)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_flash_attn_with_each_attention_option(flash_attn, variant):
+    kernels = FlashAttnKernels(DEVICE, HALF)
+    batch = check_step(kernels, HEADS, [(110, 111), (3, 4)], **VARIANTS[variant])
+    used_flash_attn = "block_tables" in batch.attention_metadata
+    if used_flash_attn:  # Other tests cover the Triton kernel's prefill.
+        check_step(kernels, HEADS, [(70, 150), (3, 6)], **VARIANTS[variant])
+
+
+@pytest.mark.parametrize(
+    ("version", "major", "head_size", "variants_left_to_triton"),
+    [
+        ("2", 9, 256, {"sinks", "position bias", "everything, causal", "everything, whole"}),
+        ("4", 8, 64, {"sinks", "position bias", "everything, causal", "everything, whole"}),
+        ("4", 9, 256, {"position bias", "everything, causal", "everything, whole"}),
+        ("4", 10, 128, {"position bias", "everything, causal", "everything, whole"}),
+        ("4", 10, 256, set(VARIANTS)),
+        ("4", 9, 512, set(VARIANTS)),
+        ("2", 9, 512, set(VARIANTS)),
+        ("2", 9, 12, set(VARIANTS)),
+    ],
+)
+def test_flash_attn_leaves_to_triton_only_what_it_cannot_compute(
+    monkeypatch, version, major, head_size, variants_left_to_triton
+):
+    flash_attn_double.install(version, monkeypatch)
+    monkeypatch.setattr(Chip, "of", lambda _: Chip(4, 64 << 10, capability=(major, 0)))
+    kernels = FlashAttnKernels(torch.device("cpu"), HALF)
+    heads = AttentionHeads(2, 1, head_size)
+    [cache] = kernels.new_cache(1, 256, heads, HALF)
+    qkv = random_qkv(heads, 1)[0].to(HALF)
+    batch = make_batch([(0, 0, 1)], ints([0])[None], 256)
+    for variant, options in attention_variants(heads).items():
+        with patch.object(TritonKernels, "attention") as triton_attention:
+            kernels.attention(qkv, heads, attention_params(heads, **options), cache, batch)
+        assert triton_attention.called == (variant in variants_left_to_triton), variant
 
 
 def test_a_bad_value_does_not_harm_earlier_tokens(kernels, dtype):
@@ -368,7 +477,8 @@ def test_the_cache_is_addressed_past_two_billion_elements():
     qkv = random_qkv(heads, 1)[0].to(DEVICE, HALF)
     kernels.rope_and_cache(qkv, heads, None, torch.ones(1, 128, device=DEVICE), cache, batch)
     assert torch.equal(cache[1, block * 16], qkv[:, -128:])
-    assert torch.equal(kernels.attention(qkv, heads, cache, batch), qkv[:, -128:])
+    out = kernels.attention(qkv, heads, attention_params(heads), cache, batch)
+    assert torch.equal(out, qkv[:, -128:])
 
 
 @pytest.mark.parametrize(
@@ -449,10 +559,12 @@ class TestAtTheSizesOfRealModels:
     def test_attention(self, kernels, config, heads):
         layers = range(config.num_layers)
         for window in {config.window if layer in config.window_layers else 0 for layer in layers}:
-            layer_heads = replace(heads, window=window)
-            check_attention(kernels, HALF, layer_heads, qk_norm=config.qk_norm, rope=config.rope)
-            check_step(kernels, layer_heads, [(100, 900), (3000, 3001), (3000, 3003), (2000, 2040)])
-            check_step(kernels, layer_heads, [(140, 141)] * 256)
+            check_attention(
+                kernels, HALF, heads, qk_norm=config.qk_norm, rope=config.rope, window=window
+            )
+            mixed_step = [(100, 900), (3000, 3001), (3000, 3003), (2000, 2040)]
+            check_step(kernels, heads, mixed_step, window=window)
+            check_step(kernels, heads, [(140, 141)] * 256, window=window)
 
     def test_sampling(self, kernels, config):
         check_token_bitmask(kernels, config.vocab_size)
