@@ -18,7 +18,7 @@ TORCH_INDEX ?= $(if $(GPU_DEVICES)$(OWN_SOURCE),,https://download.pytorch.org/wh
 KERNEL_SOURCES := $(wildcard $(addprefix kernels/cpu/,*.cpp *.h */*.cpp */*.h))
 BENCHMARKS := chaos compare efficiency latency long relay replicas scale scheduling soak
 # Cases of benchmarks.compare that have a target of their own.
-COMPARISONS := lora margins profiler ranks speculation structured
+COMPARISONS := kernels lora margins profiler ranks speculation structured
 
 .PHONY: run test test-slow lint bench $(BENCHMARKS) $(COMPARISONS) protos install gpu-check \
 	gpu-wheels

@@ -2,6 +2,7 @@
 
 cases:
   commit       this checkout against another one
+  kernels      int8 against 16 bits, two threads against one, and top-k against greedy decoding
   lora         LoRA adapters against the base model
   margins      a cluster against LLM in one process, and sampling against greedy decoding
   profiler     the profiler on against the profiler off

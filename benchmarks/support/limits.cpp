@@ -2,13 +2,13 @@
 //
 // Prints three figures for that many threads together: bytes read from memory per second, and
 // multiply-adds per second for 16-bit weights and for int8. The products use the same instructions
-// as our kernels, on operands that stay in registers.
+// as our kernels, on operands that stay in registers or in the L1 cache.
 #include <sys/mman.h>
 
 #include <cstdio>
 #include <cstdlib>
 
-#include "../../kernels/cpu/int8_product.h"
+#include "../../kernels/cpu/kernel.h"
 
 // Runs `body(thread)`, which does `work` units of work, on each thread. Returns the units per second
 // of all the threads together, as the median of five runs.
@@ -78,20 +78,27 @@ double multiply_rate(int threads, int terms, Step step) {
   });
 }
 
+// `Operand` is the type in which the kernels multiply bf16 weights.
+template <class Operand>
+double float_multiply_rate(int threads) {
+  if constexpr (std::is_same_v<Operand, BFloat16>) {
+    return multiply_rate<Vec>(threads, 2, [](Vec sum, Vec x) { return Isa::dot_bf16(sum, Words(x), Words(x)); });
+  } else {
+    return multiply_rate<Vec>(threads, 1, [](Vec sum, Vec x) { return Isa::add_product(sum, x, x); });
+  }
+}
+
 int main(int, char** arguments) {
   const int threads = std::atoi(arguments[1]);
   const int64_t bytes = int64_t{1} << 30;
   char* memory = static_cast<char*>(std::aligned_alloc(2 << 20, bytes));
   madvise(memory, bytes, MADV_HUGEPAGE);
   std::memset(memory, 1, bytes);
-#if defined(__AVX512BF16__)
-  const double float_rate = multiply_rate<Vec>(threads, 2, [](Vec sum, Vec x) {
-    return Vec(_mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x)));
-  });
-#else
-  const double float_rate = multiply_rate<Vec>(threads, 1, [](Vec sum, Vec x) { return add_product(sum, x, x); });
-#endif
-  const double int8_rate = multiply_rate<Ints>(threads, 4, [](Ints sum, Ints x) { return add_products(sum, x, x); });
+  const double float_rate = float_multiply_rate<LeftOperand<BFloat16>>(threads);
+  // A tile reads each step's activations from memory too.
+  static const int8_t activations[4] = {};
+  const double int8_rate = multiply_rate<Ints>(
+      threads, 4, [](Ints sum, Ints x) { return Isa::dot_int8(sum, x, activations); });
   const double reads = std::max({bandwidth<1, true>(threads, memory, bytes),
                                  bandwidth<4, true>(threads, memory, bytes),
                                  bandwidth<4, false>(threads, memory, bytes)});

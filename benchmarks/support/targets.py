@@ -63,6 +63,7 @@ def serve_nanoserve(
     python: str = sys.executable,
     temperature: float = 0,
     top_p: float = 1,
+    top_k: int | None = None,
 ) -> Iterator[NanoserveTarget]:
     """Starts a whole cluster and warms it up. The load reaches it as streaming gRPC calls."""
     timeouts = "--heartbeat-timeout", TIMEOUT_SECONDS, "--step-timeout", TIMEOUT_SECONDS
@@ -70,7 +71,7 @@ def serve_nanoserve(
         Cluster(model, *timeouts, *flags, python=python) as cluster,
         Client(cluster.address) as client,
     ):
-        stream = GrpcStream(client, temperature=temperature, top_p=top_p)
+        stream = GrpcStream(client, temperature=temperature, top_p=top_p, top_k=top_k)
         target = NanoserveTarget(stream, cluster.process, client)
         target.warm_up()
         yield target

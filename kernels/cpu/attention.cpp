@@ -78,6 +78,16 @@ struct QueryGroup {
   int64_t head(const AttentionArguments& args, int64_t row) const {
     return kv_head * args.queries_per_kv() + (first_row + row) % args.queries_per_kv();
   }
+
+  const float* query(const AttentionArguments& args, int64_t row) const {
+    const LayerCache& layer = args.layer;
+    return args.qkv + token(args, row) * layer.qkv_width() + head(args, row) * layer.head_size;
+  }
+
+  float* result(const AttentionArguments& args, int64_t row) const {
+    const LayerCache& layer = args.layer;
+    return args.out + (token(args, row) * layer.num_heads + head(args, row)) * layer.head_size;
+  }
 };
 
 // The attention of single rows over single segments.
@@ -102,6 +112,13 @@ bool share_segment(const AttentionArguments& args, int64_t sequence, int64_t oth
 template <class T>
 void load_queries(const AttentionArguments& args, const QueryGroup& group, QueryState<T>* queries) {
   const LayerCache& layer = args.layer;
+  // A group's rows are short runs in `qkv` and in `out`, which no hardware prefetcher follows.
+  for (int64_t row = 0; row < group.num_rows; ++row) {
+    for (int64_t i = 0; i < layer.head_size; i += kCacheLineBytes / sizeof(float)) {
+      prefetch(group.query(args, row) + i);
+      if (group.first_partial < 0) prefetch(group.result(args, row) + i);
+    }
+  }
   int64_t sequence = group.first_sequence;
   for (int64_t row = 0; row < group.num_rows; ++row) {
     const int64_t token = group.token(args, row);
@@ -113,8 +130,7 @@ void load_queries(const AttentionArguments& args, const QueryGroup& group, Query
     state.position = args.positions[token];
     state.key_begin = args.key_begin(token);
     state.key_end = args.key_end(token, sequence);
-    const float* query = args.qkv + token * layer.qkv_width() + state.head * layer.head_size;
-    convert(query, layer.head_size, state.query, args.padded_head_size());
+    convert(group.query(args, row), layer.head_size, state.query, args.padded_head_size());
     std::fill_n(state.accumulator, args.padded_head_size(), 0.f);
   }
 }
@@ -171,7 +187,7 @@ void write_row(const AttentionArguments& args, const QueryGroup& group, int64_t 
   const int64_t head_size = args.layer.head_size;
   float weight_sum = reduce_sum(softmax.weight_sum);
   if (args.sinks) weight_sum += fast_exp2(splat(args.sinks[head] * kLog2E - softmax.max_score))[0];
-  float* out = args.out + (group.token(args, row) * args.layer.num_heads + head) * head_size;
+  float* out = group.result(args, row);
   for (int64_t i = 0; i < head_size; i += kLanes)
     store(out + i, load(accumulator + i) / weight_sum, head_size - i);
 }

@@ -105,5 +105,7 @@ struct Tile {
   }
 };
 
+constexpr int64_t kCacheLineBytes = 64;
+
 // Starts to load the cache line at `address` into the L2 cache. An invalid address is harmless.
 inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }

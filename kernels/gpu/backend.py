@@ -23,6 +23,7 @@ from nanoserve.kernels.interface import (
     Matrix,
     NormParams,
     SamplingMetadata,
+    linear_by_groups,
     pack_row_major,
 )
 
@@ -80,10 +81,14 @@ class TritonKernels:
         )
         return out
 
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        if weight.scales is not None:
-            return int8_linear(self._chip, x.contiguous(), weight, self.activation_dtype)
-        return functional.linear(x.to(self.activation_dtype), weight.data, weight.bias)
+    def linear(self, x: Tensor, weight: Matrix, gate: Activation | None = None) -> Tensor:
+        if weight.scales is None:
+            out = functional.linear(x.to(self.activation_dtype), weight.data, weight.bias)
+        else:
+            out = int8_linear(self._chip, x.contiguous(), weight, self.activation_dtype)
+        return self.act_and_mul(out, gate) if gate else out
+
+    grouped_linear = linear_by_groups
 
     def add_lora(
         self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first_column: int

@@ -26,6 +26,11 @@ BRIEF_RUNS = {
         "--model {model} --python {python} --workloads single --rounds 2 --num-threads 1",
         "tokens/s; # (# to #) times other",
     ),
+    "compare kernels": (
+        "--parts threads --long-model {model} --context 300 --rounds 1",
+        "one stream after 300 tokens",
+        "tokens/s; # times 1 thread",
+    ),
     "compare lora": ("--model {model} --rounds 1", "tokens/s; # times base"),
     "compare margins": (
         "--model {model} --workloads single --rounds 1",

@@ -38,9 +38,9 @@ class ReferenceResults:
         out.copy_(REFERENCE.embed(*arguments))
 
     @staticmethod
-    def linear(out, x, weight):
+    def linear(out, x, weight, gate=None):
         if weight.scales is not None:
-            out.copy_(REFERENCE.linear(x.float(), weight))
+            out.copy_(REFERENCE.linear(x.float(), weight, gate))
 
     @staticmethod
     def add_lora(_, x, weight, slots, out, first_column):

@@ -25,13 +25,15 @@ struct Avx2 : Portable {
     return sum;
   }
 
-  // The ones are read from memory, because no register is free for them.
-  static Ints dot_int8(Ints sums, Ints weights, Ints x) {
-    static constexpr Ints kOnes = Ints{} + 0x00010001;
+  // The activations are broadcast anew each time, because no register is free to keep them.
+  static Ints dot_int8(Ints sums, Ints weights, const int8_t* activations) {
+    const auto& bytes = *reinterpret_cast<const int8_t(*)[4]>(activations);
+    const Ints ones = Ints{} + 0x00010001;
     Ints products;
-    asm volatile("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
-                 : "+x"(sums), "=&x"(products)
-                 : "x"(weights), "x"(x), "m"(kOnes));
+    asm volatile(
+        "vpbroadcastd %3, %1; vpmaddubsw %1, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+        : "+x"(sums), "=&x"(products)
+        : "x"(weights), "m"(bytes), "x"(ones));
     return sums;
   }
 
@@ -73,7 +75,8 @@ struct AvxVnni : Avx2 {
   static constexpr bool kLimitsPairSums = false;
 
   // Without the prefix, the assembler would choose AVX-512's encoding.
-  static Ints dot_int8(Ints sums, Ints weights, Ints x) {
+  static Ints dot_int8(Ints sums, Ints weights, const int8_t* activations) {
+    const Ints x = splat_bytes(activations);
     asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(x));
     return sums;
   }

@@ -11,15 +11,17 @@
 struct Avx512 : Portable {
   static constexpr int kRegisters = 32;
   static constexpr int kFloatTileRows = 12;
-  static constexpr int kInt8TileRows = 7;
+  static constexpr int kInt8TileRows = 6;
   static constexpr int kFloatSpareRegisters = 2;
   static constexpr int kInt8SpareRegisters = 2;
+  static constexpr int64_t kPrefetchBytes = 2048;
 
   static Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
   static Vec add_product(Vec sum, Vec a, Vec b) { return multiply_add(a, b, sum); }
 
   // With the intrinsic, GCC copies each sum to another register and back.
-  static Ints dot_int8(Ints sums, Ints weights, Ints x) {
+  static Ints dot_int8(Ints sums, Ints weights, const int8_t* activations) {
+    const Ints x = splat_bytes(activations);
     asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
     return sums;
   }
@@ -35,6 +37,11 @@ struct Avx512 : Portable {
 
   static Shorts narrow_to_float16(Vec v) {
     return Shorts(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  // GCC would compile the portable code to extract the bytes one at a time.
+  static void store_low_bytes(int8_t* to, Words v) {
+    write(to, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(v)));
   }
 
   static bool any(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)) != 0; }

@@ -18,7 +18,8 @@ struct Neon : Portable {
   static Vec add_product(Vec sum, Vec a, Vec b) { return multiply_add(a, b, sum); }
 
   // The sum of two products fits in 16 bits, because an activation is never -128.
-  static Ints dot_int8(Ints sums, Ints weights, Ints x) {
+  static Ints dot_int8(Ints sums, Ints weights, const int8_t* activations) {
+    const Ints x = splat_bytes(activations);
     const int16x8_t low = vmull_s8(vget_low_s8(int8x16_t(weights)), vget_low_s8(int8x16_t(x)));
     const int16x8_t high = vmull_high_s8(int8x16_t(weights), int8x16_t(x));
     return vpadalq_s16(sums, vpaddq_s16(low, high));
@@ -39,7 +40,8 @@ struct Neon : Portable {
 #if defined(__ARM_FEATURE_DOTPROD)
 // Arm with the int8 dot product: Graviton 2, Ampere Altra, Apple M1, Raspberry Pi 5 and later.
 struct NeonDotprod : Neon {
-  static Ints dot_int8(Ints sums, Ints weights, Ints x) {
+  static Ints dot_int8(Ints sums, Ints weights, const int8_t* activations) {
+    const Ints x = splat_bytes(activations);
     return vdotq_s32(sums, int8x16_t(weights), int8x16_t(x));
   }
 };

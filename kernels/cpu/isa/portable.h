@@ -13,6 +13,8 @@ struct Portable {
   // The registers that a step needs for its own use, besides the sums and the weights.
   static constexpr int kFloatSpareRegisters = 4;
   static constexpr int kInt8SpareRegisters = 6;
+  // How far ahead a stream of weights is prefetched, to cover the latency of memory.
+  static constexpr int64_t kPrefetchBytes = 512;
 
   // Whether the instruction set has `dot_bf16`. If not, bf16 is widened and multiplied as float.
   static constexpr bool kHasBf16Dot = false;
@@ -32,9 +34,10 @@ struct Portable {
   // Adds to each lane of `sums` the dot product of that lane's two bf16 in `a` and in `b`.
   static Vec dot_bf16(Vec sums, Words a, Words b);
 
-  // Adds to each lane of `sums` the dot product of that lane's four bytes in `weights` and its four
-  // signed bytes in `x`. The even bytes and the odd bytes are each multiplied in 16 bits.
-  static Ints dot_int8(Ints sums, Ints weights, Ints x) {
+  // Adds to each lane of `sums` the dot product of that lane's four bytes in `weights` and
+  // `activations` [4]. The even bytes and the odd bytes are each multiplied in 16 bits.
+  static Ints dot_int8(Ints sums, Ints weights, const int8_t* activations) {
+    const Ints x = splat_bytes(activations);
     using Int16s = int16_t __attribute__((vector_size(4 * kLanes)));
     using Uint16s = uint16_t __attribute__((vector_size(4 * kLanes)));
     const Ints even = Ints(Int16s(Uint16s(weights) & 255) * (Int16s(Uint16s(x) << 8) >> 8));

@@ -46,3 +46,6 @@ inline void write(void* to, V value) {
 
 // Puts `x` in every lane. x - 0 is exact, so the compiler emits only the broadcast.
 inline Vec splat(float x) { return x - Vec{}; }
+
+// Puts `bytes` [4] in every lane.
+inline Ints splat_bytes(const int8_t* bytes) { return Ints{} + read<int32_t>(bytes); }

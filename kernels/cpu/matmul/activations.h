@@ -69,6 +69,9 @@ class PackedActivations {
   void pack_chunk(const float* x, int64_t row, int64_t chunk, Chunk& to) const {
     const float* from = x + row * inputs_ + chunk * kChunkInputs;
     const int64_t count = inputs_ - chunk * kChunkInputs;
+    // A task reads short runs of many rows, which the hardware prefetcher is slow to follow.
+    prefetch(from + inputs_);
+    prefetch(from + inputs_ + kChunkInputs / 2);
     // The usual case passes a constant count, so that it needs no test for the end of the row.
     if (count >= kChunkInputs) return Microkernel::pack_chunk(from, kChunkInputs, to);
     Microkernel::pack_chunk(from, count, to);

@@ -4,8 +4,9 @@
 //   Microkernel  the microkernel that multiplies by it;
 //   Value        the type of a weight in a row-major matrix;
 //   kChunkBytes  the size of a chunk, which has kChunkInputs weights for each of kPanelOutputs lanes;
+//   kLaneBytes   the distance from one lane to the next within a chunk;
 //   put, get     functions that write and read one weight of a chunk;
-//   decode       a function that gives the microkernel the weights of one step, for kLanes lanes.
+//   decode       a function that gives the microkernel one step's weights for a vector of lanes.
 #pragma once
 
 #include "float_microkernel.h"
@@ -17,6 +18,7 @@ struct FloatFormat {
   using Microkernel = FloatMicrokernel<T>;
   using Value = T;
   static constexpr int64_t kChunkBytes = kChunkInputs * kPanelOutputs * sizeof(T);
+  static constexpr int64_t kLaneBytes = kTermsPerLane<T> * sizeof(T);
 
   static void put(char* chunk, int64_t input, int64_t lane, T value) {
     reinterpret_cast<T*>(chunk)[interleaved_offset<T>(input, lane, kPanelOutputs)] = value;
@@ -26,8 +28,8 @@ struct FloatFormat {
     return reinterpret_cast<const T*>(chunk)[interleaved_offset<T>(input, lane, kPanelOutputs)];
   }
 
-  static const T* decode(const char* chunk, int64_t step, int64_t first_lane) {
-    return reinterpret_cast<const T*>(chunk) + (step * kPanelOutputs + first_lane) * kTermsPerLane<T>;
+  static const T* decode(const char* first_lane, int64_t step) {
+    return reinterpret_cast<const T*>(first_lane + step * kPanelOutputs * kLaneBytes);
   }
 };
 
@@ -36,6 +38,7 @@ struct Int8Format {
   using Microkernel = Int8Microkernel;
   using Value = int8_t;
   static constexpr int64_t kChunkBytes = kChunkInputs * kPanelOutputs;
+  static constexpr int64_t kLaneBytes = Microkernel::kInputsPerStep;
 
   static void put(char* chunk, int64_t input, int64_t lane, int8_t value) {
     chunk[offset(input, lane)] = char(value + Isa::kWeightOffset);
@@ -45,14 +48,13 @@ struct Int8Format {
     return int8_t(chunk[offset(input, lane)] - Isa::kWeightOffset);
   }
 
-  static Ints decode(const char* chunk, int64_t step, int64_t first_lane) {
-    return read<Ints>(chunk + offset(step * Microkernel::kInputsPerStep, first_lane));
+  static Ints decode(const char* first_lane, int64_t step) {
+    return read<Ints>(first_lane + step * kPanelOutputs * kLaneBytes);
   }
 
  private:
   static int64_t offset(uint64_t input, int64_t lane) {
-    constexpr int kInputsPerStep = Microkernel::kInputsPerStep;
-    return (input / kInputsPerStep * kPanelOutputs + lane) * kInputsPerStep + input % kInputsPerStep;
+    return (input / kLaneBytes * kPanelOutputs + lane) * kLaneBytes + input % kLaneBytes;
   }
 };
 

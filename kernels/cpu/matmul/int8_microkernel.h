@@ -15,7 +15,6 @@ struct Int8Microkernel {
   static constexpr int kTileRows = Isa::kInt8TileRows;
   static constexpr int kInputsPerStep = 4;  // Isa::dot_int8 takes four bytes in each lane.
   static constexpr int kStepsPerChunk = kChunkInputs / kInputsPerStep;
-  static constexpr int kPrefetchesPerChunk = kStepsPerChunk;
 
   // A quantized group of one row's activations.
   struct Chunk {
@@ -33,24 +32,34 @@ struct Int8Microkernel {
     to.offset_correction = -Isa::kWeightOffset * uint32_t(quantized.sum);
   }
 
+  // Loads are scarcer here than for floats, so a chunk prefetches only as often as `bytes` need.
+  static int64_t prefetch_steps(int64_t bytes) { return ceil_div(bytes, kCacheLineBytes); }
+
   static constexpr int max_vectors(int rows, int limit) {
     return max_tile_vectors(2 * rows, Isa::kInt8SpareRegisters, limit);
   }
 
-  // Multiplies `x` [chunks, Rows] by the strip. A row of `out` is kPairOutputs floats long.
+  // Multiplies `x` [chunks, Rows] by `Vectors` vectors of `panels`, from `first_vector` on. A row of
+  // `out` is kPairOutputs floats long.
   template <class Format, int Rows, int Vectors>
-  [[gnu::flatten, gnu::noinline]] static void multiply(const Chunk* x, Strip strip,
-                                                       Prefetcher prefetcher, float* out) {
+  [[gnu::flatten, gnu::noinline]] static void multiply(const Chunk* x, const Strip<Format>& panels,
+                                                       int first_vector, Prefetcher& ahead,
+                                                       float* out) {
+    // Local copies can live in registers.
+    Strip<Format> strip = panels.from(first_vector);
+    Prefetcher prefetcher = ahead;
     auto for_each_sum = [](auto body) {
       unroll<Rows>([&](int row) { unroll<Vectors>([&](int v) { body(row, v); }); });
     };
     auto total = [&](int row, int v) { return out + row * kPairOutputs + v * kLanes; };
 
     for_each_sum([&](int row, int v) { store(total(row, v), Vec{}); });
-    for (const Chunk* end = x + strip.num_chunks * Rows; x < end;) {
+    for (int64_t num_left = strip.num_chunks; num_left > 0; num_left -= strip.chunks_per_group) {
       Vec group_sums[Rows][Vectors] = {};
-      const Chunk* group_end = x + std::min<int64_t>(strip.chunks_per_group * Rows, end - x);
+      const Chunk* group_end = x + std::min(strip.chunks_per_group, num_left) * Rows;
       do {
+        const char* chunks[Vectors];
+        unroll<Vectors>([&](int v) { chunks[v] = opaque(strip.weights_of(v)); });
         Ints sums[Rows][Vectors];
         for_each_sum([&](int row, int v) {
           sums[row][v] = Ints{} + (Isa::kWeightOffset ? x[row].offset_correction : 0);
@@ -58,27 +67,29 @@ struct Int8Microkernel {
         unroll<kStepsPerChunk>([&](int step) {
           Ints weights[Vectors];
           unroll<Vectors>([&](int v) {
-            weights[v] = Format::decode(strip.chunk_of(v), step, strip.lane_of(v));
+            weights[v] = Format::decode(chunks[v], step);
           });
           for_each_sum([&](int row, int v) {
-            const Ints activations = Ints{} + read<int32_t>(x[row].values + step * kInputsPerStep);
+            const int8_t* activations = x[row].values + step * kInputsPerStep;
             sums[row][v] = Isa::dot_int8(sums[row][v], weights[v], activations);
           });
-          prefetcher.step();
+          if (step == 0 || step < prefetcher.steps_per_chunk) prefetcher.step();
         });
         for_each_sum([&](int row, int v) {
           const Vec sum = __builtin_convertvector(sums[row][v], Vec);
           group_sums[row][v] = Isa::add_product(group_sums[row][v], sum, splat(x[row].scale));
         });
-        strip.chunk += Format::kChunkBytes;
+        strip.weights += Format::kChunkBytes;
         x += Rows;
       } while (x < group_end);
 
+      out = opaque(out);
       for_each_sum([&](int row, int v) {
         const Vec before = load(total(row, v));
-        store(total(row, v), multiply_add(group_sums[row][v], strip.scales_of(v), before));
+        store(total(row, v), multiply_add(group_sums[row][v], load(strip.scales_of(v)), before));
       });
       strip.scales += 2 * strip.half_outputs;
     }
+    ahead.address = prefetcher.address;
   }
 };

@@ -21,38 +21,6 @@ struct Product {
   Epilogue epilogue;
 };
 
-// Computes the sums of a tile of `Rows` rows, a strip at a time. Meanwhile it prefetches
-// `prefetch_bytes` of each half of the matrix, from `prefetch_start` on.
-template <class Format, int Rows, int Panels>
-void multiply_tile(const PackedMatrix& matrix, const typename Format::Microkernel::Chunk* x,
-                   const TilePlace& place, const char* prefetch_start, int64_t prefetch_bytes,
-                   RowSums* sums) {
-  using Microkernel = typename Format::Microkernel;
-  constexpr int kVectors = Microkernel::max_vectors(Rows, Panels * kPanelOutputs / kLanes);
-  constexpr int kStripOutputs = kVectors * kLanes;
-  constexpr int kNumStrips = Panels * kPanelOutputs / kStripOutputs;
-
-  const int64_t half_outputs = matrix.padded_outputs() / 2;
-  const int64_t half_bytes = matrix.num_pairs() * matrix.panel_bytes<Format>();
-  const int64_t prefetches_per_strip = matrix.num_chunks() * Microkernel::kPrefetchesPerChunk;
-  const int64_t stride = ceil_div(prefetch_bytes, kNumStrips * prefetches_per_strip);
-  Prefetcher prefetcher{prefetch_start, Panels == 2 ? half_bytes : 0, stride};
-  for (int64_t i = 0; i < kNumStrips; ++i) {
-    const int64_t in_pair = place.begin_half * kPanelOutputs + i * kStripOutputs;
-    const int64_t lane = in_pair % kPanelOutputs;
-    const int64_t output = in_pair / kPanelOutputs * half_outputs + place.pair * kPanelOutputs + lane;
-    const Strip strip{matrix.chunk<Format>(output, 0),
-                      lane,
-                      half_bytes,
-                      matrix.scales ? matrix.scales + output : nullptr,
-                      half_outputs,
-                      matrix.num_chunks(),
-                      matrix.group_size / kChunkInputs};
-    Microkernel::template multiply<Format, Rows, kVectors>(x, strip, prefetcher, sums[0] + in_pair);
-    prefetcher.address += prefetches_per_strip * stride;
-  }
-}
-
 // Consecutive tiles of one product, whose activations stay in the L2 cache while all the panels
 // stream through it.
 template <class Format, class Epilogue>
@@ -67,33 +35,41 @@ struct Band {
   // Multiplies the tiles by `Panels` panels of a pair, from the one in `first_half` on.
   template <int Panels>
   void run_task(int64_t pair, int64_t first_half) const {
-    // Prefetching this far ahead covers the latency of memory.
-    constexpr int64_t kPrefetchDistanceBytes = 512;
     constexpr int kTaskVectors = Panels * kPanelOutputs / kLanes;
-
-    // A single pass over the panels prefetches just ahead of itself. If there are several passes,
-    // each prefetches a part of the next task's panels, so that memory stays busy while they read
-    // these from the cache.
-    const PackedMatrix& matrix = product->matrix;
-    const bool is_one_pass =
-        num_tiles == 1 && Microkernel::max_vectors(tiles[0].num_rows, kTaskVectors) == kTaskVectors;
-    const int64_t panel_bytes = matrix.panel_bytes<Format>();
-    const int64_t prefetch_bytes = panel_bytes / num_tiles;
-    const int64_t first_output = (first_half * matrix.num_pairs() + pair) * kPanelOutputs;
-    const char* prefetch_start = matrix.chunk<Format>(first_output, 0);
-    prefetch_start += is_one_pass ? kPrefetchDistanceBytes : panel_bytes;
+    const PackedMatrix matrix = product->matrix;
+    const Epilogue epilogue = product->epilogue;
+    const Strip<Format> panels(matrix, (first_half * matrix.num_pairs() + pair) * kPanelOutputs);
+    const int64_t num_strips =
+        kTaskVectors / Microkernel::max_vectors(tiles[0].num_rows, kTaskVectors);
+    Prefetcher prefetcher = plan_prefetches(panels, Panels, num_tiles * num_strips);
 
     alignas(64) RowSums sums[Microkernel::kTileRows];
     for (const RowTile<Microkernel>* tile = tiles; tile < tiles + num_tiles; ++tile) {
       const TilePlace place{tile->first_row, tile->num_rows, pair, first_half, first_half + Panels};
-      product->epilogue.prefetch_results(matrix, place);
+      epilogue.prefetch_results(matrix, place);
       dispatch_constant<Microkernel::kTileRows>(tile->num_rows, [&](auto rows) {
-        multiply_tile<Format, decltype(rows)::value, Panels>(matrix, tile->chunks, place,
-                                                             prefetch_start, prefetch_bytes, sums);
+        constexpr int kRows = decltype(rows)::value;
+        constexpr int kVectors = Microkernel::max_vectors(kRows, kTaskVectors);
+        for (int v = 0; v < kTaskVectors; v += kVectors) {
+          float* out = sums[0] + first_half * kPanelOutputs + v * kLanes;
+          Microkernel::template multiply<Format, kRows, kVectors>(tile->chunks, panels, v,
+                                                                  prefetcher, out);
+        }
       });
-      product->epilogue.finish(matrix, place, sums);
-      prefetch_start += prefetch_bytes;
+      epilogue.finish(matrix, place, sums);
     }
+  }
+
+  // A single pass over the panels prefetches just ahead of itself. If there are several passes, each
+  // prefetches a part of the next task's panels, so that memory stays busy while they read these
+  // from the cache.
+  static Prefetcher plan_prefetches(const Strip<Format>& panels, int num_panels,
+                                    int64_t num_passes) {
+    const int64_t panel_bytes = panels.num_chunks * Format::kChunkBytes;
+    const int64_t bytes_per_chunk = ceil_div(Format::kChunkBytes, num_passes);
+    const int64_t steps = Microkernel::prefetch_steps(bytes_per_chunk);
+    return {panels.weights + (num_passes == 1 ? Isa::kPrefetchBytes : panel_bytes),
+            num_panels == 2 ? panels.half_bytes : 0, ceil_div(bytes_per_chunk, steps), steps};
   }
 };
 

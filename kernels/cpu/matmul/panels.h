@@ -48,11 +48,20 @@ struct PackedMatrix {
   }
 };
 
+// Returns `pointer`, but hides from the compiler where it points. In an unrolled loop, GCC would
+// otherwise keep each step's address in a register of its own, and spill them.
+template <class T>
+T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 // Prefetches a range of the matrix's first half, and the same range of its second, in even steps.
 struct Prefetcher {
   const char* address;
   int64_t half_bytes;  // The distance between the halves.
-  int64_t stride;
+  int64_t stride;      // It is at most a cache line.
+  int64_t steps_per_chunk;
 
   void step() {
     prefetch(address);
@@ -61,21 +70,41 @@ struct Prefetcher {
   }
 };
 
-// The weights of the outputs whose sums fit in the registers at once. That is a whole pair of
-// panels, one panel, or a part of one. A microkernel sees its outputs as vectors, `v` from 0 on.
+// The weights of some of a pair's outputs: both panels, one panel, or a part of one. A microkernel
+// takes a strip whose sums fit in the registers, and sees its outputs as vectors, `v` from 0 on.
+template <class Format>
 struct Strip {
-  const char* chunk;     // The current chunk of the panel that has the first output.
-  int64_t first_lane;    // The first output's index within that panel.
+  const char* weights;   // The first output's lane in the current chunk.
   int64_t half_bytes;    // The distance to the pair's other panel.
-  const float* scales;   // The first output's scale in the current group.
+  const float* scales;   // The first output's scale in the current group, or null.
   int64_t half_outputs;  // The distance to the other panel's scales, which is half a group's.
   int64_t num_chunks;
   int64_t chunks_per_group;
 
-  const char* chunk_of(int v) const { return chunk + v * kLanes / kPanelOutputs * half_bytes; }
-  int64_t lane_of(int v) const { return first_lane + v * kLanes % kPanelOutputs; }
+  // Starts at the first output of a panel.
+  Strip(const PackedMatrix& matrix, int64_t padded_output)
+      : weights(matrix.chunk<Format>(padded_output, 0)),
+        half_bytes(matrix.num_pairs() * matrix.panel_bytes<Format>()),
+        scales(matrix.scales ? matrix.scales + padded_output : nullptr),
+        half_outputs(matrix.padded_outputs() / 2),
+        num_chunks(matrix.num_chunks()),
+        chunks_per_group(matrix.group_size / kChunkInputs) {}
 
-  Vec scales_of(int v) const {
-    return load(scales + v * kLanes / kPanelOutputs * half_outputs + v * kLanes % kPanelOutputs);
+  const char* weights_of(uint64_t v) const {
+    const int64_t half = v * kLanes / kPanelOutputs;
+    return weights + half * half_bytes + v * kLanes % kPanelOutputs * Format::kLaneBytes;
+  }
+
+  const float* scales_of(uint64_t v) const {
+    const int64_t half = v * kLanes / kPanelOutputs;
+    return scales + half * half_outputs + v * kLanes % kPanelOutputs;
+  }
+
+  // Returns the strip that starts at this one's vector `v`.
+  Strip from(int v) const {
+    Strip rest = *this;
+    rest.weights = weights_of(v);
+    if (scales) rest.scales = scales_of(v);
+    return rest;
   }
 };

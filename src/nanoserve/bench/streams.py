@@ -33,9 +33,11 @@ class GrpcStream:
     model: str = ""
     temperature: float = 0
     top_p: float = 1
+    top_k: int | None = None
 
     def __call__(self, job: Job) -> Iterator[None]:
-        params = SamplingParams(**_sampling_fields(job, self.temperature, self.top_p))
+        fields = _sampling_fields(job, self.temperature, self.top_p)
+        params = SamplingParams(**fields, top_k=self.top_k)
         num_tokens = 0
         for piece in self.client.stream(job.prompt, params, model=self.model):
             if piece.error:
