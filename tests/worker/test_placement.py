@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -14,6 +15,7 @@ import torch
 
 from nanoserve import LLM
 from nanoserve.common.config.settings import Settings
+from nanoserve.worker import loaded_model
 from nanoserve.worker.device import devices, memory, placement
 from nanoserve.worker.device.placement import (
     NumaNode,
@@ -145,6 +147,24 @@ def test_a_local_rank_counts_only_if_the_others_are_on_this_host(given, expected
     assert certain_local_rank(Settings(**remote | given)) == expected
 
 
+@pytest.mark.parametrize(
+    ("online", "plan_address", "expected"),
+    [
+        ("0-7", "scheduler:50053", (1, 2, 3)),
+        ("0-3", "scheduler:50053", ()),
+        ("0-7", "127.0.0.1:50053", ()),
+        ("0-7", "unix:/plans", ()),
+    ],
+)
+def test_only_cores_set_aside_for_workers_are_pinned(
+    read_tree, monkeypatch, online, plan_address, expected
+):
+    files = sibling_files("01234567") | {"sys/devices/system/cpu/online": online}
+    monkeypatch.setattr(placement, "read_topology", lambda: read_tree(range(4), files))
+    chosen = choose_placement(Settings(plan_address=plan_address), is_on_cpu=True)
+    assert chosen == RankPlacement(4, expected)
+
+
 def test_a_gpu_rank_is_neither_pinned_nor_confined(monkeypatch):
     monkeypatch.setattr(placement, "read_topology", lambda: host(4, 4))
     chosen = choose_placement(Settings(tensor_parallel_size=2), is_on_cpu=False)
@@ -254,12 +274,13 @@ def test_the_default_cache_fits_the_node(monkeypatch, node_bytes, expected):
 
 def test_a_worker_is_confined_before_it_loads_its_weights(monkeypatch):
     calls = Mock()
-    monkeypatch.setattr(placement, "read_topology", lambda: host(2, 2))
+    monkeypatch.setattr(placement, "read_topology", lambda: replace(host(2, 2), has_own_cpus=True))
     monkeypatch.setattr(torch, "set_num_threads", Mock())
     monkeypatch.setattr(service, "UsageMeter", Mock())
     monkeypatch.setattr(service, "confine_process", calls.confine)
     monkeypatch.setattr(service, "ModelRunner", calls.load)
-    service.Worker(Settings(device="cpu", tensor_parallel_size=2, rank=1), Mock())
+    remote = {"plan_address": "scheduler:50053", "node_rank": 0}
+    service.Worker(Settings(device="cpu", tensor_parallel_size=2, rank=1, **remote), Mock())
     confine, load = calls.mock_calls
     assert confine.args == (NumaNode(1, (2, 3), 1),)
     assert load.args[-1].helper_cpus == (3,)
@@ -288,10 +309,12 @@ def thread_masks():
 
 
 @needs_linux
-def test_an_llm_and_its_draft_model_pin_one_pool_and_no_thread_of_the_user(tiny_model):
-    expected = choose_placement(Settings(), is_on_cpu=True).helper_cpus
+def test_a_model_and_its_draft_model_pin_one_pool_and_no_other_thread(tiny_model, monkeypatch):
+    chosen = place_rank(read_topology(), 0, 1, None)
+    expected = chosen.helper_cpus
     if not expected:
-        pytest.skip("threads are not pinned on this host")
+        pytest.skip("threads cannot be pinned on this host")
+    monkeypatch.setattr(loaded_model, "choose_placement", lambda *_: chosen)
     own_mask = os.sched_getaffinity(0)
     before = thread_masks()
     with LLM(tiny_model, speculative_model=tiny_model, device="cpu"):

@@ -3,6 +3,9 @@
 A process cannot see what else runs on its host, so it never picks some cores over others: a second
 server would pick the same ones. Threads are pinned only if the host's ranks fill every core that
 they may use, and ranks are confined to nodes only if they fill every node.
+
+A pinned thread cannot leave a core that another process wants. On two cores that the router and the
+scheduler shared, that cost 4 to 9%. So pinning also needs cores that were set aside for workers.
 """
 
 import logging
@@ -10,7 +13,7 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import psutil
@@ -81,7 +84,11 @@ def place_rank(
 def choose_placement(settings: Settings, is_on_cpu: bool) -> RankPlacement:
     """Places this process's rank. Call it before `confine_process`, which narrows the mask."""
     local_rank = certain_local_rank(settings) if is_on_cpu else None
-    return place_rank(read_topology(), local_rank, settings.num_local_ranks, settings.num_threads)
+    topology = read_topology()
+    placement = place_rank(topology, local_rank, settings.num_local_ranks, settings.num_threads)
+    # A scheduler on this host usually has the workers' mask, and so do a router and `LLM`'s caller.
+    has_cores_to_itself = topology.has_own_cpus and not _is_on_this_host(settings.plan_address)
+    return placement if has_cores_to_itself else replace(placement, helper_cpus=())
 
 
 def certain_local_rank(settings: Settings) -> int | None:

@@ -31,6 +31,8 @@ class Topology:
     cores: tuple[PhysicalCore, ...] = ()
     memory_nodes: frozenset[int] = frozenset()  # the nodes whose memory the process may use
     quota: float | None = None  # the cgroup's limit on CPU time, in cores
+    # Whether the affinity mask leaves out some of the host's CPUs, as a cpuset or taskset does.
+    has_own_cpus: bool = False
 
     def cores_by_node(self) -> dict[int, list[PhysicalCore]]:
         """Leaves out nodes that have no CPU in the affinity mask."""
@@ -45,7 +47,8 @@ def read_topology(root: Path = Path("/")) -> Topology:
     if hasattr(os, "sched_getaffinity"):
         mask = os.sched_getaffinity(0)
         if cores := _read_cores(root, mask):
-            return Topology(len(cores), cores, _read_memory_nodes(root), quota)
+            has_own_cpus = mask < _read_list(root / _CPUS, "online")
+            return Topology(len(cores), cores, _read_memory_nodes(root), quota, has_own_cpus)
         num_cpus = len(mask)
     else:
         num_cpus = os.cpu_count() or 1
