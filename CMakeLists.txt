@@ -27,6 +27,8 @@ function(add_kernels instruction_set)
   # If the compiler chose where to fuse multiply-adds, it could round differently in each tile
   # shape, and results would depend on the batch. -ffp-contract=off forbids that.
   target_compile_options(${target} PRIVATE -ffp-contract=off -Wall -Wextra ${ARGN})
+  # On Arm, GCC's first scheduling pass hoists a tile's loads until its sums spill.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   target_link_libraries(${target} PRIVATE Threads::Threads)
   install(TARGETS ${target} DESTINATION nanoserve)
 endfunction()

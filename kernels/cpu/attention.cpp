@@ -145,7 +145,7 @@ void attend_pages(const AttentionArguments& args, int64_t kv_head, int64_t start
   const int log2_block_size = __builtin_ctzll(args.block_size);
   // Past the end of the sequence, its last page is repeated. That page is safe to read, and the
   // mask hides the repeated keys.
-  const T* pages[(kSegmentKeys + kMaxTileVectors * kLanes) / kPageTokens];
+  const T* pages[2 * kSegmentKeys / kPageTokens];
   for (size_t i = 0; i < std::size(pages); ++i) {
     int64_t position = std::min<int64_t>(start + i * kPageTokens, last.key_end - 1);
     int64_t slot =
@@ -156,9 +156,9 @@ void attend_pages(const AttentionArguments& args, int64_t kv_head, int64_t start
     dispatch_constant<kTileRows>(num_rows - row, [&](auto rows) {
       const int64_t num_keys = std::min(kSegmentKeys, queries[row + rows - 1].key_end - start);
       if (num_keys <= 0) return;
-      // The first tile reads the segment from memory. The others find it in the CPU's cache.
-      attend_tile<T, decltype(rows)::value>(cache, pages, start, num_keys, queries + row,
-                                            args.scoring, /*should_prefetch=*/row == 0);
+      const Segment<T> segment{cache, pages, start, num_keys};
+      const bool is_last_tile = row + rows == num_rows;
+      attend<T, decltype(rows)::value>(segment, args.scoring, row == 0, is_last_tile, queries + row);
     });
 }
 

@@ -10,7 +10,7 @@
 
 // A sequence of 4,096 tokens has 32 segments, so even one KV head keeps that many threads busy.
 constexpr int64_t kSegmentKeys = 128;
-constexpr int kTileRows = 6;
+constexpr int kTileRows = Isa::kAttentionTileRows;
 constexpr int kMaxTileVectors = 4;
 
 // How a product of a query and a key becomes a score. It mirrors AttentionParams in interface.py.
@@ -63,169 +63,197 @@ struct alignas(64) QueryState {
   float accumulator[kMaxHeadSize];  // The sum of weight * value.
 };
 
-// Adds one segment of keys to a tile of `Rows` queries. Here a `key` is an index within the segment.
-template <class T, int Rows>
-class SegmentTile {
- public:
-  // `pages` has the segment's pages, and those of one more strip for prefetching. The last query
-  // sees `num_keys` keys, and no query sees more. `start` is the position of the first key.
-  SegmentTile(KvCache<T> cache, const T* const* pages, int64_t start, int64_t num_keys,
-              QueryState<T>* queries)
-      : cache_(cache), pages_(pages), start_(start), num_keys_(num_keys), queries_(queries) {}
+// One segment of one KV head's keys and values. Here a `key` is an index within the segment.
+template <class T>
+struct Segment {
+  KvCache<T> cache;
+  const T* const* pages;  // The segment's pages, and then the next segment's for prefetching.
+  int64_t start;          // The position of the first key.
+  int64_t num_keys;       // The tile's last query sees this many keys, and no query sees more.
 
-  void attend(const Scoring& scoring, bool should_prefetch) {
-    compute_scores(scoring.scale * kLog2E, should_prefetch);
-    if (scoring.softcap) apply_softcap(scoring.softcap * kLog2E);
-    if (scoring.position_bias) add_position_bias(scoring);
-    compute_weights();
-    int64_t dim = 0;
-    for (; dim + kStrip <= cache_.padded_head_size; dim += kStrip) accumulate_values<kVectors>(dim);
-    for (; dim < cache_.padded_head_size; dim += kLanes) accumulate_values<1>(dim);
+  const T* page_of(uint64_t key) const { return pages[key / kPageTokens]; }
+  const T* key_address(uint64_t key) const {
+    return page_of(key) + cache.key_offset(key % kPageTokens, 0);
   }
 
- private:
-  static constexpr int kVectors =
-      max_tile_vectors(Rows, Isa::kFloatSpareRegisters, kMaxTileVectors);
-  // A register tile covers a strip of this many keys, or of this many elements of the head.
-  static constexpr int kStrip = kVectors * kLanes;
-
-  // For an int8 cache, multiplies `v` by the scales [kLanes] at `scale_offset` in the key's page.
-  Vec apply_scales(Vec v, [[maybe_unused]] int64_t key,
-                   [[maybe_unused]] int64_t scale_offset) const {
-    if constexpr (KvCache<T>::kHasScales) {
-      return v * read<Vec>(pages_[key / kPageTokens] + scale_offset);
-    } else {
-      return v;
-    }
+  // In an int8 cache, these multiply `v` by the scales of kLanes keys or values, from `key` on.
+  Vec scale_as_keys(Vec v, [[maybe_unused]] uint64_t key) const {
+    if constexpr (KvCache<T>::kHasScales)
+      v *= read<Vec>(page_of(key) + cache.key_scale_offset(key % kPageTokens));
+    return v;
   }
 
-  // Computes scores = queries @ keys.T * scale. With `should_prefetch`, it also prefetches each
-  // strip's values and the next strip's keys.
-  void compute_scores(float scale, bool should_prefetch) {
-    for (int64_t first_key = 0; first_key < num_keys_; first_key += kStrip) {
-      const T* keys[kVectors];
-      const T* next_keys[kVectors];
-      unroll<kVectors>([&](int v) {
-        auto key_address = [&](int64_t key) {
-          return pages_[key / kPageTokens] + cache_.key_offset(key % kPageTokens, 0);
-        };
-        keys[v] = key_address(first_key + v * kLanes);
-        next_keys[v] = key_address(first_key + kStrip + v * kLanes);
-      });
-      Tile<T, Rows, kVectors> tile;
-      for (int64_t dim = 0; dim < cache_.padded_head_size; dim += kTermsPerLane<T>) {
-        if (should_prefetch)
-          unroll<kVectors>([&](int v) {
-            // A vector that does not start a page shares its cache line with the vector before it.
-            if (v * kLanes % kPageTokens != 0) return;
-            prefetch(keys[v] + (cache_.padded_head_size + dim) * kPageTokens);
-            prefetch(next_keys[v] + dim * kPageTokens);
-          });
-        tile.accumulate([&](int row) { return queries_[row].query + dim; },
-                        [&](int v) { return keys[v] + dim * kPageTokens; });
-      }
-      tile.for_each_sum([&](int row, int v, Vec sum) {
-        const int64_t key = first_key + v * kLanes;
-        const int64_t scale_offset = cache_.key_scale_offset(key % kPageTokens);
-        store(scores_[row] + key, apply_scales(sum * scale, key, scale_offset));
-      });
-    }
+  Vec scale_as_values(Vec v, [[maybe_unused]] uint64_t key) const {
+    if constexpr (KvCache<T>::kHasScales)
+      v *= read<Vec>(page_of(key) + cache.value_scale_offset(key % kPageTokens));
+    return v;
   }
-
-  void apply_softcap(float cap) {
-    // tanh(z) = 1 - 2 / (1 + e^(2z))
-    const float exponent_scale = 2 * kLog2E / cap;
-    for (float* scores : scores_)
-      for (int64_t key = 0; key < num_keys_; key += kLanes) {
-        const Vec tanh = 1.f - 2.f / (1.f + fast_exp2(load(scores + key) * exponent_scale));
-        store(scores + key, tanh * cap);
-      }
-  }
-
-  void add_position_bias(const Scoring& scoring) {
-    const int64_t width = 2 * scoring.bias_reach + 1;
-    for (int row = 0; row < Rows; ++row) {
-      const float* biases = scoring.position_bias + queries_[row].head * width;
-      for (int64_t key = 0; key < num_keys_; key += kLanes) {
-        const int64_t column = scoring.bias_reach + start_ + key - queries_[row].position;
-        Vec bias{};
-        if (column >= 0 && column + kLanes <= width) {
-          bias = load(biases + column);
-        } else {
-          for (int lane = 0; lane < kLanes; ++lane)
-            bias[lane] = biases[std::clamp<int64_t>(column + lane, 0, width - 1)];
-        }
-        store(scores_[row] + key, load(scores_[row] + key) + bias * kLog2E);
-      }
-    }
-  }
-
-  // Masks the scores, turns them into weights, and merges their softmax into each query's.
-  void compute_weights() {
-    Softmax softmax[Rows];
-    for (int row = 0; row < Rows; ++row) {
-      const int32_t begin = queries_[row].key_begin - start_;
-      const int32_t end = queries_[row].key_end - start_;
-      Vec lane_max = splat(kNoKeys.max_score);
-      for (int64_t key = 0; key < num_keys_; key += kLanes) {
-        Vec score = load(scores_[row] + key);
-        if (key < begin || key + kLanes > end) {
-          const Ints lane_keys = lane_indices() + int32_t(key);
-          score = ((lane_keys >= begin) & (lane_keys < end)) ? score : splat(-kInfinity);
-          store(scores_[row] + key, score);
-        }
-        lane_max = maximum(lane_max, score);
-      }
-      softmax[row] = {Vec{}, reduce_max(lane_max)};
-    }
-    for (int row = 0; row < Rows; ++row) {
-      for (int64_t key = 0; key < num_keys_; key += kLanes) {
-        const Vec weight = fast_exp2(load(scores_[row] + key) - softmax[row].max_score);
-        // An int8 value's scale is folded into its weight.
-        const int64_t scale_offset = cache_.value_scale_offset(key % kPageTokens);
-        store(weights_[row] + key, apply_scales(weight, key, scale_offset));
-        softmax[row].weight_sum += weight;
-      }
-      merges_[row] = merge_softmax(queries_[row].softmax, softmax[row]);
-    }
-  }
-
-  // Merges weights @ values into the accumulators, for Vectors * kLanes elements of the head from
-  // `first_dim` on.
-  template <int Vectors>
-  void accumulate_values(int64_t first_dim) {
-    Tile<T, Rows, Vectors> tile;
-    int64_t key = 0;
-    while (key < num_keys_) {
-      const T* values = pages_[key / kPageTokens] + cache_.value_offset(0, first_dim);
-      const int64_t page_end = std::min(num_keys_, key + kPageTokens);
-      for (; key < page_end; key += kTermsPerLane<T>) {
-        tile.accumulate([&](int row) { return weights_[row] + key; },
-                        [&](int v) { return values + v * kLanes * kTermsPerLane<T>; });
-        values += cache_.padded_head_size * kTermsPerLane<T>;
-      }
-    }
-    tile.for_each_sum([&](int row, int v, Vec sum) {
-      float* accumulator = queries_[row].accumulator + first_dim + v * kLanes;
-      store(accumulator, merges_[row](load(accumulator), sum));
-    });
-  }
-
-  const KvCache<T> cache_;
-  const T* const* const pages_;
-  const int64_t start_;
-  const int64_t num_keys_;
-  QueryState<T>* const queries_;  // [Rows]
-  alignas(64) float scores_[Rows][kSegmentKeys];
-  alignas(64) LeftOperand<T> weights_[Rows][kSegmentKeys];
-  Merge merges_[Rows];
 };
 
-// The tile is a local variable here, so that the compiler knows that no store changes its members.
+// One row's scores for the keys of a segment, and the weights that the softmax makes of them.
+template <class T>
+struct alignas(64) SegmentRow {
+  float scores[kSegmentKeys];
+  LeftOperand<T> weights[kSegmentKeys];
+  Merge merge;
+};
+
+// The two register tiles are functions of their own. Inlined, they would spill their sums on AVX2.
+
+// Computes scores = queries @ keys.T * scale, for a strip of keys from `first_key` on. With
+// `should_prefetch`, it also prefetches the strip's values and the next strip's keys.
+template <class T, int Rows, int Vectors>
+[[gnu::flatten, gnu::noinline]] void score_tile(const Segment<T>& segment, int64_t first_key,
+                                                const QueryState<T>* queries, float scale,
+                                                bool should_prefetch, SegmentRow<T>* rows) {
+  const int64_t head_size = segment.cache.padded_head_size;
+  const T* keys[Vectors];
+  const T* next_keys[Vectors];
+  unroll<Vectors>([&](int v) {
+    keys[v] = segment.key_address(first_key + v * kLanes);
+    next_keys[v] = segment.key_address(first_key + (Vectors + v) * kLanes);
+  });
+  Tile<T, Rows, Vectors> tile;
+  int64_t dim = 0;
+  do {
+    if (should_prefetch)
+      unroll<Vectors>([&](int v) {
+        // A vector that does not start a page shares its cache line with the vector before it.
+        if (v * kLanes % kPageTokens != 0) return;
+        prefetch(keys[v] + (head_size + dim) * kPageTokens);
+        prefetch(next_keys[v] + dim * kPageTokens);
+      });
+    tile.accumulate([&](int row) { return queries[row].query + dim; },
+                    [&](int v) { return keys[v] + dim * kPageTokens; });
+    dim += kTermsPerLane<T>;
+  } while (dim < head_size);
+  tile.for_each_sum([&](int row, int v, Vec sum) {
+    const int64_t key = first_key + v * kLanes;
+    store(rows[row].scores + key, segment.scale_as_keys(sum * scale, key));
+  });
+}
+
+// Merges weights @ values into the accumulators, for a strip of the head from `first_dim` on. With
+// `should_prefetch`, it prefetches as many bytes of the next segment's keys as it reads.
+template <class T, int Rows, int Vectors>
+[[gnu::flatten, gnu::noinline]] void value_tile(const Segment<T>& segment, int64_t first_dim,
+                                                const SegmentRow<T>* rows, bool should_prefetch,
+                                                QueryState<T>* queries) {
+  constexpr int64_t kStepElements = Vectors * kLanes * kTermsPerLane<T>;
+  constexpr int64_t kLineElements = kCacheLineBytes / sizeof(T);
+  const KvCache<T> cache = segment.cache;
+  Tile<T, Rows, Vectors> tile;
+  int64_t key = 0;
+  do {
+    const T* values = segment.page_of(key) + cache.value_offset(0, first_dim);
+    const T* next_keys = segment.page_of(kSegmentKeys + key) + first_dim * kPageTokens;
+    const int64_t page_end = std::min(segment.num_keys, key + kPageTokens);
+    do {
+      if (should_prefetch)
+        for (int64_t i = 0; i < kStepElements; i += kLineElements) prefetch(next_keys + i);
+      tile.accumulate([&](int row) { return rows[row].weights + key; },
+                      [&](int v) { return values + v * kLanes * kTermsPerLane<T>; });
+      values += cache.padded_head_size * kTermsPerLane<T>;
+      next_keys += kStepElements;
+      key += kTermsPerLane<T>;
+    } while (key < page_end);
+  } while (key < segment.num_keys);
+  tile.for_each_sum([&](int row, int v, Vec sum) {
+    float* accumulator = queries[row].accumulator + first_dim + v * kLanes;
+    store(accumulator, rows[row].merge(load(accumulator), sum));
+  });
+}
+
+inline void apply_softcap(float cap, int64_t num_keys, float* scores) {
+  // tanh(z) = 1 - 2 / (1 + e^(2z))
+  const float exponent_scale = 2 * kLog2E / cap;
+  for (int64_t key = 0; key < num_keys; key += kLanes) {
+    const Vec tanh = 1.f - 2.f / (1.f + fast_exp2(load(scores + key) * exponent_scale));
+    store(scores + key, tanh * cap);
+  }
+}
+
+// `offset` is the position of the first key minus that of the query.
+inline void add_position_bias(const Scoring& scoring, int64_t head, int64_t offset,
+                              int64_t num_keys, float* scores) {
+  const int64_t width = 2 * scoring.bias_reach + 1;
+  const float* biases = scoring.position_bias + head * width;
+  for (int64_t key = 0; key < num_keys; key += kLanes) {
+    const int64_t column = scoring.bias_reach + offset + key;
+    Vec bias{};
+    if (column >= 0 && column + kLanes <= width) {
+      bias = load(biases + column);
+    } else {
+      for (int lane = 0; lane < kLanes; ++lane)
+        bias[lane] = biases[std::clamp<int64_t>(column + lane, 0, width - 1)];
+    }
+    store(scores + key, load(scores + key) + bias * kLog2E);
+  }
+}
+
+// Sets the scores of the keys outside [begin, end) to -infinity, and returns the highest score.
+inline float mask_scores(int32_t begin, int32_t end, int64_t num_keys, float* scores) {
+  Vec lane_max = splat(kNoKeys.max_score);
+  for (int64_t key = 0; key < num_keys; key += kLanes) {
+    Vec score = load(scores + key);
+    if (key < begin || key + kLanes > end) {
+      const Ints lane_keys = lane_indices() + int32_t(key);
+      score = ((lane_keys >= begin) & (lane_keys < end)) ? score : splat(-kInfinity);
+      store(scores + key, score);
+    }
+    lane_max = maximum(lane_max, score);
+  }
+  return reduce_max(lane_max);
+}
+
+// Turns the scores of `rows` [num_rows] into weights, and merges their softmax into each query's.
+template <class T>
+[[gnu::flatten, gnu::noinline]] void compute_weights(const Segment<T> segment,
+                                                     const Scoring& scoring, int num_rows,
+                                                     SegmentRow<T>* rows, QueryState<T>* queries) {
+  const int64_t start = segment.start;
+  const int64_t num_keys = segment.num_keys;
+  // All the maxima come first, so that one row's reduction overlaps with the next row's work.
+  float max_scores[kTileRows];
+  for (int row = 0; row < num_rows; ++row) {
+    const QueryState<T>& query = queries[row];
+    float* scores = rows[row].scores;
+    if (scoring.softcap) apply_softcap(scoring.softcap * kLog2E, num_keys, scores);
+    if (scoring.position_bias)
+      add_position_bias(scoring, query.head, start - query.position, num_keys, scores);
+    max_scores[row] = mask_scores(query.key_begin - start, query.key_end - start, num_keys, scores);
+  }
+  for (int row = 0; row < num_rows; ++row) {
+    Softmax softmax{Vec{}, max_scores[row]};
+    for (int64_t key = 0; key < num_keys; key += kLanes) {
+      const Vec weight = fast_exp2(load(rows[row].scores + key) - softmax.max_score);
+      // An int8 value's scale is folded into its weight.
+      store(rows[row].weights + key, segment.scale_as_values(weight, key));
+      softmax.weight_sum += weight;
+    }
+    rows[row].merge = merge_softmax(queries[row].softmax, softmax);
+  }
+}
+
+// Adds a segment to `queries` [Rows].
+//
+// A group's first tile reads the segment from memory, and the others find it in the CPU's cache. To
+// keep memory busy throughout, the first prefetches the values, and the last the next keys.
 template <class T, int Rows>
-[[gnu::flatten, gnu::noinline]] void attend_tile(KvCache<T> cache, const T* const* pages,
-                                                 int64_t start, int64_t num_keys,
-                                                 QueryState<T>* queries, const Scoring& scoring,
-                                                 bool should_prefetch) {
-  SegmentTile<T, Rows>(cache, pages, start, num_keys, queries).attend(scoring, should_prefetch);
+void attend(const Segment<T>& segment, const Scoring& scoring, bool is_first_tile,
+            bool is_last_tile, QueryState<T>* queries) {
+  constexpr int kVectors = max_tile_vectors(Rows, Isa::kFloatSpareRegisters, kMaxTileVectors);
+  constexpr int kStrip = kVectors * kLanes;
+  const int64_t head_size = segment.cache.padded_head_size;
+  const float scale = scoring.scale * kLog2E;
+
+  SegmentRow<T> rows[Rows];
+  for (int64_t key = 0; key < segment.num_keys; key += kStrip)
+    score_tile<T, Rows, kVectors>(segment, key, queries, scale, is_first_tile, rows);
+  compute_weights(segment, scoring, Rows, rows, queries);
+  int64_t dim = 0;
+  for (; dim + kStrip <= head_size; dim += kStrip)
+    value_tile<T, Rows, kVectors>(segment, dim, rows, is_last_tile, queries);
+  for (; dim < head_size; dim += kLanes)
+    value_tile<T, Rows, 1>(segment, dim, rows, is_last_tile, queries);
 }

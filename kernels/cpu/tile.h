@@ -85,6 +85,8 @@ struct Tile {
             sums[row][v] = Isa::add_product(sums[row][v], left_value, right_values[v]);
           });
         });
+        // The next term loads its pairs again, because no register is free to keep them.
+        asm volatile("" ::: "memory");
       });
     }
   }
@@ -108,4 +110,8 @@ struct Tile {
 constexpr int64_t kCacheLineBytes = 64;
 
 // Starts to load the cache line at `address` into the L2 cache. An invalid address is harmless.
-inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+inline void prefetch(const void* address) {
+  __builtin_prefetch(address, /*for writing*/ 0, /*locality*/ 2);
+  // GCC deletes a call to a function or a lambda that does nothing but prefetch. This prevents it.
+  asm volatile("");
+}

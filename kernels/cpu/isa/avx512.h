@@ -1,5 +1,6 @@
 // The traits of x86 with 512-bit vectors.
 //
+// The inner loops' instructions are volatile assembly, for the reason that avx2.h gives.
 // The conversions use their masked forms, because the plain ones trip GCC 12's warnings.
 #pragma once
 
@@ -17,9 +18,12 @@ struct Avx512 : Portable {
   static constexpr int64_t kPrefetchBytes = 2048;
 
   static Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
-  static Vec add_product(Vec sum, Vec a, Vec b) { return multiply_add(a, b, sum); }
 
-  // With the intrinsic, GCC copies each sum to another register and back.
+  static Vec add_product(Vec sum, Vec a, Vec b) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+
   static Ints dot_int8(Ints sums, Ints weights, const int8_t* activations) {
     const Ints x = splat_bytes(activations);
     asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
@@ -52,8 +56,10 @@ struct Avx512 : Portable {
 struct Avx512Bf16 : Avx512 {
   static constexpr bool kHasBf16Dot = true;
 
-  static Vec dot_bf16(Vec sums, Words a, Words b) {
-    return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+  // The assembly claims to change `a`. Otherwise GCC would load it again for each row of a tile.
+  static Vec dot_bf16(Vec sums, Words& a, Words b) {
+    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sums), "+v"(a) : "v"(b));
+    return sums;
   }
 
   static Shorts narrow_to_bf16(Vec v) { return Shorts(_mm512_cvtneps_pbh(v)); }

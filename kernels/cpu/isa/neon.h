@@ -10,6 +10,7 @@ struct Neon : Portable {
   static constexpr int kRegisters = 32;
   static constexpr int kFloatTileRows = 5;
   static constexpr int kInt8TileRows = 3;
+  static constexpr int kAttentionTileRows = 5;
   static constexpr int kFloatSpareRegisters = 4;
   static constexpr int kInt8SpareRegisters = 4;
   static constexpr int kWeightOffset = 0;  // Arm multiplies signed bytes by signed bytes.
@@ -33,6 +34,11 @@ struct Neon : Portable {
   }
 
   static Shorts narrow_to_float16(Vec v) { return Shorts(vcvt_f16_f32(v)); }
+
+  static void store_low_bytes(int8_t* to, Words v) {
+    const uint16x4_t shorts = vmovn_u32(v);
+    write(to, vget_lane_u32(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(shorts, shorts))), 0));
+  }
 
   static bool any(Ints mask) { return vmaxvq_u32(uint32x4_t(mask)) != 0; }
 };

@@ -10,9 +10,10 @@ struct Portable {
   // Tile shapes. A tile has at most this many rows, and is as wide as the registers allow.
   static constexpr int kFloatTileRows = 4;
   static constexpr int kInt8TileRows = 3;
+  static constexpr int kAttentionTileRows = 6;
   // The registers that a step needs for its own use, besides the sums and the weights.
-  static constexpr int kFloatSpareRegisters = 4;
-  static constexpr int kInt8SpareRegisters = 6;
+  static constexpr int kFloatSpareRegisters = 6;
+  static constexpr int kInt8SpareRegisters = 8;
   // How far ahead a stream of weights is prefetched, to cover the latency of memory.
   static constexpr int64_t kPrefetchBytes = 512;
 
@@ -32,7 +33,7 @@ struct Portable {
   static Vec add_product(Vec sum, Vec a, Vec b) { return a * b + sum; }
 
   // Adds to each lane of `sums` the dot product of that lane's two bf16 in `a` and in `b`.
-  static Vec dot_bf16(Vec sums, Words a, Words b);
+  static Vec dot_bf16(Vec sums, Words& a, Words b);
 
   // Adds to each lane of `sums` the dot product of that lane's four bytes in `weights` and
   // `activations` [4]. The even bytes and the odd bytes are each multiplied in 16 bits.

@@ -28,7 +28,7 @@ inline Vec load_bias(const float* bias, int64_t first_output, int64_t count) {
 // prefetcher cannot predict them.
 inline void prefetch_column(const TilePlace& place, const float* column, int64_t width) {
   for (int64_t row = place.first_row; row < place.first_row + place.num_rows; ++row)
-    __builtin_prefetch(column + row * width, /*for writing*/ 1);
+    prefetch(column + row * width);
 }
 
 // Writes sums + bias.
