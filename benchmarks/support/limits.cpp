@@ -10,8 +10,8 @@
 
 #include "../../kernels/cpu/kernel.h"
 
-// Runs `body(thread)`, which does `work` units of work, on each thread. Returns the units per second
-// of all the threads together, as the median of five runs.
+// Runs `body(thread)`, which does `work` units of work, on each thread. Returns the units per
+// second of all the threads together, as the median of five runs.
 template <class Body>
 double rate(int threads, double work, Body body) {
   using Clock = std::chrono::steady_clock;
@@ -63,7 +63,8 @@ double bandwidth(int threads, const char* memory, int64_t bytes) {
 // Applies `step` to each of the sums, `rounds` times over.
 template <class V, class Step, class... Sums>
 [[gnu::flatten]] void repeat(int rounds, Step step, V factor, Sums... sums) {
-  for (int round = 0; round < rounds; ++round) ((factor = hide(factor), sums = hide(step(sums, factor))), ...);
+  for (int round = 0; round < rounds; ++round)
+    ((factor = hide(factor), sums = hide(step(sums, factor))), ...);
 }
 
 // `step` does `terms` multiply-adds in each lane. Twelve independent sums are enough to hide the
@@ -82,9 +83,11 @@ double multiply_rate(int threads, int terms, Step step) {
 template <class Operand>
 double float_multiply_rate(int threads) {
   if constexpr (std::is_same_v<Operand, BFloat16>) {
-    return multiply_rate<Vec>(threads, 2, [](Vec sum, Vec x) { return Isa::dot_bf16(sum, Words(x), Words(x)); });
+    return multiply_rate<Vec>(
+        threads, 2, [](Vec sum, Vec x) { return Isa::dot_bf16(sum, Words(x), Words(x)); });
   } else {
-    return multiply_rate<Vec>(threads, 1, [](Vec sum, Vec x) { return Isa::add_product(sum, x, x); });
+    return multiply_rate<Vec>(threads, 1,
+                              [](Vec sum, Vec x) { return Isa::add_product(sum, x, x); });
   }
 }
 

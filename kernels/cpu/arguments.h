@@ -2,8 +2,8 @@
 //
 // A kernel takes one struct, which names its members in FIELDS. The struct is the only declaration
 // of the block. The library describes it as JSON, and arguments.py packs each call's keyword
-// arguments by that description, and checks their names and types. On this side, the compiler checks
-// that FIELDS leaves no member out, and `run_calls` checks the size of every block.
+// arguments by that description, and checks their names and types. On this side, the compiler
+// checks that FIELDS leaves no member out, and `run_calls` checks the size of every block.
 #pragma once
 
 #include <string>
@@ -70,7 +70,8 @@ void describe_fields(const Block& block, std::string* entries) {
   auto describe = [&](const auto& field) {
     const std::string name(names.substr(0, names.find(", ")));
     names.remove_prefix(std::min(names.size(), name.size() + 2));
-    const auto offset = reinterpret_cast<const char*>(&field) - reinterpret_cast<const char*>(&block);
+    const auto offset =
+        reinterpret_cast<const char*>(&field) - reinterpret_cast<const char*>(&block);
     if constexpr (sizeof field > 8) {
       describe_fields(field, entries + offset / 8);
     } else {
@@ -111,8 +112,8 @@ Kernel make_kernel(void (*)(ThreadPool&, const Arguments&)) {
 }
 
 // Exports `function` as `kernel_<function>`, which is the name that library.py looks for.
-#define EXPORT_KERNEL(function)                                             \
+#define EXPORT_KERNEL(function)                                                 \
   extern "C" [[gnu::visibility("default")]] const Kernel* kernel_##function() { \
     static const Kernel* kernel = new Kernel(make_kernel<function>(function));  \
-    return kernel;                                                          \
+    return kernel;                                                              \
   }

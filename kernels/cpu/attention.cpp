@@ -1,12 +1,12 @@
-// Attention over the paged KV cache, which it reads in place. This file divides the work into tasks,
-// and attention_tile.h has the arithmetic.
+// Attention over the paged KV cache, which it reads in place. This file divides the work into
+// tasks, and attention_tile.h has the arithmetic.
 //
 // A row is a (token, query head) pair. For one KV head, the rows of a batch are numbered
-// token * queries_per_kv + the query head's index among those. A QueryGroup is consecutive rows of one
-// KV head, so grouped-query heads share their reads of the cache.
+// token * queries_per_kv + the query head's index among those. A QueryGroup is consecutive rows of
+// one KV head, so grouped-query heads share their reads of the cache.
 //
-// Usually a group is one task, which goes through the segments of keys in order. A group that is too
-// large a share of the work, as in one long chat, is split: each segment is a task that saves a
+// Usually a group is one task, which goes through the segments of keys in order. A group that is
+// too large a share of the work, as in one long chat, is split: each segment is a task that saves a
 // partial result, and a second job merges those in the same order.
 #include "attention_tile.h"
 
@@ -135,7 +135,8 @@ void load_queries(const AttentionArguments& args, const QueryGroup& group, Query
   }
 }
 
-// Adds the segment at position `start` to `queries` [num_rows], which all have it in the same blocks.
+// Adds the segment at position `start` to `queries` [num_rows], which all have it in the same
+// blocks.
 template <class T>
 void attend_pages(const AttentionArguments& args, int64_t kv_head, int64_t start,
                   QueryState<T>* queries, int64_t num_rows) {
@@ -158,7 +159,8 @@ void attend_pages(const AttentionArguments& args, int64_t kv_head, int64_t start
       if (num_keys <= 0) return;
       const Segment<T> segment{cache, pages, start, num_keys};
       const bool is_last_tile = row + rows == num_rows;
-      attend<T, decltype(rows)::value>(segment, args.scoring, row == 0, is_last_tile, queries + row);
+      attend<T, decltype(rows)::value>(segment, args.scoring, row == 0, is_last_tile,
+                                       queries + row);
     });
 }
 

@@ -1,4 +1,5 @@
-// The arithmetic of attention: a tile of queries over one segment of keys, and the merge of segments.
+// The arithmetic of attention: a tile of queries over one segment of keys, and the merge of
+// segments.
 //
 // The keys are cut into segments at fixed positions. A segment's softmax is computed from nothing
 // but its own scores, and the segments are merged from first to last. A masked key adds an exact

@@ -6,8 +6,8 @@
 
 #include "kernel.h"
 
-// The start of a call. It is _CALL_HEADER in library.py. The kernel's argument block follows it, and
-// then the items of the block's lists.
+// The start of a call. It is _CALL_HEADER in library.py. The kernel's argument block follows it,
+// and then the items of the block's lists.
 struct CallHeader {
   const Kernel* kernel;
   int32_t block_bytes;

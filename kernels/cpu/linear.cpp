@@ -56,7 +56,8 @@ void pack(ThreadPool& pool, const PackArguments& args) {
           char* chunk = matrix.chunk<Format>(padded, first);
           const auto* from = source + output * matrix.inputs + first;
           const int64_t count = std::min(kChunkInputs, matrix.inputs - first);
-          for (int64_t i = 0; i < count; ++i) Format::put(chunk, i, padded % kPanelOutputs, from[i]);
+          for (int64_t i = 0; i < count; ++i)
+            Format::put(chunk, i, padded % kPanelOutputs, from[i]);
         }
       }
     });
@@ -88,7 +89,8 @@ void embed(ThreadPool& pool, const EmbedArguments& args) {
   });
 }
 
-// Computes the ranges whose matrices have `dtype`. `make_epilogue(bias)` returns a range's epilogue.
+// Computes the ranges whose matrices have `dtype`. `make_epilogue(bias)` returns a range's
+// epilogue.
 template <class Format, class MakeEpilogue>
 void multiply_ranges(ThreadPool& pool, const LinearArguments& args, DType dtype,
                      MakeEpilogue make_epilogue) {

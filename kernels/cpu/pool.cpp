@@ -48,13 +48,14 @@ void ThreadPool::run_job(int64_t count, const void* task, Invoke invoke) {
     wake_.notify_all();
   }
   take_part(0, job);
-  while (!spin_until([&] { return num_unfinished_ == 0; })) {}
+  while (!spin_until([&] { return num_unfinished_ == 0; })) {
+  }
 }
 
 // Runs this thread's own tasks, and then those that others have left.
 //
-// Looking at a range moves its cache line between cores, and a decode step has hundreds of jobs of a
-// few microseconds. So a thread looks only at its neighbours, unless the job drags on.
+// Looking at a range moves its cache line between cores, and a decode step has hundreds of jobs of
+// a few microseconds. So a thread looks only at its neighbours, unless the job drags on.
 void ThreadPool::take_part(int64_t thread, uint64_t job) {
   constexpr int64_t kNeighbourDistance = 2;
   constexpr std::chrono::microseconds kPatience(20);

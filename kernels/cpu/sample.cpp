@@ -81,7 +81,9 @@ struct Candidates {
   int64_t size;
 
   Vec values_at(int64_t i) const { return load(values + i, size - i, -kInfinity); }
-  Words ids_at(int64_t i) const { return ids ? read<Words>(ids + i) : Words(lane_indices() + int32_t(i)); }
+  Words ids_at(int64_t i) const {
+    return ids ? read<Words>(ids + i) : Words(lane_indices() + int32_t(i));
+  }
 };
 
 // One thread's memory. Each array has room for a row, padded to whole vectors.
@@ -164,12 +166,13 @@ int32_t sample_row(const SampleArguments& args, int64_t row, RowScratch scratch)
   // The candidate with the highest ratio of weight to noise wins.
   float* ratios = scratch.floats;
   for (int64_t i = 0; i < tokens.size; i += kLanes)
-    store(ratios + i, tokens.values_at(i) / exponential_noise(args.rng_keys[row], tokens.ids_at(i)));
+    store(ratios + i,
+          tokens.values_at(i) / exponential_noise(args.rng_keys[row], tokens.ids_at(i)));
 
   // Top-p keeps a token if the heavier ones weigh less than the target. If it drops the winner, it
-  // drops all the lighter tokens too, and the next round is among the heavier ones. A round succeeds
-  // with a probability of at least top_p, and a failed round halves the weight left, on average.
-  // A target of at least 1 keeps the most likely token, even if top_p is 0.
+  // drops all the lighter tokens too, and the next round is among the heavier ones. A round
+  // succeeds with a probability of at least top_p, and a failed round halves the weight left, on
+  // average. A target of at least 1 keeps the most likely token, even if top_p is 0.
   const float target = std::max(1.f, args.top_p[row] * weight_sum);
   float min_weight = args.min_p[row];
   while (true) {
@@ -178,9 +181,8 @@ int32_t sample_row(const SampleArguments& args, int64_t row, RowScratch scratch)
     });
     if (winner < 0) return winner;
     min_weight = std::nextafter(tokens.values[winner], kInfinity);
-    const bool is_kept =
-        args.top_p[row] >= 1 ||
-        mass_from(tokens.values, tokens.size, min_weight, [](Vec v) { return v; }) < target;
+    const bool is_kept = args.top_p[row] >= 1 || mass_from(tokens.values, tokens.size, min_weight,
+                                                           [](Vec v) { return v; }) < target;
     if (is_kept) return tokens.ids ? tokens.ids[winner] : winner;
   }
 }

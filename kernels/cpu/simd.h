@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <functional>
 #include <limits>
 #include <type_traits>
 
@@ -27,7 +26,8 @@ inline Ints lane_indices() {
 
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return Isa::multiply_add(a, b, c); }
 
-// This takes vectors of any type, and also numbers.
+// These take vectors of any type, and also numbers.
+inline constexpr auto add = [](auto a, auto b) { return a + b; };
 inline constexpr auto maximum = [](auto a, auto b) { return a > b ? a : b; };
 
 // Names the type of a vector of `Lanes` elements.
@@ -49,8 +49,8 @@ inline Element reduce_lanes(const void* lanes, Combine combine) {
   }
 }
 
-inline float reduce_sum(Vec v) { return reduce_lanes<float>(&v, std::plus()); }
-inline uint32_t reduce_sum(Words v) { return reduce_lanes<uint32_t>(&v, std::plus()); }
+inline float reduce_sum(Vec v) { return reduce_lanes<float>(&v, add); }
+inline uint32_t reduce_sum(Words v) { return reduce_lanes<uint32_t>(&v, add); }
 inline float reduce_max(Vec v) { return reduce_lanes<float>(&v, maximum); }
 inline int32_t reduce_max(Ints v) { return reduce_lanes<int32_t>(&v, maximum); }
 

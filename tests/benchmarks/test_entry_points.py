@@ -60,6 +60,10 @@ BRIEF_RUNS = {
         "multiplies at # (# to #)% of the multiply rate",
         "peak memory # MiB",
     ),
+    "inner_loops": (
+        "",
+        "Int8Microkernel<Int8Format, 3, 2>: # instructions, 48 multiply, 12 rescale",
+    ),
     "int8": (
         "README.md --model {model} --windows 1 --variants '16 bits' both",
         "both perplexity # (#%) on 1,023 tokens; weights #%; # times the KV tokens",

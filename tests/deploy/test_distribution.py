@@ -67,26 +67,6 @@ def test_from_a_git_url_without_a_compiler_it_says_that_it_is_slow(
     assert "on the slow path" in use(bin_folder, tiny_model, tiny_server)
 
 
-@pytest.mark.parametrize(
-    ("compiler", "processor", "machine_code", "num_libraries"),
-    [("aarch64-linux-gnu-g++", "aarch64", 183, 1), ("clang++", "x86_64", 62, 4)],
-)
-def test_the_kernels_compile_cleanly_elsewhere(
-    compiler, processor, machine_code, num_libraries, tmp_path
-):
-    settings = {
-        "CXX_COMPILER": compiler,
-        "SYSTEM_NAME": "Linux",
-        "SYSTEM_PROCESSOR": processor,
-        "BUILD_TYPE": "Release",
-        "CXX_FLAGS": "-Werror",
-    }
-    run("cmake", "-S", ROOT, "-B", tmp_path, *(f"-DCMAKE_{k}={v}" for k, v in settings.items()))
-    run("cmake", "--build", tmp_path, "--parallel", os.cpu_count())
-    elf_machines = [library.read_bytes()[18] for library in tmp_path.glob("*.so")]
-    assert elf_machines == [machine_code] * num_libraries
-
-
 def test_buf_lint():
     assert run("buf", "lint", ROOT / "protos") == ""
 

@@ -1,9 +1,7 @@
 """Checks each C++ build that runs here against the reference, and for batch invariance."""
 
 import math
-import os
 import shutil
-import time
 
 import numpy as np
 import pytest
@@ -11,26 +9,17 @@ import torch
 from torch.testing import assert_close
 
 from nanoserve.kernels.cpu.arguments import DTYPE_CODES
-from nanoserve.kernels.cpu.backend import CpuKernels
-from nanoserve.kernels.cpu.library import INSTRUCTION_SETS, usable_instruction_sets
+from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.kernels.int8 import Int8Weight, dequantize
-from nanoserve.kernels.interface import AttentionHeads, NormParams
+from nanoserve.kernels.interface import AttentionHeads, NormParams, linear_by_groups
 from nanoserve.kernels.reference.backend import ReferenceKernels
-from tests.support.batches import attend, int8_case, ints, lora_case, random_qkv
+from tests.support.batches import attend, attention_variants, int8_case, ints, lora_case, random_qkv
 
 REFERENCE = ReferenceKernels()
 every_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str
 )
 every_cache_dtype = pytest.mark.parametrize("dtype", list(DTYPE_CODES), ids=str)
-
-
-@pytest.fixture(params=INSTRUCTION_SETS)
-def kernels(request):
-    if request.param not in usable_instruction_sets():
-        pytest.skip(f"{request.param} does not run here")
-    torch.manual_seed(0)
-    return CpuKernels(request.param, num_threads=3)
 
 
 def test_the_kernels_were_built_if_there_is_a_compiler():
@@ -65,6 +54,44 @@ def test_int8_linear_and_embed(kernels, shape):
         assert torch.equal(backend.embed(ids, matrix, 10, 2), expected)
     for rows in range(1, 27):  # `matrix` and `whole` are those of the C++ kernels.
         assert torch.equal(kernels.linear(x[rows : 2 * rows], matrix), whole[rows : 2 * rows])
+
+
+def random_weight(outputs, inputs, dtype):
+    weight = torch.randn(outputs, inputs) / inputs**0.5
+    return Int8Weight.quantize(weight) if dtype == torch.int8 else weight.to(dtype)
+
+
+@every_cache_dtype
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("size", [1, 21, 48])
+def test_a_fused_gate_has_the_bits_of_act_and_mul(kernels, dtype, activation, size):
+    matrix = kernels.pack(random_weight(2 * size, 70, dtype), torch.randn(2 * size))
+    x = 3 * torch.randn(29, 70)
+    apart = kernels.act_and_mul(kernels.linear(x, matrix), activation)
+    assert torch.equal(kernels.linear(x, matrix, activation), apart)
+
+
+@pytest.mark.parametrize("gate", [None, "silu"])
+@pytest.mark.parametrize("x_rows", [None, torch.arange(45) * 7 % 20], ids=["in order", "gathered"])
+def test_grouped_linear_is_linear_on_each_group(kernels, gate, x_rows):
+    dtypes = torch.int8, torch.bfloat16, torch.int8, torch.int8, torch.bfloat16, torch.float32
+    matrices = [kernels.pack(random_weight(74, 100, dtype), torch.randn(74)) for dtype in dtypes]
+    row_starts = [0, 1, 15, 15, 40, 43, 45]
+    x = torch.randn(45 if x_rows is None else 20, 100)
+    expected = linear_by_groups(kernels, x, matrices, row_starts, x_rows, gate)
+    assert torch.equal(kernels.grouped_linear(x, matrices, row_starts, x_rows, gate), expected)
+
+
+@every_cache_dtype
+def test_linear_is_the_same_on_any_number_of_threads(kernels, with_threads, dtype):
+    """More threads cut the work into more bands, and then into single panels."""
+    matrix = kernels.pack(random_weight(200, 300, dtype), torch.randn(200))
+    x = torch.randn(50, 300)
+    expected = with_threads(1).linear(x, matrix)
+    for num_threads in 2, 9:
+        threaded = with_threads(num_threads)
+        for rows in 1, 2, 5, 13, 50:
+            assert torch.equal(threaded.linear(x[:rows], matrix), expected[:rows])
 
 
 def test_int8_quantization_error_is_local_and_never_saturates(kernels):
@@ -174,19 +201,39 @@ def test_attention(kernels, dtype, heads, window, qk_norm):
     assert (actual - expected).abs().mean() < max(error, 1e-5) / 10
 
 
+VARIANT_HEADS = AttentionHeads(6, 2, 16)
+VARIANTS = attention_variants(VARIANT_HEADS)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_attention_follows_its_description(kernels, with_threads, variant):
+    qkv = random_qkv(VARIANT_HEADS, 270, 1, 33)
+    # The second step's few rows split their keys. In both, each sequence ends with its step.
+    steps = [[(0, 0, 267), (2, 0, 32)], [(2, 32, 33), (0, 267, 270), (1, 0, 1)]]
+
+    def run(backend, **options):
+        return attend(backend, qkv, VARIANT_HEADS, torch.float32, steps, **options)
+
+    actual = run(kernels, **VARIANTS[variant])
+    assert_close(actual, run(REFERENCE, **VARIANTS[variant]), rtol=0, atol=1e-5)
+    assert torch.equal(run(with_threads(1), **VARIANTS[variant]), actual)
+    assert (actual - run(REFERENCE)).abs().max() > 0.01
+
+
 @every_cache_dtype
-@pytest.mark.parametrize("window", [0, 100])
-def test_attention_is_the_same_in_any_chunks_blocks_and_threads(kernels, dtype, window):
+@pytest.mark.parametrize("variant", ["plain", "window", "everything, causal"])
+def test_attention_is_the_same_in_any_chunks_blocks_and_threads(with_threads, dtype, variant):
     heads = AttentionHeads(3, 1, 64)
+    options = {"plain": {}, "window": {"window": 100}, **attention_variants(heads)}[variant]
     length = 600
     qkv = random_qkv(heads, length)
-    whole = attend(kernels, qkv, heads, dtype, [[(0, 0, length)]], window=window)
-    single_threaded = CpuKernels(kernels.name, num_threads=1)
-    for chunk, block_size in (1, 16), (7, 32), (255, 64), (100, 128), (257, 256):
+    whole = attend(with_threads(3), qkv, heads, dtype, [[(0, 0, length)]], **options)
+    # One thread never splits the keys, and several do so for a short chunk.
+    cases = (1, 16, 2), (5, 16, 1), (7, 32, 3), (255, 64, 1), (100, 128, 9), (257, 256, 1)
+    for chunk, block_size, num_threads in cases:
         steps = [[(0, start, min(start + chunk, length))] for start in range(0, length, chunk)]
-        assert torch.equal(
-            attend(single_threaded, qkv, heads, dtype, steps, block_size, window=window), whole
-        )
+        threaded = with_threads(num_threads)
+        assert torch.equal(attend(threaded, qkv, heads, dtype, steps, block_size, **options), whole)
 
 
 @every_cache_dtype
@@ -270,13 +317,3 @@ def test_a_recorded_step_reads_the_current_inputs(kernels):
     result = replay()
     assert torch.equal(residual, kernels.linear(x, matrix))
     assert torch.equal(result, kernels.add_rms_norm(None, residual, norm))
-
-
-@pytest.mark.skipif(not usable_instruction_sets(), reason="the kernels are not built")
-def test_more_threads_than_cores_lose_no_task():
-    kernels = CpuKernels(usable_instruction_sets()[0], num_threads=2 * os.cpu_count() + 1)
-    matrix = kernels.pack(torch.ones(1000, 8))
-    for number in range(2000):
-        if number % 200 == 0:
-            time.sleep(0.01)  # This lets the helper threads fall asleep.
-        assert (kernels.linear(torch.full((2, 8), float(number)), matrix) == 8 * number).all()

@@ -50,6 +50,23 @@ def test_every_back_end_samples_the_same_tokens(kernels, options):
     assert sample(kernels, logits, **options) == sample(ReferenceKernels(), logits, **options)
 
 
+@pytest.mark.parametrize("top_k", [0, 2, 50, 700, 4000])
+@pytest.mark.parametrize("top_p", [0.02, 0.9, 1.0])
+def test_top_k_and_top_p_agree_with_a_sort_on_awkward_rows(kernels, top_k, top_p):
+    size = 5003
+    rows = [
+        torch.randn(size) * 0.01,  # Top-p rejects many winners in a flat row.
+        torch.randn(size).round(),  # There are many ties.
+        torch.zeros(size),
+        torch.linspace(5, -5, size),  # The best tokens are neighbours.
+        torch.randn(size).where(torch.rand(size) < 0.003, -math.inf),  # A grammar allows few.
+        torch.randn(size) + 9 * (torch.arange(size) % 400 == 3),  # The best share a few lanes.
+    ]
+    logits = torch.stack(rows).repeat(3, 1)
+    options = {"top_k": top_k, "top_p": top_p}
+    assert sample(kernels, logits, **options) == sample(ReferenceKernels(), logits, **options)
+
+
 @pytest.mark.parametrize(
     "options",
     [{"temperature": 1e-20}, {"top_k": 1, "temperature": 100.0}, {"top_p": 0.0}, {"min_p": 1.0}],

@@ -10,10 +10,6 @@
 
 // AVX2 with FMA and F16C: Haswell, Zen 1 to 3.
 struct Avx2 : Portable {
-  static constexpr int kFloatTileRows = 6;
-  static constexpr int kInt8TileRows = 3;
-  static constexpr int kFloatSpareRegisters = 2;
-  static constexpr int kInt8SpareRegisters = 2;
   // `vpmaddubsw` adds two neighbouring products in 16 bits. The limit costs a fraction of a bit of
   // precision, whereas widening both operands would be slower by a sixth.
   static constexpr bool kLimitsPairSums = true;
@@ -27,7 +23,7 @@ struct Avx2 : Portable {
 
   // The activations are broadcast anew each time, because no register is free to keep them.
   static Ints dot_int8(Ints sums, Ints weights, const int8_t* activations) {
-    const auto& bytes = *reinterpret_cast<const int8_t(*)[4]>(activations);
+    const auto& bytes = *reinterpret_cast<const int8_t (*)[4]>(activations);
     const Ints ones = Ints{} + 0x00010001;
     Ints products;
     asm volatile(

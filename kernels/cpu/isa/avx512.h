@@ -13,8 +13,6 @@ struct Avx512 : Portable {
   static constexpr int kRegisters = 32;
   static constexpr int kFloatTileRows = 12;
   static constexpr int kInt8TileRows = 6;
-  static constexpr int kFloatSpareRegisters = 2;
-  static constexpr int kInt8SpareRegisters = 2;
   static constexpr int64_t kPrefetchBytes = 2048;
 
   static Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -56,9 +54,8 @@ struct Avx512 : Portable {
 struct Avx512Bf16 : Avx512 {
   static constexpr bool kHasBf16Dot = true;
 
-  // The assembly claims to change `a`. Otherwise GCC would load it again for each row of a tile.
-  static Vec dot_bf16(Vec sums, Words& a, Words b) {
-    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sums), "+v"(a) : "v"(b));
+  static Vec dot_bf16(Vec sums, Words a, Words b) {
+    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
   }
 

@@ -9,7 +9,6 @@
 struct Neon : Portable {
   static constexpr int kRegisters = 32;
   static constexpr int kFloatTileRows = 5;
-  static constexpr int kInt8TileRows = 3;
   static constexpr int kAttentionTileRows = 5;
   static constexpr int kFloatSpareRegisters = 4;
   static constexpr int kInt8SpareRegisters = 4;

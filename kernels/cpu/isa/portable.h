@@ -8,12 +8,13 @@ struct Portable {
   static constexpr int kRegisters = 16;  // The number of vector registers.
 
   // Tile shapes. A tile has at most this many rows, and is as wide as the registers allow.
-  static constexpr int kFloatTileRows = 4;
+  static constexpr int kFloatTileRows = 6;
   static constexpr int kInt8TileRows = 3;
   static constexpr int kAttentionTileRows = 6;
-  // The registers that a step needs for its own use, besides the sums and the weights.
-  static constexpr int kFloatSpareRegisters = 6;
-  static constexpr int kInt8SpareRegisters = 8;
+  // The registers that a step needs for its own use, besides the sums and the weights. The portable
+  // code needs more than these, but narrower tiles would cost it more than its spills do.
+  static constexpr int kFloatSpareRegisters = 2;
+  static constexpr int kInt8SpareRegisters = 2;
   // How far ahead a stream of weights is prefetched, to cover the latency of memory.
   static constexpr int64_t kPrefetchBytes = 512;
 
@@ -33,7 +34,7 @@ struct Portable {
   static Vec add_product(Vec sum, Vec a, Vec b) { return a * b + sum; }
 
   // Adds to each lane of `sums` the dot product of that lane's two bf16 in `a` and in `b`.
-  static Vec dot_bf16(Vec sums, Words& a, Words b);
+  static Vec dot_bf16(Vec sums, Words a, Words b);
 
   // Adds to each lane of `sums` the dot product of that lane's four bytes in `weights` and
   // `activations` [4]. The even bytes and the odd bytes are each multiplied in 16 bits.

@@ -26,8 +26,8 @@ struct FloatMicrokernel {
     return max_tile_vectors(rows, Isa::kFloatSpareRegisters, limit);
   }
 
-  // Multiplies `x` [chunks, Rows] by `Vectors` vectors of `panels`, from `first_vector` on. A row of
-  // `out` is kPairOutputs floats long.
+  // Multiplies `x` [chunks, Rows] by `Vectors` vectors of `panels`, from `first_vector` on. A row
+  // of `out` is kPairOutputs floats long.
   template <class Format, int Rows, int Vectors>
   [[gnu::flatten, gnu::noinline]] static void multiply(const Chunk* x, const Strip<Format>& panels,
                                                        int first_vector, Prefetcher& ahead,
@@ -39,9 +39,8 @@ struct FloatMicrokernel {
     for (const Chunk* end = x + strip.num_chunks * Rows; x < end; x += Rows) {
 #pragma GCC unroll 1  // If GCC unrolls this loop, it runs out of registers.
       for (int step = 0; step < kStepsPerChunk; ++step) {
-        tile.accumulate(
-            [&](int row) { return x[row].values + step * kTermsPerLane<T>; },
-            [&](int v) { return Format::decode(strip.weights_of(v), step); });
+        tile.accumulate([&](int row) { return x[row].values + step * kTermsPerLane<T>; },
+                        [&](int v) { return Format::decode(strip.weights_of(v), step); });
         prefetcher.step();
       }
       strip.weights += Format::kChunkBytes;

@@ -3,10 +3,10 @@
 //
 //   Microkernel  the microkernel that multiplies by it;
 //   Value        the type of a weight in a row-major matrix;
-//   kChunkBytes  the size of a chunk, which has kChunkInputs weights for each of kPanelOutputs lanes;
-//   kLaneBytes   the distance from one lane to the next within a chunk;
-//   put, get     functions that write and read one weight of a chunk;
-//   decode       a function that gives the microkernel one step's weights for a vector of lanes.
+//   kChunkBytes  the size of a chunk, which has kChunkInputs weights for each of kPanelOutputs
+//   lanes; kLaneBytes   the distance from one lane to the next within a chunk; put, get functions
+//   that write and read one weight of a chunk; decode       a function that gives the microkernel
+//   one step's weights for a vector of lanes.
 #pragma once
 
 #include "float_microkernel.h"

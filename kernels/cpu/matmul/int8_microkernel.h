@@ -4,8 +4,8 @@
 // precision only in its 31 neighbours, and no row affects another. A chunk's integer sum is exact.
 // It is multiplied by the chunk's scale, and the sum over a weight group by the group's scale.
 //
-// Each output vector of a tile has two registers: the chunk's integer sum and the group's float sum.
-// The total over the groups changes rarely, so it stays in the result.
+// Each output vector of a tile has two registers: the chunk's integer sum and the group's float
+// sum. The total over the groups changes rarely, so it stays in the result.
 #pragma once
 
 #include "panels.h"
@@ -39,8 +39,8 @@ struct Int8Microkernel {
     return max_tile_vectors(2 * rows, Isa::kInt8SpareRegisters, limit);
   }
 
-  // Multiplies `x` [chunks, Rows] by `Vectors` vectors of `panels`, from `first_vector` on. A row of
-  // `out` is kPairOutputs floats long.
+  // Multiplies `x` [chunks, Rows] by `Vectors` vectors of `panels`, from `first_vector` on. A row
+  // of `out` is kPairOutputs floats long.
   template <class Format, int Rows, int Vectors>
   [[gnu::flatten, gnu::noinline]] static void multiply(const Chunk* x, const Strip<Format>& panels,
                                                        int first_vector, Prefetcher& ahead,
@@ -66,9 +66,7 @@ struct Int8Microkernel {
         });
         unroll<kStepsPerChunk>([&](int step) {
           Ints weights[Vectors];
-          unroll<Vectors>([&](int v) {
-            weights[v] = Format::decode(chunks[v], step);
-          });
+          unroll<Vectors>([&](int v) { weights[v] = Format::decode(chunks[v], step); });
           for_each_sum([&](int row, int v) {
             const int8_t* activations = x[row].values + step * kInputsPerStep;
             sums[row][v] = Isa::dot_int8(sums[row][v], weights[v], activations);

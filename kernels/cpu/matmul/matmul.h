@@ -60,9 +60,9 @@ struct Band {
     }
   }
 
-  // A single pass over the panels prefetches just ahead of itself. If there are several passes, each
-  // prefetches a part of the next task's panels, so that memory stays busy while they read these
-  // from the cache.
+  // A single pass over the panels prefetches just ahead of itself. If there are several passes,
+  // each prefetches a part of the next task's panels, so that memory stays busy while they read
+  // these from the cache.
   static Prefetcher plan_prefetches(const Strip<Format>& panels, int num_panels,
                                     int64_t num_passes) {
     const int64_t panel_bytes = panels.num_chunks * Format::kChunkBytes;

@@ -4,9 +4,9 @@
 // decides how the bytes of one chunk are arranged. A matrix's outputs are cut into two halves, and
 // each half is padded to whole panels.
 //
-// The multiplication reads a pair of panels at a time, one from each half. A core's prefetcher reads
-// up to 50% more bytes a second from two distant streams than from one. And in a gated MLP the halves
-// are the gate and the up projection, so a pair has both operands of the activation.
+// The multiplication reads a pair of panels at a time, one from each half. A core's prefetcher
+// reads up to 50% more bytes a second from two distant streams than from one. And in a gated MLP
+// the halves are the gate and the up projection, so a pair has both operands of the activation.
 #pragma once
 
 #include "../kernel.h"
