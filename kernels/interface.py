@@ -224,7 +224,8 @@ class Kernels(Protocol):
         """Does `linear` for several groups of rows, with a weight of the same shape for each.
 
         Group g has the result's rows from row_starts[g] up to row_starts[g + 1]. `x_rows` (int64)
-        names the row of `x` for each row of the result. Without it, they are the same rows.
+        names the row of `x` for each row of the result. Without it, they are the same rows. A
+        group may be empty, but not all of them.
         """
 
     def add_lora(

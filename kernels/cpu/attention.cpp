@@ -135,8 +135,7 @@ void load_queries(const AttentionArguments& args, const QueryGroup& group, Query
   }
 }
 
-// Adds the segment at position `start` to `queries` [num_rows], which all have it in the same
-// blocks.
+// Adds the segment at position `start` to `queries` [num_rows], which have it in the same blocks.
 template <class T>
 void attend_pages(const AttentionArguments& args, int64_t kv_head, int64_t start,
                   QueryState<T>* queries, int64_t num_rows) {

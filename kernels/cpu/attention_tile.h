@@ -1,5 +1,4 @@
-// The arithmetic of attention: a tile of queries over one segment of keys, and the merge of
-// segments.
+// The arithmetic of attention: a tile of queries over a segment of keys, and the segments' merge.
 //
 // The keys are cut into segments at fixed positions. A segment's softmax is computed from nothing
 // but its own scores, and the segments are merged from first to last. A masked key adds an exact
@@ -9,7 +8,8 @@
 
 #include "kv_cache.h"
 
-// A sequence of 4,096 tokens has 32 segments, so even one KV head keeps that many threads busy.
+// A sequence of 4,096 tokens has 32 segments, so even one KV head keeps that many threads busy. A
+// layer with a sliding window has only the segments of its window, and as much less work.
 constexpr int64_t kSegmentKeys = 128;
 constexpr int kTileRows = Isa::kAttentionTileRows;
 constexpr int kMaxTileVectors = 4;
@@ -23,7 +23,7 @@ struct Scoring {
   FIELDS(scale, softcap, position_bias, bias_reach)
 };
 
-// The denominator of a softmax over some keys. Scores are in units of ln(2), to suit exp2.
+// The denominator of a softmax over some keys. Scores are multiplied by log2(e), for exp2.
 struct Softmax {
   Vec weight_sum;   // The sum of the weights, as a partial sum in each lane.
   float max_score;  // The highest score, which has weight 1.

@@ -109,13 +109,21 @@ class CpuKernels:
         x_rows: Tensor | None = None,
         gate: Activation | None = None,
     ) -> Tensor:
+        outputs = weights[0].outputs
+        num_rows = row_starts[-1]
+        # The kernel trusts these sizes, and a plug-in may pass a tensor of any shape.
+        shape = outputs, x.shape[-1]
+        has_rows = x.dim() == 2 and num_rows == (x if x_rows is None else x_rows).shape[0]
+        if not has_rows or any((weight.outputs, weight.inputs) != shape for weight in weights):
+            shapes = {(weight.outputs, weight.inputs) for weight in weights}
+            raise ValueError(f"{num_rows} rows of {tuple(x.shape)} do not fit weights of {shapes}")
+        if gate and outputs % 2:
+            raise ValueError(f"a gate needs an even number of outputs, not {outputs}")
         ranges = [
             dict(_matrix_fields(weight), bias=weight.bias, first_row=start, num_rows=end - start)
             for weight, (start, end) in zip(weights, pairwise(row_starts), strict=True)
             if start < end
         ]
-        num_rows = row_starts[-1]
-        outputs = weights[0].outputs
         out = self._new_activation(num_rows, outputs // 2 if gate else outputs)
         self._call(
             "linear",

@@ -24,7 +24,7 @@ ThreadPool* pool_create(int num_threads) { return new ThreadPool(num_threads); }
 
 void pool_pin_helper(ThreadPool* pool, int helper, int cpu) { pool->pin_helper(helper, cpu); }
 
-int64_t pool_take_largest_job(ThreadPool* pool) { return pool->take_largest_job(); }
+int64_t pool_reset_max_tasks(ThreadPool* pool) { return pool->reset_max_tasks(); }
 
 void pool_destroy(ThreadPool* pool) { delete pool; }
 

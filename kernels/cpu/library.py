@@ -43,7 +43,7 @@ def _load(instruction_set: str) -> ctypes.CDLL | None:
         return None
     library = ctypes.CDLL(spec.origin)
     library.pool_create.restype = ctypes.c_void_p
-    library.pool_take_largest_job.restype = ctypes.c_int64
+    library.pool_reset_max_tasks.restype = ctypes.c_int64
     library.describe_arguments.restype = ctypes.c_char_p
     library.run_calls.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64]
     return library
@@ -95,10 +95,10 @@ class KernelLibrary:
         finally:
             self._recorded_calls = None
 
-    def take_largest_job(self) -> int:
+    def reset_max_tasks(self) -> int:
         """Returns the most tasks that one parallel loop has had since this was last called."""
         with self._pool_lock:
-            return int(self._library.pool_take_largest_job(self._pool))
+            return int(self._library.pool_reset_max_tasks(self._pool))
 
     def _find_kernel(self, name: str) -> tuple[int, ArgumentBlock]:
         get_kernel = getattr(self._library, f"kernel_{name}")

@@ -89,8 +89,7 @@ void embed(ThreadPool& pool, const EmbedArguments& args) {
   });
 }
 
-// Computes the ranges whose matrices have `dtype`. `make_epilogue(bias)` returns a range's
-// epilogue.
+// Computes the ranges whose matrices have `dtype`. `make_epilogue` takes a range's bias.
 template <class Format, class MakeEpilogue>
 void multiply_ranges(ThreadPool& pool, const LinearArguments& args, DType dtype,
                      MakeEpilogue make_epilogue) {

@@ -71,7 +71,7 @@ class ThreadPool {
   // Runs `task(0)` to `task(count - 1)` in parallel, and returns when all of them are done.
   template <class Task>
   void parallel_for(int64_t count, const Task& task) {
-    largest_job_ = std::max(largest_job_, count);
+    max_tasks_ = std::max(max_tasks_, count);
     if (count == 0) return;
     if (count == 1) return task(0);
     run_job(count, &task,
@@ -86,7 +86,7 @@ class ThreadPool {
 
   // Returns the most tasks that a job has had since the last call. It bounds the threads that a
   // kernel can keep busy, so a machine with few cores can check that by counting.
-  int64_t take_largest_job() { return std::exchange(largest_job_, 0); }
+  int64_t reset_max_tasks() { return std::exchange(max_tasks_, 0); }
 
   Scratch scratch;  // Only the caller's thread may allocate from it. A job's tasks may then use it.
 
@@ -110,7 +110,7 @@ class ThreadPool {
   std::vector<std::thread> helpers_;
   const void* task_ = nullptr;
   Invoke invoke_ = nullptr;
-  alignas(64) int64_t largest_job_ = 0;
+  alignas(64) int64_t max_tasks_ = 0;
   alignas(64) std::atomic<int64_t> num_unfinished_{0};
   alignas(64) std::atomic<uint64_t> job_number_{0};  // Helpers watch it to notice a new job.
   std::atomic<int> num_sleeping_{0};

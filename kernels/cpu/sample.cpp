@@ -1,8 +1,9 @@
 // Samples a token from each row of logits, as Kernels.sample in interface.py defines it.
 //
 // A row takes a handful of passes and no sort. Top-k collects a short list of candidates, and the
-// later steps work on that list. Top-p never finds its threshold: it samples without the limit, and
-// checks whether the winner is inside it.
+// later steps work on that list. Only a k of over a sixteenth of the vocabulary searches the whole
+// row. Top-p never finds its threshold: it samples without the limit, and checks whether the winner
+// is inside it.
 #include "kernel.h"
 
 // The arguments of `sample`. The options mirror SamplingMetadata in interface.py.
@@ -56,7 +57,7 @@ float mass_from(const float* values, int64_t size, float threshold, Mass mass) {
   return reduce_sum(sums[0] + sums[1] + sums[2] + sums[3]);
 }
 
-// Returns the k-th largest of a short list, `values` [size], by binary search over a float's bits.
+// Returns the k-th largest of `values` [size]. It searches a float's bits, in 32 passes.
 float kth_largest(const float* values, int64_t size, int64_t k) {
   // A sort key is an unsigned integer that has the same order as its float. The lowest keys would
   // be NaNs, so they are raised to the key of -infinity.
@@ -88,14 +89,14 @@ struct Candidates {
 
 // One thread's memory. Each array has room for a row, padded to whole vectors.
 struct RowScratch {
-  float* floats;
+  float* maxima;
   int32_t* ids;
 };
 
-// Returns a logit that at least k of the tokens reach, and usually not many more. Each of about 8k
-// sets of tokens has a maximum, and it is the k-th largest of those.
+// Returns a logit that at least k of the tokens reach, and usually not many more. The tokens are
+// dealt into 8 * k sets, and the result is the k-th largest of the sets' maxima.
 float top_k_lower_bound(const Candidates& all, int64_t k, float* maxima) {
-  const int64_t num_maxima = round_up(std::min(8 * k, all.size), kLanes);
+  const int64_t num_maxima = round_up(8 * k, kLanes);
   std::fill_n(maxima, num_maxima, -kInfinity);
   for (int64_t first = 0; first < all.size; first += num_maxima)
     for (int64_t i = 0; i < std::min(num_maxima, all.size - first); i += kLanes)
@@ -148,6 +149,17 @@ float logits_to_weights(const Candidates& tokens, float min_logit, float max_log
   return reduce_sum(weight_sum);
 }
 
+// Returns the index of the highest ratio of weight to noise, among the weights from `min_weight`
+// up.
+int32_t pick_winner(const Candidates& tokens, float min_weight, uint64_t rng_key) {
+  return argmax(tokens.size, [&](int64_t i) {
+    const Vec weights = tokens.values_at(i);
+    const Ints is_allowed = weights >= min_weight;
+    if (min_weight > 0 && !Isa::any(is_allowed)) return Vec{};
+    return is_allowed ? weights / exponential_noise(rng_key, tokens.ids_at(i)) : Vec{};
+  });
+}
+
 int32_t sample_row(const SampleArguments& args, int64_t row, RowScratch scratch) {
   Candidates tokens{args.logits + row * args.width, nullptr,
                     std::min<int64_t>(args.vocab_size[row], args.width)};
@@ -158,16 +170,11 @@ int32_t sample_row(const SampleArguments& args, int64_t row, RowScratch scratch)
   float min_logit = -kInfinity;
   const int64_t top_k = args.top_k[row];
   if (0 < top_k && top_k < tokens.size) {
-    tokens = collect(tokens, top_k_lower_bound(tokens, top_k, scratch.floats), scratch.ids);
+    if (16 * top_k <= tokens.size)
+      tokens = collect(tokens, top_k_lower_bound(tokens, top_k, scratch.maxima), scratch.ids);
     min_logit = kth_largest(tokens.values, tokens.size, top_k);
   }
   const float weight_sum = logits_to_weights(tokens, min_logit, max_logit, args.temperature[row]);
-
-  // The candidate with the highest ratio of weight to noise wins.
-  float* ratios = scratch.floats;
-  for (int64_t i = 0; i < tokens.size; i += kLanes)
-    store(ratios + i,
-          tokens.values_at(i) / exponential_noise(args.rng_keys[row], tokens.ids_at(i)));
 
   // Top-p keeps a token if the heavier ones weigh less than the target. If it drops the winner, it
   // drops all the lighter tokens too, and the next round is among the heavier ones. A round
@@ -176,13 +183,13 @@ int32_t sample_row(const SampleArguments& args, int64_t row, RowScratch scratch)
   const float target = std::max(1.f, args.top_p[row] * weight_sum);
   float min_weight = args.min_p[row];
   while (true) {
-    const int32_t winner = argmax(tokens.size, [&](int64_t i) {
-      return tokens.values_at(i) >= min_weight ? load(ratios + i) : Vec{};
-    });
+    const int32_t winner = pick_winner(tokens, min_weight, args.rng_keys[row]);
     if (winner < 0) return winner;
     min_weight = std::nextafter(tokens.values[winner], kInfinity);
-    const bool is_kept = args.top_p[row] >= 1 || mass_from(tokens.values, tokens.size, min_weight,
-                                                           [](Vec v) { return v; }) < target;
+    auto weigh_heavier = [&] {
+      return mass_from(tokens.values, tokens.size, min_weight, [](Vec v) { return v; });
+    };
+    const bool is_kept = args.top_p[row] >= 1 || weigh_heavier() < target;
     if (is_kept) return tokens.ids ? tokens.ids[winner] : winner;
   }
 }
@@ -191,11 +198,11 @@ int32_t sample_row(const SampleArguments& args, int64_t row, RowScratch scratch)
 void sample(ThreadPool& pool, const SampleArguments& args) {
   const int64_t num_tasks = std::min(args.rows, pool.num_threads());
   const int64_t width = round_up(args.width, kLanes);
-  float* floats = pool.scratch.allocate<float>(num_tasks * width);
+  float* maxima = pool.scratch.allocate<float>(num_tasks * width);
   int32_t* ids = pool.scratch.allocate<int32_t>(num_tasks * width);
   std::atomic<int64_t> next_row{0};
   pool.parallel_for(num_tasks, [&](int64_t task) {
-    const RowScratch scratch{floats + task * width, ids + task * width};
+    const RowScratch scratch{maxima + task * width, ids + task * width};
     for (int64_t row = next_row++; row < args.rows; row = next_row++)
       args.out[row] = sample_row(args, row, scratch);
   });

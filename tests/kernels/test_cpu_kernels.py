@@ -82,6 +82,22 @@ def test_grouped_linear_is_linear_on_each_group(kernels, gate, x_rows):
     assert torch.equal(kernels.grouped_linear(x, matrices, row_starts, x_rows, gate), expected)
 
 
+def test_linear_refuses_shapes_that_it_would_overrun(kernels):
+    narrow = kernels.pack(torch.ones(5, 8))
+    wide = kernels.pack(torch.ones(40, 8))
+    x = torch.ones(2, 8)
+    with pytest.raises(ValueError, match="even number of outputs"):
+        kernels.linear(x, narrow, "silu")
+    for arguments in [
+        (x[:, :7], [narrow], [0, 2]),
+        (x, [narrow], [0, 3]),
+        (x, [narrow], [0, 2], torch.tensor([0])),
+        (x, [narrow, wide], [0, 1, 2]),
+    ]:
+        with pytest.raises(ValueError, match="do not fit"):
+            kernels.grouped_linear(*arguments)
+
+
 @every_cache_dtype
 def test_linear_is_the_same_on_any_number_of_threads(kernels, with_threads, dtype):
     """More threads cut the work into more bands, and then into single panels."""

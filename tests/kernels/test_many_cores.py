@@ -21,9 +21,9 @@ def kernels(request):
 
 
 def count_tasks(kernels, method, *arguments):
-    kernels.library.take_largest_job()
+    kernels.library.reset_max_tasks()
     method(*arguments)
-    return kernels.library.take_largest_job()
+    return kernels.library.reset_max_tasks()
 
 
 @pytest.mark.parametrize("is_int8", [False, True])

@@ -1,8 +1,8 @@
 """Decides how many threads a rank has, and on which cores and NUMA node they run.
 
-A process cannot see what else runs on its host, so it never picks some cores over others: a second
-server would pick the same ones. Threads are pinned only if the host's ranks fill every core that
-they may use, and ranks are confined to nodes only if they fill every node.
+A process cannot see what else runs on its host, so it never pins itself to only some of its
+cores: a second server would choose the same ones. Threads are pinned only if the host's ranks fill
+every core that they may use, and ranks are confined to nodes only if they fill every node.
 
 A pinned thread cannot leave a core that another process wants. On two cores that the router and the
 scheduler shared, that cost 4 to 9%. So pinning also needs cores that were set aside for workers.
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class NumaNode:
-    """The node to which a rank is confined, and which so holds its weights and KV cache."""
+    """The node to which a rank is confined. Its memory holds the rank's weights and KV cache."""
 
     index: int
     cpus: tuple[int, ...]  # all its logical CPUs that the rank may use

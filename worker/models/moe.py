@@ -10,6 +10,10 @@ from nanoserve.worker.distributed.shards import Shard
 from nanoserve.worker.models.config import Experts, ModelConfig
 from nanoserve.worker.models.parts import Parts
 
+# A call multiplies by as many experts as have about this many rows together. All of a long prompt's
+# rows at once would take hundreds of megabytes.
+_ROWS_PER_CALL = 512
+
 
 class MixtureOfExperts:
     """Routes each token to a few experts. Every rank holds a shard of every expert.
@@ -53,11 +57,20 @@ class MixtureOfExperts:
         counts = expert_ids.bincount(minlength=self._experts.count).tolist()
         starts = list(accumulate(counts, initial=0))
 
-        inner = kernels.grouped_linear(x, self._gate_ups, starts, token_rows, gate="silu")
-        results = kernels.grouped_linear(inner, self._downs, starts)
         # A token's experts are added in the order of their ids, so the batch cannot change its sum.
         out = torch.zeros_like(x, dtype=torch.float32)
-        for start, end in pairwise(starts):
-            if start < end:
-                out.index_add_(0, token_rows[start:end], results[start:end] * weights[start:end])
+        experts_per_call = max(self._experts.count * _ROWS_PER_CALL // len(token_rows), 1)
+        for first in range(0, self._experts.count, experts_per_call):
+            experts = slice(first, first + experts_per_call)
+            row_starts = list(accumulate(counts[experts], initial=0))
+            if row_starts[-1] == 0:
+                continue
+            pairs = slice(starts[first], starts[first] + row_starts[-1])
+            rows = token_rows[pairs]
+            inner = kernels.grouped_linear(x, self._gate_ups[experts], row_starts, rows, "silu")
+            results = kernels.grouped_linear(inner, self._downs[experts], row_starts)
+            results = results * weights[pairs]
+            for start, end in pairwise(row_starts):
+                if start < end:
+                    out.index_add_(0, rows[start:end], results[start:end])
         return self._group.all_reduce(out.to(x.dtype))

@@ -23,8 +23,7 @@ struct Portable {
   // This is added to each int8 weight when it is packed. It is 128 if `dot_int8` takes unsigned
   // weights, and 0 if it takes signed ones.
   static constexpr int kWeightOffset = 128;
-  // Whether `dot_int8` needs the magnitudes of two neighbouring activations to add up to at most
-  // 128.
+  // Whether `dot_int8` needs |x[0]| + |x[1]| <= 128 for each pair of neighbouring activations.
   static constexpr bool kLimitsPairSums = false;
 
   // Returns a * b + c, fused where the instruction set can.

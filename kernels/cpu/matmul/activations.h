@@ -44,6 +44,7 @@ class PackedActivations {
       unused_chunks_ += tile_rows * num_chunks_;
       max_tile_rows_ = std::max(max_tile_rows_, tile_rows);
     }
+    num_rows_ += num_rows;
     return rows;
   }
 
@@ -52,9 +53,13 @@ class PackedActivations {
     fill_tiles([&](int64_t row, int64_t chunk, Chunk& to) { pack_chunk(x, row, chunk, to); });
   }
 
-  // Packs row r of the result from row `x_rows[r]` of `x` [num_x_rows, inputs]. Several experts use
-  // one row of `x`, so it is converted once, and its packed chunks are then copied.
+  // Packs row r of the result from row `x_rows[r]` of `x` [num_x_rows, inputs]. If several experts
+  // use each row of `x`, it is converted once, and its packed chunks are then copied.
   void pack_gathered(const float* x, int64_t num_x_rows, const int64_t* x_rows) const {
+    if (num_rows_ <= num_x_rows) {
+      return fill_tiles(
+          [&](int64_t row, int64_t chunk, Chunk& to) { pack_chunk(x, x_rows[row], chunk, to); });
+    }
     Chunk* converted = pool_.scratch.allocate<Chunk>(num_x_rows * num_chunks_);
     for_each_row(pool_, num_x_rows, [&](int64_t row) {
       for (int64_t chunk = 0; chunk < num_chunks_; ++chunk)
@@ -99,6 +104,7 @@ class PackedActivations {
   const int64_t num_chunks_;  // In one row.
   RowTile<Microkernel>* const tiles_;
   Chunk* unused_chunks_;
+  int64_t num_rows_ = 0;
   int64_t num_tiles_ = 0;
   int64_t max_tile_rows_ = 0;
 };

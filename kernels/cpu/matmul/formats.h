@@ -1,12 +1,12 @@
 // The weight formats. A format says how one chunk of a panel is stored, and decodes it for one of
 // the microkernels. It knows nothing of tiles, threads or results. It provides:
 //
-//   Microkernel  the microkernel that multiplies by it;
-//   Value        the type of a weight in a row-major matrix;
-//   kChunkBytes  the size of a chunk, which has kChunkInputs weights for each of kPanelOutputs
-//   lanes; kLaneBytes   the distance from one lane to the next within a chunk; put, get functions
-//   that write and read one weight of a chunk; decode       a function that gives the microkernel
-//   one step's weights for a vector of lanes.
+// - Microkernel, the microkernel that multiplies by it;
+// - Value, the type of a weight in a row-major matrix;
+// - kChunkBytes, the size of a chunk: kChunkInputs weights for each of kPanelOutputs lanes;
+// - kLaneBytes, the distance from one lane to the next within a chunk;
+// - `put` and `get`, which write and read one weight of a chunk;
+// - `decode`, which gives the microkernel one step's weights for a vector of lanes.
 #pragma once
 
 #include "float_microkernel.h"

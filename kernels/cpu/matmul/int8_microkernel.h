@@ -16,7 +16,7 @@ struct Int8Microkernel {
   static constexpr int kInputsPerStep = 4;  // Isa::dot_int8 takes four bytes in each lane.
   static constexpr int kStepsPerChunk = kChunkInputs / kInputsPerStep;
 
-  // A quantized group of one row's activations.
+  // Consecutive activations of one row, quantized with one scale.
   struct Chunk {
     int8_t values[kChunkInputs];
     float scale;
@@ -86,7 +86,7 @@ struct Int8Microkernel {
         const Vec before = load(total(row, v));
         store(total(row, v), multiply_add(group_sums[row][v], load(strip.scales_of(v)), before));
       });
-      strip.scales += 2 * strip.half_outputs;
+      strip.scales += 2 * strip.half_scales;
     }
     ahead.address = prefetcher.address;
   }

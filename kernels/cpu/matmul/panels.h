@@ -1,6 +1,7 @@
 // The packed layout of a weight matrix, and a cursor that streams through it.
 //
-// A panel is the contiguous weights of 16 outputs, in chunks of 32 inputs. The format (formats.h)
+// A panel is the contiguous weights of 16 outputs, in chunks of 32 inputs. (They have nothing to do
+// with chunked prefill.) The format (formats.h)
 // decides how the bytes of one chunk are arranged. A matrix's outputs are cut into two halves, and
 // each half is padded to whole panels.
 //
@@ -74,10 +75,10 @@ struct Prefetcher {
 // takes a strip whose sums fit in the registers, and sees its outputs as vectors, `v` from 0 on.
 template <class Format>
 struct Strip {
-  const char* weights;   // The first output's lane in the current chunk.
-  int64_t half_bytes;    // The distance to the pair's other panel.
-  const float* scales;   // The first output's scale in the current group, or null.
-  int64_t half_outputs;  // The distance to the other panel's scales, which is half a group's.
+  const char* weights;  // The first output's lane in the current chunk.
+  int64_t half_bytes;   // The distance to the pair's other panel.
+  const float* scales;  // The first output's scale in the current group, or null.
+  int64_t half_scales;  // The distance to the other panel's scales, which is half a group's.
   int64_t num_chunks;
   int64_t chunks_per_group;
 
@@ -86,7 +87,7 @@ struct Strip {
       : weights(matrix.chunk<Format>(padded_output, 0)),
         half_bytes(matrix.num_pairs() * matrix.panel_bytes<Format>()),
         scales(matrix.scales ? matrix.scales + padded_output : nullptr),
-        half_outputs(matrix.padded_outputs() / 2),
+        half_scales(matrix.padded_outputs() / 2),
         num_chunks(matrix.num_chunks()),
         chunks_per_group(matrix.group_size / kChunkInputs) {}
 
@@ -97,7 +98,7 @@ struct Strip {
 
   const float* scales_of(uint64_t v) const {
     const int64_t half = v * kLanes / kPanelOutputs;
-    return scales + half * half_outputs + v * kLanes % kPanelOutputs;
+    return scales + half * half_scales + v * kLanes % kPanelOutputs;
   }
 
   // Returns the strip that starts at this one's vector `v`.
