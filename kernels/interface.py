@@ -303,6 +303,9 @@ class Kernels(Protocol):
         Each padded shape is captured once, so padding keeps the number of captures small.
         """
 
+    def run_once(self, step: Callable[[], Tensor]) -> Tensor:
+        """Runs a step that `capture` could take, but whose shape is not worth a capture."""
+
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Returns a function that replays `step` on the same tensors, as a CUDA graph does.
 

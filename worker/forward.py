@@ -101,6 +101,8 @@ class Forward:
         return self._model(self._dummy_batch(shape, self.supports_adapters))
 
     def _run_eagerly(self, batch: Batch) -> Tensor:
+        if self.can_replay:
+            return self._kernels.run_once(lambda: self._model(batch))
         if self._limits_torch_threads:
             with one_torch_thread():
                 return self._model(batch)

@@ -34,8 +34,10 @@ _PANEL_OUTPUTS = 16
 _CHUNK_INPUTS = 32
 _HEAD_PADDING = 16
 _GATE_CODES = {None: 0, "silu": 1, "gelu_tanh": 2}  # These are the values of Gate in kernel.h.
-# A larger prefill step is not recorded, because Python takes only a small share of its time.
+# The recording of a larger prefill step is not kept, because its shape seldom comes again.
 _MAX_RECORDED_PREFILL_TOKENS = 32
+# Python handles a signal, such as Ctrl-C, only between native calls. This is a few layers' calls.
+_CALLS_BETWEEN_SIGNALS = 48
 
 
 class CpuKernels:
@@ -276,12 +278,24 @@ class CpuKernels:
             return shape
         return None
 
+    def run_once(self, step: Callable[[], Tensor]) -> Tensor:
+        """Records the step first, and then runs it.
+
+        Between two kernels, Python would find its caches cold, and keep all the threads waiting.
+        """
+        with self.library.recording() as calls:
+            result = step()
+        for first in range(0, len(calls), _CALLS_BETWEEN_SIGNALS):
+            self.library.run(b"".join(calls[first : first + _CALLS_BETWEEN_SIGNALS]))
+        return result
+
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        with self.library.recording() as run_recorded_calls:
+        with self.library.recording() as calls:
             result = non_owning_view(step())
+        joined_calls = b"".join(calls)
 
         def replay() -> Tensor:
-            run_recorded_calls()
+            self.library.run(joined_calls)
             return torch.from_numpy(result.copy())
 
         return replay

@@ -5,7 +5,7 @@ import json
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
@@ -62,7 +62,7 @@ class KernelLibrary:
             library.pool_pin_helper(self._pool, helper, cpu)
         self._pool_lock = threading.Lock()  # The pool runs one kernel at a time.
         self._kernels: dict[str, tuple[int, ArgumentBlock]] = {}  # Each one's address and block.
-        self._recorded_calls: bytearray | None = None
+        self._recorded_calls: list[bytes] | None = None
         destroy_pool = weakref.finalize(self, library.pool_destroy, self._pool)
         # The pool must survive the interpreter's exit, when a daemon thread may still use it.
         destroy_pool.atexit = False
@@ -78,20 +78,17 @@ class KernelLibrary:
         packed = block.pack(arguments)
         header = _CALL_HEADER.pack(address, block.num_bytes, len(packed) - block.num_bytes)
         if self._recorded_calls is None:
-            self._run(header + packed)
+            self.run(header + packed)
         else:
-            self._recorded_calls += header + packed
+            self._recorded_calls.append(header + packed)
 
     @contextmanager
-    def recording(self) -> Iterator[Callable[[], None]]:
-        """Records the calls that are made inside the `with` block, without running them.
-
-        Yields a function that runs all of them in one native call, with no Python in between.
-        """
-        calls = bytearray()
+    def recording(self) -> Iterator[list[bytes]]:
+        """Collects the calls that are made inside the `with` block, without running them."""
+        calls: list[bytes] = []
         self._recorded_calls = calls
         try:
-            yield lambda: self._run(bytes(calls))
+            yield calls
         finally:
             self._recorded_calls = None
 
@@ -107,7 +104,8 @@ class KernelLibrary:
         fields = json.loads(self._library.describe_arguments(ctypes.c_void_p(address)))
         return address, ArgumentBlock(name, fields, Tensor.data_ptr)
 
-    def _run(self, calls: bytes) -> None:
+    def run(self, calls: bytes) -> None:
+        """Runs calls that were joined, in one native call, with no Python in between."""
         with self._pool_lock:
             status = self._library.run_calls(self._pool, calls, len(calls))
         if status == _STATUS_OUT_OF_MEMORY:

@@ -181,6 +181,9 @@ class TritonKernels:
     def replay_shape(self, shape: BatchShape, largest: BatchShape) -> BatchShape | None:
         return graph_shape(shape, largest)
 
+    def run_once(self, step: Callable[[], Tensor]) -> Tensor:
+        return step()
+
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         if self.device.type != "cuda":  # Triton's interpreter has no graphs.
             return step

@@ -159,6 +159,9 @@ class ReferenceKernels:
     def replay_shape(self, shape: BatchShape, largest: BatchShape) -> BatchShape | None:
         return None
 
+    def run_once(self, step: Callable[[], Tensor]) -> Tensor:
+        return step()
+
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return step
 

@@ -62,7 +62,7 @@ class EmulatedLibrary(KernelLibrary):
         self._copies.append((own, shared))
         return self._memory_address + start
 
-    def _run(self, calls):
+    def run(self, calls):
         assert self._ask(b"!" + calls) == 0
         for own, shared in self._copies:
             own.copy_(shared)

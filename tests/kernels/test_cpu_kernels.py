@@ -333,3 +333,17 @@ def test_a_recorded_step_reads_the_current_inputs(kernels):
     result = replay()
     assert torch.equal(residual, kernels.linear(x, matrix))
     assert torch.equal(result, kernels.add_rms_norm(None, residual, norm))
+
+
+def test_a_step_that_runs_once_gives_the_eager_result(kernels):
+    matrix = kernels.pack(random_weight(40, 40, torch.float32))
+    norm = NormParams(torch.ones(40), 1e-6)
+    first = torch.randn(3, 40)
+
+    def step():
+        x = first
+        for _ in range(60):  # The calls do not fit in one native call.
+            x = kernels.add_rms_norm(None, kernels.linear(x, matrix), norm)
+        return x
+
+    assert torch.equal(kernels.run_once(step), step())

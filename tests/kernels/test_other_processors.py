@@ -21,13 +21,14 @@ from tests.support.local import ROOT, run
 X86_BUILDS = "avx512_bf16", "avx512", "avx_vnni", "avx2", "portable"
 
 
-def build(compiler, processor, folder):
+def build(compiler, processor, folder, **more_settings):
     settings = {
         "CXX_COMPILER": compiler,
         "SYSTEM_NAME": "Linux",
         "SYSTEM_PROCESSOR": processor,
         "BUILD_TYPE": "Release",
         "CXX_FLAGS": "-Werror",
+        **more_settings,
     }
     run("cmake", "-S", ROOT, "-B", folder, *(f"-DCMAKE_{k}={v}" for k, v in settings.items()))
     run("cmake", "--build", folder, "--parallel", os.cpu_count())
@@ -42,7 +43,8 @@ def arm_builds(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def clang_builds(tmp_path_factory):
-    return build("clang++", "x86_64", tmp_path_factory.mktemp("clang"))
+    # These builds are only checked for their results, and -O1 compiles much faster.
+    return build("clang++", "x86_64", tmp_path_factory.mktemp("clang"), CXX_FLAGS_RELEASE="-O1")
 
 
 @pytest.fixture(scope="module")

@@ -50,9 +50,10 @@ def make_batch(chunks, tables, block_size):
     positions = []
     slots = []
     for row, start, end in chunks:
+        table = tables[row].tolist()
         for position in range(start, end):
             positions.append(position)
-            slots.append(tables[row, position // block_size] * block_size + position % block_size)
+            slots.append(table[position // block_size] * block_size + position % block_size)
     query_lens = [end - start for _, start, end in chunks]
     return Batch(
         token_ids=ints([0] * len(positions)),
