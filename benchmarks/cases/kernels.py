@@ -11,7 +11,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from benchmarks.support.comparison import compare
+from benchmarks.support.limits import LimitsProbe
 from benchmarks.support.models import CONFIGS
+from benchmarks.support.summaries import median_and_range
 from benchmarks.support.targets import NanoserveTarget, serve_nanoserve
 from nanoserve.bench.workloads import Shape
 
@@ -48,6 +50,14 @@ def compare_threads(serve: Serve, arguments: Namespace) -> None:
         sides = [one.as_side("1 thread"), many.as_side(f"{arguments.threads} threads", "1 thread")]
         title = f"one stream after {arguments.context:,} tokens"
         compare(title, sides, [shape.make_workload(seed=0)] * arguments.rounds)
+
+    # Decoding is bound by memory, so a machine whose bandwidth does not scale sets a lower ratio.
+    probe = LimitsProbe()
+    gains = [
+        probe.measure(arguments.threads).bandwidth / probe.measure(1).bandwidth
+        for _ in range(arguments.rounds)
+    ]
+    print(f"  memory bandwidth: {median_and_range(gains, '.2f')} times that of 1 thread")
 
 
 def compare_sampling(serve: Serve, arguments: Namespace) -> None:

@@ -37,8 +37,8 @@ class LimitsProbe:
         source = Path(__file__).with_suffix(".cpp")
         subprocess.run([*compiler, *target, str(source), "-o", self._program], check=True)
 
-    def measure(self) -> MachineLimits:
-        output = subprocess.check_output([self._program, str(NUM_CORES)])
+    def measure(self, num_threads: int = NUM_CORES) -> MachineLimits:
+        output = subprocess.check_output([self._program, str(num_threads)])
         bandwidth, float_rate, int8_rate = map(float, output.split())
         return MachineLimits(bandwidth, {16: float_rate, 8: int8_rate})
 
