@@ -85,8 +85,6 @@ struct Tile {
             sums[row][v] = Isa::add_product(sums[row][v], left_value, right_values[v]);
           });
         });
-        // The next term loads its pairs again, because no register is free to keep them.
-        asm volatile("" ::: "memory");
       });
     }
   }

@@ -49,6 +49,8 @@ struct Portable {
 
   // Loads the first or the second bf16 of each of `pairs` [kLanes, 2] as floats.
   static Vec widen_half_of_pairs(const BFloat16* pairs, bool second) {
+    // This makes the compiler load the pairs again, because no register is free to keep them.
+    if (second) asm volatile("" ::: "memory");
     return Vec(second ? read<Words>(pairs) & 0xffff0000 : read<Words>(pairs) << 16);
   }
 
