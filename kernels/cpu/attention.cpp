@@ -55,6 +55,7 @@ namespace {
 constexpr int64_t kGroupRows = 48;  // This many rows share one pass over the cache.
 // Sequences with a common prefix share a group up to this many rows.
 constexpr int64_t kMaxSharedPrefixRows = 2 * kTileRows;
+constexpr int64_t kMinSplitSegments = 3;        // Fewer would not pay for the second job.
 constexpr int64_t kMaxPartialBytes = 64 << 20;  // Groups that do not fit in this are not split.
 
 // Consecutive rows of one KV head. They may belong to several sequences with a common prefix.
@@ -277,7 +278,8 @@ int64_t split_groups(const AttentionArguments& args, int64_t min_tasks, QueryGro
   int64_t num_partials = 0;
   for (QueryGroup* group = groups; group < groups + num_groups; ++group) {
     const int64_t end_partial = num_partials + group->num_rows * group->num_segments;
-    const bool is_large = group->num_segments > 1 && group->cost() * min_tasks > total_cost;
+    const bool is_large =
+        group->num_segments >= kMinSplitSegments && group->cost() * min_tasks > total_cost;
     if (is_large && end_partial * partial_bytes <= kMaxPartialBytes)
       group->first_partial = std::exchange(num_partials, end_partial);
   }
