@@ -1,9 +1,8 @@
-// The packed layout of a weight matrix, and a cursor that streams through it.
+// The packed layout of a weight matrix, and the views through which a microkernel reads it.
 //
-// A panel is the contiguous weights of 16 outputs, in chunks of 32 inputs. (They have nothing to do
-// with chunked prefill.) The format (formats.h)
-// decides how the bytes of one chunk are arranged. A matrix's outputs are cut into two halves, and
-// each half is padded to whole panels.
+// A panel is the contiguous weights of 16 outputs, in chunks of 32 inputs. These chunks have
+// nothing to do with chunked prefill. The format (formats.h) decides how the bytes of one chunk are
+// arranged. A matrix's outputs are cut into two halves, and each half is padded to whole panels.
 //
 // The multiplication reads a pair of panels at a time, one from each half. A core's prefetcher
 // reads up to 50% more bytes a second from two distant streams than from one. And in a gated MLP
