@@ -93,8 +93,8 @@ class AttentionParams:
     """
 
     scale: float
-    # Without this, a query also sees the later keys of its sequence. A step must then hold the
-    # rest of the sequence, because a key that is not cached yet cannot be seen.
+    # If this is False, a query also sees the later keys of its sequence. The step must then hold
+    # the rest of the sequence, because a key that is not cached yet cannot be seen.
     causal: bool = True
     # A query sees only the keys that are less than this far from it. 0 means no limit.
     window: int = 0
@@ -224,8 +224,8 @@ class Kernels(Protocol):
         """Does `linear` for several groups of rows, with a weight of the same shape for each.
 
         Group g has the result's rows from row_starts[g] up to row_starts[g + 1]. `x_rows` (int64)
-        names the row of `x` for each row of the result. Without it, they are the same rows. A
-        group may be empty, but not all of them.
+        names the row of `x` for each row of the result. Without it, row r comes from row r of
+        `x`. At least one group must have rows.
         """
 
     def add_lora(
@@ -304,7 +304,7 @@ class Kernels(Protocol):
         """
 
     def run_once(self, step: Callable[[], Tensor]) -> Tensor:
-        """Runs a step that `capture` could take, but whose shape is not worth a capture."""
+        """Runs `step` without keeping a capture. It must compute through these kernels alone."""
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Returns a function that replays `step` on the same tensors, as a CUDA graph does.

@@ -91,7 +91,7 @@ struct QueryGroup {
   }
 };
 
-// The attention of single rows over single segments.
+// The partial results of the split groups: one for each row and each segment.
 struct Partials {
   Softmax* softmaxes;   // [partials]
   float* accumulators;  // [partials, padded head size]

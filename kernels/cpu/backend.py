@@ -36,7 +36,8 @@ _HEAD_PADDING = 16
 _GATE_CODES = {None: 0, "silu": 1, "gelu_tanh": 2}  # These are the values of Gate in kernel.h.
 # The recording of a larger prefill step is not kept, because its shape seldom comes again.
 _MAX_RECORDED_PREFILL_TOKENS = 32
-# Python handles a signal, such as Ctrl-C, only between native calls. This is a few layers' calls.
+# Python handles a signal, such as Ctrl-C, only between native calls. So a long step returns to
+# Python after this many kernel calls, which cover a few layers.
 _CALLS_BETWEEN_SIGNALS = 48
 
 
@@ -281,7 +282,8 @@ class CpuKernels:
     def run_once(self, step: Callable[[], Tensor]) -> Tensor:
         """Records the step first, and then runs it.
 
-        Between two kernels, Python would find its caches cold, and keep all the threads waiting.
+        Each kernel evicts the interpreter from the CPU's caches. Python code between two kernels
+        would therefore run slowly, while all the other threads wait.
         """
         with self.library.recording() as calls:
             result = step()

@@ -105,7 +105,7 @@ class KernelLibrary:
         return address, ArgumentBlock(name, fields, Tensor.data_ptr)
 
     def run(self, calls: bytes) -> None:
-        """Runs calls that were joined, in one native call, with no Python in between."""
+        """Runs packed kernel calls that lie end to end, without returning to Python in between."""
         with self._pool_lock:
             status = self._library.run_calls(self._pool, calls, len(calls))
         if status == _STATUS_OUT_OF_MEMORY:

@@ -1,4 +1,4 @@
-// Every trait that an instruction set has, with a definition that works on any processor.
+// The traits of an instruction set. Each but `dot_bf16` has a default that works on any processor.
 #pragma once
 
 #include "vectors.h"
