@@ -9,8 +9,9 @@ import pytest
 
 from benchmarks.support.schemas import SCHEMAS
 from nanoserve import LLM, NanoserveError, SamplingParams
+from nanoserve.router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import END, REAL_MODEL
-from tests.support.local import answers_despite_failures
+from tests.support.local import answers_despite_failures, text_assets
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +32,10 @@ def real_llm():
 @pytest.mark.slow
 def test_200_answers_of_the_real_model_fit_their_schemas(real_llm):
     chat = [{"role": "user", "content": "Make up an example, as JSON."}]
-    params = [SamplingParams(json_schema=each, n=23, seed=0, max_tokens=150) for each in SCHEMAS]
+    # Left to itself, this model hardly ever ends the linked list that one schema describes.
+    [null_id] = Tokenizer(text_assets(REAL_MODEL)).encode(" null")
+    options = {"n": 23, "seed": 0, "max_tokens": 150, "logit_bias": {null_id: 6}}
+    params = [SamplingParams(json_schema=each, **options) for each in SCHEMAS]
     results = real_llm.chat([chat] * len(SCHEMAS), params)
     checker = jsonschema.Draft202012Validator.FORMAT_CHECKER
     num_finished = 0
