@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.int8 import Weight
+from nanoserve.kernels.quantized import QuantizedWeight, Weight
 
 MAX_HEAD_SIZE = 512
 LORA_RANK_PADDING = 16
@@ -26,21 +26,49 @@ class RankLostError(Exception):
 
 @dataclass(frozen=True)
 class Matrix:
-    """A linear layer's weight and bias, as `Kernels.pack` prepared them for one back end."""
+    """A linear layer's weight and bias, as `Kernels.pack` prepared them for one back end.
+
+    A back end that keeps more for a quantized weight has a subclass for it.
+    """
 
     data: Tensor  # The weight [outputs, inputs], in the back end's own layout.
     outputs: int
     inputs: int
     bias: Tensor | None  # [outputs]
-    # Only an int8 weight has the fields below. A back end may pad the scales' outputs.
-    scales: Tensor | None = None  # float32 [groups, outputs]
-    group_size: int = 0  # The number of inputs that share a scale.
 
     @property
     def nbytes(self) -> int:
-        if self.scales is None:
-            return self.data.nbytes
-        return self.data.nbytes + self.scales.nbytes
+        return self.data.nbytes
+
+
+@dataclass(frozen=True)
+class FusedMatrix:
+    """Projections of one input that are stored in different types, with their outputs in a row."""
+
+    segments: tuple[Matrix, ...]
+
+    @property
+    def outputs(self) -> int:
+        return sum(segment.outputs for segment in self.segments)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(segment.nbytes for segment in self.segments)
+
+
+LinearWeight = Matrix | FusedMatrix
+
+
+@dataclass(frozen=True)
+class RowMajorQuantized(Matrix):
+    """A quantized matrix that is kept in the form in which it was read. `data` is its codes."""
+
+    weight: QuantizedWeight
+
+    @property
+    def nbytes(self) -> int:
+        factors = self.weight.scales + self.weight.offsets
+        return self.data.nbytes + sum(factor.values.nbytes for factor in factors)
 
 
 def pack_row_major(weight: Weight, bias: Tensor | None, device: torch.device) -> Matrix:
@@ -54,10 +82,8 @@ def pack_row_major(weight: Weight, bias: Tensor | None, device: torch.device) ->
 
     if isinstance(weight, Tensor):
         return Matrix(copy(weight), len(weight), weight.shape[1], bias)
-    outputs, inputs = weight.values.shape
-    return Matrix(
-        copy(weight.values), outputs, inputs, bias, copy(weight.scales.T), weight.group_size
-    )
+    copied = weight.map_tensors(copy)
+    return RowMajorQuantized(copied.codes, weight.outputs, weight.inputs, bias, copied)
 
 
 @dataclass(frozen=True)
@@ -203,20 +229,20 @@ class Kernels(Protocol):
         """Returns the embeddings of `token_ids`, times `scale`, as float32 [tokens, table.inputs].
 
         `table` is this rank's shard of the vocabulary, and starts at `first_id`. Ids outside the
-        shard get zeros.
+        shard get zeros. A quantized table has no `input_order`.
         """
 
-    def linear(self, x: Tensor, weight: Matrix, gate: Activation | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: LinearWeight, gate: Activation | None = None) -> Tensor:
         """Returns x @ weight.T + bias. `x` is [tokens, inputs], and the result [tokens, outputs].
 
-        For an int8 weight, `x` is first quantized to int8 in groups of ACTIVATION_GROUP_SIZE.
+        For a quantized weight, a back end may first quantize `x` in groups of neighbouring columns.
         With a `gate`, it returns `act_and_mul` of that result, bit for bit.
         """
 
     def grouped_linear(
         self,
         x: Tensor,
-        weights: Sequence[Matrix],
+        weights: Sequence[LinearWeight],
         row_starts: Sequence[int],
         x_rows: Tensor | None = None,
         gate: Activation | None = None,
@@ -317,10 +343,18 @@ class Kernels(Protocol):
         """Frees all the captured steps. They must not be replayed afterwards."""
 
 
+def linear_by_segments(
+    kernels: Kernels, x: Tensor, weight: FusedMatrix, gate: Activation | None
+) -> Tensor:
+    """Implements `linear` for a fused matrix, with one call for each segment."""
+    out = torch.cat([kernels.linear(x, segment) for segment in weight.segments], dim=1)
+    return kernels.act_and_mul(out, gate) if gate else out
+
+
 def linear_by_groups(
     kernels: Kernels,
     x: Tensor,
-    weights: Sequence[Matrix],
+    weights: Sequence[LinearWeight],
     row_starts: Sequence[int],
     x_rows: Tensor | None = None,
     gate: Activation | None = None,

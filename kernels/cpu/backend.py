@@ -4,18 +4,16 @@ The keywords of each call are the fields of the kernel's C++ struct.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from nanoserve.kernels.cpu.all_reduce_memory import AllReduceMemory
 from nanoserve.kernels.cpu.arguments import Arguments
 from nanoserve.kernels.cpu.library import KernelLibrary
 from nanoserve.kernels.host_memory import ActivationPool, WeightArena, lazy_zeros, non_owning_view
-from nanoserve.kernels.int8 import Int8Weight, Weight, cached_head_bytes
+from nanoserve.kernels.int8 import cached_head_bytes
 from nanoserve.kernels.interface import (
     MAX_HEAD_SIZE,
     Activation,
@@ -28,6 +26,7 @@ from nanoserve.kernels.interface import (
     NormParams,
     SamplingMetadata,
 )
+from nanoserve.kernels.quantized import Weight, dequantize
 
 # These equal kPanelOutputs and kChunkInputs in matmul/panels.h, and kHeadPadding in kv_cache.h.
 _PANEL_OUTPUTS = 16
@@ -61,18 +60,12 @@ class CpuKernels:
         self._new_activation = ActivationPool().empty
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        values = weight.values if isinstance(weight, Int8Weight) else weight
+        values = dequantize(weight)
         outputs, inputs = values.shape
         half_outputs = -(-outputs // 2)
         padded_half = _round_up(half_outputs, _PANEL_OUTPUTS)
         data = self._weights.zeros(2 * padded_half * _round_up(inputs, _CHUNK_INPUTS), values.dtype)
         matrix = Matrix(data, outputs, inputs, bias)
-        if isinstance(weight, Int8Weight):
-            # The scales are padded as the panels are, at the end of each half of the outputs.
-            halves = weight.scales.T.tensor_split([half_outputs], dim=1)
-            padded = [functional.pad(half, (0, padded_half - half.shape[1])) for half in halves]
-            scales = torch.cat(padded, dim=1).contiguous()
-            matrix = replace(matrix, scales=scales, group_size=weight.group_size)
         self._call("pack", **_matrix_fields(matrix), source=values.contiguous())
         return matrix
 
@@ -324,8 +317,8 @@ def _matrix_fields(matrix: Matrix) -> Arguments:
         "dtype": matrix.data.dtype,
         "outputs": matrix.outputs,
         "inputs": matrix.inputs,
-        "scales": matrix.scales,
-        "group_size": matrix.group_size,
+        "scales": None,
+        "group_size": 0,
     }
 
 

@@ -12,7 +12,7 @@ from nanoserve.kernels.gpu.attention import paged_attention, split_cache
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.graphs import CudaGraphs, graph_shape
 from nanoserve.kernels.gpu.int8 import int8_linear
-from nanoserve.kernels.int8 import Weight, cached_head_bytes
+from nanoserve.kernels.int8 import cached_head_bytes
 from nanoserve.kernels.interface import (
     Activation,
     AttentionHeads,
@@ -26,6 +26,7 @@ from nanoserve.kernels.interface import (
     linear_by_groups,
     pack_row_major,
 )
+from nanoserve.kernels.quantized import Weight
 
 _POINTWISE_BLOCK = 1024  # A program of a pointwise kernel takes this many elements of a row.
 

@@ -12,10 +12,7 @@ from torch.nn import functional
 from nanoserve.kernels.host_memory import lazy_zeros
 from nanoserve.kernels.int8 import (
     ACTIVATION_GROUP_SIZE,
-    Int8Weight,
-    Weight,
     cached_head_bytes,
-    dequantize,
     quantize_int8,
     split_int8_cache,
 )
@@ -25,13 +22,18 @@ from nanoserve.kernels.interface import (
     AttentionParams,
     Batch,
     BatchShape,
+    FusedMatrix,
+    LinearWeight,
     LoraWeights,
     Matrix,
     NormParams,
+    RowMajorQuantized,
     SamplingMetadata,
     linear_by_groups,
+    linear_by_segments,
     pack_row_major,
 )
+from nanoserve.kernels.quantized import QuantizedWeight, Weight, dequantize
 
 
 class ReferenceKernels:
@@ -67,11 +69,13 @@ class ReferenceKernels:
         embeddings = _weight_rows(table, clamped_rows).float() * scale
         return torch.where(is_in_shard[:, None], embeddings, 0)
 
-    def linear(self, x: Tensor, weight: Matrix, gate: Activation | None = None) -> Tensor:
-        if weight.scales is not None:
-            x = _fake_quantize(x)
-        float_weight = _weight_rows(weight, slice(None))
-        product = functional.linear(x.to(float_weight.dtype), float_weight).float()
+    def linear(self, x: Tensor, weight: LinearWeight, gate: Activation | None = None) -> Tensor:
+        if isinstance(weight, FusedMatrix):
+            return linear_by_segments(self, x, weight, gate)
+        if isinstance(weight, RowMajorQuantized):
+            product = _quantized_product(x.float(), weight.weight)
+        else:
+            product = functional.linear(x.to(weight.data.dtype), weight.data).float()
         if weight.bias is not None:
             product += weight.bias
         return self.act_and_mul(product, gate) if gate else product
@@ -169,11 +173,20 @@ class ReferenceKernels:
         pass
 
 
-def _weight_rows(matrix: Matrix, rows: Tensor | slice) -> Tensor:
-    """Returns some rows of a weight, dequantized if it is int8."""
-    if matrix.scales is None:
-        return matrix.data[rows]
-    return dequantize(Int8Weight(matrix.data[rows], matrix.scales.T[rows], matrix.group_size))
+def _weight_rows(matrix: Matrix, rows: Tensor) -> Tensor:
+    if isinstance(matrix, RowMajorQuantized):
+        return dequantize(matrix.weight.select_outputs(rows))
+    return matrix.data[rows]
+
+
+def _quantized_product(x: Tensor, weight: QuantizedWeight) -> Tensor:
+    """Integer codes are multiplied by int8 activations, as the C++ kernels multiply them."""
+    if weight.input_order is not None:
+        # UNUSED_COLUMN is the last index, which is that of the padding.
+        x = functional.pad(x, (0, 1))[:, weight.input_order]
+    if not weight.codes.is_floating_point():
+        x = _fake_quantize(x)
+    return functional.linear(x, weight.column_values())
 
 
 def _fake_quantize(x: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from nanoserve.kernels.int8 import Int8Weight, dequantize
 from nanoserve.kernels.interface import AttentionParams, Batch, LoraWeights, SamplingMetadata
+from nanoserve.kernels.quantized import Factor, QuantizedWeight, dequantize
 from nanoserve.worker.models.config import Rope
 from nanoserve.worker.models.rotary import rotation_table
 from nanoserve.worker.step_inputs import sampling_keys
@@ -189,7 +189,8 @@ def int8_case(outputs, inputs, group_size, rows):
     values = torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8)
     values[0] = 127
     values[-1] = -128
-    weight = Int8Weight(values, torch.rand(outputs, ceil_div(inputs, group_size)) / 128, group_size)
+    scale = Factor(torch.rand(outputs, ceil_div(inputs, group_size)) / 128, group_size)
+    weight = QuantizedWeight(values, 8, (scale,))
 
     # Each group of 32 peaks at 127, and no pair of neighbours adds up to more. So every back end,
     # AVX2 included, finds the power of two below as the group's scale.

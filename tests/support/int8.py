@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from nanoserve.cli import quantize
 from nanoserve.cli.parser import build_parser
+from nanoserve.kernels import quantized
 from nanoserve.worker.models import parts
 from tests.support.checkpoints import oracle_logits
 from tests.support.local import all_logits
@@ -25,6 +26,12 @@ def relative_error(ours, exact):
     return ((ours - exact).norm() / exact.norm()).item()
 
 
+def as_float_weights():
+    """Inside this context, a model dequantizes each weight as it loads, and so is exact."""
+    read = parts.Parts.matrix
+    return patch.object(parts.Parts, "matrix", lambda *args: quantized.dequantize(read(*args)))
+
+
 def assert_same_weights(folder, tokens, dequantize=False, variant=None, rounding=ROUNDING):
     """Run as floats, the weights give transformers' logits; run as integers, nearly so."""
     loading = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)}
@@ -33,6 +40,6 @@ def assert_same_weights(folder, tokens, dequantize=False, variant=None, rounding
             folder, dtype=torch.float32, **loading if dequantize else {}
         )
     theirs = oracle_logits(model, tokens)
-    with patch.object(parts, "concat_int8", return_value=None):
+    with as_float_weights():
         assert_close(all_logits(folder, tokens, variant), theirs, rtol=0, atol=1e-3)
     assert relative_error(all_logits(folder, tokens, variant), theirs) < rounding

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.int8 import Weight
+from nanoserve.kernels.quantized import Weight
 
 
 class Weights(Protocol):

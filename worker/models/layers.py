@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.int8 import dequantize
 from nanoserve.kernels.interface import Activation, AttentionParams, Batch, LoraWeights, NormParams
+from nanoserve.kernels.quantized import dequantize
 from nanoserve.worker.distributed.shards import Shard, shard_heads
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.kv_cache import FullAttentionSpec, SlidingWindowSpec
@@ -35,7 +35,7 @@ class _Linear:
             parts.matrix(f"{name}.weight", outputs, inputs, transposed)
             for name, outputs in projections
         ]
-        self._weight = parts.pack(*matrices, bias=bias)
+        self._weight = parts.fuse(*matrices, bias=bias)
         # Each projection's LoRA weights, with its first column in the fused output.
         self._loras: list[tuple[LoraWeights, int]] = []
         if parts.adapters:

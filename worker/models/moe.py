@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch, Matrix
+from nanoserve.kernels.interface import Batch, LinearWeight
 from nanoserve.worker.distributed.shards import Shard
 from nanoserve.worker.models.config import Experts, ModelConfig
 from nanoserve.worker.models.parts import Parts
@@ -30,14 +30,14 @@ class MixtureOfExperts:
         router = parts.matrix(f"{name}.gate.weight", Shard.whole(experts.count), hidden)
         # The router stays unquantized, because a small error would pick other experts.
         self._router = parts.pack(router, may_quantize=False)
-        self._gate_ups: list[Matrix] = []
-        self._downs: list[Matrix] = []
+        self._gate_ups: list[LinearWeight] = []
+        self._downs: list[LinearWeight] = []
         for index in range(experts.count):
             prefix = f"{name}.experts.{index}"
             gate = parts.matrix(f"{prefix}.gate_proj.weight", inner, hidden)
             up = parts.matrix(f"{prefix}.up_proj.weight", inner, hidden)
             down = parts.matrix(f"{prefix}.down_proj.weight", hidden, inner)
-            self._gate_ups.append(parts.pack(gate, up))
+            self._gate_ups.append(parts.fuse(gate, up))
             self._downs.append(parts.pack(down))
         total_bytes = sum(matrix.nbytes for matrix in self._gate_ups + self._downs)
         parts.unread_bytes += total_bytes // experts.count * (experts.count - experts.per_token)

@@ -5,8 +5,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.int8 import Int8Weight, Weight, concat_int8, dequantize
-from nanoserve.kernels.interface import Batch, Kernels, Matrix
+from nanoserve.kernels.interface import Batch, FusedMatrix, Kernels, LinearWeight, Matrix
+from nanoserve.kernels.quantized import Weight, concat_outputs, dequantize, round_to_int8
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.distributed.shards import Shard, split
 from nanoserve.worker.loading.lora import Adapters
@@ -84,20 +84,27 @@ class Parts:
     def vector(self, name: str, shard: Shard) -> Tensor:
         return self.weights.read(name, (shard.total,), shard.part).to(torch.float32, copy=True)
 
-    def pack(
-        self, *matrices: Weight, bias: Tensor | None = None, may_quantize: bool = True
-    ) -> Matrix:
-        """Fuses matrices along their outputs, and converts the result to the kernels' layout."""
-        weight: Weight | None = concat_int8(matrices)
-        # Some matrix is not int8, or their groups do not suit the kernels, so all become floats.
-        if weight is None:
-            floats = [dequantize(matrix).to(self.dtype) for matrix in matrices]
-            weight = torch.cat(floats) if len(floats) > 1 else floats[0]
+    def pack(self, weight: Weight, bias: Tensor | None = None, may_quantize: bool = True) -> Matrix:
+        """Converts a weight to the kernels' layout."""
+        if isinstance(weight, Tensor):
+            weight = weight.to(self.dtype)
             if self._quantizes_on_load and may_quantize:
-                weight = Int8Weight.quantize(weight.to(self.kernels.device))
+                weight = round_to_int8(weight.to(self.kernels.device))
         packed = self.kernels.pack(weight, bias)
         self.packed_bytes += packed.nbytes
         return packed
+
+    def fuse(self, *weights: Weight, bias: Tensor | None = None) -> LinearWeight:
+        """Packs projections of one input side by side. `bias` covers all their outputs."""
+        converted = [each.to(self.dtype) if isinstance(each, Tensor) else each for each in weights]
+        segments = []
+        first_output = 0
+        for weight in concat_outputs(converted):
+            outputs = len(weight) if isinstance(weight, Tensor) else weight.outputs
+            own_bias = None if bias is None else bias[first_output : first_output + outputs]
+            segments.append(self.pack(weight, own_bias))
+            first_output += outputs
+        return segments[0] if len(segments) == 1 else FusedMatrix(tuple(segments))
 
     def rotations(self, rope: Rope | None, head_size: int) -> Tensor:
         """The RoPE table, which layers share. Without `rope` it is empty, and nothing rotates."""

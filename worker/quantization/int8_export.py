@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 
-from nanoserve.kernels.int8 import Int8Weight
+from nanoserve.kernels.quantized import round_to_int8
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.loading.compressed_config import describe_int8
 from nanoserve.worker.loading.huggingface import weight_files
@@ -73,9 +73,9 @@ def is_expert(name: str) -> bool:
 
 def _quantized(name: str, tensor: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
     """The tensors that stand for one matrix in the checkpoint."""
-    weight = Int8Weight.quantize(tensor.to(dtype))
-    values = weight.values
-    tensors = {f"{name}_scale": weight.scales.to(dtype)}
+    weight = round_to_int8(tensor.to(dtype))
+    values = weight.codes
+    tensors = {f"{name}_scale": weight.scales[0].values.to(dtype)}
     if not is_expert(name):
         return tensors | {name: values}
     # The packed format has four values in an int32, each offset by 128.

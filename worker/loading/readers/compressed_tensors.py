@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.int8 import Int8Weight, Weight
+from nanoserve.kernels.quantized import Factor, QuantizedWeight, Weight
 from nanoserve.worker.loading.model_files import ModelFiles
 from nanoserve.worker.loading.readers.safetensors_weights import SafetensorsWeights
 
@@ -34,14 +34,9 @@ class CompressedWeights(SafetensorsWeights):
             if self._types.get(name) == "I8":
                 raise self._files.fault(f"tensor {name}_scale is missing")
             return super().read_matrix(name, shape, rows, columns)
-        values = self._read_values(name, shape, rows)[:, columns.start : columns.stop]
+        codes = self._read_values(name, shape, rows)
         scales, group_size = self._read_scales(f"{name}_scale", shape, rows)
-        if scales.shape[1] == 1:
-            return Int8Weight.per_channel(values, scales)
-        # A rank's shard may begin inside a group. Smaller groups with repeated scales line up.
-        span = math.gcd(group_size, columns.start)
-        stored_groups = torch.tensor(columns[::span]) // group_size
-        return Int8Weight(values, scales[:, stored_groups], span)
+        return QuantizedWeight(codes, 8, (Factor(scales, group_size),)).select_inputs(columns)
 
     def _read_values(self, name: str, shape: tuple[int, int], rows: range) -> Tensor:
         if name in self.shapes:
