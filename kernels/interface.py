@@ -52,6 +52,10 @@ class FusedMatrix:
         return sum(segment.outputs for segment in self.segments)
 
     @property
+    def inputs(self) -> int:
+        return self.segments[0].inputs
+
+    @property
     def nbytes(self) -> int:
         return sum(segment.nbytes for segment in self.segments)
 

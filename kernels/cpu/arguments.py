@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 # These are the values of DType in simd.h.
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+DTYPE_CODES = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.int8: 3,
+    torch.uint8: 4,
+    torch.float8_e4m3fn: 5,
+}
 
 # The dtype that each type of pointer needs. None is for a pointer to void.
 _POINTER_DTYPES = {

@@ -3,7 +3,7 @@
 The keywords of each call are the fields of the kernel's C++ struct.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 from nanoserve.kernels.cpu.all_reduce_memory import AllReduceMemory
 from nanoserve.kernels.cpu.arguments import Arguments
 from nanoserve.kernels.cpu.library import KernelLibrary
-from nanoserve.kernels.host_memory import ActivationPool, WeightArena, lazy_zeros, non_owning_view
+from nanoserve.kernels.cpu.matrices import MatrixPacker, PanelMatrix
+from nanoserve.kernels.host_memory import ActivationPool, lazy_zeros, non_owning_view
 from nanoserve.kernels.int8 import cached_head_bytes
 from nanoserve.kernels.interface import (
     MAX_HEAD_SIZE,
@@ -21,17 +22,16 @@ from nanoserve.kernels.interface import (
     AttentionParams,
     Batch,
     BatchShape,
+    FusedMatrix,
+    LinearWeight,
     LoraWeights,
     Matrix,
     NormParams,
     SamplingMetadata,
 )
-from nanoserve.kernels.quantized import Weight, dequantize
+from nanoserve.kernels.quantized import Weight
 
-# These equal kPanelOutputs and kChunkInputs in matmul/panels.h, and kHeadPadding in kv_cache.h.
-_PANEL_OUTPUTS = 16
-_CHUNK_INPUTS = 32
-_HEAD_PADDING = 16
+_HEAD_PADDING = 16  # It equals kHeadPadding in kv_cache.h.
 _GATE_CODES = {None: 0, "silu": 1, "gelu_tanh": 2}  # These are the values of Gate in kernel.h.
 # The recording of a larger prefill step is not kept, because its shape seldom comes again.
 _MAX_RECORDED_PREFILL_TOKENS = 32
@@ -56,18 +56,11 @@ class CpuKernels:
         self.name = instruction_set
         self.library = KernelLibrary(instruction_set, num_threads, helper_cpus)
         self._call = self.library.call
-        self._weights = WeightArena()
+        self._packer = MatrixPacker(self.library)
         self._new_activation = ActivationPool().empty
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        values = dequantize(weight)
-        outputs, inputs = values.shape
-        half_outputs = -(-outputs // 2)
-        padded_half = _round_up(half_outputs, _PANEL_OUTPUTS)
-        data = self._weights.zeros(2 * padded_half * _round_up(inputs, _CHUNK_INPUTS), values.dtype)
-        matrix = Matrix(data, outputs, inputs, bias)
-        self._call("pack", **_matrix_fields(matrix), source=values.contiguous())
-        return matrix
+        return self._packer.pack(weight, bias)
 
     def new_cache(
         self, num_layers: int, num_tokens: int, heads: AttentionHeads, dtype: torch.dtype
@@ -81,11 +74,13 @@ class CpuKernels:
         return 2 * heads.kv * cached_head_bytes(_round_up(heads.size, _HEAD_PADDING), dtype)
 
     def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float = 1) -> Tensor:
+        assert isinstance(table, PanelMatrix)
+        assert table.input_order is None
         num_tokens = len(token_ids)
         out = self._new_activation(num_tokens, table.inputs)
         self._call(
             "embed",
-            **_matrix_fields(table),
+            **table.fields,
             token_ids=token_ids,
             rows=num_tokens,
             first_id=first_id,
@@ -94,41 +89,66 @@ class CpuKernels:
         )
         return out
 
-    def linear(self, x: Tensor, weight: Matrix, gate: Activation | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: LinearWeight, gate: Activation | None = None) -> Tensor:
         return self.grouped_linear(x, [weight], [0, len(x)], gate=gate)
 
     def grouped_linear(
         self,
         x: Tensor,
-        weights: Sequence[Matrix],
+        weights: Sequence[LinearWeight],
         row_starts: Sequence[int],
         x_rows: Tensor | None = None,
         gate: Activation | None = None,
     ) -> Tensor:
-        outputs = weights[0].outputs
         num_rows = row_starts[-1]
-        # The kernel trusts these sizes, and a plug-in may pass a tensor of any shape.
-        shape = outputs, x.shape[-1]
-        has_rows = x.dim() == 2 and num_rows == (x if x_rows is None else x_rows).shape[0]
-        if not has_rows or any((weight.outputs, weight.inputs) != shape for weight in weights):
-            shapes = {(weight.outputs, weight.inputs) for weight in weights}
-            raise ValueError(f"{num_rows} rows of {tuple(x.shape)} do not fit weights of {shapes}")
-        if gate and outputs % 2:
-            raise ValueError(f"a gate needs an even number of outputs, not {outputs}")
-        ranges = [
-            dict(_matrix_fields(weight), bias=weight.bias, first_row=start, num_rows=end - start)
-            for weight, (start, end) in zip(weights, pairwise(row_starts), strict=True)
-            if start < end
-        ]
+        _check_linear_shapes(x, weights, num_rows, x_rows, gate)
+        # The kernel fuses a gate only if one matrix has both of its operands.
+        if gate and any(isinstance(weight, FusedMatrix) for weight in weights):
+            return self.act_and_mul(self.grouped_linear(x, weights, row_starts, x_rows), gate)
+        x = _as_activation(x)
+        outputs = weights[0].outputs
         out = self._new_activation(num_rows, outputs // 2 if gate else outputs)
+
+        def multiply(ranges: list[Arguments], x: Tensor, x_rows: Tensor | None) -> None:
+            self._call(
+                "linear",
+                ranges=ranges,
+                x=x,
+                num_x_rows=x.shape[0],
+                x_rows=x_rows,
+                num_rows=num_rows,
+                gate=_GATE_CODES[gate],
+                out=out,
+                out_width=out.shape[1],
+            )
+
+        # A matrix with an input order has activations of its own. All the others share one call.
+        shared_ranges = []
+        for matrix, row_range in _row_ranges(weights, row_starts):
+            if matrix.input_order is None:
+                shared_ranges.append(row_range)
+            else:
+                gathered = self._gather_inputs(x, x_rows, matrix.input_order, row_range)
+                multiply([row_range], gathered, None)
+        if shared_ranges:
+            multiply(shared_ranges, x, x_rows)
+        return out
+
+    def _gather_inputs(
+        self, x: Tensor, x_rows: Tensor | None, input_order: Tensor, row_range: Arguments
+    ) -> Tensor:
+        first_row = row_range["first_row"]
+        num_rows = row_range["num_rows"]
+        out = self._new_activation(first_row + num_rows, len(input_order))
         self._call(
-            "linear",
-            ranges=ranges,
-            x=_as_activation(x),
-            num_x_rows=x.shape[0],
+            "gather_inputs",
+            x=x,
+            inputs=x.shape[1],
             x_rows=x_rows,
+            first_row=first_row,
             num_rows=num_rows,
-            gate=_GATE_CODES[gate],
+            input_order=input_order,
+            columns=len(input_order),
             out=out,
         )
         return out
@@ -310,16 +330,36 @@ def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def _matrix_fields(matrix: Matrix) -> Arguments:
-    """The fields of PackedMatrix in matmul/panels.h."""
-    return {
-        "panels": matrix.data,
-        "dtype": matrix.data.dtype,
-        "outputs": matrix.outputs,
-        "inputs": matrix.inputs,
-        "scales": None,
-        "group_size": 0,
-    }
+def _check_linear_shapes(
+    x: Tensor,
+    weights: Sequence[LinearWeight],
+    num_rows: int,
+    x_rows: Tensor | None,
+    gate: Activation | None,
+) -> None:
+    """The kernel trusts these sizes, and a plug-in may pass a tensor of any shape."""
+    outputs = weights[0].outputs
+    shapes = {(weight.outputs, weight.inputs) for weight in weights}
+    has_rows = x.dim() == 2 and num_rows == (x if x_rows is None else x_rows).shape[0]
+    if not has_rows or shapes != {(outputs, x.shape[-1])}:
+        raise ValueError(f"{num_rows} rows of {tuple(x.shape)} do not fit weights of {shapes}")
+    if gate and outputs % 2:
+        raise ValueError(f"a gate needs an even number of outputs, not {outputs}")
+
+
+def _row_ranges(
+    weights: Sequence[LinearWeight], row_starts: Sequence[int]
+) -> Iterator[tuple[PanelMatrix, Arguments]]:
+    """Yields each segment of each weight that has rows, with its RowRange (see linear.cpp)."""
+    for weight, (start, end) in zip(weights, pairwise(row_starts), strict=True):
+        if start == end:
+            continue
+        first_column = 0
+        for matrix in weight.segments if isinstance(weight, FusedMatrix) else [weight]:
+            assert isinstance(matrix, PanelMatrix)
+            place = {"first_row": start, "num_rows": end - start, "first_column": first_column}
+            yield matrix, {**matrix.fields, "bias": matrix.bias, **place}
+            first_column += matrix.outputs
 
 
 def _cache_fields(cache: Tensor, heads: AttentionHeads) -> Arguments:

@@ -20,46 +20,52 @@ struct EmbedArguments {
   FIELDS(matrix, token_ids, rows, first_id, scale, out)
 };
 
-// Consecutive rows of the result of `linear`, and the matrix that computes them.
+// Consecutive rows of the result of `linear`, and a matrix that computes some of their columns.
 struct RowRange {
   PackedMatrix matrix;
   const float* bias;  // [outputs], or null
   int64_t first_row;
   int64_t num_rows;
-  FIELDS(matrix, bias, first_row, num_rows)
+  int64_t first_column;  // It is not 0 for the later segments of a fused matrix.
+  FIELDS(matrix, bias, first_row, num_rows, first_column)
 };
 
 // The arguments of `linear`, which computes out = x @ matrix.T + bias, and then the gate, if any.
 struct LinearArguments {
-  List<RowRange> ranges;  // They do not overlap. Their matrices have one shape, and any dtypes.
+  List<RowRange> ranges;  // In order. Their matrices have the same inputs, and any dtypes.
   const float* x;         // [num_x_rows, inputs]
   int64_t num_x_rows;
   const int64_t* x_rows;  // [num_rows]: the row of `x` for each row of `out`. Null means the same.
   int64_t num_rows;
   Gate gate;
-  float* out;  // [num_rows, outputs], or [num_rows, outputs / 2] with a gate
-  FIELDS(ranges, x, num_x_rows, x_rows, num_rows, gate, out)
+  float* out;         // [num_rows, out_width]
+  int64_t out_width;  // With a gate, it is half the outputs of each matrix.
+  FIELDS(ranges, x, num_x_rows, x_rows, num_rows, gate, out, out_width)
+};
+
+// The arguments of `gather_inputs`, which reorders rows of `x` for a matrix with an input order.
+struct GatherArguments {
+  const float* x;  // [any, inputs]
+  int64_t inputs;
+  const int64_t* x_rows;  // As in LinearArguments.
+  int64_t first_row;
+  int64_t num_rows;
+  const int32_t* input_order;  // [columns]. A negative entry gives zero.
+  int64_t columns;
+  float* out;  // [first_row + num_rows or more, columns]. Only the given rows are written.
+  FIELDS(x, inputs, x_rows, first_row, num_rows, input_order, columns, out)
 };
 
 namespace {
 
 void pack(ThreadPool& pool, const PackArguments& args) {
   const PackedMatrix matrix = args.matrix;
-  dispatch_format(matrix.dtype, [&](auto format) {
-    using Format = decltype(format);
-    const auto* source = static_cast<const typename Format::Value*>(args.source);
+  dispatch_reader(matrix.dtype, [&](auto reader) {
+    const auto* source = static_cast<const typename decltype(reader)::Value*>(args.source);
     pool.parallel_for(ceil_div(matrix.outputs, kPanelOutputs), [&](int64_t task) {
       const int64_t end = std::min(matrix.outputs, (task + 1) * kPanelOutputs);
-      for (int64_t output = task * kPanelOutputs; output < end; ++output) {
-        const int64_t padded = matrix.padded_index(output);
-        for (int64_t first = 0; first < matrix.inputs; first += kChunkInputs) {
-          char* chunk = matrix.chunk<Format>(padded, first);
-          const auto* from = source + output * matrix.inputs + first;
-          const int64_t count = std::min(kChunkInputs, matrix.inputs - first);
-          for (int64_t i = 0; i < count; ++i)
-            Format::put(chunk, i, padded % kPanelOutputs, from[i]);
-        }
-      }
+      for (int64_t output = task * kPanelOutputs; output < end; ++output)
+        reader.pack_row(matrix, matrix.padded_index(output), source + output * matrix.inputs);
     });
   });
 }
@@ -68,40 +74,43 @@ void pack(ThreadPool& pool, const PackArguments& args) {
 void embed(ThreadPool& pool, const EmbedArguments& args) {
   const PackedMatrix matrix = args.matrix;
   const int64_t size = matrix.inputs;
-  dispatch_format(matrix.dtype, [&](auto format) {
-    using Format = decltype(format);
+  dispatch_reader(matrix.dtype, [&](auto reader) {
     for_each_row(pool, args.rows, [&](int64_t row) {
       float* out = args.out + row * size;
       const int64_t table_row = args.token_ids[row] - args.first_id;
       if (table_row < 0 || table_row >= matrix.outputs) return std::fill(out, out + size, 0.f);
-      const int64_t padded = matrix.padded_index(table_row);
-      for (int64_t i = 0; i < size; i += kLanes) {
-        const char* chunk = matrix.chunk<Format>(padded, i);
-        typename Format::Value gathered[kLanes];
-        for (int lane = 0; lane < kLanes; ++lane)
-          gathered[lane] = Format::get(chunk, i % kChunkInputs + lane, padded % kPanelOutputs);
-        float weight_scale = 1;
-        if (matrix.scales)
-          weight_scale = matrix.scales[i / matrix.group_size * matrix.padded_outputs() + padded];
-        store(out + i, load(gathered) * weight_scale * float(args.scale), size - i);
-      }
+      reader.read_row(matrix, matrix.padded_index(table_row), out);
+      for (int64_t i = 0; i < size; ++i) out[i] *= float(args.scale);
     });
   });
 }
 
-// Computes the ranges whose matrices have `dtype`. `make_epilogue` takes a range's bias.
-template <class Format, class MakeEpilogue>
+void gather_inputs(ThreadPool& pool, const GatherArguments& args) {
+  for_each_row(pool, args.num_rows, [&](int64_t index) {
+    const int64_t row = args.first_row + index;
+    const float* from = args.x + (args.x_rows ? args.x_rows[row] : row) * args.inputs;
+    float* to = args.out + row * args.columns;
+    for (int64_t column = 0; column < args.columns; ++column)
+      to[column] = args.input_order[column] < 0 ? 0 : from[args.input_order[column]];
+  });
+}
+
+// Computes the ranges whose matrices have `dtype`. `make_epilogue` takes a range.
+template <class Reader, class MakeEpilogue>
 void multiply_ranges(ThreadPool& pool, const LinearArguments& args, DType dtype,
                      MakeEpilogue make_epilogue) {
-  using Epilogue = decltype(make_epilogue(nullptr));
-  const int64_t inputs = args.ranges.begin()->matrix.inputs;
-  PackedActivations<typename Format::Microkernel> activations(pool, args.num_rows, inputs);
-  auto* products = pool.scratch.allocate<Product<Format, Epilogue>>(args.ranges.size());
+  using Epilogue = decltype(make_epilogue(*args.ranges.begin()));
+  using Activations = PackedActivations<typename Reader::Microkernel>;
+  Activations activations(pool, args.num_rows, args.ranges.begin()->matrix.inputs);
+  auto* products = pool.scratch.allocate<Product<Reader, Epilogue>>(args.ranges.size());
   int64_t num_products = 0;
+  typename Activations::Rows rows{};
   for (const RowRange& range : args.ranges) {
     if (range.matrix.dtype != dtype) continue;
-    const auto rows = activations.add_rows(range.first_row, range.num_rows);
-    products[num_products++] = {range.matrix, rows, make_epilogue(range.bias)};
+    // The segments of a fused matrix have the same rows, which are packed only once.
+    const bool has_new_rows = num_products == 0 || rows.tiles->first_row != range.first_row;
+    if (has_new_rows) rows = activations.add_rows(range.first_row, range.num_rows);
+    products[num_products++] = {range.matrix, rows, make_epilogue(range)};
   }
   if (args.x_rows) {
     activations.pack_gathered(args.x, args.num_x_rows, args.x_rows);
@@ -112,17 +121,21 @@ void multiply_ranges(ThreadPool& pool, const LinearArguments& args, DType dtype,
 }
 
 void linear(ThreadPool& pool, const LinearArguments& args) {
-  auto add_bias = [&](const float* bias) { return BiasEpilogue{bias, args.out}; };
-  auto apply_gate = [&](const float* bias) { return GateEpilogue{args.gate, bias, args.out}; };
+  auto add_bias = [&](const RowRange& range) {
+    return BiasEpilogue{range.bias, args.out + range.first_column, args.out_width};
+  };
+  auto apply_gate = [&](const RowRange& range) {
+    return GateEpilogue{args.gate, range.bias, args.out};
+  };
   // Each dtype has a job of its own, which its first range starts.
   for (const RowRange& range : args.ranges) {
     const DType dtype = range.matrix.dtype;
     auto has_dtype = [&](const RowRange& other) { return other.matrix.dtype == dtype; };
     if (std::any_of(args.ranges.begin(), &range, has_dtype)) continue;
-    dispatch_format(dtype, [&](auto format) {
-      using Format = decltype(format);
-      if (args.gate == Gate::kNone) return multiply_ranges<Format>(pool, args, dtype, add_bias);
-      multiply_ranges<Format>(pool, args, dtype, apply_gate);
+    dispatch_reader(dtype, [&](auto reader) {
+      using Reader = decltype(reader);
+      if (args.gate == Gate::kNone) return multiply_ranges<Reader>(pool, args, dtype, add_bias);
+      multiply_ranges<Reader>(pool, args, dtype, apply_gate);
     });
   }
 }
@@ -131,4 +144,5 @@ void linear(ThreadPool& pool, const LinearArguments& args) {
 
 EXPORT_KERNEL(pack)
 EXPORT_KERNEL(embed)
+EXPORT_KERNEL(gather_inputs)
 EXPORT_KERNEL(linear)

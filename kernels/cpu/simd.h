@@ -90,6 +90,24 @@ inline Vec load(const BFloat16* from) {
 inline Vec load(const Float16* from) { return Isa::widen_float16(from); }
 inline Vec load(const int8_t* from) { return Isa::widen_int8(from); }
 
+// Returns the float16 bits of the FP8 (e4m3) number in each lane's upper byte, divided by this.
+constexpr float kFp8InFloat16 = 256;
+
+template <int Lanes>
+inline auto fp8_as_float16(typename VectorOf<uint16_t, Lanes>::Type upper_bytes) {
+  // The exponent has one bit fewer. The shift makes room for it, and the mask clears it.
+  using Signed = typename VectorOf<int16_t, Lanes>::Type;
+  return decltype(upper_bytes)(Signed(upper_bytes) >> 1) & 0xbf80;
+}
+
+inline Vec load(const Float8* from) {
+  const auto bytes = read<VectorOf<uint8_t, kLanes>::Type>(from);
+  const Shorts bits = fp8_as_float16<kLanes>(__builtin_convertvector(bytes, Shorts) << 8);
+  Float16 halves[kLanes];
+  write(halves, bits);
+  return load(halves) * kFp8InFloat16;
+}
+
 // Each `store` writes `to` [kLanes]. The 16-bit ones round to nearest, with ties to even.
 inline void store(float* to, Vec v) { write(to, v); }
 inline void store(BFloat16* to, Vec v) { write(to, Isa::narrow_to_bf16(v)); }
@@ -150,7 +168,7 @@ inline Quantized quantize_int8(const float* from, int64_t count, int8_t* to, int
 }
 
 // The dtype of a stored tensor. The values match DTYPE_CODES in arguments.py.
-enum class DType : int64_t { kFloat32, kBFloat16, kFloat16, kInt8 };
+enum class DType : int64_t { kFloat32, kBFloat16, kFloat16, kInt8, kUint8, kFloat8 };
 
 // Calls `body` with a zero of the C++ type for `dtype`, from which a generic lambda gets the type.
 template <class Body>
@@ -165,4 +183,11 @@ template <class Body>
 inline void dispatch_dtype(DType dtype, Body body) {
   if (dtype == DType::kInt8) return body(int8_t{});
   dispatch_float_dtype(dtype, body);
+}
+
+// Does the same as dispatch_dtype, and also accepts FP8.
+template <class Body>
+inline void dispatch_factor_dtype(DType dtype, Body body) {
+  if (dtype == DType::kFloat8) return body(Float8{});
+  dispatch_dtype(dtype, body);
 }

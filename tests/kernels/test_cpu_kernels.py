@@ -8,10 +8,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nanoserve.kernels.cpu.arguments import DTYPE_CODES
 from nanoserve.kernels.cpu.library import usable_instruction_sets
-from nanoserve.kernels.int8 import Int8Weight, dequantize
 from nanoserve.kernels.interface import AttentionHeads, NormParams, linear_by_groups
+from nanoserve.kernels.quantized import Factor, QuantizedWeight, dequantize, round_to_int8
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from tests.support.batches import attend, attention_variants, int8_case, ints, lora_case, random_qkv
 
@@ -19,7 +18,9 @@ REFERENCE = ReferenceKernels()
 every_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str
 )
-every_cache_dtype = pytest.mark.parametrize("dtype", list(DTYPE_CODES), ids=str)
+every_cache_dtype = pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str
+)
 
 
 def test_the_kernels_were_built_if_there_is_a_compiler():
@@ -58,7 +59,7 @@ def test_int8_linear_and_embed(kernels, shape):
 
 def random_weight(outputs, inputs, dtype):
     weight = torch.randn(outputs, inputs) / inputs**0.5
-    return Int8Weight.quantize(weight) if dtype == torch.int8 else weight.to(dtype)
+    return round_to_int8(weight) if dtype == torch.int8 else weight.to(dtype)
 
 
 @every_cache_dtype
@@ -110,6 +111,10 @@ def test_linear_is_the_same_on_any_number_of_threads(kernels, with_threads, dtyp
             assert torch.equal(threaded.linear(x[:rows], matrix), expected[:rows])
 
 
+def per_channel(codes, scales):
+    return QuantizedWeight(codes, 8, (Factor.per_output(scales, codes.shape[1]),))
+
+
 def test_int8_quantization_error_is_local_and_never_saturates(kernels):
     x = torch.randn(40, 96)
     x[0] = 1
@@ -120,9 +125,7 @@ def test_int8_quantization_error_is_local_and_never_saturates(kernels):
     x[5, 70] = math.inf
     for value in 127, -128:
         # The weight is the identity, so the product is `x` after quantization.
-        weight = Int8Weight.per_channel(
-            (value * torch.eye(96)).char(), torch.full((96, 1), 1 / value)
-        )
+        weight = per_channel((value * torch.eye(96)).char(), torch.full((96, 1), 1 / value))
         dequantized = kernels.linear(x, kernels.pack(weight))
         assert dequantized[4:6].isnan().all()
         errors = (dequantized - x).view(40, 3, 32).abs().amax(2)
@@ -131,7 +134,7 @@ def test_int8_quantization_error_is_local_and_never_saturates(kernels):
         is_small = errors <= 0.501 * max_scales + 1e-30
         assert is_small[:4].all()
         assert is_small[6:].all()
-    full = Int8Weight.per_channel(torch.full((1, 96), 127, dtype=torch.int8), torch.ones(1, 1))
+    full = per_channel(torch.full((1, 96), 127, dtype=torch.int8), torch.ones(1, 1))
     assert kernels.linear(x[:1], kernels.pack(full)).item() == pytest.approx(96 * 127, rel=0.01)
 
 

@@ -8,8 +8,8 @@ import torch
 
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.library import usable_instruction_sets
-from nanoserve.kernels.int8 import Int8Weight
 from nanoserve.kernels.interface import AttentionHeads
+from nanoserve.kernels.quantized import round_to_int8
 from tests.support.batches import attention_params, make_batch, random_qkv, shuffled_tables
 
 pytestmark = pytest.mark.skipif(not usable_instruction_sets(), reason="the kernels are not built")
@@ -34,7 +34,7 @@ def count_tasks(kernels, method, *arguments):
 )
 def test_a_product_of_one_row_has_32_tasks(kernels, is_int8, outputs, gate):
     weight = torch.ones(outputs, 576, dtype=torch.bfloat16)
-    matrix = kernels.pack(Int8Weight.quantize(weight) if is_int8 else weight)
+    matrix = kernels.pack(round_to_int8(weight) if is_int8 else weight)
     assert count_tasks(kernels, kernels.linear, torch.ones(1, 576), matrix, gate) >= 32
 
 

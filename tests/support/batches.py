@@ -184,14 +184,8 @@ def lora_case(inputs, outputs, dtype, slots=(2, -1, 0, 1, *[2] * 5, 0)):
     return x, weight, ints(slots), out
 
 
-def int8_case(outputs, inputs, group_size, rows):
-    """Returns a weight, a bias, activations that quantize without loss, and their exact product."""
-    values = torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8)
-    values[0] = 127
-    values[-1] = -128
-    scale = Factor(torch.rand(outputs, ceil_div(inputs, group_size)) / 128, group_size)
-    weight = QuantizedWeight(values, 8, (scale,))
-
+def lossless_activations(rows, inputs):
+    """Returns activations that every back end quantizes to int8 without loss."""
     # Each group of 32 peaks at 127, and no pair of neighbours adds up to more. So every back end,
     # AVX2 included, finds the power of two below as the group's scale.
     x = torch.randint(-63, 64, (rows, inputs)).float()
@@ -200,8 +194,17 @@ def int8_case(outputs, inputs, group_size, rows):
     x[:, ::32] = 127
     x[:, 1::32] = 0
     scales = 2.0 ** torch.randint(-9, -4, (rows, ceil_div(inputs, 32)))
-    x *= scales.repeat_interleave(32, dim=1)[:, :inputs]
+    return x * scales.repeat_interleave(32, dim=1)[:, :inputs]
 
+
+def int8_case(outputs, inputs, group_size, rows):
+    """Returns a weight, a bias, activations that quantize without loss, and their exact product."""
+    values = torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8)
+    values[0] = 127
+    values[-1] = -128
+    scale = Factor(torch.rand(outputs, ceil_div(inputs, group_size)) / 128, group_size)
+    weight = QuantizedWeight(values, 8, (scale,))
+    x = lossless_activations(rows, inputs)
     bias = torch.randint(-4, 5, (outputs,)).float()
     product = x.double() @ dequantize(weight).double().T + bias
     return weight, bias, x, product.float()

@@ -13,6 +13,7 @@ struct Avx2 : Portable {
   // `vpmaddubsw` adds two neighbouring products in 16 bits. The limit costs a fraction of a bit of
   // precision, whereas widening both operands would be slower by a sixth.
   static constexpr bool kLimitsPairSums = true;
+  static constexpr bool kHasNarrowDot = true;
 
   static Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -31,6 +32,29 @@ struct Avx2 : Portable {
         : "+x"(sums), "=&x"(products)
         : "x"(weights), "m"(bytes), "x"(ones));
     return sums;
+  }
+
+  static Ints dot_int8_narrow(Ints sums, Ints weights, Ints x) {
+    Ints products;
+    asm volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+                 : "+x"(sums), "=&x"(products)
+                 : "x"(weights), "x"(x));
+    return sums;
+  }
+
+  // The ones are read from memory, because no register is free for them.
+  static Ints widen_sums(Ints sums) {
+    static constexpr Ints kOnes = Ints{} + 0x00010001;
+    asm volatile("vpmaddwd %1, %0, %0" : "+x"(sums) : "m"(kOnes));
+    return sums;
+  }
+
+  static Words load_byte_table(const uint8_t* bytes) {
+    return Words(_mm256_broadcastsi128_si256(read<__m128i>(bytes)));
+  }
+
+  static Words look_up(Words table, Words indices) {
+    return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
   }
 
   // Both operands are read from memory, because no register is free for the mask or for a copy.
@@ -69,6 +93,7 @@ struct Avx2 : Portable {
 // AVX2 with the 256-bit VNNI instructions: Intel's processors without AVX-512, from Alder Lake on.
 struct AvxVnni : Avx2 {
   static constexpr bool kLimitsPairSums = false;
+  static constexpr bool kHasNarrowDot = false;
 
   // Without the prefix, the assembler would choose AVX-512's encoding.
   static Ints dot_int8(Ints sums, Ints weights, const int8_t* activations) {

@@ -28,6 +28,14 @@ struct Avx512 : Portable {
     return sums;
   }
 
+  static Words load_byte_table(const uint8_t* bytes) {
+    return Words(_mm512_maskz_broadcast_i32x4(0xffff, read<__m128i>(bytes)));
+  }
+
+  static Words look_up(Words table, Words indices) {
+    return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+  }
+
   static Vec widen_float16(const Float16* from) {
     return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
   }

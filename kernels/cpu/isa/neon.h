@@ -25,6 +25,10 @@ struct Neon : Portable {
     return vpadalq_s16(sums, vpaddq_s16(low, high));
   }
 
+  static Words look_up(Words table, Words indices) {
+    return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+  }
+
   static Vec widen_float16(const Float16* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
 
   static Vec widen_int8(const int8_t* from) {

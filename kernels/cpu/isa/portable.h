@@ -1,4 +1,5 @@
-// The traits of an instruction set. Each but `dot_bf16` has a default that works on any processor.
+// The traits of an instruction set. Each has a default that works on any processor, unless a
+// constant says whether the instruction set has it.
 #pragma once
 
 #include "vectors.h"
@@ -10,6 +11,7 @@ struct Portable {
   // Tile shapes. A tile has at most this many rows, and is as wide as the registers allow.
   static constexpr int kFloatTileRows = 6;
   static constexpr int kInt8TileRows = 3;
+  static constexpr int kGroupedTileRows = 6;
   static constexpr int kAttentionTileRows = 6;
   // The registers that a step needs for its own use, besides the sums and the weights. The portable
   // code needs more than these, but narrower tiles would cost it more than its spills do.
@@ -25,6 +27,8 @@ struct Portable {
   static constexpr int kWeightOffset = 128;
   // Whether `dot_int8` needs |x[0]| + |x[1]| <= 128 for each pair of neighbouring activations.
   static constexpr bool kLimitsPairSums = false;
+  // Whether the instruction set has `dot_int8_narrow`, which is then faster than `dot_int8`.
+  static constexpr bool kHasNarrowDot = false;
 
   // Returns a * b + c, fused where the instruction set can.
   static Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
@@ -45,6 +49,26 @@ struct Portable {
     const Ints odd = Ints(Int16s(Uint16s(weights) >> 8) * (Int16s(x) >> 8));
     sums += (even >> 16) + (Ints(Words(even) << 16) >> 16);
     return sums + (odd >> 16) + (Ints(Words(odd) << 16) >> 16);
+  }
+
+  // Does what `dot_int8` does, but keeps each lane as two sums of 16 bits, which must not overflow.
+  // `x` has the activations in every lane. `widen_sums` adds up the two.
+  static Ints dot_int8_narrow(Ints sums, Ints weights, Ints x);
+  static Ints widen_sums(Ints sums);
+
+  // Puts `bytes` [16] in every 16 bytes of a vector.
+  static Words load_byte_table(const uint8_t* bytes) {
+    Words table{};
+    for (int lane = 0; lane < kLanes; ++lane) table[lane] = read<uint32_t>(bytes + lane % 4 * 4);
+    return table;
+  }
+
+  // Replaces each byte of `indices`, which is below 16, with that byte of a `load_byte_table`.
+  static Words look_up(Words table, Words indices) {
+    using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+    Bytes found{};
+    for (int i = 0; i < 4 * kLanes; ++i) found[i] = Bytes(table)[Bytes(indices)[i]];
+    return Words(found);
   }
 
   // Loads the first or the second bf16 of each of `pairs` [kLanes, 2] as floats.

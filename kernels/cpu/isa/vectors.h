@@ -31,6 +31,11 @@ struct Float16 {
   uint16_t bits;
 };
 
+// A stored FP8 number, with four bits of exponent and three of mantissa (e4m3).
+struct Float8 {
+  uint8_t bits;
+};
+
 // `read` and `write` copy a value's bytes, at any alignment and with no conversion.
 template <class V>
 inline V read(const void* from) {

@@ -12,6 +12,15 @@ struct RowTile {
   int64_t num_rows;
 };
 
+// The work of one task: some tiles, and the panels of a pair from the one in `first_half` on.
+template <class Microkernel>
+struct Task {
+  const RowTile<Microkernel>* tiles;
+  int64_t num_tiles;
+  int64_t pair;
+  int64_t first_half;
+};
+
 // The packed activations of one call. The caller adds ranges of rows, and then packs them all.
 template <class Microkernel>
 class PackedActivations {

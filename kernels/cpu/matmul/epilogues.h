@@ -36,19 +36,19 @@ struct BiasEpilogue {
   static constexpr bool kNeedsPairs = false;
 
   const float* bias;  // [outputs], or null
-  float* out;         // [rows, outputs]
+  float* out;         // The first of the matrix's columns in the result.
+  int64_t width;      // The length of a row of the result, which other matrices may share.
 
   void prefetch_results(const PackedMatrix& matrix, const TilePlace& place) const {
     for (int64_t half = place.begin_half; half < place.end_half; ++half) {
       const int64_t output = half * matrix.half_outputs() + place.pair * kPanelOutputs;
-      prefetch_column(place, out + output, matrix.outputs);
+      prefetch_column(place, out + output, width);
     }
   }
 
   void finish(const PackedMatrix& matrix, const TilePlace& place, const RowSums* sums) const {
-    const int64_t width = matrix.outputs;
     for (int64_t half = place.begin_half; half < place.end_half; ++half) {
-      const int64_t half_end = std::min(width, (half + 1) * matrix.half_outputs());
+      const int64_t half_end = std::min(matrix.outputs, (half + 1) * matrix.half_outputs());
       for (int64_t lane = 0; lane < kPanelOutputs; lane += kLanes) {
         const int64_t output = half * matrix.half_outputs() + place.pair * kPanelOutputs + lane;
         const int64_t count = half_end - output;

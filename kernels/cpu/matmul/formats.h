@@ -1,5 +1,5 @@
-// The weight formats. A format says how one chunk of a panel is stored, and decodes it for one of
-// the microkernels. It knows nothing of tiles, threads or results. It provides:
+// The formats that are read in place. Each says how one chunk of a panel is stored, and decodes it
+// for one of the microkernels. It knows nothing of tiles, threads or results. It provides:
 //
 // - Microkernel, the microkernel that multiplies by it;
 // - Value, the type of a weight in a row-major matrix;
@@ -57,10 +57,3 @@ struct Int8Format {
     return (input / kLaneBytes * kPanelOutputs + lane) * kLaneBytes + input % kLaneBytes;
   }
 };
-
-// Calls `body` with a value of the format's type, from which a generic lambda gets the type.
-template <class Body>
-void dispatch_format(DType dtype, Body body) {
-  if (dtype == DType::kInt8) return body(Int8Format{});
-  dispatch_float_dtype(dtype, [&](auto zero) { body(FloatFormat<decltype(zero)>{}); });
-}

@@ -13,17 +13,45 @@
 
 constexpr int64_t kPanelOutputs = 16;
 constexpr int64_t kPairOutputs = 2 * kPanelOutputs;
-constexpr int64_t kChunkInputs = 32;  // It is ACTIVATION_GROUP_SIZE in int8.py.
+constexpr int64_t kChunkInputs = 32;              // It is ACTIVATION_GROUP_SIZE in int8.py.
+constexpr int64_t kHalfChunk = kChunkInputs / 2;  // It is MIN_GROUP_SIZE in quantized.py.
+constexpr int kBlockChunks = 8;
+constexpr int64_t kBlockInputs = kBlockChunks * kChunkInputs;
 
-// A weight matrix in the packed layout. It mirrors Matrix in interface.py.
-struct PackedMatrix {
-  void* panels;  // [2 halves, pairs, chunks, the format's kChunkBytes]
+using LaneValues = float[kPanelOutputs];  // A number for each output of a panel.
+
+// One level of a block's scales or offsets. Its values are [count, lanes].
+struct FactorLevel {
   DType dtype;
+  int64_t count;  // A power of two.
+};
+
+// What the block formats (blocks.h) need to know of a matrix.
+struct BlockLayout {
+  int64_t bits;
+  const uint8_t* table;  // [16]: the code that each stored code stands for, or null.
+  int64_t zero_code;     // The code whose value is the offset alone.
+  int64_t max_code;
+  const int64_t* level_words;  // The FactorLevels of the scales, and then those of the offsets.
+  int64_t num_scale_levels;
+  int64_t num_offset_levels;
+  int64_t factor_bytes;  // The size of all the levels in a block, padded to whole cache lines.
+  FIELDS(bits, table, zero_code, max_code, level_words, num_scale_levels, num_offset_levels,
+         factor_bytes)
+
+  const FactorLevel* levels() const { return reinterpret_cast<const FactorLevel*>(level_words); }
+};
+
+// A weight matrix in the packed layout. matrices.py fills it in.
+struct PackedMatrix {
+  void* panels;  // [2 halves, pairs, the format's bytes for a panel]
+  DType dtype;   // It selects the format. uint8 and FP8 are the block formats.
   int64_t outputs;
   int64_t inputs;
   const float* scales;  // [groups, padded outputs] for int8, and null otherwise
-  int64_t group_size;   // The number of inputs that share a scale. kChunkInputs divides it.
-  FIELDS(panels, dtype, outputs, inputs, scales, group_size)
+  int64_t group_size;   // The number of inputs that share a scale.
+  BlockLayout blocks;
+  FIELDS(panels, dtype, outputs, inputs, scales, group_size, blocks)
 
   int64_t half_outputs() const { return ceil_div(outputs, 2); }
   int64_t num_pairs() const { return ceil_div(half_outputs(), kPanelOutputs); }
@@ -107,4 +135,15 @@ struct Strip {
     if (scales) rest.scales = scales_of(v);
     return rest;
   }
+};
+
+// What a Strip is for the block formats: some outputs of a pair's unpacked blocks.
+template <class Block>
+struct BlockStrip {
+  const Block* blocks;
+  int64_t first_lane;  // It is 0 if the strip is as wide as a panel or wider.
+  int64_t num_chunks;
+
+  const Block& block_of(uint64_t v) const { return blocks[v * kLanes / kPanelOutputs]; }
+  int64_t lane_of(uint64_t v) const { return first_lane + v * kLanes % kPanelOutputs; }
 };
