@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import zlib
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -24,8 +25,10 @@ _PACKAGES = {
     "transformers": [_TORCH, "transformers==5.27.*", "sentencepiece"],
 }
 _LLAMA_CPP = "llama-cpp-python==0.3.38"
-# These CMake options are turned off, because only the server is needed.
+_LLAMA_CPP_PROGRAMS = "llama-server", "llama-quantize", "llama-perplexity"
+# These CMake options are turned off, because those programs do not need them.
 _UNUSED_OPTIONS = "BUILD_SHARED_LIBS", "LLAMA_BUILD_TESTS", "LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL"
+_CONVERTER_TYPES = "bf16", "f16", "q8_0"  # The other types come from llama-quantize.
 
 
 def _run(*command: object) -> None:
@@ -89,20 +92,39 @@ def _llama_cpp_source(folder: Path) -> None:
     next(folder.glob("*/vendor/llama.cpp")).rename(folder / "tree")
 
 
+def cpu_features() -> str:
+    cpu_info = Path("/proc/cpuinfo").read_text().splitlines()
+    return next(line for line in cpu_info if line.startswith(("flags", "Features")))
+
+
+def llama_cpp_program(name: str, avx2: bool = False) -> Path:
+    """Returns one of llama.cpp's programs, built for this processor or for AVX2."""
+    # A native build is named after the processor's features, so that no other processor reuses it.
+    target = "avx2" if avx2 else f"{zlib.crc32(cpu_features().encode()):x}"
+    return _llama_cpp(target) / "bin" / name
+
+
 @_cached_folder
-def llama_cpp(folder: Path, target: str) -> None:
-    """Builds the server for this processor, or for AVX2 if `target` is "avx2"."""
+def _llama_cpp(folder: Path, target: str) -> None:
     options = ["-DCMAKE_BUILD_TYPE=Release"]
     options += [f"-D{name}=OFF" for name in _UNUSED_OPTIONS]
     if target == "avx2":
         options.append("-DGGML_NATIVE=OFF")  # A build that is not native uses AVX2.
     _run("cmake", "-S", _llama_cpp_source() / "tree", "-B", folder, *options)
-    _run("cmake", "--build", folder, "--parallel", NUM_CORES, "--target", "llama-server")
+    _run("cmake", "--build", folder, "--parallel", NUM_CORES, "--target", *_LLAMA_CPP_PROGRAMS)
+
+
+def gguf_file(model: str, weights: str) -> Path:
+    """Returns the model as llama.cpp's tools write it. `weights` is a type such as "Q4_K_M"."""
+    return _llama_cpp_model(model, weights) / "model.gguf"
 
 
 @_cached_folder
-def llama_cpp_model(folder: Path, model: str, weights: str) -> None:
+def _llama_cpp_model(folder: Path, model: str, weights: str) -> None:
+    output = folder / "model.gguf"
+    if weights not in _CONVERTER_TYPES:
+        _run(llama_cpp_program("llama-quantize"), gguf_file(model, "bf16"), output, weights)
+        return
     python = environment("transformers") / "bin/python"
     converter = _llama_cpp_source() / "tree/convert_hf_to_gguf.py"
-    output = "--outtype", weights, "--outfile", folder / "model.gguf"
-    _run(python, converter, model_folder(model), *output)
+    _run(python, converter, model_folder(model), "--outtype", weights, "--outfile", output)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from benchmarks.peers import servers
+from benchmarks.peers import install, servers
 from benchmarks.support.comparison import Side
 from benchmarks.support.models import MODEL
 from benchmarks.support.targets import TIMEOUT_SECONDS, LoadTarget, serve_nanoserve
@@ -14,7 +14,8 @@ from nanoserve.bench.streams import OpenAiStream
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES, Workload
 
 OURS = "nanoserve"
-_PEERS = "openvino", "llama.cpp", "transformers"
+# The bits of the weights with which each peer is run.
+_PEERS = {"openvino": (16, 8), "llama.cpp": (16, 8, 4), "transformers": (16,)}
 
 # One workload's tokens/s in each round, by the bits of the weights and then by the engine's name.
 EngineSpeeds = dict[str, dict[str, list[float]]]
@@ -41,8 +42,8 @@ def make_parser(description: str | None, default_bits: list[int]) -> ArgumentPar
     parser = ArgumentParser(description=description, epilog=epilog, allow_abbrev=False)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--bits", type=int, nargs="+", choices=[16, 8], default=default_bits)
-    parser.add_argument("--peers", nargs="*", choices=_PEERS, default=_PEERS)
+    parser.add_argument("--bits", type=int, nargs="+", choices=[16, 8, 4], default=default_bits)
+    parser.add_argument("--peers", nargs="*", choices=_PEERS, default=list(_PEERS))
     parser.add_argument(
         "--url",
         action="append",
@@ -82,7 +83,7 @@ def _connect_to_url(name: str, url: str, pid: str | None = None) -> SelectedEngi
 
 
 def _can_run(name: str, bits: int, workload: str) -> bool:
-    if name == "transformers" and bits == 8:
+    if name in _PEERS and bits not in _PEERS[name]:
         return False
     # These peers would compute the shared prefix for every request, which takes many minutes.
     return not (workload == "prefix" and name in ("transformers", "llama.cpp"))
@@ -98,6 +99,9 @@ def _serve(
         return servers.llama_cpp(arguments.model, bits, arguments.avx2, concurrency)
     if name == "transformers":
         return servers.transformers(arguments.model)
+    model = arguments.model
+    if bits == 4:
+        model = str(install.gguf_file(model, servers.FOUR_BIT_TYPE))
     quantization = ["--quantization", "int8"] if bits == 8 else []
     kernels = ["--cpu-kernels", "avx2"] if arguments.avx2 else []
-    return serve_nanoserve(arguments.model, *quantization, *server_flags, *kernels)
+    return serve_nanoserve(model, *quantization, *server_flags, *kernels)

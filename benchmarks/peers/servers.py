@@ -5,10 +5,8 @@ import socket
 import subprocess
 import tempfile
 import time
-import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from pathlib import Path
 
 import psutil
 
@@ -20,6 +18,7 @@ from nanoserve import NanoserveError
 from nanoserve.bench.streams import OpenAiStream
 
 PORT = object()  # `serve_peer` replaces this word of a command with a free port.
+FOUR_BIT_TYPE = "Q4_K_M"  # At 4 bits, nanoserve and llama.cpp both read a GGUF file of this type.
 
 
 def openvino(model: str, bits: int) -> AbstractContextManager[LoadTarget]:
@@ -32,19 +31,16 @@ def openvino(model: str, bits: int) -> AbstractContextManager[LoadTarget]:
 def llama_cpp(
     model: str, bits: int, avx2: bool, concurrency: int
 ) -> AbstractContextManager[LoadTarget]:
-    cpu_info = Path("/proc/cpuinfo").read_text().splitlines()
-    cpu_features = next(line for line in cpu_info if line.startswith(("flags", "Features")))
-    if bits == 8:
+    if bits == 4:
+        weights = FOUR_BIT_TYPE
+    elif bits == 8:
         weights = "q8_0"
-    elif "avx512_bf16" in cpu_features and not avx2:
+    elif "avx512_bf16" in install.cpu_features() and not avx2:
         weights = "bf16"
     else:
         weights = "f16"
-    model_file = install.llama_cpp_model(model, weights) / "model.gguf"
-
-    # A native build is named after the processor's features, so that no other processor reuses it.
-    target = "avx2" if avx2 else f"{zlib.crc32(cpu_features.encode()):x}"
-    program = install.llama_cpp(target) / "bin/llama-server"
+    model_file = install.gguf_file(model, weights)
+    program = install.llama_cpp_program("llama-server", avx2)
     # It gets no more slots than are used. An idle slot keeps its keys, which slows attention.
     sizes = "--threads", NUM_CORES, "--parallel", concurrency, "--ctx-size", 16384
     settings = "--kv-unified", "--flash-attn", "on", "--cache-ram", 0, "--load-mode", "none"
