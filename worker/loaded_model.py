@@ -16,6 +16,7 @@ from nanoserve.worker.device.placement import RankPlacement, choose_placement
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.loading.lora import Adapters
+from nanoserve.worker.loading.weights import Weights
 from nanoserve.worker.models.compatibility import check_combination, check_draft_model
 from nanoserve.worker.models.kv_cache import KVCache
 from nanoserve.worker.models.parts import Model, Parts
@@ -25,6 +26,7 @@ from nanoserve.worker.models.registry import import_named, load_config
 NUMERICS_VERSION = 3
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_INT4_BYTES = 0.6  # for each weight, with its share of the scales
 
 
 class LoadedModel:
@@ -74,7 +76,7 @@ class LoadedModel:
         served_config = target.config if target else config
         self.max_seq_len: int = settings.max_seq_len or served_config.max_positions
         check_head_size(config.head_size)
-        weight_bytes = config.num_parameters * (1 if self._quantization else self.dtype.itemsize)
+        weight_bytes = self._estimate_weight_bytes(weights)
         check_weights_fit(weight_bytes // group.world_size, devices.free_memory(settings, device))
 
         layers = config.stage_layers(group.stage, group.num_stages)
@@ -123,6 +125,16 @@ class LoadedModel:
             dtype=self.dtype_name,
         )
         return LoadedModel(draft_settings, RankGroup(), self.placement, target=self)
+
+    def _estimate_weight_bytes(self, weights: Weights) -> int:
+        """The memory that the weights of all the ranks will take."""
+        float_bytes = self.config.num_parameters * self.dtype.itemsize
+        if weights.is_quantized:
+            # The files may store their unquantized matrices in a wider type than ours.
+            return min(weights.stored_bytes(), float_bytes)
+        if self._quantization == "int4":
+            return int(self.config.num_parameters * _INT4_BYTES)
+        return self.config.num_parameters if self._quantization else float_bytes
 
     def fingerprint_parts(self) -> dict[str, str]:
         """The workers' part of the fingerprint. It may have to read every byte of the weights."""

@@ -73,8 +73,10 @@ def compress(source, folder, groups):
     for module in model.modules():
         if scheme := getattr(module, "quantization_scheme", None):
             ranges = module.weight.view(*module.weight_scale.shape, -1)
-            scales, _ = calculate_qparams(ranges.amin(-1), ranges.amax(-1), scheme.weights)
+            scales, zeros = calculate_qparams(ranges.amin(-1), ranges.amax(-1), scheme.weights)
             module.weight_scale.data = scales.detach()
+            if not scheme.weights.symmetric:
+                module.weight_zero_point.data = zeros
             if hasattr(module, "input_scale"):
                 module.input_scale.data.fill_(0.1)
     compressor = ModelCompressor.from_pretrained_model(model)
@@ -151,7 +153,7 @@ def test_an_adapter_on_int8_weights(wide_model, tmp_path):
 def test_the_library_s_checkpoints_open(wide_model, published, scheme):
     assert_same_weights(published[scheme], TOKENS, dequantize=True)
     share = limits_of(LLM(published[scheme])).weight_bytes / limits_of(LLM(wide_model)).weight_bytes
-    low, high = {"groups-of-16": (1, 1), "only-some": (0.7, 0.9)}.get(scheme, (0.25, 0.4))
+    low, high = {"groups-of-16": (0.4, 0.5), "only-some": (0.7, 0.9)}.get(scheme, (0.25, 0.4))
     assert low <= share <= high
 
 
@@ -202,18 +204,19 @@ def scale(change):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (scheme(quant_method="gptq"), "config.json: quantization_config: quant_method 'gptq'"),
-        (scheme(num_bits=4), "num_bits 4 is not supported"),
-        (scheme(type="float"), "type 'float' is not supported"),
-        (scheme(symmetric=False), "symmetric False is not supported"),
-        (scheme(actorder="group"), "actorder 'group' is not supported"),
-        (scheme(strategy="block"), "strategy 'block' is not supported"),
+        (scheme(quant_method="hqq"), "config.json: quantization_config: quant_method 'hqq'"),
+        (scheme(num_bits=16), "num_bits 16 is not supported"),
+        (scheme(num_bits=4), "weight' holds a value that does not fit in 4 bits"),
+        (scheme(type="codebook"), "type 'codebook' is not supported"),
+        (scheme(symmetric=False), "weight_zero_point is missing"),
+        (scheme(actorder="group"), "weight_g_idx is missing"),
+        (scheme(strategy="token"), "strategy 'token' is not supported"),
         (scheme(transform_config={"a": 1}), "transform_config is not supported"),
         (scheme(config_groups=[]), "config_groups must be a dict"),
         (scale(lambda _: None), "down_proj.weight_scale is missing"),
         (scale(lambda each: each[1:]), r"model.safetensors: .*weight_scale is \[127, 1\]"),
         (scale(lambda each: each / 0), "weight_scale' holds a value that is not finite"),
-        (lambda f: edit_json(f / "config.json", remove=["quantization_config"]), "is I8; supp"),
+        (lambda f: edit_json(f / "config.json", remove=["quantization_config"]), "not say how"),
     ],
 )
 def test_what_cannot_be_read_is_named(published, tmp_path, damage, message):

@@ -2,13 +2,20 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from nanoserve.common.errors import NanoserveError, Reason, quote
 
 RawConfig = Mapping[str, Any]
 
 _NUMBER_LIMITS = {int: 2**31, float: math.inf}
+
+
+class Block(NamedTuple):
+    """The size of a rectangle of weights that share a scale."""
+
+    outputs: int
+    inputs: int
 
 
 def read(raw: RawConfig, key: str, kind: type, default: object = None) -> Any:
@@ -27,8 +34,30 @@ def read(raw: RawConfig, key: str, kind: type, default: object = None) -> Any:
     return value
 
 
+def read_values(entries: RawConfig) -> list[RawConfig]:
+    """Returns the objects in a mapping whose keys the file's author chose."""
+    for key, value in entries.items():
+        if type(value) is not dict:
+            refuse(quote(key), "a dict", value)
+    return list(entries.values())
+
+
+def read_block(raw: RawConfig, key: str) -> Block:
+    sizes = read(raw, key, list)
+    if len(sizes) != 2:
+        refuse(key, "two sizes", sizes)
+    return Block(*(read({key: size}, key, int) for size in sizes))
+
+
 def refuse(key: str, expected: str, value: object) -> NoReturn:
     raise NanoserveError(Reason.BAD_CHECKPOINT, f"{key} must be {expected}, not {quote(value)}")
+
+
+def refuse_if_set(raw: RawConfig, *keys: str) -> None:
+    """Refuses the model as unsupported if it uses one of these options."""
+    for key in keys:
+        if raw.get(key):
+            raise NanoserveError(Reason.UNSUPPORTED_MODEL, f"{key} is not supported")
 
 
 def supported(what: str, value: Any, *choices: object) -> Any:

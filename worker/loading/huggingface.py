@@ -9,8 +9,12 @@ from nanoserve.common.cluster.fingerprint import digest
 from nanoserve.common.errors import NanoserveError
 from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.loading.checkpoint import Checkpoint
-from nanoserve.worker.loading.compressed_config import read_group_sizes
 from nanoserve.worker.loading.model_files import ModelFiles
+from nanoserve.worker.loading.quantization_config import (
+    StoredQuantization,
+    quantization_in_config,
+    quantization_in_own_file,
+)
 from nanoserve.worker.loading.transformers_files import TOKENIZER_FILES, load_tokenizer
 
 if TYPE_CHECKING:
@@ -35,21 +39,24 @@ _BOOKKEEPING_KEYS = "transformers_version", "_from_model_config"
 
 
 class HuggingFaceCheckpoint(Checkpoint):
-    """The usual format of the hub, with float or compressed-tensors weights."""
+    """The usual format of the hub, with float or quantized weights."""
 
     def __init__(self, files: ModelFiles) -> None:
         self.files = files
+        self._quantization_in_own_file: StoredQuantization | None = None
 
     def read_config(self) -> dict[str, Any]:
         self.files.require("config.json")
         return self.files.read_json("config.json")
 
     def read_quantization(self) -> str | None:
-        return None if self._group_sizes() is None else "int8"
+        """One that config.json does not name is known only once the weights have been fetched."""
+        quantization = self._quantization()
+        return quantization.name if quantization else None
 
     def download(self) -> None:
         self._download_text_files()
-        weight_files(self.files)
+        self._fetch_weights()
 
     def read_text_assets(self, vocab_size: int) -> TextAssets:
         assets = self._read_tokenizer(vocab_size)
@@ -81,14 +88,12 @@ class HuggingFaceCheckpoint(Checkpoint):
         return {name: digest(part) for name, part in parts.items()}
 
     def open_weights(self, device: "torch.device") -> "Weights":
-        from nanoserve.worker.loading.readers.compressed_tensors import CompressedWeights
         from nanoserve.worker.loading.readers.safetensors_weights import SafetensorsWeights
 
-        paths = weight_files(self.files)
-        group_sizes = self._group_sizes()
-        if group_sizes is None:
-            return SafetensorsWeights(self.files, paths)
-        return CompressedWeights(self.files, paths, group_sizes)
+        paths = self._fetch_weights()
+        if quantization := self._quantization():
+            return quantization.open_weights(self.files, paths)
+        return SafetensorsWeights(self.files, paths)
 
     def _read_tokenizer(self, vocab_size: int) -> TextAssets:
         return load_tokenizer(self.files)
@@ -97,12 +102,15 @@ class HuggingFaceCheckpoint(Checkpoint):
         for filename in _GENERATION_CONFIG, *TOKENIZER_FILES:
             self.files.find(filename)
 
-    def _group_sizes(self) -> set[int] | None:
-        config = self.read_config()
-        try:
-            return read_group_sizes(config)
-        except NanoserveError as error:
-            raise self.files.fault(f"config.json: {error}", error.reason) from None
+    def _fetch_weights(self) -> list[Path]:
+        paths = weight_files(self.files)
+        if self._quantization() is None:
+            self._quantization_in_own_file = quantization_in_own_file(self.files, paths)
+        return paths
+
+    def _quantization(self) -> StoredQuantization | None:
+        in_config = quantization_in_config(self.files, self.read_config())
+        return in_config or self._quantization_in_own_file
 
     def _generation_config(self) -> dict[str, Any]:
         if self.files.read_text(_GENERATION_CONFIG) is None:

@@ -22,6 +22,9 @@ class RandomWeights(Weights):
     def stored_dtype(self) -> torch.dtype:
         return torch.bfloat16
 
+    def stored_bytes(self) -> int:
+        return 0
+
     def expect_dtype(self, dtype: torch.dtype) -> None:
         """Every type can hold these values."""
 

@@ -1,6 +1,8 @@
 """Reads floating-point tensors from safetensors files."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +18,7 @@ from nanoserve.worker.loading.model_files import ModelFiles
 from nanoserve.worker.loading.readers.file_digests import digest_files
 from nanoserve.worker.loading.weights import Weights
 
-_FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 # Tensors that a model may leave unread.
 _HARMLESS = (
     # Buffers that older versions of transformers saved, and that follow from the config.
@@ -25,9 +27,14 @@ _HARMLESS = (
     # Modules that play no part in generating text.
     r"(^|\.)(vision_tower|multi_modal_projector|v_head)\.",
     # Scales for activations and the KV cache, which we compute at run time, and packed shapes.
-    r"\.(input_scale|input_zero_point|k_scale|v_scale|kv_scale|weight_shape)$",
+    r"\.(input|output|activation|q|k|v|kv)_(scale|global_scale|zero_point)$",
+    r"\.weight_shape$",
 )
 _HARMLESS_IF_ZERO = r"\.(bias|weight_zero_point)$"
+# Closing a file unmaps the pages that were read, which keeps the peak memory low. But opening it
+# again parses its header, which lists 75,000 tensors for some quantized MoE models. So a file stays
+# open until this many bytes have been read for each tensor in it.
+_BYTES_PER_HEADER_ENTRY = 4096
 
 
 class SafetensorsWeights(Weights):
@@ -41,15 +48,18 @@ class SafetensorsWeights(Weights):
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._names_read: set[str] = set()
         self._expected_dtype = torch.float32
+        self._open_files: dict[Path, Any] = {}
+        self._bytes_until_closing: dict[Path, int] = {}
         with self._naming_file_errors("its weights"):
             self._file_states = {path: file_state(path) for path in paths}
         for path in paths:
-            with self._open(path) as file:
+            with self._naming_file_errors(path.name), safe_open(path, framework="pt") as file:
                 for name in file.keys():  # noqa: SIM118  (the file is not iterable)
                     stored = file.get_slice(name)
                     self._paths[name] = path
                     self._types[name] = stored.get_dtype()
                     self.shapes[name] = tuple(stored.get_shape())
+        self._tensor_counts = Counter(self._paths.values())
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
@@ -57,9 +67,14 @@ class SafetensorsWeights(Weights):
     def stored_dtype(self) -> torch.dtype:
         """The type of the first floating-point matrix."""
         for name, stored_type in self._types.items():
-            if len(self.shapes[name]) == 2 and stored_type in _FLOAT_TYPES:
-                return _FLOAT_TYPES[stored_type]
+            if len(self.shapes[name]) == 2 and stored_type in FLOAT_TYPES:
+                return FLOAT_TYPES[stored_type]
         return torch.bfloat16
+
+    def stored_bytes(self) -> int:
+        harmless = re.compile("|".join(_HARMLESS))
+        names = [name for name in self.shapes if not harmless.search(name)]
+        return sum(math.prod(self.shapes[name]) * _bits(self._types[name]) for name in names) // 8
 
     def expect_dtype(self, dtype: torch.dtype) -> None:
         self._expected_dtype = dtype
@@ -70,7 +85,7 @@ class SafetensorsWeights(Weights):
         shape: tuple[int, ...],
         part: range,
         dim: int = 0,
-        types: Collection[str] = _FLOAT_TYPES,
+        types: Collection[str] = FLOAT_TYPES,
     ) -> Tensor:
         """The result may be a view of the mapped file, which stays mapped while it is in use."""
         if name not in self.shapes:
@@ -82,9 +97,9 @@ class SafetensorsWeights(Weights):
         if self.shapes[name] != shape:
             problem = f"{where} is {list(self.shapes[name])}; config.json implies {list(shape)}"
             raise self._files.fault(problem)
-        with self._open(self._paths[name]) as file:
-            index = (slice(None),) * dim + (slice(part.start, part.stop),)
-            tensor: Tensor = file.get_slice(name)[index] if shape else file.get_tensor(name)
+        tensor = self._load(name)
+        if shape:
+            tensor = tensor[(slice(None),) * dim + (slice(part.start, part.stop),)]
         self._check_values(name, tensor)
         self._names_read.add(name)
         return tensor
@@ -97,9 +112,10 @@ class SafetensorsWeights(Weights):
                 continue
             if any(re.search(pattern, name) for pattern in (*_HARMLESS, *ignored)):
                 continue
-            if re.search(_HARMLESS_IF_ZERO, name) and self._is_zero(name):
+            if re.search(_HARMLESS_IF_ZERO, name) and not self._load(name).float().any():
                 continue
             unused.append(name)
+        self._open_files.clear()
         if unused:
             others = f", nor {len(unused) - 1:,} more" if len(unused) > 1 else ""
             problem = f"is not used by the model that config.json describes{others}"
@@ -114,12 +130,29 @@ class SafetensorsWeights(Weights):
             raise self._files.fault(f"{changed[0].name} changed while it was being loaded")
         return digest
 
-    def _is_zero(self, name: str) -> bool:
-        with self._open(self._paths[name]) as file:
-            return not file.get_tensor(name).any()
+    def _load(self, name: str) -> Tensor:
+        """Returns a view of the mapped file. Only the pages that are then used are read."""
+        path = self._paths[name]
+        with self._naming_file_errors(path.name):
+            if path not in self._open_files:
+                self._open_files[path] = safe_open(path, framework="pt")
+                allowance = self._tensor_counts[path] * _BYTES_PER_HEADER_ENTRY
+                self._bytes_until_closing[path] = allowance
+            tensor: Tensor = self._open_files[path].get_tensor(name)
+        self._bytes_until_closing[path] -= tensor.nbytes
+        if self._bytes_until_closing[path] < 0:
+            del self._open_files[path]
+        return tensor
 
     def _check_values(self, name: str, tensor: Tensor) -> None:
-        if not tensor.is_floating_point() or tensor.numel() == 0:
+        if tensor.numel() == 0:
+            return
+        if tensor.dtype == torch.float8_e4m3fn:
+            # This type has no infinity, and its two NaNs are the bytes 0x7F and 0xFF.
+            if tensor.view(torch.int8).max() == 0x7F or tensor.view(torch.uint8).max() == 0xFF:
+                raise self._tensor_fault(name, "holds a value that is not finite")
+            return
+        if tensor.dtype not in FLOAT_TYPES.values():
             return
         extremes = torch.stack(tensor.aminmax())  # a NaN anywhere makes both NaN
         if not extremes.isfinite().all():
@@ -133,13 +166,14 @@ class SafetensorsWeights(Weights):
         return self._files.fault(f"{self._paths[name].name}: {quote(name)} {problem}")
 
     @contextmanager
-    def _open(self, path: Path) -> Iterator[Any]:
-        with self._naming_file_errors(path.name), safe_open(path, framework="pt") as file:
-            yield file
-
-    @contextmanager
     def _naming_file_errors(self, what: str) -> Iterator[None]:
         try:
             yield
         except (SafetensorError, OSError) as error:
             raise self._files.fault(f"cannot read {what}: {first_line(error)}") from error
+
+
+def _bits(stored_type: str) -> int:
+    """The width is the first number in a type's name, such as F8_E4M3. Only BOOL has none."""
+    number = re.search(r"\d+", stored_type)
+    return int(number[0]) if number else 8
