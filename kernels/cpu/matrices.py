@@ -1,6 +1,7 @@
 """Packs weights into the layouts that the C++ kernels read. matmul/panels.h defines them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -74,8 +75,9 @@ class MatrixPacker:
 
     def _pack_blocks(self, weight: QuantizedWeight) -> Arguments:
         """matmul/blocks.h describes this layout. C++ writes the codes, and this the factors."""
-        factors = weight.scales + weight.offsets
-        levels = [_by_blocks(factor, weight.columns) for factor in factors]
+        scales = _levels(weight.scales, weight.columns)
+        offsets = _levels(weight.offsets, weight.columns)
+        levels = scales + offsets
         level_bytes = [level.view(torch.uint8).flatten(2) for level in levels]
         factor_section = torch.cat(level_bytes, dim=2)
         num_panels, num_blocks, num_used_bytes = factor_section.shape
@@ -98,8 +100,8 @@ class MatrixPacker:
             bits=weight.bits,
             group_size=_BLOCK_INPUTS // max(counts),
             level_words=torch.tensor(level_words),
-            num_scale_levels=len(weight.scales),
-            num_offset_levels=len(weight.offsets),
+            num_scale_levels=len(scales),
+            num_offset_levels=len(offsets),
             factor_bytes=factor_bytes,
         )
 
@@ -134,6 +136,16 @@ def _unsigned_codes(weight: QuantizedWeight) -> tuple[Tensor, Arguments]:
         codes = codes + zero_code
         fields["zero_code"] = zero_code
     return codes, fields
+
+
+def _levels(factors: Sequence[Factor], columns: int) -> list[Tensor]:
+    """Lays out the factors by blocks. Of two levels, the first has one value for each block."""
+    levels = [_by_blocks(factor, columns) for factor in factors]
+    levels.sort(key=lambda level: level.shape[2])
+    if len(levels) < 2 or levels[0].shape[2] == 1:
+        return levels
+    coarse, fine = (level.float() for level in levels)
+    return [coarse.repeat_interleave(fine.shape[2] // coarse.shape[2], dim=2) * fine]
 
 
 def _by_blocks(factor: Factor, columns: int) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 from benchmarks.inner_loops import read_inner_loops
 from nanoserve.kernels.interface import AttentionHeads
 from tests.kernels import test_cpu_kernels as checks
+from tests.kernels import test_quantized as quantized_checks
 from tests.kernels import test_sampling as sampling_checks
 from tests.kernels.emulator import EmulatedLibrary, build_server
 from tests.support.local import ROOT, run
@@ -77,6 +78,8 @@ def check_kernels(emulator, folder, name):
         kernels = with_threads(3)
         checks.test_int8_linear_and_embed(kernels, (100, 257, 96))
         checks.test_int8_quantization_error_is_local_and_never_saturates(kernels)
+        for form in "Q4_K", "Q5_1", "Q6_K", "IQ4_XS", "NVFP4", "8 bits by 16", "FP8 by 128":
+            quantized_checks.check_values(kernels, form, 33, 300)
         for dtype in torch.float32, torch.bfloat16, torch.float16:
             checks.test_linear(kernels, dtype, 33, 31)
             checks.test_embed_reads_the_packed_matrix_exactly(kernels, dtype)
@@ -143,6 +146,7 @@ def test_inner_loops_use_their_instructions_and_do_not_spill(
     assert [str(loop) for loop in loops if loop.num_spills] == []
     expected = {
         "Int8Microkernel": int8_instruction,
+        "GroupedMicrokernel": int8_instruction,
         "FloatFormat<Float16>": "fcvtl" if is_arm else "vcvtph2ps",
         # GCC has been known to delete prefetches without a word.
         "score_tile": "prfm" if is_arm else "prefetch",

@@ -23,23 +23,26 @@ def shuffled(weight):
     return replace(weight, input_order=torch.randperm(weight.columns).int())
 
 
+def check_values(kernels, form, outputs, inputs):
+    weight = random_form(form, outputs, inputs)
+    values = dequantize(weight)
+    bias = torch.randn(outputs)
+    x = lossless_activations(26, inputs)
+    exact = x.double() @ values.double().T + bias
+    # Scales and offsets cancel, so the error is relative to the largest term of each output.
+    largest_terms = x.abs().amax(1, keepdim=True) * values.abs().amax() + bias.abs()
+    bound = largest_terms * (inputs + 1) * 2**-22
+    matrix = kernels.pack(weight, bias)
+    for rows in slice(None), slice(1):  # A single row has a microkernel of its own.
+        assert ((kernels.linear(x[rows], matrix) - exact[rows]).abs() <= bound[rows]).all()
+    assert_close(kernels.embed(ints(range(outputs)), matrix, 0), values, rtol=2**-22, atol=0)
+
+
 @every_form
 def test_linear_and_embed_keep_every_value(kernels, form):
     for outputs, inputs in (1, 1), (33, 45), (70, 600):
-        weight = random_form(form, outputs, inputs)
-        values = dequantize(weight)
-        bias = torch.randn(outputs)
-        x = lossless_activations(26, inputs)
-        exact = x.double() @ values.double().T + bias
-        # Scales and offsets cancel, so the error is relative to the largest term of each output.
-        largest_terms = x.abs().amax(1, keepdim=True) * values.abs().amax() + bias.abs()
         for backend in REFERENCE, kernels:
-            matrix = backend.pack(weight, bias)
-            whole = backend.linear(x, matrix)
-            assert ((whole - exact).abs() <= largest_terms * (inputs + 1) * 2**-22).all()
-            assert_close(
-                backend.embed(ints(range(outputs)), matrix, 0), values, rtol=2**-22, atol=0
-            )
+            check_values(backend, form, outputs, inputs)
 
 
 @every_form

@@ -11,7 +11,6 @@ struct Portable {
   // Tile shapes. A tile has at most this many rows, and is as wide as the registers allow.
   static constexpr int kFloatTileRows = 6;
   static constexpr int kInt8TileRows = 3;
-  static constexpr int kGroupedTileRows = 6;
   static constexpr int kAttentionTileRows = 6;
   // The registers that a step needs for its own use, besides the sums and the weights. The portable
   // code needs more than these, but narrower tiles would cost it more than its spills do.

@@ -5,14 +5,15 @@
 
 // Multiplies a tile of rows by a strip of unpacked blocks, and scales the sum over each group.
 struct Fp8Microkernel : FloatMicrokernel<Float16> {
-  // One panel's block.
+  static constexpr int kTileRows = std::min(Isa::kFloatTileRows, 6);
+
+  // One panel's block, unpacked.
   struct alignas(64) Block {
-    Float16 values[kBlockInputs][kPanelOutputs];  // The codes, divided by kFp8InFloat16.
-    LaneValues scales[2 * kBlockChunks];
+    LaneValues scales[2 * kBlockChunks];          // They are multiplied by kFp8InFloat16.
+    Float16 values[kBlockInputs][kPanelOutputs];  // They are the codes, divided by it.
 
     float value(int64_t input, int64_t group, int64_t lane) const {
-      const Vec codes = load(values[input] + lane / kLanes * kLanes) * kFp8InFloat16;
-      return codes[lane % kLanes] * scales[group][lane];
+      return load(values[input] + lane / kLanes * kLanes)[lane % kLanes] * scales[group][lane];
     }
   };
 
@@ -20,33 +21,39 @@ struct Fp8Microkernel : FloatMicrokernel<Float16> {
   // are kPairOutputs floats long.
   template <int Rows, int Vectors>
   static void accumulate(const PackedMatrix& matrix, const Chunk* x, BlockStrip<Block> strip,
-                         float* out) {
-    const int64_t num_inputs = strip.num_chunks * kChunkInputs;
-    const int64_t inputs_per_scale = std::min(matrix.group_size, kChunkInputs);
-    for (int64_t first = 0; first < num_inputs; first += matrix.group_size) {
-      const int64_t end = std::min(first + matrix.group_size, num_inputs);
-      multiply<Rows, Vectors>(x, strip, first, end, first / inputs_per_scale, out);
-    }
+                         Prefetcher& ahead, float* out) {
+    multiply<Rows, Vectors>(x, strip, std::min(matrix.group_size, kChunkInputs), ahead, out);
   }
 
  private:
-  // Adds the products of the inputs from `first` to `end`, which have one scale.
+  // Each group's sum starts from zero, so the processor can work on several groups at once.
   template <int Rows, int Vectors>
   [[gnu::flatten, gnu::noinline]] static void multiply(const Chunk* chunks,
                                                        const BlockStrip<Block> strip,
-                                                       uint64_t first, uint64_t end, int64_t group,
+                                                       uint64_t group_size, Prefetcher& ahead,
                                                        float* out) {
-    Tile<Float16, Rows, Vectors> tile;
+    constexpr int kInputsPerIteration = Rows <= 2 ? 8 : 1;  // Larger tiles would spill.
+    const uint64_t num_inputs = strip.num_chunks * kChunkInputs;
+    for (uint64_t first = 0, group = 0; first < num_inputs; first += group_size, ++group) {
+      if (first % kChunkInputs == 0) ahead.advance_one_chunk();
+      const float* x = chunks[first / kChunkInputs * Rows].values + first % kChunkInputs;
+      const Float16* values = strip.blocks->values[first] + strip.first_lane;
+      Tile<Float16, Rows, Vectors> tile;
 #pragma GCC unroll 1
-    for (uint64_t input = first; input < end; ++input) {
-      const float* x = opaque(chunks[input / kChunkInputs * Rows].values + input % kChunkInputs);
-      tile.accumulate([&](int row) { return x + row * kChunkInputs; },
-                      [&](int v) { return strip.block_of(v).values[input] + strip.lane_of(v); });
+      for (const float* end = x + group_size; x < end;) {
+        unroll<kInputsPerIteration>([&](int) {
+          tile.accumulate([&](int row) { return x + row * kChunkInputs; },
+                          [&](int v) { return strip.of_vector(values, v); });
+          ++x;
+          values += kPanelOutputs;
+        });
+      }
+      const float* scales = strip.blocks->scales[group] + strip.first_lane;
+      out = opaque(out);
+      tile.for_each_sum([&](int row, int v, Vec sum) {
+        float* total = out + row * kPairOutputs + v * kLanes;
+        store(total, multiply_add(sum, load(strip.of_vector(scales, v)), load(total)));
+      });
     }
-    tile.for_each_sum([&](int row, int v, Vec sum) {
-      const Vec scale = load(strip.block_of(v).scales[group] + strip.lane_of(v));
-      float* total = out + row * kPairOutputs + v * kLanes;
-      store(total, multiply_add(sum * kFp8InFloat16, scale, load(total)));
-    });
   }
 };

@@ -40,6 +40,9 @@ struct BlockLayout {
          factor_bytes)
 
   const FactorLevel* levels() const { return reinterpret_cast<const FactorLevel*>(level_words); }
+
+  // Where Isa::dot_int8 takes signed weights, codes that may exceed 127 are moved down by 128.
+  uint8_t shift() const { return max_code > 127 ? 128 - Isa::kWeightOffset : 0; }
 };
 
 // A weight matrix in the packed layout. matrices.py fills it in.
@@ -96,6 +99,18 @@ struct Prefetcher {
     prefetch(address + half_bytes);
     address += stride;
   }
+
+  // Takes a step that covers several cache lines, in one half only.
+  template <int Lines>
+  void long_step() {
+    unroll<Lines>([&](int line) { prefetch(address + line * kCacheLineBytes); });
+    address += stride;
+  }
+
+  void advance_one_chunk() {
+#pragma GCC unroll 1
+    for (int64_t index = 0; index < steps_per_chunk; ++index) step();
+  }
 };
 
 // The weights of some of a pair's outputs: both panels, one panel, or a part of one. A microkernel
@@ -144,6 +159,11 @@ struct BlockStrip {
   int64_t first_lane;  // It is 0 if the strip is as wide as a panel or wider.
   int64_t num_chunks;
 
-  const Block& block_of(uint64_t v) const { return blocks[v * kLanes / kPanelOutputs]; }
-  int64_t lane_of(uint64_t v) const { return first_lane + v * kLanes % kPanelOutputs; }
+  // `first` points into a block, at the strip's first lane of an array with one T for each lane.
+  // This returns the same place for the vector `v`, which may be in the next block.
+  template <class T>
+  static const T* of_vector(const T* first, uint64_t v) {
+    const uint64_t half = v * kLanes / kPanelOutputs;
+    return first + half * (sizeof(Block) / sizeof(T)) + v * kLanes % kPanelOutputs;
+  }
 };
