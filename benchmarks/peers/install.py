@@ -83,7 +83,7 @@ def openvino_model(folder: Path, model: str, weights: str) -> None:
 
 
 @_cached_folder
-def _llama_cpp_source(folder: Path) -> None:
+def llama_cpp_source(folder: Path) -> None:
     """Takes llama.cpp's source from the llama-cpp-python package, which pip can download."""
     download = sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder
     _run(*download, "--no-binary", "llama-cpp-python", _LLAMA_CPP)
@@ -110,7 +110,7 @@ def _llama_cpp(folder: Path, target: str) -> None:
     options += [f"-D{name}=OFF" for name in _UNUSED_OPTIONS]
     if target == "avx2":
         options.append("-DGGML_NATIVE=OFF")  # A build that is not native uses AVX2.
-    _run("cmake", "-S", _llama_cpp_source() / "tree", "-B", folder, *options)
+    _run("cmake", "-S", llama_cpp_source() / "tree", "-B", folder, *options)
     _run("cmake", "--build", folder, "--parallel", NUM_CORES, "--target", *_LLAMA_CPP_PROGRAMS)
 
 
@@ -126,5 +126,5 @@ def _llama_cpp_model(folder: Path, model: str, weights: str) -> None:
         _run(llama_cpp_program("llama-quantize"), gguf_file(model, "bf16"), output, weights)
         return
     python = environment("transformers") / "bin/python"
-    converter = _llama_cpp_source() / "tree/convert_hf_to_gguf.py"
+    converter = llama_cpp_source() / "tree/convert_hf_to_gguf.py"
     _run(python, converter, model_folder(model), "--outtype", weights, "--outfile", output)

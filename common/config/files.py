@@ -32,6 +32,12 @@ def find_folder(name: str) -> Path | None:
     return Path(path) if os.path.isdir(path) else None  # noqa: PTH112
 
 
+def find_path(name: str) -> Path | None:
+    """Like `find_folder`, for a setting that may also name a file."""
+    path = os.path.expanduser(name)  # noqa: PTH111
+    return Path(path) if os.path.isfile(path) else find_folder(name)  # noqa: PTH113
+
+
 def decode_text(data: bytes) -> str:
     return data.decode(json.detect_encoding(data))
 

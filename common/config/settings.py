@@ -46,7 +46,8 @@ class Settings:
         "",
         str,
         _ROUTER_AND_WORKER,
-        "The name of a model on the Hugging Face Hub, or the path of a local model folder.",
+        "The name of a model on the Hugging Face Hub, or the path of a local model folder or GGUF "
+        "file. A tag, as in OWNER/REPO:Q4_K_M, chooses among several GGUF files.",
     )
     revision: str | None = _setting(
         None,
@@ -90,8 +91,8 @@ class Settings:
         "safetensors",
         str,
         _ROUTER_AND_WORKER,
-        "How weights are loaded. dummy uses random weights and needs only config.json, which is "
-        "useful for measuring speed.",
+        "How weights are loaded. The default reads the model's files, GGUF too. dummy uses random "
+        "weights and needs only config.json, which is useful for measuring speed.",
         choices=("safetensors", "dummy"),
     )
     lora_dir: str | None = _setting(

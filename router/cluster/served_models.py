@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nanoserve.common.cluster.fingerprint import without_adapter
-from nanoserve.common.config.files import find_folder
+from nanoserve.common.config.files import find_path
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.protos.worker_pb2 import Capabilities, ModelSource, TextAssets
@@ -24,7 +24,7 @@ from nanoserve.router.text.pipeline import TextOptions, TextPipeline
 if TYPE_CHECKING:
     from nanoserve.router.cluster.scheduler_link import SchedulerLink
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:.+)?")  # A tag chooses a GGUF file.
 # After its first link is ready, a new router waits this long for the others before it picks.
 _FIRST_CHOICE_SECONDS = 1
 
@@ -230,6 +230,6 @@ class ServedModels:
 
 def _source_of(settings: Settings) -> ModelSource:
     """Returns the source that a worker on this host would report, given the router's settings."""
-    if folder := find_folder(settings.model):
-        return ModelSource(name=str(folder.resolve()))
+    if path := find_path(settings.model):
+        return ModelSource(name=str(path.resolve()))
     return ModelSource(name=settings.model, revision=settings.revision or "")

@@ -21,7 +21,8 @@ class Hub(ThreadingHTTPServer):
     def push(self, folder):
         """Moves `main` to that folder's files."""
         self.main = hashlib.sha1(str(folder).encode()).hexdigest()
-        self.commits[self.main] = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+        paths = [path for path in Path(folder).rglob("*") if path.is_file()]
+        self.commits[self.main] = {str(p.relative_to(folder)): p.read_bytes() for p in paths}
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -23,6 +23,7 @@ class Checkpoint(Protocol):
     """
 
     files: ModelFiles
+    config_name: str = "config.json"  # the file to name in an error about the config
 
     def read_config(self) -> dict[str, Any]:
         """The model's config, with the keys of transformers' config.json."""

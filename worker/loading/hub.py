@@ -1,10 +1,13 @@
 """One commit of a model on the Hugging Face hub, read through the local cache."""
 
-from contextlib import suppress
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 
@@ -18,21 +21,39 @@ class HubSnapshot:
     def __init__(self, name: str, revision: str | None) -> None:
         self._name = name
         try:
-            config = self._download("config.json", revision)
+            self._folder = self._resolve(revision)
         except Exception as error:  # the hub's own, its HTTP client's, or the disk's
-            message = f"model {quote(name)} is not a folder, nor to be had from the hub"
+            kind = "file" if name.lower().endswith(".gguf") else "folder"
+            message = f"model {quote(name)} is not a {kind}, nor to be had from the hub"
             raise NanoserveError(Reason.UNKNOWN_MODEL, f"{message}: {_cause(error)}") from error
-        if config is None:
-            message = f"model {quote(name)}: the hub has no such model, or no config.json in it"
-            raise NanoserveError(Reason.UNKNOWN_MODEL, message)
-        self.commit = config.parent.name
+        self.commit = self._folder.name
         # The hub's cache notes a missing file itself, but not when a mirror answered.
         self._absent: set[str] = set()
-        # The commit's file names, if `hf download` has left them in the cache.
-        self._listing: set[str] | None = None
-        with suppress(errors.CachedRepoTreeNotFoundError):
-            tree = hub.get_cached_repo_tree(name, revision=self.commit)
-            self._listing = {entry.path for entry in tree}
+        # The commit's file names, if `hf download` or `list_files` has left them in the cache.
+        self._listing = self._cached_listing()
+
+    def may_have_any(self, filenames: Sequence[str]) -> bool:
+        """False only if the commit is known to lack all these files. It downloads none of them."""
+        if self._listing is not None:
+            return not self._listing.isdisjoint(filenames)
+        if any((self._folder / filename).is_file() for filename in filenames):
+            return True
+        try:
+            return not constants.is_offline_mode() and any(map(self._exists, filenames))
+        except Exception:  # `find` reports the cause, once the file is needed.
+            return True
+
+    def list_files(self) -> list[str]:
+        """The paths of the commit's files. In offline mode, the cache may be all that is known."""
+        if self._listing is None and constants.is_offline_mode():
+            cached = (path for path in self._folder.rglob("*") if path.is_file())
+            return sorted(path.relative_to(self._folder).as_posix() for path in cached)
+        if self._listing is None:
+            try:
+                self._listing = self._fetch_listing()
+            except Exception as error:
+                raise self._fetch_error("the list of its files", error) from error
+        return sorted(self._listing)
 
     def find(self, filename: str) -> Path | None:
         """Returns None only if the commit has no such file, and raises if that cannot be told."""
@@ -44,13 +65,57 @@ class HubSnapshot:
         except Exception as error:
             if self._listing is None and constants.is_offline_mode():
                 return None  # by that setting, the user says that the cache is all there is
-            message = f"model {quote(self._name)}: cannot fetch {filename}: {_cause(error)}"
-            if self._listing is None:
-                message += "; if the cache has all the model's files, set HF_HUB_OFFLINE=1"
-            raise NanoserveError(Reason.BAD_CHECKPOINT, message) from error
+            shown_name = filename if filename.isprintable() else quote(filename)
+            raise self._fetch_error(shown_name, error) from error
         if path is None:
             self._absent.add(filename)
         return path
+
+    def _fetch_error(self, subject: str, error: Exception) -> NanoserveError:
+        message = f"model {quote(self._name)}: cannot fetch {subject}: {_cause(error)}"
+        if self._listing is None:
+            message += "; if the cache has all the model's files, set HF_HUB_OFFLINE=1"
+        return NanoserveError(Reason.BAD_CHECKPOINT, message)
+
+    def _resolve(self, revision: str | None) -> Path:
+        """Returns the commit's folder in the cache. GGUF repositories may have no config.json."""
+        with suppress(errors.LocalEntryNotFoundError):
+            cached = self._find_snapshot(revision, local_files_only=True)
+            if any(cached.rglob("*.gguf")):
+                return cached
+        if config := self._download("config.json", revision):
+            return config.parent
+        return self._find_snapshot(revision)
+
+    def _find_snapshot(self, revision: str | None, local_files_only: bool = False) -> Path:
+        """Downloads no file, but leaves the revision's commit and its listing in the cache."""
+        with _quietly():
+            folder = hub.snapshot_download(
+                self._name, revision=revision, allow_patterns=[], local_files_only=local_files_only
+            )
+        return Path(folder)
+
+    def _fetch_listing(self) -> set[str]:
+        """Leaves the listing in the cache too, so that the next start needs no network."""
+        self._find_snapshot(self.commit)
+        # That call hides a failure if it has the commit's folder. Asking again gives the cause.
+        return self._cached_listing() or set(hub.list_repo_files(self._name, revision=self.commit))
+
+    def _cached_listing(self) -> set[str] | None:
+        try:
+            tree = hub.get_cached_repo_tree(self._name, revision=self.commit)
+        except errors.CachedRepoTreeNotFoundError:
+            return None
+        return {entry.path for entry in tree}
+
+    def _exists(self, filename: str) -> bool:
+        try:
+            hub.get_hf_file_metadata(hub.hf_hub_url(self._name, filename, revision=self.commit))
+        except errors.HfHubHTTPError as error:
+            if _http_status(error) == 404:
+                return False
+            raise
+        return True
 
     def _download(self, filename: str, revision: str | None) -> Path | None:
         try:
@@ -64,6 +129,19 @@ class HubSnapshot:
             raise
         # Anything else is the cache's note that the hub has no such file.
         return Path(cached) if isinstance(cached, str) else None
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hides the library's progress bars, and its warning that a download has no files."""
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with disable_progress_bars():
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def _http_status(error: BaseException) -> int | None:

@@ -130,7 +130,7 @@ def weight_files(files: ModelFiles) -> list[Path]:
         return [single]
     index = files.read_json(_WEIGHT_INDEX)
     if not index:
-        raise files.fault(f"{_WEIGHTS} is missing; only safetensors weights can be loaded")
+        raise files.fault(f"{_WEIGHTS} is missing; only safetensors and GGUF files can be loaded")
     file_of = index.get("weight_map")
     if not isinstance(file_of, dict) or not all(isinstance(name, str) for name in file_of.values()):
         raise files.fault(f"{_WEIGHT_INDEX} has no weight_map from tensors to files")

@@ -1,10 +1,11 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nanoserve.common.config.files import find_folder, read_text_file
+from nanoserve.common.config.files import find_folder, find_path, read_text_file
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.protos.worker_pb2 import ModelSource
 
@@ -17,19 +18,30 @@ class ModelFiles:
 
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.name = model
-        self._folder = find_folder(model)
+        self.filename: str | None = None  # set if `model` is the path of a file
+        self.tag = ""  # the end of OWNER/REPO:TAG or of FOLDER:TAG
+        self._folder = None
         self._snapshot = None
         self._texts: dict[str, str | None] = {}
-        if self._folder is None:
+        location = model
+        if not find_path(model):
+            location, _, self.tag = model.partition(":")
+        path = find_folder(location) if self.tag else find_path(location)
+        if path is None:
             from nanoserve.worker.loading.hub import HubSnapshot  # slow to import
 
-            self._snapshot = HubSnapshot(model, revision)
+            self._snapshot = HubSnapshot(location, revision)
             commit = self._snapshot.commit
             self.source = ModelSource(name=model, revision=revision or "", commit=commit)
         elif revision is None:
-            self.source = ModelSource(name=str(self._folder.resolve()))
+            self._folder = path
+            if path.is_file():
+                self._folder = path.parent
+                self.filename = path.name
+            self.source = ModelSource(name=model if self.tag else str(path.resolve()))
         else:
-            message = f"revision applies to hub models, and {quote(model)} is a folder"
+            kind = "file" if path.is_file() else "folder"
+            message = f"revision applies to hub models, and {quote(model)} is a {kind}"
             raise NanoserveError(Reason.INVALID_SETTING, message)
 
     @property
@@ -43,8 +55,24 @@ class ModelFiles:
         path = self._folder / filename
         # This happens when a hub snapshot is copied without its blobs.
         if path.is_symlink() and not path.exists():
-            raise self.fault(f"{filename} is a link to a file that is missing")
+            raise self.fault(f"{quote(filename)} is a link to a file that is missing")
         return path if path.is_file() else None
+
+    def may_have_any(self, filenames: Sequence[str]) -> bool:
+        """False only if all these files are known to be missing. It downloads none of them."""
+        if self._snapshot:
+            return self._snapshot.may_have_any(filenames)
+        return any(map(self.find, filenames))
+
+    def list_files(self) -> list[str]:
+        """The names at the top of a folder, or the paths of all the files in a repository."""
+        if self._snapshot:
+            return self._snapshot.list_files()
+        assert self._folder is not None
+        try:
+            return sorted(path.name for path in self._folder.iterdir() if not path.is_dir())
+        except OSError as error:
+            raise self.fault(f"cannot list its files: {first_line(error)}") from error
 
     def require(self, filename: str) -> Path:
         path = self.find(filename)

@@ -63,11 +63,19 @@ def read_rope(
         scaling["truncate"] = read(parameters, "truncate", bool, True)
     if kind == "longrope":
         for name in "short_factor", "long_factor":
-            factors = read(parameters, name, list)
-            if len(factors) != rotary_size // 2:
-                refuse(name, f"a list of {rotary_size // 2} numbers", factors)
-            scaling[name] = [read({name: factor}, name, float) for factor in factors]
+            scaling[name] = _read_factors(parameters, name, rotary_size // 2)
+    # This key is our own. A GGUF file stores a divisor for each frequency, under any type.
+    if "frequency_factors" in parameters:
+        factors = _read_factors(parameters, "frequency_factors", rotary_size // 2)
+        scaling["frequency_factors"] = factors
     return Rope(kind, read(parameters, "rope_theta", float, 10000.0), scaling, fraction)
+
+
+def _read_factors(parameters: RawConfig, name: str, count: int) -> list[float]:
+    factors = read(parameters, name, list)
+    if len(factors) != count:
+        refuse(name, f"a list of {count} numbers", factors)
+    return [read({name: factor}, name, float) for factor in factors]
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ mathematics. Activations are [tokens, features], with all the sequences of a ste
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from nanoserve.kernels.interface import Activation, AttentionParams, Batch, LoraWeights, NormParams
-from nanoserve.kernels.quantized import dequantize
+from nanoserve.kernels.quantized import ROWS_PER_CHUNK, Weight, dequantize
 from nanoserve.worker.distributed.shards import Shard, shard_heads
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.kv_cache import FullAttentionSpec, SlidingWindowSpec
@@ -192,9 +192,10 @@ class Vocabulary:
         hidden = Shard.whole(config.hidden_size)
         tables = [parts.matrix(name, self._tokens, hidden) for name in names]
         # As in transformers, two stored tables that differ stay apart whatever the config says.
-        is_tied = config.tied_embeddings and (
-            len(tables) == 1 or torch.equal(dequantize(tables[0]), dequantize(tables[1]))
-        )
+        is_tied = config.tied_embeddings and (len(tables) == 1 or _have_equal_values(*tables))
+        embedding_table = _with_inputs_in_order(tables[0], parts.dtype)
+        # A tied LM head takes the same form on every stage, so that stages change no result.
+        tables = [embedding_table] if is_tied else [embedding_table, tables[-1]]
 
         if group.is_first_stage:
             self._embedding = parts.pack(tables[0])
@@ -216,3 +217,26 @@ class Vocabulary:
         """Returns [tokens, vocabulary] on the rank that samples, and None on the others."""
         own_columns = self._kernels.linear(hidden, self._lm_head)
         return self._group.gather_columns(own_columns, self._tokens.total)
+
+
+def _have_equal_values(first: Weight, second: Weight) -> bool:
+    return all(map(torch.equal, _dequantized_chunks(first), _dequantized_chunks(second)))
+
+
+def _with_inputs_in_order(table: Weight, dtype: torch.dtype) -> Weight:
+    """Dequantizes a table whose columns are permuted, because `embed` cannot look up its rows."""
+    if isinstance(table, Tensor) or table.input_order is None:
+        return table
+    values = torch.empty(table.outputs, table.inputs, dtype=dtype)
+    for rows, chunk in zip(values.split(ROWS_PER_CHUNK), _dequantized_chunks(table), strict=True):
+        rows.copy_(chunk)
+    return values
+
+
+def _dequantized_chunks(table: Weight) -> Iterator[Tensor]:
+    """Yields a few rows at a time, because a whole table in float32 can outweigh the model."""
+    if isinstance(table, Tensor):
+        yield from table.split(ROWS_PER_CHUNK)
+        return
+    for start in range(0, table.outputs, ROWS_PER_CHUNK):
+        yield dequantize(table.select_outputs(slice(start, start + ROWS_PER_CHUNK)))

@@ -86,7 +86,8 @@ def _naming_the_file(checkpoint: Checkpoint) -> Iterator[None]:
     try:
         yield
     except NanoserveError as error:
-        raise checkpoint.files.fault(f"config.json: {error}", error.reason) from error.__cause__
+        problem = f"{checkpoint.config_name}: {error}"
+        raise checkpoint.files.fault(problem, error.reason) from error.__cause__
 
 
 def _architecture(raw: RawConfig) -> str:

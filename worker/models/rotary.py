@@ -26,6 +26,13 @@ def rotation_table(rope: Rope, head_size: int, num_positions: int) -> Tensor:
 
 def _frequencies(rope: Rope, rotary_size: int, seq_len: int) -> tuple[Tensor, float]:
     """The angle per position of each pair of elements, and a factor for the whole table."""
+    frequencies, magnitude = _frequencies_of_type(rope, rotary_size, seq_len)
+    if divisors := rope.scaling.get("frequency_factors"):
+        frequencies = frequencies / torch.tensor(divisors)
+    return frequencies, magnitude
+
+
+def _frequencies_of_type(rope: Rope, rotary_size: int, seq_len: int) -> tuple[Tensor, float]:
     if rope.kind == "default":
         return 1.0 / rope.theta ** (torch.arange(0, rotary_size, 2).float() / rotary_size), 1.0
     # transformers' functions take their parameters from a config. Any class with RoPE will do.

@@ -1,0 +1,207 @@
+"""Reads a model's tensors from GGUF files."""
+
+import logging
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+
+from nanoserve.common.config.files import file_state
+from nanoserve.common.errors import NanoserveError, first_line, quote
+from nanoserve.kernels.quantized import QuantizedWeight, Weight
+from nanoserve.worker.loading.gguf.block_types import BLOCK_TYPES, Array
+from nanoserve.worker.loading.gguf.decoding import FLOAT_DTYPES, to_floats, to_quantized
+from nanoserve.worker.loading.gguf.header import GgufHeader, StoredTensor
+from nanoserve.worker.loading.gguf.rope import ROPE_TENSORS
+from nanoserve.worker.loading.gguf.tensor_names import TensorLocation, TensorNames
+from nanoserve.worker.loading.model_files import ModelFiles
+from nanoserve.worker.loading.readers.file_digests import digest_files
+from nanoserve.worker.loading.weights import Weights
+
+# Scales for activations and the KV cache, which we compute at run time.
+_RUN_TIME_SCALES = ".input_scale", ".k_scale", ".v_scale"
+
+log = logging.getLogger(__name__)
+
+
+class GgufWeights(Weights):
+    """Reads only the rows that a rank needs. Nothing is mapped, so no file stays resident."""
+
+    def __init__(self, files: ModelFiles, header: GgufHeader, names: TensorNames) -> None:
+        self._files = files
+        self._tensors = header.tensors
+        self._file_states = header.file_states
+        self._names = names
+        self._names_read = set(ROPE_TENSORS)  # The config has their values.
+        self._expected_dtype = torch.float32
+        types = {tensor.type for tensor in self._tensors.values()}
+        self.is_quantized = not types <= FLOAT_DTYPES.keys()
+        if widened := sorted(filter(None, map(_describe_widening, types))):
+            message = "model %s takes more memory than its file, because of widened types: %s"
+            log.warning(message, quote(files.name), ", ".join(widened))
+
+    def __contains__(self, name: str) -> bool:
+        return self._names.locate(name).name in self._tensors
+
+    def stored_dtype(self) -> torch.dtype:
+        """A quantized file does not say what its model's type was. Most were bfloat16."""
+        if self.is_quantized:
+            return torch.bfloat16
+        return FLOAT_DTYPES[self._tensors["token_embd.weight"].type]
+
+    def stored_bytes(self) -> int:
+        return sum(state.size for state in self._file_states.values())
+
+    def expect_dtype(self, dtype: torch.dtype) -> None:
+        self._expected_dtype = dtype
+
+    def read(self, name: str, shape: tuple[int, ...], part: range, dim: int = 0) -> Tensor:
+        tensor, location = self._find(name, shape)
+        rows = _stored_rows(location, part if dim == 0 else range(shape[0]))
+        if len(shape) == 1:
+            data = self._read_rows(tensor, np.arange(1))
+            values = to_floats(data, tensor.type, torch.float32)[0, torch.from_numpy(rows)]
+        else:
+            values = to_floats(self._read_rows(tensor, rows), tensor.type, self._expected_dtype)
+        if dim != 0:
+            values = values[:, part.start : part.stop]
+        self._check_values(tensor, values)
+        # The converter added in float32, so adding the shift again gives the file's exact value.
+        return values.float() - location.shift if location.shift else values
+
+    def read_matrix(self, name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
+        tensor, location = self._find(name, shape)
+        if tensor.type not in BLOCK_TYPES:
+            return super().read_matrix(name, shape, rows, columns)
+        data = self._read_rows(tensor, _stored_rows(location, rows))
+        # Only the blocks that hold some of the columns are unpacked.
+        block_size, block_bytes = gguf.GGML_QUANT_SIZES[tensor.type]
+        first_block = columns.start // block_size
+        end_block = -(-columns.stop // block_size)
+        data = data[:, first_block * block_bytes : end_block * block_bytes]
+        weight = to_quantized(data, tensor.type)
+        if tensor.type == gguf.GGMLQuantizationType.NVFP4:
+            weight = self._with_tensor_scale(weight, tensor, location)
+        self._check_factors(tensor, weight)
+        if len(columns) == weight.columns:
+            return weight
+        first_column = columns.start - first_block * block_size
+        return weight.select_inputs(range(first_column, first_column + len(columns)))
+
+    def check_all_used(self, layers_elsewhere: Collection[int], ignored: Collection[str]) -> None:
+        """`ignored` is about transformers' names for tensors that the converter drops."""
+        unused = []
+        for name in sorted(self._tensors.keys() - self._names_read):
+            layer = re.match(r"blk\.([0-9]{1,9})\.", name)
+            is_elsewhere = layer and int(layer[1]) in layers_elsewhere
+            if not is_elsewhere and not name.endswith(_RUN_TIME_SCALES):
+                unused.append(name)
+        if unused:
+            others = f", nor {len(unused) - 1:,} more" if len(unused) > 1 else ""
+            problem = f"is not used by the model that the metadata describes{others}"
+            advice = "no built-in family can run this model"
+            raise self._tensor_fault(self._tensors[unused[0]], f"{problem}; {advice}")
+
+    def digest(self) -> str:
+        states = self._file_states
+        try:
+            digest = digest_files(list(states))
+            changed = [path for path, state in states.items() if file_state(path) != state]
+        except OSError as error:
+            raise self._files.fault(f"cannot read its weights: {first_line(error)}") from error
+        if changed:
+            raise self._changed_fault(changed[0])
+        return digest
+
+    def _find(self, name: str, shape: tuple[int, ...]) -> tuple[StoredTensor, TensorLocation]:
+        location = self._names.locate(name)
+        if location.name not in self._tensors:
+            raise self._files.fault(f"tensor {location.name} is missing; convert the model again")
+        tensor = self._tensors[location.name]
+        expected = (location.stacked_shape or shape[:1]) + shape[1:]
+        if tensor.shape != expected:
+            problem = f"is {list(tensor.shape)}; the metadata implies {list(expected)}"
+            raise self._tensor_fault(tensor, f"{problem}; download or convert the model again")
+        self._names_read.add(tensor.name)
+        return tensor, location
+
+    def _read_rows(self, tensor: StoredTensor, rows: Array) -> Array:
+        """Returns uint8 [rows, bytes in a row]. The rows must lie close together."""
+        span = np.arange(rows.min(), rows.max() + 1)
+        data = np.empty((len(span), tensor.row_bytes), np.uint8)
+        try:
+            with tensor.path.open("rb") as file:
+                file.seek(tensor.offset + int(span[0]) * tensor.row_bytes)
+                bytes_read = file.readinto(data.data)
+        except OSError as error:
+            raise self._tensor_fault(tensor, f"cannot be read: {first_line(error)}") from error
+        if bytes_read < data.nbytes:
+            raise self._changed_fault(tensor.path)
+        return data if np.array_equal(rows, span) else data[rows - span[0]]
+
+    def _with_tensor_scale(
+        self, weight: QuantizedWeight, tensor: StoredTensor, location: TensorLocation
+    ) -> QuantizedWeight:
+        """NVFP4's second level of scales is a tensor of its own, with a number for each expert."""
+        stored = self._tensors.get(tensor.name.removesuffix("weight") + "scale")
+        if stored is None:
+            return weight
+        num_experts = tensor.shape[0] if len(tensor.shape) == 3 else 1
+        if stored.shape != (num_experts,):
+            raise self._tensor_fault(stored, f"is {list(stored.shape)}, and not [{num_experts}]")
+        self._names_read.add(stored.name)
+        scales = to_floats(self._read_rows(stored, np.arange(1)), stored.type, torch.float32)
+        expert = location.first_row // tensor.shape[-2]
+        per_output, per_group = weight.scales
+        per_output = replace(per_output, values=per_output.values * scales[0, expert])
+        return replace(weight, scales=(per_output, per_group))
+
+    def _check_factors(self, tensor: StoredTensor, weight: QuantizedWeight) -> None:
+        for factor in weight.scales + weight.offsets:
+            if factor.values.is_floating_point():
+                extremes = torch.stack(factor.values.float().aminmax())
+                if not extremes.isfinite().all():
+                    problem = "has a scale that is not finite; download the file again"
+                    raise self._tensor_fault(tensor, problem)
+
+    def _check_values(self, tensor: StoredTensor, values: Tensor) -> None:
+        extremes = torch.stack(values.aminmax())  # a NaN anywhere makes both NaN
+        if not extremes.isfinite().all():
+            problem = "holds a value that is not finite; download the file again"
+            raise self._tensor_fault(tensor, problem)
+        # Vectors stay in float32, so only matrices can overflow.
+        if values.ndim == 2 and not extremes.to(self._expected_dtype).isfinite().all():
+            dtype = str(self._expected_dtype).removeprefix("torch.")
+            raise self._tensor_fault(tensor, f"holds a value too large for {dtype}; change dtype")
+
+    def _tensor_fault(self, tensor: StoredTensor, problem: str) -> NanoserveError:
+        return self._files.fault(f"{quote(tensor.path.name)}: {quote(tensor.name)} {problem}")
+
+    def _changed_fault(self, path: Path) -> NanoserveError:
+        problem = f"{quote(path.name)} changed while it was being loaded"
+        return self._files.fault(f"{problem}; start again once it is whole")
+
+
+def _describe_widening(tensor_type: gguf.GGMLQuantizationType) -> str | None:
+    """Returns None for a type that keeps about its size in memory."""
+    if tensor_type in FLOAT_DTYPES:
+        return None
+    if tensor_type not in BLOCK_TYPES:
+        return f"{tensor_type.name} to floats"
+    block_type = BLOCK_TYPES[tensor_type]
+    return f"{tensor_type.name} to {block_type.bits} bits" if block_type.is_widened else None
+
+
+def _stored_rows(location: TensorLocation, part: range) -> Array:
+    """The row of the stored tensor for each of transformers' rows in `part`."""
+    rows = np.arange(part.start, part.stop)
+    if head_size := location.interleaved_head_size:
+        head, place = np.divmod(rows, head_size)
+        half, pair = np.divmod(place, head_size // 2)
+        rows = head * head_size + 2 * pair + half
+    return location.first_row + rows
