@@ -22,6 +22,13 @@ struct Avx2 : Portable {
     return sum;
   }
 
+  // Otherwise GCC would keep a vector of zeros in a register, and spill a sum for it.
+  static Ints zero_sums() {
+    Ints sums;
+    asm volatile("vpxor %0, %0, %0" : "=x"(sums));
+    return sums;
+  }
+
   // The activations are broadcast anew each time, because no register is free to keep them.
   static Ints dot_int8(Ints sums, Ints weights, const int8_t* activations) {
     const auto& bytes = *reinterpret_cast<const int8_t (*)[4]>(activations);

@@ -38,6 +38,9 @@ struct Portable {
   // Adds to each lane of `sums` the dot product of that lane's two bf16 in `a` and in `b`.
   static Vec dot_bf16(Vec sums, Words a, Words b);
 
+  // Returns the value that an integer sum starts from.
+  static Ints zero_sums() { return Ints{}; }
+
   // Adds to each lane of `sums` the dot product of that lane's four bytes in `weights` and
   // `activations` [4]. The even bytes and the odd bytes are each multiplied in 16 bits.
   static Ints dot_int8(Ints sums, Ints weights, const int8_t* activations) {

@@ -128,7 +128,8 @@ struct GroupedMicrokernel {
         prefetcher.long_step<Decoder::kBits + 1>();  // One line is for the factors.
       }
       unroll<kGroupsPerChunk>([&](int group) {
-        Ints sums[Rows][Vectors] = {};
+        Ints sums[Rows][Vectors];
+        for_each_sum([&](int row, int v) { sums[row][v] = Isa::zero_sums(); });
         unroll<Steps>([&](int step_of_group) {
           const int step = group * Steps + step_of_group;
           Ints weights[Vectors];
