@@ -34,8 +34,11 @@ run: $(RUNNABLE)
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
+# The tests of deployments run alone, because they watch every process and keep real deadlines.
+test-slow: export PATH := $(CURDIR)/.tools/bin:$(PATH)
 test-slow: $(INSTALLED)
-	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --numprocesses=2 --dist=loadfile --ignore=tests/deploy
+	$(BIN)/pytest -m slow tests/deploy
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -10,10 +10,12 @@ from typing import NamedTuple
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 
+from benchmarks.peers.precisions import FOUR_BIT_TYPE
 from benchmarks.peers.selection import OURS, EngineSpeeds
 from benchmarks.support.limits import LIMIT_NAME
 
 _DISPLAY_NAMES = {"openvino": "OpenVINO GenAI"}
+_PRECISION_SUFFIXES = {16: "", 8: ", int8", 4: f", {FOUR_BIT_TYPE}"}
 _OUR_COLOUR = "#1f6feb"
 _PEER_COLOUR = "#b1bac4"
 _COLUMNS = 2
@@ -29,7 +31,7 @@ class _Bar(NamedTuple):
     @property
     def label(self) -> str:
         name = _DISPLAY_NAMES.get(self.engine, self.engine)
-        return f"{name}, int8" if self.bits == 8 else name
+        return name + _PRECISION_SUFFIXES[self.bits]
 
 
 def plot(results: dict[str, EngineSpeeds], path: Path) -> None:

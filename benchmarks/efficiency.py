@@ -2,6 +2,7 @@
 
 import argparse
 
+from benchmarks.peers.precisions import BITS, serve_arguments, stored_bits
 from benchmarks.support.cluster import MIB, Cluster, peak_memory
 from benchmarks.support.limits import LimitsProbe, Roofline
 from benchmarks.support.models import MODEL, kv_bytes_per_token, model_config
@@ -16,7 +17,7 @@ _PREFILL = Shape(requests=1, input_tokens=(512, 512), output_tokens=(1, 1))
 
 
 def report_shares_of_limits(
-    target: LoadTarget, config: ModelConfig, bits: int, num_rounds: int, probe: LimitsProbe
+    target: LoadTarget, config: ModelConfig, bits: float, num_rounds: int, probe: LimitsProbe
 ) -> None:
     decode_percents = []
     prefill_percents = []
@@ -37,11 +38,11 @@ def report_shares_of_limits(
     print(f"prefill multiplies at {prefill_share}% of the multiply rate")
 
 
-def report_memory(cluster: Cluster, config: ModelConfig, bits: int, num_rounds: int) -> None:
+def report_memory(cluster: Cluster, config: ModelConfig, bits: float, num_rounds: int) -> None:
     """The peak that it reports is the sum of each process's own peak resident set."""
     processes = [cluster.process, *cluster.process.children()]
     peak = sum(peak_memory(process) for process in processes)
-    weights = config.num_parameters * bits // 8
+    weights = config.num_parameters * bits / 8
     tokens_per_round = sum(
         shape.input_tokens[0] + shape.output_tokens[0] for shape in (_DECODE, _PREFILL)
     )
@@ -57,21 +58,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog=epilog, allow_abbrev=False)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--bits", type=int, nargs="+", choices=[16, 8], default=[16, 8])
+    parser.add_argument("--bits", type=int, nargs="+", choices=BITS, default=[16, 8])
     arguments, server_flags = parser.parse_known_args()
     config = model_config(arguments.model)
     probe = LimitsProbe(avx2="avx2" in server_flags)
     for bits in arguments.bits:
-        quantization = ["--quantization", "int8"] if bits == 8 else []
+        model, *quantization = serve_arguments(arguments.model, bits)
+        bits_per_weight = stored_bits(arguments.model, bits)
         with (
-            Cluster(arguments.model, *quantization, *server_flags) as cluster,
+            Cluster(model, *quantization, *server_flags) as cluster,
             Client(cluster.address) as client,
         ):
             print(f"{bits} bits: ready in {cluster.seconds_to_ready:.1f} s")
             target = LoadTarget(GrpcStream(client), cluster.process)
             target.warm_up()
-            report_shares_of_limits(target, config, bits, arguments.rounds, probe)
-            report_memory(cluster, config, bits, arguments.rounds)
+            report_shares_of_limits(target, config, bits_per_weight, arguments.rounds, probe)
+            report_memory(cluster, config, bits_per_weight, arguments.rounds)
 
 
 if __name__ == "__main__":

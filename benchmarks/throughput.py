@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from uuid import uuid4
 
+from benchmarks.peers.precisions import stored_bits
 from benchmarks.peers.selection import (
     OURS,
     EngineSpeeds,
@@ -18,7 +19,6 @@ from benchmarks.support.limits import LIMIT_NAME, LimitsProbe, Roofline
 from benchmarks.support.models import model_config
 from benchmarks.support.summaries import median_and_range, ratio_and_interval
 from benchmarks.support.targets import CPU_WORKLOADS
-from nanoserve import ModelConfig
 from nanoserve.bench.workloads import SHAPES
 
 
@@ -27,8 +27,9 @@ def measure(
     engines: list[SelectedEngine],
     num_rounds: int,
     probe: LimitsProbe,
-    config: ModelConfig,
+    model: str,
 ) -> EngineSpeeds:
+    config = model_config(model)
     results: EngineSpeeds = {str(engine.bits): {} for engine in engines}
     sides = [engine.as_side() for engine in engines]
     for round_number in range(1, num_rounds + 1):
@@ -42,7 +43,8 @@ def measure(
             results[str(engine.bits)].setdefault(engine.name, []).append(speed)
             print(f"  {engine.label}: {speed:.2f} tokens/s", flush=True)
         for bits, by_engine in results.items():
-            limit = Roofline(config, int(bits), limits).tokens_per_second(workload)
+            roofline = Roofline(config, stored_bits(model, int(bits)), limits)
+            limit = roofline.tokens_per_second(workload)
             by_engine.setdefault(LIMIT_NAME, []).append(limit)
     return results
 
@@ -62,14 +64,13 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=CPU_WORKLOADS, default=CPU_WORKLOADS)
     parser.add_argument("--output", type=Path, help="writes JSON, for benchmarks.chart")
     arguments, server_flags = parser.parse_known_args()
-    config = model_config(arguments.model)
     probe = LimitsProbe(avx2=arguments.avx2 or "avx2" in server_flags)
     results = {}
     for name in arguments.workloads:
         # The engines restart for each workload, so that a full cache cannot slow the next one.
         with ExitStack() as stack:
             engines = start_engines(stack, arguments, server_flags, name)
-            results[name] = measure(name, engines, arguments.rounds, probe, config)
+            results[name] = measure(name, engines, arguments.rounds, probe, arguments.model)
         report(results[name])
         if arguments.output:
             arguments.output.write_text(json.dumps(results))

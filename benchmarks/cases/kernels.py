@@ -1,4 +1,4 @@
-"""Compares what the CPU kernels make of int8, of a second thread, and of top-k with top-p.
+"""Compares what the CPU kernels make of quantized weights, a second thread, and top-k with top-p.
 
 Each part is a ratio between two clusters of one checkout. To see what a change did to a ratio, run
 it again with --python.
@@ -40,6 +40,17 @@ def compare_int8(serve: Serve, arguments: Namespace) -> None:
             compare(title, sides, [shape.make_workload(seed) for seed in range(arguments.rounds)])
 
 
+def compare_int4(serve: Serve, arguments: Namespace) -> None:
+    shapes = {"one stream": _STREAM, "a batch of 32": _BATCH, "a prompt of 512 tokens": _PROMPT}
+    with (
+        serve(arguments.model, *_SMALL_CACHE, "--quantization", "int8") as int8,
+        serve(arguments.model, *_SMALL_CACHE, "--quantization", "int4") as int4,
+    ):
+        sides = [int8.as_side("int8"), int4.as_side("int4", baseline="int8")]
+        for title, shape in shapes.items():
+            compare(title, sides, [shape.make_workload(seed) for seed in range(arguments.rounds)])
+
+
 def compare_threads(serve: Serve, arguments: Namespace) -> None:
     """The context is a cached prefix, so the clock sees only the decode steps."""
     shape = Shape(1, _STREAM.input_tokens, _STREAM.output_tokens, shared_tokens=arguments.context)
@@ -68,7 +79,12 @@ def compare_sampling(serve: Serve, arguments: Namespace) -> None:
             compare(title, sides, [shape.make_workload(seed) for seed in range(arguments.rounds)])
 
 
-_PARTS = {"int8": compare_int8, "threads": compare_threads, "sampling": compare_sampling}
+_PARTS = {
+    "int8": compare_int8,
+    "int4": compare_int4,
+    "threads": compare_threads,
+    "sampling": compare_sampling,
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from benchmarks.peers import install, servers
+from benchmarks.peers import servers
+from benchmarks.peers.precisions import BITS, serve_arguments
 from benchmarks.support.comparison import Side
 from benchmarks.support.models import MODEL
 from benchmarks.support.targets import TIMEOUT_SECONDS, LoadTarget, serve_nanoserve
@@ -42,7 +43,7 @@ def make_parser(description: str | None, default_bits: list[int]) -> ArgumentPar
     parser = ArgumentParser(description=description, epilog=epilog, allow_abbrev=False)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--bits", type=int, nargs="+", choices=[16, 8, 4], default=default_bits)
+    parser.add_argument("--bits", type=int, nargs="+", choices=BITS, default=default_bits)
     parser.add_argument("--peers", nargs="*", choices=_PEERS, default=list(_PEERS))
     parser.add_argument(
         "--url",
@@ -99,9 +100,6 @@ def _serve(
         return servers.llama_cpp(arguments.model, bits, arguments.avx2, concurrency)
     if name == "transformers":
         return servers.transformers(arguments.model)
-    model = arguments.model
-    if bits == 4:
-        model = str(install.gguf_file(model, servers.FOUR_BIT_TYPE))
-    quantization = ["--quantization", "int8"] if bits == 8 else []
+    model, *quantization = serve_arguments(arguments.model, bits)
     kernels = ["--cpu-kernels", "avx2"] if arguments.avx2 else []
     return serve_nanoserve(model, *quantization, *server_flags, *kernels)

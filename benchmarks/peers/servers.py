@@ -12,13 +12,13 @@ import psutil
 
 from benchmarks import ROOT
 from benchmarks.peers import install
+from benchmarks.peers.precisions import FOUR_BIT_TYPE
 from benchmarks.support.limits import NUM_CORES
 from benchmarks.support.targets import TIMEOUT_SECONDS, LoadTarget
 from nanoserve import NanoserveError
 from nanoserve.bench.streams import OpenAiStream
 
 PORT = object()  # `serve_peer` replaces this word of a command with a free port.
-FOUR_BIT_TYPE = "Q4_K_M"  # At 4 bits, nanoserve and llama.cpp both read a GGUF file of this type.
 
 
 def openvino(model: str, bits: int) -> AbstractContextManager[LoadTarget]:

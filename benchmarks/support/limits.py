@@ -49,7 +49,7 @@ class Roofline:
     Attention always counts at the 16-bit multiply rate, because the KV cache has 16 bits.
     """
 
-    def __init__(self, config: ModelConfig, bits: int, limits: MachineLimits) -> None:
+    def __init__(self, config: ModelConfig, bits: float, limits: MachineLimits) -> None:
         self._bits = bits
         self._limits = limits
         # Every token is multiplied by the body's weights, and only sampled ones by the LM head's.
@@ -99,7 +99,9 @@ class Roofline:
         rates = self._limits.multiply_rates
         weight_products = num_tokens * self._body_weights + num_samples * self._head_weights
         attention_products = num_keys * self._products_per_key
-        return weight_products / rates[self._bits] + attention_products / rates[16]
+        # Narrower codes are multiplied as int8.
+        weight_rate = rates[16 if self._bits == 16 else 8]
+        return weight_products / weight_rate + attention_products / rates[16]
 
     def _read_seconds(self, num_steps: float, num_keys: int) -> float:
         weight_bytes = (self._body_weights + self._head_weights) * self._bits / 8
