@@ -1,10 +1,12 @@
-"""Symmetric int8 quantization of activations and the KV cache: x = scale * value."""
+"""Symmetric 8-bit quantization of activations and the KV cache: x = scale * value."""
 
 import torch
 from torch import Tensor
 
 # Before a product in integers, each row of activations is quantized in groups of this size.
 ACTIVATION_GROUP_SIZE = 32
+# In a KV cache of one of these types, each key and each value has a float32 scale.
+QUANTIZED_CACHE_DTYPES = torch.int8, torch.float8_e4m3fn
 _SCALE_BYTES = 4
 
 
@@ -20,14 +22,22 @@ def quantize_int8(x: Tensor, scale_dtype: torch.dtype = torch.float32) -> tuple[
     return values.to(torch.int8), scales + scales * 0
 
 
+def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Does what `quantize_int8` does, with values in float8_e4m3fn."""
+    largest = torch.finfo(torch.float8_e4m3fn).max
+    scales = x.abs().amax(-1, keepdim=True).float() / largest
+    values = (x / scales).nan_to_num_(0).clamp_(-largest, largest)
+    return values.to(torch.float8_e4m3fn), scales + scales * 0
+
+
 def cached_head_bytes(head_size: int, dtype: torch.dtype) -> int:
-    """The bytes of one key or one value in the KV cache. In int8 they include its scale."""
-    scale_bytes = _SCALE_BYTES if dtype == torch.int8 else 0
+    """The bytes of one key or one value in the KV cache. In 8 bits they include its scale."""
+    scale_bytes = _SCALE_BYTES if dtype in QUANTIZED_CACHE_DTYPES else 0
     return head_size * dtype.itemsize + scale_bytes
 
 
-def split_int8_cache(cache: Tensor) -> tuple[Tensor, Tensor]:
-    """Views an int8 KV cache as its values [..., head size] and its float32 scales [..., 1].
+def split_quantized_cache(cache: Tensor) -> tuple[Tensor, Tensor]:
+    """Views an 8-bit KV cache as its values [..., head size] and its float32 scales [..., 1].
 
     The shape of `cache`, [..., cached_head_bytes], only reserves the space. In memory all the
     values come first, and all the scales follow them.

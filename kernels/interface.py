@@ -16,6 +16,8 @@ from nanoserve.kernels.quantized import QuantizedWeight, Weight
 
 MAX_HEAD_SIZE = 512
 LORA_RANK_PADDING = 16
+# A back end may choose its kernels by the number of rows. These numbers reach every choice.
+WARMUP_ROW_COUNTS = 1, 32, 65, 257
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -223,7 +225,7 @@ class Kernels(Protocol):
     ) -> list[Tensor]:
         """Allocates a zeroed KV cache for each layer, in a layout that only this back end knows.
 
-        In int8, each key and each value has a scale of its own.
+        In int8 and in FP8, which the C++ kernels lack, each key and each value has its own scale.
         """
 
     def cache_bytes_per_token(self, heads: AttentionHeads, dtype: torch.dtype) -> int:

@@ -27,6 +27,7 @@ NUMERICS_VERSION = 3
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _INT4_BYTES = 0.6  # for each weight, with its share of the scales
+_CACHE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
 
 class LoadedModel:
@@ -86,7 +87,7 @@ class LoadedModel:
             self.adapters = Adapters(
                 settings.lora_dir, settings, group, device, self.dtype, layers_elsewhere
             )
-        cache_dtype = torch.int8 if settings.kv_cache_dtype == "int8" else self.dtype
+        cache_dtype = _CACHE_DTYPES.get(settings.kv_cache_dtype, self.dtype)
         self.kv_cache = KVCache(self.kernels, cache_dtype)
         self.parts = Parts(
             weights=weights,

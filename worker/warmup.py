@@ -10,14 +10,12 @@ from collections.abc import Callable
 
 import torch
 
-from nanoserve.kernels.interface import BatchShape
+from nanoserve.kernels.interface import WARMUP_ROW_COUNTS, BatchShape
 from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepTimings
 from nanoserve.worker.forward import Forward
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.sampling.sampler import PROMPT_LOGPROB_ROWS, SCRATCH_BYTES_PER_LOGIT, Sampler
 from nanoserve.worker.step_inputs import StepInputs
-
-_EAGER_PREFILL_TOKENS = 32  # enough to reach the kernels that prefill uses
 
 # A timed step needs about this many tokens before arithmetic outweighs reading the weights.
 _LARGE_STEP_TOKENS_ON_CPU = 32
@@ -37,9 +35,9 @@ def warm_up(forward: Forward, sampler: Sampler, check_epoch: Callable[[], object
         check_epoch()
         forward.capture(shape, has_adapters)
     if not forward.can_replay:
-        prefill_tokens = min(_EAGER_PREFILL_TOKENS, forward.inputs.largest_shape.tokens)
-        forward.run_dummy(BatchShape(sequences=1, tokens=prefill_tokens))
-        forward.run_dummy(BatchShape(sequences=1, tokens=1))
+        max_tokens = forward.inputs.largest_shape.tokens
+        for tokens in sorted({min(rows, max_tokens) for rows in WARMUP_ROW_COUNTS}):
+            forward.run_dummy(BatchShape(sequences=1, tokens=tokens))
 
     step_tensors, hidden = forward(forward.inputs.dummy_plan([1]))
     if forward.loaded.parts.group.is_last_stage:

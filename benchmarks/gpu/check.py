@@ -56,7 +56,7 @@ class PartResult:
     lines: list[str]
 
 
-def pytest_arguments(file: str, share_of_cores: float) -> list[str]:
+def pytest_arguments(share_of_cores: float, *files: str) -> list[str]:
     num_processes = int((os.cpu_count() or 1) * share_of_cores)
     num_processes = min(max(num_processes, 1), _MAX_TEST_PROCESSES)
     arguments = ["-m", "pytest", "-v", "-rfEs", "--tb=short", "-m", "slow or not slow"]
@@ -64,18 +64,19 @@ def pytest_arguments(file: str, share_of_cores: float) -> list[str]:
     # A signal cannot interrupt a wait for the GPU, so a thread ends a test that hangs.
     arguments += ["--timeout-method=thread", f"--timeout={_SECONDS_FOR_A_TEST}"]
     arguments += [f"--numprocesses={num_processes}", "--max-worker-restart=50"]
-    return [*arguments, f"tests/gpu/{file}"]
+    return arguments + [f"tests/gpu/{file}" for file in files]
 
 
 # The tests share the GPU, because they mostly wait for the compiler. Each benchmark runs alone.
 TESTS = {
-    "test-kernels": pytest_arguments("test_kernels.py", 1 / 2),
-    "test-models": pytest_arguments("test_generation.py", 3 / 8),
-    "test-serve": pytest_arguments("test_serve.py", 1 / 8),
+    "test-kernels": pytest_arguments(1 / 2, "test_kernels.py", "test_quantized.py"),
+    "test-models": pytest_arguments(3 / 8, "test_generation.py"),
+    "test-serve": pytest_arguments(1 / 8, "test_serve.py"),
 }
 STAGES = [
-    CheckStage(TESTS, seconds=240),
+    CheckStage(TESTS, seconds=230),
     CheckStage({"time-kernels": ["-m", "benchmarks.gpu.kernels"]}, seconds=60),
+    CheckStage({"time-linear": ["-m", "benchmarks.gpu.linear"]}, seconds=30),
     CheckStage({"time-models": ["-m", "benchmarks.gpu.models"]}, seconds=140),
     CheckStage({"time-transformers": ["-m", "benchmarks.gpu.peer"]}, seconds=100),
 ]

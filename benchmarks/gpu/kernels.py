@@ -74,6 +74,10 @@ class KernelCases:
             context = many * length // count
             case = self._attention(f"decode attention, {count} x {context}", 1, [context] * count)
             yield replace(case, goal=_DECODE_GOAL)
+        for cache_name, dtype in ("int8", torch.int8), ("FP8", torch.float8_e4m3fn):
+            [cache] = self._kernels.new_cache(1, many * length, self._heads, dtype)
+            name = f"decode attention, {many} x {length}, {cache_name} cache"
+            yield replace(self._attention(name, 1, [length] * many, cache), sdpa=None)
         ragged = [many * length // 2] + [length // 2] * (many - 1)
         yield self._attention(f"decode attention, one of {ragged[0]} in {many}", 1, ragged)
         yield self._attention(f"prefill attention, {few} x {length}", length, [length] * few)
@@ -82,17 +86,20 @@ class KernelCases:
         prompt = 4 * few * length
         yield self._attention(f"prefill attention, the last {chunk} of {prompt}", chunk, [prompt])
 
-    def _attention(self, name: str, new_tokens: int, lengths: list[int]) -> KernelCase:
+    def _attention(
+        self, name: str, new_tokens: int, lengths: list[int], cache: Tensor | None = None
+    ) -> KernelCase:
         """Returns attention for the last `new_tokens` of sequences that have these lengths."""
         heads = self._heads
+        cache = self._cache if cache is None else cache
         batch = self._batch(new_tokens, lengths)
         qkv = self._random(new_tokens * len(lengths), self._qkv_width)
         params = AttentionParams(scale=heads.size**-0.5)
-        call = partial(self._kernels.attention, qkv, heads, params, self._cache, batch)
+        call = partial(self._kernels.attention, qkv, heads, params, cache, batch)
         has_equal_lengths = len(set(lengths)) == 1
         sdpa = self._sdpa(len(lengths), new_tokens, lengths[0]) if has_equal_lengths else None
         if new_tokens == 1:
-            token_bytes = self._kernels.cache_bytes_per_token(heads, qkv.dtype)
+            token_bytes = self._kernels.cache_bytes_per_token(heads, cache.dtype)
             return KernelCase(name, call, num_bytes=sum(lengths) * token_bytes, sdpa=sdpa)
         # Each pair of a query and a key takes two multiply-adds in each dimension of each head.
         pairs = sum(new_tokens * (2 * length - new_tokens + 1) // 2 for length in lengths)

@@ -147,8 +147,8 @@ class Settings:
         "auto",
         str,
         _WORKER,
-        "The data type of the KV cache. auto uses dtype.",
-        choices=("auto", "int8"),
+        "The data type of the KV cache. auto uses dtype, and fp8 needs a GPU.",
+        choices=("auto", "int8", "fp8"),
     )
     tensor_parallel_size: int = _setting(
         1, int, _WORKER, "The number of workers that each layer is sharded across."

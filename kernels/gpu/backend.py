@@ -1,6 +1,6 @@
 """The GPU back end, which launches the Triton kernels in this folder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,9 @@ from nanoserve.kernels.gpu import lora, pointwise, sampling
 from nanoserve.kernels.gpu.attention import paged_attention, split_cache
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.graphs import CudaGraphs, graph_shape
-from nanoserve.kernels.gpu.int8 import int8_linear
+from nanoserve.kernels.gpu.quantized.dequantize import dequantize_rows
+from nanoserve.kernels.gpu.quantized.linear import quantized_linear
+from nanoserve.kernels.gpu.quantized.matrix import BlockedMatrix, pack_blocks
 from nanoserve.kernels.int8 import cached_head_bytes
 from nanoserve.kernels.interface import (
     Activation,
@@ -19,6 +21,8 @@ from nanoserve.kernels.interface import (
     AttentionParams,
     Batch,
     BatchShape,
+    FusedMatrix,
+    LinearWeight,
     LoraWeights,
     Matrix,
     NormParams,
@@ -52,7 +56,12 @@ class TritonKernels:
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         if bias is not None:
             bias = bias.to(self.device, self.activation_dtype)
-        return pack_row_major(weight, bias, self.device)
+        if isinstance(weight, Tensor):
+            return pack_row_major(weight, bias, self.device)
+        if bias is None:
+            bias = torch.zeros(weight.outputs, dtype=self.activation_dtype, device=self.device)
+        # The copy is aligned even if `bias` is a slice, so it needs no kernel variant of its own.
+        return pack_blocks(self._chip, weight, bias.clone())
 
     def new_cache(
         self, num_layers: int, num_tokens: int, heads: AttentionHeads, dtype: torch.dtype
@@ -66,28 +75,44 @@ class TritonKernels:
         return 2 * heads.kv * cached_head_bytes(heads.size, dtype)
 
     def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float = 1) -> Tensor:
+        if isinstance(table, BlockedMatrix):
+            return dequantize_rows(self._chip, table, token_ids, torch.float32, first_id, scale)
         out = table.data.new_empty(len(token_ids), table.inputs, dtype=torch.float32)
         grid = (len(out), cdiv(table.inputs, _POINTWISE_BLOCK))
         pointwise.embed[grid](
             token_ids,
             table.data,
-            table.scales,
             out,
             first_id,
             table.outputs,
             float(scale),
             SIZE=table.inputs,
-            WEIGHT_GROUP_SIZE=table.group_size,
             BLOCK=_POINTWISE_BLOCK,
         )
         return out
 
-    def linear(self, x: Tensor, weight: Matrix, gate: Activation | None = None) -> Tensor:
-        if weight.scales is None:
-            out = functional.linear(x.to(self.activation_dtype), weight.data, weight.bias)
+    def linear(self, x: Tensor, weight: LinearWeight, gate: Activation | None = None) -> Tensor:
+        x = x.to(self.activation_dtype)
+        if isinstance(weight, FusedMatrix):
+            out = self._linear_into_one_output(x, weight.segments)
+        elif isinstance(weight, BlockedMatrix):
+            out = self._linear_into_one_output(x, [weight])
         else:
-            out = int8_linear(self._chip, x.contiguous(), weight, self.activation_dtype)
+            out = functional.linear(x, weight.data, weight.bias)
         return self.act_and_mul(out, gate) if gate else out
+
+    def _linear_into_one_output(self, x: Tensor, segments: Sequence[Matrix]) -> Tensor:
+        x = x.contiguous()
+        out = x.new_empty(len(x), sum(segment.outputs for segment in segments))
+        first_output = 0
+        for segment in segments:
+            if isinstance(segment, BlockedMatrix):
+                quantized_linear(self._chip, x, segment, out, first_output)
+            else:
+                columns = out.narrow(1, first_output, segment.outputs)
+                columns.copy_(functional.linear(x, segment.data, segment.bias))
+            first_output += segment.outputs
+        return out
 
     grouped_linear = linear_by_groups
 
@@ -148,7 +173,7 @@ class TritonKernels:
             batch.rope_rows,
             batch.slot_mapping,
             rope_table if rotary_size else None,
-            *split_cache(cache),
+            *split_cache(self._chip, cache),
             query_norm_weight,
             key_norm_weight,
             epsilon,

@@ -31,6 +31,16 @@ class Chip:
             capability=None if torch.version.hip else (properties.major, properties.minor),
         )
 
+    @property
+    def has_fp8(self) -> bool:
+        """Whether the chip computes in float8_e4m3fn. gfx942's FP8 is another format, fnuz."""
+        return self.capability is not None and self.capability >= (8, 9)
+
+    @property
+    def has_wgmma(self) -> bool:
+        """Whether the chip has Hopper's asynchronous matrix instruction."""
+        return self.capability is not None and self.capability[0] == 9
+
     def num_warps(self, num_threads: int) -> int:
         return max(num_threads // self.warp_size, 1)
 

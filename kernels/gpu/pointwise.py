@@ -6,20 +6,18 @@ Row offsets are int64 throughout, because a tensor may have more than 2**31 elem
 import triton
 import triton.language as tl
 
-from nanoserve.kernels.gpu.int8 import int8_scale, round_to_nearest
+from nanoserve.kernels.gpu.eight_bit import narrow, row_scales
 
 
 @triton.jit(do_not_specialize=["first_id", "num_ids"])
 def embed(
     token_ids: tl.tensor,  # [tokens]
     table: tl.tensor,  # [num_ids, SIZE]
-    table_scales: tl.tensor | None,  # [weight groups, num_ids], for an int8 table
     out: tl.tensor,  # [tokens, SIZE]
     first_id: int,
     num_ids: int,
     scale: float,
     SIZE: tl.constexpr,
-    WEIGHT_GROUP_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Looks up tokens in a shard of the embedding table. The grid is (tokens, blocks of a row)."""
@@ -28,9 +26,6 @@ def embed(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     is_in_shard = (columns < SIZE) & (row >= 0) & (row < num_ids)
     values = tl.load(table + row * SIZE + columns, is_in_shard, other=0).to(tl.float32)
-    if table_scales is not None:
-        groups = columns // WEIGHT_GROUP_SIZE
-        values *= tl.load(table_scales + groups * num_ids + row, is_in_shard, other=0.0)
     tl.store(out + token * SIZE + columns, values * scale, columns < SIZE)
 
 
@@ -99,7 +94,7 @@ def apply_token_bitmask(
 def _norm_and_rope(
     source: tl.tensor,  # [heads, 1]: a pointer to each head
     target: tl.tensor,  # [heads, 1]: where each head's result goes, which may be `source`
-    target_scale: tl.tensor | None,  # Where the scale goes, if the result is one int8 head.
+    target_scale: tl.tensor | None,  # Where the scale goes, if the result is one quantized head.
     is_head: tl.tensor,  # [heads, 1]
     norm_weight: tl.tensor | None,  # [HEAD_SIZE]
     epsilon: float,
@@ -131,10 +126,11 @@ def _norm_and_rope(
     out1 = x1 * cos - x2 * sin + zero_or_nan
     out2 = x2 * cos + x1 * sin
     if target_scale is not None:
-        scale = tl.maximum(int8_scale(out1), int8_scale(out2), tl.PropagateNan.ALL)
+        dtype: tl.constexpr = target.dtype.element_ty
+        scale = tl.maximum(row_scales(out1, dtype), row_scales(out2, dtype), tl.PropagateNan.ALL)
         tl.store(target_scale + tl.zeros([1, 1], tl.int32), scale)
-        out1 = round_to_nearest(out1 / scale)
-        out2 = round_to_nearest(out2 / scale)
+        out1 = narrow(out1 / scale, dtype)
+        out2 = narrow(out2 / scale, dtype)
     tl.store(target + dims1, out1.to(target.dtype.element_ty), is_head & is_pair)
     tl.store(target + dims2, out2.to(target.dtype.element_ty), is_head & is_pair)
 
@@ -147,8 +143,8 @@ def rope_and_cache(
     rope_table: tl.tensor | None,  # [positions, ROTARY_SIZE]
     key_cache: tl.tensor,  # [slots, KV_HEADS, HEAD_SIZE]
     value_cache: tl.tensor,  # [slots, KV_HEADS, HEAD_SIZE]
-    key_scales: tl.tensor | None,  # [slots, KV_HEADS], for an int8 cache
-    value_scales: tl.tensor | None,  # [slots, KV_HEADS], for an int8 cache
+    key_scales: tl.tensor | None,  # [slots, KV_HEADS], for a quantized cache
+    value_scales: tl.tensor | None,  # [slots, KV_HEADS], for a quantized cache
     query_norm: tl.tensor | None,  # [HEAD_SIZE]
     key_norm: tl.tensor | None,  # [HEAD_SIZE]
     epsilon: float,
@@ -203,9 +199,9 @@ def rope_and_cache(
     key_scale_target = key_scales
     if key_scales is not None and value_scales is not None:
         key_scale_target = key_scales + entry
-        value_scale = int8_scale(value)
+        value_scale = row_scales(value, value_cache.dtype.element_ty)
         tl.store(value_scales + entry + single_head, value_scale)
-        value = round_to_nearest(value / value_scale)
+        value = narrow(value / value_scale, value_cache.dtype.element_ty)
     value_targets = value_cache + entry * HEAD_SIZE + dims
     tl.store(value_targets, value.to(value_cache.dtype.element_ty), dims < HEAD_SIZE)
 

@@ -12,9 +12,11 @@ from torch.nn import functional
 from nanoserve.kernels.host_memory import lazy_zeros
 from nanoserve.kernels.int8 import (
     ACTIVATION_GROUP_SIZE,
+    QUANTIZED_CACHE_DTYPES,
     cached_head_bytes,
+    quantize_fp8,
     quantize_int8,
-    split_int8_cache,
+    split_quantized_cache,
 )
 from nanoserve.kernels.interface import (
     Activation,
@@ -238,24 +240,25 @@ def _attention_weights(products: Tensor, offsets: Tensor, params: AttentionParam
 
 def _write_cache(cache: Tensor, slots: Tensor, key: Tensor, value: Tensor) -> None:
     """Writes keys and values, both [tokens, KV heads, head size], to the tokens' `slots`."""
-    is_int8 = cache.dtype == torch.int8
+    is_quantized = cache.dtype in QUANTIZED_CACHE_DTYPES
     # A finite value can overflow in the cache's dtype, so it is checked after the conversion.
-    stored_value = value if is_int8 else value.to(cache.dtype)
+    stored_value = value if is_quantized else value.to(cache.dtype)
     is_finite = stored_value.isfinite().all(-1, keepdim=True)
     entries = torch.stack((key.where(is_finite, torch.nan), value.where(is_finite, 0)), dim=1)
-    if is_int8:
-        quantized, scales = split_int8_cache(cache)
-        quantized[slots], scales[slots] = quantize_int8(entries)
+    if is_quantized:
+        quantized, scales = split_quantized_cache(cache)
+        quantize = quantize_int8 if cache.dtype == torch.int8 else quantize_fp8
+        quantized[slots], scales[slots] = quantize(entries)
     else:
         cache[slots] = entries.to(cache.dtype)
 
 
 def _read_cache(cache: Tensor, slots: Tensor) -> Tensor:
     """Returns float32 [slots, key or value, KV heads, head size]."""
-    if cache.dtype != torch.int8:
+    if cache.dtype not in QUANTIZED_CACHE_DTYPES:
         return cache[slots].float()
-    quantized, scales = split_int8_cache(cache)
-    return quantized[slots] * scales[slots]
+    quantized, scales = split_quantized_cache(cache)
+    return quantized[slots].float() * scales[slots]
 
 
 def _sample_row(logits: Tensor, metadata: SamplingMetadata, row: int) -> int:

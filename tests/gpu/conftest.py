@@ -1,17 +1,49 @@
 """These tests run on a GPU if there is one, and otherwise under Triton's interpreter."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+from nanoserve.kernels.gpu.backend import TritonKernels
+from nanoserve.kernels.gpu.chip import Chip
 from tests.gpu import flash_attn_double
-from tests.gpu.target import ON_GPU
+from tests.gpu.target import DEVICE, DTYPES, FULL_SIZE, HALF, ON_GPU
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=DTYPES, ids=str)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def kernels(dtype):
+    return TritonKernels(DEVICE, dtype)
+
+
+@pytest.fixture
+def poisoned_outputs():
+    """Makes torch fill every new tensor with NaN, so that an element that is not written shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    assert torch.zeros(1, device=DEVICE).new_empty(3).isnan().all()
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=[(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
+def either_chip(request):
+    """Kernels for a GPU without FP8 and wgmma, and for one with them. A real GPU is left as is."""
+    if FULL_SIZE:
+        return TritonKernels(DEVICE, HALF)
+    with patch.object(Chip, "of", return_value=Chip(4, 64 << 10, capability=request.param)):
+        return TritonKernels(DEVICE, HALF)
 
 
 @pytest.fixture(params=["2", "4", "installed"])

@@ -104,18 +104,22 @@ def _tensors_in(tree):
     return [each for each in tree_leaves(tree) if torch.is_tensor(each)]
 
 
-@contextmanager
-def dry_runner(model, chip, launches_through_triton=False, **settings):
-    """Gives a runner that has warmed up, and its MetaGpu."""
-    gpu = MetaGpu()
+def own_launches(gpu):
+    """Returns a context in which Triton's launches go to `gpu`."""
 
     def launcher(kernel, grid):
         return lambda *args, **kwargs: gpu.launch(kernel, grid, *args, **kwargs)
 
-    own_launches = patch.object(KernelInterface, "__getitem__", launcher)
+    return patch.object(KernelInterface, "__getitem__", launcher)
+
+
+@contextmanager
+def dry_runner(model, chip, launches_through_triton=False, **settings):
+    """Gives a runner that has warmed up, and its MetaGpu."""
+    gpu = MetaGpu()
     given = {"model": str(model), "load_format": "dummy", "num_kvcache_blocks": 4096, **settings}
     with (
-        nullcontext() if launches_through_triton else own_launches,
+        nullcontext() if launches_through_triton else own_launches(gpu),
         patch.object(Chip, "of", return_value=chip),
         patch.object(TritonKernels, "capture", staticmethod(gpu.capture)),
         patch.object(devices, "select_device", return_value=torch.device("meta")),

@@ -6,6 +6,7 @@
 import json
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,8 +14,9 @@ import torch
 
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
-from nanoserve.kernels.interface import AttentionHeads
-from tests.support.batches import attend, attention_variants, random_qkv
+from nanoserve.kernels.interface import WARMUP_ROW_COUNTS, AttentionHeads
+from tests.support.batches import attend, attention_variants, ints, random_qkv
+from tests.support.forms import random_form
 from tests.support.local import ROOT
 
 # Each shape is a config in benchmarks/configs, and the keys that it changes in that config.
@@ -52,29 +54,42 @@ SHAPES = {
         },
     ),
 }
-INT8_SHAPE = "qwen3-0.6b"  # It also runs with int8 weights, an int8 KV cache and LoRA adapters.
+# It also runs with int8 weights, with each quantized KV cache, and with LoRA adapters.
+QUANTIZED_SHAPE = "qwen3-0.6b"
+# Between them and int8, these forms of weights reach every branch of the kernels.
+COMMON_FORMS = "Q4_K", "Q6_K", "AWQ", "NVFP4", "FP8 by 128"
 # No shape above has the widest heads, or the attention options that need the most registers.
 WIDE_HEADS = AttentionHeads(4, 1, 512)
 WIDE_LAYER_OPTIONS = attention_variants(WIDE_HEADS)["everything, causal"]
 
 
-def save_shape(name, folder):
+def save_shape(name, folder, **further_changes):
     """Saves a shape's config with two layers, which reach every kernel that more layers would."""
     base, changes = SHAPES[name]
     config = json.loads((ROOT / "benchmarks/configs" / base / "config.json").read_text())
     model = Path(folder, name)
     model.mkdir(exist_ok=True)
-    (model / "config.json").write_text(json.dumps(config | changes | {"num_hidden_layers": 2}))
+    config |= changes | further_changes | {"num_hidden_layers": 2}
+    (model / "config.json").write_text(json.dumps(config))
     return model
 
 
-def launch_wide_layer(chip, **changes):
+def launch_wide_layer(kernels, **changes):
     """Launches RoPE, prefill and decode for WIDE_HEADS, with `changes` to WIDE_LAYER_OPTIONS."""
-    with patch.object(Chip, "of", return_value=chip):
-        kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
     qkv = [each.bfloat16() for each in random_qkv(WIDE_HEADS, 40)]
     options = WIDE_LAYER_OPTIONS | changes
     attend(kernels, qkv, WIDE_HEADS, torch.bfloat16, [[(0, 0, 40)]], **options)
+
+
+def launch_common_forms(kernels, row_counts):
+    """A quantized weight's size changes no variant, as long as it is a multiple of 16."""
+    for form in COMMON_FORMS:
+        matrix = kernels.pack(random_form(form, 64, 512))
+        kernels.embed(ints([0]), matrix, 0)
+        for rows in row_counts:
+            kernels.linear(torch.zeros(rows, 512), matrix)
+    reordered = replace(random_form("AWQ", 64, 512), input_order=torch.randperm(512).int())
+    kernels.linear(torch.zeros(1, 512), kernels.pack(reordered))
 
 
 def record_production_variants(chip_name, path):
@@ -82,19 +97,29 @@ def record_production_variants(chip_name, path):
     from tests.gpu.variants import CHIPS, record_variants
 
     recorded = record_variants(chip_name, path)
-    launch_wide_layer(CHIPS[chip_name])
+    with patch.object(Chip, "of", return_value=CHIPS[chip_name]):
+        kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
+    launch_wide_layer(kernels)
+    launch_common_forms(kernels, WARMUP_ROW_COUNTS)
     num_variants = len(recorded)
-    launch_wide_layer(CHIPS[chip_name], scale=1, softcap=16)
+    launch_wide_layer(kernels, scale=1, softcap=16)
     assert len(recorded) == num_variants, "another scale or softcap must not cause a recompile"
+    launch_common_forms(kernels, [2**power for power in range(11)])
+    assert len(recorded) == num_variants, "WARMUP_ROW_COUNTS must reach every variant"
+
+    # Graphs, traffic and the vocabulary take long, and reach the same variants on every chip.
+    is_thorough = chip_name == "sm_90"
+    changes = {} if is_thorough else {"vocab_size": 4096}
     with tempfile.TemporaryDirectory() as folder:
         int8 = {"quantization": "int8", "kv_cache_dtype": "int8", "lora_dir": folder}
-        runs = [(INT8_SHAPE, int8 | {"enforce_eager": True})]
-        runs += [(name, {}) for name in SHAPES]
+        runs = [(QUANTIZED_SHAPE, int8 | {"enforce_eager": True})]
+        runs += [(QUANTIZED_SHAPE, {"kv_cache_dtype": "fp8", "enforce_eager": True})]
+        runs += [(name, {"enforce_eager": not is_thorough}) for name in SHAPES]
         for name, settings in runs:
-            model = save_shape(name, folder)
+            model = save_shape(name, folder, **changes)
             with dry_runner(model, CHIPS[chip_name], True, **settings) as (runner, _):
                 num_warmed_up = len(recorded)
-                for plan in traffic(runner.capabilities):
+                for plan in traffic(runner.capabilities) if is_thorough else ():
                     runner.launch(plan)
                 missed = recorded[num_warmed_up:]
                 assert not missed, f"the warm-up did not compile these: {missed}"

@@ -12,6 +12,9 @@ import torch
 
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
+from nanoserve.kernels.int8 import QUANTIZED_CACHE_DTYPES
+from nanoserve.kernels.interface import FusedMatrix
+from nanoserve.kernels.quantized import dequantize
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from nanoserve.worker import loaded_model
 from nanoserve.worker.device import backends
@@ -22,9 +25,15 @@ REFERENCE = ReferenceKernels()
 
 def as_reference_cache(cache):
     """Views a Triton KV cache in the reference's layout."""
-    if cache.dtype == torch.int8:  # Only the reference reads it, so any layout will do.
+    if cache.dtype in QUANTIZED_CACHE_DTYPES:  # Only the reference reads it, so any layout will do.
         return cache.view(-1, 2, *cache.shape[2:])
     return cache.transpose(0, 1)
+
+
+def as_reference_matrix(matrix):
+    if isinstance(matrix, FusedMatrix):
+        return FusedMatrix(tuple(map(as_reference_matrix, matrix.segments)))
+    return getattr(matrix, "dequantized", matrix)
 
 
 class ReferenceResults:
@@ -34,13 +43,19 @@ class ReferenceResults:
     """
 
     @staticmethod
-    def embed(out, *arguments):
-        out.copy_(REFERENCE.embed(*arguments))
+    def pack(matrix, weight, bias=None):
+        if not torch.is_tensor(weight):  # The reference cannot read the GPU's layout.
+            vars(matrix)["dequantized"] = REFERENCE.pack(dequantize(weight), bias)
+
+    @staticmethod
+    def embed(out, token_ids, table, *arguments):
+        out.copy_(REFERENCE.embed(token_ids, as_reference_matrix(table), *arguments))
 
     @staticmethod
     def linear(out, x, weight, gate=None):
-        if weight.scales is not None:
-            out.copy_(REFERENCE.linear(x.float(), weight, gate))
+        reference_weight = as_reference_matrix(weight)
+        if reference_weight is not weight:
+            out.copy_(REFERENCE.linear(x.float(), reference_weight, gate))
 
     @staticmethod
     def add_lora(_, x, weight, slots, out, first_column):

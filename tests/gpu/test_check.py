@@ -8,7 +8,7 @@ import psutil
 import pytest
 import transformers
 
-from benchmarks.gpu import check, kernels, models, peer, timing
+from benchmarks.gpu import check, kernels, linear, models, peer, timing
 from benchmarks.gpu.check import CheckRunner, CheckStage
 from benchmarks.support.models import CONFIGS, model_config
 from nanoserve.bench.workloads import SHAPES, Job
@@ -42,7 +42,7 @@ def test_a_part_that_fails_or_hangs_does_not_affect_the_others(tmp_path):
 def test_a_failure_is_printed_before_the_tests_end(tmp_path):
     tests = "def test_first(): assert 1 + 1 == 3\ndef test_second(): __import__('time').sleep(100)"
     (tmp_path / "test_two.py").write_text(tests)
-    arguments = *check.pytest_arguments("", 0)[:-1], str(tmp_path)
+    arguments = *check.pytest_arguments(0), str(tmp_path)
     with (tmp_path / "report").open("w") as report:
         outcome = CheckRunner(report, os.environ).run_part("tests", [*arguments, "--timeout=1"], 60)
     printed = "\n".join(outcome.lines)
@@ -95,8 +95,13 @@ def test_every_timed_line_is_reported(tiny_model, capsys):
     bandwidth = timing.copy_bandwidth(triton, size=1024)
     kernels.report(triton, cases, bandwidth, repeats=1)
     lines = capsys.readouterr().out.splitlines()
-    words = "SDPA", "TFLOP/s", "goal 85%", "top-k and top-p", "LoRA"
-    assert [sum(word in line for line in lines) for word in words] == [5, 3, 2, 2, 2]
+    words = "SDPA", "TFLOP/s", "goal 85%", "top-k and top-p", "LoRA", "FP8 cache"
+    assert [sum(word in line for line in lines) for word in words] == [5, 3, 2, 2, 2, 1]
+
+    linear.report_layer(triton, outputs=16, inputs=272, row_counts=[1], copies=1)
+    baseline, *quantized = capsys.readouterr().out.splitlines()
+    assert baseline.endswith(" 1.0x")
+    assert [line.split()[0] for line in quantized] == ["int8", "FP8", "AWQ", "Q4_K"]
 
     runs = [models.GpuRun("run", [Job([1], 2), Job([2, 3], 3)], speed_goal=1e9)]
     settings = {name: SETTINGS[name] for name in SETTINGS.keys() - {"max_num_seqs"}}

@@ -1,7 +1,8 @@
 """Compiles the Triton kernels for real GPUs, without needing one.
 
 The kernel variants that real models launch are compiled for every GPU in variants.py. Those that
-`make gpu-check` launches are compiled for an H100.
+`make gpu-check` launches are compiled for an H100. There are hundreds, most of which differ only in
+a model's sizes, so `representatives` picks some that have every type, option and tile among them.
 """
 
 import json
@@ -12,19 +13,23 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks.gpu.check import TESTS
-from tests.gpu.variants import CHIPS
+from tests.gpu.variants import CHIPS, MATRIX_KERNELS, representatives
 from tests.support.local import ROOT, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 KERNELS = {
     *("embed", "add_rms_norm", "act_and_mul", "rope_and_cache", "apply_token_bitmask"),
-    *("_build_work_list", "_paged_attention", "_merge_splits"),
-    *("_summarize_chunks", "_sample_rows"),
-    *("_shrink", "_expand", "_quantize_activations", "_int8_matmul"),
+    *("_build_work_list", "attend_tiles", "merge_splits"),
+    *("_summarize_chunks", "_sample_rows", "_shrink", "_expand"),
+    *(
+        "quantized_matmul",
+        "sum_splits",
+        "quantize_activations",
+        "gather_inputs",
+        "_dequantize_rows",
+    ),
 }
-# These kernels must compile to matrix instructions.
-MATRIX_KERNELS = {"_paged_attention", "_int8_matmul", "_shrink", "_expand"}
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +42,7 @@ def python(folder, *arguments, env=None, **options):
     overrides = {
         "TRITON_INTERPRET": "0",
         "TRITON_CACHE_DIR": str(folder / "cache"),
+        "TRITON_DISABLE_LINE_INFO": "1",  # Debug information only slows the compiler.
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
         **(env or {}),
@@ -44,12 +50,20 @@ def python(folder, *arguments, env=None, **options):
     return run(sys.executable, *arguments, cwd=ROOT, env=os.environ | overrides, **options)
 
 
-def production_variants(folder, chip):
-    """Returns the variants that the models in production.py launch on `chip`."""
-    path = folder / chip
-    if not path.exists():
-        python(folder, "-m", "tests.gpu.production", chip, path)
-    return set(path.read_text().splitlines())
+def in_parallel(function, items):
+    with ThreadPoolExecutor(2) as threads:
+        return list(threads.map(function, items))
+
+
+@pytest.fixture(scope="module")
+def production_variants(folder):
+    """The variants that the models in production.py launch, by chip."""
+
+    def record(chip):
+        python(folder, "-m", "tests.gpu.production", chip, folder / chip)
+        return set((folder / chip).read_text().splitlines())
+
+    return dict(zip(CHIPS, in_parallel(record, CHIPS), strict=True))
 
 
 def compile_variants(folder, chip, variants):
@@ -60,8 +74,7 @@ def compile_variants(folder, chip, variants):
         return [json.loads(line) for line in output.splitlines()]
 
     ordered = sorted(variants)
-    with ThreadPoolExecutor() as threads:
-        halves = list(threads.map(compile_some, [ordered[::2], ordered[1::2]]))
+    halves = in_parallel(compile_some, [ordered[::2], ordered[1::2]])
     reports = halves[0] + halves[1]
     assert len(reports) == len(variants)
     for report in reports:
@@ -70,20 +83,30 @@ def compile_variants(folder, chip, variants):
     return reports
 
 
+def needs_wgmma(report):
+    constants = report["constants"]
+    if report["kernel"] == "attend_tiles":
+        # Wider heads have tiles of fewer rows than wgmma takes.
+        return not constants["IS_SHORT"] and constants["HEAD_SIZE"] <= 256
+    return report["kernel"] == "quantized_matmul"
+
+
 @pytest.mark.parametrize("chip", CHIPS)
-def test_real_models_compile_within_the_chips_limits(folder, chip):
-    reports = compile_variants(folder, chip, production_variants(folder, chip))
+def test_real_models_compile_within_the_chips_limits(folder, production_variants, chip):
+    variants = production_variants[chip]
+    # Any constant can change how many registers a kernel needs, so sm_90 gets every variant.
+    reports = compile_variants(
+        folder, chip, variants if chip == "sm_90" else representatives(variants)
+    )
     assert {report["kernel"] for report in reports} == KERNELS
     for report in reports:
         assert report["matrix"] or report["kernel"] not in MATRIX_KERNELS, report
         if chip == "sm_90":
             assert report["spills"] == 0, report
-            is_prefill = (
-                report["kernel"] == "_paged_attention" and not report["constants"]["IS_SHORT"]
-            )
-            # Wider heads have tiles of fewer rows than wgmma takes.
-            needs_wgmma = is_prefill and report["constants"]["HEAD_SIZE"] <= 256
-            assert "wgmma" in report["matrix"] or not needs_wgmma, report
+            assert "wgmma" in report["matrix"] or not needs_wgmma(report), report
+    products = [report for report in reports if report["kernel"] == "quantized_matmul"]
+    operand_types = {"*bf16", "*i8", *["*fp8e4nv"] * CHIPS[chip].has_fp8}
+    assert {report["dtype"] for report in products} == operand_types
 
 
 @pytest.fixture(scope="module")
@@ -100,14 +123,17 @@ def tested_variants(folder):
     return set((folder / "tested").read_text().splitlines())
 
 
-def test_gpu_check_tests_every_variant_that_real_models_launch(folder, tested_variants):
-    assert production_variants(folder, "sm_90") - tested_variants == set()
+def test_gpu_check_tests_every_variant_that_real_models_launch(
+    production_variants, tested_variants
+):
+    assert production_variants["sm_90"] - tested_variants == set()
 
 
-def test_all_that_gpu_check_launches_compiles_for_an_h100(folder, tested_variants):
+def test_what_gpu_check_launches_compiles_for_an_h100(folder, production_variants, tested_variants):
     python(folder, "-m", "tests.gpu.timed_variants", folder / "timed")
     timed_variants = set((folder / "timed").read_text().splitlines())
-    reports = compile_variants(folder, "sm_90", tested_variants | timed_variants)
-    attention = [report for report in reports if report["kernel"] == "_paged_attention"]
+    others = representatives(tested_variants | timed_variants, production_variants["sm_90"])
+    reports = compile_variants(folder, "sm_90", others)
+    attention = [report for report in reports if report["kernel"] == "attend_tiles"]
     assert {report["dtype"] for report in attention} == {"*bf16", "*fp16", "*fp32"}
-    assert {12, 80, 96, 512} <= {report["constants"]["HEAD_SIZE"] for report in attention}
+    assert {12, 80} <= {report["constants"]["HEAD_SIZE"] for report in attention}

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import contextmanager
+from functools import partial
 from unittest.mock import Mock, patch
 
 import pytest
@@ -11,14 +12,16 @@ from nanoserve.common.cluster.protocol import DRAFT_TOKEN
 from nanoserve.common.config.adapter_files import AdapterFiles
 from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.gpu.backend import TritonKernels
+from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.graphs import graph_shape
-from nanoserve.kernels.interface import BatchShape
+from nanoserve.kernels.interface import WARMUP_ROW_COUNTS, BatchShape
 from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker import warmup
 from nanoserve.worker.device.memory import measure_cache_budget
-from tests.gpu.dry_run import MetaGpu, dry_runner, traffic
+from tests.gpu.dry_run import MetaGpu, dry_runner, own_launches, traffic
 from tests.gpu.variants import CHIPS
 from tests.support.adapters import save_adapter
+from tests.support.forms import random_form
 
 H100 = CHIPS["sm_90"]
 LIMITS = {"max_num_seqs": 5, "max_num_batched_tokens": 70}
@@ -92,6 +95,28 @@ def test_a_step_keeps_its_budget_and_never_waits_for_the_device(tiny_model, kind
     with patch.object(warmup, "_SMALL_STEP_REPEATS", 1):
         counts, _ = measure(tiny_model, plan, speculative_model="ngram")
     assert counts == budget
+
+
+def test_a_graph_holds_every_kind_of_quantized_product(tiny_model):
+    settings = {"quantization": "int8", "kv_cache_dtype": "fp8", "dtype": "bfloat16"}
+    counts, kernels = measure(tiny_model, plan_of(70), **settings)
+    assert (counts["replays"], counts.get("syncs")) == (1, None)
+    assert kernels.count("quantize_activations") == 4 * LAYERS
+
+    with patch.object(Chip, "of", return_value=H100):
+        kernels = TritonKernels(torch.device("meta"), torch.bfloat16)
+    matrix = kernels.pack(random_form("AWQ", 64, 1024).select_inputs(range(8, 1000)))
+    gpu = MetaGpu()
+    with own_launches(gpu), gpu:
+        for rows in WARMUP_ROW_COUNTS:
+            x = torch.empty(rows, matrix.inputs, device="meta")
+            gpu.capture(partial(kernels.linear, x, matrix))()
+    assert set(gpu.kernels) == {
+        "gather_inputs",
+        "quantized_matmul",
+        "sum_splits",
+        "_dequantize_rows",
+    }
 
 
 def test_the_end_of_an_epoch_cuts_the_warm_up_short(tiny_model):

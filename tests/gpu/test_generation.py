@@ -155,6 +155,14 @@ def test_16_bit_logits_are_about_as_accurate_as_in_transformers(model):
     assert (ours - truth).norm() <= 1.1 * theirs.norm()
 
 
+@pytest.mark.usefixtures("graphs")
+def test_quantized_weights_and_an_fp8_cache_stay_close_to_transformers(model):
+    truth = oracle_logits(oracle(model), PROMPTS[4])
+    settings = SETTINGS | {"quantization": "int8", "kv_cache_dtype": "fp8", "dtype": HALF_NAME}
+    ours = all_logits(model, PROMPTS[4], **settings | {"max_num_batched_tokens": 5})
+    assert 0.02 < (ours - truth).norm() / truth.norm() < 0.1
+
+
 def test_flash_attn_picks_tokens_that_transformers_finds_likeliest(model, flash_attn):
     settings = SETTINGS | {"attention_backend": "flash-attn", "dtype": HALF_NAME}
     # The doubles read tensors on the host, which a CUDA graph cannot hold.

@@ -13,6 +13,7 @@ from nanoserve.kernels.gpu.attention_work import KeyRange, SplitPlan, build_work
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.flash import FlashAttnKernels
+from nanoserve.kernels.int8 import QUANTIZED_CACHE_DTYPES
 from nanoserve.kernels.interface import AttentionHeads, NormParams
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from nanoserve.worker.loading.formats import open_checkpoint
@@ -20,7 +21,6 @@ from nanoserve.worker.models.registry import load_config
 from tests.gpu import flash_attn_double, production
 from tests.gpu.target import (
     DEVICE,
-    DTYPES,
     FULL_SIZE,
     HALF,
     IS_REHEARSAL,
@@ -35,7 +35,6 @@ from tests.support.batches import (
     attention_params,
     attention_variants,
     ceil_div,
-    int8_case,
     ints,
     lora_case,
     make_batch,
@@ -50,26 +49,10 @@ REFERENCE = ReferenceKernels()
 HEADS = AttentionHeads(6, 2, 64)
 VARIANTS = attention_variants(HEADS)
 # Triton's interpreter computes with numpy, which warns about NaN.
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-
-@pytest.fixture(params=DTYPES, ids=str)
-def dtype(request):
-    return request.param
-
-
-@pytest.fixture
-def kernels(dtype):
-    return TritonKernels(DEVICE, dtype)
-
-
-@pytest.fixture(autouse=True)
-def poisoned_outputs():
-    """Makes torch fill every new tensor with NaN, so that an element that is not written shows."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    assert torch.zeros(1, device=DEVICE).new_empty(3).isnan().all()
-    yield
-    torch.use_deterministic_algorithms(False)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+    pytest.mark.usefixtures("poisoned_outputs"),
+]
 
 
 @pytest.fixture
@@ -92,43 +75,36 @@ def test_embed(kernels, dtype):
     check_embed(kernels, dtype, 1100)
 
 
-@pytest.mark.parametrize(("shape", "rows"), [((33, 45, 64), 3), ((70, 130, 64), 66)])
-def test_int8_linear_and_embed(kernels, dtype, shape, rows):
-    check_int8(kernels, dtype, shape, rows, has_bias=True)
+@pytest.mark.parametrize("cache_dtype", QUANTIZED_CACHE_DTYPES, ids=str)
+def test_attention_over_a_quantized_cache(cache_dtype):
+    check_quantized_cache(AttentionHeads(4, 2, 24), cache_dtype)
 
 
-def check_int8(kernels, dtype, shape, rows, has_bias):
-    weight, bias, x, exact = int8_case(*shape, rows)
-    if not has_bias:
-        exact -= bias
-        bias = None
-    matrix = kernels.pack(weight, bias)
-    x[1, 40] = math.inf
-    exact[1] = math.nan
-    actual = kernels.linear(x.to(DEVICE, dtype), matrix).cpu()
-    assert_close(actual, exact.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-4, equal_nan=True)
-
-    ids = ints([10, 9, 42, 80])
-    expected = REFERENCE.embed(ids, REFERENCE.pack(weight), 10)
-    assert torch.equal(kernels.embed(ids.to(DEVICE), matrix, 10).cpu(), expected)
-
-
-def test_attention_over_an_int8_cache():
-    check_int8_cache(AttentionHeads(4, 2, 24))
-
-
-def check_int8_cache(heads, norms=None):
+def check_quantized_cache(heads, cache_dtype, norms=None):
     kernels = TritonKernels(DEVICE, HALF)
     qkv = [each.to(HALF) for each in random_qkv(heads, 20, 4)]
     qkv[1][2:, -1] = math.inf
     steps = [[(0, 0, 19), (1, 0, 4)], [(0, 19, 20)]]
-    actual = attend(kernels, qkv, heads, torch.int8, steps, norms=norms)
+    actual = attend(kernels, qkv, heads, cache_dtype, steps, norms=norms)
     expected = attend(
-        REFERENCE, [each.float() for each in qkv], heads, torch.int8, steps, norms=norms
+        REFERENCE, [each.float() for each in qkv], heads, cache_dtype, steps, norms=norms
     )
-    # The tolerance is one quantization step of a large value.
-    assert_close(actual, expected, rtol=0, atol=0.04, equal_nan=True)
-    assert actual[:22].isfinite().all()
+    # A tie may round either way, so the tolerance is one quantization step of a large value.
+    step = 0.04 if cache_dtype == torch.int8 else 0.3
+    assert_close(actual, expected, rtol=0, atol=step, equal_nan=True)
+    assert (actual - expected)[:22].abs().mean() < torch.finfo(HALF).eps
+
+
+@pytest.mark.parametrize("size", [1e-4, 6e4])
+def test_an_fp8_cache_holds_values_far_outside_the_range_of_fp8(either_chip, size):
+    heads = AttentionHeads(4, 2, 24)
+    qkv = random_qkv(heads, 1)[0]
+    values = qkv[:, -2 * heads.size :]
+    values *= size / values.abs().max()
+    # A sequence's only token attends to itself alone, so the result is its value.
+    out = attend(either_chip, [qkv.to(HALF)], heads, torch.float8_e4m3fn, [[(0, 0, 1)]])
+    expected = values.view(2, -1).repeat_interleave(2, dim=0).view(1, -1)
+    assert_close(out, expected, rtol=2**-4 + 2**-7, atol=size / 1000)
 
 
 def test_every_option_over_a_shared_prefix_in_an_int8_cache():
@@ -573,12 +549,10 @@ class TestAtTheSizesOfRealModels:
             for each in logits, logits.to(HALF):
                 assert sample(kernels, each, **options) == sample(REFERENCE, each, **options)
 
-    def test_int8_and_lora(self, kernels, config, heads, shape):
-        if shape == production.INT8_SHAPE:
-            check_int8_cache(heads, random_norms(heads))
-            for inputs in config.hidden_size, heads.query * heads.size, config.intermediate_size:
-                for rows in 3, 66:
-                    check_int8(kernels, HALF, (96, inputs, inputs), rows, has_bias=False)
+    def test_quantized_caches_and_lora(self, kernels, config, heads, shape):
+        if shape == production.QUANTIZED_SHAPE:
+            for cache_dtype in QUANTIZED_CACHE_DTYPES:
+                check_quantized_cache(heads, cache_dtype, random_norms(heads))
         check_lora(kernels, HALF, config.hidden_size, 512, ADAPTER_SLOTS["prompts"][:99], 16, 32)
 
 

@@ -112,6 +112,13 @@ def test_flash_attn_2_refuses_small_blocks(tiny_model, monkeypatch):
         LLM(tiny_model, kvcache_block_size=16, **FLASH)
 
 
+def test_an_fp8_cache_needs_the_triton_kernels(tiny_model):
+    with pytest.raises(NanoserveError, match="kv_cache_dtype fp8 needs a GPU; on a CPU use int8"):
+        LLM(tiny_model, device="cpu", kv_cache_dtype="fp8")
+    with pytest.raises(NanoserveError, match="cannot read kv_cache_dtype fp8; use attention_back"):
+        LLM(tiny_model, kv_cache_dtype="fp8", **FLASH)
+
+
 def test_a_back_end_that_is_missing_is_named(tiny_model, monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", None)
     with pytest.raises(NanoserveError, match=r"flash-attn cannot be imported.*install the"):

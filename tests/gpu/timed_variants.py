@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import torch
 
+from benchmarks.gpu import linear
 from benchmarks.gpu.kernels import full_size_cases
 from benchmarks.gpu.models import standard_runs
 from nanoserve.kernels.gpu.backend import TritonKernels
@@ -14,8 +15,14 @@ from tests.gpu.variants import CHIPS, record_variants
 
 record_variants("sm_90", sys.argv[1])
 with patch.object(Chip, "of", return_value=CHIPS["sm_90"]):
-    for case in full_size_cases(TritonKernels(torch.device("meta"), torch.bfloat16)):
-        case.call()
+    kernels = TritonKernels(torch.device("meta"), torch.bfloat16)
+for case in full_size_cases(kernels):
+    case.call()
+for outputs, inputs in linear.LAYERS.values():
+    for _, weight in linear.random_weights(kernels, outputs, inputs):
+        matrix = kernels.pack(weight)
+        for rows in linear.ROW_COUNTS:
+            kernels.linear(torch.empty(rows, inputs, device="meta"), matrix)
 
 # gpu-check also times whole models. production.py must already record their variants.
 assert all(production.SHAPES[model.name] == (model.name, {}) for model in standard_runs())

@@ -18,6 +18,20 @@ CHIPS = {
     "sm_90": Chip(132, 227 << 10, capability=(9, 0)),
     "gfx942": Chip(304, 64 << 10, warp_size=64),
 }
+# These constants are a model's sizes. They change addresses and masks, but not what code is
+# generated or how much shared memory it needs, unless they are zero.
+_MODEL_SIZES = {
+    "SIZE",
+    "GROUP_SIZE",
+    "KV_HEADS",
+    "ROTARY_SIZE",
+    "WINDOW",
+    "BIAS_REACH",
+    "BLOCK_SIZE",
+}
+_MODEL_SIZES |= {"SCALE_GROUP", "SUBSCALE_GROUP", "OFFSET_GROUP", "SUBOFFSET_GROUP"}
+# These kernels must compile to matrix instructions. Their tiles take most of the shared memory.
+MATRIX_KERNELS = {"attend_tiles", "quantized_matmul", "_shrink", "_expand"}
 
 
 class AbsentDriver:
@@ -59,3 +73,32 @@ def record_variants(chip_name, path):
     triton.runtime.driver.set_active(AbsentDriver(chip_name))
     triton.knobs.runtime.jit_cache_hook = record
     return recorded
+
+
+def features(variant):
+    """Returns the facts about a recorded variant that could each make it fail to compile or fit."""
+    _, kernel, description = json.loads(variant)
+    described = json.loads(description)
+    arguments = described["signature"]  # It maps each argument to its type.
+    names = list(arguments)
+    for (index,), value in zip(described["constant_keys"], described["constant_vals"], strict=True):
+        arguments[names[index]] = bool(value) if names[index] in _MODEL_SIZES else value
+    found = {(kernel, *argument) for argument in arguments.items()}
+    if kernel in MATRIX_KERNELS:
+        # The shared memory that a tile needs depends on all of these together.
+        types = [arguments[name] for name in names[:2]]
+        tile = [arguments[name] for name in names if name.startswith("BLOCK_")]
+        options = described["options"]
+        found.add((kernel, *types, *tile, options["num_warps"], options["num_stages"]))
+    return found
+
+
+def representatives(variants, compiled=()):
+    """Picks few variants that have all the features of `variants` that `compiled` lacks."""
+    missing = {variant: features(variant) for variant in sorted(variants)}
+    covered = set().union(*map(features, compiled))
+    picked = []
+    while missing := {key: found - covered for key, found in missing.items() if found - covered}:
+        picked.append(max(missing, key=lambda variant: len(missing[variant])))
+        covered = missing[picked[-1]]
+    return picked

@@ -24,6 +24,8 @@ def select_kernels(
     """Picks the back end. A CPU runs the GPU kernels only under Triton's interpreter."""
     is_cpu = device.type == "cpu"
     if is_cpu and settings.attention_backend == "auto":
+        if settings.kv_cache_dtype == "fp8":
+            raise _refusal("kv_cache_dtype fp8 needs a GPU; on a CPU use int8, which is as small")
         return _cpu_kernels(settings, placement)
     if settings.cpu_kernels != "auto":
         raise _refusal("cpu_kernels applies only with device=cpu and attention_backend=auto")
@@ -73,8 +75,9 @@ def _gpu_kernels(settings: Settings, device: torch.device, dtype: torch.dtype) -
     if settings.attention_backend != FlashAttnKernels.name:
         return TritonKernels(device, dtype)
 
-    if settings.kv_cache_dtype == "int8":
-        raise _refusal("flash-attn cannot read kv_cache_dtype int8; use attention_backend triton")
+    if settings.kv_cache_dtype != "auto":
+        problem = f"flash-attn cannot read kv_cache_dtype {settings.kv_cache_dtype}"
+        raise _refusal(f"{problem}; use attention_backend triton")
     if device.type == "cuda" and dtype == torch.float32:
         raise _refusal("flash-attn needs dtype bfloat16 or float16")
     try:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from nanoserve.kernels.interface import WARMUP_ROW_COUNTS
 from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker.device.backends import one_torch_thread
 from nanoserve.worker.device.transfers import LogprobTensors, to_device
@@ -92,8 +93,8 @@ class Sampler:
 
     def compile_kernels(self, step_tensors: StepTensors, hidden: Tensor) -> None:
         """Runs every kernel that sampling may use, given a dummy step of one token."""
-        # An int8 output layer uses a different kernel for many rows.
-        self._lm_head(hidden.repeat(PROMPT_LOGPROB_ROWS, 1))
+        for rows in WARMUP_ROW_COUNTS:
+            self._lm_head(hidden.repeat(rows, 1))
         logits = self._lm_head(hidden)
         if logits is None:
             return

@@ -1,0 +1,1 @@
+"""Linear layers and embeddings with quantized weights."""
