@@ -36,10 +36,17 @@ _WORD_START = r"[^\r\n\p{L}\p{N}]?"
 _WHITE_SPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DEEPSEEK_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_DEEPSEEK_PUNCTUATION = "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"
+# The original lists its letters. They are those with a case, apart from these ranges.
+_DEEPSEEK_WORD = (
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^"
+    "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d\ua790-\ua7ff\uab30-\uab68"
+    "\U00010570-\U000105bc\U00010d40-\U00010d8f\U00016e40-\U0001dfff]]+"
+)
 
 
-def _gpt4_pattern(number: str, letter: str = r"\p{L}", symbols_end: str = r"[\r\n]*") -> str:
-    symbols = rf" ?[^\s{letter}\p{{N}}]+{symbols_end}"
+def _gpt4_pattern(number: str, letter: str = r"\p{L}") -> str:
+    symbols = rf" ?[^\s{letter}\p{{N}}]+[\r\n]*"
     return "|".join([_CONTRACTION, f"{_WORD_START}[{letter}]+", number, symbols, _WHITE_SPACE])
 
 
@@ -83,6 +90,10 @@ _PRE_TOKENIZERS: Mapping[str, _PreTokenizer] = {
     "gpt-4o": _GPT4O,  # Phi-4-mini
     "llama4": _GPT4O,
     "deepseek-coder": _PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, _DIGIT)),
+    "deepseek-llm": _PreTokenizer(
+        (r"[\r\n]", _DEEPSEEK_WORD, _DEEPSEEK_PUNCTUATION, r"\s+$", _DEEPSEEK_CJK, _DIGIT)
+    ),
+    "minicpm5": _PreTokenizer((_THREE_DIGITS, _gpt4_pattern(r"\p{N}+")), ignores_merges=True),
 }
 
 

@@ -33,7 +33,11 @@ _GENERATION_KEYS = {
     "repetition_penalty": "general.sampling.penalty_repeat",
     "suppress_tokens": "tokenizer.ggml.suppress_tokens",
 }
-# Phi's other added tokens swallow the white space after them.
+# Phi's added tokens swallow white space, which a file does not record. Phi is also published as
+# a Llama, so its tokenizers are recognized by tokens that only they have.
+_PHI4_MARKS = frozenset({"<|im_sep|>", "<|dummy_0|>"})
+_PHI3_MARKS = frozenset({"<|end|>", "<|placeholder1|>"})
+_PHI4_MINI_MARKS = frozenset({"<|end|>", "<|/tool|>", "<|tag|>"})
 _PHI_PLAIN_TOKENS = "<unk>", "<s>", "<|endoftext|>", "<|endofprompt|>"
 
 
@@ -48,7 +52,7 @@ def read_text_assets(metadata: Metadata, vocab_size: int) -> TextAssets:
 
     vocabulary = Vocabulary(metadata, is_sentencepiece=kind is sentencepiece_bpe)
     tokenizer = kind.describe(metadata, vocabulary)
-    tokenizer["added_tokens"] = _describe_added_tokens(metadata, vocabulary)
+    tokenizer["added_tokens"] = _describe_added_tokens(vocabulary)
     adds_bos = kind.adds_bos_by_default(metadata)
     tokenizer["post_processor"] = _describe_post_processor(metadata, vocabulary, adds_bos)
     named_ids = vocabulary.named_ids
@@ -71,9 +75,10 @@ def text_digests(metadata: Metadata) -> dict[str, str]:
     return {name: digest(part) for name, part in parts.items()}
 
 
-def _describe_added_tokens(metadata: Metadata, vocabulary: Vocabulary) -> list[dict[str, Any]]:
-    # A file does not say which tokens strip white space. Of our families, only Phi has any.
-    is_phi = metadata.get("general.architecture") == "phi3"
+def _describe_added_tokens(vocabulary: Vocabulary) -> list[dict[str, Any]]:
+    tokens = vocabulary.ids.keys()
+    strips_both_sides = tokens >= _PHI4_MARKS
+    strips_right = tokens >= _PHI3_MARKS or tokens >= _PHI4_MINI_MARKS
     added_tokens = []
     for token_id in sorted(vocabulary.control_ids | vocabulary.user_defined_ids):
         token = vocabulary.tokens[token_id]
@@ -82,8 +87,8 @@ def _describe_added_tokens(metadata: Metadata, vocabulary: Vocabulary) -> list[d
                 "id": token_id,
                 "content": token,
                 "special": token_id in vocabulary.control_ids,
-                "lstrip": False,
-                "rstrip": is_phi and token not in _PHI_PLAIN_TOKENS,
+                "lstrip": strips_both_sides,
+                "rstrip": strips_both_sides or (strips_right and token not in _PHI_PLAIN_TOKENS),
                 "normalized": False,
                 "single_word": False,
             }
