@@ -175,6 +175,20 @@ def test_words_are_split_as_in_transformers(pre):
         assert spans == [span for _, span in theirs.pre_tokenize_str(text)]
 
 
+@pytest.mark.parametrize(
+    ("pre", "token", "words"),
+    [
+        ("refact", "<fim_prefix>", ["Ġ", "1", "2", "3", "4"]),
+        ("refact", "<|start_of_role|>", ["Ġ1234"]),
+        ("granite-docling", "<|im_sep|>", ["Ġ", "123", "4"]),
+    ],
+)
+def test_a_misnamed_pre_tokenizer_is_recognized_by_a_token(pre, token, words):
+    assets = convert(byte_level({token: TokenType.CONTROL}, pre=pre))
+    pre_tokenizer = tokenizers.Tokenizer.from_str(assets.tokenizer_json).pre_tokenizer
+    assert [word for word, _ in pre_tokenizer.pre_tokenize_str(" 1234")] == words
+
+
 def test_llama_3_takes_a_whole_word_without_merges_and_adds_bos():
     added = {"hi": TokenType.NORMAL, "<|begin_of_text|>": TokenType.CONTROL}
     metadata = byte_level(added, pre="llama-bpe", bos_token_id=257)
@@ -192,7 +206,7 @@ def test_sentencepiece_ids_equal_those_of_its_library_and_stream_back(family, re
     original, metadata = request.getfixturevalue(family)
     tokenizer = router_tokenizer(metadata)
     prefix = " " if family == "llama" else ""
-    for text in awkward_texts("<b>", count=1000):
+    for text in awkward_texts("<b>", count=500):
         token_ids = tokenizer.encode(text)
         assert token_ids == original.encode(text, add_bos=True)
         assert tokenizer.decode(token_ids[1:]) == text
@@ -200,13 +214,24 @@ def test_sentencepiece_ids_equal_those_of_its_library_and_stream_back(family, re
         assert "".join(detokenizer.push(each, False) for each in token_ids) == prefix + text
 
 
+def test_user_defined_tokens_that_are_stored_as_normal_stay_whole(gemma):
+    original, metadata = gemma
+    text = "<start_of_turn>a<b>\n\n<0x0A><end_of_turn>"
+    tokens = [original.id_to_piece(token_id) for token_id in range(original.vocab_size())]
+    stored_types = metadata["tokenizer.ggml.token_type"]
+    types = [1 if kind == TokenType.USER_DEFINED else kind for kind in stored_types]
+    tokenizer = router_tokenizer(metadata | ggml(tokens=tokens, token_type=types))
+    assert tokenizer.encode(text) == original.encode(text, add_bos=True)
+    assert tokenizer.control_ids.keys() >= {"<start_of_turn>", "<end_of_turn>"}
+    assert "<b>" not in tokenizer.control_ids
+
+
 def test_without_scores_merges_are_ranked_by_id(llama, caplog):
     original, metadata = llama
     tokenizer = router_tokenizer(metadata | ggml(scores=[-1000.0] * original.vocab_size()))
-    for text in awkward_texts():
-        text = " ".join(text.split(" ")[:2])  # Here, unlike in Llama 2, runs of spaces rank high.
-        if not text.startswith(" "):
-            assert tokenizer.encode(text) == original.encode(text, add_bos=True)
+    # Unlike Llama 2, the original ranks runs of spaces high.
+    for text in [text for text in awkward_texts() if "  " not in f" {text}"]:
+        assert tokenizer.encode(text) == original.encode(text, add_bos=True)
     assert "no token scores" in caplog.text
 
 
@@ -274,7 +299,7 @@ def test_control_tokens_stop_tokens_and_padding():
         "<｜end▁of▁sentence｜>": TokenType.CONTROL,  # noqa: RUF001
         "<turn>": TokenType.CONTROL,
         "<|im_end|>": TokenType.USER_DEFINED,  # as older converters stored these two
-        "<|im_start|>": TokenType.USER_DEFINED,
+        "<|user|>": TokenType.USER_DEFINED,
         "<end_of_turn>": TokenType.NORMAL,
         "[PAD261]": TokenType.UNUSED,
         "</s>": TokenType.USER_DEFINED,

@@ -75,7 +75,7 @@ _PRE_TOKENIZERS: Mapping[str, _PreTokenizer] = {
     "olmo": replace(_GPT2, uses_nfc=True),
     "smollm": _STARCODER,
     "starcoder": _STARCODER,
-    "refact": _STARCODER,  # Granite 3
+    "refact": _STARCODER,
     "command-r": replace(_STARCODER, uses_nfc=True),
     "dbrx": _GPT4,  # Phi-4, OLMo 2, Granite 4
     "smaug-bpe": _GPT4,
@@ -95,15 +95,23 @@ _PRE_TOKENIZERS: Mapping[str, _PreTokenizer] = {
     ),
     "minicpm5": _PreTokenizer((_THREE_DIGITS, _gpt4_pattern(r"\p{N}+")), ignores_merges=True),
 }
+# The converter tells tokenizers apart by the ids of one sample text, and so mistakes these for
+# others. Each is listed by the stored name and a token that only the model has.
+_MISNAMED: Mapping[tuple[str, str], _PreTokenizer] = {
+    ("refact", "<|start_of_role|>"): _GPT2,  # Granite 3
+    # Under transformers 5 the converter can overlook the pattern in tokenizer.json.
+    ("granite-docling", "<|im_sep|>"): _GPT4,  # Phi-4
+    ("granite-docling", "<think_on>"): _GPT4,  # Granite 4
+}
 
 
-def adds_bos_by_default(metadata: Metadata) -> bool:
-    return _read_pre_tokenizer(metadata).adds_bos
+def adds_bos_by_default(metadata: Metadata, vocabulary: Vocabulary) -> bool:
+    return _read_pre_tokenizer(metadata, vocabulary).adds_bos
 
 
 def describe(metadata: Metadata, vocabulary: Vocabulary) -> dict[str, Any]:
     """Returns the parts of tokenizer.json that depend on the kind of tokenizer."""
-    pre_tokenizer = _read_pre_tokenizer(metadata)
+    pre_tokenizer = _read_pre_tokenizer(metadata, vocabulary)
     uses_nfc = read(metadata, "tokenizer.ggml.normalizer.nfc", bool, pre_tokenizer.uses_nfc)
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
@@ -128,9 +136,12 @@ def describe(metadata: Metadata, vocabulary: Vocabulary) -> dict[str, Any]:
     }
 
 
-def _read_pre_tokenizer(metadata: Metadata) -> _PreTokenizer:
+def _read_pre_tokenizer(metadata: Metadata, vocabulary: Vocabulary) -> _PreTokenizer:
     """A wrong one would still give readable text, but worse answers. So it is never guessed."""
     name = read(metadata, "tokenizer.ggml.pre", str, "default")
+    for (stored_name, token), pre_tokenizer in _MISNAMED.items():
+        if name == stored_name and token in vocabulary.ids:
+            return pre_tokenizer
     if name in _PRE_TOKENIZERS:
         return _PRE_TOKENIZERS[name]
     if name == "default":

@@ -6,6 +6,8 @@ wants a ranked list of pairs instead, so we list every way to split each token i
 
 import logging
 import math
+import re
+from itertools import groupby
 from typing import Any
 
 from nanoserve.worker.loading.config_fields import read, supported
@@ -14,15 +16,17 @@ from nanoserve.worker.loading.gguf.vocabulary import Metadata, Vocabulary, read_
 log = logging.getLogger(__name__)
 
 _SPACE = "▁"  # how SentencePiece spells a space
+_TAG_PATTERN = re.compile(r"<(?!0x)[^<>▁]+>")  # such as "<table>", but not the byte "<0x0A>"
 
 
-def adds_bos_by_default(metadata: Metadata) -> bool:
+def adds_bos_by_default(metadata: Metadata, vocabulary: Vocabulary) -> bool:
     return True
 
 
 def describe(metadata: Metadata, vocabulary: Vocabulary) -> dict[str, Any]:
     """Returns the parts of tokenizer.json that depend on the kind of tokenizer."""
-    _restore_runs_of_spaces(vocabulary)
+    scores = read_list(metadata, "tokenizer.ggml.scores", float, vocabulary.num_stored)
+    _restore_user_defined_tokens(vocabulary, scores)
     unknown_id = vocabulary.named_ids.get("unk_token")
     model = {
         "type": "BPE",
@@ -30,13 +34,19 @@ def describe(metadata: Metadata, vocabulary: Vocabulary) -> dict[str, Any]:
         "fuse_unk": True,
         "byte_fallback": True,
         "vocab": vocabulary.ids,
-        "merges": _list_merges(vocabulary, _read_scores(metadata, vocabulary)),
+        "merges": _list_merges(_merge_scores(vocabulary, scores)),
     }
     return _describe_spaces(_read_prefix_scheme(metadata, vocabulary)) | {"model": model}
 
 
-def _restore_runs_of_spaces(vocabulary: Vocabulary) -> None:
-    """Gemma has such runs as user-defined tokens, and the converter spells those with spaces."""
+def _restore_user_defined_tokens(vocabulary: Vocabulary, scores: list[float]) -> None:
+    # The converter stores SentencePiece's own user-defined tokens as normal ones, unless the
+    # tokenizer's config lists them. They keep their score of zero.
+    for token_id, token in enumerate(vocabulary.tokens):
+        is_tag = scores[token_id] == 0 and _TAG_PATTERN.fullmatch(token)
+        if is_tag and token_id not in vocabulary.control_ids:
+            vocabulary.user_defined_ids.add(token_id)
+    # Gemma has runs of spaces as user-defined tokens, and the converter spells those with spaces.
     for token_id in vocabulary.user_defined_ids:
         token = vocabulary.tokens[token_id]
         original = _SPACE * len(token)
@@ -44,9 +54,8 @@ def _restore_runs_of_spaces(vocabulary: Vocabulary) -> None:
             vocabulary.respell(token_id, original)
 
 
-def _read_scores(metadata: Metadata, vocabulary: Vocabulary) -> dict[str, float]:
+def _merge_scores(vocabulary: Vocabulary, stored: list[float]) -> dict[str, float]:
     """Returns the score of each token that merging may produce."""
-    stored = read_list(metadata, "tokenizer.ggml.scores", float, vocabulary.num_stored)
     added_ids = vocabulary.control_ids | vocabulary.user_defined_ids
     scores = {
         token: stored[token_id]
@@ -67,17 +76,27 @@ def _read_scores(metadata: Metadata, vocabulary: Vocabulary) -> dict[str, float]
     return scores
 
 
-def _list_merges(vocabulary: Vocabulary, scores: dict[str, float]) -> list[tuple[str, str]]:
-    ranked = [
-        (score, cut, left, token[cut:])
-        for token, score in scores.items()
-        for cut in range(1, len(token))
-        if (left := token[:cut]) in scores and token[cut:] in scores
-    ]
-    # Runs of spaces share one score, and SentencePiece then grows the leftmost run. Preferring
-    # the longest left part does the same.
-    ranked.sort(reverse=True)
-    return [(left, right) for _, _, left, right in ranked]
+def _list_merges(scores: dict[str, float]) -> list[str]:
+    """Each is two tokens with a space between them.
+
+    Gemma has half a million. As tuples they would keep the garbage collector busy for seconds.
+    """
+    # No text has a plain space by the time that it is merged.
+    ranked = [token for token in scores if " " not in token]
+    ranked.sort(key=scores.__getitem__, reverse=True)
+    known = set(ranked)
+    merges = []
+    for _, tied_tokens in groupby(ranked, scores.__getitem__):
+        tied_merges = [
+            f"{left} {right}"
+            for token in tied_tokens
+            for cut in range(1, len(token))
+            if (right := token[cut:]) in known and (left := token[:cut]) in known
+        ]
+        # Runs of spaces share one score, and SentencePiece then grows the leftmost run.
+        # Preferring the longest left part does the same.
+        merges += sorted(tied_merges, key=lambda merge: -merge.index(" "))
+    return merges
 
 
 def _read_prefix_scheme(metadata: Metadata, vocabulary: Vocabulary) -> str:

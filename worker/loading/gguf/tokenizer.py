@@ -53,7 +53,7 @@ def read_text_assets(metadata: Metadata, vocab_size: int) -> TextAssets:
     vocabulary = Vocabulary(metadata, is_sentencepiece=kind is sentencepiece_bpe)
     tokenizer = kind.describe(metadata, vocabulary)
     tokenizer["added_tokens"] = _describe_added_tokens(vocabulary)
-    adds_bos = kind.adds_bos_by_default(metadata)
+    adds_bos = kind.adds_bos_by_default(metadata, vocabulary)
     tokenizer["post_processor"] = _describe_post_processor(metadata, vocabulary, adds_bos)
     named_ids = vocabulary.named_ids
     return TextAssets(

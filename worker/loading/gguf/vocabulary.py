@@ -25,7 +25,9 @@ _END_TOKENS = (
 # These end an answer only where they are control tokens. To Gemma, "</s>" is an HTML tag.
 _POSSIBLE_END_TOKENS = "</s>", "<eos>"
 # Converters once stored every added token as user-defined. Then a message could forge a turn.
-_CONTROL_TOKEN_PATTERN = re.compile(r"<[|｜][\w▁]+[|｜]>|<start_of_turn>")  # noqa: RUF001
+_CONTROL_TOKEN_PATTERN = re.compile(r"<[|｜][\w▁]+[|｜]>")  # noqa: RUF001
+# These are control tokens whatever their stored type.
+_TURN_TOKENS = "<|im_start|>", "<start_of_turn>", *_END_TOKENS
 # The names in the file's keys, by the names that chat templates use.
 _OPTIONAL_ROLES = {"unk_token": "unknown", "pad_token": "padding", "mask_token": "mask"}
 _SENTENCEPIECE_DEFAULT_IDS = {"unknown": 0, "bos": 1, "eos": 2}
@@ -100,7 +102,7 @@ class Vocabulary:
                 is_control = _CONTROL_TOKEN_PATTERN.fullmatch(token)
                 (self.control_ids if is_control else self.user_defined_ids).add(token_id)
 
-        self.control_ids.update(self.ids[token] for token in _END_TOKENS if token in self.ids)
+        self.control_ids.update(self.ids[token] for token in _TURN_TOKENS if token in self.ids)
         # A role's id may come from a config's default, and then name an ordinary token such as ",".
         for token_id in self.named_ids.values():
             if re.fullmatch(r"<.+>", self.tokens[token_id]):
