@@ -11,8 +11,8 @@ from typing import Any
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.worker.loading.config_fields import read
 from nanoserve.worker.loading.gguf.vocabulary import (
+    GgufVocabulary,
     Metadata,
-    Vocabulary,
     read_list,
     refuse_damaged,
 )
@@ -105,11 +105,11 @@ _MISNAMED: Mapping[tuple[str, str], _PreTokenizer] = {
 }
 
 
-def adds_bos_by_default(metadata: Metadata, vocabulary: Vocabulary) -> bool:
+def adds_bos_by_default(metadata: Metadata, vocabulary: GgufVocabulary) -> bool:
     return _read_pre_tokenizer(metadata, vocabulary).adds_bos
 
 
-def describe(metadata: Metadata, vocabulary: Vocabulary) -> dict[str, Any]:
+def describe(metadata: Metadata, vocabulary: GgufVocabulary) -> dict[str, Any]:
     """Returns the parts of tokenizer.json that depend on the kind of tokenizer."""
     pre_tokenizer = _read_pre_tokenizer(metadata, vocabulary)
     uses_nfc = read(metadata, "tokenizer.ggml.normalizer.nfc", bool, pre_tokenizer.uses_nfc)
@@ -136,7 +136,7 @@ def describe(metadata: Metadata, vocabulary: Vocabulary) -> dict[str, Any]:
     }
 
 
-def _read_pre_tokenizer(metadata: Metadata, vocabulary: Vocabulary) -> _PreTokenizer:
+def _read_pre_tokenizer(metadata: Metadata, vocabulary: GgufVocabulary) -> _PreTokenizer:
     """A wrong one would still give readable text, but worse answers. So it is never guessed."""
     name = read(metadata, "tokenizer.ggml.pre", str, "default")
     for (stored_name, token), pre_tokenizer in _MISNAMED.items():

@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import Any
 
 from nanoserve.worker.loading.config_fields import read, supported
-from nanoserve.worker.loading.gguf.vocabulary import Metadata, Vocabulary, read_list
+from nanoserve.worker.loading.gguf.vocabulary import GgufVocabulary, Metadata, read_list
 
 log = logging.getLogger(__name__)
 
@@ -19,11 +19,11 @@ _SPACE = "▁"  # how SentencePiece spells a space
 _TAG_PATTERN = re.compile(r"<(?!0x)[^<>▁]+>")  # such as "<table>", but not the byte "<0x0A>"
 
 
-def adds_bos_by_default(metadata: Metadata, vocabulary: Vocabulary) -> bool:
+def adds_bos_by_default(metadata: Metadata, vocabulary: GgufVocabulary) -> bool:
     return True
 
 
-def describe(metadata: Metadata, vocabulary: Vocabulary) -> dict[str, Any]:
+def describe(metadata: Metadata, vocabulary: GgufVocabulary) -> dict[str, Any]:
     """Returns the parts of tokenizer.json that depend on the kind of tokenizer."""
     scores = read_list(metadata, "tokenizer.ggml.scores", float, vocabulary.num_stored)
     _restore_user_defined_tokens(vocabulary, scores)
@@ -39,7 +39,7 @@ def describe(metadata: Metadata, vocabulary: Vocabulary) -> dict[str, Any]:
     return _describe_spaces(_read_prefix_scheme(metadata, vocabulary)) | {"model": model}
 
 
-def _restore_user_defined_tokens(vocabulary: Vocabulary, scores: list[float]) -> None:
+def _restore_user_defined_tokens(vocabulary: GgufVocabulary, scores: list[float]) -> None:
     # The converter stores SentencePiece's own user-defined tokens as normal ones, unless the
     # tokenizer's config lists them. They keep their score of zero.
     for token_id, token in enumerate(vocabulary.tokens):
@@ -54,7 +54,7 @@ def _restore_user_defined_tokens(vocabulary: Vocabulary, scores: list[float]) ->
             vocabulary.respell(token_id, original)
 
 
-def _merge_scores(vocabulary: Vocabulary, stored: list[float]) -> dict[str, float]:
+def _merge_scores(vocabulary: GgufVocabulary, stored: list[float]) -> dict[str, float]:
     """Returns the score of each token that merging may produce."""
     added_ids = vocabulary.control_ids | vocabulary.user_defined_ids
     scores = {
@@ -99,7 +99,7 @@ def _list_merges(scores: dict[str, float]) -> list[str]:
     return merges
 
 
-def _read_prefix_scheme(metadata: Metadata, vocabulary: Vocabulary) -> str:
+def _read_prefix_scheme(metadata: Metadata, vocabulary: GgufVocabulary) -> str:
     """Tells where a space is put before text.
 
     "first", "always" and "never" mean what they do for the library's Metaspace. "legacy" puts one

@@ -13,7 +13,12 @@ from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.loading.config_fields import read, supported
 from nanoserve.worker.loading.gguf import byte_level_bpe, sentencepiece_bpe
-from nanoserve.worker.loading.gguf.vocabulary import Metadata, Vocabulary, is_utf8, refuse_damaged
+from nanoserve.worker.loading.gguf.vocabulary import (
+    GgufVocabulary,
+    Metadata,
+    is_utf8,
+    refuse_damaged,
+)
 
 # By tokenizer.ggml.model.
 _KINDS = {"gpt2": byte_level_bpe, "llama": sentencepiece_bpe}
@@ -50,7 +55,7 @@ def read_text_assets(metadata: Metadata, vocab_size: int) -> TextAssets:
             message = f"{key} is not supported; serve the model's safetensors"
             raise NanoserveError(Reason.UNSUPPORTED_MODEL, message)
 
-    vocabulary = Vocabulary(metadata, is_sentencepiece=kind is sentencepiece_bpe)
+    vocabulary = GgufVocabulary(metadata, is_sentencepiece=kind is sentencepiece_bpe)
     tokenizer = kind.describe(metadata, vocabulary)
     tokenizer["added_tokens"] = _describe_added_tokens(vocabulary)
     adds_bos = kind.adds_bos_by_default(metadata, vocabulary)
@@ -75,7 +80,7 @@ def text_digests(metadata: Metadata) -> dict[str, str]:
     return {name: digest(part) for name, part in parts.items()}
 
 
-def _describe_added_tokens(vocabulary: Vocabulary) -> list[dict[str, Any]]:
+def _describe_added_tokens(vocabulary: GgufVocabulary) -> list[dict[str, Any]]:
     tokens = vocabulary.ids.keys()
     strips_both_sides = tokens >= _PHI4_MARKS
     strips_right = tokens >= _PHI3_MARKS or tokens >= _PHI4_MINI_MARKS
@@ -97,7 +102,7 @@ def _describe_added_tokens(vocabulary: Vocabulary) -> list[dict[str, Any]]:
 
 
 def _describe_post_processor(
-    metadata: Metadata, vocabulary: Vocabulary, adds_bos_by_default: bool
+    metadata: Metadata, vocabulary: GgufVocabulary, adds_bos_by_default: bool
 ) -> dict[str, Any]:
     """It puts BOS and EOS around a plain prompt. A chat's template writes its own."""
     special_tokens = {}

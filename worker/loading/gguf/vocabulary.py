@@ -33,7 +33,7 @@ _OPTIONAL_ROLES = {"unk_token": "unknown", "pad_token": "padding", "mask_token":
 _SENTENCEPIECE_DEFAULT_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
 
-class Vocabulary:
+class GgufVocabulary:
     """The tokens by id, without the padding that fills them up to the embedding's rows.
 
     `control_ids` and `user_defined_ids` are what the tokenizers library calls added tokens: they
