@@ -18,6 +18,7 @@ from nanoserve.kernels.quantized import QuantizedWeight, dequantize
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.loading.formats import open_checkpoint
+from nanoserve.worker.loading.gguf.decoding import to_floats, to_quantized
 from nanoserve.worker.models.registry import load_config
 from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import VOCAB_SIZE, assert_greedy, oracle, oracle_logits
@@ -85,6 +86,14 @@ def test_every_shard_equals_the_packages_own_values(tiny, name, tmp_path, caplog
         weight = weights.read_matrix(DOWN, (40, 768), rows, columns)
         assert isinstance(weight, QuantizedWeight) == (WIDENED_TYPES.get(name) != "floats")
         assert torch.equal(dequantize(weight), expected[rows][:, columns])
+
+
+def test_a_large_tensor_is_unpacked_in_chunks_on_several_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    data = random_blocks(Type.Q4_K, 4500, 1024)
+    expected = torch.tensor(gguf.dequantize(data, Type.Q4_K))
+    assert torch.equal(dequantize(to_quantized(data, Type.Q4_K)), expected)
+    assert torch.equal(to_floats(data, Type.Q4_K, torch.float32), expected)
 
 
 def test_nvfp4_takes_its_second_scale_from_a_tensor_of_its_own(tiny, tmp_path):
@@ -203,14 +212,15 @@ READ_MODELS = """
 import sys
 from nanoserve.common.errors import NanoserveError
 from nanoserve.worker.loading.formats import open_checkpoint
+from nanoserve.worker.models.registry import load_config
 for name in sys.argv[1:]:
     try:
         checkpoint = open_checkpoint(name)
         checkpoint.download()
-        print(checkpoint.read_config()["max_position_embeddings"])
+        print(load_config(checkpoint).max_positions)
     except NanoserveError as error:
         print(error)
-assert "torch" not in sys.modules
+assert not {"torch", "transformers"} & sys.modules.keys()
 """
 
 

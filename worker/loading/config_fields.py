@@ -18,6 +18,13 @@ class Block(NamedTuple):
     inputs: int
 
 
+class CompleteConfig(dict[str, Any]):
+    """A config that has every field of its family, under transformers' current names.
+
+    transformers then has nothing to fill in, which saves the seconds that importing it takes.
+    """
+
+
 def read(raw: RawConfig, key: str, kind: type, default: object = None) -> Any:
     """Returns a value of the given type. A number must be positive, and null counts as absent."""
     value: Any = default if raw.get(key) is None else raw[key]

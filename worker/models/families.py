@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from nanoserve.worker.loading.config_fields import RawConfig, read, refuse, supported
+from nanoserve.worker.loading.config_fields import CompleteConfig, RawConfig, read, refuse, supported
 from nanoserve.worker.loading.transformers_files import build_config
 from nanoserve.worker.models.config import Experts, ModelConfig, read_rope
 
@@ -122,6 +122,8 @@ FAMILIES: Mapping[str, Callable[[RawConfig], ModelConfig]] = {
 
 def _with_defaults(raw: RawConfig, config_class: str, needs_sizes: bool = True) -> dict[str, Any]:
     """The config's fields as transformers reads them, with its defaults and its current names."""
+    if isinstance(raw, CompleteConfig):
+        return dict(raw)
     # transformers would take a missing size to be that of some published model.
     for key in _SIZES if needs_sizes else ():
         read(raw, key, int)

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from nanoserve.worker.loading.transformers_files import build_config
 from nanoserve.worker.models.config import Rope
@@ -35,6 +34,8 @@ def _frequencies(rope: Rope, rotary_size: int, seq_len: int) -> tuple[Tensor, fl
 def _frequencies_of_type(rope: Rope, rotary_size: int, seq_len: int) -> tuple[Tensor, float]:
     if rope.kind == "default":
         return 1.0 / rope.theta ** (torch.arange(0, rotary_size, 2).float() / rotary_size), 1.0
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # slow to import
+
     # transformers' functions take their parameters from a config. Any class with RoPE will do.
     parameters = {"rope_type": rope.kind, "rope_theta": rope.theta, **rope.scaling}
     config = build_config("LlamaConfig", {"head_dim": rotary_size, "rope_parameters": parameters})

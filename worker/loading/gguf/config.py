@@ -9,7 +9,7 @@ from typing import Any
 from gguf import GGMLQuantizationType
 
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.worker.loading.config_fields import read, supported
+from nanoserve.worker.loading.config_fields import CompleteConfig, read, supported
 from nanoserve.worker.loading.gguf.header import GgufHeader, StoredTensor
 from nanoserve.worker.loading.gguf.metadata import ArchitectureKeys
 from nanoserve.worker.loading.gguf.rope import DEFAULT_THETA, read_rope_parameters
@@ -34,15 +34,15 @@ def read_architecture(metadata: Mapping[str, Any]) -> str:
     return str(supported("architecture", architecture, *_ARCHITECTURES))
 
 
-def translate_config(header: GgufHeader) -> _Config:
+def translate_config(header: GgufHeader) -> CompleteConfig:
     architecture = read_architecture(header.metadata)
     keys = ArchitectureKeys(header.metadata, architecture)
     config = _shared_fields(keys, header.tensors)
     config |= _ARCHITECTURES[architecture](keys, header.tensors, config)
-    if "partial_rotary_factor" not in config:
+    if "partial_rotary_factor" not in config["rope_parameters"]:
         keys.expect("rope.dimension_count", config["head_dim"])
     keys.check_all_read()
-    return config
+    return CompleteConfig(config)
 
 
 def _shared_fields(keys: ArchitectureKeys, tensors: _Tensors) -> _Config:
@@ -70,6 +70,8 @@ def _shared_fields(keys: ArchitectureKeys, tensors: _Tensors) -> _Config:
         "rope_parameters": read_rope_parameters(keys, tensors),
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_output.bias" in tensors,
+        "hidden_act": "silu",
+        "sliding_window": None,
     }
 
 
@@ -97,17 +99,17 @@ def _qwen3_moe(keys: ArchitectureKeys, tensors: _Tensors, shared: _Config) -> _C
         "num_experts_per_tok": per_token,
         "moe_intermediate_size": keys.read("expert_feed_forward_length", int, usual_size),
         "norm_topk_prob": True,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
     }
 
 
 def _phi3(keys: ArchitectureKeys, tensors: _Tensors, shared: _Config) -> _Config:
     rotary_size = keys.read("rope.dimension_count", int, shared["head_dim"])
-    # Phi3Config's own default would replace the length in rope_parameters.
-    original_length = shared["rope_parameters"].get("original_max_position_embeddings")
+    fraction = rotary_size / shared["head_dim"]
     return {
         "architectures": ["Phi3ForCausalLM"],
-        "partial_rotary_factor": rotary_size / shared["head_dim"],
-        "original_max_position_embeddings": original_length,
+        "rope_parameters": shared["rope_parameters"] | {"partial_rotary_factor": fraction},
         "sliding_window": keys.read_optional("attention.sliding_window", int),
     }
 
@@ -129,6 +131,7 @@ def _gemma3(keys: ArchitectureKeys, tensors: _Tensors, shared: _Config) -> _Conf
         "architectures": ["Gemma3ForCausalLM"],
         # Gemma was trained in bfloat16, and its activations overflow float16.
         "dtype": "bfloat16" if is_float16 else None,
+        "hidden_activation": "gelu_pytorch_tanh",
         "query_pre_attn_scalar": query_scalar,
         "sliding_window": window,
         "layer_types": [
