@@ -4,6 +4,7 @@ import logging
 import random
 import struct
 import sys
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -13,12 +14,16 @@ from gguf import GGMLQuantizationType as Type
 from torch.testing import assert_close
 
 from nanoserve import LLM, NanoserveError
+from nanoserve.cli.parser import build_parser
+from nanoserve.cli.quantize import run_quantize
 from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.quantized import QuantizedWeight, dequantize
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.loading.gguf.decoding import to_floats, to_quantized
+from nanoserve.worker.loading.gguf.weights import GgufWeights
+from nanoserve.worker.models import layers
 from nanoserve.worker.models.registry import load_config
 from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import VOCAB_SIZE, assert_greedy, oracle, oracle_logits
@@ -30,6 +35,7 @@ from tests.support.servers import run_cli
 TOKENS = random.Random(0).choices(range(VOCAB_SIZE), k=100)
 PROMPTS = [TOKENS[:3], TOKENS[10:50], TOKENS[60:77]]
 CPU = torch.device("cpu")
+VECTOR = np.ones(256, "f4"), Type.F32
 DOWN = "model.layers.0.mlp.down_proj.weight"
 KEPT_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 NVFP4".split()  # noqa: SIM905
 WIDENED_TYPES = {"Q2_K": "4 bits", "Q3_K": "4 bits", "IQ3_S": "floats", "TQ2_0": "floats"}
@@ -112,6 +118,46 @@ def test_weights_take_about_as_much_memory_as_the_file(model_file):
 def test_logits_match_transformers_on_the_expanded_weights(model_file, truth, kernels):
     ours = all_logits(model_file, TOKENS, cpu_kernels=kernels)
     assert_close(ours, oracle_logits(truth, TOKENS), rtol=0, atol=TOLERANCE)
+
+
+def test_an_embedding_with_permuted_columns_is_put_in_order(tiny, model_file, monkeypatch):
+    read_matrix = GgufWeights.read_matrix
+
+    def reverse_the_embedding(weights, name, *shard):
+        weight = read_matrix(weights, name, *shard)
+        order = torch.arange(255, -1, -1, dtype=torch.int32)
+        return replace(weight, input_order=order) if "embed_tokens" in name else weight
+
+    monkeypatch.setattr(GgufWeights, "read_matrix", reverse_the_embedding)
+    monkeypatch.setattr(layers, "ROWS_PER_CHUNK", 100)
+    vocabulary = load(model_file, dtype="float32").model.vocabulary
+    expected = torch.tensor(gguf.dequantize(*tiny.tensors["token_embd.weight"])).flip(1)
+    assert torch.equal(vocabulary.embed(torch.arange(VOCAB_SIZE, dtype=torch.int32)), expected)
+
+
+def test_a_float_file_is_quantized_on_load_but_not_written_out(tiny, tmp_path):
+    floats = {
+        name: (gguf.dequantize(*stored).astype("f2"), Type.F16)
+        for name, stored in tiny.tensors.items()
+    }
+    path = tiny.save(tmp_path / "m.gguf", tensors=floats)
+    assert load(path).dtype == torch.float16
+    assert load(path, quantization="int8").parts.packed_bytes < 0.6 * path.stat().st_size
+    arguments = build_parser().parse_args(["quantize", str(path), "--output", f"{tmp_path}/out"])
+    with pytest.raises(NanoserveError, match="serve a GGUF file with --quantization"):
+        run_quantize(arguments)
+
+
+@pytest.mark.parametrize(("num_layers", "scalar"), [(48, 64), (62, 32)])
+def test_gemma_gets_what_its_file_leaves_out(tiny, num_layers, scalar, tmp_path):
+    """Only the 27B model scales its queries by the hidden size for each head."""
+    metadata = {key.replace("llama.", "gemma3."): value for key, value in tiny.metadata.items()}
+    metadata |= {"gemma3.block_count": num_layers, "gemma3.attention.key_length": 64}
+    tensors = {f"blk.{layer}.attn_norm.weight": VECTOR for layer in range(num_layers)}
+    tensors["token_embd.weight"] = np.zeros((VOCAB_SIZE, 256), "f2"), Type.F16
+    path = tiny.save(tmp_path / "m.gguf", metadata, tensors, architecture="gemma3")
+    config = load_config(open_checkpoint(str(path)))
+    assert (config.attention_scale, config.dtype) == (scalar**-0.5, "bfloat16")
 
 
 def test_neither_the_batch_nor_a_draft_model_changes_a_token(model_file, truth):
@@ -330,7 +376,6 @@ def test_damage_anywhere_in_the_header_raises_only_our_error(model_file, tmp_pat
 
 
 NAN_BLOCKS = np.full((256, 144), 255, np.uint8), Type.Q4_K
-VECTOR = np.ones(256, "f4"), Type.F32
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from nanoserve.worker.loading.config_fields import CompleteConfig, RawConfig, read, refuse, supported
+from nanoserve.worker.loading.config_fields import (
+    CompleteConfig,
+    RawConfig,
+    read,
+    refuse,
+    supported,
+)
 from nanoserve.worker.loading.transformers_files import build_config
 from nanoserve.worker.models.config import Experts, ModelConfig, read_rope
 

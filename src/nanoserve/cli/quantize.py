@@ -23,7 +23,7 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.router.text.tokenizer import Tokenizer
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.loading.formats import open_checkpoint
-from nanoserve.worker.loading.huggingface import weight_files
+from nanoserve.worker.loading.huggingface import HuggingFaceCheckpoint, weight_files
 from nanoserve.worker.loading.readers.safetensors_weights import SafetensorsWeights
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.registry import load_config
@@ -103,6 +103,9 @@ def _check_model(checkpoint: Checkpoint) -> ModelConfig:
     config = load_config(checkpoint)
     if checkpoint.read_quantization() is not None:
         raise checkpoint.files.fault("it is quantized already", Reason.UNSUPPORTED_MODEL)
+    if not isinstance(checkpoint, HuggingFaceCheckpoint):
+        problem = "only safetensors can be written out; serve a GGUF file with --quantization"
+        raise checkpoint.files.fault(problem, Reason.UNSUPPORTED_MODEL)
     if not config.is_built_in:
         problem = "a plug-in's model cannot be written out; serve it with --quantization int8"
         raise checkpoint.files.fault(problem, Reason.UNSUPPORTED_MODEL)
