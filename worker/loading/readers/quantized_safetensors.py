@@ -61,7 +61,7 @@ class QuantizedSafetensors(SafetensorsWeights):
         """
         outputs, inputs = shape
         stored_shape = self.shapes.get(name)
-        if stored_shape in ((), (1,)):
+        if stored_shape in ((), (1,), (1, 1)):
             value = self.read(name, stored_shape, range(1), types=types)
             return Factor.per_output(value.expand(len(rows), 1).contiguous(), inputs)
         if stored_shape == (outputs,):
