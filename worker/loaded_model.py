@@ -17,7 +17,11 @@ from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.loading.lora import Adapters
 from nanoserve.worker.loading.weights import Weights
-from nanoserve.worker.models.compatibility import check_combination, check_draft_model
+from nanoserve.worker.models.compatibility import (
+    check_combination,
+    check_draft_model,
+    check_quantization,
+)
 from nanoserve.worker.models.kv_cache import KVCache
 from nanoserve.worker.models.parts import Model, Parts
 from nanoserve.worker.models.registry import import_named, load_config
@@ -63,7 +67,10 @@ class LoadedModel:
         dtype_name = config.dtype if settings.dtype == "auto" else settings.dtype
         self.dtype = _DTYPES.get(dtype_name or "") or weights.stored_dtype()
         weights.expect_dtype(self.dtype)
-        self._quantization = checkpoint.read_quantization() or settings.quantization
+        stored_quantization = checkpoint.read_quantization()
+        if target is None:
+            check_quantization(settings, stored_quantization)
+        self._quantization = stored_quantization or settings.quantization
         self._kv_cache_dtype = settings.kv_cache_dtype
 
         self.placement = placement or choose_placement(settings, device.type == "cpu")

@@ -34,6 +34,17 @@ def check_combination(settings: Settings, config: ModelConfig) -> None:
         raise _refusal(f"max_seq_len is {settings.max_seq_len:,}; {limit}")
 
 
+def check_quantization(settings: Settings, stored: str | None) -> None:
+    """Refuses a `quantization` that would have no effect. `stored` is the checkpoint's own."""
+    # With a draft model, the setting may be meant for that.
+    if not stored or not settings.quantization or settings.draft_model:
+        return
+    # A mixed checkpoint, such as "int4+int8", goes by its narrowest type.
+    if stored.partition("+")[0] != settings.quantization:
+        problem = f"quantization is {settings.quantization}, and the checkpoint is {stored} already"
+        raise _refusal(f"{problem}; leave the setting out, or use the unquantized model")
+
+
 def check_draft_model(
     settings: Settings, target: Checkpoint, config: ModelConfig, text_assets: TextAssets
 ) -> None:

@@ -101,6 +101,8 @@ def _resolve_settings(arguments: argparse.Namespace) -> Settings:
 
 def _check_model(checkpoint: Checkpoint) -> ModelConfig:
     config = load_config(checkpoint)
+    if config.is_built_in and checkpoint.read_quantization() is None:
+        checkpoint.download()  # Only the weights show a quantization that config.json leaves out.
     if checkpoint.read_quantization() is not None:
         raise checkpoint.files.fault("it is quantized already", Reason.UNSUPPORTED_MODEL)
     if not isinstance(checkpoint, HuggingFaceCheckpoint):
