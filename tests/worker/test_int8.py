@@ -5,9 +5,6 @@ import random
 
 import pytest
 import torch
-from compressed_tensors import quantization
-from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization.utils import calculate_qparams
 
 from nanoserve import LLM, NanoserveError
 from nanoserve.common.cluster.protocol import numerics_key
@@ -22,10 +19,10 @@ from tests.support.checkpoints import (
     oracle,
     oracle_logits,
     save_checkpoint,
-    save_tokenizer,
 )
 from tests.support.int8 import ROUNDING, assert_same_weights, relative_error
 from tests.support.local import all_logits, greedy
+from tests.support.quantizers import write_compressed
 
 TOKENS = random.Random(0).choices(range(256), k=70)
 BOTH = {"quantization": "int8", "kv_cache_dtype": "int8"}
@@ -65,31 +62,12 @@ def wide_model(tmp_path_factory):
     return str(folder)
 
 
-def compress(source, folder, groups):
-    """As llm-compressor does, with the scales from each range's extremes."""
-    model = oracle(source)
-    config = quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
-    quantization.apply_quantization_config(model, config)
-    for module in model.modules():
-        if scheme := getattr(module, "quantization_scheme", None):
-            ranges = module.weight.view(*module.weight_scale.shape, -1)
-            scales, zeros = calculate_qparams(ranges.amin(-1), ranges.amax(-1), scheme.weights)
-            module.weight_scale.data = scales.detach()
-            if not scheme.weights.symmetric:
-                module.weight_zero_point.data = zeros
-            if hasattr(module, "input_scale"):
-                module.input_scale.data.fill_(0.1)
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(folder)
-    compressor.update_config(folder)
-    save_tokenizer(folder)
-    return folder
-
-
 @pytest.fixture(scope="module")
 def published(wide_model, tmp_path_factory):
-    return {n: compress(wide_model, tmp_path_factory.mktemp(n), g) for n, g in SCHEMES.items()}
+    folders = {name: copy_checkpoint(wide_model, tmp_path_factory.mktemp(name)) for name in SCHEMES}
+    for name, folder in folders.items():
+        write_compressed(folder, SCHEMES[name])
+    return folders
 
 
 def limits_of(llm):
