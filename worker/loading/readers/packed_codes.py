@@ -49,12 +49,12 @@ def unpack_codes(packed: Tensor, bits: int, count: int) -> Tensor:
 
 def to_signed(codes: Tensor, bits: int) -> Tensor:
     """Subtracts the middle of the range from unsigned codes, and returns int8."""
-    return (codes - 2 ** (bits - 1)).view(torch.int8)
+    return (codes - (1 << (bits - 1))).view(torch.int8)
 
 
 def to_unsigned(codes: Tensor, bits: int) -> Tensor:
     """The inverse of `to_signed`."""
-    return codes.view(torch.uint8) + 2 ** (bits - 1)
+    return codes.view(torch.uint8) + (1 << (bits - 1))
 
 
 def symmetric_weight(codes: Tensor, bits: int, scale: Factor) -> QuantizedWeight:
