@@ -145,7 +145,7 @@ def _levels(factors: Sequence[Factor], columns: int) -> list[Tensor]:
     if len(levels) < 2 or levels[0].shape[2] == 1:
         return levels
     coarse, fine = (level.float() for level in levels)
-    return [coarse.repeat_interleave(fine.shape[2] // coarse.shape[2], dim=2) * fine]
+    return [torch.repeat_interleave(coarse, fine.shape[2] // coarse.shape[2], dim=2) * fine]
 
 
 def _by_blocks(factor: Factor, columns: int) -> Tensor:
