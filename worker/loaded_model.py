@@ -105,7 +105,7 @@ class LoadedModel:
             layers=layers,
             dtype=self.dtype,
             max_seq_len=self.max_seq_len,
-            quantizes_on_load=self._quantization is not None and not weights.is_quantized,
+            quantization=None if weights.is_quantized else self._quantization,
         )
         self.model: Model = import_named(config.model_class)(self.parts, config)
         weights.check_all_used(layers_elsewhere, self.parts.ignored)

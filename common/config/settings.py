@@ -141,7 +141,7 @@ class Settings:
         _WORKER,
         "Quantize the weights while loading them. A checkpoint that is already quantized "
         "does not need this.",
-        choices=("int8",),
+        choices=("int8", "int4"),
     )
     kv_cache_dtype: str = _setting(
         "auto",

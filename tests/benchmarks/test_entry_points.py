@@ -1,5 +1,6 @@
 """Runs every benchmark briefly, on a tiny model, and checks that it prints its figures."""
 
+import random
 import re
 import shlex
 import sys
@@ -13,6 +14,7 @@ from benchmarks import compare
 from benchmarks.gpu import wheels
 from benchmarks.peers.servers import PORT, serve_peer
 from tests.support.checkpoints import edit_json, save_benchmark_checkpoint
+from tests.support.gguf_files import TinyGguf
 from tests.support.local import ROOT, run
 
 # For each entry point: its flags, and then text that it must print. In that text, # is a number.
@@ -64,14 +66,15 @@ BRIEF_RUNS = {
         "",
         "Int8Microkernel<Int8Format, 3, 2>: # instructions, 48 multiply, 12 rescale",
     ),
-    "int8": (
-        "README.md --model {model} --windows 1 --variants '16 bits' both",
-        "both perplexity # (#%) on 1,023 tokens; weights #%; # times the KV tokens",
-    ),
     "long": (
         "--model {model} --memory-tokens 500 --prompt-tokens 2000 --gaps",
         "500 tokens: # MiB of KV, and at most # MiB more",
         "no limit: the prompt took # s; gap median # ms",
+    ),
+    "quantization": (
+        "README.md --model {model} --windows 1 --variants 16-bit int8+int8-kv int4",
+        "255 tokens are scored",
+        "int4 perplexity # (#% ± #%); top-1 agreement #%; weights # MiB (#%); # times the KV",
     ),
     "relay": (
         "--tokens-per-second 3000 --seconds 1 --warm-up-seconds 1 --rounds 1",
@@ -187,6 +190,19 @@ def test_latency_runs_against_the_openvino_server(model):
         "nanoserve first_token_ms p50 # (# to #); p99 #",
         "theirs token_gap_ms p50 # (# to #); p99 #",
     )
+
+
+@pytest.mark.slow
+def test_quantization_scores_the_same_tokens_as_llama_cpp(tmp_path):
+    tiny = TinyGguf(tmp_path / "model")
+    text = tmp_path / "text"
+    text.write_text("".join(random.Random(0).choices("abcdefgh \n", k=1200)))
+    files = "--gguf", tiny.save(tmp_path / "model.gguf"), "--llama-perplexity", "llama-perplexity"
+    variants = "--variants", "16-bit", "calibrated", "Q4_K_M", "llama.cpp"
+    flags = "--model", tiny.expanded, "--windows", 2, *files, *variants
+    output = run_benchmark("quantization", text, *flags)
+    assert_printed(output, "calibrated perplexity # (#% ± #%)", "llama.cpp perplexity #; file")
+    assert abs(float(re.search("on the same file differs by (.*)%", output)[1])) < 0.5
 
 
 @pytest.mark.slow

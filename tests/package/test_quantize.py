@@ -12,16 +12,26 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from nanoserve import LLM
 from nanoserve.cli.calibration_text import read_windows
 from nanoserve.common.errors import NanoserveError
+from nanoserve.kernels.quantized import dequantize
+from nanoserve.worker.loading.formats import open_checkpoint
 from tests.support.checkpoints import BOS, edit_weights, oracle, oracle_logits, save_checkpoint
-from tests.support.int8 import assert_same_weights, run_quantize
+from tests.support.int8 import WHOLE_GROUPS, assert_same_weights, relative_error, run_quantize
 from tests.support.local import all_logits, greedy, text_pipeline
-from tests.worker.test_families import FAMILIES, TOKENS, is_longrope, save_with_vision_tower
+from tests.worker.test_families import (
+    EXPERTS,
+    FAMILIES,
+    TOKENS,
+    is_longrope,
+    save_with_vision_tower,
+)
 
 FEW = "--calibration-tokens", 40, "--evaluation-tokens", 40
+FOUR_BITS = "--bits", 4, "--calibration-tokens", 512, "--evaluation-tokens", 40
 
 
 @pytest.fixture
@@ -48,6 +58,105 @@ def test_a_vision_tower_is_copied_as_it_is(text, tmp_path, keep):
     model = save_with_vision_tower(tmp_path / "model", is_tied=True)
     run_quantize(model, "-o", tmp_path / "out", "--calibration", text, "--keep", keep, *FEW)
     assert_same_weights(tmp_path / "out", TOKENS)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tie_word_embeddings": True},
+        {"intermediate_size": 101},  # down_proj cannot have 4 bits
+        {"family": "phi3"},
+        {"family": "qwen3_moe", "mlp_only_layers": [0], **EXPERTS, "moe_intermediate_size": 32},
+        {"family": "qwen3_moe", **EXPERTS},  # nor can these experts
+    ],
+    ids=["tied", "odd-width", "fused", "experts", "odd-experts"],
+)
+def test_4_bits_open_here_and_in_transformers(options, text, tmp_path):
+    model = save_checkpoint(tmp_path / "model", **WHOLE_GROUPS | options, shard_size="150KB")
+    out = tmp_path / "out"
+    run_quantize(model, "-o", out, "--calibration", text, "--keep", 0.12, *FOUR_BITS)
+    assert_same_weights(out, TOKENS[:60], rounding=0.3)
+    assert not any(path.is_dir() for path in out.iterdir())
+    # A matrix that both read alike could still have been written wrongly.
+    errors = {bits_of(out, name): error for name, error in weight_errors(model, out).items()}
+    assert errors[8] < 0.02 < errors[4] < 0.3
+
+
+def bits_of(folder, name):
+    tensors = {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+    if f"{name}_packed" not in tensors:
+        return 8
+    return 32 * tensors[f"{name}_packed"].shape[1] // int(tensors[f"{name}_shape"][1])
+
+
+def weight_errors(model, quantized):
+    """The relative error of each projection, from the smallest to the largest."""
+    original = open_checkpoint(str(model)).open_weights(torch.device("cpu"))
+    written = open_checkpoint(str(quantized)).open_weights(torch.device("cpu"))
+    errors = {}
+    for name, shape in original.shapes.items():
+        if "proj" in name:
+            whole = name, shape, *map(range, shape)
+            values = dequantize(written.read_matrix(*whole))
+            errors[name] = relative_error(values, original.read_matrix(*whole))
+    return dict(sorted(errors.items(), key=lambda item: item[1]))
+
+
+def test_4_bits_beside_a_vision_tower(text, tmp_path):
+    model = save_with_vision_tower(tmp_path / "model", is_tied=True, **WHOLE_GROUPS)
+    run_quantize(model, "-o", tmp_path / "out", "--calibration", text, "--keep", 0.1, *FOUR_BITS)
+    assert_same_weights(tmp_path / "out", TOKENS[:60], rounding=0.3)
+
+
+def test_calibration_beats_rounding_to_nearest(text, tmp_path):
+    model = save_checkpoint(tmp_path / "model", dtype=torch.bfloat16, **WHOLE_GROUPS)
+    out = tmp_path / "out"
+    run_quantize(model, "-o", out, "--calibration", text, "--keep", 0, *FOUR_BITS)
+    unseen = text_pipeline(model).tokenizer.encode("a bad cab débâcle\nadded a dead bee " * 4)
+    exact = all_logits(model, unseen)
+    rounded = all_logits(model, unseen, quantization="int4")
+    assert relative_error(all_logits(out, unseen), exact) < 0.8 * relative_error(rounded, exact)
+    assert torch.equal(all_logits(out, unseen, quantization="int4"), all_logits(out, unseen))
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_the_sensitive_matrix_keeps_8_bits(layer, text, tmp_path, capsys):
+    model = tmp_path / "model"
+    save_checkpoint(model, **WHOLE_GROUPS)
+    name = f"model.layers.{layer}.mlp"
+
+    def add_outliers(tensors):
+        """Keeps the layer's function, but puts a huge weight into every group of down_proj."""
+        tensors[f"{name}.up_proj.weight"][::8] /= 12
+        tensors[f"{name}.down_proj.weight"][:, ::8] *= 12
+
+    edit_weights(model, add_outliers)
+    out = tmp_path / "out"
+    run_quantize(model, "-o", out, "--calibration", text, "--keep", 0.08, *FOUR_BITS)
+    kept = [each for each in weight_errors(model, out) if bits_of(out, each) == 8]
+    assert kept == [f"{name}.down_proj.weight"]
+    assert f"3 of 16 matrices, 38.7% of the weights\n  {kept[0]}: KL" in capsys.readouterr().out
+
+
+def test_4_bits_from_the_least_text(tmp_path):
+    model = save_checkpoint(tmp_path / "model", dtype=torch.float16, **WHOLE_GROUPS)
+    least = "--calibration-tokens", 2, "--evaluation-tokens", 2
+    run_quantize(model, "-o", tmp_path / "out", "--bits", 4, *least)
+    assert max(weight_errors(model, tmp_path / "out").values()) < 0.1
+
+
+def test_a_model_without_whole_groups_is_refused(tiny_model, text, tmp_path):
+    with pytest.raises(NanoserveError, match="not multiples of 32; use --bits 8"):
+        run_quantize(tiny_model, "-o", tmp_path / "out", "--calibration", text, *FOUR_BITS)
+    assert list(tmp_path.iterdir()) == [text]
+
+
+def test_activations_that_overflow_are_refused(text, tmp_path):
+    model = tmp_path / "model"
+    save_checkpoint(model, **WHOLE_GROUPS)
+    edit_weights(model, lambda tensors: tensors["model.layers.1.input_layernorm.weight"].mul_(1e30))
+    with pytest.raises(NanoserveError, match=r"of model\.layers\.1\.self_attn are not finite"):
+        run_quantize(model, "-o", tmp_path / "out", "--calibration", text, *FOUR_BITS)
 
 
 def test_a_tied_embedding_that_is_stored_as_lm_head(text, tmp_path):

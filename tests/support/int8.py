@@ -16,6 +16,14 @@ from tests.support.local import all_logits
 
 # Each rounding adds about 1% of error, and a token meets a dozen of them in two layers.
 ROUNDING = 0.08
+# Sizes for `save_checkpoint` that groups of 32 inputs divide, on one rank and on two.
+WHOLE_GROUPS = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+}
 
 
 def run_quantize(*words):

@@ -83,8 +83,8 @@ def family(request, tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("family"), **FAMILIES[request.param])
 
 
-def save_with_vision_tower(folder, is_tied):
-    text = oracle(save_checkpoint(folder, **FAMILIES["gemma3"]))
+def save_with_vision_tower(folder, is_tied, **text_options):
+    text = oracle(save_checkpoint(folder, **FAMILIES["gemma3"], **text_options))
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     config = transformers.Gemma3Config(
         text_config=text.config.to_dict(),

@@ -1,8 +1,7 @@
-"""Reads and writes the `quantization_config` of compressed-tensors."""
+"""Reads the `quantization_config` of compressed-tensors."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.worker.loading.config_fields import (
@@ -15,7 +14,6 @@ from nanoserve.worker.loading.config_fields import (
     supported,
 )
 
-_METHOD = "compressed-tensors"
 _PACKED_INTEGERS = "pack-quantized"
 # The formats in which each type of number is stored, with the widths that each can have.
 _FORMATS: dict[str, dict[str, Iterable[int]]] = {
@@ -59,25 +57,6 @@ def read_schemes(config: RawConfig) -> list[CompressedScheme]:
     refuse_if_set(config, "transform_config")
     groups = read_values(read(config, "config_groups", dict, {}))
     return [_read_scheme(group, config) for group in groups if group.get("weights") is not None]
-
-
-def describe_int8(targets: Mapping[str, list[str]], ignored: Iterable[str]) -> dict[str, Any]:
-    """The config for a checkpoint that we write. `targets` maps each format to its modules.
-
-    It describes only the weights, because the library would quantize activations more coarsely.
-    """
-    weights = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
-    groups = [
-        {"format": format_name, "targets": modules, "weights": weights}
-        for format_name, modules in targets.items()
-    ]
-    return {
-        "quant_method": _METHOD,
-        "quantization_status": "compressed",
-        "format": "mixed-precision" if len(groups) > 1 else groups[0]["format"],
-        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-        "ignore": list(ignored),
-    }
 
 
 def _read_scheme(group: RawConfig, config: RawConfig) -> CompressedScheme:

@@ -32,7 +32,7 @@ class _Linear:
         """Each projection is a module's name, and this rank's shard of its outputs."""
         self._kernels = parts.kernels
         matrices = [
-            parts.matrix(f"{name}.weight", outputs, inputs, transposed)
+            parts.projection(f"{name}.weight", outputs, inputs, transposed)
             for name, outputs in projections
         ]
         self._weight = parts.fuse(*matrices, bias=bias)

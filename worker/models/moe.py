@@ -30,25 +30,30 @@ class MixtureOfExperts:
         router = parts.matrix(f"{name}.gate.weight", Shard.whole(experts.count), hidden)
         # The router stays unquantized, because a small error would pick other experts.
         self._router = parts.pack(router, may_quantize=False)
-        self._gate_ups: list[LinearWeight] = []
+        self.gate_ups: list[LinearWeight] = []
         self._downs: list[LinearWeight] = []
         for index in range(experts.count):
             prefix = f"{name}.experts.{index}"
-            gate = parts.matrix(f"{prefix}.gate_proj.weight", inner, hidden)
-            up = parts.matrix(f"{prefix}.up_proj.weight", inner, hidden)
-            down = parts.matrix(f"{prefix}.down_proj.weight", hidden, inner)
-            self._gate_ups.append(parts.fuse(gate, up))
+            gate = parts.projection(f"{prefix}.gate_proj.weight", inner, hidden)
+            up = parts.projection(f"{prefix}.up_proj.weight", inner, hidden)
+            down = parts.projection(f"{prefix}.down_proj.weight", hidden, inner)
+            self.gate_ups.append(parts.fuse(gate, up))
             self._downs.append(parts.pack(down))
-        total_bytes = sum(matrix.nbytes for matrix in self._gate_ups + self._downs)
+        total_bytes = sum(matrix.nbytes for matrix in self.gate_ups + self._downs)
         parts.unread_bytes += total_bytes // experts.count * (experts.count - experts.per_token)
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the weights and the ids of each token's experts. Both are [tokens, per_token]."""
+        probabilities = self._kernels.linear(x, self._router).float().softmax(dim=1)
+        weights, expert_ids = probabilities.topk(self._experts.per_token)
+        if self._experts.normalizes_weights:
+            weights /= weights.sum(dim=1, keepdim=True)
+        return weights, expert_ids
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         kernels = self._kernels
         per_token = self._experts.per_token
-        probabilities = kernels.linear(x, self._router).float().softmax(dim=1)
-        weights, expert_ids = probabilities.topk(per_token)  # both [tokens, per_token]
-        if self._experts.normalizes_weights:
-            weights /= weights.sum(dim=1, keepdim=True)
+        weights, expert_ids = self.route(x)
 
         # Sort the (token, expert) pairs by expert, so that each expert's pairs are one slice.
         expert_ids, order = expert_ids.flatten().sort(stable=True)
@@ -67,7 +72,7 @@ class MixtureOfExperts:
                 continue
             pairs = slice(starts[first], starts[first] + row_starts[-1])
             rows = token_rows[pairs]
-            inner = kernels.grouped_linear(x, self._gate_ups[experts], row_starts, rows, "silu")
+            inner = kernels.grouped_linear(x, self.gate_ups[experts], row_starts, rows, "silu")
             results = kernels.grouped_linear(inner, self._downs[experts], row_starts)
             results = results * weights[pairs]
             for start, end in pairwise(row_starts):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nanoserve.kernels.interface import Batch, FusedMatrix, Kernels, LinearWeight, Matrix
 from nanoserve.kernels.quantized import Weight, concat_outputs, dequantize, round_to_int8
+from nanoserve.kernels.rounding import round_to_int4
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.distributed.shards import Shard, split
 from nanoserve.worker.loading.lora import Adapters
@@ -34,8 +35,9 @@ class Parts:
         layers: range,
         dtype: torch.dtype,
         max_seq_len: int,
-        quantizes_on_load: bool,
+        quantization: str | None,
     ) -> None:
+        """`quantization` is what float weights are rounded to as they load: int8 or int4."""
         self.weights = weights
         self.kernels = kernels
         self.group = group
@@ -44,7 +46,7 @@ class Parts:
         self.layers = layers  # those of this rank's pipeline stage
         self.dtype = dtype
         self._max_seq_len = max_seq_len
-        self._quantizes_on_load = quantizes_on_load
+        self._quantization = quantization
         self._rotations: dict[str, Tensor] = {}
 
         # These fill up while the model is built.
@@ -81,6 +83,20 @@ class Parts:
         stored = self.weights.read_matrix(name, shape, rows.part, columns.part)
         return dequantize(stored).T if transposed else stored
 
+    def projection(
+        self, name: str, outputs: Shard, inputs: Shard, transposed: bool = False
+    ) -> Weight:
+        """Reads a linear layer's weight as `matrix` does, and applies the quantization int4.
+
+        What stays a float here gets 8 bits in `pack`. That is the vocabulary, whose errors go
+        straight into the logits, and attention's values, which are small and very sensitive.
+        """
+        weight = self.matrix(name, outputs, inputs, transposed)
+        gets_4_bits = self._quantization == "int4" and not name.endswith(".v_proj.weight")
+        if gets_4_bits and isinstance(weight, Tensor):
+            return round_to_int4(weight.to(self.kernels.device, self.dtype))
+        return weight
+
     def vector(self, name: str, shard: Shard) -> Tensor:
         return self.weights.read(name, (shard.total,), shard.part).to(torch.float32, copy=True)
 
@@ -88,7 +104,7 @@ class Parts:
         """Converts a weight to the kernels' layout."""
         if isinstance(weight, Tensor):
             weight = weight.to(self.dtype)
-            if self._quantizes_on_load and may_quantize:
+            if self._quantization and may_quantize:
                 weight = round_to_int8(weight.to(self.kernels.device))
         packed = self.kernels.pack(weight, bias)
         self.packed_bytes += packed.nbytes

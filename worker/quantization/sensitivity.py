@@ -1,8 +1,9 @@
-"""Measures what int8 quantization does to a model's predictions."""
+"""Measures what quantization does to a model's predictions."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -32,6 +33,7 @@ class Evaluator:
     def __init__(self, settings: Settings) -> None:
         loaded = LoadedModel(settings, RankGroup())
         assert isinstance(loaded.model, Decoder)
+        self.settings = settings
         self.loaded = loaded
         self.model = loaded.model
         self._blocks = range(math.ceil(WINDOW / loaded.block_size))
@@ -43,6 +45,10 @@ class Evaluator:
             block_size=loaded.block_size,
         )
         self._inputs = StepInputs(limits, 0, loaded.kernels.device, 0)
+
+    def open_copy(self, folder: Path) -> "Evaluator":
+        """Loads a quantized copy of this model, with the same settings."""
+        return Evaluator(replace(self.settings, model=str(folder), revision=None))
 
     def batch(self, window: Sequence[int]) -> Batch:
         plan = Plan(

@@ -1,4 +1,4 @@
-"""The two texts of `nanoserve quantize`: one to calibrate on, and a separate one to evaluate on.
+"""The texts of `nanoserve quantize`: those to calibrate on, and a separate one to evaluate on.
 
 A text is a list of windows of token ids, and the model reads each window on its own. The functions
 here return one text for each of `token_counts`.

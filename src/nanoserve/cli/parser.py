@@ -12,6 +12,11 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line, quote, s
 
 DEFAULT_SERVER = f"{Settings.host}:{Settings.grpc_port}"
 QUANTIZE_SETTINGS = "revision", "device", "dtype", "num_threads"
+# The defaults of `nanoserve quantize` that depend on --bits.
+QUANTIZE_DEFAULTS = {
+    8: {"keep": 0.1, "calibration_tokens": 1024},
+    4: {"keep": 0.05, "calibration_tokens": 16384},
+}
 
 # The commands that run services, with their help texts.
 SERVICES: dict[Component, str] = {
@@ -72,7 +77,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _add_profile_flags(command("profile", "Show where a running server spends its time."))
     _add_quantize_flags(
-        command("quantize", "Write an int8 copy of a model, and report the loss in accuracy.")
+        command("quantize", "Write an 8-bit or 4-bit copy of a model, and report its accuracy.")
     )
     return parser
 
@@ -248,6 +253,13 @@ def _add_quantize_flags(parser: argparse.ArgumentParser) -> None:
         help="The folder to write the model to. It must be new or empty.",
     )
     parser.add_argument(
+        "--bits",
+        type=int,
+        choices=sorted(QUANTIZE_DEFAULTS),
+        default=8,
+        help="The width of the quantized weights. 4 bits are calibrated with GPTQ. Default: 8.",
+    )
+    parser.add_argument(
         "--calibration",
         type=Path,
         metavar="FILE",
@@ -256,17 +268,16 @@ def _add_quantize_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep",
         type=float,
-        default=0.1,
         metavar="SHARE",
         help="Leave the most sensitive layers unquantized, up to this fraction of the weights. "
-        "Default: 0.1.",
+        "With --bits 4, the most sensitive matrices keep 8 bits. "
+        "Default: 0.1, or 0.05 with --bits 4.",
     )
     parser.add_argument(
         "--calibration-tokens",
         type=int,
-        default=1024,
         metavar="N",
-        help="The number of tokens on which each layer's sensitivity is measured. Default: 1024.",
+        help="The number of tokens to calibrate on. Default: 1024, or 16384 with --bits 4.",
     )
     parser.add_argument(
         "--evaluation-tokens",

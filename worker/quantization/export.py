@@ -3,20 +3,26 @@
 import json
 import re
 import shutil
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from torch.nn import functional
 
-from nanoserve.kernels.quantized import round_to_int8
 from nanoserve.worker.loaded_model import LoadedModel
-from nanoserve.worker.loading.compressed_config import describe_int8
 from nanoserve.worker.loading.huggingface import weight_files
 from nanoserve.worker.loading.transformers_files import TOKENIZER_FILES
+from nanoserve.worker.quantization.compressed_format import (
+    INT8,
+    PACKED_INT8,
+    StorageScheme,
+    StoredMatrix,
+    describe,
+    store_int8,
+)
 
 # These are copied unchanged, if the original has them.
 _COPIED_FILES = (
@@ -30,20 +36,35 @@ _COPIED_FILES = (
     "processor_config.json",
     "LICENSE",
 )
+_VOCABULARY_NAMES = "embed_tokens.weight", "lm_head.weight"
 
 
-def write_int8(original: LoadedModel, names: Collection[str], folder: Path) -> None:
-    """Quantizes the named tensors, and copies the rest. Only one file is in memory at a time."""
+def write_checkpoint(
+    original: LoadedModel,
+    names: Collection[str],
+    int4_matrices: Mapping[str, StoredMatrix],
+    folder: Path,
+) -> None:
+    """Quantizes the named tensors, and copies the rest. Only one file is in memory at a time.
+
+    A named tensor is rounded to int8, unless `int4_matrices` has it.
+    """
     files = original.checkpoint.files
     sources = weight_files(files)
     file_of: dict[str, str] = {}  # by tensor name
+    schemes: dict[str, StorageScheme] = {}  # by matrix name
     float_matrices: list[str] = []
     for number, source in enumerate(sources, 1):
         tensors: dict[str, Tensor] = {}
         for stored_name, tensor in load_file(source).items():
             name = _usual_name(original, stored_name)
             if stored_name in names:
-                tensors |= _quantized(name, tensor, original.dtype)
+                matrix = int4_matrices.get(name)
+                if matrix is None:
+                    scheme = PACKED_INT8 if is_expert(name) else INT8
+                    matrix = store_int8(tensor.to(original.dtype), scheme)
+                schemes[name] = matrix.scheme
+                tensors |= {name + suffix: part for suffix, part in matrix.tensors.items()}
             else:
                 tensors[name] = tensor
                 if tensor.ndim == 2:
@@ -58,7 +79,7 @@ def write_int8(original: LoadedModel, names: Collection[str], folder: Path) -> N
         _write_json(folder / "model.safetensors.index.json", index)
 
     config = original.checkpoint.read_config()
-    config["quantization_config"] = _quantization_config(file_of, names, float_matrices)
+    config["quantization_config"] = _quantization_config(schemes, float_matrices)
     config["dtype"] = config["torch_dtype"] = original.dtype_name
     _write_json(folder / "config.json", config)
     for filename in _COPIED_FILES:
@@ -67,35 +88,35 @@ def write_int8(original: LoadedModel, names: Collection[str], folder: Path) -> N
 
 
 def is_expert(name: str) -> bool:
-    """transformers reads a quantized model's experts only if all are quantized, and packed."""
+    """transformers reads a quantized model's experts only if all have the same packed scheme."""
     return ".experts." in name
 
 
-def _quantized(name: str, tensor: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The tensors that stand for one matrix in the checkpoint."""
-    weight = round_to_int8(tensor.to(dtype))
-    values = weight.codes
-    tensors = {f"{name}_scale": weight.scales[0].values.to(dtype)}
-    if not is_expert(name):
-        return tensors | {name: values}
-    # The packed format has four values in an int32, each offset by 128.
-    words = functional.pad(values ^ -128, (0, -values.shape[1] % 4)).view(torch.int32)
-    return tensors | {f"{name}_packed": words, f"{name}_shape": torch.tensor(values.shape)}
-
-
 def _quantization_config(
-    written: Collection[str], quantized: Collection[str], float_matrices: list[str]
+    schemes: Mapping[str, StorageScheme], float_matrices: list[str]
 ) -> dict[str, Any]:
-    """Tells transformers which modules are quantized. The arguments are tensor names."""
-    targets = {"int-quantized": ["Linear"]}
+    """Tells transformers which modules are quantized, and how. The arguments hold tensor names."""
+    dense = {name: scheme for name, scheme in schemes.items() if not is_expert(name)}
+    # The class name stands for the commonest scheme. A module's own name takes precedence over it.
+    counts = Counter(dense.values())
+    usual_scheme = max(counts, key=counts.__getitem__, default=INT8)
+    targets: dict[StorageScheme, list[str]] = {}
+    for name, scheme in sorted(dense.items()):
+        if scheme != usual_scheme and not name.endswith(_VOCABULARY_NAMES):
+            targets.setdefault(scheme, []).append(_module_pattern(name))
+
     ignored = list(float_matrices)
-    if any(name.endswith("embed_tokens.weight_scale") for name in written):
-        targets["int-quantized"].append("re:.*embed_tokens$")
+    if any(name.endswith("embed_tokens.weight") for name in dense):
+        targets.setdefault(INT8, []).append("re:.*embed_tokens$")
+        if usual_scheme != INT8:
+            targets[INT8].append("re:.*lm_head$")
     else:
         ignored.append("lm_head.weight")  # a tied LM head is not stored, and so is not yet listed
-    if any(map(is_expert, quantized)):
-        targets["pack-quantized"] = [r"re:.*\.experts\."]
-    return describe_int8(targets, sorted(set(map(_module_pattern, ignored))))
+    # The library warns about a name that it meets only after the class name has matched.
+    targets.setdefault(usual_scheme, []).insert(0, "Linear")
+    if expert := next(filter(is_expert, schemes), None):
+        targets.setdefault(schemes[expert], []).append(r"re:.*\.experts\.")
+    return describe(targets, sorted(set(map(_module_pattern, ignored))))
 
 
 def _usual_name(original: LoadedModel, name: str) -> str:

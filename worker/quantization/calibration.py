@@ -1,0 +1,147 @@
+"""Quantizes a model's matrices to 4 bits, one sublayer at a time, on a calibration text.
+
+Only the text's hidden states and one sublayer's Hessians are in memory at once. The hidden states
+are those of the original model, so no matrix's codes depend on what becomes of another matrix.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from nanoserve.kernels.interface import Batch
+from nanoserve.kernels.quantized import QuantizedWeight
+from nanoserve.worker.device.backends import one_torch_thread
+from nanoserve.worker.models.decoder import Attention, FeedForward, Sublayer
+from nanoserve.worker.models.moe import MixtureOfExperts
+from nanoserve.worker.quantization.gptq import Hessian, quantize_with_feedback
+from nanoserve.worker.quantization.sensitivity import Evaluator
+
+Shapes = Mapping[str, tuple[int, ...]]  # by tensor name
+
+# A sublayer's matrices multiply its input, or its inner activations, or those of one expert.
+_INPUT = "input"
+_INNER = "inner"
+# The kernels and torch's own threads take turns on the cores, and each turn has a cost.
+_WINDOWS_PER_TURN = 8
+_SMALLEST_RESIDUAL = 1e-6
+# Most queries attend to a window's first token (the attention sink), so an error in its key or its
+# value reaches them all. In attention's Hessian it counts as much as this share of the window.
+_SINK_WEIGHT = 0.5
+
+
+@torch.inference_mode()
+def calibrate(
+    original: Evaluator,
+    windows: Sequence[Sequence[int]],
+    shapes: Shapes,
+) -> Iterator[tuple[str, QuantizedWeight]]:
+    """Yields each matrix that `shapes` names, in 4 bits."""
+    loaded = original.loaded
+    device = loaded.kernels.device
+    embed = original.model.vocabulary.embed
+    residuals = [embed(original.batch(window).token_ids) for window in windows]
+    for sublayer in original.model.sublayers:
+        names_by_source = defaultdict(list)
+        for name in shapes:
+            if name.startswith(f"{sublayer.name}."):
+                names_by_source[_source_of(name)].append(name)
+        hessians = {
+            source: Hessian(shapes[names[0]][1], device)
+            for source, names in names_by_source.items()
+        }
+        _run_sublayer(original, sublayer, windows, residuals, hessians)
+
+        for source, names in names_by_source.items():
+            if not hessians[source].is_finite:
+                problem = f"the activations of {sublayer.name} are not finite"
+                raise loaded.checkpoint.files.fault(f"{problem}, so its weights may be damaged")
+            feedback = hessians.pop(source).factor()
+            for name in names:
+                weight = loaded.parts.weights.read(name, shapes[name], range(shapes[name][0]))
+                weight = weight.to(device, loaded.dtype)
+                yield name, quantize_with_feedback(weight, feedback)
+
+
+def _source_of(name: str) -> str:
+    """Names the activations that a matrix multiplies.
+
+    All experts share the Hessian of the sublayer's input. A Hessian for each would take gigabytes,
+    and would rest on few tokens.
+    """
+    if not name.endswith((".o_proj.weight", ".down_proj.weight")):
+        return _INPUT
+    expert = re.search(r"\.experts\.(\d+)\.", name)
+    return expert[1] if expert else _INNER
+
+
+def _run_sublayer(
+    original: Evaluator,
+    sublayer: Sublayer,
+    windows: Sequence[Sequence[int]],
+    residuals: list[Tensor],
+    hessians: Mapping[str, Hessian],
+) -> None:
+    """Adds the sublayer's output to each residual, and its activations to their Hessians."""
+    recorder = _ActivationRecorder(original, sublayer.module)
+    recorded_sublayer = sublayer._replace(module=cast(FeedForward, recorder))
+    for start in range(0, len(windows), _WINDOWS_PER_TURN):
+        turn = slice(start, start + _WINDOWS_PER_TURN)
+        activations = defaultdict(list)
+        with one_torch_thread():
+            for window, residual in zip(windows[turn], residuals[turn], strict=True):
+                batch = original.batch(window)
+                update = original.model.run([recorded_sublayer], residual, None, batch)
+                assert update is not None
+                residual += update
+                activations[_INPUT].append(recorder.input)
+                # Later norms divide an error by the size of its token's residual. Without this, a
+                # window's first token, whose activations are huge, would outweigh all the others.
+                sizes = residual.norm(dim=1, keepdim=True).clamp_(min=_SMALLEST_RESIDUAL)
+                for source, (rows, inner) in recorder.inner.items():
+                    activations[source].append(inner / sizes[rows])
+        for source in hessians.keys() & activations.keys():
+            hessians[source].add(torch.cat(activations[source]))
+
+
+class _ActivationRecorder:
+    """Stands in for a sublayer's module, and keeps the activations that its matrices multiply."""
+
+    def __init__(
+        self, original: Evaluator, module: Attention | FeedForward | MixtureOfExperts
+    ) -> None:
+        self._kernels = original.loaded.kernels
+        self._module = module
+        # These describe the last call. Inner activations are by source, with their tokens' rows.
+        self.input = torch.empty(0)
+        self.inner: dict[str, tuple[Tensor | slice, Tensor]] = {}
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        module = self._module
+        self.input = x
+        self.inner = {}
+        if isinstance(module, MixtureOfExperts):
+            self._record_experts(module, x)
+            return module(x, batch)
+        if isinstance(module, Attention):
+            self.input = x.to(torch.float32, copy=True)
+            self.input[0] *= math.sqrt(1 + _SINK_WEIGHT * len(x))
+            inner = module.attend(module.qkv(x, batch), batch)
+            project = module.output
+        else:
+            inner = module.gate_up(x, batch)
+            project = module.down
+        self.inner[_INNER] = slice(None), inner
+        return project(inner, batch)
+
+    def _record_experts(self, module: MixtureOfExperts, x: Tensor) -> None:
+        weights, expert_ids = module.route(x)
+        for expert in expert_ids.unique().tolist():
+            rows, choices = (expert_ids == expert).nonzero(as_tuple=True)
+            inner = self._kernels.linear(x[rows], module.gate_ups[expert], "silu")
+            # An expert's error reaches the output times the token's weight for that expert.
+            self.inner[str(expert)] = rows, inner * weights[rows, choices, None]
