@@ -127,7 +127,9 @@ class TinyGguf:
         path.parent.mkdir(parents=True, exist_ok=True)
         writer = gguf.GGUFWriter(path, architecture, **writer_options)
         for key, value in (self.metadata | dict(metadata)).items():
-            if value is not None:
+            if type(value) is int and 0 <= value < 2**32:
+                writer.add_uint32(key, value)  # llama.cpp takes no other type for a size.
+            elif value is not None:
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         for name, tensor in (self.tensors | dict(tensors)).items():
             if tensor is not None:
