@@ -35,7 +35,12 @@ class _LaunchConfig:
 
 
 def _launch_config(
-    chip: Chip, heads: AttentionHeads, itemsize: int, has_bias: bool, is_short: bool
+    chip: Chip,
+    heads: AttentionHeads,
+    itemsize: int,
+    has_bias: bool,
+    is_quantized: bool,
+    is_short: bool,
 ) -> _LaunchConfig:
     """Picks the largest tiles whose sums fit the registers and whose operands fit shared memory."""
     head_bytes = _pad_to_tile(heads.size) * itemsize
@@ -62,6 +67,9 @@ def _launch_config(
     elif has_bias and not is_short:
         # Each score needs further registers for its bias and for the address of that bias.
         num_threads = 256
+        block_keys //= 2
+    elif is_quantized and not is_short and not chip.has_wgmma:
+        # Without wgmma, a whole block of keys and values is widened in registers.
         block_keys //= 2
 
     def fits(block_keys: int, num_buffers: int = 2) -> bool:
@@ -132,8 +140,9 @@ def paged_attention(
     max_query_rows = batch.max_query_len * group_size
     key_range = KeyRange(params.causal, params.window)
     has_bias = params.position_bias is not None
+    is_quantized = cache.dtype in QUANTIZED_CACHE_DTYPES
     for is_short in (False, True):
-        config = _launch_config(chip, heads, qkv.itemsize, has_bias, is_short)
+        config = _launch_config(chip, heads, qkv.itemsize, has_bias, is_quantized, is_short)
         may_have_long_queries = max_query_rows > config.plan.max_short_rows
         if not is_short and not may_have_long_queries:
             continue

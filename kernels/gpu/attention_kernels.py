@@ -28,7 +28,7 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
-def _load_keys_and_values(
+def _multiply_keys_and_load_values(
     key_cache: tl.tensor,
     value_cache: tl.tensor,
     key_scales: tl.tensor | None,
@@ -38,17 +38,20 @@ def _load_keys_and_values(
     query: tl.tensor,  # [rows, BLOCK_DIMS]
     HEAD_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns keys and values, both [keys, BLOCK_DIMS]. 8 bits are widened to `query.dtype`."""
+    """Returns query @ keys.T as float32 [rows, keys], and the values as [keys, BLOCK_DIMS]."""
     dims = tl.arange(0, query.shape[1])[None, :]
     in_bounds = is_cached & (dims < HEAD_SIZE)
     key = tl.load(key_cache + entries * HEAD_SIZE + dims, in_bounds, other=0.0)
     value = tl.load(value_cache + entries * HEAD_SIZE + dims, in_bounds, other=0.0)
     if key_scales is not None and value_scales is not None:
-        key_scale = tl.load(key_scales + entries, is_cached, other=0.0)
+        # The keys' codes are exact in the query's dtype, so their scales go on the products.
+        products = tl.dot(query, tl.trans(widen(key).to(query.dtype)), input_precision="ieee")
+        products *= tl.trans(tl.load(key_scales + entries, is_cached, other=0.0))
         value_scale = tl.load(value_scales + entries, is_cached, other=0.0)
-        key = (widen(key) * key_scale).to(query.dtype)
         value = (widen(value) * value_scale).to(query.dtype)
-    return key, value
+    else:
+        products = tl.dot(query, tl.trans(key), input_precision="ieee")
+    return products, value
 
 
 @triton.jit
@@ -202,7 +205,7 @@ def attend_tiles(
             block_ids = tl.load(block_table + key_positions // BLOCK_SIZE, is_cached, other=0)
             slots = block_ids.to(tl.int64) * BLOCK_SIZE + key_positions % BLOCK_SIZE
             entries = (slots * KV_HEADS + kv_head)[:, None]
-            key, value = _load_keys_and_values(
+            products, value = _multiply_keys_and_load_values(
                 key_cache,
                 value_cache,
                 key_scales,
@@ -212,7 +215,7 @@ def attend_tiles(
                 query,
                 HEAD_SIZE,
             )
-            scores = tl.dot(query, tl.trans(key), input_precision="ieee") * softmax_scale
+            scores = products * softmax_scale
             if softcap is not None:
                 scores = _apply_softcap(scores, softcap)
             if position_bias is not None:

@@ -9,8 +9,11 @@ pytest.importorskip("triton")
 
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
-from tests.gpu import flash_attn_double
+from tests.gpu import fast_interpreter, flash_attn_double
 from tests.gpu.target import DEVICE, DTYPES, FULL_SIZE, HALF, ON_GPU
+
+if not FULL_SIZE:
+    fast_interpreter.install()
 
 
 @pytest.fixture(autouse=True)

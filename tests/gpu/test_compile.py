@@ -91,13 +91,19 @@ def needs_wgmma(report):
     return report["kernel"] == "quantized_matmul"
 
 
+def variants_to_compile(production_variants, chip):
+    variants = production_variants[chip]
+    if chip == "sm_90":  # Any constant can make a kernel spill, which is checked only there.
+        return variants
+    if chip == "sm_80":  # sm_89 has the same instructions for attention, and less shared memory.
+        attention = [each for each in production_variants["sm_89"] if '"attend_tiles"' in each]
+        return representatives(variants, compiled=attention)
+    return representatives(variants)
+
+
 @pytest.mark.parametrize("chip", CHIPS)
 def test_real_models_compile_within_the_chips_limits(folder, production_variants, chip):
-    variants = production_variants[chip]
-    # Any constant can change how many registers a kernel needs, so sm_90 gets every variant.
-    reports = compile_variants(
-        folder, chip, variants if chip == "sm_90" else representatives(variants)
-    )
+    reports = compile_variants(folder, chip, variants_to_compile(production_variants, chip))
     assert {report["kernel"] for report in reports} == KERNELS
     for report in reports:
         assert report["matrix"] or report["kernel"] not in MATRIX_KERNELS, report

@@ -18,20 +18,9 @@ CHIPS = {
     "sm_90": Chip(132, 227 << 10, capability=(9, 0)),
     "gfx942": Chip(304, 64 << 10, warp_size=64),
 }
-# These constants are a model's sizes. They change addresses and masks, but not what code is
-# generated or how much shared memory it needs, unless they are zero.
-_MODEL_SIZES = {
-    "SIZE",
-    "GROUP_SIZE",
-    "KV_HEADS",
-    "ROTARY_SIZE",
-    "WINDOW",
-    "BIAS_REACH",
-    "BLOCK_SIZE",
-}
-_MODEL_SIZES |= {"SCALE_GROUP", "SUBSCALE_GROUP", "OFFSET_GROUP", "SUBOFFSET_GROUP"}
 # These kernels must compile to matrix instructions. Their tiles take most of the shared memory.
 MATRIX_KERNELS = {"attend_tiles", "quantized_matmul", "_shrink", "_expand"}
+_TILE_SIZES = {"BLOCK_ROWS", "BLOCK_KEYS", "BLOCK_DIMS", "BLOCK_OUTPUTS"}
 
 
 class AbsentDriver:
@@ -79,17 +68,22 @@ def features(variant):
     """Returns the facts about a recorded variant that could each make it fail to compile or fit."""
     _, kernel, description = json.loads(variant)
     described = json.loads(description)
-    arguments = described["signature"]  # It maps each argument to its type.
-    names = list(arguments)
-    for (index,), value in zip(described["constant_keys"], described["constant_vals"], strict=True):
-        arguments[names[index]] = bool(value) if names[index] in _MODEL_SIZES else value
-    found = {(kernel, *argument) for argument in arguments.items()}
+    types = described["signature"]
+    names = list(types)
+    keys_and_values = zip(described["constant_keys"], described["constant_vals"], strict=True)
+    constants = {names[index]: value for (index,), value in keys_and_values}
+    found = {(kernel, name, types[name]) for name in names}
+    # Any constant but BITS selects a branch only by being zero or None. Its size changes no more
+    # than addresses and masks.
+    found |= {(kernel, name, bool(value)) for name, value in constants.items()}
+    found.add((kernel, constants.get("BITS")))
     if kernel in MATRIX_KERNELS:
         # The shared memory that a tile needs depends on all of these together.
-        types = [arguments[name] for name in names[:2]]
-        tile = [arguments[name] for name in names if name.startswith("BLOCK_")]
+        operands = [types[name].replace("bf16", "fp16") for name in names[:2]]
+        tile = [value for name, value in constants.items() if name in _TILE_SIZES]
         options = described["options"]
-        found.add((kernel, *types, *tile, options["num_warps"], options["num_stages"]))
+        found.add((kernel, *operands, *tile, options["num_warps"], options["num_stages"]))
+        found.add((kernel, "HEAD_SIZE", constants.get("HEAD_SIZE")))
     return found
 
 
