@@ -139,7 +139,7 @@ def pack_blocks(chip: Chip, weight: QuantizedWeight, bias: Tensor) -> BlockedMat
 def _pack_codes(codes: Tensor, bits: int, thread_columns: int) -> Tensor:
     """Turns uint8 [outputs, columns] into [outputs, blocks, the bytes of a block]."""
     padded = functional.pad(codes, (0, -codes.shape[1] % BLOCK_COLUMNS))
-    blocks = padded.unflatten(1, (-1, BLOCK_COLUMNS))
+    blocks = padded.reshape(len(codes), -1, BLOCK_COLUMNS)
     if bits == 8:
         return blocks
     turns = blocks.unflatten(2, (-1, THREADS_PER_ROW, thread_columns))
@@ -151,7 +151,7 @@ def _pack_codes(codes: Tensor, bits: int, thread_columns: int) -> Tensor:
 
 
 def _pack_plane(blocks: Tensor, bits: int) -> Tensor:
-    plane, *later_parts = blocks.unflatten(2, (-1, 8 // bits)).unbind(3)
+    plane, *later_parts = torch.unflatten(blocks, 2, (-1, 8 // bits)).unbind(3)
     for index, part in enumerate(later_parts, start=1):
         plane = plane | (part << (index * bits))
     return plane
