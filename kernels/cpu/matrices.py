@@ -88,12 +88,11 @@ class MatrixPacker:
         panel_bytes = num_blocks * factor_bytes + code_bytes
         block_bytes = factor_bytes + _BLOCK_INPUTS * bytes_per_column
         panels = self._arena.zeros(num_panels * panel_bytes, torch.uint8)
-        panels.as_strided(factor_section.shape, (panel_bytes, block_bytes, 1)).copy_(factor_section)
 
         codes, code_fields = _unsigned_codes(weight)
         counts = [level.shape[2] for level in levels]
         level_words = [[DTYPE_CODES[level.dtype], level.shape[2]] for level in levels]
-        return self._fill(
+        fields = self._fill(
             panels,
             codes,
             **code_fields,
@@ -104,6 +103,9 @@ class MatrixPacker:
             num_offset_levels=len(offsets),
             factor_bytes=factor_bytes,
         )
+        # This comes last, so that the kernels' threads share the cost of the page faults.
+        panels.as_strided(factor_section.shape, (panel_bytes, block_bytes, 1)).copy_(factor_section)
+        return fields
 
     def _fill(self, panels: Tensor, source: Tensor, **own_fields: object) -> Arguments:
         outputs, columns = source.shape
@@ -159,7 +161,8 @@ def _by_blocks(factor: Factor, columns: int) -> Tensor:
     if len(first_columns) != values.shape[1] or size != factor.group_size:
         values = values[:, first_columns.clamp(max=columns - 1) // factor.group_size]
     by_panels = _pad_outputs(values).unflatten(0, (-1, _PANEL_OUTPUTS))
-    return by_panels.unflatten(2, (-1, _BLOCK_INPUTS // size)).permute(0, 2, 3, 1).contiguous()
+    by_blocks = torch.unflatten(by_panels, 2, (-1, _BLOCK_INPUTS // size))
+    return by_blocks.permute(0, 2, 3, 1).contiguous()
 
 
 def _pad_outputs(values: Tensor) -> Tensor:

@@ -113,3 +113,9 @@ inline void prefetch(const void* address) {
   // GCC deletes a call to a function or a lambda that does nothing but prefetch. This prevents it.
   asm volatile("");
 }
+
+// Does the same for the L1 cache.
+inline void prefetch_into_l1(const void* address) {
+  __builtin_prefetch(address, /*for writing*/ 0, /*locality*/ 3);
+  asm volatile("");
+}

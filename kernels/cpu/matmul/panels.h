@@ -100,10 +100,11 @@ struct Prefetcher {
     address += stride;
   }
 
-  // Takes a step that covers several cache lines, in one half only.
+  // Takes a step that covers several cache lines, in one half only. It is for a loop that has
+  // no time to wait even for the L2 cache.
   template <int Lines>
   void long_step() {
-    unroll<Lines>([&](int line) { prefetch(address + line * kCacheLineBytes); });
+    unroll<Lines>([&](int line) { prefetch_into_l1(address + line * kCacheLineBytes); });
     address += stride;
   }
 
