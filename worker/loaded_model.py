@@ -139,7 +139,7 @@ class LoadedModel:
         float_bytes = self.config.num_parameters * self.dtype.itemsize
         if weights.is_quantized:
             # The files may store their unquantized matrices in a wider type than ours.
-            return min(weights.stored_bytes(), float_bytes)
+            return min(weights.estimate_bytes(), float_bytes)
         if self._quantization == "int4":
             return int(self.config.num_parameters * _INT4_BYTES)
         return self.config.num_parameters if self._quantization else float_bytes

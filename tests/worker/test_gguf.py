@@ -153,11 +153,24 @@ def test_gemma_gets_what_its_file_leaves_out(tiny, num_layers, scalar, tmp_path)
     """Only the 27B model scales its queries by the hidden size for each head."""
     metadata = {key.replace("llama.", "gemma3."): value for key, value in tiny.metadata.items()}
     metadata |= {"gemma3.block_count": num_layers, "gemma3.attention.key_length": 64}
+    metadata |= {"gemma3.rope.freq_base": 1e6, "gemma3.vision.block_count": 27}
     tensors = {f"blk.{layer}.attn_norm.weight": VECTOR for layer in range(num_layers)}
     tensors["token_embd.weight"] = np.zeros((VOCAB_SIZE, 256), "f2"), Type.F16
     path = tiny.save(tmp_path / "m.gguf", metadata, tensors, architecture="gemma3")
     config = load_config(open_checkpoint(str(path)))
     assert (config.attention_scale, config.dtype) == (scalar**-0.5, "bfloat16")
+    path = tiny.save(path, metadata | {"gemma3.rope.freq_base": None}, tensors, "gemma3")
+    assert "as in the files that Ollama converts" in refusal(path)
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "IQ2_XXS"])
+def test_the_estimate_of_memory_allows_for_widening(tiny, name, tmp_path):
+    names = [each for each in tiny.tensors if each.startswith("blk") and "norm" not in each]
+    blocks = {each: random_blocks(Type[name], len(tiny.tensors[each][0]), 256) for each in names}
+    path = tiny.save(tmp_path / "m.gguf", tensors={n: (b, Type[name]) for n, b in blocks.items()})
+    parts = load(path).parts
+    assert parts.packed_bytes > 1.4 * path.stat().st_size
+    assert parts.weights.estimate_bytes() == pytest.approx(parts.packed_bytes, rel=0.1)
 
 
 def test_neither_the_batch_nor_a_draft_model_changes_a_token(model_file, truth):
@@ -245,6 +258,8 @@ def test_a_folder_needs_a_choice_only_among_models(tiny, tmp_path):
     (tmp_path / "m-Q8_0.gguf").touch()
     assert refusal(tmp_path).endswith("models; choose one as FOLDER:TAG: 'Q4_0', 'Q8_0'")
     assert "no GGUF model matches 'Q5_0'; choose one" in refusal(f"{tmp_path}:Q5_0")
+    tiny.save(tmp_path / "m-Q5_0/m-Q5_0.gguf", split_max_tensors=11)
+    assert load(f"{tmp_path}:Q5_0").config.num_layers == 2
 
 
 def test_safetensors_come_before_a_gguf_file_beside_them(tiny, model_copy):

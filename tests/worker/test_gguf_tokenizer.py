@@ -194,6 +194,9 @@ def test_llama_3_takes_a_whole_word_without_merges_and_adds_bos():
     metadata = byte_level(added, pre="llama-bpe", bos_token_id=257)
     assert router_tokenizer(metadata).encode("hi") == [257, 256]
     assert router_tokenizer(metadata | ggml(add_bos_token=False)).encode("hi") == [256]
+    misnamed = added | {"<|start_header_id|>": TokenType.CONTROL}
+    early = byte_level(misnamed, pre="smaug-bpe", bos_token_id=257)
+    assert router_tokenizer(early).encode("hi") == [257, 256]
     with_eos = metadata | ggml(eos_token_id=257, add_eos_token=True)
     assert router_tokenizer(with_eos).encode("hi") == [257, 256, 257]
     assert router_tokenizer(metadata | ggml(pre="dbrx")).encode("hi") == list(
@@ -240,6 +243,7 @@ def test_without_scores_merges_are_ranked_by_id(llama, caplog):
     [
         ([], {}, "▁▁a</s>▁b"),
         ([], ggml(add_space_prefix=False), "▁a</s>b"),
+        ([], {"general.architecture": "gemma3"}, "▁a</s>b"),
         ([], {"tokenizer.ggml.metaspace.prepend_scheme": "first"}, "▁a</s>b"),
         ([], {"tokenizer.ggml.metaspace.prepend_scheme": "always"}, "▁a</s>▁b"),
         (["[INST]"], {}, "▁a</s>b"),
@@ -251,7 +255,8 @@ def test_where_a_space_is_put_before_text(llama, control_tokens, more, expected)
     assets = convert(with_control_tokens(llama[1], *control_tokens) | more)
     tokenizer = tokenizers.Tokenizer.from_str(assets.tokenizer_json)
     assert "".join(tokenizer.encode(" a</s>b").tokens) == f"<s>{expected}"
-    assert tokenizer.encode("a").tokens[1] == ("a" if False in more.values() else "▁a")
+    has_no_prefix = {False, "gemma3"} & set(more.values())
+    assert tokenizer.encode("a").tokens[1] == ("a" if has_no_prefix else "▁a")
 
 
 @pytest.mark.parametrize(
@@ -305,13 +310,14 @@ def test_control_tokens_stop_tokens_and_padding():
         "</s>": TokenType.USER_DEFINED,
         "<think>": TokenType.USER_DEFINED,
         "[PAD264]": TokenType.USER_DEFINED,
-        "[PAD265]": TokenType.UNUSED,
+        "[PAD0]": TokenType.UNUSED,
     }
     comma = BYTES.index(",")
     ids = {"bos_token_id": comma, "eos_token_id": 256, "eot_token_id": 257}
+    ids["eos_token_ids"] = [259, 999]
     assets = convert(byte_level(added, padding_token_id=2**32 - 1, **ids))
     tokenizer = Tokenizer(assets)
-    assert list(assets.eos_token_ids) == [256, 257, 258, 260]
+    assert list(assets.eos_token_ids) == [256, 257, 258, 259, 260]
     assert (assets.vocab_size, tokenizer.size) == (266, 264)
     assert sorted(tokenizer.control_ids.values()) == list(range(256, 262))
     assert tokenizer.encode("".join(list(added)[:8])) == list(range(256, 264))

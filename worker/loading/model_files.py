@@ -65,12 +65,15 @@ class ModelFiles:
         return any(map(self.find, filenames))
 
     def list_files(self) -> list[str]:
-        """The names at the top of a folder, or the paths of all the files in a repository."""
+        """The paths of the files in a repository, or in a folder and its direct subfolders."""
         if self._snapshot:
             return self._snapshot.list_files()
         assert self._folder is not None
         try:
-            return sorted(path.name for path in self._folder.iterdir() if not path.is_dir())
+            # A repository keeps the parts of a large model in a subfolder, and so does its copy.
+            paths = [*self._folder.iterdir(), *self._folder.glob("[!.]*/*")]
+            files = (path.relative_to(self._folder) for path in paths if not path.is_dir())
+            return sorted(path.as_posix() for path in files)
         except OSError as error:
             raise self.fault(f"cannot list its files: {first_line(error)}") from error
 

@@ -20,8 +20,8 @@ class Weights(Protocol):
     def stored_dtype(self) -> torch.dtype:
         """The type to run the model in, if neither the settings nor the config name one."""
 
-    def stored_bytes(self) -> int:
-        """The size of the weights in their files, without parts that no model loads."""
+    def estimate_bytes(self) -> int:
+        """About how much memory the weights take once loaded. Call it after `expect_dtype`."""
 
     def expect_dtype(self, dtype: torch.dtype) -> None:
         """From now on, refuses a matrix with a value that this type cannot hold."""

@@ -197,9 +197,6 @@ class Vocabulary:
         # A tied LM head takes the same form on every stage, so that stages change no result.
         tables = [embedding_table] if is_tied else [embedding_table, tables[-1]]
 
-        # The kernels look up a row as it is stored, so its columns must be in order.
-        if not isinstance(tables[0], Tensor) and tables[0].input_order is not None:
-            tables[0] = dequantize(tables[0])
         if group.is_first_stage:
             self._embedding = parts.pack(tables[0])
         if is_tied and group.num_stages == 1:

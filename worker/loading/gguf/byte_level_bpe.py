@@ -99,6 +99,7 @@ _PRE_TOKENIZERS: Mapping[str, _PreTokenizer] = {
 # others. Each is listed by the stored name and a token that only the model has.
 _MISNAMED: Mapping[tuple[str, str], _PreTokenizer] = {
     ("refact", "<|start_of_role|>"): _GPT2,  # Granite 3
+    ("smaug-bpe", "<|start_header_id|>"): _LLAMA3,  # early files of Llama 3.1
     # Under transformers 5 the converter can overlook the pattern in tokenizer.json.
     ("granite-docling", "<|im_sep|>"): _GPT4,  # Phi-4
     ("granite-docling", "<think_on>"): _GPT4,  # Granite 4

@@ -37,6 +37,11 @@ def read_architecture(metadata: Mapping[str, Any]) -> str:
 def translate_config(header: GgufHeader) -> CompleteConfig:
     architecture = read_architecture(header.metadata)
     keys = ArchitectureKeys(header.metadata, architecture)
+    # Without this key, the usual default would give Gemma wrong positions and no error.
+    if architecture == "gemma3" and keys.get("rope.freq_base") is None:
+        problem = "gemma3.rope.freq_base is missing, as in the files that Ollama converts"
+        advice = "use a file from llama.cpp's converter"
+        raise NanoserveError(Reason.UNSUPPORTED_MODEL, f"{problem}; {advice}")
     config = _shared_fields(keys, header.tensors)
     config |= _ARCHITECTURES[architecture](keys, header.tensors, config)
     if "partial_rotary_factor" not in config["rope_parameters"]:

@@ -13,6 +13,8 @@ _HARMLESS = (
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
 )
+# Some files describe a vision encoder, although its tensors are in another file.
+_HARMLESS_PREFIXES = "vision.", "mm."
 # Keys of features that we lack, each with the values that turn the feature off.
 _NEUTRAL_VALUES: Mapping[str, tuple[object, ...]] = {
     "attention.causal": (True,),
@@ -69,6 +71,7 @@ class ArchitectureKeys:
         for full_key, value in self._metadata.items():
             key = full_key.removeprefix(self._prefix)
             is_known = key in self._keys_read or value in _NEUTRAL_VALUES.get(key, ())
+            is_known = is_known or key.startswith(_HARMLESS_PREFIXES)
             if full_key.startswith((self._prefix, *_OTHER_PREFIXES)) and not is_known:
                 raise _unsupported(full_key, value)
 

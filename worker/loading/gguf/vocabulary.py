@@ -26,10 +26,13 @@ _END_TOKENS = (
 _POSSIBLE_END_TOKENS = "</s>", "<eos>"
 # Converters once stored every added token as user-defined. Then a message could forge a turn.
 _CONTROL_TOKEN_PATTERN = re.compile(r"<[|｜][\w▁]+[|｜]>")  # noqa: RUF001
+# Converters have stored padding under three different types, but always with such names.
+_PADDING_PATTERN = re.compile(r"\[PAD\d+\]")
 # These are control tokens whatever their stored type.
 _TURN_TOKENS = "<|im_start|>", "<start_of_turn>", *_END_TOKENS
 # The names in the file's keys, by the names that chat templates use.
 _OPTIONAL_ROLES = {"unk_token": "unknown", "pad_token": "padding", "mask_token": "mask"}
+_EOS_LIST_KEY = "tokenizer.ggml.eos_token_ids"  # Only Ollama's converter writes it.
 _SENTENCEPIECE_DEFAULT_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
 
@@ -45,9 +48,9 @@ class GgufVocabulary:
         self._default_ids = _SENTENCEPIECE_DEFAULT_IDS if is_sentencepiece else {}
         stored = read_list(metadata, "tokenizer.ggml.tokens", str)
         self.num_stored = len(stored)
-        self.tokens = [token or _padding(token_id) for token_id, token in enumerate(stored)]
+        self.tokens = [token or f"[PAD{token_id}]" for token_id, token in enumerate(stored)]
         # Routers never sample an id beyond the last token, as with the original tokenizer.
-        while self.tokens and self.tokens[-1] == _padding(len(self.tokens) - 1):
+        while self.tokens and _PADDING_PATTERN.fullmatch(self.tokens[-1]):
             self.tokens.pop()
         self.ids = {token: token_id for token_id, token in enumerate(self.tokens)}
         self._check_tokens()
@@ -96,7 +99,7 @@ class GgufVocabulary:
             if kind == TokenType.NORMAL:
                 continue
             # Padding between tokens has to keep its id. As a control token it adds no text.
-            if kind in (TokenType.CONTROL, TokenType.UNKNOWN) or token == _padding(token_id):
+            if kind in (TokenType.CONTROL, TokenType.UNKNOWN) or _PADDING_PATTERN.fullmatch(token):
                 self.control_ids.add(token_id)
             elif kind == TokenType.USER_DEFINED:
                 is_control = _CONTROL_TOKEN_PATTERN.fullmatch(token)
@@ -111,6 +114,9 @@ class GgufVocabulary:
 
     def _read_stop_ids(self) -> list[int]:
         listed_ids = {self._read_id(role) for role in ("eos", "eot", "eom")}
+        if _EOS_LIST_KEY in self._metadata:
+            more_ids = read_list(self._metadata, _EOS_LIST_KEY, int)
+            listed_ids.update(each for each in more_ids if 0 <= each < len(self.tokens))
         known_ids = {self.ids.get(token) for token in _END_TOKENS + _POSSIBLE_END_TOKENS}
         stop_ids = listed_ids | (known_ids & self.control_ids)
         return sorted(token_id for token_id in stop_ids if token_id is not None)
@@ -139,8 +145,3 @@ def is_utf8(text: str) -> bool:
 def refuse_damaged(problem: str) -> NoReturn:
     message = f"the tokenizer is damaged: {problem}; download or convert the model again"
     raise NanoserveError(Reason.BAD_CHECKPOINT, message)
-
-
-def _padding(token_id: int) -> str:
-    """Converters have stored padding under three different types, but always by this name."""
-    return f"[PAD{token_id}]"

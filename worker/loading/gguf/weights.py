@@ -1,6 +1,7 @@
 """Reads a model's tensors from GGUF files."""
 
 import logging
+import math
 import re
 from collections.abc import Collection
 from dataclasses import replace
@@ -25,6 +26,7 @@ from nanoserve.worker.loading.weights import Weights
 
 # Scales for activations and the KV cache, which we compute at run time.
 _RUN_TIME_SCALES = ".input_scale", ".k_scale", ".v_scale"
+_WIDENED_BITS = 5  # for a weight whose code is widened to 4 bits, with its share of the factors
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +56,8 @@ class GgufWeights(Weights):
             return torch.bfloat16
         return FLOAT_DTYPES[self._tensors["token_embd.weight"].type]
 
-    def stored_bytes(self) -> int:
-        return sum(state.size for state in self._file_states.values())
+    def estimate_bytes(self) -> int:
+        return sum(map(self._loaded_bytes, self._tensors.values()))
 
     def expect_dtype(self, dtype: torch.dtype) -> None:
         self._expected_dtype = dtype
@@ -117,6 +119,14 @@ class GgufWeights(Weights):
         if changed:
             raise self._changed_fault(changed[0])
         return digest
+
+    def _loaded_bytes(self, tensor: StoredTensor) -> int:
+        num_weights = math.prod(tensor.shape)
+        if tensor.type not in BLOCK_TYPES:
+            return num_weights * self._expected_dtype.itemsize
+        if BLOCK_TYPES[tensor.type].is_widened:
+            return num_weights * _WIDENED_BITS // 8
+        return tensor.nbytes
 
     def _find(self, name: str, shape: tuple[int, ...]) -> tuple[StoredTensor, TensorLocation]:
         location = self._names.locate(name)

@@ -22,7 +22,7 @@ class RandomWeights(Weights):
     def stored_dtype(self) -> torch.dtype:
         return torch.bfloat16
 
-    def stored_bytes(self) -> int:
+    def estimate_bytes(self) -> int:
         return 0
 
     def expect_dtype(self, dtype: torch.dtype) -> None:

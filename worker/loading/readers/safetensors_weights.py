@@ -71,7 +71,7 @@ class SafetensorsWeights(Weights):
                 return FLOAT_TYPES[stored_type]
         return torch.bfloat16
 
-    def stored_bytes(self) -> int:
+    def estimate_bytes(self) -> int:
         harmless = re.compile("|".join(_HARMLESS))
         names = [name for name in self.shapes if not harmless.search(name)]
         return sum(math.prod(self.shapes[name]) * _bits(self._types[name]) for name in names) // 8
