@@ -30,7 +30,9 @@ run: $(RUNNABLE)
 	@$(BIN)/nanoserve chat --model "$(MODEL)" --max-tokens 512 -- "$$RUN_PROMPT"
 
 # Tests spend much of their time waiting for processes to start, so two run at once. The tests of
-# one file run in the same process, because they share servers.
+# one file run in the same process, because they share servers. torch's threads would spin while
+# they wait for each other, and take the cores from the other process.
+test test-slow: export OMP_WAIT_POLICY := passive
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 

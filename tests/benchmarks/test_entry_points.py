@@ -108,6 +108,7 @@ OWN_TESTS = {
     "chart": THROUGHPUT_TEST,
     "gpu.check": "gpu/test_check.py::test_without_a_gpu_it_says_so",
     "gpu.kernels": GPU_TIMINGS_TEST,
+    "gpu.linear": GPU_TIMINGS_TEST,
     "gpu.models": GPU_TIMINGS_TEST,
     "gpu.peer": GPU_TIMINGS_TEST,
     "gpu.wheels": "benchmarks/test_entry_points.py::test_gpu_wheels_are_fetched",

@@ -47,7 +47,8 @@ def truth(tokenizer):
     return oracle_greedy(oracle(REAL_MODEL), [tokenizer.encode(prompt) for prompt in PROMPTS], 64)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_greedy_fp32_through_the_cluster_equals_transformers(ranks, truth, tokenizer):
     def stream(prompt):
         call = server.stub.GenerateStream(
