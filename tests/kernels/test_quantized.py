@@ -35,7 +35,10 @@ def check_values(kernels, form, outputs, inputs):
     matrix = kernels.pack(weight, bias)
     for rows in slice(None), slice(1):  # A single row has a microkernel of its own.
         assert ((kernels.linear(x[rows], matrix) - exact[rows]).abs() <= bound[rows]).all()
-    assert_close(kernels.embed(ints(range(outputs)), matrix, 0), values, rtol=2**-22, atol=0)
+    # The kernels add the zero code's value to a stored offset, which rounds once more.
+    offset_error = 2**-23 * values.abs().max() if weight.offsets else 0
+    rows = kernels.embed(ints(range(outputs)), matrix, 0)
+    assert_close(rows, values, rtol=2**-22, atol=offset_error)
 
 
 @every_form

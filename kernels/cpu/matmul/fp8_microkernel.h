@@ -40,13 +40,12 @@ struct Fp8Microkernel : FloatMicrokernel<Float16> {
       const Float16* values = strip.blocks->values[first] + strip.first_lane;
       Tile<Float16, Rows, Vectors> tile;
 #pragma GCC unroll 1
-      for (const float* end = x + group_size; x < end;) {
-        unroll<kInputsPerIteration>([&](int) {
-          tile.accumulate([&](int row) { return x + row * kChunkInputs; },
-                          [&](int v) { return strip.of_vector(values, v); });
-          ++x;
-          values += kPanelOutputs;
+      for (const float* end = x + group_size; x < end; x += kInputsPerIteration) {
+        unroll<kInputsPerIteration>([&](int i) {
+          tile.accumulate([&](int row) { return x + row * kChunkInputs + i; },
+                          [&](int v) { return strip.of_vector(values + i * kPanelOutputs, v); });
         });
+        values += kInputsPerIteration * kPanelOutputs;
       }
       const float* scales = strip.blocks->scales[group] + strip.first_lane;
       out = opaque(out);
