@@ -3,6 +3,8 @@
 import json
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from nanoserve.common.config.settings import Settings
@@ -73,3 +75,15 @@ def set_up_logs(log_format: str | None = None, service: str = "") -> None:
     logging.basicConfig(handlers=[_HANDLER])
     logging.captureWarnings(True)
     logging.getLogger("nanoserve").setLevel(logging.INFO)
+
+
+@contextmanager
+def log_level(logger_name: str, level: int) -> Iterator[None]:
+    """Sets a library's log level until the block ends."""
+    logger = logging.getLogger(logger_name)
+    previous_level = logger.level
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.setLevel(previous_level)

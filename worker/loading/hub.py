@@ -1,8 +1,8 @@
 """One commit of a model on the Hugging Face hub, read through the local cache."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -10,6 +10,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
+from nanoserve.common.telemetry.logs import log_level
 
 
 class HubSnapshot:
@@ -89,7 +90,8 @@ class HubSnapshot:
 
     def _find_snapshot(self, revision: str | None, local_files_only: bool = False) -> Path:
         """Downloads no file, but leaves the revision's commit and its listing in the cache."""
-        with _quietly():
+        # The library would warn that the download has no files.
+        with log_level("huggingface_hub", logging.ERROR), disable_progress_bars():
             folder = hub.snapshot_download(
                 self._name, revision=revision, allow_patterns=[], local_files_only=local_files_only
             )
@@ -129,19 +131,6 @@ class HubSnapshot:
             raise
         # Anything else is the cache's note that the hub has no such file.
         return Path(cached) if isinstance(cached, str) else None
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hides the library's progress bars, and its warning that a download has no files."""
-    logger = logging.getLogger("huggingface_hub")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with disable_progress_bars():
-            yield
-    finally:
-        logger.setLevel(level)
 
 
 def _http_status(error: BaseException) -> int | None:

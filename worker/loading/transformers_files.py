@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line
+from nanoserve.common.telemetry.logs import log_level
 from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.loading.model_files import ModelFiles
 
@@ -108,13 +109,8 @@ def _transformers() -> Iterator[Any]:
     """Gives the library with its warnings off. They are advice for people who train the model."""
     import transformers
 
-    logger = logging.getLogger("transformers")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
+    with log_level("transformers", logging.CRITICAL):
         yield transformers
-    finally:
-        logger.setLevel(level)
 
 
 def _cause(error: Exception) -> str:
