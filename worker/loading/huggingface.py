@@ -50,7 +50,7 @@ class HuggingFaceCheckpoint(Checkpoint):
         return self.files.read_json("config.json")
 
     def read_quantization(self) -> str | None:
-        """One that config.json does not name is known only once the weights have been fetched."""
+        """If config.json names no quantization, this is None until the weights are fetched."""
         quantization = self._quantization()
         return quantization.name if quantization else None
 

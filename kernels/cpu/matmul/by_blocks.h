@@ -6,8 +6,8 @@
 #include "epilogues.h"
 
 // A task unpacks one block of each panel into the L1 cache, and multiplies all its tiles by that.
-// So only the microkernel for a single row, which decodes codes as it goes, depends on their width.
-// Both do the same arithmetic, and a row has the same bits in either.
+// A task with a single row decodes integer codes in registers instead. Both paths do the same
+// arithmetic, so a row has the same bits in either.
 template <class Format>
 struct ByBlocks {
   using Microkernel = typename Format::Microkernel;

@@ -5,12 +5,13 @@
 
 // Multiplies a tile of rows by a strip of unpacked blocks, and scales the sum over each group.
 struct Fp8Microkernel : FloatMicrokernel<Float16> {
+  // Each number of rows is compiled separately, and more rows were no faster.
   static constexpr int kTileRows = std::min(Isa::kFloatTileRows, 6);
 
   // One panel's block, unpacked.
   struct alignas(64) Block {
-    LaneValues scales[2 * kBlockChunks];          // They are multiplied by kFp8InFloat16.
-    Float16 values[kBlockInputs][kPanelOutputs];  // They are the codes, divided by it.
+    LaneValues scales[2 * kBlockChunks];          // The scales, times kFp8InFloat16.
+    Float16 values[kBlockInputs][kPanelOutputs];  // The codes, divided by kFp8InFloat16.
 
     float value(int64_t input, int64_t group, int64_t lane) const {
       return load(values[input] + lane / kLanes * kLanes)[lane % kLanes] * scales[group][lane];

@@ -146,8 +146,7 @@ struct GroupedMicrokernel {
           });
         });
 
-        // `opaque` keeps the compiler from loading these factors early, into registers that it
-        // lacks.
+        // `opaque` keeps the compiler from loading the factors early, which would spill sums.
         for_each_sum([&](int row, int v) {
           Ints sum = sums[row][v];
           if constexpr (IsNarrow) sum = Isa::widen_sums(sum);

@@ -39,7 +39,7 @@ def _halve(fields: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _to_column_order(stored: tl.tensor, THREAD_COLUMNS: tl.constexpr) -> tl.tensor:
-    """Undoes the order by threads. That moves no data, because the threads then hold the same."""
+    """Restores the columns' order. No data moves, because each thread keeps its own codes."""
     outputs: tl.constexpr = stored.shape[0]
     num_runs: tl.constexpr = BLOCK_COLUMNS // THREADS_PER_ROW // THREAD_COLUMNS
     by_thread = tl.reshape(stored, [outputs, THREADS_PER_ROW, num_runs, THREAD_COLUMNS])

@@ -68,7 +68,7 @@ class GgufHeader:
 
 
 def read_header(path: Path) -> GgufHeader:
-    """Its errors do not name the file."""
+    """An error from here leaves out the file's name, which the caller puts in front of it."""
     state = file_state(path)
     with path.open("rb") as file:
         parser = _HeaderParser(file, state.size)
