@@ -6,7 +6,6 @@ Activations are contiguous [tokens, features] tensors.
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -147,6 +146,54 @@ class NormParams:
     epsilon: float
 
 
+@dataclass(frozen=True)
+class ExpertWeights:
+    """The gated MLPs of one mixture-of-experts layer, as `Kernels.stack_experts` prepared them.
+
+    All experts have the same shape, but their matrices may be stored in different types. A back end
+    that needs more than the matrices, such as a table of their addresses, has a subclass for it.
+    """
+
+    gate_ups: tuple[
+        LinearWeight, ...
+    ]  # Each is [2 * inner size, hidden size], with the gate first.
+    downs: tuple[Matrix, ...]  # Each is [hidden size, inner size].
+
+
+@dataclass(frozen=True)
+class RoutingParams:
+    """Describes how a router's logits choose each token's experts and weigh them.
+
+    The logits become scores, and the experts with the highest scores are chosen. Among equal scores
+    the lowest id wins. An expert's weight is its score, normalized if asked for, times `scale`.
+    """
+
+    per_token: int  # The number of experts that each token goes to.
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalizes_weights: bool = True  # Whether a token's chosen scores are divided by their sum.
+    scale: float = 1.0
+    # float32 [experts]. It is added to the scores for choosing, and does not change the weights.
+    selection_bias: Tensor | None = None
+    # The experts form groups of equal size. A token chooses only within its best groups, and a
+    # group is as good as the sum of its two highest scores, with the bias.
+    num_groups: int = 1
+    groups_per_token: int = 1
+
+
+class Routing(NamedTuple):
+    """Each token's experts. Both tensors are [tokens, experts per token]."""
+
+    weights: Tensor  # float32
+    expert_ids: Tensor  # int32
+
+
+class SharedExpertOutput(NamedTuple):
+    """The result of the expert that every token goes to, which is an ordinary MLP."""
+
+    values: Tensor  # [tokens, hidden size]
+    gate_logits: Tensor | None = None  # [tokens, 1]. The values are weighted by their sigmoid.
+
+
 class BatchShape(NamedTuple):
     """The numbers of sequences and tokens in a batch, which fix the sizes of its tensors."""
 
@@ -245,19 +292,29 @@ class Kernels(Protocol):
         With a `gate`, it returns `act_and_mul` of that result, bit for bit.
         """
 
-    def grouped_linear(
+    def stack_experts(
+        self, gate_ups: Sequence[LinearWeight], downs: Sequence[Matrix]
+    ) -> ExpertWeights:
+        """Joins the packed matrices of a layer's experts. The caller then drops them."""
+
+    def route(self, logits: Tensor, params: RoutingParams) -> Routing:
+        """Chooses each token's experts from the router's `logits`, which are [tokens, experts].
+
+        A token's ids are distinct and in range even if its logits are NaN, as padding's may be.
+        """
+
+    def experts(
         self,
         x: Tensor,
-        weights: Sequence[LinearWeight],
-        row_starts: Sequence[int],
-        x_rows: Tensor | None = None,
-        gate: Activation | None = None,
+        weights: ExpertWeights,
+        routing: Routing,
+        activation: Activation,
+        shared: SharedExpertOutput | None = None,
     ) -> Tensor:
-        """Does `linear` for several groups of rows, with a weight of the same shape for each.
+        """Returns the weighted sum of each token's experts, plus `shared`: [tokens, hidden size].
 
-        Group g has the result's rows from row_starts[g] up to row_starts[g + 1]. `x_rows` (int64)
-        names the row of `x` for each row of the result. Without it, row r comes from row r of
-        `x`. At least one group must have rows.
+        A token's terms are added in the order of its row of `routing`, with `shared` last, so the
+        batch cannot change the order. The host never reads `routing`, so the call can be captured.
         """
 
     def add_lora(
@@ -269,11 +326,16 @@ class Kernels(Protocol):
         the projection, because several projections can be fused into one matrix.
         """
 
-    def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: NormParams) -> Tensor:
-        """Adds `update` to `residual` in place, and returns the RMSNorm of the sum.
+    def add_rms_norm(
+        self, update: Tensor | None, residual: Tensor, norm: NormParams, update_scale: float = 1
+    ) -> Tensor:
+        """Adds `update` times `update_scale` to `residual` in place, and returns the sum's RMSNorm.
 
-        All three are [tokens, size].
+        All three tensors are [tokens, size].
         """
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """Replaces each of `logits` with cap * tanh(logit / cap). A NaN stays a NaN."""
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """Returns activation(gate) * up. `gate_up` is [tokens, 2 * size], with the gate first."""
@@ -355,20 +417,3 @@ def linear_by_segments(
     """Implements `linear` for a fused matrix, with one call for each segment."""
     out = torch.cat([kernels.linear(x, segment) for segment in weight.segments], dim=1)
     return kernels.act_and_mul(out, gate) if gate else out
-
-
-def linear_by_groups(
-    kernels: Kernels,
-    x: Tensor,
-    weights: Sequence[LinearWeight],
-    row_starts: Sequence[int],
-    x_rows: Tensor | None = None,
-    gate: Activation | None = None,
-) -> Tensor:
-    """Implements `grouped_linear` with one call of `linear` for each group."""
-    results = []
-    for weight, (start, end) in zip(weights, pairwise(row_starts), strict=True):
-        if start < end:
-            rows = x[start:end] if x_rows is None else x[x_rows[start:end]]
-            results.append(kernels.linear(rows, weight, gate))
-    return torch.cat(results)

@@ -22,6 +22,7 @@ from nanoserve.kernels.interface import (
     AttentionParams,
     Batch,
     BatchShape,
+    ExpertWeights,
     FusedMatrix,
     LinearWeight,
     LoraWeights,
@@ -30,6 +31,7 @@ from nanoserve.kernels.interface import (
     SamplingMetadata,
 )
 from nanoserve.kernels.quantized import Weight
+from nanoserve.kernels.reference.experts import mix_experts, route
 
 _HEAD_PADDING = 16  # It equals kHeadPadding in kv_cache.h.
 _GATE_CODES = {None: 0, "silu": 1, "gelu_tanh": 2}  # These are the values of Gate in kernel.h.
@@ -152,6 +154,17 @@ class CpuKernels:
             out=out,
         )
         return out
+
+    def stack_experts(
+        self, gate_ups: Sequence[LinearWeight], downs: Sequence[Matrix]
+    ) -> ExpertWeights:
+        return ExpertWeights(tuple(gate_ups), tuple(downs))
+
+    route = staticmethod(route)
+    experts = mix_experts
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.div_(cap).tanh_().mul_(cap)
 
     def add_lora(
         self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first_column: int

@@ -21,16 +21,17 @@ from nanoserve.kernels.interface import (
     AttentionParams,
     Batch,
     BatchShape,
+    ExpertWeights,
     FusedMatrix,
     LinearWeight,
     LoraWeights,
     Matrix,
     NormParams,
     SamplingMetadata,
-    linear_by_groups,
     pack_row_major,
 )
 from nanoserve.kernels.quantized import Weight
+from nanoserve.kernels.reference.experts import mix_experts, route
 
 _POINTWISE_BLOCK = 1024  # A program of a pointwise kernel takes this many elements of a row.
 
@@ -114,7 +115,16 @@ class TritonKernels:
             first_output += segment.outputs
         return out
 
-    grouped_linear = linear_by_groups
+    def stack_experts(
+        self, gate_ups: Sequence[LinearWeight], downs: Sequence[Matrix]
+    ) -> ExpertWeights:
+        return ExpertWeights(tuple(gate_ups), tuple(downs))
+
+    route = staticmethod(route)
+    experts = mix_experts
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.div_(cap).tanh_().mul_(cap)
 
     def add_lora(
         self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first_column: int

@@ -1,6 +1,6 @@
 """The reference back end, which is written for clarity and not for speed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -24,6 +24,7 @@ from nanoserve.kernels.interface import (
     AttentionParams,
     Batch,
     BatchShape,
+    ExpertWeights,
     FusedMatrix,
     LinearWeight,
     LoraWeights,
@@ -31,11 +32,11 @@ from nanoserve.kernels.interface import (
     NormParams,
     RowMajorQuantized,
     SamplingMetadata,
-    linear_by_groups,
     linear_by_segments,
     pack_row_major,
 )
 from nanoserve.kernels.quantized import QuantizedWeight, Weight, dequantize
+from nanoserve.kernels.reference.experts import mix_experts, route
 
 
 class ReferenceKernels:
@@ -82,7 +83,13 @@ class ReferenceKernels:
             product += weight.bias
         return self.act_and_mul(product, gate) if gate else product
 
-    grouped_linear = linear_by_groups
+    def stack_experts(
+        self, gate_ups: Sequence[LinearWeight], downs: Sequence[Matrix]
+    ) -> ExpertWeights:
+        return ExpertWeights(tuple(gate_ups), tuple(downs))
+
+    route = staticmethod(route)
+    experts = mix_experts
 
     def add_lora(
         self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first_column: int
@@ -94,10 +101,15 @@ class ReferenceKernels:
             uses_slot = slots == slot
             out[uses_slot, columns] += x[uses_slot] @ down.T @ up
 
-    def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: NormParams) -> Tensor:
+    def add_rms_norm(
+        self, update: Tensor | None, residual: Tensor, norm: NormParams, update_scale: float = 1
+    ) -> Tensor:
         if update is not None:
-            residual += update
+            residual += update * update_scale
         return _rms_norm(residual, norm)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.div_(cap).tanh_().mul_(cap)
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from nanoserve.kernels.cpu.library import usable_instruction_sets
-from nanoserve.kernels.interface import AttentionHeads, NormParams, linear_by_groups
+from nanoserve.kernels.interface import AttentionHeads, NormParams
 from nanoserve.kernels.quantized import Factor, QuantizedWeight, dequantize, round_to_int8
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from tests.support.batches import attend, attention_variants, int8_case, ints, lora_case, random_qkv
