@@ -23,6 +23,7 @@ import triton.language as tl
 
 from nanoserve.kernels.gpu.attention_work import load_merge, load_task
 from nanoserve.kernels.gpu.eight_bit import widen
+from nanoserve.kernels.gpu.pointwise import apply_softcap
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -79,15 +80,6 @@ def _head_indices(
     """Returns [rows, 1]: the index of each row's head in a flat [tokens * HEADS_PER_TOKEN]."""
     tokens = (rows // GROUP_SIZE).to(tl.int64)
     return (tokens * HEADS_PER_TOKEN + kv_head * GROUP_SIZE + rows % GROUP_SIZE)[:, None]
-
-
-@triton.jit
-def _apply_softcap(scores: tl.tensor, softcap: float) -> tl.tensor:
-    """Returns softcap * tanh(scores / softcap), with an error of about softcap * float32's epsilon.
-
-    Triton has no portable tanh, so this uses tanh(z) = 2 sigmoid(2z) - 1.
-    """
-    return 2 * softcap * tl.sigmoid(scores * (2 / softcap)) - softcap
 
 
 @triton.jit
@@ -217,7 +209,7 @@ def attend_tiles(
             )
             scores = products * softmax_scale
             if softcap is not None:
-                scores = _apply_softcap(scores, softcap)
+                scores = apply_softcap(scores, softcap)
             if position_bias is not None:
                 offsets = key_positions[None, :] - query_positions
                 scores += _load_position_bias(position_bias, heads, offsets, BIAS_REACH)

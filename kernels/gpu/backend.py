@@ -123,16 +123,15 @@ class TritonKernels:
     route = staticmethod(route)
     experts = mix_experts
 
-    def soft_cap(self, logits: Tensor, cap: float) -> None:
-        logits.div_(cap).tanh_().mul_(cap)
-
     def add_lora(
         self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first_column: int
     ) -> None:
         x = x.to(self.activation_dtype).contiguous()
         lora.add_lora(self._chip, x, weight, slots, out, first_column)
 
-    def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: NormParams) -> Tensor:
+    def add_rms_norm(
+        self, update: Tensor | None, residual: Tensor, norm: NormParams, update_scale: float = 1
+    ) -> Tensor:
         out = torch.empty_like(residual, dtype=self.activation_dtype)
         size = residual.shape[1]
         block = next_power_of_2(size)
@@ -143,11 +142,17 @@ class TritonKernels:
             norm.weight,
             out,
             norm.epsilon,
+            float(update_scale),
             SIZE=size,
             BLOCK=block,
             num_warps=self._chip.num_warps(num_threads),
         )
         return out
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        num_rows, width = logits.shape
+        grid = (num_rows, cdiv(width, _POINTWISE_BLOCK))
+        pointwise.soft_cap[grid](logits, float(cap), width, BLOCK=_POINTWISE_BLOCK)
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         size = gate_up.shape[1] // 2

@@ -36,6 +36,7 @@ def add_rms_norm(
     weight: tl.tensor,  # [SIZE]
     out: tl.tensor,  # [tokens, SIZE]
     epsilon: float,
+    update_scale: float,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -44,7 +45,7 @@ def add_rms_norm(
     offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
     x = tl.load(residual + offsets, columns < SIZE, other=0.0).to(tl.float32)
     if update is not None:
-        x += tl.load(update + offsets, columns < SIZE, other=0.0).to(tl.float32)
+        x += tl.load(update + offsets, columns < SIZE, other=0.0).to(tl.float32) * update_scale
         tl.store(residual + offsets, x, columns < SIZE)
     inverse_rms = tl.rsqrt(tl.sum(x * x) / SIZE + epsilon)
     x *= inverse_rms * tl.load(weight + columns, columns < SIZE, other=0.0)
@@ -70,6 +71,24 @@ def act_and_mul(
     targets = out + token * SIZE + columns
     result = gate * tl.sigmoid(sigmoid_input) * up
     tl.store(targets, result.to(out.dtype.element_ty), columns < SIZE)
+
+
+@triton.jit
+def apply_softcap(scores: tl.tensor, softcap: float) -> tl.tensor:
+    """Returns softcap * tanh(scores / softcap), with an error of about softcap * float32's epsilon.
+
+    Triton has no portable tanh, so this uses tanh(z) = 2 sigmoid(2z) - 1.
+    """
+    return 2 * softcap * tl.sigmoid(scores * (2 / softcap)) - softcap
+
+
+@triton.jit
+def soft_cap(logits: tl.tensor, cap: float, width: int, BLOCK: tl.constexpr) -> None:
+    """Soft-caps `logits` [rows, width] in place. The grid is (rows, blocks of a row)."""
+    ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    pointers = logits + tl.program_id(0).to(tl.int64) * width + ids
+    capped = apply_softcap(tl.load(pointers, ids < width).to(tl.float32), cap)
+    tl.store(pointers, capped.to(logits.dtype.element_ty), ids < width)
 
 
 @triton.jit

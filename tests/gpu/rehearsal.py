@@ -64,8 +64,15 @@ class ReferenceResults:
         out.copy_(total)
 
     @staticmethod
-    def add_rms_norm(out, update, residual, norm):
-        out.copy_(REFERENCE.add_rms_norm(update, residual.float(), norm))
+    def add_rms_norm(out, update, residual, norm, update_scale=1):
+        update = None if update is None else update.float()
+        out.copy_(REFERENCE.add_rms_norm(update, residual.float(), norm, update_scale))
+
+    @staticmethod
+    def soft_cap(_, logits, cap):
+        capped = logits.float()
+        REFERENCE.soft_cap(capped, cap)
+        logits.copy_(capped)
 
     @staticmethod
     def act_and_mul(out, gate_up, activation):

@@ -134,6 +134,31 @@ def check_add_rms_norm(kernels, dtype, size, has_update):
     assert torch.equal(residual.cpu(), expected_residual)
 
 
+def test_add_rms_norm_scales_the_update(kernels, dtype):
+    update = torch.randn(5, 72).to(dtype)
+    expected_residual = torch.randn(5, 72)
+    norm = NormParams(torch.randn(72), 1e-2)
+    residual = expected_residual.to(DEVICE, copy=True)
+    expected = REFERENCE.add_rms_norm(update.float(), expected_residual, norm, 0.22)
+    actual = kernels.add_rms_norm(update.to(DEVICE), residual, to_device(norm, DEVICE), 0.22)
+    assert_close(actual.cpu(), expected.to(dtype))
+    assert_close(residual.cpu(), expected_residual)
+
+
+def test_soft_cap(kernels, dtype):
+    check_soft_cap(kernels, dtype, 1101)
+
+
+def check_soft_cap(kernels, dtype, width):
+    logits = (torch.randn(3, width) * 40).to(dtype)
+    logits[0, :6] = torch.tensor([-math.inf, -6e4, 0, 6e4, math.inf, math.nan])
+    expected = logits.to(torch.float32, copy=True)
+    REFERENCE.soft_cap(expected, 30)
+    actual = logits.to(DEVICE)
+    kernels.soft_cap(actual, 30)
+    assert_close(actual.cpu(), expected.to(dtype), equal_nan=True)
+
+
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 def test_act_and_mul(kernels, dtype, activation):
     check_act_and_mul(kernels, dtype, activation, 1101)
