@@ -71,6 +71,7 @@ services:
     command: [worker, --node-rank, "0"]
     environment:
       <<: *settings
+      NANOSERVE_MODEL_IMPL:
       HF_TOKEN:
 
   prometheus:

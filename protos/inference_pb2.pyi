@@ -949,6 +949,7 @@ class GetModelInfoResponse(_message.Message):
     ADAPTERS_FIELD_NUMBER: _builtins.int
     PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    IMPLEMENTATION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     max_seq_len: _builtins.int
     """The most tokens in one request, prompt and answer together."""
@@ -972,6 +973,10 @@ class GetModelInfoResponse(_message.Message):
     """Identifies this exact model. It covers the weights, the tokenizer, the chat template, the
     generation settings and the data types. An adapter's fingerprint is the base model's, followed
     by "+" and the adapter's own digest.
+    """
+    implementation: _builtins.str
+    """The code that runs the model: "native" (nanoserve's own), "transformers" (that library's
+    modules on nanoserve's kernels) or "plug-in".
     """
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -1002,10 +1007,11 @@ class GetModelInfoResponse(_message.Message):
         adapters: _abc.Iterable[_builtins.str] | None = ...,
         pipeline_parallel_size: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
+        implementation: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "batch_invariant", b"batch_invariant", "default_sampling", b"default_sampling", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "kernels", b"kernels", "kvcache_block_size", b"kvcache_block_size", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "model", b"model", "num_kvcache_blocks", b"num_kvcache_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "tensor_parallel_size", b"tensor_parallel_size", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "batch_invariant", b"batch_invariant", "default_sampling", b"default_sampling", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "implementation", b"implementation", "kernels", b"kernels", "kvcache_block_size", b"kvcache_block_size", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "model", b"model", "num_kvcache_blocks", b"num_kvcache_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "tensor_parallel_size", b"tensor_parallel_size", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

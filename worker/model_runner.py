@@ -18,7 +18,7 @@ from nanoserve.worker.distributed.rank_group import Collectives, RankGroup
 from nanoserve.worker.drafter import Drafter, with_draft_tokens
 from nanoserve.worker.forward import Forward, can_replay
 from nanoserve.worker.loaded_model import LoadedModel
-from nanoserve.worker.protocol.capabilities import describe_rank
+from nanoserve.worker.protocol.capabilities import describe_rank, log_implementation
 from nanoserve.worker.protocol.plan_check import check_plan
 from nanoserve.worker.sampling.grammars import GrammarCompiler
 from nanoserve.worker.sampling.logits_processor import LogitsProcessor
@@ -57,6 +57,8 @@ class ModelRunner:
         if loaded.text_assets and group.is_sampler:
             self._grammar_compiler = GrammarCompiler(loaded.text_assets, settings.max_num_seqs)
         self._size_cache()
+        if group.rank == 0:
+            log_implementation(self.capabilities)
         if self.device.type == "cpu":
             log_placement(settings, loaded.placement, isinstance(loaded.kernels, CpuKernels))
 

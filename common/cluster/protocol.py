@@ -7,7 +7,7 @@ from enum import StrEnum
 from nanoserve.protos.worker_pb2 import Capabilities, Logprobs, Plan
 
 # Services work only with others of the same version. Raise it when an inner proto changes.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 # Codes that stand in place of a token id. Each has one meaning, wherever it appears.
 # In a StepResult:
@@ -79,6 +79,7 @@ def numerics_key(capabilities: Capabilities) -> dict[str, object]:
     return {
         **capabilities.fingerprint_parts,
         "tensor_parallel_size": capabilities.tensor_parallel_size,
+        "implementation": capabilities.implementation,
         "kernels": capabilities.kernels,
     }
 

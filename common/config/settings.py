@@ -95,6 +95,14 @@ class Settings:
         "weights and needs only config.json, which is useful for measuring speed.",
         choices=("safetensors", "dummy"),
     )
+    model_impl: str = _setting(
+        "auto",
+        str,
+        _WORKER,
+        "The code that runs the model. native is nanoserve's own or a plug-in's, and transformers "
+        "is that library's modules on nanoserve's kernels. auto prefers native.",
+        choices=("auto", "native", "transformers"),
+    )
     lora_dir: str | None = _setting(
         None,
         str,

@@ -12,11 +12,11 @@ import grpc
 from nanoserve.common.api import conversion
 from nanoserve.common.api.completion import Completion, join
 from nanoserve.common.api.grpc_errors import error_to_status
-from nanoserve.common.api.sampling_params import sampling_to_proto
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceServicer
 from nanoserve.router.call_record import as_nanoserve_error
 from nanoserve.router.core import Caller, Core
+from nanoserve.router.model_info import describe_model
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -70,30 +70,11 @@ class InferenceService(InferenceServiceServicer):
         async with self._authorize("model_info", context) as caller:
             model = self._core.dispatcher.model_for_new_call()
             pipeline = model.pipeline
-            capabilities = model.capabilities
             name = pipeline.check_model(request.model)
             # An adapter's fingerprint may need its files read, which must not block the loop.
-            identify = partial(pipeline.fingerprint, capabilities, name)
-            fingerprint = await self._text_threads.run(
-                0, identify, caller.tenant.name, may_be_slow=name != pipeline.model_name
-            )
-            return pb.GetModelInfoResponse(
-                model=name,
-                fingerprint=fingerprint,
-                adapters=pipeline.adapter_names,
-                max_seq_len=capabilities.max_seq_len,
-                vocab_size=pipeline.vocab_size,
-                eos_token_ids=pipeline.generation_config.eos_token_ids,
-                default_sampling=sampling_to_proto(pipeline.generation_config.defaults),
-                has_chat_template=pipeline.template.source is not None,
-                dtype=capabilities.dtype,
-                kernels=capabilities.kernels,
-                batch_invariant=capabilities.batch_invariant,
-                tensor_parallel_size=capabilities.tensor_parallel_size,
-                pipeline_parallel_size=capabilities.pipeline_parallel_size,
-                max_num_seqs=capabilities.max_num_seqs,
-                kvcache_block_size=capabilities.block_size,
-                num_kvcache_blocks=capabilities.num_blocks,
+            describe = partial(describe_model, pipeline, model.capabilities, name)
+            return await self._text_threads.run(
+                0, describe, caller.tenant.name, may_be_slow=name != pipeline.model_name
             )
 
     @asynccontextmanager

@@ -16,7 +16,9 @@ from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.executors import start_executor
 from nanoserve.profiler import Profiler
+from nanoserve.protos.inference_pb2 import GetModelInfoResponse
 from nanoserve.protos.worker_pb2 import TextAssets
+from nanoserve.router.model_info import describe_model
 from nanoserve.router.text.choice_state import ChoiceState
 from nanoserve.router.text.pipeline import TextOptions, TextPipeline
 from nanoserve.router.text.request_state import RequestState
@@ -57,6 +59,7 @@ class LLMEngine:
             )
             # The start has succeeded, so the cleanup is put off until the engine is closed.
             self._stop_executor = weakref.finalize(self, cleanup.pop_all().close)
+        self._capabilities = executor.capabilities
         self._fingerprint = self._pipeline.fingerprint(executor.capabilities)
 
         self._lock = _FairLock()  # guards the engine and all the attributes below
@@ -104,6 +107,10 @@ class LLMEngine:
             if self._unread:
                 return False
             return not any(request.output is self._unread for request in self._requests.values())
+
+    def model_info(self, model: str = "") -> GetModelInfoResponse:
+        """Describes the model, or an adapter in `lora_dir`, as a server's GetModelInfo does."""
+        return describe_model(self._pipeline, self._capabilities, self._pipeline.check_model(model))
 
     def close(self) -> None:
         """Frees the model, and stops any workers. This also happens when the program ends."""

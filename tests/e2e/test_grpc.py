@@ -88,6 +88,16 @@ def test_model_info(tiny_server):
         True,
     )
     assert info.batch_invariant == (info.kernels != "reference")
+    assert info.implementation == "native"
+    assert f"the native implementation runs the model on the {info.kernels} " in tiny_server.log
+
+
+def test_llm_describes_its_model_as_a_server_does(tiny_server, tiny_model):
+    served = tiny_server.stub.GetModelInfo(pb.GetModelInfoRequest())
+    with LLM(tiny_model, served_model_name="tiny", model_impl="native") as llm:
+        local = llm.model_info()
+    local.num_kvcache_blocks = served.num_kvcache_blocks  # this depends on the free memory
+    assert local == served
 
 
 def test_health_and_reflection(tiny_server):

@@ -91,7 +91,8 @@ def test_an_entry_point_reaches_every_service(expected, tmp_path):
         Client(server.address) as client,
     ):
         assert [client.generate(text, greedy(24)).token_ids for text in TEXTS] == expected
-        assert not client.model_info().batch_invariant
+        info = client.model_info()
+        assert (info.implementation, info.batch_invariant) == ("plug-in", False)
         assert not any("libtorch" in each.path for each in server.child("router").memory_maps())
 
 

@@ -7,6 +7,8 @@ from typing import Any, Literal
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.worker.loading.config_fields import RawConfig, read, refuse, supported
 
+TRANSFORMERS_MODEL_CLASS = "nanoserve.worker.models.transformers_model.model:TransformersModel"
+
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 # The supported RoPE types, each with the numbers that it needs and those that it may have.
 _ROPE_TYPES = {
@@ -136,6 +138,13 @@ class ModelConfig:
     @property
     def is_built_in(self) -> bool:
         return self.model_class == ModelConfig.model_class
+
+    @property
+    def implementation(self) -> Literal["native", "transformers", "plug-in"]:
+        """Whose code runs the model."""
+        if self.is_built_in:
+            return "native"
+        return "transformers" if self.model_class == TRANSFORMERS_MODEL_CLASS else "plug-in"
 
     def stage_layers(self, stage: int, num_stages: int) -> range:
         """The layers of a pipeline stage, chosen so that the stages take equally long.

@@ -1,5 +1,7 @@
 """Builds the Capabilities message, in which a rank describes itself to the scheduler."""
 
+import logging
+
 from nanoserve.common.cluster.protocol import PROTOCOL_VERSION, text_assets_digest
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos.worker_pb2 import Capabilities
@@ -7,6 +9,8 @@ from nanoserve.worker import warmup
 from nanoserve.worker.distributed.rank_group import Collectives
 from nanoserve.worker.forward import can_replay, expects_to_replay
 from nanoserve.worker.loaded_model import LoadedModel
+
+log = logging.getLogger(__name__)
 
 _MAX_DRAFT_TOKENS = 128  # in one step
 _DEFAULT_CPU_TOKEN_BUDGET = 512
@@ -33,6 +37,7 @@ def describe_rank(
         tensor_parallel_size=settings.tensor_parallel_size,
         pipeline_parallel_size=settings.pipeline_parallel_size,
         collectives=_describe_collectives(settings, loaded, collectives),
+        implementation=config.implementation,
         kernels=kernels.name,
         batch_invariant=kernels.batch_invariant and config.is_built_in,
         dtype=str(loaded.dtype).removeprefix("torch."),
@@ -60,6 +65,15 @@ def describe_rank(
         replays = can_replay(draft_model, settings)
         capabilities.draft_timings.CopyFrom(warmup.measure_step_timings(draft_model, replays))
     return capabilities
+
+
+def log_implementation(capabilities: Capabilities) -> None:
+    log.info(
+        "the %s implementation runs the model on the %s kernels, and is %s",
+        capabilities.implementation,
+        capabilities.kernels,
+        "batch-invariant" if capabilities.batch_invariant else "not batch-invariant",
+    )
 
 
 def _describe_collectives(settings: Settings, loaded: LoadedModel, collectives: Collectives) -> str:
