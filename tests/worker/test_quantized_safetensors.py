@@ -154,8 +154,44 @@ def test_values_and_logits_are_the_writer_s(published, name):
         for rows, columns in shards:
             ours = dequantize(weights.read_matrix(matrix_name, shape, rows, columns))
             assert_close(ours, expected[rows][:, columns].float(), **tolerance)
+    assert weights.stored_shapes() == open_weights(expanded).stored_shapes()
     exact = oracle_logits(oracle(expanded), TOKENS)
     assert relative_error(all_logits(folder, TOKENS), exact) < ROUNDING / 2
+
+
+@pytest.mark.parametrize("name", ["floats", "FP8 by block", "fp8 by tensor", "W4A16", "AWQ"])
+def test_one_matrix_is_read_from_a_stack(published, tmp_path, name):
+    folder, values, expanded = published("AWQ" if name == "floats" else name)
+    model = copy_checkpoint(expanded if name == "floats" else folder, tmp_path)
+    modules = [f"model.layers.{layer}.mlp.down_proj" for layer in range(2)]
+
+    def stack(tensors):
+        for first in [each for each in tensors if each.startswith(modules[0])]:
+            suffix = first.removeprefix(modules[0])
+            tensors[f"stack{suffix}"] = torch.stack([tensors[each + suffix] for each in modules])
+
+    edit_weights(model, stack)
+    weights = open_weights(model)
+    shape = 2, 128, 384
+    assert weights.stored_shapes()["stack.weight"] == shape
+    for index, module in enumerate(modules):
+        for rows, columns in (range(5, 70), range(384)), (range(128), range(192, 384)):
+            ours = weights.read_stacked_matrix("stack.weight", shape, index, rows, columns)
+            assert torch.equal(dequantize(ours), values[f"{module}.weight"][rows][:, columns])
+    weights.check_all_used([], [r"^(model|lm_head)\."])
+    with pytest.raises(NanoserveError, match=r"is \[2, .*; config\.json implies \[3, 128, 384\]"):
+        weights.read_stacked_matrix("stack.weight", (3, 128, 384), 0, range(128), range(384))
+
+
+def test_only_the_slice_of_a_stack_that_is_read_is_checked(model_copy):
+    stack = torch.tensor([1, torch.nan, 1e6]).view(3, 1, 1)
+    edit_weights(model_copy, lambda tensors: tensors.update(stack=stack))
+    weights = open_weights(model_copy)
+    weights.expect_dtype(torch.float16)
+    assert weights.read_stacked_matrix("stack", (3, 1, 1), 0, range(1), range(1)) == 1
+    for index, problem in (1, "not finite"), (2, "too large for float16"):
+        with pytest.raises(NanoserveError, match=f"'stack' holds a value .*{problem}"):
+            weights.read_stacked_matrix("stack", (3, 1, 1), index, range(1), range(1))
 
 
 @pytest.mark.skipif(not usable_instruction_sets(), reason="the kernels are not built")

@@ -1,6 +1,6 @@
 """The interface through which a model reads its tensors. readers/ has the implementations."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
 import torch
@@ -16,6 +16,13 @@ class Weights(Protocol):
     is_quantized: bool = False
 
     def __contains__(self, name: str) -> bool: ...
+
+    def stored_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """Every tensor that a model could ask for, or none if the reader cannot list them.
+
+        A quantized matrix appears once, with the name and the shape that it has as floats.
+        """
+        return {}
 
     def stored_dtype(self) -> torch.dtype:
         """The type to run the model in, if neither the settings nor the config name one."""
@@ -34,6 +41,13 @@ class Weights(Protocol):
         if len(columns) < shape[1]:
             return self.read(name, shape, columns, dim=1)
         return self.read(name, shape, rows, dim=0)
+
+    def read_stacked_matrix(
+        self, name: str, shape: tuple[int, int, int], index: int, rows: range, columns: range
+    ) -> Weight:
+        """Reads a shard of one expert's matrix, from a tensor of [experts, outputs, inputs]."""
+        matrix = self.read(name, shape, range(index, index + 1))[0]
+        return matrix[rows.start : rows.stop, columns.start : columns.stop]
 
     def check_all_used(self, layers_elsewhere: Collection[int], ignored: Collection[str]) -> None:
         """Raises if the model left a tensor unread, because it would then be another model.

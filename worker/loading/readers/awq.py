@@ -21,13 +21,18 @@ from nanoserve.worker.loading.readers.quantized_safetensors import QuantizedSafe
 class AwqWeights(QuantizedSafetensors):
     """AWQ's scaling of the activations is already folded into the norms and the weights."""
 
-    _CODES = "qweight"
+    _CODES = ".weight", ".qweight"
 
     def __init__(self, files: ModelFiles, paths: Sequence[Path], blocks: Collection[Block]) -> None:
         super().__init__(files, paths)
         self._blocks = blocks
 
-    def _read_rows(self, module: str, shape: tuple[int, int], rows: range) -> QuantizedWeight:
+    def _unpacked_shape(self, name: str, codes_shape: tuple[int, ...]) -> tuple[int, ...]:
+        inputs, words = codes_shape
+        return 8 * words, inputs
+
+    def _read_rows(self, name: str, shape: tuple[int, int], rows: range) -> QuantizedWeight:
+        module = name.removesuffix(".weight")
         outputs, inputs = shape
         codes = self._read_packed(f"{module}.qweight", (outputs, inputs), rows)
         scale = self._read_transposed_scales(f"{module}.scales", shape, rows, self._blocks)

@@ -1,5 +1,6 @@
 """Reads compressed-tensors checkpoints: integers of 2 to 8 bits, FP8, MXFP8, MXFP4 and NVFP4."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,14 +23,25 @@ _Schemes = Sequence[CompressedScheme]
 class CompressedWeights(QuantizedSafetensors):
     """Where the config has several schemes, a matrix's types and shapes show which is its own."""
 
-    _CODES = "weight_packed"
+    _CODES = "", "_packed"
 
     def __init__(self, files: ModelFiles, paths: Sequence[Path], schemes: _Schemes) -> None:
         super().__init__(files, paths)
         self._schemes = schemes
 
-    def _read_rows(self, module: str, shape: tuple[int, int], rows: range) -> QuantizedWeight:
-        name = f"{module}.weight"
+    def _unpacked_shape(self, name: str, codes_shape: tuple[int, ...]) -> tuple[int, ...]:
+        outputs, columns = codes_shape
+        stored_type = self._types[self._codes_name(name)]
+        if stored_type != "I32":
+            return outputs, 2 * columns if stored_type == "U8" else columns
+        # The words do not show the width of the codes, nor whether the last one is full.
+        shape_name = f"{name}_shape"
+        stored_shape = self.shapes.get(shape_name, (2,))
+        everything = range(math.prod(stored_shape))
+        sizes = self.read(shape_name, stored_shape, everything, types=["I32", "I64"])
+        return outputs, int(sizes.flatten()[-1])
+
+    def _read_rows(self, name: str, shape: tuple[int, int], rows: range) -> QuantizedWeight:
         if f"{name}_scale" not in self.shapes:
             raise self._files.fault(f"tensor {name}_scale is missing")
         schemes = self._find_schemes(name, shape)

@@ -20,14 +20,14 @@ class Fp8Weights(QuantizedSafetensors):
         super().__init__(files, paths)
         self._blocks = blocks
 
-    def _read_rows(self, module: str, shape: tuple[int, int], rows: range) -> QuantizedWeight:
-        codes = self.read(f"{module}.weight", shape, rows, types=[FP8_TYPE])
+    def _read_rows(self, name: str, shape: tuple[int, int], rows: range) -> QuantizedWeight:
+        codes = self.read(name, shape, rows, types=[FP8_TYPE])
         # Despite its name, `weight_scale_inv` multiplies the codes, just as `weight_scale` does.
-        name = f"{module}.weight_scale"
-        if name not in self.shapes:
-            name += "_inv"
-        if self._types.get(name) in E8M0_TYPES:
-            scale = self._read_powers_of_two(name, shape, rows, self._blocks)
+        scale_name = f"{name}_scale"
+        if scale_name not in self.shapes:
+            scale_name += "_inv"
+        if self._types.get(scale_name) in E8M0_TYPES:
+            scale = self._read_powers_of_two(scale_name, shape, rows, self._blocks)
         else:
-            scale = self._read_factor(name, shape, rows, self._blocks)
+            scale = self._read_factor(scale_name, shape, rows, self._blocks)
         return QuantizedWeight(codes, 8, (scale,))

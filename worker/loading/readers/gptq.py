@@ -23,7 +23,7 @@ from nanoserve.worker.loading.readers.quantized_safetensors import QuantizedSafe
 class GptqWeights(QuantizedSafetensors):
     """Where `dynamic` gives several widths or group sizes, a matrix's shapes show its own."""
 
-    _CODES = "qweight"
+    _CODES = ".weight", ".qweight"
 
     def __init__(self, files: ModelFiles, paths: Sequence[Path], options: GptqOptions) -> None:
         super().__init__(files, paths)
@@ -33,13 +33,22 @@ class GptqWeights(QuantizedSafetensors):
         """The same bytes are another model in the other version of the format."""
         return digest([super().digest(), self._options.stores_zeros_less_one])
 
-    def _read_rows(self, module: str, shape: tuple[int, int], rows: range) -> QuantizedWeight:
+    def _unpacked_shape(self, name: str, codes_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The zero points show the width, because their number of outputs is known."""
+        words, outputs = codes_shape
+        zero_words = self.shapes.get(name.removesuffix("weight") + "qzeros", ())[-1:]
+        widths = self._options.widths
+        fitting = [bits for bits in widths if (count_words(outputs, bits),) == zero_words]
+        return outputs, words * 32 // min(fitting or widths)
+
+    def _read_rows(self, name: str, shape: tuple[int, int], rows: range) -> QuantizedWeight:
         outputs, inputs = shape
-        name = f"{module}.qweight"
+        module = name.removesuffix(".weight")
+        codes_name = f"{module}.qweight"
         shape_of = {bits: (count_words(inputs, bits), outputs) for bits in self._options.widths}
-        fitting = [bits for bits in shape_of if shape_of[bits] == self.shapes[name]]
+        fitting = [bits for bits in shape_of if shape_of[bits] == self.shapes.get(codes_name)]
         bits = min(fitting or shape_of)  # If none fits, reading reports the expected shape.
-        words = self.read(name, shape_of[bits], rows, dim=1, types=["I32"])
+        words = self.read(codes_name, shape_of[bits], rows, dim=1, types=["I32"])
         codes = unpack_codes(words.T, bits, inputs)
         scale = self._read_transposed_scales(f"{module}.scales", shape, rows, self._options.blocks)
         zeros = self._read_zero_points(f"{module}.qzeros", scale.values.shape[1], outputs, bits)

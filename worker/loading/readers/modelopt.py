@@ -9,10 +9,13 @@ from nanoserve.worker.loading.readers.quantized_safetensors import FP8_TYPE
 class ModelOptWeights(Fp8Weights):
     """A matrix is NVFP4 if it is stored as bytes, and otherwise is stored as AutoFP8 does it."""
 
-    def _read_rows(self, module: str, shape: tuple[int, int], rows: range) -> QuantizedWeight:
-        name = f"{module}.weight"
+    def _unpacked_shape(self, name: str, codes_shape: tuple[int, ...]) -> tuple[int, ...]:
+        outputs, columns = codes_shape
+        return outputs, 2 * columns if self._types[name] == "U8" else columns
+
+    def _read_rows(self, name: str, shape: tuple[int, int], rows: range) -> QuantizedWeight:
         if self._types[name] != "U8":
-            return super()._read_rows(module, shape, rows)
+            return super()._read_rows(name, shape, rows)
         packed = self._read_fp4_codes(name, shape, rows)
         global_scale = self._read_factor(f"{name}_scale_2", shape, rows, types=["F32"])
         scale = self._read_factor(f"{name}_scale", shape, rows, self._blocks, [FP8_TYPE])

@@ -1,7 +1,8 @@
 """What the readers of quantized safetensors share."""
 
 import math
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import torch
@@ -9,43 +10,73 @@ from torch import Tensor
 
 from nanoserve.kernels.quantized import Factor, QuantizedWeight, Weight
 from nanoserve.worker.loading.config_fields import Block
-from nanoserve.worker.loading.readers.safetensors_weights import FLOAT_TYPES, SafetensorsWeights
+from nanoserve.worker.loading.readers.safetensors_weights import (
+    FLOAT_TYPES,
+    RUN_TIME_SCALES,
+    SafetensorsWeights,
+)
 
 FP8_TYPE = "F8_E4M3"
 E8M0_TYPES = "U8", "F8_E8M0"  # Either holds powers of two, by their exponents.
+# The tensors that go with a quantized matrix: by what they add to its name, or to its module's.
+_SUFFIXES = "_scale", "_scale_inv", "_scale_2", "_global_scale", "_zero_point", "_g_idx", "_shape"
+_MODULE_SUFFIXES = ".scales", ".qzeros", ".g_idx"
 
 
 class QuantizedSafetensors(SafetensorsWeights):
-    """The base of readers that find a matrix's codes and scales by the name of its module.
+    """The base of readers that find a matrix's codes and scales by the matrix's name.
 
     The stored tensors show which matrices are quantized, so a config's lists of modules are not
     consulted. The other matrices are read as floats.
     """
 
     is_quantized = True
-    _CODES = "weight"  # The name of a module's codes, where they are not under "weight".
+    # The end of a matrix's name, and what replaces it in the name of its codes.
+    _CODES = "", ""
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes or self._codes_name(name) in self.shapes
 
+    def stored_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        ending, codes_ending = self._CODES
+        shapes = dict(self.shapes)
+        for stored_name, stored_shape in self.shapes.items():
+            name = stored_name
+            if stored_name.endswith(codes_ending):
+                name = stored_name.removesuffix(codes_ending) + ending
+            companions = [name + suffix for suffix in _SUFFIXES]
+            companions += [name.removesuffix(".weight") + suffix for suffix in _MODULE_SUFFIXES]
+            has_scales = any(each in self.shapes for each in companions)
+            if has_scales and len(stored_shape) >= 2 and self._is_quantized(name):
+                for each in stored_name, *companions:
+                    shapes.pop(each, None)
+                shapes[name] = *stored_shape[:-2], *self._unpacked_shape(name, stored_shape[-2:])
+        # A tied LM head may have a scale and no codes.
+        unwanted = re.compile(rf"{RUN_TIME_SCALES}|\.weight_scale$")
+        return {name: shape for name, shape in shapes.items() if not unwanted.search(name)}
+
     def read_matrix(self, name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
         if not self._is_quantized(name):
             return super().read_matrix(name, shape, rows, columns)
-        return self._read_rows(name.removesuffix(".weight"), shape, rows).select_inputs(columns)
+        return self._read_rows(name, shape, rows).select_inputs(columns)
 
-    def _read_rows(self, module: str, shape: tuple[int, int], rows: range) -> QuantizedWeight:
-        """Reads these outputs of a module's matrix, with all their inputs."""
+    def _read_rows(self, name: str, shape: tuple[int, int], rows: range) -> QuantizedWeight:
+        """Reads these outputs of a matrix, with all their inputs."""
         raise NotImplementedError
+
+    def _unpacked_shape(self, name: str, codes_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The [outputs, inputs] of a matrix whose codes are stored in `codes_shape`."""
+        return codes_shape
 
     def _is_quantized(self, name: str) -> bool:
         """A float matrix with a stray scale is not, and `check_all_used` refuses the scale."""
         codes_type = self._types.get(self._codes_name(name))
-        return name.endswith(".weight") and codes_type is not None and codes_type not in FLOAT_TYPES
+        return codes_type is not None and codes_type not in FLOAT_TYPES
 
     def _codes_name(self, name: str) -> str:
-        module, _, last_part = name.rpartition(".")
-        own_name = f"{module}.{self._CODES}"
-        return own_name if last_part == "weight" and own_name in self.shapes else name
+        ending, codes_ending = self._CODES
+        own_name = name.removesuffix(ending) + codes_ending
+        return own_name if name.endswith(ending) and own_name in self.shapes else name
 
     def _read_factor(
         self,

@@ -6,6 +6,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from nanoserve.kernels.quantized import Weight
 from nanoserve.worker.loading.weights import Weights
 
 
@@ -36,6 +37,11 @@ class RandomWeights(Weights):
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(f"{name}{part}".encode()))
         bound = (3 / shape[1]) ** 0.5  # gives each output a variance like that of an input
         return tensor.uniform_(-bound, bound, generator=generator)
+
+    def read_stacked_matrix(
+        self, name: str, shape: tuple[int, int, int], index: int, rows: range, columns: range
+    ) -> Weight:
+        return self.read_matrix(f"{name}.{index}", shape[1:], rows, columns)
 
     def check_all_used(self, layers_elsewhere: Collection[int], ignored: Collection[str]) -> None:
         """A tensor exists only once it is read, so none is left over."""

@@ -1,12 +1,13 @@
 """Reads floating-point tensors from safetensors files."""
 
+import copy
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,21 +15,31 @@ from torch import Tensor
 
 from nanoserve.common.config.files import file_state
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
+from nanoserve.kernels.quantized import Weight
 from nanoserve.worker.loading.model_files import ModelFiles
 from nanoserve.worker.loading.readers.file_digests import digest_files
 from nanoserve.worker.loading.weights import Weights
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+# The towers that encode images and sound, and the projectors that lead to the language model.
+OTHER_MODALITIES = (
+    r"(^|\.)((vision|audio|image)_(tower|model|encoder|backbone|adapter|projector|projection)"
+    r"|multi_?modal_projector|mm_projector|embed_(vision|audio)|vision_embed_tokens)\."
+    # These names could mean something else inside a layer.
+    r"|^(model\.)?(visual|projector|connector|aligner|perceiver|image_newline)(\.|$)"
+)
+# Scales for activations and the KV cache, which we compute at run time.
+RUN_TIME_SCALES = r"(\.(input|output|q|k|v|kv)|[._]activation)_(scale|global_scale|zero_point)$"
 # Tensors that a model may leave unread.
 _HARMLESS = (
     # Buffers that older versions of transformers saved, and that follow from the config.
     r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$",
     r"\.(attn|attention)\.(bias|masked_bias)$",
     # Modules that play no part in generating text.
-    r"(^|\.)(vision_tower|multi_modal_projector|v_head)\.",
-    # Scales for activations and the KV cache, which we compute at run time, and packed shapes.
-    r"\.(input|output|activation|q|k|v|kv)_(scale|global_scale|zero_point)$",
-    r"\.weight_shape$",
+    r"(^|\.)v_head\.",
+    OTHER_MODALITIES,
+    RUN_TIME_SCALES,
+    r"(\.weight|_proj)_shape$",  # that of a packed matrix
 )
 _HARMLESS_IF_ZERO = r"\.(bias|weight_zero_point)$"
 # Closing a file unmaps the pages that were read, which keeps the peak memory low. But opening it
@@ -48,6 +59,7 @@ class SafetensorsWeights(Weights):
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._names_read: set[str] = set()
         self._expected_dtype = torch.float32
+        self._stack_indices: dict[str, int] = {}  # by tensor name; see `_select_expert`
         self._open_files: dict[Path, Any] = {}
         self._bytes_until_closing: dict[Path, int] = {}
         with self._naming_file_errors("its weights"):
@@ -63,6 +75,9 @@ class SafetensorsWeights(Weights):
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
+
+    def stored_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        return self.shapes
 
     def stored_dtype(self) -> torch.dtype:
         """The type of the first floating-point matrix."""
@@ -104,6 +119,20 @@ class SafetensorsWeights(Weights):
         self._names_read.add(name)
         return tensor
 
+    def read_stacked_matrix(
+        self, name: str, shape: tuple[int, int, int], index: int, rows: range, columns: range
+    ) -> Weight:
+        codes_name = self._codes_name(name)
+        if codes_name not in self.shapes:
+            raise self._files.fault(f"tensor {name} is missing")
+        stored_shape = self.shapes[codes_name]
+        is_stack = len(stored_shape) == 3 and stored_shape[0] == shape[0]
+        if not is_stack or (self._types[codes_name] in FLOAT_TYPES and stored_shape != shape):
+            problem = f"is {list(stored_shape)}; config.json implies {list(shape)}"
+            raise self._tensor_fault(codes_name, problem)
+        expert = self._select_expert(name, shape[0], index)
+        return expert.read_matrix(name, shape[1:], rows, columns)
+
     def check_all_used(self, layers_elsewhere: Collection[int], ignored: Collection[str]) -> None:
         unused = []
         for name in sorted(self.shapes.keys() - self._names_read):
@@ -130,6 +159,23 @@ class SafetensorsWeights(Weights):
             raise self._files.fault(f"{changed[0].name} changed while it was being loaded")
         return digest
 
+    def _codes_name(self, name: str) -> str:
+        """The stored tensor that has a matrix's values, or its codes if it is quantized."""
+        return name
+
+    def _select_expert(self, name: str, num_experts: int, index: int) -> Self:
+        """Returns a reader in which the stack `name` and its scales are those of one expert.
+
+        It shares the open files and the record of what was read with this reader.
+        """
+        prefix = name.removesuffix("weight")
+        related = {each: shape for each, shape in self.shapes.items() if each.startswith(prefix)}
+        stacks = {each: shape[1:] for each, shape in related.items() if shape[:1] == (num_experts,)}
+        expert = copy.copy(self)
+        expert.shapes = related | stacks
+        expert._stack_indices = dict.fromkeys(stacks, index)
+        return expert
+
     def _load(self, name: str) -> Tensor:
         """Returns a view of the mapped file. Only the pages that are then used are read."""
         path = self._paths[name]
@@ -139,6 +185,8 @@ class SafetensorsWeights(Weights):
                 allowance = self._tensor_counts[path] * _BYTES_PER_HEADER_ENTRY
                 self._bytes_until_closing[path] = allowance
             tensor: Tensor = self._open_files[path].get_tensor(name)
+        if name in self._stack_indices:
+            tensor = tensor[self._stack_indices[name]]
         self._bytes_until_closing[path] -= tensor.nbytes
         if self._bytes_until_closing[path] < 0:
             del self._open_files[path]
@@ -158,7 +206,7 @@ class SafetensorsWeights(Weights):
         if not extremes.isfinite().all():
             raise self._tensor_fault(name, "holds a value that is not finite")
         # Vectors stay in float32, so only matrices can overflow.
-        if tensor.ndim == 2 and not extremes.to(self._expected_dtype).isfinite().all():
+        if tensor.ndim >= 2 and not extremes.to(self._expected_dtype).isfinite().all():
             dtype = str(self._expected_dtype).removeprefix("torch.")
             raise self._tensor_fault(name, f"holds a value too large for {dtype}; change dtype")
 
