@@ -59,6 +59,9 @@ def save_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1GB
     # transformers starts biases at 0 and norms at 1, which would hide mistakes with either.
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1 if "norm" in name else 0, 0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder)
     return str(folder)

@@ -39,6 +39,21 @@ GEMMA = {
     },
 }
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 36}
+LOCAL_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 36}
+GRANITE = {
+    "embedding_multiplier": 3.3,
+    "attention_multiplier": 0.21,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.7,
+    "attention_bias": True,
+}
+GRANITE_4 = {
+    **GRANITE,
+    "family": "granitemoehybrid",
+    "layer_types": ["attention"] * 2,
+    "shared_intermediate_size": 45,
+    "mamba_n_heads": 4,
+}
 FAMILIES = {
     "llama2": {"num_key_value_heads": 6},
     "llama3": {
@@ -65,6 +80,38 @@ FAMILIES = {
         "rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.67, **LONGROPE},
         **WINDOW,
         **ORIGINAL,
+    },
+    "mixtral": {"family": "mixtral", **LOCAL_EXPERTS, **WINDOW},
+    "gemma2": {
+        "family": "gemma2",
+        "query_pre_attn_scalar": 20,
+        "attn_logit_softcapping": 6.0,
+        "final_logit_softcapping": 9.0,
+        **WINDOW,
+    },
+    "granite": {"family": "granite", "mlp_bias": True, **GRANITE},
+    "granite-moe": {"family": "granitemoe", **GRANITE, **LOCAL_EXPERTS},
+    "granite-shared": {
+        "family": "granitemoeshared",
+        "shared_intermediate_size": 45,
+        **GRANITE,
+        **LOCAL_EXPERTS,
+    },
+    "granite4": {**GRANITE_4, "num_local_experts": 0, "position_embedding_type": "rope"},
+    "granite4-moe-nope": {**GRANITE_4, **LOCAL_EXPERTS, "position_embedding_type": "nope"},
+    "qwen2-moe": {"family": "qwen2_moe", "shared_expert_intermediate_size": 45, **EXPERTS},
+    "glm4-moe": {
+        "family": "glm4_moe",
+        "num_hidden_layers": 3,  # the first is dense
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 20,
+        "n_shared_experts": 2,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 1.8,
+        "use_qk_norm": True,
+        "attention_bias": True,
     },
 }
 VARIATIONS = {
@@ -227,11 +274,6 @@ def test_gemma3_beside_a_vision_tower_with_an_adapter_for_both(tmp_path, is_tied
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        (
-            "gemma3",
-            {"final_logit_softcapping": 30.0},
-            "final_logit_softcapping 30.0 is not supported",
-        ),
         ("gemma3", {"layer_types": ["full_attention"]}, "layer_types must be a list of 2"),
         (
             "gemma3",

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from nanoserve import LLM, Client, NanoserveError, register_model
 from nanoserve.modeling import PagedAttention
 from nanoserve.worker.models import registry
-from nanoserve.worker.models.families import llama
+from nanoserve.worker.models.families.llama import llama
 from tests.support.checkpoints import (
     edit_json,
     oracle,

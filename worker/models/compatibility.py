@@ -16,12 +16,8 @@ from nanoserve.worker.models.registry import load_config
 
 def check_combination(settings: Settings, config: ModelConfig) -> None:
     tp_size = settings.tensor_parallel_size
-    # Every rank needs at least one index of each dimension that is sharded.
-    max_tp_size = min(config.num_heads, config.intermediate_size, config.vocab_size)
-    if config.experts:
-        max_tp_size = min(max_tp_size, config.experts.intermediate_size)
-    if tp_size > max_tp_size:
-        limit = f"this model splits {max_tp_size} ways at most"
+    if tp_size > config.max_tp_size:
+        limit = f"this model splits {config.max_tp_size} ways at most"
         raise _refusal(f"tensor_parallel_size is {tp_size}, and {limit}")
     stages = settings.pipeline_parallel_size
     if stages > config.num_layers:

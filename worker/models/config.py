@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.worker.loading.config_fields import RawConfig, read, refuse, supported
+from nanoserve.worker.models.naming import TensorNames
 
 TRANSFORMERS_MODEL_CLASS = "nanoserve.worker.models.transformers_model.model:TransformersModel"
 
@@ -36,6 +37,10 @@ class Rope:
     def short_length(self) -> int:
         """Under longrope, sequences up to this length use other angles. Otherwise it is 0."""
         return int(self.scaling[_ORIGINAL_LENGTH]) if self.kind == "longrope" else 0
+
+
+# For a model without position embeddings (NoPE). It rotates no part of a head.
+NO_ROPE = Rope("default", theta=1.0, scaling={}, rotary_fraction=0.0)
 
 
 def read_rope(
@@ -80,15 +85,26 @@ def _read_factors(parameters: RawConfig, name: str, count: int) -> list[float]:
     return [read({name: factor}, name, float) for factor in factors]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Experts:
     """The mixture-of-experts layers of a model."""
 
     count: int
     per_token: int
     intermediate_size: int
-    normalizes_weights: bool  # the weights of a token's experts are scaled to sum to 1
     layers: tuple[int, ...]  # the other layers are dense
+
+    # The router. The kernels' RoutingParams explains these.
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalizes_weights: bool = True
+    scale: float = 1.0
+    has_selection_bias: bool = False
+    num_groups: int = 1
+    groups_per_token: int = 1
+
+    # The shared expert is an MLP that every token goes to. With a size of 0 there is none.
+    shared_size: int = 0
+    has_shared_gate: bool = False  # a sigmoid gate weighs its output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,12 +136,18 @@ class ModelConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
     attention_scale: float | None = None  # None means 1 / sqrt(head_size)
+    attention_softcap: float = 0.0  # 0 means that scores are not capped
     activation: Literal["silu", "gelu_tanh"] = "silu"
-    fused_projections: bool = False  # the checkpoint has qkv_proj and gate_up_proj
     norm_offset: float = 0.0  # this is added to every norm's weights
     output_norms: bool = False  # the outputs of attention and of the MLP are normalized too
     embedding_scale: float = 1.0
+    update_scale: float = 1.0  # for the outputs of attention and the MLP, as they join the residual
+    logits_divisor: float = 1.0
+    logits_softcap: float = 0.0  # 0 means that logits are not capped
     experts: Experts | None = None
+    tensor_names: TensorNames = field(default_factory=TensorNames)
+    # The checkpoint may have this many more layers, for multi-token prediction. They stay unread.
+    num_mtp_layers: int = 0
 
     def __post_init__(self) -> None:
         if self.head_size % 2:
@@ -145,6 +167,17 @@ class ModelConfig:
         if self.is_built_in:
             return "native"
         return "transformers" if self.model_class == TRANSFORMERS_MODEL_CLASS else "plug-in"
+
+    @property
+    def max_tp_size(self) -> int:
+        """The most ranks that a stage can have. Each needs an index of every sharded dimension."""
+        sizes = [self.num_heads, self.vocab_size]
+        num_moe_layers = len(self.experts.layers) if self.experts else 0
+        if num_moe_layers < self.num_layers:
+            sizes.append(self.intermediate_size)
+        if self.experts and num_moe_layers:
+            sizes += filter(None, (self.experts.intermediate_size, self.experts.shared_size))
+        return min(sizes)
 
     def stage_layers(self, stage: int, num_stages: int) -> range:
         """The layers of a pipeline stage, chosen so that the stages take equally long.
@@ -182,10 +215,10 @@ class ModelConfig:
         return self.experts.per_token if self.experts else 0
 
     def _layer_parameters(self, num_experts: int) -> int:
-        """The size of all the layers' matrices, counting `num_experts` in each MoE layer."""
+        """The size of all the layers' matrices, with `num_experts` routed experts in a layer."""
         attention_rows = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
         mlp_width = self.num_layers * self.intermediate_size
         if self.experts:
-            moe_width = num_experts * self.experts.intermediate_size
+            moe_width = num_experts * self.experts.intermediate_size + self.experts.shared_size
             mlp_width += len(self.experts.layers) * (moe_width - self.intermediate_size)
         return self.hidden_size * (self.num_layers * attention_rows + 3 * mlp_width)

@@ -1,4 +1,4 @@
-"""The decoder that runs every built-in family. families.py describes each one as a ModelConfig."""
+"""The decoder that runs every built-in family. families/ describes each one as a ModelConfig."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,16 +11,14 @@ from nanoserve.worker.distributed.shards import fused
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.layers import (
     ColumnParallelLinear,
-    GatedLinear,
     PagedAttention,
     RowParallelLinear,
     Vocabulary,
 )
+from nanoserve.worker.models.mlp import FeedForward
 from nanoserve.worker.models.moe import MixtureOfExperts
+from nanoserve.worker.models.naming import ROOTS
 from nanoserve.worker.models.parts import Parts
-
-# The prefixes of the tensors' names. The last two are for checkpoints with a vision tower.
-_ROOTS = "model", "language_model.model", "model.language_model"
 
 
 class Attention:
@@ -36,7 +34,7 @@ class Attention:
         query = self.attend.query
         kv = self.attend.kv
         projections = [(f"{name}.q_proj", query), (f"{name}.k_proj", kv), (f"{name}.v_proj", kv)]
-        if config.fused_projections:
+        if config.tensor_names.has_fused_qkv:
             projections = fused(f"{name}.qkv_proj", query, kv, kv)
         width = config.hidden_size
         self.qkv = ColumnParallelLinear(parts, width, projections, config.qkv_bias)
@@ -46,24 +44,8 @@ class Attention:
         return self.output(self.attend(self.qkv(x, batch), batch), batch)
 
 
-class FeedForward:
-    """A gated MLP: down(activation(gate(x)) * up(x))."""
-
-    def __init__(self, parts: Parts, config: ModelConfig, name: str) -> None:
-        inner = parts.shard(config.intermediate_size)
-        projections = [(f"{name}.gate_proj", inner), (f"{name}.up_proj", inner)]
-        if config.fused_projections:
-            projections = fused(f"{name}.gate_up_proj", inner, inner)
-        width = config.hidden_size
-        self.gate_up = GatedLinear(parts, width, projections, config.mlp_bias, config.activation)
-        self.down = RowParallelLinear(parts, f"{name}.down_proj", inner, width, config.mlp_bias)
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.down(self.gate_up(x, batch), batch)
-
-
 class Sublayer(NamedTuple):
-    """Half of a decoder layer. It adds post_norm(module(pre_norm(residual))) to the residual."""
+    """Half of a decoder layer. Its update of the residual is post_norm(module(pre_norm(x)))."""
 
     name: str
     pre_norm: NormParams
@@ -79,15 +61,20 @@ class Decoder:
         if config.rope is None:
             message = "a plug-in's ModelConfig must name its model_class"
             raise NanoserveError(Reason.UNSUPPORTED_MODEL, message)
-        root = next((root for root in _ROOTS if parts.has(f"{root}.norm.weight")), _ROOTS[0])
+        root = next((root for root in ROOTS if parts.has(f"{root}.norm.weight")), ROOTS[0])
         lm_head = "language_model.lm_head" if root == "language_model.model" else "lm_head"
         self.kernels = parts.kernels
+        self.update_scale = config.update_scale
         self._is_last_stage = parts.group.is_last_stage
         self.vocabulary = Vocabulary(parts, config, f"{root}.embed_tokens", lm_head)
         self.sublayers: list[Sublayer] = []
         for layer in parts.layers:
             self.sublayers += _build_layer(parts, config, f"{root}.layers.{layer}", layer)
-        self.norm = _norm(parts, config, f"{root}.norm", config.hidden_size)
+        for layer in range(config.num_layers, config.num_layers + config.num_mtp_layers):
+            parts.ignore(rf"^{root}\.layers\.{layer}\.")
+        norm = _norm(parts, config, f"{root}.norm", config.hidden_size)
+        # The LM head is linear, so dividing its input divides the logits, at no cost in a step.
+        self.norm = NormParams(norm.weight / config.logits_divisor, norm.epsilon)
 
     def __call__(self, batch: Batch) -> Tensor:
         """Returns the final hidden states, or on an earlier stage the residual for the next."""
@@ -96,7 +83,7 @@ class Decoder:
             residual = self.vocabulary.embed(batch.token_ids)
         update = self.run(self.sublayers, residual, None, batch)
         # This also adds the last update to `residual`, so every stage needs the call.
-        hidden = self.kernels.add_rms_norm(update, residual, self.norm)
+        hidden = self.add_and_norm(update, residual, self.norm)
         return hidden if self._is_last_stage else residual
 
     def run(
@@ -107,12 +94,17 @@ class Decoder:
         Each addition is fused with the norm after it. So `update` is the output of the sublayer
         before these, still to be added, and the last one's output is returned in the same way.
         """
-        add_and_norm = self.kernels.add_rms_norm
         for _, pre_norm, module, post_norm in sublayers:
-            update = module(add_and_norm(update, residual, pre_norm), batch)
+            update = module(self.add_and_norm(update, residual, pre_norm), batch)
             if post_norm:
-                update = add_and_norm(None, update, post_norm)
+                update = self.kernels.add_rms_norm(None, update, post_norm)
         return update
+
+    def add_and_norm(self, update: Tensor | None, residual: Tensor, norm: NormParams) -> Tensor:
+        """Adds a sublayer's output to `residual` in place, and returns the sum's norm."""
+        if self.update_scale == 1:
+            return self.kernels.add_rms_norm(update, residual, norm)
+        return self.kernels.add_rms_norm(update, residual, norm, self.update_scale)
 
 
 def _build_layer(parts: Parts, config: ModelConfig, name: str, layer: int) -> list[Sublayer]:
@@ -121,20 +113,19 @@ def _build_layer(parts: Parts, config: ModelConfig, name: str, layer: int) -> li
 
     attention_name = f"{name}.self_attn"
     attention = Attention(parts, config, attention_name, layer)
-    mlp_name = f"{name}.mlp"
     mlp: FeedForward | MixtureOfExperts
     if config.experts and layer in config.experts.layers:
-        mlp = MixtureOfExperts(parts, config, config.experts, mlp_name)
+        mlp = MixtureOfExperts(parts, config, config.experts, name)
     else:
-        mlp = FeedForward(parts, config, mlp_name)
+        mlp = FeedForward(parts, config, name, config.tensor_names.mlp, config.intermediate_size)
     if config.output_norms:
         return [
             Sublayer(attention_name, norm("input"), attention, norm("post_attention")),
-            Sublayer(mlp_name, norm("pre_feedforward"), mlp, norm("post_feedforward")),
+            Sublayer(mlp.name, norm("pre_feedforward"), mlp, norm("post_feedforward")),
         ]
     return [
         Sublayer(attention_name, norm("input"), attention),
-        Sublayer(mlp_name, norm("post_attention"), mlp),
+        Sublayer(mlp.name, norm("post_attention"), mlp),
     ]
 
 

@@ -115,6 +115,10 @@ class RowParallelLinear(_Linear):
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self._group.all_reduce(self._multiply(x, batch))
 
+    def partial_sum(self, x: Tensor, batch: Batch) -> Tensor:
+        """This rank's term of the result, for a caller that adds more before its all-reduce."""
+        return self._multiply(x, batch)
+
 
 class PagedAttention:
     """Causal attention with RoPE, over the paged KV cache.
@@ -152,7 +156,7 @@ class PagedAttention:
         self._layer = layer
         self._heads = spec.heads
         scale = config.attention_scale or config.head_size**-0.5
-        self._params = AttentionParams(scale, window=window)
+        self._params = AttentionParams(scale, window=window, softcap=config.attention_softcap)
         self._qkv_width = len(self.query.part) + 2 * len(self.kv.part)
         self._rotations = parts.rotations(rope, config.head_size)
         self._qk_norms = qk_norms
@@ -182,6 +186,7 @@ class Vocabulary:
         self._tokens = parts.shard(config.vocab_size)
         # transformers rounds the scale to the model's dtype, and the model was trained so.
         self._scale = torch.tensor(config.embedding_scale, dtype=parts.dtype).item()
+        self._softcap = config.logits_softcap
 
         names = [f"{embedding}.weight", f"{output}.weight"]
         if config.tied_embeddings:
@@ -216,6 +221,8 @@ class Vocabulary:
     def logits(self, hidden: Tensor) -> Tensor | None:
         """Returns [tokens, vocabulary] on the rank that samples, and None on the others."""
         own_columns = self._kernels.linear(hidden, self._lm_head)
+        if self._softcap:
+            self._kernels.soft_cap(own_columns, self._softcap)
         return self._group.gather_columns(own_columns, self._tokens.total)
 
 

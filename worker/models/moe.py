@@ -2,43 +2,68 @@
 
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch, Routing, RoutingParams
+from nanoserve.kernels.interface import Batch, Matrix, Routing, RoutingParams, SharedExpertOutput
 from nanoserve.worker.distributed.shards import Shard
 from nanoserve.worker.models.config import Experts, ModelConfig
+from nanoserve.worker.models.expert_weights import load_experts
+from nanoserve.worker.models.mlp import FeedForward
 from nanoserve.worker.models.parts import Parts
 
 
 class MixtureOfExperts:
-    """Routes each token to a few experts. Every rank holds a shard of every expert."""
+    """Routes each token to a few experts, and to the shared expert if there is one.
 
-    def __init__(self, parts: Parts, config: ModelConfig, experts: Experts, name: str) -> None:
+    Every rank holds a shard of every expert, and one all-reduce adds up the ranks' sums.
+    """
+
+    def __init__(
+        self, parts: Parts, config: ModelConfig, experts: Experts, layer_name: str
+    ) -> None:
         self._kernels = parts.kernels
         self._group = parts.group
         self._activation = config.activation
+        names = config.tensor_names
+        self.name, router_name = names.find_router(layer_name, parts.has)
+
+        self._router = _load_gate(parts, config, router_name, experts.count)
+        selection_bias = None
+        if experts.has_selection_bias:
+            selection_bias = parts.tensor(f"{router_name}.{names.selection_bias}", experts.count)
         self._routing_params = RoutingParams(
-            experts.per_token, normalizes_weights=experts.normalizes_weights
+            per_token=experts.per_token,
+            scoring=experts.scoring,
+            normalizes_weights=experts.normalizes_weights,
+            scale=experts.scale,
+            selection_bias=selection_bias,
+            num_groups=experts.num_groups,
+            groups_per_token=experts.groups_per_token,
         )
-        hidden = Shard.whole(config.hidden_size)
-        inner = parts.shard(experts.intermediate_size)
-        router = parts.matrix(f"{name}.gate.weight", Shard.whole(experts.count), hidden)
-        # The router stays unquantized, because a small error would pick other experts.
-        self._router = parts.pack(router, may_quantize=False)
-        gate_ups = []
-        downs = []
-        for index in range(experts.count):
-            prefix = f"{name}.experts.{index}"
-            gate = parts.projection(f"{prefix}.gate_proj.weight", inner, hidden)
-            up = parts.projection(f"{prefix}.up_proj.weight", inner, hidden)
-            down = parts.projection(f"{prefix}.down_proj.weight", hidden, inner)
-            gate_ups.append(parts.fuse(gate, up))
-            downs.append(parts.pack(down))
-        self.weights = parts.kernels.stack_experts(gate_ups, downs)
-        total_bytes = sum(matrix.nbytes for matrix in gate_ups + downs)
-        parts.unread_bytes += total_bytes // experts.count * (experts.count - experts.per_token)
+        self.weights = load_experts(parts, config, experts, self.name)
+
+        self.shared: FeedForward | None = None
+        self._shared_gate: Matrix | None = None
+        if size := experts.shared_size:
+            self.shared = FeedForward(parts, config, layer_name, names.shared_expert, size)
+        if experts.has_shared_gate:
+            self._shared_gate = _load_gate(parts, config, f"{layer_name}.{names.shared_gate}", 1)
 
     def route(self, x: Tensor) -> Routing:
         return self._kernels.route(self._kernels.linear(x, self._router), self._routing_params)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        out = self._kernels.experts(x, self.weights, self.route(x), self._activation)
+        shared = self._run_shared_expert(x, batch)
+        out = self._kernels.experts(x, self.weights, self.route(x), self._activation, shared)
         return self._group.all_reduce(out)
+
+    def _run_shared_expert(self, x: Tensor, batch: Batch) -> SharedExpertOutput | None:
+        if self.shared is None:
+            return None
+        # Every rank computes the same gate, so weighing each rank's term weighs their sum.
+        gate_logits = self._kernels.linear(x, self._shared_gate) if self._shared_gate else None
+        return SharedExpertOutput(self.shared.partial_sum(x, batch), gate_logits)
+
+
+def _load_gate(parts: Parts, config: ModelConfig, name: str, outputs: int) -> Matrix:
+    """A gate stays unquantized. It is tiny, and a small error would pick other experts."""
+    weight = parts.matrix(f"{name}.weight", Shard.whole(outputs), Shard.whole(config.hidden_size))
+    return parts.pack(weight, may_quantize=False)

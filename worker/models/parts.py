@@ -91,7 +91,18 @@ class Parts:
         What stays a float here gets 8 bits in `pack`. That is the vocabulary, whose errors go
         straight into the logits, and attention's values, which are small and very sensitive.
         """
-        weight = self.matrix(name, outputs, inputs, transposed)
+        return self._apply_int4(name, self.matrix(name, outputs, inputs, transposed))
+
+    def stacked_projection(
+        self, name: str, index: int, count: int, outputs: Shard, inputs: Shard
+    ) -> Weight:
+        """Like `projection`, for one of the matrices in a tensor of [count, outputs, inputs]."""
+        self.matrix_names[name] = None
+        shape = count, outputs.total, inputs.total
+        weight = self.weights.read_stacked_matrix(name, shape, index, outputs.part, inputs.part)
+        return self._apply_int4(name, weight)
+
+    def _apply_int4(self, name: str, weight: Weight) -> Weight:
         gets_4_bits = self._quantization == "int4" and not name.endswith(".v_proj.weight")
         if gets_4_bits and isinstance(weight, Tensor):
             return round_to_int4(weight.to(self.kernels.device, self.dtype))
@@ -127,7 +138,7 @@ class Parts:
         key = repr(rope)
         if key not in self._rotations:
             table = torch.empty(0, 0)
-            if rope:
+            if rope and rope.rotary_fraction:
                 table = rotation_table(rope, head_size, self._max_seq_len)
             self._rotations[key] = table.to(self.kernels.device)
         return self._rotations[key]

@@ -1,4 +1,4 @@
-"""Finds the function that reads an architecture's config: one of families.py, or a plug-in's."""
+"""Finds the function that reads an architecture's config: one of families/, or a plug-in's."""
 
 import json
 import os

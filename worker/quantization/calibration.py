@@ -16,7 +16,8 @@ from torch import Tensor
 from nanoserve.kernels.interface import Batch
 from nanoserve.kernels.quantized import QuantizedWeight
 from nanoserve.worker.device.backends import one_torch_thread
-from nanoserve.worker.models.decoder import Attention, FeedForward, Sublayer
+from nanoserve.worker.models.decoder import Attention, Sublayer
+from nanoserve.worker.models.mlp import FeedForward
 from nanoserve.worker.models.moe import MixtureOfExperts
 from nanoserve.worker.quantization.gptq import Hessian, quantize_with_feedback
 from nanoserve.worker.quantization.sensitivity import Evaluator
@@ -97,7 +98,7 @@ def _run_sublayer(
                 batch = original.batch(window)
                 update = original.model.run([recorded_sublayer], residual, None, batch)
                 assert update is not None
-                residual += update
+                residual.add_(update, alpha=original.model.update_scale)
                 activations[_INPUT].append(recorder.input)
                 # Later norms divide an error by the size of its token's residual. Without this, a
                 # window's first token, whose activations are huge, would outweigh all the others.

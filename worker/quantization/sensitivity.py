@@ -127,7 +127,7 @@ def layer_divergences(
         """Runs the rest of the original model on a copy, and returns the final hidden states."""
         residual = residual.clone()
         update = model.run(rest, residual, update, batch)
-        return model.kernels.add_rms_norm(update, residual, model.norm)
+        return model.add_and_norm(update, residual, model.norm)
 
     # a.lerp(b, gain) is the exact value a, plus the quantization error b - a times the gain.
     residual = model.vocabulary.embed(batch.token_ids)
