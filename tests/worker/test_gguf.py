@@ -24,6 +24,7 @@ from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.loading.gguf.decoding import to_floats, to_quantized
 from nanoserve.worker.loading.gguf.weights import GgufWeights
 from nanoserve.worker.models import layers
+from nanoserve.worker.models.config import NO_ROPE
 from nanoserve.worker.models.registry import load_config
 from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import VOCAB_SIZE, assert_greedy, oracle, oracle_logits
@@ -148,10 +149,50 @@ def test_a_float_file_is_quantized_on_load_but_not_written_out(tiny, tmp_path):
         run_quantize(arguments)
 
 
+def metadata_as(tiny, architecture):
+    return {key.replace("llama.", f"{architecture}."): each for key, each in tiny.metadata.items()}
+
+
+@pytest.mark.parametrize("layout", ["separate", "stacked", "gate and up in one stack"])
+def test_experts_are_read_from_every_layout(tiny, model_file, layout, tmp_path):
+    """Each token goes to both experts. One is the dense model's MLP doubled, and one is silent."""
+    tensors = {}
+    for layer in "blk.0", "blk.1":
+        mlp = {}
+        for kind in "gate", "up", "down":
+            values = gguf.dequantize(*tiny.tensors[f"{layer}.ffn_{kind}.weight"])
+            mlp[kind] = np.stack([0 * values, 2 * values if kind == "up" else values])
+            tensors[f"{layer}.ffn_{kind}.weight"] = None
+        if layout == "gate and up in one stack":
+            mlp["gate_up"] = np.concatenate([mlp.pop("gate"), mlp.pop("up")], axis=1)
+        for kind, stack in mlp.items():
+            named = {f".{index}": each for index, each in enumerate(stack)}
+            for suffix, values in (named if layout == "separate" else {"_exps": stack}).items():
+                tensors[f"{layer}.ffn_{kind}{suffix}.weight"] = values, Type.F32
+        tensors[f"{layer}.ffn_gate_inp.weight"] = np.zeros((2, 256), "f4"), Type.F32
+    metadata = {"llama.expert_count": 2, "llama.expert_used_count": 2}
+    ours = all_logits(tiny.save(tmp_path / "m.gguf", metadata, tensors), TOKENS)
+    assert_close(ours, all_logits(model_file, TOKENS), rtol=0, atol=TOLERANCE)
+
+
+def test_granite_4_runs_only_without_mamba_layers(tiny, tmp_path):
+    """The converter now stores such a model as granite, but once kept it as granitehybrid."""
+    metadata = metadata_as(tiny, "granitehybrid") | {
+        "granitehybrid.ssm.state_size": 128,
+        "granitehybrid.rope.scaling.finetuned": False,
+        "granitehybrid.attention.head_count_kv": [2, 2],
+    }
+    path = tiny.save(tmp_path / "m.gguf", metadata, architecture="granitehybrid")
+    assert load(path).config.rope == NO_ROPE
+    metadata["granitehybrid.attention.head_count_kv"] = [2, 0]
+    path = tiny.save(path, metadata, architecture="granitehybrid")
+    assert "layer 1 is a mamba layer, and only attention layers are supported" in refusal(path)
+
+
 @pytest.mark.parametrize(("num_layers", "scalar"), [(48, 64), (62, 32)])
 def test_gemma_gets_what_its_file_leaves_out(tiny, num_layers, scalar, tmp_path):
     """Only the 27B model scales its queries by the hidden size for each head."""
-    metadata = {key.replace("llama.", "gemma3."): value for key, value in tiny.metadata.items()}
+    metadata = metadata_as(tiny, "gemma3")
     metadata |= {"gemma3.block_count": num_layers, "gemma3.attention.key_length": 64}
     metadata |= {"gemma3.rope.freq_base": 1e6, "gemma3.vision.block_count": 27}
     tensors = {f"blk.{layer}.attn_norm.weight": VECTOR for layer in range(num_layers)}
@@ -398,7 +439,8 @@ NAN_BLOCKS = np.full((256, 144), 255, np.uint8), Type.Q4_K
     [
         ({"architecture": "mamba"}, "architecture 'mamba' is not supported; supported: llama,"),
         ({"metadata": {"general.type": "adapter"}}, "with the adapter in PEFT's format"),
-        ({"metadata": {"llama.expert_count": 8}}, "'llama.expert_count' is 8, which no built-in"),
+        ({"metadata": {"llama.expert_count": 8}}, "llama.expert_used_count is missing"),
+        ({"metadata": {"llama.logit_scale": 8}}, "'llama.logit_scale' is 8, which no built-in"),
         ({"metadata": {"llama.new\n": 1}}, "'llama.new\\n' is 1, which no built-in"),
         ({"metadata": {"llama.rope.dimension_count": 16}}, "'llama.rope.dimension_count' is 16"),
         ({"metadata": {"llama.rope.scaling.type": "longrope"}}, "longrope needs the tensor"),

@@ -243,6 +243,7 @@ def test_without_scores_merges_are_ranked_by_id(llama, caplog):
     [
         ([], {}, "▁▁a</s>▁b"),
         ([], ggml(add_space_prefix=False), "▁a</s>b"),
+        ([], {"general.architecture": "gemma2"}, "▁a</s>b"),
         ([], {"general.architecture": "gemma3"}, "▁a</s>b"),
         ([], {"tokenizer.ggml.metaspace.prepend_scheme": "first"}, "▁a</s>b"),
         ([], {"tokenizer.ggml.metaspace.prepend_scheme": "always"}, "▁a</s>▁b"),
@@ -255,7 +256,7 @@ def test_where_a_space_is_put_before_text(llama, control_tokens, more, expected)
     assets = convert(with_control_tokens(llama[1], *control_tokens) | more)
     tokenizer = tokenizers.Tokenizer.from_str(assets.tokenizer_json)
     assert "".join(tokenizer.encode(" a</s>b").tokens) == f"<s>{expected}"
-    has_no_prefix = {False, "gemma3"} & set(more.values())
+    has_no_prefix = {False, "gemma2", "gemma3"} & set(more.values())
     assert tokenizer.encode("a").tokens[1] == ("a" if has_no_prefix else "▁a")
 
 

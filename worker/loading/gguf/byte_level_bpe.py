@@ -79,6 +79,7 @@ _PRE_TOKENIZERS: Mapping[str, _PreTokenizer] = {
     "command-r": replace(_STARCODER, uses_nfc=True),
     "dbrx": _GPT4,  # Phi-4, OLMo 2, Granite 4
     "smaug-bpe": _GPT4,
+    "glm4": replace(_GPT4, ignores_merges=True),
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
     "llama-v3": _LLAMA3,

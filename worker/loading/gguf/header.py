@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
 import gguf
-from gguf import GGMLQuantizationType, GGUFValueType
+from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter
 
 from nanoserve.common.config.files import FileState, file_state
 from nanoserve.common.errors import NanoserveError, Reason, quote
@@ -79,14 +79,14 @@ def read_header(path: Path) -> GgufHeader:
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
             _refuse_damaged(f"its alignment is {quote(alignment)}")
         entries = [parser.tensor_entry() for _ in range(num_tensors)]
-        data_start = _round_up(file.tell(), alignment)
+        data_start = GGUFWriter.ggml_pad(file.tell(), alignment)
 
     # As llama.cpp does, we demand that the tensors follow each other without gaps. This exposes
     # most damage to a shape, a type or an offset.
     tensors = {}
     end = 0
     for name, tensor_type, shape, offset in entries:
-        if name in tensors or offset != _round_up(end, alignment):
+        if name in tensors or offset != GGUFWriter.ggml_pad(end, alignment):
             _refuse_damaged(f"tensor {quote(name)} is out of place")
         tensors[name] = StoredTensor(name, tensor_type, shape, path, data_start + offset)
         end = offset + tensors[name].nbytes
@@ -179,7 +179,3 @@ class _HeaderParser:
 
 def _refuse_damaged(problem: str) -> NoReturn:
     raise NanoserveError(Reason.BAD_CHECKPOINT, f"is damaged: {problem}; download it again")
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple

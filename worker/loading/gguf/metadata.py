@@ -10,6 +10,7 @@ from nanoserve.worker.loading.config_fields import read
 _HARMLESS = (
     "vocab_size",  # The embedding's shape tells it.
     "attention.layer_norm_epsilon",  # Our families have only RMSNorms.
+    "deepstack_mapping",  # the layers at which Granite adds an image's features
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
 )

@@ -109,7 +109,7 @@ def _read_prefix_scheme(metadata: Metadata, vocabulary: GgufVocabulary) -> str:
     if key in metadata:
         return str(supported(key, metadata[key], "first", "always", "never"))
     # Gemma has no such space, and Google's own files do not say so.
-    is_gemma = metadata.get("general.architecture") == "gemma3"
+    is_gemma = metadata.get("general.architecture") in ("gemma2", "gemma3")
     if not read(metadata, "tokenizer.ggml.add_space_prefix", bool, not is_gemma):
         return "never"
     # Most files are older than that key. Mistral's templates write the space after a control token

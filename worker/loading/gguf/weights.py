@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +18,13 @@ from nanoserve.worker.loading.gguf.block_types import BLOCK_TYPES, Array
 from nanoserve.worker.loading.gguf.decoding import FLOAT_DTYPES, to_floats, to_quantized
 from nanoserve.worker.loading.gguf.header import GgufHeader, StoredTensor
 from nanoserve.worker.loading.gguf.rope import ROPE_TENSORS
-from nanoserve.worker.loading.gguf.tensor_names import TensorLocation, TensorNames
+from nanoserve.worker.loading.gguf.tensor_names import (
+    TensorLocation,
+    TensorNames,
+    layer_of,
+    name_of_expert,
+    names_of_halves,
+)
 from nanoserve.worker.loading.model_files import ModelFiles
 from nanoserve.worker.loading.readers.file_digests import digest_files
 from nanoserve.worker.loading.weights import Weights
@@ -36,7 +41,9 @@ class GgufWeights(Weights):
 
     def __init__(self, files: ModelFiles, header: GgufHeader, names: TensorNames) -> None:
         self._files = files
-        self._tensors = header.tensors
+        self._tensors = {
+            name: tensor for name, tensor in header.tensors.items() if not names.is_for_mtp(name)
+        }
         self._file_states = header.file_states
         self._names = names
         self._names_read = set(ROPE_TENSORS)  # The config has their values.
@@ -77,6 +84,12 @@ class GgufWeights(Weights):
         return values.float() - location.shift if location.shift else values
 
     def read_matrix(self, name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
+        if halves := names_of_halves(name):
+            half_size = shape[0] // 2
+            half, first_row = divmod(rows.start, half_size)
+            assert first_row + len(rows) <= half_size, "a shard lies within one half"
+            own_rows = range(first_row, first_row + len(rows))
+            return self.read_matrix(halves[half], (half_size, shape[1]), own_rows, columns)
         tensor, location = self._find(name, shape)
         if tensor.type not in BLOCK_TYPES:
             return super().read_matrix(name, shape, rows, columns)
@@ -95,12 +108,16 @@ class GgufWeights(Weights):
         first_column = columns.start - first_block * block_size
         return weight.select_inputs(range(first_column, first_column + len(columns)))
 
+    def read_stacked_matrix(
+        self, name: str, shape: tuple[int, int, int], index: int, rows: range, columns: range
+    ) -> Weight:
+        return self.read_matrix(name_of_expert(name, index), shape[1:], rows, columns)
+
     def check_all_used(self, layers_elsewhere: Collection[int], ignored: Collection[str]) -> None:
         """`ignored` is about transformers' names for tensors that the converter drops."""
         unused = []
         for name in sorted(self._tensors.keys() - self._names_read):
-            layer = re.match(r"blk\.([0-9]{1,9})\.", name)
-            is_elsewhere = layer and int(layer[1]) in layers_elsewhere
+            is_elsewhere = layer_of(name) in layers_elsewhere
             if not is_elsewhere and not name.endswith(_RUN_TIME_SCALES):
                 unused.append(name)
         if unused:
@@ -134,6 +151,9 @@ class GgufWeights(Weights):
             raise self._files.fault(f"tensor {location.name} is missing; convert the model again")
         tensor = self._tensors[location.name]
         expected = (location.stacked_shape or shape[:1]) + shape[1:]
+        # llama.cpp's tools drop a leading size of 1, such as that of a shared expert's gate.
+        if (1, *tensor.shape) == expected:
+            tensor = replace(tensor, shape=expected)
         if tensor.shape != expected:
             problem = f"is {list(tensor.shape)}; the metadata implies {list(expected)}"
             raise self._tensor_fault(tensor, f"{problem}; download or convert the model again")
