@@ -7,6 +7,7 @@ Run a module at this level with `python -m benchmarks.NAME`; `--help` lists its 
     gpu/      `make gpu-check`
     peers/    the other engines that `throughput` and `latency` compare nanoserve with
     support/  what the benchmarks share
+    sweep/    the small checkpoints and the comparison of `architectures`
 """
 
 from pathlib import Path

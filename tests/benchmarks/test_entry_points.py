@@ -19,6 +19,13 @@ from tests.support.local import ROOT, run
 
 # For each entry point: its flags, and then text that it must print. In that text, # is a number.
 BRIEF_RUNS = {
+    "architectures": (
+        "llama gemma3 mamba --keep {folder}",
+        "llama equal (native): largest error #",
+        "mamba refused: model 'mamba'",
+        "2 equal, 1 refused, 0 differs, 0 crashed, 0 no checkpoint",
+        "1 image-text architectures",
+    ),
     "chaos": (
         "--model {model} --ranks 1 --faults 1",
         "1 faults: # answers, 0 failed or changed, 0 blocks leaked",

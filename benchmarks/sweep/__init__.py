@@ -1,0 +1,1 @@
+"""The parts of `benchmarks.architectures`, which checks every architecture against transformers."""
