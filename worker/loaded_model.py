@@ -1,6 +1,7 @@
 """Loads one rank's shard of a model onto its device."""
 
 from dataclasses import asdict, replace
+from importlib.metadata import version
 from typing import Self
 
 import torch
@@ -50,7 +51,7 @@ class LoadedModel:
         """
         # The small files come first, so that a mistake is refused before any weights load.
         checkpoint = open_checkpoint(settings.model, settings.revision, settings.load_format)
-        config = load_config(checkpoint)
+        config = load_config(checkpoint, settings.model_impl)
         self.checkpoint = checkpoint
         self.config = config
         self.text_assets: TextAssets | None = None
@@ -129,6 +130,7 @@ class LoadedModel:
             settings,
             model=settings.draft_model,
             revision=None,
+            model_impl="auto",
             lora_dir=None,
             dtype=self.dtype_name,
         )
@@ -146,10 +148,13 @@ class LoadedModel:
 
     def fingerprint_parts(self) -> dict[str, str]:
         """The workers' part of the fingerprint. It may have to read every byte of the weights."""
-        # Only the values that the decoder uses count, but a plug-in may use any key.
+        # Only the values that the decoder uses count, but other code may use any key.
         used_values = {name: value for name, value in asdict(self.config).items() if value}
         config = used_values if self.config.is_built_in else self.checkpoint.read_config()
-        return self.checkpoint.text_digests() | {
+        parts = self.checkpoint.text_digests()
+        if self.config.implementation == "transformers":
+            parts["transformers version"] = version("transformers")
+        return parts | {
             "model config": digest(config),
             "weights": self.parts.weights.digest(),
             "dtype": self.dtype_name,

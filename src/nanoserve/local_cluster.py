@@ -21,16 +21,16 @@ def _download(settings: Settings) -> Settings:
     restarts on the same files, even if the hub's branch has moved.
     """
     checkpoint = open_checkpoint(settings.model, settings.revision, settings.load_format)
-    _check_and_download(checkpoint)
+    _check_and_download(checkpoint, settings.model_impl)
     if settings.draft_model:
         with naming_the_draft_model():
             draft = open_checkpoint(settings.draft_model, load_format=settings.load_format)
-            _check_and_download(draft)
+            _check_and_download(draft, "auto")
     return replace(settings, revision=checkpoint.files.source.commit or None)
 
 
-def _check_and_download(checkpoint: Checkpoint) -> None:
-    check_supported(checkpoint)
+def _check_and_download(checkpoint: Checkpoint, model_impl: str) -> None:
+    check_supported(checkpoint, model_impl)
     if checkpoint.files.is_on_hub:
         checkpoint.download()
 

@@ -44,6 +44,9 @@ class HubSnapshot:
         except Exception:  # `find` reports the cause, once the file is needed.
             return True
 
+    def has_cached(self, pattern: str) -> bool:
+        return any(self._folder.glob(pattern))
+
     def list_files(self) -> list[str]:
         """The paths of the commit's files. In offline mode, the cache may be all that is known."""
         if self._listing is None and constants.is_offline_mode():

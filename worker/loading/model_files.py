@@ -48,6 +48,10 @@ class ModelFiles:
     def is_on_hub(self) -> bool:
         return self._snapshot is not None
 
+    def has_local_weights(self) -> bool:
+        """False for a model on the hub of which the cache has no safetensors file."""
+        return self._snapshot is None or self._snapshot.has_cached("*.safetensors")
+
     def find(self, filename: str) -> Path | None:
         if self._snapshot:
             return self._snapshot.find(filename)

@@ -24,7 +24,8 @@ def check_combination(settings: Settings, config: ModelConfig) -> None:
         limit = f"the model has {config.num_layers} layers"
         raise _refusal(f"pipeline_parallel_size is {stages}; {limit}")
     if stages > 1 and not config.is_built_in:
-        raise _refusal(f"pipeline_parallel_size is {stages}, and a plug-in's model has one stage")
+        limit = f"a {config.implementation} model has one stage"
+        raise _refusal(f"pipeline_parallel_size is {stages}, and {limit}")
     if settings.max_seq_len and settings.max_seq_len > config.max_positions:
         limit = f"the model's limit is {config.max_positions:,}"
         raise _refusal(f"max_seq_len is {settings.max_seq_len:,}; {limit}")
@@ -71,7 +72,7 @@ def _check_draft(
         problem = f"has another vocabulary than {quote(target.files.name)}"
         raise _refusal(f"{quote(draft.files.name)} {problem}")
     if not draft_config.is_built_in:
-        raise _refusal("a plug-in's model cannot draft")
+        raise _refusal(f"a {draft_config.implementation} model cannot draft")
     if any(each.rope and each.rope.short_length for each in (draft_config, config)):
         raise _refusal("a draft model cannot be used with longrope; ngram can")
 

@@ -45,7 +45,7 @@ class Parts:
         self.adapters = adapters
         self.layers = layers  # those of this rank's pipeline stage
         self.dtype = dtype
-        self._max_seq_len = max_seq_len
+        self.max_seq_len = max_seq_len
         self._quantization = quantization
         self._rotations: dict[str, Tensor] = {}
 
@@ -139,7 +139,7 @@ class Parts:
         if key not in self._rotations:
             table = torch.empty(0, 0)
             if rope and rope.rotary_fraction:
-                table = rotation_table(rope, head_size, self._max_seq_len)
+                table = rotation_table(rope, head_size, self.max_seq_len)
             self._rotations[key] = table.to(self.kernels.device)
         return self._rotations[key]
 

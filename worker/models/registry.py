@@ -1,4 +1,4 @@
-"""Finds the function that reads an architecture's config: one of families/, or a plug-in's."""
+"""Finds the code that runs an architecture: a plug-in, one of families/, or transformers."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from typing import Any
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.worker.loading.checkpoint import Checkpoint
-from nanoserve.worker.loading.config_fields import RawConfig, read, supported
+from nanoserve.worker.loading.config_fields import CompleteConfig, RawConfig, read, supported
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.families import FAMILIES
 
@@ -40,23 +40,33 @@ def registrations_for_children() -> dict[str, str]:
     return {_VARIABLE: json.dumps(table)} if table else {}
 
 
-def check_supported(checkpoint: Checkpoint) -> None:
-    """Refuses an architecture or a quantization that we lack. It is quick, and needs no torch."""
+def check_supported(checkpoint: Checkpoint, model_impl: str = "auto") -> None:
+    """Refuses an architecture or a quantization that we lack, before any weights are downloaded.
+
+    Only transformers can tell what its back end serves. It takes seconds and much memory to
+    import, so it is asked only if that may save a download.
+    """
     raw = checkpoint.read_config()
     with _naming_the_file(checkpoint):
-        _architecture(raw)
+        if _needs_transformers(raw, model_impl) and not checkpoint.files.has_local_weights():
+            parse_config(raw, model_impl)
     checkpoint.read_quantization()
 
 
-def load_config(checkpoint: Checkpoint) -> ModelConfig:
-    check_supported(checkpoint)
+def load_config(checkpoint: Checkpoint, model_impl: str = "auto") -> ModelConfig:
     raw = checkpoint.read_config()
     with _naming_the_file(checkpoint):
-        return parse_config(raw)
+        config = parse_config(raw, model_impl)
+    checkpoint.read_quantization()
+    return config
 
 
-def parse_config(raw: RawConfig) -> ModelConfig:
-    """A plug-in for the architecture comes before a built-in family."""
+def parse_config(raw: RawConfig, model_impl: str = "auto") -> ModelConfig:
+    """A plug-in for the architecture comes before a built-in family, and transformers last."""
+    if _needs_transformers(raw, model_impl):
+        from nanoserve.worker.models.transformers_model.config import describe
+
+        return describe(raw)
     architecture = _architecture(raw)
     inherited = _inherited()
     installed = _installed()
@@ -91,9 +101,23 @@ def _naming_the_file(checkpoint: Checkpoint) -> Iterator[None]:
 
 
 def _architecture(raw: RawConfig) -> str:
-    architecture = next(iter(read(raw, "architectures", list)), None)
+    first = next(iter(read(raw, "architectures", list)), None)
+    return str(read({"architectures[0]": first}, "architectures[0]", str))
+
+
+def _needs_transformers(raw: RawConfig, model_impl: str) -> bool:
+    """Raises if no implementation that `model_impl` allows could run the model."""
+    architecture = _architecture(raw)
     known = {**FAMILIES, **_installed(), **_inherited(), **_registered}
-    return str(supported("architecture", architecture, *known))
+    if model_impl == "native":
+        supported("with model_impl native, architecture", architecture, *known)
+    if model_impl != "transformers" and architecture in known:
+        return False
+    # Such a config has only the fields that our own decoder reads.
+    if isinstance(raw, CompleteConfig):
+        message = "the transformers back end does not read GGUF files"
+        raise NanoserveError(Reason.UNSUPPORTED_MODEL, message)
+    return True
 
 
 def _inherited() -> dict[str, tuple[str, str]]:
