@@ -4,11 +4,7 @@ from dataclasses import replace
 
 from nanoserve.worker.loading.config_fields import RawConfig, read, supported
 from nanoserve.worker.models.config import ModelConfig, read_rope
-from nanoserve.worker.models.families.reading import (
-    check_layers,
-    describe,
-    with_defaults,
-)
+from nanoserve.worker.models.families.reading import check_layers, describe, with_defaults
 
 
 def gemma2(raw: RawConfig) -> ModelConfig:

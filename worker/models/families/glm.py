@@ -35,8 +35,7 @@ def glm4_moe(raw: RawConfig) -> ModelConfig:
         shared_size=read_count(fields, "n_shared_experts") * expert_size,
     )
     _check_groups(experts)
-    # Published configs call this num_nextn_predict_layers.
-    num_mtp_layers = read_count(fields, "num_mtp_layers")
+    num_mtp_layers = read_count(fields, "num_nextn_predict_layers")
     if num_mtp_layers > _MAX_MTP_LAYERS:
         refuse("num_nextn_predict_layers", f"{_MAX_MTP_LAYERS} at most", num_mtp_layers)
     return replace(

@@ -4,10 +4,7 @@ from dataclasses import replace
 
 from nanoserve.worker.loading.config_fields import RawConfig
 from nanoserve.worker.models.config import ModelConfig
-from nanoserve.worker.models.families.reading import (
-    describe,
-    with_defaults,
-)
+from nanoserve.worker.models.families.reading import describe, with_defaults
 from nanoserve.worker.models.naming import MlpNames, TensorNames
 
 _NAMES = TensorNames(

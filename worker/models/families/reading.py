@@ -9,6 +9,7 @@ from nanoserve.worker.loading.config_fields import (
     RawConfig,
     read,
     refuse,
+    refuse_if_set,
     supported,
 )
 from nanoserve.worker.loading.transformers_files import build_config
@@ -40,6 +41,9 @@ def with_defaults(raw: RawConfig, config_class: str, needs_sizes: bool = True) -
     """The config's fields as transformers reads them, with its defaults and its current names."""
     if isinstance(raw, CompleteConfig):
         return dict(raw)
+    # transformers accepts these two in any family's config.
+    supported("is_causal", read(raw, "is_causal", bool, True), True)
+    refuse_if_set(raw, "per_layer_config")
     # transformers would take a missing size to be that of some published model.
     for key in _SIZES if needs_sizes else ():
         read(raw, key, int)
