@@ -123,3 +123,13 @@ def assert_greedy(model, prompt, token_ids, tolerance):
     logits = oracle_logits(model, [*prompt, *token_ids])[len(prompt) - 1 : -1]
     shortfall = logits.max(1).values - logits[range(len(token_ids)), token_ids]
     assert shortfall.max() < tolerance
+
+
+def assert_answers_match(model, prompts, answers, tolerance=1e-3):
+    """Each token is the oracle's likeliest, and has the oracle's logprob."""
+    for prompt, answer in zip(prompts, answers, strict=True):
+        logits = oracle_logits(model, prompt + answer.token_ids[:-1])[len(prompt) - 1 :]
+        logprobs, token_ids = logits.log_softmax(1).max(1)
+        assert answer.token_ids == token_ids.tolist()
+        ours = torch.tensor([each.logprob for each in answer.logprobs])
+        torch.testing.assert_close(ours, logprobs, rtol=0, atol=tolerance)

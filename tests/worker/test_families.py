@@ -1,10 +1,14 @@
-"""Each family and RoPE type against transformers, past its window, on every kind of kernel."""
+"""Each family and RoPE type against transformers, past its window, and the configs it accepts.
+
+test_family_serving.py runs the same cases through the engine.
+"""
 
 import random
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from nanoserve import LLM, NanoserveError, SamplingParams
@@ -17,14 +21,17 @@ from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import (
     VOCAB_SIZE,
     edit_json,
+    edit_weights,
     oracle,
     oracle_greedy,
     oracle_logits,
     save_checkpoint,
+    save_tokenizer,
 )
 from tests.support.local import all_logits, greedy, make_drafts_free
 
 TOKENS = random.Random(0).choices(range(VOCAB_SIZE), k=300)
+TOLERANCE = 1e-3  # for logits
 WINDOW = {"sliding_window": 21}
 ORIGINAL = {"original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 16.0, "rope_theta": 500.0, **ORIGINAL}
@@ -114,6 +121,7 @@ FAMILIES = {
         "attention_bias": True,
     },
 }
+WITH_EXPERTS = [name for name, options in FAMILIES.items() if "num_experts_per_tok" in options]
 VARIATIONS = {
     "yarn-mscale": {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}},
     "yarn-tuned": {
@@ -122,6 +130,15 @@ VARIATIONS = {
     "moe-dense-layer": {"family": "qwen3_moe", "mlp_only_layers": [0], **EXPERTS},
     "moe-window": {"family": "qwen3_moe", "use_sliding_window": True, **WINDOW, **EXPERTS},
     "mistral-no-window": {"family": "mistral", "sliding_window": None},
+    "gemma2-no-caps": FAMILIES["gemma2"]
+    | {"attn_logit_softcapping": None, "final_logit_softcapping": None, "attention_bias": True},
+    "gemma3-caps": FAMILIES["gemma3"] | {"final_logit_softcapping": 9.0},
+    "granite-tied": FAMILIES["granite-moe"] | {"tie_word_embeddings": True, "rms_norm_eps": 0.1},
+    "granite-unshared": FAMILIES["granite-shared"] | {"shared_intermediate_size": 0},
+    "qwen2-moe-window": FAMILIES["qwen2-moe"]
+    | {"use_sliding_window": True, "qkv_bias": False, "decoder_sparse_step": 2, **WINDOW},
+    "glm4-one-group": FAMILIES["glm4-moe"]
+    | {"n_group": 1, "topk_group": 1, "use_qk_norm": False, "first_k_dense_replace": 0},
 }
 
 
@@ -150,7 +167,7 @@ def is_longrope(model):
 
 def assert_matches(model, tokens=TOKENS, **settings):
     ours = all_logits(model, tokens, {"uses_long_rope": is_longrope(model)}, **settings)
-    assert_close(ours, oracle_logits(oracle(model), tokens), rtol=0, atol=1e-3)
+    assert_close(ours, oracle_logits(oracle(model), tokens), rtol=0, atol=TOLERANCE)
 
 
 def test_logits_on_the_cpu_kernels(family):
@@ -174,20 +191,68 @@ def test_logits_of_variations(name, tmp_path):
     assert_matches(save_checkpoint(tmp_path, **VARIATIONS[name]))
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # a sigmoid of 0
-@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton compiles where there is a GPU")
-def test_logits_on_the_interpreted_triton_kernels(family):
-    tokens = TOKENS[: 66 if is_longrope(family) else 26]
-    assert_matches(family, tokens, attention_backend="triton", max_num_seqs=1)
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("mixtral", {"sliding_window": None}),
+        ("mixtral", {"num_experts_per_tok": 3}),
+        ("gemma2", {"sliding_window": 22}),
+        ("gemma2", {"query_pre_attn_scalar": 12}),
+        ("gemma2", {"attn_logit_softcapping": None}),
+        ("gemma2", {"final_logit_softcapping": None}),
+        ("granite", {"embedding_multiplier": 1}),
+        ("granite", {"attention_multiplier": 12**-0.5}),
+        ("granite", {"residual_multiplier": 1}),
+        ("granite", {"logits_scaling": 1}),
+        ("granite4", {"position_embedding_type": "nope"}),
+        ("qwen2-moe", {"norm_topk_prob": True}),
+        ("glm4-moe", {"norm_topk_prob": False}),
+        ("glm4-moe", {"routed_scaling_factor": 1.0}),
+        ("glm4-moe", {"topk_group": 4}),
+    ],
+    ids=str,
+)
+def test_the_cases_would_show_an_ignored_option(name, change, tmp_path):
+    model = save_checkpoint(tmp_path, **FAMILIES[name])
+    before = all_logits(model, TOKENS[:40])
+    edit_json(tmp_path / "config.json", **change)
+    assert (all_logits(model, TOKENS[:40]) - before).abs().max() > 100 * TOLERANCE
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_tokens_in_chunks_and_batches(family, ranks):
-    prompts = [TOKENS[:70], TOKENS[100:103]]
-    with LLM(family, tensor_parallel_size=ranks, max_num_batched_tokens=32) as llm:
-        answers = [answer.token_ids for answer in llm.generate(prompts, greedy(30))]
-    assert answers == [oracle_greedy(oracle(family), [each], 30)[0] for each in prompts]
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("mixtral", "block_sparse_moe.experts.4.w2.weight"),
+        ("granite-shared", "block_sparse_moe.output_linear.weight"),
+        ("granite4-moe-nope", "block_sparse_moe.output_linear.weight"),
+        ("qwen2-moe", "mlp.experts.4.down_proj.weight"),
+        ("glm4-moe", "mlp.experts.4.down_proj.weight"),
+    ],
+)
+def test_experts_as_published_and_as_transformers_holds_them(name, published, tmp_path):
+    model = save_checkpoint(tmp_path, **FAMILIES[name])
+    assert f"model.layers.1.{published}" in load_file(tmp_path / "model.safetensors")
+    oracle(model).save_pretrained(tmp_path / "stacked", save_original_format=False)
+    save_tokenizer(tmp_path / "stacked")
+    stacked = load_file(tmp_path / "stacked/model.safetensors")
+    assert any(each.endswith(".experts.gate_up_proj") for each in stacked)
+    for quantization in None, "int8", "int4":
+        expected = all_logits(model, TOKENS[:40], quantization=quantization)
+        ours = all_logits(tmp_path / "stacked", TOKENS[:40], quantization=quantization)
+        assert torch.equal(ours, expected)
+
+
+def test_glm_leaves_its_layer_for_multi_token_prediction_unread(tmp_path):
+    model = save_checkpoint(tmp_path, **FAMILIES["glm4-moe"])
+    expected = all_logits(model, TOKENS[:40])
+    extra = {"model.layers.3.eh_proj.weight": torch.ones(72, 144)}
+    edit_weights(tmp_path, lambda tensors: tensors.update(extra))
+    edit_json(tmp_path / "config.json", remove=["num_mtp_layers"], num_nextn_predict_layers=1)
+    assert torch.equal(all_logits(model, TOKENS[:40]), expected)
+
+    edit_json(tmp_path / "config.json", num_nextn_predict_layers=0)
+    with pytest.raises(NanoserveError, match=r"eh_proj\.weight' is not used by the model"):
+        LLM(model)
 
 
 @pytest.mark.parametrize(
@@ -217,13 +282,6 @@ def test_longrope_shares_no_block_between_its_short_and_long_sequences(tmp_path)
     assert [each.usage.cached_tokens for each in answers] == [0, 0, 48, 64]
 
 
-def test_an_experts_sum_is_the_same_in_any_batch(tmp_path):
-    llm = LLM(save_checkpoint(tmp_path, **FAMILIES["qwen3-moe"]), num_kvcache_blocks=64)
-    prompts, params = [TOKENS[i : i + 3 + i] for i in range(12)], greedy(8, logprobs=1)
-    alone = [llm.generate(each, params)[0].logprobs for each in prompts]
-    assert [answer.logprobs for answer in llm.generate(prompts, params)] == alone
-
-
 @pytest.mark.parametrize(
     ("name", "old"),
     [
@@ -246,6 +304,15 @@ def test_an_experts_sum_is_the_same_in_any_batch(tmp_path):
         ),
         ("qwen3-moe", {"rope_theta": 1e4, "num_experts": 5}),
         ("qwen2-window", {"rope_theta": 1e4}),
+        ("mixtral", {"rope_theta": 1e6, "num_local_experts": 5}),
+        ("gemma2", {"rope_theta": 1e4, "hidden_act": "gelu_pytorch_tanh"}),
+        ("granite-moe", {"rope_theta": 1e4, "rope_scaling": None, "num_local_experts": 5}),
+        (
+            "granite4",
+            {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0},
+        ),
+        ("qwen2-moe", {"rope_theta": 1e4, "sliding_window": 21, "use_sliding_window": False}),
+        ("glm4-moe", {"rope_theta": 1e4, "partial_rotary_factor": 0.5}),
     ],
 )
 def test_a_config_from_transformers_4(name, old, tmp_path):
@@ -288,10 +355,20 @@ def test_gemma3_beside_a_vision_tower_with_an_adapter_for_both(tmp_path, is_tied
         ("qwen3-moe", {"num_experts_per_tok": 6}, "num_experts_per_tok must be 5 at most"),
         ("phi3-longrope", {"head_dim": 18}, "short_factor must be a list of 6 numbers"),
         ("mistral", {"sliding_window": -1}, "sliding_window must be a positive int"),
+        ("llama2", {"is_causal": False}, "is_causal False is not supported"),
+        ("mixtral", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config is not"),
+        ("mixtral", {"hidden_act": "gelu"}, "hidden_act 'gelu' is not supported"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention True is"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling must be a positive float"),
+        ("granite4", {"layer_types": ["attention", "mamba"]}, "layer 1 is a mamba layer"),
+        ("granite4", {"position_embedding_type": "alibi"}, "position_embedding_type 'alibi' is"),
+        ("glm4-moe", {"n_group": 5}, "n_group must be a divisor of the 12 experts"),
+        ("glm4-moe", {"topk_group": 5}, "topk_group must be 4 at most"),
+        ("glm4-moe", {"num_experts_per_tok": 7}, "num_experts_per_tok must be 6 at most"),
     ],
 )
 def test_what_a_family_cannot_do_is_refused(name, change, message, tmp_path):
     save_checkpoint(tmp_path, **FAMILIES[name])
     edit_json(tmp_path / "config.json", **change)
     with pytest.raises(NanoserveError, match=f"config.json: {message}"):
-        LLM(tmp_path)
+        LLM(tmp_path, model_impl="native")

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct, against transformers and against itself."""
+"""Real weights: SmolLM2-135M-Instruct against transformers and itself, and two Granite models."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +9,14 @@ import transformers
 
 from nanoserve import LLM, SamplingParams
 from nanoserve.kernels.cpu.library import usable_instruction_sets
-from tests.support.checkpoints import REAL_MODEL, oracle, oracle_greedy, oracle_logits
-from tests.support.local import all_logits
+from tests.support.checkpoints import (
+    REAL_MODEL,
+    assert_answers_match,
+    oracle,
+    oracle_greedy,
+    oracle_logits,
+)
+from tests.support.local import all_logits, greedy
 from tests.support.servers import request, serve
 
 PROMPTS = [
@@ -61,6 +67,21 @@ def test_greedy_fp32_through_the_cluster_equals_transformers(ranks, truth, token
     with serve(REAL_MODEL, *flags) as server, ThreadPoolExecutor(len(PROMPTS)) as pool:
         answers = list(pool.map(stream, PROMPTS))
     assert answers == [(ids, tokenizer.decode(ids, skip_special_tokens=True)) for ids in truth]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model", ["ibm-granite/granite-4.0-350m", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+)
+def test_greedy_fp32_chats_with_granite_equal_transformers(model):
+    questions = "Why do cats purr?", "Écris une fonction Python qui inverse une liste. 😀"
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    # The engine is closed before the oracle loads, because each takes up to 5 GiB.
+    with LLM(model, dtype="float32", max_seq_len=256, max_num_seqs=2) as llm:
+        answers = llm.chat(chats, greedy(32, logprobs=1))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    assert_answers_match(oracle(model), prompts, answers)
 
 
 @pytest.mark.slow
