@@ -154,9 +154,8 @@ class ExpertWeights:
     that needs more than the matrices, such as a table of their addresses, has a subclass for it.
     """
 
-    gate_ups: tuple[
-        LinearWeight, ...
-    ]  # Each is [2 * inner size, hidden size], with the gate first.
+    # Each is [2 * inner size, hidden size], with the gate first.
+    gate_ups: tuple[LinearWeight, ...]
     downs: tuple[Matrix, ...]  # Each is [hidden size, inner size].
 
 
@@ -315,6 +314,9 @@ class Kernels(Protocol):
 
         A token's terms are added in the order of its row of `routing`, with `shared` last, so the
         batch cannot change the order. The host never reads `routing`, so the call can be captured.
+
+        An id that is out of range adds nothing, whatever its weight. Some of transformers' routers
+        use such an id to mean "no expert".
         """
 
     def add_lora(

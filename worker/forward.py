@@ -40,8 +40,8 @@ def expects_to_replay(loaded: LoadedModel, settings: Settings, collectives: Coll
 
 
 def _uses_only_kernels(loaded: LoadedModel) -> bool:
-    """Experts and plug-ins compute with torch between the kernels, which cannot be captured."""
-    return loaded.config.is_built_in and not loaded.config.experts
+    """A plug-in computes with torch between the kernels, which cannot be captured."""
+    return loaded.config.is_built_in
 
 
 class Forward:

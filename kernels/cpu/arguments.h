@@ -15,8 +15,8 @@
 #include "simd.h"
 
 // C++17 has no reflection, so a macro provides the members and their names. A member is an int64_t,
-// a double, an enum, a pointer, a List, or a struct with FIELDS, whose own fields count as the
-// block's. Each field is 8 bytes wide.
+// a double, an enum, a pointer, a List, a Table, or a struct with FIELDS, whose own fields count as
+// the block's. Each field is 8 bytes wide.
 #define FIELDS(...)                                             \
   static constexpr std::string_view kFieldNames = #__VA_ARGS__; \
   auto fields() const { return std::tie(__VA_ARGS__); }
@@ -40,6 +40,13 @@ class List {
   int32_t size_;
 };
 
+// A field that points to blocks outside the call. They are packed once, for all the calls that use
+// them, which suits many blocks that never change.
+template <class Block>
+struct Table {
+  const Block* items;
+};
+
 template <class Block>
 std::string describe_block();
 
@@ -61,6 +68,11 @@ std::string describe_type(Enum) {
 template <class Block>
 std::string describe_type(const List<Block>&) {
   return describe_block<Block>();
+}
+
+template <class Block>
+std::string describe_type(Table<Block>) {
+  return "[" + describe_block<Block>() + "]";
 }
 
 // Writes `"name": type` for each field of `block` to `entries`, at the field's own place.

@@ -4,7 +4,7 @@ The library describes each struct (see arguments.h), so no layout is repeated he
 """
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -38,19 +38,29 @@ class ArgumentBlock:
     """The layout of one C++ arguments struct.
 
     A field takes an int, a float, a dtype, a contiguous CPU tensor of its dtype or None, or a
-    sequence of `Arguments` if it is a list of blocks.
+    sequence of `Arguments` if it is a list of blocks. A table of blocks takes the tensor that
+    `pack_table` returned.
     """
 
     def __init__(
         self, name: str, fields: Mapping[str, Any], address_of: Callable[[Tensor], int]
     ) -> None:
-        """`fields` has each field's type, in the struct's order. A list's type is its block's."""
+        """`fields` has each field's type, in the struct's order.
+
+        A list's type is its block's, and a table's type is its block's in brackets.
+        """
         self._name = name
         self._address_of = address_of
-        self._types = {
-            field: kind if isinstance(kind, str) else ArgumentBlock(field, kind, address_of)
-            for field, kind in fields.items()
-        }
+        self._types: dict[str, str | ArgumentBlock] = {}
+        self._table_blocks: dict[str, ArgumentBlock] = {}
+        for field, kind in fields.items():
+            if isinstance(kind, str):
+                self._types[field] = kind
+            elif isinstance(kind, list):
+                self._types[field] = "uint8"
+                self._table_blocks[field] = ArgumentBlock(field, kind[0], address_of)
+            else:
+                self._types[field] = ArgumentBlock(field, kind, address_of)
         codes = "".join("d" if kind == "float" else "q" for kind in fields.values())
         self._struct = struct.Struct(codes)
         self.num_bytes = self._struct.size
@@ -72,6 +82,11 @@ class ArgumentBlock:
             words.append(len(value) << 32 | distance)
             items += b"".join(map(kind.pack, value))
         return self._struct.pack(*words) + items
+
+    def pack_table(self, field: str, items: Iterable[Arguments]) -> Tensor:
+        """Returns the value for a table field. It does not keep the items' tensors alive."""
+        packed = bytearray().join(map(self._table_blocks[field].pack, items))
+        return torch.frombuffer(packed, dtype=torch.uint8)
 
     def _word(self, field: str, kind: str, value: object) -> int | float:
         if kind == "int":

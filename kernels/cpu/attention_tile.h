@@ -166,12 +166,8 @@ template <class T, int Rows, int Vectors>
 }
 
 inline void apply_softcap(float cap, int64_t num_keys, float* scores) {
-  // tanh(z) = 1 - 2 / (1 + e^(2z))
-  const float exponent_scale = 2 * kLog2E / cap;
-  for (int64_t key = 0; key < num_keys; key += kLanes) {
-    const Vec tanh = 1.f - 2.f / (1.f + fast_exp2(load(scores + key) * exponent_scale));
-    store(scores + key, tanh * cap);
-  }
+  for (int64_t key = 0; key < num_keys; key += kLanes)
+    store(scores + key, soft_capped(load(scores + key), cap));
 }
 
 // `offset` is the position of the first key minus that of the query.

@@ -3,16 +3,21 @@
 The keywords of each call are the fields of the kernel's C++ struct.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from nanoserve.kernels.cpu.all_reduce_memory import AllReduceMemory
 from nanoserve.kernels.cpu.arguments import Arguments
+from nanoserve.kernels.cpu.experts import (
+    IndexedExperts,
+    check_token_shapes,
+    index_experts,
+    routing_fields,
+)
 from nanoserve.kernels.cpu.library import KernelLibrary
-from nanoserve.kernels.cpu.matrices import MatrixPacker, PanelMatrix
+from nanoserve.kernels.cpu.matrices import MatrixPacker, PanelMatrix, segments_of
 from nanoserve.kernels.host_memory import ActivationPool, lazy_zeros, non_owning_view
 from nanoserve.kernels.int8 import cached_head_bytes
 from nanoserve.kernels.interface import (
@@ -23,15 +28,16 @@ from nanoserve.kernels.interface import (
     Batch,
     BatchShape,
     ExpertWeights,
-    FusedMatrix,
     LinearWeight,
     LoraWeights,
     Matrix,
     NormParams,
+    Routing,
+    RoutingParams,
     SamplingMetadata,
+    SharedExpertOutput,
 )
 from nanoserve.kernels.quantized import Weight
-from nanoserve.kernels.reference.experts import mix_experts, route
 
 _HEAD_PADDING = 16  # It equals kHeadPadding in kv_cache.h.
 _GATE_CODES = {None: 0, "silu": 1, "gelu_tanh": 2}  # These are the values of Gate in kernel.h.
@@ -92,79 +98,68 @@ class CpuKernels:
         return out
 
     def linear(self, x: Tensor, weight: LinearWeight, gate: Activation | None = None) -> Tensor:
-        return self.grouped_linear(x, [weight], [0, len(x)], gate=gate)
-
-    def grouped_linear(
-        self,
-        x: Tensor,
-        weights: Sequence[LinearWeight],
-        row_starts: Sequence[int],
-        x_rows: Tensor | None = None,
-        gate: Activation | None = None,
-    ) -> Tensor:
-        num_rows = row_starts[-1]
-        _check_linear_shapes(x, weights, num_rows, x_rows, gate)
-        # The kernel fuses a gate only if one matrix has both of its operands.
-        if gate and any(isinstance(weight, FusedMatrix) for weight in weights):
-            return self.act_and_mul(self.grouped_linear(x, weights, row_starts, x_rows), gate)
-        x = _as_activation(x)
-        outputs = weights[0].outputs
-        out = self._new_activation(num_rows, outputs // 2 if gate else outputs)
-
-        def multiply(ranges: list[Arguments], x: Tensor, x_rows: Tensor | None) -> None:
-            self._call(
-                "linear",
-                ranges=ranges,
-                x=x,
-                num_x_rows=x.shape[0],
-                x_rows=x_rows,
-                num_rows=num_rows,
-                gate=_GATE_CODES[gate],
-                out=out,
-                out_width=out.shape[1],
-            )
-
-        # A matrix with an input order has activations of its own. All the others share one call.
-        shared_ranges = []
-        for matrix, row_range in _row_ranges(weights, row_starts):
-            if matrix.input_order is None:
-                shared_ranges.append(row_range)
-            else:
-                gathered = self._gather_inputs(x, x_rows, matrix.input_order, row_range)
-                multiply([row_range], gathered, None)
-        if shared_ranges:
-            multiply(shared_ranges, x, x_rows)
-        return out
-
-    def _gather_inputs(
-        self, x: Tensor, x_rows: Tensor | None, input_order: Tensor, row_range: Arguments
-    ) -> Tensor:
-        first_row = row_range["first_row"]
-        num_rows = row_range["num_rows"]
-        out = self._new_activation(first_row + num_rows, len(input_order))
+        _check_linear_shapes(x, weight, gate)
+        rows, inputs = x.shape
+        out_width = weight.outputs // 2 if gate else weight.outputs
+        out = self._new_activation(rows, out_width)
         self._call(
-            "gather_inputs",
-            x=x,
-            inputs=x.shape[1],
-            x_rows=x_rows,
-            first_row=first_row,
-            num_rows=num_rows,
-            input_order=input_order,
-            columns=len(input_order),
+            "linear",
+            segments=segments_of(weight),
+            x=_as_activation(x),
+            rows=rows,
+            inputs=inputs,
+            gate=_GATE_CODES[gate],
             out=out,
+            out_width=out_width,
         )
         return out
 
     def stack_experts(
         self, gate_ups: Sequence[LinearWeight], downs: Sequence[Matrix]
     ) -> ExpertWeights:
-        return ExpertWeights(tuple(gate_ups), tuple(downs))
+        return index_experts(self.library, gate_ups, downs)
 
-    route = staticmethod(route)
-    experts = mix_experts
+    def route(self, logits: Tensor, params: RoutingParams) -> Routing:
+        fields = routing_fields(logits, params)
+        num_tokens = len(logits)
+        weights = self._new_activation(num_tokens, params.per_token)
+        expert_ids = self._new_activation(num_tokens, params.per_token).view(torch.int32)
+        self._call(
+            "route",
+            **fields,
+            logits=_as_activation(logits),
+            num_tokens=num_tokens,
+            weights=weights,
+            expert_ids=expert_ids,
+        )
+        return Routing(weights, expert_ids)
 
-    def soft_cap(self, logits: Tensor, cap: float) -> None:
-        logits.div_(cap).tanh_().mul_(cap)
+    def experts(
+        self,
+        x: Tensor,
+        weights: ExpertWeights,
+        routing: Routing,
+        activation: Activation,
+        shared: SharedExpertOutput | None = None,
+    ) -> Tensor:
+        assert isinstance(weights, IndexedExperts)
+        check_token_shapes(x, weights.fields["hidden_size"], routing, shared)
+        num_tokens, hidden_size = x.shape
+        out = self._new_activation(num_tokens, hidden_size)
+        self._call(
+            "experts",
+            **weights.fields,
+            activation=_GATE_CODES[activation],
+            x=_as_activation(x),
+            num_tokens=num_tokens,
+            per_token=routing.expert_ids.shape[1],
+            weights=routing.weights,
+            expert_ids=routing.expert_ids,
+            shared_values=shared.values if shared else None,
+            shared_gate_logits=shared.gate_logits if shared else None,
+            out=out,
+        )
+        return out
 
     def add_lora(
         self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first_column: int
@@ -189,12 +184,15 @@ class CpuKernels:
             first_column=first_column,
         )
 
-    def add_rms_norm(self, update: Tensor | None, residual: Tensor, norm: NormParams) -> Tensor:
+    def add_rms_norm(
+        self, update: Tensor | None, residual: Tensor, norm: NormParams, update_scale: float = 1
+    ) -> Tensor:
         rows, size = residual.shape
         out = self._new_activation(rows, size)
         self._call(
             "add_rms_norm",
             update=update,
+            update_scale=update_scale,
             residual=residual,
             weight=norm.weight,
             epsilon=norm.epsilon,
@@ -203,6 +201,9 @@ class CpuKernels:
             out=out,
         )
         return out
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        self._call("soft_cap", logits=logits, count=logits.numel(), cap=cap)
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         rows = len(gate_up)
@@ -343,36 +344,12 @@ def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def _check_linear_shapes(
-    x: Tensor,
-    weights: Sequence[LinearWeight],
-    num_rows: int,
-    x_rows: Tensor | None,
-    gate: Activation | None,
-) -> None:
+def _check_linear_shapes(x: Tensor, weight: LinearWeight, gate: Activation | None) -> None:
     """The kernel trusts these sizes, and a plug-in may pass a tensor of any shape."""
-    outputs = weights[0].outputs
-    shapes = {(weight.outputs, weight.inputs) for weight in weights}
-    has_rows = x.dim() == 2 and num_rows == (x if x_rows is None else x_rows).shape[0]
-    if not has_rows or shapes != {(outputs, x.shape[-1])}:
-        raise ValueError(f"{num_rows} rows of {tuple(x.shape)} do not fit weights of {shapes}")
-    if gate and outputs % 2:
-        raise ValueError(f"a gate needs an even number of outputs, not {outputs}")
-
-
-def _row_ranges(
-    weights: Sequence[LinearWeight], row_starts: Sequence[int]
-) -> Iterator[tuple[PanelMatrix, Arguments]]:
-    """Yields each segment of each weight that has rows, with its RowRange (see linear.cpp)."""
-    for weight, (start, end) in zip(weights, pairwise(row_starts), strict=True):
-        if start == end:
-            continue
-        first_column = 0
-        for matrix in weight.segments if isinstance(weight, FusedMatrix) else [weight]:
-            assert isinstance(matrix, PanelMatrix)
-            place = {"first_row": start, "num_rows": end - start, "first_column": first_column}
-            yield matrix, {**matrix.fields, "bias": matrix.bias, **place}
-            first_column += matrix.outputs
+    if x.dim() != 2 or x.shape[1] != weight.inputs:
+        raise ValueError(f"rows of {list(x.shape)} do not fit a weight of {weight.inputs} inputs")
+    if gate and weight.outputs % 2:
+        raise ValueError(f"a gate needs an even number of outputs, not {weight.outputs}")
 
 
 def _cache_fields(cache: Tensor, heads: AttentionHeads) -> Arguments:

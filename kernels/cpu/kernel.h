@@ -1,4 +1,4 @@
-// What several kernels share: a parallel loop over rows, RMSNorm and the gated activation.
+// What several kernels share: a parallel loop over rows, RMSNorm and the activations.
 //
 // Every kernel is `void name(ThreadPool&, const Arguments&)`, as arguments.h describes. Activations
 // are contiguous rows of float. kernels/interface.py specifies what each kernel computes.
@@ -35,6 +35,13 @@ inline void rms_norm(const float* x, const float* weight, int64_t size, float ep
     store(out + i, load(x + i, size - i) * scale * load(weight + i, size - i), size - i);
 }
 
+inline Vec sigmoid(Vec x) { return 1.f / (1.f + fast_exp2(x * -kLog2E)); }
+
+// Returns cap * tanh(x / cap), where tanh(z) = 1 - 2 / (1 + e^(2z)).
+inline Vec soft_capped(Vec x, float cap) {
+  return (1.f - 2.f / (1.f + fast_exp2(x * (2 * kLog2E / cap)))) * cap;
+}
+
 // The activation of a gated MLP. The values match GATE_CODES in backend.py.
 enum class Gate : int64_t { kNone, kSilu, kGeluTanh };
 
@@ -46,4 +53,18 @@ inline Vec gated(Gate activation, Vec gate, Vec up) {
   if (activation == Gate::kGeluTanh)
     sigmoid_input = 1.5957691216f * (gate + 0.044715f * gate * gate * gate);
   return gate / (1.f + fast_exp2(sigmoid_input * -kLog2E)) * up;
+}
+
+// Applies `gated` to `gate_up` [rows, 2 * size], whose gates come first. `out` is [rows, size].
+inline void gate_rows(ThreadPool& pool, Gate activation, const float* gate_up, int64_t rows,
+                      int64_t size, float* out) {
+  for_each_row(pool, rows, [=](int64_t row) {
+    const float* gates = gate_up + row * 2 * size;
+    const float* ups = gates + size;
+    for (int64_t i = 0; i < size; i += kLanes) {
+      Vec gate = load(gates + i, size - i);
+      Vec up = load(ups + i, size - i);
+      store(out + row * size + i, gated(activation, gate, up), size - i);
+    }
+  });
 }

@@ -5,14 +5,14 @@ import json
 import struct
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 
 from torch import Tensor
 
-from nanoserve.kernels.cpu.arguments import ArgumentBlock
+from nanoserve.kernels.cpu.arguments import ArgumentBlock, Arguments
 from nanoserve.kernels.interface import RankLostError
 
 # The builds of CMakeLists.txt. The fastest comes first.
@@ -72,15 +72,18 @@ class KernelLibrary:
 
         The keywords are the fields of the kernel's C++ struct.
         """
-        if kernel not in self._kernels:
-            self._kernels[kernel] = self._find_kernel(kernel)
-        address, block = self._kernels[kernel]
+        address, block = self._get_kernel(kernel)
         packed = block.pack(arguments)
         header = _CALL_HEADER.pack(address, block.num_bytes, len(packed) - block.num_bytes)
         if self._recorded_calls is None:
             self.run(header + packed)
         else:
             self._recorded_calls.append(header + packed)
+
+    def pack_table(self, kernel: str, field: str, items: Iterable[Arguments]) -> Tensor:
+        """Packs the blocks of a kernel's Table (arguments.h) once, for any number of calls."""
+        _, block = self._get_kernel(kernel)
+        return block.pack_table(field, items)
 
     @contextmanager
     def recording(self) -> Iterator[list[bytes]]:
@@ -96,6 +99,11 @@ class KernelLibrary:
         """Returns the most tasks that one parallel loop has had since this was last called."""
         with self._pool_lock:
             return int(self._library.pool_reset_max_tasks(self._pool))
+
+    def _get_kernel(self, name: str) -> tuple[int, ArgumentBlock]:
+        if name not in self._kernels:
+            self._kernels[name] = self._find_kernel(name)
+        return self._kernels[name]
 
     def _find_kernel(self, name: str) -> tuple[int, ArgumentBlock]:
         get_kernel = getattr(self._library, f"kernel_{name}")

@@ -1,5 +1,7 @@
 // The kernels that use a packed weight matrix: `pack` builds one, `embed` looks up its rows, and
-// `linear` multiplies by one or by several. matmul/ has the layout and the multiplication.
+// `linear` multiplies by it. matmul/ has the layout and the parts of the multiplication.
+#include "linear.h"
+
 #include "matmul/matmul.h"
 
 // The arguments of `pack`, which copies a row-major weight into the packed layout.
@@ -20,40 +22,16 @@ struct EmbedArguments {
   FIELDS(matrix, token_ids, rows, first_id, scale, out)
 };
 
-// Consecutive rows of the result of `linear`, and a matrix that computes some of their columns.
-struct RowRange {
-  PackedMatrix matrix;
-  const float* bias;  // [outputs], or null
-  int64_t first_row;
-  int64_t num_rows;
-  int64_t first_column;  // It is not 0 for the later segments of a fused matrix.
-  FIELDS(matrix, bias, first_row, num_rows, first_column)
-};
-
-// The arguments of `linear`, which computes out = x @ matrix.T + bias, and then the gate, if any.
+// The arguments of `linear`, which computes out = x @ weight.T + bias, and then the gate, if any.
 struct LinearArguments {
-  List<RowRange> ranges;  // In order. Their matrices have the same inputs, and any dtypes.
-  const float* x;         // [num_x_rows, inputs]
-  int64_t num_x_rows;
-  const int64_t* x_rows;  // [num_rows]: the row of `x` for each row of `out`. Null means the same.
-  int64_t num_rows;
-  Gate gate;
-  float* out;         // [num_rows, out_width]
-  int64_t out_width;  // With a gate, it is half the outputs of each matrix.
-  FIELDS(ranges, x, num_x_rows, x_rows, num_rows, gate, out, out_width)
-};
-
-// The arguments of `gather_inputs`, which reorders rows of `x` for a matrix with an input order.
-struct GatherArguments {
-  const float* x;  // [any, inputs]
+  List<Segment> segments;
+  const float* x;  // [rows, inputs]
+  int64_t rows;
   int64_t inputs;
-  const int64_t* x_rows;  // As in LinearArguments.
-  int64_t first_row;
-  int64_t num_rows;
-  const int32_t* input_order;  // [columns]. A negative entry gives zero.
-  int64_t columns;
-  float* out;  // [first_row + num_rows or more, columns]. Only the given rows are written.
-  FIELDS(x, inputs, x_rows, first_row, num_rows, input_order, columns, out)
+  Gate gate;
+  float* out;         // [rows, out_width]
+  int64_t out_width;  // With a gate, it is half the weight's outputs.
+  FIELDS(segments, x, rows, inputs, gate, out, out_width)
 };
 
 namespace {
@@ -85,64 +63,90 @@ void embed(ThreadPool& pool, const EmbedArguments& args) {
   });
 }
 
-void gather_inputs(ThreadPool& pool, const GatherArguments& args) {
-  for_each_row(pool, args.num_rows, [&](int64_t index) {
-    const int64_t row = args.first_row + index;
-    const float* from = args.x + (args.x_rows ? args.x_rows[row] : row) * args.inputs;
-    float* to = args.out + row * args.columns;
-    for (int64_t column = 0; column < args.columns; ++column)
-      to[column] = args.input_order[column] < 0 ? 0 : from[args.input_order[column]];
-  });
+void linear(ThreadPool& pool, const LinearArguments& args) {
+  if (args.rows == 0) return;
+  const InputRows x{args.x, args.rows, args.inputs, nullptr};
+  const RowRange range{args.segments.begin(), args.segments.size(), 0, args.rows};
+  multiply(pool, {x, &range, 1, args.gate, args.out, args.out_width});
 }
 
-// Computes the ranges whose matrices have `dtype`. `make_epilogue` takes a range.
+// Calls `body(range, segment)` for every segment of every range.
+template <class Body>
+void for_each_segment(const Multiplication& args, Body body) {
+  for (const RowRange* range = args.ranges; range < args.ranges + args.num_ranges; ++range)
+    for (int64_t index = 0; index < range->num_segments; ++index)
+      body(*range, range->segments[index]);
+}
+
+// Multiplies by the segments whose matrices have `dtype`. `make_epilogue` takes a segment.
 template <class Reader, class MakeEpilogue>
-void multiply_ranges(ThreadPool& pool, const LinearArguments& args, DType dtype,
-                     MakeEpilogue make_epilogue) {
-  using Epilogue = decltype(make_epilogue(*args.ranges.begin()));
+void multiply_segments(ThreadPool& pool, const Multiplication& args, DType dtype,
+                       MakeEpilogue make_epilogue) {
+  using Epilogue = decltype(make_epilogue(Segment{}));
   using Activations = PackedActivations<typename Reader::Microkernel>;
-  Activations activations(pool, args.num_rows, args.ranges.begin()->matrix.inputs);
-  auto* products = pool.scratch.allocate<Product<Reader, Epilogue>>(args.ranges.size());
+  const Scratch::Scope scope(pool.scratch);
+  int64_t max_products = 0;
+  int64_t max_rows = 0;
+  for_each_segment(args, [&](const RowRange& range, const Segment&) {
+    ++max_products;
+    max_rows += range.num_rows;
+  });
+  Activations activations(pool, args.x, max_rows);
+  auto* products = pool.scratch.allocate<Product<Reader, Epilogue>>(max_products);
   int64_t num_products = 0;
   typename Activations::Rows rows{};
-  for (const RowRange& range : args.ranges) {
-    if (range.matrix.dtype != dtype) continue;
+  for_each_segment(args, [&](const RowRange& range, const Segment& segment) {
+    if (segment.matrix.dtype != dtype) return;
     // The segments of a fused matrix have the same rows, which are packed only once.
-    const bool has_new_rows = num_products == 0 || rows.tiles->first_row != range.first_row;
-    if (has_new_rows) rows = activations.add_rows(range.first_row, range.num_rows);
-    products[num_products++] = {range.matrix, rows, make_epilogue(range)};
-  }
-  if (args.x_rows) {
-    activations.pack_gathered(args.x, args.num_x_rows, args.x_rows);
-  } else {
-    activations.pack(args.x);
-  }
+    const bool is_packed = rows.tiles && rows.tiles->first_row == range.first_row &&
+                           rows.tiles->columns.input_order == segment.input_order;
+    const Columns columns{segment.matrix.inputs, segment.input_order};
+    if (!is_packed) rows = activations.add_rows(range.first_row, range.num_rows, columns);
+    products[num_products++] = {segment.matrix, rows, make_epilogue(segment)};
+  });
+  activations.pack();
   matmul(pool, products, num_products);
 }
 
-void linear(ThreadPool& pool, const LinearArguments& args) {
-  auto add_bias = [&](const RowRange& range) {
-    return BiasEpilogue{range.bias, args.out + range.first_column, args.out_width};
-  };
-  auto apply_gate = [&](const RowRange& range) {
-    return GateEpilogue{args.gate, range.bias, args.out};
-  };
-  // Each dtype has a job of its own, which its first range starts.
-  for (const RowRange& range : args.ranges) {
-    const DType dtype = range.matrix.dtype;
-    auto has_dtype = [&](const RowRange& other) { return other.matrix.dtype == dtype; };
-    if (std::any_of(args.ranges.begin(), &range, has_dtype)) continue;
-    dispatch_reader(dtype, [&](auto reader) {
-      using Reader = decltype(reader);
-      if (args.gate == Gate::kNone) return multiply_ranges<Reader>(pool, args, dtype, add_bias);
-      multiply_ranges<Reader>(pool, args, dtype, apply_gate);
-    });
-  }
+// The gate is an epilogue only if one matrix has both of its operands. This applies it afterwards.
+void multiply_and_then_gate(ThreadPool& pool, const Multiplication& args) {
+  const Scratch::Scope scope(pool.scratch);
+  const RowRange& last = args.ranges[args.num_ranges - 1];
+  const int64_t num_rows = last.first_row + last.num_rows;
+  const int64_t size = args.out_width;
+  float* gate_up = pool.scratch.allocate<float>(num_rows * 2 * size);
+  multiply(pool, {args.x, args.ranges, args.num_ranges, Gate::kNone, gate_up, 2 * size});
+  gate_rows(pool, args.gate, gate_up, num_rows, size, args.out);
 }
 
 }  // namespace
 
+void multiply(ThreadPool& pool, const Multiplication& args) {
+  auto is_fused = [](const RowRange& range) { return range.num_segments > 1; };
+  if (args.gate != Gate::kNone && std::any_of(args.ranges, args.ranges + args.num_ranges, is_fused))
+    return multiply_and_then_gate(pool, args);
+
+  auto add_bias = [&](const Segment& segment) {
+    return BiasEpilogue{segment.bias, args.out + segment.first_output, args.out_width};
+  };
+  auto apply_gate = [&](const Segment& segment) {
+    return GateEpilogue{args.gate, segment.bias, args.out};
+  };
+  // Each dtype has a job of its own, which its first segment starts.
+  uint32_t finished_dtypes = 0;
+  for_each_segment(args, [&](const RowRange&, const Segment& segment) {
+    const DType dtype = segment.matrix.dtype;
+    const uint32_t bit = 1 << int(dtype);
+    if (finished_dtypes & bit) return;
+    finished_dtypes |= bit;
+    dispatch_reader(dtype, [&](auto reader) {
+      using Reader = decltype(reader);
+      if (args.gate == Gate::kNone) return multiply_segments<Reader>(pool, args, dtype, add_bias);
+      multiply_segments<Reader>(pool, args, dtype, apply_gate);
+    });
+  });
+}
+
 EXPORT_KERNEL(pack)
 EXPORT_KERNEL(embed)
-EXPORT_KERNEL(gather_inputs)
 EXPORT_KERNEL(linear)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from nanoserve.kernels.cpu.arguments import DTYPE_CODES, Arguments
 from nanoserve.kernels.cpu.library import KernelLibrary
 from nanoserve.kernels.host_memory import WeightArena
-from nanoserve.kernels.interface import Matrix
+from nanoserve.kernels.interface import FusedMatrix, LinearWeight, Matrix
 from nanoserve.kernels.quantized import Factor, QuantizedWeight, Weight
 
 # These equal kPanelOutputs, kChunkInputs and kBlockInputs in matmul/panels.h.
@@ -44,6 +44,18 @@ class PanelMatrix(Matrix):
     @property
     def nbytes(self) -> int:
         return sum(each.nbytes for each in self.fields.values() if isinstance(each, Tensor))
+
+
+def segments_of(weight: LinearWeight) -> list[Arguments]:
+    """Returns the fields of a Segment (linear.h) for each of a weight's matrices."""
+    segments: list[Arguments] = []
+    first_output = 0
+    for matrix in weight.segments if isinstance(weight, FusedMatrix) else [weight]:
+        assert isinstance(matrix, PanelMatrix)
+        own_fields = {"bias": matrix.bias, "input_order": matrix.input_order}
+        segments.append({**matrix.fields, **own_fields, "first_output": first_output})
+        first_output += matrix.outputs
+    return segments
 
 
 class MatrixPacker:

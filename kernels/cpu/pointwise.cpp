@@ -1,18 +1,19 @@
 // The small kernels that work on each row alone: the fused residual add and RMSNorm, the gated
-// activation of the MLP, and the token bitmask of structured output. Rows are divided among the
-// threads, and each row is processed a vector at a time.
+// activation of the MLP, the soft cap of logits, and the token bitmask of structured output. Rows
+// are divided among the threads, and each row is processed a vector at a time.
 #include "kernel.h"
 
-// The arguments of `add_rms_norm`, which computes residual += update and out = rms_norm(residual).
+// The arguments of `add_rms_norm`, which adds the scaled update to the residual, and normalizes it.
 struct NormArguments {
   const float* update;  // [rows, size], or null
+  double update_scale;
   float* residual;      // [rows, size]
   const float* weight;  // [size]
   double epsilon;
   int64_t rows;
   int64_t size;
   float* out;  // [rows, size]
-  FIELDS(update, residual, weight, epsilon, rows, size, out)
+  FIELDS(update, update_scale, residual, weight, epsilon, rows, size, out)
 };
 
 // The arguments of `act_and_mul`, which computes out = activation(gate) * up.
@@ -23,6 +24,14 @@ struct ActAndMulArguments {
   int64_t size;
   float* out;  // [rows, size]
   FIELDS(gate_up, activation, rows, size, out)
+};
+
+// The arguments of `soft_cap`, which computes logits = cap * tanh(logits / cap).
+struct SoftCapArguments {
+  float* logits;  // [count]
+  int64_t count;
+  double cap;
+  FIELDS(logits, count, cap)
 };
 
 // The arguments of `apply_token_bitmask`, which sets a logit to -infinity where its bit is 0.
@@ -41,22 +50,26 @@ void add_rms_norm(ThreadPool& pool, const NormArguments& args) {
   for_each_row(pool, args.rows, [&](int64_t row) {
     const int64_t start = row * args.size;
     const int64_t end = start + args.size;
+    const float scale = args.update_scale;
     if (args.update)
-      for (int64_t i = start; i < end; ++i) args.residual[i] += args.update[i];
+      for (int64_t i = start; i < end; ++i) args.residual[i] += args.update[i] * scale;
     rms_norm(args.residual + start, args.weight, args.size, args.epsilon, args.out + start);
   });
 }
 
 void act_and_mul(ThreadPool& pool, const ActAndMulArguments& args) {
-  for_each_row(pool, args.rows, [&, size = args.size](int64_t row) {
-    const float* gates = args.gate_up + row * 2 * size;
-    const float* ups = gates + size;
-    float* out = args.out + row * size;
-    for (int64_t i = 0; i < size; i += kLanes) {
-      Vec gate = load(gates + i, size - i);
-      Vec up = load(ups + i, size - i);
-      store(out + i, gated(args.activation, gate, up), size - i);
-    }
+  gate_rows(pool, args.activation, args.gate_up, args.rows, args.size, args.out);
+}
+
+// A task is a part of a row, because a step often has one row of a whole vocabulary.
+void soft_cap(ThreadPool& pool, const SoftCapArguments& args) {
+  constexpr int64_t kLogitsPerTask = 4096;
+  pool.parallel_for(ceil_div(args.count, kLogitsPerTask), [&](int64_t task) {
+    float* logits = args.logits + task * kLogitsPerTask;
+    const int64_t count = std::min(kLogitsPerTask, args.count - task * kLogitsPerTask);
+    const float cap = args.cap;
+    for (int64_t i = 0; i < count; i += kLanes)
+      store(logits + i, soft_capped(load(logits + i, count - i), cap), count - i);
   });
 }
 
@@ -80,4 +93,5 @@ void apply_token_bitmask(ThreadPool& pool, const BitmaskArguments& args) {
 
 EXPORT_KERNEL(add_rms_norm)
 EXPORT_KERNEL(act_and_mul)
+EXPORT_KERNEL(soft_cap)
 EXPORT_KERNEL(apply_token_bitmask)

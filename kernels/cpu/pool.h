@@ -38,6 +38,18 @@ bool spin_until(Done done) {
 // which never shrinks, so a steady state allocates nothing.
 class Scratch {
  public:
+  // Frees what is allocated during its lifetime, so that a kernel's next phase reuses the buffers.
+  class Scope {
+   public:
+    explicit Scope(Scratch& scratch) : scratch_(scratch), num_used_before_(scratch.num_used_) {}
+    Scope(const Scope&) = delete;
+    ~Scope() { scratch_.num_used_ = num_used_before_; }
+
+   private:
+    Scratch& scratch_;
+    const size_t num_used_before_;
+  };
+
   // Returns room for `count` values, which is aligned to a cache line, and valid until `reset`.
   template <class T>
   T* allocate(int64_t count) {

@@ -39,14 +39,19 @@ def mix_experts(
     activation: Activation,
     shared: SharedExpertOutput | None = None,
 ) -> Tensor:
-    """Implements `Kernels.experts` with two calls of `linear` for each expert."""
+    """Implements `Kernels.experts` with two calls of `linear` for each expert.
+
+    An id that is out of range adds nothing.
+    """
+    is_in_range = (routing.expert_ids >= 0) & (routing.expert_ids < len(weights.downs))
     terms = x.new_zeros(*routing.expert_ids.shape, x.shape[1], dtype=torch.float32)
-    for expert in routing.expert_ids.unique().tolist():
+    for expert in routing.expert_ids[is_in_range].unique().tolist():
         rows, choices = (routing.expert_ids == expert).nonzero(as_tuple=True)
         inner = kernels.linear(x[rows], weights.gate_ups[expert], activation)
         terms[rows, choices] = kernels.linear(inner, weights.downs[expert]).float()
     out = torch.zeros_like(terms[:, 0])
-    for term, weight in zip(terms.unbind(1), routing.weights.unbind(1), strict=True):
+    term_weights = routing.weights.where(is_in_range, 0)
+    for term, weight in zip(terms.unbind(1), term_weights.unbind(1), strict=True):
         out += term * weight[:, None]
     if shared:
         gate = 1 if shared.gate_logits is None else shared.gate_logits.float().sigmoid()

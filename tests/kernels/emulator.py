@@ -25,7 +25,10 @@ def build_server(compiler, folder):
 
 
 class EmulatedLibrary(KernelLibrary):
-    """Sends each call to a kernel_server, and copies the call's tensors there and back."""
+    """Sends each call to a kernel_server, and copies the call's tensors there and back.
+
+    A table holds the addresses of such copies, so it is valid only for the next call.
+    """
 
     def __init__(self, emulator, folder, build, num_threads):
         command = [*emulator, folder / "kernel_server", folder, build, str(num_threads)]

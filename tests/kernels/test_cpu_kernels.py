@@ -72,31 +72,14 @@ def test_a_fused_gate_has_the_bits_of_act_and_mul(kernels, dtype, activation, si
     assert torch.equal(kernels.linear(x, matrix, activation), apart)
 
 
-@pytest.mark.parametrize("gate", [None, "silu"])
-@pytest.mark.parametrize("x_rows", [None, torch.arange(45) * 7 % 20], ids=["in order", "gathered"])
-def test_grouped_linear_is_linear_on_each_group(kernels, gate, x_rows):
-    dtypes = torch.int8, torch.bfloat16, torch.int8, torch.int8, torch.bfloat16, torch.float32
-    matrices = [kernels.pack(random_weight(74, 100, dtype), torch.randn(74)) for dtype in dtypes]
-    row_starts = [0, 1, 15, 15, 40, 43, 45]
-    x = torch.randn(45 if x_rows is None else 20, 100)
-    expected = linear_by_groups(kernels, x, matrices, row_starts, x_rows, gate)
-    assert torch.equal(kernels.grouped_linear(x, matrices, row_starts, x_rows, gate), expected)
-
-
 def test_linear_refuses_shapes_that_it_would_overrun(kernels):
-    narrow = kernels.pack(torch.ones(5, 8))
-    wide = kernels.pack(torch.ones(40, 8))
+    matrix = kernels.pack(torch.ones(5, 8))
     x = torch.ones(2, 8)
     with pytest.raises(ValueError, match="even number of outputs"):
-        kernels.linear(x, narrow, "silu")
-    for arguments in [
-        (x[:, :7], [narrow], [0, 2]),
-        (x, [narrow], [0, 3]),
-        (x, [narrow], [0, 2], torch.tensor([0])),
-        (x, [narrow, wide], [0, 1, 2]),
-    ]:
+        kernels.linear(x, matrix, "silu")
+    for wrong in x[:, :7], x[0], x[None]:
         with pytest.raises(ValueError, match="do not fit"):
-            kernels.grouped_linear(*arguments)
+            kernels.linear(wrong, matrix)
 
 
 @every_cache_dtype
@@ -150,15 +133,25 @@ def test_embed_reads_the_packed_matrix_exactly(kernels, dtype):
 
 
 @pytest.mark.parametrize("size", [1, 17, 960])
-@pytest.mark.parametrize("has_update", [False, True])
-def test_add_rms_norm(kernels, size, has_update):
+@pytest.mark.parametrize(("has_update", "scale"), [(False, 1), (True, 1), (True, 0.22)])
+def test_add_rms_norm(kernels, size, has_update, scale):
     update = torch.randn(9, size) if has_update else None
     residual = torch.randn(9, size)
     norm = NormParams(torch.randn(size), 1e-2)
     expected_residual = residual.clone()
-    expected = REFERENCE.add_rms_norm(update, expected_residual, norm)
-    assert_close(kernels.add_rms_norm(update, residual, norm), expected)
+    expected = REFERENCE.add_rms_norm(update, expected_residual, norm, scale)
+    assert_close(kernels.add_rms_norm(update, residual, norm, scale), expected)
     assert torch.equal(residual, expected_residual)
+
+
+@pytest.mark.parametrize("width", [3, 5001])
+def test_soft_cap(kernels, width):
+    logits = 40 * torch.randn(3, width)
+    logits[0, :3] = torch.tensor([math.nan, math.inf, -math.inf])
+    expected = logits.clone()
+    REFERENCE.soft_cap(expected[:2], 30)
+    kernels.soft_cap(logits[:2], 30)  # The last row shows any write past the end.
+    assert_close(logits, expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("width", [1, 8, 13, 16, 1001])

@@ -8,7 +8,7 @@ import torch
 
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.library import usable_instruction_sets
-from nanoserve.kernels.interface import AttentionHeads
+from nanoserve.kernels.interface import AttentionHeads, RoutingParams
 from nanoserve.kernels.quantized import round_to_int8
 from tests.support.batches import attention_params, make_batch, random_qkv, shuffled_tables
 
@@ -36,6 +36,14 @@ def test_a_product_of_one_row_has_32_tasks(kernels, is_int8, outputs, gate):
     weight = torch.ones(outputs, 576, dtype=torch.bfloat16)
     matrix = kernels.pack(round_to_int8(weight) if is_int8 else weight)
     assert count_tasks(kernels, kernels.linear, torch.ones(1, 576), matrix, gate) >= 32
+
+
+def test_the_experts_of_one_token_share_their_jobs(kernels):
+    gate_up = kernels.pack(torch.ones(2 * 64, 128))  # Either matrix alone has 8 tasks at most.
+    down = kernels.pack(torch.ones(128, 64))
+    weights = kernels.stack_experts([gate_up] * 32, [down] * 32)
+    routing = kernels.route(torch.zeros(1, 32), RoutingParams(8))
+    assert count_tasks(kernels, kernels.experts, torch.ones(1, 128), weights, routing, "silu") >= 32
 
 
 @pytest.mark.parametrize(

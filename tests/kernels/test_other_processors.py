@@ -14,6 +14,7 @@ import torch
 from benchmarks.inner_loops import read_inner_loops
 from nanoserve.kernels.interface import AttentionHeads
 from tests.kernels import test_cpu_kernels as checks
+from tests.kernels import test_experts as expert_checks
 from tests.kernels import test_quantized as quantized_checks
 from tests.kernels import test_sampling as sampling_checks
 from tests.kernels.emulator import EmulatedLibrary, build_server
@@ -94,6 +95,14 @@ def check_kernels(emulator, folder, name):
                 kernels, dtype, torch.inf
             )
         checks.test_attention_follows_its_description(kernels, with_threads, "everything, causal")
+        for router in "softmax", "groups":
+            expert_checks.test_route(kernels, with_threads, router)
+            expert_checks.test_logits_that_are_not_finite_give_distinct_ids_in_range(
+                kernels, router
+            )
+        expert_checks.test_experts_have_the_bits_of_linear_on_each_expert(kernels, "mixed")
+        expert_checks.test_experts_equal_the_reference(kernels, "silu", "gated")
+        checks.test_soft_cap(kernels, 5001)
         checks.test_apply_token_bitmask(kernels, 1001)
         sampling_checks.test_top_k_and_top_p_agree_with_a_sort_on_awkward_rows(kernels, 50, 0.9)
 

@@ -77,7 +77,7 @@ def test_a_weight_takes_little_more_memory_than_its_codes_and_factors(kernels, f
 
 
 @pytest.mark.parametrize("gate", [None, "silu"])
-def test_segments_and_experts_may_differ_in_type_and_in_order(kernels, gate):
+def test_segments_may_differ_in_type_and_in_order(kernels, gate):
     def fused(*weights):
         return FusedMatrix(
             tuple(kernels.pack(each, torch.randn(len(dequantize(each)))) for each in weights)
@@ -86,18 +86,14 @@ def test_segments_and_experts_may_differ_in_type_and_in_order(kernels, gate):
     def weight(form, outputs):
         return random_form(form, outputs, 300)
 
-    experts = [
-        fused(weight("Q4_K", 40), weight("Q6_K", 7), weight("Q4_K", 27)),
-        kernels.pack(shuffled(weight("AWQ", 74))),
-        fused(weight("Q8_0", 30), torch.randn(20, 300), shuffled(weight("FP8", 24))),
-        kernels.pack(weight("Q5_1", 74)),
-    ]
     x = torch.randn(20, 300)
-    for expert in experts[0], experts[2]:
-        apart = linear_by_segments(kernels, x, expert, gate)
-        assert torch.equal(kernels.linear(x, expert, gate), apart)
-    arguments = x, experts, [0, 9, 22, 40, 41], torch.arange(41) * 7 % 20, gate
-    assert torch.equal(kernels.grouped_linear(*arguments), linear_by_groups(kernels, *arguments))
+    for matrix in [
+        fused(weight("Q4_K", 40), weight("Q6_K", 7), weight("Q4_K", 27)),
+        fused(weight("Q8_0", 30), torch.randn(20, 300), shuffled(weight("FP8", 24))),
+        fused(shuffled(weight("AWQ", 30)), shuffled(weight("AWQ", 20)), weight("AWQ", 24)),
+    ]:
+        apart = linear_by_segments(kernels, x, matrix, gate)
+        assert torch.equal(kernels.linear(x, matrix, gate), apart)
 
 
 @pytest.mark.parametrize("form", ["Q4_K", "Q8_0", "AWQ", "NVFP4", "FP8 by 128", "FP8"])

@@ -50,7 +50,8 @@ struct ByBlocks {
     for (int64_t round = 0; round < num_rounds; ++round) {
       const int64_t begin = round * task.num_tiles / num_rounds;
       const int64_t end = (round + 1) * task.num_tiles / num_rounds;
-      const Task<Microkernel> part{task.tiles + begin, end - begin, task.pair, task.first_half};
+      const Task<Microkernel> part{task.tiles + begin, end - begin, task.pair, task.first_half,
+                                   task.next_panel};
       alignas(64) RowSums sums[kMaxTiles * Microkernel::kTileRows];
       const int64_t first_row = part.tiles[0].first_row;
       const int64_t num_rows =
@@ -76,11 +77,11 @@ struct ByBlocks {
   [[gnu::noinline]] static void accumulate(const PackedMatrix& matrix, const Task<Microkernel> task,
                                            RowSums* sums) {
     const int64_t first_output = (task.first_half * matrix.num_pairs() + task.pair) * kPanelOutputs;
-    const char* stored = panel_of(matrix, first_output);
+    const char* const first_panel = panel_of(matrix, first_output);
     float* out = sums[0] + task.first_half * kPanelOutputs;
     if constexpr (Format::kHasRowKernel) {
       if (task.num_tiles == 1 && task.tiles->num_rows == 1)
-        return accumulate_row(matrix, task.tiles->chunks, stored, Panels, out);
+        return accumulate_row(matrix, task, first_panel, Panels, out);
     }
 
     constexpr int kTaskVectors = Panels * kPanelOutputs / kLanes;
@@ -88,11 +89,13 @@ struct ByBlocks {
         kTaskVectors / Microkernel::max_vectors(task.tiles->num_rows, kTaskVectors);
     Prefetcher prefetcher = plan_prefetches(matrix, Panels, task.num_tiles * num_strips);
     Block blocks[Panels];
+    const char* stored = first_panel;
     for (int64_t first = 0; first < matrix.num_chunks(); first += kBlockChunks) {
       const int64_t num_chunks = std::min<int64_t>(kBlockChunks, matrix.num_chunks() - first);
       for (int panel = 0; panel < Panels; ++panel)
         unpack(matrix, stored + panel * prefetcher.half_bytes, num_chunks, blocks[panel]);
-      prefetcher.address = stored + kPrefetchBytes;
+      prefetcher.address =
+          task.ahead(first_panel, panel_bytes(matrix), stored - first_panel + kPrefetchBytes);
       float* tile_out = out;
       for (const auto* tile = task.tiles; tile < task.tiles + task.num_tiles; ++tile) {
         dispatch_constant<Microkernel::kTileRows>(tile->num_rows, [&](auto rows) {
@@ -111,22 +114,27 @@ struct ByBlocks {
     }
   }
 
-  // Adds the products of one row and the panel at `stored`, or the pair that starts there.
+  // Adds the products of one row and `first_panel`, or the pair that starts there.
   [[gnu::noinline]] static void accumulate_row(const PackedMatrix& matrix,
-                                               const typename Microkernel::Chunk* x,
-                                               const char* stored, int num_panels, float* out) {
-    const int64_t half_bytes = matrix.num_pairs() * panel_bytes(matrix);
+                                               const Task<Microkernel>& task,
+                                               const char* first_panel, int num_panels,
+                                               float* out) {
+    const auto* x = task.tiles->chunks;
+    const int64_t length = panel_bytes(matrix);
+    const int64_t half_bytes = matrix.num_pairs() * length;
     const int64_t total_chunks = matrix.num_chunks();
     const int64_t stride = block_bytes(matrix);
     Block block;
+    const char* stored = first_panel;
     for (int64_t first = 0; first < total_chunks; first += kBlockChunks, stored += stride) {
       const BlockStrip<Block> strip{&block, 0,
                                     std::min<int64_t>(kBlockChunks, total_chunks - first)};
+      const char* ahead = task.ahead(first_panel, length, stored - first_panel + kPrefetchBytes);
       for (int panel = 0; panel < num_panels; ++panel) {
         const char* factors = stored + panel * half_bytes;
         Format::unpack_factors(matrix, factors, block);
         const auto* codes = reinterpret_cast<const uint32_t*>(factors + matrix.blocks.factor_bytes);
-        Prefetcher prefetcher{factors + kPrefetchBytes, 0, stride / kBlockChunks, 1};
+        Prefetcher prefetcher{ahead + panel * half_bytes, 0, stride / kBlockChunks, 1};
         Microkernel::accumulate_row(matrix, x + first, strip, codes, prefetcher,
                                     out + panel * kPanelOutputs);
       }

@@ -37,11 +37,11 @@ struct InPlace {
   static void multiply(const PackedMatrix& matrix, const Task<Microkernel> task,
                        const Epilogue epilogue) {
     constexpr int kTaskVectors = Panels * kPanelOutputs / kLanes;
-    const auto [tiles, num_tiles, pair, first_half] = task;
+    const auto [tiles, num_tiles, pair, first_half, next_panel] = task;
     const Strip<Format> panels(matrix, (first_half * matrix.num_pairs() + pair) * kPanelOutputs);
     const int64_t num_strips =
         kTaskVectors / Microkernel::max_vectors(tiles[0].num_rows, kTaskVectors);
-    Prefetcher prefetcher = plan_prefetches(panels, Panels, num_tiles * num_strips);
+    Prefetcher prefetcher = plan_prefetches(task, panels, Panels, num_tiles * num_strips);
 
     alignas(64) RowSums sums[Microkernel::kTileRows];
     for (const RowTile<Microkernel>* tile = tiles; tile < tiles + num_tiles; ++tile) {
@@ -64,12 +64,13 @@ struct InPlace {
   // A single pass over the panels prefetches just ahead of itself. If there are several passes,
   // each prefetches a part of the next task's panels, so that memory stays busy while they read
   // these from the cache.
-  static Prefetcher plan_prefetches(const Strip<Format>& panels, int num_panels,
-                                    int64_t num_passes) {
+  static Prefetcher plan_prefetches(const Task<Microkernel>& task, const Strip<Format>& panels,
+                                    int num_panels, int64_t num_passes) {
     const int64_t panel_bytes = panels.num_chunks * Format::kChunkBytes;
     const int64_t bytes_per_chunk = ceil_div(Format::kChunkBytes, num_passes);
     const int64_t steps = Microkernel::prefetch_steps(bytes_per_chunk);
-    return {panels.weights + (num_passes == 1 ? Isa::kPrefetchBytes : panel_bytes),
+    const int64_t distance = num_passes == 1 ? Isa::kPrefetchBytes : panel_bytes;
+    return {task.ahead(panels.weights, panel_bytes, distance),
             num_panels == 2 ? panels.half_bytes : 0, ceil_div(bytes_per_chunk, steps), steps};
   }
 };

@@ -47,10 +47,12 @@ struct Band {
   int64_t num_tiles;
   int64_t first_task;  // The band has a task for each pair of panels, or for each panel.
 
-  // Multiplies the tiles by `Panels` panels of a pair, from the one in `first_half` on.
+  // Multiplies the tiles by `Panels` panels of a pair, from the one in `first_half` on. `next` is
+  // the band whose first task follows this one, or null.
   template <int Panels>
-  void run_task(int64_t pair, int64_t first_half) const {
-    const Task<Microkernel> task{tiles, num_tiles, pair, first_half};
+  void run_task(int64_t pair, int64_t first_half, const Band* next = nullptr) const {
+    auto* next_panel = next ? static_cast<const char*>(next->product->matrix.panels) : nullptr;
+    const Task<Microkernel> task{tiles, num_tiles, pair, first_half, next_panel};
     Reader::template multiply<Panels>(product->matrix, task, product->epilogue);
   }
 };
@@ -102,6 +104,7 @@ void matmul(ThreadPool& pool, const Product<Reader, Epilogue>* products, int64_t
   }
   pool.parallel_for(num_tasks, [&](int64_t task) {
     const auto* band = band_of(task);
-    band->template run_task<2>(task - band->first_task, 0);
+    const bool precedes_a_band = band + 1 < bands + num_bands && band[1].first_task == task + 1;
+    band->template run_task<2>(task - band->first_task, 0, precedes_a_band ? band + 1 : nullptr);
   });
 }
