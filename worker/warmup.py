@@ -34,14 +34,27 @@ def warm_up(forward: Forward, sampler: Sampler, check_epoch: Callable[[], object
     for shape, has_adapters in _graphs_to_capture(forward):
         check_epoch()
         forward.capture(shape, has_adapters)
-    if not forward.can_replay:
-        max_tokens = forward.inputs.largest_shape.tokens
-        for tokens in sorted({min(rows, max_tokens) for rows in WARMUP_ROW_COUNTS}):
-            forward.run_dummy(BatchShape(sequences=1, tokens=tokens))
+    for tokens in _token_counts_to_compile(forward.inputs.largest_shape.tokens):
+        shape = BatchShape(sequences=1, tokens=tokens)
+        if forward.replay_shape(shape) is None:
+            check_epoch()
+            forward.run_dummy(shape)
 
     step_tensors, hidden = forward(forward.inputs.dummy_plan([1]))
     if forward.loaded.parts.group.is_last_stage:
         sampler.compile_kernels(step_tensors, hidden)
+
+
+def _token_counts_to_compile(max_tokens: int) -> list[int]:
+    """Lists sizes of step that reach every choice of kernels.
+
+    Experts choose theirs by the number of tokens for each expert, so the sizes must go on beyond
+    WARMUP_ROW_COUNTS. Each of their choices covers at least a fourfold range.
+    """
+    counts = list(WARMUP_ROW_COUNTS)
+    while counts[-1] < max_tokens:
+        counts.append(4 * counts[-1])
+    return sorted({min(count, max_tokens) for count in counts})
 
 
 def count_graphs(forward: Forward) -> int:

@@ -10,6 +10,9 @@ from triton import cdiv, next_power_of_2
 from nanoserve.kernels.gpu import lora, pointwise, sampling
 from nanoserve.kernels.gpu.attention import paged_attention, split_cache
 from nanoserve.kernels.gpu.chip import Chip
+from nanoserve.kernels.gpu.experts import routing as routing_kernels
+from nanoserve.kernels.gpu.experts.products import multiply_by_experts
+from nanoserve.kernels.gpu.experts.stacks import StackedExperts, stack_experts
 from nanoserve.kernels.gpu.graphs import CudaGraphs, graph_shape
 from nanoserve.kernels.gpu.quantized.dequantize import dequantize_rows
 from nanoserve.kernels.gpu.quantized.linear import quantized_linear
@@ -27,11 +30,13 @@ from nanoserve.kernels.interface import (
     LoraWeights,
     Matrix,
     NormParams,
+    Routing,
+    RoutingParams,
     SamplingMetadata,
+    SharedExpertOutput,
     pack_row_major,
 )
 from nanoserve.kernels.quantized import Weight
-from nanoserve.kernels.reference.experts import mix_experts, route
 
 _POINTWISE_BLOCK = 1024  # A program of a pointwise kernel takes this many elements of a row.
 
@@ -118,10 +123,32 @@ class TritonKernels:
     def stack_experts(
         self, gate_ups: Sequence[LinearWeight], downs: Sequence[Matrix]
     ) -> ExpertWeights:
-        return ExpertWeights(tuple(gate_ups), tuple(downs))
+        return stack_experts(gate_ups, downs, self.activation_dtype)
 
-    route = staticmethod(route)
-    experts = mix_experts
+    def route(self, logits: Tensor, params: RoutingParams) -> Routing:
+        return routing_kernels.route(logits.contiguous(), params)
+
+    def experts(
+        self,
+        x: Tensor,
+        weights: ExpertWeights,
+        routing: Routing,
+        activation: Activation,
+        shared: SharedExpertOutput | None = None,
+    ) -> Tensor:
+        """An expert id that is out of range contributes nothing."""
+        assert isinstance(weights, StackedExperts)
+        x = x.to(self.activation_dtype).contiguous()
+        if len(x) == 0:
+            return x
+        routing = Routing(routing.weights.contiguous(), routing.expert_ids.contiguous())
+        num_experts = len(weights.downs)
+        pairs = routing_kernels.sort_pairs(self._chip, routing.expert_ids, num_experts)
+        gate_up = multiply_by_experts(self._chip, x, weights.gate_up_stacks, pairs)
+        inner = self.act_and_mul(gate_up, activation)
+        del gate_up  # The next product then reuses its memory.
+        terms = multiply_by_experts(self._chip, inner, weights.down_stacks, pairs)
+        return routing_kernels.sum_experts(terms, routing, num_experts, shared)
 
     def add_lora(
         self, x: Tensor, weight: LoraWeights, slots: Tensor, out: Tensor, first_column: int

@@ -32,6 +32,11 @@ def kernels(dtype):
 
 
 @pytest.fixture
+def half():
+    return TritonKernels(DEVICE, HALF)
+
+
+@pytest.fixture
 def poisoned_outputs():
     """Makes torch fill every new tensor with NaN, so that an element that is not written shows."""
     torch.use_deterministic_algorithms(True, warn_only=True)

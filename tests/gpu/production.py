@@ -14,7 +14,13 @@ import torch
 
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
-from nanoserve.kernels.interface import WARMUP_ROW_COUNTS, AttentionHeads
+from nanoserve.kernels.interface import (
+    WARMUP_ROW_COUNTS,
+    AttentionHeads,
+    RoutingParams,
+    SharedExpertOutput,
+)
+from nanoserve.kernels.quantized import round_to_int8
 from tests.support.batches import attend, attention_variants, ints, random_qkv
 from tests.support.forms import random_form
 from tests.support.local import ROOT
@@ -58,6 +64,14 @@ SHAPES = {
 QUANTIZED_SHAPE = "qwen3-0.6b"
 # Between them and int8, these forms of weights reach every branch of the kernels.
 COMMON_FORMS = "Q4_K", "Q6_K", "AWQ", "NVFP4", "FP8 by 128"
+# Experts decode their weights as linear layers do, so fewer forms reach every branch of their own.
+EXPERT_FORMS = "float", "int8", "Q4_K"
+# Each has the number of experts, the router, and whether there is a shared expert.
+ROUTERS = {
+    "qwen3-30b-a3b": (128, RoutingParams(8), False),
+    "mixtral": (8, RoutingParams(2), False),
+    "deepseek-v3": (256, RoutingParams(8, "sigmoid", True, 2.5, torch.zeros(256), 8, 4), True),
+}
 # No shape above has the widest heads, or the attention options that need the most registers.
 WIDE_HEADS = AttentionHeads(4, 1, 512)
 WIDE_LAYER_OPTIONS = attention_variants(WIDE_HEADS)["everything, causal"]
@@ -90,6 +104,37 @@ def launch_common_forms(kernels, row_counts):
             kernels.linear(torch.zeros(rows, 512), matrix)
     reordered = replace(random_form("AWQ", 64, 512), input_order=torch.randperm(512).int())
     kernels.linear(torch.zeros(1, 512), kernels.pack(reordered))
+
+
+def launch_experts(kernels, token_counts, forms=EXPERT_FORMS):
+    """The sizes of the experts change no variant of their products, nor does their number."""
+
+    def stack(form, num_experts, hidden, inner):
+        def pack(outputs, inputs):
+            floats = torch.zeros(outputs, inputs, dtype=torch.bfloat16)
+            if form in ("float", "int8"):
+                return kernels.pack(round_to_int8(floats) if form == "int8" else floats)
+            return kernels.pack(random_form(form, outputs, inputs))
+
+        gate_ups = [pack(2 * inner, hidden)] * num_experts
+        return kernels.stack_experts(gate_ups, [pack(hidden, inner)] * num_experts)
+
+    def launch(weights, params, tokens, has_shared_expert=False):
+        x = torch.empty(tokens, weights.downs[0].outputs, dtype=torch.bfloat16)
+        routing = kernels.route(x.new_empty(tokens, len(weights.downs)), params)
+        shared = SharedExpertOutput(x) if has_shared_expert else None
+        kernels.experts(x, weights, routing, "silu", shared)
+
+    for form in forms:
+        weights = stack(form, 8, hidden=512, inner=768)
+        for tokens in token_counts:
+            launch(weights, ROUTERS["mixtral"][1], tokens)
+    for num_experts, params, has_shared_expert in ROUTERS.values():
+        launch(stack("float", num_experts, hidden=64, inner=32), params, 1, has_shared_expert)
+
+    reordered = replace(random_form("Q4_K", 1536, 512), input_order=torch.randperm(512).int())
+    downs = stack("float", 8, hidden=512, inner=768).downs
+    launch(kernels.stack_experts([kernels.pack(reordered)] * 8, downs), ROUTERS["mixtral"][1], 1)
 
 
 def record_production_variants(chip_name, path):

@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 from torch.testing import assert_close
 
-from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.eight_bit import as_kernel_argument, narrow, widen
 from nanoserve.kernels.gpu.quantized import linear
@@ -28,11 +27,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
     pytest.mark.usefixtures("poisoned_outputs"),
 ]
-
-
-@pytest.fixture
-def half():
-    return TritonKernels(DEVICE, HALF)
 
 
 def random_weight(form, outputs, inputs):
@@ -147,22 +141,13 @@ def test_a_shard_of_reordered_inputs(half):
     check_linear(half, shard, rows=3)
 
 
-@pytest.mark.parametrize("count", [2, 260])
-def test_segments_and_experts_may_differ_in_type(half, count):
+@pytest.mark.parametrize("rows", [2, 260])
+def test_segments_may_differ_in_type(half, rows):
     floats = torch.randn(7, 528).to(HALF)
-    experts = [
-        [random_form("Q4_K", 16, 528), floats, random_form("Q6_K", 9, 528)],
-        [random_form("Q4_K", 32, 528)],
-        [random_form("Q4_K", 32, 528)],
-    ]
-    matrices = [FusedMatrix(tuple(map(half.pack, segments))) for segments in experts]
-    x = lossless_in_blocks(4, 528, torch.int8)
-    x_rows = torch.randint(4, (count + 2,))
-    row_starts = [0, count, count, count + 2]
-    actual = half.grouped_linear(x.to(DEVICE), matrices, row_starts, x_rows.to(DEVICE))
-    for rows, segments in (slice(count), experts[0]), (slice(count, None), experts[2]):
-        values = torch.cat([dequantize(segment).float() for segment in segments])
-        assert_product(actual[rows], x[x_rows[rows]], values)
+    segments = [random_form("Q4_K", 16, 528), floats, random_form("Q6_K", 9, 528)]
+    x = lossless_in_blocks(rows, 528, torch.int8)
+    actual = half.linear(x.to(DEVICE), FusedMatrix(tuple(map(half.pack, segments))))
+    assert_product(actual, x, torch.cat([dequantize(segment).float() for segment in segments]))
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -66,6 +66,14 @@ class BlockedMatrix(Matrix):
         return math.gcd(BLOCK_COLUMNS, *self.group_sizes)
 
     @property
+    def suits_matrix_units(self) -> bool:
+        """Whether the chip multiplies the codes as they are, and a block of them has one scale."""
+        _, _, offsets, _ = self.factors
+        is_native = self.data.dtype in (torch.int8, torch.float8_e4m3fn)
+        is_symmetric = offsets is None and self.zero_point == 0
+        return is_native and is_symmetric and self.shared_columns == BLOCK_COLUMNS
+
+    @property
     def constants(self) -> dict[str, int | None]:
         """The compile-time arguments of `dequantize_block`."""
         table = self.table
