@@ -102,8 +102,6 @@ class Decoder:
 
     def add_and_norm(self, update: Tensor | None, residual: Tensor, norm: NormParams) -> Tensor:
         """Adds a sublayer's output to `residual` in place, and returns the sum's norm."""
-        if self.update_scale == 1:
-            return self.kernels.add_rms_norm(update, residual, norm)
         return self.kernels.add_rms_norm(update, residual, norm, self.update_scale)
 
 
