@@ -1,6 +1,6 @@
 """Has transformers write a small random checkpoint of any architecture."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +18,8 @@ MODEL_TYPES: dict[Task, list[str]] = {
     "image-text": list(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
 }
 
+# transformers loads this causal model only from a checkpoint that has the vision tower too.
+_SAVED_WITH_TOWER = "mllama"
 _MAX_PARAMETERS = 30_000_000
 # With 64 inputs, a product is a little larger than its input. So attention is far from uniform,
 # and routers have clear favourites.
@@ -42,6 +44,8 @@ class Architecture:
 def save_small_checkpoint(architecture: Architecture, folder: Path, **overrides: Any) -> None:
     """Writes fp32 weights, a config and a tokenizer. `overrides` replace fields of the config."""
     config = small_config(architecture.model_type, **overrides)
+    if architecture.model_type == _SAVED_WITH_TOWER:
+        architecture = replace(architecture, task="image-text")
     with torch.device("meta"):
         num_parameters = architecture.auto_class.from_config(config).num_parameters()
     if num_parameters > _MAX_PARAMETERS:

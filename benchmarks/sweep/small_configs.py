@@ -12,6 +12,7 @@ from benchmarks.sweep.config_tables import (
     NUM_SPECIAL_TOKENS,
     OVERRIDES,
     SCALARS,
+    VOCAB_SIZE,
     Fields,
 )
 
@@ -41,18 +42,27 @@ def _shrink(default: Fields, num_layers: int) -> Fields:
         elif name in SCALARS and value is not None:
             fields[name] = SCALARS[name]
 
+    if "vocab_size" in fields:
+        fields["vocab_size"] = VOCAB_SIZE
     if "is_decoder" in fields:
         fields["is_decoder"] = True  # BERT and its relatives are causal only with this.
     if "pad_token_id" in fields and fields["pad_token_id"] is None:
         fields["pad_token_id"] = 0
-    if fields.get("kv_lora_rank") and "num_key_value_heads" in fields:
-        # Latent attention has keys and values for every head.
-        fields["num_key_value_heads"] = fields["num_attention_heads"]
+    if fields.get("kv_lora_rank"):
+        fields |= _latent_attention(default, fields)
     if not fields.get("rope_parameters"):
         # Positions may be a learned table. With RoPE the limit stays, since scaling depends on it.
         for name in {"max_position_embeddings", "n_positions", "n_ctx"} & fields.keys():
             fields[name] = _limited(fields[name], _MAX_POSITIONS)
     return _merged(fields, OVERRIDES.get(fields.get("model_type", ""), {}))
+
+
+def _latent_attention(default: Fields, small: Fields) -> Fields:
+    """Latent attention has keys for every head, and its `head_dim` may mean the rotated part."""
+    changes = {"num_key_value_heads": small["num_attention_heads"]}
+    if "head_dim" in default and default["head_dim"] == default.get("qk_rope_head_dim"):
+        changes["head_dim"] = small["qk_rope_head_dim"]
+    return changes
 
 
 def _is_sub_config(name: str, value: object) -> bool:
@@ -106,6 +116,12 @@ def _fewer_layers(default: Fields, num_layers: int) -> Fields:
         changes[name] = [values[layer] for layer in kept]
     for name, indices in index_lists.items():
         changes[name] = [new for new, old in enumerate(kept) if old in indices]
+    if sources := per_layer.get("kv_source_layers"):
+        # A layer whose source of keys and values was dropped computes its own.
+        new_indices = {old: new for new, old in enumerate(kept)}
+        changes["kv_source_layers"] = [
+            new_indices.get(sources[old], new) for old, new in new_indices.items()
+        ]
     if by_layer := default.get("per_layer_config"):
         by_index = {int(layer): fields for layer, fields in by_layer.items()}
         changes["per_layer_config"] = {
@@ -122,6 +138,8 @@ def _shrink_layer(exceptions: Fields) -> Fields:
     for name in fields.keys() & LIMITS.keys():
         factor = 2 if name.endswith(("_dim", "_rank")) else 1
         fields[name] = _limited(fields[name], factor * LIMITS[name])
+    if "kv_lora_rank" in fields and "num_attention_heads" in fields:
+        fields |= _latent_attention(exceptions, fields)
     return fields
 
 
