@@ -15,6 +15,13 @@ _OPTIONAL_TEXT_KEYS = "name", "tool_call_id", "reasoning_content"
 # Clients send these keys back as part of an earlier answer. They mean nothing to a model.
 _IGNORED_KEYS = "annotations", "parsed", "parsed_arguments", "index"
 _MESSAGE_KEYS = "role", "content", "tool_calls", "reasoning", *_OPTIONAL_TEXT_KEYS, *_IGNORED_KEYS
+# The content parts that are not text, as OpenAI, vLLM and transformers name them.
+_MEDIA_TYPES = {
+    **dict.fromkeys(["image_url", "input_image", "image", "image_embeds"], "an image"),
+    **dict.fromkeys(["input_audio", "audio_url", "audio"], "audio"),
+    **dict.fromkeys(["video_url", "video"], "a video"),
+    **dict.fromkeys(["file", "input_file"], "a file"),
+}
 
 Json = Mapping[str, Any]
 
@@ -116,10 +123,21 @@ def _check_content(name: str, value: object) -> str:
         return checks.text(name, value)
     texts = []
     for index, part in enumerate(value):
+        if isinstance(part, Mapping):
+            _refuse_media(f"{name}[{index}]", part)
         if not isinstance(part, Mapping) or part.get("type") != "text":
             checks.refuse(f"{name}[{index}]", "a part of the type 'text'", part)
         texts.append(checks.text(f"{name}[{index}].text", part.get("text")))
     return "\n".join(texts)
+
+
+def _refuse_media(name: str, part: Json) -> None:
+    """The error does not quote the part, which may hold a file's content or a private URL."""
+    for part_type, medium in _MEDIA_TYPES.items():
+        # Some clients give no type, and only the key that is named after it.
+        if part.get("type") == part_type or part.get(part_type) is not None:
+            message = f"{name} is {medium} ({part_type!r}), and only text is supported"
+            raise NanoserveError(Reason.INVALID_FIELD, message)
 
 
 def _check_tool_call(name: str, value: Any) -> Json:

@@ -11,11 +11,12 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from nanoserve import LLM, SamplingParams
+from nanoserve import LLM, Client, NanoserveError, SamplingParams
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.router.api.grpc_service import is_worth_logging
 from tests.support.checkpoints import END, VOCAB_SIZE
 from tests.support.servers import reason_of, request, serve
+from tests.support.tools import PICTURE
 
 SAMPLED = {
     "seed": 0,
@@ -53,6 +54,13 @@ def test_a_chat_is_the_ids_that_tokenize_reports(tiny_server):
     assert text == "<|bos|><|start|>user\né<|end|><|start|>assistant\n"
     from_chat = stub.Generate(pb.GenerateRequest(chat=chat, sampling=SAMPLED))
     assert from_chat.choices == stub.Generate(request(token_ids, **SAMPLED)).choices
+
+
+def test_the_client_refuses_an_image_because_a_message_carries_only_text(tiny_server):
+    with Client(tiny_server.address) as client:
+        for call in client.generate, client.tokenize:
+            with pytest.raises(NanoserveError, match=r"content\[1\] is an image"):
+                call(PICTURE)
 
 
 def test_cached_tokens_are_reported_for_each_salt(tiny_server):

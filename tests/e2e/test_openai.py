@@ -14,7 +14,7 @@ from nanoserve import LLM, Chat, Client, SamplingParams
 from nanoserve.common.cluster.addresses import split_address
 from tests.support.checkpoints import END
 from tests.support.servers import serve, status_of, wait_for
-from tests.support.tools import END_THINK, QUESTION, THINK, TOOLS, named
+from tests.support.tools import END_THINK, PICTURE, QUESTION, THINK, TOOLS, named
 
 KEY = "key-for-tests"
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -270,15 +270,16 @@ def test_models_tokenize_and_detokenize(server, client, llm):
     assert post(server, "/detokenize", {"tokens": reply["tokens"]}) == (200, {"prompt": "hé"})
     _, reply = post(server, "/tokenize", {"messages": QUESTION, "tools": TOOLS})
     assert reply["tokens"] == list(llm._pipeline.encode(Chat(QUESTION, tools=TOOLS)))
+    status, reply = post(server, "/tokenize", {"messages": PICTURE})
+    assert (status, "is an image" in reply["error"]["message"]) == (400, True)
 
 
 @either_way
 def test_errors_have_their_status_before_any_event(server, client, stream):
-    image = [{"role": "user", "content": [{"type": "image_url"}]}]
     for caller, options, kind, code, words in [
         (client, {"model": "other"}, openai.NotFoundError, "UNKNOWN_MODEL", "'org/tiny' is"),
         (client, {"max_tokens": 5000}, openai.BadRequestError, "PROMPT_TOO_LONG", "4,096"),
-        (client, {"messages": image}, openai.BadRequestError, "INVALID_FIELD", "type 'text'"),
+        (client, {"messages": PICTURE}, openai.BadRequestError, "INVALID_FIELD", "is an image"),
         (client, {"store": True}, openai.BadRequestError, "INVALID_FIELD", "store must be"),
         (client, {"top_logprobs": 21}, openai.BadRequestError, "INVALID_FIELD", "0 to 20"),
         (client, {"extra": {"top_q": 1}}, openai.BadRequestError, "INVALID_FIELD", "did you mean"),

@@ -9,7 +9,7 @@ from nanoserve import Client, SamplingParams
 from nanoserve.cli.main import main
 from tests.support.checkpoints import edit_weights, save_fine_tune
 from tests.support.servers import Service, run_cli, serve, wait_for
-from tests.support.tools import QUESTION
+from tests.support.tools import PICTURE, QUESTION
 
 LINES = [
     {"prompt": "h\u00e9\u2028", "seed": 1},
@@ -97,6 +97,7 @@ def test_a_bad_line_fails_alone_by_its_number(batch, capsys):
         b'{"url": "/v1/embeddings", "body": {}}': "url must be",
         b'{"prompt": [[{"role": "user", "content": "a"}]]}': "prompt must be",
         b'{"prompt": "a", "stream": true}': "stream must be",
+        json.dumps({"messages": PICTURE}).encode(): "content[1] is an image",
         b'{"prompt": "' + b"x" * (9 << 20) + b'"}': "the limit is",
     }
     data = b"\n\n".join([*bad, b'{"prompt": "fine", "messages": null, "url": null}'])

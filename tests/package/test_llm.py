@@ -13,6 +13,7 @@ from nanoserve import LLM, GenerationError, LLMEngine, NanoserveError, SamplingP
 from tests.support.checkpoints import oracle, oracle_greedy
 from tests.support.local import greedy
 from tests.support.servers import is_gone, wait_for
+from tests.support.tools import PICTURE, QUESTION
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +142,12 @@ def test_a_bad_prompt_is_named_and_nothing_is_left_queued(llm):
         llm.generate(["fine", ""])
     with pytest.raises(NanoserveError, match="2 prompts and 1 sampling_params"):
         llm.generate(["a", "b"], [greedy(1)])
+    assert llm.is_finished()
+
+
+def test_an_image_is_refused(llm):
+    with pytest.raises(NanoserveError, match=r"messages\[0\].content\[1\] is an image"):
+        llm.chat([QUESTION, PICTURE])
     assert llm.is_finished()
 
 

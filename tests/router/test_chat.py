@@ -249,6 +249,24 @@ def test_a_bad_chat_is_refused(tiny_model, options, message):
         text_pipeline(tiny_model).prepare(Request(Chat(QUESTION, **options)), 999)
 
 
+@pytest.mark.parametrize(
+    ("part", "words"),
+    [
+        ({"type": "image_url", "image_url": {"url": "data:,"}}, "an image ('image_url')"),
+        ({"type": "image"}, "an image ('image')"),
+        ({"image_url": "data:,"}, "an image ('image_url')"),
+        ({"type": "text", "text": "a", "image_url": "data:,"}, "an image ('image_url')"),
+        ({"type": "input_audio", "input_audio": {"data": ""}}, "audio ('input_audio')"),
+        ({"type": "video_url", "video_url": {"url": "data:,"}}, "a video ('video_url')"),
+        ({"type": "file", "file": {"file_id": "a"}}, "a file ('file')"),
+    ],
+)
+def test_a_part_that_is_not_text_is_refused_by_name(part, words):
+    with pytest.raises(NanoserveError) as caught:
+        Chat([{"role": "user", "content": [part]}])
+    assert str(caught.value) == f"messages[0].content[0] is {words}, and only text is supported"
+
+
 def test_an_unknown_call_format_or_template_file_is_named(model_copy):
     (model_copy / "chat_template.jinja").write_text("{{ tools }}{{ messages }}")
     request = Request(Chat(QUESTION, tools=TOOLS))

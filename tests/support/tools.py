@@ -10,6 +10,15 @@ from tests.support.local import ROOT
 TOOL_TEMPLATE = ROOT / "examples/chatml_tools.jinja"
 THINK, END_THINK, CALL, END_CALL = range(VOCAB_SIZE, VOCAB_SIZE + 4)
 QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
+PICTURE = [
+    {
+        "role": "user",
+        "content": [
+            {"type": "text", "text": "What is this?"},
+            {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}},
+        ],
+    }
+]
 
 
 def tool(name, **properties):
