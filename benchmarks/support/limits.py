@@ -46,7 +46,8 @@ class LimitsProbe:
 class Roofline:
     """The time that a workload would take if the model's products and reads were the only cost.
 
-    Attention always counts at the 16-bit multiply rate, because the KV cache has 16 bits.
+    Attention always counts at the 16-bit multiply rate, because the KV cache has 16 bits. Routers
+    are taken to spread tokens evenly, so a model that favours some experts can read fewer bytes.
     """
 
     def __init__(self, config: ModelConfig, bits: float, limits: MachineLimits) -> None:
@@ -56,6 +57,12 @@ class Roofline:
         self._head_weights = config.vocab_size * config.hidden_size
         embedding_weights = 0 if config.tied_embeddings else self._head_weights
         self._body_weights = config.num_parameters - self._head_weights - embedding_weights
+        self._routed_weights = 0
+        self._routed_share = 1.0  # the part of those weights that one token is multiplied by
+        if experts := config.experts:
+            expert_weights = 3 * config.hidden_size * experts.intermediate_size
+            self._routed_weights = len(experts.layers) * experts.count * expert_weights
+            self._routed_share = experts.per_token / experts.count
         # Attending to one token multiplies by its key and by its value, in every query head.
         self._products_per_key = 2 * config.num_layers * config.num_heads * config.head_size
         self._bytes_per_key = kv_bytes_per_token(config)
@@ -93,18 +100,25 @@ class Roofline:
         num_steps = max(longest_answer, num_tokens / MAX_IN_FLIGHT)
         # The keys of a shared prefix need to be read once in a step, not once for each token.
         num_keys_read = num_keys - round((num_tokens - num_steps) * _num_cached_tokens(workload))
-        return max(prefill_seconds + multiply_seconds, self._read_seconds(num_steps, num_keys_read))
+        read_seconds = self._read_seconds(num_steps, num_tokens, num_keys_read)
+        return max(prefill_seconds + multiply_seconds, read_seconds)
+
+    def _body_weights_used(self, num_tokens: float) -> float:
+        """Counts the weights that a step of so many tokens needs. It may leave experts unused."""
+        unused_share: float = (1 - self._routed_share) ** num_tokens
+        return self._body_weights - unused_share * self._routed_weights
 
     def _multiply_seconds(self, num_tokens: int, num_samples: int, num_keys: int) -> float:
         rates = self._limits.multiply_rates
-        weight_products = num_tokens * self._body_weights + num_samples * self._head_weights
+        weight_products = num_tokens * self._body_weights_used(1) + num_samples * self._head_weights
         attention_products = num_keys * self._products_per_key
         # Narrower codes are multiplied as int8.
         weight_rate = rates[16 if self._bits == 16 else 8]
         return weight_products / weight_rate + attention_products / rates[16]
 
-    def _read_seconds(self, num_steps: float, num_keys: int) -> float:
-        weight_bytes = (self._body_weights + self._head_weights) * self._bits / 8
+    def _read_seconds(self, num_steps: float, num_tokens: int, num_keys: int) -> float:
+        body_weights = self._body_weights_used(num_tokens / max(num_steps, 1))
+        weight_bytes = (body_weights + self._head_weights) * self._bits / 8
         return (num_steps * weight_bytes + num_keys * self._bytes_per_key) / self._limits.bandwidth
 
 
