@@ -58,7 +58,8 @@ LIMITS = {
         input_embedding_size output_embedding_size backbone_hidden_size ple_embed_dim
         encoder_hidden_size vision_hidden_size projector_hidden_size projection_hidden_size
         text_hidden_size output_channels output_dim mm_embed_dim output_proj_dims
-        pronunciation_embed_dim shape_embed_dim adapter_in_dim adapter_out_dim adapter_input_size adapter_output_size codebook_dim codebook_size hidden_sizes""",
+        pronunciation_embed_dim shape_embed_dim adapter_in_dim adapter_out_dim
+        adapter_input_size adapter_output_size codebook_dim codebook_size hidden_sizes""",
     ),
     # MLPs.
     **_each(

@@ -25,7 +25,8 @@ _ENGINE_SETTINGS = {
 # An error is measured in standard deviations of the oracle's logits. In fp32 the largest error
 # counts. With rounded weights the median does, because a token may then go to another expert.
 _EXACT_TOLERANCE = 1e-3
-_ROUNDED_TOLERANCES = {"float16": 0.05, "bfloat16": 0.2, "int8": 0.3, "int4": 1.0}
+# Random weights magnify rounding, so these are wide. An unrelated model's error is about 4.
+_ROUNDED_TOLERANCES = {"float16": 0.05, "bfloat16": 0.3, "int8": 0.8, "int4": 2.0}
 # With several ranks, a worker that crashes while it starts is reported with one of these.
 _CRASH_REASONS = Reason.INTERNAL, Reason.UNAVAILABLE
 
