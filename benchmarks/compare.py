@@ -1,14 +1,15 @@
 """Runs an A/B comparison: the sides do the same work in turns, and their speeds become ratios.
 
 cases:
-  commit       this checkout against another one
-  kernels      int8 against 16 bits, two threads against one, and top-k against greedy decoding
-  lora         LoRA adapters against the base model
-  margins      a cluster against LLM in one process, and sampling against greedy decoding
-  profiler     the profiler on against the profiler off
-  ranks        two ranks against one
-  speculation  speculative decoding against plain decoding
-  structured   output under a JSON schema against free output
+  commit           this checkout against another one
+  implementations  transformers' modules against the native code, for one model
+  kernels          int8 against 16 bits, two threads against one, and top-k against greedy decoding
+  lora             LoRA adapters against the base model
+  margins          a cluster against LLM in one process, and sampling against greedy decoding
+  profiler         the profiler on against the profiler off
+  ranks            two ranks against one
+  speculation      speculative decoding against plain decoding
+  structured       output under a JSON schema against free output
 
 `CASE --help` lists a case's flags.
 """

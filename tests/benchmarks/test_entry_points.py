@@ -35,6 +35,10 @@ BRIEF_RUNS = {
         "--model {model} --python {python} --workloads single --rounds 2 --num-threads 1",
         "tokens/s; # (# to #) times other",
     ),
+    "compare implementations": (
+        "--model {model} --workloads single --rounds 1",
+        "tokens/s; # times native",
+    ),
     "compare kernels": (
         "--parts threads --long-model {model} --context 300 --rounds 1",
         "one stream after 300 tokens",
