@@ -68,9 +68,9 @@ def judge(folder: Path, expected: list[Expected], settings: dict[str, Any]) -> V
         for position, error_size in _errors(answer, oracle):
             errors[f"token {position} of sequence {index}"] = error_size
     sizes = torch.tensor(list(errors.values()))
-    precisions = {settings["dtype"], settings.get("quantization")} & _ROUNDED_TOLERANCES.keys()
-    if precisions:
-        is_equal = sizes.median() <= max(_ROUNDED_TOLERANCES[name] for name in precisions)
+    precision = settings.get("quantization") or settings["dtype"]
+    if precision in _ROUNDED_TOLERANCES:
+        is_equal = float(sizes.median()) <= _ROUNDED_TOLERANCES[precision]
         detail = f"median error {sizes.median():.1e}"
     else:
         wrong = [place for place, size in errors.items() if not size <= _EXACT_TOLERANCE]
