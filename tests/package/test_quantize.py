@@ -8,6 +8,8 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -22,6 +24,7 @@ from nanoserve.worker.loading.formats import open_checkpoint
 from tests.support.checkpoints import BOS, edit_weights, oracle, oracle_logits, save_checkpoint
 from tests.support.int8 import WHOLE_GROUPS, assert_same_weights, relative_error, run_quantize
 from tests.support.local import all_logits, greedy, text_pipeline
+from tests.support.quantizers import resave_as_held
 from tests.worker.test_families import (
     EXPERTS,
     FAMILIES,
@@ -41,7 +44,13 @@ def text(tmp_path):
     return path
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# transformers cannot read their experts once they are quantized.
+STACKED_FAMILIES = "granite-moe", "granite-shared", "granite4-moe-nope"
+WHOLE_EXPERTS = WHOLE_GROUPS | {"intermediate_size": 32, "moe_intermediate_size": 32}
+WHOLE_EXPERTS |= {"shared_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+
+
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each not in STACKED_FAMILIES])
 def test_the_output_opens_here_and_in_transformers(family, text, tmp_path):
     tied = family in ("llama3", "gemma3")
     options = FAMILIES[family] | {"tie_word_embeddings": tied, "shard_size": "150KB"}
@@ -53,9 +62,93 @@ def test_the_output_opens_here_and_in_transformers(family, text, tmp_path):
     )
 
 
-@pytest.mark.parametrize("keep", [0.2, 0.9])
-def test_a_vision_tower_is_copied_as_it_is(text, tmp_path, keep):
+@pytest.mark.parametrize(("family", "flags"), [("qwen2-moe", FEW), ("mixtral", FOUR_BITS)])
+def test_stacked_experts_are_written_as_if_they_were_separate(family, flags, text, tmp_path):
+    model = save_checkpoint(tmp_path / "model", **FAMILIES[family] | WHOLE_EXPERTS)
+    run_quantize(model, "-o", tmp_path / "separate", "--calibration", text, *flags)
+    resave_as_held(model)
+    run_quantize(model, "-o", tmp_path / "out", "--calibration", text, *flags)
+    ours, separate = (all_logits(tmp_path / name, TOKENS[:60]) for name in ("out", "separate"))
+    assert torch.equal(ours, separate)
+    assert_same_weights(tmp_path / "out", TOKENS[:60], rounding=0.3)
+    written = load_file(tmp_path / "out/model.safetensors")
+    assert {written[name].dtype for name in written if "gate.weight" in name} == {torch.float32}
+
+
+@pytest.mark.parametrize(("flags", "limit"), [(FEW, 0.02), (FOUR_BITS, 0.3)], ids=["8", "4"])
+def test_granite_s_experts_stay_stacked(flags, limit, text, tmp_path, capsys):
+    model = save_checkpoint(tmp_path / "model", **FAMILIES["granite-shared"] | WHOLE_EXPERTS)
+    out = tmp_path / "out"
+    run_quantize(model, "-o", out, "--calibration", text, "--keep", 0, *flags)
+    assert "transformers cannot load this copy" in capsys.readouterr().out
+    written = open_checkpoint(str(out)).open_weights(torch.device("cpu"))
+
+    def expand(tensors):
+        for name, original in tensors.items():
+            shape = tuple(original.shape)
+            whole = [range(size) for size in shape[-2:]]
+            if original.ndim == 3:
+                read = partial(written.read_stacked_matrix, name, shape)
+                values = torch.stack([dequantize(read(index, *whole)) for index in range(shape[0])])
+            elif original.ndim == 2:
+                values = dequantize(written.read_matrix(name, shape, *whole))
+            else:
+                continue
+            error = relative_error(values, original)
+            assert error == 0 if "router" in name else error < limit
+            assert error > limit / 10 or "_linear" not in name
+            tensors[name] = values
+
+    edit_weights(Path(model), expand)
+    assert relative_error(all_logits(out, TOKENS), oracle_logits(oracle(model), TOKENS)) < 0.1
+
+
+def test_experts_in_bfloat16_open_in_transformers(text, tmp_path):
+    """Its grouped products need rows of a multiple of 16 bytes, as published models have."""
+    options = FAMILIES["qwen3-moe"] | WHOLE_EXPERTS
+    model = save_checkpoint(tmp_path / "model", dtype=torch.bfloat16, **options)
+    out = tmp_path / "out"
+    run_quantize(model, "-o", out, "--calibration", text, *FEW)
+    theirs = oracle_logits(oracle(out, "auto"), TOKENS[:30])
+    assert relative_error(all_logits(out, TOKENS[:30]), theirs) < 0.1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"family": "olmo2", "tie_word_embeddings": True},
+        {"family": "olmoe", "num_experts": 4, "num_experts_per_tok": 4},
+    ],
+    ids=["dense", "experts"],
+)
+def test_a_model_of_the_transformers_back_end_is_rounded(options, text, tmp_path):
+    model = save_checkpoint(tmp_path / "model", **WHOLE_GROUPS | options)
+    run_quantize(model, "-o", tmp_path / "out", "--calibration", text, *FEW)
+    assert_same_weights(tmp_path / "out", TOKENS[:60])
+    errors = weight_errors(model, tmp_path / "out").values()
+    assert 0 < min(errors) < max(errors) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "message"),
+    [
+        ("olmo2", ["--bits", 4], "--bits 4 needs the native decoder, and this model runs on the"),
+        ("olmo2", ["--keep", 0.1], "--keep needs the native decoder"),
+        ("gpt2", [], "compressed-tensors cannot store any of its layers; serve it with"),
+    ],
+)
+def test_what_the_transformers_back_end_cannot_do_is_named(family, flags, message, text, tmp_path):
+    model = save_checkpoint(tmp_path / "model", family, num_key_value_heads=6)
+    with pytest.raises(NanoserveError, match=message):
+        run_quantize(model, "-o", tmp_path / "out", "--calibration", text, *FEW, *flags)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("keep", "is_resaved"), [(0.2, False), (0.9, False), (0, True)])
+def test_a_vision_tower_is_copied_as_it_is(text, tmp_path, keep, is_resaved):
     model = save_with_vision_tower(tmp_path / "model", is_tied=True)
+    if is_resaved:
+        resave_as_held(model)
     run_quantize(model, "-o", tmp_path / "out", "--calibration", text, "--keep", keep, *FEW)
     assert_same_weights(tmp_path / "out", TOKENS)
 
@@ -68,8 +161,9 @@ def test_a_vision_tower_is_copied_as_it_is(text, tmp_path, keep):
         {"family": "phi3"},
         {"family": "qwen3_moe", "mlp_only_layers": [0], **EXPERTS, "moe_intermediate_size": 32},
         {"family": "qwen3_moe", **EXPERTS},  # nor can these experts
+        FAMILIES["glm4-moe"] | WHOLE_EXPERTS,
     ],
-    ids=["tied", "odd-width", "fused", "experts", "odd-experts"],
+    ids=["tied", "odd-width", "fused", "experts", "odd-experts", "shared-expert"],
 )
 def test_4_bits_open_here_and_in_transformers(options, text, tmp_path):
     model = save_checkpoint(tmp_path / "model", **WHOLE_GROUPS | options, shard_size="150KB")
@@ -95,7 +189,7 @@ def weight_errors(model, quantized):
     written = open_checkpoint(str(quantized)).open_weights(torch.device("cpu"))
     errors = {}
     for name, shape in original.shapes.items():
-        if "proj" in name:
+        if "proj" in name and len(shape) == 2:
             whole = name, shape, *map(range, shape)
             values = dequantize(written.read_matrix(*whole))
             errors[name] = relative_error(values, original.read_matrix(*whole))

@@ -36,8 +36,12 @@ def relative_error(ours, exact):
 
 def as_float_weights():
     """Inside this context, a model dequantizes each weight as it loads, and so is exact."""
-    read = parts.Parts.matrix
-    return patch.object(parts.Parts, "matrix", lambda *args: quantized.dequantize(read(*args)))
+
+    def dequantizing(read):
+        return lambda *args: quantized.dequantize(read(*args))
+
+    readers = {name: getattr(parts.Parts, name) for name in ("matrix", "stacked_projection")}
+    return patch.multiple(parts.Parts, **{name: dequantizing(readers[name]) for name in readers})
 
 
 def assert_same_weights(folder, tokens, dequantize=False, variant=None, rounding=ROUNDING):

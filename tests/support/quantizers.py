@@ -4,6 +4,9 @@ Each writer changes the checkpoint in `folder`, and returns the values that its 
 """
 
 import json
+import re
+from operator import itemgetter
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -12,12 +15,20 @@ from compressed_tensors import quantization
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from torch import nn
 from torch.nn import functional
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 from tests.support.checkpoints import edit_json, edit_weights, oracle
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the outputs in a word, from its lowest bits
+
+
+def resave_as_held(folder):
+    """Saves a model under the names that transformers has in memory, where experts are stacked."""
+    model = oracle(folder, "auto")
+    Path(folder, "model.safetensors").unlink()  # The model's tensors are mapped from this file.
+    model.save_pretrained(folder, save_original_format=False)
 
 
 def edit_quantization(folder, **changes):
@@ -29,6 +40,39 @@ def write_compressed(folder, groups, ignore=("lm_head",), **options):
     """Uses compressed-tensors as llm-compressor does, with scales from each group's extremes."""
     model = oracle(folder)
     config = quantization.QuantizationConfig(config_groups=groups, ignore=list(ignore), **options)
+    compressor, modules = _compress(model, config)
+    (folder / "model.safetensors").unlink()  # The model's other tensors are mapped from this file.
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    compressor.decompress_model(model)
+    return {f"{name}.weight": module.weight.detach() for name, module in modules.items()}
+
+
+def write_compressed_experts(folder, preset, modules):
+    """transformers' experts are not linear layers, so as in llm-compressor each becomes one.
+
+    The experts of a stack are stacked again, with their scales.
+    """
+    config = quantization.QuantizationConfig(config_groups={preset: ["Linear"]})
+
+    def quantize(weight):
+        matrices = weight.view(-1, *weight.shape[-2:])
+        layers = nn.Sequential(*(nn.Linear(*each.T.shape, bias=False) for each in matrices))
+        for layer, matrix in zip(layers, matrices, strict=True):
+            layer.weight.data = matrix
+        compressor, _ = _compress(layers, config)
+        states = [{k: v.clone() for k, v in layer.state_dict().items()} for layer in layers]
+        join = torch.stack if weight.ndim == 3 else itemgetter(0)
+        stored = {f".{key}": join([state[key] for state in states]) for key in states[0]}
+        compressor.update_config(folder)
+        compressor.decompress_model(layers)
+        return stored, join([layer.weight.detach() for layer in layers])
+
+    return replace_projections(folder, quantize, {}, modules)
+
+
+def _compress(model, config):
+    """Returns the compressor, and the quantized modules by name."""
     quantization.apply_quantization_config(model, config, show_progress=False)
     modules = {}
     for name, module in model.named_modules():
@@ -40,11 +84,7 @@ def write_compressed(folder, groups, ignore=("lm_head",), **options):
             modules[name] = module
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
-    (folder / "model.safetensors").unlink()  # The model's other tensors are mapped from this file.
-    model.save_pretrained(folder)
-    compressor.update_config(folder)
-    compressor.decompress_model(model)
-    return {f"{name}.weight": module.weight.detach() for name, module in modules.items()}
+    return compressor, modules
 
 
 def _set_scales(module, scheme):
@@ -84,9 +124,12 @@ def write_compressed_with_act_order(folder):
     return values
 
 
-def write_modelopt(folder):
+def write_modelopt(folder, modules=None):
     """Model Optimizer's NVFP4 has the library's codes, under other names."""
-    values = write_compressed(folder, {"NVFP4A16": ["Linear"]})
+    if modules:
+        values = write_compressed_experts(folder, "NVFP4A16", modules)
+    else:
+        values = write_compressed(folder, {"NVFP4A16": ["Linear"]})
 
     def rename(tensors):
         for name in values:
@@ -113,6 +156,23 @@ def write_fp8(folder, **options):
     return replace_projections(folder, quantize, config.to_dict())
 
 
+def write_stacked_fp8(folder):
+    """Quantizes the experts as transformers holds them, with a grid of scales for each."""
+    config = transformers.FineGrainedFP8Config()
+    quantizer = SimpleNamespace(quantization_config=config)
+    values = {}
+
+    def replace(tensors):
+        for name in [name for name in tensors if tensors[name].ndim == 3]:
+            stored = Fp8Quantize(quantizer).convert({name: tensors.pop(name)})
+            values[name] = Fp8Dequantize(quantizer)._dequantize_one(*stored.values(), torch.float32)
+            tensors.update(stored)
+
+    edit_weights(folder, replace)
+    edit_quantization(folder, **config.to_dict())
+    return values
+
+
 def write_gptq(folder, modules="_proj", **options):
     config = {"bits": 4, "group_size": 128, "sym": True, "desc_act": False} | options
     bits = config["bits"]
@@ -134,7 +194,7 @@ def write_gptq(folder, modules="_proj", **options):
     return replace_projections(folder, quantize, {"quant_method": "gptq", **config}, modules)
 
 
-def write_awq(folder, group_size=128):
+def write_awq(folder, group_size=128, modules="_proj"):
     def pack(matrix):
         return pack_words(matrix.T.unflatten(1, (-1, 8))[..., AWQ_ORDER].flatten(1), 4)
 
@@ -144,7 +204,7 @@ def write_awq(folder, group_size=128):
         return {".qweight": pack(codes), ".qzeros": pack(zeros), ".scales": scales.T}, values
 
     config = {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "GEMM"}
-    return replace_projections(folder, quantize, config)
+    return replace_projections(folder, quantize, config, modules)
 
 
 def round_by_groups(weight, groups, bits, is_symmetric):
@@ -170,11 +230,14 @@ def pack_words(codes, bits):
 
 
 def replace_projections(folder, quantize, config, modules="_proj"):
-    """`quantize` returns a module's tensors by the ends of their names, and their values."""
+    """`quantize` returns a module's tensors by the ends of their names, and their values.
+
+    `modules` is a regular expression for the ends of the modules' names.
+    """
     values = {}
 
     def replace(tensors):
-        for name in [name for name in tensors if name.endswith(".weight") and modules in name]:
+        for name in [name for name in tensors if re.search(rf"({modules})\.weight$", name)]:
             stored, values[name] = quantize(tensors.pop(name))
             for suffix, tensor in stored.items():
                 tensors[name.removesuffix(".weight") + suffix] = tensor.contiguous()

@@ -14,17 +14,18 @@ import torch
 from torch import Tensor
 
 from nanoserve.kernels.interface import Batch
-from nanoserve.kernels.quantized import QuantizedWeight
+from nanoserve.kernels.quantized import QuantizedWeight, concat_outputs
 from nanoserve.worker.device.backends import one_torch_thread
 from nanoserve.worker.models.decoder import Attention, Sublayer
 from nanoserve.worker.models.mlp import FeedForward
 from nanoserve.worker.models.moe import MixtureOfExperts
+from nanoserve.worker.models.naming import TensorNames
 from nanoserve.worker.quantization.gptq import Hessian, quantize_with_feedback
+from nanoserve.worker.quantization.matrices import Shapes, is_down_projection
 from nanoserve.worker.quantization.sensitivity import Evaluator
 
-Shapes = Mapping[str, tuple[int, ...]]  # by tensor name
-
 # A sublayer's matrices multiply its input, or its inner activations, or those of one expert.
+# The inner activations of a mixture of experts are those of its shared expert.
 _INPUT = "input"
 _INNER = "inner"
 # The kernels and torch's own threads take turns on the cores, and each turn has a cost.
@@ -39,45 +40,53 @@ _SINK_WEIGHT = 0.5
 def calibrate(
     original: Evaluator,
     windows: Sequence[Sequence[int]],
-    shapes: Shapes,
+    layers: Mapping[str, Shapes],
 ) -> Iterator[tuple[str, QuantizedWeight]]:
-    """Yields each matrix that `shapes` names, in 4 bits."""
+    """Yields each matrix of `layers` in 4 bits. A stack is one matrix of all its experts' rows."""
     loaded = original.loaded
     device = loaded.kernels.device
-    embed = original.model.vocabulary.embed
+    embed = original.decoder.vocabulary.embed
     residuals = [embed(original.batch(window).token_ids) for window in windows]
-    for sublayer in original.model.sublayers:
-        names_by_source = defaultdict(list)
-        for name in shapes:
-            if name.startswith(f"{sublayer.name}."):
-                names_by_source[_source_of(name)].append(name)
+    for sublayer in original.decoder.sublayers:
+        shapes = layers[sublayer.name]
+        parts_by_source = defaultdict(list)
+        for name, shape in shapes.items():
+            for source, part in _sources_of(name, shape, loaded.config.tensor_names).items():
+                parts_by_source[source].append((name, part))
         hessians = {
-            source: Hessian(shapes[names[0]][1], device)
-            for source, names in names_by_source.items()
+            source: Hessian(shapes[parts[0][0]][-1], device)
+            for source, parts in parts_by_source.items()
         }
         _run_sublayer(original, sublayer, windows, residuals, hessians)
 
-        for source, names in names_by_source.items():
+        quantized = defaultdict(list)
+        for source, parts in parts_by_source.items():
             if not hessians[source].is_finite:
                 problem = f"the activations of {sublayer.name} are not finite"
                 raise loaded.checkpoint.files.fault(f"{problem}, so its weights may be damaged")
             feedback = hessians.pop(source).factor()
-            for name in names:
-                weight = loaded.parts.weights.read(name, shapes[name], range(shapes[name][0]))
+            for name, part in parts:
+                weight = loaded.parts.weights.read(name, shapes[name], part).flatten(0, -2)
                 weight = weight.to(device, loaded.dtype)
-                yield name, quantize_with_feedback(weight, feedback)
+                quantized[name].append(quantize_with_feedback(weight, feedback))
+        for name, pieces in quantized.items():
+            [whole] = concat_outputs(pieces)
+            yield name, cast(QuantizedWeight, whole)
 
 
-def _source_of(name: str) -> str:
-    """Names the activations that a matrix multiplies.
+def _sources_of(name: str, shape: tuple[int, ...], names: TensorNames) -> dict[str, range]:
+    """Names the activations that a tensor multiplies, each with its part of the first dimension.
 
     All experts share the Hessian of the sublayer's input. A Hessian for each would take gigabytes,
     and would rest on few tokens.
     """
-    if not name.endswith((".o_proj.weight", ".down_proj.weight")):
-        return _INPUT
+    whole = range(shape[0])
+    if not name.endswith(".o_proj.weight") and not is_down_projection(name, names):
+        return {_INPUT: whole}
+    if len(shape) == 3:
+        return {str(expert): range(expert, expert + 1) for expert in whole}
     expert = re.search(r"\.experts\.(\d+)\.", name)
-    return expert[1] if expert else _INNER
+    return {expert[1] if expert else _INNER: whole}
 
 
 def _run_sublayer(
@@ -96,9 +105,9 @@ def _run_sublayer(
         with one_torch_thread():
             for window, residual in zip(windows[turn], residuals[turn], strict=True):
                 batch = original.batch(window)
-                update = original.model.run([recorded_sublayer], residual, None, batch)
+                update = original.decoder.run([recorded_sublayer], residual, None, batch)
                 assert update is not None
-                residual.add_(update, alpha=original.model.update_scale)
+                residual.add_(update, alpha=original.decoder.update_scale)
                 activations[_INPUT].append(recorder.input)
                 # Later norms divide an error by the size of its token's residual. Without this, a
                 # window's first token, whose activations are huge, would outweigh all the others.
@@ -127,6 +136,8 @@ class _ActivationRecorder:
         self.inner = {}
         if isinstance(module, MixtureOfExperts):
             self._record_experts(module, x)
+            if module.shared:
+                self.inner[_INNER] = slice(None), module.shared.gate_up(x, batch)
             return module(x, batch)
         if isinstance(module, Attention):
             self.input = x.to(torch.float32, copy=True)

@@ -33,6 +33,26 @@ class StoredMatrix:
     scheme: StorageScheme
     tensors: dict[str, Tensor]  # by what their names add to the matrix's name
 
+    def split(self, count: int) -> list["StoredMatrix"]:
+        """Cuts a packed matrix into `count` matrices, each with an equal share of the rows."""
+        outputs, inputs = self.tensors["_shape"].tolist()
+        size = outputs // count
+        matrices = []
+        for start in range(0, outputs, size):
+            # safetensors refuses tensors that share memory, so each is a copy.
+            tensors = {
+                key: each[start : start + size].clone() for key, each in self.tensors.items()
+            }
+            tensors["_shape"] = torch.tensor([size, inputs])
+            matrices.append(StoredMatrix(self.scheme, tensors))
+        return matrices
+
+    def as_stack(self, count: int) -> "StoredMatrix":
+        """The matrices of `split`, with a first dimension for them in each tensor."""
+        tensors = [matrix.tensors for matrix in self.split(count)]
+        stacks = {key: torch.stack([each[key] for each in tensors]) for key in self.tensors}
+        return StoredMatrix(self.scheme, stacks)
+
 
 def store_int8(weight: Tensor, scheme: StorageScheme) -> StoredMatrix:
     """Rounds to nearest, and gives the scales the weight's dtype."""

@@ -15,18 +15,21 @@ from tqdm import tqdm
 
 from nanoserve.common.errors import Reason
 from nanoserve.kernels.rounding import INT4_GROUP_SIZE
-from nanoserve.worker.loading.huggingface import weight_files
-from nanoserve.worker.loading.readers.safetensors_weights import SafetensorsWeights
-from nanoserve.worker.quantization.calibration import Shapes, calibrate
+from nanoserve.worker.loaded_model import LoadedModel
+from nanoserve.worker.models.naming import TensorNames
+from nanoserve.worker.quantization.calibration import calibrate
 from nanoserve.worker.quantization.compressed_format import StoredMatrix, store_int4
-from nanoserve.worker.quantization.export import is_expert, write_checkpoint
-from nanoserve.worker.quantization.sensitivity import VOCABULARY, Evaluator, layer_divergences
+from nanoserve.worker.quantization.export import write_checkpoint
+from nanoserve.worker.quantization.matrices import (
+    VOCABULARY,
+    Shapes,
+    is_down_projection,
+    is_expert,
+    matrices_by_layer,
+)
+from nanoserve.worker.quantization.sensitivity import Evaluator, layer_divergences
 
 _Windows = Sequence[Sequence[int]]
-
-# A layer has one of these at most. They lose the most in 4 bits, so only they are measured, and
-# may keep 8. Measuring every matrix would take three times as long.
-_SENSITIVE_MATRICES = ".v_proj.weight", ".qkv_proj.weight", ".down_proj.weight"
 
 
 @dataclass(frozen=True)
@@ -43,14 +46,14 @@ def write_int8(
     original: Evaluator, windows: _Windows, share_to_keep: float, folder: Path
 ) -> KeptParts:
     """Rounds to nearest, and leaves the most sensitive layers unquantized."""
-    layers = _quantizable_matrices(original)
+    layers = matrices_by_layer(original.loaded, original.decoder)
     sizes = {layer: _count_weights(shapes) for layer, shapes in layers.items()}
     budget = share_to_keep * sum(sizes.values())
     # Experts are always quantized, because transformers cannot load a mix.
     candidates = [
         layer
         for layer, shapes in layers.items()
-        if sizes[layer] <= budget and not any(map(is_expert, shapes))
+        if sizes[layer] <= budget and not _experts_among(shapes)
     ]
     kept = {}
     if candidates:
@@ -65,6 +68,21 @@ def write_int8(
     return KeptParts(len(kept), len(layers), share, kept)
 
 
+def write_without_calibration(original: LoadedModel, folder: Path) -> None:
+    """Rounds the linear layers and experts of a model of the transformers back end to int8."""
+    # It imports transformers' models, which the other recipes do without.
+    from nanoserve.worker.quantization.transformers_modules import linear_modules
+
+    modules = linear_modules(original)
+    shapes = original.parts.weights.stored_shapes()
+    experts = _experts_among({name: shapes[name] for name in original.parts.matrix_names})
+    if not modules and not experts:
+        problem = "compressed-tensors cannot store any of its layers"
+        advice = "serve it with --quantization int8"
+        raise original.checkpoint.files.fault(f"{problem}; {advice}", Reason.UNSUPPORTED_MODEL)
+    write_checkpoint(original, modules.keys() | experts, {}, folder, modules)
+
+
 def write_int4(
     original: Evaluator, fitting: _Windows, measuring: _Windows, share_to_keep: float, folder: Path
 ) -> KeptParts:
@@ -72,7 +90,7 @@ def write_int4(
 
     The vocabulary always has 8 bits, because its errors go straight into the logits.
     """
-    layers = _quantizable_matrices(original)
+    layers = matrices_by_layer(original.loaded, original.decoder)
     all_shapes = {name: shape for shapes in layers.values() for name, shape in shapes.items()}
     sizes = {name: math.prod(shape) for name, shape in all_shapes.items()}
     int4_shapes = _fit_for_int4(all_shapes, layers[VOCABULARY])
@@ -84,17 +102,22 @@ def write_int4(
         )
 
     int4_matrices = {}
+    int4_layers = {
+        layer: {name: shape for name, shape in shapes.items() if name in int4_shapes}
+        for layer, shapes in layers.items()
+    }
     total = _count_weights(int4_shapes)
     with tqdm(desc="Calibrating", total=total, unit_scale=True, disable=None) as progress:
-        for name, weight in calibrate(original, fitting, int4_shapes):
+        for name, weight in calibrate(original, fitting, int4_layers):
             int4_matrices[name] = store_int4(weight)
             progress.update(sizes[name])
 
     budget = share_to_keep * sum(sizes.values())
+    tensor_names = original.loaded.config.tensor_names
     candidates = {
         name: matrix
         for name, matrix in int4_matrices.items()
-        if name.endswith(_SENSITIVE_MATRICES) and not is_expert(name) and sizes[name] <= budget
+        if _is_sensitive(name, all_shapes[name], tensor_names) and sizes[name] <= budget
     }
     sensitivities = _measure_int4_matrices(original, measuring, layers, candidates, folder)
     kept = _most_sensitive(sensitivities, sizes, budget)
@@ -106,25 +129,25 @@ def write_int4(
     return KeptParts(len(int8_sizes), len(sizes), sum(int8_sizes) / sum(sizes.values()), kept)
 
 
-def _quantizable_matrices(original: Evaluator) -> dict[str, Shapes]:
-    """The matrices that may be quantized, by layer."""
-    files = original.loaded.checkpoint.files
-    shapes = SafetensorsWeights(files, weight_files(files)).shapes
-    layer_names = [VOCABULARY, *(sublayer.name for sublayer in original.model.sublayers)]
-    layers: dict[str, dict[str, tuple[int, ...]]] = {layer: {} for layer in layer_names}
-    for name in original.loaded.parts.matrix_names:
-        if name.endswith(".gate.weight"):  # the gate that routes tokens to experts stays exact
-            continue
-        owner = next((layer for layer in layers if name.startswith(f"{layer}.")), VOCABULARY)
-        layers[owner][name] = shapes[name]
-    return dict(layers)
+def _experts_among(shapes: Shapes) -> set[str]:
+    return {name for name, shape in shapes.items() if is_expert(name, shape)}
+
+
+def _is_sensitive(name: str, shape: tuple[int, ...], names: TensorNames) -> bool:
+    """Whether a matrix is of a kind that loses the most in 4 bits. A layer has one at most.
+
+    Only these are measured, and may keep 8 bits. Measuring all would take three times as long.
+    """
+    has_values = name.endswith((".v_proj.weight", ".qkv_proj.weight"))
+    return has_values or (is_down_projection(name, names) and not is_expert(name, shape))
 
 
 def _fit_for_int4(shapes: Shapes, vocabulary: Collection[str]) -> Shapes:
     """The format has only whole groups, and all experts must be stored alike."""
-    unfit = {name for name, (_, inputs) in shapes.items() if inputs % INT4_GROUP_SIZE}
-    if any(map(is_expert, unfit)):
-        unfit.update(filter(is_expert, shapes))
+    unfit = {name for name, shape in shapes.items() if shape[-1] % INT4_GROUP_SIZE}
+    experts = _experts_among(shapes)
+    if unfit & experts:
+        unfit |= experts
     unfit.update(vocabulary)
     return {name: shape for name, shape in shapes.items() if name not in unfit}
 

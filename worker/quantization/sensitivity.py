@@ -16,10 +16,10 @@ from nanoserve.worker.device.devices import reporting_out_of_memory
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.models.decoder import Decoder, Sublayer
+from nanoserve.worker.quantization.matrices import VOCABULARY
 from nanoserve.worker.step_inputs import StepInputs
 
 WINDOW = 256  # a text is evaluated in windows of this many tokens, each on its own
-VOCABULARY = "vocabulary"  # the name under which the embedding and the LM head count as one layer
 
 # One layer's error would be lost in the rounding of 16-bit activations. So it is multiplied by
 # this, and the KL divergence, which grows with the error's square, is scaled back.
@@ -27,12 +27,11 @@ _ERROR_GAIN = 4
 
 
 class Evaluator:
-    """Runs a built-in model on one rank, over one window of text at a time."""
+    """Runs a model on one rank, over one window of text at a time."""
 
     @reporting_out_of_memory()
     def __init__(self, settings: Settings) -> None:
         loaded = LoadedModel(settings, RankGroup())
-        assert isinstance(loaded.model, Decoder)
         self.settings = settings
         self.loaded = loaded
         self.model = loaded.model
@@ -45,6 +44,12 @@ class Evaluator:
             block_size=loaded.block_size,
         )
         self._inputs = StepInputs(limits, 0, loaded.kernels.device, 0)
+
+    @property
+    def decoder(self) -> Decoder:
+        """Only the native decoder can run one sublayer at a time."""
+        assert isinstance(self.model, Decoder)
+        return self.model
 
     def open_copy(self, folder: Path) -> "Evaluator":
         """Loads a quantized copy of this model, with the same settings."""
@@ -116,7 +121,7 @@ def layer_divergences(
     original: Evaluator, quantized: Evaluator, window: Sequence[int], layers: Collection[str]
 ) -> Iterator[tuple[str, float]]:
     """Yields each of `layers`, with the KL divergence that quantizing it alone would cause."""
-    model = original.model
+    model = original.decoder
     expected = original.logprobs(window)
     batch = original.batch(window)
 
@@ -132,14 +137,14 @@ def layer_divergences(
     # a.lerp(b, gain) is the exact value a, plus the quantization error b - a times the gain.
     residual = model.vocabulary.embed(batch.token_ids)
     if VOCABULARY in layers:
-        embedded = residual.lerp(quantized.model.vocabulary.embed(batch.token_ids), _ERROR_GAIN)
+        embedded = residual.lerp(quantized.decoder.vocabulary.embed(batch.token_ids), _ERROR_GAIN)
         hidden = finish(model.sublayers, embedded)
         logits = original.logits(hidden).lerp(quantized.logits(hidden), _ERROR_GAIN)
         yield VOCABULARY, divergence(logits)
     update = None
     for index, sublayer in enumerate(model.sublayers):
-        twin = quantized.model.sublayers[index]
-        quantized_update = quantized.model.run([twin], residual.clone(), update, batch)
+        twin = quantized.decoder.sublayers[index]
+        quantized_update = quantized.decoder.run([twin], residual.clone(), update, batch)
         update = model.run([sublayer], residual, update, batch)
         if sublayer.name in layers and update is not None and quantized_update is not None:
             amplified = update.lerp(quantized_update, _ERROR_GAIN)

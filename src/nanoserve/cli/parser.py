@@ -271,7 +271,7 @@ def _add_quantize_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="Leave the most sensitive layers unquantized, up to this fraction of the weights. "
         "With --bits 4, the most sensitive matrices keep 8 bits. "
-        "Default: 0.1, or 0.05 with --bits 4.",
+        "Default: 0.1, or 0.05 with --bits 4, or 0 on the transformers back end.",
     )
     parser.add_argument(
         "--calibration-tokens",

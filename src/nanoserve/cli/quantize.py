@@ -18,7 +18,13 @@ from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.loading.huggingface import HuggingFaceCheckpoint, weight_files
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.registry import load_config
-from nanoserve.worker.quantization.recipes import KeptParts, write_int4, write_int8
+from nanoserve.worker.quantization.export import keeps_experts_stacked
+from nanoserve.worker.quantization.recipes import (
+    KeptParts,
+    write_int4,
+    write_int8,
+    write_without_calibration,
+)
 from nanoserve.worker.quantization.sensitivity import WINDOW, Comparison, Evaluator, compare
 
 _SETTING_NAMES = "model", *QUANTIZE_SETTINGS
@@ -28,6 +34,7 @@ _TOKENS_PER_HELD_OUT_TOKEN = 32
 
 
 def run_quantize(arguments: argparse.Namespace) -> None:
+    asks_to_keep = bool(arguments.keep)
     for name, default in QUANTIZE_DEFAULTS[arguments.bits].items():
         if getattr(arguments, name) is None:
             setattr(arguments, name, default)
@@ -35,6 +42,9 @@ def run_quantize(arguments: argparse.Namespace) -> None:
     settings = _resolve_settings(arguments)
     checkpoint = open_checkpoint(settings.model, settings.revision)
     config = _check_model(checkpoint, arguments.bits)
+    if not config.is_built_in:
+        _check_needs_no_calibration(checkpoint, arguments.bits, asks_to_keep)
+        arguments.calibration_tokens = 0
     tokenizer = Tokenizer(checkpoint.read_text_assets(config.vocab_size))
     paths = weight_files(checkpoint.files)
 
@@ -45,7 +55,10 @@ def run_quantize(arguments: argparse.Namespace) -> None:
             problem = f"tokenizer.json gives the id {highest_id}, which the model lacks"
             raise checkpoint.files.fault(problem)
         original = Evaluator(settings)
-        if arguments.bits == 4:
+        kept = None
+        if not config.is_built_in:
+            write_without_calibration(original.loaded, folder)
+        elif arguments.bits == 4:
             kept = write_int4(original, fitting, measuring, arguments.keep, folder)
         else:
             kept = write_int8(original, measuring, arguments.keep, folder)
@@ -53,8 +66,11 @@ def run_quantize(arguments: argparse.Namespace) -> None:
         comparison = compare(original, original.open_copy(folder), evaluation)
         original_mib = _size_in_mib(paths)
         written_mib = _size_in_mib(folder.glob("*.safetensors"))
-    _print_kept(kept, arguments.bits)
+    if kept:
+        _print_kept(kept, arguments.bits)
     _print_comparison(original_mib, written_mib, comparison)
+    if keeps_experts_stacked(original.loaded):
+        print("note             transformers cannot load this copy, whose experts are stacked")
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
@@ -75,17 +91,31 @@ def _resolve_settings(arguments: argparse.Namespace) -> Settings:
 
 def _check_model(checkpoint: Checkpoint, bits: int) -> ModelConfig:
     config = load_config(checkpoint)
-    if config.is_built_in and checkpoint.read_quantization() is None:
+    if config.implementation != "plug-in" and checkpoint.read_quantization() is None:
         checkpoint.download()  # Only the weights show a quantization that config.json leaves out.
     if checkpoint.read_quantization() is not None:
         raise checkpoint.files.fault("it is quantized already", Reason.UNSUPPORTED_MODEL)
     if not isinstance(checkpoint, HuggingFaceCheckpoint):
         problem = "only safetensors can be written out; serve a GGUF file with --quantization"
         raise checkpoint.files.fault(problem, Reason.UNSUPPORTED_MODEL)
-    if not config.is_built_in:
+    if config.implementation == "plug-in":
         problem = f"a plug-in's model cannot be written out; serve it with --quantization int{bits}"
         raise checkpoint.files.fault(problem, Reason.UNSUPPORTED_MODEL)
     return config
+
+
+def _check_needs_no_calibration(checkpoint: Checkpoint, bits: int, asks_to_keep: bool) -> None:
+    """Calibration runs one sublayer at a time, which the transformers back end cannot do."""
+    if bits == 4:
+        flag = "--bits 4"
+        advice = "use --bits 8, or serve it with --quantization int4"
+    elif asks_to_keep:
+        flag = "--keep"
+        advice = "leave it out"
+    else:
+        return
+    problem = f"{flag} needs the native decoder, and this model runs on the transformers back end"
+    raise checkpoint.files.fault(f"{problem}; {advice}", Reason.UNSUPPORTED_MODEL)
 
 
 @contextmanager
