@@ -62,6 +62,8 @@ def test_harmless_tensors_change_nothing(model_copy, tiny_model):
     add_tensor(model_copy, "model.layers.0.self_attn.rotary_emb.inv_freq", torch.ones(6))
     add_tensor(model_copy, "model.layers.0.self_attn.q_proj.bias", torch.zeros(72))
     add_tensor(model_copy, "v_head.summary.weight", torch.ones(1, 72))
+    for tower in "model.audio_tower.layers.0.fc1", "visual.blocks.0.attn.qkv":
+        add_tensor(model_copy, f"{tower}.weight", torch.ones(8, 8))
     assert torch.equal(all_logits(model_copy, PROMPT), all_logits(tiny_model, PROMPT))
 
 

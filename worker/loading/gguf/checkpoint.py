@@ -18,7 +18,7 @@ from nanoserve.worker.loading.gguf import tokenizer
 from nanoserve.worker.loading.gguf.config import read_architecture, translate_config
 from nanoserve.worker.loading.gguf.filenames import part_names
 from nanoserve.worker.loading.gguf.header import GgufHeader, read_header
-from nanoserve.worker.loading.gguf.tensor_names import TensorNames
+from nanoserve.worker.loading.gguf.tensor_names import TensorLocator
 from nanoserve.worker.loading.model_files import ModelFiles
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class GgufCheckpoint(Checkpoint):
 
         config = self.read_config()
         header = self._header
-        names = TensorNames(read_architecture(header.metadata), config, header.tensors)
+        names = TensorLocator(read_architecture(header.metadata), config, header.tensors)
         return GgufWeights(self.files, header, names)
 
     @cached_property

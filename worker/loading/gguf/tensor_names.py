@@ -47,7 +47,7 @@ class TensorLocation:
     shift: float = 0.0  # The converter added this to every value.
 
 
-class TensorNames:
+class TensorLocator:
     """Knows how llama.cpp's converter renames, stacks and changes one model's tensors."""
 
     def __init__(self, architecture: str, config: RawConfig, stored_names: Collection[str]) -> None:

@@ -20,7 +20,7 @@ from nanoserve.worker.loading.gguf.header import GgufHeader, StoredTensor
 from nanoserve.worker.loading.gguf.rope import ROPE_TENSORS
 from nanoserve.worker.loading.gguf.tensor_names import (
     TensorLocation,
-    TensorNames,
+    TensorLocator,
     layer_of,
     name_of_expert,
     names_of_halves,
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 class GgufWeights(Weights):
     """Reads only the rows that a rank needs. Nothing is mapped, so no file stays resident."""
 
-    def __init__(self, files: ModelFiles, header: GgufHeader, names: TensorNames) -> None:
+    def __init__(self, files: ModelFiles, header: GgufHeader, names: TensorLocator) -> None:
         self._files = files
         self._tensors = {
             name: tensor for name, tensor in header.tensors.items() if not names.is_for_mtp(name)
