@@ -1,7 +1,6 @@
 """Each family as it is served: chunked, cached, preempted, recovered, sharded and adapted."""
 
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -29,17 +28,6 @@ def checkpoints(tmp_path_factory):
         name: save_checkpoint(tmp_path_factory.mktemp("family"), **options)
         for name, options in FAMILIES.items()
     }
-
-
-@pytest.fixture(scope="module")
-def quick_interpreter():
-    """Also skips the warm-up, because the interpreter has nothing to compile."""
-    from nanoserve.kernels.gpu.backend import TritonKernels
-    from tests.gpu import fast_interpreter
-
-    fast_interpreter.install()
-    with patch.object(TritonKernels, "needs_warmup", False):
-        yield
 
 
 @pytest.mark.parametrize("name", FAMILIES)

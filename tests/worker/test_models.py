@@ -143,7 +143,8 @@ def without_file(filename):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (config(architectures=["GPT2LMHeadModel"]), "'GPT2LMHeadModel' is not supported.*Qwen3"),
+        (config(architectures=["GPT2LMHeadModel"]), "model_type 'llama' is that of another model"),
+        (config(architectures=["LlamaModel"]), "'LlamaModel' is not supported: it is not a causal"),
         (config(rope_parameters={"rope_type": "novel"}), "RoPE type 'novel' is not supported"),
         (config(hidden_act="gelu"), "hidden_act 'gelu' is not supported"),
         (config(quantization_config={"bits": 4}), "quant_method None is not supported"),

@@ -108,11 +108,10 @@ def test_attention_takes_a_plug_ins_tensor_in_any_layout_but_only_one_size(regis
         give(lambda x: x[:, :768])
 
 
-def test_without_it_the_error_lists_what_is_supported():
-    with pytest.raises(
-        NanoserveError, match=r"'GPT2LMHeadModel' is not supported.*Mistral.*Gemma3"
-    ):
-        LLM(MODEL)
+def test_without_it_the_transformers_back_end_runs_the_model(expected):
+    with LLM(MODEL) as llm:
+        assert llm.model_info().implementation == "transformers"
+        assert [each.token_ids for each in llm.generate(TEXTS, greedy(24))] == expected
 
 
 @pytest.mark.parametrize(

@@ -20,12 +20,12 @@ def check_combination(settings: Settings, config: ModelConfig) -> None:
         limit = f"this model splits {config.max_tp_size} ways at most"
         raise _refusal(f"tensor_parallel_size is {tp_size}, and {limit}")
     stages = settings.pipeline_parallel_size
-    if stages > config.num_layers:
-        limit = f"the model has {config.num_layers} layers"
-        raise _refusal(f"pipeline_parallel_size is {stages}; {limit}")
     if stages > 1 and not config.is_built_in:
         limit = f"a {config.implementation} model has one stage"
         raise _refusal(f"pipeline_parallel_size is {stages}, and {limit}")
+    if stages > config.num_layers:
+        limit = f"the model has {config.num_layers} layers"
+        raise _refusal(f"pipeline_parallel_size is {stages}; {limit}")
     if settings.max_seq_len and settings.max_seq_len > config.max_positions:
         limit = f"the model's limit is {config.max_positions:,}"
         raise _refusal(f"max_seq_len is {settings.max_seq_len:,}; {limit}")

@@ -19,6 +19,8 @@ from nanoserve.worker.models.families import FAMILIES
 
 _ENTRY_POINTS = "nanoserve.models"
 _VARIABLE = "_NANOSERVE_MODELS"  # carries registrations to the processes that this one starts
+# transformers saves these model types under a family's architecture, with other tensor names.
+_TYPES_WITH_OWN_NAMES = "exaone", "param2moe", "sarvam_moe"
 
 _registered: dict[str, Callable[[RawConfig], ModelConfig]] = {}
 
@@ -108,7 +110,8 @@ def _architecture(raw: RawConfig) -> str:
 def _needs_transformers(raw: RawConfig, model_impl: str) -> bool:
     """Raises if no implementation that `model_impl` allows could run the model."""
     architecture = _architecture(raw)
-    known = {**FAMILIES, **_installed(), **_inherited(), **_registered}
+    families = {} if raw.get("model_type") in _TYPES_WITH_OWN_NAMES else FAMILIES
+    known = {**families, **_installed(), **_inherited(), **_registered}
     if model_impl == "native":
         supported("with model_impl native, architecture", architecture, *known)
     if model_impl != "transformers" and architecture in known:

@@ -11,8 +11,9 @@ from nanoserve.worker.models.transformers_model.attention import MaskRule
 from nanoserve.worker.models.transformers_model.skeleton import unsupported
 from nanoserve.worker.models.transformers_model.step import AttentionCall
 
+_NOT_CAUSAL = "its attention is neither causal nor a causal sliding window"
 _APPLIED_OPTIONS = {"scaling", "softcap", "s_aux"}
-# These cannot change a result. The mask says all that `is_causal` and `sliding_window` do.
+# These cannot change a result, or say no more than the mask does.
 _HARMLESS_OPTIONS = {
     "is_causal",
     "output_attentions",
@@ -33,6 +34,8 @@ def read_attention_params(calls: list[AttentionCall], max_seq_len: int) -> list[
     all_params = []
     for call in calls:
         _check_options(call)
+        if not call.options.get("is_causal", getattr(call.module, "is_causal", True)):
+            raise unsupported(_NOT_CAUSAL)
         if not isinstance(call.mask, MaskRule):
             raise unsupported(f"{type(call.module).__name__} makes an attention mask of its own")
         sinks = call.options.get("s_aux")
@@ -46,6 +49,22 @@ def read_attention_params(calls: list[AttentionCall], max_seq_len: int) -> list[
         _compare_with_eager_attention(call, params)
         all_params.append(params)
     return all_params
+
+
+def check_masks(calls: list[AttentionCall], all_params: list[AttentionParams]) -> None:
+    """`calls` are from a run of the whole model, which may give its body masks of its own."""
+    for call, params in zip(calls, all_params, strict=True):
+        indices = torch.arange(call.query.shape[2], device=call.query.device)
+        distances = indices[:, None] - indices
+        expected = (distances >= 0) & (distances < (params.window or len(indices)))
+        if isinstance(call.mask, MaskRule):
+            visible = call.mask.is_visible(indices[0], indices[0], indices[:, None], indices)
+        elif isinstance(call.mask, Tensor):
+            visible = call.mask if call.mask.dtype == torch.bool else call.mask == 0
+        else:
+            visible = torch.ones_like(expected)
+        if not (visible == expected).all():
+            raise unsupported(_NOT_CAUSAL)
 
 
 def _check_options(call: AttentionCall) -> None:
@@ -65,7 +84,7 @@ def _read_window(mask: MaskRule, max_seq_len: int, device: torch.device) -> int:
         expected = (keys <= query) & (keys > query - window)
         is_in_context = 0 <= query <= last
         if is_in_context and not mask.is_visible(zero, zero, zero + query, keys).equal(expected):
-            raise unsupported("its attention mask is neither causal nor a causal sliding window")
+            raise unsupported(_NOT_CAUSAL)
     return 0 if window == max_seq_len else window
 
 

@@ -6,7 +6,11 @@ from typing import Any
 from nanoserve.worker.loading.config_fields import RawConfig, read
 from nanoserve.worker.models.config import TRANSFORMERS_MODEL_CLASS, ModelConfig
 from nanoserve.worker.models.transformers_model.experts import is_experts
-from nanoserve.worker.models.transformers_model.skeleton import Skeleton, refusing_failures
+from nanoserve.worker.models.transformers_model.skeleton import (
+    Skeleton,
+    refusing_failures,
+    unsupported,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +46,7 @@ def describe(raw: RawConfig) -> TransformersConfig:
             vocab_size=vocab_size,
             hidden_size=hidden_size,
             intermediate_size=hidden_size,
-            num_layers=read(fields, "num_hidden_layers", int),
+            num_layers=read(fields, "num_hidden_layers", int, fields.get("num_layers", 1)),
             num_heads=num_heads,
             num_kv_heads=num_heads,
             head_size=2 * min(max(hidden_size // num_heads // 2, 1), 64),
@@ -68,6 +72,8 @@ def _max_positions(fields: RawConfig) -> int:
 
     So the context ends where the short factors do.
     """
+    if "max_position_embeddings" not in fields:
+        raise unsupported("its config gives no context length")
     lengths = [read(fields, "max_position_embeddings", int)]
     parameters = fields.get("rope_parameters") or {}
     for rope in parameters, *parameters.values():  # Each layer type may have its own.

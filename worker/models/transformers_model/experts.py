@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from nanoserve.kernels.interface import Activation, LinearWeight, Routing
 from nanoserve.kernels.quantized import Weight
 from nanoserve.worker.distributed.shards import Shard, fused
 from nanoserve.worker.models.parts import Parts
+from nanoserve.worker.models.transformers_model.fusions import match_activation
 from nanoserve.worker.models.transformers_model.tensors import StoredTensors, select
 
 
@@ -138,19 +138,4 @@ def _fusable_activation(original: Any) -> Activation | None:
     has_usual_gate = original.has_gate and original._apply_gate.__name__ == "_default_apply_gate"
     if not has_usual_gate or original.has_bias or original.has_post_expert_norm:
         return None
-    return name_activation(original.act_fn)
-
-
-def name_activation(function: Any) -> Activation | None:
-    """Goes by the function's values, because transformers has several classes for each."""
-    if isinstance(function, nn.Module) and function.state_dict():
-        return None
-    magnitudes = torch.logspace(-2, 4, 200)
-    x = torch.cat([-magnitudes, magnitudes])
-    known: dict[Activation, Tensor] = {
-        "silu": functional.silu(x),
-        "gelu_tanh": functional.gelu(x, approximate="tanh"),
-    }
-    values = function(x.clone())
-    matches = (name for name in known if torch.allclose(values, known[name], atol=1e-6))
-    return next(matches, None)
+    return match_activation(original.act_fn)

@@ -29,6 +29,14 @@ def weight_placeholder(device: torch.device, dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype, device=device)
 
 
+def as_rows(x: Tensor, dtype: torch.dtype, batch: Batch) -> Tensor:
+    """Returns `x` as the kernels take it: contiguous [rows, features]."""
+    rows = x.reshape(-1, x.shape[-1]).to(dtype).contiguous()
+    if batch.has_adapters and rows.shape[0] != batch.positions.shape[0]:
+        raise ValueError("a linear layer does not take one row for each token, as LoRA needs")
+    return rows
+
+
 class KernelLinear(nn.Module):
     """A linear layer on our kernels, with its quantization, its LoRA weights and its shard."""
 
@@ -56,17 +64,14 @@ class KernelLinear(nn.Module):
             )
 
     def forward(self, x: Tensor) -> Tensor:
-        batch = running_step.get().batch
-        rows = x.reshape(-1, x.shape[-1]).to(self.weight.dtype)
-        if batch.has_adapters and len(rows) != len(batch.positions):
-            raise ValueError("a linear layer does not take one row for each token, as LoRA needs")
         part = self._shard.part
-        if self._style == "rowwise_split_input":
-            rows = rows[:, part.start : part.stop]
-        if len(rows) == 0:  # An expert may get no tokens, on all the ranks alike.
+        if x.numel() == 0:  # An expert may get no tokens, on all the ranks alike.
             width = len(part) if self._style == "colwise" else self.out_features
             return x.new_empty(*x.shape[:-1], width)
-        out = self._multiply(rows.contiguous(), batch)
+        if self._style == "rowwise_split_input":
+            x = x[..., part.start : part.stop]
+        batch = running_step.get().batch
+        out = self._multiply(as_rows(x, self.weight.dtype, batch), batch)
         if self._style == "colwise_gather_output":
             padding = part.start, self._shard.total - part.stop
             out = self._group.all_reduce(functional.pad(out, padding))

@@ -1,6 +1,7 @@
 """Gives a skeleton its weights: in our kernels' layers where it can, and otherwise in torch."""
 
 import re
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -8,12 +9,31 @@ from torch import Tensor, nn
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.parts import Parts
-from nanoserve.worker.models.transformers_model.experts import build_experts, is_experts
-from nanoserve.worker.models.transformers_model.linear import KernelLinear, is_plain_linear
+from nanoserve.worker.models.transformers_model.experts import (
+    FusedExperts,
+    LoopedExperts,
+    build_experts,
+    is_experts,
+)
+from nanoserve.worker.models.transformers_model.fusions import (
+    MLP_PROJECTIONS,
+    KernelMlp,
+    KernelRmsNorm,
+    match_gated_mlp,
+    match_rms_norm,
+)
+from nanoserve.worker.models.transformers_model.linear import (
+    KernelLinear,
+    is_plain_linear,
+    weight_placeholder,
+)
 from nanoserve.worker.models.transformers_model.sharding import Split, plan_splits
 from nanoserve.worker.models.transformers_model.skeleton import Skeleton
 from nanoserve.worker.models.transformers_model.tensors import StoredTensors
 from nanoserve.worker.models.transformers_model.vocabulary import replace_vocabulary
+
+# Ranks split these whatever the tp_plan says.
+_SPLIT_MODULES = FusedExperts, LoopedExperts, KernelMlp
 
 
 def load_weights(parts: Parts, config: ModelConfig, skeleton: Skeleton) -> None:
@@ -24,27 +44,48 @@ def load_weights(parts: Parts, config: ModelConfig, skeleton: Skeleton) -> None:
         parts.ignore(pattern)
     _compute_buffers(parts, skeleton)
 
-    modules = skeleton.body_modules()
-    stored_names = {
+    # The checkpoint's names for the linear layers that can run on our kernels.
+    linears = {
         name: stored_name
-        for name, module in modules
+        for name, module in skeleton.body_modules()
         if is_plain_linear(name, module) and (stored_name := tensors.stored_module(name))
     }
-    splits = plan_splits(parts, skeleton, stored_names.__contains__)
-    has_experts = any(is_experts(module) for _, module in modules)
-    if parts.group.tp_size > 1 and not splits and not has_experts:
+    splits = plan_splits(parts, skeleton, linears.keys())
+
+    def build_replacement(name: str, module: nn.Module) -> nn.Module | None:
+        if name in linears:
+            return KernelLinear(parts, linears[name], module, splits.get(name))
+        if is_experts(module):
+            return build_experts(parts, tensors, name, module)
+        projections = [linears.get(f"{name}.{each}", "") for each in MLP_PROJECTIONS]
+        if all(projections) and (activation := match_gated_mlp(module)):
+            return KernelMlp(parts, module, projections, activation)
+        if "Norm" in type(module).__name__ and (norm := match_rms_norm(module)):
+            return KernelRmsNorm(parts, tensors.read(tensors.source_of(f"{name}.weight")), *norm)
+        return None
+
+    replace_vocabulary(parts, config, skeleton, tensors)
+    _replace_modules(skeleton.body_name, skeleton.body, build_replacement)
+    _load_other_tensors(parts, skeleton, tensors, splits)
+
+    is_split = splits or any(isinstance(each, _SPLIT_MODULES) for each in model.modules())
+    if parts.group.tp_size > 1 and not is_split:
         problem = f"transformers has no tp_plan that splits {skeleton.architecture}"
         message = f"tensor_parallel_size is {parts.group.tp_size}, and {problem}"
         raise NanoserveError(Reason.INVALID_SETTING, message)
 
-    replace_vocabulary(parts, config, skeleton, tensors)
-    for name, module in modules:
-        if name in stored_names:
-            linear = KernelLinear(parts, stored_names[name], module, splits.get(name))
-            model.set_submodule(name, linear)
-        elif is_experts(module):
-            model.set_submodule(name, build_experts(parts, tensors, name, module))
-    _load_other_tensors(parts, skeleton, tensors, splits)
+
+def _replace_modules(
+    name: str, module: nn.Module, build: Callable[[str, nn.Module], nn.Module | None]
+) -> None:
+    """Goes from the top down, so that a whole MLP is replaced rather than its linear layers."""
+    for attribute, child in list(module.named_children()):
+        child_name = f"{name}.{attribute}".removeprefix(".")
+        replacement = build(child_name, child)
+        if replacement is None:
+            _replace_modules(child_name, child, build)
+        else:
+            setattr(module, attribute, replacement)
 
 
 def _compute_buffers(parts: Parts, skeleton: Skeleton) -> None:
@@ -53,8 +94,10 @@ def _compute_buffers(parts: Parts, skeleton: Skeleton) -> None:
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if skeleton.is_for_text(name):
             _assign(model, name, torch.zeros_like(buffer, device=parts.kernels.device))
-    for parameter in model.parameters():
-        parameter._is_hf_initialized = True
+    # transformers leaves alone whatever has this mark.
+    towers = [module for name, module in model.named_modules() if not skeleton.is_for_text(name)]
+    for each in *model.parameters(), *towers:
+        vars(each)["_is_hf_initialized"] = True
     model.initialize_weights()
 
 
@@ -66,11 +109,14 @@ def _load_other_tensors(
     may_be_missing = model._keys_to_ignore_on_load_missing or ()
     loaded: dict[str, Tensor] = {}
     for name, empty in model.state_dict().items():
+        if not skeleton.is_for_text(name):
+            # A model takes its device from its first parameter, which may be a tower's.
+            _assign(model, name, weight_placeholder(parts.kernels.device, empty.dtype))
+            continue
         source = tensors.source_of(name)
         is_optional = any(re.search(pattern, name) for pattern in may_be_missing)
-        is_computed = source not in tensors and is_optional and not empty.is_meta
-        if is_computed or not skeleton.is_for_text(name):
-            continue
+        if is_optional and source not in tensors and not empty.is_meta:
+            continue  # It is a buffer that has been computed.
         if source not in loaded:
             tensor = tensors.read(source)
             if split := splits.get(name):

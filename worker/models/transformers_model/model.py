@@ -10,7 +10,10 @@ from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.parts import Parts
 from nanoserve.worker.models.transformers_model import checks
 from nanoserve.worker.models.transformers_model.attention import CachedAttention
-from nanoserve.worker.models.transformers_model.attention_params import read_attention_params
+from nanoserve.worker.models.transformers_model.attention_params import (
+    check_masks,
+    read_attention_params,
+)
 from nanoserve.worker.models.transformers_model.loading import load_weights
 from nanoserve.worker.models.transformers_model.skeleton import (
     Skeleton,
@@ -85,7 +88,8 @@ class TransformersModel:
         checks.check_tokens_stay_apart(probe, self._run_body)
         checks.check_positions_are_used(probe, self._run_body, parts.max_seq_len)
         if self._gathers_logits:
-            whole, _ = probe(lambda: self._run_whole(probe.token_ids))
+            whole, whole_calls = probe(lambda: self._run_whole(probe.token_ids))
+            check_masks(whole_calls, all_params)
             checks.check_same_logits(whole, self.logits(hidden))
         return [
             CachedAttention(parts, index, call, params)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from torch import nn
@@ -23,12 +23,10 @@ class Split(NamedTuple):
     shard: Shard
 
 
-def plan_splits(
-    parts: Parts, skeleton: Skeleton, is_ours: Callable[[str], bool]
-) -> dict[str, Split]:
+def plan_splits(parts: Parts, skeleton: Skeleton, linears: Collection[str]) -> dict[str, Split]:
     """Returns the splits by name. Whatever is not among them stays whole on every rank.
 
-    `is_ours` tells the linear layers that run on our kernels, which alone can be split.
+    `linears` are the layers that run on our kernels, which alone can be split.
     """
     if parts.group.tp_size == 1:
         return {}
@@ -38,7 +36,7 @@ def plan_splits(
     for name, whole in _planned_layers(skeleton).items():
         if whole.style not in _SELF_CONTAINED_STYLES:
             blocks[name.rpartition(".")[0]][name] = whole
-        elif is_ours(name) and whole.shard.total >= parts.group.tp_size:
+        elif name in linears and whole.shard.total >= parts.group.tp_size:
             splits[name] = Split(whole.style, parts.shard(whole.shard.total))
 
     parameter_names = {name for name, _ in skeleton.model.named_parameters()}
@@ -48,7 +46,7 @@ def plan_splits(
         # A shard has whole units, which are KV heads with their queries, or single features.
         num_units = math.gcd(*sizes, head_groups if _is_attention(skeleton, block_name) else 0)
         has_both_ends = {whole.style for whole in layers.values()} == {"colwise", "rowwise"}
-        can_split = all(name in parameter_names or is_ours(name) for name in layers)
+        can_split = all(name in parameter_names or name in linears for name in layers)
         if has_both_ends and can_split and num_units >= parts.group.tp_size:
             units = parts.shard(num_units)
             for name, whole in layers.items():

@@ -13,14 +13,14 @@ import torch
 import transformers
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.models.auto import modeling_auto
+from transformers.models.auto import configuration_auto, modeling_auto
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.common.telemetry.logs import log_level
 from nanoserve.worker.loading.config_fields import RawConfig, read, refuse, supported
 from nanoserve.worker.loading.readers.safetensors_weights import OTHER_MODALITIES
 from nanoserve.worker.loading.transformers_files import build_config
-from nanoserve.worker.models.transformers_model.attention import ATTENTION_NAME
+from nanoserve.worker.models.transformers_model.attention import ATTENTION_NAME, MaskRule
 
 _MAX_LAYERS = 4096  # Config classes make lists of the layers before memory is checked.
 # These keys, and all that start with "_", choose code to run or extra outputs to return.
@@ -50,16 +50,20 @@ class Skeleton:
 
     def __init__(self, raw: RawConfig, dtype: torch.dtype = torch.float32) -> None:
         self.architecture = str(raw["architectures"][0])
-        model_class = _find_class(self.architecture)
-        config = _build_config(model_class, raw)
+        model_class, config_class = _find_classes(self.architecture, raw)
+        config = _build_config(model_class, config_class, raw)
         with refusing_failures(self.architecture):
             self.text_config = config.get_text_config(decoder=True)
-            _check_design(model_class, self.text_config)
+            _check_design(self.text_config)
+            # Some models of older designs fetch kernels from the hub while they are built.
+            if self.text_config is config and not model_class._can_set_attn_implementation():
+                raise unsupported("it does not use transformers' attention interface")
+            config._attn_implementation = "eager"  # Towers may know no other.
+            self.text_config._attn_implementation = ATTENTION_NAME
             with torch.device("meta"):
                 self.model = model_class._from_config(
                     config,
                     dtype=dtype,
-                    attn_implementation=ATTENTION_NAME,
                     experts_implementation="eager",
                 )
             self.model.eval().requires_grad_(False)
@@ -108,36 +112,45 @@ def refusing_failures(architecture: str) -> Iterator[None]:
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise unsupported(f"{heading}: its code fails with {cause}") from error
+        cause = f"its code fails with {type(error).__name__}: {first_line(error)}"
+        if isinstance(error, AttributeError) and isinstance(error.obj, MaskRule):
+            cause = "it computes with its attention mask"
+        raise unsupported(f"{heading}: {cause}") from error
 
 
-def _find_class(architecture: str) -> Any:
-    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-    with_towers = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()
-    if architecture not in [*causal, *with_towers]:
+def _find_classes(architecture: str, raw: RawConfig) -> tuple[Any, Any]:
+    """Returns the model's class and its config's. Several model types may share a model class."""
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    with_towers = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    model_type = read(raw, "model_type", str, "")
+    config_name = configuration_auto.CONFIG_MAPPING_NAMES.get(model_type, "")
+    # A checkpoint from before transformers had its model type names the class in its own code.
+    name_in_own_code = config_name.removesuffix("Config") + "ForCausalLM"
+    if model_type in causal and architecture.lower() == name_in_own_code.lower():
+        architecture = causal[model_type]
+    if architecture not in [*causal.values(), *with_towers.values()]:
         problem = f"it is not a causal model of transformers {transformers.__version__}"
         problem += ", and a checkpoint's own code is never run"
         raise unsupported(f"architecture {quote(architecture)} is not supported: {problem}")
+
     with refusing_failures(architecture):
-        return getattr(transformers, architecture)
+        model_class = getattr(transformers, architecture)
+        config_class = getattr(transformers, config_name or model_class.config_class.__name__)
+        # A class for text alone may come with the config of the whole model.
+        fitting = config_class, config_class.sub_configs.get("text_config")
+        is_listed = architecture in (causal.get(model_type), with_towers.get(model_type))
+        if (model_type and not config_name) or not (
+            is_listed or model_class.config_class in fitting
+        ):
+            raise unsupported(f"model_type {quote(model_type)} is that of another model")
+    return model_class, config_class
 
 
-def _build_config(model_class: Any, raw: RawConfig) -> Any:
-    model_type = read(raw, "model_type", str, model_class.config_class.model_type)
-    mismatch = unsupported(
-        f"model_type {quote(model_type)} does not go with {model_class.__name__}"
-    )
-    if model_type not in transformers.CONFIG_MAPPING:
-        raise mismatch
-    config_class: Any = transformers.CONFIG_MAPPING[model_type]
+def _build_config(model_class: Any, config_class: Any, raw: RawConfig) -> Any:
     values = config_class._decode_special_floats(_without_dropped_keys(raw))
     config = build_config(config_class.__name__, values)
-    # A class for text alone may come with the config of the whole model.
-    for candidate in config, getattr(config, "text_config", None):
-        if isinstance(candidate, model_class.config_class):
-            return candidate
-    raise mismatch
+    is_for_text_alone = model_class.config_class is config_class.sub_configs.get("text_config")
+    return config.text_config if is_for_text_alone else config
 
 
 def _without_dropped_keys(raw: RawConfig) -> dict[str, Any]:
@@ -152,12 +165,9 @@ def _without_dropped_keys(raw: RawConfig) -> dict[str, Any]:
     return kept
 
 
-def _check_design(model_class: Any, text_config: Any) -> None:
-    """It comes before the model is built, because some other designs fetch kernels from the hub."""
+def _check_design(text_config: Any) -> None:
     for layer_type in getattr(text_config, "layer_types", None) or ():
         supported("layer type", layer_type, "full_attention", "sliding_attention")
-    if not model_class._can_set_attn_implementation():
-        raise unsupported("it does not use transformers' attention interface")
     for key, value in _REFUSED_OPTIONS.items():
         if getattr(text_config, key, None) == value:
             raise unsupported(f"{key} {quote(value)} is not supported")

@@ -57,7 +57,9 @@ def replace_vocabulary(
     stored_names = [tensors.stored_name(f"{name}.weight").removesuffix(".weight") for name in names]
     vocabulary = Vocabulary(parts, config, *stored_names)
 
-    bias = None if head.bias is None else tensors.read(f"{skeleton.head_name}.bias")
+    bias = None
+    if head.bias is not None:
+        bias = tensors.read(tensors.source_of(f"{skeleton.head_name}.bias"))
     model.set_submodule(skeleton.head_name, KernelLmHead(parts, vocabulary, bias))
 
     # A subclass scales or normalizes what `super().forward` returns, so ours goes beneath it.
