@@ -82,7 +82,8 @@ class MatrixPacker:
 
     def _pack_int8(self, weight: QuantizedWeight) -> Arguments:
         [factor] = weight.scales
-        scales = _pad_outputs(factor.values.float()).T.contiguous()
+        by_panels = _pad_outputs(factor.values.float()).unflatten(0, (-1, _PANEL_OUTPUTS))
+        scales = by_panels.transpose(1, 2).contiguous()
         return self._pack_in_place(weight.codes, scales=scales, group_size=weight.group_size)
 
     def _pack_blocks(self, weight: QuantizedWeight) -> Arguments:

@@ -28,7 +28,7 @@ struct InPlace {
         gathered[lane] = Format::get(chunk, i % kChunkInputs + lane, padded_output % kPanelOutputs);
       float scale = 1;
       if (matrix.scales)
-        scale = matrix.scales[i / matrix.group_size * matrix.padded_outputs() + padded_output];
+        scale = matrix.first_scale(padded_output)[i / matrix.group_size * kPanelOutputs];
       store(out + i, load(gathered) * scale, matrix.inputs - i);
     }
   }

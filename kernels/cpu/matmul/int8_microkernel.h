@@ -15,6 +15,7 @@ struct Int8Microkernel {
   static constexpr int kTileRows = Isa::kInt8TileRows;
   static constexpr int kInputsPerStep = 4;  // Isa::dot_int8 takes four bytes in each lane.
   static constexpr int kStepsPerChunk = kChunkInputs / kInputsPerStep;
+  static constexpr int kPrefetchedGroups = 4;  // How far ahead the weights' scales are prefetched.
 
   // Consecutive activations of one row, quantized with one scale.
   struct Chunk {
@@ -86,7 +87,10 @@ struct Int8Microkernel {
         const Vec before = load(total(row, v));
         store(total(row, v), multiply_add(group_sums[row][v], load(strip.scales_of(v)), before));
       });
-      strip.scales += 2 * strip.half_scales;
+      // The next panel's scales follow these, so this also serves panels that have one group.
+      prefetch(strip.scales + kPrefetchedGroups * kPanelOutputs);
+      prefetch(strip.scales + kPrefetchedGroups * kPanelOutputs + strip.half_scales);
+      strip.scales += kPanelOutputs;
     }
     ahead.address = prefetcher.address;
   }

@@ -51,7 +51,7 @@ struct PackedMatrix {
   DType dtype;   // It selects the format. uint8 and FP8 are the block formats.
   int64_t outputs;
   int64_t inputs;
-  const float* scales;  // [groups, padded outputs] for int8, and null otherwise
+  const float* scales;  // [2 halves, pairs, groups, lanes] for int8, and null otherwise
   int64_t group_size;   // The number of inputs that share a scale.
   BlockLayout blocks;
   FIELDS(panels, dtype, outputs, inputs, scales, group_size, blocks)
@@ -59,7 +59,7 @@ struct PackedMatrix {
   int64_t half_outputs() const { return ceil_div(outputs, 2); }
   int64_t num_pairs() const { return ceil_div(half_outputs(), kPanelOutputs); }
   int64_t num_chunks() const { return ceil_div(inputs, kChunkInputs); }
-  int64_t padded_outputs() const { return num_pairs() * kPairOutputs; }
+  int64_t scales_per_panel() const { return ceil_div(inputs, group_size) * kPanelOutputs; }
 
   // Returns an output's index among the padded outputs.
   int64_t padded_index(int64_t output) const {
@@ -76,6 +76,12 @@ struct PackedMatrix {
   char* chunk(int64_t padded_output, int64_t input) const {
     return static_cast<char*>(panels) + padded_output / kPanelOutputs * panel_bytes<Format>() +
            input / kChunkInputs * Format::kChunkBytes;
+  }
+
+  // Returns the address of the scale that this padded output has in its first group.
+  const float* first_scale(int64_t padded_output) const {
+    const int64_t panel = padded_output / kPanelOutputs;
+    return scales + panel * scales_per_panel() + padded_output % kPanelOutputs;
   }
 };
 
@@ -121,7 +127,7 @@ struct Strip {
   const char* weights;  // The first output's lane in the current chunk.
   int64_t half_bytes;   // The distance to the pair's other panel.
   const float* scales;  // The first output's scale in the current group, or null.
-  int64_t half_scales;  // The distance to the other panel's scales, which is half a group's.
+  int64_t half_scales;  // The distance to the other panel's scales.
   int64_t num_chunks;
   int64_t chunks_per_group;
 
@@ -129,8 +135,8 @@ struct Strip {
   Strip(const PackedMatrix& matrix, int64_t padded_output)
       : weights(matrix.chunk<Format>(padded_output, 0)),
         half_bytes(matrix.num_pairs() * matrix.panel_bytes<Format>()),
-        scales(matrix.scales ? matrix.scales + padded_output : nullptr),
-        half_scales(matrix.padded_outputs() / 2),
+        scales(matrix.scales ? matrix.first_scale(padded_output) : nullptr),
+        half_scales(matrix.scales ? matrix.num_pairs() * matrix.scales_per_panel() : 0),
         num_chunks(matrix.num_chunks()),
         chunks_per_group(matrix.group_size / kChunkInputs) {}
 
