@@ -57,7 +57,7 @@ def save_small_checkpoint(architecture: Architecture, folder: Path, **overrides:
     _save_tokenizer(folder)
 
 
-def _randomize(model: torch.nn.Module) -> None:
+def _randomize(model: Any) -> None:
     """transformers starts with small matrices, and vectors of 0 or 1, which would hide mistakes."""
     # Tied weights appear under several names, and are changed once.
     tensors = {id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()}
@@ -70,6 +70,9 @@ def _randomize(model: torch.nn.Module) -> None:
             tensor.data += _VECTOR_DEVIATION * torch.randn_like(tensor)
         elif isinstance(tensor, torch.nn.Parameter):
             tensor.data.normal_(0, _MATRIX_DEVIATION)
+    # transformers zeroes this row of a Youtu model as it loads it, whatever the checkpoint holds.
+    if model.config.model_type == "youtu":
+        model.get_input_embeddings().weight.data[model.config.pad_token_id] = 0
 
 
 def _save_tokenizer(folder: Path) -> None:

@@ -56,6 +56,10 @@ class _ExpertMatrices:
             for index, bias in zip(experts, self._biases("down_proj", experts), strict=True)
         ]
 
+    def allow_unread(self) -> None:
+        for projection in self._up_name, "down_proj":
+            self._tensors.allow_unread(f"{self._name}.{projection}")
+
     def _read(self, projection: str, index: int, outputs: Shard, inputs: Shard) -> Weight:
         name = f"{self._name}.{projection}"
         if not self._is_transposed:
@@ -108,6 +112,7 @@ class LoopedExperts(nn.Module):
         inner = Shard.whole(matrices.inner_size)
         self._ups = dict(zip(experts, matrices.load_ups(parts, experts, inner), strict=True))
         self._downs = dict(zip(experts, matrices.load_downs(parts, experts, inner), strict=True))
+        matrices.allow_unread()
         for name in "gate_up_proj", "up_proj", "down_proj":
             for parameter in name, f"{name}_bias":
                 original._parameters.pop(parameter, None)

@@ -87,10 +87,11 @@ class TransformersModel:
 
         checks.check_tokens_stay_apart(probe, self._run_body)
         checks.check_positions_are_used(probe, self._run_body, parts.max_seq_len)
-        if self._gathers_logits:
+        logits = self.logits(hidden)
+        if logits is not None:
             whole, whole_calls = probe(lambda: self._run_whole(probe.token_ids))
             check_masks(whole_calls, all_params)
-            checks.check_same_logits(whole, self.logits(hidden))
+            checks.check_same_logits(whole, logits)
         return [
             CachedAttention(parts, index, call, params)
             for index, (call, params) in enumerate(zip(calls, all_params, strict=True))

@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.models.auto import configuration_auto, modeling_auto
+from transformers.models.auto import modeling_auto
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.common.telemetry.logs import log_level
@@ -123,7 +123,8 @@ def _find_classes(architecture: str, raw: RawConfig) -> tuple[Any, Any]:
     causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     with_towers = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     model_type = read(raw, "model_type", str, "")
-    config_name = configuration_auto.CONFIG_MAPPING_NAMES.get(model_type, "")
+    is_known_type = model_type in transformers.CONFIG_MAPPING
+    config_name = transformers.CONFIG_MAPPING[model_type].__name__ if is_known_type else ""
     # A checkpoint from before transformers had its model type names the class in its own code.
     name_in_own_code = config_name.removesuffix("Config") + "ForCausalLM"
     if model_type in causal and architecture.lower() == name_in_own_code.lower():

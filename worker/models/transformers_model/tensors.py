@@ -4,6 +4,7 @@ Many checkpoints store their tensors under other names than the model's, or spli
 """
 
 import copy
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -114,6 +115,12 @@ class StoredTensors:
             rows = Shard(range(first_row, first_row + len(outputs.part)), size)
             return self._parts.projection(separate[projection][index], rows, inputs)
         return select(self.read(name)[index], outputs, inputs)
+
+    def allow_unread(self, name: str) -> None:
+        """Lets the stored parts of a tensor stay unread, because other ranks hold some of them."""
+        if conversion := self._conversions.get(name):
+            stored_names = itertools.chain(*conversion.sources.values())
+            self._parts.ignore(f"^({'|'.join(map(re.escape, stored_names))})$")
 
     def _match_names(self) -> Iterator[tuple[str, str, Any, Any]]:
         """Yields each stored name with the model's, its converter and the pattern that matched."""
