@@ -21,7 +21,11 @@ from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.loading.config_fields import CompleteConfig
 from nanoserve.worker.models.registry import parse_config
-from nanoserve.worker.models.transformers_model.fusions import match_gated_mlp, match_rms_norm
+from nanoserve.worker.models.transformers_model.matching import (
+    keeps_features_apart,
+    match_gated_mlp,
+    match_rms_norm,
+)
 from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import (
     REAL_MODEL,
@@ -98,7 +102,7 @@ def test_in_chunks_from_the_prefix_cache_and_after_preemption(checkpoint, model_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["olmo2", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("model_type", ["olmo2", "deepseek_v3", "gpt_oss", "gemma3n_text"])
 def test_on_two_ranks_through_a_crash(checkpoint, model_type, tmp_path):
     model = checkpoint(model_type)
     crash = Crash(tmp_path, rank=1, step=20)
@@ -365,6 +369,12 @@ class Mlp(nn.Module):
 )
 def test_only_a_plain_gated_mlp_is_fused(combine, activation):
     assert match_gated_mlp(Mlp(combine)) == activation
+
+
+def test_ranks_split_only_an_mlp_that_keeps_its_features_apart():
+    linears = "gate_proj", "up_proj", "down_proj"
+    assert keeps_features_apart(Mlp(lambda gate, up: nn.GELU()(gate) * up.clamp(max=7)), linears)
+    assert not keeps_features_apart(Mlp(lambda gate, up: gate.softmax(-1) * up), linears)
 
 
 def test_only_a_plain_rms_norm_is_fused():

@@ -9,7 +9,7 @@ from nanoserve.kernels.interface import Activation, LinearWeight, Routing
 from nanoserve.kernels.quantized import Weight
 from nanoserve.worker.distributed.shards import Shard, fused
 from nanoserve.worker.models.parts import Parts
-from nanoserve.worker.models.transformers_model.fusions import match_activation
+from nanoserve.worker.models.transformers_model.matching import match_activation
 from nanoserve.worker.models.transformers_model.tensors import StoredTensors, select
 
 

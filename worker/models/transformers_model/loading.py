@@ -15,17 +15,16 @@ from nanoserve.worker.models.transformers_model.experts import (
     build_experts,
     is_experts,
 )
-from nanoserve.worker.models.transformers_model.fusions import (
-    MLP_PROJECTIONS,
-    KernelMlp,
-    KernelRmsNorm,
-    match_gated_mlp,
-    match_rms_norm,
-)
+from nanoserve.worker.models.transformers_model.fusions import KernelMlp, KernelRmsNorm
 from nanoserve.worker.models.transformers_model.linear import (
     KernelLinear,
     is_plain_linear,
     weight_placeholder,
+)
+from nanoserve.worker.models.transformers_model.matching import (
+    MLP_PROJECTIONS,
+    match_gated_mlp,
+    match_rms_norm,
 )
 from nanoserve.worker.models.transformers_model.sharding import Split, plan_splits
 from nanoserve.worker.models.transformers_model.skeleton import Skeleton

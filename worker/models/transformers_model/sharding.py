@@ -10,6 +10,7 @@ from torch import nn
 
 from nanoserve.worker.distributed.shards import Shard
 from nanoserve.worker.models.parts import Parts
+from nanoserve.worker.models.transformers_model.matching import keeps_features_apart
 from nanoserve.worker.models.transformers_model.skeleton import Skeleton
 
 # A layer of these styles takes and gives whole tensors, so it is split whatever its neighbours do.
@@ -39,15 +40,21 @@ def plan_splits(parts: Parts, skeleton: Skeleton, linears: Collection[str]) -> d
         elif name in linears and whole.shard.total >= parts.group.tp_size:
             splits[name] = Split(whole.style, parts.shard(whole.shard.total))
 
-    parameter_names = {name for name, _ in skeleton.model.named_parameters()}
+    parameters = {name for name, _ in skeleton.model.named_parameters()}
     head_groups = _count_head_groups(skeleton, blocks)
     for block_name, layers in blocks.items():
-        sizes = [whole.shard.total for whole in layers.values()]
-        # A shard has whole units, which are KV heads with their queries, or single features.
-        num_units = math.gcd(*sizes, head_groups if _is_attention(skeleton, block_name) else 0)
         has_both_ends = {whole.style for whole in layers.values()} == {"colwise", "rowwise"}
-        can_split = all(name in parameter_names or name in linears for name in layers)
-        if has_both_ends and can_split and num_units >= parts.group.tp_size:
+        if not has_both_ends or not all(name in linears or name in parameters for name in layers):
+            continue
+        # A shard has whole units, which are single features, or KV heads with their queries.
+        num_units = math.gcd(*(whole.shard.total for whole in layers.values()))
+        block = skeleton.model.get_submodule(block_name)
+        if _is_attention(skeleton, block_name):
+            num_units = math.gcd(num_units, head_groups)
+        # The plan may be wrong. Gemma 3n's splits an MLP that takes the mean of its features.
+        elif not keeps_features_apart(block, [name.rpartition(".")[2] for name in layers]):
+            continue
+        if num_units >= parts.group.tp_size:
             units = parts.shard(num_units)
             for name, whole in layers.items():
                 splits[name] = Split(whole.style, units.times(whole.shard.total // num_units))
@@ -61,6 +68,7 @@ def _planned_layers(skeleton: Skeleton) -> dict[str, Split]:
     planned = {}
     for name, member in members:
         style = plan.get(re.sub(r"\.\d+\.", ".*.", name)) or plan.get(name, "")
+        style = style.removeprefix("unit_")  # Our shards always have whole heads.
         if style in ("colwise", "rowwise", *_SELF_CONTAINED_STYLES):
             weight = member if isinstance(member, nn.Parameter) else getattr(member, "weight", None)
             if weight is not None:
