@@ -69,15 +69,18 @@ def pytest_arguments(share_of_cores: float, *files: str) -> list[str]:
 
 # The tests share the GPU, because they mostly wait for the compiler. Each benchmark runs alone.
 TESTS = {
-    "test-kernels": pytest_arguments(1 / 2, "test_kernels.py", "test_quantized.py"),
+    "test-kernels": pytest_arguments(
+        1 / 2, "test_kernels.py", "test_quantized.py", "test_experts.py"
+    ),
     "test-models": pytest_arguments(3 / 8, "test_generation.py"),
     "test-serve": pytest_arguments(1 / 8, "test_serve.py"),
 }
 STAGES = [
     CheckStage(TESTS, seconds=230),
-    CheckStage({"time-kernels": ["-m", "benchmarks.gpu.kernels"]}, seconds=60),
+    CheckStage({"time-kernels": ["-m", "benchmarks.gpu.kernels"]}, seconds=45),
     CheckStage({"time-linear": ["-m", "benchmarks.gpu.linear"]}, seconds=30),
-    CheckStage({"time-models": ["-m", "benchmarks.gpu.models"]}, seconds=140),
+    CheckStage({"time-experts": ["-m", "benchmarks.gpu.experts"]}, seconds=30),
+    CheckStage({"time-models": ["-m", "benchmarks.gpu.models"]}, seconds=125),
     CheckStage({"time-transformers": ["-m", "benchmarks.gpu.peer"]}, seconds=100),
 ]
 

@@ -65,7 +65,7 @@ QUANTIZED_SHAPE = "qwen3-0.6b"
 # Between them and int8, these forms of weights reach every branch of the kernels.
 COMMON_FORMS = "Q4_K", "Q6_K", "AWQ", "NVFP4", "FP8 by 128"
 # Experts decode their weights as linear layers do, so fewer forms reach every branch of their own.
-EXPERT_FORMS = "float", "int8", "Q4_K"
+EXPERT_FORMS = "float", "int8", "Q4_K", "FP8 by 128"
 # Each has the number of experts, the router, and whether there is a shared expert.
 ROUTERS = {
     "qwen3-30b-a3b": (128, RoutingParams(8), False),
@@ -145,11 +145,14 @@ def record_production_variants(chip_name, path):
     with patch.object(Chip, "of", return_value=CHIPS[chip_name]):
         kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
     launch_wide_layer(kernels)
+    kernels.soft_cap(torch.zeros(1, 4096, dtype=torch.bfloat16), 30)  # No shape above has a cap.
     launch_common_forms(kernels, WARMUP_ROW_COUNTS)
+    launch_experts(kernels, WARMUP_ROW_COUNTS)
     num_variants = len(recorded)
     launch_wide_layer(kernels, scale=1, softcap=16)
     assert len(recorded) == num_variants, "another scale or softcap must not cause a recompile"
     launch_common_forms(kernels, [2**power for power in range(11)])
+    launch_experts(kernels, [2, 3, 16, 48, 512])
     assert len(recorded) == num_variants, "WARMUP_ROW_COUNTS must reach every variant"
 
     # Graphs, traffic and the vocabulary take long, and reach the same variants on every chip.

@@ -16,6 +16,7 @@ from nanoserve.kernels.int8 import QUANTIZED_CACHE_DTYPES
 from nanoserve.kernels.interface import FusedMatrix
 from nanoserve.kernels.quantized import dequantize
 from nanoserve.kernels.reference.backend import ReferenceKernels
+from nanoserve.kernels.reference.experts import mix_experts
 from nanoserve.worker import loaded_model
 from nanoserve.worker.device import backends
 from tests.gpu.variants import CHIPS, record_variants
@@ -56,6 +57,20 @@ class ReferenceResults:
         reference_weight = as_reference_matrix(weight)
         if reference_weight is not weight:
             out.copy_(REFERENCE.linear(x.float(), reference_weight, gate))
+
+    @staticmethod
+    def stack_experts(weights, gate_ups, downs):
+        matrices = (list(map(as_reference_matrix, each)) for each in (gate_ups, downs))
+        vars(weights)["reference"] = REFERENCE.stack_experts(*matrices)
+
+    @staticmethod
+    def route(routing, logits, params):
+        for out, result in zip(routing, REFERENCE.route(logits, params), strict=True):
+            out.copy_(result)
+
+    @staticmethod
+    def experts(out, x, weights, *arguments, **keywords):
+        out.copy_(mix_experts(REFERENCE, x.float(), weights.reference, *arguments, **keywords))
 
     @staticmethod
     def add_lora(_, x, weight, slots, out, first_column):

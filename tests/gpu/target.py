@@ -25,6 +25,10 @@ SETTINGS = {
     "max_num_batched_tokens": 48,
     "max_seq_len": 128,
 }
+# Workers that talk through gloo warm up with steps of every size, which is slow in the interpreter.
+WORKER_SETTINGS = (
+    SETTINGS if ON_GPU else SETTINGS | {"max_num_seqs": 3, "max_num_batched_tokens": 8}
+)
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 needs_full_size = pytest.mark.skipif(not FULL_SIZE, reason="too large for the interpreter")

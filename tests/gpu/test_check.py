@@ -1,5 +1,6 @@
 """Tests gpu-check's runner, and runs its benchmarks at a tiny size, without needing a GPU."""
 
+import math
 import os
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ import psutil
 import pytest
 import transformers
 
-from benchmarks.gpu import check, kernels, linear, models, peer, timing
+from benchmarks.gpu import check, experts, kernels, linear, models, peer, timing
 from benchmarks.gpu.check import CheckRunner, CheckStage
 from benchmarks.support.models import CONFIGS, model_config
 from nanoserve.bench.workloads import SHAPES, Job
@@ -111,6 +112,22 @@ def test_every_timed_line_is_reported(tiny_model, capsys):
     batching = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
     peer.report(peer.load(model, DEVICE, HALF), runs, batching)
     assert capsys.readouterr().out.endswith(" tokens/s\n"), "it must give every token"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_experts_are_timed_in_each_form_and_a_wrong_result_fails(half, capsys, monkeypatch):
+    monkeypatch.setattr(experts, "_ROUTINGS_IN_ROTATION", 1)
+    monkeypatch.setattr(experts, "_MAX_MEMORY_BOUND_TOKENS", 1)
+    layer = experts.ExpertLayer(experts=2, per_token=1, hidden_size=32, inner_size=16)
+    experts.report_layer(half, layer, token_counts=[1, 2])
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in lines] == ["16", "int8", "FP8", "AWQ", "Q4_K"]
+    assert all("GB/s" in line and "TFLOP/s" in line for line in lines)
+
+    monkeypatch.setattr(half, "experts", lambda x, *_: x * math.nan)
+    with pytest.raises(ValueError, match="differ from linear layers in 16 bits, int8, FP8"):
+        experts.report_layer(half, layer, token_counts=[1])
 
 
 def test_the_ceiling_at_three_terabytes_a_second():

@@ -16,20 +16,19 @@ from benchmarks.gpu.check import TESTS
 from tests.gpu.variants import CHIPS, MATRIX_KERNELS, representatives
 from tests.support.local import ROOT, run
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+SECONDS_FOR_A_TEST = 1200
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(SECONDS_FOR_A_TEST)]
 
 KERNELS = {
-    *("embed", "add_rms_norm", "act_and_mul", "rope_and_cache", "apply_token_bitmask"),
+    *("embed", "add_rms_norm", "act_and_mul", "rope_and_cache"),
+    *("soft_cap", "apply_token_bitmask"),
     *("_build_work_list", "attend_tiles", "merge_splits"),
     *("_summarize_chunks", "_sample_rows", "_shrink", "_expand"),
-    *(
-        "quantized_matmul",
-        "sum_splits",
-        "quantize_activations",
-        "gather_inputs",
-        "_dequantize_rows",
-    ),
+    *("quantized_matmul", "sum_splits", "quantize_activations"),
+    *("gather_inputs", "_dequantize_rows"),
+    *("_route", "_sort_pairs", "gather_expert_inputs", "grouped_matmul", "_sum_experts"),
 }
+PRODUCTS = "quantized_matmul", "grouped_matmul"
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +87,7 @@ def needs_wgmma(report):
     if report["kernel"] == "attend_tiles":
         # Wider heads have tiles of fewer rows than wgmma takes.
         return not constants["IS_SHORT"] and constants["HEAD_SIZE"] <= 256
-    return report["kernel"] == "quantized_matmul"
+    return report["kernel"] in PRODUCTS
 
 
 def variants_to_compile(production_variants, chip):
@@ -110,22 +109,28 @@ def test_real_models_compile_within_the_chips_limits(folder, production_variants
         if chip == "sm_90":
             assert report["spills"] == 0, report
             assert "wgmma" in report["matrix"] or not needs_wgmma(report), report
-    products = [report for report in reports if report["kernel"] == "quantized_matmul"]
     operand_types = {"*bf16", "*i8", *["*fp8e4nv"] * CHIPS[chip].has_fp8}
-    assert {report["dtype"] for report in products} == operand_types
+    for kernel in PRODUCTS:
+        assert {
+            report["dtype"] for report in reports if report["kernel"] == kernel
+        } == operand_types
 
 
 @pytest.fixture(scope="module")
 def tested_variants(folder):
-    """The variants that gpu-check's tests launch, found by a rehearsal of those tests."""
-    paths = ROOT / "tests/gpu/in_workers", ROOT
-    env = {"GPU_REHEARSAL": str(folder / "tested"), "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    """The variants that gpu-check's tests launch, found by a rehearsal of those tests.
 
-    def rehearse(arguments):
-        python(folder, *arguments, "--timeout=900", env=env)  # A CPU is slower than a GPU.
+    test-serve is left out. It has no case that only a GPU's speed allows, so the interpreter has
+    run it already, and it launches nothing that test-models does not.
+    """
 
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(rehearse, TESTS.values()))
+    def rehearse(part):
+        # These override gpu-check's own options, which suit a GPU host. One process saves importing
+        # torch twice, and on a slow CPU no time limit may be shorter than that of the outer test.
+        options = "--numprocesses=0", f"--timeout={SECONDS_FOR_A_TEST}"
+        python(folder, *TESTS[part], *options, env={"GPU_REHEARSAL": str(folder / "tested")})
+
+    in_parallel(rehearse, TESTS.keys() - {"test-serve"})
     return set((folder / "tested").read_text().splitlines())
 
 

@@ -21,6 +21,7 @@ from nanoserve.worker.device.memory import measure_cache_budget
 from tests.gpu.dry_run import MetaGpu, dry_runner, own_launches, traffic
 from tests.gpu.variants import CHIPS
 from tests.support.adapters import save_adapter
+from tests.support.checkpoints import save_checkpoint
 from tests.support.forms import random_form
 
 H100 = CHIPS["sm_90"]
@@ -117,6 +118,49 @@ def test_a_graph_holds_every_kind_of_quantized_product(tiny_model):
         "sum_splits",
         "_dequantize_rows",
     }
+
+
+@pytest.fixture(scope="module")
+def moe_model(tmp_path_factory):
+    """It has so many experts that only steps of thousands of tokens get their largest tiles."""
+    sizes = {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+    options = {"num_experts": 40, "num_experts_per_tok": 1, "max_position_embeddings": 16384}
+    return save_checkpoint(tmp_path_factory.mktemp("moe"), "qwen2_moe", **sizes, **options)
+
+
+def test_a_step_with_experts_is_one_replay(moe_model):
+    # The shared expert launches what a dense MLP does, and then its gate. The others take the
+    # router's product, the routing, the sort, two grouped products, the activation and the sum.
+    launches = 8 * LAYERS
+    with dry_runner(moe_model, H100, **LIMITS) as (runner, gpu):
+        for kind in "decode", "mixed":
+            plan, budget = BUDGETS[kind]
+            counts = gpu.measure(partial(runner.launch, plan))
+            assert counts == budget | {
+                "launches_in_graphs": budget["launches_in_graphs"] + launches
+            }
+            assert gpu.kernels.count("grouped_matmul") == 2 * LAYERS
+
+
+def test_an_eager_warm_up_reaches_every_tile_of_the_experts(moe_model):
+    tile_rows = set()
+    count_launch = MetaGpu.launch
+
+    def launch(gpu, kernel, *arguments, **keywords):
+        count_launch(gpu, kernel, *arguments, **keywords)
+        if kernel.fn.__name__ == "grouped_matmul":
+            tile_rows.add(keywords["BLOCK_ROWS"])
+
+    settings = {"enforce_eager": True, "dtype": "bfloat16"}
+    with (
+        patch.object(MetaGpu, "launch", launch),
+        dry_runner(moe_model, H100, **settings) as (runner, gpu),
+    ):
+        warmed_up = set(tile_rows)
+        tile_rows.clear()
+        for plan in traffic(runner.capabilities):
+            assert "syncs" not in gpu.measure(partial(runner.launch, plan))
+    assert tile_rows == warmed_up == {16, 64, 128}
 
 
 def test_the_end_of_an_epoch_cuts_the_warm_up_short(tiny_model):

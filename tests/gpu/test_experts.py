@@ -241,21 +241,22 @@ def test_terms_are_added_in_the_order_of_the_routing_with_the_shared_one_last(ha
     assert not torch.equal(kept, swallowed)
 
 
-@needs_real_kernels
 @pytest.mark.parametrize("form", ["float", "act-order"])
 def test_an_id_out_of_range_adds_nothing_and_a_nan_spoils_only_its_token(half, form):
     layer = Layer.random(half, form)
     x, _ = layer.inputs(4)
     expert_ids = ints([1, 3, -1, 1, 2**31 - 1, -(2**31), 1, 0]).view(4, 2)
     exists = (expert_ids >= 0) & (expert_ids < 3)
-    valid = Routing(exists.float(), expert_ids * exists)
-    expected = mix_experts(REFERENCE, x.float(), layer.reference, valid, "silu")
+    routing = Routing(torch.where(exists, 1, math.nan), expert_ids)
     x[3, -1] = math.nan
-    actual = layer.run(x, Routing(torch.where(exists, 1, math.nan), expert_ids))
+    expected = mix_experts(REFERENCE, x.float(), layer.reference, routing, "silu")
+    actual = layer.run(x, routing)
+    assert not actual[2].any()
     assert_rows_close(actual[:3], expected[:3])
     assert actual[3].isnan().all()
 
 
+@needs_real_kernels  # A rehearsal keeps the matrices, for the reference.
 @pytest.mark.parametrize("form", ["float", "act-order"])
 def test_stacking_lets_the_packed_matrices_go(half, form):
     weight = random_matrix(form, 32, 128)
@@ -266,18 +267,18 @@ def test_stacking_lets_the_packed_matrices_go(half, form):
     num_bytes = matrices[0].nbytes
     weights = half.stack_experts(matrices[:2], matrices[2:])
     del matrices, tensors
-    if not hasattr(weights, "reference"):  # A rehearsal keeps them for the reference kernels.
-        assert [each() for each in references] == [None] * len(references)
+    assert [each() for each in references] == [None] * len(references)
     assert [each.nbytes for each in weights.gate_ups + weights.downs] == [num_bytes] * 4
 
 
 @needs_full_size
 @pytest.mark.parametrize("form", production.EXPERT_FORMS)
 def test_at_the_size_of_a_real_expert(half, form):
-    layer = Layer.random(half, form, experts=8, hidden=2048, inner=768)
-    for tokens in 1, 8, 60, 100:
-        max_error = W8A8_ERRORS.get(form, 0) if tokens > 64 else 0
-        layer.check(*layer.inputs(tokens, per_token=8), max_error=max_error)
+    """benchmarks/gpu/experts.py checks whole layers of them."""
+    layer = Layer.random(half, form, experts=3, hidden=2048, inner=768)
+    for tokens in 1, 12, 90, 300:
+        max_error = W8A8_ERRORS.get(form, 0) if tokens == 300 else 0
+        layer.check(*layer.inputs(tokens), max_error=max_error)
 
 
 @needs_full_size
@@ -288,13 +289,13 @@ def test_the_routers_of_real_models(half, router):
     logits = torch.rand(300, num_experts).argsort() / 64 - 2
     check_route(half, logits.to(HALF), params)
     layer = Layer.random(half, "float", num_experts, hidden=64)
-    x, routing = layer.inputs(300, params.per_token)
+    x, routing = layer.inputs(100, params.per_token)
     layer.check(x, routing, shared=SharedExpertOutput(x) if has_shared_expert else None)
 
 
 @needs_gpu
 def test_a_graph_follows_the_current_routing(half):
-    layer = Layer.random(half, "AWQ", experts=16, hidden=2048, inner=768)
+    layer = Layer.random(half, "AWQ", experts=16, hidden=2048, inner=256)
     x = torch.zeros(3, 2048, dtype=HALF, device=DEVICE)
 
     def step():

@@ -18,8 +18,10 @@ from tests.gpu.target import (
     IS_REHEARSAL,
     ON_GPU,
     SETTINGS,
+    WORKER_SETTINGS,
     needs_full_size,
     needs_gpu,
+    needs_real_kernels,
 )
 from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import (
@@ -44,6 +46,13 @@ HALF_NAME = str(HALF).removeprefix("torch.")
 def model(tmp_path_factory):
     shape = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
     return save_checkpoint(tmp_path_factory.mktemp("qwen3"), "qwen3", attention_bias=True, **shape)
+
+
+@pytest.fixture(autouse=True)
+def short_warm_up(monkeypatch):
+    """The interpreter has nothing to compile, and would take seconds over larger dummy steps."""
+    if not FULL_SIZE:
+        monkeypatch.setattr(warmup, "_token_counts_to_compile", lambda max_tokens: [2])
 
 
 def generate(model, **settings):
@@ -94,6 +103,21 @@ def test_graphs_equal_eager_steps_in_16_bits(model):
     assert calls_when_eager == num_steps
     if not IS_REHEARSAL:  # A rehearsal computes on the host, so it has nothing to replay.
         assert calls_when_replayed == 0
+
+
+@pytest.mark.usefixtures("graphs")
+def test_replayed_steps_with_experts_equal_transformers(tmp_path):
+    """Each replay has another routing than its capture had, and some have padding tokens."""
+    experts = {"n_routed_experts": 6, "num_experts_per_tok": 2, "n_group": 3, "topk_group": 2}
+    model = save_checkpoint(tmp_path, "glm4_moe", moe_intermediate_size=20, **experts)
+    prompts = [PROMPTS[0], PROMPTS[2], PROMPTS[4]]
+    count = 40 if FULL_SIZE else 2
+    with LLM(model, **SETTINGS) as llm:
+        answers = llm.generate(prompts, greedy(count))
+        assert llm._engine._executor._runner._forward._replays
+    theirs = oracle(model)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_greedy(theirs, prompt, answer.token_ids, tolerance=1e-3)
 
 
 @needs_full_size
@@ -172,12 +196,13 @@ def test_flash_attn_picks_tokens_that_transformers_finds_likeliest(model, flash_
         assert_greedy(oracle(model), prompt, answer.token_ids, 100 * torch.finfo(HALF).eps)
 
 
+@needs_real_kernels  # A rehearsal does not reach into worker processes.
 @pytest.mark.parametrize("setting", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_two_ranks_and_two_stages_equal_transformers(model, setting):
     """The ranks use NCCL if there are two GPUs, and otherwise gloo."""
     pytest.importorskip("zmq")
     prompts = [PROMPTS[0], PROMPTS[3], PROMPTS[2]]
-    with LLM(model, **SETTINGS | {setting: 2}) as llm:
+    with LLM(model, **WORKER_SETTINGS | {setting: 2}) as llm:
         answers = llm.generate(prompts, greedy(4))
     assert [each.token_ids for each in answers] == oracle_greedy(oracle(model), prompts, 4)
 

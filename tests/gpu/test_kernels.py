@@ -569,6 +569,7 @@ class TestAtTheSizesOfRealModels:
 
     def test_sampling(self, kernels, config):
         check_token_bitmask(kernels, config.vocab_size)
+        check_soft_cap(kernels, HALF, config.vocab_size)
         logits = torch.randn(8, config.vocab_size) * 3
         for options in {"temperature": 0.0}, {}, {"top_p": 0.9}, {"top_k": 20, "top_p": 0.95}:
             for each in logits, logits.to(HALF):

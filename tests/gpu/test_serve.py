@@ -13,7 +13,7 @@ from nanoserve import Client, SamplingParams
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.distributed.rendezvous import Rendezvous, open_store
-from tests.gpu.target import DEVICE, FULL_SIZE, HALF, SETTINGS, needs_gpu
+from tests.gpu.target import DEVICE, HALF, ON_GPU, WORKER_SETTINGS, needs_gpu
 from tests.support.checkpoints import assert_greedy, oracle, oracle_greedy
 from tests.support.local import ROOT, greedy
 from tests.support.servers import metrics_of, serve
@@ -26,7 +26,7 @@ IN_WORKERS = ROOT / "tests/gpu/in_workers"
 
 
 def serve_on_triton(model, ranks, env=None):
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in WORKER_SETTINGS.items()]
     flags += f"--tensor-parallel-size={ranks}", "--max-seq-len=1024"
     return serve(model, *flags, command=COMMAND, env=env, ready_seconds=200)
 
@@ -51,7 +51,7 @@ def stream_through_a_kill(server, params):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_stream_outlives_a_killed_worker(tiny_model, ranks):
     """Two ranks use NCCL if there are two GPUs, and otherwise gloo."""
-    count = 600 if FULL_SIZE else 6
+    count = 600 if ON_GPU else 6
     with serve_on_triton(tiny_model, ranks) as server:
         survivors = workers_of(server)[:-1]
         token_ids = stream_through_a_kill(server, greedy(count))
@@ -62,11 +62,10 @@ def test_a_stream_outlives_a_killed_worker(tiny_model, ranks):
 
 @pytest.fixture(scope="module")
 def server_with_nccl_double(tiny_model):
-    if FULL_SIZE:
+    if ON_GPU:
         pytest.skip("the double stands in for two GPUs under the interpreter")
     env = {
         "PYTHONPATH": os.pathsep.join(map(str, [IN_WORKERS, ROOT])),
-        "NCCL_DOUBLE": "1",
         "NANOSERVE_STEP_TIMEOUT": "1000",  # so that no other watchdog ends a hang
     }
     with serve_on_triton(tiny_model, 2, env) as server:

@@ -19,8 +19,8 @@ CHIPS = {
     "gfx942": Chip(304, 64 << 10, warp_size=64),
 }
 # These kernels must compile to matrix instructions. Their tiles take most of the shared memory.
-MATRIX_KERNELS = {"attend_tiles", "quantized_matmul", "_shrink", "_expand"}
-_TILE_SIZES = {"BLOCK_ROWS", "BLOCK_KEYS", "BLOCK_DIMS", "BLOCK_OUTPUTS"}
+MATRIX_KERNELS = {"attend_tiles", "quantized_matmul", "grouped_matmul", "_shrink", "_expand"}
+_TILE_SIZES = {"BLOCK_ROWS", "BLOCK_KEYS", "BLOCK_DIMS", "BLOCK_OUTPUTS", "FLOAT_COLUMNS"}
 
 
 class AbsentDriver:

@@ -20,7 +20,7 @@ from nanoserve.kernels.gpu.experts.grouped_matmul import gather_expert_inputs, g
 from nanoserve.kernels.gpu.experts.routing import SortedPairs
 from nanoserve.kernels.gpu.experts.stacks import MatrixStack
 from nanoserve.kernels.gpu.quantized.linear import to_8_bit_activations
-from nanoserve.kernels.gpu.quantized.matrix import BlockedMatrix
+from nanoserve.kernels.gpu.quantized.matrix import BLOCK_COLUMNS, BlockedMatrix
 from nanoserve.kernels.gpu.quantized.tiles import (
     LARGE_TILE,
     MEDIUM_TILE,
@@ -104,7 +104,7 @@ def _multiply(chip: Chip, x: Tensor, stack: MatrixStack, pairs: SortedPairs, out
     num_splits = 1
     # The sum of the splits is written to every row, so it would overwrite another stack's results.
     if can_split and stack.has_every_expert:
-        num_splits = tile.count_splits(chip, num_tiles, num_blocks)
+        num_splits = tile.count_splits(chip, num_tiles, cdiv(num_columns, BLOCK_COLUMNS))
     split_k = SplitK(num_splits, out, matrix.outputs)
     grouped_matmul[num_tiles, num_splits](
         x,
