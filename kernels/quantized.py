@@ -40,7 +40,7 @@ class Factor:
     @classmethod
     def per_output(cls, values: Tensor, columns: int) -> "Factor":
         """A factor with a single group. `values` is [outputs, 1]."""
-        return cls(values, _round_up(columns, ACTIVATION_GROUP_SIZE))
+        return cls(values, round_up(columns, ACTIVATION_GROUP_SIZE))
 
     @property
     def is_per_output(self) -> bool:
@@ -81,7 +81,7 @@ class QuantizedWeight:
     def group_size(self) -> int:
         """The number of neighbouring columns that share all their factors."""
         sizes = [each.group_size for each in self.scales + self.offsets if not each.is_per_output]
-        return math.gcd(*sizes) or _round_up(self.columns, ACTIVATION_GROUP_SIZE)
+        return math.gcd(*sizes) or round_up(self.columns, ACTIVATION_GROUP_SIZE)
 
     def select_outputs(self, rows: Tensor | slice) -> "QuantizedWeight":
         return self._with(self.codes[rows], lambda each: replace(each, values=each.values[rows]))
@@ -218,5 +218,5 @@ def _concat(weights: Sequence[Weight]) -> Weight:
     )
 
 
-def _round_up(value: int, multiple: int) -> int:
+def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple

@@ -1,5 +1,6 @@
 """Loads one rank's shard of a model onto its device."""
 
+import logging
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Self
@@ -23,6 +24,7 @@ from nanoserve.worker.models.compatibility import (
     check_draft_model,
     check_quantization,
 )
+from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.kv_cache import KVCache
 from nanoserve.worker.models.parts import Model, Parts
 from nanoserve.worker.models.registry import import_named, load_config
@@ -33,6 +35,8 @@ NUMERICS_VERSION = 4
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _INT4_BYTES = 0.6  # for each weight, with its share of the scales
 _CACHE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+
+log = logging.getLogger(__name__)
 
 
 class LoadedModel:
@@ -65,8 +69,7 @@ class LoadedModel:
 
         device = devices.select_device(settings)
         weights = checkpoint.open_weights(device)
-        dtype_name = config.dtype if settings.dtype == "auto" else settings.dtype
-        self.dtype = _DTYPES.get(dtype_name or "") or weights.stored_dtype()
+        self.dtype = _choose_dtype(settings, config, weights)
         weights.expect_dtype(self.dtype)
         stored_quantization = checkpoint.read_quantization()
         if target is None:
@@ -85,8 +88,7 @@ class LoadedModel:
         served_config = target.config if target else config
         self.max_seq_len: int = settings.max_seq_len or served_config.max_positions
         check_head_size(config.head_size)
-        weight_bytes = self._estimate_weight_bytes(weights)
-        check_weights_fit(weight_bytes // group.world_size, devices.free_memory(settings, device))
+        self._check_memory(settings, weights, group.world_size)
 
         layers = config.stage_layers(group.stage, group.num_stages)
         layers_elsewhere = set(range(config.num_layers)) - set(layers)
@@ -136,15 +138,25 @@ class LoadedModel:
         )
         return LoadedModel(draft_settings, RankGroup(), self.placement, target=self)
 
-    def _estimate_weight_bytes(self, weights: Weights) -> int:
-        """The memory that the weights of all the ranks will take."""
-        float_bytes = self.config.num_parameters * self.dtype.itemsize
+    def _check_memory(self, settings: Settings, weights: Weights, num_ranks: int) -> None:
+        num_unpacked = self.config.num_unpacked_parameters
+        unpacked_bytes = num_unpacked * self.kernels.activation_dtype.itemsize
+        packed_bytes = self._estimate_bytes(weights, self.config.num_parameters - num_unpacked)
+        if unpacked_bytes > packed_bytes:
+            message = "most of the weights stay in torch: %d MiB on each rank, never quantized"
+            log.warning(message, unpacked_bytes >> 20)
+        free_bytes = devices.free_memory(settings, self.kernels.device)
+        check_weights_fit(packed_bytes // num_ranks + unpacked_bytes, free_bytes)
+
+    def _estimate_bytes(self, weights: Weights, num_parameters: int) -> int:
+        """The memory that so many parameters take in the kernels' layout."""
+        float_bytes = num_parameters * self.dtype.itemsize
         if weights.is_quantized:
             # The files may store their unquantized matrices in a wider type than ours.
             return min(weights.estimate_bytes(), float_bytes)
         if self._quantization == "int4":
-            return int(self.config.num_parameters * _INT4_BYTES)
-        return self.config.num_parameters if self._quantization else float_bytes
+            return int(num_parameters * _INT4_BYTES)
+        return num_parameters if self._quantization else float_bytes
 
     def fingerprint_parts(self) -> dict[str, str]:
         """The workers' part of the fingerprint. It may have to read every byte of the weights."""
@@ -162,3 +174,10 @@ class LoadedModel:
             "kv_cache_dtype": self._kv_cache_dtype,
             "numerics version": str(NUMERICS_VERSION),
         }
+
+
+def _choose_dtype(settings: Settings, config: ModelConfig, weights: Weights) -> torch.dtype:
+    if settings.dtype != "auto":
+        return _DTYPES[settings.dtype]
+    dtype = _DTYPES.get(config.dtype or "") or weights.stored_dtype()
+    return torch.bfloat16 if dtype == torch.float16 and config.overflows_float16 else dtype

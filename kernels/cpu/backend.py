@@ -37,7 +37,7 @@ from nanoserve.kernels.interface import (
     SamplingMetadata,
     SharedExpertOutput,
 )
-from nanoserve.kernels.quantized import Weight
+from nanoserve.kernels.quantized import Weight, round_up
 
 _HEAD_PADDING = 16  # It equals kHeadPadding in kv_cache.h.
 _GATE_CODES = {None: 0, "silu": 1, "gelu_tanh": 2}  # These are the values of Gate in kernel.h.
@@ -79,7 +79,7 @@ class CpuKernels:
         return list(lazy_zeros((num_layers, num_elements), dtype))
 
     def cache_bytes_per_token(self, heads: AttentionHeads, dtype: torch.dtype) -> int:
-        return 2 * heads.kv * cached_head_bytes(_round_up(heads.size, _HEAD_PADDING), dtype)
+        return 2 * heads.kv * cached_head_bytes(round_up(heads.size, _HEAD_PADDING), dtype)
 
     def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float = 1) -> Tensor:
         assert isinstance(table, PanelMatrix)
@@ -338,10 +338,6 @@ def _as_activation(x: Tensor) -> Tensor:
     if x.dtype == torch.float32 and x.is_contiguous():
         return x
     return x.float().contiguous()
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 def _check_linear_shapes(x: Tensor, weight: LinearWeight, gate: Activation | None) -> None:

@@ -12,7 +12,7 @@ from nanoserve.kernels.cpu.arguments import DTYPE_CODES, Arguments
 from nanoserve.kernels.cpu.library import KernelLibrary
 from nanoserve.kernels.host_memory import WeightArena
 from nanoserve.kernels.interface import FusedMatrix, LinearWeight, Matrix
-from nanoserve.kernels.quantized import Factor, QuantizedWeight, Weight
+from nanoserve.kernels.quantized import Factor, QuantizedWeight, Weight, round_up
 
 # These equal kPanelOutputs, kChunkInputs and kBlockInputs in matmul/panels.h.
 _PANEL_OUTPUTS = 16
@@ -76,7 +76,7 @@ class MatrixPacker:
 
     def _pack_in_place(self, values: Tensor, **more_fields: object) -> Arguments:
         outputs, columns = values.shape
-        count = _padded_outputs(outputs) * _round_up(columns, _CHUNK_INPUTS)
+        count = _padded_outputs(outputs) * round_up(columns, _CHUNK_INPUTS)
         panels = self._arena.zeros(count, values.dtype)
         return self._fill(panels, values, dtype=values.dtype, **more_fields)
 
@@ -94,10 +94,10 @@ class MatrixPacker:
         level_bytes = [level.view(torch.uint8).flatten(2) for level in levels]
         factor_section = torch.cat(level_bytes, dim=2)
         num_panels, num_blocks, num_used_bytes = factor_section.shape
-        factor_bytes = _round_up(num_used_bytes, _CACHE_LINE_BYTES)
+        factor_bytes = round_up(num_used_bytes, _CACHE_LINE_BYTES)
 
         bytes_per_column = _PANEL_OUTPUTS * weight.bits // 8
-        code_bytes = _round_up(weight.columns, _CHUNK_INPUTS) * bytes_per_column
+        code_bytes = round_up(weight.columns, _CHUNK_INPUTS) * bytes_per_column
         panel_bytes = num_blocks * factor_bytes + code_bytes
         block_bytes = factor_bytes + _BLOCK_INPUTS * bytes_per_column
         panels = self._arena.zeros(num_panels * panel_bytes, torch.uint8)
@@ -169,7 +169,7 @@ def _by_blocks(factor: Factor, columns: int) -> Tensor:
     Where a group would cross the end of a block, smaller groups repeat its value.
     """
     size = _BLOCK_INPUTS if factor.is_per_output else math.gcd(factor.group_size, _BLOCK_INPUTS)
-    first_columns = torch.arange(0, _round_up(columns, _BLOCK_INPUTS), size)
+    first_columns = torch.arange(0, round_up(columns, _BLOCK_INPUTS), size)
     values = factor.values
     if len(first_columns) != values.shape[1] or size != factor.group_size:
         values = values[:, first_columns.clamp(max=columns - 1) // factor.group_size]
@@ -186,8 +186,4 @@ def _pad_outputs(values: Tensor) -> Tensor:
 
 
 def _padded_outputs(outputs: int) -> int:
-    return 2 * _round_up(-(-outputs // 2), _PANEL_OUTPUTS)
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return 2 * round_up(-(-outputs // 2), _PANEL_OUTPUTS)

@@ -147,6 +147,15 @@ def family(request, tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("family"), **FAMILIES[request.param])
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("llama2", "float16"), ("gemma2", "bfloat16"), ("granite4", "bfloat16")]
+)
+def test_a_family_that_overflows_float16_runs_in_it_only_if_asked(tmp_path, name, dtype):
+    model = save_checkpoint(tmp_path, dtype=torch.float16, **FAMILIES[name])
+    assert LoadedModel(Settings(model=model), RankGroup()).dtype_name == dtype
+    assert LoadedModel(Settings(model=model, dtype="float16"), RankGroup()).dtype_name == "float16"
+
+
 def save_with_vision_tower(folder, is_tied, **text_options):
     text = oracle(save_checkpoint(folder, **FAMILIES["gemma3"], **text_options))
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}

@@ -199,7 +199,7 @@ def test_gemma_gets_what_its_file_leaves_out(tiny, num_layers, scalar, tmp_path)
     tensors["token_embd.weight"] = np.zeros((VOCAB_SIZE, 256), "f2"), Type.F16
     path = tiny.save(tmp_path / "m.gguf", metadata, tensors, architecture="gemma3")
     config = load_config(open_checkpoint(str(path)))
-    assert (config.attention_scale, config.dtype) == (scalar**-0.5, "bfloat16")
+    assert config.attention_scale == scalar**-0.5
     path = tiny.save(path, metadata | {"gemma3.rope.freq_base": None}, tensors, "gemma3")
     assert "as in the files that Ollama converts" in refusal(path)
 

@@ -165,6 +165,11 @@ def one_too_deep(stored, name):
         stored[each.replace("layers.0", "layers.9")] = stored[each].clone()
 
 
+def in_a_second_stack(stored, name):
+    for each in name, name.replace("_A", "_B"):
+        stored[each.replace(".layers.", ".other.layers.")] = stored[each].clone()
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -189,6 +194,7 @@ def one_too_deep(stored, name):
             tensors(lambda stored, name: stored.update({name: torch.ones(4, 9)})),
             "weight of [72, 9]; this model's is [72, 101]",
         ),
+        (tensors(in_a_second_stack), "several of its modules end in 'layers.0.mlp.down_proj'"),
         (tensors(one_too_deep), "'layers.9.mlp.down_proj' is not a layer of this model"),
         (
             lambda folder: replace_adapter(folder.parent, "plain", by="rs"),

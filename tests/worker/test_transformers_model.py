@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 import transformers
 from torch import nn
 from torch.testing import assert_close
+from transformers.models.falcon.modeling_falcon import FalconLinear
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama import modeling_llama
 
@@ -17,6 +19,7 @@ from benchmarks.sweep.checkpoints import Architecture, save_small_checkpoint
 from nanoserve import LLM, NanoserveError
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import Reason
+from nanoserve.worker import loaded_model
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.loading.config_fields import CompleteConfig
@@ -24,8 +27,10 @@ from nanoserve.worker.models.registry import parse_config
 from nanoserve.worker.models.transformers_model.matching import (
     keeps_features_apart,
     match_gated_mlp,
+    match_linear,
     match_rms_norm,
 )
+from nanoserve.worker.models.transformers_model.skeleton import TYPES_THAT_FETCH_CODE
 from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import (
     REAL_MODEL,
@@ -116,6 +121,29 @@ def test_on_two_ranks_through_a_crash(checkpoint, model_type, tmp_path):
 
 
 @pytest.mark.slow
+def test_attention_with_a_norm_for_each_head_stays_whole_on_two_ranks(tmp_path):
+    model = save_checkpoint(tmp_path, "cohere", use_qk_norm=True, num_key_value_heads=2)
+    never = Crash(tmp_path, rank=0, step=-1)
+    with forked_cluster(model, never, tensor_parallel_size=2, **SIZES) as client:
+        answer = client.generate(PROMPTS[0], PARAMS)
+    assert_answers_match(eager_oracle("cohere", model), PROMPTS[:1], [answer])
+
+
+def test_a_model_may_edit_the_logits_on_a_rank_that_does_not_sample(tiny_model, monkeypatch):
+    forward = modeling_llama.LlamaForCausalLM.forward
+
+    def banning_a_token(self, **options):
+        output = forward(self, **options)
+        output.logits[..., 200] = torch.finfo(torch.float32).min
+        return output
+
+    monkeypatch.setattr(modeling_llama.LlamaForCausalLM, "forward", banning_a_token)
+    settings = Settings(model=tiny_model, model_impl="transformers")
+    loaded = LoadedModel(settings, RankGroup(rank=1, tp_size=2))
+    assert loaded.model.vocabulary.logits(torch.ones(3, loaded.config.hidden_size)) is None
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:overflow encountered")  # a sigmoid of 0
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton compiles where there is a GPU")
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "gpt_oss"])
@@ -153,6 +181,22 @@ def test_an_adapter_equals_peft(checkpoint, tmp_path):
         base = llm.generate(PROMPTS, PARAMS)
     assert_answers_match(adapted_oracle(model, adapter), PROMPTS, tuned)
     assert_answers_match(eager_oracle("olmo2", model), PROMPTS, base)
+
+
+def test_adapters_are_refused_if_two_layers_cannot_be_told_apart(checkpoint, tmp_path):
+    error = refusal(checkpoint("hrm_text"), lora_dir=tmp_path)
+    assert "several layers of this model end in 'layers.0." in str(error)
+
+
+def test_weights_that_stay_in_torch_count_in_full_against_memory(checkpoint, monkeypatch, caplog):
+    needed_bytes = []
+    monkeypatch.setattr(
+        loaded_model, "check_weights_fit", lambda size, _: needed_bytes.append(size)
+    )
+    settings = Settings(model=checkpoint("jetmoe"), quantization="int8")
+    loaded = LoadedModel(settings, RankGroup())
+    assert needed_bytes == [pytest.approx(loaded.parts.packed_bytes, rel=0.1)]
+    assert "most of the weights stay in torch" in caplog.text
 
 
 @pytest.mark.parametrize("form", ["int8", "int4", "gptq"])
@@ -237,12 +281,30 @@ def attend_in_chunks(monkeypatch):
     monkeypatch.setattr(modeling_llama, "create_causal_mask", chunked)
 
 
+def compute_nan(monkeypatch):
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: x * torch.nan)
+
+
+def ban_a_token_and_shift_positions(monkeypatch):
+    forward = modeling_llama.LlamaForCausalLM.forward
+
+    def shifted(self, input_ids, **options):
+        position_ids = torch.arange(input_ids.shape[1])[None] + 2
+        output = forward(self, input_ids, position_ids=position_ids, **options)
+        output.logits[..., 0] = -1e12
+        return output
+
+    monkeypatch.setattr(modeling_llama.LlamaForCausalLM, "forward", shifted)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         (pass_a_bias, "the attention argument position_bias is not supported"),
         (scale_inside_eager_attention, "LlamaAttention computes attention in a way of its own"),
         (add_the_previous_token, "it mixes tokens outside attention"),
+        (compute_nan, "it computes NaN"),
+        (ban_a_token_and_shift_positions, "it gives other logits"),
         (attend_in_chunks, "its attention is neither causal nor a causal sliding window"),
     ],
 )
@@ -316,6 +378,18 @@ def test_no_code_of_a_checkpoint_is_imported(model_copy, tmp_path):
     assert not marker.exists()
 
 
+def test_no_part_of_a_model_may_fetch_kernels():
+    files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+    fetching = {path.parent.name for path in files if b"get_kernel(" in path.read_bytes()}
+    assert fetching <= set(TYPES_THAT_FETCH_CODE)
+    raw = {
+        "architectures": ["LlavaForConditionalGeneration"],
+        "text_config": {"model_type": "rwkv"},
+    }
+    with pytest.raises(NanoserveError, match="'rwkv' would fetch kernels from the hub"):
+        parse_config(raw)
+
+
 def test_a_published_config_may_name_the_class_of_its_makers_code(checkpoint):
     raw = json.loads(Path(checkpoint("exaone"), "config.json").read_text())
     raw["architectures"] = ["ExaoneForCausalLM"]
@@ -335,12 +409,13 @@ def test_longrope_ends_where_its_short_factors_do():
 
 
 @pytest.mark.slow
-def test_a_refusal_comes_before_the_weights_are_downloaded(checkpoint, tmp_path):
+@pytest.mark.parametrize("model_type", ["mamba", "granitemoehybrid"])
+def test_a_refusal_comes_before_the_weights_are_downloaded(checkpoint, model_type, tmp_path):
     with running_hub(tmp_path / "cache") as hub:
-        hub.push(checkpoint("mamba"))
+        hub.push(checkpoint(model_type))
         result = run_cli("serve", NAME, env=hub.env)
-    assert "layer type 'linear_attention' is not supported" in result.stderr
-    assert not any(path.endswith(".safetensors") for path in hub.requests)
+    assert re.search("'linear_attention' is not supported|is a mamba layer", result.stderr)
+    assert [path.name for path in tmp_path.glob("cache/**/snapshots/*/*")] == ["config.json"]
 
 
 # Which modules our kernels replace.
@@ -375,6 +450,15 @@ def test_ranks_split_only_an_mlp_that_keeps_its_features_apart():
     linears = "gate_proj", "up_proj", "down_proj"
     assert keeps_features_apart(Mlp(lambda gate, up: nn.GELU()(gate) * up.clamp(max=7)), linears)
     assert not keeps_features_apart(Mlp(lambda gate, up: gate.softmax(-1) * up), linears)
+
+
+def test_only_a_subclass_that_computes_as_linear_does_is_replaced():
+    class Normalized(nn.Linear):
+        def forward(self, x):
+            return x @ nn.functional.normalize(self.weight).T
+
+    assert match_linear(FalconLinear(8, 16))
+    assert not match_linear(Normalized(8, 16, bias=False))
 
 
 def test_only_a_plain_rms_norm_is_fused():

@@ -49,10 +49,15 @@ class Adapters:
         self._prefixes_elsewhere = tuple(f"layers.{layer}." for layer in layers_elsewhere)
         # By `layer_key`. A module that is stored fused, such as qkv_proj, has several targets.
         self._targets: defaultdict[str, list[_Target]] = defaultdict(list)
+        self._modules: dict[str, str] = {}  # the full name for each `layer_key`
         self._loaded_digests: dict[int, str] = {}  # by adapter slot
 
     def add_target(self, module: str, outputs: Shard, inputs: Shard) -> LoraWeights:
         """A linear layer calls this for each of its projections while the model is built."""
+        key = layer_key(module)
+        if self._modules.setdefault(key, module) != module:
+            message = f"lora_dir is set, and several layers of this model end in {quote(key)}"
+            raise NanoserveError(Reason.INVALID_SETTING, message)
 
         def allocate(shard: Shard) -> torch.Tensor:
             # On a CPU, memory that is never written costs nothing.
@@ -61,7 +66,7 @@ class Adapters:
 
         lora_ranks = torch.zeros(self._num_slots, dtype=torch.int32, device=self._device)
         weights = LoraWeights(allocate(inputs), allocate(outputs), lora_ranks, len(outputs.part))
-        self._targets[layer_key(module)].append(_Target(weights, outputs, inputs))
+        self._targets[key].append(_Target(weights, outputs, inputs))
         return weights
 
     def forget(self) -> None:

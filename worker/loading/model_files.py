@@ -49,8 +49,9 @@ class ModelFiles:
         return self._snapshot is not None
 
     def has_local_weights(self) -> bool:
-        """False for a model on the hub of which the cache has no safetensors file."""
-        return self._snapshot is None or self._snapshot.has_cached("*.safetensors")
+        """False for a model on the hub of which the cache has no file of weights."""
+        patterns = "*.safetensors", "**/*.gguf"
+        return self._snapshot is None or any(map(self._snapshot.has_cached, patterns))
 
     def find(self, filename: str) -> Path | None:
         if self._snapshot:

@@ -12,9 +12,9 @@ from torch import Tensor
 from nanoserve.common.config.adapter_files import CONFIG, WEIGHTS
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.worker.loading.config_fields import read, supported
+from nanoserve.worker.loading.readers.safetensors_weights import OTHER_MODALITIES
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-_VISION = re.compile(r"\b(vision_tower|multi_modal_projector)\.")
 # These options change what an adapter computes, in ways that our kernels do not follow.
 _REFUSED_OPTIONS = (
     "use_dora",
@@ -63,8 +63,10 @@ def read_adapter(
     tensors = _read_tensors(weights)
     factors = {}
     for module, pair in tensors.items():
-        if _VISION.search(module):
-            continue  # text never passes through the vision tower
+        if re.search(OTHER_MODALITIES, f"{module}."):
+            continue  # text never passes through a vision or audio tower
+        if layer_key(module) in factors:
+            raise weights_fault(f"several of its modules end in {quote(layer_key(module))}")
         if len(pair) < 2:
             raise weights_fault(f"{quote(module)} has only lora_{next(iter(pair))}")
         try:

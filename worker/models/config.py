@@ -148,6 +148,7 @@ class ModelConfig:
     tensor_names: TensorNames = field(default_factory=TensorNames)
     # The checkpoint may have this many more layers, for multi-token prediction. They stay unread.
     num_mtp_layers: int = 0
+    overflows_float16: bool = False  # the family's activations need the range of bfloat16
 
     def __post_init__(self) -> None:
         if self.head_size % 2:
@@ -202,6 +203,11 @@ class ModelConfig:
         """Counts the matrices, which are nearly all of the model."""
         tables = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
         return tables + self._layer_parameters(self.experts.count if self.experts else 0)
+
+    @property
+    def num_unpacked_parameters(self) -> int:
+        """Those of `num_parameters` that every rank holds whole, in the activations' dtype."""
+        return 0
 
     @property
     def keys_per_token_of_work(self) -> int:

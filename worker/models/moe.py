@@ -21,7 +21,7 @@ class MixtureOfExperts:
     ) -> None:
         self._kernels = parts.kernels
         self._group = parts.group
-        self._activation = config.activation
+        self.activation = config.activation
         names = config.tensor_names
         self.name, router_name = names.find_router(layer_name, parts.has)
 
@@ -52,7 +52,7 @@ class MixtureOfExperts:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         shared = self._run_shared_expert(x, batch)
-        out = self._kernels.experts(x, self.weights, self.route(x), self._activation, shared)
+        out = self._kernels.experts(x, self.weights, self.route(x), self.activation, shared)
         return self._group.all_reduce(out)
 
     def _run_shared_expert(self, x: Tensor, batch: Batch) -> SharedExpertOutput | None:

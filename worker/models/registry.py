@@ -43,14 +43,16 @@ def registrations_for_children() -> dict[str, str]:
 
 
 def check_supported(checkpoint: Checkpoint, model_impl: str = "auto") -> None:
-    """Refuses an architecture or a quantization that we lack, before any weights are downloaded.
+    """Refuses a config or a quantization that we lack, before any weights are downloaded.
 
-    Only transformers can tell what its back end serves. It takes seconds and much memory to
-    import, so it is asked only if that may save a download.
+    Parsing a config imports transformers, which takes seconds and much memory. So that is done
+    here only if it may save a download.
     """
     raw = checkpoint.read_config()
     with _naming_the_file(checkpoint):
-        if _needs_transformers(raw, model_impl) and not checkpoint.files.has_local_weights():
+        if checkpoint.files.has_local_weights():
+            _needs_transformers(raw, model_impl)
+        else:
             parse_config(raw, model_impl)
     checkpoint.read_quantization()
 

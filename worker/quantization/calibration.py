@@ -154,6 +154,8 @@ class _ActivationRecorder:
         weights, expert_ids = module.route(x)
         for expert in expert_ids.unique().tolist():
             rows, choices = (expert_ids == expert).nonzero(as_tuple=True)
-            inner = self._kernels.linear(x[rows], module.weights.gate_ups[expert], "silu")
+            inner = self._kernels.linear(
+                x[rows], module.weights.gate_ups[expert], module.activation
+            )
             # An expert's error reaches the output times the token's weight for that expert.
             self.inner[str(expert)] = rows, inner * weights[rows, choices, None]

@@ -6,7 +6,7 @@ The converter leaves out whatever llama.cpp assumes for an architecture, so we a
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gguf import ExpertGatingFuncType, GGMLQuantizationType
+from gguf import ExpertGatingFuncType
 
 from nanoserve.worker.loading.gguf.header import StoredTensor
 from nanoserve.worker.loading.gguf.metadata import ArchitectureKeys
@@ -134,7 +134,7 @@ def _phi3(keys: ArchitectureKeys, tensors: Tensors, shared: Fields) -> Fields:
 def _gemma2(keys: ArchitectureKeys, tensors: Tensors, shared: Fields) -> Fields:
     """The first files lack the window and the caps, which are then those of Google's models."""
     window = keys.read("attention.sliding_window", int, 4096)
-    return _gemma(tensors, shared, _GEMMA2_27B_LAYERS) | {
+    return _gemma(shared, _GEMMA2_27B_LAYERS) | {
         "architectures": ["Gemma2ForCausalLM"],
         "sliding_window": window,
         "layer_types": _layer_types(keys, shared, window, usual_period=2),
@@ -146,7 +146,7 @@ def _gemma2(keys: ArchitectureKeys, tensors: Tensors, shared: Fields) -> Fields:
 def _gemma3(keys: ArchitectureKeys, tensors: Tensors, shared: Fields) -> Fields:
     window = keys.read_optional("attention.sliding_window", int)
     window_theta = keys.read("rope.freq_base_swa", float, DEFAULT_THETA)
-    return _gemma(tensors, shared, _GEMMA3_27B_LAYERS) | {
+    return _gemma(shared, _GEMMA3_27B_LAYERS) | {
         "architectures": ["Gemma3ForCausalLM"],
         "sliding_window": window,
         "layer_types": _layer_types(keys, shared, window, usual_period=6),
@@ -158,18 +158,12 @@ def _gemma3(keys: ArchitectureKeys, tensors: Tensors, shared: Fields) -> Fields:
     }
 
 
-def _gemma(tensors: Tensors, shared: Fields, layers_of_27b: int) -> Fields:
+def _gemma(shared: Fields, layers_of_27b: int) -> Fields:
     # The file lacks the scale of attention. llama.cpp knows the one exception by its depth.
     query_scalar = shared["head_dim"]
     if shared["num_hidden_layers"] == layers_of_27b:
         query_scalar = shared["hidden_size"] // shared["num_attention_heads"]
-    is_float16 = tensors["token_embd.weight"].type == GGMLQuantizationType.F16
-    return {
-        # Gemma was trained in bfloat16, and its activations overflow float16.
-        "dtype": "bfloat16" if is_float16 else None,
-        "hidden_activation": "gelu_pytorch_tanh",
-        "query_pre_attn_scalar": query_scalar,
-    }
+    return {"hidden_activation": "gelu_pytorch_tanh", "query_pre_attn_scalar": query_scalar}
 
 
 def _layer_types(

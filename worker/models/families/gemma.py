@@ -50,6 +50,7 @@ def _describe_gemma(fields: RawConfig) -> ModelConfig:
         attention_scale=read(fields, "query_pre_attn_scalar", float) ** -0.5,
         norm_offset=1.0,
         output_norms=True,
+        overflows_float16=True,
         embedding_scale=config.hidden_size**0.5,
         logits_softcap=_read_softcap(fields, "final_logit_softcapping"),
     )

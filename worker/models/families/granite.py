@@ -67,6 +67,7 @@ def _describe_granite(fields: RawConfig) -> ModelConfig:
         attention_scale=read(fields, "attention_multiplier", float),
         update_scale=read(fields, "residual_multiplier", float),
         logits_divisor=read(fields, "logits_scaling", float),
+        overflows_float16=True,
     )
 
 

@@ -5,7 +5,8 @@ nowhere but in attention, and the model takes their positions from `position_ids
 both, the runs here replace attention with a function of each token by itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from nanoserve.worker.models.transformers_model.skeleton import unsupported
 from nanoserve.worker.models.transformers_model.step import AttentionCall, running
 
 _NUM_TOKENS = 11  # A prime, so that no other dimension is mistaken for it.
+_BANNED = torch.finfo(torch.float16).min
 
 # It takes token ids and positions, which are [tokens], and returns [tokens, features].
 Run = Callable[[Tensor, Tensor], Tensor]
@@ -44,14 +46,20 @@ class Probe:
 
     def __call__(self, run: Callable[[], Tensor]) -> tuple[Tensor, list[AttentionCall]]:
         """Returns the result of `run`, and the attention calls that it made."""
-        calls = []
+        with self.running() as calls:
+            return run().clone(), calls
+
+    @contextmanager
+    def running(self) -> Iterator[list[AttentionCall]]:
+        """Collects the attention calls that are made inside the `with` block."""
+        calls: list[AttentionCall] = []
 
         def attend(call: AttentionCall) -> Tensor:
             calls.append(call)
             return _attend_to_itself(call, len(self.token_ids))
 
         with running(self._batch, attend):
-            return run().clone(), calls
+            yield calls
 
 
 def make_probe(vocabulary: range, device: torch.device, has_adapters: bool) -> Probe:
@@ -106,5 +114,8 @@ def _attend_to_itself(call: AttentionCall, num_tokens: int) -> Tensor:
 def _is_close(first: Tensor, second: Tensor) -> bool:
     """Allows for torch's rounding, which may depend on a row's place in its tensor."""
     tolerance = 1e-4 if first.dtype == torch.float32 else 5e-2
-    first, second = (each.float().nan_to_num(0, 0, 0) for each in (first, second))
+    if first.isnan().any() or second.isnan().any():
+        raise unsupported("it computes NaN, perhaps because its values overflow dtype")
+    # A model bans a token with a huge negative logit, beside which any error would look small.
+    first, second = (each.float().masked_fill(each <= _BANNED, 0) for each in (first, second))
     return first.shape == second.shape and bool((first - second).norm() <= tolerance * first.norm())

@@ -6,6 +6,7 @@ from typing import Any
 from nanoserve.worker.loading.config_fields import RawConfig, read
 from nanoserve.worker.models.config import TRANSFORMERS_MODEL_CLASS, ModelConfig
 from nanoserve.worker.models.transformers_model.experts import is_experts
+from nanoserve.worker.models.transformers_model.linear import is_plain_linear
 from nanoserve.worker.models.transformers_model.skeleton import (
     Skeleton,
     refusing_failures,
@@ -18,6 +19,7 @@ class TransformersConfig(ModelConfig):
     """`extra` holds config.json. Layers may differ, so their sizes here only serve estimates."""
 
     total_parameters: int
+    parameters_in_torch: int
     layer_parameters_per_token: int
 
     @property
@@ -28,6 +30,10 @@ class TransformersConfig(ModelConfig):
     @property
     def num_parameters(self) -> int:
         return self.total_parameters
+
+    @property
+    def num_unpacked_parameters(self) -> int:
+        return self.parameters_in_torch
 
     def _layer_parameters(self, num_experts: int) -> int:
         return self.layer_parameters_per_token
@@ -56,6 +62,7 @@ def describe(raw: RawConfig) -> TransformersConfig:
             model_class=TRANSFORMERS_MODEL_CLASS,
             extra=raw,
             total_parameters=sum(sizes[name] for name in sizes if skeleton.is_for_text(name)),
+            parameters_in_torch=_count_parameters_in_torch(skeleton),
             layer_parameters_per_token=_count_active_parameters(skeleton, fields),
         )
 
@@ -77,9 +84,23 @@ def _max_positions(fields: RawConfig) -> int:
     lengths = [read(fields, "max_position_embeddings", int)]
     parameters = fields.get("rope_parameters") or {}
     for rope in parameters, *parameters.values():  # Each layer type may have its own.
-        if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
+        if not isinstance(rope, dict):
+            continue
+        kind = rope.get("rope_type")
+        # PhiMoE picks its mscale in that way too, whenever RoPE is scaled.
+        if kind == "longrope" or (kind != "default" and rope.get("long_mscale")):
             lengths.append(read(rope, "original_max_position_embeddings", int))
     return int(min(lengths))
+
+
+def _count_parameters_in_torch(skeleton: Skeleton) -> int:
+    count = 0
+    for name, module in skeleton.body_modules():
+        if not (
+            name == skeleton.embedding_name or is_experts(module) or is_plain_linear(name, module)
+        ):
+            count += sum(each.numel() for each in module.parameters(recurse=False))
+    return count
 
 
 def _count_active_parameters(skeleton: Skeleton, fields: RawConfig) -> int:

@@ -12,6 +12,7 @@ from nanoserve.kernels.interface import Batch
 from nanoserve.worker.distributed.shards import Shard
 from nanoserve.worker.models.layers import ColumnParallelLinear, RowParallelLinear
 from nanoserve.worker.models.parts import Parts
+from nanoserve.worker.models.transformers_model.matching import match_linear
 from nanoserve.worker.models.transformers_model.sharding import Split
 from nanoserve.worker.models.transformers_model.step import running_step
 
@@ -20,8 +21,11 @@ _ROUTER = re.compile(r"\.(router|gate|shared_expert_gate)(\.|$)")
 
 
 def is_plain_linear(name: str, module: nn.Module) -> bool:
-    """A subclass may compute something else, so it does not count."""
-    return type(module) in (nn.Linear, Conv1D) and not _ROUTER.search(name)
+    if _ROUTER.search(name):
+        return False
+    if type(module) in (nn.Linear, Conv1D):
+        return True
+    return isinstance(module, nn.Linear) and match_linear(module)
 
 
 def weight_placeholder(device: torch.device, dtype: torch.dtype) -> Tensor:

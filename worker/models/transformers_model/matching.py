@@ -21,6 +21,19 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+def match_linear(module: nn.Linear) -> bool:
+    """Whether a subclass of `Linear` computes what its base class does."""
+    if not (set(module.state_dict()) <= {"weight", "bias"} and _takes_one_argument(module)):
+        return False
+    x = _sample_inputs(module.in_features)
+    # Four outputs are enough, and a subclass that depends on their number fails.
+    weight = torch.linspace(-1, 2, 4 * module.in_features).view(4, -1)
+    bias = None if module.bias is None else torch.arange(4.0)
+    stand_in = copy.copy(module)
+    vars(stand_in).update(weight=weight, bias=bias)
+    return _gives(stand_in, x, functional.linear(x, weight, bias))
+
+
 def match_rms_norm(module: nn.Module) -> tuple[float, float] | None:
     """If the module is a plain RMSNorm, returns what it adds to its weights, and its epsilon."""
     shapes = {name: each.shape for name, each in module.state_dict().items()}

@@ -50,7 +50,7 @@ def plan_splits(parts: Parts, skeleton: Skeleton, linears: Collection[str]) -> d
         num_units = math.gcd(*(whole.shard.total for whole in layers.values()))
         block = skeleton.model.get_submodule(block_name)
         if _is_attention(skeleton, block_name):
-            num_units = math.gcd(num_units, head_groups)
+            num_units = 1 if _has_norm_by_head(block) else math.gcd(num_units, head_groups)
         # The plan may be wrong. Gemma 3n's splits an MLP that takes the mean of its features.
         elif not keeps_features_apart(block, [name.rpartition(".")[2] for name in layers]):
             continue
@@ -90,6 +90,12 @@ def _count_head_groups(skeleton: Skeleton, blocks: dict[str, dict[str, Split]]) 
             sizes = [whole.shard.total for whole in layers.values()]
             counts += [size // head_size for size in sizes if size % head_size == 0]
     return math.gcd(*counts)
+
+
+def _has_norm_by_head(attention: nn.Module) -> bool:
+    """Such a norm's weight is [heads, head size], and no plan splits it."""
+    norms = [each for each in attention.modules() if "Norm" in type(each).__name__]
+    return any(weight.dim() > 1 for norm in norms for weight in norm.parameters())
 
 
 def _is_attention(skeleton: Skeleton, name: str) -> bool:

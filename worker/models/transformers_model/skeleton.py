@@ -23,13 +23,15 @@ from nanoserve.worker.loading.transformers_files import build_config
 from nanoserve.worker.models.transformers_model.attention import ATTENTION_NAME, MaskRule
 
 _MAX_LAYERS = 4096  # Config classes make lists of the layers before memory is checked.
-# These keys, and all that start with "_", choose code to run or extra outputs to return.
+_DEPTH_KEY = r"(layers?|layers_per_stack|depth|cycles)$"
+# These keys, and all that start with "_", choose code to run, or outputs that we do not use.
 _DROPPED_KEYS = {
     "attn_implementation",
     "auto_map",
     "backbone",
     "experts_implementation",
     "fusion_config",
+    "num_labels",
     "output_attentions",
     "output_hidden_states",
     "output_router_logits",
@@ -37,6 +39,8 @@ _DROPPED_KEYS = {
     "return_dict",
     "torchscript",
 }
+# These fetch kernels while they are built or run, also as a part of another model.
+TYPES_THAT_FETCH_CODE = "mra", "rwkv", "sam3_video", "yoso"
 # With these values a model depends on its batch or its cache in ways that checks.py cannot see.
 _REFUSED_OPTIONS = {"attn_temperature_tuning": True, "recurrent_kv_cache_mode": "last_loop"}
 
@@ -55,7 +59,6 @@ class Skeleton:
         with refusing_failures(self.architecture):
             self.text_config = config.get_text_config(decoder=True)
             _check_design(self.text_config)
-            # Some models of older designs fetch kernels from the hub while they are built.
             if self.text_config is config and not model_class._can_set_attn_implementation():
                 raise unsupported("it does not use transformers' attention interface")
             config._attn_implementation = "eager"  # Towers may know no other.
@@ -157,8 +160,10 @@ def _build_config(model_class: Any, config_class: Any, raw: RawConfig) -> Any:
 def _without_dropped_keys(raw: RawConfig) -> dict[str, Any]:
     kept = {}
     for key, value in raw.items():
-        if re.search("layers?$", key) and isinstance(value, int) and value > _MAX_LAYERS:
+        if re.search(_DEPTH_KEY, key) and isinstance(value, int) and value > _MAX_LAYERS:
             refuse(quote(key), f"{_MAX_LAYERS} at most", value)
+        if key == "model_type" and value in TYPES_THAT_FETCH_CODE:
+            raise unsupported(f"model_type {quote(value)} would fetch kernels from the hub")
         # transformers saves an infinity as {"__float__": "Infinity"}.
         is_private = key.startswith("_") and key != "__float__"
         if key not in _DROPPED_KEYS and not is_private:

@@ -25,17 +25,20 @@ class KernelEmbedding(nn.Embedding):
 class KernelLmHead(nn.Module):
     """Multiplies by a `Vocabulary`. The model then scales or caps the logits as it likes."""
 
-    def __init__(self, parts: Parts, vocabulary: Vocabulary, bias: Tensor | None) -> None:
+    def __init__(
+        self, parts: Parts, vocabulary: Vocabulary, vocab_size: int, bias: Tensor | None
+    ) -> None:
         super().__init__()
         self.weight = weight_placeholder(parts.kernels.device, parts.kernels.activation_dtype)
         self._vocabulary = vocabulary
+        self._vocab_size = vocab_size
         self._bias = None if bias is None else bias.to(self.weight, copy=True)
 
     def forward(self, hidden: Tensor) -> Tensor:
         rows = hidden.reshape(-1, hidden.shape[-1]).to(self.weight.dtype)
         logits = self._vocabulary.logits(rows.contiguous())
         if logits is None:  # This rank does not sample, but the model's code needs a tensor.
-            return hidden[..., :1]
+            return hidden.new_zeros(*hidden.shape[:-1], self._vocab_size)
         if self._bias is not None:
             logits += self._bias
         return logits.view(*hidden.shape[:-1], -1)
@@ -60,7 +63,9 @@ def replace_vocabulary(
     bias = None
     if head.bias is not None:
         bias = tensors.read(tensors.source_of(f"{skeleton.head_name}.bias"))
-    model.set_submodule(skeleton.head_name, KernelLmHead(parts, vocabulary, bias))
+    model.set_submodule(
+        skeleton.head_name, KernelLmHead(parts, vocabulary, config.vocab_size, bias)
+    )
 
     # A subclass scales or normalizes what `super().forward` returns, so ours goes beneath it.
     own_class = type(embedding)
