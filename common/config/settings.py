@@ -140,7 +140,8 @@ class Settings:
         "auto",
         str,
         _WORKER,
-        "The data type of the weights that are not quantized. auto uses the checkpoint's.",
+        "The data type of the weights that are not quantized. auto uses the checkpoint's, "
+        "but bfloat16 for a model that would overflow float16.",
         choices=("auto", "bfloat16", "float16", "float32"),
     )
     quantization: str | None = _setting(
