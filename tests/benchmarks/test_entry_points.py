@@ -118,6 +118,7 @@ GPU_TIMINGS_TEST = "gpu/test_check.py::test_every_timed_line_is_reported"
 OWN_TESTS = {
     "chart": THROUGHPUT_TEST,
     "gpu.check": "gpu/test_check.py::test_without_a_gpu_it_says_so",
+    "gpu.experts": "gpu/test_check.py::test_experts_are_timed_in_each_form",
     "gpu.kernels": GPU_TIMINGS_TEST,
     "gpu.linear": GPU_TIMINGS_TEST,
     "gpu.models": GPU_TIMINGS_TEST,

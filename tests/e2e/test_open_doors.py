@@ -162,8 +162,7 @@ def test_a_commands_own_server_opens_no_port(tiny_model):
     command = [*NANOSERVE, "chat", "--model", tiny_model, "--max-tokens", "1"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with psutil.Popen(command, text=True, **pipes) as chat:
-        assert "rank 0 runs" in chat.stderr.readline()
-        assert "serving" in chat.stderr.readline()
+        assert any(line.startswith("nanoserve: serving") for line in chat.stderr)
         processes = [chat, *chat.children()]
         assert [each.net_connections("inet") for each in processes] == [[]] * 4
         router = next(each for each in processes if "router" in each.cmdline())

@@ -105,7 +105,9 @@ def test_granite_s_experts_stay_stacked(flags, limit, text, tmp_path, capsys):
 
 def test_experts_in_bfloat16_open_in_transformers(text, tmp_path):
     """Its grouped products need rows of a multiple of 16 bytes, as published models have."""
-    options = FAMILIES["qwen3-moe"] | WHOLE_EXPERTS
+    # Every token uses every expert, because rounding would otherwise decide the router's ties.
+    every_expert = {"num_experts_per_tok": EXPERTS["num_experts"]}
+    options = FAMILIES["qwen3-moe"] | WHOLE_EXPERTS | every_expert
     model = save_checkpoint(tmp_path / "model", dtype=torch.bfloat16, **options)
     out = tmp_path / "out"
     run_quantize(model, "-o", out, "--calibration", text, *FEW)

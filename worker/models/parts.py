@@ -144,7 +144,7 @@ class Parts:
         return self._rotations[key]
 
 
-class _LmHead(Protocol):
+class _LogitsSource(Protocol):
     """The part of a `Vocabulary` that the runner calls."""
 
     def logits(self, hidden: Tensor) -> Tensor | None: ...
@@ -154,7 +154,7 @@ class Model(Protocol):
     """The built-in decoder or a plug-in's model. It is built as `Model(parts, config)`."""
 
     @property
-    def vocabulary(self) -> _LmHead: ...
+    def vocabulary(self) -> _LogitsSource: ...
 
     def __call__(self, batch: Batch) -> Tensor:
         """Returns the final hidden state of every token: [tokens, hidden size]."""
