@@ -32,8 +32,8 @@ def test_each_service_says_once_what_to_change_when_its_peer_is_away(tiny_model)
         for advice, service in services.items():
             service.wait_for_log(advice)
         time.sleep(1)
-        # The worker's other line is its placement.
-        assert [each.log.count("\n") for each in services.values()] == [1, 2, 1]
+        # The worker's other lines name its implementation and its placement.
+        assert [each.log.count("\n") for each in services.values()] == [1, 3, 1]
     with Client(nobody) as client, pytest.raises(NanoserveError, match="change the address"):
         client.model_info()
 
