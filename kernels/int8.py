@@ -1,5 +1,7 @@
 """Symmetric 8-bit quantization of activations and the KV cache: x = scale * value."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -34,6 +36,18 @@ def cached_head_bytes(head_size: int, dtype: torch.dtype) -> int:
     """The bytes of one key or one value in the KV cache. In 8 bits they include its scale."""
     scale_bytes = _SCALE_BYTES if dtype in QUANTIZED_CACHE_DTYPES else 0
     return head_size * dtype.itemsize + scale_bytes
+
+
+def split_cache_blocks(cache: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+    """Views a KV cache as [blocks, *shape], where `shape` ends in the head size.
+
+    In 8 bits, each block's float32 scales follow its values. They are [blocks, *shape[:-1], 1].
+    """
+    values_end = math.prod(shape)
+    values = cache[:, :values_end].unflatten(1, shape)
+    if cache.dtype not in QUANTIZED_CACHE_DTYPES:
+        return values, None
+    return values, cache[:, values_end:].view(torch.float32).unflatten(1, (*shape[:-1], 1))
 
 
 def split_quantized_cache(cache: Tensor) -> tuple[Tensor, Tensor]:

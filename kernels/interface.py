@@ -11,14 +11,30 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.quantized import QuantizedWeight, Weight
+from nanoserve.kernels.quantized import QuantizedWeight, Weight, round_up
 
 MAX_HEAD_SIZE = 512
 LORA_RANK_PADDING = 16
 # A back end may choose its kernels by the number of rows. These numbers reach every choice.
 WARMUP_ROW_COUNTS = 1, 32, 65, 257
 
+NO_STATE = -1  # This stands in place of a state's id in a StateBatch.
+
 Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """gpt-oss's gated activation: gate * sigmoid(alpha * gate) * (up + 1).
+
+    The gate is first clamped from above at `limit`, and `up` from both sides. A NaN stays a NaN.
+    """
+
+    alpha: float
+    limit: float
+
+
+ExpertActivation = Activation | ClampedSwiGLU
 
 
 class RankLostError(Exception):
@@ -154,7 +170,7 @@ class ExpertWeights:
     that needs more than the matrices, such as a table of their addresses, has a subclass for it.
     """
 
-    # Each is [2 * inner size, hidden size], with the gate first.
+    # Each is [2 * inner size, hidden size], with the gate first. Any matrix may have a bias.
     gate_ups: tuple[LinearWeight, ...]
     downs: tuple[Matrix, ...]  # Each is [hidden size, inner size].
 
@@ -177,6 +193,7 @@ class RoutingParams:
     # group is as good as the sum of its two highest scores, with the bias.
     num_groups: int = 1
     groups_per_token: int = 1
+    expert_scales: Tensor | None = None  # float32 [experts]: a last factor of each one's weight.
 
 
 class Routing(NamedTuple):
@@ -191,6 +208,74 @@ class SharedExpertOutput(NamedTuple):
 
     values: Tensor  # [tokens, hidden size]
     gate_logits: Tensor | None = None  # [tokens, 1]. The values are weighted by their sigmoid.
+
+
+@dataclass(frozen=True)
+class DeltaNetParams:
+    """The heads and the small weights of one gated delta net layer that one rank holds.
+
+    Value head h uses the query and the key of key head h // (value_heads // key_heads).
+    """
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    # float32 [width, channels]: the taps of a causal convolution, with the current token's last.
+    conv_weight: Tensor
+    decay_rates: Tensor  # float32 [value heads]: exp(A_log).
+    decay_bias: Tensor  # float32 [value heads]: dt_bias.
+    norm: NormParams  # [value size], for the output of each head.
+
+    @property
+    def channels(self) -> int:
+        """The queries, keys and values of a token, which all pass through the convolution."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+
+def delta_net_state_rows(
+    key_heads: int, value_heads: int, key_size: int, value_size: int, conv_width: int
+) -> int:
+    """The size of a layer's state, in rows of `value_size` floats.
+
+    Each value head's matrix takes `key_size` rows. The convolution's last `conv_width - 1` inputs
+    follow as [tokens, channels], the oldest first, and are padded to a whole row.
+    """
+    channels = 2 * key_heads * key_size + value_heads * value_size
+    return value_heads * key_size + round_up((conv_width - 1) * channels, value_size) // value_size
+
+
+class LayerStates(NamedTuple):
+    """Where one layer's recurrent states lie in the pool of cache blocks.
+
+    A sequence's state is the rows of all its layers, which fill the blocks of its table in order.
+    So row r of this layer is row `(first_row + r) % rows per block` of the block at index
+    `(first_row + r) // rows per block` of the table.
+    """
+
+    pool: Tensor  # float32 [blocks, rows per block, row size]. Only stride(0) may leave gaps.
+    first_row: int
+
+
+class StateBatch(NamedTuple):
+    """Which recurrent states a step reads and writes. All tensors are int32.
+
+    A sequence may write to its own source. Otherwise no state is both read and written in a step,
+    and none is written twice.
+    """
+
+    sources: Tensor  # [sequences]: the state before each one's first token. NO_STATE means zeros.
+    # [tokens]: where the state after each token is stored, or NO_STATE. Usually only a sequence's
+    # last token has a target. Snapshots and draft tokens add more.
+    targets: Tensor
+    tables: Tensor  # [states, blocks in a state]: the blocks of each state.
+
+
+class BlockTable(NamedTuple):
+    """One of a model's block tables, with a step's places in it. `Batch` describes both tensors."""
+
+    slot_mapping: Tensor
+    block_tables: Tensor
 
 
 class BatchShape(NamedTuple):
@@ -233,6 +318,11 @@ class Batch:
     max_query_len: int  # No sequence has more tokens than this in the batch.
     has_adapters: bool = False  # Whether any token uses a LoRA adapter.
     residual: Tensor | None = None  # float32 [tokens, hidden size], from the previous stage.
+    # Layers may differ in their block table. `slot_mapping` and `block_tables` above are those of
+    # `tables[table_index]`, and a layer passes the kernels a batch that has its own there.
+    tables: Sequence[BlockTable] = ()
+    table_index: int = 0
+    states: StateBatch | None = None  # For a model with recurrent layers.
     # A back end derives attention metadata from the tensors above once, and keeps it here for all
     # the layers. To run a batch again after its tensors were rewritten, give it an empty dict.
     attention_metadata: dict[Hashable, Any] = field(default_factory=dict)
@@ -266,16 +356,14 @@ class Kernels(Protocol):
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         """Copies a weight [outputs, inputs] to the device, in the layout that the kernels read."""
 
-    def new_cache(
-        self, num_layers: int, num_tokens: int, heads: AttentionHeads, dtype: torch.dtype
-    ) -> list[Tensor]:
-        """Allocates a zeroed KV cache for each layer, in a layout that only this back end knows.
-
-        In int8 and in FP8, which the C++ kernels lack, each key and each value has its own scale.
-        """
-
     def cache_bytes_per_token(self, heads: AttentionHeads, dtype: torch.dtype) -> int:
-        """The bytes that one token takes in one layer's KV cache."""
+        """The bytes that one token takes in one layer's KV cache.
+
+        A layer's `cache` is [blocks, the bytes of a block's tokens / dtype.itemsize], and starts as
+        zeros. Its stride(0) may be larger, because other layers may lie between its blocks. Only
+        the back end knows the layout within a block. In int8 and in FP8, which the C++ kernels
+        lack, each key and each value has its own scale there.
+        """
 
     def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float = 1) -> Tensor:
         """Returns the embeddings of `token_ids`, times `scale`, as float32 [tokens, table.inputs].
@@ -307,7 +395,7 @@ class Kernels(Protocol):
         x: Tensor,
         weights: ExpertWeights,
         routing: Routing,
-        activation: Activation,
+        activation: ExpertActivation,
         shared: SharedExpertOutput | None = None,
     ) -> Tensor:
         """Returns the weighted sum of each token's experts, plus `shared`: [tokens, hidden size].
@@ -329,12 +417,28 @@ class Kernels(Protocol):
         """
 
     def add_rms_norm(
-        self, update: Tensor | None, residual: Tensor, norm: NormParams, update_scale: float = 1
+        self,
+        update: Tensor | None,
+        residual: Tensor,
+        norm: NormParams,
+        update_scale: float = 1,
+        sum_scale: float = 1,
     ) -> Tensor:
-        """Adds `update` times `update_scale` to `residual` in place, and returns the sum's RMSNorm.
+        """Sets `residual` to (residual + update * update_scale) * sum_scale, and returns its norm.
 
-        All three tensors are [tokens, size].
+        All three tensors are [tokens, size]. Without an `update`, `residual` stays as it is.
         """
+
+    def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        """Returns x[:, columns] in the activations' dtype. `columns` is int32.
+
+        It splits or reorders the outputs of a projection, whose rows stay as they are stored.
+        """
+
+    def apply_gate(
+        self, x: Tensor, gate: Tensor, activation: Literal["sigmoid", "gelu_tanh"]
+    ) -> Tensor:
+        """Returns activation(gate) * x. All three tensors are [tokens, size]."""
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         """Replaces each of `logits` with cap * tanh(logit / cap). A NaN stays a NaN."""
@@ -350,12 +454,16 @@ class Kernels(Protocol):
         rope_table: Tensor,
         cache: Tensor,
         batch: Batch,
+        value_norm: NormParams | None = None,
     ) -> None:
         """Applies QK-norm and RoPE to queries and keys, and writes keys and values to the cache.
 
         `qkv` is [tokens, (query heads + 2 * KV heads) * head size], and its queries change in
         place. `rope_table` is float32 [rows, rotary size], with cosines and then sines in each row.
         RoPE applies to the first `rotary size` elements of a head.
+
+        A layer that reads another layer's cache passes only its queries as `qkv`, here and to
+        `attention`. Nothing is cached then.
 
         A value that is not finite is cached as zero, and its key as NaN. The causal mask replaces a
         key's score, but only multiplies its value by zero, so a NaN in a value would reach queries
@@ -373,6 +481,23 @@ class Kernels(Protocol):
         """Computes the attention of the queries in `qkv` over their sequences' cached tokens.
 
         Returns [tokens, query heads * head size].
+        """
+
+    def delta_net(
+        self, x: Tensor, params: DeltaNetParams, states: LayerStates, batch: Batch
+    ) -> Tensor:
+        """Runs a gated delta net between its projections: [tokens, value heads * value size].
+
+        A row of `x` holds a token's queries, keys and values, then z for each value, and then b and
+        a for each value head. The first three pass through the convolution and SiLU. Each query and
+        key is then divided by sqrt(its sum of squares + 1e-6), and a query by sqrt(key size) too.
+        With a value head's state S [key size, value size], a token computes:
+
+            S *= exp(-decay_rate * softplus(a + decay_bias))
+            S += outer(key, sigmoid(b) * (value - key @ S))
+            out = rms_norm(query @ S) * silu(z)
+
+        `batch.states` says which states are read and written. They are float32 in any dtype.
         """
 
     def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:

@@ -122,7 +122,7 @@ class LoadedModel:
         return self.kv_cache.bytes_per_token
 
     def allocate_cache(self, num_blocks: int) -> None:
-        self.kv_cache.allocate(num_blocks * self.block_size)
+        self.kv_cache.allocate(num_blocks, self.block_size)
 
     def load_draft(self, settings: Settings) -> "LoadedModel | None":
         """Loads this model's draft model, if there is one. One rank runs the whole of it."""

@@ -18,7 +18,7 @@ from nanoserve.kernels.cpu.experts import (
 )
 from nanoserve.kernels.cpu.library import KernelLibrary
 from nanoserve.kernels.cpu.matrices import MatrixPacker, PanelMatrix, segments_of
-from nanoserve.kernels.host_memory import ActivationPool, lazy_zeros, non_owning_view
+from nanoserve.kernels.host_memory import ActivationPool, non_owning_view
 from nanoserve.kernels.int8 import cached_head_bytes
 from nanoserve.kernels.interface import (
     MAX_HEAD_SIZE,
@@ -70,15 +70,9 @@ class CpuKernels:
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         return self._packer.pack(weight, bias)
 
-    def new_cache(
-        self, num_layers: int, num_tokens: int, heads: AttentionHeads, dtype: torch.dtype
-    ) -> list[Tensor]:
-        """Each layer's cache is a flat tensor. KvCache in kv_cache.h defines its layout."""
-        assert heads.size <= MAX_HEAD_SIZE
-        num_elements = num_tokens * self.cache_bytes_per_token(heads, dtype) // dtype.itemsize
-        return list(lazy_zeros((num_layers, num_elements), dtype))
-
     def cache_bytes_per_token(self, heads: AttentionHeads, dtype: torch.dtype) -> int:
+        """KvCache in kv_cache.h defines the layout within a block."""
+        assert heads.size <= MAX_HEAD_SIZE
         return 2 * heads.kv * cached_head_bytes(round_up(heads.size, _HEAD_PADDING), dtype)
 
     def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float = 1) -> Tensor:

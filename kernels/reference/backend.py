@@ -9,14 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from nanoserve.kernels.host_memory import lazy_zeros
 from nanoserve.kernels.int8 import (
     ACTIVATION_GROUP_SIZE,
-    QUANTIZED_CACHE_DTYPES,
     cached_head_bytes,
     quantize_fp8,
     quantize_int8,
-    split_quantized_cache,
+    split_cache_blocks,
 )
 from nanoserve.kernels.interface import (
     Activation,
@@ -54,13 +52,6 @@ class ReferenceKernels:
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         return pack_row_major(weight, bias, self.device)
-
-    def new_cache(
-        self, num_layers: int, num_tokens: int, heads: AttentionHeads, dtype: torch.dtype
-    ) -> list[Tensor]:
-        """Each layer's cache is [slots, key or value, KV heads, head size]."""
-        width = cached_head_bytes(heads.size, dtype) // dtype.itemsize
-        return list(lazy_zeros((num_layers, num_tokens, 2, heads.kv, width), dtype))
 
     def cache_bytes_per_token(self, heads: AttentionHeads, dtype: torch.dtype) -> int:
         return 2 * heads.kv * cached_head_bytes(heads.size, dtype)
@@ -135,7 +126,7 @@ class ReferenceKernels:
             cos_sin = rope_table[batch.rope_rows]
             _apply_rope(query, cos_sin)
             _apply_rope(key, cos_sin)
-        _write_cache(cache, batch.slot_mapping, key, value)
+        _write_cache(cache, heads, batch, key, value)
 
     def attention(
         self,
@@ -155,7 +146,7 @@ class ReferenceKernels:
             key_positions = torch.arange(seq_len)
             block_ids = batch.block_tables[table_row, key_positions // block_size]
             slots = block_ids * block_size + key_positions % block_size
-            key, value = _read_cache(cache, slots).permute(1, 2, 0, 3)
+            key, value = _read_cache(cache, heads, block_size, slots).permute(1, 2, 0, 3)
 
             # The letters are: query, key, KV head, query head in its group, and head dimension.
             query = queries[start:end].unflatten(1, (heads.kv, -1))
@@ -250,27 +241,29 @@ def _attention_weights(products: Tensor, offsets: Tensor, params: AttentionParam
     return torch.cat([scores, sinks], dim=-1).softmax(dim=-1)[..., :-1]
 
 
-def _write_cache(cache: Tensor, slots: Tensor, key: Tensor, value: Tensor) -> None:
-    """Writes keys and values, both [tokens, KV heads, head size], to the tokens' `slots`."""
-    is_quantized = cache.dtype in QUANTIZED_CACHE_DTYPES
+def _write_cache(
+    cache: Tensor, heads: AttentionHeads, batch: Batch, key: Tensor, value: Tensor
+) -> None:
+    """Writes keys and values, both [tokens, KV heads, head size], to the tokens' slots."""
+    stored, scales = split_cache_blocks(cache, (batch.block_size, 2, heads.kv, heads.size))
+    slots = batch.slot_mapping // batch.block_size, batch.slot_mapping % batch.block_size
     # A finite value can overflow in the cache's dtype, so it is checked after the conversion.
-    stored_value = value if is_quantized else value.to(cache.dtype)
+    stored_value = value.to(cache.dtype) if scales is None else value
     is_finite = stored_value.isfinite().all(-1, keepdim=True)
     entries = torch.stack((key.where(is_finite, torch.nan), value.where(is_finite, 0)), dim=1)
-    if is_quantized:
-        quantized, scales = split_quantized_cache(cache)
-        quantize = quantize_int8 if cache.dtype == torch.int8 else quantize_fp8
-        quantized[slots], scales[slots] = quantize(entries)
+    if scales is None:
+        stored[slots] = entries.to(cache.dtype)
     else:
-        cache[slots] = entries.to(cache.dtype)
+        quantize = quantize_int8 if cache.dtype == torch.int8 else quantize_fp8
+        stored[slots], scales[slots] = quantize(entries)
 
 
-def _read_cache(cache: Tensor, slots: Tensor) -> Tensor:
+def _read_cache(cache: Tensor, heads: AttentionHeads, block_size: int, slots: Tensor) -> Tensor:
     """Returns float32 [slots, key or value, KV heads, head size]."""
-    if cache.dtype not in QUANTIZED_CACHE_DTYPES:
-        return cache[slots].float()
-    quantized, scales = split_quantized_cache(cache)
-    return quantized[slots].float() * scales[slots]
+    stored, scales = split_cache_blocks(cache, (block_size, 2, heads.kv, heads.size))
+    places = slots // block_size, slots % block_size
+    entries = stored[places].float()
+    return entries if scales is None else entries * scales[places]
 
 
 def _sample_row(logits: Tensor, metadata: SamplingMetadata, row: int) -> int:

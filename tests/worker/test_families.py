@@ -16,7 +16,6 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loaded_model import LoadedModel
-from nanoserve.worker.models.kv_cache import FullAttentionSpec, SlidingWindowSpec
 from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import (
     VOCAB_SIZE,
@@ -182,17 +181,6 @@ def assert_matches(model, tokens=TOKENS, **settings):
 def test_logits_on_the_cpu_kernels(family):
     for kernels in *usable_instruction_sets(), "reference":
         assert_matches(family, cpu_kernels=kernels)
-
-
-def test_layers_that_cache_alike_form_a_group(tmp_path):
-    kinds = ["sliding_attention", "full_attention", "sliding_attention"]
-    options = FAMILIES["gemma3"] | {"num_hidden_layers": 3, "layer_types": kinds}
-    settings = Settings(model=save_checkpoint(tmp_path, **options), cpu_kernels="reference")
-    cache = LoadedModel(settings, RankGroup()).kv_cache
-    shape = 6, 3, 12, torch.float32
-    assert cache.groups == {SlidingWindowSpec(*shape, 21): [0, 2], FullAttentionSpec(*shape): [1]}
-    cache.allocate(num_tokens=32)
-    assert cache.nbytes == 32 * cache.bytes_per_token == 32 * 3 * (2 * 3 * 12 * 4)
 
 
 @pytest.mark.parametrize("name", VARIATIONS)

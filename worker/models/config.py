@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.worker.loading.config_fields import RawConfig, read, refuse, supported
+from nanoserve.worker.models.cache_specs import AttentionSpec, CacheSpec
 from nanoserve.worker.models.naming import TensorNames
 
 TRANSFORMERS_MODEL_CLASS = "nanoserve.worker.models.transformers_model.model:TransformersModel"
@@ -179,6 +180,17 @@ class ModelConfig:
         if self.experts and num_moe_layers:
             sizes += filter(None, (self.experts.intermediate_size, self.experts.shared_size))
         return min(sizes)
+
+    def cache_specs(self) -> list[CacheSpec]:
+        """What the built-in decoder's layers cache, on all stages and before any sharding.
+
+        All ranks derive the same cache groups from this.
+        """
+        windows = dict.fromkeys(self.window_layers, self.window)
+        return [
+            AttentionSpec(self.num_kv_heads, self.head_size, windows.get(layer, 0))
+            for layer in range(self.num_layers)
+        ]
 
     def stage_layers(self, stage: int, num_stages: int) -> range:
         """The layers of a pipeline stage, chosen so that the stages take equally long.

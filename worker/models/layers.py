@@ -10,11 +10,18 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import Activation, AttentionParams, Batch, LoraWeights, NormParams
+from nanoserve.kernels.interface import (
+    Activation,
+    AttentionHeads,
+    AttentionParams,
+    Batch,
+    LoraWeights,
+    NormParams,
+)
 from nanoserve.kernels.quantized import ROWS_PER_CHUNK, Weight, dequantize
 from nanoserve.worker.distributed.shards import Shard, shard_heads
+from nanoserve.worker.models.cache_specs import AttentionSpec
 from nanoserve.worker.models.config import ModelConfig
-from nanoserve.worker.models.kv_cache import FullAttentionSpec, SlidingWindowSpec
 from nanoserve.worker.models.parts import Parts
 
 
@@ -141,20 +148,18 @@ class PagedAttention:
         self.query = query_heads.times(config.head_size)
         self.kv = kv_heads.times(config.head_size)
 
-        shape = len(query_heads.part), len(kv_heads.part), config.head_size, parts.kv_cache.dtype
-        spec = FullAttentionSpec(*shape)
+        heads = AttentionHeads(len(query_heads.part), len(kv_heads.part), config.head_size)
         rope = config.rope
         window = 0
         if layer in config.window_layers:
             window = config.window
-            spec = SlidingWindowSpec(*shape, window)
             rope = config.window_rope or rope
-        parts.kv_cache.register(layer, spec)
+        parts.kv_cache.register(layer, AttentionSpec(heads.kv, heads.size, window))
 
         self._kernels = parts.kernels
         self._kv_cache = parts.kv_cache
         self._layer = layer
-        self._heads = spec.heads
+        self._heads = heads
         scale = config.attention_scale or config.head_size**-0.5
         self._params = AttentionParams(scale, window=window, softcap=config.attention_softcap)
         self._qkv_width = len(self.query.part) + 2 * len(self.kv.part)
@@ -167,7 +172,7 @@ class PagedAttention:
         if qkv.shape != shape:
             raise ValueError(f"attention takes a tensor of {shape}, not {tuple(qkv.shape)}")
         kernels = self._kernels
-        cache = self._kv_cache[self._layer]
+        cache, batch = self._kv_cache.keys_and_values(self._layer, batch)
         qkv = qkv.to(kernels.activation_dtype).contiguous()
         kernels.rope_and_cache(qkv, self._heads, self._qk_norms, self._rotations, cache, batch)
         return kernels.attention(qkv, self._heads, self._params, cache, batch)

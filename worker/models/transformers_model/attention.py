@@ -15,7 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from nanoserve.kernels.interface import AttentionHeads, AttentionParams, Batch
 from nanoserve.worker.device.memory import check_head_size
-from nanoserve.worker.models.kv_cache import FullAttentionSpec, SlidingWindowSpec
+from nanoserve.worker.models.cache_specs import AttentionSpec
 from nanoserve.worker.models.parts import Parts
 from nanoserve.worker.models.transformers_model.step import AttentionCall, running_step
 
@@ -43,11 +43,7 @@ class CachedAttention:
         size = max(example.key.shape[3], example.value.shape[3])
         check_head_size(size)
         self._heads = AttentionHeads(example.query.shape[1], example.key.shape[1], size)
-        shape = self._heads.query, self._heads.kv, size, parts.kv_cache.dtype
-        spec = FullAttentionSpec(*shape)
-        if params.window:
-            spec = SlidingWindowSpec(*shape, params.window)
-        parts.kv_cache.register(index, spec)
+        parts.kv_cache.register(index, AttentionSpec(self._heads.kv, size, params.window))
 
         self._kernels = parts.kernels
         self._kv_cache = parts.kv_cache
@@ -66,7 +62,7 @@ class CachedAttention:
         # The kernels trust this shape, so it has no -1.
         qkv = qkv.view(num_tokens, (heads.query + 2 * heads.kv) * heads.size)
 
-        cache = self._kv_cache[self._index]
+        cache, batch = self._kv_cache.keys_and_values(self._index, batch)
         kernels.rope_and_cache(qkv, heads, None, self._no_rotations, cache, batch)
         out = kernels.attention(qkv, heads, self._params, cache, batch)
         out = out.view(1, num_tokens, heads.query, heads.size)
