@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Literal
 
 import numpy as np
 import torch
@@ -34,6 +35,7 @@ from nanoserve.kernels.interface import (
     pack_row_major,
 )
 from nanoserve.kernels.quantized import QuantizedWeight, Weight, dequantize
+from nanoserve.kernels.reference.delta_net import delta_net
 from nanoserve.kernels.reference.experts import mix_experts, route
 
 
@@ -93,11 +95,27 @@ class ReferenceKernels:
             out[uses_slot, columns] += x[uses_slot] @ down.T @ up
 
     def add_rms_norm(
-        self, update: Tensor | None, residual: Tensor, norm: NormParams, update_scale: float = 1
+        self,
+        update: Tensor | None,
+        residual: Tensor,
+        norm: NormParams,
+        update_scale: float = 1,
+        sum_scale: float = 1,
     ) -> Tensor:
         if update is not None:
             residual += update * update_scale
+            residual *= sum_scale
         return _rms_norm(residual, norm)
+
+    def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        return x.index_select(1, columns).float()
+
+    def apply_gate(
+        self, x: Tensor, gate: Tensor, activation: Literal["sigmoid", "gelu_tanh"]
+    ) -> Tensor:
+        if activation == "sigmoid":
+            return gate.sigmoid() * x
+        return functional.gelu(gate, approximate="tanh") * x
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         logits.div_(cap).tanh_().mul_(cap)
@@ -116,16 +134,17 @@ class ReferenceKernels:
         rope_table: Tensor,
         cache: Tensor,
         batch: Batch,
+        value_norm: NormParams | None = None,
     ) -> None:
-        query, key, value = _split_qkv(qkv, heads)
-        if qk_norms is not None:
-            query_norm, key_norm = qk_norms
-            query.copy_(_rms_norm(query, query_norm))
-            key.copy_(_rms_norm(key, key_norm))
-        if rope_table.shape[1] > 0:
-            cos_sin = rope_table[batch.rope_rows]
-            _apply_rope(query, cos_sin)
-            _apply_rope(key, cos_sin)
+        query_norm, key_norm = qk_norms or (None, None)
+        cos_sin = rope_table[batch.rope_rows] if rope_table.shape[1] > 0 else None
+        query, keys_and_values = _split_queries(qkv, heads)
+        _norm_and_rope(query, query_norm, cos_sin)
+        if keys_and_values.shape[1] == 0:
+            return
+        key, value = keys_and_values.chunk(2, dim=1)
+        _norm_and_rope(key, key_norm, cos_sin)
+        _norm_and_rope(value, value_norm, None)
         _write_cache(cache, heads, batch, key, value)
 
     def attention(
@@ -136,14 +155,15 @@ class ReferenceKernels:
         cache: Tensor,
         batch: Batch,
     ) -> Tensor:
-        queries, _, _ = _split_qkv(qkv, heads)
+        queries, _ = _split_queries(qkv, heads)
         block_size = batch.block_size
         token_ranges = pairwise(batch.query_starts.tolist())
         results = []
         for (start, end), table_row in zip(token_ranges, batch.table_rows.tolist(), strict=True):
             query_positions = batch.positions[start:end]
             seq_len = int(query_positions[-1]) + 1
-            key_positions = torch.arange(seq_len)
+            first_key = max(int(query_positions[0]) + 1 - params.window, 0) if params.window else 0
+            key_positions = torch.arange(first_key, seq_len)
             block_ids = batch.block_tables[table_row, key_positions // block_size]
             slots = block_ids * block_size + key_positions % block_size
             key, value = _read_cache(cache, heads, block_size, slots).permute(1, 2, 0, 3)
@@ -155,6 +175,8 @@ class ReferenceKernels:
             weights = _attention_weights(products, offsets, params).unflatten(0, (heads.kv, -1))
             results.append(torch.einsum("hgqk,hkd->qhgd", weights, value).flatten(1))
         return torch.cat(results)
+
+    delta_net = staticmethod(delta_net)
 
     def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
         token_ids = torch.arange(logits.shape[1], device=logits.device)
@@ -206,14 +228,18 @@ def _rms_norm(x: Tensor, norm: NormParams) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
 
 
-def _split_qkv(qkv: Tensor, heads: AttentionHeads) -> tuple[Tensor, ...]:
-    """Returns views of the queries, keys and values, each [tokens, heads, head size]."""
+def _split_queries(qkv: Tensor, heads: AttentionHeads) -> tuple[Tensor, Tensor]:
+    """Returns views of the queries and of the other heads, both [tokens, heads, head size]."""
     by_head = qkv.view(len(qkv), -1, heads.size)
-    return torch.split(by_head, [heads.query, heads.kv, heads.kv], dim=1)
+    return by_head[:, : heads.query], by_head[:, heads.query :]
 
 
-def _apply_rope(x: Tensor, cos_sin: Tensor) -> None:
-    """Rotates `x` [tokens, heads, head size] in place by `cos_sin` [tokens, rotary size]."""
+def _norm_and_rope(x: Tensor, norm: NormParams | None, cos_sin: Tensor | None) -> None:
+    """Changes `x` [tokens, heads, head size] in place. `cos_sin` is [tokens, rotary size]."""
+    if norm is not None:
+        x.copy_(_rms_norm(x, norm))
+    if cos_sin is None:
+        return
     rotary_size = cos_sin.shape[1]
     cos, sin = cos_sin[:, None].chunk(2, dim=-1)
     x1, x2 = x[..., :rotary_size].chunk(2, dim=-1)

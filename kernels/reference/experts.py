@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from nanoserve.kernels.interface import (
-    Activation,
+    ClampedSwiGLU,
+    ExpertActivation,
     ExpertWeights,
     Kernels,
     Routing,
@@ -28,7 +29,10 @@ def route(logits: Tensor, params: RoutingParams) -> Routing:
     if params.normalizes_weights:
         # Every sigmoid of a token can underflow to 0.
         weights /= weights.sum(dim=1, keepdim=True) + 1e-20
-    return Routing(weights * params.scale, expert_ids.int())
+    weights *= params.scale
+    if params.expert_scales is not None:
+        weights *= params.expert_scales[expert_ids]
+    return Routing(weights, expert_ids.int())
 
 
 def mix_experts(
@@ -36,7 +40,7 @@ def mix_experts(
     x: Tensor,
     weights: ExpertWeights,
     routing: Routing,
-    activation: Activation,
+    activation: ExpertActivation,
     shared: SharedExpertOutput | None = None,
 ) -> Tensor:
     """Implements `Kernels.experts` with two calls of `linear` for each expert.
@@ -47,7 +51,10 @@ def mix_experts(
     terms = x.new_zeros(*routing.expert_ids.shape, x.shape[1], dtype=torch.float32)
     for expert in routing.expert_ids[is_in_range].unique().tolist():
         rows, choices = (routing.expert_ids == expert).nonzero(as_tuple=True)
-        inner = kernels.linear(x[rows], weights.gate_ups[expert], activation)
+        if isinstance(activation, ClampedSwiGLU):
+            inner = _clamped_swiglu(kernels.linear(x[rows], weights.gate_ups[expert]), activation)
+        else:
+            inner = kernels.linear(x[rows], weights.gate_ups[expert], activation)
         terms[rows, choices] = kernels.linear(inner, weights.downs[expert]).float()
     out = torch.zeros_like(terms[:, 0])
     term_weights = routing.weights.where(is_in_range, 0)
@@ -57,6 +64,13 @@ def mix_experts(
         gate = 1 if shared.gate_logits is None else shared.gate_logits.float().sigmoid()
         out += shared.values * gate
     return out.to(kernels.activation_dtype)
+
+
+def _clamped_swiglu(gate_up: Tensor, activation: ClampedSwiGLU) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    gate = gate.clamp(max=activation.limit)
+    up = up.clamp(-activation.limit, activation.limit)
+    return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
 
 
 def _highest(values: Tensor, count: int) -> Tensor:

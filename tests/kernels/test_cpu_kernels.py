@@ -12,7 +12,15 @@ from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.kernels.interface import AttentionHeads, NormParams
 from nanoserve.kernels.quantized import Factor, QuantizedWeight, dequantize, round_to_int8
 from nanoserve.kernels.reference.backend import ReferenceKernels
-from tests.support.batches import attend, attention_variants, int8_case, ints, lora_case, random_qkv
+from tests.support.batches import (
+    attend,
+    attention_variants,
+    int8_case,
+    ints,
+    lora_case,
+    new_cache,
+    random_qkv,
+)
 
 REFERENCE = ReferenceKernels()
 every_dtype = pytest.mark.parametrize(
@@ -292,7 +300,7 @@ def test_a_bad_value_harms_neither_earlier_tokens_nor_a_reused_block(kernels, dt
     expected = attend(kernels, [clean], heads, dtype, [[(0, 0, 16)]])
     bad = clean.clone()
     bad[5:, -1] = poison
-    [cache] = kernels.new_cache(1, 16, heads, dtype)
+    cache = new_cache(kernels, 1, 16, heads, dtype)
     poisoned = attend(kernels, [bad], heads, dtype, [[(0, 0, 16)]], cache=cache)
     assert torch.equal(poisoned[:5], expected[:5])
     assert poisoned[5:].isnan().all()

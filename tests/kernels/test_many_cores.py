@@ -10,7 +10,13 @@ from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.kernels.interface import AttentionHeads, RoutingParams
 from nanoserve.kernels.quantized import round_to_int8
-from tests.support.batches import attention_params, make_batch, random_qkv, shuffled_tables
+from tests.support.batches import (
+    attention_params,
+    make_batch,
+    new_cache,
+    random_qkv,
+    shuffled_tables,
+)
 
 pytestmark = pytest.mark.skipif(not usable_instruction_sets(), reason="the kernels are not built")
 
@@ -53,7 +59,7 @@ def test_the_experts_of_one_token_share_their_jobs(kernels):
 )
 def test_one_token_s_attention_to_4096_has_32_tasks(kernels, heads):
     batch = make_batch([(0, 4095, 4096)], shuffled_tables([4096], 16), 16)
-    [cache] = kernels.new_cache(1, 4096, heads, torch.bfloat16)
+    cache = new_cache(kernels, 256, 16, heads, torch.bfloat16)
     [qkv] = random_qkv(heads, 1)
     arguments = qkv, heads, attention_params(heads), cache, batch
     assert count_tasks(kernels, kernels.attention, *arguments) >= 32

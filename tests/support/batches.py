@@ -7,7 +7,13 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from nanoserve.kernels.interface import AttentionParams, Batch, LoraWeights, SamplingMetadata
+from nanoserve.kernels.interface import (
+    NO_STATE,
+    AttentionParams,
+    Batch,
+    LoraWeights,
+    SamplingMetadata,
+)
 from nanoserve.kernels.quantized import Factor, QuantizedWeight, dequantize
 from nanoserve.worker.models.config import Rope
 from nanoserve.worker.models.rotary import rotation_table
@@ -45,6 +51,22 @@ def shuffled_tables(seq_lens, block_size):
     return ints(block_ids).view(len(seq_lens), width)
 
 
+def strided_blocks(num_blocks, block_bytes, dtype, gap, device):
+    """Returns zeros [num_blocks, elements], with at least `gap` bytes of NaN before each block."""
+    if not gap:
+        return torch.zeros(num_blocks, block_bytes // dtype.itemsize, dtype=dtype, device=device)
+    start = ceil_div(gap, 64) * 64
+    stride = start + ceil_div(block_bytes, 64) * 64
+    memory = torch.full((num_blocks, stride), 0xFF, dtype=torch.uint8, device=device)
+    return memory[:, start : start + block_bytes].zero_().view(dtype)
+
+
+def new_cache(kernels, num_blocks, block_size, heads, dtype, gap=192):
+    """Returns an empty KV cache. `gap` is the bytes that other layers take between its blocks."""
+    block_bytes = block_size * kernels.cache_bytes_per_token(heads, dtype)
+    return strided_blocks(num_blocks, block_bytes, dtype, gap, kernels.device)
+
+
 def make_batch(chunks, tables, block_size):
     """Each of `chunks` is a sequence's (row of `tables`, first position, end position)."""
     positions = []
@@ -77,8 +99,13 @@ def pad_batch(batch, sequences, tokens):
         return torch.cat([tensor, ints([value] * count)])
 
     num_real_tokens = len(batch.positions)
+    states = batch.states and batch.states._replace(
+        sources=extended(batch.states.sources, sequences, NO_STATE),
+        targets=extended(batch.states.targets, tokens, NO_STATE),
+    )
     return replace(
         batch,
+        states=states,
         token_ids=extended(batch.token_ids, tokens),
         positions=extended(batch.positions, tokens),
         rope_rows=extended(batch.rope_rows, tokens),
@@ -123,6 +150,7 @@ def attend(
     cache=None,
     shared=(),
     rope=None,
+    value_norm=None,
     **options,
 ):
     """Runs RoPE, the cache write and attention for each step. Returns all results, by sequence.
@@ -139,17 +167,19 @@ def attend(
         num_shared_blocks = num_shared_tokens // block_size
         table[:num_shared_blocks] = tables[0, :num_shared_blocks]
     if cache is None:
-        [cache] = kernels.new_cache(1, tables.numel() * block_size, heads, dtype)
+        cache = new_cache(kernels, tables.numel(), block_size, heads, dtype)
     rope_table = rotation_table(rope or Rope("default", 1e4, {}), heads.size, max(seq_lens))
     rope_table = rope_table.to(kernels.device)
     if norms is not None:
         norms = tuple(to_device(norm, kernels.device) for norm in norms)
+    if value_norm is not None:
+        value_norm = to_device(value_norm, kernels.device)
 
     results = [[] for _ in qkv]
     for chunks in steps:
         batch = to_device(make_batch(chunks, tables, block_size), kernels.device)
         tokens = torch.cat([qkv[row][start:end] for row, start, end in chunks]).to(kernels.device)
-        kernels.rope_and_cache(tokens, heads, norms, rope_table, cache, batch)
+        kernels.rope_and_cache(tokens, heads, norms, rope_table, cache, batch, value_norm)
         out = kernels.attention(tokens, heads, params, cache, batch)
         chunk_results = out.split(batch.query_starts.diff().tolist())
         for (row, _, _), result in zip(chunks, chunk_results, strict=True):
