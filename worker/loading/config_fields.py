@@ -41,6 +41,12 @@ def read(raw: RawConfig, key: str, kind: type, default: object = None) -> Any:
     return value
 
 
+def text_config(raw: RawConfig) -> RawConfig:
+    """The language model's part of a multimodal model's config. It is empty for other models."""
+    nested = raw.get("text_config")
+    return nested if isinstance(nested, dict) else {}
+
+
 def read_values(entries: RawConfig) -> list[RawConfig]:
     """Returns the objects in a mapping whose keys the file's author chose."""
     for key, value in entries.items():

@@ -9,6 +9,7 @@ from nanoserve.common.cluster.fingerprint import digest
 from nanoserve.common.errors import NanoserveError
 from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.loading.checkpoint import Checkpoint
+from nanoserve.worker.loading.config_fields import text_config
 from nanoserve.worker.loading.model_files import ModelFiles
 from nanoserve.worker.loading.quantization_config import (
     StoredQuantization,
@@ -62,10 +63,7 @@ class HuggingFaceCheckpoint(Checkpoint):
         assets = self._read_tokenizer(vocab_size)
         assets.vocab_size = vocab_size
         assets.generation_config_json = json.dumps(self._generation_config(), sort_keys=True)
-        try:
-            assets.eos_token_ids.extend(checks.eos_token_ids(self.read_config()))
-        except NanoserveError as error:
-            raise self.files.fault(f"config.json: {error}") from None
+        assets.eos_token_ids.extend(self._eos_token_ids())
         return assets
 
     def text_digests(self) -> dict[str, str]:
@@ -80,10 +78,7 @@ class HuggingFaceCheckpoint(Checkpoint):
                 self.files.read_json("special_tokens_map.json"),
             ],
             "chat template": self.files.read_text("chat_template.jinja") or embedded_template,
-            "generation config": [
-                self._generation_config(),
-                self.read_config().get("eos_token_id"),
-            ],
+            "generation config": [self._generation_config(), self._eos_token_ids()],
         }
         return {name: digest(part) for name, part in parts.items()}
 
@@ -111,6 +106,14 @@ class HuggingFaceCheckpoint(Checkpoint):
     def _quantization(self) -> StoredQuantization | None:
         in_config = quantization_in_config(self.files, self.read_config())
         return in_config or self._quantization_in_own_file
+
+    def _eos_token_ids(self) -> list[int]:
+        """Those of config.json. A multimodal model may have them only in its text_config."""
+        config = self.read_config()
+        try:
+            return [*checks.eos_token_ids(config), *checks.eos_token_ids(text_config(config))]
+        except NanoserveError as error:
+            raise self.files.fault(f"config.json: {error}") from None
 
     def _generation_config(self) -> dict[str, Any]:
         if self.files.read_text(_GENERATION_CONFIG) is None:

@@ -21,6 +21,7 @@ from nanoserve.worker.loading.config_fields import (
     read_values,
     refuse_if_set,
     supported,
+    text_config,
 )
 from nanoserve.worker.loading.gptq_config import read_awq_blocks, read_gptq_options
 from nanoserve.worker.loading.model_files import ModelFiles
@@ -60,7 +61,8 @@ def quantization_in_config(files: ModelFiles, model_config: RawConfig) -> Stored
     with _naming(files, "config.json: quantization_config"):
         # Checkpoints from 2024 have `compression_config`.
         older = model_config.get("compression_config") or {}
-        config = read(model_config, "quantization_config", dict, older)
+        nested = text_config(model_config).get("quantization_config")
+        config = read(model_config, "quantization_config", dict, nested or older)
         return _read_method(config, "modelopt" if "quant_algo" in config else None)
 
 
@@ -135,12 +137,17 @@ def _modelopt(config: RawConfig) -> StoredQuantization:
     return StoredQuantization(types, "modelopt:ModelOptWeights", blocks)
 
 
+def _mxfp4(config: RawConfig) -> StoredQuantization:
+    return StoredQuantization(["mxfp4"], "mxfp4:Mxfp4Weights", Block(1, 32))
+
+
 _METHODS: dict[str, Callable[[RawConfig], StoredQuantization | None]] = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "gptq": _gptq,
     "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
 }
 
 

@@ -17,6 +17,7 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.common.telemetry.logs import log_level
 from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.loading.model_files import ModelFiles
+from nanoserve.worker.loading.stop_tokens import STOP_TOKENS
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -43,7 +44,7 @@ def build_config(class_name: str, values: Mapping[str, Any]) -> Any:
 
 
 def load_tokenizer(files: ModelFiles) -> TextAssets:
-    """Fills in the tokenizer, its special tokens, its EOS id and the chat templates."""
+    """Fills in the tokenizer, its special tokens, its stop ids and the chat templates."""
     files.require("tokenizer.json")
     with _transformers() as transformers, tempfile.TemporaryDirectory() as folder:
         # transformers reads only plain UTF-8, so it gets copies of the text that we decoded.
@@ -65,11 +66,15 @@ def load_tokenizer(files: ModelFiles) -> TextAssets:
     templates = tokenizer.chat_template
     if not isinstance(templates, dict):
         templates = {"default": templates}
+    stop_ids = [] if tokenizer.eos_token is None else [tokenizer.eos_token_id]
+    for token_id, token in tokenizer.added_tokens_decoder.items():
+        if token.special and token.content in STOP_TOKENS:
+            stop_ids.append(token_id)
     return TextAssets(
         tokenizer_json=tokenizer.backend_tokenizer.to_str(),
         special_tokens=tokenizer.special_tokens_map,
         chat_templates={name: text for name, text in templates.items() if isinstance(text, str)},
-        eos_token_ids=[] if tokenizer.eos_token is None else [tokenizer.eos_token_id],
+        eos_token_ids=stop_ids,
     )
 
 

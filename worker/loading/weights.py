@@ -43,11 +43,24 @@ class Weights(Protocol):
         return self.read(name, shape, rows, dim=0)
 
     def read_stacked_matrix(
-        self, name: str, shape: tuple[int, int, int], index: int, rows: range, columns: range
+        self,
+        name: str,
+        shape: tuple[int, int, int],
+        index: int,
+        rows: range,
+        columns: range,
+        transposed: bool = False,
     ) -> Weight:
-        """Reads a shard of one expert's matrix, from a tensor of [experts, outputs, inputs]."""
-        matrix = self.read(name, shape, range(index, index + 1))[0]
-        return matrix[rows.start : rows.stop, columns.start : columns.stop]
+        """Reads a shard of one expert's matrix. `shape` is [experts, outputs, inputs].
+
+        `transposed` is for gpt-oss, whose float stacks are [experts, inputs, outputs]. Its gate and
+        up projections alternate, so `rows` may then have a step. The result is [rows, columns].
+        """
+        num_experts, outputs, inputs = shape
+        stored_shape = (num_experts, inputs, outputs) if transposed else shape
+        stored = self.read(name, stored_shape, range(index, index + 1))[0]
+        matrix = stored.T if transposed else stored
+        return matrix[rows.start : rows.stop : rows.step, columns.start : columns.stop].contiguous()
 
     def check_all_used(self, layers_elsewhere: Collection[int], ignored: Collection[str]) -> None:
         """Raises if the model left a tensor unread, because it would then be another model.

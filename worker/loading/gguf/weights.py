@@ -109,7 +109,13 @@ class GgufWeights(Weights):
         return weight.select_inputs(range(first_column, first_column + len(columns)))
 
     def read_stacked_matrix(
-        self, name: str, shape: tuple[int, int, int], index: int, rows: range, columns: range
+        self,
+        name: str,
+        shape: tuple[int, int, int],
+        index: int,
+        rows: range,
+        columns: range,
+        transposed: bool = False,
     ) -> Weight:
         return self.read_matrix(name_of_expert(name, index), shape[1:], rows, columns)
 

@@ -137,14 +137,16 @@ class QuantizedSafetensors(SafetensorsWeights):
     def _read_powers_of_two(
         self, name: str, shape: tuple[int, int], rows: range, blocks: Collection[Block]
     ) -> Factor:
-        """Reads the scales of an MX format (E8M0), as bfloat16, which has the same exponents."""
         stored = self._read_factor(name, shape, rows, blocks, types=E8M0_TYPES)
-        exponents = stored.values.view(torch.uint8)
+        return self._powers_of_two(name, stored.values.view(torch.uint8), stored.group_size)
+
+    def _powers_of_two(self, name: str, exponents: Tensor, group_size: int) -> Factor:
+        """Returns the scales of an MX format (E8M0) as bfloat16, which has the same exponents."""
         if (exponents == 0xFF).any():
             raise self._tensor_fault(name, "holds a value that is not finite")
         # 2 ** -127 is subnormal, so its one bit is the highest of the mantissa.
         patterns = (exponents.short() << 7).clamp(min=1 << 6)
-        return Factor(patterns.view(torch.bfloat16), stored.group_size)
+        return Factor(patterns.view(torch.bfloat16), group_size)
 
     def _read_fp4_codes(self, name: str, shape: tuple[int, int], rows: range) -> Tensor:
         """Returns them as they are stored, with two in a byte."""

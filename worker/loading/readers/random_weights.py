@@ -1,5 +1,6 @@
 """The weights of load_format=dummy."""
 
+import re
 import zlib
 from collections.abc import Collection
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from nanoserve.kernels.quantized import Weight
 from nanoserve.worker.loading.weights import Weights
+
+_FACTORS = r"norm|scale$|scalar$"  # the vectors that multiply; the others are added
 
 
 class RandomWeights(Weights):
@@ -33,13 +36,19 @@ class RandomWeights(Weights):
         size = (*shape[:dim], len(part), *shape[dim + 1 :])
         tensor = torch.empty(size, dtype=self.stored_dtype(), device=self._device)
         if len(shape) == 1 or tensor.is_meta:
-            return tensor.fill_(1 if "norm" in name else 0)
+            return tensor.fill_(1 if re.search(_FACTORS, name) else 0)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(f"{name}{part}".encode()))
         bound = (3 / shape[1]) ** 0.5  # gives each output a variance like that of an input
         return tensor.uniform_(-bound, bound, generator=generator)
 
     def read_stacked_matrix(
-        self, name: str, shape: tuple[int, int, int], index: int, rows: range, columns: range
+        self,
+        name: str,
+        shape: tuple[int, int, int],
+        index: int,
+        rows: range,
+        columns: range,
+        transposed: bool = False,
     ) -> Weight:
         return self.read_matrix(f"{name}.{index}", shape[1:], rows, columns)
 

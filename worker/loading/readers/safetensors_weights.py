@@ -23,10 +23,12 @@ from nanoserve.worker.loading.weights import Weights
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 # The towers that encode images and sound, and the projectors that lead to the language model.
 OTHER_MODALITIES = (
-    r"(^|\.)((vision|audio|image)_(tower|model|encoder|backbone|adapter|projector|projection)"
+    r"(^|\.)((vision|audio|image)_"
+    r"(tower|model|encoder|embedder|backbone|adapter|projector|projection)"
     r"|multi_?modal_projector|mm_projector|embed_(vision|audio)|vision_embed_tokens)\."
     # These names could mean something else inside a layer.
-    r"|^(model\.)?(visual|projector|connector|aligner|perceiver|image_newline)(\.|$)"
+    r"|^(model\.)?(language_model\.)?"
+    r"(visual|projector|connector|aligner|perceiver|image_newline)(\.|$)"
 )
 # Scales for activations and the KV cache, which we compute at run time.
 RUN_TIME_SCALES = r"(\.(input|output|q|k|v|kv)|[._]activation)_(scale|global_scale|zero_point)$"
@@ -120,11 +122,24 @@ class SafetensorsWeights(Weights):
         return tensor
 
     def read_stacked_matrix(
-        self, name: str, shape: tuple[int, int, int], index: int, rows: range, columns: range
+        self,
+        name: str,
+        shape: tuple[int, int, int],
+        index: int,
+        rows: range,
+        columns: range,
+        transposed: bool = False,
     ) -> Weight:
         codes_name = self._codes_name(name)
         if codes_name not in self.shapes:
             raise self._files.fault(f"tensor {name} is missing")
+        if transposed:
+            # No format says on which side of a transposed matrix its scales lie.
+            if self._types[codes_name] not in FLOAT_TYPES:
+                problem = f"{codes_name} is {self._types[codes_name]}"
+                advice = "this family's stacked experts must be floats, or in mxfp4"
+                raise self._files.fault(f"{problem}; {advice}", Reason.UNSUPPORTED_MODEL)
+            return super().read_stacked_matrix(name, shape, index, rows, columns, transposed)
         stored_shape = self.shapes[codes_name]
         is_stack = len(stored_shape) == 3 and stored_shape[0] == shape[0]
         if not is_stack or (self._types[codes_name] in FLOAT_TYPES and stored_shape != shape):
