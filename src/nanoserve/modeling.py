@@ -2,13 +2,9 @@
 
 from nanoserve.kernels.interface import Batch
 from nanoserve.worker.distributed.shards import fused
-from nanoserve.worker.models.layers import (
-    ColumnParallelLinear,
-    PagedAttention,
-    RowParallelLinear,
-    Vocabulary,
-)
+from nanoserve.worker.models.layers import ColumnParallelLinear, PagedAttention, RowParallelLinear
 from nanoserve.worker.models.parts import Parts
+from nanoserve.worker.models.vocabulary import Vocabulary
 
 __all__ = [
     "Batch",

@@ -18,6 +18,19 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+SIZES = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 72,
+    "intermediate_size": 101,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "head_dim": 12,
+    "max_position_embeddings": 1024,
+    "bos_token_id": BOS,
+    "eos_token_id": END,
+    "pad_token_id": None,
+}
 
 
 def save_tokenizer(folder):
@@ -40,21 +53,8 @@ def save_tokenizer(folder):
 
 
 def save_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1GB", **overrides):
-    options = {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 72,
-        "intermediate_size": 101,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 3,
-        "head_dim": 12,
-        "max_position_embeddings": 1024,
-        "bos_token_id": BOS,
-        "eos_token_id": END,
-        "pad_token_id": None,
-    }
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **options | overrides)
+    config = transformers.AutoConfig.for_model(family, **SIZES | overrides)
     model = transformers.AutoModelForCausalLM.from_config(config)
     # transformers starts biases at 0 and norms at 1, which would hide mistakes with either.
     for name, parameter in model.named_parameters():

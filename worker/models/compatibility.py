@@ -26,6 +26,11 @@ def check_combination(settings: Settings, config: ModelConfig) -> None:
     if stages > config.num_layers:
         limit = f"the model has {config.num_layers} layers"
         raise _refusal(f"pipeline_parallel_size is {stages}; {limit}")
+    if stages > config.max_stages:
+        first_shared = config.max_stages - 1
+        cause = f"the layers from {first_shared} on share keys and values, and so form one stage"
+        limit = f"the model has {config.max_stages} stages at most, because {cause}"
+        raise _refusal(f"pipeline_parallel_size is {stages}; {limit}")
     if settings.max_seq_len and settings.max_seq_len > config.max_positions:
         limit = f"the model's limit is {config.max_positions:,}"
         raise _refusal(f"max_seq_len is {settings.max_seq_len:,}; {limit}")

@@ -9,6 +9,7 @@ from nanoserve.worker.loading.config_fields import RawConfig, read, refuse, supp
 from nanoserve.worker.models.cache_specs import AttentionSpec, CacheSpec
 from nanoserve.worker.models.naming import TensorNames
 
+_OWN_PACKAGE = "nanoserve.worker.models."
 TRANSFORMERS_MODEL_CLASS = "nanoserve.worker.models.transformers_model.model:TransformersModel"
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
@@ -22,6 +23,7 @@ _ROPE_TYPES = {
         ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
     ),
     "longrope": (("factor", _ORIGINAL_LENGTH), ("attention_factor",)),
+    "proportional": ((), ("factor",)),
 }
 
 
@@ -60,6 +62,10 @@ def read_rope(
     scaling = {name: read(parameters, name, float) for name in names}
 
     fraction = read(parameters, "partial_rotary_factor", float, 1.0)
+    if kind == "proportional" and fraction <= 1:
+        # Its pairs of elements span the whole head, and only the fastest of them turn.
+        scaling["partial_rotary_factor"] = fraction
+        fraction = 1.0
     # For other families transformers ignores the factor, or fails on it if RoPE is scaled.
     if not may_be_partial:
         fraction = 1.0 if kind == "default" else supported("partial_rotary_factor", fraction, 1.0)
@@ -86,6 +92,21 @@ def _read_factors(parameters: RawConfig, name: str, count: int) -> list[float]:
     return [read({name: factor}, name, float) for factor in factors]
 
 
+@dataclass(frozen=True)
+class AttentionShape:
+    """What may differ between the attention layers of one model."""
+
+    num_kv_heads: int
+    head_size: int
+    rope: Rope | None
+    window: int = 0  # 0 means that a query sees all the tokens before it
+    kv_source: int | None = None  # set if the layer has no keys and values, and reads that layer's
+
+    @property
+    def cache_spec(self) -> AttentionSpec:
+        return AttentionSpec(self.num_kv_heads, self.head_size, self.window)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Experts:
     """The mixture-of-experts layers of a model."""
@@ -94,6 +115,8 @@ class Experts:
     per_token: int
     intermediate_size: int
     layers: tuple[int, ...]  # the other layers are dense
+    has_bias: bool = False  # in the router and in every expert
+    clamped_swiglu: tuple[float, float] | None = None  # its alpha and limit, as their activation
 
     # The router. The kernels' RoutingParams explains these.
     scoring: Literal["softmax", "sigmoid"] = "softmax"
@@ -110,7 +133,10 @@ class Experts:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """A model's sizes and options. A built-in family or a plug-in makes it from config.json."""
+    """A model's sizes and options. A built-in family or a plug-in makes it from config.json.
+
+    A family with layers of its own has a subclass, which describes and counts them.
+    """
 
     vocab_size: int
     hidden_size: int
@@ -138,10 +164,12 @@ class ModelConfig:
     qk_norm: bool = False
     attention_scale: float | None = None  # None means 1 / sqrt(head_size)
     attention_softcap: float = 0.0  # 0 means that scores are not capped
+    attention_sinks: bool = False
     activation: Literal["silu", "gelu_tanh"] = "silu"
     norm_offset: float = 0.0  # this is added to every norm's weights
     output_norms: bool = False  # the outputs of attention and of the MLP are normalized too
     embedding_scale: float = 1.0
+    embeds_on_every_stage: bool = False  # layers after the first need the tokens' embeddings too
     update_scale: float = 1.0  # for the outputs of attention and the MLP, as they join the residual
     logits_divisor: float = 1.0
     logits_softcap: float = 0.0  # 0 means that logits are not capped
@@ -161,14 +189,20 @@ class ModelConfig:
 
     @property
     def is_built_in(self) -> bool:
-        return self.model_class == ModelConfig.model_class
+        return self.implementation == "native"
 
     @property
     def implementation(self) -> Literal["native", "transformers", "plug-in"]:
         """Whose code runs the model."""
-        if self.is_built_in:
-            return "native"
-        return "transformers" if self.model_class == TRANSFORMERS_MODEL_CLASS else "plug-in"
+        if self.model_class == TRANSFORMERS_MODEL_CLASS:
+            return "transformers"
+        return "native" if self.model_class.startswith(_OWN_PACKAGE) else "plug-in"
+
+    def attention_shape(self, layer: int) -> AttentionShape:
+        if layer not in self.window_layers:
+            return AttentionShape(self.num_kv_heads, self.head_size, self.rope)
+        rope = self.window_rope or self.rope
+        return AttentionShape(self.num_kv_heads, self.head_size, rope, self.window)
 
     @property
     def max_tp_size(self) -> int:
@@ -181,16 +215,18 @@ class ModelConfig:
             sizes += filter(None, (self.experts.intermediate_size, self.experts.shared_size))
         return min(sizes)
 
+    @property
+    def max_stages(self) -> int:
+        """The most pipeline stages. The last stage begins at one of so many first layers."""
+        return self.num_layers
+
     def cache_specs(self) -> list[CacheSpec]:
         """What the built-in decoder's layers cache, on all stages and before any sharding.
 
         All ranks derive the same cache groups from this.
         """
-        windows = dict.fromkeys(self.window_layers, self.window)
-        return [
-            AttentionSpec(self.num_kv_heads, self.head_size, windows.get(layer, 0))
-            for layer in range(self.num_layers)
-        ]
+        shapes = map(self.attention_shape, range(self.num_layers))
+        return [shape.cache_spec for shape in shapes if shape.kv_source is None]
 
     def stage_layers(self, stage: int, num_stages: int) -> range:
         """The layers of a pipeline stage, chosen so that the stages take equally long.
@@ -205,7 +241,7 @@ class ModelConfig:
         def first_layer(index: int) -> int:
             if index == num_stages:
                 return self.num_layers
-            latest = self.num_layers - (num_stages - index)  # leaves a layer for each later stage
+            latest = self.max_stages - (num_stages - index)  # leaves a layer for each later stage
             return min(round(index * total_work / num_stages), latest)
 
         return range(first_layer(stage), first_layer(stage + 1))
@@ -225,8 +261,12 @@ class ModelConfig:
     def keys_per_token_of_work(self) -> int:
         """Attention over this many keys takes as many FLOPs as one token's linear layers do."""
         products_per_token = self._layer_parameters(self._experts_per_token)
-        products_per_key = 2 * self.num_heads * self.head_size * self.num_layers
-        return max(products_per_token // products_per_key, 1)
+        return max(products_per_token // max(self.products_per_key, 1), 1)
+
+    @property
+    def products_per_key(self) -> int:
+        """Attending to a token multiplies by its key and its value, in each layer's query heads."""
+        return 2 * self.num_heads * self.head_size * self.num_layers
 
     @property
     def _experts_per_token(self) -> int:
@@ -235,8 +275,13 @@ class ModelConfig:
     def _layer_parameters(self, num_experts: int) -> int:
         """The size of all the layers' matrices, with `num_experts` routed experts in a layer."""
         attention_rows = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
-        mlp_width = self.num_layers * self.intermediate_size
+        mlp_rows = 3 * self._mlp_width(num_experts)
+        return self.hidden_size * (self.num_layers * attention_rows + mlp_rows)
+
+    def _mlp_width(self, num_experts: int) -> int:
+        """The inner sizes of all the layers' MLPs and experts, added up."""
+        width = self.num_layers * self.intermediate_size
         if self.experts:
             moe_width = num_experts * self.experts.intermediate_size + self.experts.shared_size
-            mlp_width += len(self.experts.layers) * (moe_width - self.intermediate_size)
-        return self.hidden_size * (self.num_layers * attention_rows + 3 * mlp_width)
+            width += len(self.experts.layers) * (moe_width - self.intermediate_size)
+        return width

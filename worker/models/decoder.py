@@ -1,4 +1,4 @@
-"""The decoder that runs every built-in family. families/ describes each one as a ModelConfig."""
+"""The decoder of most built-in families. families/ describes each one as a ModelConfig."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,41 +7,14 @@ from torch import Tensor
 
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.kernels.interface import Batch, NormParams
-from nanoserve.worker.distributed.shards import fused
+from nanoserve.worker.models.attention import Attention, TokenMixer
 from nanoserve.worker.models.config import ModelConfig
-from nanoserve.worker.models.layers import (
-    ColumnParallelLinear,
-    PagedAttention,
-    RowParallelLinear,
-    Vocabulary,
-)
+from nanoserve.worker.models.layers import load_norm
 from nanoserve.worker.models.mlp import FeedForward
 from nanoserve.worker.models.moe import MixtureOfExperts
-from nanoserve.worker.models.naming import ROOTS
+from nanoserve.worker.models.naming import find_root
 from nanoserve.worker.models.parts import Parts
-
-
-class Attention:
-    """Self-attention, with its input and output projections."""
-
-    def __init__(self, parts: Parts, config: ModelConfig, name: str, layer: int) -> None:
-        qk_norms = None
-        if config.qk_norm:
-            size = config.head_size
-            query_norm = _norm(parts, config, f"{name}.q_norm", size)
-            qk_norms = query_norm, _norm(parts, config, f"{name}.k_norm", size)
-        self.attend = PagedAttention(parts, config, layer, qk_norms)
-        query = self.attend.query
-        kv = self.attend.kv
-        projections = [(f"{name}.q_proj", query), (f"{name}.k_proj", kv), (f"{name}.v_proj", kv)]
-        if config.tensor_names.has_fused_qkv:
-            projections = fused(f"{name}.qkv_proj", query, kv, kv)
-        width = config.hidden_size
-        self.qkv = ColumnParallelLinear(parts, width, projections, config.qkv_bias)
-        self.output = RowParallelLinear(parts, f"{name}.o_proj", query, width, config.output_bias)
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.output(self.attend(self.qkv(x, batch), batch), batch)
+from nanoserve.worker.models.vocabulary import Vocabulary
 
 
 class Sublayer(NamedTuple):
@@ -49,7 +22,7 @@ class Sublayer(NamedTuple):
 
     name: str
     pre_norm: NormParams
-    module: Attention | FeedForward | MixtureOfExperts
+    module: TokenMixer | FeedForward | MixtureOfExperts
     post_norm: NormParams | None = None
 
 
@@ -61,18 +34,17 @@ class Decoder:
         if config.rope is None:
             message = "a plug-in's ModelConfig must name its model_class"
             raise NanoserveError(Reason.UNSUPPORTED_MODEL, message)
-        root = next((root for root in ROOTS if parts.has(f"{root}.norm.weight")), ROOTS[0])
-        lm_head = "language_model.lm_head" if root == "language_model.model" else "lm_head"
+        root, lm_head = find_root(parts.has)
         self.kernels = parts.kernels
         self.update_scale = config.update_scale
         self._is_last_stage = parts.group.is_last_stage
         self.vocabulary = Vocabulary(parts, config, f"{root}.embed_tokens", lm_head)
         self.sublayers: list[Sublayer] = []
         for layer in parts.layers:
-            self.sublayers += _build_layer(parts, config, f"{root}.layers.{layer}", layer)
+            self.sublayers += self._build_layer(parts, config, f"{root}.layers.{layer}", layer)
         for layer in range(config.num_layers, config.num_layers + config.num_mtp_layers):
             parts.ignore(rf"^{root}\.layers\.{layer}\.")
-        norm = _norm(parts, config, f"{root}.norm", config.hidden_size)
+        norm = load_norm(parts, config, f"{root}.norm", config.hidden_size)
         # The LM head is linear, so dividing its input divides the logits, at no cost in a step.
         self.norm = NormParams(norm.weight / config.logits_divisor, norm.epsilon)
 
@@ -104,29 +76,28 @@ class Decoder:
         """Adds a sublayer's output to `residual` in place, and returns the sum's norm."""
         return self.kernels.add_rms_norm(update, residual, norm, self.update_scale)
 
+    def _build_layer(
+        self, parts: Parts, config: ModelConfig, name: str, layer: int
+    ) -> list[Sublayer]:
+        def norm(place: str) -> NormParams:
+            return load_norm(parts, config, f"{name}.{place}_layernorm", config.hidden_size)
 
-def _build_layer(parts: Parts, config: ModelConfig, name: str, layer: int) -> list[Sublayer]:
-    def norm(place: str) -> NormParams:
-        return _norm(parts, config, f"{name}.{place}_layernorm", config.hidden_size)
-
-    attention_name = f"{name}.self_attn"
-    attention = Attention(parts, config, attention_name, layer)
-    mlp: FeedForward | MixtureOfExperts
-    if config.experts and layer in config.experts.layers:
-        mlp = MixtureOfExperts(parts, config, config.experts, name)
-    else:
-        mlp = FeedForward(parts, config, name, config.tensor_names.mlp, config.intermediate_size)
-    if config.output_norms:
+        mixer = self._build_mixer(parts, config, name, layer)
+        mlp: FeedForward | MixtureOfExperts
+        if config.experts and layer in config.experts.layers:
+            mlp = MixtureOfExperts(parts, config, config.experts, name)
+        else:
+            mlp_names = config.tensor_names.mlp
+            mlp = FeedForward(parts, config, name, mlp_names, config.intermediate_size)
+        if config.output_norms:
+            return [
+                Sublayer(mixer.name, norm("input"), mixer, norm("post_attention")),
+                Sublayer(mlp.name, norm("pre_feedforward"), mlp, norm("post_feedforward")),
+            ]
         return [
-            Sublayer(attention_name, norm("input"), attention, norm("post_attention")),
-            Sublayer(mlp.name, norm("pre_feedforward"), mlp, norm("post_feedforward")),
+            Sublayer(mixer.name, norm("input"), mixer),
+            Sublayer(mlp.name, norm("post_attention"), mlp),
         ]
-    return [
-        Sublayer(attention_name, norm("input"), attention),
-        Sublayer(mlp.name, norm("post_attention"), mlp),
-    ]
 
-
-def _norm(parts: Parts, config: ModelConfig, name: str, size: int) -> NormParams:
-    weight = parts.tensor(f"{name}.weight", size)
-    return NormParams(weight + config.norm_offset, config.norm_epsilon)
+    def _build_mixer(self, parts: Parts, config: ModelConfig, name: str, layer: int) -> TokenMixer:
+        return Attention(parts, config, name, layer)

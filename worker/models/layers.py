@@ -4,8 +4,7 @@ They hide tensor parallelism, quantization, LoRA and the KV cache, so a model fi
 mathematics. Activations are [tokens, features], with all the sequences of a step end to end.
 """
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,7 +17,6 @@ from nanoserve.kernels.interface import (
     LoraWeights,
     NormParams,
 )
-from nanoserve.kernels.quantized import ROWS_PER_CHUNK, Weight, dequantize
 from nanoserve.worker.distributed.shards import Shard, shard_heads
 from nanoserve.worker.models.cache_specs import AttentionSpec
 from nanoserve.worker.models.config import ModelConfig
@@ -131,7 +129,7 @@ class PagedAttention:
     """Causal attention with RoPE, over the paged KV cache.
 
     It takes this rank's queries, keys and values side by side. `query` and `kv` are this rank's
-    shards of those projections' outputs.
+    shards of those projections' outputs. A layer that reads another's cache takes only queries.
     """
 
     def __init__(
@@ -140,31 +138,37 @@ class PagedAttention:
         config: ModelConfig,
         layer: int,
         qk_norms: tuple[NormParams, NormParams] | None = None,
+        value_norm: NormParams | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
+        """`sinks` has a number for each query head of the whole layer."""
         group = parts.group
+        shape = config.attention_shape(layer)
         query_heads, kv_heads = shard_heads(
-            config.num_heads, config.num_kv_heads, group.tp_rank, group.tp_size
+            config.num_heads, shape.num_kv_heads, group.tp_rank, group.tp_size
         )
-        self.query = query_heads.times(config.head_size)
-        self.kv = kv_heads.times(config.head_size)
+        self.query = query_heads.times(shape.head_size)
+        self.kv = kv_heads.times(shape.head_size)
 
-        heads = AttentionHeads(len(query_heads.part), len(kv_heads.part), config.head_size)
-        rope = config.rope
-        window = 0
-        if layer in config.window_layers:
-            window = config.window
-            rope = config.window_rope or rope
-        parts.kv_cache.register(layer, AttentionSpec(heads.kv, heads.size, window))
+        heads = AttentionHeads(len(query_heads.part), len(kv_heads.part), shape.head_size)
+        self._qkv_width = len(self.query.part)
+        if shape.kv_source is None:
+            parts.kv_cache.register(layer, AttentionSpec(heads.kv, heads.size, shape.window))
+            self._qkv_width += 2 * len(self.kv.part)
 
         self._kernels = parts.kernels
         self._kv_cache = parts.kv_cache
-        self._layer = layer
+        self._cached_layer = layer if shape.kv_source is None else shape.kv_source
         self._heads = heads
-        scale = config.attention_scale or config.head_size**-0.5
-        self._params = AttentionParams(scale, window=window, softcap=config.attention_softcap)
-        self._qkv_width = len(self.query.part) + 2 * len(self.kv.part)
-        self._rotations = parts.rotations(rope, config.head_size)
+        self._params = AttentionParams(
+            scale=config.attention_scale or shape.head_size**-0.5,
+            window=shape.window,
+            softcap=config.attention_softcap,
+            sinks=None if sinks is None else sinks[list(query_heads.part)],
+        )
+        self._rotations = parts.rotations(shape.rope, shape.head_size)
         self._qk_norms = qk_norms
+        self._value_norm = value_norm
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         # The kernels trust their pointers, and a plug-in may pass a tensor of any shape.
@@ -172,83 +176,30 @@ class PagedAttention:
         if qkv.shape != shape:
             raise ValueError(f"attention takes a tensor of {shape}, not {tuple(qkv.shape)}")
         kernels = self._kernels
-        cache, batch = self._kv_cache.keys_and_values(self._layer, batch)
+        cache, batch = self._kv_cache.keys_and_values(self._cached_layer, batch)
         qkv = qkv.to(kernels.activation_dtype).contiguous()
-        kernels.rope_and_cache(qkv, self._heads, self._qk_norms, self._rotations, cache, batch)
+        value_norm = [self._value_norm] if self._value_norm else []
+        kernels.rope_and_cache(
+            qkv, self._heads, self._qk_norms, self._rotations, cache, batch, *value_norm
+        )
         return kernels.attention(qkv, self._heads, self._params, cache, batch)
 
 
-class Vocabulary:
-    """The embedding and the LM head. Each rank holds a shard of the vocabulary.
+class ColumnSelection:
+    """Picks some of a projection's outputs, in a new order.
 
-    In a pipeline, only the first stage has the embedding, and only the last has the LM head.
+    The matrix keeps its stored order, so its quantized groups and its adapters apply unchanged.
     """
 
-    def __init__(self, parts: Parts, config: ModelConfig, embedding: str, output: str) -> None:
-        group = parts.group
+    def __init__(self, parts: Parts, *runs: range) -> None:
+        columns = [column for run in runs for column in run]
         self._kernels = parts.kernels
-        self._group = group
-        self._tokens = parts.shard(config.vocab_size)
-        # transformers rounds the scale to the model's dtype, and the model was trained so.
-        self._scale = torch.tensor(config.embedding_scale, dtype=parts.dtype).item()
-        self._softcap = config.logits_softcap
+        self._columns = torch.tensor(columns, dtype=torch.int32, device=parts.kernels.device)
 
-        names = [f"{embedding}.weight", f"{output}.weight"]
-        if config.tied_embeddings:
-            # A tied table may be stored under either name, or under both.
-            names = [name for name in names if parts.has(name)] or names
-            # A quantized checkpoint repeats the table's scale, because transformers needs that.
-            parts.ignore(rf"^{re.escape(output)}\.weight_scale$")
-        hidden = Shard.whole(config.hidden_size)
-        tables = [parts.matrix(name, self._tokens, hidden) for name in names]
-        # As in transformers, two stored tables that differ stay apart whatever the config says.
-        is_tied = config.tied_embeddings and (len(tables) == 1 or _have_equal_values(*tables))
-        embedding_table = _with_inputs_in_order(tables[0], parts.dtype)
-        # A tied LM head takes the same form on every stage, so that stages change no result.
-        tables = [embedding_table] if is_tied else [embedding_table, tables[-1]]
-
-        if group.is_first_stage:
-            self._embedding = parts.pack(tables[0])
-        if is_tied and group.num_stages == 1:
-            self._lm_head = self._embedding
-            return
-        if group.is_last_stage:
-            self._lm_head = parts.pack(tables[-1])
-        if group.is_first_stage:
-            parts.unread_bytes += self._embedding.nbytes  # a step looks up only a few rows
-
-    def embed(self, token_ids: Tensor) -> Tensor:
-        """Each rank gives zeros for the tokens outside its shard, so their sum is the embedding."""
-        first_id = self._tokens.part.start
-        own_rows = self._kernels.embed(token_ids, self._embedding, first_id, self._scale)
-        return self._group.all_reduce(own_rows)
-
-    def logits(self, hidden: Tensor) -> Tensor | None:
-        """Returns [tokens, vocabulary] on the rank that samples, and None on the others."""
-        own_columns = self._kernels.linear(hidden, self._lm_head)
-        if self._softcap:
-            self._kernels.soft_cap(own_columns, self._softcap)
-        return self._group.gather_columns(own_columns, self._tokens.total)
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._kernels.take_columns(x, self._columns)
 
 
-def _have_equal_values(first: Weight, second: Weight) -> bool:
-    return all(map(torch.equal, _dequantized_chunks(first), _dequantized_chunks(second)))
-
-
-def _with_inputs_in_order(table: Weight, dtype: torch.dtype) -> Weight:
-    """Dequantizes a table whose columns are permuted, because `embed` cannot look up its rows."""
-    if isinstance(table, Tensor) or table.input_order is None:
-        return table
-    values = torch.empty(table.outputs, table.inputs, dtype=dtype)
-    for rows, chunk in zip(values.split(ROWS_PER_CHUNK), _dequantized_chunks(table), strict=True):
-        rows.copy_(chunk)
-    return values
-
-
-def _dequantized_chunks(table: Weight) -> Iterator[Tensor]:
-    """Yields a few rows at a time, because a whole table in float32 can outweigh the model."""
-    if isinstance(table, Tensor):
-        yield from table.split(ROWS_PER_CHUNK)
-        return
-    for start in range(0, table.outputs, ROWS_PER_CHUNK):
-        yield dequantize(table.select_outputs(slice(start, start + ROWS_PER_CHUNK)))
+def load_norm(parts: Parts, config: ModelConfig, name: str, size: int) -> NormParams:
+    weight = parts.tensor(f"{name}.weight", size)
+    return NormParams(weight + config.norm_offset, config.norm_epsilon)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from nanoserve.worker.distributed.shards import Shard, fused
 
 # The prefixes of the tensors' names. The last two are for checkpoints with a vision tower.
-ROOTS = "model", "language_model.model", "model.language_model"
+_ROOTS = "model", "language_model.model", "model.language_model"
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,12 @@ class TensorNames:
         spellings = self.experts, SEPARATE_EXPERTS, STACKED_EXPERTS
         stored = (each for each in spellings if has(f"{module}.{each.down.format(0)}"))
         return next(stored, self.experts)
+
+
+def find_root(has: Callable[[str], bool]) -> tuple[str, str]:
+    """Returns the name of the module that holds the layers, and that of the LM head."""
+    root = next((root for root in _ROOTS if has(f"{root}.norm.weight")), _ROOTS[0])
+    return root, "language_model.lm_head" if root == "language_model.model" else "lm_head"
 
 
 def gate_and_up(

@@ -16,6 +16,9 @@ from nanoserve.worker.models.config import Rope
 from nanoserve.worker.models.kv_cache import KVCache
 from nanoserve.worker.models.rotary import rotation_table
 
+# These matrices are small and very sensitive: attention's values, and a delta net's gates.
+_NEED_8_BITS = ".v_proj.weight", ".in_proj_a.weight", ".in_proj_b.weight", ".in_proj_ba.weight"
+
 
 class Parts:
     """The context in which a model is built, which every layer's constructor takes.
@@ -89,24 +92,37 @@ class Parts:
         """Reads a linear layer's weight as `matrix` does, and applies the quantization int4.
 
         What stays a float here gets 8 bits in `pack`. That is the vocabulary, whose errors go
-        straight into the logits, and attention's values, which are small and very sensitive.
+        straight into the logits, and the matrices of _NEED_8_BITS.
         """
         return self._apply_int4(name, self.matrix(name, outputs, inputs, transposed))
 
     def stacked_projection(
-        self, name: str, index: int, count: int, outputs: Shard, inputs: Shard
+        self,
+        name: str,
+        index: int,
+        count: int,
+        outputs: Shard,
+        inputs: Shard,
+        transposed: bool = False,
     ) -> Weight:
         """Like `projection`, for one of the matrices in a tensor of [count, outputs, inputs]."""
         self.matrix_names[name] = None
         shape = count, outputs.total, inputs.total
-        weight = self.weights.read_stacked_matrix(name, shape, index, outputs.part, inputs.part)
+        weight = self.weights.read_stacked_matrix(
+            name, shape, index, outputs.part, inputs.part, transposed
+        )
         return self._apply_int4(name, weight)
 
     def _apply_int4(self, name: str, weight: Weight) -> Weight:
-        gets_4_bits = self._quantization == "int4" and not name.endswith(".v_proj.weight")
+        gets_4_bits = self._quantization == "int4" and not name.endswith(_NEED_8_BITS)
         if gets_4_bits and isinstance(weight, Tensor):
             return round_to_int4(weight.to(self.kernels.device, self.dtype))
         return weight
+
+    def number(self, name: str) -> float:
+        """Reads a tensor of one element. The meta device has no values, so there it is 1."""
+        stored = self.weights.read(name, (1,), range(1))
+        return 1.0 if stored.is_meta else float(stored)
 
     def vector(self, name: str, shard: Shard) -> Tensor:
         return self.weights.read(name, (shard.total,), shard.part).to(torch.float32, copy=True)
@@ -135,7 +151,7 @@ class Parts:
 
     def rotations(self, rope: Rope | None, head_size: int) -> Tensor:
         """The RoPE table, which layers share. Without `rope` it is empty, and nothing rotates."""
-        key = repr(rope)
+        key = repr((rope, head_size))
         if key not in self._rotations:
             table = torch.empty(0, 0)
             if rope and rope.rotary_fraction:

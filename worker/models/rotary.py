@@ -32,8 +32,13 @@ def _frequencies(rope: Rope, rotary_size: int, seq_len: int) -> tuple[Tensor, fl
 
 
 def _frequencies_of_type(rope: Rope, rotary_size: int, seq_len: int) -> tuple[Tensor, float]:
+    unscaled = 1.0 / rope.theta ** (torch.arange(0, rotary_size, 2).float() / rotary_size)
     if rope.kind == "default":
-        return 1.0 / rope.theta ** (torch.arange(0, rotary_size, 2).float() / rotary_size), 1.0
+        return unscaled, 1.0
+    if rope.kind == "proportional":
+        num_turning_pairs = int(rope.scaling["partial_rotary_factor"] * rotary_size // 2)
+        unscaled[num_turning_pairs:] = 0
+        return unscaled / rope.scaling.get("factor", 1.0), 1.0
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # slow to import
 
     # transformers' functions take their parameters from a config. Any class with RoPE will do.

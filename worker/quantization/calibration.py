@@ -16,7 +16,8 @@ from torch import Tensor
 from nanoserve.kernels.interface import Batch
 from nanoserve.kernels.quantized import QuantizedWeight, concat_outputs
 from nanoserve.worker.device.backends import one_torch_thread
-from nanoserve.worker.models.decoder import Attention, Sublayer
+from nanoserve.worker.models.attention import Attention, TokenMixer
+from nanoserve.worker.models.decoder import Sublayer
 from nanoserve.worker.models.mlp import FeedForward
 from nanoserve.worker.models.moe import MixtureOfExperts
 from nanoserve.worker.models.naming import TensorNames
@@ -81,7 +82,8 @@ def _sources_of(name: str, shape: tuple[int, ...], names: TensorNames) -> dict[s
     and would rest on few tokens.
     """
     whole = range(shape[0])
-    if not name.endswith(".o_proj.weight") and not is_down_projection(name, names):
+    is_after_heads = name.endswith((".o_proj.weight", ".out_proj.weight"))
+    if not is_after_heads and not is_down_projection(name, names):
         return {_INPUT: whole}
     if len(shape) == 3:
         return {str(expert): range(expert, expert + 1) for expert in whole}
@@ -122,9 +124,10 @@ class _ActivationRecorder:
     """Stands in for a sublayer's module, and keeps the activations that its matrices multiply."""
 
     def __init__(
-        self, original: Evaluator, module: Attention | FeedForward | MixtureOfExperts
+        self, original: Evaluator, module: TokenMixer | FeedForward | MixtureOfExperts
     ) -> None:
         self._kernels = original.loaded.kernels
+        self._activation = original.loaded.config.activation
         self._module = module
         # These describe the last call. Inner activations are by source, with their tokens' rows.
         self.input = torch.empty(0)
@@ -142,7 +145,8 @@ class _ActivationRecorder:
         if isinstance(module, Attention):
             self.input = x.to(torch.float32, copy=True)
             self.input[0] *= math.sqrt(1 + _SINK_WEIGHT * len(x))
-            inner = module.attend(module.qkv(x, batch), batch)
+        if isinstance(module, TokenMixer):
+            inner = module.run_heads(x, batch)
             project = module.output
         else:
             inner = module.gate_up(x, batch)
@@ -154,8 +158,6 @@ class _ActivationRecorder:
         weights, expert_ids = module.route(x)
         for expert in expert_ids.unique().tolist():
             rows, choices = (expert_ids == expert).nonzero(as_tuple=True)
-            inner = self._kernels.linear(
-                x[rows], module.weights.gate_ups[expert], module.activation
-            )
+            inner = self._kernels.linear(x[rows], module.weights.gate_ups[expert], self._activation)
             # An expert's error reaches the output times the token's weight for that expert.
             self.inner[str(expert)] = rows, inner * weights[rows, choices, None]

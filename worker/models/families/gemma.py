@@ -4,13 +4,19 @@ from dataclasses import replace
 
 from nanoserve.worker.loading.config_fields import RawConfig, read, supported
 from nanoserve.worker.models.config import ModelConfig, read_rope
-from nanoserve.worker.models.families.reading import check_layers, describe, with_defaults
+from nanoserve.worker.models.families.reading import (
+    check_layers,
+    describe,
+    read_softcap,
+    text_config,
+    with_defaults,
+)
 
 
 def gemma2(raw: RawConfig) -> ModelConfig:
     check_layers(raw)
     fields = with_defaults(raw, "Gemma2Config")
-    attention_softcap = _read_softcap(fields, "attn_logit_softcapping")
+    attention_softcap = read_softcap(fields, "attn_logit_softcapping")
     return replace(_describe_gemma(fields), attention_softcap=attention_softcap)
 
 
@@ -33,12 +39,8 @@ def gemma3(raw: RawConfig) -> ModelConfig:
 
 
 def gemma3_without_vision(raw: RawConfig) -> ModelConfig:
-    dtypes = {name: raw.get(name) for name in ("dtype", "torch_dtype")}
-    text_config = dtypes | read(raw, "text_config", dict)
-    if "tie_word_embeddings" in raw:
-        text_config["tie_word_embeddings"] = bool(raw["tie_word_embeddings"])
     # transformers' class with a vision tower has an LM head of its own, which caps nothing.
-    return replace(gemma3(text_config), logits_softcap=0.0)
+    return replace(gemma3(text_config(raw)), logits_softcap=0.0)
 
 
 def _describe_gemma(fields: RawConfig) -> ModelConfig:
@@ -52,9 +54,5 @@ def _describe_gemma(fields: RawConfig) -> ModelConfig:
         output_norms=True,
         overflows_float16=True,
         embedding_scale=config.hidden_size**0.5,
-        logits_softcap=_read_softcap(fields, "final_logit_softcapping"),
+        logits_softcap=read_softcap(fields, "final_logit_softcapping"),
     )
-
-
-def _read_softcap(fields: RawConfig, key: str) -> float:
-    return 0.0 if fields.get(key) is None else read(fields, key, float)

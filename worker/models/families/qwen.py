@@ -25,7 +25,7 @@ def qwen2_moe(raw: RawConfig) -> ModelConfig:
     has_window = any(kind != "full_attention" for kind in read(fields, "layer_types", list, []))
     config = describe(fields, has_window)
     experts = replace(
-        _read_sparse_layers(fields, "num_experts", config.num_layers),
+        read_sparse_layers(fields, "num_experts", config.num_layers),
         shared_size=read(fields, "shared_expert_intermediate_size", int),
         has_shared_gate=True,
     )
@@ -43,11 +43,11 @@ def qwen3_moe(raw: RawConfig) -> ModelConfig:
     check_layers(raw)
     fields = with_defaults(raw, "Qwen3MoeConfig")
     config = describe(fields, has_window=True)
-    experts = _read_sparse_layers(fields, "num_local_experts", config.num_layers)
+    experts = read_sparse_layers(fields, "num_local_experts", config.num_layers)
     return replace(config, qk_norm=True, experts=experts)
 
 
-def _read_sparse_layers(fields: RawConfig, count_key: str, num_layers: int) -> Experts:
+def read_sparse_layers(fields: RawConfig, count_key: str, num_layers: int) -> Experts:
     sparse_step = read(fields, "decoder_sparse_step", int)
     dense_layers = read(fields, "mlp_only_layers", list)
     candidates = range(sparse_step - 1, num_layers, sparse_step)

@@ -59,6 +59,15 @@ def with_defaults(raw: RawConfig, config_class: str, needs_sizes: bool = True) -
     return {**vars(build_config(config_class, passed_on)), **own}
 
 
+def text_config(raw: RawConfig) -> RawConfig:
+    """The language model's part of a config that also describes a vision or an audio tower."""
+    dtypes = {name: raw.get(name) for name in ("dtype", "torch_dtype")}
+    text: dict[str, Any] = dtypes | read(raw, "text_config", dict)
+    if "tie_word_embeddings" in raw:
+        text["tie_word_embeddings"] = bool(raw["tie_word_embeddings"])
+    return text
+
+
 def describe(
     fields: RawConfig,
     has_window: bool = False,
@@ -103,13 +112,17 @@ def describe(
 
 
 def read_experts(
-    fields: RawConfig, count_key: str, intermediate_size: int, layers: Iterable[int]
+    fields: RawConfig,
+    count_key: str,
+    intermediate_size: int,
+    layers: Iterable[int],
+    per_token_key: str = "num_experts_per_tok",
 ) -> Experts:
     """Describes experts with the usual router: a softmax whose chosen scores are normalized."""
     count = read(fields, count_key, int)
-    per_token = read(fields, "num_experts_per_tok", int)
+    per_token = read(fields, per_token_key, int)
     if per_token > count:
-        refuse("num_experts_per_tok", f"{count} at most", per_token)
+        refuse(per_token_key, f"{count} at most", per_token)
     return Experts(
         count=count, per_token=per_token, intermediate_size=intermediate_size, layers=tuple(layers)
     )
@@ -121,6 +134,11 @@ def read_count(fields: RawConfig, key: str) -> int:
     if type(value) is not int or not 0 <= value < 2**31:
         refuse(key, "0 or a positive int", value)
     return value
+
+
+def read_softcap(fields: RawConfig, key: str) -> float:
+    """Null means no cap, which is 0 here."""
+    return 0.0 if fields.get(key) is None else read(fields, key, float)
 
 
 def _window_layers(fields: RawConfig) -> tuple[int, ...]:

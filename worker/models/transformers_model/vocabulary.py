@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from nanoserve.worker.models.config import ModelConfig
-from nanoserve.worker.models.layers import Vocabulary
 from nanoserve.worker.models.parts import Parts
 from nanoserve.worker.models.transformers_model.linear import weight_placeholder
 from nanoserve.worker.models.transformers_model.skeleton import Skeleton
 from nanoserve.worker.models.transformers_model.tensors import StoredTensors
+from nanoserve.worker.models.vocabulary import Vocabulary
 
 
 class KernelEmbedding(nn.Embedding):

@@ -1,0 +1,100 @@
+"""The tables that have a row for each token: embeddings and the LM head."""
+
+import re
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from nanoserve.kernels.quantized import ROWS_PER_CHUNK, Weight, dequantize
+from nanoserve.worker.distributed.shards import Shard
+from nanoserve.worker.models.config import ModelConfig
+from nanoserve.worker.models.parts import Parts
+
+
+class Embedding:
+    """Looks up rows of a table, times a scale. Each rank holds the rows of its own `tokens`."""
+
+    def __init__(self, parts: Parts, table: Weight, tokens: Shard, scale: float) -> None:
+        self._kernels = parts.kernels
+        self._group = parts.group
+        self._first_id = tokens.part.start
+        # transformers rounds the scale to the model's dtype, and the model was trained so.
+        self._scale = torch.tensor(scale, dtype=parts.dtype).item()
+        self.table = parts.pack(_with_inputs_in_order(table, parts.dtype))
+
+    def __call__(self, token_ids: Tensor) -> Tensor:
+        """Each rank gives zeros for the tokens outside its shard, so their sum is the embedding."""
+        own_rows = self._kernels.embed(token_ids, self.table, self._first_id, self._scale)
+        return self._group.all_reduce(own_rows)
+
+
+class Vocabulary:
+    """The embedding and the LM head. Each rank holds a shard of the vocabulary.
+
+    In a pipeline, only the last stage has the LM head. Only the first has the embedding, unless the
+    config says that every stage embeds its tokens.
+    """
+
+    def __init__(self, parts: Parts, config: ModelConfig, embedding: str, output: str) -> None:
+        group = parts.group
+        self._kernels = parts.kernels
+        self._group = group
+        self._tokens = parts.shard(config.vocab_size)
+        self._softcap = config.logits_softcap
+
+        names = [f"{embedding}.weight", f"{output}.weight"]
+        if config.tied_embeddings:
+            # A tied table may be stored under either name, or under both.
+            names = [name for name in names if parts.has(name)] or names
+            # A quantized checkpoint repeats the table's scale, because transformers needs that.
+            parts.ignore(rf"^{re.escape(output)}\.weight_scale$")
+        hidden = Shard.whole(config.hidden_size)
+        tables = [parts.matrix(name, self._tokens, hidden) for name in names]
+        # As in transformers, two stored tables that differ stay apart whatever the config says.
+        is_tied = config.tied_embeddings and (len(tables) == 1 or _have_equal_values(*tables))
+
+        has_embedding = group.is_first_stage or config.embeds_on_every_stage
+        if has_embedding:
+            self._embedding = Embedding(parts, tables[0], self._tokens, config.embedding_scale)
+            if is_tied and group.is_last_stage:
+                self._lm_head = self._embedding.table
+                return
+            parts.unread_bytes += self._embedding.table.nbytes  # a step looks up only a few rows
+        if group.is_last_stage:
+            # A tied LM head takes the same form on every stage, so that stages change no result.
+            lm_head = _with_inputs_in_order(tables[0], parts.dtype) if is_tied else tables[-1]
+            self._lm_head = parts.pack(lm_head)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self._embedding(token_ids)
+
+    def logits(self, hidden: Tensor) -> Tensor | None:
+        """Returns [tokens, vocabulary] on the rank that samples, and None on the others."""
+        own_columns = self._kernels.linear(hidden, self._lm_head)
+        if self._softcap:
+            self._kernels.soft_cap(own_columns, self._softcap)
+        return self._group.gather_columns(own_columns, self._tokens.total)
+
+
+def _have_equal_values(first: Weight, second: Weight) -> bool:
+    return all(map(torch.equal, _dequantized_chunks(first), _dequantized_chunks(second)))
+
+
+def _with_inputs_in_order(table: Weight, dtype: torch.dtype) -> Weight:
+    """Dequantizes a table whose columns are permuted, because `embed` cannot look up its rows."""
+    if isinstance(table, Tensor) or table.input_order is None:
+        return table
+    values = torch.empty(table.outputs, table.inputs, dtype=dtype)
+    for rows, chunk in zip(values.split(ROWS_PER_CHUNK), _dequantized_chunks(table), strict=True):
+        rows.copy_(chunk)
+    return values
+
+
+def _dequantized_chunks(table: Weight) -> Iterator[Tensor]:
+    """Yields a few rows at a time, because a whole table in float32 can outweigh the model."""
+    if isinstance(table, Tensor):
+        yield from table.split(ROWS_PER_CHUNK)
+        return
+    for start in range(0, table.outputs, ROWS_PER_CHUNK):
+        yield dequantize(table.select_outputs(slice(start, start + ROWS_PER_CHUNK)))
