@@ -54,10 +54,7 @@ class KernelCases:
         self._length = length
         self._heads = AttentionHeads(config.num_heads, config.num_kv_heads, config.head_size)
         self._qkv_width = (config.num_heads + 2 * config.num_kv_heads) * config.head_size
-        [self._cache] = kernels.new_cache(
-            1, sequences * length, self._heads, kernels.activation_dtype
-        )
-        self._cache.normal_()
+        self._cache = self._new_cache(kernels.activation_dtype).normal_()
 
     def __iter__(self) -> Iterator[KernelCase]:
         yield from self._attention_cases()
@@ -75,7 +72,7 @@ class KernelCases:
             case = self._attention(f"decode attention, {count} x {context}", 1, [context] * count)
             yield replace(case, goal=_DECODE_GOAL)
         for cache_name, dtype in ("int8", torch.int8), ("FP8", torch.float8_e4m3fn):
-            [cache] = self._kernels.new_cache(1, many * length, self._heads, dtype)
+            cache = self._new_cache(dtype)
             name = f"decode attention, {many} x {length}, {cache_name} cache"
             yield replace(self._attention(name, 1, [length] * many, cache), sdpa=None)
         ragged = [many * length // 2] + [length // 2] * (many - 1)
@@ -171,10 +168,16 @@ class KernelCases:
             num_bytes = inputs.nbytes + 2 * outputs.nbytes + down.nbytes + up.nbytes
             yield KernelCase(f"LoRA, {_LORA_SLOTS} adapters, {name}", call, num_bytes)
 
+    def _new_cache(self, dtype: torch.dtype) -> Tensor:
+        num_blocks = self._sequences * self._length // _BLOCK_SIZE
+        block_bytes = _BLOCK_SIZE * self._kernels.cache_bytes_per_token(self._heads, dtype)
+        shape = num_blocks, block_bytes // dtype.itemsize
+        return torch.zeros(shape, dtype=dtype, device=self._kernels.device)
+
     def _batch(self, new_tokens: int, lengths: list[int]) -> Batch:
         """Returns a batch whose sequences have blocks scattered over the cache."""
         block_counts = [math.ceil(length / _BLOCK_SIZE) for length in lengths]
-        blocks = torch.randperm(self._cache.shape[1] // _BLOCK_SIZE).int()[: sum(block_counts)]
+        blocks = torch.randperm(len(self._cache)).int()[: sum(block_counts)]
         tables = torch.nn.utils.rnn.pad_sequence(list(blocks.split(block_counts)), batch_first=True)
         rows = torch.arange(len(lengths)).repeat_interleave(new_tokens)
         positions = torch.cat([torch.arange(length - new_tokens, length) for length in lengths])

@@ -1,7 +1,6 @@
 """Chooses the tile sizes of paged attention, and launches the kernels of attention_kernels.py."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import triton
@@ -11,7 +10,7 @@ from nanoserve.kernels.gpu.attention_kernels import LOG2_E, attend_tiles, merge_
 from nanoserve.kernels.gpu.attention_work import KeyRange, SplitPlan, WorkList, build_work_list
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.eight_bit import as_kernel_argument
-from nanoserve.kernels.int8 import QUANTIZED_CACHE_DTYPES, split_quantized_cache
+from nanoserve.kernels.int8 import QUANTIZED_CACHE_DTYPES
 from nanoserve.kernels.interface import AttentionHeads, AttentionParams, Batch
 
 _MIN_TILE = 16  # A matrix instruction needs at least this many rows and columns.
@@ -107,22 +106,6 @@ def _pad_to_tile(size: int) -> int:
     return max(_MIN_TILE, 1 << (size - 1).bit_length())
 
 
-class CacheViews(NamedTuple):
-    """The parts of one layer's KV cache, in the order in which the kernels take them."""
-
-    keys: Tensor  # [slots, KV heads, head size]
-    values: Tensor  # [slots, KV heads, head size]
-    key_scales: Tensor | None = None  # [slots, KV heads, 1], for a quantized cache
-    value_scales: Tensor | None = None  # [slots, KV heads, 1], for a quantized cache
-
-
-def split_cache(chip: Chip, cache: Tensor) -> CacheViews:
-    if cache.dtype not in QUANTIZED_CACHE_DTYPES:
-        return CacheViews(*cache)
-    quantized, scales = split_quantized_cache(cache)
-    return CacheViews(*as_kernel_argument(chip, quantized), *scales)
-
-
 def paged_attention(
     chip: Chip,
     qkv: Tensor,
@@ -146,7 +129,8 @@ def paged_attention(
         may_have_long_queries = max_query_rows > config.plan.max_short_rows
         if not is_short and not may_have_long_queries:
             continue
-        # Layers share a work list if they would build it from the same arguments.
+        # Layers share a work list if they would build it from the same arguments. It holds key
+        # positions and no block ids, so it serves every block table.
         arguments = group_size, key_range, config.plan
         if arguments not in batch.attention_metadata:
             batch.attention_metadata[arguments] = build_work_list(batch, *arguments)
@@ -179,7 +163,7 @@ def _launch(
     bias_reach = 0 if position_bias is None else position_bias.shape[1] // 2
     attend_tiles[(len(work.tasks) * heads.kv,)](
         qkv,
-        *split_cache(chip, cache),
+        as_kernel_argument(chip, cache),
         batch.block_tables,
         work.counts,
         work.tasks,
@@ -188,6 +172,8 @@ def _launch(
         partial_lse,
         sinks,
         position_bias,
+        qkv.shape[1],
+        cache.stride(0),
         batch.block_tables.shape[1],
         softmax_scale,
         softcap,

@@ -23,6 +23,7 @@ import triton.language as tl
 
 from nanoserve.kernels.gpu.attention_work import load_merge, load_task
 from nanoserve.kernels.gpu.eight_bit import widen
+from nanoserve.kernels.gpu.kv_cache import locate_keys
 from nanoserve.kernels.gpu.pointwise import apply_softcap
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -30,25 +31,23 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 
 @triton.jit
 def _multiply_keys_and_load_values(
-    key_cache: tl.tensor,
-    value_cache: tl.tensor,
-    key_scales: tl.tensor | None,
-    value_scales: tl.tensor | None,
-    entries: tl.tensor,  # [keys, 1]: slot * KV heads + KV head
+    keys: tl.tensor,  # [keys, 1]: this and the next are the results of `locate_keys`.
+    key_scales: tl.tensor,
     is_cached: tl.tensor,  # [keys, 1]
     query: tl.tensor,  # [rows, BLOCK_DIMS]
+    KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns query @ keys.T as float32 [rows, keys], and the values as [keys, BLOCK_DIMS]."""
     dims = tl.arange(0, query.shape[1])[None, :]
     in_bounds = is_cached & (dims < HEAD_SIZE)
-    key = tl.load(key_cache + entries * HEAD_SIZE + dims, in_bounds, other=0.0)
-    value = tl.load(value_cache + entries * HEAD_SIZE + dims, in_bounds, other=0.0)
-    if key_scales is not None and value_scales is not None:
+    key = tl.load(keys + dims, in_bounds, other=0.0)
+    value = tl.load(keys + KV_HEADS * HEAD_SIZE + dims, in_bounds, other=0.0)
+    if key.dtype.primitive_bitwidth == 8:
         # The keys' codes are exact in the query's dtype, so their scales go on the products.
         products = tl.dot(query, tl.trans(widen(key).to(query.dtype)), input_precision="ieee")
-        products *= tl.trans(tl.load(key_scales + entries, is_cached, other=0.0))
-        value_scale = tl.load(value_scales + entries, is_cached, other=0.0)
+        products *= tl.trans(tl.load(key_scales, is_cached, other=0.0))
+        value_scale = tl.load(key_scales + KV_HEADS, is_cached, other=0.0)
         value = (widen(value) * value_scale).to(query.dtype)
     else:
         products = tl.dot(query, tl.trans(key), input_precision="ieee")
@@ -74,12 +73,17 @@ def _online_softmax_step(
 
 
 @triton.jit
-def _head_indices(
-    rows: tl.tensor, kv_head: tl.tensor, GROUP_SIZE: tl.constexpr, HEADS_PER_TOKEN: tl.constexpr
+def _head_offsets(
+    rows: tl.tensor,
+    kv_head: tl.tensor,
+    token_stride: int,
+    GROUP_SIZE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Returns [rows, 1]: the index of each row's head in a flat [tokens * HEADS_PER_TOKEN]."""
+    """Returns [rows, 1]: where each row's head begins in a tensor [tokens, token_stride]."""
     tokens = (rows // GROUP_SIZE).to(tl.int64)
-    return (tokens * HEADS_PER_TOKEN + kv_head * GROUP_SIZE + rows % GROUP_SIZE)[:, None]
+    heads = kv_head * GROUP_SIZE + rows % GROUP_SIZE
+    return (tokens * token_stride + heads * HEAD_SIZE)[:, None]
 
 
 @triton.jit
@@ -107,11 +111,8 @@ def _sink_weights(sinks: tl.tensor, heads: tl.tensor, max_score: tl.tensor) -> t
 
 @triton.jit(do_not_specialize=["table_width"])
 def attend_tiles(
-    qkv: tl.tensor,  # [tokens, (GROUP_SIZE + 2) * KV_HEADS, HEAD_SIZE]
-    key_cache: tl.tensor,  # [slots, KV_HEADS, HEAD_SIZE]
-    value_cache: tl.tensor,  # [slots, KV_HEADS, HEAD_SIZE]
-    key_scales: tl.tensor | None,  # [slots, KV_HEADS], for a quantized cache
-    value_scales: tl.tensor | None,  # [slots, KV_HEADS], for a quantized cache
+    qkv: tl.tensor,  # [tokens, qkv_width], with the queries first
+    cache: tl.tensor,  # kv_cache.py describes it.
     block_tables: tl.tensor,  # [max sequences, table_width]
     counts: tl.tensor,  # WorkList.counts
     tasks: tl.tensor,  # WorkList.tasks
@@ -120,6 +121,8 @@ def attend_tiles(
     partial_lse: tl.tensor,  # [max partials, KV_HEADS, BLOCK_ROWS]
     sinks: tl.tensor | None,  # [GROUP_SIZE * KV_HEADS]
     position_bias: tl.tensor | None,  # [GROUP_SIZE * KV_HEADS, 2 * BIAS_REACH + 1]
+    qkv_width: int,
+    block_stride: int,
     table_width: int,
     softmax_scale: float,  # times log2(e)
     softcap: float | None,  # times log2(e)
@@ -152,8 +155,7 @@ def attend_tiles(
     rows = first_row + tl.arange(0, BLOCK_ROWS)
     dims = tl.arange(0, BLOCK_DIMS)[None, :]
     in_bounds = (rows < end_row)[:, None] & (dims < HEAD_SIZE)
-    query_heads = _head_indices(rows, kv_head, GROUP_SIZE, (GROUP_SIZE + 2) * KV_HEADS)
-    query_offsets = query_heads * HEAD_SIZE + dims
+    query_offsets = _head_offsets(rows, kv_head, qkv_width, GROUP_SIZE, HEAD_SIZE) + dims
     query = tl.load(qkv + query_offsets, in_bounds, other=0.0)
     query_positions = (rows // GROUP_SIZE + position_offset)[:, None]
     heads = kv_head * GROUP_SIZE + rows % GROUP_SIZE
@@ -195,17 +197,18 @@ def attend_tiles(
                 tl.full([BLOCK_KEYS], True, tl.int1) if part == 1 else key_positions < end_key
             )
             block_ids = tl.load(block_table + key_positions // BLOCK_SIZE, is_cached, other=0)
-            slots = block_ids.to(tl.int64) * BLOCK_SIZE + key_positions % BLOCK_SIZE
-            entries = (slots * KV_HEADS + kv_head)[:, None]
-            products, value = _multiply_keys_and_load_values(
-                key_cache,
-                value_cache,
-                key_scales,
-                value_scales,
-                entries,
-                is_cached[:, None],
-                query,
+            keys, key_scales = locate_keys(
+                cache,
+                block_stride,
+                block_ids[:, None],
+                key_positions[:, None] % BLOCK_SIZE,
+                kv_head,
+                KV_HEADS,
                 HEAD_SIZE,
+                BLOCK_SIZE,
+            )
+            products, value = _multiply_keys_and_load_values(
+                keys, key_scales, is_cached[:, None], query, KV_HEADS, HEAD_SIZE
             )
             scores = products * softmax_scale
             if softcap is not None:
@@ -234,8 +237,8 @@ def attend_tiles(
     weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)
     accumulator /= weight_sum[:, None]
     if partial < 0:
-        out_heads = _head_indices(rows, kv_head, GROUP_SIZE, GROUP_SIZE * KV_HEADS)
-        out_offsets = out_heads * HEAD_SIZE + dims
+        out_width = GROUP_SIZE * KV_HEADS * HEAD_SIZE
+        out_offsets = _head_offsets(rows, kv_head, out_width, GROUP_SIZE, HEAD_SIZE) + dims
         tl.store(out + out_offsets, accumulator.to(out.dtype.element_ty), in_bounds)
     else:
         partial_rows = (partial * KV_HEADS + kv_head) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
@@ -298,7 +301,7 @@ def merge_splits(
         heads = kv_head * GROUP_SIZE + (first_row + rows_in_tile) % GROUP_SIZE
         weight_sum += _sink_weights(sinks, heads, max_lse)
     merged = accumulator / tl.where(is_row, weight_sum, 1.0)[:, None]
-    out_heads = _head_indices(first_row + rows_in_tile, kv_head, GROUP_SIZE, GROUP_SIZE * KV_HEADS)
+    out_width = GROUP_SIZE * KV_HEADS * HEAD_SIZE
+    out_heads = _head_offsets(first_row + rows_in_tile, kv_head, out_width, GROUP_SIZE, HEAD_SIZE)
     in_bounds = is_row[:, None] & (dims < HEAD_SIZE)[None, :]
-    out_pointers = out + out_heads * HEAD_SIZE + dims[None, :]
-    tl.store(out_pointers, merged.to(out.dtype.element_ty), in_bounds)
+    tl.store(out + out_heads + dims[None, :], merged.to(out.dtype.element_ty), in_bounds)

@@ -1,14 +1,15 @@
 """The GPU back end, which launches the Triton kernels in this folder."""
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
-from nanoserve.kernels.gpu import lora, pointwise, sampling
-from nanoserve.kernels.gpu.attention import paged_attention, split_cache
+from nanoserve.kernels.gpu import lora, pointwise, rope, sampling
+from nanoserve.kernels.gpu.attention import paged_attention
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.experts import routing as routing_kernels
 from nanoserve.kernels.gpu.experts.products import multiply_by_experts
@@ -24,6 +25,8 @@ from nanoserve.kernels.interface import (
     AttentionParams,
     Batch,
     BatchShape,
+    ClampedSwiGLU,
+    ExpertActivation,
     ExpertWeights,
     FusedMatrix,
     LinearWeight,
@@ -68,14 +71,6 @@ class TritonKernels:
             bias = torch.zeros(weight.outputs, dtype=self.activation_dtype, device=self.device)
         # The copy is aligned even if `bias` is a slice, so it needs no kernel variant of its own.
         return pack_blocks(self._chip, weight, bias.clone())
-
-    def new_cache(
-        self, num_layers: int, num_tokens: int, heads: AttentionHeads, dtype: torch.dtype
-    ) -> list[Tensor]:
-        """Each layer's cache is [key or value, slots, KV heads, head size], as flash-attn needs."""
-        width = cached_head_bytes(heads.size, dtype) // dtype.itemsize
-        shape = (num_layers, 2, num_tokens, heads.kv, width)
-        return list(torch.zeros(shape, dtype=dtype, device=self.device))
 
     def cache_bytes_per_token(self, heads: AttentionHeads, dtype: torch.dtype) -> int:
         return 2 * heads.kv * cached_head_bytes(heads.size, dtype)
@@ -133,7 +128,7 @@ class TritonKernels:
         x: Tensor,
         weights: ExpertWeights,
         routing: Routing,
-        activation: Activation,
+        activation: ExpertActivation,
         shared: SharedExpertOutput | None = None,
     ) -> Tensor:
         """An expert id that is out of range contributes nothing."""
@@ -157,7 +152,12 @@ class TritonKernels:
         lora.add_lora(self._chip, x, weight, slots, out, first_column)
 
     def add_rms_norm(
-        self, update: Tensor | None, residual: Tensor, norm: NormParams, update_scale: float = 1
+        self,
+        update: Tensor | None,
+        residual: Tensor,
+        norm: NormParams,
+        update_scale: float = 1,
+        sum_scale: float = 1,
     ) -> Tensor:
         out = torch.empty_like(residual, dtype=self.activation_dtype)
         size = residual.shape[1]
@@ -170,9 +170,28 @@ class TritonKernels:
             out,
             norm.epsilon,
             float(update_scale),
+            float(sum_scale),
             SIZE=size,
             BLOCK=block,
             num_warps=self._chip.num_warps(num_threads),
+        )
+        return out
+
+    def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        size = len(columns)
+        out = x.new_empty(len(x), size, dtype=self.activation_dtype)
+        grid = (len(out), cdiv(size, _POINTWISE_BLOCK))
+        pointwise.take_columns[grid](x, columns, out, x.shape[1], size, BLOCK=_POINTWISE_BLOCK)
+        return out
+
+    def apply_gate(
+        self, x: Tensor, gate: Tensor, activation: Literal["sigmoid", "gelu_tanh"]
+    ) -> Tensor:
+        size = x.shape[1]
+        out = torch.empty_like(x, dtype=self.activation_dtype)
+        grid = (len(out), cdiv(size, _POINTWISE_BLOCK))
+        pointwise.apply_gate[grid](
+            x, gate, out, size, ACTIVATION=activation, BLOCK=_POINTWISE_BLOCK
         )
         return out
 
@@ -181,14 +200,18 @@ class TritonKernels:
         grid = (num_rows, cdiv(width, _POINTWISE_BLOCK))
         pointwise.soft_cap[grid](logits, float(cap), width, BLOCK=_POINTWISE_BLOCK)
 
-    def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
+    def act_and_mul(self, gate_up: Tensor, activation: ExpertActivation) -> Tensor:
         size = gate_up.shape[1] // 2
         out = gate_up.new_empty(len(gate_up), size)
-        is_gelu = activation == "gelu_tanh"
         grid = (len(out), cdiv(size, _POINTWISE_BLOCK))
-        pointwise.act_and_mul[grid](
-            gate_up, out, IS_GELU=is_gelu, SIZE=size, BLOCK=_POINTWISE_BLOCK
-        )
+        if isinstance(activation, ClampedSwiGLU):
+            alpha = float(activation.alpha)
+            limit = float(activation.limit)
+            pointwise.clamped_swiglu[grid](gate_up, out, alpha, limit, size, BLOCK=_POINTWISE_BLOCK)
+        else:
+            pointwise.act_and_mul[grid](
+                gate_up, out, ACTIVATION=activation, SIZE=size, BLOCK=_POINTWISE_BLOCK
+            )
         return out
 
     def rope_and_cache(
@@ -199,34 +222,9 @@ class TritonKernels:
         rope_table: Tensor,
         cache: Tensor,
         batch: Batch,
+        value_norm: NormParams | None = None,
     ) -> None:
-        query_norm_weight = None
-        key_norm_weight = None
-        epsilon = 0.0
-        if qk_norms is not None:
-            query_norm, key_norm = qk_norms
-            query_norm_weight = query_norm.weight
-            key_norm_weight = key_norm.weight
-            epsilon = query_norm.epsilon
-        group_size = heads.query // heads.kv
-        rotary_size = rope_table.shape[1]
-        pointwise.rope_and_cache[len(qkv), heads.kv](
-            qkv,
-            batch.rope_rows,
-            batch.slot_mapping,
-            rope_table if rotary_size else None,
-            *split_cache(self._chip, cache),
-            query_norm_weight,
-            key_norm_weight,
-            epsilon,
-            GROUP_SIZE=group_size,
-            KV_HEADS=heads.kv,
-            HEAD_SIZE=heads.size,
-            ROTARY_SIZE=rotary_size,
-            BLOCK_HEADS=next_power_of_2(group_size),
-            BLOCK_HALF=next_power_of_2(heads.size // 2),
-            num_warps=1,
-        )
+        rope.rope_and_cache(self._chip, qkv, heads, qk_norms, rope_table, cache, batch, value_norm)
 
     def attention(
         self,

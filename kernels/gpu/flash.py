@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nanoserve.kernels.gpu.backend import TritonKernels
+from nanoserve.kernels.gpu.kv_cache import keys_and_values
 from nanoserve.kernels.interface import AttentionHeads, AttentionParams, Batch, BatchShape
 
 # Earlier releases of flash-attn 4 fail an assertion when given a paged KV cache on sm_8x or sm_12x.
@@ -120,10 +121,12 @@ class FlashAttnKernels(TritonKernels):
             return super().attention(qkv, heads, params, cache, batch)
 
         query = qkv.unflatten(1, (-1, heads.size))[:, : heads.query]
-        key_cache, value_cache = cache.unflatten(1, (-1, batch.block_size))
-        if "block_tables" not in batch.attention_metadata:
-            batch.attention_metadata["block_tables"] = batch.block_tables[batch.table_rows]
-        block_tables = batch.attention_metadata["block_tables"]
+        # Both versions take any strides that are multiples of 16 bytes, and copy nothing.
+        key_cache, value_cache = keys_and_values(cache, heads, batch.block_size)
+        tables_key = "block_tables", batch.table_index
+        if tables_key not in batch.attention_metadata:
+            batch.attention_metadata[tables_key] = batch.block_tables[batch.table_rows]
+        block_tables = batch.attention_metadata[tables_key]
 
         # All arguments go by keyword, because the two versions order their parameters differently.
         options = _library_options(params)

@@ -6,8 +6,6 @@ Row offsets are int64 throughout, because a tensor may have more than 2**31 elem
 import triton
 import triton.language as tl
 
-from nanoserve.kernels.gpu.eight_bit import narrow, row_scales
-
 
 @triton.jit(do_not_specialize=["first_id", "num_ids"])
 def embed(
@@ -37,6 +35,7 @@ def add_rms_norm(
     out: tl.tensor,  # [tokens, SIZE]
     epsilon: float,
     update_scale: float,
+    sum_scale: float,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -46,6 +45,7 @@ def add_rms_norm(
     x = tl.load(residual + offsets, columns < SIZE, other=0.0).to(tl.float32)
     if update is not None:
         x += tl.load(update + offsets, columns < SIZE, other=0.0).to(tl.float32) * update_scale
+        x *= sum_scale
         tl.store(residual + offsets, x, columns < SIZE)
     inverse_rms = tl.rsqrt(tl.sum(x * x) / SIZE + epsilon)
     x *= inverse_rms * tl.load(weight + columns, columns < SIZE, other=0.0)
@@ -53,24 +53,90 @@ def add_rms_norm(
 
 
 @triton.jit
+def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "sigmoid":
+        result = tl.sigmoid(x)
+    elif ACTIVATION == "silu":
+        result = x * tl.sigmoid(x)
+    else:
+        tl.static_assert(ACTIVATION == "gelu_tanh")
+        # Triton has no portable tanh, so this uses 1 + tanh(z) = 2 sigmoid(2z).
+        result = x * tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
+    return result
+
+
+@triton.jit
 def act_and_mul(
     gate_up: tl.tensor,  # [tokens, 2 * SIZE]
     out: tl.tensor,  # [tokens, SIZE]
-    IS_GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Computes SiLU(gate) * up or GELU(gate) * up. The grid is (tokens, blocks of a row)."""
+    """Computes activation(gate) * up. The grid is (tokens, blocks of a row)."""
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = gate_up + token * 2 * SIZE
     gate = tl.load(row + columns, columns < SIZE, other=0.0).to(tl.float32)
     up = tl.load(row + SIZE + columns, columns < SIZE, other=0.0).to(tl.float32)
-    # SiLU and GELU's tanh form are both gate * sigmoid(something), as 1 + tanh(z) = 2 sigmoid(2z).
-    sigmoid_input = 1.5957691216 * (gate + 0.044715 * gate * gate * gate) if IS_GELU else gate
-    targets = out + token * SIZE + columns
-    result = gate * tl.sigmoid(sigmoid_input) * up
-    tl.store(targets, result.to(out.dtype.element_ty), columns < SIZE)
+    result = _activate(gate, ACTIVATION) * up
+    tl.store(out + token * SIZE + columns, result.to(out.dtype.element_ty), columns < SIZE)
+
+
+@triton.jit
+def clamped_swiglu(
+    gate_up: tl.tensor,  # [tokens, 2 * size]
+    out: tl.tensor,  # [tokens, size]
+    alpha: float,
+    limit: float,
+    size: int,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Computes `ClampedSwiGLU`. The grid is (tokens, blocks of a row)."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = gate_up + token * 2 * size
+    gate = tl.load(row + columns, columns < size, other=0.0).to(tl.float32)
+    up = tl.load(row + size + columns, columns < size, other=0.0).to(tl.float32)
+    gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
+    up = tl.clamp(up, -limit, limit, tl.PropagateNan.ALL)
+    result = gate * tl.sigmoid(alpha * gate) * (up + 1)
+    tl.store(out + token * size + columns, result.to(out.dtype.element_ty), columns < size)
+
+
+@triton.jit
+def apply_gate(
+    x: tl.tensor,  # [tokens, size]
+    gate: tl.tensor,  # [tokens, size]
+    out: tl.tensor,  # [tokens, size]
+    size: int,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Computes activation(gate) * x. The grid is (tokens, blocks of a row)."""
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    offsets = tl.program_id(0).to(tl.int64) * size + columns
+    gates = tl.load(gate + offsets, columns < size, other=0.0).to(tl.float32)
+    values = tl.load(x + offsets, columns < size, other=0.0).to(tl.float32)
+    result = _activate(gates, ACTIVATION) * values
+    tl.store(out + offsets, result.to(out.dtype.element_ty), columns < size)
+
+
+@triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["columns"])
+def take_columns(
+    x: tl.tensor,  # [tokens, width]
+    columns: tl.tensor,  # [size]
+    out: tl.tensor,  # [tokens, size]
+    width: int,
+    size: int,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Copies x[:, columns] to `out`. The grid is (tokens, blocks of a row of `out`)."""
+    token = tl.program_id(0).to(tl.int64)
+    indices = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    sources = tl.load(columns + indices, indices < size, other=0)
+    values = tl.load(x + token * width + sources, indices < size)
+    tl.store(out + token * size + indices, values.to(out.dtype.element_ty), indices < size)
 
 
 @triton.jit
@@ -107,136 +173,3 @@ def apply_token_bitmask(
     is_banned = (ids < width) & (((bits >> (ids % 8)) & 1) == 0)
     minus_infinity = tl.full([BLOCK], float("-inf"), tl.float32).to(logits.dtype.element_ty)
     tl.store(logits + tl.load(rows + index) * width + ids, minus_infinity, is_banned)
-
-
-@triton.jit
-def _norm_and_rope(
-    source: tl.tensor,  # [heads, 1]: a pointer to each head
-    target: tl.tensor,  # [heads, 1]: where each head's result goes, which may be `source`
-    target_scale: tl.tensor | None,  # Where the scale goes, if the result is one quantized head.
-    is_head: tl.tensor,  # [heads, 1]
-    norm_weight: tl.tensor | None,  # [HEAD_SIZE]
-    epsilon: float,
-    cos: tl.tensor,  # [1, BLOCK_HALF]
-    sin: tl.tensor,  # [1, BLOCK_HALF]
-    zero_or_nan: tl.tensor,  # A scalar that is added to the result. NaN marks a key as invalid.
-    HEAD_SIZE: tl.constexpr,
-    ROTARY_SIZE: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
-) -> None:
-    """Applies RMSNorm, if there is a weight, and then RoPE to some heads."""
-    pairs = tl.arange(0, BLOCK_HALF)[None, :]
-    is_pair = pairs < HEAD_SIZE // 2
-    dims1 = pairs
-    dims2 = pairs + HEAD_SIZE // 2
-    if ROTARY_SIZE < HEAD_SIZE:
-        # The elements that RoPE leaves alone are paired too, and are rotated by an angle of 0.
-        dims1 = tl.where(pairs < ROTARY_SIZE // 2, pairs, pairs + ROTARY_SIZE // 2)
-        dims2 = tl.where(pairs < ROTARY_SIZE // 2, pairs + ROTARY_SIZE // 2, dims2)
-    x1 = tl.load(source + dims1, is_head & is_pair, other=0.0).to(tl.float32)
-    x2 = tl.load(source + dims2, is_head & is_pair, other=0.0).to(tl.float32)
-    if norm_weight is not None:
-        inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, axis=1)[:, None] / HEAD_SIZE + epsilon)
-        x1 *= inverse_rms * tl.load(norm_weight + dims1, is_pair, other=0.0)
-        x2 *= inverse_rms * tl.load(norm_weight + dims2, is_pair, other=0.0)
-    # Several warps may each hold a copy of a small tile. All of them must read it before any of
-    # them overwrites it.
-    tl.debug_barrier()
-    out1 = x1 * cos - x2 * sin + zero_or_nan
-    out2 = x2 * cos + x1 * sin
-    if target_scale is not None:
-        dtype: tl.constexpr = target.dtype.element_ty
-        scale = tl.maximum(row_scales(out1, dtype), row_scales(out2, dtype), tl.PropagateNan.ALL)
-        tl.store(target_scale + tl.zeros([1, 1], tl.int32), scale)
-        out1 = narrow(out1 / scale, dtype)
-        out2 = narrow(out2 / scale, dtype)
-    tl.store(target + dims1, out1.to(target.dtype.element_ty), is_head & is_pair)
-    tl.store(target + dims2, out2.to(target.dtype.element_ty), is_head & is_pair)
-
-
-@triton.jit
-def rope_and_cache(
-    qkv: tl.tensor,  # [tokens, (GROUP_SIZE + 2) * KV_HEADS, HEAD_SIZE]
-    rope_rows: tl.tensor,  # [tokens]
-    slot_mapping: tl.tensor,  # [tokens]
-    rope_table: tl.tensor | None,  # [positions, ROTARY_SIZE]
-    key_cache: tl.tensor,  # [slots, KV_HEADS, HEAD_SIZE]
-    value_cache: tl.tensor,  # [slots, KV_HEADS, HEAD_SIZE]
-    key_scales: tl.tensor | None,  # [slots, KV_HEADS], for a quantized cache
-    value_scales: tl.tensor | None,  # [slots, KV_HEADS], for a quantized cache
-    query_norm: tl.tensor | None,  # [HEAD_SIZE]
-    key_norm: tl.tensor | None,  # [HEAD_SIZE]
-    epsilon: float,
-    GROUP_SIZE: tl.constexpr,  # The number of query heads for each KV head.
-    KV_HEADS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    ROTARY_SIZE: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,  # GROUP_SIZE, padded to a power of two.
-    BLOCK_HALF: tl.constexpr,  # Half of HEAD_SIZE, padded to a power of two.
-) -> None:
-    """Applies QK-norm and RoPE, and writes keys and values to the paged KV cache.
-
-    The grid is (tokens, KV heads). A program takes one KV head and the query heads of its group.
-    """
-    token = tl.program_id(0).to(tl.int64)
-    kv_head = tl.program_id(1)
-    row = qkv + token * (GROUP_SIZE + 2) * KV_HEADS * HEAD_SIZE
-    cos = tl.full([1, BLOCK_HALF], 1, tl.float32)
-    sin = tl.zeros([1, BLOCK_HALF], tl.float32)
-    if rope_table is not None:
-        pairs = tl.arange(0, BLOCK_HALF)[None, :]
-        cos_sin = rope_table + tl.load(rope_rows + token).to(tl.int64) * ROTARY_SIZE + pairs
-        cos = tl.load(cos_sin, pairs < ROTARY_SIZE // 2, other=1.0)
-        sin = tl.load(cos_sin + ROTARY_SIZE // 2, pairs < ROTARY_SIZE // 2, other=0.0)
-    entry = tl.load(slot_mapping + token).to(tl.int64) * KV_HEADS + kv_head
-
-    # The queries are rotated in place.
-    heads_in_group = tl.arange(0, BLOCK_HEADS)[:, None]
-    queries = row + (kv_head * GROUP_SIZE + heads_in_group) * HEAD_SIZE
-    _norm_and_rope(
-        queries,
-        queries,
-        None,
-        heads_in_group < GROUP_SIZE,
-        query_norm,
-        epsilon,
-        cos,
-        sin,
-        0.0,
-        HEAD_SIZE,
-        ROTARY_SIZE,
-        BLOCK_HALF,
-    )
-
-    # A value that is not finite is cached as zero, and its key as NaN. interface.py says why.
-    key = row + (GROUP_SIZE * KV_HEADS + kv_head) * HEAD_SIZE
-    dims = tl.arange(0, 2 * BLOCK_HALF)[None, :]
-    value = tl.load(key + KV_HEADS * HEAD_SIZE + dims, dims < HEAD_SIZE, other=0.0).to(tl.float32)
-    zero_or_nan = tl.sum(value * 0.0)
-    value = tl.where(zero_or_nan == 0, value, 0.0)
-    single_head = tl.zeros([1, 1], tl.int32)  # Adding it gives a scalar pointer the shape [1, 1].
-    key_scale_target = key_scales
-    if key_scales is not None and value_scales is not None:
-        key_scale_target = key_scales + entry
-        value_scale = row_scales(value, value_cache.dtype.element_ty)
-        tl.store(value_scales + entry + single_head, value_scale)
-        value = narrow(value / value_scale, value_cache.dtype.element_ty)
-    value_targets = value_cache + entry * HEAD_SIZE + dims
-    tl.store(value_targets, value.to(value_cache.dtype.element_ty), dims < HEAD_SIZE)
-
-    # The key is rotated on its way into the cache.
-    key_target = key_cache + entry * HEAD_SIZE + single_head
-    _norm_and_rope(
-        key + single_head,
-        key_target,
-        key_scale_target,
-        single_head == 0,
-        key_norm,
-        epsilon,
-        cos,
-        sin,
-        zero_or_nan,
-        HEAD_SIZE,
-        ROTARY_SIZE,
-        BLOCK_HALF,
-    )

@@ -21,6 +21,7 @@ from nanoserve.worker.model_runner import ModelRunner
 
 _ALLOCATIONS = "empty", "new_empty", "empty_like"
 _SCALAR_READS = "item", "is_nonzero", "_local_scalar_dense"
+_STRIDED_BY_BLOCK = "cache", "pool"  # Kernels take every other tensor to be contiguous.
 
 
 class MetaGpu(TorchDispatchMode):
@@ -62,7 +63,10 @@ class MetaGpu(TorchDispatchMode):
         return result
 
     def launch(self, kernel, grid, *args, **kwargs):
-        assert all(x.is_meta and x.is_contiguous() for x in args if torch.is_tensor(x)), kernel
+        for name, argument in zip(kernel.arg_names, args, strict=False):
+            if torch.is_tensor(argument):
+                dense = argument[0] if name in _STRIDED_BY_BLOCK else argument
+                assert argument.is_meta and dense.is_contiguous(), (kernel, name)
         grid_limits = 2**31 - 1, 65535, 65535
         assert all(0 < size <= limit for size, limit in zip(grid, grid_limits, strict=False)), (
             kernel

@@ -68,6 +68,8 @@ def attend(
     """Like flash-attn, this reads whole pages, and aligns masks to the bottom right corner."""
     assert q.dtype == k.dtype == v.dtype in (torch.float16, torch.bfloat16)
     assert q.stride(-1) == k.stride(-1) == v.stride(-1) == tables.stride(-1) == 1
+    # Version 4 would copy a whole cache whose strides are not multiples of 16 bytes.
+    assert all(stride % 8 == 0 for stride in k.stride()[:-1] + v.stride()[:-1])
     assert query_starts.dtype == seq_lens.dtype == tables.dtype == torch.int32
     assert (q.ndim, k.ndim, q.shape[-1] % 8) == (3, 4, 0)
     assert q.shape[-1] <= 256

@@ -12,7 +12,6 @@ import torch
 
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
-from nanoserve.kernels.int8 import QUANTIZED_CACHE_DTYPES
 from nanoserve.kernels.interface import FusedMatrix
 from nanoserve.kernels.quantized import dequantize
 from nanoserve.kernels.reference.backend import ReferenceKernels
@@ -22,13 +21,6 @@ from nanoserve.worker.device import backends
 from tests.gpu.variants import CHIPS, record_variants
 
 REFERENCE = ReferenceKernels()
-
-
-def as_reference_cache(cache):
-    """Views a Triton KV cache in the reference's layout."""
-    if cache.dtype in QUANTIZED_CACHE_DTYPES:  # Only the reference reads it, so any layout will do.
-        return cache.view(-1, 2, *cache.shape[2:])
-    return cache.transpose(0, 1)
 
 
 def as_reference_matrix(matrix):
@@ -79,9 +71,17 @@ class ReferenceResults:
         out.copy_(total)
 
     @staticmethod
-    def add_rms_norm(out, update, residual, norm, update_scale=1):
+    def add_rms_norm(out, update, residual, *arguments, **keywords):
         update = None if update is None else update.float()
-        out.copy_(REFERENCE.add_rms_norm(update, residual.float(), norm, update_scale))
+        out.copy_(REFERENCE.add_rms_norm(update, residual.float(), *arguments, **keywords))
+
+    @staticmethod
+    def take_columns(out, x, columns):
+        out.copy_(REFERENCE.take_columns(x.float(), columns))
+
+    @staticmethod
+    def apply_gate(out, x, gate, activation):
+        out.copy_(REFERENCE.apply_gate(x.float(), gate.float(), activation))
 
     @staticmethod
     def soft_cap(_, logits, cap):
@@ -94,11 +94,9 @@ class ReferenceResults:
         out.copy_(REFERENCE.act_and_mul(gate_up.float(), activation))
 
     @staticmethod
-    def rope_and_cache(_, qkv, heads, norms, rope_table, cache, batch):
+    def rope_and_cache(_, qkv, *arguments, **keywords):
         rotated = qkv.float()
-        REFERENCE.rope_and_cache(
-            rotated, heads, norms, rope_table, as_reference_cache(cache), batch
-        )
+        REFERENCE.rope_and_cache(rotated, *arguments, **keywords)
         qkv.copy_(rotated)
 
     @staticmethod
@@ -108,7 +106,7 @@ class ReferenceResults:
         real = replace(
             batch, query_starts=batch.query_starts[: count + 1], table_rows=batch.table_rows[:count]
         )
-        results = REFERENCE.attention(qkv.float(), heads, params, as_reference_cache(cache), real)
+        results = REFERENCE.attention(qkv.float(), heads, params, cache, real)
         out.fill_(torch.nan)
         out[: len(results)] = results
 

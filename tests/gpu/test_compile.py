@@ -20,7 +20,7 @@ SECONDS_FOR_A_TEST = 1200
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(SECONDS_FOR_A_TEST)]
 
 KERNELS = {
-    *("embed", "add_rms_norm", "act_and_mul", "rope_and_cache"),
+    *("embed", "add_rms_norm", "act_and_mul", "_rope_and_cache"),
     *("soft_cap", "apply_token_bitmask"),
     *("_build_work_list", "attend_tiles", "merge_splits"),
     *("_summarize_chunks", "_sample_rows", "_shrink", "_expand"),

@@ -38,6 +38,7 @@ from tests.support.batches import (
     ints,
     lora_case,
     make_batch,
+    new_cache,
     pad_batch,
     random_qkv,
     sample,
@@ -272,6 +273,11 @@ def step_cases():
     }
 
 
+def random_cache(kernels, num_blocks, block_size, heads):
+    """The reference has the same layout, so it can read a copy of this cache."""
+    return new_cache(kernels, num_blocks, block_size, heads, HALF).normal_()
+
+
 def check_step(kernels, heads, token_ranges, **options):
     """Checks attention over a cache of random values, in a padded batch. Returns that batch."""
     params = attention_params(heads, **options)
@@ -285,17 +291,17 @@ def check_step(kernels, heads, token_ranges, **options):
     )
     # The used blocks are renumbered without gaps, so that only they need memory.
     tables = torch.searchsorted(used.sort().values, tables).int()
-    cache = torch.randn(2, len(used) * block_size, heads.kv, heads.size).to(HALF)
+    cache = random_cache(kernels, len(used), block_size, heads)
     batch = make_batch(
         [(row, start, end) for row, (start, end) in enumerate(token_ranges)], tables, block_size
     )
     count = len(batch.positions)
     qkv = random_qkv(heads, count + 3)[0].to(HALF)
-    expected = REFERENCE.attention(qkv[:count].float(), heads, params, cache.transpose(0, 1), batch)
+    expected = REFERENCE.attention(qkv[:count].float(), heads, params, cache.cpu(), batch)
 
     batch = to_device(pad_batch(batch, sequences=3, tokens=3), DEVICE)
     params = to_device(params, DEVICE)
-    actual = kernels.attention(qkv.to(DEVICE), heads, params, cache.to(DEVICE), batch)
+    actual = kernels.attention(qkv.to(DEVICE), heads, params, cache, batch)
     # A mean of many values is small, so the tolerance is relative to each token's own results.
     sizes = expected.abs().amax(1, keepdim=True)
     assert_close(
@@ -334,15 +340,15 @@ def test_a_group_of_wide_heads_may_be_larger_than_a_tile(large_chip):
 
 def test_layers_with_different_ranges_of_keys_share_a_batch():
     kernels = TritonKernels(DEVICE, HALF)
-    cache = torch.randn(2, 160, HEADS.kv, HEADS.size).to(HALF)
+    cache = random_cache(kernels, 10, 16, HEADS)
     qkv = random_qkv(HEADS, 50)[0].to(HALF)
     batch = make_batch([(0, 110, 160)], shuffled_tables([160], 16), 16)
     device_batch = to_device(batch, DEVICE)
     # Each range has keys that the ranges before it lack.
     for options in VARIANTS["window on both sides"], {}, VARIANTS["whole"]:
         params = attention_params(HEADS, **options)
-        expected = REFERENCE.attention(qkv.float(), HEADS, params, cache.transpose(0, 1), batch)
-        actual = kernels.attention(qkv.to(DEVICE), HEADS, params, cache.to(DEVICE), device_batch)
+        expected = REFERENCE.attention(qkv.float(), HEADS, params, cache.cpu(), batch)
+        actual = kernels.attention(qkv.to(DEVICE), HEADS, params, cache, device_batch)
         assert_close(actual.cpu().float(), expected, rtol=0, atol=2 * torch.finfo(HALF).eps)
 
 
@@ -423,7 +429,7 @@ def test_flash_attn(flash_attn, window):
 def test_flash_attn_with_each_attention_option(flash_attn, variant):
     kernels = FlashAttnKernels(DEVICE, HALF)
     batch = check_step(kernels, HEADS, [(110, 111), (3, 4)], **VARIANTS[variant])
-    used_flash_attn = "block_tables" in batch.attention_metadata
+    used_flash_attn = ("block_tables", 0) in batch.attention_metadata
     if used_flash_attn:  # Other tests cover the Triton kernel's prefill.
         check_step(kernels, HEADS, [(70, 150), (3, 6)], **VARIANTS[variant])
 
@@ -448,7 +454,7 @@ def test_flash_attn_leaves_to_triton_only_what_it_cannot_compute(
     monkeypatch.setattr(Chip, "of", lambda _: Chip(4, 64 << 10, capability=(major, 0)))
     kernels = FlashAttnKernels(torch.device("cpu"), HALF)
     heads = AttentionHeads(2, 1, head_size)
-    [cache] = kernels.new_cache(1, 256, heads, HALF)
+    cache = new_cache(kernels, 1, 256, heads, HALF)
     qkv = random_qkv(heads, 1)[0].to(HALF)
     batch = make_batch([(0, 0, 1)], ints([0])[None], 256)
     for variant, options in attention_variants(heads).items():
@@ -473,11 +479,11 @@ def test_the_cache_is_addressed_past_two_billion_elements():
     block = 2**20 + 5
     # On a CPU, the cache's 8 GiB take no memory as long as torch does not fill them with NaN.
     torch.use_deterministic_algorithms(False)
-    cache = torch.empty(2, (block + 1) * 16, 1, 128, dtype=HALF, device=DEVICE)
+    cache = torch.empty(block + 1, 16 * 2 * 128, dtype=HALF, device=DEVICE)
     batch = to_device(make_batch([(0, 0, 1)], ints([block])[None], 16), DEVICE)
     qkv = random_qkv(heads, 1)[0].to(DEVICE, HALF)
     kernels.rope_and_cache(qkv, heads, None, torch.ones(1, 128, device=DEVICE), cache, batch)
-    assert torch.equal(cache[1, block * 16], qkv[:, -128:])
+    assert torch.equal(cache[block, 128:256], qkv[0, -128:])
     out = kernels.attention(qkv, heads, attention_params(heads), cache, batch)
     assert torch.equal(out, qkv[:, -128:])
 

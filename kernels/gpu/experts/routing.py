@@ -59,6 +59,7 @@ def _keep_best_groups(
 def _route(
     logits: tl.tensor,  # [tokens, num_groups * group_size]
     selection_bias: tl.tensor | None,  # [num_groups * group_size]
+    expert_scales: tl.tensor | None,  # [num_groups * group_size]
     weights: tl.tensor,  # [tokens, per_token]
     expert_ids: tl.tensor,  # [tokens, per_token]
     num_groups: int,
@@ -105,6 +106,8 @@ def _route(
         is_free &= ids != expert
     if NORMALIZES:
         chosen_scores /= tl.sum(chosen_scores) + 1e-20  # Every sigmoid can underflow to 0.
+    if expert_scales is not None:
+        chosen_scores *= tl.load(expert_scales + chosen_ids)
     tl.store(weights + token * per_token + choices, chosen_scores * scale, choices < per_token)
     tl.store(expert_ids + token * per_token + choices, chosen_ids, choices < per_token)
 
@@ -119,6 +122,7 @@ def route(logits: Tensor, params: RoutingParams) -> Routing:
     _route[(num_tokens,)](
         logits,
         params.selection_bias,
+        params.expert_scales,
         weights,
         expert_ids,
         num_groups,
