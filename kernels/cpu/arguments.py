@@ -4,7 +4,7 @@ The library describes each struct (see arguments.h), so no layout is repeated he
 """
 
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -105,6 +105,20 @@ class ArgumentBlock:
             if has_dtype and value.is_cpu and value.is_contiguous():
                 return self._address_of(value)
         raise TypeError(f"{self._name}'s {field} is {kind}, and cannot be {_describe(value)}")
+
+
+def check_shape(name: str, shape: Sequence[int], *expected: int) -> None:
+    """A kernel trusts its sizes, so a tensor that comes from a model is checked first."""
+    if tuple(shape) != expected:
+        raise ValueError(f"the shape of {name} must be {list(expected)}, not {list(shape)}")
+
+
+def span_of_blocks(blocks: Tensor) -> Tensor:
+    """Returns a flat view from the first of `blocks` to the last, with the gaps between them."""
+    first = blocks[0]
+    if not first.is_contiguous():
+        raise TypeError(f"a cache block cannot be {_describe(first)}")
+    return blocks.as_strided([(len(blocks) - 1) * blocks.stride(0) + first.numel()], [1])
 
 
 def _describe(value: object) -> str:

@@ -17,7 +17,7 @@ struct AttentionArguments {
   int64_t causal;
   int64_t window;
   const float* sinks;  // [num_heads], or null
-  const float* qkv;    // [tokens, num_heads + 2 * num_kv_heads, head_size]
+  const float* qkv;    // [tokens, qkv_width]
   int64_t num_sequences;
   const int32_t* positions;     // [tokens]
   const int32_t* query_starts;  // [num_sequences + 1]
@@ -25,10 +25,9 @@ struct AttentionArguments {
   const int32_t* table_rows;    // [num_sequences]
   const int32_t* block_tables;  // [max sequences, table_width]
   int64_t table_width;
-  int64_t block_size;  // It is a power of two, and at least kPageTokens.
-  float* out;          // [tokens, num_heads, head_size]
+  float* out;  // [tokens, num_heads, head_size]
   FIELDS(layer, scoring, causal, window, sinks, qkv, num_sequences, positions, query_starts,
-         seq_lens, table_rows, block_tables, table_width, block_size, out)
+         seq_lens, table_rows, block_tables, table_width, out)
 
   int64_t queries_per_kv() const { return layer.num_heads / layer.num_kv_heads; }
   int64_t padded_head_size() const { return round_up(layer.head_size, kHeadPadding); }
@@ -82,7 +81,7 @@ struct QueryGroup {
 
   const float* query(const AttentionArguments& args, int64_t row) const {
     const LayerCache& layer = args.layer;
-    return args.qkv + token(args, row) * layer.qkv_width() + head(args, row) * layer.head_size;
+    return args.qkv + token(args, row) * layer.qkv_width + head(args, row) * layer.head_size;
   }
 
   float* result(const AttentionArguments& args, int64_t row) const {
@@ -103,8 +102,8 @@ bool share_segment(const AttentionArguments& args, int64_t sequence, int64_t oth
   const int32_t first_query_position = std::min(args.positions[args.query_starts[sequence]],
                                                 args.positions[args.query_starts[other]]);
   if (first_query_position < start + kSegmentKeys) return false;
-  const int64_t first_block = start / args.block_size;
-  const int64_t end_block = ceil_div(start + kSegmentKeys, args.block_size);
+  const int64_t first_block = start / args.layer.block_size;
+  const int64_t end_block = ceil_div(start + kSegmentKeys, args.layer.block_size);
   return std::equal(args.block_table(sequence) + first_block,
                     args.block_table(sequence) + end_block, args.block_table(other) + first_block);
 }
@@ -143,21 +142,23 @@ void attend_pages(const AttentionArguments& args, int64_t kv_head, int64_t start
   const KvCache<T> cache(args.layer);
   const QueryState<T>& last = queries[num_rows - 1];
   const int32_t* table = args.block_table(last.sequence);
-  const int log2_block_size = __builtin_ctzll(args.block_size);
-  // Past the end of the sequence, its last page is repeated. That page is safe to read, and the
-  // mask hides the repeated keys.
+  const int64_t block_size = args.layer.block_size;
+  const int log2_block_size = __builtin_ctzll(block_size);
+  // Before the window and past the end of the sequence, the nearest page in range is repeated. That
+  // page is safe to read, and the mask hides the repeated keys.
   const T* pages[2 * kSegmentKeys / kPageTokens];
   for (size_t i = 0; i < std::size(pages); ++i) {
-    int64_t position = std::min<int64_t>(start + i * kPageTokens, last.key_end - 1);
-    int64_t slot =
-        table[position >> log2_block_size] * args.block_size + (position & (args.block_size - 1));
-    pages[i] = cache.page(slot / kPageTokens, kv_head);
+    const int64_t position =
+        std::clamp<int64_t>(start + i * kPageTokens, queries[0].key_begin, last.key_end - 1);
+    pages[i] = cache.page(table[position >> log2_block_size], position & (block_size - 1), kv_head);
   }
   for (int64_t row = 0; row < num_rows; row += kTileRows)
     dispatch_constant<kTileRows>(num_rows - row, [&](auto rows) {
+      const int64_t num_hidden = std::max<int64_t>(queries[row].key_begin - start, 0);
+      const int64_t first_key = num_hidden / kPageTokens * kPageTokens;
       const int64_t num_keys = std::min(kSegmentKeys, queries[row + rows - 1].key_end - start);
-      if (num_keys <= 0) return;
-      const Segment<T> segment{cache, pages, start, num_keys};
+      if (num_keys <= first_key) return;
+      const Segment<T> segment{cache, pages, start, first_key, num_keys};
       const bool is_last_tile = row + rows == num_rows;
       attend<T, decltype(rows)::value>(segment, args.scoring, row == 0, is_last_tile,
                                        queries + row);

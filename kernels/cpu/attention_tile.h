@@ -70,6 +70,7 @@ struct Segment {
   KvCache<T> cache;
   const T* const* pages;  // The segment's pages, and then the next segment's for prefetching.
   int64_t start;          // The position of the first key.
+  int64_t first_key;      // It starts a page. The keys before it are behind every query's window.
   int64_t num_keys;       // The tile's last query sees this many keys, and no query sees more.
 
   const T* page_of(uint64_t key) const { return pages[key / kPageTokens]; }
@@ -144,7 +145,7 @@ template <class T, int Rows, int Vectors>
   constexpr int64_t kLineElements = kCacheLineBytes / sizeof(T);
   const KvCache<T> cache = segment.cache;
   Tile<T, Rows, Vectors> tile;
-  int64_t key = 0;
+  int64_t key = segment.first_key;
   do {
     const T* values = segment.page_of(key) + cache.value_offset(0, first_dim);
     const T* next_keys = segment.page_of(kSegmentKeys + key) + first_dim * kPageTokens;
@@ -208,13 +209,14 @@ template <class T>
 [[gnu::flatten, gnu::noinline]] void compute_weights(const Segment<T> segment,
                                                      const Scoring& scoring, int num_rows,
                                                      SegmentRow<T>* rows, QueryState<T>* queries) {
-  const int64_t start = segment.start;
-  const int64_t num_keys = segment.num_keys;
+  const int64_t first_key = segment.first_key;
+  const int64_t start = segment.start + first_key;
+  const int64_t num_keys = segment.num_keys - first_key;
   // All the maxima come first, so that one row's reduction overlaps with the next row's work.
   float max_scores[kTileRows];
   for (int row = 0; row < num_rows; ++row) {
     const QueryState<T>& query = queries[row];
-    float* scores = rows[row].scores;
+    float* scores = rows[row].scores + first_key;
     if (scoring.softcap) apply_softcap(scoring.softcap * kLog2E, num_keys, scores);
     if (scoring.position_bias)
       add_position_bias(scoring, query.head, start - query.position, num_keys, scores);
@@ -222,7 +224,7 @@ template <class T>
   }
   for (int row = 0; row < num_rows; ++row) {
     Softmax softmax{Vec{}, max_scores[row]};
-    for (int64_t key = 0; key < num_keys; key += kLanes) {
+    for (int64_t key = first_key; key < segment.num_keys; key += kLanes) {
       const Vec weight = fast_exp2(load(rows[row].scores + key) - softmax.max_score);
       // An int8 value's scale is folded into its weight.
       store(rows[row].weights + key, segment.scale_as_values(weight, key));
@@ -245,7 +247,7 @@ void attend(const Segment<T>& segment, const Scoring& scoring, bool is_first_til
   const float scale = scoring.scale * kLog2E;
 
   SegmentRow<T> rows[Rows];
-  for (int64_t key = 0; key < segment.num_keys; key += kStrip)
+  for (int64_t key = segment.first_key / kStrip * kStrip; key < segment.num_keys; key += kStrip)
     score_tile<T, Rows, kVectors>(segment, key, queries, scale, is_first_tile, rows);
   compute_weights(segment, scoring, Rows, rows, queries);
   int64_t dim = 0;

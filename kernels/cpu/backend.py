@@ -4,12 +4,14 @@ The keywords of each call are the fields of the kernel's C++ struct.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from nanoserve.kernels.cpu.all_reduce_memory import AllReduceMemory
-from nanoserve.kernels.cpu.arguments import Arguments
+from nanoserve.kernels.cpu.arguments import Arguments, check_shape, span_of_blocks
+from nanoserve.kernels.cpu.delta_net import delta_net_fields
 from nanoserve.kernels.cpu.experts import (
     IndexedExperts,
     check_token_shapes,
@@ -27,7 +29,11 @@ from nanoserve.kernels.interface import (
     AttentionParams,
     Batch,
     BatchShape,
+    ClampedSwiGLU,
+    DeltaNetParams,
+    ExpertActivation,
     ExpertWeights,
+    LayerStates,
     LinearWeight,
     LoraWeights,
     Matrix,
@@ -40,7 +46,8 @@ from nanoserve.kernels.interface import (
 from nanoserve.kernels.quantized import Weight, round_up
 
 _HEAD_PADDING = 16  # It equals kHeadPadding in kv_cache.h.
-_GATE_CODES = {None: 0, "silu": 1, "gelu_tanh": 2}  # These are the values of Gate in kernel.h.
+# These are the values of Gate in kernel.h.
+_GATE_CODES = {None: 0, "silu": 1, "gelu_tanh": 2, "sigmoid": 3, ClampedSwiGLU: 4}
 # The recording of a larger prefill step is not kept, because its shape seldom comes again.
 _MAX_RECORDED_PREFILL_TOKENS = 32
 # Python handles a signal, such as Ctrl-C, only between native calls. So a long step returns to
@@ -133,7 +140,7 @@ class CpuKernels:
         x: Tensor,
         weights: ExpertWeights,
         routing: Routing,
-        activation: Activation,
+        activation: ExpertActivation,
         shared: SharedExpertOutput | None = None,
     ) -> Tensor:
         assert isinstance(weights, IndexedExperts)
@@ -143,7 +150,7 @@ class CpuKernels:
         self._call(
             "experts",
             **weights.fields,
-            activation=_GATE_CODES[activation],
+            **_activation_fields(activation),
             x=_as_activation(x),
             num_tokens=num_tokens,
             per_token=routing.expert_ids.shape[1],
@@ -179,7 +186,12 @@ class CpuKernels:
         )
 
     def add_rms_norm(
-        self, update: Tensor | None, residual: Tensor, norm: NormParams, update_scale: float = 1
+        self,
+        update: Tensor | None,
+        residual: Tensor,
+        norm: NormParams,
+        update_scale: float = 1,
+        sum_scale: float = 1,
     ) -> Tensor:
         rows, size = residual.shape
         out = self._new_activation(rows, size)
@@ -187,6 +199,7 @@ class CpuKernels:
             "add_rms_norm",
             update=update,
             update_scale=update_scale,
+            sum_scale=sum_scale,
             residual=residual,
             weight=norm.weight,
             epsilon=norm.epsilon,
@@ -194,6 +207,30 @@ class CpuKernels:
             size=size,
             out=out,
         )
+        return out
+
+    def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        rows, width = x.shape
+        out = self._new_activation(rows, len(columns))
+        self._call(
+            "take_columns",
+            x=_as_activation(x),
+            rows=rows,
+            width=width,
+            columns=columns,
+            num_columns=len(columns),
+            out=out,
+        )
+        return out
+
+    def apply_gate(
+        self, x: Tensor, gate: Tensor, activation: Literal["sigmoid", "gelu_tanh"]
+    ) -> Tensor:
+        rows, size = x.shape
+        check_shape("the gate", gate.shape, rows, size)
+        out = self._new_activation(rows, size)
+        code = _GATE_CODES[activation]
+        self._call("apply_gate", x=x, gate=gate, activation=code, rows=rows, size=size, out=out)
         return out
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
@@ -215,11 +252,12 @@ class CpuKernels:
         rope_table: Tensor,
         cache: Tensor,
         batch: Batch,
+        value_norm: NormParams | None = None,
     ) -> None:
         query_norm, key_norm = qk_norms or (None, None)
         self._call(
             "rope_and_cache",
-            **_cache_fields(cache, heads),
+            **_cache_fields(qkv, heads, cache, batch),
             qkv=qkv,
             num_tokens=len(qkv),
             rope_rows=batch.rope_rows,
@@ -229,6 +267,8 @@ class CpuKernels:
             query_norm=query_norm.weight if query_norm else None,
             key_norm=key_norm.weight if key_norm else None,
             epsilon=query_norm.epsilon if query_norm else 0,
+            value_norm=value_norm.weight if value_norm else None,
+            value_epsilon=value_norm.epsilon if value_norm else 0,
         )
 
     def attention(
@@ -243,7 +283,7 @@ class CpuKernels:
         bias = params.position_bias
         self._call(
             "attention",
-            **_cache_fields(cache, heads),
+            **_cache_fields(qkv, heads, cache, batch),
             scale=params.scale,
             softcap=params.softcap,
             position_bias=bias,
@@ -259,9 +299,15 @@ class CpuKernels:
             table_rows=batch.table_rows,
             block_tables=batch.block_tables,
             table_width=batch.block_tables.shape[1],
-            block_size=batch.block_size,
             out=out,
         )
+        return out
+
+    def delta_net(
+        self, x: Tensor, params: DeltaNetParams, states: LayerStates, batch: Batch
+    ) -> Tensor:
+        out = self._new_activation(len(x), params.value_heads * params.value_size)
+        self._call("delta_net", **delta_net_fields(x, params, states, batch), out=out)
         return out
 
     def all_reduce(self, x: Tensor, shared: AllReduceMemory) -> Tensor:
@@ -342,12 +388,22 @@ def _check_linear_shapes(x: Tensor, weight: LinearWeight, gate: Activation | Non
         raise ValueError(f"a gate needs an even number of outputs, not {weight.outputs}")
 
 
-def _cache_fields(cache: Tensor, heads: AttentionHeads) -> Arguments:
+def _activation_fields(activation: ExpertActivation) -> Arguments:
+    """The fields of Activation in kernel.h."""
+    if isinstance(activation, ClampedSwiGLU):
+        return {"gate": _GATE_CODES[ClampedSwiGLU], **vars(activation)}
+    return {"gate": _GATE_CODES[activation], "alpha": 0, "limit": 0}
+
+
+def _cache_fields(qkv: Tensor, heads: AttentionHeads, cache: Tensor, batch: Batch) -> Arguments:
     """The fields of LayerCache in kv_cache.h."""
     return {
-        "cache": cache,
+        "cache": span_of_blocks(cache),
         "cache_dtype": cache.dtype,
+        "block_size": batch.block_size,
+        "block_stride": cache.stride(0),
         "num_heads": heads.query,
         "num_kv_heads": heads.kv,
         "head_size": heads.size,
+        "qkv_width": qkv.shape[1],
     }

@@ -26,7 +26,7 @@ struct ExpertsArguments {
   int64_t num_experts;
   int64_t hidden_size;
   int64_t inner_size;
-  Gate activation;
+  Activation activation;
   const float* x;  // [num_tokens, hidden_size]
   int64_t num_tokens;
   int64_t per_token;
@@ -151,7 +151,7 @@ void run_pass(ThreadPool& pool, const ExpertsArguments& args) {
 
   const InputRows inner_rows{inner, rows.num_rows, args.inner_size, nullptr};
   list_ranges(args, rows, args.num_experts, ranges);
-  multiply(pool, {inner_rows, ranges, num_ranges, Gate::kNone, terms, args.hidden_size});
+  multiply(pool, {inner_rows, ranges, num_ranges, {Gate::kNone}, terms, args.hidden_size});
 
   for_each_row(pool, args.num_tokens, [&](int64_t token) { add_terms(args, rows, terms, token); });
 }

@@ -7,7 +7,7 @@ from itertools import accumulate, chain
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.cpu.arguments import Arguments
+from nanoserve.kernels.cpu.arguments import Arguments, check_shape
 from nanoserve.kernels.cpu.library import KernelLibrary
 from nanoserve.kernels.cpu.matrices import segments_of
 from nanoserve.kernels.interface import (
@@ -40,10 +40,8 @@ def index_experts(
     inner_size = downs[0].inputs
     for expert, (gate_up, down) in enumerate(zip(gate_ups, downs, strict=True)):
         gate_up_shape = gate_up.outputs, gate_up.inputs
-        _check_shape(f"expert {expert}'s gate_up", gate_up_shape, 2 * inner_size, hidden_size)
-        _check_shape(
-            f"expert {expert}'s down", (down.outputs, down.inputs), hidden_size, inner_size
-        )
+        check_shape(f"expert {expert}'s gate_up", gate_up_shape, 2 * inner_size, hidden_size)
+        check_shape(f"expert {expert}'s down", (down.outputs, down.inputs), hidden_size, inner_size)
     segments = [segments_of(weight) for weight in (*gate_ups, *downs)]
     segment_starts = list(accumulate(map(len, segments), initial=0))
     fields = {
@@ -59,7 +57,7 @@ def index_experts(
 def routing_fields(logits: Tensor, params: RoutingParams) -> Arguments:
     """Returns the fields of RoutingParams in routing.h."""
     num_experts = logits.shape[-1]
-    _check_shape("the router's logits", logits.shape, len(logits), num_experts)
+    check_shape("the router's logits", logits.shape, len(logits), num_experts)
     if not 1 <= params.per_token <= num_experts:
         raise ValueError(f"a token cannot go to {params.per_token} of {num_experts} experts")
     if not 1 <= params.groups_per_token <= params.num_groups:
@@ -68,7 +66,9 @@ def routing_fields(logits: Tensor, params: RoutingParams) -> Arguments:
     if num_experts % params.num_groups:
         raise ValueError(f"{num_experts} experts cannot form {params.num_groups} equal groups")
     if params.selection_bias is not None:
-        _check_shape("the selection bias", params.selection_bias.shape, num_experts)
+        check_shape("the selection bias", params.selection_bias.shape, num_experts)
+    if params.expert_scales is not None:
+        check_shape("the expert scales", params.expert_scales.shape, num_experts)
     return {**vars(params), "scoring": _SCORING_CODES[params.scoring], "num_experts": num_experts}
 
 
@@ -78,15 +78,10 @@ def check_token_shapes(
     """A plug-in or the transformers back end may pass tensors of any shape."""
     num_tokens = len(x)
     per_token = routing.expert_ids.shape[-1]
-    _check_shape("the experts' input", x.shape, num_tokens, hidden_size)
-    _check_shape("the expert ids", routing.expert_ids.shape, num_tokens, per_token)
-    _check_shape("the routing weights", routing.weights.shape, num_tokens, per_token)
+    check_shape("the experts' input", x.shape, num_tokens, hidden_size)
+    check_shape("the expert ids", routing.expert_ids.shape, num_tokens, per_token)
+    check_shape("the routing weights", routing.weights.shape, num_tokens, per_token)
     if shared:
-        _check_shape("the shared expert's values", shared.values.shape, num_tokens, hidden_size)
+        check_shape("the shared expert's values", shared.values.shape, num_tokens, hidden_size)
     if shared and shared.gate_logits is not None:
-        _check_shape("the shared expert's gate logits", shared.gate_logits.shape, num_tokens, 1)
-
-
-def _check_shape(name: str, shape: Sequence[int], *expected: int) -> None:
-    if tuple(shape) != expected:
-        raise ValueError(f"the shape of {name} must be {list(expected)}, not {list(shape)}")
+        check_shape("the shared expert's gate logits", shared.gate_logits.shape, num_tokens, 1)

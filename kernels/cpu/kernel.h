@@ -42,29 +42,56 @@ inline Vec soft_capped(Vec x, float cap) {
   return (1.f - 2.f / (1.f + fast_exp2(x * (2 * kLog2E / cap)))) * cap;
 }
 
-// The activation of a gated MLP. The values match GATE_CODES in backend.py.
-enum class Gate : int64_t { kNone, kSilu, kGeluTanh };
+// The values match _GATE_CODES in backend.py.
+enum class Gate : int64_t { kNone, kSilu, kGeluTanh, kSigmoid, kClampedSwiGlu };
+
+// How a gate weighs its value. The two numbers are those of ClampedSwiGLU in interface.py.
+struct Activation {
+  Gate gate;
+  double alpha = 0;
+  double limit = 0;
+  FIELDS(gate, alpha, limit)
+};
+
+// Returns x * sigmoid(sigmoid_input).
+inline Vec times_sigmoid(Vec x, Vec sigmoid_input) {
+  return x / (1.f + fast_exp2(sigmoid_input * -kLog2E));
+}
+
+inline Vec silu(Vec x) { return times_sigmoid(x, x); }
 
 // Returns activation(gate) * up. `act_and_mul` and the fused epilogue of `linear` both call this,
 // so a row has the same bits whether or not an adapter in its batch keeps the two apart.
-inline Vec gated(Gate activation, Vec gate, Vec up) {
-  // Both activations are gate * sigmoid(something), because 1 + tanh(z) = 2 sigmoid(2z).
+inline Vec gated(const Activation& activation, Vec gate, Vec up) {
   Vec sigmoid_input = gate;
-  if (activation == Gate::kGeluTanh)
+  if (activation.gate == Gate::kGeluTanh) {
+    // 1 + tanh(z) = 2 sigmoid(2z).
     sigmoid_input = 1.5957691216f * (gate + 0.044715f * gate * gate * gate);
-  return gate / (1.f + fast_exp2(sigmoid_input * -kLog2E)) * up;
+  } else if (activation.gate == Gate::kSigmoid) {
+    gate = splat(1);
+  } else if (activation.gate == Gate::kClampedSwiGlu) {
+    // A comparison with NaN is false, so a NaN stays.
+    const Vec limit = splat(activation.limit);
+    gate = gate > limit ? limit : gate;
+    up = up > limit ? limit : up;
+    up = (up < -limit ? -limit : up) + 1.f;
+    sigmoid_input = gate * float(activation.alpha);
+  }
+  return times_sigmoid(gate, sigmoid_input) * up;
+}
+
+// Applies `gated` to one row. `gates`, `ups` and `out` are all [size].
+inline void gate_row(const Activation activation, const float* gates, const float* ups,
+                     int64_t size, float* out) {
+  for (int64_t i = 0; i < size; i += kLanes)
+    store(out + i, gated(activation, load(gates + i, size - i), load(ups + i, size - i)), size - i);
 }
 
 // Applies `gated` to `gate_up` [rows, 2 * size], whose gates come first. `out` is [rows, size].
-inline void gate_rows(ThreadPool& pool, Gate activation, const float* gate_up, int64_t rows,
-                      int64_t size, float* out) {
-  for_each_row(pool, rows, [=](int64_t row) {
+inline void gate_rows(ThreadPool& pool, const Activation& activation, const float* gate_up,
+                      int64_t rows, int64_t size, float* out) {
+  for_each_row(pool, rows, [&](int64_t row) {
     const float* gates = gate_up + row * 2 * size;
-    const float* ups = gates + size;
-    for (int64_t i = 0; i < size; i += kLanes) {
-      Vec gate = load(gates + i, size - i);
-      Vec up = load(ups + i, size - i);
-      store(out + row * size + i, gated(activation, gate, up), size - i);
-    }
+    gate_row(activation, gates, gates + size, size, out + row * size);
   });
 }

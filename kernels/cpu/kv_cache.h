@@ -13,16 +13,18 @@ constexpr int64_t kMaxHeadSize = 512;  // This is MAX_HEAD_SIZE in interface.py.
 struct LayerCache {
   void* cache;
   DType cache_dtype;
+  int64_t block_size;    // In tokens. It is a power of two, and at least kPageTokens.
+  int64_t block_stride;  // In elements. Other layers' blocks may lie between this layer's.
   int64_t num_heads;
   int64_t num_kv_heads;
   int64_t head_size;
-  FIELDS(cache, cache_dtype, num_heads, num_kv_heads, head_size)
-
-  // The number of floats in one token's queries, keys and values together.
-  int64_t qkv_width() const { return (num_heads + 2 * num_kv_heads) * head_size; }
+  // The floats in a token's row of `qkv`. A layer that reads another's cache has only queries.
+  int64_t qkv_width;
+  FIELDS(cache, cache_dtype, block_size, block_stride, num_heads, num_kv_heads, head_size,
+         qkv_width)
 };
 
-// A view of one layer's paged KV cache, whose layout is [pages, KV heads, keys then values].
+// A view of one layer's paged KV cache. A block's layout is [pages, KV heads, keys then values].
 //
 // Keys and values are both stored as Tile reads them (see interleaved_offset). Attention sums keys
 // over the head dimension, so they are [head size, tokens]. It sums values over the tokens, so they
@@ -33,19 +35,21 @@ struct KvCache {
   static constexpr bool kHasScales = std::is_same_v<T, int8_t>;
 
   T* data;
+  int64_t block_stride;
   int64_t num_kv_heads;
   int64_t padded_head_size;
 
   explicit KvCache(const LayerCache& layer)
       : data(static_cast<T*>(layer.cache)),
+        block_stride(layer.block_stride),
         num_kv_heads(layer.num_kv_heads),
         padded_head_size(round_up(layer.head_size, kHeadPadding)) {}
 
-  // Returns the start of one KV head's part of a page.
-  T* page(int64_t index, int64_t kv_head) const {
+  // Returns the start of one KV head's part of the page that holds a block's token.
+  T* page(int64_t block, uint64_t token, int64_t kv_head) const {
     constexpr size_t kScaleBytes = kHasScales ? sizeof(float) : 0;
-    return data +
-           (index * num_kv_heads + kv_head) * 2 * kPageTokens * (padded_head_size + kScaleBytes);
+    const int64_t part = token / kPageTokens * num_kv_heads + kv_head;
+    return data + block * block_stride + part * 2 * kPageTokens * (padded_head_size + kScaleBytes);
   }
 
   // The offsets below are from `page()`. `token` is within the page, and `dim` within the head.

@@ -67,7 +67,7 @@ void linear(ThreadPool& pool, const LinearArguments& args) {
   if (args.rows == 0) return;
   const InputRows x{args.x, args.rows, args.inputs, nullptr};
   const RowRange range{args.segments.begin(), args.segments.size(), 0, args.rows};
-  multiply(pool, {x, &range, 1, args.gate, args.out, args.out_width});
+  multiply(pool, {x, &range, 1, {args.gate}, args.out, args.out_width});
 }
 
 // Calls `body(range, segment)` for every segment of every range.
@@ -115,22 +115,23 @@ void multiply_and_then_gate(ThreadPool& pool, const Multiplication& args) {
   const int64_t num_rows = last.first_row + last.num_rows;
   const int64_t size = args.out_width;
   float* gate_up = pool.scratch.allocate<float>(num_rows * 2 * size);
-  multiply(pool, {args.x, args.ranges, args.num_ranges, Gate::kNone, gate_up, 2 * size});
-  gate_rows(pool, args.gate, gate_up, num_rows, size, args.out);
+  multiply(pool, {args.x, args.ranges, args.num_ranges, {Gate::kNone}, gate_up, 2 * size});
+  gate_rows(pool, args.activation, gate_up, num_rows, size, args.out);
 }
 
 }  // namespace
 
 void multiply(ThreadPool& pool, const Multiplication& args) {
   auto is_fused = [](const RowRange& range) { return range.num_segments > 1; };
-  if (args.gate != Gate::kNone && std::any_of(args.ranges, args.ranges + args.num_ranges, is_fused))
+  const bool has_gate = args.activation.gate != Gate::kNone;
+  if (has_gate && std::any_of(args.ranges, args.ranges + args.num_ranges, is_fused))
     return multiply_and_then_gate(pool, args);
 
   auto add_bias = [&](const Segment& segment) {
     return BiasEpilogue{segment.bias, args.out + segment.first_output, args.out_width};
   };
   auto apply_gate = [&](const Segment& segment) {
-    return GateEpilogue{args.gate, segment.bias, args.out};
+    return GateEpilogue{args.activation, segment.bias, args.out};
   };
   // Each dtype has a job of its own, which its first segment starts.
   uint32_t finished_dtypes = 0;
@@ -141,7 +142,7 @@ void multiply(ThreadPool& pool, const Multiplication& args) {
     finished_dtypes |= bit;
     dispatch_reader(dtype, [&](auto reader) {
       using Reader = decltype(reader);
-      if (args.gate == Gate::kNone) return multiply_segments<Reader>(pool, args, dtype, add_bias);
+      if (!has_gate) return multiply_segments<Reader>(pool, args, dtype, add_bias);
       multiply_segments<Reader>(pool, args, dtype, apply_gate);
     });
   });

@@ -28,7 +28,7 @@ struct Multiplication {
   InputRows x;
   const RowRange* ranges;  // They cover the result in order. Their weights have the same shape.
   int64_t num_ranges;
-  Gate gate;
+  Activation activation;
   float* out;         // [rows, out_width]
   int64_t out_width;  // With a gate, it is half the outputs of a weight.
 };

@@ -6,7 +6,7 @@
 // The arguments of `rope_and_cache`.
 struct RopeArguments {
   LayerCache layer;
-  float* qkv;  // [num_tokens, num_heads + 2 * num_kv_heads, head_size]
+  float* qkv;  // [num_tokens, qkv_width]
   int64_t num_tokens;
   const int32_t* rope_rows;     // [num_tokens]: each token's row of `rope_table`.
   const int32_t* slot_mapping;  // [num_tokens]: each token's slot in the cache.
@@ -15,8 +15,10 @@ struct RopeArguments {
   const float* query_norm;      // [head_size], or null
   const float* key_norm;        // [head_size], or null
   double epsilon;
+  const float* value_norm;  // [head_size], or null
+  double value_epsilon;
   FIELDS(layer, qkv, num_tokens, rope_rows, slot_mapping, rope_table, rotary_size, query_norm,
-         key_norm, epsilon)
+         key_norm, epsilon, value_norm, value_epsilon)
 };
 
 namespace {
@@ -43,11 +45,13 @@ void norm_and_rope(const RopeArguments& args, float* head, const float* norm_wei
 // A value that is not finite is cached as zero, and its key as NaN. interface.py says why. The
 // tests for that multiply by zero, which gives NaN exactly for a number that is not finite.
 template <class T>
-void write_to_cache(const KvCache<T> cache, int64_t slot, int64_t kv_head, float* key,
-                    const float* value, int64_t head_size) {
+void write_to_cache(const LayerCache& layer, int64_t slot, int64_t kv_head, float* key,
+                    const float* value) {
+  const KvCache<T> cache(layer);
+  const int64_t head_size = layer.head_size;
   T stored_key[kMaxHeadSize];
   T stored_value[kMaxHeadSize];
-  T* page = cache.page(slot / kPageTokens, kv_head);
+  T* page = cache.page(slot / layer.block_size, slot % layer.block_size, kv_head);
   if constexpr (KvCache<T>::kHasScales) {
     const int64_t padded_size = cache.padded_head_size;
     const float key_scale = quantize_int8(key, head_size, stored_key, padded_size).scale;
@@ -79,19 +83,23 @@ void write_to_cache(const KvCache<T> cache, int64_t slot, int64_t kv_head, float
 
 void rope_and_cache(ThreadPool& pool, const RopeArguments& args) {
   const LayerCache& layer = args.layer;
+  const bool has_keys = layer.qkv_width > layer.num_heads * layer.head_size;
   dispatch_dtype(layer.cache_dtype, [&](auto zero) {
-    const KvCache<decltype(zero)> cache(layer);
+    using T = decltype(zero);
     for_each_row(pool, args.num_tokens, [&](int64_t token) {
       // `head` moves through the token's query heads, and then through its key heads.
-      float* head = args.qkv + token * layer.qkv_width();
+      float* head = args.qkv + token * layer.qkv_width;
       for (int64_t query_head = 0; query_head < layer.num_heads; ++query_head) {
         norm_and_rope(args, head, args.query_norm, args.rope_rows[token]);
         head += layer.head_size;
       }
+      if (!has_keys) return;
       for (int64_t kv_head = 0; kv_head < layer.num_kv_heads; ++kv_head) {
         norm_and_rope(args, head, args.key_norm, args.rope_rows[token]);
-        const float* value = head + layer.num_kv_heads * layer.head_size;
-        write_to_cache(cache, args.slot_mapping[token], kv_head, head, value, layer.head_size);
+        float* value = head + layer.num_kv_heads * layer.head_size;
+        if (args.value_norm)
+          rms_norm(value, args.value_norm, layer.head_size, args.value_epsilon, value);
+        write_to_cache<T>(layer, args.slot_mapping[token], kv_head, head, value);
         head += layer.head_size;
       }
     });

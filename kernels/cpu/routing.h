@@ -16,8 +16,9 @@ struct RoutingParams {
   const float* selection_bias;  // [num_experts], or null
   int64_t num_groups;
   int64_t groups_per_token;
+  const float* expert_scales;  // [num_experts], or null
   FIELDS(num_experts, per_token, scoring, normalizes_weights, scale, selection_bias, num_groups,
-         groups_per_token)
+         groups_per_token, expert_scales)
 };
 
 // Routes one token after another, in working memory of its own.
@@ -57,8 +58,10 @@ class TokenRouter {
     }
     // Every sigmoid of a token can underflow to 0.
     const float divisor = params_.normalizes_weights ? sum + 1e-20f : 1;
-    for (int64_t choice = 0; choice < params_.per_token; ++choice)
+    for (int64_t choice = 0; choice < params_.per_token; ++choice) {
       weights[choice] = weights[choice] / divisor * float(params_.scale);
+      if (params_.expert_scales) weights[choice] *= params_.expert_scales[expert_ids[choice]];
+    }
   }
 
  private:

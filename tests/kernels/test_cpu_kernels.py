@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.kernels.interface import AttentionHeads, NormParams
 from nanoserve.kernels.quantized import Factor, QuantizedWeight, dequantize, round_to_int8
 from nanoserve.kernels.reference.backend import ReferenceKernels
+from nanoserve.worker.models.config import Rope
 from tests.support.batches import (
     attend,
     attention_variants,
@@ -141,15 +143,32 @@ def test_embed_reads_the_packed_matrix_exactly(kernels, dtype):
 
 
 @pytest.mark.parametrize("size", [1, 17, 960])
-@pytest.mark.parametrize(("has_update", "scale"), [(False, 1), (True, 1), (True, 0.22)])
-def test_add_rms_norm(kernels, size, has_update, scale):
+@pytest.mark.parametrize(
+    ("has_update", "scales"), [(False, (1, 0.7)), (True, ()), (True, (0.22, 0.7))]
+)
+def test_add_rms_norm(kernels, size, has_update, scales):
     update = torch.randn(9, size) if has_update else None
     residual = torch.randn(9, size)
     norm = NormParams(torch.randn(size), 1e-2)
     expected_residual = residual.clone()
-    expected = REFERENCE.add_rms_norm(update, expected_residual, norm, scale)
-    assert_close(kernels.add_rms_norm(update, residual, norm, scale), expected)
+    expected = REFERENCE.add_rms_norm(update, expected_residual, norm, *scales)
+    assert_close(kernels.add_rms_norm(update, residual, norm, *scales), expected)
     assert torch.equal(residual, expected_residual)
+
+
+def test_take_columns(kernels):
+    x = torch.randn(9, 200)
+    columns = ints([*range(160, 200), *torch.randperm(200)[:37], 5, 5, *range(70)])
+    for backend in kernels, REFERENCE:
+        assert torch.equal(backend.take_columns(x, columns), x[:, columns])
+
+
+@pytest.mark.parametrize("activation", ["sigmoid", "gelu_tanh"])
+def test_apply_gate(kernels, activation):
+    x, gate = 5 * torch.randn(2, 9, 101)
+    gate[0, :6] = torch.tensor([-1e4, -90, 0, 90, 1e4, math.nan])
+    expected = REFERENCE.apply_gate(x, gate, activation)
+    assert_close(kernels.apply_gate(x, gate, activation), expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("width", [3, 5001])
@@ -219,6 +238,53 @@ def test_attention(kernels, dtype, heads, window, qk_norm):
     error = 4 * torch.finfo(dtype).eps if dtype.is_floating_point else 0.02
     assert_close(actual, expected, rtol=0, atol=max(error, 1e-5))
     assert (actual - expected).abs().mean() < max(error, 1e-5) / 10
+
+
+def random_norm(heads, epsilon=1e-3):
+    return NormParams((torch.rand(heads.size) + 0.5) / 2, epsilon)
+
+
+@pytest.mark.parametrize("head_size", [256, 512])
+def test_attention_with_a_value_norm_partial_rope_and_no_scale(kernels, head_size):
+    heads = AttentionHeads(4, 1, head_size)
+    arguments = random_qkv(heads, 150), heads, torch.float32, [[(0, 0, 149)], [(0, 149, 150)]]
+    options = {
+        "norms": (random_norm(heads), random_norm(heads)),
+        "value_norm": random_norm(heads, epsilon=0.5),
+        "rope": Rope("default", 1e4, {}, rotary_fraction=0.25),
+        "scale": 1.0,
+    }
+    expected = attend(REFERENCE, *arguments, **options)
+    assert_close(attend(kernels, *arguments, **options), expected, rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
+def test_queries_alone_read_another_layer_s_cache(kernels, dtype):
+    heads = AttentionHeads(4, 2, 24)
+    qkv = random_qkv(heads, 48, 5)
+    queries = [sequence[:, : heads.query * heads.size] for sequence in qkv]
+    arguments = heads, dtype, [[(0, 0, 47), (1, 0, 5)], [(0, 47, 48)]]
+    norms = random_norm(heads), random_norm(heads)
+    for backend in kernels, REFERENCE:
+        cache = new_cache(backend, 6, 16, heads, dtype)
+        expected = attend(backend, qkv, *arguments, norms=norms, cache=cache)
+        written = cache.clone()
+        assert_close(attend(backend, queries, *arguments, norms=norms, cache=cache), expected)
+        assert torch.equal(cache, written)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.parametrize("window", [5, 128, 300])
+def test_blocks_behind_the_window_are_never_read(kernels, dtype, window):
+    heads = AttentionHeads(2, 1, 16)
+    qkv = random_qkv(heads, 500)
+    options = {"window": window, "sinks": torch.randn(2)}
+    whole = attend(kernels, qkv, heads, dtype, [[(0, 0, 500)]], **options)
+    for block_size, ends in (16, [0, 77, 400, *range(470, 501)]), (64, [0, 330, 447, 448, 500]):
+        steps = [[(0, start, end)] for start, end in pairwise(ends)]
+        # These bytes are NaN in every dtype, and in the scales of int8.
+        freed = attend(kernels, qkv, heads, dtype, steps, block_size, freed_byte=0xFF, **options)
+        assert torch.equal(freed, whole)
 
 
 VARIANT_HEADS = AttentionHeads(6, 2, 16)

@@ -8,12 +8,19 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nanoserve.kernels.interface import FusedMatrix, Routing, RoutingParams, SharedExpertOutput
-from nanoserve.kernels.quantized import dequantize
+from nanoserve.kernels.interface import (
+    ClampedSwiGLU,
+    FusedMatrix,
+    Routing,
+    RoutingParams,
+    SharedExpertOutput,
+)
+from nanoserve.kernels.quantized import Factor, QuantizedWeight, dequantize
 from nanoserve.kernels.reference.experts import mix_experts
 from tests.kernels.test_cpu_kernels import REFERENCE, random_weight
 from tests.kernels.test_quantized import shuffled
-from tests.support.forms import FORMS, random_form
+from tests.support.batches import lossless_activations
+from tests.support.forms import DOUBLED_FP4, FORMS, random_form
 
 HIDDEN = 70
 INNER = 37
@@ -38,6 +45,7 @@ ROUTERS = {
     "sigmoid": (21, RoutingParams(4, "sigmoid", normalizes_weights=False)),
     "bias": (40, RoutingParams(6, "sigmoid", scale=2.5, selection_bias=BIAS)),
     "groups": (40, RoutingParams(6, "sigmoid", True, 1, BIAS, num_groups=8, groups_per_token=3)),
+    "expert scales": (40, RoutingParams(4, scale=2.5, expert_scales=1 + BIAS)),
     "groups of one": (6, RoutingParams(2, num_groups=6, groups_per_token=3)),
 }
 
@@ -113,7 +121,7 @@ def test_experts_have_the_bits_of_linear_on_each_expert(kernels, layer):
     assert torch.equal(actual, mix_experts(kernels, *arguments))
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", ClampedSwiGLU(1.702, 1.5)], ids=str)
 @pytest.mark.parametrize("shared_expert", ["none", "plain", "gated"])
 def test_experts_equal_the_reference(kernels, activation, shared_expert):
     layer = random_layer("fp32")
@@ -123,6 +131,26 @@ def test_experts_equal_the_reference(kernels, activation, shared_expert):
     arguments = random_routing(9), activation, None if shared_expert == "none" else shared
     expected = REFERENCE.experts(x, stack(REFERENCE, layer), *arguments)
     assert_close(kernels.experts(x, stack(kernels, layer), *arguments), expected)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_clamped_swiglu_on_mxfp4_experts_with_biases(kernels, is_fused):
+    """The down projection is the identity, so that no activation is quantized after the gate."""
+
+    def mxfp4(outputs):
+        codes = torch.randint(16, (outputs, HIDDEN), dtype=torch.uint8)
+        scales = 2.0 ** torch.randint(-6, -3, (outputs, 3))
+        return QuantizedWeight(codes, 4, (Factor(scales.bfloat16(), 32),), (), DOUBLED_FP4)
+
+    sizes = [INNER, INNER] if is_fused else [2 * INNER]
+    layer = [(list(map(mxfp4, sizes)), torch.eye(HIDDEN, INNER)) for _ in range(5)]
+    x = lossless_activations(9, HIDDEN)
+    x[4, 0] = math.nan
+    arguments = random_routing(9), ClampedSwiGLU(1.702, 1.5)
+    expected = REFERENCE.experts(x, stack(REFERENCE, layer), *arguments)
+    actual = kernels.experts(x, stack(kernels, layer), *arguments)
+    assert_close(actual, expected, equal_nan=True)
+    assert actual.isnan().any(dim=1).tolist() == [row == 4 for row in range(9)]
 
 
 @pytest.mark.parametrize("layer", ["bf16", "int8", "Q4_K", "mixed"])
@@ -224,6 +252,7 @@ def test_experts_refuse_tensors_that_they_would_misread(kernels):
         ({"num_groups": 2, "groups_per_token": 3}, "cannot go to 3 of 2 groups"),
         ({"num_groups": 4}, "6 experts cannot form 4 equal groups"),
         ({"selection_bias": torch.zeros(5)}, "the selection bias must be [6], not [5]"),
+        ({"expert_scales": torch.zeros(5)}, "the expert scales must be [6], not [5]"),
     ],
 )
 def test_route_refuses_parameters_that_do_not_fit_the_logits(kernels, wrong, message):

@@ -14,6 +14,7 @@ import torch
 from benchmarks.inner_loops import read_inner_loops
 from nanoserve.kernels.interface import AttentionHeads
 from tests.kernels import test_cpu_kernels as checks
+from tests.kernels import test_delta_net as delta_net_checks
 from tests.kernels import test_experts as expert_checks
 from tests.kernels import test_quantized as quantized_checks
 from tests.kernels import test_sampling as sampling_checks
@@ -102,6 +103,11 @@ def check_kernels(emulator, folder, name):
             )
         expert_checks.test_experts_have_the_bits_of_linear_on_each_expert(kernels, "mixed")
         expert_checks.test_experts_equal_the_reference(kernels, "silu", "gated")
+        delta_net_checks.test_results_and_states_equal_the_reference(kernels, (3, 3, 16, 91, 2))
+        delta_net_checks.test_a_sequence_resumes_from_each_of_several_targets(
+            kernels, (1, 2, 8, 36)
+        )
+        checks.test_take_columns(kernels)
         checks.test_soft_cap(kernels, 5001)
         checks.test_apply_token_bitmask(kernels, 1001)
         sampling_checks.test_top_k_and_top_p_agree_with_a_sort_on_awkward_rows(kernels, 50, 0.9)

@@ -151,14 +151,16 @@ def attend(
     shared=(),
     rope=None,
     value_norm=None,
+    freed_byte=None,
     **options,
 ):
     """Runs RoPE, the cache write and attention for each step. Returns all results, by sequence.
 
     `qkv` has a tensor for each sequence, and `dtype` is the cache's. Each step is a list of
     (sequence, first position, end position). `shared` says, for each sequence, how many of its
-    first tokens are in the blocks of sequence 0, as after a prefix cache hit. `options` are fields
-    of AttentionParams.
+    first tokens are in the blocks of sequence 0, as after a prefix cache hit. With a `freed_byte`,
+    the table entries behind the window point at a block that is filled with it. `options` are
+    fields of AttentionParams.
     """
     params = to_device(attention_params(heads, **options), kernels.device)
     seq_lens = [len(sequence) for sequence in qkv]
@@ -167,7 +169,9 @@ def attend(
         num_shared_blocks = num_shared_tokens // block_size
         table[:num_shared_blocks] = tables[0, :num_shared_blocks]
     if cache is None:
-        cache = new_cache(kernels, tables.numel(), block_size, heads, dtype)
+        cache = new_cache(kernels, tables.numel() + 1, block_size, heads, dtype)
+    if freed_byte is not None:
+        cache[-1].view(torch.uint8).fill_(freed_byte)
     rope_table = rotation_table(rope or Rope("default", 1e4, {}), heads.size, max(seq_lens))
     rope_table = rope_table.to(kernels.device)
     if norms is not None:
@@ -177,6 +181,9 @@ def attend(
 
     results = [[] for _ in qkv]
     for chunks in steps:
+        if freed_byte is not None:
+            for row, start, _ in chunks:
+                tables[row, : max(start + 1 - params.window, 0) // block_size] = len(cache) - 1
         batch = to_device(make_batch(chunks, tables, block_size), kernels.device)
         tokens = torch.cat([qkv[row][start:end] for row, start, end in chunks]).to(kernels.device)
         kernels.rope_and_cache(tokens, heads, norms, rope_table, cache, batch, value_norm)

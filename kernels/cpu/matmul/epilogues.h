@@ -66,7 +66,7 @@ struct BiasEpilogue {
 struct GateEpilogue {
   static constexpr bool kNeedsPairs = true;
 
-  Gate activation;
+  Activation activation;
   const float* bias;  // [outputs], or null
   float* out;         // [rows, outputs / 2]
 
