@@ -181,6 +181,7 @@ class Capabilities(_message.Message):
     MAX_LORAS_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
     MAX_DRAFTS_FIELD_NUMBER: _builtins.int
+    CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     MAX_SEQ_LEN_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
@@ -192,6 +193,7 @@ class Capabilities(_message.Message):
     WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     STEP_WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    BLOCK_BYTES_FIELD_NUMBER: _builtins.int
     KEYS_PER_TOKEN_OF_WORK_FIELD_NUMBER: _builtins.int
     STEP_TIMINGS_FIELD_NUMBER: _builtins.int
     DRAFT_TIMINGS_FIELD_NUMBER: _builtins.int
@@ -213,7 +215,7 @@ class Capabilities(_message.Message):
     max_drafts: _builtins.int
     """The most draft tokens in one step, or 0 without speculation."""
     num_blocks: _builtins.int
-    """A group has the lowest limits of its ranks."""
+    """A group has the lowest limits of its ranks. num_blocks is the size of the pool of blocks."""
     max_seq_len: _builtins.int
     kernels: _builtins.str
     batch_invariant: _builtins.bool
@@ -227,6 +229,8 @@ class Capabilities(_message.Message):
     step_weight_bytes: _builtins.int
     """The weights that a step of one token reads. That excludes idle experts and an untied embedding."""
     kv_bytes_per_token: _builtins.int
+    block_bytes: _builtins.int
+    """The memory that one block of the pool takes."""
     keys_per_token_of_work: _builtins.int
     """Attention over this many keys takes as many FLOPs as one token's linear layers do."""
     @_builtins.property
@@ -236,8 +240,12 @@ class Capabilities(_message.Message):
         """
 
     @_builtins.property
+    def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
+        """The attention groups come first, and of those the one that sees furthest back."""
+
+    @_builtins.property
     def source(self) -> Global___ModelSource:
-        """A group has rank 0's values of the fields from here to step_cost."""
+        """A group has rank 0's values of the fields from here to keys_per_token_of_work."""
 
     @_builtins.property
     def step_timings(self) -> Global___StepTimings:
@@ -260,6 +268,7 @@ class Capabilities(_message.Message):
         max_loras: _builtins.int = ...,
         speculation: _builtins.str = ...,
         max_drafts: _builtins.int = ...,
+        cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
         num_blocks: _builtins.int = ...,
         max_seq_len: _builtins.int = ...,
         kernels: _builtins.str = ...,
@@ -271,17 +280,48 @@ class Capabilities(_message.Message):
         weight_bytes: _builtins.int = ...,
         step_weight_bytes: _builtins.int = ...,
         kv_bytes_per_token: _builtins.int = ...,
+        block_bytes: _builtins.int = ...,
         keys_per_token_of_work: _builtins.int = ...,
         step_timings: Global___StepTimings | None = ...,
         draft_timings: Global___StepTimings | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft_timings", b"draft_timings", "source", b"source", "step_timings", b"step_timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "block_size", b"block_size", "collectives", b"collectives", "draft_timings", b"draft_timings", "dtype", b"dtype", "fingerprint_parts", b"fingerprint_parts", "implementation", b"implementation", "kernels", b"kernels", "keys_per_token_of_work", b"keys_per_token_of_work", "kv_bytes_per_token", b"kv_bytes_per_token", "max_drafts", b"max_drafts", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "num_blocks", b"num_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "protocol_version", b"protocol_version", "short_rope_length", b"short_rope_length", "source", b"source", "speculation", b"speculation", "step_timings", b"step_timings", "step_weight_bytes", b"step_weight_bytes", "tensor_parallel_size", b"tensor_parallel_size", "text_assets_digest", b"text_assets_digest", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "block_bytes", b"block_bytes", "block_size", b"block_size", "cache_groups", b"cache_groups", "collectives", b"collectives", "draft_timings", b"draft_timings", "dtype", b"dtype", "fingerprint_parts", b"fingerprint_parts", "implementation", b"implementation", "kernels", b"kernels", "keys_per_token_of_work", b"keys_per_token_of_work", "kv_bytes_per_token", b"kv_bytes_per_token", "max_drafts", b"max_drafts", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "num_blocks", b"num_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "protocol_version", b"protocol_version", "short_rope_length", b"short_rope_length", "source", b"source", "speculation", b"speculation", "step_timings", b"step_timings", "step_weight_bytes", b"step_weight_bytes", "tensor_parallel_size", b"tensor_parallel_size", "text_assets_digest", b"text_assets_digest", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Capabilities: _TypeAlias = Capabilities  # noqa: Y015
+
+@_typing.final
+class CacheGroup(_message.Message):
+    """The layers that cache alike. common/cluster/cache_groups.py explains how they share the pool."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCKS_PER_ENTRY_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    IS_STATE_FIELD_NUMBER: _builtins.int
+    blocks_per_entry: _builtins.int
+    """An entry is block_size tokens of all the group's layers, or the state of all of them."""
+    window: _builtins.int
+    """The layers attend to this many tokens, counting the current one. 0 means all of them."""
+    is_state: _builtins.bool
+    """The layers are recurrent. A model has at most one such group."""
+    def __init__(
+        self,
+        *,
+        blocks_per_entry: _builtins.int = ...,
+        window: _builtins.int = ...,
+        is_state: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_per_entry", b"blocks_per_entry", "is_state", b"is_state", "window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheGroup: _TypeAlias = CacheGroup  # noqa: Y015
 
 @_typing.final
 class ModelSource(_message.Message):
@@ -523,16 +563,16 @@ Global___AskUsage: _TypeAlias = AskUsage  # noqa: Y015
 @_typing.final
 class Plan(_message.Message):
     """One step. A running sequence occupies a slot, which is its row in the workers' tables. Workers
-    remember each slot's block table and sampling parameters, so a plan holds only what is new.
+    remember each slot's block tables and sampling parameters, so a plan holds only what is new.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     STEP_FIELD_NUMBER: _builtins.int
     ADMISSIONS_FIELD_NUMBER: _builtins.int
-    TABLE_SLOTS_FIELD_NUMBER: _builtins.int
-    TABLE_INDICES_FIELD_NUMBER: _builtins.int
-    TABLE_BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    TABLE_CHANGES_FIELD_NUMBER: _builtins.int
+    BLOCKS_TO_ZERO_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
     START_POSITIONS_FIELD_NUMBER: _builtins.int
     TOKEN_COUNTS_FIELD_NUMBER: _builtins.int
@@ -553,13 +593,17 @@ class Plan(_message.Message):
     @_builtins.property
     def admissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Admission]: ...
     @_builtins.property
-    def table_slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """New entries of block tables, as three parallel arrays."""
+    def table_changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___TableChanges]:
+        """At most one for each attention group."""
 
     @_builtins.property
-    def table_indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def blocks_to_zero(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Blocks that have passed to an attention group from another group."""
+
     @_builtins.property
-    def table_block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def states(self) -> Global___StatePlan:
+        """Set for a model with recurrent layers."""
+
     @_builtins.property
     def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The sequences to advance, as four parallel arrays."""
@@ -605,9 +649,9 @@ class Plan(_message.Message):
         *,
         step: _builtins.int = ...,
         admissions: _abc.Iterable[Global___Admission] | None = ...,
-        table_slots: _abc.Iterable[_builtins.int] | None = ...,
-        table_indices: _abc.Iterable[_builtins.int] | None = ...,
-        table_block_ids: _abc.Iterable[_builtins.int] | None = ...,
+        table_changes: _abc.Iterable[Global___TableChanges] | None = ...,
+        blocks_to_zero: _abc.Iterable[_builtins.int] | None = ...,
+        states: Global___StatePlan | None = ...,
         slots: _abc.Iterable[_builtins.int] | None = ...,
         start_positions: _abc.Iterable[_builtins.int] | None = ...,
         token_counts: _abc.Iterable[_builtins.int] | None = ...,
@@ -621,13 +665,95 @@ class Plan(_message.Message):
         draft_counts: _abc.Iterable[_builtins.int] | None = ...,
         draft_pass: Global___Plan | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["draft_pass", b"draft_pass"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draft_pass", b"draft_pass", "states", b"states"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "draft_counts", b"draft_counts", "draft_pass", b"draft_pass", "is_profiled", b"is_profiled", "num_top_logprobs", b"num_top_logprobs", "prompt_logprob_rows", b"prompt_logprob_rows", "prompt_logprob_token_ids", b"prompt_logprob_token_ids", "sample_logprob_indices", b"sample_logprob_indices", "should_sample", b"should_sample", "slots", b"slots", "start_positions", b"start_positions", "step", b"step", "table_block_ids", b"table_block_ids", "table_indices", b"table_indices", "table_slots", b"table_slots", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "blocks_to_zero", b"blocks_to_zero", "draft_counts", b"draft_counts", "draft_pass", b"draft_pass", "is_profiled", b"is_profiled", "num_top_logprobs", b"num_top_logprobs", "prompt_logprob_rows", b"prompt_logprob_rows", "prompt_logprob_token_ids", b"prompt_logprob_token_ids", "sample_logprob_indices", b"sample_logprob_indices", "should_sample", b"should_sample", "slots", b"slots", "start_positions", b"start_positions", "states", b"states", "step", b"step", "table_changes", b"table_changes", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Plan: _TypeAlias = Plan  # noqa: Y015
+
+@_typing.final
+class TableChanges(_message.Message):
+    """Entries of one attention group's block tables that are new, or that a window has left behind."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
+    INDICES_FIELD_NUMBER: _builtins.int
+    BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    group: _builtins.int
+    """An index into Capabilities.cache_groups."""
+    @_builtins.property
+    def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """[entries]"""
+
+    @_builtins.property
+    def indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """[entries, blocks_per_entry], flattened."""
+
+    def __init__(
+        self,
+        *,
+        group: _builtins.int = ...,
+        slots: _abc.Iterable[_builtins.int] | None = ...,
+        indices: _abc.Iterable[_builtins.int] | None = ...,
+        block_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "group", b"group", "indices", b"indices", "slots", b"slots"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TableChanges: _TypeAlias = TableChanges  # noqa: Y015
+
+@_typing.final
+class StatePlan(_message.Message):
+    """The recurrent states that a step reads and writes. Workers remember the blocks of each state's id."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NEW_IDS_FIELD_NUMBER: _builtins.int
+    NEW_BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    SOURCES_FIELD_NUMBER: _builtins.int
+    TARGET_ROWS_FIELD_NUMBER: _builtins.int
+    TARGET_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def new_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Ids that stand for other blocks from now on, and those blocks: [ids, blocks_per_entry]."""
+
+    @_builtins.property
+    def new_block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each of the plan's sequences, the state before its first token, or ZERO_STATE."""
+
+    @_builtins.property
+    def target_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Indices into Plan.token_ids, and where the state after each of those tokens is stored."""
+
+    @_builtins.property
+    def target_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        new_ids: _abc.Iterable[_builtins.int] | None = ...,
+        new_block_ids: _abc.Iterable[_builtins.int] | None = ...,
+        sources: _abc.Iterable[_builtins.int] | None = ...,
+        target_rows: _abc.Iterable[_builtins.int] | None = ...,
+        target_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["new_block_ids", b"new_block_ids", "new_ids", b"new_ids", "sources", b"sources", "target_ids", b"target_ids", "target_rows", b"target_rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StatePlan: _TypeAlias = StatePlan  # noqa: Y015
 
 @_typing.final
 class Admission(_message.Message):

@@ -1,6 +1,7 @@
 """Builds the answer to GetModelInfo, for the gRPC service and for `LLM`."""
 
 from nanoserve.common.api.sampling_params import sampling_to_proto
+from nanoserve.common.cluster.cache_groups import num_kvcache_blocks
 from nanoserve.protos.inference_pb2 import GetModelInfoResponse
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.router.text.pipeline import TextPipeline
@@ -27,5 +28,5 @@ def describe_model(
         pipeline_parallel_size=capabilities.pipeline_parallel_size,
         max_num_seqs=capabilities.max_num_seqs,
         kvcache_block_size=capabilities.block_size,
-        num_kvcache_blocks=capabilities.num_blocks,
+        num_kvcache_blocks=num_kvcache_blocks(capabilities),
     )

@@ -1,121 +1,174 @@
-"""The pool of KV blocks, and the prefix cache that finds full blocks again by their content."""
+"""Gives sequences their blocks in every cache group, and finds their prefixes in the cache."""
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from typing import NamedTuple
 
+from nanoserve.protos.worker_pb2 import Capabilities, Plan
+from nanoserve.scheduler_svc.cache.attention_group import AttentionGroup
+from nanoserve.scheduler_svc.cache.pool import BlockPool
+from nanoserve.scheduler_svc.cache.state_group import StateGroup
 from nanoserve.scheduler_svc.sequence import Sequence
 
 
 class CachedPrefix(NamedTuple):
     """The result of looking a sequence up in the prefix cache."""
 
-    blocks: list[int]
-    # The running sequence that is computing the block after those, if there is one.
-    next_block_writer: Sequence | None
+    num_blocks: int  # the longest prefix that every group can serve
+    # The prefix that it has in common with other sequences, cached or running. This can be longer.
+    num_shared_blocks: int
+    # The running sequence that has yet to compute the last of the shared blocks, if there is one.
+    writer: Sequence | None
 
 
 class BlockManager:
-    """Owns the KV blocks: `allocate` and `grow` take them, `publish` caches, and `free` frees.
+    """Owns the blocks: `allocate` and `grow` take them, `commit` caches, and `free` frees.
 
-    Only the sequence that took a block empty writes to it, and a block is shared only once it is
-    full. So nothing is ever copied. A free block stays in the cache until it is allocated again.
+    Each call goes to all the model's cache groups. A plain transformer has one, of full attention.
     """
 
-    def __init__(self, num_blocks: int, block_size: int) -> None:
-        self.block_size = block_size
-        self.ref_counts = [0] * num_blocks
-        # In the order of reuse: first the uncached blocks, then the least recently used.
-        self.free_blocks = OrderedDict.fromkeys(range(num_blocks))
-        self.block_by_hash: dict[bytes, int] = {}
-        self._hash_by_block: dict[int, bytes] = {}
+    def __init__(self, limits: Capabilities) -> None:
+        self.block_size = limits.block_size
+        self.pool = BlockPool(limits.num_blocks, limits.cache_groups)
+        self.attention_groups: list[AttentionGroup] = []  # the one that sees furthest comes first
+        self.state_group: StateGroup | None = None
+        for index, group in enumerate(limits.cache_groups):
+            if group.is_state:
+                self.state_group = StateGroup(index, limits, self.pool)
+            else:
+                self.attention_groups.append(AttentionGroup(index, limits, self.pool))
+        self.groups: list[AttentionGroup | StateGroup] = [*self.attention_groups]
+        if self.state_group:
+            self.groups.append(self.state_group)
         # The blocks that running sequences are computing and will publish. Another sequence with
         # the same prefix waits for such a block, and does not compute it a second time.
         self.writer_by_hash: dict[bytes, Sequence] = {}
 
     @property
     def num_used_blocks(self) -> int:
-        return len(self.ref_counts) - len(self.free_blocks)
+        return self.pool.num_blocks - self.pool.num_free_blocks
 
     def cached_prefix(self, sequence: Sequence) -> CachedPrefix:
-        blocks: list[int] = []
-        for index in range(sequence.max_cached_tokens // self.block_size):
+        max_blocks = sequence.max_cached_tokens // self.block_size
+        num_blocks = self._longest_hit(sequence, max_blocks)
+        cached = self.attention_groups[0].entry_by_hash
+        writer = None
+        for index in range(num_blocks, max_blocks):
             block_hash = sequence.block_hash(index, self.block_size)
-            if block_hash not in self.block_by_hash:
-                return CachedPrefix(blocks, self.writer_by_hash.get(block_hash))
-            blocks.append(self.block_by_hash[block_hash])
-        return CachedPrefix(blocks, None)
+            if block_hash not in cached and block_hash not in self.writer_by_hash:
+                return CachedPrefix(num_blocks, index, writer)
+            writer = self.writer_by_hash.get(block_hash)
+        return CachedPrefix(num_blocks, max_blocks, writer)
 
     def num_cached_tokens(self, sequence: Sequence) -> int:
         """Counts the tokens at the sequence's start that are cached, or are being computed."""
-        max_blocks = sequence.max_cached_tokens // self.block_size
-        for index in range(max_blocks):
-            block_hash = sequence.block_hash(index, self.block_size)
-            if block_hash not in self.block_by_hash and block_hash not in self.writer_by_hash:
-                return index * self.block_size
-        return max_blocks * self.block_size
+        prefix = self.cached_prefix(sequence)
+        return (prefix.num_shared_blocks if prefix.writer else prefix.num_blocks) * self.block_size
 
-    def can_allocate(self, sequence: Sequence, prefix: list[int], leaving: list[Sequence]) -> bool:
-        """Whether all the sequence's tokens would fit, once those in `leaving` had been freed."""
-        dropped_refs = Counter(block for other in leaving for block in other.block_table)
-        freed = [block for block, count in dropped_refs.items() if count == self.ref_counts[block]]
-        # A cached block that nobody else holds counts as free, so taking it uses up a free block.
-        shared = [block for block in prefix if self.ref_counts[block] > dropped_refs.get(block, 0)]
-        num_needed = self._blocks_for(len(sequence.token_ids)) - len(shared)
-        return num_needed <= len(self.free_blocks) + len(freed)
-
-    def allocate(self, sequence: Sequence, prefix: list[int]) -> None:
-        """Allocates for all the sequence's tokens at once, so no prompt can get stuck half way."""
-        for block in prefix:
-            self._append_block(sequence, block)
-        self.grow(sequence, len(sequence.token_ids))
-        num_full_blocks = len(sequence.token_ids) // self.block_size
-        for index in range(len(prefix), num_full_blocks):
-            self.writer_by_hash.setdefault(sequence.block_hash(index, self.block_size), sequence)
-
-    def grow(self, sequence: Sequence, num_tokens: int) -> bool:
-        """Extends the block table to hold `num_tokens`, or returns False and allocates nothing."""
-        num_missing = self._blocks_for(num_tokens) - len(sequence.block_table)
-        if num_missing > len(self.free_blocks):
+    def ask_writer(self, prefix: CachedPrefix) -> bool:
+        """Asks the prefix's writer to leave a hit of all the shared blocks. Says if it will."""
+        if prefix.writer is None:
             return False
-        for _ in range(num_missing):
-            block = next(iter(self.free_blocks))
-            if block in self._hash_by_block:
-                evicted_hash = self._hash_by_block.pop(block)
-                del self.block_by_hash[evicted_hash]
-            self._append_block(sequence, block)
+        if self.state_group is None:
+            return True
+        return self.state_group.ask_for_snapshot(
+            prefix.writer, prefix.num_shared_blocks, prefix.num_blocks
+        )
+
+    def can_allocate(
+        self, sequence: Sequence, prefix: CachedPrefix, leaving: list[Sequence]
+    ) -> bool:
+        """Whether `allocate` would succeed, once the sequences in `leaving` had been freed."""
+        num_free = self.pool.num_free_blocks
+        for group in self.groups:
+            dropped_refs = Counter(each for other in leaving for each in group.held_entries(other))
+            freed = [entry for entry, count in dropped_refs.items() if count == entry.ref_count]
+            # A cached entry that nobody else holds counts as free, so taking it uses up its blocks.
+            hit = group.cached_entries(sequence, prefix.num_blocks)
+            revived = [entry for entry in hit if entry.ref_count == dropped_refs.get(entry, 0)]
+            num_free += (len(freed) - len(revived)) * group.entry_size
+            num_free -= group.blocks_to_start(sequence, prefix.num_blocks)
+        return num_free >= 0
+
+    def allocate(self, sequence: Sequence, prefix: CachedPrefix) -> None:
+        """Gives a sequence its cached prefix, and the blocks that computing the rest takes."""
+        # All the hits are held first, or one group's new blocks could evict another's hit.
+        hits = [group.cached_entries(sequence, prefix.num_blocks) for group in self.groups]
+        for hit in hits:
+            for entry in hit:
+                self.pool.share(entry)
+        for group, hit in zip(self.groups, hits, strict=True):
+            group.start(sequence, prefix.num_blocks, hit)
+        self._update_capacity(sequence)
+
+        for index in range(prefix.num_blocks, len(sequence.token_ids) // self.block_size):
+            self.writer_by_hash[sequence.block_hash(index, self.block_size)] = sequence
+        # It recomputes blocks that it shares. The next prompt to part there should not have to.
+        self.ask_writer(prefix._replace(writer=sequence))
+
+    def grow(self, sequence: Sequence, num_tokens: int, num_drafts: int = 0) -> bool:
+        """Makes room for `num_tokens` tokens and the drafts after them, or returns False."""
+        length = num_tokens + num_drafts
+        num_needed = sum(group.blocks_to_grow(sequence, length) for group in self.attention_groups)
+        if self.state_group and num_drafts:
+            num_needed += self.state_group.blocks_for_drafts(num_drafts)
+        if num_needed > self.pool.num_free_blocks:
+            return False
+        for group in self.attention_groups:
+            group.grow(sequence, length)
+        if self.state_group:
+            self.state_group.add_drafts(sequence, num_drafts)
+        self._update_capacity(sequence)
         return True
 
-    def publish(self, sequence: Sequence, start: int, end: int) -> None:
-        """Adds to the prefix cache the blocks that became full when `start:end` was computed."""
-        for index in range(start // self.block_size, end // self.block_size):
+    def commit(self, sequence: Sequence, start: int, end: int) -> None:
+        """Caches what computing `start:end` completed, and frees what later tokens do not need."""
+        if self.state_group:
+            self.state_group.commit(sequence, start, end)
+        filled = range(start // self.block_size, end // self.block_size)
+        if not filled:
+            return
+        for group in self.attention_groups:
+            group.commit(sequence, start, end)
+        self._update_capacity(sequence)
+        for index in filled:
             block_hash = sequence.block_hash(index, self.block_size)
-            self.writer_by_hash.pop(block_hash, None)
-            if block_hash not in self.block_by_hash:
-                block = sequence.block_table[index]
-                self.block_by_hash[block_hash] = block
-                self._hash_by_block[block] = block_hash
+            if self.writer_by_hash.get(block_hash) is sequence:
+                del self.writer_by_hash[block_hash]
 
     def free(self, sequence: Sequence) -> None:
-        """Gives back all the sequence's blocks. This is the only place where a block is freed.
+        """Gives back all the sequence's blocks.
 
         Its only caller is `RunningSet.remove`, however the sequence stops running.
         """
         unfinished = [each for each, writer in self.writer_by_hash.items() if writer is sequence]
         for block_hash in unfinished:
             del self.writer_by_hash[block_hash]
-        # The last block goes first, so that a cached prefix is evicted from its end.
-        while sequence.block_table:
-            block = sequence.block_table.pop()
-            self.ref_counts[block] -= 1
-            if self.ref_counts[block] == 0:
-                is_cached = block in self._hash_by_block
-                self.free_blocks[block] = None
-                self.free_blocks.move_to_end(block, last=is_cached)
+        for group in reversed(self.groups):
+            group.free(sequence)
+            # A window or a state left the prompt's end long ago, but the next turn may start there.
+            if isinstance(group, StateGroup) or group.window:
+                num_blocks = sequence.blocks_before_reply(self.block_size)
+                for entry in group.cached_entries(sequence, num_blocks):
+                    self.pool.touch(entry)
+        sequence.capacity = 0
 
-    def _append_block(self, sequence: Sequence, block: int) -> None:
-        self.free_blocks.pop(block, None)
-        self.ref_counts[block] += 1
-        sequence.block_table.append(block)
+    def write_changes(self, plan: Plan) -> None:
+        """Adds to a plan all that has changed in the workers' tables since the last one."""
+        for group in self.groups:
+            group.write_changes(plan)
+        plan.blocks_to_zero.extend(self.pool.pop_blocks_to_zero())
 
-    def _blocks_for(self, num_tokens: int) -> int:
-        return (num_tokens + self.block_size - 1) // self.block_size
+    def _longest_hit(self, sequence: Sequence, max_blocks: int) -> int:
+        """Lets each group shorten the hit in turn, until all of them have agreed to one length."""
+        num_blocks = max_blocks
+        unasked = list(self.groups)
+        while unasked:
+            group = unasked.pop(0)
+            longest = group.longest_hit(sequence, num_blocks)
+            if longest < num_blocks:
+                num_blocks = longest
+                unasked = [other for other in self.groups if other is not group]
+        return num_blocks
+
+    def _update_capacity(self, sequence: Sequence) -> None:
+        sequence.capacity = min(group.capacity(sequence) for group in self.attention_groups)

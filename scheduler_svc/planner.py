@@ -32,7 +32,7 @@ class Planner:
     ) -> None:
         self._limits = limits
         self._max_gap_ms = max_gap_ms
-        self.blocks = BlockManager(limits.num_blocks, limits.block_size)
+        self.blocks = BlockManager(limits)
         self.running = RunningSet(limits, self.blocks)
         self.cost_model = CostModel(limits)
         self.advisor = PolicyAdvisor(policy, self.running, self.blocks, self.cost_model)
@@ -63,14 +63,14 @@ class Planner:
         # then nothing is admitted, because it would only be preempted again.
         step = Step(now)
         num_preemptions = self.admission.num_preemptions
-        decodes = self._allocate_or_preempt(self._ready_to_decode())
+        decodes, prefills = self._allocate_or_preempt(self._ready_to_decode(), self._prefills())
         step.add_decodes(decodes)
         if self.admission.num_preemptions > num_preemptions:
             queue = []
 
         # 3. Prefills share the rest of the token budget, which latency targets may also cut.
         budget = TokenBudget(step, self._limits, self.cost_model, self._max_gap_ms)
-        self._add_prefills(budget, queue, now)
+        self._add_prefills(budget, prefills, queue, now)
         if not step.chunks:
             return None
 
@@ -78,7 +78,7 @@ class Planner:
         if self.speculator:
             self.speculator.add_drafts(step, budget.num_tokens_left)
 
-        step.write_plan()
+        step.write_plan(self.blocks)
         self.cost_model.on_planned(step)
         return step
 
@@ -99,19 +99,30 @@ class Planner:
         batch_size = math.ceil(len(self.running) / num_stages)
         return decodes[: min(batch_size, self._limits.max_num_batched_tokens)]
 
-    def _allocate_or_preempt(self, decodes: list[Sequence]) -> list[Sequence]:
-        """Gives a new block to each decode whose last one is full. Returns those that can run."""
-        block_size = self.blocks.block_size
-        full = [seq for seq in decodes if seq.num_scheduled == len(seq.block_table) * block_size]
+    def _prefills(self) -> list[Sequence]:
+        """The running sequences that are more than one token behind, the most urgent first."""
+        prefills = [seq for seq in self.running if seq.num_scheduled < len(seq.token_ids) - 1]
+        return sorted(prefills, key=by_sort_key)
+
+    def _allocate_or_preempt(
+        self, decodes: list[Sequence], prefills: list[Sequence]
+    ) -> tuple[list[Sequence], list[Sequence]]:
+        """Gives a new block to each sequence whose last one is full. Returns those that can run.
+
+        A prefill has its blocks already, unless its sliding window could not get them all.
+        """
+        full = [seq for seq in decodes + prefills if seq.num_scheduled == seq.capacity]
         for sequence in full:
             self.admission.allocate_or_preempt(sequence)
         # This leaves out those that got no block, and those that were preempted and have none.
-        return [seq for seq in decodes if seq.num_scheduled < len(seq.block_table) * block_size]
+        decodes = [seq for seq in decodes if seq.num_scheduled < seq.capacity]
+        prefills = [seq for seq in prefills if seq.num_scheduled < seq.capacity]
+        return decodes, prefills
 
-    def _add_prefills(self, budget: TokenBudget, queue: Iterable[Sequence], now: float) -> None:
+    def _add_prefills(
+        self, budget: TokenBudget, running: list[Sequence], queue: Iterable[Sequence], now: float
+    ) -> None:
         """Adds a chunk of each prefill, whether running or waiting, until the budget is spent."""
-        running = [seq for seq in self.running if seq.num_scheduled < len(seq.token_ids) - 1]
-        running.sort(key=by_sort_key)
         most_urgent: Sequence | None = None
         admitted = []
         for sequence in heapq.merge(running, self.admission.admissible(queue), key=by_sort_key):

@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 
 from nanoserve.protos.worker_pb2 import Capabilities
-from nanoserve.scheduler_svc.block_manager import BlockManager
+from nanoserve.scheduler_svc.block_manager import BlockManager, CachedPrefix
 from nanoserve.scheduler_svc.sequence import Sequence
 
 
@@ -42,19 +42,19 @@ class RunningSet:
         return not digest or self._adapters.has_room(digest)
 
     def has_room(
-        self, sequence: Sequence, prefix: list[int], without: list[Sequence] | None = None
+        self, sequence: Sequence, prefix: CachedPrefix, without: list[Sequence] | None = None
     ) -> bool:
         """Whether there are a slot and blocks for it, once the sequences in `without` have left."""
         has_slot = bool(self._free_slots or without)
         return has_slot and self._blocks.can_allocate(sequence, prefix, without or [])
 
-    def add(self, sequence: Sequence, prefix: list[int], now: float) -> None:
-        """Starts a sequence for which there is room. `prefix` lists its cached blocks."""
+    def add(self, sequence: Sequence, prefix: CachedPrefix, now: float) -> None:
+        """Starts a sequence for which there is room."""
         self._blocks.allocate(sequence, prefix)
         self._sequences[sequence] = None
         if sequence.variant.adapter_digest:
             sequence.adapter_slot = self._adapters.take(sequence.variant.adapter_digest)
-        num_cached_tokens = len(prefix) * self._blocks.block_size
+        num_cached_tokens = prefix.num_blocks * self._blocks.block_size
         sequence.start_run(self._free_slots.pop(), num_cached_tokens, now)
 
     def remove(self, sequence: Sequence) -> None:

@@ -145,13 +145,15 @@ class Scheduler:
         token_ids = list(result.token_ids)
         logprobs = step.sample_logprobs(result)
         block_size = self.blocks.block_size
+        has_states = self.blocks.state_group is not None
         for chunk in step.chunks:
             sequence = chunk.sequence
             # This is `not chunk.is_current`, written out because it runs for every token.
             if chunk.run_id != sequence.run_id:
                 continue
-            if chunk.start // block_size < chunk.end // block_size:
-                self.blocks.publish(sequence, chunk.start, chunk.end)
+            sequence.num_committed = chunk.end + chunk.num_accepted
+            if has_states or chunk.start // block_size < chunk.end // block_size:
+                self.blocks.commit(sequence, chunk.start, chunk.end)
             if chunk.num_samples:
                 index = chunk.first_sample
                 self._commit_token(sequence, token_ids[index], logprobs.get(index), now, updates)
@@ -197,7 +199,7 @@ class Scheduler:
             if not chunk.is_current:  # the token before this one ended the sequence
                 return
             position = chunk.end + offset
-            self.blocks.publish(sequence, position, position + 1)
+            self.blocks.commit(sequence, position, position + 1)
             index = chunk.first_sample + 1 + offset
             self._commit_token(sequence, token_ids[index], logprobs.get(index), now, updates)
 

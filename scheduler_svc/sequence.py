@@ -1,4 +1,4 @@
-"""One sequence's tokens and blocks, and how far the workers have got with them."""
+"""One sequence's tokens, and how far the workers have got with them."""
 
 import hashlib
 from array import array
@@ -12,6 +12,8 @@ from nanoserve.scheduler_svc.bookkeeping import QueuePlace, SequenceOptions, Seq
 
 # This sorts sequences with the most urgent first.
 by_sort_key = attrgetter("place.sort_key")
+# A chat template opens the reply with at most so many tokens that it leaves out of the next turn.
+_REPLY_OPENING_TOKENS = 8
 
 
 class Sequence:
@@ -51,9 +53,10 @@ class Sequence:
         self.run_id = 0
         self.slot = -1  # its row in the workers' tables
         self.adapter_slot = 0
-        self.block_table: list[int] = []
-        self.num_sent_blocks = 0  # the entries of block_table that the workers have been sent
+        self.is_admission_sent = False
+        self.capacity = 0  # the length up to which it has blocks in every attention group
         self.num_scheduled = 0
+        self.num_committed = 0  # those of num_scheduled that are not in a step in flight
         self.num_pending_tokens = 0  # tokens that steps in flight sample, with ids still unknown
         self.num_draft_model_tokens = 0  # tokens whose KV the draft model has
 
@@ -88,6 +91,10 @@ class Sequence:
             hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
         return hashes[index]
 
+    def blocks_before_reply(self, block_size: int) -> int:
+        """The blocks of the prompt that a chat's next turn repeats, even if it drops the reply."""
+        return max(self.options.num_prompt_tokens - _REPLY_OPENING_TOKENS, 0) // block_size
+
     @property
     def max_cached_tokens(self) -> int:
         """How many tokens may come from the prefix cache. The logits of the others are needed."""
@@ -110,6 +117,7 @@ class Sequence:
     def start_run(self, slot: int, num_cached_tokens: int, now: float) -> None:
         self.slot = slot
         self.num_scheduled = num_cached_tokens
+        self.num_committed = num_cached_tokens
         self.place.is_new = False
         if not self.was_ever_admitted:
             self.report.first_admitted_at = now
@@ -118,8 +126,9 @@ class Sequence:
     def end_run(self) -> None:
         self.run_id += 1
         self.slot = -1
-        self.num_sent_blocks = 0
+        self.is_admission_sent = False
         self.num_scheduled = 0
+        self.num_committed = 0
         self.num_pending_tokens = 0
         self.num_draft_model_tokens = 0
 
@@ -141,10 +150,6 @@ class Sequence:
         """Forgets the KV of rejected drafts, and expects one more token for each accepted one."""
         self.num_scheduled -= num_drafts - num_accepted
         self.num_pending_tokens += num_accepted
-        self.num_draft_model_tokens = self.num_scheduled
-        if num_accepted == num_drafts:
-            # The draft model proposed the last draft, but never computed its KV.
-            self.num_draft_model_tokens -= 1
         self.report.count_drafts(num_drafts, num_accepted)
 
     def append_token(self, token_id: int, logprobs: Logprobs | None, now: float) -> Update:

@@ -11,6 +11,7 @@ from nanoserve.common.cluster.protocol import (
     num_accepted,
 )
 from nanoserve.protos.worker_pb2 import Logprobs, Plan, StepResult
+from nanoserve.scheduler_svc.block_manager import BlockManager
 from nanoserve.scheduler_svc.sequence import Sequence
 
 
@@ -102,23 +103,28 @@ class Step:
         self.num_tokens += len(drafts)
         self.num_keys_read += num_keys_read(chunk.end, len(drafts))
 
-    def write_plan(self) -> None:
+    def write_plan(self, blocks: BlockManager) -> None:
         """Writes the message for the workers, once all the chunks have been added."""
+        plan = self.plan
+        state_group = blocks.state_group
         token_ids: list[int] = []
         num_samples = 0
         for chunk in self.chunks:
             sequence = chunk.sequence
             chunk.first_sample = num_samples
             num_samples += chunk.num_samples
-            if sequence.num_sent_blocks < len(sequence.block_table):
-                self._write_new_blocks(sequence)
+            if not sequence.is_admission_sent:
+                sequence.is_admission_sent = True
+                plan.admissions.append(sequence.admission())
+            if state_group:
+                state_group.write_chunk(plan.states, sequence, chunk.end, first_row=len(token_ids))
             if sequence.options.wants_any_logprobs:
                 self._write_logprob_requests(chunk, first_row=len(token_ids))
             # The slice is empty if a step in flight is still sampling the chunk's one token.
             token_ids += sequence.token_ids[chunk.start : chunk.end] or (PENDING_TOKEN,)
             token_ids += chunk.drafts
 
-        plan = self.plan
+        blocks.write_changes(plan)
         chunks = self.chunks
         plan.token_ids.extend(token_ids)
         plan.slots.extend([chunk.sequence.slot for chunk in chunks])
@@ -129,18 +135,6 @@ class Step:
         has_drafts = num_samples > should_sample.count(True)
         if has_drafts:
             plan.draft_counts.extend([len(chunk.drafts) for chunk in chunks])
-
-    def _write_new_blocks(self, sequence: Sequence) -> None:
-        """Sends the new end of a block table. With a run's first blocks goes its admission."""
-        plan = self.plan
-        table = sequence.block_table
-        num_sent = sequence.num_sent_blocks
-        if num_sent == 0:
-            plan.admissions.append(sequence.admission())
-        plan.table_slots.extend([sequence.slot] * (len(table) - num_sent))
-        plan.table_indices.extend(range(num_sent, len(table)))
-        plan.table_block_ids.extend(table[num_sent:])
-        sequence.num_sent_blocks = len(table)
 
     def _write_logprob_requests(self, chunk: Chunk, first_row: int) -> None:
         """`first_row` is the index of the chunk's first token in `plan.token_ids`."""

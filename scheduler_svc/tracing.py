@@ -63,20 +63,18 @@ class StepProfiler:
     def _sizes(self, step: Step) -> dict[str, int]:
         limits = self._limits
         token_bytes = limits.kv_bytes_per_token
-        allocated_tokens = self._blocks.num_used_blocks * limits.block_size
         # A block that is not full is never shared, so this counts no empty position twice.
-        empty_tokens = 0
-        for sequence in self._running:
-            empty_tokens += len(sequence.block_table) * limits.block_size - sequence.num_scheduled
+        empty_tokens = sum(seq.capacity - seq.num_scheduled for seq in self._running)
+        empty_bytes = token_bytes * empty_tokens
         context_tokens = sum(chunk.end for chunk in step.chunks)
         return {
             "sequences": len(step.chunks),
             "computed_tokens": len(step.plan.token_ids),
             "read_bytes": limits.step_weight_bytes + token_bytes * context_tokens,
             "weight_bytes": limits.weight_bytes,
-            "kv_pool_bytes": token_bytes * limits.num_blocks * limits.block_size,
-            "kv_used_bytes": token_bytes * (allocated_tokens - empty_tokens),
-            "kv_wasted_bytes": token_bytes * empty_tokens,
+            "kv_pool_bytes": limits.block_bytes * limits.num_blocks,
+            "kv_used_bytes": limits.block_bytes * self._blocks.num_used_blocks - empty_bytes,
+            "kv_wasted_bytes": empty_bytes,
         }
 
 

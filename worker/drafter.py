@@ -2,13 +2,16 @@
 
 The draft model shares the target's block tables and random keys, so where the two models give the
 same probabilities they also sample the same token. Rank 0 runs the whole draft model.
+
+A recurrent draft model shares the target's state ids too. It stores its state after a draft token
+under the id that the target uses for the same token, so its own state never has to be rolled back.
 """
 
 from dataclasses import dataclass
-from itertools import compress
+from itertools import accumulate, compress
 
 from nanoserve.common.cluster.protocol import DRAFT_TOKEN
-from nanoserve.protos.worker_pb2 import Plan
+from nanoserve.protos.worker_pb2 import Plan, StatePlan
 from nanoserve.worker.forward import Forward
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.sampling.sampler import Sampler
@@ -22,6 +25,8 @@ class _DraftProposal:
     start_position: int  # the position of the real token that the first draft token follows
     num_wanted: int
     token_ids: list[int]
+    # With a recurrent target: the ids of the draft model's own state, and of one for each draft.
+    state_ids: list[int]
 
 
 class Drafter:
@@ -33,12 +38,7 @@ class Drafter:
 
     def propose(self, plan: Plan) -> list[int]:
         """Returns the draft tokens that the plan asks for, sequence after sequence."""
-        proposals: dict[int, _DraftProposal] = {}  # by slot
-        for index, num_drafts in enumerate(plan.draft_counts):
-            if num_drafts:
-                start_position = plan.start_positions[index]
-                proposals[plan.slots[index]] = _DraftProposal(start_position, num_drafts, [])
-
+        proposals = _empty_proposals(plan)
         draft_pass = _first_pass(plan)
         while draft_pass.slots:
             sampling_slots = compress(draft_pass.slots, draft_pass.should_sample)
@@ -75,13 +75,30 @@ def with_draft_tokens(plan: Plan, draft_token_ids: list[int]) -> Plan:
     return filled
 
 
+def _empty_proposals(plan: Plan) -> dict[int, _DraftProposal]:
+    """Returns a proposal for each sequence that the plan wants drafts for, by slot."""
+    draft_pass = plan.draft_pass
+    own_state_ids = dict(zip(draft_pass.slots, draft_pass.states.target_ids, strict=False))
+    state_id_by_row = dict(zip(plan.states.target_rows, plan.states.target_ids, strict=True))
+    end_rows = list(accumulate(plan.token_counts))
+    proposals = {}
+    for index, num_drafts in enumerate(plan.draft_counts):
+        if num_drafts == 0:
+            continue
+        slot = plan.slots[index]
+        state_ids = []
+        if own_state_ids:
+            draft_rows = range(end_rows[index] - num_drafts, end_rows[index])
+            state_ids = [own_state_ids[slot], *(state_id_by_row[row] for row in draft_rows)]
+        proposals[slot] = _DraftProposal(plan.start_positions[index], num_drafts, [], state_ids)
+    return proposals
+
+
 def _first_pass(plan: Plan) -> Plan:
     """The draft model runs before the target, so it must apply the plan's new slots and blocks."""
+    new_states = StatePlan(new_ids=plan.states.new_ids, new_block_ids=plan.states.new_block_ids)
     first_pass = Plan(
-        admissions=plan.admissions,
-        table_slots=plan.table_slots,
-        table_indices=plan.table_indices,
-        table_block_ids=plan.table_block_ids,
+        admissions=plan.admissions, table_changes=plan.table_changes, states=new_states
     )
     first_pass.MergeFrom(plan.draft_pass)
     return first_pass
@@ -89,10 +106,15 @@ def _first_pass(plan: Plan) -> Plan:
 
 def _next_pass(proposals: dict[int, _DraftProposal]) -> Plan:
     """Plans a decode step on the latest draft token of each proposal."""
-    return Plan(
-        slots=list(proposals),
-        start_positions=[each.start_position + len(each.token_ids) for each in proposals.values()],
-        token_counts=[1] * len(proposals),
-        should_sample=[True] * len(proposals),
-        token_ids=[each.token_ids[-1] for each in proposals.values()],
-    )
+    plan = Plan(slots=list(proposals))
+    for row, proposal in enumerate(proposals.values()):
+        num_drafts = len(proposal.token_ids)
+        plan.start_positions.append(proposal.start_position + num_drafts)
+        plan.token_counts.append(1)
+        plan.should_sample.append(True)
+        plan.token_ids.append(proposal.token_ids[-1])
+        if proposal.state_ids:
+            plan.states.sources.append(proposal.state_ids[num_drafts - 1])
+            plan.states.target_rows.append(row)
+            plan.states.target_ids.append(proposal.state_ids[num_drafts])
+    return plan

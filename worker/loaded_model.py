@@ -1,6 +1,7 @@
 """Loads one rank's shard of a model onto its device."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Self
@@ -10,7 +11,8 @@ import torch
 from nanoserve.common.cluster.fingerprint import digest
 from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.interface import Kernels
-from nanoserve.protos.worker_pb2 import TextAssets
+from nanoserve.protos.worker_pb2 import CacheGroup, TextAssets
+from nanoserve.worker.cache_tables import NUM_EXTRA_BLOCKS
 from nanoserve.worker.device import devices
 from nanoserve.worker.device.backends import select_kernels
 from nanoserve.worker.device.memory import check_head_size, check_weights_fit, choose_block_size
@@ -19,6 +21,8 @@ from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.loading.lora import Adapters
 from nanoserve.worker.loading.weights import Weights
+from nanoserve.worker.models.cache_layout import choose_groups
+from nanoserve.worker.models.cache_specs import AttentionSpec, CacheSpec
 from nanoserve.worker.models.compatibility import (
     check_combination,
     check_draft_model,
@@ -98,7 +102,7 @@ class LoadedModel:
                 settings.lora_dir, settings, group, device, self.dtype, layers_elsewhere
             )
         cache_dtype = _CACHE_DTYPES.get(settings.kv_cache_dtype, self.dtype)
-        self.kv_cache = KVCache(self.kernels, cache_dtype)
+        self.kv_cache = KVCache(self.kernels, cache_dtype, self.block_size)
         self.parts = Parts(
             weights=weights,
             kernels=self.kernels,
@@ -112,17 +116,16 @@ class LoadedModel:
         )
         self.model: Model = import_named(config.model_class)(self.parts, config)
         weights.check_all_used(layers_elsewhere, self.parts.ignored)
+        # A draft model has a pool of its own, but uses the target's block tables.
+        self.kv_cache.arrange(target.kv_cache.groups if target else self._cache_groups(settings))
 
     @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return self.kv_cache.bytes_per_token
-
     def allocate_cache(self, num_blocks: int) -> None:
-        self.kv_cache.allocate(num_blocks, self.block_size)
+        """`num_blocks` is the size of the pool that the scheduler knows of."""
+        self.kv_cache.allocate(num_blocks + NUM_EXTRA_BLOCKS)
 
     def load_draft(self, settings: Settings) -> "LoadedModel | None":
         """Loads this model's draft model, if there is one. One rank runs the whole of it."""
@@ -137,6 +140,18 @@ class LoadedModel:
             dtype=self.dtype_name,
         )
         return LoadedModel(draft_settings, RankGroup(), self.placement, target=self)
+
+    def _cache_groups(self, settings: Settings) -> list[CacheGroup]:
+        specs: Sequence[CacheSpec]
+        if self.config.is_built_in:
+            specs = self.config.cache_specs()
+        else:
+            # The ranks' shards may differ, so they count the layers as if all were of one size.
+            layers = self.kv_cache.attention_specs.values()
+            specs = [AttentionSpec(1, 1, layer.window) for layer in layers]
+        # A draft model computes a sequence late and from its start, so no window frees its blocks.
+        max_window = 0 if settings.draft_model else self.config.max_positions - 1
+        return choose_groups(specs, max_window, self.block_size, self.kv_cache.dtype.itemsize)
 
     def _check_memory(self, settings: Settings, weights: Weights, num_ranks: int) -> None:
         num_unpacked = self.config.num_unpacked_parameters

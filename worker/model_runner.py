@@ -82,6 +82,8 @@ class ModelRunner:
         check_plan(plan, self.capabilities, self._num_blocks, self._loaded.config.vocab_size)
         adapter_failures = self._load_adapters(plan)
         stopwatch = Stopwatch(self.device) if plan.is_profiled else None
+        if plan.blocks_to_zero:
+            self._zero_blocks(plan)
         plan, draft_token_ids = self._propose_drafts(plan)
         step_tensors, hidden = self._forward(plan)
         output = self._sample(plan, step_tensors, hidden, stopwatch)
@@ -108,6 +110,11 @@ class ModelRunner:
             return None
         with one_torch_thread():
             return self._loaded.adapters.provide(plan.admissions)
+
+    def _zero_blocks(self, plan: Plan) -> None:
+        self._loaded.kv_cache.zero_blocks(plan.blocks_to_zero)
+        if self._draft_model:
+            self._draft_model.kv_cache.zero_blocks(plan.blocks_to_zero)
 
     def _propose_drafts(self, plan: Plan) -> tuple[Plan, list[int]]:
         """Returns the plan with the draft model's tokens filled in, and those tokens."""
@@ -158,9 +165,7 @@ class ModelRunner:
         budget = memory.measure_cache_budget(
             self._settings, self.device, self._run_largest_step, self._loaded.placement.node
         )
-        size = memory.size_cache(
-            self._settings, limits.max_seq_len, limits.block_size, limits.kv_bytes_per_token, budget
-        )
+        size = memory.size_cache(self._settings, limits, budget)
         limits.num_blocks = size.num_blocks
         limits.max_seq_len = size.max_seq_len
 
@@ -179,10 +184,9 @@ class ModelRunner:
         draft_model = self._draft_model
         self.stop()  # The captured steps point into the previous cache.
         self._num_blocks = num_blocks
-        # The extra block takes the keys and values of padding tokens.
-        loaded.allocate_cache(num_blocks + 1)
+        loaded.allocate_cache(num_blocks)
         if draft_model:
-            draft_model.allocate_cache(num_blocks + 1)
+            draft_model.allocate_cache(num_blocks)
 
         rope = loaded.config.rope
         long_rotation_offset = min(rope.short_length, loaded.max_seq_len) if rope else 0

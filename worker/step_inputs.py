@@ -7,7 +7,6 @@ A "slot" on its own is a running sequence's row in the tables here. An `adapter_
 a LoRA adapter, and `slot_mapping` is, as in vLLM, each token's place in the KV cache.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,8 +16,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch, BatchShape, SamplingMetadata
-from nanoserve.protos.worker_pb2 import Admission, Capabilities, Plan
+from nanoserve.kernels.interface import (
+    NO_STATE,
+    Batch,
+    BatchShape,
+    BlockTable,
+    SamplingMetadata,
+    StateBatch,
+)
+from nanoserve.protos.worker_pb2 import Admission, Capabilities, Plan, StatePlan
+from nanoserve.worker.cache_tables import CacheTables
 from nanoserve.worker.device.transfers import ArraySpec, InputBuffer
 
 _NO_ADAPTER = -1
@@ -77,7 +84,6 @@ class StepInputs:
         max_tokens = limits.max_num_batched_tokens
         num_slots = limits.max_num_seqs + 1
         max_samples = num_slots + limits.max_drafts
-        table_width = math.ceil(limits.max_seq_len / limits.block_size)
 
         self.largest_shape = BatchShape(min(limits.max_num_seqs, max_tokens), max_tokens)
         self._block_size = limits.block_size
@@ -88,21 +94,24 @@ class StepInputs:
         self._slot_records["vocab_size"] = 1
         self._slot_records["adapter_slot"] = _NO_ADAPTER
 
-        # The host's block tables give the slot mapping, and attention reads the device's.
-        self._host_tables = np.zeros((num_slots, table_width), np.int32)
-        self._host_tables[self._padding_slot] = num_blocks
-        self._device_tables = torch.tensor(self._host_tables, device=device)
+        self._tables = CacheTables(limits, num_blocks, self._padding_slot, device)
+        num_tables = len(self._tables.block_tables)
+        self._slot_mapping_names = [f"slot_mapping {index}" for index in range(num_tables)]
 
         self._last_sampled = torch.zeros(num_slots, dtype=torch.int32, device=device)
         self._sampled_token_ids = torch.zeros(max_samples, dtype=torch.int32, device=device)
-        specs = _array_specs(max_tokens, num_slots, max_samples, table_width)
+        specs = _array_specs(max_tokens, num_slots, max_samples)
+        specs |= dict.fromkeys(self._slot_mapping_names, ArraySpec(torch.int32, max_tokens))
+        if self._tables.state_table is not None:
+            specs["state_sources"] = ArraySpec(torch.int32, num_slots)
+            specs["state_targets"] = ArraySpec(torch.int32, max_tokens)
         self._buffer = InputBuffer(specs, device)
 
     def load(self, plan: Plan, shape: BatchShape | None = None) -> StepTensors:
-        """Uploads a plan in one copy. If `shape` is given, the batch is padded to it."""
+        """Uploads a plan. If `shape` is given, the batch is padded to it."""
         for admission in plan.admissions:
             self._admit(admission)
-        table_entries = self._update_host_tables(plan)
+        self._tables.update(plan)
 
         layout = _lay_out_tokens(plan)
         sample_arrays = self._sample_arrays(plan, layout)
@@ -110,11 +119,9 @@ class StepInputs:
             layout = self._pad(layout, shape)
         arrays = self._batch_arrays(layout)
         arrays.update(sample_arrays)
-        arrays["table_entries"] = table_entries.ravel()
+        if self._tables.state_table is not None:
+            arrays.update(_state_arrays(plan.states, layout))
         tensors = self._buffer.upload(arrays)
-
-        if table_entries.size:
-            self._update_device_tables(tensors["table_entries"])
         self._fill_in_pending_tokens(tensors["token_ids"], tensors["token_slots"])
 
         max_query_len = shape.max_query_len if shape else max(plan.token_counts)
@@ -162,16 +169,6 @@ class StepInputs:
             self._long_rotation_offset if variant.uses_long_rope else 0,
         )
 
-    def _update_host_tables(self, plan: Plan) -> NDArray[np.int32]:
-        """Returns the plan's new block table entries as [3, entries]: slot, index and block id."""
-        entries = np.array([plan.table_slots, plan.table_indices, plan.table_block_ids], np.int32)
-        self._host_tables[entries[0], entries[1]] = entries[2]
-        return entries
-
-    def _update_device_tables(self, flat_entries: Tensor) -> None:
-        slots, indices, block_ids = flat_entries.view(3, -1)
-        self._device_tables[slots, indices] = block_ids
-
     def _sample_arrays(self, plan: Plan, layout: _TokenLayout) -> dict[str, NDArray[Any]]:
         """Returns the arrays that have an element for each sample."""
         sample_counts = np.add(plan.should_sample, plan.draft_counts or 0, dtype=np.int64)
@@ -209,13 +206,12 @@ class StepInputs:
     def _batch_arrays(self, layout: _TokenLayout) -> dict[str, NDArray[Any]]:
         """Returns the arrays that the model reads. `Batch` describes them."""
         token_slots = layout.token_slots
-        table_indices, offsets_in_block = np.divmod(layout.positions, self._block_size)
-        block_ids = self._host_tables[token_slots, table_indices]  # [tokens]
+        slot_mappings = self._tables.slot_mappings(token_slots, layout.positions)
         return {
+            **dict(zip(self._slot_mapping_names, slot_mappings, strict=True)),
             "token_ids": layout.token_ids,
             "token_slots": token_slots,
             "positions": layout.positions,
-            "slot_mapping": block_ids * self._block_size + offsets_in_block,
             "rope_rows": layout.positions + self._slot_records["rotation_offset"][token_slots],
             "adapter_slots": self._slot_records["adapter_slot"][token_slots],
             "query_starts": np.concatenate(([0], layout.query_ends)),
@@ -229,31 +225,36 @@ class StepInputs:
         torch.where(token_ids < 0, last_sampled, token_ids, out=token_ids)
 
     def _batch(self, tensors: dict[str, Tensor], max_query_len: int, has_adapters: bool) -> Batch:
+        slot_mappings = [tensors[name] for name in self._slot_mapping_names]
+        tables = list(map(BlockTable, slot_mappings, self._tables.block_tables))
+        state_table = self._tables.state_table
+        states = None
+        if state_table is not None:
+            states = StateBatch(tensors["state_sources"], tensors["state_targets"], state_table)
         return Batch(
             token_ids=tensors["token_ids"],
             positions=tensors["positions"],
             rope_rows=tensors["rope_rows"],
             adapter_slots=tensors["adapter_slots"],
-            slot_mapping=tensors["slot_mapping"],
+            slot_mapping=tables[0].slot_mapping,
             query_starts=tensors["query_starts"],
             seq_lens=tensors["seq_lens"],
             table_rows=tensors["table_rows"],
-            block_tables=self._device_tables,
+            block_tables=tables[0].block_tables,
             block_size=self._block_size,
             max_query_len=max_query_len,
             has_adapters=has_adapters,
+            tables=tables,
+            states=states,
         )
 
 
-def _array_specs(
-    max_tokens: int, num_slots: int, max_samples: int, table_width: int
-) -> dict[str, ArraySpec]:
-    """Lists every array that a step uploads."""
+def _array_specs(max_tokens: int, num_slots: int, max_samples: int) -> dict[str, ArraySpec]:
+    """Lists the arrays that a step uploads, whatever the model's cache groups are."""
     return {
         "token_ids": ArraySpec(torch.int32, max_tokens),
         "token_slots": ArraySpec(torch.int32, max_tokens),
         "positions": ArraySpec(torch.int32, max_tokens),
-        "slot_mapping": ArraySpec(torch.int32, max_tokens),
         "rope_rows": ArraySpec(torch.int32, max_tokens),
         "adapter_slots": ArraySpec(torch.int32, max_tokens),
         "query_starts": ArraySpec(torch.int32, num_slots),
@@ -267,8 +268,6 @@ def _array_specs(
         "min_p": ArraySpec(torch.float32, max_samples),
         "rng_keys": ArraySpec(torch.int64, max_samples),
         "sample_slots": ArraySpec(torch.int64, max_samples),
-        # This one comes last, because it is large and most steps use little or none of it.
-        "table_entries": ArraySpec(torch.int32, 3 * num_slots * table_width),
     }
 
 
@@ -289,6 +288,14 @@ def _lay_out_tokens(plan: Plan) -> _TokenLayout:
         token_slots=slots.repeat(token_counts),
         positions=token_indices + position_offsets.repeat(token_counts),
     )
+
+
+def _state_arrays(states: StatePlan, layout: _TokenLayout) -> dict[str, NDArray[Any]]:
+    """Returns the arrays of a `StateBatch`. Padding and dummy sequences have no state."""
+    sources = _padded(np.array(states.sources, np.int64), len(layout.slots), NO_STATE)
+    targets = np.full(len(layout.token_ids), NO_STATE)
+    targets[np.array(states.target_rows, np.int64)] = states.target_ids
+    return {"state_sources": sources, "state_targets": targets}
 
 
 def _padded(values: NDArray[np.int64], size: int, padding: int) -> NDArray[np.int64]:

@@ -136,10 +136,11 @@ class _DummyStepTimer:
             max_drafts=max_tokens,
             max_seq_len=2,
             block_size=loaded.block_size,
+            cache_groups=loaded.kv_cache.groups,
         )
         self._device = loaded.kernels.device
         self._is_last_stage = loaded.parts.group.is_last_stage
-        loaded.allocate_cache(1)  # Dummy steps use only the padding block.
+        loaded.allocate_cache(0)  # Dummy steps use only the padding block.
         self._inputs = StepInputs(limits, num_blocks=0, device=self._device, long_rotation_offset=0)
         self._forward = Forward(loaded, self._inputs, can_replay)
         self._sampler = Sampler(loaded)

@@ -12,6 +12,7 @@ import psutil
 
 from benchmarks.support.cluster import wait_for_log_line
 from benchmarks.support.models import SMALL_MODEL
+from nanoserve.common.cluster.cache_groups import FULL_ATTENTION
 from nanoserve.common.cluster.protocol import PROTOCOL_VERSION, text_assets_digest
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos.admin_pb2 import RankUsage
@@ -56,6 +57,7 @@ class SimulatedCluster(ExitStack):
             text_assets_digest=text_assets_digest(self._text_assets),
             pipeline_parallel_size=1,
             tensor_parallel_size=1,
+            cache_groups=[FULL_ATTENTION],
         )
         capabilities.MergeFrom(limits)
         hello = Hello(capabilities=capabilities, text_assets=self._text_assets)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, Job
+from nanoserve.common.cluster.cache_groups import FULL_ATTENTION
 from nanoserve.protos.scheduler_pb2 import Submission
 from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepResult
 from nanoserve.scheduler_svc.engine import Engine
@@ -89,6 +90,7 @@ class Simulation:
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             num_blocks=num_blocks,
+            cache_groups=[FULL_ATTENTION],
             keys_per_token_of_work=5120,  # as SmolLM2-360M's workers report
         )
         self.now = 0.0

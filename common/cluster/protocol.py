@@ -7,7 +7,7 @@ from enum import StrEnum
 from nanoserve.protos.worker_pb2 import Capabilities, Logprobs, Plan
 
 # Services work only with others of the same version. Raise it when an inner proto changes.
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 
 # Codes that stand in place of a token id. Each has one meaning, wherever it appears.
 # In a StepResult:
@@ -17,6 +17,8 @@ GRAMMAR_PENDING = -3  # the grammar is still compiling, so the sequence must be 
 # In a Plan:
 PENDING_TOKEN = -4  # the token last sampled for this slot, which the scheduler has not seen yet
 DRAFT_TOKEN = -5  # a token that the draft model is to propose
+# In place of a state's id, for a sequence that starts from its first token.
+ZERO_STATE = -1
 
 # A token's logprob, the ids of the likeliest tokens at its position, and their logprobs.
 LogprobRow = tuple[float, list[int], list[float]]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from nanoserve.scheduler_svc.block_manager import BlockManager
+from nanoserve.scheduler_svc.block_manager import BlockManager, CachedPrefix
 from nanoserve.scheduler_svc.policy.advisor import PolicyAdvisor
 from nanoserve.scheduler_svc.running_set import RunningSet
 from nanoserve.scheduler_svc.sequence import Sequence, by_sort_key
@@ -45,7 +45,7 @@ class AdmissionControl:
 
     def admit(self, sequence: Sequence, now: float) -> None:
         """Starts a sequence that fits. The caller must also take it out of the waiting queue."""
-        self._running.add(sequence, self._blocks.cached_prefix(sequence).blocks, now)
+        self._running.add(sequence, self._blocks.cached_prefix(sequence), now)
 
     def admit_urgent(self, now: float) -> None:
         """Admits from the head of the queue while the policy lets it displace running sequences."""
@@ -69,9 +69,9 @@ class AdmissionControl:
         while sequence in self._running:
             if self._blocks.grow(sequence, sequence.num_scheduled + 1):
                 return
-            # Do not preempt for a sequence whose latest token is still being sampled by a step in
-            # flight. Every preemption then follows some progress, which prevents livelock.
-            if sequence.num_pending_tokens:
+            # Do not preempt for a sequence that is in a step in flight. Every preemption then
+            # follows some progress, which prevents livelock.
+            if sequence.num_committed < sequence.num_scheduled:
                 return
             self._preempt(self._advisor.choose_victim())
 
@@ -122,13 +122,12 @@ class AdmissionControl:
             if not is_adapter_waiting or not sequence.variant.adapter:
                 yield sequence
 
-    def _prefix_to_start_from(self, sequence: Sequence) -> list[int] | None:
-        """The sequence's cached blocks, or None if it should wait for more of them.
+    def _prefix_to_start_from(self, sequence: Sequence) -> CachedPrefix | None:
+        """The sequence's cached prefix, or None if it should wait for a longer one.
 
-        It waits while another sequence is computing its next block, unless it could displace that
-        sequence: an urgent request must not depend on the progress of a less urgent one.
+        It waits while another sequence is computing blocks that they share, unless it could
+        displace that one: an urgent request must not depend on the progress of a less urgent one.
         """
-        blocks, writer = self._blocks.cached_prefix(sequence)
-        if writer is not None and not self._advisor.displaces(sequence, writer):
-            return None
-        return blocks
+        prefix = self._blocks.cached_prefix(sequence)
+        may_wait = prefix.writer and not self._advisor.displaces(sequence, prefix.writer)
+        return None if may_wait and self._blocks.ask_writer(prefix) else prefix

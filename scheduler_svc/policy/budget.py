@@ -50,8 +50,8 @@ class TokenBudget:
     def add_prefill_chunk(self, sequence: Sequence) -> None:
         """Adds as many of the sequence's uncomputed tokens to the step as fit, and at least one."""
         start = sequence.num_scheduled
-        num_uncomputed = len(sequence.token_ids) - start
-        num_tokens = min(num_uncomputed, self.num_tokens_left)
+        end = min(len(sequence.token_ids), sequence.capacity)
+        num_tokens = min(end - start, self.num_tokens_left)
         num_tokens = self._cut_to_work(start, num_tokens, self._max_work_for_ttft)
         num_tokens = self._cut_to_gap(start, num_tokens)
         self._step.add_chunk(sequence, max(num_tokens, 1))

@@ -138,7 +138,7 @@ class Epoch:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             total_blocks=scheduler.limits.num_blocks,
-            free_blocks=len(scheduler.blocks.free_blocks),
+            free_blocks=scheduler.blocks.pool.num_free_blocks,
             replica=self._replica,
             ranks=[usage for usage in self._workers.usage if usage is not None],
         )

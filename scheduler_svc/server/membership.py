@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from nanoserve.common.cluster.cache_groups import blocks_per_kv_block
 from nanoserve.common.cluster.protocol import (
     num_ranks,
     numerics_key,
@@ -47,7 +48,9 @@ def objection(hello: Hello, others: Sequence[Hello]) -> str | None:
         return f"rank {hello.rank}'s {difference}"
     if hello.rank >= num_ranks(theirs):
         return f"rank {hello.rank} is outside its tensor_parallel_size and pipeline_parallel_size"
-    if any(getattr(theirs, name) == 0 for name in _LIMIT_FIELDS + _SIZE_FIELDS):
+    sizes = [getattr(theirs, name) for name in _LIMIT_FIELDS + _SIZE_FIELDS]
+    sizes += [group.blocks_per_entry for group in theirs.cache_groups]
+    if 0 in sizes or blocks_per_kv_block(theirs) == 0:
         return f"rank {hello.rank} reports a limit of zero"
     return None
 
@@ -57,6 +60,8 @@ def _must_agree_on(rank: Capabilities) -> dict[str, object]:
     del values["kernels"]  # the ranks of one group may run on different kinds of processor
     for name in _SIZE_FIELDS + _FEATURE_FIELDS:
         values[name] = getattr(rank, name)
+    groups = [(each.window, each.blocks_per_entry) for each in rank.cache_groups]
+    values["list of cache groups"] = str(groups)
     return values
 
 

@@ -53,6 +53,8 @@ class Speculator:
         self._blocks = blocks
         self._cost_model = cost_model
         self._max_drafts_per_step = limits.max_drafts
+        if blocks.state_group:
+            self._max_drafts_per_step = min(limits.max_drafts, blocks.state_group.max_drafts)
         self._has_draft_model = limits.HasField("draft_timings")
         self._max_draft_pass_tokens = limits.max_num_batched_tokens
         if has_max_gap:
@@ -77,14 +79,13 @@ class Speculator:
             if proposal.num_chosen == 0:
                 continue
             chunk = proposal.chunk
+            if self._has_draft_model and self._draft_pass_end(step, chunk) < chunk.end:
+                self._add_to_draft_pass(step, chunk)  # it can propose only once it has caught up
             # Nobody is preempted for the sake of drafts.
-            if not self._blocks.grow(chunk.sequence, chunk.end + proposal.num_chosen):
-                continue
-            if self._has_draft_model:
-                has_caught_up = self._add_to_draft_pass(step, chunk)
-                if not has_caught_up:
-                    continue
-            step.add_drafts(chunk, proposal.token_ids[: proposal.num_chosen])
+            elif self._blocks.grow(chunk.sequence, chunk.end, proposal.num_chosen):
+                if self._has_draft_model:
+                    self._add_to_draft_pass(step, chunk)
+                step.add_drafts(chunk, proposal.token_ids[: proposal.num_chosen])
 
     def verify_drafts(self, step: Step, result: StepResult) -> None:
         """Finds the accepted drafts, rolls back the others, and updates the acceptance rates."""
@@ -95,6 +96,11 @@ class Speculator:
             if not chunk.drafts or not chunk.is_current:
                 continue
             chunk.sequence.roll_back_rejected_drafts(len(chunk.drafts), chunk.num_accepted)
+            # The draft model has computed every draft but the last. It keeps the accepted ones' KV,
+            # but a recurrent one has kept only its state from before them.
+            if self._blocks.state_group is None:
+                num_kept = min(chunk.num_accepted, len(chunk.drafts) - 1)
+                chunk.sequence.num_draft_model_tokens = chunk.end + num_kept
             # The drafts after the first rejected one were never put to the test.
             num_tested = min(chunk.num_accepted + 1, len(chunk.drafts))
             rates = self._states[chunk.sequence].rates
@@ -200,27 +206,30 @@ class Speculator:
         expected_saving = seconds_saved * remaining_tokens / max(len(proposals), 1)
         return expected_saving > 2 * self._cost_model.draft_prefill_seconds(missing_work)
 
-    def _add_to_draft_pass(self, step: Step, chunk: Chunk) -> bool:
-        """Has the draft model compute as many of the tokens that it lacks as fit in its pass.
+    def _draft_pass_end(self, step: Step, chunk: Chunk) -> int:
+        """How far the draft model gets with the chunk's sequence, in what is left of its pass."""
+        num_tokens_left = self._max_draft_pass_tokens - len(step.plan.draft_pass.token_ids)
+        return min(chunk.end, chunk.sequence.num_draft_model_tokens + num_tokens_left)
 
-        Returns whether it reaches the end of the chunk, which it must before it can propose.
-        """
+    def _add_to_draft_pass(self, step: Step, chunk: Chunk) -> None:
+        """Has the draft model compute as many of the tokens that it lacks as fit in its pass."""
         draft_pass = step.plan.draft_pass
         sequence = chunk.sequence
         start = sequence.num_draft_model_tokens
-        num_tokens_left = self._max_draft_pass_tokens - len(draft_pass.token_ids)
-        end = min(chunk.end, start + num_tokens_left)
-        has_caught_up = end == chunk.end
-        if end > start:
-            draft_pass.slots.append(sequence.slot)
-            draft_pass.start_positions.append(start)
-            draft_pass.token_counts.append(end - start)
-            draft_pass.should_sample.append(has_caught_up)
-            draft_pass.token_ids.extend(sequence.token_ids[start:end])
-            if end > len(sequence.token_ids):
-                draft_pass.token_ids.append(PENDING_TOKEN)
-            sequence.num_draft_model_tokens = end
-        return has_caught_up
+        end = self._draft_pass_end(step, chunk)
+        if end == start:
+            return
+        draft_pass.slots.append(sequence.slot)
+        draft_pass.start_positions.append(start)
+        draft_pass.token_counts.append(end - start)
+        draft_pass.should_sample.append(end == chunk.end)
+        draft_pass.token_ids.extend(sequence.token_ids[start:end])
+        if end > len(sequence.token_ids):
+            draft_pass.token_ids.append(PENDING_TOKEN)
+        if self._blocks.state_group:
+            last_row = len(draft_pass.token_ids) - 1
+            self._blocks.state_group.write_draft_pass(draft_pass.states, sequence, start, last_row)
+        sequence.num_draft_model_tokens = end
 
 
 def _worth_extending(

@@ -161,9 +161,8 @@ def test_plans_on_the_real_kernels(runner):
                 "stop_token_ids": [200],
             }
         ],
-        table_slots=[1, 2],
-        table_indices=[0, 1],
-        table_block_ids=[3, 7],
+        table_changes=[{"slots": [1, 2], "indices": [0, 1], "block_ids": [3, 7]}],
+        blocks_to_zero=[2],
         slots=[2, 1],
         start_positions=[20, 0],
         token_counts=[1, 3],
@@ -228,7 +227,7 @@ def test_config_json(tiny_model):
     ("change", "expected"),
     [
         ({"kernels": "portable", "num_blocks": 1}, None),
-        ({"protocol_version": 1}, "protocol version differs: 1 against 4"),
+        ({"protocol_version": 1}, "protocol version differs: 1 against 5"),
         ({"implementation": "transformers"}, "implementation differs: 'transformers' against"),
         ({"fingerprint_parts": {"dtype": "float16"}}, "dtype differs"),
         ({"max_num_seqs": 5}, "max_num_seqs differs"),

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from nanoserve import LLM, NanoserveError
+from nanoserve.common.cluster.cache_groups import FULL_ATTENTION
 from nanoserve.common.config.settings import SPECS, Settings
+from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.worker.device import devices
 from nanoserve.worker.device.host import available_memory, cpu_quota
 from nanoserve.worker.device.memory import measure_cache_budget, size_cache
@@ -68,7 +70,13 @@ def test_the_kv_cache_holds_full_contexts_or_a_quarter_of_free_memory(
     config = load_config(open_checkpoint(tiny_model))
     monkeypatch.setattr(devices, "available_memory", lambda: 2 * free_blocks * 1600)
     budget = measure_cache_budget(Settings(tensor_parallel_size=2), torch.device("cpu"), None)
-    assert size_cache(Settings(max_num_seqs=3), config.max_positions, 16, 100, budget) == expected
+    limits = Capabilities(
+        max_seq_len=config.max_positions,
+        block_size=16,
+        block_bytes=1600,
+        cache_groups=[FULL_ATTENTION],
+    )
+    assert size_cache(Settings(max_num_seqs=3), limits, budget) == expected
 
 
 def test_the_kv_cache_costs_no_memory_until_it_is_used(tiny_model):

@@ -34,9 +34,7 @@ def plan_of(*token_counts, admission=None, **fields):
     slots = range(len(token_counts))
     usual = {
         "admissions": [{"slot": slot, **(admission or {})} for slot in slots],
-        "table_slots": slots,
-        "table_indices": [0] * len(slots),
-        "table_block_ids": slots,
+        "table_changes": [{"slots": slots, "indices": [0] * len(slots), "block_ids": slots}],
         "slots": slots,
         "start_positions": [0] * len(slots),
         "token_counts": token_counts,
@@ -173,7 +171,7 @@ def test_the_end_of_an_epoch_cuts_the_warm_up_short(tiny_model):
 
 
 def test_a_draft_model_replays_graphs_and_syncs_once_for_each_draft_token(tiny_model):
-    first_pass = plan_of(2, admissions=[], table_slots=[], table_indices=[], table_block_ids=[])
+    first_pass = plan_of(2, admissions=[], table_changes=[])
     plan = plan_of(4, draft_counts=[3], token_ids=[1, *[DRAFT_TOKEN] * 3], draft_pass=first_pass)
     counts, _ = measure(tiny_model, plan, speculative_model=tiny_model)
     assert (counts["replays"], counts["syncs"], counts["uploads"]) == (4, 3, 4)

@@ -93,7 +93,7 @@ def test_threads_get_their_own_answers_from_shared_batches(tiny_model):
     with ThreadPoolExecutor(8) as threads:
         assert list(threads.map(ask, jobs)) == expected
     assert max(llm.profiler.summary().batch_sizes) > 1
-    assert not any(llm._engine.scheduler.blocks.ref_counts)
+    assert llm._engine.scheduler.blocks.num_used_blocks == 0
 
 
 def test_one_thread_steps_while_others_add_abort_and_generate(llm):
@@ -165,7 +165,7 @@ def test_an_interrupted_call_leaves_the_engine_usable(llm, monkeypatch):
         patch.setattr(blocks, "allocate", allocate_and_interrupt)
         with pytest.raises(KeyboardInterrupt):
             llm.generate(["abc" * 30, "other"], greedy(8))
-    assert not any(blocks.ref_counts)
+    assert blocks.num_used_blocks == 0
     assert llm.generate("abc" * 20, greedy(8))[0].token_ids == expected.token_ids
 
 

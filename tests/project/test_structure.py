@@ -23,9 +23,9 @@ LAYERS = {
     "common": "telemetry cluster config api deep_stack errors",
     "router": "service api core cluster call_record metrics auth text_threads model_info text",
     "scheduler_svc": "server engine tracing scheduler planner speculation policy step running_set "
-    "waiting_queue block_manager sequence bookkeeping",
+    "waiting_queue block_manager cache sequence bookkeeping",
     "worker": "server quantization model_runner protocol warmup drafter forward sampling "
-    "step_inputs loaded_model models loading distributed device",
+    "step_inputs loaded_model cache_tables models loading distributed device",
     "kernels": "gpu cpu reference interface rounding quantized int8 host_memory",
 }
 MODEL_LIBRARIES = {"torch", "numpy", "safetensors", "triton", "transformers", "huggingface_hub"}

@@ -7,6 +7,7 @@ from itertools import count
 import pytest
 
 from nanoserve import Chat
+from nanoserve.common.cluster.cache_groups import FULL_ATTENTION
 from nanoserve.protos.scheduler_pb2 import Submission
 from nanoserve.protos.worker_pb2 import Capabilities, StepResult
 from nanoserve.router.cluster.placement import Affinity, affinity_of, choose
@@ -18,9 +19,8 @@ class Replica:
 
     def __init__(self, number, num_blocks=1):
         sizes = {"max_seq_len": 4096, "max_num_seqs": 256, "max_num_batched_tokens": 8192}
-        self.scheduler = Scheduler(
-            Capabilities(pipeline_parallel_size=1, block_size=16, num_blocks=num_blocks, **sizes)
-        )
+        cache = {"block_size": 16, "num_blocks": num_blocks, "cache_groups": [FULL_ATTENTION]}
+        self.scheduler = Scheduler(Capabilities(pipeline_parallel_size=1, **cache, **sizes))
         self.address = f"replica-{number}:50052"
 
     @property

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from nanoserve import SchedulingPolicy
+from nanoserve.common.cluster.cache_groups import FULL_ATTENTION, pool_size
 from nanoserve.common.cluster.protocol import PENDING_TOKEN
 from nanoserve.protos.scheduler_pb2 import Ending, Submission
 from nanoserve.protos.worker_pb2 import Capabilities
@@ -38,11 +39,22 @@ NGRAM = {"max_drafts": 5, "step_timings": TIMINGS, "keys_per_token_of_work": 100
 FEATURES = [{}, NGRAM, NGRAM | {"draft_timings": {"read_seconds": 0.01}}]
 
 
-def random_traffic(seed):
+def random_groups(rng):
+    """Any mix of the three kinds of cache group that has attention, but not a plain one."""
+    windows = rng.choice([[0], [0], [0, 5], [0, 2], [3], [0, 8, 3]])
+    groups = [{"window": window, "blocks_per_entry": rng.randint(1, 2)} for window in windows]
+    if windows == [0] or rng.random() < 0.3:
+        groups.append({"is_state": True, "blocks_per_entry": rng.choice([1, 3])})
+    return Capabilities(cache_groups=groups)
+
+
+def random_traffic(seed, is_hybrid):
     """Runs random requests and cancellations, under random limits, to the end."""
     rng = random.Random(seed)
+    model = random_groups(rng) if is_hybrid else Capabilities(cache_groups=[FULL_ATTENTION])
     harness = Harness(
-        num_blocks=rng.randint(3, 12),
+        cache_groups=model.cache_groups,
+        num_blocks=pool_size(model, rng.randint(3, 12), num_states=rng.randint(2, 8)),
         block_size=rng.choice([1, 2, 4]),
         budget=rng.choice([1, 3, 8, 32]),
         slots=rng.randint(1, 6),
@@ -52,11 +64,13 @@ def random_traffic(seed):
         pipeline_parallel_size=rng.choice([1, 1, 2, 3]),
         **rng.choice(FEATURES),
     )
-    limit = harness.scheduler.limits.max_seq_len
+    limit = min(harness.scheduler.limits.max_seq_len, 48)
+    prompt = []
     for _ in range(120):
         action = rng.random()
         if action < 0.3:
-            prompt = rng.choices([0, 1], [4, 1], k=rng.randint(1, limit - 1))
+            shared = prompt[: rng.randint(0, limit)]
+            prompt = (shared + rng.choices([0, 1], [4, 1], k=limit))[: rng.randint(1, limit - 1)]
             harness.add(
                 prompt,
                 max_tokens=rng.randint(1, limit - len(prompt)),
@@ -75,9 +89,10 @@ def random_traffic(seed):
     return harness
 
 
-@pytest.mark.parametrize("first_seed", range(0, 400, 100))
-def test_random_traffic_leaks_nothing_and_ends_every_request_once(first_seed):
-    runs = [random_traffic(seed) for seed in range(first_seed, first_seed + 100)]
+@pytest.mark.parametrize("is_hybrid", [False, True])
+@pytest.mark.parametrize("first_seed", range(0, 200, 100))
+def test_random_traffic_leaks_nothing_and_ends_every_request_once(first_seed, is_hybrid):
+    runs = [random_traffic(seed, is_hybrid) for seed in range(first_seed, first_seed + 100)]
     # The traffic must reach the hard cases.
     assert sum(run.scheduler.num_preemptions for run in runs) > 100
     assert sum(sum(run.cached.values()) for run in runs) > 100
@@ -101,7 +116,7 @@ def test_a_recycled_pool_gives_no_stale_hit():
     rng = random.Random(0)
     for _ in range(1000):
         harness.run(rng.choices([0, 1], k=2 * B + 1), max_tokens=2)
-        assert len(harness.blocks.block_by_hash) <= 3
+        assert len(harness.blocks.groups[0].entry_by_hash) <= 3
     harness.finish()
 
 
@@ -184,7 +199,7 @@ def test_blocks_are_taken_on_demand():
     harness.add([1], max_tokens=100)
     for _ in range(B + 1):
         harness.step()
-    assert sum(harness.blocks.ref_counts) == 2
+    assert harness.blocks.num_used_blocks == 2
 
 
 def test_a_full_pool_preempts_the_youngest():

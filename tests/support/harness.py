@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 
+from nanoserve.common.cluster.cache_groups import FULL_ATTENTION, blocks_to_run_alone
 from nanoserve.protos.scheduler_pb2 import Ending, Submission
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.scheduler_svc.engine import Engine
@@ -10,6 +11,10 @@ from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from tests.support.simulated_worker import SimulatedWorker, expected_output
 
 B = 4  # the default block size
+
+
+def _is_private(entry):
+    return entry.ref_count == 1 and entry.block_hash is None
 
 
 class Harness:
@@ -30,14 +35,17 @@ class Harness:
         **limits,
     ):
         limits.setdefault("pipeline_parallel_size", 1)
+        limits.setdefault("cache_groups", [FULL_ATTENTION])
         capabilities = Capabilities(
             num_blocks=num_blocks,
             block_size=block_size,
-            max_seq_len=num_blocks * block_size,
             max_num_seqs=slots,
             max_num_batched_tokens=budget,
             **limits,
         )
+        lengths = range(1, num_blocks * block_size + 1)
+        fitting = [n for n in lengths if blocks_to_run_alone(capabilities, n) <= num_blocks]
+        capabilities.max_seq_len = max(fitting)
         self.worker = SimulatedWorker(capabilities, in_flight)
         self.engine = Engine(
             self.worker, max_waiting, policy=GuardedPolicy(policy), clock=lambda: self.now
@@ -86,16 +94,55 @@ class Harness:
     def audit(self):
         """Checks that no block has leaked, and that no shared or cached one can be written to."""
         blocks = self.blocks
-        sequences = self.scheduler.sequences.values()
-        held = Counter(block for sequence in sequences for block in sequence.block_table)
-        assert held == {block: count for block, count in enumerate(blocks.ref_counts) if count}
-        assert sorted([*held, *blocks.free_blocks]) == list(range(len(blocks.ref_counts)))
-        assert len(set(blocks.block_by_hash.values())) == len(blocks.block_by_hash)
-        assert all(writer in self.scheduler.running for writer in blocks.writer_by_hash.values())
-        for sequence in self.scheduler.running:
-            writable = sequence.block_table[sequence.num_scheduled // blocks.block_size :]
-            assert all(held[block] == 1 for block in writable)
-            assert not set(writable) & set(blocks.block_by_hash.values())
+        running = list(self.scheduler.running)
+        self._audit_pool(running)
+        assert all(writer in running for writer in blocks.writer_by_hash.values())
+        for group in blocks.attention_groups:
+            assert list(group.tables) == running
+            for sequence in running:
+                self._audit_table(group, sequence)
+        if blocks.state_group:
+            assert list(blocks.state_group.states) == running
+            self._audit_states(blocks.state_group)
+
+    def _audit_pool(self, running):
+        pool = self.blocks.pool
+        held = Counter()
+        cached = []
+        for number, group in enumerate(self.blocks.groups):
+            entries = [entry for sequence in running for entry in group.held_entries(sequence)]
+            held.update(entries)
+            cached += group.entry_by_hash.values()
+            assert all(entry.block_hash == key for key, entry in group.entry_by_hash.items())
+            for entry in *entries, *group.entry_by_hash.values():
+                assert (entry.group, len(entry.block_ids)) == (number, group.entry_size)
+        assert all(entry.ref_count == held[entry] for entry in [*held, *cached])
+        assert set(pool.evictable) == set(cached) - set(held)
+
+        held_blocks = [block for entry in held for block in entry.block_ids]
+        idle_blocks = [block for entry in pool.evictable for block in entry.block_ids]
+        assert sorted(held_blocks + idle_blocks + pool.empty_blocks) == list(range(pool.num_blocks))
+        assert pool.num_free_blocks == pool.num_blocks - len(held_blocks)
+
+    def _audit_table(self, group, sequence):
+        block_size = self.blocks.block_size
+        table = group.tables[sequence]
+        assert sequence.num_scheduled <= sequence.capacity <= len(table.entries) * block_size
+        assert all(map(_is_private, table.entries[sequence.num_committed // block_size :]))
+        # A window frees its blocks whenever a block is filled.
+        position = sequence.num_committed // block_size * block_size
+        first_visible = max(position - group.window + 1, 0) if group.window else 0
+        assert table.first >= first_visible // block_size
+
+    def _audit_states(self, group):
+        ids = []
+        for sequence, states in group.states.items():
+            ids += [state.id for state in (states.own, *states.saved.values())]
+            assert _is_private(states.own.entry)
+            for position, state in states.saved.items():
+                assert sequence.num_committed <= position <= sequence.num_scheduled
+                assert position == sequence.num_committed or _is_private(state.entry)
+        assert sorted(ids + group._free_ids) == list(range(len(ids) + len(group._free_ids)))
 
     def finish(self):
         """Runs until no work is left, and checks that each request got the right output."""
@@ -104,7 +151,7 @@ class Harness:
                 break
             self.step()
         assert sorted(self.endings) == list(range(len(self.submissions)))
-        assert not any(self.blocks.ref_counts)
+        assert self.blocks.num_used_blocks == 0
         for submission in self.submissions:
             output = self.outputs[submission.id]
             ending = self.endings[submission.id]

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from nanoserve import GenerationError, SamplingParams
+from nanoserve.common.cluster.cache_groups import pool_size
 from nanoserve.common.config.settings import Settings
-from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.router.text.pipeline import TextOptions, TextPipeline
+from nanoserve.worker.cache_tables import plan_lone_prompt
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.model_runner import ModelRunner
@@ -45,19 +46,10 @@ def all_logits(model, token_ids, variant=None, **settings):
     """Returns the logits at every position, [tokens, vocabulary], from one prefill step."""
     given = {"model": str(model), "max_num_batched_tokens": len(token_ids), **settings}
     runner = ModelRunner(Settings.resolve("llm", given), RankGroup())
-    blocks = range(math.ceil(len(token_ids) / runner.capabilities.block_size))
-    runner.start(len(blocks))
-    plan = Plan(
-        admissions=[{"variant": variant}],
-        table_slots=[0] * len(blocks),
-        table_indices=blocks,
-        table_block_ids=blocks,
-        slots=[0],
-        start_positions=[0],
-        token_counts=[len(token_ids)],
-        should_sample=[False],
-        token_ids=token_ids,
-    )
+    limits = runner.capabilities
+    runner.start(pool_size(limits, math.ceil(len(token_ids) / limits.block_size)))
+    plan = plan_lone_prompt(limits, token_ids)
+    plan.admissions.add(variant=variant)
     loaded = runner._loaded
     assert not runner._load_adapters(plan)
     hidden = loaded.model(runner._inputs.load(plan).batch)

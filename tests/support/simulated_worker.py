@@ -1,14 +1,16 @@
 """A worker without a model, for testing the scheduler.
 
-Its next token is a hash of all that it reads through the block table, so one stale or misplaced KV
-entry changes the answer.
+Its next token is a hash of all that it reads from its cache, so one stale or misplaced entry
+changes the answer.
 """
 
 import zlib
 from collections import deque
 
-from nanoserve.common.cluster.protocol import DRAFT_TOKEN, PENDING_TOKEN
+from nanoserve.common.cluster.protocol import DRAFT_TOKEN, PENDING_TOKEN, ZERO_STATE
 from nanoserve.protos.worker_pb2 import StepResult
+from nanoserve.worker.protocol.plan_check import check_plan
+from tests.support.simulated_cache import SimulatedCache
 
 
 def next_token(context, sampling):
@@ -26,8 +28,10 @@ def expected_output(submission):
 
 
 def _chunks(plan):
-    """Yields each sequence's slot, start position and token count, and whether it samples."""
-    return zip(plan.slots, plan.start_positions, plan.token_counts, plan.should_sample, strict=True)
+    """Yields each sequence's slot, start, token count, whether it samples, and its state's id."""
+    sources = plan.states.sources or [None] * len(plan.slots)
+    columns = plan.slots, plan.start_positions, plan.token_counts, plan.should_sample, sources
+    return zip(*columns, strict=True)
 
 
 class SimulatedWorker:
@@ -38,10 +42,8 @@ class SimulatedWorker:
         self.max_in_flight = max_in_flight
         self.plans = []
         self._results = deque()
-        # The KV at (block, offset) is the tuple of all the tokens up to and including its own.
-        self._cache = {}
+        self._cache = SimulatedCache(capabilities)
         # These are by slot.
-        self._block_tables = {}
         self._sampling = {}
         self._last_sampled = {}
         self._num_draft_model_tokens = {}
@@ -54,47 +56,41 @@ class SimulatedWorker:
         return self._results.popleft()
 
     def _execute(self, plan):
-        assert len(plan.token_ids) <= self.capabilities.max_num_batched_tokens
-        assert self.capabilities.pipeline_parallel_size < 2 or PENDING_TOKEN not in plan.token_ids
+        limits = self.capabilities
+        check_plan(plan, limits, limits.num_blocks, vocab_size=2**31)
+        assert limits.pipeline_parallel_size < 2 or PENDING_TOKEN not in plan.token_ids
         assert len(set(plan.slots)) == len(plan.slots)
-        assert max(plan.slots) < self.capabilities.max_num_seqs
-        self._update_slots(plan)
+        self._admit(plan.admissions)
+        self._cache.begin_step(plan)
         draft_counts = dict(zip(plan.slots, plan.draft_counts, strict=False))
         self._check_draft_pass(plan.draft_pass, draft_counts)
+        targets = dict(zip(plan.states.target_rows, plan.states.target_ids, strict=True))
+        assert len(set(targets.values())) == len(plan.states.target_ids)
 
         result = StepResult()
-        token_ids = iter(plan.token_ids)
-        writers = {}  # the slot that writes to each block in this step
-        for slot, start, count, should_sample in _chunks(plan):
+        tokens = enumerate(plan.token_ids)
+        for slot, start, count, should_sample, source in _chunks(plan):
             num_drafts = draft_counts.get(slot, 0)
             first_sampled_position = start + count - 1 - num_drafts
-            context = []
-            for position in range(start + count):
-                index, offset = divmod(position, self.capabilities.block_size)
-                block = self._block_tables[slot][index]
-                if position >= start:
-                    assert writers.setdefault(block, slot) == slot, "a block has two writers"
-                    token_id = self._resolve(next(token_ids), slot, position, result)
-                    self._cache[block, offset] = (*context, token_id)
-                *prefix, token_id = self._cache[block, offset]
-                assert prefix == context, "this KV was computed for another prefix"
-                context.append(token_id)
+            context = self._cache.read_context(slot, start, source)
+            for position in range(start, start + count):
+                row, token_id = next(tokens)
+                context += (self._resolve(token_id, slot, position, result),)
+                self._cache.write_token(slot, context)
+                if row in targets:
+                    self._cache.write_state(slot, targets[row], context)
                 if should_sample and position >= first_sampled_position:
-                    sampled = next_token(context, self._sampling[slot])
+                    sampled = next_token(list(context), self._sampling[slot])
                     result.token_ids.append(sampled)
                     # After drafts, only the scheduler knows which sample is the last valid one.
                     self._last_sampled[slot] = None if num_drafts else sampled
         return result
 
-    def _update_slots(self, plan):
-        for admission in plan.admissions:
+    def _admit(self, admissions):
+        for admission in admissions:
             self._sampling[admission.slot] = admission.sampling
-            self._block_tables[admission.slot] = {}
             self._num_draft_model_tokens[admission.slot] = 0
             self._last_sampled.pop(admission.slot, None)
-        entries = zip(plan.table_slots, plan.table_indices, plan.table_block_ids, strict=True)
-        for slot, index, block in entries:
-            self._block_tables[slot][index] = block
 
     def _resolve(self, token_id, slot, position, result):
         """Replaces a placeholder with a real token."""
@@ -108,10 +104,14 @@ class SimulatedWorker:
         return token_id
 
     def _check_draft_pass(self, draft_pass, draft_counts):
-        assert len(draft_pass.token_ids) <= self.capabilities.max_num_batched_tokens
-        for slot, start, count, should_sample in _chunks(draft_pass):
+        for slot, start, count, should_sample, source in _chunks(draft_pass):
             num_drafts = draft_counts.get(slot, 0)
-            assert start <= self._num_draft_model_tokens[slot], "the draft model's KV has a gap"
             assert should_sample == bool(num_drafts)
-            # The draft model goes on to compute every draft but the last.
-            self._num_draft_model_tokens[slot] = start + count + max(num_drafts - 1, 0)
+            if source is None:
+                assert start <= self._num_draft_model_tokens[slot], "the draft model's KV has a gap"
+                # The draft model goes on to compute every draft but the last.
+                self._num_draft_model_tokens[slot] = start + count + max(num_drafts - 1, 0)
+            else:
+                assert start == self._num_draft_model_tokens[slot], "its state is elsewhere"
+                assert (source == ZERO_STATE) == (start == 0)
+                self._num_draft_model_tokens[slot] = start + count

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from nanoserve import LLM
+from nanoserve.common.cluster.cache_groups import FULL_ATTENTION
 from nanoserve.protos.scheduler_pb2 import Submission
 from nanoserve.protos.worker_pb2 import Capabilities, StepResult
 from nanoserve.scheduler_svc.scheduler import Scheduler
@@ -26,6 +27,7 @@ def run_beside_a_prompt(max_gap_ms, num_streams=2, token_ms=1.0, **reported):
         pipeline_parallel_size=1,
         block_size=256,
         num_blocks=2000,
+        cache_groups=[FULL_ATTENTION],
         max_seq_len=40_000,
         max_num_seqs=256,
         max_num_batched_tokens=512,

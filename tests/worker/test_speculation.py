@@ -80,7 +80,7 @@ def test_every_kind_of_answer_is_unchanged(tiny_model, draft_model, expected, dr
         drafted = make_drafts_free(llm)
         assert content(llm.generate(PROMPTS, CASES)) == expected
         assert bool(llm._engine.scheduler.num_preemptions) == ("enforce_eager" in settings)
-        assert not any(llm._engine.scheduler.blocks.ref_counts)
+        assert llm._engine.scheduler.blocks.num_used_blocks == 0
     # Drafts must have been both accepted and rejected under each kind of logits processing.
     for field in "grammar", "frequency_penalty", "min_tokens":
         chunks = [chunk for chunk in drafted if uses(chunk.sequence, field)]

@@ -2,20 +2,25 @@
 
 import logging
 import math
+from bisect import bisect_right
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
+from nanoserve.common.cluster.cache_groups import blocks_to_run_alone, pool_size
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.kernels.interface import MAX_HEAD_SIZE, Kernels
+from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.worker.device import devices
 from nanoserve.worker.device.placement import NumaNode
 from nanoserve.worker.device.topology import available_node_memory
 
 _NCCL_BYTES = 1 << 30  # reserved for the buffers that NCCL allocates when the ranks connect
 _GRAPH_BYTES = 4 << 20  # reserved for the driver's own copy of each CUDA graph
+_STATES_PER_SEQUENCE = 5  # its own, and the snapshots that a chat's next turn may start from
 
 log = logging.getLogger(__name__)
 
@@ -88,30 +93,31 @@ def measure_cache_budget(
     return CacheBudget(free_bytes, free_bytes - unused_bytes, rule)
 
 
-def size_cache(
-    settings: Settings, max_seq_len: int, block_size: int, bytes_per_token: int, budget: CacheBudget
-) -> CacheSize:
-    """Chooses the number of KV blocks.
+def size_cache(settings: Settings, limits: Capabilities, budget: CacheBudget) -> CacheSize:
+    """Chooses the number of blocks in the pool.
 
-    If they cannot hold `max_seq_len` tokens, the context is shortened, unless the user set it.
+    If they cannot hold `limits.max_seq_len` tokens, the context is cut, unless the user set it.
     """
-    block_bytes = block_size * bytes_per_token
+    max_seq_len = limits.max_seq_len
     if settings.num_kvcache_blocks:
-        num_blocks = settings.num_kvcache_blocks
-        if num_blocks * block_bytes > budget.free_bytes:
-            subject = f"num_kvcache_blocks={num_blocks:,} needs"
-            raise _too_little_memory(subject, num_blocks * block_bytes, budget.free_bytes)
+        num_blocks = pool_size(limits, settings.num_kvcache_blocks)
+        if num_blocks * limits.block_bytes > budget.free_bytes:
+            subject = f"num_kvcache_blocks={settings.num_kvcache_blocks:,} needs"
+            raise _too_little_memory(subject, num_blocks * limits.block_bytes, budget.free_bytes)
     else:
-        usable_blocks = settings.max_num_seqs * math.ceil(max_seq_len / block_size)
-        affordable_blocks = budget.default_bytes // block_bytes
-        num_blocks = min(usable_blocks, affordable_blocks)
-        if num_blocks < 1:
-            message = f"too little memory: no room for a KV block within {budget.rule}"
-            raise NanoserveError(Reason.OUT_OF_MEMORY, message)
+        full_context = pool_size(
+            limits, math.ceil(max_seq_len / limits.block_size), _STATES_PER_SEQUENCE
+        )
+        affordable_blocks = budget.default_bytes // limits.block_bytes
+        num_blocks = min(settings.max_num_seqs * full_context, affordable_blocks)
 
-    capacity = num_blocks * block_size
-    if capacity >= max_seq_len:
+    lengths = range(1, max_seq_len + 1)
+    capacity = bisect_right(lengths, num_blocks, key=partial(blocks_to_run_alone, limits))
+    if capacity == max_seq_len:
         return CacheSize(num_blocks, max_seq_len)
+    if capacity == 0:
+        message = f"too little memory: no room for a KV block within {budget.rule}"
+        raise NanoserveError(Reason.OUT_OF_MEMORY, message)
     if settings.max_seq_len:
         message = (
             f"max_seq_len is {max_seq_len:,}, and the KV cache holds {capacity:,} tokens; "

@@ -31,8 +31,7 @@ class ArraySpec(NamedTuple):
 class InputBuffer:
     """Holds named arrays at fixed offsets in one device buffer.
 
-    One copy uploads them all, and a captured step always finds them at the same addresses. The copy
-    stops at the last element in use, so a large array that is mostly empty should come last.
+    One copy uploads them all, and a captured step always finds them at the same addresses.
     """
 
     def __init__(self, specs: Mapping[str, ArraySpec], device: torch.device) -> None:
@@ -66,13 +65,9 @@ class InputBuffer:
             self._host_arrays[name][: len(array)] = array
             tensors[name] = self._device_slice(name, len(array))
         if self._device_bytes is not self._host_bytes:
-            used_bytes = max(self._end_offset(name, len(array)) for name, array in arrays.items())
-            source = _pinned(self._host_bytes[:used_bytes], self._device_bytes.device)
-            self._device_bytes[:used_bytes].copy_(source, non_blocking=True)
+            source = _pinned(self._host_bytes, self._device_bytes.device)
+            self._device_bytes.copy_(source, non_blocking=True)
         return tensors
-
-    def _end_offset(self, name: str, length: int) -> int:
-        return self._offsets[name] + length * self._host_arrays[name].itemsize
 
 
 def to_device(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -10,6 +10,7 @@ from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.loading.formats import open_checkpoint
+from nanoserve.worker.models.cache_specs import StateSpec
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.registry import load_config
 
@@ -78,8 +79,14 @@ def _check_draft(
         raise _refusal(f"{quote(draft.files.name)} {problem}")
     if not draft_config.is_built_in:
         raise _refusal(f"a {draft_config.implementation} model cannot draft")
+    if _is_recurrent(draft_config) and not _is_recurrent(config):
+        raise _refusal("a model with recurrent layers can draft only for another such model")
     if any(each.rope and each.rope.short_length for each in (draft_config, config)):
         raise _refusal("a draft model cannot be used with longrope; ngram can")
+
+
+def _is_recurrent(config: ModelConfig) -> bool:
+    return config.is_built_in and any(isinstance(spec, StateSpec) for spec in config.cache_specs())
 
 
 def _vocabulary(assets: TextAssets) -> dict[str, int]:

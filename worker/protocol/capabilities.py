@@ -49,7 +49,9 @@ def describe_rank(
         max_loras=settings.max_loras if loaded.adapters else 0,
         weight_bytes=loaded.parts.packed_bytes,
         step_weight_bytes=loaded.parts.packed_bytes - loaded.parts.unread_bytes,
-        kv_bytes_per_token=loaded.kv_bytes_per_token,
+        cache_groups=loaded.kv_cache.groups,
+        kv_bytes_per_token=loaded.kv_cache.bytes_per_token,
+        block_bytes=loaded.kv_cache.block_bytes,
         keys_per_token_of_work=config.keys_per_token_of_work,
     )
 
@@ -61,7 +63,8 @@ def describe_rank(
         capabilities.step_timings.CopyFrom(warmup.measure_step_timings(loaded, replays))
     if draft_model:
         capabilities.weight_bytes += draft_model.parts.packed_bytes
-        capabilities.kv_bytes_per_token += draft_model.kv_bytes_per_token
+        capabilities.kv_bytes_per_token += draft_model.kv_cache.bytes_per_token
+        capabilities.block_bytes += draft_model.kv_cache.block_bytes
         replays = can_replay(draft_model, settings)
         capabilities.draft_timings.CopyFrom(warmup.measure_step_timings(draft_model, replays))
     return capabilities

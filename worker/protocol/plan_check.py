@@ -1,15 +1,16 @@
 """Checks a plan against a rank's limits. Kernels trust their indices, so damage must stop here.
 
-The plan's indices are unsigned, so only their upper bounds need a check.
+Most of the plan's indices are unsigned, so only their upper bounds need a check.
 """
 
 import math
 import operator
 from collections.abc import Iterable
 
-from nanoserve.common.cluster.protocol import num_samples
+from nanoserve.common.cluster.cache_groups import blocks_per_state, num_state_ids, zero_block
+from nanoserve.common.cluster.protocol import ZERO_STATE, num_samples
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.protos.worker_pb2 import Admission, Capabilities, Plan
+from nanoserve.protos.worker_pb2 import Admission, Capabilities, Plan, TableChanges
 
 
 def check_plan(plan: Plan, limits: Capabilities, num_blocks: int, vocab_size: int) -> None:
@@ -18,7 +19,9 @@ def check_plan(plan: Plan, limits: Capabilities, num_blocks: int, vocab_size: in
     is_valid = (
         _has_valid_sequences(plan, limits)
         and _has_valid_drafts(plan, limits)
-        and _has_valid_table_entries(plan, limits, num_blocks)
+        and all(_is_valid_change(each, limits, num_blocks) for each in plan.table_changes)
+        and _all_below(plan.blocks_to_zero, num_blocks)
+        and _has_valid_states(plan, limits, num_blocks)
         and _has_valid_logprob_indices(plan)
         and all(_is_valid_admission(each, limits, vocab_size) for each in plan.admissions)
     )
@@ -55,16 +58,37 @@ def _has_valid_drafts(plan: Plan, limits: Capabilities) -> bool:
     )
 
 
-def _has_valid_table_entries(plan: Plan, limits: Capabilities, num_blocks: int) -> bool:
-    num_entries = len(plan.table_slots)
-    table_width = math.ceil(limits.max_seq_len / limits.block_size)
+def _is_valid_change(changes: TableChanges, limits: Capabilities, num_blocks: int) -> bool:
+    if changes.group >= len(limits.cache_groups):
+        return False
+    group = limits.cache_groups[changes.group]
+    num_entries = len(changes.slots)
     return (
-        num_entries <= limits.max_num_seqs * table_width
-        and len(plan.table_indices) == num_entries
-        and len(plan.table_block_ids) == num_entries
-        and _all_below(plan.table_slots, limits.max_num_seqs)
-        and _all_below(plan.table_indices, table_width)
-        and _all_below(plan.table_block_ids, num_blocks)
+        not group.is_state
+        and num_entries > 0
+        and len(changes.indices) == num_entries
+        and len(changes.block_ids) == num_entries * group.blocks_per_entry
+        and _all_below(changes.slots, limits.max_num_seqs)
+        and _all_below(changes.indices, math.ceil(limits.max_seq_len / limits.block_size))
+        and max(changes.block_ids) <= zero_block(num_blocks)
+    )
+
+
+def _has_valid_states(plan: Plan, limits: Capabilities, num_blocks: int) -> bool:
+    state_blocks = blocks_per_state(limits)
+    if state_blocks == 0:
+        return not plan.HasField("states")
+    states = plan.states
+    num_ids = num_state_ids(limits, num_blocks)
+    return (
+        len(states.new_block_ids) == len(states.new_ids) * state_blocks
+        and len(states.sources) == len(plan.slots)
+        and len(states.target_rows) == len(states.target_ids)
+        and all(ZERO_STATE <= source < num_ids for source in states.sources)
+        and _all_below(states.new_ids, num_ids)
+        and _all_below(states.new_block_ids, num_blocks)
+        and _all_below(states.target_rows, len(plan.token_ids))
+        and _all_below(states.target_ids, num_ids)
     )
 
 

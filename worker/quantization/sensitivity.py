@@ -8,10 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nanoserve.common.cluster.cache_groups import pool_size
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import Reason
 from nanoserve.kernels.interface import Batch
-from nanoserve.protos.worker_pb2 import Capabilities, Plan
+from nanoserve.protos.worker_pb2 import Capabilities
+from nanoserve.worker.cache_tables import plan_lone_prompt
 from nanoserve.worker.device.devices import reporting_out_of_memory
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loaded_model import LoadedModel
@@ -35,15 +37,16 @@ class Evaluator:
         self.settings = settings
         self.loaded = loaded
         self.model = loaded.model
-        self._blocks = range(math.ceil(WINDOW / loaded.block_size))
-        loaded.allocate_cache(len(self._blocks))
-        limits = Capabilities(
+        self._limits = Capabilities(
             max_num_seqs=1,
             max_num_batched_tokens=WINDOW,
             max_seq_len=WINDOW,
             block_size=loaded.block_size,
+            cache_groups=loaded.kv_cache.groups,
         )
-        self._inputs = StepInputs(limits, 0, loaded.kernels.device, 0)
+        num_blocks = pool_size(self._limits, math.ceil(WINDOW / loaded.block_size))
+        loaded.allocate_cache(num_blocks)
+        self._inputs = StepInputs(self._limits, num_blocks, loaded.kernels.device, 0)
 
     @property
     def decoder(self) -> Decoder:
@@ -56,17 +59,7 @@ class Evaluator:
         return Evaluator(replace(self.settings, model=str(folder), revision=None))
 
     def batch(self, window: Sequence[int]) -> Batch:
-        plan = Plan(
-            table_slots=[0] * len(self._blocks),
-            table_indices=self._blocks,
-            table_block_ids=self._blocks,
-            slots=[0],
-            start_positions=[0],
-            token_counts=[len(window)],
-            should_sample=[False],
-            token_ids=window,
-        )
-        return self._inputs.load(plan).batch
+        return self._inputs.load(plan_lone_prompt(self._limits, window)).batch
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.model.vocabulary.logits(hidden)
