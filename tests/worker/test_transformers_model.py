@@ -62,6 +62,7 @@ TOKENS = torch.randint(16, 256, (200,), generator=torch.Generator().manual_seed(
 PROMPTS = [TOKENS[:70], TOKENS[100:103], TOKENS[150:170]]
 PARAMS = greedy(30, logprobs=1)
 SIZES = {"max_num_batched_tokens": 32, "max_seq_len": 128}
+ON_THE_BACK_END = SIZES | {"model_impl": "transformers"}  # some of these are native families too
 
 
 def architecture_of(model_type):
@@ -96,7 +97,7 @@ def refusal(model, **settings):
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_in_chunks_from_the_prefix_cache_and_after_preemption(checkpoint, model_type):
     model = checkpoint(model_type)
-    with LLM(model, num_kvcache_blocks=9, **SIZES) as llm:
+    with LLM(model, num_kvcache_blocks=9, **ON_THE_BACK_END) as llm:
         [cold] = llm.generate(PROMPTS[0], PARAMS)
         answers = llm.generate(PROMPTS, PARAMS)
         assert llm._engine.scheduler.num_preemptions > 0
@@ -112,7 +113,7 @@ def test_on_two_ranks_through_a_crash(checkpoint, model_type, tmp_path):
     model = checkpoint(model_type)
     crash = Crash(tmp_path, rank=1, step=20)
     with (
-        forked_cluster(model, crash, tensor_parallel_size=2, **SIZES) as client,
+        forked_cluster(model, crash, tensor_parallel_size=2, **ON_THE_BACK_END) as client,
         ThreadPoolExecutor() as pool,
     ):
         answers = list(pool.map(client.generate, PROMPTS, [PARAMS] * len(PROMPTS)))
@@ -149,7 +150,7 @@ def test_a_model_may_edit_the_logits_on_a_rank_that_does_not_sample(tiny_model, 
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "gpt_oss"])
 def test_on_the_interpreted_triton_kernels(checkpoint, model_type, quick_interpreter):
     model = checkpoint(model_type)
-    with LLM(model, attention_backend="triton", max_num_seqs=1, **SIZES) as llm:
+    with LLM(model, attention_backend="triton", max_num_seqs=1, **ON_THE_BACK_END) as llm:
         answers = llm.generate([TOKENS[:12]], greedy(2, logprobs=1))
     assert_answers_match(eager_oracle(model_type, model), [TOKENS[:12]], answers)
 

@@ -115,7 +115,7 @@ class Experts:
     per_token: int
     intermediate_size: int
     layers: tuple[int, ...]  # the other layers are dense
-    has_bias: bool = False  # in the router and in every expert
+    has_router_bias: bool = False
     clamped_swiglu: tuple[float, float] | None = None  # its alpha and limit, as their activation
 
     # The router. The kernels' RoutingParams explains these.

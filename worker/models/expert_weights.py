@@ -16,7 +16,7 @@ _Expert = tuple[LinearWeight, Matrix]  # the gate and up projections, and the do
 
 def load_experts(parts: Parts, config: ModelConfig, experts: Experts, module: str) -> ExpertWeights:
     """Reads this rank's shard of every expert. `module` is the full name of the mixture."""
-    read = _read_experts_with_bias if experts.has_bias else _read_experts
+    read = _read_transposed_experts if config.tensor_names.has_transposed_experts else _read_experts
     gate_ups, downs = zip(*read(parts, config, experts, module), strict=True)
     total_bytes = sum(matrix.nbytes for matrix in gate_ups + downs)
     parts.unread_bytes += total_bytes // experts.count * (experts.count - experts.per_token)
@@ -42,10 +42,10 @@ def _read_experts(
         yield parts.fuse(gate, up), parts.pack(down)
 
 
-def _read_experts_with_bias(
+def _read_transposed_experts(
     parts: Parts, config: ModelConfig, experts: Experts, module: str
 ) -> Iterator[_Expert]:
-    """These are gpt-oss's stacks: transposed, and with the outputs of gate and up in turns."""
+    """Reads gpt-oss's stacks, each of which has a stack of biases."""
     gate_up_name = f"{module}.experts.gate_up_proj"
     down_name = f"{module}.experts.down_proj"
     hidden = Shard.whole(config.hidden_size)

@@ -155,7 +155,8 @@ class _ExpertsBesideMlp:
         self._route = ExpertRouter(parts, config, experts, f"{name}.router.proj", expert_scales)
         self._input_norm = norm("pre_feedforward_layernorm_2")
         # Some quantizers move the experts into a module of their own.
-        is_moved = parts.has(f"{name}.moe.experts.0.down_proj.weight")
+        is_stacked = parts.has(f"{name}.experts.down_proj")
+        is_moved = not is_stacked and parts.has(f"{name}.moe.experts.0.down_proj.weight")
         self._weights = load_experts(parts, config, experts, f"{name}.moe" if is_moved else name)
         self._dense_norm = norm("post_feedforward_layernorm_1")
         self._routed_norm = norm("post_feedforward_layernorm_2")

@@ -178,9 +178,8 @@ class PagedAttention:
         kernels = self._kernels
         cache, batch = self._kv_cache.keys_and_values(self._cached_layer, batch)
         qkv = qkv.to(kernels.activation_dtype).contiguous()
-        value_norm = [self._value_norm] if self._value_norm else []
         kernels.rope_and_cache(
-            qkv, self._heads, self._qk_norms, self._rotations, cache, batch, *value_norm
+            qkv, self._heads, self._qk_norms, self._rotations, cache, batch, self._value_norm
         )
         return kernels.attention(qkv, self._heads, self._params, cache, batch)
 

@@ -30,7 +30,7 @@ class ExpertRouter:
         expert_scales: Tensor | None = None,
     ) -> None:
         self._kernels = parts.kernels
-        self._weight = _load_gate(parts, config, name, experts.count, experts.has_bias)
+        self._weight = _load_gate(parts, config, name, experts.count, experts.has_router_bias)
         selection_bias = None
         if experts.has_selection_bias:
             bias_name = f"{name}.{config.tensor_names.selection_bias}"

@@ -7,6 +7,8 @@ from nanoserve.worker.distributed.shards import Shard, fused
 
 # The prefixes of the tensors' names. The last two are for checkpoints with a vision tower.
 _ROOTS = "model", "language_model.model", "model.language_model"
+# The projections that decide how much a delta net writes and forgets. They are tiny and sensitive.
+DELTA_NET_GATES = ".in_proj_a.weight", ".in_proj_b.weight", ".in_proj_ba.weight"
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class TensorNames:
     mlp: MlpNames = MlpNames("mlp")
     routers: tuple[str, ...] = (_USUAL_ROUTER,)  # the first part of each is the mixture's module
     experts: ExpertNames = SEPARATE_EXPERTS
+    # gpt-oss's stacks are [experts, inputs, outputs], with the outputs of gate and up in turns.
+    has_transposed_experts: bool = False
     selection_bias: str = "e_score_correction_bias"  # within the router
     shared_expert: MlpNames = MlpNames("mlp.shared_expert")
     shared_gate: str = "mlp.shared_expert_gate"

@@ -14,10 +14,8 @@ from nanoserve.worker.loading.lora import Adapters
 from nanoserve.worker.loading.weights import Weights
 from nanoserve.worker.models.config import Rope
 from nanoserve.worker.models.kv_cache import KVCache
+from nanoserve.worker.models.naming import DELTA_NET_GATES
 from nanoserve.worker.models.rotary import rotation_table
-
-# These matrices are small and very sensitive: attention's values, and a delta net's gates.
-_NEED_8_BITS = ".v_proj.weight", ".in_proj_a.weight", ".in_proj_b.weight", ".in_proj_ba.weight"
 
 
 class Parts:
@@ -92,7 +90,8 @@ class Parts:
         """Reads a linear layer's weight as `matrix` does, and applies the quantization int4.
 
         What stays a float here gets 8 bits in `pack`. That is the vocabulary, whose errors go
-        straight into the logits, and the matrices of _NEED_8_BITS.
+        straight into the logits, and attention's values and a delta net's gates, which are small
+        and very sensitive.
         """
         return self._apply_int4(name, self.matrix(name, outputs, inputs, transposed))
 
@@ -114,8 +113,8 @@ class Parts:
         return self._apply_int4(name, weight)
 
     def _apply_int4(self, name: str, weight: Weight) -> Weight:
-        gets_4_bits = self._quantization == "int4" and not name.endswith(_NEED_8_BITS)
-        if gets_4_bits and isinstance(weight, Tensor):
+        is_sensitive = name.endswith((".v_proj.weight", *DELTA_NET_GATES))
+        if self._quantization == "int4" and not is_sensitive and isinstance(weight, Tensor):
             return round_to_int4(weight.to(self.kernels.device, self.dtype))
         return weight
 
@@ -127,13 +126,17 @@ class Parts:
     def vector(self, name: str, shard: Shard) -> Tensor:
         return self.weights.read(name, (shard.total,), shard.part).to(torch.float32, copy=True)
 
-    def pack(self, weight: Weight, bias: Tensor | None = None, may_quantize: bool = True) -> Matrix:
-        """Converts a weight to the kernels' layout."""
+    def convert(self, weight: Weight, may_quantize: bool = True) -> Weight:
+        """Gives a float weight the model's dtype, and 8 bits if the model is being quantized."""
         if isinstance(weight, Tensor):
             weight = weight.to(self.dtype)
             if self._quantization and may_quantize:
                 weight = round_to_int8(weight.to(self.kernels.device))
-        packed = self.kernels.pack(weight, bias)
+        return weight
+
+    def pack(self, weight: Weight, bias: Tensor | None = None, may_quantize: bool = True) -> Matrix:
+        """Converts a weight to the kernels' layout."""
+        packed = self.kernels.pack(self.convert(weight, may_quantize), bias)
         self.packed_bytes += packed.nbytes
         return packed
 

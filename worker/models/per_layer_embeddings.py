@@ -23,7 +23,8 @@ class PerLayerEmbeddings:
 
         tokens = parts.shard(config.per_layer_vocab_size)
         table_name = f"{root}.embed_tokens_per_layer.weight"
-        table = parts.matrix(table_name, tokens, Shard.whole(columns.total))
+        # Whole rows are quantized before they are cut, so that stages change no result.
+        table = parts.convert(parts.matrix(table_name, tokens, Shard.whole(columns.total)))
         if isinstance(table, Tensor):
             table = table[:, columns.part.start : columns.part.stop]
         else:

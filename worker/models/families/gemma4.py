@@ -14,7 +14,9 @@ from nanoserve.worker.models.families.reading import (
     text_config,
     with_defaults,
 )
+from nanoserve.worker.models.naming import STACKED_EXPERTS, TensorNames
 
+_NAMES = TensorNames(routers=("router.proj",), experts=STACKED_EXPERTS)
 _PER_LAYER_KEYS = "head_dim", "num_key_value_heads"
 
 
@@ -108,6 +110,7 @@ def _describe_gemma4(raw: RawConfig, config_class: str) -> Gemma4Config:
         embeds_on_every_stage=per_layer_size > 0,
         logits_softcap=read_softcap(fields, "final_logit_softcapping"),
         experts=_read_experts(fields, config.num_layers),
+        tensor_names=_NAMES,
         overflows_float16=True,
     )
     return Gemma4Config(

@@ -12,7 +12,7 @@ from nanoserve.worker.models.families.reading import (
 )
 from nanoserve.worker.models.naming import TensorNames
 
-_NAMES = TensorNames(routers=("mlp.router",))
+_NAMES = TensorNames(routers=("mlp.router",), has_transposed_experts=True)
 
 
 def gpt_oss(raw: RawConfig) -> ModelConfig:
@@ -25,7 +25,7 @@ def gpt_oss(raw: RawConfig) -> ModelConfig:
     limit = read(fields, "swiglu_limit", float, 7.0)
     experts = replace(
         read_experts(fields, "num_local_experts", config.intermediate_size, layers),
-        has_bias=True,
+        has_router_bias=True,
         clamped_swiglu=(alpha, limit),
     )
     return replace(
