@@ -38,7 +38,7 @@ def as_float_weights():
     """Inside this context, a model dequantizes each weight as it loads, and so is exact."""
 
     def dequantizing(read):
-        return lambda *args: quantized.dequantize(read(*args))
+        return lambda *args, **options: quantized.dequantize(read(*args, **options))
 
     readers = {name: getattr(parts.Parts, name) for name in ("matrix", "stacked_projection")}
     return patch.multiple(parts.Parts, **{name: dequantizing(readers[name]) for name in readers})

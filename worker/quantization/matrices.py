@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from nanoserve.worker.loaded_model import LoadedModel
+from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.decoder import Decoder
 from nanoserve.worker.models.moe import MixtureOfExperts
 from nanoserve.worker.models.naming import SEPARATE_EXPERTS, STACKED_EXPERTS, TensorNames
@@ -35,6 +36,17 @@ def matrices_by_layer(loaded: LoadedModel, decoder: Decoder) -> dict[str, Shapes
             owners = (each for path, each in layer_of_module.items() if name.startswith(f"{path}."))
             layers[next(owners, VOCABULARY)][name] = shapes[name]
     return dict(layers)
+
+
+def plain_modules(config: ModelConfig, matrices: Shapes) -> dict[str, str]:
+    """Maps a native model's matrices to their modules, but for experts, routers and vocabulary."""
+    left_out = "embed_tokens", "lm_head", *config.tensor_names.routers
+    modules = {name: name.removesuffix(".weight") for name in matrices}
+    return {
+        name: module
+        for name, module in modules.items()
+        if not module.endswith(left_out) and not is_expert(name, matrices[name])
+    }
 
 
 def is_expert(name: str, shape: tuple[int, ...]) -> bool:

@@ -16,7 +16,10 @@ from tqdm import tqdm
 from nanoserve.common.errors import Reason
 from nanoserve.kernels.rounding import INT4_GROUP_SIZE
 from nanoserve.worker.loaded_model import LoadedModel
-from nanoserve.worker.models.naming import TensorNames
+from nanoserve.worker.models.config import ModelConfig
+from nanoserve.worker.models.decoder import Decoder
+from nanoserve.worker.models.naming import DELTA_NET_GATES, TensorNames
+from nanoserve.worker.models.registry import import_named
 from nanoserve.worker.quantization.calibration import calibrate
 from nanoserve.worker.quantization.compressed_format import StoredMatrix, store_int4
 from nanoserve.worker.quantization.export import write_checkpoint
@@ -26,6 +29,7 @@ from nanoserve.worker.quantization.matrices import (
     is_down_projection,
     is_expert,
     matrices_by_layer,
+    plain_modules,
 )
 from nanoserve.worker.quantization.sensitivity import Evaluator, layer_divergences
 
@@ -40,6 +44,15 @@ class KeptParts:
     num_parts: int  # with those that were not kept
     share: float  # of the weights
     sensitivities: dict[str, float]  # by name, for those that were kept because of it
+
+
+def can_calibrate(config: ModelConfig) -> bool:
+    """Calibration runs a native decoder one sublayer at a time, and rewrites its matrices' rows.
+
+    Gemma 4's layers are no such sublayers, and gpt-oss stores its experts by columns.
+    """
+    has_sublayers = config.is_built_in and issubclass(import_named(config.model_class), Decoder)
+    return has_sublayers and not config.tensor_names.has_transposed_experts
 
 
 def write_int8(
@@ -69,13 +82,19 @@ def write_int8(
 
 
 def write_without_calibration(original: LoadedModel, folder: Path) -> None:
-    """Rounds the linear layers and experts of a model of the transformers back end to int8."""
-    # It imports transformers' models, which the other recipes do without.
-    from nanoserve.worker.quantization.transformers_modules import linear_modules
-
-    modules = linear_modules(original)
+    """Rounds the linear layers and experts to int8, for a model that cannot be calibrated."""
     shapes = original.parts.weights.stored_shapes()
-    experts = _experts_among({name: shapes[name] for name in original.parts.matrix_names})
+    matrices = {name: shapes[name] for name in original.parts.matrix_names}
+    experts = _experts_among(matrices)
+    if original.config.is_built_in:
+        modules = plain_modules(original.config, matrices)
+        if original.config.tensor_names.has_transposed_experts:
+            experts = set()
+    else:
+        # It imports transformers' models, which the other recipes do without.
+        from nanoserve.worker.quantization.transformers_modules import linear_modules
+
+        modules = linear_modules(original)
     if not modules and not experts:
         problem = "compressed-tensors cannot store any of its layers"
         advice = "serve it with --quantization int8"
@@ -149,6 +168,7 @@ def _fit_for_int4(shapes: Shapes, vocabulary: Collection[str]) -> Shapes:
     if unfit & experts:
         unfit |= experts
     unfit.update(vocabulary)
+    unfit.update(name for name in shapes if name.endswith(DELTA_NET_GATES))
     return {name: shape for name, shape in shapes.items() if name not in unfit}
 
 

@@ -21,6 +21,7 @@ from nanoserve.worker.models.registry import load_config
 from nanoserve.worker.quantization.export import keeps_experts_stacked
 from nanoserve.worker.quantization.recipes import (
     KeptParts,
+    can_calibrate,
     write_int4,
     write_int8,
     write_without_calibration,
@@ -42,8 +43,9 @@ def run_quantize(arguments: argparse.Namespace) -> None:
     settings = _resolve_settings(arguments)
     checkpoint = open_checkpoint(settings.model, settings.revision)
     config = _check_model(checkpoint, arguments.bits)
-    if not config.is_built_in:
-        _check_needs_no_calibration(checkpoint, arguments.bits, asks_to_keep)
+    calibrates = can_calibrate(config)
+    if not calibrates:
+        _check_needs_no_calibration(checkpoint, config, arguments.bits, asks_to_keep)
         arguments.calibration_tokens = 0
     tokenizer = Tokenizer(checkpoint.read_text_assets(config.vocab_size))
     paths = weight_files(checkpoint.files)
@@ -56,7 +58,7 @@ def run_quantize(arguments: argparse.Namespace) -> None:
             raise checkpoint.files.fault(problem)
         original = Evaluator(settings)
         kept = None
-        if not config.is_built_in:
+        if not calibrates:
             write_without_calibration(original.loaded, folder)
         elif arguments.bits == 4:
             kept = write_int4(original, fitting, measuring, arguments.keep, folder)
@@ -104,8 +106,9 @@ def _check_model(checkpoint: Checkpoint, bits: int) -> ModelConfig:
     return config
 
 
-def _check_needs_no_calibration(checkpoint: Checkpoint, bits: int, asks_to_keep: bool) -> None:
-    """Calibration runs one sublayer at a time, which the transformers back end cannot do."""
+def _check_needs_no_calibration(
+    checkpoint: Checkpoint, config: ModelConfig, bits: int, asks_to_keep: bool
+) -> None:
     if bits == 4:
         flag = "--bits 4"
         advice = "use --bits 8, or serve it with --quantization int4"
@@ -115,6 +118,8 @@ def _check_needs_no_calibration(checkpoint: Checkpoint, bits: int, asks_to_keep:
     else:
         return
     problem = f"{flag} needs the native decoder, and this model runs on the transformers back end"
+    if config.is_built_in:
+        problem = f"{flag} needs calibration, which this family's layers do not support"
     raise checkpoint.files.fault(f"{problem}; {advice}", Reason.UNSUPPORTED_MODEL)
 
 
