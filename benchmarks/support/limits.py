@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.support.models import kv_bytes_per_token
+from benchmarks.support.models import kv_bytes_per_token, state_bytes
 from nanoserve import ModelConfig
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, Workload
 
@@ -63,9 +63,9 @@ class Roofline:
             expert_weights = 3 * config.hidden_size * experts.intermediate_size
             self._routed_weights = len(experts.layers) * experts.count * expert_weights
             self._routed_share = experts.per_token / experts.count
-        # Attending to one token multiplies by its key and by its value, in every query head.
-        self._products_per_key = 2 * config.num_layers * config.num_heads * config.head_size
+        self._products_per_key = config.products_per_key
         self._bytes_per_key = kv_bytes_per_token(config)
+        self._state_bytes = state_bytes(config)  # each decoded token reads this much
 
     def tokens_per_second(self, workload: Workload) -> float:
         prefill_seconds = self.prefill_seconds(workload)
@@ -119,7 +119,8 @@ class Roofline:
     def _read_seconds(self, num_steps: float, num_tokens: int, num_keys: int) -> float:
         body_weights = self._body_weights_used(num_tokens / max(num_steps, 1))
         weight_bytes = (body_weights + self._head_weights) * self._bits / 8
-        return (num_steps * weight_bytes + num_keys * self._bytes_per_key) / self._limits.bandwidth
+        cache_bytes = num_keys * self._bytes_per_key + num_tokens * self._state_bytes
+        return (num_steps * weight_bytes + cache_bytes) / self._limits.bandwidth
 
 
 def _num_cached_tokens(workload: Workload) -> int:

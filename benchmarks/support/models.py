@@ -6,6 +6,7 @@ from typing import Any
 from benchmarks import ROOT
 from nanoserve import ModelConfig
 from nanoserve.worker.loading.formats import open_checkpoint
+from nanoserve.worker.models.cache_specs import AttentionSpec, StateSpec
 from nanoserve.worker.models.registry import load_config
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -28,5 +29,12 @@ def raw_model_config(model: str) -> dict[str, Any]:
 
 def kv_bytes_per_token(config: ModelConfig) -> int:
     """Returns the size of one token's keys and values in all layers, in a 16-bit KV cache."""
-    num_values = 2 * config.num_layers * config.num_kv_heads * config.head_size
+    specs = [spec for spec in config.cache_specs() if isinstance(spec, AttentionSpec)]
+    num_values = sum(2 * spec.num_kv_heads * spec.head_size for spec in specs)
     return 2 * num_values
+
+
+def state_bytes(config: ModelConfig) -> int:
+    """Returns the size of one sequence's float32 state in all the recurrent layers."""
+    specs = [spec for spec in config.cache_specs() if isinstance(spec, StateSpec)]
+    return 4 * sum(spec.num_rows * spec.row_size for spec in specs)

@@ -166,8 +166,6 @@ class StateGroup:
         states = self.states.pop(sequence)
         for state in states.own, *states.saved.values():
             self._drop(state)
-        for snapshot in states.answer_snapshots:
-            self._pool.touch(snapshot)
 
     def write_changes(self, plan: Plan) -> None:
         """Adds to a plan the blocks of the ids that the workers have not been sent yet."""

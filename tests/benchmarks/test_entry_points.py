@@ -73,6 +73,11 @@ BRIEF_RUNS = {
         "multiplies at # (# to #)% of the multiply rate",
         "peak memory # MiB",
     ),
+    "hybrids": (
+        "--chat-models {model} --chats 1 --turns 2 --requests 2 --length 4096 --cache-gib 4",
+        "4 GiB hold # sequences of 4,096 tokens, # times the # without",
+        "chat that drops reasoning: #% of the prompts' tokens cached",
+    ),
     "inner_loops": (
         "",
         "Int8Microkernel<Int8Format, 3, 2>: # instructions, 48 multiply, 12 rescale",
