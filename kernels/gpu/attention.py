@@ -8,12 +8,11 @@ from torch import Tensor
 
 from nanoserve.kernels.gpu.attention_kernels import LOG2_E, attend_tiles, merge_splits
 from nanoserve.kernels.gpu.attention_work import KeyRange, SplitPlan, WorkList, build_work_list
-from nanoserve.kernels.gpu.chip import Chip
+from nanoserve.kernels.gpu.chip import MIN_TILE, Chip, pad_to_tile
 from nanoserve.kernels.gpu.eight_bit import as_kernel_argument
 from nanoserve.kernels.int8 import QUANTIZED_CACHE_DTYPES
 from nanoserve.kernels.interface import AttentionHeads, AttentionParams, Batch
 
-_MIN_TILE = 16  # A matrix instruction needs at least this many rows and columns.
 # A multiprocessor runs three programs with small tiles at once. Twice as many tasks make two waves,
 # so that little of the GPU is idle at the end.
 _SHORT_TASKS_PER_MULTIPROCESSOR = 6
@@ -42,8 +41,8 @@ def _launch_config(
     is_short: bool,
 ) -> _LaunchConfig:
     """Picks the largest tiles whose sums fit the registers and whose operands fit shared memory."""
-    head_bytes = _pad_to_tile(heads.size) * itemsize
-    max_short_rows = _pad_to_tile(heads.query // heads.kv)
+    head_bytes = pad_to_tile(heads.size) * itemsize
+    max_short_rows = pad_to_tile(heads.query // heads.kv)
     if is_short:
         tile_rows = max_short_rows
         num_threads = 128
@@ -62,7 +61,7 @@ def _launch_config(
         max_short_rows = min(max_short_rows, max_rows)
         tile_rows = min(tile_rows, max_rows)
         num_threads = 256
-        block_keys = _MIN_TILE
+        block_keys = MIN_TILE
     elif has_bias and not is_short:
         # Each score needs further registers for its bias and for the address of that bias.
         num_threads = 256
@@ -77,7 +76,7 @@ def _launch_config(
         buffer_bytes = 2 * block_keys * head_bytes + bias_bytes
         return tile_rows * head_bytes + num_buffers * buffer_bytes <= chip.shared_bytes
 
-    while block_keys > _MIN_TILE and not fits(block_keys):
+    while block_keys > MIN_TILE and not fits(block_keys):
         block_keys //= 2
 
     # The load from the block table takes two stages of its own, so keys are prefetched only with
@@ -99,11 +98,6 @@ def _launch_config(
         min_split_keys=min_split_keys,
     )
     return _LaunchConfig(plan, num_threads, num_stages)
-
-
-def _pad_to_tile(size: int) -> int:
-    """Rounds up to a power of two that a matrix instruction accepts."""
-    return max(_MIN_TILE, 1 << (size - 1).bit_length())
 
 
 def paged_attention(
@@ -153,7 +147,7 @@ def _launch(
     """Runs a work list's tasks, and then its merges."""
     group_size = heads.query // heads.kv
     tile_rows = config.plan.tile_rows
-    block_dims = _pad_to_tile(heads.size)
+    block_dims = pad_to_tile(heads.size)
     partial_lse = qkv.new_empty(work.max_partials, heads.kv, tile_rows, dtype=torch.float32)
     partial_out = partial_lse.new_empty(*partial_lse.shape, heads.size)
     softmax_scale = params.scale * LOG2_E.value

@@ -11,6 +11,7 @@ from triton import cdiv, next_power_of_2
 from nanoserve.kernels.gpu import lora, pointwise, rope, sampling
 from nanoserve.kernels.gpu.attention import paged_attention
 from nanoserve.kernels.gpu.chip import Chip
+from nanoserve.kernels.gpu.delta_net.launch import delta_net
 from nanoserve.kernels.gpu.experts import routing as routing_kernels
 from nanoserve.kernels.gpu.experts.products import multiply_by_experts
 from nanoserve.kernels.gpu.experts.stacks import StackedExperts, stack_experts
@@ -26,9 +27,11 @@ from nanoserve.kernels.interface import (
     Batch,
     BatchShape,
     ClampedSwiGLU,
+    DeltaNetParams,
     ExpertActivation,
     ExpertWeights,
     FusedMatrix,
+    LayerStates,
     LinearWeight,
     LoraWeights,
     Matrix,
@@ -235,6 +238,11 @@ class TritonKernels:
         batch: Batch,
     ) -> Tensor:
         return paged_attention(self._chip, qkv, heads, params, cache, batch)
+
+    def delta_net(
+        self, x: Tensor, params: DeltaNetParams, states: LayerStates, batch: Batch
+    ) -> Tensor:
+        return delta_net(self._chip, x.to(self.activation_dtype), params, states, batch)
 
     def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
         width = logits.shape[1]

@@ -4,7 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
+MIN_TILE = 16  # A matrix instruction needs at least this many rows and columns.
 _DEFAULT_SHARED_BYTES = 64 << 10
+
+
+def pad_to_tile(size: int) -> int:
+    """Rounds up to a power of two that a matrix instruction accepts."""
+    return max(MIN_TILE, 1 << (size - 1).bit_length())
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class MetaGpu(TorchDispatchMode):
         for name, argument in zip(kernel.arg_names, args, strict=False):
             if torch.is_tensor(argument):
                 dense = argument[0] if name in _STRIDED_BY_BLOCK else argument
-                assert argument.is_meta and dense.is_contiguous(), (kernel, name)
+                assert (argument.is_meta, dense.is_contiguous()) == (True, True), (kernel, name)
         grid_limits = 2**31 - 1, 65535, 65535
         assert all(0 < size <= limit for size, limit in zip(grid, grid_limits, strict=False)), (
             kernel

@@ -72,6 +72,8 @@ ROUTERS = {
     "mixtral": (8, RoutingParams(2), False),
     "deepseek-v3": (256, RoutingParams(8, "sigmoid", True, 2.5, torch.zeros(256), 8, 4), True),
 }
+# Each has the numbers of key and value heads, and their sizes.
+DELTA_NETS = {"qwen3.5-0.8b": (16, 16, 128, 128), "qwen3.5-27b on four ranks": (4, 12, 128, 128)}
 # No shape above has the widest heads, or the attention options that need the most registers.
 WIDE_HEADS = AttentionHeads(4, 1, 512)
 WIDE_LAYER_OPTIONS = attention_variants(WIDE_HEADS)["everything, causal"]

@@ -111,6 +111,10 @@ class ReferenceResults:
         out[: len(results)] = results
 
     @staticmethod
+    def delta_net(out, *arguments):
+        out.copy_(REFERENCE.delta_net(*arguments))
+
+    @staticmethod
     def apply_token_bitmask(_, *arguments):
         REFERENCE.apply_token_bitmask(*arguments)
 
