@@ -88,7 +88,7 @@ def _cache_value(
     return zero_or_nan
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["slot_mapping"])
 def _rope_and_cache(
     qkv: tl.tensor,  # [tokens, qkv_width]
     rope_rows: tl.tensor,  # [tokens]

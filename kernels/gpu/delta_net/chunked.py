@@ -19,7 +19,7 @@ The products have operands in the model's dtype. Their sums, the decays and S ar
 import triton
 import triton.language as tl
 
-from nanoserve.kernels.gpu.delta_net.heads import load_gates, load_head, store_gated_norm
+from nanoserve.kernels.gpu.delta_net.heads import load_gates, load_head
 from nanoserve.kernels.gpu.delta_net.segments import (
     MAX_RECURRENT_TOKENS,
     find_segment_end,
@@ -27,17 +27,28 @@ from nanoserve.kernels.gpu.delta_net.segments import (
 )
 from nanoserve.kernels.gpu.delta_net.states import LAYOUT_SIZES, load_matrix, store_matrix
 
-
-@triton.jit
-def _zero_or_nan(x: tl.tensor) -> tl.tensor:
-    """Returns [rows, 1]: zero for each row of `x` that is finite, and NaN for any other."""
-    return tl.sum(x.to(tl.float32) * 0.0, axis=1)[:, None]
+_STRONGEST_LOG_DECAY = tl.constexpr(-128.0)  # Its exponential is zero in float32.
+# Up to 128 such logarithms, each a multiple of 1 / _COARSE_STEPS, add up exactly in float32.
+_COARSE_STEPS = tl.constexpr(1024.0)
 
 
 @triton.jit
 def _zero_unless_finite(x: tl.tensor) -> tl.tensor:
     """Keeps a bad token from earlier ones, whose sums would multiply its NaN by zero."""
     return tl.where(x * 0.0 == 0.0, x, 0.0)
+
+
+@triton.jit
+def _running_sums(log_decays: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the running sums of a chunk's `log_decays` in two parts, which add up to them.
+
+    A decay between two tokens is a difference of these sums. After one strong decay, a single float
+    would round away the weak ones that follow. The coarse part is therefore exact, and the fine
+    part is small.
+    """
+    log_decays = tl.maximum(log_decays, _STRONGEST_LOG_DECAY, tl.PropagateNan.ALL)
+    coarse = tl.floor(log_decays * _COARSE_STEPS + 0.5) / _COARSE_STEPS
+    return tl.cumsum(coarse), tl.cumsum(log_decays - coarse)
 
 
 @triton.jit
@@ -94,36 +105,37 @@ def prepare_chunks(
     value_channel = 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE
     i = tl.arange(0, CHUNK_SIZE)[:, None]
     j = tl.arange(0, CHUNK_SIZE)[None, :]
-    # Masks that were hoisted out of the loop would spill from the registers.
     count = tl.load(num_chunks)
+    # Masks that were hoisted out of the loop would spill from the registers.
     for index in tl.range(tl.program_id(0), count, tl.num_programs(0), disable_licm=True):
         _, tokens, is_token = load_chunk(chunks, index, CHUNK_SIZE)
-        rows = qkv + tokens.to(tl.int64) * CHANNELS
-        query = load_head(rows + query_channel, is_token, KEY_SIZE, BLOCK_KEY)
-        key = load_head(rows + key_channel, is_token, KEY_SIZE, BLOCK_KEY)
-        value = load_head(rows + value_channel, is_token, VALUE_SIZE, BLOCK_VALUE)
+        entries = tokens.to(tl.int64) * VALUE_HEADS + head
+        rows = qkv + tokens[:, None].to(tl.int64) * CHANNELS
+        is_row = is_token[:, None]
         log_decays, betas = load_gates(
             x, decay_rates, decay_bias, tokens, is_token, head, X_WIDTH, VALUE_HEADS
         )
-        entries = tokens.to(tl.int64) * VALUE_HEADS + head
-        # A bad token's terms are dropped, so this NaN is what spoils it and the tokens after it.
-        zero_or_nan = _zero_or_nan(key) + _zero_or_nan(value) + betas * 0.0
-        log_from_start = tl.cumsum(log_decays + zero_or_nan, axis=0)
-        tl.store(decays_from_start + entries, tl.exp(log_from_start), is_token)
-        # Each decay has a sum of its own, and no exponent is positive. After one strong decay, a
-        # difference of two running sums would lose the weak ones that follow.
-        log_steps = tl.where(i > j, log_decays, 0.0)
-        tl.store(decays_to_end + entries, tl.exp(tl.sum(log_steps, axis=0))[:, None], is_token)
-        decays = tl.exp(tl.cumsum(log_steps, axis=0))
+        # A value or beta that is not finite is dropped, so this NaN marks it and the later tokens.
+        value = load_head(rows + value_channel, is_row, VALUE_SIZE, BLOCK_VALUE).to(tl.float32)
+        zero_or_nan = tl.sum(value * 0.0, axis=1) + betas * 0.0
+        coarse, fine = _running_sums(log_decays + zero_or_nan)
+        tl.store(decays_from_start + entries, tl.exp(coarse + fine), is_token)
+        is_last = tl.arange(0, CHUNK_SIZE) == CHUNK_SIZE - 1
+        coarse_to_end = tl.sum(tl.where(is_last, coarse, 0.0)) - coarse
+        fine_to_end = tl.sum(tl.where(is_last, fine, 0.0)) - fine
+        tl.store(decays_to_end + entries, tl.exp(coarse_to_end + fine_to_end), is_token)
+        decays = tl.exp((coarse[:, None] - coarse[None, :]) + (fine[:, None] - fine[None, :]))
 
+        query = load_head(rows + query_channel, is_row, KEY_SIZE, BLOCK_KEY)
+        key = load_head(rows + key_channel, is_row, KEY_SIZE, BLOCK_KEY)
         products = tl.dot(query, tl.trans(key), input_precision="ieee")
-        chunk_scores = tl.where(i >= j, products * decays, 0.0)
-        tl.store(scores + entries * CHUNK_SIZE + j, chunk_scores.to(dtype), is_token)
+        offsets = entries[:, None] * CHUNK_SIZE + j
+        tl.store(scores + offsets, tl.where(i >= j, products * decays, 0.0).to(dtype), is_row)
 
         overlaps = tl.dot(key, tl.trans(key), input_precision="ieee")
-        couplings = _zero_unless_finite(tl.where(i > j, betas * decays * overlaps, 0.0))
-        weights = _invert_unit_triangle(couplings, dtype) * tl.trans(_zero_unless_finite(betas))
-        tl.store(update_weights + entries * CHUNK_SIZE + j, weights.to(dtype), is_token)
+        couplings = _zero_unless_finite(tl.where(i > j, betas[:, None] * decays * overlaps, 0.0))
+        weights = _invert_unit_triangle(couplings, dtype) * _zero_unless_finite(betas)[None, :]
+        tl.store(update_weights + offsets, weights.to(dtype), is_row)
 
 
 @triton.jit(do_not_specialize=LAYOUT_SIZES)
@@ -202,29 +214,3 @@ def scan_chunks(
         target = tl.load(targets + segment_end - 1)
         store_matrix(matrix, layout, target, head, columns, KEY_SIZE, VALUE_SIZE)
         first = segment_end
-
-
-@triton.jit
-def normalize_chunks(
-    x: tl.tensor,  # [tokens, X_WIDTH]
-    norm_weight: tl.tensor,  # [VALUE_SIZE]
-    out: tl.tensor,  # [tokens, VALUE_HEADS, VALUE_SIZE], from `scan_chunks`
-    epsilon: float,
-    num_chunks: tl.tensor,  # This and the next are from `list_chunks`.
-    chunks: tl.tensor,
-    X_WIDTH: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    VALUE_HEADS: tl.constexpr,
-    VALUE_SIZE: tl.constexpr,
-    BLOCK_VALUE: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-) -> None:
-    """Applies the gated norm to `out` in place. The grid is (any number, value heads)."""
-    head = tl.program_id(1)
-    for index in range(tl.program_id(0), tl.load(num_chunks), tl.num_programs(0)):
-        _, tokens, is_token = load_chunk(chunks, index, CHUNK_SIZE)
-        heads = out + (tokens.to(tl.int64) * VALUE_HEADS + head) * VALUE_SIZE
-        results = load_head(heads, is_token, VALUE_SIZE, BLOCK_VALUE).to(tl.float32)
-        tl.debug_barrier()  # As in `load_matrix`.
-        arguments = x, norm_weight, out, epsilon, tokens, is_token, head
-        store_gated_norm(results, *arguments, X_WIDTH, CHANNELS, VALUE_HEADS, VALUE_SIZE)

@@ -163,7 +163,9 @@ def convolve_chunks(
     channels = tl.where(is_value, value_channel, head * KEY_SIZE) + dims
     is_channel = tl.where(is_value, dims < VALUE_SIZE, dims < KEY_SIZE)
     for index in range(tl.program_id(0), tl.load(num_chunks), tl.num_programs(0)):
-        sequence, tokens, is_token = load_chunk(chunks, index, CHUNK_SIZE)
+        sequence, chunk_tokens, is_in_chunk = load_chunk(chunks, index, CHUNK_SIZE)
+        tokens = chunk_tokens[:, None]
+        is_token = is_in_chunk[:, None]
         tail = tails + sequence.to(tl.int64) * (CONV_WIDTH - 1) * CHANNELS
         inputs = x, tail, tl.load(query_starts + sequence), conv_weight, tokens, is_token
         result = _convolve(*inputs, channels, is_channel, X_WIDTH, CHANNELS, CONV_WIDTH)

@@ -1,7 +1,6 @@
 """What the recurrent and the chunked form both compute for a head, before and after its state.
 
-`tokens` is always [rows, 1], with indices in the batch, and `is_token` masks it. X_WIDTH and
-CHANNELS are as in convolution.py.
+X_WIDTH and CHANNELS are as in convolution.py.
 """
 
 import triton
@@ -48,7 +47,7 @@ def load_gates(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the logarithm of each token's decay, and its beta, which is sigmoid(b).
 
-    Both are [rows, 1]. Padding does not decay.
+    Both have the shape of `tokens`. Padding does not decay.
     """
     row_ends = x + (tokens.to(tl.int64) + 1) * X_WIDTH
     b = tl.load(row_ends - 2 * VALUE_HEADS + head, is_token, other=0.0).to(tl.float32)
@@ -57,29 +56,31 @@ def load_gates(
     return tl.where(is_token, log_decays, 0.0), tl.sigmoid(b)
 
 
-@triton.jit
-def store_gated_norm(
-    results: tl.tensor,  # [rows, dims]: query @ state, with zeros as padding
-    x: tl.tensor,
+@triton.jit(do_not_specialize=["num_rows"])
+def apply_gated_norm(
+    x: tl.tensor,  # [tokens, X_WIDTH]
     norm_weight: tl.tensor,  # [VALUE_SIZE]
-    out: tl.tensor,  # [all tokens, VALUE_HEADS, VALUE_SIZE]
+    out: tl.tensor,  # [num_rows, VALUE_SIZE]: query @ state, for each token and value head
     epsilon: float,
-    tokens: tl.tensor,
-    is_token: tl.tensor,
-    head: tl.tensor,
+    num_rows: int,
     X_WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_VALUE: tl.constexpr,
 ) -> None:
-    """Writes rms_norm(results) * silu(z) to `out`."""
-    dims = tl.arange(0, results.shape[1])[None, :]
-    columns = head * VALUE_SIZE + dims
-    rows = tokens.to(tl.int64)
-    in_bounds = is_token & (dims < VALUE_SIZE)
-    z = tl.load(x + rows * X_WIDTH + CHANNELS + columns, in_bounds, other=0.0).to(tl.float32)
+    """Replaces `out` with rms_norm(out) * silu(z). The grid is (blocks of rows,)."""
+    rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    tokens = (rows // VALUE_HEADS).to(tl.int64)
+    z_heads = x + tokens * X_WIDTH + CHANNELS + rows % VALUE_HEADS * VALUE_SIZE
+    z = load_head(z_heads, rows < num_rows, VALUE_SIZE, BLOCK_VALUE).to(tl.float32)
+    heads = out + rows.to(tl.int64) * VALUE_SIZE
+    results = load_head(heads, rows < num_rows, VALUE_SIZE, BLOCK_VALUE).to(tl.float32)
+    # Several warps may each hold a copy of a small tile, so all must read it before any writes it.
+    tl.debug_barrier()
+    dims = tl.arange(0, BLOCK_VALUE)[None, :]
     inverse_rms = tl.rsqrt(tl.sum(results * results, axis=1) / VALUE_SIZE + epsilon)[:, None]
     weights = tl.load(norm_weight + dims, dims < VALUE_SIZE, other=0.0)
     gated = results * inverse_rms * weights * z * tl.sigmoid(z)
-    targets = out + rows * VALUE_HEADS * VALUE_SIZE + columns
-    tl.store(targets, gated.to(out.dtype.element_ty), in_bounds)
+    tl.store(heads + dims, gated.to(out.dtype.element_ty), (rows < num_rows) & (dims < VALUE_SIZE))

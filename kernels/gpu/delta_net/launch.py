@@ -1,15 +1,14 @@
 """Chooses the tile sizes of the gated delta net, and launches its kernels.
 
-    convolve_sequences  moves the convolution's tails, and convolves the short sequences
-    scan_tokens         runs the short sequences
+    convolve_sequences    moves the convolution's tails, and convolves the short sequences
+    scan_tokens           runs the short sequences
+  * list_chunks           cuts the long sequences into chunks, once for all the layers
+  * convolve_chunks       computes their queries, keys and values
+  * prepare_chunks        computes what does not depend on the state
+  * scan_chunks           takes the state from chunk to chunk
+    apply_gated_norm      finishes the results of both
 
-A step that may have long sequences also launches:
-
-    list_chunks         cuts them into chunks, once for all the layers
-    convolve_chunks     computes their queries, keys and values
-    prepare_chunks      computes what does not depend on the state
-    scan_chunks         takes the state from chunk to chunk
-    normalize_chunks    applies the gated norm
+Those with a star are left out if the step's shape allows no long sequence.
 """
 
 from typing import NamedTuple
@@ -19,14 +18,13 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from nanoserve.kernels.gpu.chip import Chip, pad_to_tile
-from nanoserve.kernels.gpu.delta_net import chunked, convolution, recurrent, segments
+from nanoserve.kernels.gpu.delta_net import chunked, convolution, heads, recurrent, segments
 from nanoserve.kernels.interface import Batch, DeltaNetParams, LayerStates, StateBatch
 
 _TAIL_CHANNELS_PER_PROGRAM = 512
-_MATRIX_FLOATS_PER_THREAD = 64
-_MAX_THREADS = 512
-# A long prompt's chunks run in order, so its heads are cut this narrow to fill the GPU.
-_SCANNED_COLUMNS_PER_PROGRAM = 32
+# A sequence's tokens run in order, so its matrices are cut this narrow to fill the GPU.
+_MATRIX_COLUMNS_PER_PROGRAM = 32
+_NORMALIZED_HEADS_PER_PROGRAM = 16
 
 
 class ChunkList(NamedTuple):
@@ -63,7 +61,7 @@ def delta_net(
         chunk_list = batch.attention_metadata[key]
         launcher.convolve_chunks(chunk_list)
         launcher.scan_chunks(launcher.prepare_chunks(chunk_list))
-        launcher.normalize_chunks(chunk_list)
+    launcher.apply_gated_norm()
     return launcher.out
 
 
@@ -99,6 +97,9 @@ class _LayerLauncher:
         self._conv_width = len(params.conv_weight)
         self._block_key = pad_to_tile(params.key_size)
         self._block_value = pad_to_tile(params.value_size)
+        self._block_columns = min(self._block_value, _MATRIX_COLUMNS_PER_PROGRAM)
+        column_blocks = cdiv(params.value_size, self._block_columns)
+        self._scan_grid = column_blocks, params.value_heads, self._num_sequences
         self._x_sizes = {"X_WIDTH": x.shape[1], "CHANNELS": params.channels}
         self._head_sizes = {
             "KEY_HEADS": params.key_heads,
@@ -134,21 +135,16 @@ class _LayerLauncher:
         )
 
     def scan_tokens(self) -> None:
-        params = self._params
-        num_threads = self._block_key * self._block_value // _MATRIX_FLOATS_PER_THREAD
-        recurrent.scan_tokens[self._num_sequences, params.value_heads](
+        recurrent.scan_tokens[self._scan_grid](
             self._x,
             self._qkv,
-            params.decay_rates,
-            params.decay_bias,
-            params.norm.weight,
+            self._params.decay_rates,
+            self._params.decay_bias,
             self.out,
-            float(params.norm.epsilon),
             *self._state_arguments,
             **self._x_sizes,
             **self._head_sizes,
-            BLOCK_VALUE=self._block_value,
-            num_warps=self._chip.num_warps(min(num_threads, _MAX_THREADS)),
+            BLOCK_COLUMNS=self._block_columns,
             num_stages=1,
         )
 
@@ -205,45 +201,39 @@ class _LayerLauncher:
             **self._head_sizes,
             BLOCK_VALUE=self._block_value,
             CHUNK_SIZE=self.chunk_size,
-            num_warps=4,
             num_stages=1,
         )
         return prepared
 
     def scan_chunks(self, prepared: PreparedChunks) -> None:
-        params = self._params
-        block_columns = min(self._block_value, _SCANNED_COLUMNS_PER_PROGRAM)
         # A stage of the pipeline holds a chunk's queries, keys, values and two square matrices.
-        row_size = 2 * self._block_key + block_columns + 2 * self.chunk_size
+        row_size = 2 * self._block_key + self._block_columns + 2 * self.chunk_size
         stage_bytes = self.chunk_size * row_size * self._x.itemsize
         num_stages = min(max(self._chip.shared_bytes // stage_bytes - 1, 1), 3)
-        grid = cdiv(params.value_size, block_columns), params.value_heads, self._num_sequences
-        chunked.scan_chunks[grid](
+        chunked.scan_chunks[self._scan_grid](
             self._qkv,
             *prepared,
             self.out,
             *self._state_arguments,
-            CHANNELS=params.channels,
+            CHANNELS=self._params.channels,
             **self._head_sizes,
-            BLOCK_COLUMNS=block_columns,
+            BLOCK_COLUMNS=self._block_columns,
             CHUNK_SIZE=self.chunk_size,
-            num_warps=4,
             num_stages=num_stages,
         )
 
-    def normalize_chunks(self, chunk_list: ChunkList) -> None:
+    def apply_gated_norm(self) -> None:
         params = self._params
-        chunked.normalize_chunks[self._chunk_programs, params.value_heads](
+        num_rows = len(self._x) * params.value_heads
+        heads.apply_gated_norm[(cdiv(num_rows, _NORMALIZED_HEADS_PER_PROGRAM),)](
             self._x,
             params.norm.weight,
             self.out,
             float(params.norm.epsilon),
-            *chunk_list,
+            num_rows,
             **self._x_sizes,
             VALUE_HEADS=params.value_heads,
             VALUE_SIZE=params.value_size,
+            BLOCK_ROWS=_NORMALIZED_HEADS_PER_PROGRAM,
             BLOCK_VALUE=self._block_value,
-            CHUNK_SIZE=self.chunk_size,
-            num_warps=self._chip.num_warps(256),
-            num_stages=1,
         )

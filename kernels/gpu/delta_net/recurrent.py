@@ -3,12 +3,7 @@
 import triton
 import triton.language as tl
 
-from nanoserve.kernels.gpu.delta_net.heads import (
-    load_gates,
-    load_head,
-    store_gated_norm,
-    to_unit_length,
-)
+from nanoserve.kernels.gpu.delta_net.heads import load_gates, load_head, to_unit_length
 from nanoserve.kernels.gpu.delta_net.segments import MAX_RECURRENT_TOKENS
 from nanoserve.kernels.gpu.delta_net.states import LAYOUT_SIZES, load_matrix, store_matrix
 
@@ -17,11 +12,9 @@ from nanoserve.kernels.gpu.delta_net.states import LAYOUT_SIZES, load_matrix, st
 def scan_tokens(
     x: tl.tensor,  # [tokens, X_WIDTH]
     qkv: tl.tensor,  # [tokens, CHANNELS], from `convolve_sequences`
-    decay_rates: tl.tensor,  # This and the next two are tensors of `DeltaNetParams`.
-    decay_bias: tl.tensor,
-    norm_weight: tl.tensor,
-    out: tl.tensor,  # [tokens, VALUE_HEADS, VALUE_SIZE]
-    epsilon: float,
+    decay_rates: tl.tensor,  # [VALUE_HEADS]
+    decay_bias: tl.tensor,  # [VALUE_HEADS]
+    out: tl.tensor,  # [tokens, VALUE_HEADS, VALUE_SIZE]: the results, before their norm
     query_starts: tl.tensor,  # [sequences + 1]
     sources: tl.tensor,  # [sequences]
     targets: tl.tensor,  # [tokens]
@@ -37,45 +30,44 @@ def scan_tokens(
     VALUE_HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
-    BLOCK_KEY: tl.constexpr,  # Each of these two is its size, padded to a power of two.
-    BLOCK_VALUE: tl.constexpr,
+    BLOCK_KEY: tl.constexpr,  # KEY_SIZE, padded to a power of two.
+    BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    """Runs one value head of a short sequence. The grid is (sequences, value heads).
+    """Takes some columns of a head's matrix through a short sequence's tokens, in registers.
 
-    The head's whole matrix stays in registers, so the gated norm is fused with it.
+    The columns are independent. The grid is (blocks of columns, value heads, sequences).
     """
-    sequence = tl.program_id(0)
     head = tl.program_id(1)
+    sequence = tl.program_id(2)
     start = tl.load(query_starts + sequence)
     end = tl.load(query_starts + sequence + 1)
     if (start == end) | (end - start > MAX_RECURRENT_TOKENS):
         return
     layout = pool, tables, block_stride, table_width, rows_per_block, first_row
-    columns = tl.arange(0, BLOCK_VALUE)[None, :]
+    columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
     source = tl.load(sources + sequence)
     matrix = load_matrix(layout, source, head, columns, KEY_SIZE, VALUE_SIZE, BLOCK_KEY)
 
     query_channel = head // (VALUE_HEADS // KEY_HEADS) * KEY_SIZE
     key_channel = KEY_HEADS * KEY_SIZE + query_channel
-    value_channel = 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE
-    # Addresses that were hoisted out of the loop would take more registers than are left.
-    for token in tl.range(start, end, disable_licm=True):
+    value_channels = 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + columns
+    for token in range(start, end):
         tokens = token + tl.zeros([1, 1], tl.int64)
         is_token = tl.full([1, 1], True, tl.int1)
-        row = tokens, is_token
-        heads = qkv + tokens * CHANNELS
-        key = load_head(heads + key_channel, is_token, KEY_SIZE, BLOCK_KEY).to(tl.float32)
+        row = qkv + tokens * CHANNELS
+        query = load_head(row + query_channel, is_token, KEY_SIZE, BLOCK_KEY).to(tl.float32)
+        query = tl.trans(to_unit_length(query)) * KEY_SIZE**-0.5
+        key = load_head(row + key_channel, is_token, KEY_SIZE, BLOCK_KEY).to(tl.float32)
         key = tl.trans(to_unit_length(key))
-        value = load_head(heads + value_channel, is_token, VALUE_SIZE, BLOCK_VALUE).to(tl.float32)
-        log_decay, beta = load_gates(x, decay_rates, decay_bias, *row, head, X_WIDTH, VALUE_HEADS)
+        value = tl.load(row + value_channels, columns < VALUE_SIZE, other=0.0).to(tl.float32)
+        log_decay, beta = load_gates(
+            x, decay_rates, decay_bias, tokens, is_token, head, X_WIDTH, VALUE_HEADS
+        )
 
         matrix *= tl.exp(log_decay)
         recalled = tl.sum(key * matrix, axis=0)[None, :]
         matrix += key * (beta * (value - recalled))
-        store_matrix(matrix, layout, tl.load(targets + token), head, columns, KEY_SIZE, VALUE_SIZE)
-
-        query = load_head(heads + query_channel, is_token, KEY_SIZE, BLOCK_KEY).to(tl.float32)
-        query = tl.trans(to_unit_length(query)) * KEY_SIZE**-0.5
         result = tl.sum(query * matrix, axis=0)[None, :]
-        norm = x, norm_weight, out, epsilon
-        store_gated_norm(result, *norm, *row, head, X_WIDTH, CHANNELS, VALUE_HEADS, VALUE_SIZE)
+        places = out + (tokens * VALUE_HEADS + head) * VALUE_SIZE + columns
+        tl.store(places, result.to(out.dtype.element_ty), columns < VALUE_SIZE)
+        store_matrix(matrix, layout, tl.load(targets + token), head, columns, KEY_SIZE, VALUE_SIZE)

@@ -56,9 +56,9 @@ def list_chunks(
 def load_chunk(
     chunks: tl.tensor, index: tl.tensor, CHUNK_SIZE: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Returns a chunk's sequence, and its tokens and their mask, both as [CHUNK_SIZE, 1]."""
+    """Returns a chunk's sequence, and its tokens and their mask, both as [CHUNK_SIZE]."""
     chunk = chunks + index * CHUNK_FIELDS
     sequence = tl.load(chunk)
-    tokens = tl.load(chunk + 1) + tl.arange(0, CHUNK_SIZE)[:, None]
+    tokens = tl.load(chunk + 1) + tl.arange(0, CHUNK_SIZE)
     segment_end = tl.load(chunk + 2)
     return sequence, tokens, tokens < segment_end
