@@ -13,7 +13,7 @@ from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.kernels.interface import AttentionHeads, NormParams
 from nanoserve.kernels.quantized import Factor, QuantizedWeight, dequantize, round_to_int8
 from nanoserve.kernels.reference.backend import ReferenceKernels
-from nanoserve.worker.models.config import Rope
+from nanoserve.worker.models.rope_config import Rope
 from tests.support.batches import (
     attend,
     attention_variants,

@@ -15,7 +15,7 @@ from nanoserve.kernels.interface import (
     SamplingMetadata,
 )
 from nanoserve.kernels.quantized import Factor, QuantizedWeight, dequantize
-from nanoserve.worker.models.config import Rope
+from nanoserve.worker.models.rope_config import Rope
 from nanoserve.worker.models.rotary import rotation_table
 from nanoserve.worker.step_inputs import sampling_keys
 

@@ -24,8 +24,8 @@ from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.loading.gguf.decoding import to_floats, to_quantized
 from nanoserve.worker.loading.gguf.weights import GgufWeights
 from nanoserve.worker.models import layers
-from nanoserve.worker.models.config import NO_ROPE
 from nanoserve.worker.models.registry import load_config
+from nanoserve.worker.models.rope_config import NO_ROPE
 from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import VOCAB_SIZE, assert_greedy, oracle, oracle_logits
 from tests.support.gguf_files import TinyGguf, random_blocks

@@ -12,9 +12,9 @@ from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.distributed.shards import Shard, split
 from nanoserve.worker.loading.lora import Adapters
 from nanoserve.worker.loading.weights import Weights
-from nanoserve.worker.models.config import Rope
 from nanoserve.worker.models.kv_cache import KVCache
 from nanoserve.worker.models.naming import DELTA_NET_GATES
+from nanoserve.worker.models.rope_config import Rope
 from nanoserve.worker.models.rotary import rotation_table
 
 

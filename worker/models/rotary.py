@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.worker.loading.transformers_files import build_config
-from nanoserve.worker.models.config import Rope
+from nanoserve.worker.models.rope_config import Rope
 
 
 def rotation_table(rope: Rope, head_size: int, num_positions: int) -> Tensor:

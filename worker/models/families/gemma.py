@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nanoserve.worker.loading.config_fields import RawConfig, read, supported
-from nanoserve.worker.models.config import ModelConfig, read_rope
+from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.families.reading import (
     check_layers,
     describe,
@@ -11,6 +11,7 @@ from nanoserve.worker.models.families.reading import (
     text_config,
     with_defaults,
 )
+from nanoserve.worker.models.rope_config import read_rope
 
 
 def gemma2(raw: RawConfig) -> ModelConfig:

@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass, replace
 
 from nanoserve.worker.loading.config_fields import RawConfig, read, read_values, refuse, supported
-from nanoserve.worker.models.config import AttentionShape, Experts, ModelConfig, read_rope
+from nanoserve.worker.models.config import AttentionShape, Experts, ModelConfig
 from nanoserve.worker.models.families.reading import (
     check_layers,
     describe,
@@ -15,6 +15,7 @@ from nanoserve.worker.models.families.reading import (
     with_defaults,
 )
 from nanoserve.worker.models.naming import STACKED_EXPERTS, TensorNames
+from nanoserve.worker.models.rope_config import read_rope
 
 _NAMES = TensorNames(routers=("router.proj",), experts=STACKED_EXPERTS)
 _PER_LAYER_KEYS = "head_dim", "num_key_value_heads"

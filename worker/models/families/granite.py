@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.worker.loading.config_fields import RawConfig, read, supported
-from nanoserve.worker.models.config import NO_ROPE, ModelConfig
+from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.families.reading import (
     check_layers,
     describe,
@@ -13,6 +13,7 @@ from nanoserve.worker.models.families.reading import (
     with_defaults,
 )
 from nanoserve.worker.models.naming import ExpertNames, MlpNames, TensorNames
+from nanoserve.worker.models.rope_config import NO_ROPE
 
 _SHARED_MLP = MlpNames("shared_mlp", gate="input_linear", up="input_linear", down="output_linear")
 _MOE_NAMES = TensorNames(

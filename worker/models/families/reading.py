@@ -13,7 +13,8 @@ from nanoserve.worker.loading.config_fields import (
     supported,
 )
 from nanoserve.worker.loading.transformers_files import build_config
-from nanoserve.worker.models.config import Experts, ModelConfig, read_rope
+from nanoserve.worker.models.config import Experts, ModelConfig
+from nanoserve.worker.models.rope_config import read_rope
 
 _MAX_LAYERS = 4096  # for families that make a list of their layers, before memory is checked
 _SIZES = (
