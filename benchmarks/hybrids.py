@@ -126,8 +126,8 @@ def _random_tokens(rng: random.Random, length: int) -> list[int]:
 
 
 def _cached_share(completions: Sequence[Completion]) -> float:
-    num_cached = sum(each.usage.cached_tokens for each in completions)
-    return num_cached / sum(each.usage.prompt_tokens for each in completions)
+    usages = [each.usage for each in completions if each.usage]
+    return sum(each.cached_tokens for each in usages) / sum(each.prompt_tokens for each in usages)
 
 
 def main() -> None:

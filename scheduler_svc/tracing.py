@@ -4,6 +4,7 @@ import time
 from collections import deque
 from itertools import pairwise
 
+from nanoserve.common.cluster.cache_groups import blocks_per_kv_block, blocks_per_state
 from nanoserve.common.telemetry.spans import Recorder, Stage
 from nanoserve.protos.worker_pb2 import Capabilities, StepResult
 from nanoserve.scheduler_svc.block_manager import BlockManager
@@ -66,16 +67,26 @@ class StepProfiler:
         # A block that is not full is never shared, so this counts no empty position twice.
         empty_tokens = sum(seq.capacity - seq.num_scheduled for seq in self._running)
         empty_bytes = token_bytes * empty_tokens
-        context_tokens = sum(chunk.end for chunk in step.chunks)
         return {
             "sequences": len(step.chunks),
             "computed_tokens": len(step.plan.token_ids),
-            "read_bytes": limits.step_weight_bytes + token_bytes * context_tokens,
+            "read_bytes": limits.step_weight_bytes + self._cache_bytes_read(step),
             "weight_bytes": limits.weight_bytes,
             "kv_pool_bytes": limits.block_bytes * limits.num_blocks,
             "kv_used_bytes": limits.block_bytes * self._blocks.num_used_blocks - empty_bytes,
             "kv_wasted_bytes": empty_bytes,
         }
+
+    def _cache_bytes_read(self, step: Step) -> int:
+        limits = self._limits
+        num_bytes = len(step.chunks) * blocks_per_state(limits) * limits.block_bytes
+        for group in self._blocks.attention_groups:
+            num_tokens = sum(chunk.end for chunk in step.chunks)
+            if group.window:
+                num_tokens -= sum(max(chunk.start - group.window, 0) for chunk in step.chunks)
+            share_of_layers = group.entry_size / blocks_per_kv_block(limits)
+            num_bytes += round(num_tokens * share_of_layers * limits.kv_bytes_per_token)
+        return num_bytes
 
 
 def trace_sequence(recorder: Recorder, replica: str, sequence: Sequence) -> None:

@@ -71,12 +71,11 @@ class CacheTables:
 
     def slot_mappings(
         self, token_slots: NDArray[np.int64], positions: NDArray[np.int64]
-    ) -> NDArray[np.int64]:
+    ) -> NDArray[np.integer]:
         """Returns each token's place in the KV cache, by each table: [tables, tokens]."""
         indices, offsets_in_block = np.divmod(positions, self._block_size)
         block_ids = self._blocks.host[:, token_slots, indices]
-        slot_mappings: NDArray[np.int64] = block_ids * self._block_size + offsets_in_block
-        return slot_mappings
+        return block_ids * self._block_size + offsets_in_block
 
 
 def plan_lone_prompt(limits: Capabilities, token_ids: Sequence[int]) -> Plan:

@@ -225,9 +225,9 @@ class Settings:
         None,
         int,
         _WORKER,
-        "The number of blocks in the KV cache. Default: enough for max_num_seqs full contexts, "
-        "limited to a quarter of the free memory on a CPU, and by gpu_memory_utilization on a "
-        "GPU.",
+        "The size of the KV cache, in blocks of tokens in all layers. Default: enough for "
+        "max_num_seqs full contexts, limited to a quarter of the free memory on a CPU, and by "
+        "gpu_memory_utilization on a GPU.",
     )
     gpu_memory_utilization: float = _setting(
         0.9,

@@ -32,7 +32,7 @@ def checkpoints(tmp_path_factory):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_in_chunks_from_the_prefix_cache_and_after_preemption(checkpoints, name):
-    with LLM(checkpoints[name], max_num_batched_tokens=32, num_kvcache_blocks=9) as llm:
+    with LLM(checkpoints[name], max_num_batched_tokens=32, num_kvcache_blocks=7) as llm:
         [cold] = llm.generate(PROMPTS[0], PARAMS)
         answers = llm.generate(PROMPTS, PARAMS)
         assert llm._engine.scheduler.num_preemptions > 0

@@ -339,7 +339,7 @@ def test_a_rank_holds_half_of_the_model(checkpoint, model_type):
         return LoadedModel(settings, RankGroup(tp_size=tp_size))
 
     whole, half = load(1), load(2)
-    assert half.kv_bytes_per_token * 2 == whole.kv_bytes_per_token
+    assert half.kv_cache.bytes_per_token * 2 == whole.kv_cache.bytes_per_token
     assert half.parts.packed_bytes < 0.6 * whole.parts.packed_bytes
 
 
