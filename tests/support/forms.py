@@ -19,6 +19,7 @@ FORMS = {
     "Q4_K": (torch.uint8, 4, K_LEVELS, K_LEVELS, None),
     "Q6_K": (torch.int8, 6, [(HALF, 256), (torch.int8, 16)], [], None),
     "IQ4_XS": (torch.uint8, 4, K_LEVELS, [], WIDE_TABLE),
+    "MXFP4": (torch.uint8, 4, [(torch.bfloat16, 32)], [], DOUBLED_FP4),
     "NVFP4": (torch.uint8, 4, [(torch.float32, PER_OUTPUT), (FP8, 16)], [], DOUBLED_FP4),
     "AWQ": (torch.uint8, 4, [(HALF, 128)], [(HALF, 128), (torch.int8, 128)], None),
     "6 bits by 96": (torch.int8, 6, [(torch.bfloat16, 96)], [(torch.bfloat16, 96)], None),
