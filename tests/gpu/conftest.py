@@ -9,7 +9,8 @@ pytest.importorskip("triton")
 
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
-from tests.gpu import fast_interpreter, flash_attn_double
+from nanoserve.worker import warmup
+from tests.gpu import fast_interpreter, flash_attn_double, graph_double
 from tests.gpu.target import DEVICE, DTYPES, FULL_SIZE, HALF, ON_GPU
 
 if not FULL_SIZE:
@@ -43,6 +44,20 @@ def poisoned_outputs():
     assert torch.zeros(1, device=DEVICE).new_empty(3).isnan().all()
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def short_warm_up(monkeypatch):
+    """The interpreter has nothing to compile, and would take seconds over larger dummy steps."""
+    if not FULL_SIZE:
+        monkeypatch.setattr(warmup, "_token_counts_to_compile", lambda max_tokens: [2])
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Makes a captured step a real replay. Under the interpreter it would otherwise run eagerly."""
+    if not FULL_SIZE:
+        monkeypatch.setattr(TritonKernels, "capture", graph_double.capture)
 
 
 @pytest.fixture(params=[(8, 0), (9, 0)], ids=["sm_80", "sm_90"])

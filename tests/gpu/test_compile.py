@@ -21,7 +21,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(SECONDS_FOR_A_TEST)]
 
 KERNELS = {
     *("embed", "add_rms_norm", "act_and_mul", "_rope_and_cache"),
-    *("soft_cap", "apply_token_bitmask"),
+    *("soft_cap", "apply_token_bitmask", "take_columns", "apply_gate", "clamped_swiglu"),
+    *("convolve_sequences", "scan_tokens", "apply_gated_norm"),
+    *("list_chunks", "convolve_chunks", "prepare_chunks", "scan_chunks"),
     *("_build_work_list", "attend_tiles", "merge_splits"),
     *("_summarize_chunks", "_sample_rows", "_shrink", "_expand"),
     *("quantized_matmul", "sum_splits", "quantize_activations"),
@@ -87,7 +89,7 @@ def needs_wgmma(report):
     if report["kernel"] == "attend_tiles":
         # Wider heads have tiles of fewer rows than wgmma takes.
         return not constants["IS_SHORT"] and constants["HEAD_SIZE"] <= 256
-    return report["kernel"] in PRODUCTS
+    return report["kernel"] in (*PRODUCTS, "prepare_chunks", "scan_chunks")
 
 
 def variants_to_compile(production_variants, chip):

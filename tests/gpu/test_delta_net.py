@@ -6,13 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.interface import NO_STATE, LayerStates
 from nanoserve.kernels.reference.backend import ReferenceKernels
-from tests.gpu import graph_double, production
+from tests.gpu import production
 from tests.gpu.target import (
     DEVICE,
-    FULL_SIZE,
     HALF,
     needs_full_size,
     needs_gpu,
@@ -162,9 +160,8 @@ def test_the_pool_is_addressed_past_two_billion_elements(half):
 
 
 @needs_real_kernels
-def test_a_graph_follows_the_current_sequences_and_states(half, monkeypatch):
-    if not FULL_SIZE:
-        monkeypatch.setattr(TritonKernels, "capture", graph_double.capture)
+@pytest.mark.usefixtures("graphs")
+def test_a_graph_follows_the_current_sequences_and_states(half):
     params = random_delta_net(1, 1, 8, 8)
     layer = DeltaNetLayer(half, params, num_states=3)
     reference = DeltaNetLayer(REFERENCE, params, num_states=3)

@@ -18,11 +18,13 @@ from nanoserve.kernels.interface import WARMUP_ROW_COUNTS, BatchShape
 from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker import warmup
 from nanoserve.worker.device.memory import measure_cache_budget
+from tests.gpu import production
 from tests.gpu.dry_run import MetaGpu, dry_runner, own_launches, traffic
 from tests.gpu.variants import CHIPS
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import save_checkpoint
 from tests.support.forms import random_form
+from tests.support.hybrid_families import save_hybrid
 
 H100 = CHIPS["sm_90"]
 LIMITS = {"max_num_seqs": 5, "max_num_batched_tokens": 70}
@@ -205,6 +207,25 @@ def test_with_a_gpus_default_limits_every_step_is_one_replay(endless_model):
             sizes.add(len(plan.token_ids))
         assert gpu.num_graphs == graphs
     assert (min(sizes), max(sizes)) == (3, 8192)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", production.SMALL_HYBRIDS)
+def test_every_step_of_a_hybrid_model_is_one_replay(tmp_path, name):
+    model = save_hybrid(tmp_path, name, max_position_embeddings=16384)
+    limits = {"max_num_seqs": 8, "max_num_batched_tokens": 512, "num_kvcache_blocks": 8192}
+    with dry_runner(model, H100, **limits) as (runner, gpu):
+        graphs = gpu.num_graphs
+        delta_nets = len(runner._loaded.parts.cache.state_specs)
+        for plan in traffic(runner.capabilities):
+            counts = gpu.measure(partial(runner.launch, plan))
+            assert (counts["replays"], counts.get("syncs")) == (1, None)
+            # The layers share one list of chunks, and a decode step has none.
+            has_chunks = delta_nets > 0 and len(plan.token_ids) > 16
+            assert gpu.kernels.count("scan_tokens") == delta_nets
+            assert gpu.kernels.count("list_chunks") == has_chunks
+            assert gpu.kernels.count("scan_chunks") == has_chunks * delta_nets
+        assert gpu.num_graphs == graphs
 
 
 @pytest.mark.parametrize("largest", [(1, 1), (3, 3), (5, 70), (17, 100), (256, 8192), (999, 5000)])

@@ -10,7 +10,13 @@ from torch.testing import assert_close
 
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.experts.routing import sort_pairs
-from nanoserve.kernels.interface import FusedMatrix, Routing, RoutingParams, SharedExpertOutput
+from nanoserve.kernels.interface import (
+    ClampedSwiGLU,
+    FusedMatrix,
+    Routing,
+    RoutingParams,
+    SharedExpertOutput,
+)
 from nanoserve.kernels.quantized import dequantize, round_to_int8
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from nanoserve.kernels.reference.experts import mix_experts, route
@@ -30,6 +36,7 @@ pytestmark = [
 ROUTERS = {
     "softmax": (5, RoutingParams(2)),
     "not normalized": (60, RoutingParams(3, normalizes_weights=False, scale=1.5)),
+    "a scale for each expert": (6, RoutingParams(3, expert_scales=torch.linspace(0.5, 2, 6))),
     "every expert": (3, RoutingParams(3)),
     "sigmoid with a bias": (7, RoutingParams(1, "sigmoid", selection_bias=torch.arange(7) % 3 / 8)),
     # Negative merits must still beat those of the groups that are left out.
@@ -151,6 +158,16 @@ def assert_rows_close(actual, expected, max_error=0):
 def test_sizes_that_fill_no_tile_with_biases(kernels, activation):
     layer = Layer.random(kernels, "float", experts=5, hidden=72, inner=37, has_bias=True)
     layer.check(*layer.inputs(19), activation)  # The first expert has a second tile.
+
+
+@pytest.mark.parametrize("form", ["float", "MXFP4"])
+def test_clamped_swiglu_with_biases(half, form):
+    layer = Layer.random(half, form, hidden=160, has_bias=True)
+    activation = ClampedSwiGLU(alpha=1.702, limit=1.0)
+    x, routing = layer.inputs(3)
+    layer.check(x, routing, activation)
+    x[0, 0] = math.nan  # The clamps must not turn it into a number.
+    assert layer.run(x[:1], Routing(*(each[:1] for each in routing)), activation).isnan().all()
 
 
 @pytest.mark.parametrize("form", [*FORMS, "int8", "act-order"])
@@ -278,7 +295,8 @@ def test_at_the_size_of_a_real_expert(half, form):
     layer = Layer.random(half, form, experts=3, hidden=2048, inner=768)
     for tokens in 1, 12, 90, 300:
         max_error = W8A8_ERRORS.get(form, 0) if tokens == 300 else 0
-        layer.check(*layer.inputs(tokens), max_error=max_error)
+        activation = production.usual_activation(form)
+        layer.check(*layer.inputs(tokens), activation, max_error=max_error)
 
 
 @needs_full_size

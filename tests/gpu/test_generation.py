@@ -7,11 +7,9 @@ import pytest
 import torch
 
 from nanoserve import LLM, SamplingParams
-from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.protos.worker_pb2 import StepTimings
 from nanoserve.worker import warmup
 from nanoserve.worker.device.usage import UsageMeter
-from tests.gpu import graph_double
 from tests.gpu.target import (
     FULL_SIZE,
     HALF,
@@ -35,7 +33,11 @@ from tests.support.checkpoints import (
 )
 from tests.support.local import all_logits, greedy, make_drafts_free
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+    pytest.mark.usefixtures("short_warm_up"),
+]
 
 RNG = random.Random(0)
 PROMPTS = [RNG.choices(range(256), k=length) for length in (3, 60, 1, 17, 5)]
@@ -48,13 +50,6 @@ def model(tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("qwen3"), "qwen3", attention_bias=True, **shape)
 
 
-@pytest.fixture(autouse=True)
-def short_warm_up(monkeypatch):
-    """The interpreter has nothing to compile, and would take seconds over larger dummy steps."""
-    if not FULL_SIZE:
-        monkeypatch.setattr(warmup, "_token_counts_to_compile", lambda max_tokens: [2])
-
-
 def generate(model, **settings):
     """Generates greedy and sampled answers that end one by one, to pad batches of 5 down to 1."""
     params = [
@@ -65,13 +60,6 @@ def generate(model, **settings):
         answers = llm.generate(PROMPTS, params) + llm.generate(PROMPTS[1], greedy(3))
     assert answers[-1].usage.cached_tokens == 48
     return [answer.token_ids for answer in answers]
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    """Makes a captured step a real replay. Under the interpreter it would otherwise run eagerly."""
-    if not FULL_SIZE:
-        monkeypatch.setattr(TritonKernels, "capture", graph_double.capture)
 
 
 @pytest.mark.usefixtures("graphs")

@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 from itertools import chain
 from unittest.mock import patch
 
@@ -135,15 +136,32 @@ def check_add_rms_norm(kernels, dtype, size, has_update):
     assert torch.equal(residual.cpu(), expected_residual)
 
 
-def test_add_rms_norm_scales_the_update(kernels, dtype):
+def test_add_rms_norm_scales_the_update_and_the_sum(kernels, dtype):
     update = torch.randn(5, 72).to(dtype)
     expected_residual = torch.randn(5, 72)
     norm = NormParams(torch.randn(72), 1e-2)
     residual = expected_residual.to(DEVICE, copy=True)
-    expected = REFERENCE.add_rms_norm(update.float(), expected_residual, norm, 0.22)
-    actual = kernels.add_rms_norm(update.to(DEVICE), residual, to_device(norm, DEVICE), 0.22)
+    expected = REFERENCE.add_rms_norm(update.float(), expected_residual, norm, 0.22, 1.5)
+    actual = kernels.add_rms_norm(update.to(DEVICE), residual, to_device(norm, DEVICE), 0.22, 1.5)
     assert_close(actual.cpu(), expected.to(dtype))
     assert_close(residual.cpu(), expected_residual)
+
+
+@pytest.mark.parametrize("size", [1101, 1104])
+def test_take_columns(kernels, dtype, size):
+    columns = torch.randint(1500, (size,), dtype=torch.int32)
+    for x in torch.randn(3, 1500), torch.randn(3, 1500).to(dtype):
+        actual = kernels.take_columns(x.to(DEVICE), columns.to(DEVICE))
+        assert torch.equal(actual.cpu(), x[:, columns].to(dtype))
+
+
+@pytest.mark.parametrize("size", [1101, 1104])
+@pytest.mark.parametrize("activation", ["sigmoid", "gelu_tanh"])
+def test_apply_gate(kernels, dtype, activation, size):
+    x, gate = (torch.randn(2, 2, size) * 3).to(dtype)
+    gate[0, :5] = torch.tensor([-1e3, -90, 0, 90, 1e3])
+    expected = REFERENCE.apply_gate(x.float(), gate.float(), activation).to(dtype)
+    assert_close(kernels.apply_gate(x.to(DEVICE), gate.to(DEVICE), activation).cpu(), expected)
 
 
 def test_soft_cap(kernels, dtype):
@@ -260,6 +278,51 @@ def test_rope_cache_write_and_attention_with_heads_of_512():
     assert_close(actual, expected, rtol=0, atol=6 * torch.finfo(HALF).eps)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", production.HYBRID_ATTENTION)
+def test_the_attention_layers_of_hybrid_models(half, name):
+    layer = production.HYBRID_ATTENTION[name]
+    length = 1500 if FULL_SIZE else 12
+    qkv = [each.to(HALF) for each in random_qkv(layer.heads, length, 1)]
+    steps = [[(0, 0, length - 1)], [(0, length - 1, length), (1, 0, 1)]]
+    options = layer.options()
+    actual = attend(half, qkv, layer.heads, HALF, steps, **options)
+    exact_qkv = [each.float() for each in qkv]
+    expected = attend(REFERENCE, exact_qkv, layer.heads, HALF, steps, **options)
+    assert_close(actual, expected, rtol=0, atol=8 * torch.finfo(HALF).eps)
+
+
+def test_a_value_norm_and_a_window_whose_old_blocks_are_freed(half):
+    heads = AttentionHeads(2, 1, 24)
+    layer = production.HybridAttention(heads, has_value_norm=True, rotary_fraction=0.25, window=9)
+    qkv = [each.to(HALF) for each in random_qkv(heads, 45)]
+    steps = [[(0, 0, 26)], [(0, 26, 44)], [(0, 44, 45)]]
+    options = layer.options()
+    actual = attend(half, qkv, heads, HALF, steps, freed_byte=0, **options)
+    expected = attend(REFERENCE, [each.float() for each in qkv], heads, HALF, steps, **options)
+    assert_close(actual, expected, rtol=0, atol=6 * torch.finfo(HALF).eps)
+
+
+@pytest.mark.parametrize("cache_dtype", [HALF, torch.int8], ids=str)
+def test_a_layer_with_only_queries_reads_the_cache_and_leaves_it_alone(half, cache_dtype):
+    heads = AttentionHeads(4, 2, 16)
+    cache = new_cache(half, 1, 16, heads, cache_dtype)
+    batch = to_device(make_batch([(0, 0, 10)], ints([0])[None], 16), DEVICE)
+    norms = tuple(to_device(norm, DEVICE) for norm in random_norms(heads))
+    rope_table = torch.randn(10, 8, device=DEVICE)
+
+    def run(qkv):
+        half.rope_and_cache(qkv, heads, norms, rope_table, cache, batch)
+        return half.attention(qkv, heads, attention_params(heads), cache, batch)
+
+    qkv = random_qkv(heads, 10)[0].to(DEVICE, HALF)
+    queries = qkv[:, : heads.query * heads.size].contiguous()
+    expected = run(qkv)
+    written = cache.clone()
+    assert torch.equal(run(queries), expected)
+    assert torch.equal(cache, written)
+
+
 def step_cases():
     """Returns named steps. A step lists the first and the end position of each sequence."""
     far = 6000 if FULL_SIZE else 1100
@@ -350,6 +413,29 @@ def test_layers_with_different_ranges_of_keys_share_a_batch():
         expected = REFERENCE.attention(qkv.float(), HEADS, params, cache.cpu(), batch)
         actual = kernels.attention(qkv.to(DEVICE), HEADS, params, cache, device_batch)
         assert_close(actual.cpu().float(), expected, rtol=0, atol=2 * torch.finfo(HALF).eps)
+
+
+def check_two_block_tables(kernels):
+    """The layers of a step share their metadata, and each has its own table."""
+    block_size = kernels.min_block_size
+    cache = random_cache(kernels, 2, block_size, HEADS)
+    params = attention_params(HEADS)
+    queries = torch.randn(1, HEADS.query * HEADS.size).to(HALF)
+    first = to_device(make_batch([(0, 9, 10)], ints([0])[None], block_size), DEVICE)
+    second = replace(first, block_tables=first.block_tables + 1, table_index=1)
+    for batch in first, second, first:
+        on_cpu = to_device(batch, "cpu")
+        expected = REFERENCE.attention(queries.float(), HEADS, params, cache.cpu(), on_cpu)
+        actual = kernels.attention(queries.to(DEVICE), HEADS, params, cache, batch)
+        assert_close(actual.cpu().float(), expected, rtol=0, atol=4 * torch.finfo(HALF).eps)
+
+
+def test_layers_with_different_block_tables_share_a_batch(half):
+    check_two_block_tables(half)
+
+
+def test_flash_attn_with_different_block_tables(flash_attn):
+    check_two_block_tables(FlashAttnKernels(DEVICE, HALF))
 
 
 @needs_real_kernels

@@ -19,8 +19,12 @@ CHIPS = {
     "gfx942": Chip(304, 64 << 10, warp_size=64),
 }
 # These kernels must compile to matrix instructions. Their tiles take most of the shared memory.
-MATRIX_KERNELS = {"attend_tiles", "quantized_matmul", "grouped_matmul", "_shrink", "_expand"}
+MATRIX_KERNELS = {
+    *("attend_tiles", "quantized_matmul", "grouped_matmul", "_shrink", "_expand"),
+    *("prepare_chunks", "scan_chunks"),
+}
 _TILE_SIZES = {"BLOCK_ROWS", "BLOCK_KEYS", "BLOCK_DIMS", "BLOCK_OUTPUTS", "FLOAT_COLUMNS"}
+_TILE_SIZES |= {"BLOCK_KEY", "BLOCK_COLUMNS", "CHUNK_SIZE"}
 
 
 class AbsentDriver:
@@ -73,10 +77,10 @@ def features(variant):
     keys_and_values = zip(described["constant_keys"], described["constant_vals"], strict=True)
     constants = {names[index]: value for (index,), value in keys_and_values}
     found = {(kernel, name, types[name]) for name in names}
-    # Any constant but BITS selects a branch only by being zero or None. Its size changes no more
-    # than addresses and masks.
+    # Any other constant than these two selects a branch only by being zero or None. Its size
+    # changes no more than addresses and masks.
+    found |= {(kernel, constants.get(name)) for name in ("BITS", "ACTIVATION")}
     found |= {(kernel, name, bool(value)) for name, value in constants.items()}
-    found.add((kernel, constants.get("BITS")))
     if kernel in MATRIX_KERNELS:
         # The shared memory that a tile needs depends on all of these together.
         operands = [types[name].replace("bf16", "fp16") for name in names[:2]]

@@ -31,8 +31,10 @@ def _load_inputs(
     """Returns [rows, columns]: the convolution's inputs, from this step or from the ones before."""
     own_rows = x + tokens.to(tl.int64) * X_WIDTH
     earlier_rows = tail + (tokens - start + CONV_WIDTH - 1) * CHANNELS
-    rows = tl.where(tokens >= start, own_rows, earlier_rows)
-    return tl.load(rows + channels, in_bounds, other=0.0).to(tl.float32)
+    # One load would do, but AMD's compiler cannot choose between two tensors' pointers.
+    earlier = tl.load(earlier_rows + channels, in_bounds & (tokens < start), other=0.0)
+    own = tl.load(own_rows + channels, in_bounds & (tokens >= start), other=0.0)
+    return tl.where(tokens < start, earlier, own).to(tl.float32)
 
 
 @triton.jit
