@@ -22,7 +22,7 @@ from typing import TextIO
 from benchmarks import ROOT
 from benchmarks.gpu.wheels import WHEELS
 
-_TOTAL_SECONDS = 560
+_TOTAL_SECONDS = 575
 # A test needs this long because the first tests compile kernels, and `serve` starts twice.
 _SECONDS_FOR_A_TEST = 200
 # A part that has timed out gets SIGINT and then this long, in which pytest prints its failures.
@@ -80,6 +80,7 @@ STAGES = [
     CheckStage({"time-kernels": ["-m", "benchmarks.gpu.kernels"]}, seconds=45),
     CheckStage({"time-linear": ["-m", "benchmarks.gpu.linear"]}, seconds=30),
     CheckStage({"time-experts": ["-m", "benchmarks.gpu.experts"]}, seconds=30),
+    CheckStage({"time-hybrids": ["-m", "benchmarks.gpu.hybrids"]}, seconds=15),
     CheckStage({"time-models": ["-m", "benchmarks.gpu.models"]}, seconds=125),
     CheckStage({"time-transformers": ["-m", "benchmarks.gpu.peer"]}, seconds=100),
 ]

@@ -1,7 +1,7 @@
 """Times each kernel against the GPU's copy bandwidth, and attention beside torch's SDPA."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -69,21 +69,21 @@ class KernelCases:
         # Both decode batches read the same number of keys.
         for count in many, few:
             context = many * length // count
-            case = self._attention(f"decode attention, {count} x {context}", 1, [context] * count)
+            case = self.attention(f"decode attention, {count} x {context}", 1, [context] * count)
             yield replace(case, goal=_DECODE_GOAL)
         for cache_name, dtype in ("int8", torch.int8), ("FP8", torch.float8_e4m3fn):
             cache = self._new_cache(dtype)
             name = f"decode attention, {many} x {length}, {cache_name} cache"
-            yield replace(self._attention(name, 1, [length] * many, cache), sdpa=None)
+            yield replace(self.attention(name, 1, [length] * many, cache), sdpa=None)
         ragged = [many * length // 2] + [length // 2] * (many - 1)
-        yield self._attention(f"decode attention, one of {ragged[0]} in {many}", 1, ragged)
-        yield self._attention(f"prefill attention, {few} x {length}", length, [length] * few)
-        yield self._attention(f"prefill attention, {few * length}", few * length, [few * length])
+        yield self.attention(f"decode attention, one of {ragged[0]} in {many}", 1, ragged)
+        yield self.attention(f"prefill attention, {few} x {length}", length, [length] * few)
+        yield self.attention(f"prefill attention, {few * length}", few * length, [few * length])
         chunk = length // 16
         prompt = 4 * few * length
-        yield self._attention(f"prefill attention, the last {chunk} of {prompt}", chunk, [prompt])
+        yield self.attention(f"prefill attention, the last {chunk} of {prompt}", chunk, [prompt])
 
-    def _attention(
+    def attention(
         self, name: str, new_tokens: int, lengths: list[int], cache: Tensor | None = None
     ) -> KernelCase:
         """Returns attention for the last `new_tokens` of sequences that have these lengths."""
@@ -212,7 +212,9 @@ def describe(kernels: TritonKernels, case: KernelCase, bandwidth: float, repeats
     return f"{seconds * 1e6:8.0f} us, {share:.0%} of the bandwidth{goal}"
 
 
-def report(kernels: TritonKernels, cases: KernelCases, bandwidth: float, repeats: int = 10) -> None:
+def report(
+    kernels: TritonKernels, cases: Iterable[KernelCase], bandwidth: float, repeats: int = 10
+) -> None:
     print(f"{'copy':46} {bandwidth / 1e9:8.0f} GB/s")
     with FailureCollector() as failures:
         for case in cases:

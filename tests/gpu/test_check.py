@@ -9,7 +9,7 @@ import psutil
 import pytest
 import transformers
 
-from benchmarks.gpu import check, experts, kernels, linear, models, peer, timing
+from benchmarks.gpu import check, experts, hybrids, kernels, linear, models, peer, timing
 from benchmarks.gpu.check import CheckRunner, CheckStage
 from benchmarks.support.models import CONFIGS, model_config
 from nanoserve.bench.workloads import SHAPES, Job
@@ -128,6 +128,20 @@ def test_experts_are_timed_in_each_form_and_a_wrong_result_fails(half, capsys, m
     monkeypatch.setattr(half, "experts", lambda x, *_: x * math.nan)
     with pytest.raises(ValueError, match="differ from linear layers in 16 bits, int8, FP8"):
         experts.report_layer(half, layer, token_counts=[1])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_layers_of_hybrid_models_are_timed(half, capsys, monkeypatch):
+    monkeypatch.setattr(experts, "_ROUTINGS_IN_ROTATION", 1)
+    delta_net = hybrids.DeltaNetCases(half, key_heads=1, head_size=8, sequences=4, length=34)
+    cases = [*delta_net, *hybrids.wide_head_cases(half, sequences=1, length=16)]
+    kernels.report(half, cases, bandwidth=1e9, repeats=1)
+    layer = experts.ExpertLayer(experts=2, per_token=1, hidden_size=32, inner_size=32)
+    hybrids.report_experts(half, layer, token_counts=[1])
+    lines = capsys.readouterr().out.splitlines()
+    words = "delta net", "heads of 512", "MXFP4"
+    assert [sum(word in line and " us" in line for line in lines) for word in words] == [5, 2, 1]
 
 
 def test_the_ceiling_at_three_terabytes_a_second():

@@ -216,7 +216,7 @@ def test_every_step_of_a_hybrid_model_is_one_replay(tmp_path, name):
     limits = {"max_num_seqs": 8, "max_num_batched_tokens": 512, "num_kvcache_blocks": 8192}
     with dry_runner(model, H100, **limits) as (runner, gpu):
         graphs = gpu.num_graphs
-        delta_nets = len(runner._loaded.parts.cache.state_specs)
+        delta_nets = len(runner._loaded.parts.kv_cache.state_specs)
         for plan in traffic(runner.capabilities):
             counts = gpu.measure(partial(runner.launch, plan))
             assert (counts["replays"], counts.get("syncs")) == (1, None)

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.gpu import experts, linear
+from benchmarks.gpu import experts, hybrids, linear
 from benchmarks.gpu.kernels import full_size_cases
 from benchmarks.gpu.models import standard_runs
 from nanoserve.kernels.gpu.backend import TritonKernels
@@ -17,8 +17,11 @@ from tests.gpu.variants import CHIPS, record_variants
 record_variants("sm_90", sys.argv[1])
 with patch.object(Chip, "of", return_value=CHIPS["sm_90"]):
     kernels = TritonKernels(torch.device("meta"), torch.bfloat16)
-for case in full_size_cases(kernels):
+for case in *full_size_cases(kernels), *hybrids.full_size_cases(kernels):
     case.call()
+weights = hybrids.mxfp4_experts(kernels, hybrids.GPT_OSS_20B)
+for tokens in experts.TOKEN_COUNTS:
+    experts.ExpertSteps(kernels, hybrids.GPT_OSS_20B, weights, tokens).run_all()
 for outputs, inputs in linear.LAYERS.values():
     for _, weight in linear.random_weights(kernels, outputs, inputs):
         matrix = kernels.pack(weight)
