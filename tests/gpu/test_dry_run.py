@@ -65,27 +65,28 @@ def measure(tiny_model, plan, **settings):
 # the layers are the embedding, the last norm, and the list of attention's tasks.
 DECODE = 10 * LAYERS + 3
 MIXED = 12 * LAYERS + 4  # prompts have an attention, a merge and a list of their own
-PLAIN = {"replays": 1, "uploads": 1, "downloads": 1}
+# Every plan here gets new blocks, which take an upload and two launches of their own.
+PLAIN = {"replays": 1, "uploads": 2, "downloads": 1}
 PENALTY = {"logits_processing": {"presence_penalty": 1, "logit_bias": {1: 2}}, "token_ids": [1]}
 BUDGETS = {
-    "decode": (plan_of(1, 1, 1), PLAIN | {"launches": 8, "launches_in_graphs": DECODE}),
-    "prefill": (plan_of(50), PLAIN | {"launches": 9, "launches_in_graphs": MIXED}),
-    "mixed": (plan_of(1, 1, 40), PLAIN | {"launches": 9, "launches_in_graphs": MIXED}),
+    "decode": (plan_of(1, 1, 1), PLAIN | {"launches": 9, "launches_in_graphs": DECODE}),
+    "prefill": (plan_of(50), PLAIN | {"launches": 10, "launches_in_graphs": MIXED}),
+    "mixed": (plan_of(1, 1, 40), PLAIN | {"launches": 10, "launches_in_graphs": MIXED}),
     "a chunk that does not sample": (
         plan_of(70, should_sample=[False]),
-        PLAIN | {"launches": 4, "launches_in_graphs": MIXED},
+        PLAIN | {"launches": 5, "launches_in_graphs": MIXED},
     ),
     "drafts": (
         plan_of(5, 1, draft_counts=[4, 0]),
-        PLAIN | {"launches": 8, "launches_in_graphs": DECODE},
+        PLAIN | {"launches": 9, "launches_in_graphs": DECODE},
     ),
     "logprobs": (
         plan_of(1, sample_logprob_indices=[0], num_top_logprobs=2),
-        {"replays": 1, "uploads": 2, "downloads": 4, "launches": 15, "launches_in_graphs": DECODE},
+        {"replays": 1, "uploads": 3, "downloads": 4, "launches": 16, "launches_in_graphs": DECODE},
     ),
     "penalties": (
         plan_of(1, admission=PENALTY),
-        {"replays": 1, "uploads": 7, "downloads": 1, "launches": 36, "launches_in_graphs": DECODE},
+        {"replays": 1, "uploads": 8, "downloads": 1, "launches": 37, "launches_in_graphs": DECODE},
     ),
 }
 
@@ -176,7 +177,7 @@ def test_a_draft_model_replays_graphs_and_syncs_once_for_each_draft_token(tiny_m
     first_pass = plan_of(2, admissions=[], table_changes=[])
     plan = plan_of(4, draft_counts=[3], token_ids=[1, *[DRAFT_TOKEN] * 3], draft_pass=first_pass)
     counts, _ = measure(tiny_model, plan, speculative_model=tiny_model)
-    assert (counts["replays"], counts["syncs"], counts["uploads"]) == (4, 3, 4)
+    assert (counts["replays"], counts["syncs"], counts["uploads"]) == (4, 3, 6)
     assert counts["launches"] <= 4 * 8
 
 
