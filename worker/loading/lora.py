@@ -50,6 +50,7 @@ class Adapters:
         # By `layer_key`. A module that is stored fused, such as qkv_proj, has several targets.
         self._targets: defaultdict[str, list[_Target]] = defaultdict(list)
         self._modules: dict[str, str] = {}  # the full name for each `layer_key`
+        self._unused: set[str] = set()  # see `allow_unused`
         self._loaded_digests: dict[int, str] = {}  # by adapter slot
 
     def add_target(self, module: str, outputs: Shard, inputs: Shard) -> LoraWeights:
@@ -68,6 +69,10 @@ class Adapters:
         weights = LoraWeights(allocate(inputs), allocate(outputs), lora_ranks, len(outputs.part))
         self._targets[key].append(_Target(weights, outputs, inputs))
         return weights
+
+    def allow_unused(self, *modules: str) -> None:
+        """Accepts adapters for modules that checkpoints hold, and that the model never runs."""
+        self._unused.update(map(layer_key, modules))
 
     def forget(self) -> None:
         """Empties the slots for a new epoch.
@@ -121,7 +126,7 @@ class Adapters:
                 raise NanoserveError(Reason.BAD_ADAPTER, message)
             adapter = read_adapter(config, weights, self._targets)
             for module, factors in adapter.items():
-                if not module.startswith(self._prefixes_elsewhere):
+                if module not in self._unused and not module.startswith(self._prefixes_elsewhere):
                     self._check(module, factors)
         except Exception as error:  # whatever the files hold, only their own requests may fail
             raise adapter_fault(variant.adapter, first_line(error)) from error

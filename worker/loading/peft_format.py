@@ -15,6 +15,7 @@ from nanoserve.worker.loading.config_fields import read, supported
 from nanoserve.worker.loading.readers.safetensors_weights import OTHER_MODALITIES
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_ROOT = re.compile(r"^(model\.language_model|language_model\.model|model)\.")
 # These options change what an adapter computes, in ways that our kernels do not follow.
 _REFUSED_OPTIONS = (
     "use_dora",
@@ -46,10 +47,11 @@ class LoraFactors(NamedTuple):
 def layer_key(module: str) -> str:
     """Cuts a module's name down to "layers.3.mlp.up_proj" or the like.
 
-    Checkpoints and adapters disagree on the prefix before that.
+    Checkpoints and adapters disagree on the prefix before that, and so they do for a module
+    outside the layers.
     """
     found = re.search(r"\b\w+\.\d+\..+", module)
-    return found[0] if found else module
+    return found[0] if found else _ROOT.sub("", module)
 
 
 def read_adapter(

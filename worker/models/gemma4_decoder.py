@@ -117,6 +117,8 @@ class _Gemma4Attention(TokenMixer):
             key_norm = query_norm  # There is no key for it to apply to.
             # The published checkpoints keep these tensors, although nothing uses them.
             parts.ignore(rf"^{re.escape(name)}\.(k_proj|v_proj|k_norm)\.")
+            if parts.adapters:
+                parts.adapters.allow_unused(f"{name}.k_proj", f"{name}.v_proj")
         value_norm = NormParams(torch.ones_like(key_norm.weight), config.norm_epsilon)
         self._attend = PagedAttention(parts, config, layer, (query_norm, key_norm), value_norm)
 
