@@ -54,6 +54,8 @@ METADATA = {
     "llama.attention.head_count": 8,
     "llama.attention.head_count_kv": 2,
     "llama.attention.layer_norm_rms_epsilon": 1e-6,
+}
+_TOKENIZER = {
     "tokenizer.ggml.model": "gpt2",
     "tokenizer.ggml.pre": "gpt-2",
     "tokenizer.ggml.merges": ["a b"],
@@ -62,6 +64,12 @@ METADATA = {
     "tokenizer.ggml.eos_token_id": END,
     "tokenizer.ggml.add_bos_token": True,
     "tokenizer.chat_template": CHAT_TEMPLATE,
+}
+# Without these, Phi-3's converter asks for a SentencePiece model, and Qwen's adds a token.
+TOKENIZER_CONFIG = {
+    "tokenizer_class": "GPT2Tokenizer",
+    "unk_token": "<|end|>",
+    "pad_token": "<|end|>",
 }
 TENSOR_NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
 
@@ -96,6 +104,35 @@ def add_a_merge(folder):
     edit_json(path, model=model | {"merges": [["a", "b"]]})
 
 
+def tokenizer_metadata(folder):
+    """The keys that describe a tiny checkpoint's tokenizer, which first gets a merge."""
+    add_a_merge(folder)
+    tokenizer = json.loads(Path(folder, "tokenizer.json").read_text())
+    added = [token["content"] for token in tokenizer["added_tokens"]]
+    tokens = [*tokenizer["model"]["vocab"], *added]
+    assert len(tokens) == VOCAB_SIZE
+    return _TOKENIZER | {"tokenizer.ggml.tokens": tokens}
+
+
+def write_gguf(path, architecture, metadata, tensors, **writer_options):
+    """A tensor is its data and its type. An entry that is None is left out."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(path, architecture, **writer_options)
+    for key, value in metadata.items():
+        if type(value) is int and 0 <= value < 2**32:
+            writer.add_uint32(key, value)  # llama.cpp takes no other type for a size.
+        elif value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            writer.add_tensor(name, tensor[0], raw_dtype=tensor[1])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
 class TinyGguf:
     """`expanded` is a checkpoint in float32, and `save` writes the same values as GGUF."""
 
@@ -103,12 +140,7 @@ class TinyGguf:
         self.expanded = save_checkpoint(folder, **SIZES)
         self.tensors = {}  # by the file's names, each with its data and its type
         edit_weights(Path(folder), self._replace_matrices)
-        add_a_merge(folder)
-        tokenizer = json.loads(Path(folder, "tokenizer.json").read_text())
-        added = [token["content"] for token in tokenizer["added_tokens"]]
-        tokens = [*tokenizer["model"]["vocab"], *added]
-        assert len(tokens) == VOCAB_SIZE
-        self.metadata = METADATA | {"tokenizer.ggml.tokens": tokens}
+        self.metadata = METADATA | tokenizer_metadata(folder)
 
     def _replace_matrices(self, weights):
         for name, weight in weights.items():
@@ -124,18 +156,6 @@ class TinyGguf:
 
     def save(self, path, metadata=(), tensors=(), architecture="llama", **writer_options):
         """`metadata` and `tensors` are changes, in which None removes an entry."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        writer = gguf.GGUFWriter(path, architecture, **writer_options)
-        for key, value in (self.metadata | dict(metadata)).items():
-            if type(value) is int and 0 <= value < 2**32:
-                writer.add_uint32(key, value)  # llama.cpp takes no other type for a size.
-            elif value is not None:
-                writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-        for name, tensor in (self.tensors | dict(tensors)).items():
-            if tensor is not None:
-                writer.add_tensor(name, tensor[0], raw_dtype=tensor[1])
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        return path
+        metadata = self.metadata | dict(metadata)
+        tensors = self.tensors | dict(tensors)
+        return write_gguf(path, architecture, metadata, tensors, **writer_options)

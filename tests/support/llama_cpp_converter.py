@@ -12,7 +12,7 @@ def main(source, command_lines):
     sys.path[0] = source
     import convert_hf_to_gguf
     from conversion.base import TextModel
-    from conversion.gemma import Gemma2Model
+    from conversion.gemma import Gemma2Model, Gemma4Model
 
     recognize = TextModel.get_vocab_base_pre
 
@@ -21,8 +21,8 @@ def main(source, command_lines):
         return "gpt-2" if len(tokenizer) < 1000 else recognize(model, tokenizer)
 
     TextModel.get_vocab_base_pre = name_the_pre_tokenizer
-    # Gemma 2's converter insists on a SentencePiece model, which the tiny models lack.
-    Gemma2Model.set_vocab = TextModel._set_vocab_gpt2
+    # These two insist on a tokenizer like SentencePiece's, which the tiny models lack.
+    Gemma2Model.set_vocab = Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
     for arguments in json.loads(command_lines):
         sys.argv[1:] = arguments
         convert_hf_to_gguf.main()

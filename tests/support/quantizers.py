@@ -18,6 +18,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from torch import nn
 from torch.nn import functional
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support.checkpoints import edit_json, edit_weights, oracle
 
@@ -142,7 +143,7 @@ def write_modelopt(folder, modules=None):
     return values
 
 
-def write_fp8(folder, **options):
+def write_fp8(folder, modules="_proj", **options):
     """Uses transformers, which leaves a matrix as it is unless it consists of whole blocks."""
     config = transformers.FineGrainedFP8Config(**options)
     quantizer = SimpleNamespace(quantization_config=config)
@@ -153,7 +154,7 @@ def write_fp8(folder, **options):
             return stored, weight
         return stored, Fp8Dequantize(quantizer)._dequantize_one(*stored.values(), torch.float32)
 
-    return replace_projections(folder, quantize, config.to_dict())
+    return replace_projections(folder, quantize, config.to_dict(), modules)
 
 
 def write_stacked_fp8(folder):
@@ -163,7 +164,7 @@ def write_stacked_fp8(folder):
     values = {}
 
     def replace(tensors):
-        for name in [name for name in tensors if tensors[name].ndim == 3]:
+        for name in [name for name in tensors if tensors[name].ndim == 3 and "experts" in name]:
             stored = Fp8Quantize(quantizer).convert({name: tensors.pop(name)})
             values[name] = Fp8Dequantize(quantizer)._dequantize_one(*stored.values(), torch.float32)
             tensors.update(stored)
@@ -244,4 +245,24 @@ def replace_projections(folder, quantize, config, modules="_proj"):
 
     edit_weights(folder, replace)
     edit_quantization(folder, **config)
+    return values
+
+
+def write_mxfp4(folder):
+    """Gives gpt-oss's experts random codes. The values are from transformers' dequantizer."""
+    values = {}
+
+    def quantize(tensors):
+        for name in [name for name in tensors if re.search(r"experts\.\w+_proj$", name)]:
+            num_experts, inputs, outputs = tensors.pop(name).shape
+            grid = num_experts, outputs, inputs // 32
+            blocks = torch.randint(256, (*grid, 16), dtype=torch.uint8)
+            scales = torch.randint(119, 123, grid, dtype=torch.uint8)
+            tensors.update({f"{name}_blocks": blocks, f"{name}_scales": scales})
+            values[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+
+    edit_weights(folder, quantize)
+    floats = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens"]
+    config = {"quant_method": "mxfp4", "modules_to_not_convert": [*floats, "lm_head"]}
+    edit_json(folder / "config.json", quantization_config=config)
     return values

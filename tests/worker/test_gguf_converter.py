@@ -31,7 +31,8 @@ from tests.support.checkpoints import (
     oracle_logits,
     save_checkpoint,
 )
-from tests.support.gguf_files import HEAD_SIZE, SIZES, add_a_merge
+from tests.support.expanded import distance
+from tests.support.gguf_files import HEAD_SIZE, SIZES, TOKENIZER_CONFIG, add_a_merge
 from tests.support.hub import NAME, running_hub
 from tests.support.local import all_logits, run, text_assets
 from tests.support.servers import post, request, serve
@@ -46,12 +47,6 @@ LONGROPE = {
     "partial_rotary_factor": 0.75,
     "short_factor": [1 + index / 10 for index in range(12)],
     "long_factor": [1.0 + index for index in range(12)],
-}
-# Without these, Phi-3's converter asks for a SentencePiece model, and Qwen's adds a token.
-TOKENIZER_CONFIG = {
-    "tokenizer_class": "GPT2Tokenizer",
-    "unk_token": "<|end|>",
-    "pad_token": "<|end|>",
 }
 MOE = FAMILIES["qwen3-moe"] | {"moe_intermediate_size": 256, "num_experts": 4}
 LOCAL_EXPERTS = {"num_local_experts": 3, "intermediate_size": 256}
@@ -205,10 +200,14 @@ def logits_of(path):
 
 def test_every_built_in_family_is_converted(converted):
     configs = [open_checkpoint(f"{converted}/{name}.gguf").read_config() for name in MODELS]
-    # The converter stores these two as Llama and as Gemma 3 without its vision tower.
-    stored_as_others = {"MistralForCausalLM", "Gemma3ForConditionalGeneration"}
-    found = {config["architectures"][0] for config in configs}
-    assert found == families.FAMILIES.keys() - stored_as_others
+    # The converter stores Mistral as Llama, and the others as their text models.
+    others = re.compile("Mistral|ForConditionalGeneration")
+    # test_gguf_hybrid_converter.py converts these.
+    hybrids = re.compile("GptOss|Gemma4|Qwen3_5|Qwen3Next")
+    expected = {
+        name for name in families.FAMILIES if not (others.search(name) or hybrids.match(name))
+    }
+    assert {config["architectures"][0] for config in configs} == expected
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -232,13 +231,8 @@ def test_a_quantized_and_split_file_matches_its_expanded_weights(converted, name
     expanded = expand(quantized, converted / name, tmp_path / "expanded")
     theirs = oracle_logits(oracle(expanded), TOKENS)
     original = oracle_logits(oracle(converted / name), TOKENS)
-
-    def distance(logits):
-        """The median passes over the few tokens that rounding sends to another expert."""
-        return (logits.log_softmax(1) - theirs.log_softmax(1)).abs().mean(1).median()
-
     # int8 activations must cost clearly less than the weights' own rounding did.
-    assert distance(ours) < min(0.05, distance(original) / 2)
+    assert distance(ours, theirs) < min(0.05, distance(original, theirs) / 2)
 
 
 @pytest.mark.parametrize("name", GRANITES)

@@ -326,6 +326,44 @@ def test_control_tokens_stop_tokens_and_padding():
     assert tokenizer.named_tokens == {"bos_token": ",", "eos_token": next(iter(added))}
 
 
+def test_gpt_oss_goes_on_after_its_reasoning_and_takes_whole_words():
+    names = "<|endoftext|>", "<|return|>", "<|end|>", "<|call|>", "<|channel|>"
+    added = dict.fromkeys(names, TokenType.CONTROL) | {"hi": TokenType.NORMAL}
+    assets = convert(byte_level(added, pre="gpt-4o", eos_token_id=256))
+    assert list(assets.eos_token_ids) == [256, 257, 259]
+    assert Tokenizer(assets).encode("hi<|end|>") == [261, 258]
+
+
+def test_gemma_4_has_merges_and_its_markers_are_control_tokens():
+    control = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|turn>", "<turn|>"]
+    markers = ["<|tool_response>", "<|channel>", "<channel|>", '<|"|>']
+    plain = [
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *"▁ab\n",
+        "▁a",
+        "ab",
+        "▁▁",
+        "\n\n",
+        "</s>",
+    ]
+    tokens = control + markers + plain
+    types = [3] * len(control) + [4] * len(markers) + [1] * len(plain)
+    merges = ["a b", "▁ ▁", "▁ a", "\n \n"]
+    assets = convert(
+        ggml(model="gemma4", tokens=tokens, token_type=types, merges=merges, bos_token_id=2)
+    )
+    original = transformers.GemmaTokenizer(
+        vocab={token: token_id for token_id, token in enumerate(tokens)},
+        merges=[tuple(merge.split(" ")) for merge in merges],
+        extra_special_tokens=control + markers,
+    )
+    tokenizer = Tokenizer(assets)
+    for text in awkward_texts(" ab", "</s>", *markers):
+        assert tokenizer.encode(text) == [2, *original.encode(text, add_special_tokens=False)]
+    assert sorted(tokenizer.control_ids) == sorted(control + markers)
+    assert tokenizer.decode(assets.eos_token_ids) == "<eos><turn|><|tool_response>"
+
+
 def test_named_templates_and_sampling_defaults():
     [stored_float] = struct.unpack("f", struct.pack("f", 0.6))
     metadata = byte_level(suppress_tokens=[7]) | {

@@ -10,12 +10,7 @@ from typing import Any
 
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.worker.loading.config_fields import read
-from nanoserve.worker.loading.gguf.vocabulary import (
-    GgufVocabulary,
-    Metadata,
-    read_list,
-    refuse_damaged,
-)
+from nanoserve.worker.loading.gguf.vocabulary import GgufVocabulary, Metadata, read_merges
 
 
 @dataclass(frozen=True)
@@ -101,6 +96,7 @@ _PRE_TOKENIZERS: Mapping[str, _PreTokenizer] = {
 _MISNAMED: Mapping[tuple[str, str], _PreTokenizer] = {
     ("refact", "<|start_of_role|>"): _GPT2,  # Granite 3
     ("smaug-bpe", "<|start_header_id|>"): _LLAMA3,  # early files of Llama 3.1
+    ("gpt-4o", "<|return|>"): replace(_GPT4O, ignores_merges=True),  # gpt-oss's o200k_harmony
     # Under transformers 5 the converter can overlook the pattern in tokenizer.json.
     ("granite-docling", "<|im_sep|>"): _GPT4,  # Phi-4
     ("granite-docling", "<think_on>"): _GPT4,  # Granite 4
@@ -133,7 +129,7 @@ def describe(metadata: Metadata, vocabulary: GgufVocabulary) -> dict[str, Any]:
             "type": "BPE",
             "ignore_merges": pre_tokenizer.ignores_merges,
             "vocab": vocabulary.ids,
-            "merges": _read_merges(metadata, vocabulary.ids),
+            "merges": read_merges(metadata, vocabulary.ids),
         },
     }
 
@@ -153,13 +149,3 @@ def _read_pre_tokenizer(metadata: Metadata, vocabulary: GgufVocabulary) -> _PreT
         problem = f"the pre-tokenizer {quote(name)} is not supported"
         advice = f"serve the model's safetensors (supported: {', '.join(sorted(_PRE_TOKENIZERS))})"
     raise NanoserveError(Reason.UNSUPPORTED_MODEL, f"{problem}; {advice}")
-
-
-def _read_merges(metadata: Metadata, ids: Mapping[str, int]) -> list[str]:
-    """Each is two tokens with a space between them. A bad one would fail only in the router."""
-    merges = read_list(metadata, "tokenizer.ggml.merges", str)
-    for merge in merges:
-        left, _, right = merge.partition(" ")
-        if left not in ids or right not in ids or left + right not in ids or " " in right:
-            refuse_damaged(f"the merge {quote(merge)} does not fit its tokens")
-    return merges

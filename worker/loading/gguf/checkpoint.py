@@ -15,10 +15,10 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.loading.gguf import tokenizer
+from nanoserve.worker.loading.gguf.architectures import ARCHITECTURES
 from nanoserve.worker.loading.gguf.config import read_architecture, translate_config
 from nanoserve.worker.loading.gguf.filenames import part_names
 from nanoserve.worker.loading.gguf.header import GgufHeader, read_header
-from nanoserve.worker.loading.gguf.tensor_names import TensorLocator
 from nanoserve.worker.loading.model_files import ModelFiles
 
 if TYPE_CHECKING:
@@ -76,7 +76,8 @@ class GgufCheckpoint(Checkpoint):
 
         config = self.read_config()
         header = self._header
-        names = TensorLocator(read_architecture(header.metadata), config, header.tensors)
+        architecture = read_architecture(header.metadata)
+        names = ARCHITECTURES[architecture].locator(architecture, config, header.tensors)
         return GgufWeights(self.files, header, names)
 
     @cached_property

@@ -9,7 +9,8 @@ from nanoserve.worker.loading.model_files import ModelFiles
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I)
 # A quantization's name, such as Q4_K_M. Unsloth marks its own mixes of types with UD.
 _TAG = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d|B?F16|FP?16|FP?32|MXFP4|NVFP4)\w*", re.I)
-_OTHER_PREFIXES = ".", "mtp-", "eagle3-", "dflash-"  # hidden files, and heads for speculation
+# Hidden files, heads for speculation, and per-layer embeddings without their model.
+_OTHER_PREFIXES = ".", "mtp-", "eagle3-", "dflash-", "ple-"
 _MAX_LISTED = 40
 
 

@@ -6,6 +6,7 @@ for a small vocabulary, in each of our processes, and it trusts the counts of a 
 
 import math
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
@@ -56,6 +57,9 @@ class StoredTensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape[:-1]) * self.row_bytes
+
+
+Tensors = Mapping[str, StoredTensor]  # by the names in the file
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,22 @@ class ArchitectureKeys:
         """Returns None for a number that is absent or zero, which mean the same to llama.cpp."""
         return self.read(key, kind) if self.get(key) else None
 
+    def read_by_layer(self, key: str, num_layers: int, default: int | None = None) -> list[int]:
+        """Returns a positive size for each layer. The file may have one for all."""
+        sizes = self.get(key)
+        if not isinstance(sizes, list):
+            return [self.read(key, int, default)] * num_layers
+        if len(sizes) != num_layers or not all(type(size) is int and size > 0 for size in sizes):
+            raise self.refusal(key)
+        return sizes
+
+    def allow(self, *keys: str) -> None:
+        """Accepts any value for keys that cannot change this model's answers."""
+        self._keys_read.update(keys)
+
+    def was_read(self, key: str) -> bool:
+        return key in self._keys_read
+
     def expect(self, key: str, value: object) -> None:
         """Refuses the model if the key is there with another value."""
         if self.get(key) not in (None, value):

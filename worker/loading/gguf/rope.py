@@ -1,14 +1,13 @@
 """Gives transformers' `rope_parameters` for the RoPE that a GGUF file describes."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import gguf
 import numpy as np
 
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.worker.loading.gguf.header import StoredTensor
+from nanoserve.worker.loading.gguf.header import Tensors
 from nanoserve.worker.loading.gguf.metadata import ArchitectureKeys
 
 # The converter stores Llama 3's scaling as a divisor for each frequency, without its parameters.
@@ -21,9 +20,7 @@ DEFAULT_THETA = 10_000.0
 _MAX_FACTORS = 4096
 
 
-def read_rope_parameters(
-    keys: ArchitectureKeys, tensors: Mapping[str, StoredTensor]
-) -> dict[str, Any]:
+def read_rope_parameters(keys: ArchitectureKeys, tensors: Tensors) -> dict[str, Any]:
     """It uses every tensor of ROPE_TENSORS that the file has."""
     kind = keys.read("rope.scaling.type", str, "linear")
     old_factor = keys.read_optional("rope.scale_linear", float)
@@ -78,7 +75,7 @@ def _yarn(keys: ArchitectureKeys, factor: float, original_length: int) -> dict[s
     }
 
 
-def _read_factors(tensors: Mapping[str, StoredTensor], name: str) -> list[float]:
+def _read_factors(tensors: Tensors, name: str) -> list[float]:
     if name not in tensors:
         message = f"longrope needs the tensor {name}, which is missing; use the model's safetensors"
         raise NanoserveError(Reason.BAD_CHECKPOINT, message)

@@ -27,6 +27,14 @@ def describe(metadata: Metadata, vocabulary: GgufVocabulary) -> dict[str, Any]:
     """Returns the parts of tokenizer.json that depend on the kind of tokenizer."""
     scores = read_list(metadata, "tokenizer.ggml.scores", float, vocabulary.num_stored)
     _restore_user_defined_tokens(vocabulary, scores)
+    merges = _list_merges(_merge_scores(vocabulary, scores))
+    return describe_with_merges(vocabulary, merges, _read_prefix_scheme(metadata, vocabulary))
+
+
+def describe_with_merges(
+    vocabulary: GgufVocabulary, merges: list[str], prefix_scheme: str
+) -> dict[str, Any]:
+    """`_read_prefix_scheme` explains the schemes."""
     unknown_id = vocabulary.named_ids.get("unk_token")
     model = {
         "type": "BPE",
@@ -34,9 +42,9 @@ def describe(metadata: Metadata, vocabulary: GgufVocabulary) -> dict[str, Any]:
         "fuse_unk": True,
         "byte_fallback": True,
         "vocab": vocabulary.ids,
-        "merges": _list_merges(_merge_scores(vocabulary, scores)),
+        "merges": merges,
     }
-    return _describe_spaces(_read_prefix_scheme(metadata, vocabulary)) | {"model": model}
+    return _describe_spaces(prefix_scheme) | {"model": model}
 
 
 def _restore_user_defined_tokens(vocabulary: GgufVocabulary, scores: list[float]) -> None:

@@ -1,18 +1,22 @@
 """Finds a tensor in a GGUF file by the name that transformers gives it."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import gguf
+import numpy as np
+from numpy.typing import NDArray
 
 from nanoserve.worker.loading.config_fields import RawConfig
+from nanoserve.worker.loading.gguf.header import Tensors
 
-_ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
-_INTERLEAVING = "llama", "granite", "granitemoe", "granitehybrid"  # see `interleaved_head_size`
-_SHIFTING_NORMS = "gemma2", "gemma3"
+Indices = NDArray[np.signedinteger[Any]]
+Values = NDArray[np.floating[Any]]
 
-_PROJECTIONS = {
+# GGUF's name for each projection of an MLP.
+PROJECTIONS = {
     "gate_proj": "gate",
     "up_proj": "up",
     "down_proj": "down",
@@ -21,11 +25,10 @@ _PROJECTIONS = {
     "w2": "down",
     "output_linear": "down",  # Granite
 }
-_PROJECTION = rf"({'|'.join(_PROJECTIONS)})\.weight"
-_EXPERT = re.compile(rf"model\.layers\.(\d+)\.\w+\.experts\.(\d+)\.{_PROJECTION}")
-_SHARED_MLP = re.compile(rf"model\.layers\.(\d+)\.shared_mlp\.{_PROJECTION}")
-_SELECTION_BIAS = re.compile(r"model\.layers\.(\d+)\.mlp\.gate\.e_score_correction_bias")
-_GATE_AND_UP = "input_linear.weight"  # Granite fuses the two, and the converter splits them.
+_ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+_IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
+_EXPERT = re.compile(rf"(?:\w+\.)?experts\.(\d+)\.({'|'.join(PROJECTIONS)})\.weight")
+_STACK = re.compile(r"(.+)\.experts\.(gate_up_proj|down_proj)")
 _QKV = re.compile(r"blk\.(\d+)\.attn_([qkv])\.(weight|bias)")
 _LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 
@@ -41,67 +44,87 @@ class TensorLocation:
     # If the stored tensor holds others too, this is its shape without the inputs.
     stacked_shape: tuple[int, ...] | None = None
     first_row: int = 0
-    # If this is set, the two halves of each head of this size are interleaved. llama.cpp's RoPE for
-    # Llama rotates neighbouring elements, where transformers pairs the halves.
-    interleaved_head_size: int = 0
-    shift: float = 0.0  # The converter added this to every value.
+    # If the converter reorders them, these give the stored places of transformers' indices.
+    move_rows: Callable[[Indices], Indices] | None = None
+    move_columns: Callable[[Indices], Indices] | None = None
+    # If the converter changes a vector's values, this undoes that.
+    restore: Callable[[Values], Values] | None = None
+
+    def stored_rows(self, part: range) -> Indices:
+        rows = np.arange(part.start, part.stop)
+        return self.first_row + (self.move_rows(rows) if self.move_rows else rows)
+
+    def stored_columns(self, part: range) -> Indices:
+        columns = np.arange(part.start, part.stop)
+        return self.move_columns(columns) if self.move_columns else columns
 
 
 class TensorLocator:
-    """Knows how llama.cpp's converter renames, stacks and changes one model's tensors."""
+    """Knows how llama.cpp's converter renames, splits and stacks the tensors of every family."""
 
-    def __init__(self, architecture: str, config: RawConfig, stored_names: Collection[str]) -> None:
-        self._architecture = architecture
+    # The names within a layer for which the `gguf` package's own map does not do.
+    _RENAMED: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(self, architecture: str, config: RawConfig, tensors: Tensors) -> None:
         self._config = config
-        self._stored_names = stored_names
+        self._tensors = tensors
         num_layers = config["num_hidden_layers"]
         self._name_map = gguf.get_tensor_name_map(_ARCHITECTURES[architecture], num_layers)
 
     def locate(self, name: str) -> TensorLocation:
         """The file may lack the tensor that the result names."""
-        if expert := _EXPERT.fullmatch(name):
-            return self._locate_expert(int(expert[1]), int(expert[2]), _PROJECTIONS[expert[3]])
-        if mlp := _SHARED_MLP.fullmatch(name):
-            suffix = "_shexp" if self._config.get("num_local_experts") else ""
-            return TensorLocation(f"blk.{mlp[1]}.ffn_{_PROJECTIONS[mlp[2]]}{suffix}.weight")
-        if bias := _SELECTION_BIAS.fullmatch(name):
-            return TensorLocation(f"blk.{bias[1]}.exp_probs_b.bias")
         # The package's map also knows other families' names, which our models must not find.
         if not name.startswith(("model.", "lm_head.")):
             return TensorLocation(name)
+        if in_layer := _IN_LAYER.fullmatch(name):
+            layer, own_name = in_layer.groups()
+            if own_name in self._RENAMED:
+                return TensorLocation(f"blk.{layer}.{self._RENAMED[own_name]}")
+            if expert := _EXPERT.fullmatch(own_name):
+                return self._locate_expert(int(layer), int(expert[1]), PROJECTIONS[expert[2]])
         stored_name = self._name_map.get_name(name, try_suffixes=(".weight", ".bias")) or name
         if projection := _QKV.fullmatch(stored_name):
-            return self._locate_qkv(*projection.groups())
-        is_shifted = self._architecture in _SHIFTING_NORMS and name.endswith("norm.weight")
-        return TensorLocation(stored_name, shift=1.0 if is_shifted else 0.0)
+            return self._locate_qkv(int(projection[1]), projection[2], projection[3])
+        return TensorLocation(stored_name)
 
-    def is_for_mtp(self, stored_name: str) -> bool:
-        """Whether a tensor is in a layer for multi-token prediction, which nothing runs."""
+    def has(self, name: str) -> bool:
+        """Whether the file has a tensor, be it in pieces."""
+        if _STACK.fullmatch(name):
+            name = name_of_expert(name, 0)
+        return all(self.locate(each).name in self._tensors for each in split_name(name) or [name])
+
+    def is_needed(self, stored_name: str) -> bool:
+        """False for a tensor that nothing runs, such as those for multi-token prediction."""
         first = self._config["num_hidden_layers"]
         mtp_layers = range(first, first + self._config.get("num_nextn_predict_layers", 0))
-        return layer_of(stored_name) in mtp_layers
+        return layer_of(stored_name) not in mtp_layers
 
-    def _locate_qkv(self, layer: str, projection: str, suffix: str) -> TensorLocation:
-        head_size = self._config["head_dim"]
-        is_interleaved = self._architecture in _INTERLEAVING and projection != "v"
-        interleaved = head_size if is_interleaved else 0
+    def gate_and_up_outputs(self, outputs: int) -> tuple[range, range]:
+        """The outputs that each of the two projections has, where transformers fuses them."""
+        return range(outputs // 2), range(outputs // 2, outputs)
+
+    def _qkv_rows(self, layer: int) -> tuple[int, int]:
+        """The numbers of rows of q_proj, and of each of k_proj and v_proj."""
+        config = self._config
+        head_size = config["head_dim"]
+        return config["num_attention_heads"] * head_size, config["num_key_value_heads"] * head_size
+
+    def _locate_qkv(self, layer: int, projection: str, suffix: str) -> TensorLocation:
         fused_name = f"blk.{layer}.attn_qkv.{suffix}"
-        if fused_name not in self._stored_names:
-            name = f"blk.{layer}.attn_{projection}.{suffix}"
-            return TensorLocation(name, interleaved_head_size=interleaved)
-        query_rows = self._config["num_attention_heads"] * head_size
-        kv_rows = self._config["num_key_value_heads"] * head_size
+        if fused_name not in self._tensors:
+            return TensorLocation(f"blk.{layer}.attn_{projection}.{suffix}")
+        query_rows, kv_rows = self._qkv_rows(layer)
         first_row = {"q": 0, "k": query_rows, "v": query_rows + kv_rows}[projection]
-        return TensorLocation(fused_name, (query_rows + 2 * kv_rows,), first_row, interleaved)
+        return TensorLocation(fused_name, (query_rows + 2 * kv_rows,), first_row)
 
     def _locate_expert(self, layer: int, expert: int, projection: str) -> TensorLocation:
         # Until April 2024 each of Mixtral's experts had tensors of its own.
-        if f"blk.{layer}.ffn_down.0.weight" in self._stored_names:
+        if f"blk.{layer}.ffn_down.0.weight" in self._tensors:
             return TensorLocation(f"blk.{layer}.ffn_{projection}.{expert}.weight")
         num_experts = self._config["num_local_experts"]
         inner_size = self._config.get("moe_intermediate_size") or self._config["intermediate_size"]
         fused_name = f"blk.{layer}.ffn_gate_up_exps.weight"
-        if projection != "down" and fused_name in self._stored_names:
+        if projection != "down" and fused_name in self._tensors:
             first_row = (2 * expert + (projection == "up")) * inner_size
             return TensorLocation(fused_name, (num_experts, 2 * inner_size), first_row)
         rows = self._config["hidden_size"] if projection == "down" else inner_size
@@ -115,14 +138,20 @@ def layer_of(stored_name: str) -> int | None:
 
 
 def name_of_expert(stack_name: str, index: int) -> str:
-    """The name by which `locate` finds one expert's matrix, given that of Granite's stack."""
-    module, projection, suffix = stack_name.rsplit(".", 2)
-    return f"{module}.experts.{index}.{projection}.{suffix}"
+    """The name that one expert's matrix would have by itself, given that of its stack."""
+    module, projection = stack_name.removesuffix(".weight").rsplit(".", 1)
+    return f"{module.removesuffix('.experts')}.experts.{index}.{projection}.weight"
 
 
-def names_of_halves(name: str) -> tuple[str, str] | None:
-    """If the converter splits this matrix by its rows, returns names that `locate` finds."""
-    if not name.endswith(f".{_GATE_AND_UP}"):
+def split_name(name: str) -> tuple[str, str] | None:
+    """If the converter splits a tensor into a gate and an up projection, returns their names."""
+    # Phi-3's gate_up_proj stays whole, so only an expert's counts. The other name is Granite's.
+    fused = "gate_up_proj" if ".experts." in name and "gate_up_proj" in name else "input_linear"
+    if fused not in name:
         return None
-    prefix = name.removesuffix(_GATE_AND_UP)
-    return f"{prefix}gate_proj.weight", f"{prefix}up_proj.weight"
+    return name.replace(fused, "gate_proj"), name.replace(fused, "up_proj")
+
+
+def subtract_one(values: Values) -> Values:
+    """The converter added 1 in float32, so adding it again gives the file's exact value."""
+    return values - 1

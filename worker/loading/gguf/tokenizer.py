@@ -12,7 +12,7 @@ from nanoserve.common.cluster.fingerprint import digest
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.loading.config_fields import read, supported
-from nanoserve.worker.loading.gguf import byte_level_bpe, sentencepiece_bpe
+from nanoserve.worker.loading.gguf import byte_level_bpe, gemma4_bpe, sentencepiece_bpe
 from nanoserve.worker.loading.gguf.vocabulary import (
     GgufVocabulary,
     Metadata,
@@ -21,7 +21,7 @@ from nanoserve.worker.loading.gguf.vocabulary import (
 )
 
 # By tokenizer.ggml.model.
-_KINDS = {"gpt2": byte_level_bpe, "llama": sentencepiece_bpe}
+_KINDS = {"gpt2": byte_level_bpe, "llama": sentencepiece_bpe, "gemma4": gemma4_bpe}
 _TEMPLATE_KEY = "tokenizer.chat_template"
 _UNSUPPORTED_KEYS = (
     "tokenizer.ggml.normalizer.lowercase",

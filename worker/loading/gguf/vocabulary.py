@@ -9,6 +9,7 @@ from gguf import TokenType
 
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.worker.loading.config_fields import read, refuse
+from nanoserve.worker.loading.stop_tokens import STOP_TOKENS
 
 Metadata = Mapping[str, Any]
 
@@ -21,11 +22,13 @@ _END_TOKENS = (
     "<|im_end|>",
     "<|end|>",
     "<end_of_turn>",  # Gemma
+    *STOP_TOKENS,
 )
 # These end an answer only where they are control tokens. To Gemma, "</s>" is an HTML tag.
 _POSSIBLE_END_TOKENS = "</s>", "<eos>"
-# Converters once stored every added token as user-defined. Then a message could forge a turn.
-_CONTROL_TOKEN_PATTERN = re.compile(r"<[|｜][\w▁]+[|｜]>")  # noqa: RUF001
+# These are control tokens even if they are stored as user-defined, or a message could forge a turn.
+# Converters once did that to every added token, and still do to Gemma 4's, such as "<|channel>".
+_CONTROL_TOKEN_PATTERN = re.compile(r'<[|｜][\w▁"]+[|｜]>|<\|\w+>|<\w+\|>')  # noqa: RUF001
 # Converters have stored padding under three different types, but always with such names.
 _PADDING_PATTERN = re.compile(r"\[PAD\d+\]")
 # These are control tokens whatever their stored type.
@@ -118,6 +121,9 @@ class GgufVocabulary:
             more_ids = read_list(self._metadata, _EOS_LIST_KEY, int)
             listed_ids.update(each for each in more_ids if 0 <= each < len(self.tokens))
         known_ids = {self.ids.get(token) for token in _END_TOKENS + _POSSIBLE_END_TOKENS}
+        # gpt-oss ends its reasoning with "<|end|>", and goes on to the answer.
+        if "<|return|>" in self.ids:
+            known_ids.discard(self.ids.get("<|end|>"))
         stop_ids = listed_ids | (known_ids & self.control_ids)
         return sorted(token_id for token_id in stop_ids if token_id is not None)
 
@@ -131,6 +137,16 @@ def read_list(metadata: Metadata, key: str, kind: type, length: int | None = Non
     if length is not None and len(values) != length:
         refuse_damaged(f"{key} has {len(values):,} entries for {length:,} tokens")
     return values
+
+
+def read_merges(metadata: Metadata, ids: Mapping[str, int]) -> list[str]:
+    """Each is two tokens with a space between them. A bad one would fail only in the router."""
+    merges = read_list(metadata, "tokenizer.ggml.merges", str)
+    for merge in merges:
+        left, _, right = merge.partition(" ")
+        if left not in ids or right not in ids or left + right not in ids or " " in right:
+            refuse_damaged(f"the merge {quote(merge)} does not fit its tokens")
+    return merges
 
 
 def is_utf8(text: str) -> bool:

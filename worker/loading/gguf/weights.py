@@ -23,7 +23,7 @@ from nanoserve.worker.loading.gguf.tensor_names import (
     TensorLocator,
     layer_of,
     name_of_expert,
-    names_of_halves,
+    split_name,
 )
 from nanoserve.worker.loading.model_files import ModelFiles
 from nanoserve.worker.loading.readers.file_digests import digest_files
@@ -42,7 +42,7 @@ class GgufWeights(Weights):
     def __init__(self, files: ModelFiles, header: GgufHeader, names: TensorLocator) -> None:
         self._files = files
         self._tensors = {
-            name: tensor for name, tensor in header.tensors.items() if not names.is_for_mtp(name)
+            name: tensor for name, tensor in header.tensors.items() if names.is_needed(name)
         }
         self._file_states = header.file_states
         self._names = names
@@ -55,7 +55,7 @@ class GgufWeights(Weights):
             log.warning(message, quote(files.name), ", ".join(widened))
 
     def __contains__(self, name: str) -> bool:
-        return self._names.locate(name).name in self._tensors
+        return self._names.has(name)
 
     def stored_dtype(self) -> torch.dtype:
         """A quantized file does not say what its model's type was. Most were bfloat16."""
@@ -70,39 +70,44 @@ class GgufWeights(Weights):
         self._expected_dtype = dtype
 
     def read(self, name: str, shape: tuple[int, ...], part: range, dim: int = 0) -> Tensor:
+        if halves := split_name(name):
+            return self._read_fused_biases(halves, shape).narrow(dim, part.start, len(part))
         tensor, location = self._find(name, shape)
-        rows = _stored_rows(location, part if dim == 0 else range(shape[0]))
+        rows = location.stored_rows(part if dim == 0 else range(shape[0]))
         if len(shape) == 1:
             data = self._read_rows(tensor, np.arange(1))
             values = to_floats(data, tensor.type, torch.float32)[0, torch.from_numpy(rows)]
         else:
             values = to_floats(self._read_rows(tensor, rows), tensor.type, self._expected_dtype)
+            if location.move_columns:
+                values = values[:, torch.from_numpy(location.stored_columns(range(shape[-1])))]
+            values = values.view(len(rows), *shape[1:])
         if dim != 0:
-            values = values[:, part.start : part.stop]
+            values = values.narrow(dim, part.start, len(part))
+        if location.restore:
+            with np.errstate(all="ignore"):  # A value that is not finite is reported below.
+                values = torch.from_numpy(location.restore(values.float().numpy()))
         self._check_values(tensor, values)
-        # The converter added in float32, so adding the shift again gives the file's exact value.
-        return values.float() - location.shift if location.shift else values
+        return values
 
     def read_matrix(self, name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
-        if halves := names_of_halves(name):
-            half_size = shape[0] // 2
-            half, first_row = divmod(rows.start, half_size)
-            assert first_row + len(rows) <= half_size, "a shard lies within one half"
-            own_rows = range(first_row, first_row + len(rows))
-            return self.read_matrix(halves[half], (half_size, shape[1]), own_rows, columns)
+        if halves := split_name(name):
+            return self._read_half(halves, shape, rows, columns)
         tensor, location = self._find(name, shape)
         if tensor.type not in BLOCK_TYPES:
             return super().read_matrix(name, shape, rows, columns)
-        data = self._read_rows(tensor, _stored_rows(location, rows))
+        data = self._read_rows(tensor, location.stored_rows(rows))
+        if location.move_columns:
+            # A block's weights share their scales, so the columns stay where the file has them.
+            order = torch.from_numpy(location.stored_columns(range(shape[1]))).argsort()
+            weight = replace(self._unpack(tensor, location, data), input_order=order.int())
+            return weight.select_inputs(columns)
         # Only the blocks that hold some of the columns are unpacked.
         block_size, block_bytes = gguf.GGML_QUANT_SIZES[tensor.type]
         first_block = columns.start // block_size
         end_block = -(-columns.stop // block_size)
         data = data[:, first_block * block_bytes : end_block * block_bytes]
-        weight = to_quantized(data, tensor.type)
-        if tensor.type == gguf.GGMLQuantizationType.NVFP4:
-            weight = self._with_tensor_scale(weight, tensor, location)
-        self._check_factors(tensor, weight)
+        weight = self._unpack(tensor, location, data)
         if len(columns) == weight.columns:
             return weight
         first_column = columns.start - first_block * block_size
@@ -117,6 +122,7 @@ class GgufWeights(Weights):
         columns: range,
         transposed: bool = False,
     ) -> Weight:
+        """A file's stacks are never transposed."""
         return self.read_matrix(name_of_expert(name, index), shape[1:], rows, columns)
 
     def check_all_used(self, layers_elsewhere: Collection[int], ignored: Collection[str]) -> None:
@@ -151,14 +157,44 @@ class GgufWeights(Weights):
             return num_weights * _WIDENED_BITS // 8
         return tensor.nbytes
 
+    def _read_half(
+        self, halves: tuple[str, str], shape: tuple[int, int], rows: range, columns: range
+    ) -> Weight:
+        """Reads rows of a fused matrix, which must be all the gate's or all the up projection's."""
+        gate_rows, up_rows = self._names.gate_and_up_outputs(shape[0])
+        name, own_rows = (halves[0], gate_rows) if rows[0] in gate_rows else (halves[1], up_rows)
+        first_row = own_rows.index(rows[0])
+        part = range(first_row, first_row + len(rows))
+        assert own_rows[part.start : part.stop] == rows, "a shard lies within one half"
+        return self.read_matrix(name, (len(own_rows), shape[1]), part, columns)
+
+    def _read_fused_biases(self, halves: tuple[str, str], shape: tuple[int, ...]) -> Tensor:
+        """Joins the biases of the experts' gate and up projections, as [experts, outputs]."""
+        num_experts, outputs = shape
+        biases = torch.empty(shape)
+        for name, places in zip(halves, self._names.gate_and_up_outputs(outputs), strict=True):
+            half = self.read(name, (num_experts, len(places)), range(num_experts))
+            biases[:, places.start : places.stop : places.step] = half
+        return biases
+
+    def _unpack(
+        self, tensor: StoredTensor, location: TensorLocation, data: Array
+    ) -> QuantizedWeight:
+        weight = to_quantized(data, tensor.type)
+        if tensor.type == gguf.GGMLQuantizationType.NVFP4:
+            weight = self._with_tensor_scale(weight, tensor, location)
+        self._check_factors(tensor, weight)
+        return weight
+
     def _find(self, name: str, shape: tuple[int, ...]) -> tuple[StoredTensor, TensorLocation]:
         location = self._names.locate(name)
         if location.name not in self._tensors:
             raise self._files.fault(f"tensor {location.name} is missing; convert the model again")
         tensor = self._tensors[location.name]
         expected = (location.stacked_shape or shape[:1]) + shape[1:]
-        # llama.cpp's tools drop a leading size of 1, such as that of a shared expert's gate.
-        if (1, *tensor.shape) == expected:
+        # llama.cpp's tools drop sizes of 1, as in a shared expert's gate or in a convolution.
+        is_squeezed = _without_ones(tensor.shape) == _without_ones(expected)
+        if is_squeezed and tensor.shape[-1] == expected[-1]:
             tensor = replace(tensor, shape=expected)
         if tensor.shape != expected:
             problem = f"is {list(tensor.shape)}; the metadata implies {list(expected)}"
@@ -233,11 +269,5 @@ def _describe_widening(tensor_type: gguf.GGMLQuantizationType) -> str | None:
     return f"{tensor_type.name} to {block_type.bits} bits" if block_type.is_widened else None
 
 
-def _stored_rows(location: TensorLocation, part: range) -> Array:
-    """The row of the stored tensor for each of transformers' rows in `part`."""
-    rows = np.arange(part.start, part.stop)
-    if head_size := location.interleaved_head_size:
-        head, place = np.divmod(rows, head_size)
-        half, pair = np.divmod(place, head_size // 2)
-        rows = head * head_size + 2 * pair + half
-    return location.first_row + rows
+def _without_ones(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
