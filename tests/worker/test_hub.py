@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from nanoserve import Client
-from tests.support.checkpoints import save_fine_tune
+from tests.support.checkpoints import save_checkpoint, save_fine_tune
 from tests.support.hub import NAME, running_hub
 from tests.support.local import greedy
 from tests.support.servers import run_cli, serve
@@ -58,6 +58,18 @@ def test_a_model_in_the_cache_needs_no_network_and_no_token(hub, fetch):
     hub.failures["."] = 401
     assert read_model(hub).endswith("} 1\n")
     assert hub.requests == []
+
+
+def test_copies_of_the_weights_in_other_formats_are_not_fetched(hub, tmp_path):
+    """gpt-oss's repositories have two."""
+    folder = tmp_path / "repository"
+    save_checkpoint(folder, shard_size="100KB")
+    for name in "original/model.safetensors", "original/config.json", "metal/model.bin":
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("{}")
+    hub.push(folder)
+    assert read_model(hub).endswith(f"}} {len(list(folder.glob('*.safetensors')))}\n")
+    assert not [path for path in hub.requests if "/original/" in path or "/metal/" in path]
 
 
 def test_offline_mode_does_not_hide_a_file_that_was_left_out(hub):

@@ -41,7 +41,7 @@ def read(raw: RawConfig, key: str, kind: type, default: object = None) -> Any:
     return value
 
 
-def text_config(raw: RawConfig) -> RawConfig:
+def nested_text_config(raw: RawConfig) -> RawConfig:
     """The language model's part of a multimodal model's config. It is empty for other models."""
     nested = raw.get("text_config")
     return nested if isinstance(nested, dict) else {}

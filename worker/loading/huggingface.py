@@ -9,7 +9,7 @@ from nanoserve.common.cluster.fingerprint import digest
 from nanoserve.common.errors import NanoserveError
 from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.loading.checkpoint import Checkpoint
-from nanoserve.worker.loading.config_fields import text_config
+from nanoserve.worker.loading.config_fields import nested_text_config
 from nanoserve.worker.loading.model_files import ModelFiles
 from nanoserve.worker.loading.quantization_config import (
     StoredQuantization,
@@ -111,7 +111,10 @@ class HuggingFaceCheckpoint(Checkpoint):
         """Those of config.json. A multimodal model may have them only in its text_config."""
         config = self.read_config()
         try:
-            return [*checks.eos_token_ids(config), *checks.eos_token_ids(text_config(config))]
+            return [
+                *checks.eos_token_ids(config),
+                *checks.eos_token_ids(nested_text_config(config)),
+            ]
         except NanoserveError as error:
             raise self.files.fault(f"config.json: {error}") from None
 

@@ -16,12 +16,12 @@ from nanoserve.worker.loading.compressed_config import read_schemes
 from nanoserve.worker.loading.config_fields import (
     Block,
     RawConfig,
+    nested_text_config,
     read,
     read_block,
     read_values,
     refuse_if_set,
     supported,
-    text_config,
 )
 from nanoserve.worker.loading.gptq_config import read_awq_blocks, read_gptq_options
 from nanoserve.worker.loading.model_files import ModelFiles
@@ -61,7 +61,7 @@ def quantization_in_config(files: ModelFiles, model_config: RawConfig) -> Stored
     with _naming(files, "config.json: quantization_config"):
         # Checkpoints from 2024 have `compression_config`.
         older = model_config.get("compression_config") or {}
-        nested = text_config(model_config).get("quantization_config")
+        nested = nested_text_config(model_config).get("quantization_config")
         config = read(model_config, "quantization_config", dict, nested or older)
         return _read_method(config, "modelopt" if "quant_algo" in config else None)
 
