@@ -23,7 +23,7 @@ from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.loading.gguf.decoding import to_floats, to_quantized
 from nanoserve.worker.loading.gguf.weights import GgufWeights
-from nanoserve.worker.models import layers
+from nanoserve.worker.models import vocabulary
 from nanoserve.worker.models.registry import load_config
 from nanoserve.worker.models.rope_config import NO_ROPE
 from tests.support.adapters import adapted_oracle, save_adapter
@@ -130,10 +130,10 @@ def test_an_embedding_with_permuted_columns_is_put_in_order(tiny, model_file, mo
         return replace(weight, input_order=order) if "embed_tokens" in name else weight
 
     monkeypatch.setattr(GgufWeights, "read_matrix", reverse_the_embedding)
-    monkeypatch.setattr(layers, "ROWS_PER_CHUNK", 100)
-    vocabulary = load(model_file, dtype="float32").model.vocabulary
+    monkeypatch.setattr(vocabulary, "ROWS_PER_CHUNK", 100)
+    embed = load(model_file, dtype="float32").model.vocabulary.embed
     expected = torch.tensor(gguf.dequantize(*tiny.tensors["token_embd.weight"])).flip(1)
-    assert torch.equal(vocabulary.embed(torch.arange(VOCAB_SIZE, dtype=torch.int32)), expected)
+    assert torch.equal(embed(torch.arange(VOCAB_SIZE, dtype=torch.int32)), expected)
 
 
 def test_a_float_file_is_quantized_on_load_but_not_written_out(tiny, tmp_path):
