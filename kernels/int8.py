@@ -48,18 +48,3 @@ def split_cache_blocks(cache: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, T
     if cache.dtype not in QUANTIZED_CACHE_DTYPES:
         return values, None
     return values, cache[:, values_end:].view(torch.float32).unflatten(1, (*shape[:-1], 1))
-
-
-def split_quantized_cache(cache: Tensor) -> tuple[Tensor, Tensor]:
-    """Views an 8-bit KV cache as its values [..., head size] and its float32 scales [..., 1].
-
-    The shape of `cache`, [..., cached_head_bytes], only reserves the space. In memory all the
-    values come first, and all the scales follow them.
-    """
-    *shape, head_bytes = cache.shape
-    num_heads = cache.numel() // head_bytes
-    values_end = num_heads * (head_bytes - _SCALE_BYTES)
-    flat = cache.view(-1)
-    values = flat[:values_end].view(*shape, -1)
-    scales = flat[values_end:].view(torch.float32).view(*shape, 1)
-    return values, scales
