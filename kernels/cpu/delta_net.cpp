@@ -96,23 +96,31 @@ void move_tails(const DeltaNetArguments& args, const SequenceInputs& inputs, int
   }
 }
 
-// Applies the convolution and SiLU to `size` channels of a token. `out` is padded to whole vectors.
-[[gnu::flatten]] void convolve(const DeltaNetArguments& args, const SequenceInputs inputs,
+// Applies the convolution and SiLU to `Vectors` vectors of a token's channels, of `lanes` each.
+template <int Vectors>
+void convolve_vectors(const DeltaNetArguments& args, const SequenceInputs& inputs, int64_t index,
+                      int64_t first_channel, int64_t lanes, float* out) {
+  Vec sums[Vectors] = {};
+  for (int64_t tap = 0; tap < args.conv_width; ++tap) {
+    const float* row = inputs.row(index + tap - args.tail_tokens()) + first_channel;
+    const float* weights = args.conv_weight + tap * inputs.channels + first_channel;
+    unroll<Vectors>([&](int v) {
+      const Vec weight = load(weights + v * kLanes, lanes);
+      sums[v] = multiply_add(weight, load(row + v * kLanes, lanes), sums[v]);
+    });
+  }
+  unroll<Vectors>([&](int v) { store(out + v * kLanes, silu(sums[v])); });
+}
+
+// Does the same for `size` channels. `out` is padded with zeros to whole vectors.
+[[gnu::flatten]] void convolve(const DeltaNetArguments& args, const SequenceInputs& inputs,
                                int64_t index, int64_t first_channel, int64_t size, float* out) {
-  const int64_t num_taps = args.conv_width;
-  const float* weights = args.conv_weight + first_channel;
-  auto convolve_vector = [&](int64_t i, int64_t count) {
-    Vec sum{};
-    for (int64_t tap = 0; tap < num_taps; ++tap) {
-      const float* row = inputs.row(index + tap + 1 - num_taps) + first_channel;
-      const Vec weight = load(weights + tap * inputs.channels + i, count);
-      sum = multiply_add(weight, load(row + i, count), sum);
-    }
-    store(out + i, silu(sum));
-  };
+  constexpr int kVectors = 4;  // One vector alone would wait for its own results.
   int64_t i = 0;
-  for (; i + kLanes <= size; i += kLanes) convolve_vector(i, kLanes);
-  if (i < size) convolve_vector(i, size - i);
+  for (; i + kVectors * kLanes <= size; i += kVectors * kLanes)
+    convolve_vectors<kVectors>(args, inputs, index, first_channel + i, kLanes, out + i);
+  for (; i < size; i += kLanes)
+    convolve_vectors<1>(args, inputs, index, first_channel + i, size - i, out + i);
 }
 
 // Scales `x` [size], which is padded with zeros to whole vectors, to the given length.
@@ -133,56 +141,101 @@ Vec softplus(Vec x) {
   return maximum(x, Vec{}) + logarithm;
 }
 
-// Where one value head's inputs begin in a row of `x`.
-struct HeadColumns {
-  int64_t query;
-  int64_t key;
-  int64_t value;
-  int64_t z;
-  int64_t b;
-  int64_t a;
+// One value head of one sequence: the task of the second job.
+class HeadTask {
+ public:
+  HeadTask(const DeltaNetArguments& args, const SequenceInputs& inputs, int64_t head)
+      : args_(args),
+        inputs_(inputs),
+        head_(head),
+        query_column_(head / (args.value_heads / args.key_heads) * args.key_size),
+        key_column_(args.key_width() + query_column_),
+        value_column_(2 * args.key_width() + head * args.value_size),
+        z_column_(args.value_width() + value_column_),
+        b_column_(args.channels() + args.value_width() + head),
+        a_column_(args.value_heads + b_column_) {}
 
-  HeadColumns(const DeltaNetArguments& args, int64_t head)
-      : query(head / (args.value_heads / args.key_heads) * args.key_size),
-        key(args.key_width() + query),
-        value(2 * args.key_width() + head * args.value_size),
-        z(args.value_width() + value),
-        b(args.channels() + args.value_width() + head),
-        a(args.value_heads + b) {}
-};
-
-void prepare_token(const DeltaNetArguments& args, const SequenceInputs& inputs, int64_t head,
-                   const HeadColumns& columns, int64_t index, DeltaToken& token) {
-  convolve(args, inputs, index, columns.query, args.key_size, token.query);
-  convolve(args, inputs, index, columns.key, args.key_size, token.key);
-  convolve(args, inputs, index, columns.value, args.value_size, token.value);
-  normalize(token.query, args.key_size, 1 / std::sqrt(float(args.key_size)));
-  normalize(token.key, args.key_size, 1);
-  const float* row = inputs.row(index);
-  const Vec time_step = softplus(splat(row[columns.a] + args.decay_bias[head]));
-  token.decay = fast_exp2(time_step * (args.decay_rates[head] * -kLog2E))[0];
-  token.beta = sigmoid(splat(row[columns.b]))[0];
-  token.target = args.targets[inputs.first_token + index];
-  token.out = args.out + (inputs.first_token + index) * args.value_width() + head * args.value_size;
-}
-
-void run_head(const DeltaNetArguments& args, const SequenceInputs& inputs, int32_t source,
-              int64_t head) {
-  const HeadColumns columns(args, head);
-  HeadScan scan(args.states, head, args.key_size, source);
-  DeltaToken tokens[kRunTokens];
-  for (int64_t first = 0; first < inputs.num_tokens; first += kRunTokens) {
-    const int64_t count = std::min(kRunTokens, inputs.num_tokens - first);
-    for (int64_t i = 0; i < count; ++i)
-      prepare_token(args, inputs, head, columns, first + i, tokens[i]);
-    scan.run(tokens, count);
-    for (int64_t i = 0; i < count; ++i) {
-      float* out = tokens[i].out;
-      rms_norm(out, args.norm_weight, args.value_size, args.epsilon, out);
-      gate_row({Gate::kSilu}, inputs.row(first + i) + columns.z, out, args.value_size, out);
+  void run(int32_t source) const {
+    HeadScan scan(args_.states, head_, args_.key_size, source);
+    DeltaToken tokens[kRunTokens];
+    for (int64_t first = 0; first < inputs_.num_tokens; first += kRunTokens) {
+      const int64_t count = std::min(kRunTokens, inputs_.num_tokens - first);
+      for (int64_t i = 0; i < count; ++i) prepare_token(first + i, tokens[i]);
+      for (int64_t i = 0; i < count; i += kLanes)
+        prepare_gates(first + i, std::min<int64_t>(kLanes, count - i), tokens + i);
+      scan.run(tokens, count, [&](int64_t i) { prefetch_token(first + kRunTokens + i); });
+      for (int64_t i = 0; i < count; ++i) finish_token(first + i);
     }
   }
-}
+
+ private:
+  float* result(int64_t index) const {
+    const int64_t token = inputs_.first_token + index;
+    return args_.out + token * args_.value_width() + head_ * args_.value_size;
+  }
+
+  // A head's inputs and results are pieces of long rows, which no hardware prefetcher follows.
+  void prefetch_token(int64_t index) const {
+    if (index >= inputs_.num_tokens) return;
+    auto prefetch_floats = [](const float* floats, int64_t count) {
+      for (int64_t i = 0; i < count; i += kCacheLineBytes / sizeof(float)) prefetch(floats + i);
+    };
+    const float* row = inputs_.row(index);
+    prefetch_floats(row + query_column_, args_.key_size);
+    prefetch_floats(row + key_column_, args_.key_size);
+    prefetch_floats(row + value_column_, args_.value_size);
+    prefetch_floats(row + z_column_, args_.value_size);
+    prefetch(row + b_column_);
+    prefetch(row + a_column_);
+    prefetch_floats(result(index), args_.value_size);
+  }
+
+  // Sets all of a token but its gates.
+  void prepare_token(int64_t index, DeltaToken& token) const {
+    convolve(args_, inputs_, index, query_column_, args_.key_size, token.query);
+    convolve(args_, inputs_, index, key_column_, args_.key_size, token.key);
+    convolve(args_, inputs_, index, value_column_, args_.value_size, token.value);
+    normalize(token.query, args_.key_size, 1 / std::sqrt(float(args_.key_size)));
+    normalize(token.key, args_.key_size, 1);
+    token.target = args_.targets[inputs_.first_token + index];
+    token.out = result(index);
+  }
+
+  // Sets the decay and the beta of `tokens` [count], from token `first` on. A lane is a token.
+  void prepare_gates(int64_t first, int64_t count, DeltaToken* tokens) const {
+    float a[kLanes] = {};
+    float b[kLanes] = {};
+    for (int64_t lane = 0; lane < count; ++lane) {
+      a[lane] = inputs_.row(first + lane)[a_column_];
+      b[lane] = inputs_.row(first + lane)[b_column_];
+    }
+    const Vec time_steps = softplus(load(a) + args_.decay_bias[head_]);
+    const Vec decays = fast_exp2(time_steps * (args_.decay_rates[head_] * -kLog2E));
+    const Vec betas = sigmoid(load(b));
+    for (int64_t lane = 0; lane < count; ++lane) {
+      tokens[lane].decay = decays[lane];
+      tokens[lane].beta = betas[lane];
+    }
+  }
+
+  // Applies the norm and the gate to what the scan wrote.
+  void finish_token(int64_t index) const {
+    float* out = result(index);
+    rms_norm(out, args_.norm_weight, args_.value_size, args_.epsilon, out);
+    gate_row({Gate::kSilu}, inputs_.row(index) + z_column_, out, args_.value_size, out);
+  }
+
+  const DeltaNetArguments& args_;
+  const SequenceInputs& inputs_;
+  const int64_t head_;
+  // Where the head's inputs begin in a row of `x`.
+  const int64_t query_column_;
+  const int64_t key_column_;
+  const int64_t value_column_;
+  const int64_t z_column_;
+  const int64_t b_column_;
+  const int64_t a_column_;
+};
 
 void delta_net(ThreadPool& pool, const DeltaNetArguments& args) {
   const int64_t channels = args.channels();
@@ -201,7 +254,7 @@ void delta_net(ThreadPool& pool, const DeltaNetArguments& args) {
     move_tails(args, inputs, source, first, std::min(kTailChannelsPerTask, channels - first));
   });
   for_each_part(args.value_heads, [&](const SequenceInputs& inputs, int32_t source, int64_t head) {
-    run_head(args, inputs, source, head);
+    HeadTask(args, inputs, head).run(source);
   });
 }
 

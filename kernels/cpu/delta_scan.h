@@ -1,16 +1,17 @@
 // The delta rule's scan of one head's matrix S [key size, value size], one token after another.
 //
 // The columns of S do not depend on each other, so a strip of them takes a run of tokens while it
-// stays in the L1 cache. Each sum runs down one column, in one lane and in the order of the rows.
-// Between two tokens nothing is kept that S does not determine. So a token's result has the same
-// bits wherever a chunk or a run begins, and whether or not S was stored in between.
+// stays in the core's cache. Each sum runs down one column, in one lane and in the order of the
+// rows. Between two tokens nothing is kept that S does not determine. So a token's result has the
+// same bits wherever a chunk or a run begins, and whether or not S was stored in between.
 #pragma once
 
 #include "state_pool.h"
 
 constexpr int64_t kMaxDeltaHeadSize = 256;  // It bounds both the key size and the value size.
-// A vector of a strip's width takes three registers, and the strip must fit in the L1 cache.
-constexpr int kStripVectors = Isa::kRegisters / 8;
+// Each vector of a strip's width takes three registers. Narrower strips would suit the L1 cache
+// better, but decoding reads S from memory, which is faster in long pieces.
+constexpr int kStripVectors = Isa::kRegisters / 4;
 
 // What one token brings to one head, after the convolution and the norms.
 struct alignas(64) DeltaToken {
@@ -96,14 +97,16 @@ class HeadScan {
       std::fill_n(own_, key_size * round_up(states.row_size, kStripColumns), 0.f);
   }
 
-  // Adds `tokens` [count] to S, and writes each one's `out`.
-  void run(const DeltaToken* tokens, int64_t count) {
+  // Adds `tokens` [count] to S, and writes each one's `out`. It calls `meanwhile(i)` once for each
+  // token, at intervals in which memory is idle.
+  template <class Meanwhile>
+  void run(const DeltaToken* tokens, int64_t count, Meanwhile meanwhile) {
     const int64_t size = states_.row_size;
     int64_t column = 0;
     for (; column + kStripColumns <= size; column += kStripColumns)
-      run_strip(Strip<kStripVectors>{key_size_, column, kStripColumns}, tokens, count);
+      run_strip(Strip<kStripVectors>{key_size_, column, kStripColumns}, tokens, count, meanwhile);
     for (; column < size; column += kLanes)
-      run_strip(Strip<1>{key_size_, column, size - column}, tokens, count);
+      run_strip(Strip<1>{key_size_, column, size - column}, tokens, count, meanwhile);
     current_ = tokens[count - 1].target;
   }
 
@@ -116,14 +119,16 @@ class HeadScan {
     float* rows[kMaxDeltaHeadSize];
   };
 
-  template <int Vectors>
-  void run_strip(Strip<Vectors> strip, const DeltaToken* tokens, int64_t count) {
+  template <int Vectors, class Meanwhile>
+  void run_strip(Strip<Vectors> strip, const DeltaToken* tokens, int64_t count,
+                 Meanwhile meanwhile) {
     StripPlace from = find_strip(current_, strip.column);
     strip.recall(from, tokens[0].key);
     for (int64_t i = 0; i < count; ++i) {
       const StripPlace to = find_strip(tokens[i].target, strip.column);
       strip.update(from, to, tokens[i], tokens[std::min(i + 1, count - 1)].key);
       from = to;
+      if (strip.column == 0) meanwhile(i);
     }
   }
 
@@ -149,6 +154,6 @@ class HeadScan {
   int newest_ = 0;
   float* own_rows_[kMaxDeltaHeadSize];
   // [strips, key size, kStripColumns]. With the rows of a stored state, which lie further apart, a
-  // strip would crowd into a few sets of the L1 cache.
+  // narrow strip would crowd into a few sets of the L1 cache.
   alignas(64) float own_[kMaxDeltaHeadSize * kMaxDeltaHeadSize];
 };

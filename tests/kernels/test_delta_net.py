@@ -13,7 +13,7 @@ from tests.kernels.test_cpu_kernels import REFERENCE
 from tests.support.delta_nets import DeltaNetLayer, Scan, in_chunks, random_delta_net, random_tokens
 
 # Each has the key heads, the value heads, the key size, the value size and the convolution's width.
-SHAPES = [(2, 6, 12, 8, 4), (1, 1, 8, 12, 1), (3, 3, 16, 91, 2), (2, 6, 128, 128, 4)]
+SHAPES = [(2, 6, 12, 8, 4), (1, 1, 8, 12, 1), (3, 3, 16, 155, 2), (2, 6, 128, 128, 4)]
 
 
 @pytest.mark.parametrize("chunk", [1, 30])

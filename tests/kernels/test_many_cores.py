@@ -17,6 +17,7 @@ from tests.support.batches import (
     random_qkv,
     shuffled_tables,
 )
+from tests.support.delta_nets import DeltaNetLayer, in_chunks, random_delta_net, random_tokens
 
 pytestmark = pytest.mark.skipif(not usable_instruction_sets(), reason="the kernels are not built")
 
@@ -63,6 +64,12 @@ def test_one_token_s_attention_to_4096_has_32_tasks(kernels, heads):
     [qkv] = random_qkv(heads, 1)
     arguments = qkv, heads, attention_params(heads), cache, batch
     assert count_tasks(kernels, kernels.attention, *arguments) >= 32
+
+
+def test_one_token_s_delta_net_has_a_task_for_each_value_head(kernels):
+    params = random_delta_net(key_heads=16, value_heads=32, key_size=8, value_size=8)
+    layer = DeltaNetLayer(kernels, params, num_states=1)
+    assert count_tasks(kernels, layer.run, random_tokens(params, 1), in_chunks([1], 1)) >= 32
 
 
 def test_one_tile_of_rows_is_packed_by_several_threads(kernels):

@@ -103,7 +103,7 @@ def check_kernels(emulator, folder, name):
             )
         expert_checks.test_experts_have_the_bits_of_linear_on_each_expert(kernels, "mixed")
         expert_checks.test_experts_equal_the_reference(kernels, "silu", "gated")
-        delta_net_checks.test_results_and_states_equal_the_reference(kernels, (3, 3, 16, 91, 2))
+        delta_net_checks.test_results_and_states_equal_the_reference(kernels, (3, 3, 16, 155, 2))
         delta_net_checks.test_a_sequence_resumes_from_each_of_several_targets(
             kernels, (1, 2, 8, 36)
         )
