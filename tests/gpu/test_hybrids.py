@@ -11,7 +11,7 @@ import torch
 from nanoserve import LLM
 from nanoserve.protos.worker_pb2 import StepTimings
 from nanoserve.worker import warmup
-from tests.gpu.target import FULL_SIZE, HALF, ON_GPU, SETTINGS
+from tests.gpu.target import FULL_SIZE, HALF, ON_GPU, SETTINGS, WORKER_SETTINGS, needs_real_kernels
 from tests.support.checkpoints import assert_answers_match, assert_greedy, oracle, oracle_logits
 from tests.support.hybrid_families import FULL, HYBRIDS, LINEAR, RECURRENT, save_hybrid
 from tests.support.local import all_logits, greedy, make_drafts_free
@@ -28,14 +28,14 @@ LIMITS = SETTINGS | {"max_num_seqs": 3, "max_num_batched_tokens": 24}
 HALF_NAME = str(HALF).removeprefix("torch.")
 
 
-def save_small(folder, name, **options):
-    options |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+def save_small(folder, name, **overrides):
+    options = {"num_attention_heads": 2, "num_key_value_heads": 1}
     if name in RECURRENT:
         options |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
         options |= {"num_hidden_layers": 3, "layer_types": [LINEAR, FULL, LINEAR]}
     else:
         options |= {"sliding_window": WINDOW}
-    return save_hybrid(folder, name, **options)
+    return save_hybrid(folder, name, **options | overrides)
 
 
 @pytest.mark.parametrize("name", HYBRIDS)
@@ -49,6 +49,32 @@ def test_chunks_decodes_and_a_cached_prefix_equal_transformers(tmp_path, name):
         assert llm._engine._executor._runner._forward._replays
     assert answers[2].usage.cached_tokens >= 16
     assert_answers_match(oracle(model), prompts, answers)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4-unified"])
+def test_preemption_in_a_pool_whose_blocks_pass_between_groups(tmp_path, name):
+    """Both prompts fit, but their answers do not."""
+    model = save_small(tmp_path, name)
+    prompts = [PROMPT[:15], PROMPT[15:30]]
+    limits = LIMITS | {"max_num_batched_tokens": 32, "max_seq_len": 32}
+    with LLM(model, **limits) as llm:
+        scheduler = llm._engine.scheduler
+        pool = scheduler.blocks.pool
+        needed = 2 * sum(group.blocks_per_entry for group in scheduler.limits.cache_groups)
+        while pool.num_free_blocks > needed + 1:
+            pool.take(0, 1)
+        answers = llm.generate(prompts, greedy(3, logprobs=0))
+    assert scheduler.num_preemptions > 0
+    assert_answers_match(oracle(model), prompts, answers)
+
+
+@needs_real_kernels  # A rehearsal does not reach into worker processes.
+def test_two_ranks_share_a_delta_net(tmp_path):
+    pytest.importorskip("zmq")
+    model = save_small(tmp_path, "qwen3.5", linear_num_key_heads=2)
+    with LLM(model, tensor_parallel_size=2, **WORKER_SETTINGS) as llm:
+        answers = llm.generate(PROMPT[:10], greedy(2, logprobs=0))
+    assert_answers_match(oracle(model), [PROMPT[:10]], answers)
 
 
 def test_drafts_on_a_recurrent_model_change_no_token(tmp_path, monkeypatch):

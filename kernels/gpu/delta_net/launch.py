@@ -30,7 +30,7 @@ _NORMALIZED_HEADS_PER_PROGRAM = 16
 class ChunkList(NamedTuple):
     """The chunks of a step's long sequences. Both tensors are int32."""
 
-    count: Tensor  # [1]
+    num_chunks: Tensor  # [1]
     chunks: Tensor  # [tokens, CHUNK_FIELDS], because every token may end a chunk.
 
 
@@ -150,7 +150,7 @@ class _LayerLauncher:
 
     def list_chunks(self) -> ChunkList:
         chunk_list = ChunkList(
-            count=self._targets.new_zeros(1),
+            num_chunks=self._targets.new_zeros(1),
             chunks=self._targets.new_empty(len(self._x), segments.CHUNK_FIELDS.value),
         )
         segments.list_chunks[(self._num_sequences,)](
