@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from nanoserve.protos.worker_pb2 import Capabilities, Plan
 from nanoserve.scheduler_svc.cache.attention_group import AttentionGroup
-from nanoserve.scheduler_svc.cache.pool import BlockPool
+from nanoserve.scheduler_svc.cache.junctions import Junctions
+from nanoserve.scheduler_svc.cache.pool import BlockPool, CacheEntry
 from nanoserve.scheduler_svc.cache.state_group import StateGroup
 from nanoserve.scheduler_svc.sequence import Sequence
 
@@ -36,9 +37,10 @@ class BlockManager:
                 self.state_group = StateGroup(index, limits, self.pool)
             else:
                 self.attention_groups.append(AttentionGroup(index, limits, self.pool))
-        self.groups: list[AttentionGroup | StateGroup] = [*self.attention_groups]
-        if self.state_group:
-            self.groups.append(self.state_group)
+        state_groups = [self.state_group] if self.state_group else []
+        self._window_groups = [group for group in self.attention_groups if group.window]
+        self.groups: list[AttentionGroup | StateGroup] = [*self.attention_groups, *state_groups]
+        self._junctions = Junctions(self.pool, [*self._window_groups, *state_groups])
         # The blocks that running sequences are computing and will publish. Another sequence with
         # the same prefix waits for such a block, and does not compute it a second time.
         self.writer_by_hash: dict[bytes, Sequence] = {}
@@ -66,31 +68,41 @@ class BlockManager:
 
     def ask_writer(self, prefix: CachedPrefix) -> bool:
         """Asks the prefix's writer to leave a hit of all the shared blocks. Says if it will."""
-        if prefix.writer is None:
+        writer = prefix.writer
+        if writer is None or not self._ask_for_snapshot(writer, prefix):
             return False
-        if self.state_group is None:
-            return True
-        return self.state_group.ask_for_snapshot(
-            prefix.writer, prefix.num_shared_blocks, prefix.num_blocks
-        )
+        self._junctions.hold_when_computed(writer, prefix.num_shared_blocks)
+        return True
+
+    def held_entries(self, sequence: Sequence) -> list[CacheEntry]:
+        """Lists an entry once for each reference that a running sequence has to it."""
+        entries = self._junctions.held_entries(sequence)
+        for group in self.groups:
+            entries += group.held_entries(sequence)
+        return entries
 
     def can_allocate(
         self, sequence: Sequence, prefix: CachedPrefix, leaving: list[Sequence]
     ) -> bool:
         """Whether `allocate` would succeed, once the sequences in `leaving` had been freed."""
-        num_free = self.pool.num_free_blocks
+        dropped_refs = Counter(entry for other in leaving for entry in self.held_entries(other))
+        freed = [entry for entry, count in dropped_refs.items() if count == entry.ref_count]
+        num_free = self.pool.num_free_blocks + sum(len(entry.block_ids) for entry in freed)
         for group in self.groups:
-            dropped_refs = Counter(each for other in leaving for each in group.held_entries(other))
-            freed = [entry for entry, count in dropped_refs.items() if count == entry.ref_count]
             # A cached entry that nobody else holds counts as free, so taking it uses up its blocks.
             hit = group.cached_entries(sequence, prefix.num_blocks)
             revived = [entry for entry in hit if entry.ref_count == dropped_refs.get(entry, 0)]
-            num_free += (len(freed) - len(revived)) * group.entry_size
+            num_free -= len(revived) * group.entry_size
             num_free -= group.blocks_to_start(sequence, prefix.num_blocks)
         return num_free >= 0
 
     def allocate(self, sequence: Sequence, prefix: CachedPrefix) -> None:
         """Gives a sequence its cached prefix, and the blocks that computing the rest takes."""
+        if self._is_in_use(sequence, prefix.num_shared_blocks):
+            self._junctions.hold_when_computed(sequence, prefix.num_shared_blocks)
+        if self._is_in_use(sequence, prefix.num_blocks):
+            self._junctions.hold(sequence, prefix.num_blocks)
+
         # All the hits are held first, or one group's new blocks could evict another's hit.
         hits = [group.cached_entries(sequence, prefix.num_blocks) for group in self.groups]
         for hit in hits:
@@ -102,8 +114,8 @@ class BlockManager:
 
         for index in range(prefix.num_blocks, len(sequence.token_ids) // self.block_size):
             self.writer_by_hash[sequence.block_hash(index, self.block_size)] = sequence
-        # It recomputes blocks that it shares. The next prompt to part there should not have to.
-        self.ask_writer(prefix._replace(writer=sequence))
+        # If it recomputes blocks that it shares, the next prompt to part there should not have to.
+        self._ask_for_snapshot(sequence, prefix)
 
     def grow(self, sequence: Sequence, num_tokens: int, num_drafts: int = 0) -> bool:
         """Makes room for `num_tokens` tokens and the drafts after them, or returns False."""
@@ -120,20 +132,24 @@ class BlockManager:
         self._update_capacity(sequence)
         return True
 
+    def grow_windows(self, sequence: Sequence, num_tokens: int) -> None:
+        """Makes room for up to `num_tokens` more of a prefill, as far as the pool can spare it."""
+        length = min(sequence.num_scheduled + num_tokens, len(sequence.token_ids))
+        if length > sequence.capacity:
+            num_spare = self.pool.num_free_blocks - self._headroom
+            num_entries = num_spare // sum(group.entry_size for group in self._window_groups)
+            self.grow(sequence, min(length, sequence.capacity + num_entries * self.block_size))
+
     def commit(self, sequence: Sequence, start: int, end: int) -> None:
         """Caches what computing `start:end` completed, and frees what later tokens do not need."""
-        if self.state_group:
-            self.state_group.commit(sequence, start, end)
         filled = range(start // self.block_size, end // self.block_size)
-        if not filled:
-            return
-        for group in self.attention_groups:
-            group.commit(sequence, start, end)
-        self._update_capacity(sequence)
-        for index in filled:
-            block_hash = sequence.block_hash(index, self.block_size)
-            if self.writer_by_hash.get(block_hash) is sequence:
-                del self.writer_by_hash[block_hash]
+        if filled:
+            self._publish(sequence, filled)
+            for group in self._window_groups:
+                group.move_window(sequence, end)
+            self._update_capacity(sequence)
+        if self.state_group:
+            self.state_group.free_passed_states(sequence, end)
 
     def free(self, sequence: Sequence) -> None:
         """Gives back all the sequence's blocks.
@@ -143,13 +159,11 @@ class BlockManager:
         unfinished = [each for each, writer in self.writer_by_hash.items() if writer is sequence]
         for block_hash in unfinished:
             del self.writer_by_hash[block_hash]
-        for group in reversed(self.groups):
+        for group in self.groups:
             group.free(sequence)
-            # A window or a state left the prompt's end long ago, but the next turn may start there.
-            if isinstance(group, StateGroup) or group.window:
-                num_blocks = sequence.blocks_before_reply(self.block_size)
-                for entry in group.cached_entries(sequence, num_blocks):
-                    self.pool.touch(entry)
+        # A window or a state left the prompt's end long ago, but the next turn may start there.
+        self._junctions.touch(sequence, sequence.blocks_before_reply(self.block_size))
+        self._junctions.free(sequence)
         sequence.capacity = 0
 
     def write_changes(self, plan: Plan) -> None:
@@ -158,17 +172,45 @@ class BlockManager:
             group.write_changes(plan)
         plan.blocks_to_zero.extend(self.pool.pop_blocks_to_zero())
 
+    @property
+    def _headroom(self) -> int:
+        """The blocks that all the running sequences take for their next tokens."""
+        return sum(len(group.tables) * group.entry_size for group in self.attention_groups)
+
     def _longest_hit(self, sequence: Sequence, max_blocks: int) -> int:
-        """Lets each group shorten the hit in turn, until all of them have agreed to one length."""
+        """Lets each group shorten the hit in turn, until none does."""
         num_blocks = max_blocks
-        unasked = list(self.groups)
-        while unasked:
-            group = unasked.pop(0)
-            longest = group.longest_hit(sequence, num_blocks)
-            if longest < num_blocks:
-                num_blocks = longest
-                unasked = [other for other in self.groups if other is not group]
-        return num_blocks
+        while True:
+            before = num_blocks
+            for group in self.groups:
+                num_blocks = group.longest_hit(sequence, num_blocks)
+            if num_blocks == before or len(self.groups) == 1:
+                return num_blocks
+
+    def _is_in_use(self, sequence: Sequence, num_blocks: int) -> bool:
+        """Whether a running sequence has the first `num_blocks` blocks of this one."""
+        if num_blocks == 0:
+            return False
+        block_hash = sequence.block_hash(num_blocks - 1, self.block_size)
+        entry = self.attention_groups[0].entry_by_hash.get(block_hash)
+        return block_hash in self.writer_by_hash or (entry is not None and entry.ref_count > 0)
+
+    def _ask_for_snapshot(self, writer: Sequence, prefix: CachedPrefix) -> bool:
+        """Returns False if the shared blocks will lack a snapshot that a hit of them needs."""
+        if self.state_group is None:
+            return True
+        return self.state_group.ask_for_snapshot(
+            writer, prefix.num_shared_blocks, prefix.num_blocks
+        )
+
+    def _publish(self, sequence: Sequence, block_indices: range) -> None:
+        for index in block_indices:
+            block_hash = sequence.block_hash(index, self.block_size)
+            for group in self.groups:
+                group.publish(sequence, index, block_hash)
+            if self.writer_by_hash.get(block_hash) is sequence:
+                del self.writer_by_hash[block_hash]
+        self._junctions.on_published(sequence, block_indices)
 
     def _update_capacity(self, sequence: Sequence) -> None:
         sequence.capacity = min(group.capacity(sequence) for group in self.attention_groups)

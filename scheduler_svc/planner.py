@@ -123,6 +123,9 @@ class Planner:
         self, budget: TokenBudget, running: list[Sequence], queue: Iterable[Sequence], now: float
     ) -> None:
         """Adds a chunk of each prefill, whether running or waiting, until the budget is spent."""
+        # This comes first, because the loop checks a waiting sequence's room ahead of its turn.
+        for sequence in running:
+            self.blocks.grow_windows(sequence, budget.num_tokens_left)
         most_urgent: Sequence | None = None
         admitted = []
         for sequence in heapq.merge(running, self.admission.admissible(queue), key=by_sort_key):
@@ -136,6 +139,7 @@ class Planner:
                 break
             if sequence not in self.running:
                 self.admission.admit(sequence, now)
+                self.blocks.grow_windows(sequence, budget.num_tokens_left)
                 admitted.append(sequence)
             budget.add_prefill_chunk(sequence)
         # The loop above reads the queue, which therefore must not change until it is over.

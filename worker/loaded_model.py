@@ -151,7 +151,8 @@ class LoadedModel:
             specs = [AttentionSpec(1, 1, layer.window) for layer in layers]
         # A draft model computes a sequence late and from its start, so no window frees its blocks.
         max_window = 0 if settings.draft_model else self.config.max_positions - 1
-        return choose_groups(specs, max_window, self.block_size, self.kv_cache.dtype.itemsize)
+        itemsize = self.kv_cache.dtype.itemsize
+        return choose_groups(specs, max_window, self.block_size, itemsize, self.parts.group.tp_size)
 
     def _check_memory(self, settings: Settings, weights: Weights, num_ranks: int) -> None:
         num_unpacked = self.config.num_unpacked_parameters

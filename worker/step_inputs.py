@@ -73,8 +73,8 @@ class _TokenLayout(NamedTuple):
 class StepInputs:
     """Builds each step's tensors, and remembers what earlier plans said about each slot.
 
-    There is one more slot and one more KV block than the scheduler knows of. They take the tokens
-    that pad a batch, and the dummy sequences of the warm-up.
+    The scheduler does not know of the padding slot and its one block. They take the tokens that pad
+    a batch, and the dummy sequences of the warm-up.
     """
 
     def __init__(

@@ -13,6 +13,7 @@ from nanoserve.protos.worker_pb2 import CacheGroup, Capabilities
 FULL_ATTENTION = CacheGroup(blocks_per_entry=1)
 # A sequence cannot do with fewer: its own state, and a snapshot that it goes on from.
 MIN_STATES = 2
+_MAX_LOOKAHEAD_TOKENS = 1024
 
 
 def blocks_per_kv_block(limits: Capabilities) -> int:
@@ -36,8 +37,11 @@ def num_kvcache_blocks(limits: Capabilities) -> int:
 
 
 def lookahead_tokens(limits: Capabilities) -> int:
-    """How far beyond its computed tokens a prefill has blocks in a window: two steps' worth."""
-    return 2 * limits.max_num_batched_tokens
+    """How far beyond its computed tokens a prefill is sure to have blocks in a window.
+
+    That is two steps' worth, if steps are small. A large step takes more only if blocks are free.
+    """
+    return min(2 * limits.max_num_batched_tokens, _MAX_LOOKAHEAD_TOKENS)
 
 
 def blocks_to_run_alone(limits: Capabilities, length: int) -> int:

@@ -90,13 +90,23 @@ class AttentionGroup:
     def grow(self, sequence: Sequence, num_tokens: int) -> None:
         self._extend(sequence, self._entries_for(num_tokens))
 
-    def commit(self, sequence: Sequence, start: int, end: int) -> None:
-        """Publishes the entries that `start:end` filled, and moves the window on."""
+    def publish(self, sequence: Sequence, index: int, block_hash: bytes) -> None:
+        self._pool.publish(self.tables[sequence].entries[index], block_hash)
+
+    def move_window(self, sequence: Sequence, position: int) -> None:
+        """Frees the entries that no token from `position` on can see."""
         table = self.tables[sequence]
-        for index in range(start // self._block_size, end // self._block_size):
-            self._pool.publish(table.entries[index], sequence.block_hash(index, self._block_size))
-        if self.window:
-            self._move_window(sequence, table, end)
+        for index in range(table.first, self._first_visible(position)):
+            self._pool.release(table.entries[index])
+            table.entries[index] = self._freed_entry
+            table.first = index + 1
+            self._unsent.setdefault(sequence, []).append(index)
+
+        # A prefill takes new entries at once, or a new request could be admitted into its room.
+        # It may get fewer than it freed, if another sequence shares those.
+        num_wanted = self._entries_for(min(position + self._lookahead, len(sequence.token_ids)))
+        num_affordable = len(table.entries) + self._pool.num_free_blocks // self.entry_size
+        self._extend(sequence, min(num_wanted, num_affordable))
 
     def free(self, sequence: Sequence) -> None:
         # The last entry goes first, so that a cached prefix is evicted from its end.
@@ -116,20 +126,6 @@ class AttentionGroup:
             changes.indices.extend(indices)
             changes.block_ids.extend([each for i in indices for each in entries[i].block_ids])
         self._unsent.clear()
-
-    def _move_window(self, sequence: Sequence, table: EntryTable, position: int) -> None:
-        """Frees the entries that no token from `position` on can see."""
-        for index in range(table.first, self._first_visible(position)):
-            self._pool.release(table.entries[index])
-            table.entries[index] = self._freed_entry
-            table.first = index + 1
-            self._unsent.setdefault(sequence, []).append(index)
-
-        # A prefill takes new entries at once, or a new request could be admitted into its room.
-        # It may get fewer than it freed, if another sequence shares those.
-        num_wanted = self._entries_for(min(position + self._lookahead, len(sequence.token_ids)))
-        num_affordable = len(table.entries) + self._pool.num_free_blocks // self.entry_size
-        self._extend(sequence, min(num_wanted, num_affordable))
 
     def _extend(self, sequence: Sequence, num_entries: int) -> None:
         entries = self.tables[sequence].entries

@@ -4,7 +4,7 @@ A state cannot be cut back to an earlier position, as a block table can. So a la
 on only from where a snapshot was saved. A state is large, so one is saved only at likely places:
 
 - Just before the end of a prompt, for a next turn whose template drops this turn's reasoning.
-- At the last two block boundaries of an answer, for a next turn that repeats the answer.
+- At the last block boundary of an answer, for a next turn that repeats the answer.
 - Where two prompts were seen to part, such as at the end of a system prompt.
 - At intervals in a long prompt, which bounds what the first prompt to part from it recomputes.
 
@@ -15,14 +15,14 @@ snapshot is never copied. Each draft token gets a state too, and the last accept
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nanoserve.common.cluster.cache_groups import num_state_ids
+from nanoserve.common.cluster.cache_groups import blocks_per_kv_block, num_state_ids
 from nanoserve.common.cluster.protocol import ZERO_STATE
 from nanoserve.protos.worker_pb2 import Capabilities, Plan, StatePlan
 from nanoserve.scheduler_svc.cache.pool import BlockPool, CacheEntry
 from nanoserve.scheduler_svc.sequence import Sequence
 
-# The next turn may part from an answer in its last tokens, which can lie before the last boundary.
-_NUM_ANSWER_SNAPSHOTS = 2
+# A template may trim so many tokens from an answer's end, or tokenize them in another way.
+_ANSWER_END_TOKENS = 4
 _MIN_JUNCTION_BLOCKS = 2  # a snapshot that spares fewer blocks is not worth its memory
 _MIN_INTERVAL_BLOCKS = 16
 # Draft tokens take at most this share of the pool, as their states push out the prefix cache.
@@ -47,7 +47,8 @@ class SequenceStates:
     # By position: the states that steps in flight write, or that the next step reads.
     saved: dict[int, HeldState] = field(default_factory=dict)
     wanted: set[int] = field(default_factory=set)  # the positions of snapshots for other requests
-    answer_snapshots: list[CacheEntry] = field(default_factory=list)  # these are not held
+    # The snapshots at the answer's last two block boundaries. It does not hold them.
+    answer_snapshots: list[CacheEntry] = field(default_factory=list)
 
 
 class StateGroup:
@@ -62,7 +63,8 @@ class StateGroup:
         self._pool = pool
         self._block_size = limits.block_size
         # At this interval, a prompt's snapshots take as much memory as its keys and values.
-        self._interval = max(self.entry_size, _MIN_INTERVAL_BLOCKS) * limits.block_size
+        interval_blocks = self.entry_size // blocks_per_kv_block(limits)
+        self._interval = max(interval_blocks, _MIN_INTERVAL_BLOCKS) * limits.block_size
         self._free_ids = list(reversed(range(num_state_ids(limits, limits.num_blocks))))
         self._unsent: dict[int, CacheEntry] = {}  # by id
 
@@ -132,14 +134,14 @@ class StateGroup:
 
         next_boundary = (start // self._block_size + 1) * self._block_size
         for position in range(next_boundary, end + 1, self._block_size):
-            has_room = self._pool.num_free_blocks >= self.entry_size + self._headroom
-            if has_room and self._is_worth_a_snapshot(states, position):
+            if self._should_save(states, position):
                 states.saved[position] = self._new_state()
 
-        for position, state in ({end: states.own} | states.saved).items():
-            if position > start:
-                plan.target_rows.append(first_row + position - start - 1)
-                plan.target_ids.append(state.id)
+        targets = {position: state for position, state in states.saved.items() if position > start}
+        targets.setdefault(end, states.own)
+        for position, state in targets.items():
+            plan.target_rows.append(first_row + position - start - 1)
+            plan.target_ids.append(state.id)
 
     def write_draft_pass(self, plan: StatePlan, sequence: Sequence, start: int, row: int) -> None:
         """Has a draft model go on from `start`, up to the token at `row` of its pass.
@@ -151,13 +153,25 @@ class StateGroup:
         plan.target_rows.append(row)
         plan.target_ids.append(own_id)
 
-    def commit(self, sequence: Sequence, start: int, end: int) -> None:
-        """Publishes the snapshots of `start:end`, and frees the states that no step will read."""
+    def publish(self, sequence: Sequence, index: int, block_hash: bytes) -> None:
+        """Caches the state after the block at `index`, if it was saved."""
+        states = self.states[sequence]
+        position = (index + 1) * self._block_size
+        if position not in states.saved:
+            return
+        snapshot = states.saved[position].entry
+        self._pool.publish(snapshot, block_hash)
+        # Nobody knows where an answer will end, so it has a snapshot at every boundary for a while.
+        if position >= states.answer_start and position not in states.wanted:
+            states.answer_snapshots.append(snapshot)
+            if len(states.answer_snapshots) > 2:
+                self._pool.evict(states.answer_snapshots.pop(0))
+
+    def free_passed_states(self, sequence: Sequence, end: int) -> None:
+        """Frees the states that no step will read, once the tokens before `end` are committed."""
         states = self.states[sequence]
         states.num_planned = max(states.num_planned, end)  # accepted drafts move it on
         for position in sorted(states.saved):
-            if start < position <= end and position % self._block_size == 0:
-                self._publish(sequence, states, position)
             is_rejected_draft = position > sequence.num_scheduled
             if position < end or is_rejected_draft:
                 self._drop(states.saved.pop(position))
@@ -166,6 +180,12 @@ class StateGroup:
         states = self.states.pop(sequence)
         for state in states.own, *states.saved.values():
             self._drop(state)
+        # The snapshot before the last is of use only if the answer ends right after the last.
+        if sequence.num_committed % self._block_size >= _ANSWER_END_TOKENS:
+            for snapshot in states.answer_snapshots[:-1]:
+                self._pool.evict(snapshot)
+        for snapshot in states.answer_snapshots:
+            self._pool.touch(snapshot)
 
     def write_changes(self, plan: Plan) -> None:
         """Adds to a plan the blocks of the ids that the workers have not been sent yet."""
@@ -179,19 +199,15 @@ class StateGroup:
         """A state that is not needed leaves each sequence a block, so it causes no preemption."""
         return len(self.states)
 
-    def _is_worth_a_snapshot(self, states: SequenceStates, position: int) -> bool:
-        is_in_answer = position >= states.answer_start
-        return is_in_answer or position in states.wanted or position % self._interval == 0
-
-    def _publish(self, sequence: Sequence, states: SequenceStates, position: int) -> None:
-        snapshot = states.saved[position].entry
-        block_hash = sequence.block_hash(position // self._block_size - 1, self._block_size)
-        self._pool.publish(snapshot, block_hash)
-        # Nobody knows where an answer will end, so it has a snapshot at every boundary for a while.
-        if position >= states.answer_start and position not in states.wanted:
-            states.answer_snapshots.append(snapshot)
-            if len(states.answer_snapshots) > _NUM_ANSWER_SNAPSHOTS:
-                self._pool.evict(states.answer_snapshots.pop(0))
+    def _should_save(self, states: SequenceStates, position: int) -> bool:
+        """Whether a block boundary is worth a snapshot, and the pool has room for it."""
+        num_states = 1
+        if position < states.answer_start and position not in states.wanted:
+            if position % self._interval:
+                return False
+            # One that is merely at an interval leaves room for those that are wanted after it.
+            num_states += sum(wanted > position for wanted in states.wanted)
+        return self._pool.num_free_blocks >= num_states * self.entry_size + self._headroom
 
     def _new_state(self) -> HeldState:
         return self._give_id(self._pool.take(self._index, self.entry_size))

@@ -2,8 +2,10 @@
 
 import pytest
 
-from nanoserve.common.cluster.cache_groups import FULL_ATTENTION, pool_size
-from nanoserve.protos.scheduler_pb2 import Ending
+from nanoserve.common.cluster.cache_groups import FULL_ATTENTION, blocks_to_run_alone, pool_size
+from nanoserve.protos.scheduler_pb2 import Ending, Submission
+from nanoserve.protos.worker_pb2 import Capabilities, StepResult
+from nanoserve.scheduler_svc.scheduler import Scheduler
 from tests.scheduler.test_scheduler import NGRAM
 from tests.support.harness import B, Harness
 
@@ -41,6 +43,29 @@ def test_a_window_does_not_shorten_the_chunks_of_a_prompt():
     harness = Harness(num_blocks=200, budget=5 * B, cache_groups=WINDOWED)
     harness.run(range(50 * B), max_tokens=1)
     assert [len(plan.token_ids) for plan in harness.worker.plans] == [5 * B] * 10
+
+
+@pytest.mark.parametrize(("num_blocks", "largest_chunk"), [(200, 4096), (70, 2560)])
+def test_a_large_step_takes_only_the_blocks_that_are_free(num_blocks, largest_chunk):
+    groups = [FULL_ATTENTION, {"window": 256, "blocks_per_entry": 3}]
+    limits = Capabilities(
+        num_blocks=num_blocks,
+        block_size=256,
+        max_seq_len=9000,
+        max_num_seqs=1,
+        max_num_batched_tokens=4096,
+        pipeline_parallel_size=1,
+        cache_groups=groups,
+    )
+    assert blocks_to_run_alone(limits, 9000) <= 60
+    scheduler = Scheduler(limits)
+    scheduler.add(None, Submission(token_ids=[1] * 8960, max_length=8961), now=0)
+    chunks = []
+    while scheduler.sequences:
+        step = scheduler.plan()
+        chunks.append(step.num_tokens)
+        scheduler.commit(step, StepResult(token_ids=[1]))
+    assert (max(chunks), sum(chunks)) == (largest_chunk, 8960)
 
 
 def test_a_sequence_may_be_longer_than_the_pool_would_hold_without_windows():
@@ -137,6 +162,34 @@ def test_prompts_that_arrive_together_compute_their_system_prompt_once(groups, b
     requests = [harness.add(SYSTEM + question(number)) for number in range(4)]
     harness.finish()
     assert [harness.cached[each] for each in requests] == [0, 12 * B, 12 * B, 12 * B]
+
+
+@pytest.mark.parametrize("groups", [WINDOWED, RECURRENT], ids=["window", "state"])
+def test_a_system_prompt_stays_cached_while_its_users_fill_the_pool(groups):
+    harness = Harness(num_blocks=120, slots=32, cache_groups=groups)
+    requests = [harness.add(SYSTEM + question(i), max_tokens=B + i % 9) for i in range(30)]
+    harness.finish()
+    assert [harness.cached[each] for each in requests] == [0] + [12 * B] * 29
+
+
+def test_a_chat_of_its_own_holds_no_snapshot():
+    harness = Harness(num_blocks=400, cache_groups=RECURRENT)
+    answer = harness.outputs[harness.run(SYSTEM, max_tokens=2 * B)]
+    harness.add(SYSTEM + answer + question(1), max_tokens=B)
+    for _ in range(2):
+        harness.step()
+    [sequence] = harness.scheduler.running
+    held = [entry for entry in harness.blocks.held_entries(sequence) if entry.group == 1]
+    assert sequence.report.num_cached_tokens == 14 * B
+    assert not any(entry.block_hash == sequence.block_hash(13, B) for entry in held)
+
+
+@pytest.mark.parametrize("budget", [7, 512])
+def test_choices_compute_their_prompt_once_with_room_for_only_three_states(budget):
+    harness = Harness(num_blocks=60 + 3 * STATE_BLOCKS, budget=budget, cache_groups=RECURRENT)
+    requests = [harness.add(range(50 * B), max_tokens=2 * B, seed=seed) for seed in range(4)]
+    harness.finish()
+    assert min(harness.cached[each] for each in requests[1:]) >= 48 * B
 
 
 def test_a_long_prompt_has_snapshots_at_intervals():

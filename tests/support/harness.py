@@ -107,11 +107,10 @@ class Harness:
 
     def _audit_pool(self, running):
         pool = self.blocks.pool
-        held = Counter()
+        held = Counter(each for sequence in running for each in self.blocks.held_entries(sequence))
         cached = []
         for number, group in enumerate(self.blocks.groups):
             entries = [entry for sequence in running for entry in group.held_entries(sequence)]
-            held.update(entries)
             cached += group.entry_by_hash.values()
             assert all(entry.block_hash == key for key, entry in group.entry_by_hash.items())
             for entry in *entries, *group.entry_by_hash.values():

@@ -9,7 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from nanoserve.common.cluster.cache_groups import blocks_to_run_alone, pool_size
+from nanoserve.common.cluster.cache_groups import (
+    MIN_STATES,
+    blocks_per_state,
+    blocks_to_run_alone,
+    pool_size,
+)
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.kernels.interface import MAX_HEAD_SIZE, Kernels
@@ -116,7 +121,11 @@ def size_cache(settings: Settings, limits: Capabilities, budget: CacheBudget) ->
     if capacity == max_seq_len:
         return CacheSize(num_blocks, max_seq_len)
     if capacity == 0:
-        message = f"too little memory: no room for a KV block within {budget.rule}"
+        subject = "a KV block"
+        if blocks_per_state(limits):
+            state_mib = blocks_per_state(limits) * limits.block_bytes / 2**20
+            subject += f" and {MIN_STATES} recurrent states of {state_mib:,.0f} MiB"
+        message = f"too little memory: no room for {subject} within {budget.rule}"
         raise NanoserveError(Reason.OUT_OF_MEMORY, message)
     if settings.max_seq_len:
         message = (

@@ -27,10 +27,11 @@ class LayerPlace(NamedTuple):
 
 
 def choose_groups(
-    specs: Sequence[CacheSpec], max_window: int, block_size: int, itemsize: int
+    specs: Sequence[CacheSpec], max_window: int, block_size: int, itemsize: int, tp_size: int
 ) -> list[CacheGroup]:
     """`specs` are those of the whole model, so that all ranks choose the same groups.
 
+    The sizes that count are those of the largest shard, as ranks may replicate a KV head.
     A layer whose window is above `max_window` keeps all tokens, as full attention does.
     """
     group_bytes: Counter[int] = Counter()  # by window
@@ -38,9 +39,10 @@ def choose_groups(
     state_bytes = 0
     for spec in specs:
         if isinstance(spec, StateSpec):
-            state_bytes += spec.num_rows * spec.row_size * STATE_ITEMSIZE
+            state_bytes += math.ceil(spec.num_rows / tp_size) * spec.row_size * STATE_ITEMSIZE
             continue
-        layer_bytes = block_size * 2 * spec.num_kv_heads * spec.head_size * itemsize
+        num_kv_heads = math.ceil(spec.num_kv_heads / tp_size)
+        layer_bytes = block_size * 2 * num_kv_heads * spec.head_size * itemsize
         group_bytes[spec.window if spec.window <= max_window else 0] += layer_bytes
         largest_layer = max(largest_layer, layer_bytes)
     if not group_bytes:
