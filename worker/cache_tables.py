@@ -33,8 +33,8 @@ class MirroredTable:
         self.host.put(flat_indices, values)
         device = self.tensor.device
         if device.type != "cpu":
-            uploaded = to_device([flat_indices.ravel(), values.ravel()], torch.int64, device)
-            self.tensor.view(-1).scatter_(0, uploaded[0], uploaded[1].int())
+            uploaded = to_device([flat_indices.ravel(), values.ravel()], torch.int32, device)
+            self.tensor.view(-1)[uploaded[0]] = uploaded[1]
 
 
 class CacheTables:

@@ -65,28 +65,28 @@ def measure(tiny_model, plan, **settings):
 # the layers are the embedding, the last norm, and the list of attention's tasks.
 DECODE = 10 * LAYERS + 3
 MIXED = 12 * LAYERS + 4  # prompts have an attention, a merge and a list of their own
-# Every plan here gets new blocks, which take an upload and two launches of their own.
+# Every plan here gets new blocks, which take an upload and a launch of their own.
 PLAIN = {"replays": 1, "uploads": 2, "downloads": 1}
 PENALTY = {"logits_processing": {"presence_penalty": 1, "logit_bias": {1: 2}}, "token_ids": [1]}
 BUDGETS = {
-    "decode": (plan_of(1, 1, 1), PLAIN | {"launches": 9, "launches_in_graphs": DECODE}),
-    "prefill": (plan_of(50), PLAIN | {"launches": 10, "launches_in_graphs": MIXED}),
-    "mixed": (plan_of(1, 1, 40), PLAIN | {"launches": 10, "launches_in_graphs": MIXED}),
+    "decode": (plan_of(1, 1, 1), PLAIN | {"launches": 8, "launches_in_graphs": DECODE}),
+    "prefill": (plan_of(50), PLAIN | {"launches": 9, "launches_in_graphs": MIXED}),
+    "mixed": (plan_of(1, 1, 40), PLAIN | {"launches": 9, "launches_in_graphs": MIXED}),
     "a chunk that does not sample": (
         plan_of(70, should_sample=[False]),
-        PLAIN | {"launches": 5, "launches_in_graphs": MIXED},
+        PLAIN | {"launches": 4, "launches_in_graphs": MIXED},
     ),
     "drafts": (
         plan_of(5, 1, draft_counts=[4, 0]),
-        PLAIN | {"launches": 9, "launches_in_graphs": DECODE},
+        PLAIN | {"launches": 8, "launches_in_graphs": DECODE},
     ),
     "logprobs": (
         plan_of(1, sample_logprob_indices=[0], num_top_logprobs=2),
-        {"replays": 1, "uploads": 3, "downloads": 4, "launches": 16, "launches_in_graphs": DECODE},
+        {"replays": 1, "uploads": 3, "downloads": 4, "launches": 15, "launches_in_graphs": DECODE},
     ),
     "penalties": (
         plan_of(1, admission=PENALTY),
-        {"replays": 1, "uploads": 8, "downloads": 1, "launches": 37, "launches_in_graphs": DECODE},
+        {"replays": 1, "uploads": 8, "downloads": 1, "launches": 36, "launches_in_graphs": DECODE},
     ),
 }
 

@@ -25,6 +25,7 @@ pytestmark = [
 WINDOW = 5
 PROMPT = random.Random(0).choices(range(1, 256), k=36)
 LIMITS = SETTINGS | {"max_num_seqs": 3, "max_num_batched_tokens": 24}
+ONE_OF_EACH = ["qwen3.5", "gemma4-unified", "gpt-oss"]
 HALF_NAME = str(HALF).removeprefix("torch.")
 
 
@@ -51,7 +52,7 @@ def test_chunks_decodes_and_a_cached_prefix_equal_transformers(tmp_path, name):
     assert_answers_match(oracle(model), prompts, answers)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "gemma4-unified"])
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_preemption_in_a_pool_whose_blocks_pass_between_groups(tmp_path, name):
     """Both prompts fit, but their answers do not."""
     model = save_small(tmp_path, name)

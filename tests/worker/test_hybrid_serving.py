@@ -162,6 +162,36 @@ def test_on_ranks_and_stages_in_a_small_pool_through_a_crash(checkpoints, name, 
     assert_answers_match(oracle(checkpoints[name]), PROMPTS, answers)
 
 
+class InterpretedCrash(Crash):
+    """Also speeds up Triton's interpreter in the workers, and skips their warm-up."""
+
+    def install(self):
+        from nanoserve.kernels.gpu.backend import TritonKernels
+        from tests.gpu import fast_interpreter
+
+        fast_interpreter.install()
+        TritonKernels.needs_warmup = False
+        super().install()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton compiles where there is a GPU")
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma4-unified", "qwen3.5"])
+def test_on_interpreted_triton_ranks_and_stages_through_a_crash(name, tmp_path):
+    options = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    if name in RECURRENT:
+        options |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    else:
+        options |= {"sliding_window": 5}
+    model = save_hybrid(tmp_path / "model", name, **options)
+    crash = InterpretedCrash(tmp_path, rank=1, step=2)
+    sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "max_num_seqs": 1}
+    with forked_cluster(model, crash, attention_backend="triton", **sizes) as client:
+        answer = client.generate(TOKENS[:19], greedy(3, logprobs=1))
+    assert crash.has_happened
+    assert_answers_match(oracle(model), [TOKENS[:19]], [answer])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_a_recurrent_draft_model_on_two_ranks(checkpoints, ranks):
