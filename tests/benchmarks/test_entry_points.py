@@ -124,6 +124,7 @@ OWN_TESTS = {
     "chart": THROUGHPUT_TEST,
     "gpu.check": "gpu/test_check.py::test_without_a_gpu_it_says_so",
     "gpu.experts": "gpu/test_check.py::test_experts_are_timed_in_each_form",
+    "gpu.hybrids": "gpu/test_check.py::test_the_layers_of_hybrid_models_are_timed",
     "gpu.kernels": GPU_TIMINGS_TEST,
     "gpu.linear": GPU_TIMINGS_TEST,
     "gpu.models": GPU_TIMINGS_TEST,

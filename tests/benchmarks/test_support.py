@@ -14,6 +14,7 @@ from benchmarks.support.limits import MachineLimits, Roofline
 from benchmarks.support.summaries import ratio_and_interval
 from benchmarks.support.turns import TimedCall, seconds_in_turns
 from nanoserve.bench.workloads import Shape
+from nanoserve.worker.models.cache_specs import AttentionSpec, StateSpec
 from tests.support.servers import wait_for
 
 
@@ -106,13 +107,13 @@ def test_a_ratio_has_its_confidence_interval():
 
 
 def test_the_roofline_is_the_time_of_the_products_and_the_reads():
-    sizes = {"num_layers": 1, "head_size": 1, "num_heads": 2, "num_kv_heads": 1}
+    sizes = {"products_per_key": 4, "cache_specs": lambda: [AttentionSpec(1, 1), StateSpec(5, 3)]}
     head = {"vocab_size": 10, "hidden_size": 10, "tied_embeddings": True}
     config = SimpleNamespace(num_parameters=1100, experts=None, **sizes, **head)
     workload = Shape(1, (3, 3), (3, 3)).make_workload(0)
     memory_bound = Roofline(config, 8, MachineLimits(bandwidth=1, multiply_rates={16: 1, 8: 10}))
     assert memory_bound.prefill_seconds(workload) == (3 * 1000 + 100) / 10 + (1 + 2 + 3) * 4
-    assert memory_bound.decode_seconds(workload) == 2 * 1100 + (4 + 5) * 4
+    assert memory_bound.decode_seconds(workload) == 2 * (1100 + 5 * 3 * 4) + (4 + 5) * 4
     compute_bound = Roofline(config, 16, MachineLimits(bandwidth=1e9, multiply_rates={16: 1}))
     assert compute_bound.decode_seconds(workload) == 2 * 1100 + (4 + 5) * 4
 
@@ -120,7 +121,7 @@ def test_the_roofline_is_the_time_of_the_products_and_the_reads():
 def test_the_roofline_counts_only_the_experts_that_tokens_go_to():
     """The experts have 1,200 weights, the LM head has 100, and the rest of the model has 50."""
     experts = SimpleNamespace(count=4, per_token=1, intermediate_size=10, layers=(0,))
-    no_attention = {"num_layers": 1, "head_size": 0, "num_heads": 1, "num_kv_heads": 1}
+    no_attention = {"products_per_key": 0, "cache_specs": list}
     head = {"vocab_size": 10, "hidden_size": 10, "tied_embeddings": True}
     config = SimpleNamespace(num_parameters=1350, experts=experts, **no_attention, **head)
     roofline = Roofline(config, 8, MachineLimits(bandwidth=1, multiply_rates={16: 10, 8: 10}))
