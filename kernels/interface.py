@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.quantized import QuantizedWeight, Weight, round_up
+from nanoserve.kernels.delta_net_sizes import delta_net_channels
+from nanoserve.kernels.quantized import QuantizedWeight, Weight
 
 MAX_HEAD_SIZE = 512
 LORA_RANK_PADDING = 16
@@ -229,20 +230,7 @@ class DeltaNetParams:
 
     @property
     def channels(self) -> int:
-        """The queries, keys and values of a token, which all pass through the convolution."""
-        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
-
-
-def delta_net_state_rows(
-    key_heads: int, value_heads: int, key_size: int, value_size: int, conv_width: int
-) -> int:
-    """The size of a layer's state, in rows of `value_size` floats.
-
-    Each value head's matrix takes `key_size` rows. The convolution's last `conv_width - 1` inputs
-    follow as [tokens, channels], the oldest first, and are padded to a whole row.
-    """
-    channels = 2 * key_heads * key_size + value_heads * value_size
-    return value_heads * key_size + round_up((conv_width - 1) * channels, value_size) // value_size
+        return delta_net_channels(self.key_heads, self.value_heads, self.key_size, self.value_size)
 
 
 class LayerStates(NamedTuple):

@@ -40,7 +40,10 @@ class BlockManager:
         state_groups = [self.state_group] if self.state_group else []
         self._window_groups = [group for group in self.attention_groups if group.window]
         self.groups: list[AttentionGroup | StateGroup] = [*self.attention_groups, *state_groups]
-        self._junctions = Junctions(self.pool, [*self._window_groups, *state_groups])
+        # These groups keep only what lies near a sequence's current position.
+        self._moving_groups: list[AttentionGroup | StateGroup] = [*self._window_groups]
+        self._moving_groups += state_groups
+        self._junctions = Junctions(self.pool, self._moving_groups)
         # The blocks that running sequences are computing and will publish. Another sequence with
         # the same prefix waits for such a block, and does not compute it a second time.
         self.writer_by_hash: dict[bytes, Sequence] = {}
@@ -180,11 +183,14 @@ class BlockManager:
     def _longest_hit(self, sequence: Sequence, max_blocks: int) -> int:
         """Lets each group shorten the hit in turn, until none does."""
         num_blocks = max_blocks
+        # Full attention can serve any shorter prefix of its hit too, so it is asked only once.
+        if not self.attention_groups[0].window:
+            num_blocks = self.attention_groups[0].longest_hit(sequence, num_blocks)
         while True:
             before = num_blocks
-            for group in self.groups:
+            for group in self._moving_groups:
                 num_blocks = group.longest_hit(sequence, num_blocks)
-            if num_blocks == before or len(self.groups) == 1:
+            if num_blocks == before:
                 return num_blocks
 
     def _is_in_use(self, sequence: Sequence, num_blocks: int) -> bool:

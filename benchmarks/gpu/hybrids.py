@@ -13,6 +13,7 @@ from benchmarks.gpu.experts import TOKEN_COUNTS, ExpertLayer, ExpertSteps
 from benchmarks.gpu.kernels import KernelCase, KernelCases, report
 from benchmarks.gpu.timing import copy_bandwidth
 from benchmarks.support.models import CONFIGS, model_config
+from nanoserve.kernels.delta_net_sizes import delta_net_state_rows
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.interface import (
     NO_STATE,
@@ -23,7 +24,6 @@ from nanoserve.kernels.interface import (
     Matrix,
     NormParams,
     StateBatch,
-    delta_net_state_rows,
 )
 from nanoserve.kernels.quantized import Factor, QuantizedWeight
 

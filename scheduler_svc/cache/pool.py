@@ -42,7 +42,7 @@ class BlockPool:
         block_ids = self.empty_blocks[-size:]
         del self.empty_blocks[-size:]
         self.num_free_blocks -= size
-        if len(self.entry_by_hash) > 1:
+        if len(self._groups) > 1:
             self._note_new_group(block_ids, group)
         return CacheEntry(group, block_ids)
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import torch
 
+from nanoserve.kernels.delta_net_sizes import delta_net_state_rows
 from nanoserve.kernels.interface import (
     NO_STATE,
     DeltaNetParams,
     LayerStates,
     NormParams,
     StateBatch,
-    delta_net_state_rows,
 )
 from tests.support.batches import (
     ceil_div,

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from nanoserve.kernels.delta_net_sizes import delta_net_channels, delta_net_state_rows
 from nanoserve.worker.loading.config_fields import RawConfig, read, refuse, refuse_if_set, supported
 from nanoserve.worker.models.cache_specs import CacheSpec, StateSpec
 from nanoserve.worker.models.config import Experts, ModelConfig
@@ -29,13 +30,10 @@ class DeltaNetShape:
 
     @property
     def channels(self) -> int:
-        """The queries, keys and values of a token."""
-        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+        return delta_net_channels(self.key_heads, self.value_heads, self.key_size, self.value_size)
 
     def state_spec(self, key_heads: int, value_heads: int) -> StateSpec:
         """The state of so many of a layer's heads."""
-        from nanoserve.kernels.interface import delta_net_state_rows  # it imports torch
-
         sizes = self.key_size, self.value_size, self.conv_width
         return StateSpec(delta_net_state_rows(key_heads, value_heads, *sizes), self.value_size)
 
