@@ -306,8 +306,8 @@ class Batch:
     max_query_len: int  # No sequence has more tokens than this in the batch.
     has_adapters: bool = False  # Whether any token uses a LoRA adapter.
     residual: Tensor | None = None  # float32 [tokens, hidden size], from the previous stage.
-    # Layers may differ in their block table. `slot_mapping` and `block_tables` above are those of
-    # `tables[table_index]`, and a layer passes the kernels a batch that has its own there.
+    # A model may have several block tables. Kernels read only `slot_mapping` and `block_tables`,
+    # which are those of `tables[table_index]`, so each layer selects its own table first.
     tables: Sequence[BlockTable] = ()
     table_index: int = 0
     states: StateBatch | None = None  # For a model with recurrent layers.
@@ -485,7 +485,7 @@ class Kernels(Protocol):
             S += outer(key, sigmoid(b) * (value - key @ S))
             out = rms_norm(query @ S) * silu(z)
 
-        `batch.states` says which states are read and written. They are float32 in any dtype.
+        `batch.states` says which states are read and written. States are always float32.
         """
 
     def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:

@@ -70,7 +70,7 @@ class BlockManager:
         return (prefix.num_shared_blocks if prefix.writer else prefix.num_blocks) * self.block_size
 
     def ask_writer(self, prefix: CachedPrefix) -> bool:
-        """Asks the prefix's writer to leave a hit of all the shared blocks. Says if it will."""
+        """Asks the prefix's writer to cache all the shared blocks. Returns whether it will."""
         writer = prefix.writer
         if writer is None or not self._ask_for_snapshot(writer, prefix):
             return False
@@ -117,7 +117,7 @@ class BlockManager:
 
         for index in range(prefix.num_blocks, len(sequence.token_ids) // self.block_size):
             self.writer_by_hash[sequence.block_hash(index, self.block_size)] = sequence
-        # If it recomputes blocks that it shares, the next prompt to part there should not have to.
+        # If it recomputes blocks that it shares, a snapshot saves the next such prompt that work.
         self._ask_for_snapshot(sequence, prefix)
 
     def grow(self, sequence: Sequence, num_tokens: int, num_drafts: int = 0) -> bool:
@@ -202,7 +202,7 @@ class BlockManager:
         return block_hash in self.writer_by_hash or (entry is not None and entry.ref_count > 0)
 
     def _ask_for_snapshot(self, writer: Sequence, prefix: CachedPrefix) -> bool:
-        """Returns False if the shared blocks will lack a snapshot that a hit of them needs."""
+        """Returns False if the model is recurrent, and no snapshot will end the shared blocks."""
         if self.state_group is None:
             return True
         return self.state_group.ask_for_snapshot(

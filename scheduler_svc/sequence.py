@@ -12,7 +12,7 @@ from nanoserve.scheduler_svc.bookkeeping import QueuePlace, SequenceOptions, Seq
 
 # This sorts sequences with the most urgent first.
 by_sort_key = attrgetter("place.sort_key")
-# A chat template opens the reply with at most so many tokens that it leaves out of the next turn.
+# A chat template opens the reply with at most this many tokens, which the next turn omits.
 _REPLY_OPENING_TOKENS = 8
 
 

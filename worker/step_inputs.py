@@ -292,6 +292,7 @@ def _lay_out_tokens(plan: Plan) -> _TokenLayout:
 
 def _state_arrays(states: StatePlan, layout: _TokenLayout) -> dict[str, NDArray[Any]]:
     """Returns the arrays of a `StateBatch`. Padding and dummy sequences have no state."""
+    # The plan's ZERO_STATE has the value of the kernels' NO_STATE, so sources pass unchanged.
     sources = _padded(np.array(states.sources, np.int64), len(layout.slots), NO_STATE)
     targets = np.full(len(layout.token_ids), NO_STATE)
     targets[np.array(states.target_rows, np.int64)] = states.target_ids

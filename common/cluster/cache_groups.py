@@ -11,7 +11,7 @@ from nanoserve.protos.worker_pb2 import CacheGroup, Capabilities
 
 # The one group of a plain transformer.
 FULL_ATTENTION = CacheGroup(blocks_per_entry=1)
-# A sequence cannot do with fewer: its own state, and a snapshot that it goes on from.
+# A sequence needs room for its own state, and for a snapshot that it resumes from.
 MIN_STATES = 2
 _MAX_LOOKAHEAD_TOKENS = 1024
 
@@ -27,7 +27,7 @@ def blocks_per_state(limits: Capabilities) -> int:
 
 
 def pool_size(limits: Capabilities, num_kvcache_blocks: int, num_states: int = MIN_STATES) -> int:
-    """The size of a pool that holds so many blocks of tokens in all layers, and so many states."""
+    """The pool's blocks for `num_kvcache_blocks` KV blocks in all layers, plus `num_states`."""
     return num_kvcache_blocks * blocks_per_kv_block(limits) + num_states * blocks_per_state(limits)
 
 
@@ -37,7 +37,7 @@ def num_kvcache_blocks(limits: Capabilities) -> int:
 
 
 def lookahead_tokens(limits: Capabilities) -> int:
-    """How far beyond its computed tokens a prefill is sure to have blocks in a window.
+    """How many tokens ahead of its computed ones a prefill reserves in a sliding window.
 
     That is two steps' worth, if steps are small. A large step takes more only if blocks are free.
     """
@@ -52,8 +52,8 @@ def blocks_to_run_alone(limits: Capabilities, length: int) -> int:
             continue
         num_tokens = length
         if group.window:
-            # A run starts with a window from the prefix cache, and a window of its own. Each of
-            # the two ends of all that may lie within a block.
+            # At admission it holds a window from the prefix cache, a new window and the lookahead.
+            # The first and the last block of that span may each be only partly used.
             most_tokens = 2 * (group.window + limits.block_size) + lookahead_tokens(limits)
             num_tokens = min(length, most_tokens)
         num_blocks += group.blocks_per_entry * math.ceil(num_tokens / limits.block_size)
@@ -61,7 +61,7 @@ def blocks_to_run_alone(limits: Capabilities, length: int) -> int:
 
 
 def num_state_ids(limits: Capabilities, num_blocks: int) -> int:
-    """Each sequence has its own id for a state that it holds, and it shares at most one state."""
+    """An id for each state that fits in the pool, and one for each sequence's shared snapshot."""
     state_blocks = blocks_per_state(limits)
     return num_blocks // state_blocks + limits.max_num_seqs if state_blocks else 0
 

@@ -38,7 +38,7 @@ class AttentionGroup:
         self._unsent: dict[Sequence, list[int]] = {}
 
     def longest_hit(self, sequence: Sequence, max_blocks: int) -> int:
-        """The most blocks, up to `max_blocks`, that this group could spare the sequence."""
+        """The longest prefix that this group can serve from its cache, up to `max_blocks`."""
         block_size = self._block_size
         if not self.window:
             for index in range(max_blocks):
@@ -137,7 +137,7 @@ class AttentionGroup:
     def _entries_to_start(self, sequence: Sequence, num_cached_blocks: int) -> int:
         num_tokens = len(sequence.token_ids)
         if self.window:
-            # Passing the cached entries may free nothing, so there is a whole window of new ones.
+            # Others may share the cached window, so leaving it may free nothing. Reserve a new one.
             reach = num_cached_blocks * self._block_size + self.window + self._lookahead
             num_tokens = min(num_tokens, reach)
         return self._entries_for(num_tokens)

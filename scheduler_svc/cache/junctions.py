@@ -1,8 +1,8 @@
-"""Keeps a prefix that running sequences share within reach of the next request.
+"""Keeps a prefix that running sequences share, such as a system prompt, in the prefix cache.
 
 Full attention holds such a prefix for as long as any of them runs. A window or a state moves on,
-and a full pool would at once evict what it left at the junction, where their prompts part. The next
-request would then compute the whole prefix again, into blocks of its own.
+and a full pool would at once evict what it left at the junction, where their prompts diverge. The
+next request would then compute the whole prefix again, into blocks of its own.
 """
 
 from collections import defaultdict
@@ -14,7 +14,7 @@ from nanoserve.scheduler_svc.sequence import Sequence
 
 
 class Junctions:
-    """Has running sequences hold the windows and snapshots that a hit at a junction needs.
+    """Pins, for each running sequence, the windows and snapshots that a hit at a junction needs.
 
     A junction is given as the number of blocks before it.
     """

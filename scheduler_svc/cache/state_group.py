@@ -1,12 +1,12 @@
 """The states of recurrent layers: a running sequence's own, and snapshots for the prefix cache.
 
-A state cannot be cut back to an earlier position, as a block table can. So a later request can go
-on only from where a snapshot was saved. A state is large, so one is saved only at likely places:
+A state cannot be cut back to an earlier position, as a block table can. So a later request can
+resume only where a snapshot was saved. A state is large, so one is saved only at likely places:
 
 - Just before the end of a prompt, for a next turn whose template drops this turn's reasoning.
 - At the last block boundary of an answer, for a next turn that repeats the answer.
-- Where two prompts were seen to part, such as at the end of a system prompt.
-- At intervals in a long prompt, which bounds what the first prompt to part from it recomputes.
+- Where two prompts have diverged, such as at the end of a system prompt.
+- At intervals in a long prompt, to bound what the first prompt to diverge from it recomputes.
 
 A step reads one state for each sequence, and can write the state after any token to any other. So a
 snapshot is never copied. Each draft token gets a state too, and the last accepted one is kept.
@@ -21,9 +21,9 @@ from nanoserve.protos.worker_pb2 import Capabilities, Plan, StatePlan
 from nanoserve.scheduler_svc.cache.pool import BlockPool, CacheEntry
 from nanoserve.scheduler_svc.sequence import Sequence
 
-# A template may trim so many tokens from an answer's end, or tokenize them in another way.
+# A template may trim this many tokens from an answer's end, or tokenize them in another way.
 _ANSWER_END_TOKENS = 4
-_MIN_JUNCTION_BLOCKS = 2  # a snapshot that spares fewer blocks is not worth its memory
+_MIN_JUNCTION_BLOCKS = 2  # a snapshot that saves fewer blocks is not worth its memory
 _MIN_INTERVAL_BLOCKS = 16
 # Draft tokens take at most this share of the pool, as their states push out the prefix cache.
 _DRAFT_SHARE = 1 / 8
@@ -100,9 +100,9 @@ class StateGroup:
         return [state.entry for state in (states.own, *states.saved.values())]
 
     def ask_for_snapshot(self, writer: Sequence, num_blocks: int, num_cached_blocks: int) -> bool:
-        """Has a running sequence save its state after `num_blocks`. Returns whether it will try.
+        """Requests a snapshot of `writer` after `num_blocks`. Returns whether one is expected.
 
-        It will not if it is past that, or if there is a snapshot at `num_cached_blocks` close by.
+        None is if the writer is already past there, or the hit of `num_cached_blocks` ends nearby.
         """
         states = self.states[writer]
         position = num_blocks * self._block_size
@@ -196,7 +196,7 @@ class StateGroup:
 
     @property
     def _headroom(self) -> int:
-        """A state that is not needed leaves each sequence a block, so it causes no preemption."""
+        """The blocks that snapshots and drafts leave free, so that they cause no preemption."""
         return len(self.states)
 
     def _should_save(self, states: SequenceStates, position: int) -> bool:
@@ -205,7 +205,7 @@ class StateGroup:
         if position < states.answer_start and position not in states.wanted:
             if position % self._interval:
                 return False
-            # One that is merely at an interval leaves room for those that are wanted after it.
+            # An interval snapshot must leave room for the requested snapshots after it.
             num_states += sum(wanted > position for wanted in states.wanted)
         return self._pool.num_free_blocks >= num_states * self.entry_size + self._headroom
 

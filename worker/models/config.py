@@ -139,7 +139,7 @@ class ModelConfig:
 
     @property
     def max_stages(self) -> int:
-        """The most pipeline stages. The last stage begins at one of so many first layers."""
+        """The most pipeline stages. The last stage must begin before the layer of this index."""
         return self.num_layers
 
     def cache_specs(self) -> list[CacheSpec]:

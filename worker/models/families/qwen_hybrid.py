@@ -33,7 +33,7 @@ class DeltaNetShape:
         return delta_net_channels(self.key_heads, self.value_heads, self.key_size, self.value_size)
 
     def state_spec(self, key_heads: int, value_heads: int) -> StateSpec:
-        """The state of so many of a layer's heads."""
+        """The state of one layer, or of a rank's shard of it, with these numbers of heads."""
         sizes = self.key_size, self.value_size, self.conv_width
         return StateSpec(delta_net_state_rows(key_heads, value_heads, *sizes), self.value_size)
 
