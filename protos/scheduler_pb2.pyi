@@ -46,6 +46,8 @@ class _EndingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Ending.ValueTy
     ENDING_BAD_ADAPTER: _Ending.ValueType  # 10
     ENDING_REFUSED_BY_POLICY: _Ending.ValueType  # 11
     """The scheduling policy turned it away before it started."""
+    ENDING_POOLED: _Ending.ValueType  # 12
+    """The prompt has been pooled into an embedding or a score."""
 
 class Ending(_Ending, metaclass=_EndingEnumTypeWrapper): ...
 
@@ -68,6 +70,8 @@ ENDING_GRAMMAR_FAILED: Ending.ValueType  # 9
 ENDING_BAD_ADAPTER: Ending.ValueType  # 10
 ENDING_REFUSED_BY_POLICY: Ending.ValueType  # 11
 """The scheduling policy turned it away before it started."""
+ENDING_POOLED: Ending.ValueType  # 12
+"""The prompt has been pooled into an embedding or a score."""
 Global___Ending: _TypeAlias = Ending  # noqa: Y015
 
 @_typing.final
@@ -143,11 +147,12 @@ class Submission(_message.Message):
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
     VARIANT_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    SECOND_SEGMENT_START_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """New for each attempt, so that an earlier attempt's tokens cannot be taken for this one's."""
     num_prompt_tokens: _builtins.int
     max_length: _builtins.int
-    """The length, prompt included, at which the sequence ends."""
+    """The length, prompt included, at which the sequence ends. A model that pools does not read it."""
     cache_salt: _builtins.str
     timeout_seconds: _builtins.float
     """The time left, or unset for no deadline. It is a duration because clocks differ between hosts."""
@@ -165,6 +170,8 @@ class Submission(_message.Message):
     """Set on all but the first sequence of a call, so that the call is queued or refused as a whole."""
     first_token_seconds: _builtins.float
     """The target time from its arrival at the router to its first token, or 0 for none."""
+    second_segment_start: _builtins.int
+    """As in nanoserve.worker.v1.Admission."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, followed by any output that the client already has."""
@@ -205,10 +212,11 @@ class Submission(_message.Message):
         trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         variant: _worker_pb2.Variant | None = ...,
         first_token_seconds: _builtins.float = ...,
+        second_segment_start: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "logits_processing", b"logits_processing", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "timeout_seconds", b"timeout_seconds", "variant", b"variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "first_token_seconds", b"first_token_seconds", "id", b"id", "is_later_in_call", b"is_later_in_call", "is_retry", b"is_retry", "is_suspect", b"is_suspect", "logits_processing", b"logits_processing", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context", "variant", b"variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "first_token_seconds", b"first_token_seconds", "id", b"id", "is_later_in_call", b"is_later_in_call", "is_retry", b"is_retry", "is_suspect", b"is_suspect", "logits_processing", b"logits_processing", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context", "variant", b"variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -279,6 +287,7 @@ class Update(_message.Message):
     CAUSE_FIELD_NUMBER: _builtins.int
     NUM_DRAFTS_FIELD_NUMBER: _builtins.int
     NUM_ACCEPTED_DRAFTS_FIELD_NUMBER: _builtins.int
+    POOLED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     token_id: _builtins.int
     ending: Global___Ending.ValueType
@@ -295,6 +304,10 @@ class Update(_message.Message):
     num_drafts: _builtins.int
     """With the first token of a step that verified draft tokens."""
     num_accepted_drafts: _builtins.int
+    pooled: _builtins.bytes
+    """With ENDING_POOLED: the sequence's row of nanoserve.worker.v1.StepResult.pooled. The fields
+    that come with a first token come with this too.
+    """
     @_builtins.property
     def logprobs(self) -> _worker_pb2.Logprobs: ...
     @_builtins.property
@@ -316,10 +329,11 @@ class Update(_message.Message):
         cause: _builtins.str = ...,
         num_drafts: _builtins.int = ...,
         num_accepted_drafts: _builtins.int = ...,
+        pooled: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_token_id", b"_token_id", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "token_id", b"token_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token_id", b"_token_id", "cause", b"cause", "ending", b"ending", "id", b"id", "logprobs", b"logprobs", "num_accepted_drafts", b"num_accepted_drafts", "num_cached_tokens", b"num_cached_tokens", "num_drafts", b"num_drafts", "num_preemptions", b"num_preemptions", "position", b"position", "prompt_logprobs", b"prompt_logprobs", "queue_seconds", b"queue_seconds", "token_id", b"token_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token_id", b"_token_id", "cause", b"cause", "ending", b"ending", "id", b"id", "logprobs", b"logprobs", "num_accepted_drafts", b"num_accepted_drafts", "num_cached_tokens", b"num_cached_tokens", "num_drafts", b"num_drafts", "num_preemptions", b"num_preemptions", "pooled", b"pooled", "position", b"position", "prompt_logprobs", b"prompt_logprobs", "queue_seconds", b"queue_seconds", "token_id", b"token_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__token_id: _TypeAlias = _typing.Literal["token_id"]  # noqa: Y015
     _WhichOneofArgType__token_id: _TypeAlias = _typing.Literal["_token_id", b"_token_id"]  # noqa: Y015

@@ -182,6 +182,9 @@ class Capabilities(_message.Message):
     SPECULATION_FIELD_NUMBER: _builtins.int
     MAX_DRAFTS_FIELD_NUMBER: _builtins.int
     CACHE_GROUPS_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    POOLED_SIZE_FIELD_NUMBER: _builtins.int
+    NEEDS_WHOLE_PROMPTS_FIELD_NUMBER: _builtins.int
     NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     MAX_SEQ_LEN_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
@@ -214,6 +217,16 @@ class Capabilities(_message.Message):
     """Empty, "ngram", or "a draft model"."""
     max_drafts: _builtins.int
     """The most draft tokens in one step, or 0 without speculation."""
+    task: _builtins.str
+    """"generate", "embed" or "rerank". The last two pool a prompt into numbers, and sample no token."""
+    pooled_size: _builtins.int
+    """How many numbers a prompt is pooled into: an embedding's size, or 1 for a reranker's score. It
+    is 0 for a model that generates.
+    """
+    needs_whole_prompts: _builtins.bool
+    """A step must compute each prompt from its first token to its last, as for an encoder. So no
+    prompt is chunked or cached, and max_seq_len is at most max_num_batched_tokens.
+    """
     num_blocks: _builtins.int
     """A group has the lowest limits of its ranks. num_blocks is the size of the pool of blocks."""
     max_seq_len: _builtins.int
@@ -269,6 +282,9 @@ class Capabilities(_message.Message):
         speculation: _builtins.str = ...,
         max_drafts: _builtins.int = ...,
         cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
+        task: _builtins.str = ...,
+        pooled_size: _builtins.int = ...,
+        needs_whole_prompts: _builtins.bool = ...,
         num_blocks: _builtins.int = ...,
         max_seq_len: _builtins.int = ...,
         kernels: _builtins.str = ...,
@@ -287,7 +303,7 @@ class Capabilities(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft_timings", b"draft_timings", "source", b"source", "step_timings", b"step_timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "block_bytes", b"block_bytes", "block_size", b"block_size", "cache_groups", b"cache_groups", "collectives", b"collectives", "draft_timings", b"draft_timings", "dtype", b"dtype", "fingerprint_parts", b"fingerprint_parts", "implementation", b"implementation", "kernels", b"kernels", "keys_per_token_of_work", b"keys_per_token_of_work", "kv_bytes_per_token", b"kv_bytes_per_token", "max_drafts", b"max_drafts", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "num_blocks", b"num_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "protocol_version", b"protocol_version", "short_rope_length", b"short_rope_length", "source", b"source", "speculation", b"speculation", "step_timings", b"step_timings", "step_weight_bytes", b"step_weight_bytes", "tensor_parallel_size", b"tensor_parallel_size", "text_assets_digest", b"text_assets_digest", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "block_bytes", b"block_bytes", "block_size", b"block_size", "cache_groups", b"cache_groups", "collectives", b"collectives", "draft_timings", b"draft_timings", "dtype", b"dtype", "fingerprint_parts", b"fingerprint_parts", "implementation", b"implementation", "kernels", b"kernels", "keys_per_token_of_work", b"keys_per_token_of_work", "kv_bytes_per_token", b"kv_bytes_per_token", "max_drafts", b"max_drafts", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "needs_whole_prompts", b"needs_whole_prompts", "num_blocks", b"num_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "pooled_size", b"pooled_size", "protocol_version", b"protocol_version", "short_rope_length", b"short_rope_length", "source", b"source", "speculation", b"speculation", "step_timings", b"step_timings", "step_weight_bytes", b"step_weight_bytes", "task", b"task", "tensor_parallel_size", b"tensor_parallel_size", "text_assets_digest", b"text_assets_digest", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -404,6 +420,7 @@ class TextAssets(_message.Message):
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     GENERATION_CONFIG_JSON_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
     tokenizer_json: _builtins.str
     """In the format of the tokenizers library, with all the added tokens."""
     vocab_size: _builtins.int
@@ -422,6 +439,10 @@ class TextAssets(_message.Message):
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The stop ids of the tokenizer and of the model's config. The generation config may add more."""
 
+    @_builtins.property
+    def pooling(self) -> Global___PoolingAssets:
+        """Set for a model that pools."""
+
     def __init__(
         self,
         *,
@@ -431,14 +452,67 @@ class TextAssets(_message.Message):
         vocab_size: _builtins.int = ...,
         eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         generation_config_json: _builtins.str = ...,
+        pooling: Global___PoolingAssets | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pooling", b"pooling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_templates", b"chat_templates", "eos_token_ids", b"eos_token_ids", "generation_config_json", b"generation_config_json", "special_tokens", b"special_tokens", "tokenizer_json", b"tokenizer_json", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_templates", b"chat_templates", "eos_token_ids", b"eos_token_ids", "generation_config_json", b"generation_config_json", "pooling", b"pooling", "special_tokens", b"special_tokens", "tokenizer_json", b"tokenizer_json", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TextAssets: _TypeAlias = TextAssets  # noqa: Y015
+
+@_typing.final
+class PoolingAssets(_message.Message):
+    """What sentence-transformers' files say about the texts of a model that pools, and its results."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PromptsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PROMPTS_FIELD_NUMBER: _builtins.int
+    DEFAULT_PROMPT_NAME_FIELD_NUMBER: _builtins.int
+    IS_NORMALIZED_FIELD_NUMBER: _builtins.int
+    default_prompt_name: _builtins.str
+    """The prompt for a request that names none. Empty means no prompt."""
+    is_normalized: _builtins.bool
+    """The workers scale each embedding to length 1, so one that is cut short is scaled again."""
+    @_builtins.property
+    def prompts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Texts to put before an input, by name, such as "query"."""
+
+    def __init__(
+        self,
+        *,
+        prompts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        default_prompt_name: _builtins.str = ...,
+        is_normalized: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_prompt_name", b"default_prompt_name", "is_normalized", b"is_normalized", "prompts", b"prompts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolingAssets: _TypeAlias = PoolingAssets  # noqa: Y015
 
 @_typing.final
 class StepTimings(_message.Message):
@@ -616,7 +690,9 @@ class Plan(_message.Message):
     def token_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def should_sample(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
-        """Whether to sample after its last token. This is false for all but the last chunk of a prompt."""
+        """Whether to sample after its last token, or to pool there. This is false for all but the last
+        chunk of a prompt.
+        """
 
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -769,11 +845,14 @@ class Admission(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     VARIANT_FIELD_NUMBER: _builtins.int
     ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
+    SECOND_SEGMENT_START_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     num_prompt_tokens: _builtins.int
     """The random number of a sample depends on its position, counted from the end of the prompt."""
     adapter_slot: _builtins.int
     """The LoRA slot that holds its adapter, or into which the adapter is to be loaded."""
+    second_segment_start: _builtins.int
+    """In a pair of texts, the tokens from this position on have the token type 1. 0 means none do."""
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -797,10 +876,11 @@ class Admission(_message.Message):
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         variant: Global___Variant | None = ...,
         adapter_slot: _builtins.int = ...,
+        second_segment_start: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["logits_processing", b"logits_processing", "sampling", b"sampling", "variant", b"variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slot", b"adapter_slot", "logits_processing", b"logits_processing", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "slot", b"slot", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "variant", b"variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slot", b"adapter_slot", "logits_processing", b"logits_processing", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "slot", b"slot", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "variant", b"variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1061,7 +1141,12 @@ class StepResult(_message.Message):
     PROFILE_FIELD_NUMBER: _builtins.int
     ADAPTER_FAILURES_FIELD_NUMBER: _builtins.int
     DRAFT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    POOLED_FIELD_NUMBER: _builtins.int
     step: _builtins.int
+    pooled: _builtins.bytes
+    """A model that pools gives this in place of token_ids: [samples, pooled_size] in little-endian
+    float32. A row that is not finite is all NaN.
+    """
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One for each sample, in the plan's order. A negative value says why there is no token;
@@ -1096,10 +1181,11 @@ class StepResult(_message.Message):
         profile: Global___StepProfile | None = ...,
         adapter_failures: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         draft_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        pooled: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile", "prompt_logprobs", b"prompt_logprobs", "sample_logprobs", b"sample_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_failures", b"adapter_failures", "draft_token_ids", b"draft_token_ids", "profile", b"profile", "prompt_logprobs", b"prompt_logprobs", "sample_logprobs", b"sample_logprobs", "step", b"step", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_failures", b"adapter_failures", "draft_token_ids", b"draft_token_ids", "pooled", b"pooled", "profile", b"profile", "prompt_logprobs", b"prompt_logprobs", "sample_logprobs", b"sample_logprobs", "step", b"step", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
