@@ -38,6 +38,7 @@ def describe_rank(
         pipeline_parallel_size=settings.pipeline_parallel_size,
         collectives=_describe_collectives(settings, loaded, collectives),
         implementation=config.implementation,
+        task="generate",
         kernels=kernels.name,
         batch_invariant=kernels.batch_invariant and config.is_built_in,
         dtype=str(loaded.dtype).removeprefix("torch."),
