@@ -9,20 +9,10 @@ from typing import Any, NamedTuple
 
 from nanoserve.common.api.chat import Chat, Json
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.router.text.answer_format import (
-    END_THINK,
-    THINK,
-    TOOL_CALL_FORMATS,
-    AnswerFormat,
-    ReasoningMode,
-    detect_tool_call_format,
-)
 from nanoserve.router.text.chat_roles import ChatRoles
 from nanoserve.router.text.jinja_sandbox import compile_template, parse_templates
 from nanoserve.router.text.tokenizer import Tokenizer
 
-# This many tokens at the end of a prompt are searched for a reasoning marker.
-_NUM_TAIL_TOKENS = 8
 # Truncation never drops a message with one of these roles.
 _KEPT_ROLES = "system", "developer"
 # `_check_no_message_is_dropped` marks each message with a label that starts with this. Digits and
@@ -39,21 +29,14 @@ class TruncatedChat(NamedTuple):
 
 
 class ChatTemplate:
-    """A model's chat template, and what it tells about the format of the model's answers."""
+    """A model's chat template."""
 
     def __init__(
-        self,
-        sources: Mapping[str, str],
-        tokenizer: Tokenizer,
-        tool_format: str,
-        allow_control_tokens: bool,
+        self, sources: Mapping[str, str], tokenizer: Tokenizer, allow_control_tokens: bool
     ) -> None:
         """`sources` holds the templates by name, as TextAssets does."""
         self.source = sources.get("default")
-        self._tool_source = sources.get("tool_use", self.source)
-        detected_format = detect_tool_call_format(self._tool_source or "")
-        self._call_format = TOOL_CALL_FORMATS.get(tool_format, detected_format)
-        self._can_reason = END_THINK in tokenizer.added_ids and THINK in (self.source or "")
+        self.tool_source = sources.get("tool_use", self.source)
         self._roles = ChatRoles(parse_templates(sources.values()))
         self._tokenizer = tokenizer
         self._allow_control_tokens = allow_control_tokens
@@ -122,29 +105,13 @@ class ChatTemplate:
         first_kept_turn = bisect_left(turn_starts, True, hi=len(turn_starts) - 1, key=fits_from)
         return encode_from(turn_starts[first_kept_turn])
 
-    def answer_format(self, chat: Chat, prompt_token_ids: Sequence[int]) -> AnswerFormat:
-        reasoning = self._reasoning_mode(prompt_token_ids)
-        tools = chat.callable_tools
-        if not tools:
-            return AnswerFormat(reasoning)
-        if self._call_format is None:
-            message = "cannot tell how this model writes tool calls; the server needs tool_format"
-            raise NanoserveError(Reason.CHAT_TEMPLATE, message)
-        return AnswerFormat(
-            reasoning,
-            tools,
-            self._call_format,
-            must_call=chat.tool_choice != "auto",
-            is_single_call=chat.tool_name is not None or not chat.parallel_tool_calls,
-        )
+    def render_sample(self, chat: Chat, add_generation_prompt: bool) -> str:
+        """Returns the text of a chat that we made up, to find out how the model writes answers.
 
-    def _reasoning_mode(self, prompt_token_ids: Sequence[int]) -> ReasoningMode:
-        if not self._can_reason:
-            return "none"
-        tail = self._tokenizer.decode(prompt_token_ids[-_NUM_TAIL_TOKENS:]).rstrip()
-        if tail.endswith(END_THINK):  # this is how a template turns reasoning off
-            return "none"
-        return "begun" if tail.endswith(THINK) else "possible"
+        Nothing is escaped, and the template may leave parts of the chat out.
+        """
+        variables = self._variables(chat, chat.messages)
+        return self._render(variables | {"add_generation_prompt": add_generation_prompt})
 
     def _variables(self, chat: Chat, messages: Sequence[Json]) -> dict[str, Any]:
         """Returns the variables to render the template with."""
@@ -186,7 +153,7 @@ class ChatTemplate:
                 raise NanoserveError(Reason.CHAT_TEMPLATE, problem)
 
     def _render(self, variables: dict[str, Any]) -> str:
-        source = self._tool_source if variables["tools"] else self.source
+        source = self.tool_source if variables["tools"] else self.source
         if source is None:
             message = "this model has no chat template; send a plain prompt"
             raise NanoserveError(Reason.CHAT_TEMPLATE, message)

@@ -22,6 +22,7 @@ from nanoserve.router.text.answer_format import AnswerFormat
 from nanoserve.router.text.answer_parser import AnswerParser
 from nanoserve.router.text.chat_template import ChatTemplate
 from nanoserve.router.text.choice_state import ChoiceState
+from nanoserve.router.text.format_detection import ModelFormats
 from nanoserve.router.text.generation_config import GenerationConfig
 from nanoserve.router.text.grammar import build_grammar
 from nanoserve.router.text.jinja_sandbox import compile_template
@@ -63,9 +64,8 @@ class TextPipeline:
         templates = dict(assets.chat_templates)
         if options.chat_template is not None:
             templates = {"default": options.chat_template}
-        self.template = ChatTemplate(
-            templates, self.tokenizer, options.tool_format, options.allow_control_tokens
-        )
+        self.template = ChatTemplate(templates, self.tokenizer, options.allow_control_tokens)
+        self.formats = ModelFormats(self.template, self.tokenizer, options.tool_format)
         self.generation_config = GenerationConfig(
             assets, self.vocab_size, options.generation_overrides, self.model_name
         )
@@ -99,7 +99,7 @@ class TextPipeline:
         _check_request_size(len(prompt), params)
         answer_format = AnswerFormat()
         if isinstance(request.prompt, Chat):
-            answer_format = self.template.answer_format(request.prompt, prompt)
+            answer_format = self.formats.answer_format(request.prompt, prompt)
         stop_token_ids = self._stop_token_ids(params)
         max_length = _checked_max_length(len(prompt), params.max_tokens, max_seq_len)
         checks.token_ids("logit_bias keys", list(params.logit_bias or ()), self.vocab_size)

@@ -180,7 +180,7 @@ def test_a_constraint_and_tools_allow_either(llm):
 
 def test_strict_tools_constrain_their_arguments_and_not_the_text(llm):
     chat = Chat(QUESTION, tools=STRICT, template_arguments={"enable_thinking": False})
-    opening = llm._pipeline.template.answer_format(chat, [1]).call_format.opening
+    opening = llm._pipeline.formats.answer_format(chat, [1]).call_format.opening
     start = llm._pipeline.tokenizer.encode(f"Hm {opening}" if opening else "{", False)
     request = Request(chat, SamplingParams(seed=0, max_tokens=2000), resumed=[ChoiceSoFar(start)])
     llm._submit(llm._pipeline.prepare(request, 4096), llm._unread)

@@ -67,7 +67,7 @@ def router_tokenizer(metadata):
 
 
 def chat_ids(assets, tokenizer):
-    return ChatTemplate(assets.chat_templates, tokenizer, "auto", False).encode(Chat(CHAT))
+    return ChatTemplate(assets.chat_templates, tokenizer, False).encode(Chat(CHAT))
 
 
 def stored_metadata(original, pre, folder):
