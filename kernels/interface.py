@@ -16,12 +16,16 @@ from nanoserve.kernels.quantized import QuantizedWeight, Weight
 
 MAX_HEAD_SIZE = 512
 LORA_RANK_PADDING = 16
+MIN_L2_NORM = 1e-12  # A row of zeros stays as it is, as in torch's `normalize`.
 # A back end may choose its kernels by the number of rows. These numbers reach every choice.
 WARMUP_ROW_COUNTS = 1, 32, 65, 257
 
 NO_STATE = -1  # This stands in place of a state's id in a StateBatch.
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh"]  # That of a gated MLP.
+# A function of each number alone. "gelu" is the exact one, with erf.
+PointwiseActivation = Literal["gelu", "gelu_tanh", "relu", "silu", "tanh", "sigmoid"]
+PoolingMode = Literal["mean", "max", "first", "last"]
 
 
 @dataclass(frozen=True)
@@ -160,6 +164,15 @@ class NormParams:
     """An RMSNorm's parameters."""
 
     weight: Tensor  # float32 [size]
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class LayerNormParams:
+    """A LayerNorm's parameters."""
+
+    weight: Tensor  # float32 [size]
+    bias: Tensor  # float32 [size]
     epsilon: float
 
 
@@ -360,11 +373,25 @@ class Kernels(Protocol):
         shard get zeros. A quantized table has no `input_order`.
         """
 
-    def linear(self, x: Tensor, weight: LinearWeight, gate: Activation | None = None) -> Tensor:
+    def add_embeddings(self, x: Tensor, table: Tensor, ids: Tensor) -> None:
+        """Adds table[ids] to `x`, which is float32 [tokens, size]. `ids` is int32 [tokens].
+
+        `table` is float32 [rows, size], and is not packed, because it is as small as a table of
+        positions or token types. An id that is out of range adds nothing.
+        """
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: LinearWeight,
+        gate: Activation | None = None,
+        activation: PointwiseActivation | None = None,
+    ) -> Tensor:
         """Returns x @ weight.T + bias. `x` is [tokens, inputs], and the result [tokens, outputs].
 
         For a quantized weight, a back end may first quantize `x` in groups of neighbouring columns.
-        With a `gate`, it returns `act_and_mul` of that result, bit for bit.
+        With a `gate`, it returns `act_and_mul` of that result, bit for bit. With an `activation`,
+        it returns that function of each number in the result. A call never has both.
         """
 
     def stack_experts(
@@ -415,6 +442,15 @@ class Kernels(Protocol):
         """Sets `residual` to (residual + update * update_scale) * sum_scale, and returns its norm.
 
         All three tensors are [tokens, size]. Without an `update`, `residual` stays as it is.
+        """
+
+    def add_layer_norm(
+        self, update: Tensor | None, residual: Tensor, norm: LayerNormParams
+    ) -> Tensor:
+        """Sets `residual` to the LayerNorm of residual + update, as a post-norm layer does.
+
+        Both are [tokens, size], and `residual` is float32. It returns the new residual in the
+        activations' dtype, which may be `residual` itself.
         """
 
     def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
@@ -470,6 +506,30 @@ class Kernels(Protocol):
 
         Returns [tokens, query heads * head size].
         """
+
+    def encoder_attention(
+        self,
+        qkv: Tensor,
+        heads: AttentionHeads,
+        scale: float,
+        position_bias: Tensor | None,
+        batch: Batch,
+    ) -> Tensor:
+        """Computes attention in which each token sees all of its sequence, without a cache.
+
+        The step holds every sequence whole, and only `batch.query_starts` and `max_query_len` are
+        read. `qkv` is [tokens, 3 * heads * head size], with as many KV heads as query heads. `scale`
+        and `position_bias` are as in `AttentionParams`. Returns [tokens, heads * head size].
+        """
+
+    def pool(self, hidden: Tensor, starts: Tensor, ends: Tensor, mode: PoolingMode) -> Tensor:
+        """Reduces each hidden[start:end] to one row, and returns float32 [len(starts), size].
+
+        `starts` and `ends` are int32. An empty range gives zeros, and a NaN survives "max".
+        """
+
+    def l2_normalize(self, x: Tensor) -> Tensor:
+        """Returns each row of `x` divided by max(its length, MIN_L2_NORM), as float32."""
 
     def delta_net(
         self, x: Tensor, params: DeltaNetParams, states: LayerStates, batch: Batch

@@ -1,6 +1,7 @@
 """The reference back end, which is written for clarity and not for speed."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Literal
 
@@ -29,14 +30,25 @@ from nanoserve.kernels.interface import (
     LoraWeights,
     Matrix,
     NormParams,
+    PointwiseActivation,
     RowMajorQuantized,
     SamplingMetadata,
     linear_by_segments,
     pack_row_major,
 )
 from nanoserve.kernels.quantized import QuantizedWeight, Weight, dequantize
+from nanoserve.kernels.reference import encoder
 from nanoserve.kernels.reference.delta_net import delta_net
 from nanoserve.kernels.reference.experts import mix_experts, route
+
+_ACTIVATIONS: dict[PointwiseActivation, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "silu": functional.silu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+}
 
 
 class ReferenceKernels:
@@ -65,7 +77,17 @@ class ReferenceKernels:
         embeddings = _weight_rows(table, clamped_rows).float() * scale
         return torch.where(is_in_shard[:, None], embeddings, 0)
 
-    def linear(self, x: Tensor, weight: LinearWeight, gate: Activation | None = None) -> Tensor:
+    add_embeddings = staticmethod(encoder.add_embeddings)
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: LinearWeight,
+        gate: Activation | None = None,
+        activation: PointwiseActivation | None = None,
+    ) -> Tensor:
+        if activation:
+            return _ACTIVATIONS[activation](self.linear(x, weight))
         if isinstance(weight, FusedMatrix):
             return linear_by_segments(self, x, weight, gate)
         if isinstance(weight, RowMajorQuantized):
@@ -107,24 +129,22 @@ class ReferenceKernels:
             residual *= sum_scale
         return _rms_norm(residual, norm)
 
+    add_layer_norm = staticmethod(encoder.add_layer_norm)
+
     def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
         return x.index_select(1, columns).float()
 
     def apply_gate(
         self, x: Tensor, gate: Tensor, activation: Literal["sigmoid", "gelu_tanh"]
     ) -> Tensor:
-        if activation == "sigmoid":
-            return gate.sigmoid() * x
-        return functional.gelu(gate, approximate="tanh") * x
+        return _ACTIVATIONS[activation](gate) * x
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         logits.div_(cap).tanh_().mul_(cap)
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
-        if activation == "silu":
-            return functional.silu(gate) * up
-        return functional.gelu(gate, approximate="tanh") * up
+        return _ACTIVATIONS[activation](gate) * up
 
     def rope_and_cache(
         self,
@@ -176,6 +196,26 @@ class ReferenceKernels:
             results.append(torch.einsum("hgqk,hkd->qhgd", weights, value).flatten(1))
         return torch.cat(results)
 
+    def encoder_attention(
+        self,
+        qkv: Tensor,
+        heads: AttentionHeads,
+        scale: float,
+        position_bias: Tensor | None,
+        batch: Batch,
+    ) -> Tensor:
+        params = AttentionParams(scale, causal=False, position_bias=position_bias)
+        by_head = qkv.unflatten(1, (3, heads.query, heads.size))
+        out = qkv.new_zeros(len(qkv), heads.query, heads.size)
+        for start, end in pairwise(batch.query_starts.tolist()):
+            query, key, value = by_head[start:end].permute(1, 2, 0, 3)
+            positions = torch.arange(end - start)
+            weights = _attention_weights(query @ key.mT, positions - positions[:, None], params)
+            out[start:end] = (weights @ value).transpose(0, 1)
+        return out.flatten(1)
+
+    pool = staticmethod(encoder.pool)
+    l2_normalize = staticmethod(encoder.l2_normalize)
     delta_net = staticmethod(delta_net)
 
     def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
