@@ -43,6 +43,7 @@ class SamplingParams:
     n: the number of choices to generate.
     logprobs, prompt_logprobs: report each token's logprob, and those of this many top tokens.
     json_schema, regex, choice: constrain the text; set one at most. The schema {} allows any JSON.
+    strict_schema: refuse a json_schema that cannot be enforced in full; true by default.
     """
 
     max_tokens: int | None = None
@@ -65,6 +66,7 @@ class SamplingParams:
     json_schema: str | Mapping[str, Any] | None = None
     regex: str | None = None
     choice: Sequence[str] | None = None
+    strict_schema: bool | None = None
 
     def __post_init__(self) -> None:
         top_k = checks.integer("top_k", self.top_k, -1, 2**63 - 1)
@@ -72,6 +74,7 @@ class SamplingParams:
             # -1, 0 and a huge value all keep every token, so the value can be clamped to an int32.
             top_k = min(max(top_k, 0), _MAX_INT32)
         seed = checks.integer("seed", self.seed, -(2**63), 2**63 - 1)
+        checks.flag("strict_schema", self.strict_schema)
         min_tokens_limit = self.max_tokens if isinstance(self.max_tokens, int) else _MAX_INT32
         normalized = {
             "max_tokens": checks.integer("max_tokens", self.max_tokens, 0, _MAX_INT32),

@@ -11,22 +11,18 @@ from functools import lru_cache, partial
 from llguidance import LLMatcher, regex_to_lark
 
 from nanoserve.common.api import checks
-from nanoserve.common.api.chat import Json
 from nanoserve.common.api.sampling_params import MAX_GRAMMAR_LENGTH, SamplingParams
 from nanoserve.common.deep_stack import on_deep_stack
-from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
+from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.router.text.answer_format import END_THINK, THINK, AnswerFormat
+from nanoserve.router.text.json_grammar import json_expression
 
 # The body of each rule of a grammar, by the rule's name.
 Rules = dict[str, str]
 
-# JSON may have a space, or a line break and an indent. If any white space were allowed, a small
-# model might write it for ever.
-_JSON_WHITE_SPACE = r" |\n[ \t]{0,32}"
 # This turns off llguidance's token forcing, which would read a literal "<|im_end|>" in the grammar
 # as the control token.
 _HEADER = '%llguidance {"no_forcing": true}\n'
-_MAX_EXACT_INTEGER = 2**53  # llguidance reads numbers as doubles
 _NO_ARGUMENTS_SCHEMA = {"additionalProperties": False}
 _ANY_TEXT = r"/(?s:.+)/"
 
@@ -92,7 +88,8 @@ def _constrained_text_rules(params: SamplingParams) -> Rules:
     if params.choice is not None:
         # The choices are one terminal, because a rule may have only so many alternatives.
         return {"text": "CHOICE", "CHOICE": " | ".join(map(_literal, params.choice))}
-    return {"text": _json_expression(checks.json_object("json_schema", params.json_schema))}
+    schema = checks.json_object("json_schema", params.json_schema)
+    return {"text": json_expression("json_schema", schema, params.strict_schema is not False)}
 
 
 def _tool_call_rules(answer_format: AnswerFormat, added_ids: Mapping[str, int]) -> Rules:
@@ -107,8 +104,8 @@ def _tool_call_rules(answer_format: AnswerFormat, added_ids: Mapping[str, int]) 
         schema = {}
         if answer_format.must_call or is_strict:
             schema = tool.get("parameters", _NO_ARGUMENTS_SCHEMA)
-        arguments = _json_expression({**schema, "type": "object"}, is_lenient=not is_strict)
-        rules[f"arguments_{index}"] = arguments
+        name = f"the tool {tool['name']}"
+        rules[f"arguments_{index}"] = json_expression(name, {**schema, "type": "object"}, is_strict)
         head = f'{{"name": "{tool["name"]}", "{call_format.arguments_key}": '
         bodies.append(f'{_literal(head)} arguments_{index} "}}"')
     rules["body"] = " | ".join(bodies)
@@ -136,20 +133,6 @@ def _free_text_or_calls_rules(answer_format: AnswerFormat, added_ids: Mapping[st
         return {"answer": "TEXT | TEXT? calls", "TEXT": f"{_ANY_TEXT} & ~/(?s:.*{opening}.*)/"}
     # The marker is ordinary text, and a lazy rule ends where it first appears.
     return {"answer": f"{_ANY_TEXT} | opened opened_calls", "opened[lazy]": f"/(?s:.*{opening})/"}
-
-
-def _json_expression(schema: Json, is_lenient: bool = False) -> str:
-    """A lenient expression ignores the schema's keywords that llguidance cannot enforce."""
-    options = {"whitespace_pattern": _JSON_WHITE_SPACE, "lenient": is_lenient}
-    source = json.dumps({**schema, "x-guidance": options})
-    json.loads(source, parse_int=_check_exact_integer)  # visits every integer in the schema
-    return f"%json {source}"
-
-
-def _check_exact_integer(digits: str) -> None:
-    if abs(int(digits)) > _MAX_EXACT_INTEGER:
-        message = f"a schema's integers must lie within 2^53 of zero, and {quote(digits)} does not"
-        raise NanoserveError(Reason.INVALID_GRAMMAR, message)
 
 
 def _marker(text: str, added_ids: Mapping[str, int]) -> str:

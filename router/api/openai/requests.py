@@ -24,7 +24,7 @@ _STRUCTURED_OUTPUT_KEYS = {"json": "json_schema", "regex": "regex", "choice": "c
 
 # These go into SamplingParams under their own names.
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
-_SAMPLING_FIELDS -= {"logprobs", *_GUIDED_FIELDS.values()}
+_SAMPLING_FIELDS -= {"logprobs", "strict_schema", *_GUIDED_FIELDS.values()}
 # These go into Request under their own names.
 _REQUEST_FIELDS = "model", "priority", "first_token_target_ms", "cache_salt"
 # These cannot change the answer, so they are accepted and not used.
