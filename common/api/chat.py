@@ -36,6 +36,8 @@ class Chat:
     parallel_tool_calls: False ends the answer after its first tool call.
     template_arguments: variables for the chat template, such as `enable_thinking`.
     drop_oldest_turns: truncate a chat that is too long, but keep its system messages.
+    continue_final_message: the answer goes on from the last message's text, and starts no new turn.
+    reasoning_effort: "none" turns reasoning off. Any other value, such as "high", turns it on.
     """
 
     messages: Sequence[Json]
@@ -45,6 +47,8 @@ class Chat:
     parallel_tool_calls: bool = True
     template_arguments: Json | None = None
     drop_oldest_turns: bool = False
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
 
     def __post_init__(self) -> None:
         messages = checks.items("messages", self.messages, MAX_MESSAGES)
@@ -58,6 +62,10 @@ class Chat:
             "template_arguments": checks.json_object("template_arguments", arguments),
             "parallel_tool_calls": checks.flag("parallel_tool_calls", self.parallel_tool_calls),
             "drop_oldest_turns": checks.flag("drop_oldest_turns", self.drop_oldest_turns),
+            "continue_final_message": checks.flag(
+                "continue_final_message", self.continue_final_message
+            ),
+            "reasoning_effort": _check_reasoning_effort(self.reasoning_effort),
         }
         for name, value in normalized.items():
             object.__setattr__(self, name, value)  # the dataclass is frozen
@@ -88,6 +96,16 @@ class Chat:
         if chosen_name is None:
             return functions
         return [function for function in functions if function["name"] == chosen_name]
+
+
+def _check_reasoning_effort(value: object) -> str | None:
+    """Each model has its own words for the levels, so any word is accepted."""
+    if value is None:
+        return None
+    effort = checks.text("reasoning_effort", value)
+    if not re.fullmatch(r"[\w-]{1,64}", effort):
+        checks.refuse("reasoning_effort", "one word, such as 'none', 'low' or 'high'", effort)
+    return effort
 
 
 # In the functions below, `name` is the value's path in the request, for error messages.

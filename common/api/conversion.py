@@ -209,6 +209,8 @@ def _chat_from_proto(chat: pb.Chat) -> Chat:
         parallel_tool_calls=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
         template_arguments=arguments,
         drop_oldest_turns=chat.drop_oldest_turns,
+        continue_final_message=chat.continue_final_message,
+        reasoning_effort=chat.reasoning_effort or None,
     )
 
 
@@ -257,6 +259,8 @@ def _chat_to_proto(chat: Chat) -> pb.Chat:
         parallel_tool_calls=chat.parallel_tool_calls,
         template_arguments_json=json.dumps(chat.template_arguments),
         drop_oldest_turns=chat.drop_oldest_turns,
+        continue_final_message=chat.continue_final_message,
+        reasoning_effort=chat.reasoning_effort or "",
     )
 
 
