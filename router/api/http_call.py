@@ -5,17 +5,23 @@ import json
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from nanoserve.common.api import checks
 from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.router.api.openai.replies import Body, error_body
 from nanoserve.router.call_record import as_nanoserve_error
 from nanoserve.router.core import Caller, Core
+from nanoserve.router.text_threads import TextThreads
+
+Body = dict[str, Any]
+Result = TypeVar("Result")
 
 _UPLOAD_TIMEOUT_SECONDS = 60
 _EVENT_STREAM_HEADERS = [
@@ -27,14 +33,37 @@ _EVENT_STREAM_HEADERS = [
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    """How one API writes its errors and frames its events."""
+
+    error_body: Callable[[NanoserveError], Body]
+    names_events: bool = False  # each event has an `event:` line that repeats its "type"
+    end_of_stream: bytes = b""
+
+
 class HttpCall:
     """One HTTP request and its reply, which becomes an event stream once an event is sent."""
 
-    def __init__(self, request: HttpRequest, send: Send) -> None:
+    def __init__(
+        self, request: HttpRequest, send: Send, dialect: Dialect, text_threads: TextThreads
+    ) -> None:
         self.request = request
         self.body = b""
+        # Makes the last event of a stream that fails. A handler may replace it.
+        self.error_event = dialect.error_body
         self._is_streaming = False
         self._send = send
+        self._dialect = dialect
+        self._text_threads = text_threads
+
+    async def process_body(self, caller: Caller, process: Callable[[object], Result]) -> Result:
+        """Parses the body as JSON and calls `process` on it, on a thread if the body is large."""
+
+        def parse_and_process() -> Result:
+            return process(checks.parse_json("the body", self.body))
+
+        return await self._text_threads.run(len(self.body), parse_and_process, caller.tenant.name)
 
     async def send_event(self, event: Body) -> None:
         """The first event also sends the status 200, so an error before it keeps its own status."""
@@ -43,7 +72,8 @@ class HttpCall:
             await self._send(
                 {"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS}
             )
-        data = f"data: {_to_json(event)}\n\n".encode()
+        name_line = f"event: {event['type']}\n" if self._dialect.names_events else ""
+        data = f"{name_line}data: {_to_json(event)}\n\n".encode()
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
     async def finish(self, body: Body | None) -> None:
@@ -59,15 +89,16 @@ class HttpCall:
         if error.retry_after is not None:
             headers["retry-after"] = str(math.ceil(error.retry_after))
         if status == 500:
-            # OpenAI's clients retry any 500, and it would fail in the same way again.
+            # OpenAI's and Anthropic's clients retry any 500, and it would fail again.
             headers["x-should-retry"] = "false"
-        await self._finish(error_body(error), status, headers)
+        describe = self.error_event if self._is_streaming else self._dialect.error_body
+        await self._finish(describe(error), status, headers)
 
     async def _finish(self, body: Body | None, status: int, headers: dict[str, str]) -> None:
         if self._is_streaming:
             if body is not None:
                 await self.send_event(body)
-            await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            await self._send({"type": "http.response.body", "body": self._dialect.end_of_stream})
             return
         response = Response(_to_json(body), status, headers, "application/json")
         await response(self.request.scope, self.request.receive, self._send)
@@ -84,10 +115,11 @@ class Endpoint:
     core: Core
     call_name: str  # as it appears in metrics and logs
     handler: HttpHandler
+    dialect: Dialect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = HttpRequest(scope, receive)
-        http_call = HttpCall(request, send)
+        http_call = HttpCall(request, send, self.dialect, self.core.text_threads)
         try:
             with self.core.authorize(self.call_name, request.headers) as caller:
                 http_call.body = await _read_body(request)
@@ -97,6 +129,12 @@ class Endpoint:
             return  # the client has left
         except Exception as error:
             await http_call.fail(as_nanoserve_error(error))
+
+
+def post_route(
+    core: Core, path: str, call_name: str, handler: HttpHandler, dialect: Dialect
+) -> Route:
+    return Route(path, Endpoint(core, call_name, handler, dialect), methods=["POST"])
 
 
 async def _cancel_on_disconnect(work: Awaitable[Body | None], receive: Receive) -> Body | None:

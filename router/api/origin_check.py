@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from nanoserve.common.cluster.addresses import as_ip_address, is_internal_name
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.router.api.openai.replies import error_body
+from nanoserve.router.api.openai.errors import error_body
 
 _UNCHECKED_PATHS = "/health", "/health/live"  # load balancers probe these under any name
 

@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from nanoserve.common.api.completion import Completion, Logprob, ToolCall, Usage
-from nanoserve.common.errors import NanoserveError
 from nanoserve.router.api.openai.requests import OpenAiCall
 
 Body = dict[str, Any]
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity
-_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class Reply:
@@ -151,12 +149,6 @@ def usage_body(usages: Sequence[Usage]) -> Body:
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
     }
-
-
-def error_body(error: NanoserveError) -> Body:
-    status = error.reason.http_status
-    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return {"error": {"message": error.message, "type": kind, "param": None, "code": error.reason}}
 
 
 def _object_type(call: OpenAiCall) -> str:

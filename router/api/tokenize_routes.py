@@ -1,0 +1,66 @@
+"""vLLM's routes that turn text into token ids and back."""
+
+from typing import Any
+
+from starlette.routing import Route
+
+from nanoserve.common.api import checks
+from nanoserve.router.api.http_call import Body, HttpCall, post_route
+from nanoserve.router.api.openai.errors import OPENAI
+from nanoserve.router.api.openai.requests import CHAT_FIELDS, parse_chat
+from nanoserve.router.core import Caller, Core
+
+
+class TokenizeRoutes:
+    """Answers POST /tokenize and POST /detokenize."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    def routes(self) -> list[Route]:
+        return [
+            post_route(self._core, "/tokenize", "tokenize", self._tokenize, OPENAI),
+            post_route(self._core, "/detokenize", "detokenize", self._detokenize, OPENAI),
+        ]
+
+    async def _tokenize(self, http_call: HttpCall, caller: Caller) -> Body:
+        pipeline = self._core.pipeline
+        max_seq_len = self._core.dispatcher.model_for_new_call().capabilities.max_seq_len
+
+        def tokenize(body: object) -> Body:
+            is_chat = isinstance(body, dict) and body.get("messages") is not None
+            prompt_fields = CHAT_FIELDS if is_chat else ("prompt",)
+            given = self._fields(body, "add_special_tokens", "return_token_strs", *prompt_fields)
+            add_special = checks.flag(
+                "add_special_tokens", given.get("add_special_tokens", not is_chat)
+            )
+            if is_chat:
+                if add_special:
+                    checks.refuse("add_special_tokens", "false, since the template adds them", True)
+                token_ids = pipeline.template.encode(parse_chat(given))
+            else:
+                prompt = checks.text("prompt", given.get("prompt"))
+                token_ids = pipeline.tokenizer.encode(prompt, add_special)
+
+            reply = {"count": len(token_ids), "max_model_len": max_seq_len, "tokens": token_ids}
+            if checks.flag("return_token_strs", given.get("return_token_strs")):
+                names = map(pipeline.tokenizer.token_name, token_ids)
+                reply["token_strs"] = [name.decode(errors="replace") for name in names]
+            return reply
+
+        return await http_call.process_body(caller, tokenize)
+
+    async def _detokenize(self, http_call: HttpCall, caller: Caller) -> Body:
+        def detokenize(body: object) -> Body:
+            given = self._fields(body, "tokens")
+            if "tokens" not in given:
+                checks.refuse("tokens", "a list of integers", None)
+            return {"prompt": self._core.pipeline.decode(given["tokens"])}
+
+        return await http_call.process_body(caller, detokenize)
+
+    def _fields(self, body: object, *known: str) -> dict[str, Any]:
+        """Returns a body's fields. It may have only the known ones, and a `model` that we serve."""
+        given = checks.mapping("the request", body, ("model", *known))
+        self._core.pipeline.check_model(given.get("model", ""))
+        return given
