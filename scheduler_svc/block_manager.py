@@ -29,6 +29,8 @@ class BlockManager:
 
     def __init__(self, limits: Capabilities) -> None:
         self.block_size = limits.block_size
+        # An encoder's keys and values depend on later tokens too, so no prefix can be reused.
+        self._caches_prefixes = not limits.needs_whole_prompts
         self.pool = BlockPool(limits.num_blocks, limits.cache_groups)
         self.attention_groups: list[AttentionGroup] = []  # the one that sees furthest comes first
         self.state_group: StateGroup | None = None
@@ -53,6 +55,8 @@ class BlockManager:
         return self.pool.num_blocks - self.pool.num_free_blocks
 
     def cached_prefix(self, sequence: Sequence) -> CachedPrefix:
+        if not self._caches_prefixes:
+            return CachedPrefix(0, 0, None)
         max_blocks = sequence.max_cached_tokens // self.block_size
         num_blocks = self._longest_hit(sequence, max_blocks)
         cached = self.attention_groups[0].entry_by_hash
@@ -114,6 +118,8 @@ class BlockManager:
         for group, hit in zip(self.groups, hits, strict=True):
             group.start(sequence, prefix.num_blocks, hit)
         self._update_capacity(sequence)
+        if not self._caches_prefixes:
+            return
 
         for index in range(prefix.num_blocks, len(sequence.token_ids) // self.block_size):
             self.writer_by_hash[sequence.block_hash(index, self.block_size)] = sequence
@@ -146,7 +152,7 @@ class BlockManager:
     def commit(self, sequence: Sequence, start: int, end: int) -> None:
         """Caches what computing `start:end` completed, and frees what later tokens do not need."""
         filled = range(start // self.block_size, end // self.block_size)
-        if filled:
+        if filled and self._caches_prefixes:
             self._publish(sequence, filled)
             for group in self._window_groups:
                 group.move_window(sequence, end)

@@ -10,9 +10,10 @@ from nanoserve.protos.worker_pb2 import Logprobs
 class SequenceOptions:
     """What the request asked for. None of it changes while the sequence lives."""
 
-    def __init__(self, submission: Submission) -> None:
+    def __init__(self, submission: Submission, is_pooled: bool) -> None:
         self.num_prompt_tokens = submission.num_prompt_tokens
-        self.max_length = submission.max_length  # counts the prompt
+        # This counts the prompt. A pooled result is scheduled like an answer of one token.
+        self.max_length = len(submission.token_ids) + 1 if is_pooled else submission.max_length
         self.stop_token_ids = frozenset(submission.stop_token_ids)
         self.sampling = submission.sampling
         self.logits_processing = (
@@ -25,6 +26,7 @@ class SequenceOptions:
         self.wants_any_logprobs = submission.HasField("logprobs") or submission.HasField(
             "prompt_logprobs"
         )
+        self.second_segment_start = submission.second_segment_start
         self.cache_salt = submission.cache_salt
         self.trace_context = submission.trace_context
 

@@ -129,7 +129,7 @@ class Planner:
         most_urgent: Sequence | None = None
         admitted = []
         for sequence in heapq.merge(running, self.admission.admissible(queue), key=by_sort_key):
-            if budget.num_tokens_left == 0:
+            if not budget.has_room_for(sequence):
                 break
             if most_urgent is None:
                 most_urgent = sequence

@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, TypeVar
 
-from nanoserve.common.cluster.protocol import GRAMMAR_PENDING
+from nanoserve.common.cluster.protocol import GRAMMAR_PENDING, pooled_rows
 from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
 from nanoserve.protos.worker_pb2 import Capabilities, Logprobs, StepResult
 from nanoserve.scheduler_svc.planner import Planner
@@ -74,7 +74,7 @@ class Scheduler:
 
         self._advisor.now = now
         tie_breaker = next(self._tie_breakers)
-        sequence = Sequence(owner, submission, tie_breaker, now, self.limits.short_rope_length)
+        sequence = Sequence(owner, submission, tie_breaker, now, self.limits)
         self.sequences[owner, submission.id] = sequence
         self.waiting.add(sequence)
         if submission.HasField("timeout_seconds"):
@@ -138,6 +138,8 @@ class Scheduler:
         self._advisor.now = now
         self._planner.cost_model.on_committed(step, now)
         updates = self._fail_bad_adapters(step, result) if result.adapter_failures else []
+        if self.limits.pooled_size:
+            return updates + self._commit_pooled(step, result, now)
         if self._planner.speculator:
             self._planner.speculator.verify_drafts(step, result)
         step.store_prompt_logprobs(result)
@@ -203,6 +205,22 @@ class Scheduler:
             index = chunk.first_sample + 1 + offset
             self._commit_token(sequence, token_ids[index], logprobs.get(index), now, updates)
 
+    def _commit_pooled(self, step: Step, result: StepResult, now: float) -> Updates:
+        """Commits a step of a model that pools. A sequence ends with its prompt's last chunk."""
+        rows = list(pooled_rows(result.pooled, self.limits.pooled_size))
+        updates: Updates = []
+        for chunk in step.chunks:
+            if not chunk.is_current:
+                continue
+            sequence = chunk.sequence
+            sequence.num_committed = chunk.end
+            self.blocks.commit(sequence, chunk.start, chunk.end)
+            if chunk.num_samples:
+                update = sequence.end_with_pooled(rows[chunk.first_sample], now)
+                updates.append((sequence.owner, update))
+                self._finish(sequence)
+        return updates
+
     def _fail_bad_adapters(self, step: Step, result: StepResult) -> Updates:
         """Fails the sequences whose adapter did not load, before their KV is cached."""
         updates: Updates = []
@@ -236,7 +254,12 @@ class Scheduler:
 def _is_runnable(submission: Submission, limits: Capabilities) -> bool:
     """Checks what the scheduler itself relies on. The router has validated the rest."""
     # A sequence within max_seq_len fits in the pool alone, so at least one can always advance.
-    if not 0 < len(submission.token_ids) < submission.max_length <= limits.max_seq_len:
+    num_tokens = len(submission.token_ids)
+    if limits.pooled_size:
+        wants_logprobs = submission.HasField("logprobs") or submission.HasField("prompt_logprobs")
+        if wants_logprobs or not 0 < num_tokens <= limits.max_seq_len:
+            return False
+    elif not 0 < num_tokens < submission.max_length <= limits.max_seq_len:
         return False
     if max(submission.token_ids) >= 2**31:  # plans hold token ids as signed 32-bit numbers
         return False

@@ -5,9 +5,9 @@ from array import array
 from collections.abc import Hashable
 from operator import attrgetter
 
-from nanoserve.common.cluster.protocol import NOT_FINITE
+from nanoserve.common.cluster.protocol import NOT_FINITE, is_finite_row
 from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
-from nanoserve.protos.worker_pb2 import Admission, Logprobs, Variant
+from nanoserve.protos.worker_pb2 import Admission, Capabilities, Logprobs, Variant
 from nanoserve.scheduler_svc.bookkeeping import QueuePlace, SequenceOptions, SequenceReport
 
 # This sorts sequences with the most urgent first.
@@ -30,11 +30,11 @@ class Sequence:
         submission: Submission,
         tie_breaker: int,
         now: float,
-        short_rope_length: int = 0,
+        limits: Capabilities,
     ) -> None:
         self.owner = owner  # the router that submitted it; an id is unique only within its owner
         self.id = submission.id
-        self.options = SequenceOptions(submission)
+        self.options = SequenceOptions(submission, is_pooled=limits.pooled_size > 0)
         self.place = QueuePlace(submission, tie_breaker, now)
         prompt_logprobs = Logprobs() if submission.HasField("prompt_logprobs") else None
         self.report = SequenceReport(now, prompt_logprobs)
@@ -46,7 +46,7 @@ class Sequence:
         self.length_limit = self.options.max_length  # lower while longrope's short factors apply
         self._root_hash = b""  # the parent of the first block's hash
         self._block_hashes: list[bytes] = []
-        self.choose_rope(short_rope_length)
+        self.choose_rope(limits.short_rope_length)
 
         # The rest describes one run, which lasts from an admission until the sequence ends or is
         # preempted. `run_id` changes then, which marks the run's steps in flight as stale.
@@ -141,6 +141,7 @@ class Sequence:
             sampling=options.sampling,
             variant=self.variant,
             adapter_slot=self.adapter_slot,
+            second_segment_start=options.second_segment_start,
             logits_processing=options.logits_processing,
             token_ids=self.token_ids if options.logits_processing else None,
             stop_token_ids=options.stop_token_ids if options.logits_processing else None,
@@ -171,4 +172,12 @@ class Sequence:
             update.logprobs.CopyFrom(logprobs)
         if self.report.has_unsent_data:
             self.report.write_to(update, self.place.arrival, now)
+        return update
+
+    def end_with_pooled(self, row: bytes, now: float) -> Update:
+        """Takes the prompt's embedding or score, and returns the router's only update."""
+        if not is_finite_row(row):
+            return Update(id=self.id, ending=Ending.ENDING_NOT_FINITE)
+        update = Update(id=self.id, ending=Ending.ENDING_POOLED, pooled=row)
+        self.report.write_to(update, self.place.arrival, now)
         return update

@@ -1,6 +1,8 @@
 """The parts of the two inner protocols that their .proto files cannot state."""
 
 import hashlib
+import math
+import struct
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
 
@@ -19,6 +21,8 @@ PENDING_TOKEN = -4  # the token last sampled for this slot, which the scheduler 
 DRAFT_TOKEN = -5  # a token that the draft model is to propose
 # In place of a state's id, for a sequence that starts from its first token.
 ZERO_STATE = -1
+
+_FLOAT_BYTES = 4
 
 # A token's logprob, the ids of the likeliest tokens at its position, and their logprobs.
 LogprobRow = tuple[float, list[int], list[float]]
@@ -56,6 +60,23 @@ def logprob_rows(message: Logprobs) -> Iterator[LogprobRow]:
     for row, logprob in enumerate(message.logprobs):
         top = slice(row * width, (row + 1) * width)
         yield logprob, message.top_token_ids[top], message.top_logprobs[top]
+
+
+def pooled_rows(pooled: bytes, pooled_size: int) -> Iterator[bytes]:
+    """Splits StepResult.pooled into a row for each sequence."""
+    row_bytes = pooled_size * _FLOAT_BYTES
+    for start in range(0, len(pooled), row_bytes):
+        yield pooled[start : start + row_bytes]
+
+
+def pooled_values(row: bytes) -> tuple[float, ...]:
+    return struct.unpack(f"<{len(row) // _FLOAT_BYTES}f", row)
+
+
+def is_finite_row(row: bytes) -> bool:
+    """One value tells, because workers fill a row that is not finite with NaN."""
+    [first_value] = pooled_values(row[:_FLOAT_BYTES])
+    return math.isfinite(first_value)
 
 
 def step_time_limit(plan: Plan, step_timeout: float) -> float:

@@ -27,6 +27,7 @@ class TokenBudget:
     ) -> None:
         self._step = step
         self._cost_model = cost_model
+        self._needs_whole_prompts = limits.needs_whole_prompts
         self._decode_work = cost_model.step_work(step)
 
         self._max_tokens = limits.max_num_batched_tokens
@@ -47,13 +48,21 @@ class TokenBudget:
         work_left = self._max_work_for_ttft - self._cost_model.step_work(self._step)
         return max(int(min(tokens_left, work_left)), 0)
 
+    def has_room_for(self, sequence: Sequence) -> bool:
+        """Whether the step can take a chunk of the sequence. An empty step always can."""
+        if not self._step.chunks:
+            return True
+        smallest_chunk = len(sequence.token_ids) if self._needs_whole_prompts else 1
+        return smallest_chunk <= self.num_tokens_left
+
     def add_prefill_chunk(self, sequence: Sequence) -> None:
         """Adds as many of the sequence's uncomputed tokens to the step as fit, and at least one."""
         start = sequence.num_scheduled
-        end = min(len(sequence.token_ids), sequence.capacity)
-        num_tokens = min(end - start, self.num_tokens_left)
-        num_tokens = self._cut_to_work(start, num_tokens, self._max_work_for_ttft)
-        num_tokens = self._cut_to_gap(start, num_tokens)
+        num_tokens = min(len(sequence.token_ids), sequence.capacity) - start
+        if not self._needs_whole_prompts:
+            num_tokens = min(num_tokens, self.num_tokens_left)
+            num_tokens = self._cut_to_work(start, num_tokens, self._max_work_for_ttft)
+            num_tokens = self._cut_to_gap(start, num_tokens)
         self._step.add_chunk(sequence, max(num_tokens, 1))
 
         if sequence.num_scheduled < len(sequence.token_ids):

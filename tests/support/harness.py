@@ -8,7 +8,7 @@ from nanoserve.protos.scheduler_pb2 import Ending, Submission
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
-from tests.support.simulated_worker import SimulatedWorker, expected_output
+from tests.support.simulated_worker import SimulatedWorker, expected_output, pooled_row
 
 B = 4  # the default block size
 
@@ -46,6 +46,8 @@ class Harness:
         lengths = range(1, num_blocks * block_size + 1)
         fitting = [n for n in lengths if blocks_to_run_alone(capabilities, n) <= num_blocks]
         capabilities.max_seq_len = max(fitting)
+        if capabilities.needs_whole_prompts:
+            capabilities.max_seq_len = min(capabilities.max_seq_len, budget)
         self.worker = SimulatedWorker(capabilities, in_flight)
         self.engine = Engine(
             self.worker, max_waiting, policy=GuardedPolicy(policy), clock=lambda: self.now
@@ -83,6 +85,10 @@ class Harness:
                 assert update.position == len(prompt) + len(self.outputs[update.id])
                 self.outputs[update.id].append(update.token_id)
                 self.cached.setdefault(update.id, update.num_cached_tokens)
+            if update.ending == Ending.ENDING_POOLED:
+                prompt = self.submissions[update.id].token_ids
+                assert update.pooled == pooled_row(prompt, self.scheduler.limits.pooled_size)
+                self.cached[update.id] = update.num_cached_tokens
             if update.ending:
                 self.endings[update.id] = update.ending
 

@@ -4,6 +4,7 @@ Its next token is a hash of all that it reads from its cache, so one stale or mi
 changes the answer.
 """
 
+import struct
 import zlib
 from collections import deque
 
@@ -25,6 +26,12 @@ def expected_output(submission):
         if tokens[-1] in submission.stop_token_ids:
             break
     return tokens[len(submission.token_ids) :]
+
+
+def pooled_row(context, size):
+    """The embedding of a prompt. One that ends in the token 0 is not finite."""
+    value = zlib.crc32(repr(list(context)).encode()) % 2**20 if context[-1] else float("nan")
+    return struct.pack(f"<{size}f", *(value + index for index in range(size)))
 
 
 def _chunks(plan):
@@ -70,6 +77,7 @@ class SimulatedWorker:
         result = StepResult()
         tokens = enumerate(plan.token_ids)
         for slot, start, count, should_sample, source in _chunks(plan):
+            assert not limits.needs_whole_prompts or (start == 0 and should_sample)
             num_drafts = draft_counts.get(slot, 0)
             first_sampled_position = start + count - 1 - num_drafts
             context = self._cache.read_context(slot, start, source)
@@ -79,11 +87,15 @@ class SimulatedWorker:
                 self._cache.write_token(slot, context)
                 if row in targets:
                     self._cache.write_state(slot, targets[row], context)
-                if should_sample and position >= first_sampled_position:
-                    sampled = next_token(list(context), self._sampling[slot])
-                    result.token_ids.append(sampled)
-                    # After drafts, only the scheduler knows which sample is the last valid one.
-                    self._last_sampled[slot] = None if num_drafts else sampled
+                if not should_sample or position < first_sampled_position:
+                    continue
+                if limits.pooled_size:
+                    result.pooled += pooled_row(context, limits.pooled_size)
+                    continue
+                sampled = next_token(list(context), self._sampling[slot])
+                result.token_ids.append(sampled)
+                # After drafts, only the scheduler knows which sample is the last valid one.
+                self._last_sampled[slot] = None if num_drafts else sampled
         return result
 
     def _admit(self, admissions):
