@@ -34,6 +34,7 @@ class CallRecord:
     deadline: float  # infinite if the caller set none
     trace_context: Mapping[str, str]
     request_id: str = ""
+    model: str = ""  # the name of a served model, and never a caller's own text
     requests: Sequence[RequestState] = ()
     first_token_at: float | None = None
     replica: str | None = None  # the last one that the call was sent to

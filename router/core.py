@@ -4,6 +4,7 @@ import threading
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from nanoserve.common.api.chat import Chat
@@ -14,10 +15,9 @@ from nanoserve.common.errors import REJECTED_BEFORE_WORK
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.router.auth import AccessControl, Tenant
 from nanoserve.router.call_record import CallRecord, CallReporter
-from nanoserve.router.cluster.dispatcher import Dispatcher
+from nanoserve.router.cluster.deployments import Deployment, Deployments
 from nanoserve.router.cluster.placement import affinity_of
 from nanoserve.router.cluster.streams import GenerateCall
-from nanoserve.router.text.pipeline import TextPipeline
 from nanoserve.router.text_threads import TextThreads
 
 
@@ -32,20 +32,11 @@ class Caller(NamedTuple):
 class Core:
     """Authorizes a call, prepares its requests, and streams their answers."""
 
-    dispatcher: Dispatcher
+    models: Deployments
     access_control: AccessControl
     reporter: CallReporter
     recorder: Recorder
     text_threads: TextThreads = field(default_factory=TextThreads)
-
-    @property
-    def model_name(self) -> str:
-        return self.dispatcher.models.name
-
-    @property
-    def pipeline(self) -> TextPipeline:
-        """The text pipeline of the model that gets new requests."""
-        return self.dispatcher.models.pipeline
 
     @contextmanager
     def authorize(
@@ -58,6 +49,14 @@ class Core:
         ):
             yield Caller(tenant, record)
 
+    async def route(self, name: str, task: str, caller: Caller) -> Deployment:
+        """Finds the model that is to run a call, and counts the call under that model's name."""
+        find = partial(self.models.find, name, task)
+        may_be_slow = self.models.is_adapter(name)
+        deployment = await self.text_threads.run(0, find, caller.tenant.name, may_be_slow)
+        caller.record.model = deployment.name
+        return deployment
+
     async def prepare(
         self, requests: Sequence[Request], num_bytes: int, caller: Caller
     ) -> GenerateCall:
@@ -67,9 +66,10 @@ class Core:
         """
         tenant, record = caller
         first = requests[0]
-        model = self.dispatcher.model_for_new_call(first.fingerprint)
+        deployment = await self.route(first.model, "generate", caller)
+        model = deployment.dispatcher.model_for_new_call(first.fingerprint)
         if first.resumed and not first.fingerprint:
-            self.dispatcher.models.check_resume_without_fingerprint()
+            deployment.versions.check_resume_without_fingerprint()
         capabilities = model.capabilities
         call = GenerateCall(record, model, is_pinned=bool(first.fingerprint or first.resumed))
 
@@ -84,7 +84,7 @@ class Core:
 
         # Even a small request must leave the event loop if it may read an adapter's files, or
         # compile a grammar, which can take a second for a few bytes.
-        names_adapter = first.model not in ("", model.pipeline.model_name)
+        names_adapter = self.models.is_adapter(first.model)
         may_be_slow = names_adapter or any(map(_may_need_grammar, requests))
         await self.text_threads.run(num_bytes, tokenize, tenant.name, may_be_slow)
 
@@ -109,7 +109,7 @@ class Core:
         token_limit.spend(num_prepaid)
 
         num_unfinished = len(call.requests)
-        with self.dispatcher.running(call):
+        with self.models.find(call.model.name).dispatcher.running(call):
             while num_unfinished:
                 await call.has_output.wait()
                 call.has_output.clear()

@@ -22,10 +22,9 @@ _INTER_TOKEN_BUCKETS = 0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.2, 0.5, 1, 
 class Metrics:
     """One router's metrics, in a registry of their own."""
 
-    def __init__(self, replica_gauges: Collector) -> None:
+    def __init__(self) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = prometheus.CollectorRegistry()
-        self._registry.register(replica_gauges)
         prometheus.ProcessCollector(registry=self._registry)
 
         self.time_to_first_token = self._histogram(
@@ -59,6 +58,9 @@ class Metrics:
             "requests", "Calls that have ended.", ["call", "status", "reason"]
         )
         self._start_series_at_zero()
+
+    def register(self, collector: Collector) -> None:
+        self._registry.register(collector)
 
     def count_outcome(self, call_name: str, status: str, reason: Reason | None) -> None:
         self._outcomes.labels(call_name, status, reason or "").inc()

@@ -29,9 +29,8 @@ from nanoserve.router.api.http_server import HttpServer
 from nanoserve.router.api.origin_check import OriginCheck
 from nanoserve.router.auth import AccessControl, access_of, client_keys
 from nanoserve.router.call_record import CallReporter
-from nanoserve.router.cluster.dispatcher import Dispatcher
+from nanoserve.router.cluster.deployments import Deployment, Deployments
 from nanoserve.router.cluster.replica_gauges import ReplicaGauges
-from nanoserve.router.cluster.replicas import Replicas
 from nanoserve.router.core import Core
 from nanoserve.router.metrics import Metrics
 
@@ -64,13 +63,12 @@ class RouterServer:
         self._grpc_server = grpc.aio.server(options=options)
         self._addresses, listeners = _open_ports(settings, self._grpc_server)
 
-        self._replicas = Replicas(settings)
-        links = self._replicas.links.values()
-        models = self._replicas.models
-        metrics = Metrics(ReplicaGauges(links, models))
-        self._dispatcher = Dispatcher(links, models, settings.recovery_timeout, metrics, recorder)
+        metrics = Metrics()
+        deployment = Deployment(settings, metrics, recorder)
+        self._models = Deployments([deployment])
+        metrics.register(ReplicaGauges(deployment.links, deployment.versions))
         reporter = CallReporter(metrics, recorder, settings.log_requests)
-        core = Core(self._dispatcher, self._access_control, reporter, recorder)
+        core = Core(self._models, self._access_control, reporter, recorder)
 
         self._http_servers = self._make_http_servers(core, listeners)
         server = self._grpc_server
@@ -87,7 +85,7 @@ class RouterServer:
         self._heartbeat.started()
         jobs = [
             self._tick_until_drained(),
-            self._replicas.run(self._dispatcher.on_updates, self._dispatcher.on_link_change),
+            *(model.run() for model in self._models),
             *(server.serve([server.listener]) for server in self._http_servers),
         ]
         try:
@@ -98,7 +96,8 @@ class RouterServer:
             await self._grpc_server.stop(grace=None)
 
     def _is_ready(self) -> bool:
-        return self._dispatcher.is_ready and not self._heartbeat.is_draining
+        is_serving = any(model.dispatcher.is_ready for model in self._models)
+        return is_serving and not self._heartbeat.is_draining
 
     def _make_http_servers(
         self, core: Core, listeners: dict[str, socket.socket]
@@ -120,7 +119,8 @@ class RouterServer:
         drain: asyncio.Task[None] | None = None
         while drain is None or not drain.done():
             self._heartbeat.tick()
-            self._dispatcher.tick()
+            for model in self._models:
+                model.dispatcher.tick()
             is_ready = self._is_ready()
             if is_ready != was_ready:
                 was_ready = is_ready

@@ -23,7 +23,7 @@ class AdminService(AdminServiceServicer):
 
     def __init__(self, core: Core) -> None:
         self._access_control = core.access_control
-        self._dispatcher = core.dispatcher
+        self._models = core.models
         self._recorder = core.recorder
 
     async def GetStatus(
@@ -32,8 +32,8 @@ class AdminService(AdminServiceServicer):
         async with errors_as_status(context):
             self._check_key(context)
             return pb.GetStatusResponse(
-                schedulers=[_status_of(link) for link in self._dispatcher.links],
-                open_streams=self._dispatcher.num_streams,
+                schedulers=[_status_of(link) for link in self._links()],
+                open_streams=sum(model.dispatcher.num_streams for model in self._models),
             )
 
     async def Profile(self, request: pb.ProfileRequest, context: Context) -> pb.ProfileResponse:
@@ -43,13 +43,16 @@ class AdminService(AdminServiceServicer):
                 checks.refuse("seconds", f"from 0 to {_MAX_PROFILE_SECONDS}", request.seconds)
             return await self._profile(request.seconds)
 
+    def _links(self) -> list[SchedulerLink]:
+        return [link for model in self._models for link in model.links]
+
     def _check_key(self, context: Context) -> None:
         self._access_control.check_admin(headers_of(context).get("authorization", ""))
 
     async def _profile(self, seconds: float) -> pb.ProfileResponse:
         """Records every service for that long. With 0, it reports the spans since the start."""
         spans_since_start = None if seconds else self._recorder.kept.copy()
-        links = {link.load.replica: link for link in self._dispatcher.links if link.load}
+        links = {link.load.replica: link for link in self._links() if link.load}
         if not links:
             raise NanoserveError(Reason.UNAVAILABLE, "no scheduler is ready to be profiled")
         # The router holds all the replicas' spans at once, so they share one limit.

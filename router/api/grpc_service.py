@@ -31,24 +31,24 @@ class InferenceService(InferenceServiceServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with self._generating(request, context) as pieces:
             answer = join([piece async for _, piece in pieces])
-            return conversion.answer_to_proto(answer, request.model or self._core.model_name)
+            return conversion.answer_to_proto(answer, self._model_name(request))
 
     async def GenerateStream(  # type: ignore[override]
         self, request: pb.GenerateRequest, context: Context
     ) -> None:
         # This writes its messages and does not yield them. When a client leaves, gRPC cancels a
         # coroutine at once, but it leaves a generator to the garbage collector.
-        model = request.model or self._core.model_name
         is_first = True
         async with self._generating(request, context) as pieces:
+            model = self._model_name(request)
             async for _, piece in pieces:
                 await _write(context, conversion.piece_to_proto(piece, model, is_first))
                 is_first = False
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         def tokenize() -> pb.TokenizeResponse:
-            self._core.pipeline.check_model(request.model)
-            token_ids = self._core.pipeline.encode(conversion.prompt_from_proto(request))
+            pipeline = self._core.models.find(request.model).pipeline
+            token_ids = pipeline.encode(conversion.prompt_from_proto(request))
             return pb.TokenizeResponse(token_ids=token_ids)
 
         async with self._authorize("tokenize", context) as caller:
@@ -58,8 +58,8 @@ class InferenceService(InferenceServiceServicer):
         self, request: pb.DetokenizeRequest, context: Context
     ) -> pb.DetokenizeResponse:
         def detokenize() -> pb.DetokenizeResponse:
-            self._core.pipeline.check_model(request.model)
-            return pb.DetokenizeResponse(text=self._core.pipeline.decode(request.token_ids))
+            pipeline = self._core.models.find(request.model).pipeline
+            return pb.DetokenizeResponse(text=pipeline.decode(request.token_ids))
 
         async with self._authorize("detokenize", context) as caller:
             return await self._text_threads.run(request.ByteSize(), detokenize, caller.tenant.name)
@@ -68,7 +68,7 @@ class InferenceService(InferenceServiceServicer):
         self, request: pb.GetModelInfoRequest, context: Context
     ) -> pb.GetModelInfoResponse:
         async with self._authorize("model_info", context) as caller:
-            model = self._core.dispatcher.model_for_new_call()
+            model = self._core.models.find(request.model).dispatcher.model_for_new_call()
             pipeline = model.pipeline
             name = pipeline.check_model(request.model)
             # An adapter's fingerprint may need its files read, which must not block the loop.
@@ -76,6 +76,9 @@ class InferenceService(InferenceServiceServicer):
             return await self._text_threads.run(
                 0, describe, caller.tenant.name, may_be_slow=name != pipeline.model_name
             )
+
+    def _model_name(self, request: pb.GenerateRequest) -> str:
+        return request.model or self._core.models.find("", "generate").name
 
     @asynccontextmanager
     async def _authorize(self, call_name: str, context: Context) -> AsyncIterator[Caller]:

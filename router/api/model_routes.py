@@ -6,6 +6,7 @@ from starlette.routing import Route
 
 from nanoserve.router.api.http_call import Body, Endpoint, HttpCall, HttpHandler
 from nanoserve.router.api.openai.errors import OPENAI
+from nanoserve.router.cluster.deployments import Deployment
 from nanoserve.router.core import Caller, Core
 
 
@@ -26,23 +27,28 @@ class ModelRoutes:
         ]
 
     async def _list_models(self, http_call: HttpCall, caller: Caller) -> Body:
-        names = [self._core.model_name, *self._core.pipeline.adapter_names]
-        return {"object": "list", "data": [self._describe_model(name) for name in names]}
+        """A model that is down is listed too, so that the list does not change with an outage."""
+        models = self._core.models
+        entries = [
+            self._describe_model(model, name)
+            for model in models
+            for name in (model.name, *models.adapters_of(model))
+        ]
+        return {"object": "list", "data": entries}
 
     async def _get_model(self, http_call: HttpCall, caller: Caller) -> Body:
-        name = self._core.pipeline.check_model(http_call.request.path_params["name"])
-        return self._describe_model(name)
+        name = http_call.request.path_params["name"]
+        model = self._core.models.find(name)
+        return self._describe_model(model, name or model.name)
 
-    def _describe_model(self, name: str) -> Body:
-        base_name = self._core.model_name
+    def _describe_model(self, model: Deployment, name: str) -> Body:
+        current = model.versions.current  # None until one of its replicas has been ready
         return {
             "id": name,
-            "parent": None if name == base_name else base_name,
+            "parent": None if name == model.name else model.name,
             "object": "model",
             "created": self._start_time,
             "owned_by": "nanoserve",
-            "max_model_len": self._max_seq_len(),
+            "task": model.task if current else None,
+            "max_model_len": current.capabilities.max_seq_len if current else None,
         }
-
-    def _max_seq_len(self) -> int:
-        return self._core.dispatcher.model_for_new_call().capabilities.max_seq_len

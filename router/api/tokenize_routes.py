@@ -24,13 +24,13 @@ class TokenizeRoutes:
         ]
 
     async def _tokenize(self, http_call: HttpCall, caller: Caller) -> Body:
-        pipeline = self._core.pipeline
-        max_seq_len = self._core.dispatcher.model_for_new_call().capabilities.max_seq_len
-
         def tokenize(body: object) -> Body:
             is_chat = isinstance(body, dict) and body.get("messages") is not None
             prompt_fields = CHAT_FIELDS if is_chat else ("prompt",)
             given = self._fields(body, "add_special_tokens", "return_token_strs", *prompt_fields)
+            model = self._core.models.find(given.get("model")).versions.require_current()
+            pipeline = model.pipeline
+            max_seq_len = model.capabilities.max_seq_len
             add_special = checks.flag(
                 "add_special_tokens", given.get("add_special_tokens", not is_chat)
             )
@@ -55,12 +55,11 @@ class TokenizeRoutes:
             given = self._fields(body, "tokens")
             if "tokens" not in given:
                 checks.refuse("tokens", "a list of integers", None)
-            return {"prompt": self._core.pipeline.decode(given["tokens"])}
+            pipeline = self._core.models.find(given.get("model")).pipeline
+            return {"prompt": pipeline.decode(given["tokens"])}
 
         return await http_call.process_body(caller, detokenize)
 
     def _fields(self, body: object, *known: str) -> dict[str, Any]:
-        """Returns a body's fields. It may have only the known ones, and a `model` that we serve."""
-        given = checks.mapping("the request", body, ("model", *known))
-        self._core.pipeline.check_model(given.get("model", ""))
-        return given
+        """Returns a body's fields. It may have only the known ones, and `model`."""
+        return checks.mapping("the request", body, ("model", *known))

@@ -18,9 +18,9 @@ from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.protos.scheduler_pb2 import Ending, Update
 from nanoserve.router.cluster.placement import choose
 from nanoserve.router.cluster.scheduler_link import SchedulerLink
-from nanoserve.router.cluster.served_models import ServedModel, ServedModels
 from nanoserve.router.cluster.stream_metrics import StreamMetrics
 from nanoserve.router.cluster.streams import ChoiceStream, GenerateCall
+from nanoserve.router.cluster.versions import ModelVersions, ServedModel
 from nanoserve.router.metrics import Metrics
 
 # A stream that is in this many worker crashes without a new token is a suspect, and runs alone.
@@ -38,7 +38,7 @@ class Dispatcher:
     def __init__(
         self,
         links: Collection[SchedulerLink],
-        models: ServedModels,
+        models: ModelVersions,
         recovery_timeout: float,
         metrics: Metrics,
         recorder: Recorder,
@@ -71,7 +71,7 @@ class Dispatcher:
         """
         may_recover = time.monotonic() < self._last_ready_at + self._recovery_timeout
         if self.models.current is None or not (self.is_ready or may_recover):
-            raise NanoserveError(Reason.UNAVAILABLE, "the scheduler or its workers are not ready")
+            raise self.models.not_ready_error()
         if fingerprint:
             return self.models.find(fingerprint)
         return self.models.current

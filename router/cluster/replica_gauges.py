@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from nanoserve.protos.admin_pb2 import Load
 from nanoserve.router.cluster.scheduler_link import SchedulerLink
-from nanoserve.router.cluster.served_models import ServedModels
+from nanoserve.router.cluster.versions import ModelVersions
 
 _REPLICA_STATES = "ready", "other_model", "draining", "down"
 
@@ -20,7 +20,7 @@ _REPLICA_STATES = "ready", "other_model", "draining", "down"
 class ReplicaGauges(Collector):
     """Reads the state of the links at each scrape."""
 
-    def __init__(self, links: Collection[SchedulerLink], models: ServedModels) -> None:
+    def __init__(self, links: Collection[SchedulerLink], models: ModelVersions) -> None:
         """`links` is a live view, which changes as schedulers come and go."""
         self._links = links
         self._models = models

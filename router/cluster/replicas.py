@@ -10,7 +10,7 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.common.telemetry.logs import DelayedWarning
 from nanoserve.router.cluster.scheduler_link import OnUpdates, SchedulerLink
-from nanoserve.router.cluster.served_models import ServedModels
+from nanoserve.router.cluster.versions import ModelVersions
 
 OnLinkChange = Callable[[SchedulerLink], None]
 
@@ -26,7 +26,7 @@ class Replicas:
 
     def __init__(self, settings: Settings) -> None:
         self.links: dict[str, SchedulerLink] = {}  # by address
-        self.models = ServedModels(settings, self.links.values())
+        self.versions = ModelVersions(settings, self.links.values())
         self._settings = settings
         self._addresses_by_name: dict[str, list[str]] = {
             name: [] for name in _parse_names(settings.scheduler_address)
@@ -71,7 +71,7 @@ class Replicas:
             listed += addresses
         for address in listed:
             if address not in self.links:
-                link = SchedulerLink(address, self._settings, self.models)
+                link = SchedulerLink(address, self._settings, self.versions)
                 self.links[address] = link
                 self._link_tasks[link] = self._tasks.create_task(self._run_link(link))
         for address, link in list(self.links.items()):

@@ -30,7 +30,7 @@ from nanoserve.protos.scheduler_pb2 import (
 from nanoserve.protos.scheduler_pb2_grpc import SchedulerServiceStub
 from nanoserve.protos.worker_pb2 import Capabilities, TextAssets
 from nanoserve.router.auth import access_of
-from nanoserve.router.cluster.served_models import ServedModel, ServedModels
+from nanoserve.router.cluster.versions import ModelVersions, ServedModel
 
 OnUpdates = Callable[[Sequence[Update]], None]
 
@@ -50,7 +50,7 @@ log = logging.getLogger(__name__)
 class SchedulerLink:
     """One replica, as the router sees it. The link outlives the replica's restarts."""
 
-    def __init__(self, address: str, settings: Settings, models: ServedModels) -> None:
+    def __init__(self, address: str, settings: Settings, models: ModelVersions) -> None:
         self.address = address
         self.capabilities: Capabilities | None = None  # None while the link is down
         self.model: ServedModel | None = None  # the one that the replica last held

@@ -8,7 +8,7 @@ from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.router.call_record import CallRecord
 from nanoserve.router.cluster.placement import Affinity
 from nanoserve.router.cluster.scheduler_link import SchedulerLink
-from nanoserve.router.cluster.served_models import ServedModel
+from nanoserve.router.cluster.versions import ServedModel
 from nanoserve.router.text.choice_state import ChoiceState
 from nanoserve.router.text.request_state import RequestState
 

@@ -14,7 +14,7 @@ from nanoserve import LLM, Client, NanoserveError, SamplingParams
 from nanoserve.common.api.completion import join
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos.worker_pb2 import Capabilities, TextAssets
-from nanoserve.router.cluster.served_models import ServedModels
+from nanoserve.router.cluster.versions import ModelVersions
 from nanoserve.worker import loaded_model
 from nanoserve.worker.loading.readers import file_digests
 from nanoserve.worker.loading.readers.safetensors_weights import SafetensorsWeights
@@ -279,7 +279,7 @@ def test_in_a_tie_each_router_serves_the_model_that_it_was_given(
 
 def test_a_router_fetches_text_assets_only_when_their_digest_is_new(tiny_model, model_copy):
     edit_template(model_copy)
-    models = ServedModels(Settings(model="a name"), [])
+    models = ModelVersions(Settings(model="a name"), [])
     fetched = []
     for folder in tiny_model, tiny_model, model_copy:
 
@@ -303,7 +303,7 @@ def test_a_router_fetches_text_assets_only_when_their_digest_is_new(tiny_model, 
 def test_unusable_text_assets_refuse_the_replica_and_are_fetched_once(tiny_model, damage, message):
     assets = text_assets(tiny_model)
     assets.MergeFrom(TextAssets(**damage))
-    models, fetch = ServedModels(Settings(model="a name"), []), AsyncMock(return_value=assets)
+    models, fetch = ModelVersions(Settings(model="a name"), []), AsyncMock(return_value=assets)
     for _ in range(2):
         with pytest.raises(NanoserveError, match=message):
             asyncio.run(models.identify(Capabilities(), fetch))
@@ -311,7 +311,7 @@ def test_unusable_text_assets_refuse_the_replica_and_are_fetched_once(tiny_model
 
 
 def test_a_stalled_fetch_holds_up_no_replica_of_another_model(tiny_model):
-    models = ServedModels(Settings(model="a name"), [])
+    models = ModelVersions(Settings(model="a name"), [])
     fetch = AsyncMock(return_value=text_assets(tiny_model))
 
     async def identify_both():
@@ -338,7 +338,7 @@ def test_a_router_serves_no_hub_model_under_anothers_name(tiny_model, settings, 
     fetch = AsyncMock(return_value=text_assets(tiny_model))
     refusal = pytest.raises(NanoserveError, match="its model differs: 'org/held' against")
     with refusal if is_refused else nullcontext():
-        asyncio.run(ServedModels(Settings(**settings), []).identify(capabilities, fetch))
+        asyncio.run(ModelVersions(Settings(**settings), []).identify(capabilities, fetch))
     assert fetch.called != is_refused
 
 

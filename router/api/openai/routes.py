@@ -56,14 +56,17 @@ class CompletionRoutes:
         if isinstance(body, dict) and isinstance(body.get("request_id"), str):
             record.request_id = body["request_id"]
         parsed = parse_call(body, is_chat)
+        name = parsed.requests[0].model
         prompt_texts = []
         if parsed.echoes:
-            prompt_texts = [self._text_of(request.prompt) for request in parsed.requests]
-        model = parsed.requests[0].model or self._core.model_name
+            prompt_texts = [self._text_of(request.prompt, name) for request in parsed.requests]
+        model = name or self._core.models.find("", "generate").name
         return parsed, Reply(parsed, model, prompt_texts)
 
-    def _text_of(self, prompt: object) -> str:
-        return prompt if isinstance(prompt, str) else self._core.pipeline.decode(prompt)
+    def _text_of(self, prompt: object, model: str) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        return self._core.models.find(model, "generate").pipeline.decode(prompt)
 
 
 async def _join_by_request(

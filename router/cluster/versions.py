@@ -42,17 +42,21 @@ class ServedModel:
     matches_settings: bool  # it comes from the folder or the revision that the router was given
     was_replaced: bool = False
 
+    @property
+    def name(self) -> str:
+        return self.pipeline.model_name
 
-class ServedModels:
-    """The models that this router's replicas hold, and the one that gets new requests."""
+
+class ModelVersions:
+    """The models that the replicas of one name hold, and the one that gets new requests."""
 
     def __init__(self, settings: Settings, links: Collection["SchedulerLink"]) -> None:
         """`links` is a live view, which changes as schedulers come and go."""
         self.current: ServedModel | None = None
         self._settings = settings
         self._links = links
-        self._text_options = TextOptions(settings)
-        self.name = self._text_options.model_name
+        self.text_options = TextOptions(settings)
+        self.name = self.text_options.model_name
         self._configured_source = _source_of(settings)
         self._first_ready_at = math.inf
         self._switched_at = -math.inf
@@ -62,12 +66,15 @@ class ServedModels:
         self._pipeline_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._unusable_assets: dict[str, tuple[Reason, str]] = {}
 
-    @property
-    def pipeline(self) -> TextPipeline:
-        """The current model's pipeline. A router has none until a replica has been ready."""
+    def require_current(self) -> ServedModel:
+        """Returns the current model. There is none until a replica has been ready."""
         if self.current is None:
-            raise NanoserveError(Reason.UNAVAILABLE, "the scheduler or its workers are not ready")
-        return self.current.pipeline
+            raise self.not_ready_error()
+        return self.current
+
+    def not_ready_error(self) -> NanoserveError:
+        message = f"the scheduler or its workers are not ready for the model {quote(self.name)}"
+        return NanoserveError(Reason.UNAVAILABLE, message)
 
     def find(self, fingerprint: str) -> ServedModel:
         """Returns the model for a request that names a fingerprint, as a resumed one does."""
@@ -195,7 +202,7 @@ class ServedModels:
         if digest not in self._unusable_assets:
             assets = await fetch(digest)
             try:
-                return await asyncio.to_thread(TextPipeline, assets, self._text_options)
+                return await asyncio.to_thread(TextPipeline, assets, self.text_options)
             except NanoserveError as error:
                 self._unusable_assets[digest] = error.reason, error.message
             except Exception as error:  # One replica's files must not end the other streams.
