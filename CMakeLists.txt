@@ -19,7 +19,8 @@ find_package(Threads REQUIRED)
 # Adds the library _kernels_<instruction_set>. Any further arguments are compiler flags.
 function(add_kernels instruction_set)
   set(target _kernels_${instruction_set})
-  set(sources attention delta_net experts library linear lora pointwise pool all_reduce rope sample)
+  set(sources all_reduce attention delta_net encoder encoder_attention experts library linear lora
+              pointwise pool rope sample)
   list(TRANSFORM sources REPLACE "(.+)" "kernels/cpu/\\1.cpp")
   add_library(${target} MODULE ${sources})
   set_target_properties(${target} PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET hidden)

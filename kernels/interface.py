@@ -518,7 +518,7 @@ class Kernels(Protocol):
         """Computes attention in which each token sees all of its sequence, without a cache.
 
         The step holds every sequence whole, and only `batch.query_starts` and `max_query_len` are
-        read. `qkv` is [tokens, 3 * heads * head size], with as many KV heads as query heads. `scale`
+        read. `qkv` is [tokens, 3 * heads * head size], with a KV head for each query head. `scale`
         and `position_bias` are as in `AttentionParams`. Returns [tokens, heads * head size].
         """
 

@@ -24,6 +24,7 @@ from nanoserve.kernels.host_memory import ActivationPool, non_owning_view
 from nanoserve.kernels.int8 import cached_head_bytes
 from nanoserve.kernels.interface import (
     MAX_HEAD_SIZE,
+    MIN_L2_NORM,
     Activation,
     AttentionHeads,
     AttentionParams,
@@ -33,11 +34,14 @@ from nanoserve.kernels.interface import (
     DeltaNetParams,
     ExpertActivation,
     ExpertWeights,
+    LayerNormParams,
     LayerStates,
     LinearWeight,
     LoraWeights,
     Matrix,
     NormParams,
+    PointwiseActivation,
+    PoolingMode,
     Routing,
     RoutingParams,
     SamplingMetadata,
@@ -48,6 +52,9 @@ from nanoserve.kernels.quantized import Weight, round_up
 _HEAD_PADDING = 16  # It equals kHeadPadding in kv_cache.h.
 # These are the values of Gate in kernel.h.
 _GATE_CODES = {None: 0, "silu": 1, "gelu_tanh": 2, "sigmoid": 3, ClampedSwiGLU: 4}
+# These are the values of Pointwise in kernel.h, and of PoolingMode in encoder.cpp.
+_POINTWISE_CODES = {"gelu": 1, "gelu_tanh": 2, "relu": 3, "silu": 4, "tanh": 5, "sigmoid": 6}
+_POOLING_CODES = {"mean": 0, "max": 1, "first": 2, "last": 3}
 # The recording of a larger prefill step is not kept, because its shape seldom comes again.
 _MAX_RECORDED_PREFILL_TOKENS = 32
 # Python handles a signal, such as Ctrl-C, only between native calls. So a long step returns to
@@ -98,21 +105,37 @@ class CpuKernels:
         )
         return out
 
-    def linear(self, x: Tensor, weight: LinearWeight, gate: Activation | None = None) -> Tensor:
+    def add_embeddings(self, x: Tensor, table: Tensor, ids: Tensor) -> None:
+        num_ids, size = table.shape
+        check_shape("the embeddings", x.shape, len(ids), size)
+        self._call(
+            "add_embeddings", x=x, rows=len(x), size=size, table=table, num_ids=num_ids, ids=ids
+        )
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: LinearWeight,
+        gate: Activation | None = None,
+        activation: PointwiseActivation | None = None,
+    ) -> Tensor:
         _check_linear_shapes(x, weight, gate)
         rows, inputs = x.shape
         out_width = weight.outputs // 2 if gate else weight.outputs
         out = self._new_activation(rows, out_width)
-        self._call(
-            "linear",
-            segments=segments_of(weight),
-            x=_as_activation(x),
-            rows=rows,
-            inputs=inputs,
-            gate=_GATE_CODES[gate],
-            out=out,
-            out_width=out_width,
-        )
+        fields = {
+            "segments": segments_of(weight),
+            "x": _as_activation(x),
+            "rows": rows,
+            "inputs": inputs,
+            "gate": _GATE_CODES[gate],
+            "out": out,
+            "out_width": out_width,
+        }
+        if activation:
+            self._call("linear_and_activate", **fields, activation=_POINTWISE_CODES[activation])
+        else:
+            self._call("linear", **fields)
         return out
 
     def stack_experts(
@@ -209,6 +232,15 @@ class CpuKernels:
         )
         return out
 
+    def add_layer_norm(
+        self, update: Tensor | None, residual: Tensor, norm: LayerNormParams
+    ) -> Tensor:
+        rows, size = residual.shape
+        self._call(
+            "add_layer_norm", update=update, residual=residual, **vars(norm), rows=rows, size=size
+        )
+        return residual
+
     def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
         rows, width = x.shape
         out = self._new_activation(rows, len(columns))
@@ -301,6 +333,54 @@ class CpuKernels:
             table_width=batch.block_tables.shape[1],
             out=out,
         )
+        return out
+
+    def encoder_attention(
+        self,
+        qkv: Tensor,
+        heads: AttentionHeads,
+        scale: float,
+        position_bias: Tensor | None,
+        batch: Batch,
+    ) -> Tensor:
+        assert heads.size <= MAX_HEAD_SIZE
+        width = heads.query * heads.size
+        check_shape("qkv", qkv.shape, len(qkv), 3 * width)
+        out = self._new_activation(len(qkv), width)
+        self._call(
+            "encoder_attention",
+            qkv=qkv,
+            num_heads=heads.query,
+            head_size=heads.size,
+            scale=scale,
+            position_bias=position_bias,
+            bias_reach=0 if position_bias is None else position_bias.shape[1] // 2,
+            query_starts=batch.query_starts,
+            num_sequences=len(batch.query_starts) - 1,
+            out=out,
+        )
+        return out
+
+    def pool(self, hidden: Tensor, starts: Tensor, ends: Tensor, mode: PoolingMode) -> Tensor:
+        size = hidden.shape[1]
+        out = self._new_activation(len(starts), size)
+        self._call(
+            "pool_tokens",
+            hidden=_as_activation(hidden),
+            size=size,
+            starts=starts,
+            ends=ends,
+            num_sequences=len(starts),
+            mode=_POOLING_CODES[mode],
+            out=out,
+        )
+        return out
+
+    def l2_normalize(self, x: Tensor) -> Tensor:
+        rows, size = x.shape
+        out = self._new_activation(rows, size)
+        x = _as_activation(x)
+        self._call("l2_normalize", x=x, rows=rows, size=size, min_norm=MIN_L2_NORM, out=out)
         return out
 
     def delta_net(

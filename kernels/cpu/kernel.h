@@ -60,13 +60,48 @@ inline Vec times_sigmoid(Vec x, Vec sigmoid_input) {
 
 inline Vec silu(Vec x) { return times_sigmoid(x, x); }
 
+// 1 + tanh(z) = 2 sigmoid(2z), so GELU's tanh approximation is x times the sigmoid of this.
+inline Vec gelu_tanh_logit(Vec x) { return 1.5957691216f * (x + 0.044715f * x * x * x); }
+inline Vec gelu_tanh(Vec x) { return times_sigmoid(x, gelu_tanh_logit(x)); }
+
+// A comparison with NaN is false, so a NaN stays.
+inline Vec relu(Vec x) { return x < 0.f ? Vec{} : x; }
+
+// Returns x * P(x), where P is the normal distribution function. That is relu(x) - |x| * P(-|x|).
+// The polynomial is a minimax fit of log2 P(-|x|), which leaves the result an error near 1e-7.
+inline Vec gelu(Vec x) {
+  Vec magnitude = Vec(Words(x) & 0x7fffffff);
+  magnitude = magnitude < 6.f ? magnitude : splat(6);
+  Vec log_tail = splat(2.79812878e-5f);
+  for (float coefficient :
+       {-7.22887985e-4f, 7.92236174e-3f, -5.31561402e-2f, -0.458971018f, -1.1511338f, -1.f})
+    log_tail = multiply_add(log_tail, magnitude, splat(coefficient));
+  return multiply_add(-magnitude, exp2_in_range(log_tail), relu(x));
+}
+
+// PointwiseActivation in interface.py. The values match _POINTWISE_CODES in backend.py.
+enum class Pointwise : int64_t { kNone, kGelu, kGeluTanh, kRelu, kSilu, kTanh, kSigmoid };
+
+// Calls `body` with the function from Vec to Vec, so that a loop in `body` has no branch for it.
+template <class Body>
+inline void dispatch_pointwise(Pointwise function, Body body) {
+  switch (function) {
+    case Pointwise::kNone: return body([](Vec x) { return x; });
+    case Pointwise::kGelu: return body([](Vec x) { return gelu(x); });
+    case Pointwise::kGeluTanh: return body([](Vec x) { return gelu_tanh(x); });
+    case Pointwise::kRelu: return body([](Vec x) { return relu(x); });
+    case Pointwise::kSilu: return body([](Vec x) { return silu(x); });
+    case Pointwise::kTanh: return body([](Vec x) { return soft_capped(x, 1); });
+    case Pointwise::kSigmoid: return body([](Vec x) { return sigmoid(x); });
+  }
+}
+
 // Returns activation(gate) * up. `act_and_mul` and the fused epilogue of `linear` both call this,
 // so a row has the same bits whether or not an adapter in its batch keeps the two apart.
 inline Vec gated(const Activation& activation, Vec gate, Vec up) {
   Vec sigmoid_input = gate;
   if (activation.gate == Gate::kGeluTanh) {
-    // 1 + tanh(z) = 2 sigmoid(2z).
-    sigmoid_input = 1.5957691216f * (gate + 0.044715f * gate * gate * gate);
+    sigmoid_input = gelu_tanh_logit(gate);
   } else if (activation.gate == Gate::kSigmoid) {
     gate = splat(1);
   } else if (activation.gate == Gate::kClampedSwiGlu) {

@@ -34,6 +34,13 @@ struct LinearArguments {
   FIELDS(segments, x, rows, inputs, gate, out, out_width)
 };
 
+// The arguments of `linear_and_activate`, which computes out = activation(x @ weight.T + bias).
+struct ActivatedLinearArguments {
+  LinearArguments linear;  // It has no gate.
+  Pointwise activation;
+  FIELDS(linear, activation)
+};
+
 namespace {
 
 void pack(ThreadPool& pool, const PackArguments& args) {
@@ -63,11 +70,19 @@ void embed(ThreadPool& pool, const EmbedArguments& args) {
   });
 }
 
-void linear(ThreadPool& pool, const LinearArguments& args) {
+void multiply_all_rows(ThreadPool& pool, const LinearArguments& args, Pointwise pointwise) {
   if (args.rows == 0) return;
   const InputRows x{args.x, args.rows, args.inputs, nullptr};
   const RowRange range{args.segments.begin(), args.segments.size(), 0, args.rows};
-  multiply(pool, {x, &range, 1, {args.gate}, args.out, args.out_width});
+  multiply(pool, {x, &range, 1, {args.gate}, args.out, args.out_width, pointwise});
+}
+
+void linear(ThreadPool& pool, const LinearArguments& args) {
+  multiply_all_rows(pool, args, Pointwise::kNone);
+}
+
+void linear_and_activate(ThreadPool& pool, const ActivatedLinearArguments& args) {
+  multiply_all_rows(pool, args.linear, args.activation);
 }
 
 // Calls `body(range, segment)` for every segment of every range.
@@ -128,7 +143,8 @@ void multiply(ThreadPool& pool, const Multiplication& args) {
     return multiply_and_then_gate(pool, args);
 
   auto add_bias = [&](const Segment& segment) {
-    return BiasEpilogue{segment.bias, args.out + segment.first_output, args.out_width};
+    float* out = args.out + segment.first_output;
+    return BiasEpilogue{args.pointwise, segment.bias, out, args.out_width};
   };
   auto apply_gate = [&](const Segment& segment) {
     return GateEpilogue{args.activation, segment.bias, args.out};
@@ -151,3 +167,4 @@ void multiply(ThreadPool& pool, const Multiplication& args) {
 EXPORT_KERNEL(pack)
 EXPORT_KERNEL(embed)
 EXPORT_KERNEL(linear)
+EXPORT_KERNEL(linear_and_activate)

@@ -31,6 +31,7 @@ struct Multiplication {
   Activation activation;
   float* out;         // [rows, out_width]
   int64_t out_width;  // With a gate, it is half the outputs of a weight.
+  Pointwise pointwise = Pointwise::kNone;  // It applies only if there is no gate.
 };
 
 // The matrices of each dtype are multiplied in one job, however many ranges there are.

@@ -54,16 +54,21 @@ inline uint32_t reduce_sum(Words v) { return reduce_lanes<uint32_t>(&v, add); }
 inline float reduce_max(Vec v) { return reduce_lanes<float>(&v, maximum); }
 inline int32_t reduce_max(Ints v) { return reduce_lanes<int32_t>(&v, maximum); }
 
-// Returns 2^x with a relative error under 2e-7. The result is exactly 1 at 0, exactly 0 below -126,
-// and NaN for NaN. round(x) becomes the float's exponent, and a Taylor series covers the remainder.
-inline Vec fast_exp2(Vec x) {
-  x = x > 127.f ? splat(127.f) : x;
+// Returns 2^x for x from -126 to 127, with a relative error under 2e-7. It is exactly 1 at 0, and
+// NaN for NaN. round(x) becomes the float's exponent, and a Taylor series covers the remainder.
+inline Vec exp2_in_range(Vec x) {
   Vec biased = x + kRoundingBias;
   Vec remainder = (x - (biased - kRoundingBias)) * kLn2;
   Vec series = splat(1.f / 720);
   for (float coefficient : {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f})
     series = multiply_add(series, remainder, splat(coefficient));
-  return x < -126.f ? Vec{} : series * Vec((Words(biased) + 127) << 23);
+  return series * Vec((Words(biased) + 127) << 23);
+}
+
+// Does the same for any x. The result is exactly 0 below -126, and stays finite above 127.
+inline Vec fast_exp2(Vec x) {
+  x = x > 127.f ? splat(127.f) : x;
+  return x < -126.f ? Vec{} : exp2_in_range(x);
 }
 
 // Returns ln(x) for a normal, positive x. The logarithm of the mantissa m comes from the series of

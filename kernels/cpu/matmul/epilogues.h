@@ -31,10 +31,11 @@ inline void prefetch_column(const TilePlace& place, const float* column, int64_t
     prefetch(column + row * width);
 }
 
-// Writes sums + bias.
+// Writes pointwise(sums + bias).
 struct BiasEpilogue {
   static constexpr bool kNeedsPairs = false;
 
+  Pointwise pointwise;
   const float* bias;  // [outputs], or null
   float* out;         // The first of the matrix's columns in the result.
   int64_t width;      // The length of a row of the result, which other matrices may share.
@@ -47,6 +48,12 @@ struct BiasEpilogue {
   }
 
   void finish(const PackedMatrix& matrix, const TilePlace& place, const RowSums* sums) const {
+    dispatch_pointwise(pointwise, [&](auto function) { write(matrix, place, sums, function); });
+  }
+
+  template <class Function>
+  void write(const PackedMatrix& matrix, const TilePlace& place, const RowSums* sums,
+             Function function) const {
     for (int64_t half = place.begin_half; half < place.end_half; ++half) {
       const int64_t half_end = std::min(matrix.outputs, (half + 1) * matrix.half_outputs());
       for (int64_t lane = 0; lane < kPanelOutputs; lane += kLanes) {
@@ -54,8 +61,10 @@ struct BiasEpilogue {
         const int64_t count = half_end - output;
         const Vec biases = load_bias(bias, output, count);
         float* to = out + place.first_row * width + output;
-        for (int64_t row = 0; row < place.num_rows; ++row)
-          store(to + row * width, load(sums[row] + half * kPanelOutputs + lane) + biases, count);
+        for (int64_t row = 0; row < place.num_rows; ++row) {
+          const Vec sum = load(sums[row] + half * kPanelOutputs + lane);
+          store(to + row * width, function(sum + biases), count);
+        }
       }
     }
   }
