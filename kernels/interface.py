@@ -272,6 +272,13 @@ class StateBatch(NamedTuple):
     tables: Tensor  # [states, blocks in a state]: the blocks of each state.
 
 
+class EncoderBatch(NamedTuple):
+    """Each token's rows in an encoder's small embedding tables. Both tensors are int32 [tokens]."""
+
+    position_rows: Tensor
+    token_types: Tensor
+
+
 class BlockTable(NamedTuple):
     """One of a model's block tables, with a step's places in it. `Batch` describes both tensors."""
 
@@ -324,6 +331,7 @@ class Batch:
     tables: Sequence[BlockTable] = ()
     table_index: int = 0
     states: StateBatch | None = None  # For a model with recurrent layers.
+    encoder: EncoderBatch | None = None  # For an encoder.
     # A back end derives attention metadata from the tensors above once, and keeps it here for all
     # the layers. To run a batch again after its tensors were rewritten, give it an empty dict.
     attention_metadata: dict[Hashable, Any] = field(default_factory=dict)

@@ -491,10 +491,13 @@ class PoolingAssets(_message.Message):
     PROMPTS_FIELD_NUMBER: _builtins.int
     DEFAULT_PROMPT_NAME_FIELD_NUMBER: _builtins.int
     IS_NORMALIZED_FIELD_NUMBER: _builtins.int
+    HAS_TOKEN_TYPES_FIELD_NUMBER: _builtins.int
     default_prompt_name: _builtins.str
     """The prompt for a request that names none. Empty means no prompt."""
     is_normalized: _builtins.bool
     """The workers scale each embedding to length 1, so one that is cut short is scaled again."""
+    has_token_types: _builtins.bool
+    """The model reads token types. If not, workers ignore Admission.second_segment_start."""
     @_builtins.property
     def prompts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Texts to put before an input, by name, such as "query"."""
@@ -505,10 +508,11 @@ class PoolingAssets(_message.Message):
         prompts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         default_prompt_name: _builtins.str = ...,
         is_normalized: _builtins.bool = ...,
+        has_token_types: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_prompt_name", b"default_prompt_name", "is_normalized", b"is_normalized", "prompts", b"prompts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_prompt_name", b"default_prompt_name", "has_token_types", b"has_token_types", "is_normalized", b"is_normalized", "prompts", b"prompts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

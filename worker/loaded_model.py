@@ -8,6 +8,7 @@ from typing import Self
 
 import torch
 
+from nanoserve.common.cluster.cache_groups import FULL_ATTENTION
 from nanoserve.common.cluster.fingerprint import digest
 from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.interface import Kernels
@@ -31,6 +32,7 @@ from nanoserve.worker.models.compatibility import (
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.kv_cache import KVCache
 from nanoserve.worker.models.parts import Model, Parts
+from nanoserve.worker.models.pooling_head import PoolingHead
 from nanoserve.worker.models.registry import import_named, load_config
 
 # Raise this when a change alters the logits or the tokens that the same files and settings give.
@@ -66,12 +68,14 @@ class LoadedModel:
         if target is None:
             check_combination(settings, config)
             # Rank 0 sends these to the routers, and the rank that samples needs them for grammars.
-            if group.rank == 0 or group.is_sampler:
+            # If the model pools, they tell every rank whether there are token types.
+            if group.rank == 0 or group.is_sampler or config.pooling:
                 self.text_assets = checkpoint.read_text_assets(config.vocab_size)
                 if group.rank == 0:  # No other rank loads the draft model.
                     check_draft_model(settings, checkpoint, config, self.text_assets)
 
         device = devices.select_device(settings)
+        self._module_weights = checkpoint.open_module_weights(device)
         weights = checkpoint.open_weights(device)
         self.dtype = _choose_dtype(settings, config, weights)
         weights.expect_dtype(self.dtype)
@@ -90,7 +94,7 @@ class LoadedModel:
         )
         self.block_size = choose_block_size(settings, self.kernels)
         served_config = target.config if target else config
-        self.max_seq_len: int = settings.max_seq_len or served_config.max_positions
+        self.max_seq_len: int = settings.max_seq_len or served_config.default_max_seq_len
         check_head_size(config.head_size)
         self._check_memory(settings, weights, group.world_size)
 
@@ -115,6 +119,9 @@ class LoadedModel:
             quantization=None if weights.is_quantized else self._quantization,
         )
         self.model: Model = import_named(config.model_class)(self.parts, config)
+        self.pooling_head = None
+        if config.pooling:
+            self.pooling_head = PoolingHead(self.parts, config.pooling, self._module_weights)
         weights.check_all_used(layers_elsewhere, self.parts.ignored)
         # A draft model has a pool of its own, but uses the target's block tables.
         self.kv_cache.arrange(target.kv_cache.groups if target else self._cache_groups(settings))
@@ -142,6 +149,9 @@ class LoadedModel:
         return LoadedModel(draft_settings, RankGroup(), self.placement, target=self)
 
     def _cache_groups(self, settings: Settings) -> list[CacheGroup]:
+        if self.config.needs_whole_prompts:
+            # An encoder caches nothing. Only the scheduler uses its blocks, which are a few bytes.
+            return [FULL_ATTENTION]
         specs: Sequence[CacheSpec]
         if self.config.is_built_in:
             specs = self.config.cache_specs()
@@ -179,7 +189,7 @@ class LoadedModel:
         # Only the values that the decoder uses count, but other code may use any key.
         used_values = {name: value for name, value in asdict(self.config).items() if value}
         config = used_values if self.config.is_built_in else self.checkpoint.read_config()
-        parts = self.checkpoint.text_digests()
+        parts = self._pooling_digests() if self.config.pooling else self.checkpoint.text_digests()
         if self.config.implementation == "transformers":
             parts["transformers version"] = version("transformers")
         return parts | {
@@ -189,6 +199,16 @@ class LoadedModel:
             "quantization": self._quantization or "none",
             "kv_cache_dtype": self._kv_cache_dtype,
             "numerics version": str(NUMERICS_VERSION),
+        }
+
+    def _pooling_digests(self) -> dict[str, str]:
+        assert self.text_assets is not None
+        tokenizer = self.text_assets.tokenizer_json, self.text_assets.pooling.has_token_types
+        module_digests = [weights.digest() for weights in self._module_weights.values()]
+        return {
+            "tokenizer": digest(tokenizer),
+            "Dense modules": digest(module_digests),
+            "max_seq_len": str(self.max_seq_len),  # Longer inputs may be truncated to it.
         }
 
 

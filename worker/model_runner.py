@@ -16,8 +16,12 @@ from nanoserve.worker.device.transfers import PendingResult, StepOutput
 from nanoserve.worker.device.usage import Stopwatch
 from nanoserve.worker.distributed.rank_group import Collectives, RankGroup
 from nanoserve.worker.drafter import Drafter, with_draft_tokens
+from nanoserve.worker.encoder_inputs import EncoderInputs
 from nanoserve.worker.forward import Forward, can_replay
 from nanoserve.worker.loaded_model import LoadedModel
+from nanoserve.worker.models.families.bert import EncoderConfig
+from nanoserve.worker.output_stage import OutputStage
+from nanoserve.worker.pooler import Pooler
 from nanoserve.worker.protocol.capabilities import describe_rank, log_implementation
 from nanoserve.worker.protocol.plan_check import check_plan
 from nanoserve.worker.sampling.grammars import GrammarCompiler
@@ -27,7 +31,7 @@ from nanoserve.worker.step_inputs import StepInputs, StepTensors
 
 
 class ModelRunner:
-    """Holds one rank's model and KV cache, and turns plans into sampled tokens.
+    """Holds one rank's model and KV cache, and turns plans into sampled tokens or pooled vectors.
 
     The weights are loaded once. Each epoch begins with `start`, runs its steps through `launch`,
     and ends with `stop`.
@@ -54,7 +58,7 @@ class ModelRunner:
         )
 
         self._grammar_compiler: GrammarCompiler | None = None
-        if loaded.text_assets and group.is_sampler:
+        if loaded.text_assets and group.is_sampler and not loaded.pooling_head:
             self._grammar_compiler = GrammarCompiler(loaded.text_assets, settings.max_num_seqs)
         self._size_cache()
         if group.rank == 0:
@@ -72,7 +76,7 @@ class ModelRunner:
         if self._loaded.adapters:
             self._loaded.adapters.forget()
         if self._loaded.kernels.needs_warmup:
-            warmup.warm_up(self._forward, self._sampler, check_epoch)
+            warmup.warm_up(self._forward, self._output_stage, check_epoch)
             if self._drafter:
                 warmup.warm_up(self._drafter.forward, self._drafter.sampler, check_epoch)
 
@@ -86,7 +90,7 @@ class ModelRunner:
             self._zero_blocks(plan)
         plan, draft_token_ids = self._propose_drafts(plan)
         step_tensors, hidden = self._forward(plan)
-        output = self._sample(plan, step_tensors, hidden, stopwatch)
+        output = self._compute_output(plan, step_tensors, hidden, stopwatch)
         return PendingResult(output, draft_token_ids, adapter_failures, stopwatch)
 
     def stop(self) -> None:
@@ -135,27 +139,22 @@ class ModelRunner:
         self._group.send_to_next_stage(shared)
         return shared.tolist()
 
-    def _sample(
+    def _compute_output(
         self, plan: Plan, step_tensors: StepTensors, hidden: Tensor, stopwatch: Stopwatch | None
     ) -> StepOutput:
-        """Samples the step's tokens and computes its logprobs, on the last pipeline stage."""
-        token_ids = step_tensors.sampled_token_ids
+        """Samples the step's tokens or pools its prompts, on the last pipeline stage."""
         if not self._group.is_last_stage:
-            return StepOutput(token_ids[:0])
+            return StepOutput(step_tensors.sampled_token_ids[:0])
 
-        prompt_logprobs = self._sampler.compute_prompt_logprobs(plan, hidden)
-        logits = self._sampler.compute_logits(step_tensors, hidden)
-        if stopwatch:
-            stopwatch.mark()
-        sample_logprobs = self._sampler.sample(plan, step_tensors, logits)
+        output = self._output_stage(plan, step_tensors, hidden, stopwatch)
         # Without a pipeline, every rank keeps the tokens, so that the next step need not wait for
         # the scheduler. In a pipeline, the first stage gets them with a later plan instead.
-        if len(token_ids) and self._group.num_stages == 1:
-            self._group.broadcast(token_ids)
+        if len(output.token_ids) and self._group.num_stages == 1:
+            self._group.broadcast(output.token_ids)
             self._inputs.remember_sampled(step_tensors)
         if stopwatch:
             stopwatch.mark()
-        return StepOutput(token_ids, prompt_logprobs, sample_logprobs)
+        return output
 
     # The KV cache, and the state that lives as long as it does.
 
@@ -172,7 +171,7 @@ class ModelRunner:
     def _run_largest_step(self) -> int:
         """Runs the largest step without a cache. Returns the most graphs that `start` captures."""
         self._allocate(num_blocks=0, can_capture_all_reduce=True)
-        warmup.run_largest_step(self._forward, self.capabilities.max_drafts)
+        warmup.run_largest_step(self._forward, self._output_stage, self.capabilities.max_drafts)
         num_graphs = warmup.count_graphs(self._forward)
         if self._drafter:
             num_graphs += warmup.count_graphs(self._drafter.forward)
@@ -190,7 +189,13 @@ class ModelRunner:
 
         rope = loaded.config.rope
         long_rotation_offset = min(rope.short_length, loaded.max_seq_len) if rope else 0
-        self._inputs = StepInputs(self.capabilities, num_blocks, self.device, long_rotation_offset)
+        self._inputs = StepInputs(
+            self.capabilities,
+            num_blocks,
+            self.device,
+            long_rotation_offset,
+            _encoder_inputs(loaded),
+        )
         replays = can_replay(loaded, self._settings, can_capture_all_reduce)
         self._forward = Forward(loaded, self._inputs, replays)
 
@@ -199,10 +204,25 @@ class ModelRunner:
             draft_replays = can_replay(draft_model, self._settings)
             self._drafter = Drafter(draft_model, self._inputs, draft_replays)
 
+        self._output_stage = self._new_output_stage()
+
+    def _new_output_stage(self) -> OutputStage:
+        loaded = self._loaded
+        if loaded.pooling_head:
+            return Pooler(loaded.pooling_head, gives_results=self._group.is_sampler)
         processor = None
         if self._grammar_compiler:
             processor = LogitsProcessor(self.capabilities, self._grammar_compiler, loaded.kernels)
-        self._sampler = Sampler(loaded, processor)
+        return Sampler(loaded, processor)
+
+
+def _encoder_inputs(loaded: LoadedModel) -> EncoderInputs | None:
+    config = loaded.config
+    if not isinstance(config, EncoderConfig):
+        return None
+    assert loaded.text_assets is not None
+    has_token_types = loaded.text_assets.pooling.has_token_types and config.num_token_types > 1
+    return EncoderInputs(config.padding_id, has_token_types)
 
 
 def _choose_collectives(settings: Settings, loaded: LoadedModel) -> Collectives:

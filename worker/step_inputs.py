@@ -21,12 +21,14 @@ from nanoserve.kernels.interface import (
     Batch,
     BatchShape,
     BlockTable,
+    EncoderBatch,
     SamplingMetadata,
     StateBatch,
 )
 from nanoserve.protos.worker_pb2 import Admission, Capabilities, Plan, StatePlan
 from nanoserve.worker.cache_tables import CacheTables
 from nanoserve.worker.device.transfers import ArraySpec, InputBuffer
+from nanoserve.worker.encoder_inputs import EncoderInputs
 
 _NO_ADAPTER = -1
 
@@ -42,6 +44,7 @@ _SLOT_RECORD = np.dtype(
         ("num_prompt_tokens", np.int64),
         ("adapter_slot", np.int32),
         ("rotation_offset", np.int32),  # the row of the RoPE table for position 0
+        ("second_segment_start", np.int64),
     ]
 )
 
@@ -56,6 +59,8 @@ class StepTensors:
     sample_rows: Tensor | None
     sample_slots: Tensor  # [samples]
     sampled_token_ids: Tensor  # [samples]: the sampler writes its result here
+    # For a model that pools, two of [samples]: where each prompt's tokens start and end.
+    pooled_spans: tuple[Tensor, Tensor] | None = None
 
 
 class _TokenLayout(NamedTuple):
@@ -78,7 +83,12 @@ class StepInputs:
     """
 
     def __init__(
-        self, limits: Capabilities, num_blocks: int, device: torch.device, long_rotation_offset: int
+        self,
+        limits: Capabilities,
+        num_blocks: int,
+        device: torch.device,
+        long_rotation_offset: int,
+        encoder: EncoderInputs | None = None,
     ) -> None:
         """Under longrope, the RoPE table's rows for long sequences start at the given offset."""
         max_tokens = limits.max_num_batched_tokens
@@ -89,6 +99,8 @@ class StepInputs:
         self._block_size = limits.block_size
         self._long_rotation_offset = long_rotation_offset
         self._padding_slot = limits.max_num_seqs
+        self._pools = limits.pooled_size > 0
+        self._encoder = encoder
 
         self._slot_records = np.zeros(num_slots, _SLOT_RECORD)
         self._slot_records["vocab_size"] = 1
@@ -105,6 +117,10 @@ class StepInputs:
         if self._tables.state_table is not None:
             specs["state_sources"] = ArraySpec(torch.int32, num_slots)
             specs["state_targets"] = ArraySpec(torch.int32, max_tokens)
+        if self._pools:
+            specs |= dict.fromkeys(("span_starts", "span_ends"), ArraySpec(torch.int32, num_slots))
+        if encoder:
+            specs |= dict.fromkeys(EncoderBatch._fields, ArraySpec(torch.int32, max_tokens))
         self._buffer = InputBuffer(specs, device)
 
     def load(self, plan: Plan, shape: BatchShape | None = None) -> StepTensors:
@@ -115,12 +131,16 @@ class StepInputs:
 
         layout = _lay_out_tokens(plan)
         sample_arrays = self._sample_arrays(plan, layout)
+        if self._pools:
+            sample_arrays.update(_span_arrays(plan, layout))
         if shape and shape != (len(plan.slots), len(plan.token_ids)):
             layout = self._pad(layout, shape)
         arrays = self._batch_arrays(layout)
         arrays.update(sample_arrays)
         if self._tables.state_table is not None:
             arrays.update(_state_arrays(plan.states, layout))
+        if self._encoder:
+            arrays.update(self._encoder_arrays(self._encoder, layout))
         tensors = self._buffer.upload(arrays)
         self._fill_in_pending_tokens(tensors["token_ids"], tensors["token_slots"])
 
@@ -133,6 +153,7 @@ class StepInputs:
             sample_rows=None if num_samples == len(plan.token_ids) else tensors["sample_rows"],
             sample_slots=tensors["sample_slots"],
             sampled_token_ids=self._sampled_token_ids[:num_samples],
+            pooled_spans=(tensors["span_starts"], tensors["span_ends"]) if self._pools else None,
         )
 
     def remember_sampled(self, step_tensors: StepTensors) -> None:
@@ -167,6 +188,7 @@ class StepInputs:
             admission.num_prompt_tokens,
             admission.adapter_slot if variant.adapter else _NO_ADAPTER,
             self._long_rotation_offset if variant.uses_long_rope else 0,
+            admission.second_segment_start,
         )
 
     def _sample_arrays(self, plan: Plan, layout: _TokenLayout) -> dict[str, NDArray[Any]]:
@@ -219,6 +241,16 @@ class StepInputs:
             "table_rows": layout.slots,
         }
 
+    def _encoder_arrays(
+        self, encoder: EncoderInputs, layout: _TokenLayout
+    ) -> dict[str, NDArray[Any]]:
+        """Returns the arrays of an `EncoderBatch`."""
+        second_segment_starts = self._slot_records["second_segment_start"][layout.token_slots]
+        return {
+            "position_rows": encoder.position_rows(layout.token_ids, layout.positions),
+            "token_types": encoder.token_types(layout.positions, second_segment_starts),
+        }
+
     def _fill_in_pending_tokens(self, token_ids: Tensor, token_slots: Tensor) -> None:
         """Replaces each PENDING_TOKEN, on the device, with the token last sampled for its slot."""
         last_sampled = self._last_sampled.index_select(0, token_slots)  # [tokens]
@@ -231,6 +263,9 @@ class StepInputs:
         states = None
         if state_table is not None:
             states = StateBatch(tensors["state_sources"], tensors["state_targets"], state_table)
+        encoder = None
+        if self._encoder:
+            encoder = EncoderBatch(tensors["position_rows"], tensors["token_types"])
         return Batch(
             token_ids=tensors["token_ids"],
             positions=tensors["positions"],
@@ -246,6 +281,7 @@ class StepInputs:
             has_adapters=has_adapters,
             tables=tables,
             states=states,
+            encoder=encoder,
         )
 
 
@@ -288,6 +324,13 @@ def _lay_out_tokens(plan: Plan) -> _TokenLayout:
         token_slots=slots.repeat(token_counts),
         positions=token_indices + position_offsets.repeat(token_counts),
     )
+
+
+def _span_arrays(plan: Plan, layout: _TokenLayout) -> dict[str, NDArray[Any]]:
+    """Returns the range of this step's tokens for each prompt that ends in it."""
+    is_pooled = np.array(plan.should_sample, bool)
+    ends = layout.query_ends[is_pooled]
+    return {"span_starts": ends - layout.token_counts[is_pooled], "span_ends": ends}
 
 
 def _state_arrays(states: StatePlan, layout: _TokenLayout) -> dict[str, NDArray[Any]]:

@@ -14,7 +14,8 @@ from nanoserve.kernels.interface import WARMUP_ROW_COUNTS, BatchShape
 from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepTimings
 from nanoserve.worker.forward import Forward
 from nanoserve.worker.loaded_model import LoadedModel
-from nanoserve.worker.sampling.sampler import PROMPT_LOGPROB_ROWS, SCRATCH_BYTES_PER_LOGIT, Sampler
+from nanoserve.worker.output_stage import OutputStage
+from nanoserve.worker.sampling.sampler import Sampler
 from nanoserve.worker.step_inputs import StepInputs
 
 # A timed step needs about this many tokens before arithmetic outweighs reading the weights.
@@ -26,7 +27,7 @@ _OVERLAPPED_GPU_STEPS = 8
 
 
 @torch.inference_mode()
-def warm_up(forward: Forward, sampler: Sampler, check_epoch: Callable[[], object]) -> None:
+def warm_up(forward: Forward, output_stage: OutputStage, check_epoch: Callable[[], object]) -> None:
     """Compiles a model's kernels, and captures every shape. All the ranks call it together.
 
     That can take minutes, so `check_epoch` is called between shapes, and may raise to end it.
@@ -42,7 +43,7 @@ def warm_up(forward: Forward, sampler: Sampler, check_epoch: Callable[[], object
 
     step_tensors, hidden = forward(forward.inputs.dummy_plan([1]))
     if forward.loaded.parts.group.is_last_stage:
-        sampler.compile_kernels(step_tensors, hidden)
+        output_stage.compile_kernels(step_tensors, hidden)
 
 
 def _token_counts_to_compile(max_tokens: int) -> list[int]:
@@ -83,17 +84,12 @@ def _graphs_to_capture(forward: Forward) -> list[tuple[BatchShape, bool]]:
 
 
 @torch.inference_mode()
-def run_largest_step(forward: Forward, max_drafts: int) -> None:
+def run_largest_step(forward: Forward, output_stage: OutputStage, max_drafts: int) -> None:
     """Allocates as much as any step will, so that the caller can read the peak memory."""
-    loaded = forward.loaded
     largest = forward.inputs.largest_shape
     hidden = forward.run_dummy(largest)
-    if loaded.parts.group.is_last_stage:
-        loaded.model.vocabulary.logits(hidden[: largest.sequences])
-        # This tensor stands for the temporary ones of logits processing and logprobs.
-        num_rows = max(largest.sequences, PROMPT_LOGPROB_ROWS) + max_drafts
-        scratch_shape = num_rows, loaded.config.vocab_size, SCRATCH_BYTES_PER_LOGIT
-        torch.empty(scratch_shape, dtype=torch.uint8, device=loaded.kernels.device)
+    if forward.loaded.parts.group.is_last_stage:
+        output_stage.allocate_most(hidden[: largest.sequences], max_drafts)
 
 
 @torch.inference_mode()

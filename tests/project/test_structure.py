@@ -25,7 +25,8 @@ LAYERS = {
     "scheduler_svc": "server engine tracing scheduler planner speculation policy step running_set "
     "waiting_queue block_manager cache sequence bookkeeping",
     "worker": "server quantization model_runner protocol warmup drafter forward sampling "
-    "step_inputs loaded_model cache_tables models loading distributed device",
+    "pooler output_stage step_inputs encoder_inputs "
+    "loaded_model cache_tables models loading distributed device",
     "kernels": "gpu cpu reference interface delta_net_sizes rounding quantized int8 host_memory",
 }
 MODEL_LIBRARIES = {"torch", "numpy", "safetensors", "triton", "transformers", "huggingface_hub"}

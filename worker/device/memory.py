@@ -25,6 +25,9 @@ from nanoserve.worker.device.topology import available_node_memory
 
 _NCCL_BYTES = 1 << 30  # reserved for the buffers that NCCL allocates when the ranks connect
 _GRAPH_BYTES = 4 << 20  # reserved for the driver's own copy of each CUDA graph
+_POOLING_STEPS = (
+    4  # A model that pools keeps the steps in flight, and the prefixes that they share.
+)
 _STATES_PER_SEQUENCE = 5  # its own, and the snapshots that a chat's next turn may start from
 
 log = logging.getLogger(__name__)
@@ -110,11 +113,8 @@ def size_cache(settings: Settings, limits: Capabilities, budget: CacheBudget) ->
             subject = f"num_kvcache_blocks={settings.num_kvcache_blocks:,} needs"
             raise _too_little_memory(subject, num_blocks * limits.block_bytes, budget.free_bytes)
     else:
-        full_context = pool_size(
-            limits, math.ceil(max_seq_len / limits.block_size), _STATES_PER_SEQUENCE
-        )
         affordable_blocks = budget.default_bytes // limits.block_bytes
-        num_blocks = min(settings.max_num_seqs * full_context, affordable_blocks)
+        num_blocks = min(_useful_blocks(settings, limits), affordable_blocks)
 
     lengths = range(1, max_seq_len + 1)
     capacity = bisect_right(lengths, num_blocks, key=partial(blocks_to_run_alone, limits))
@@ -140,6 +140,17 @@ def size_cache(settings: Settings, limits: Capabilities, budget: CacheBudget) ->
         capacity,
     )
     return CacheSize(num_blocks, capacity)
+
+
+def _useful_blocks(settings: Settings, limits: Capabilities) -> int:
+    """The size of the pool by default, where memory does not limit it."""
+    context_blocks = math.ceil(limits.max_seq_len / limits.block_size)
+    all_contexts = settings.max_num_seqs * pool_size(limits, context_blocks, _STATES_PER_SEQUENCE)
+    if not limits.pooled_size or limits.needs_whole_prompts:
+        return all_contexts
+    # A sequence that is pooled ends with its prompt, so few hold blocks at any time.
+    step_blocks = math.ceil(limits.max_num_batched_tokens / limits.block_size)
+    return min(pool_size(limits, max(context_blocks, _POOLING_STEPS * step_blocks)), all_contexts)
 
 
 def _cpu_cache_budget(free_bytes: int, node: NumaNode | None) -> CacheBudget:

@@ -98,6 +98,7 @@ class StepOutput(NamedTuple):
     token_ids: Tensor  # int32 [samples]
     prompt_logprobs: LogprobTensors | None = None
     sample_logprobs: LogprobTensors | None = None
+    pooled: Tensor | None = None  # [samples, pooled size], in place of tokens
 
 
 class PendingResult:
@@ -116,6 +117,9 @@ class PendingResult:
         self._token_ids = _download(output.token_ids)
         self._prompt_logprobs = _download_logprobs(output.prompt_logprobs)
         self._sample_logprobs = _download_logprobs(output.sample_logprobs)
+        self._pooled = None
+        if output.pooled is not None:
+            self._pooled = _download(output.pooled.float()).view(output.pooled.shape)
         self._downloaded: torch.cuda.Event | None = None
         if output.token_ids.is_cuda:
             self._downloaded = torch.cuda.current_stream().record_event()
@@ -130,6 +134,7 @@ class PendingResult:
             token_ids=self._token_ids.tolist(),
             prompt_logprobs=_logprobs_message(self._prompt_logprobs),
             sample_logprobs=_logprobs_message(self._sample_logprobs),
+            pooled=_pooled_bytes(self._pooled),
             adapter_failures=self._adapter_failures,
             draft_token_ids=self._draft_token_ids,
             profile=self._stopwatch.read() if self._stopwatch else None,
@@ -145,6 +150,14 @@ def _download_logprobs(tensors: LogprobTensors | None) -> LogprobTensors | None:
     if tensors is None:
         return None
     return LogprobTensors(*map(_download, tensors))
+
+
+def _pooled_bytes(downloaded: Tensor | None) -> bytes:
+    if downloaded is None:
+        return b""
+    rows = downloaded.numpy()
+    rows[~np.isfinite(rows).all(axis=1)] = np.nan
+    return rows.astype("<f4", copy=False).tobytes()
 
 
 def _logprobs_message(downloaded: LogprobTensors | None) -> Logprobs | None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.loading.model_files import ModelFiles
+from nanoserve.worker.loading.pooling_config import PoolingConfig
 
 if TYPE_CHECKING:
     import torch
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
 class Checkpoint(Protocol):
     """Gives a model's config, tokenizer and tensors, each in one form whatever the format.
 
-    `nanoserve serve` calls `read_config` and `download` in its parent process, so those two must
-    not import torch.
+    `nanoserve serve` calls `read_config`, `read_pooling` and `download` in its parent process, so
+    those must not import torch.
     """
 
     files: ModelFiles
@@ -27,6 +28,10 @@ class Checkpoint(Protocol):
 
     def read_config(self) -> dict[str, Any]:
         """The model's config, with the keys of transformers' config.json."""
+
+    def read_pooling(self) -> PoolingConfig | None:
+        """How the model embeds or reranks. This is None for a model that generates."""
+        return None
 
     def read_quantization(self) -> str | None:
         """How the stored weights are quantized, such as "int8". Raises if we cannot read them."""
@@ -42,3 +47,7 @@ class Checkpoint(Protocol):
 
     def open_weights(self, device: "torch.device") -> "Weights":
         """The reader of the tensors."""
+
+    def open_module_weights(self, device: "torch.device") -> dict[str, "Weights"]:
+        """A reader for each file that a module of `read_pooling` names, by the file's name."""
+        return {}

@@ -24,6 +24,9 @@ class DummyCheckpoint(HuggingFaceCheckpoint):
 
         return RandomWeights(device)
 
+    def open_module_weights(self, device: "torch.device") -> dict[str, "Weights"]:
+        return dict.fromkeys(self._module_filenames(), self.open_weights(device))
+
     def _read_tokenizer(self, vocab_size: int) -> TextAssets:
         if self.files.find("tokenizer.json"):
             return super()._read_tokenizer(vocab_size)

@@ -11,6 +11,9 @@ from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.loading.config_fields import nested_text_config
 from nanoserve.worker.loading.model_files import ModelFiles
+from nanoserve.worker.loading.pooling_config import PoolingConfig
+from nanoserve.worker.loading.pooling_files import read_pooling
+from nanoserve.worker.loading.pooling_tokenizer import load_pooling_tokenizer, vocabulary_file
 from nanoserve.worker.loading.quantization_config import (
     StoredQuantization,
     quantization_in_config,
@@ -50,6 +53,9 @@ class HuggingFaceCheckpoint(Checkpoint):
         self.files.require("config.json")
         return self.files.read_json("config.json")
 
+    def read_pooling(self) -> PoolingConfig | None:
+        return read_pooling(self.files, self.read_config())
+
     def read_quantization(self) -> str | None:
         """If config.json names no quantization, this is None until the weights are fetched."""
         quantization = self._quantization()
@@ -57,11 +63,18 @@ class HuggingFaceCheckpoint(Checkpoint):
 
     def download(self) -> None:
         self._download_text_files()
+        self._fetch_module_weights()
         self._fetch_weights()
 
     def read_text_assets(self, vocab_size: int) -> TextAssets:
         assets = self._read_tokenizer(vocab_size)
         assets.vocab_size = vocab_size
+        if pooling := self.read_pooling():
+            assets.pooling.prompts.update(pooling.prompts)
+            assets.pooling.default_prompt_name = pooling.default_prompt_name
+            assets.pooling.is_normalized = pooling.is_normalized
+            assets.generation_config_json = "{}"
+            return assets
         assets.generation_config_json = json.dumps(self._generation_config(), sort_keys=True)
         assets.eos_token_ids.extend(self._eos_token_ids())
         return assets
@@ -90,12 +103,29 @@ class HuggingFaceCheckpoint(Checkpoint):
             return quantization.open_weights(self.files, paths)
         return SafetensorsWeights(self.files, paths)
 
+    def open_module_weights(self, device: "torch.device") -> dict[str, "Weights"]:
+        from nanoserve.worker.loading.readers.safetensors_weights import SafetensorsWeights
+
+        paths = self._fetch_module_weights()
+        return {name: SafetensorsWeights(self.files, [path]) for name, path in paths.items()}
+
     def _read_tokenizer(self, vocab_size: int) -> TextAssets:
+        if pooling := self.read_pooling():
+            return load_pooling_tokenizer(self.files, self.read_config(), pooling)
         return load_tokenizer(self.files)
 
     def _download_text_files(self) -> None:
-        for filename in _GENERATION_CONFIG, *TOKENIZER_FILES:
+        for filename in TOKENIZER_FILES:
             self.files.find(filename)
+        self.files.find(vocabulary_file(self.files) if self.read_pooling() else _GENERATION_CONFIG)
+
+    def _module_filenames(self) -> list[str]:
+        pooling = self.read_pooling()
+        modules = pooling.dense_modules if pooling else []
+        return [module.filename for module in modules if module.filename]
+
+    def _fetch_module_weights(self) -> dict[str, Path]:
+        return {name: self.files.require(name) for name in self._module_filenames()}
 
     def _fetch_weights(self) -> list[Path]:
         paths = weight_files(self.files)

@@ -100,14 +100,18 @@ class ModelFiles:
 
     def read_json(self, filename: str) -> dict[str, Any]:
         """Returns an empty object if there is no such file."""
-        text = self.read_text(filename)
-        try:
-            content = {} if text is None else json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise self.fault(f"{filename} is not valid JSON: {first_line(error)}") from error
+        content = self.parse_json(filename)
         if not isinstance(content, dict):
             raise self.fault(f"{filename} must hold a JSON object")
         return content
+
+    def parse_json(self, filename: str) -> Any:
+        """Like `read_json`, for a file that may hold any value."""
+        text = self.read_text(filename)
+        try:
+            return {} if text is None else json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise self.fault(f"{filename} is not valid JSON: {first_line(error)}") from error
 
     def fault(self, problem: str, reason: Reason = Reason.BAD_CHECKPOINT) -> NanoserveError:
         """An error that names this model."""

@@ -34,7 +34,7 @@ def build_config(class_name: str, values: Mapping[str, Any]) -> Any:
 
     The class fills in the family's defaults, and translates the keys of older versions.
     """
-    with _transformers() as transformers:
+    with quiet_transformers() as transformers:
         try:
             # Config classes edit nested values in place.
             return getattr(transformers, class_name)(**copy.deepcopy(values))
@@ -46,7 +46,7 @@ def build_config(class_name: str, values: Mapping[str, Any]) -> Any:
 def load_tokenizer(files: ModelFiles) -> TextAssets:
     """Fills in the tokenizer, its special tokens, its stop ids and the chat templates."""
     files.require("tokenizer.json")
-    with _transformers() as transformers, tempfile.TemporaryDirectory() as folder:
+    with quiet_transformers() as transformers, tempfile.TemporaryDirectory() as folder:
         # transformers reads only plain UTF-8, so it gets copies of the text that we decoded.
         texts = {
             "tokenizer.json": files.read_text("tokenizer.json"),
@@ -110,7 +110,7 @@ def _token_text(token: Any) -> Any:
 
 
 @contextmanager
-def _transformers() -> Iterator[Any]:
+def quiet_transformers() -> Iterator[Any]:
     """Gives the library with its warnings off. They are advice for people who train the model."""
     import transformers
 

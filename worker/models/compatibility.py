@@ -35,6 +35,25 @@ def check_combination(settings: Settings, config: ModelConfig) -> None:
     if settings.max_seq_len and settings.max_seq_len > config.max_positions:
         limit = f"the model's limit is {config.max_positions:,}"
         raise _refusal(f"max_seq_len is {settings.max_seq_len:,}; {limit}")
+    if config.pooling:
+        _check_pooling(settings, config)
+
+
+def _check_pooling(settings: Settings, config: ModelConfig) -> None:
+    for name in "lora_dir", "speculative_model":
+        if getattr(settings, name):
+            raise _refusal(f"{name} is set, and does not apply to a model that embeds or reranks")
+    if not config.needs_whole_prompts:
+        return
+    stages = settings.pipeline_parallel_size
+    if stages > 1:
+        raise _refusal(f"pipeline_parallel_size is {stages}, and an encoder has one stage")
+    budget = settings.max_num_batched_tokens
+    max_seq_len = settings.max_seq_len or config.default_max_seq_len
+    if budget and budget < max_seq_len:
+        limit = f"an encoder takes an input of {max_seq_len:,} tokens in one step"
+        advice = "raise it, or lower max_seq_len"
+        raise _refusal(f"max_num_batched_tokens is {budget:,}, and {limit}; {advice}")
 
 
 def check_quantization(settings: Settings, stored: str | None) -> None:
@@ -71,6 +90,8 @@ def _check_draft(
     draft: Checkpoint, target: Checkpoint, config: ModelConfig, vocabulary: dict[str, int]
 ) -> None:
     draft_config = load_config(draft)
+    if draft_config.pooling:
+        raise _refusal("a model that embeds or reranks cannot draft")
     draft_vocabulary = _vocabulary(draft.read_text_assets(draft_config.vocab_size))
     # Embeddings are often padded, so the draft needs rows only for the tokens that exist.
     has_enough_rows = draft_config.vocab_size >= min(config.vocab_size, len(vocabulary))

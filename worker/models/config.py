@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.worker.loading.config_fields import refuse
+from nanoserve.worker.loading.pooling_config import PoolingConfig
 from nanoserve.worker.models.cache_specs import AttentionSpec, CacheSpec
 from nanoserve.worker.models.naming import TensorNames
 from nanoserve.worker.models.rope_config import Rope
@@ -100,6 +101,7 @@ class ModelConfig:
     # The checkpoint may have this many more layers, for multi-token prediction. They stay unread.
     num_mtp_layers: int = 0
     overflows_float16: bool = False  # the family's activations need the range of bfloat16
+    pooling: PoolingConfig | None = None  # set for a model that embeds or reranks
 
     def __post_init__(self) -> None:
         if self.head_size % 2:
@@ -119,6 +121,17 @@ class ModelConfig:
         if self.model_class == TRANSFORMERS_MODEL_CLASS:
             return "transformers"
         return "native" if self.model_class.startswith(_OWN_PACKAGE) else "plug-in"
+
+    @property
+    def needs_whole_prompts(self) -> bool:
+        """Whether tokens see those after them, so that a prompt cannot be split between steps."""
+        return False
+
+    @property
+    def default_max_seq_len(self) -> int:
+        """A model that pools may have been trained on shorter texts than it has positions for."""
+        trained_length = self.pooling.max_seq_len if self.pooling else None
+        return min(trained_length or self.max_positions, self.max_positions)
 
     def attention_shape(self, layer: int) -> AttentionShape:
         if layer not in self.window_layers:
@@ -157,7 +170,8 @@ class ModelConfig:
         tokens that sample reach it, and about half of all tokens are assumed to be prompt tokens.
         """
         all_layer_parameters = self._layer_parameters(self._experts_per_token)
-        lm_head_share = self.vocab_size * self.hidden_size / 2 / all_layer_parameters
+        lm_head_size = 0 if self.pooling else self.vocab_size * self.hidden_size
+        lm_head_share = lm_head_size / 2 / all_layer_parameters
         total_work = self.num_layers * (1 + lm_head_share)  # in units of one layer
 
         def first_layer(index: int) -> int:

@@ -35,16 +35,22 @@ class Decoder:
             message = "a plug-in's ModelConfig must name its model_class"
             raise NanoserveError(Reason.UNSUPPORTED_MODEL, message)
         root, lm_head = find_root(parts.has)
+        prefix = f"{root}."
+        if config.pooling:
+            parts.ignore(rf"^({lm_head}|score)\.")
+            if not parts.has(f"{prefix}norm.weight"):  # It was saved without a head.
+                prefix = ""
         self.kernels = parts.kernels
         self.update_scale = config.update_scale
         self._is_last_stage = parts.group.is_last_stage
-        self.vocabulary = Vocabulary(parts, config, f"{root}.embed_tokens", lm_head)
+        output = None if config.pooling else lm_head
+        self.vocabulary = Vocabulary(parts, config, f"{prefix}embed_tokens", output)
         self.sublayers: list[Sublayer] = []
         for layer in parts.layers:
-            self.sublayers += self._build_layer(parts, config, f"{root}.layers.{layer}", layer)
+            self.sublayers += self._build_layer(parts, config, f"{prefix}layers.{layer}", layer)
         for layer in range(config.num_layers, config.num_layers + config.num_mtp_layers):
             parts.ignore(rf"^{root}\.layers\.{layer}\.")
-        norm = load_norm(parts, config, f"{root}.norm", config.hidden_size)
+        norm = load_norm(parts, config, f"{prefix}norm", config.hidden_size)
         # The LM head is linear, so dividing its input divides the logits, at no cost in a step.
         self.norm = NormParams(norm.weight / config.logits_divisor, norm.epsilon)
 

@@ -16,6 +16,7 @@ from nanoserve.kernels.interface import (
     Batch,
     LoraWeights,
     NormParams,
+    PointwiseActivation,
 )
 from nanoserve.worker.distributed.shards import Shard, shard_heads
 from nanoserve.worker.models.cache_specs import AttentionSpec
@@ -96,6 +97,19 @@ class GatedLinear(ColumnParallelLinear):
         if batch.has_adapters:
             return self._kernels.act_and_mul(self._multiply(x, batch), self._activation)
         return self._kernels.linear(x, self._weight, self._activation)
+
+
+class ActivatedLinear(ColumnParallelLinear):
+    """The first half of an encoder's MLP: activation(up(x)). It takes no LoRA adapters."""
+
+    def __init__(
+        self, parts: Parts, name: str, inputs: int, outputs: Shard, activation: PointwiseActivation
+    ) -> None:
+        super().__init__(parts, inputs, [(name, outputs)], bias=True)
+        self._activation = activation
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self._kernels.linear(x, self._weight, activation=self._activation)
 
 
 class RowParallelLinear(_Linear):

@@ -14,8 +14,10 @@ from typing import Any
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.loading.config_fields import CompleteConfig, RawConfig, read, supported
+from nanoserve.worker.loading.pooling_config import PoolingConfig
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.families import FAMILIES
+from nanoserve.worker.models.families.pooling import describe_pooling_model, find_pooling_family
 
 _ENTRY_POINTS = "nanoserve.models"
 _VARIABLE = "_NANOSERVE_MODELS"  # carries registrations to the processes that this one starts
@@ -49,24 +51,33 @@ def check_supported(checkpoint: Checkpoint, model_impl: str = "auto") -> None:
     here only if it may save a download.
     """
     raw = checkpoint.read_config()
+    pooling = checkpoint.read_pooling()
     with _naming_the_file(checkpoint):
-        if checkpoint.files.has_local_weights():
-            _needs_transformers(raw, model_impl)
+        if not checkpoint.files.has_local_weights():
+            parse_config(raw, model_impl, pooling)
+        elif pooling:
+            _check_can_pool(raw, model_impl)
         else:
-            parse_config(raw, model_impl)
+            _needs_transformers(raw, model_impl)
     checkpoint.read_quantization()
 
 
 def load_config(checkpoint: Checkpoint, model_impl: str = "auto") -> ModelConfig:
     raw = checkpoint.read_config()
+    pooling = checkpoint.read_pooling()
     with _naming_the_file(checkpoint):
-        config = parse_config(raw, model_impl)
+        config = parse_config(raw, model_impl, pooling)
     checkpoint.read_quantization()
     return config
 
 
-def parse_config(raw: RawConfig, model_impl: str = "auto") -> ModelConfig:
+def parse_config(
+    raw: RawConfig, model_impl: str = "auto", pooling: PoolingConfig | None = None
+) -> ModelConfig:
     """A plug-in for the architecture comes before a built-in family, and transformers last."""
+    if pooling:
+        _check_can_pool(raw, model_impl)
+        return describe_pooling_model(raw, _architecture(raw), pooling)
     if _needs_transformers(raw, model_impl):
         from nanoserve.worker.models.transformers_model.config import describe
 
@@ -123,6 +134,16 @@ def _needs_transformers(raw: RawConfig, model_impl: str) -> bool:
         message = "the transformers back end does not read GGUF files"
         raise NanoserveError(Reason.UNSUPPORTED_MODEL, message)
     return True
+
+
+def _check_can_pool(raw: RawConfig, model_impl: str) -> None:
+    """Only the built-in families embed and rerank."""
+    architecture = _architecture(raw)
+    supported("for a model that embeds or reranks, model_impl", model_impl, "auto", "native")
+    if architecture in {**_installed(), **_inherited(), **_registered}:
+        message = f"a plug-in serves {quote(architecture)}, and plug-ins cannot embed or rerank"
+        raise NanoserveError(Reason.UNSUPPORTED_MODEL, message)
+    find_pooling_family(architecture)
 
 
 def _inherited() -> dict[str, tuple[str, str]]:

@@ -36,15 +36,18 @@ class Vocabulary:
     config says that every stage embeds its tokens.
     """
 
-    def __init__(self, parts: Parts, config: ModelConfig, embedding: str, output: str) -> None:
+    def __init__(
+        self, parts: Parts, config: ModelConfig, embedding: str, output: str | None
+    ) -> None:
+        """A model that pools has no LM head, and gives None as `output`."""
         group = parts.group
         self._kernels = parts.kernels
         self._group = group
         self._tokens = parts.shard(config.vocab_size)
         self._softcap = config.logits_softcap
 
-        names = [f"{embedding}.weight", f"{output}.weight"]
-        if config.tied_embeddings:
+        names = [f"{name}.weight" for name in (embedding, output) if name]
+        if output and config.tied_embeddings:
             # A tied table may be stored under either name, or under both.
             names = [name for name in names if parts.has(name)] or names
             # A quantized checkpoint repeats the table's scale, because transformers needs that.
@@ -54,14 +57,15 @@ class Vocabulary:
         # As in transformers, two stored tables that differ stay apart whatever the config says.
         is_tied = config.tied_embeddings and (len(tables) == 1 or _have_equal_values(*tables))
 
+        has_lm_head = group.is_last_stage and output is not None
         has_embedding = group.is_first_stage or config.embeds_on_every_stage
         if has_embedding:
             self._embedding = Embedding(parts, tables[0], self._tokens, config.embedding_scale)
-            if is_tied and group.is_last_stage:
+            if is_tied and has_lm_head:
                 self._lm_head = self._embedding.table
                 return
             parts.unread_bytes += self._embedding.table.nbytes  # a step looks up only a few rows
-        if group.is_last_stage:
+        if has_lm_head:
             # A tied LM head takes the same form on every stage, so that stages change no result.
             lm_head = _with_inputs_in_order(tables[0], parts.dtype) if is_tied else tables[-1]
             self._lm_head = parts.pack(lm_head)

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 _MAX_DRAFT_TOKENS = 128  # in one step
 _DEFAULT_CPU_TOKEN_BUDGET = 512
 _DEFAULT_GPU_TOKEN_BUDGET = 8192
+# No stream waits for an encoder's step, and its layers are small, so a step can take more texts.
+_DEFAULT_CPU_ENCODER_TOKEN_BUDGET = 1024
 
 
 def describe_rank(
@@ -27,8 +29,7 @@ def describe_rank(
     """Fills in everything but `num_blocks`, which the runner sets once it has sized the cache."""
     config = loaded.config
     kernels = loaded.kernels
-    is_cpu = kernels.device.type == "cpu"
-    default_token_budget = _DEFAULT_CPU_TOKEN_BUDGET if is_cpu else _DEFAULT_GPU_TOKEN_BUDGET
+    pooling = config.pooling
     capabilities = Capabilities(
         protocol_version=PROTOCOL_VERSION,
         fingerprint_parts=loaded.fingerprint_parts(),
@@ -38,7 +39,9 @@ def describe_rank(
         pipeline_parallel_size=settings.pipeline_parallel_size,
         collectives=_describe_collectives(settings, loaded, collectives),
         implementation=config.implementation,
-        task="generate",
+        task=pooling.task if pooling else "generate",
+        pooled_size=pooling.pooled_size(config.hidden_size) if pooling else 0,
+        needs_whole_prompts=config.needs_whole_prompts,
         kernels=kernels.name,
         batch_invariant=kernels.batch_invariant and config.is_built_in,
         dtype=str(loaded.dtype).removeprefix("torch."),
@@ -46,7 +49,7 @@ def describe_rank(
         max_seq_len=loaded.max_seq_len,
         short_rope_length=config.rope.short_length if config.rope else 0,
         max_num_seqs=settings.max_num_seqs,
-        max_num_batched_tokens=settings.max_num_batched_tokens or default_token_budget,
+        max_num_batched_tokens=settings.max_num_batched_tokens or _default_token_budget(loaded),
         max_loras=settings.max_loras if loaded.adapters else 0,
         weight_bytes=loaded.parts.packed_bytes,
         step_weight_bytes=loaded.parts.packed_bytes - loaded.parts.unread_bytes,
@@ -78,6 +81,14 @@ def log_implementation(capabilities: Capabilities) -> None:
         capabilities.kernels,
         "batch-invariant" if capabilities.batch_invariant else "not batch-invariant",
     )
+
+
+def _default_token_budget(loaded: LoadedModel) -> int:
+    is_cpu = loaded.kernels.device.type == "cpu"
+    if not loaded.config.needs_whole_prompts:
+        return _DEFAULT_CPU_TOKEN_BUDGET if is_cpu else _DEFAULT_GPU_TOKEN_BUDGET
+    budget = _DEFAULT_CPU_ENCODER_TOKEN_BUDGET if is_cpu else _DEFAULT_GPU_TOKEN_BUDGET
+    return max(budget, loaded.max_seq_len)
 
 
 def _describe_collectives(settings: Settings, loaded: LoadedModel, collectives: Collectives) -> str:

@@ -18,6 +18,7 @@ def check_plan(plan: Plan, limits: Capabilities, num_blocks: int, vocab_size: in
         check_plan(plan.draft_pass, limits, num_blocks, vocab_size)
     is_valid = (
         _has_valid_sequences(plan, limits)
+        and (not limits.needs_whole_prompts or _has_whole_prompts(plan))
         and _has_valid_drafts(plan, limits)
         and all(_is_valid_change(each, limits, num_blocks) for each in plan.table_changes)
         and _all_below(plan.blocks_to_zero, num_blocks)
@@ -44,6 +45,10 @@ def _has_valid_sequences(plan: Plan, limits: Capabilities) -> bool:
         and len(plan.token_ids) <= limits.max_num_batched_tokens
         and max(lengths) <= limits.max_seq_len
     )
+
+
+def _has_whole_prompts(plan: Plan) -> bool:
+    return not any(plan.start_positions) and all(plan.should_sample)
 
 
 def _has_valid_drafts(plan: Plan, limits: Capabilities) -> bool:

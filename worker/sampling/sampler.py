@@ -13,7 +13,8 @@ from torch import Tensor
 from nanoserve.kernels.interface import WARMUP_ROW_COUNTS
 from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker.device.backends import one_torch_thread
-from nanoserve.worker.device.transfers import LogprobTensors, to_device
+from nanoserve.worker.device.transfers import LogprobTensors, StepOutput, to_device
+from nanoserve.worker.device.usage import Stopwatch
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.sampling.logits_processor import LogitsProcessor
 from nanoserve.worker.step_inputs import StepTensors
@@ -30,7 +31,18 @@ class Sampler:
     def __init__(self, loaded: LoadedModel, processor: LogitsProcessor | None = None) -> None:
         self._kernels = loaded.kernels
         self._lm_head = loaded.model.vocabulary.logits
+        self._vocab_size = loaded.config.vocab_size
         self._processor = processor
+
+    def __call__(
+        self, plan: Plan, step_tensors: StepTensors, hidden: Tensor, stopwatch: Stopwatch | None
+    ) -> StepOutput:
+        prompt_logprobs = self.compute_prompt_logprobs(plan, hidden)
+        logits = self.compute_logits(step_tensors, hidden)
+        if stopwatch:
+            stopwatch.mark()
+        sample_logprobs = self.sample(plan, step_tensors, logits)
+        return StepOutput(step_tensors.sampled_token_ids, prompt_logprobs, sample_logprobs)
 
     def compute_logits(self, step_tensors: StepTensors, hidden: Tensor) -> Tensor | None:
         """Returns [samples, vocabulary], or None if the step has no samples."""
@@ -92,7 +104,6 @@ class Sampler:
         )
 
     def compile_kernels(self, step_tensors: StepTensors, hidden: Tensor) -> None:
-        """Runs every kernel that sampling may use, given a dummy step of one token."""
         for rows in WARMUP_ROW_COUNTS:
             self._lm_head(hidden.repeat(rows, 1))
         logits = self._lm_head(hidden)
@@ -104,6 +115,13 @@ class Sampler:
             bitmask = logits.new_zeros(1, math.ceil(logits.shape[1] / 8), dtype=torch.uint8)
             self._kernels.apply_token_bitmask(logits, self._to_device([0]), bitmask)
             self._kernels.sample(logits, step_tensors.sampling, step_tensors.sampled_token_ids)
+
+    def allocate_most(self, hidden: Tensor, max_drafts: int) -> None:
+        self._lm_head(hidden)
+        # This tensor stands for the temporary ones of logits processing and logprobs.
+        num_rows = max(len(hidden), PROMPT_LOGPROB_ROWS) + max_drafts
+        scratch_shape = num_rows, self._vocab_size, SCRATCH_BYTES_PER_LOGIT
+        torch.empty(scratch_shape, dtype=torch.uint8, device=self._kernels.device)
 
     def _to_device(self, indices: Sequence[int]) -> Tensor:
         return to_device(indices, torch.int64, self._kernels.device)

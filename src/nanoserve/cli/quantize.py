@@ -93,6 +93,10 @@ def _resolve_settings(arguments: argparse.Namespace) -> Settings:
 
 def _check_model(checkpoint: Checkpoint, bits: int) -> ModelConfig:
     config = load_config(checkpoint)
+    if config.pooling:
+        advice = f"serve it with --quantization int{bits}"
+        problem = f"a model that embeds or reranks cannot be written out; {advice}"
+        raise checkpoint.files.fault(problem, Reason.UNSUPPORTED_MODEL)
     if config.implementation != "plug-in" and checkpoint.read_quantization() is None:
         checkpoint.download()  # Only the weights show a quantization that config.json leaves out.
     if checkpoint.read_quantization() is not None:

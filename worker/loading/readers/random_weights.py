@@ -10,7 +10,7 @@ from torch import Tensor
 from nanoserve.kernels.quantized import Weight
 from nanoserve.worker.loading.weights import Weights
 
-_FACTORS = r"norm|scale$|scalar$"  # the vectors that multiply; the others are added
+_FACTORS = r"norm|Norm\.weight|scale$|scalar$"  # the vectors that multiply; others are added
 
 
 class RandomWeights(Weights):

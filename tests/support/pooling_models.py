@@ -1,0 +1,169 @@
+"""Small random models that embed or rerank, and sentence-transformers as their oracle."""
+
+import json
+import math
+import string
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+from nanoserve.common.config.settings import Settings
+from nanoserve.protos.worker_pb2 import Plan, TextAssets
+from nanoserve.worker.distributed.rank_group import RankGroup
+from nanoserve.worker.model_runner import ModelRunner
+from tests.support.checkpoints import SIZES, save_tokenizer
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+TEXTS = [
+    "The cat sat on the mat.",
+    "",
+    " ",
+    "a",
+    "Ünïcödé Straße, İstanbul — ＦＵＬＬ width\tand\x00control",  # noqa: RUF001
+    "東京は日本の首都です。 Москва. مرحبا 🙂",  # noqa: RUF001
+    "<pad> typed <pad> tokens [PAD] [SEP] </s> a <mask> [MASK] end",
+    "Long texts are cut to the model's length. " * 80,
+]
+PAIRS = [*zip(TEXTS, reversed(TEXTS), strict=True), ("Who sat on the mat?", TEXTS[0])]
+
+_ENCODER_SIZES = {
+    "hidden_size": 48,
+    "intermediate_size": 101,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "max_position_embeddings": 202,  # MPNet's buckets reach to a distance of 128.
+}
+_ROBERTA_TOKENS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+_CHARACTERS = string.ascii_letters + string.punctuation + "東京"
+
+
+def _numbered(tokens):
+    return {token: index for index, token in enumerate(tokens)}
+
+
+def _encoder_tokenizer(family):
+    pieces = [*_CHARACTERS, *(f"##{each}" for each in _CHARACTERS), "the", "cat"]
+    if family == "bert":
+        special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+        return transformers.BertTokenizer(vocab=_numbered(special + pieces))
+    if family == "mpnet":
+        return transformers.MPNetTokenizer(vocab=_numbered([*_ROBERTA_TOKENS, "[UNK]", *pieces]))
+    if family == "roberta":
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        return transformers.RobertaTokenizer(vocab=_numbered(_ROBERTA_TOKENS + alphabet), merges=[])
+    vocabulary = [(token, -1.0) for token in [*_ROBERTA_TOKENS, "▁", "▁the", *_CHARACTERS]]
+    return transformers.XLMRobertaTokenizer(vocab=vocabulary)
+
+
+def _save_random(model_class, config, folder):
+    torch.manual_seed(0)
+    model = model_class.from_config(config)
+    # transformers starts biases at 0 and norms at 1, which would hide mistakes with either.
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(1 if name.lower().endswith("norm.weight") else 0, 0.2)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def save_encoder(folder, family="bert", head="", **overrides):
+    """It has none of sentence-transformers' files. `head` is such as ForSequenceClassification."""
+    tokenizer = _encoder_tokenizer(family)
+    tokenizer.model_max_length = 200
+    tokenizer.save_pretrained(folder)
+    sizes = _ENCODER_SIZES | {"vocab_size": len(tokenizer), "num_labels": 1} | overrides
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    return _save_random(getattr(transformers, f"AutoModel{head}"), config, folder)
+
+
+def save_pooling_decoder(folder, family="qwen3", head=""):
+    """Without a head, it is laid out as Qwen3-Embedding is."""
+    folder = Path(folder)
+    save_tokenizer(folder)
+    options = json.loads((folder / "tokenizer_config.json").read_text())
+    options |= {"pad_token": "<|start|>", "model_max_length": 200}
+    (folder / "tokenizer_config.json").write_text(json.dumps(options))
+    sizes = SIZES | {"pad_token_id": 256, "num_labels": 1}
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    _save_random(getattr(transformers, f"AutoModel{head}"), config, folder)
+    if head:
+        (folder / "chat_template.jinja").unlink()
+        return str(folder)
+    saved = json.loads((folder / "config.json").read_text())
+    saved["architectures"] = [saved["architectures"][0].replace("Model", "ForCausalLM")]
+    (folder / "config.json").write_text(json.dumps(saved))
+    pooling = {"word_embedding_dimension": SIZES["hidden_size"], "pooling_mode_lasttoken": True}
+    write_modules(folder, Pooling=pooling, Normalize=None)
+    prompts = {"prompts": {"query": "Query: ", "document": ""}, "default_prompt_name": None}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
+    return str(folder)
+
+
+def write_modules(folder, **configs):
+    """Writes modules.json as sentence-transformers 2 did, with the named modules in order."""
+    entries = []
+    for index, (kind, config) in enumerate({"Transformer": None, **configs}.items()):
+        path = f"{index}_{kind}" if index else ""
+        class_path = f"sentence_transformers.models.{kind}"
+        entries.append({"idx": index, "name": str(index), "path": path, "type": class_path})
+        if config is not None:
+            Path(folder, path).mkdir(exist_ok=True)
+            Path(folder, path, "config.json").write_text(json.dumps(config))
+    Path(folder, "modules.json").write_text(json.dumps(entries))
+
+
+def oracle_pooled(model, inputs, **options):
+    """Returns [inputs, size]. Pairs of texts are reranked, and single texts embedded."""
+    import sentence_transformers  # slow to import
+
+    arguments = {"device": "cpu", "model_kwargs": {"dtype": torch.float32}}
+    if isinstance(inputs[0], str):
+        embedder = sentence_transformers.SentenceTransformer(str(model), **arguments)
+        return embedder.encode(inputs, batch_size=1, **options)
+    reranker = sentence_transformers.CrossEncoder(str(model), **arguments)
+    return reranker.predict(inputs, batch_size=1, **options)[:, None]
+
+
+class PoolingRunner:
+    """Runs one worker's steps without a scheduler. It tokenizes as a router that truncates does."""
+
+    def __init__(self, model, **settings):
+        self.runner = ModelRunner(
+            Settings(model=str(model), **{"device": "cpu"} | settings), RankGroup()
+        )
+        self.limits = self.runner.capabilities
+        self.runner.start(self.limits.num_blocks)
+        self.assets = TextAssets.FromString(self.runner.text_assets)
+        self.tokenizer = tokenizers.Tokenizer.from_str(self.assets.tokenizer_json)
+        self.tokenizer.enable_truncation(self.limits.max_seq_len)
+
+    def __call__(self, inputs):
+        """Returns [inputs, size]. Each step takes as many inputs as fit."""
+        steps = [[]]
+        for encoding in self.tokenizer.encode_batch(list(inputs)):
+            if sum(map(len, [*steps[-1], encoding])) > self.limits.max_num_batched_tokens:
+                steps.append([])
+            steps[-1].append(encoding)
+        pooled = b"".join(self.runner.launch(self.plan(step)).wait().pooled for step in steps)
+        return np.frombuffer(pooled, "<f4").reshape(-1, self.limits.pooled_size)
+
+    def plan(self, encodings):
+        plan = Plan()
+        changes = plan.table_changes.add()
+        for slot, encoding in enumerate(encodings):
+            second_start = encoding.type_ids.index(1) if 1 in encoding.type_ids else 0
+            plan.admissions.add(slot=slot, second_segment_start=second_start)
+            plan.slots.append(slot)
+            plan.start_positions.append(0)
+            plan.token_counts.append(len(encoding))
+            plan.should_sample.append(True)
+            plan.token_ids.extend(encoding.ids)
+            for index in range(math.ceil(len(encoding) / self.limits.block_size)):
+                changes.slots.append(slot)
+                changes.indices.append(index)
+                changes.block_ids.append(len(changes.block_ids))
+        return plan
