@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceServiceStub:
-    """Generates text from one model.
+    """Generates text, embeds it and reranks it.
 
     A failed call's status carries a google.rpc.ErrorInfo with the domain "nanoserve" and a stable
     reason, such as PROMPT_TOO_LONG; docs/api.md lists them. A refused request gets no headers before
@@ -51,6 +51,16 @@ class InferenceServiceStub:
                 request_serializer=nanoserve_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=nanoserve_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/nanoserve.v1.InferenceService/Embed',
+                request_serializer=nanoserve_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=nanoserve_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/nanoserve.v1.InferenceService/Rerank',
+                request_serializer=nanoserve_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=nanoserve_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/nanoserve.v1.InferenceService/Tokenize',
                 request_serializer=nanoserve_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -69,7 +79,7 @@ class InferenceServiceStub:
 
 
 class InferenceServiceServicer:
-    """Generates text from one model.
+    """Generates text, embeds it and reranks it.
 
     A failed call's status carries a google.rpc.ErrorInfo with the domain "nanoserve" and a stable
     reason, such as PROMPT_TOO_LONG; docs/api.md lists them. A refused request gets no headers before
@@ -87,6 +97,20 @@ class InferenceServiceServicer:
 
     def GenerateStream(self, request, context):
         """Returns the answer in pieces. Joined, they equal what Generate returns for the same seed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Returns an embedding for each input.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Scores documents against a query, and sorts them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -126,6 +150,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=nanoserve_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=nanoserve_dot_v1_dot_inference__pb2.GenerateStreamResponse.SerializeToString,
             ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=nanoserve_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=nanoserve_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=nanoserve_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=nanoserve_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
+            ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
                     request_deserializer=nanoserve_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
@@ -150,7 +184,7 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService:
-    """Generates text from one model.
+    """Generates text, embeds it and reranks it.
 
     A failed call's status carries a google.rpc.ErrorInfo with the domain "nanoserve" and a stable
     reason, such as PROMPT_TOO_LONG; docs/api.md lists them. A refused request gets no headers before
@@ -203,6 +237,60 @@ class InferenceService:
             '/nanoserve.v1.InferenceService/GenerateStream',
             nanoserve_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             nanoserve_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nanoserve.v1.InferenceService/Embed',
+            nanoserve_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            nanoserve_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nanoserve.v1.InferenceService/Rerank',
+            nanoserve_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            nanoserve_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

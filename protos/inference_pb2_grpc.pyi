@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceServiceStub:
-    """Generates text from one model.
+    """Generates text, embeds it and reranks it.
 
     A failed call's status carries a google.rpc.ErrorInfo with the domain "nanoserve" and a stable
     reason, such as PROMPT_TOO_LONG; docs/api.md lists them. A refused request gets no headers before
@@ -44,6 +44,10 @@ class InferenceServiceStub:
     """Returns the whole answer at once."""
     GenerateStream: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateStreamResponse]
     """Returns the answer in pieces. Joined, they equal what Generate returns for the same seed."""
+    Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]
+    """Returns an embedding for each input."""
+    Rerank: _grpc.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]
+    """Scores documents against a query, and sorts them."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
     """Returns the ids that the model would be given for a prompt or a chat."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
@@ -53,7 +57,7 @@ class InferenceServiceStub:
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
-    """Generates text from one model.
+    """Generates text, embeds it and reranks it.
 
     A failed call's status carries a google.rpc.ErrorInfo with the domain "nanoserve" and a stable
     reason, such as PROMPT_TOO_LONG; docs/api.md lists them. A refused request gets no headers before
@@ -67,6 +71,10 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Returns the whole answer at once."""
     GenerateStream: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateStreamResponse]  # type: ignore[assignment]
     """Returns the answer in pieces. Joined, they equal what Generate returns for the same seed."""
+    Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
+    """Returns an embedding for each input."""
+    Rerank: _aio.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]  # type: ignore[assignment]
+    """Scores documents against a query, and sorts them."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the ids that the model would be given for a prompt or a chat."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
@@ -75,7 +83,7 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Returns the model's name, limits and defaults."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Generates text from one model.
+    """Generates text, embeds it and reranks it.
 
     A failed call's status carries a google.rpc.ErrorInfo with the domain "nanoserve" and a stable
     reason, such as PROMPT_TOO_LONG; docs/api.md lists them. A refused request gets no headers before
@@ -99,6 +107,22 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateStreamResponse], _abc.AsyncIterator[_inference_pb2.GenerateStreamResponse]]:
         """Returns the answer in pieces. Joined, they equal what Generate returns for the same seed."""
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _inference_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.EmbedResponse, _abc.Awaitable[_inference_pb2.EmbedResponse]]:
+        """Returns an embedding for each input."""
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _inference_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.RerankResponse, _abc.Awaitable[_inference_pb2.RerankResponse]]:
+        """Scores documents against a query, and sorts them."""
 
     @_abc_1.abstractmethod
     def Tokenize(

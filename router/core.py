@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -57,6 +57,10 @@ class Core:
         caller.record.model = deployment.name
         return deployment
 
+    def tokenizing(self) -> AbstractContextManager[object]:
+        """Records a span on the current thread's track."""
+        return self.recorder.span(f"router {threading.current_thread().name}", "tokenize")
+
     async def prepare(
         self, requests: Sequence[Request], num_bytes: int, caller: Caller
     ) -> GenerateCall:
@@ -74,7 +78,7 @@ class Core:
         call = GenerateCall(record, model, is_pinned=bool(first.fingerprint or first.resumed))
 
         def tokenize() -> None:
-            with self.recorder.span(f"router {threading.current_thread().name}", "tokenize"):
+            with self.tokenizing():
                 for request in requests:
                     state = model.pipeline.prepare(
                         request, capabilities.max_seq_len, tenant.name, model.fingerprint

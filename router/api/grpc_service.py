@@ -2,23 +2,30 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import asdict
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 
 from nanoserve.common.api import conversion
 from nanoserve.common.api.completion import Completion, join
 from nanoserve.common.api.grpc_errors import error_to_status
+from nanoserve.common.api.pooling import embedding_request_from_proto, reranking_request_from_proto
+from nanoserve.common.cluster.protocol import pooled_values
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceServicer
 from nanoserve.router.call_record import as_nanoserve_error
 from nanoserve.router.core import Caller, Core
 from nanoserve.router.model_info import describe_model
+from nanoserve.router.pooling_call import PooledCall, run_pooling
+from nanoserve.router.text.pooling import ranking
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+Message = TypeVar("Message", pb.GenerateRequest, pb.EmbedRequest, pb.RerankRequest)
+Parsed = TypeVar("Parsed")
 
 
 class InferenceService(InferenceServiceServicer):
@@ -44,6 +51,20 @@ class InferenceService(InferenceServiceServicer):
             async for _, piece in pieces:
                 await _write(context, conversion.piece_to_proto(piece, model, is_first))
                 is_first = False
+
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
+        async with self._authorize("embed", context) as caller:
+            parsed = await self._parse(embedding_request_from_proto, request, caller)
+            pooled = await run_pooling(self._core, parsed, request.ByteSize(), caller)
+            return await asyncio.to_thread(_embed_response, pooled, parsed.dimensions)
+
+    async def Rerank(self, request: pb.RerankRequest, context: Context) -> pb.RerankResponse:
+        async with self._authorize("rerank", context) as caller:
+            parsed = await self._parse(reranking_request_from_proto, request, caller)
+            pooled = await run_pooling(self._core, parsed, request.ByteSize(), caller)
+            ranked = ranking(pooled.inputs, parsed.top_n)
+            results = [pb.RerankResult(index=index, score=score) for index, score in ranked]
+            return pb.RerankResponse(results=results, **_describe_call(pooled))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         def tokenize() -> pb.TokenizeResponse:
@@ -94,13 +115,35 @@ class InferenceService(InferenceServiceServicer):
     ) -> AsyncIterator[AsyncIterator[tuple[int, Completion]]]:
         """Gives the pieces of the request's answer. Leaving the block cancels the request."""
         async with self._authorize("generate", context) as caller:
-            caller.record.request_id = message.request_id
-            num_bytes = message.ByteSize()
-            parse = partial(conversion.request_from_proto, message)
-            request = await self._text_threads.run(num_bytes, parse, caller.tenant.name)
-            call = await self._core.prepare([request], num_bytes, caller)
+            request = await self._parse(conversion.request_from_proto, message, caller)
+            call = await self._core.prepare([request], message.ByteSize(), caller)
             async with aclosing(self._core.stream(call, caller)) as pieces:
                 yield pieces
+
+    async def _parse(
+        self, parse: Callable[[Message], Parsed], message: Message, caller: Caller
+    ) -> Parsed:
+        # The log gets the caller's id even if the rest of the message is refused.
+        caller.record.request_id = message.request_id
+        work = partial(parse, message)
+        return await self._text_threads.run(message.ByteSize(), work, caller.tenant.name)
+
+
+def _embed_response(pooled: PooledCall, dimensions: int | None) -> pb.EmbedResponse:
+    response = pb.EmbedResponse(**_describe_call(pooled))
+    for row in pooled.embeddings(dimensions):
+        response.embeddings.add(values=pooled_values(row))
+    return response
+
+
+def _describe_call(pooled: PooledCall) -> dict[str, Any]:
+    """Returns the fields that EmbedResponse and RerankResponse share."""
+    return {
+        "request_id": pooled.request_id,
+        "model": pooled.model.name,
+        "fingerprint": pooled.model.fingerprint,
+        "usage": asdict(pooled.usage),
+    }
 
 
 @asynccontextmanager

@@ -21,6 +21,8 @@ from nanoserve.router.core import Caller, Core
 from nanoserve.router.text_threads import TextThreads
 
 Body = dict[str, Any]
+# A handler may encode a large body itself, off the event loop. A stream may end with no body.
+FinalBody = Body | str | None
 Result = TypeVar("Result")
 
 _UPLOAD_TIMEOUT_SECONDS = 60
@@ -30,7 +32,7 @@ _EVENT_STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # keeps nginx from buffering the events
 ]
 # Non-ASCII characters are escaped, because some clients split lines at U+2028 and its like.
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,10 +75,10 @@ class HttpCall:
                 {"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS}
             )
         name_line = f"event: {event['type']}\n" if self._dialect.names_events else ""
-        data = f"{name_line}data: {_to_json(event)}\n\n".encode()
+        data = f"{name_line}data: {to_json(event)}\n\n".encode()
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
-    async def finish(self, body: Body | None) -> None:
+    async def finish(self, body: FinalBody) -> None:
         """Ends the reply. In a stream, `body` is the last event, if there is one."""
         await self._finish(body, 200, {})
 
@@ -94,18 +96,19 @@ class HttpCall:
         describe = self.error_event if self._is_streaming else self._dialect.error_body
         await self._finish(describe(error), status, headers)
 
-    async def _finish(self, body: Body | None, status: int, headers: dict[str, str]) -> None:
+    async def _finish(self, body: FinalBody, status: int, headers: dict[str, str]) -> None:
         if self._is_streaming:
-            if body is not None:
+            if isinstance(body, dict):
                 await self.send_event(body)
             await self._send({"type": "http.response.body", "body": self._dialect.end_of_stream})
             return
-        response = Response(_to_json(body), status, headers, "application/json")
+        content = body if isinstance(body, str) else to_json(body)
+        response = Response(content, status, headers, "application/json")
         await response(self.request.scope, self.request.receive, self._send)
 
 
 # Answers one route. It may send events, and returns the body to finish the call with.
-HttpHandler = Callable[[HttpCall, Caller], Awaitable[Body | None]]
+HttpHandler = Callable[[HttpCall, Caller], Awaitable[FinalBody]]
 
 
 @dataclass(frozen=True)
@@ -137,7 +140,7 @@ def post_route(
     return Route(path, Endpoint(core, call_name, handler, dialect), methods=["POST"])
 
 
-async def _cancel_on_disconnect(work: Awaitable[Body | None], receive: Receive) -> Body | None:
+async def _cancel_on_disconnect(work: Awaitable[FinalBody], receive: Receive) -> FinalBody:
     task = asyncio.ensure_future(work)
     # After the body, the only message that can come is the disconnect.
     disconnect = asyncio.ensure_future(receive())

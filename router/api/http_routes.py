@@ -14,6 +14,7 @@ from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.router.api.model_routes import ModelRoutes
 from nanoserve.router.api.openai.errors import error_body
 from nanoserve.router.api.openai.routes import CompletionRoutes
+from nanoserve.router.api.pooling_routes import PoolingRoutes
 from nanoserve.router.api.tokenize_routes import TokenizeRoutes
 from nanoserve.router.core import Core
 
@@ -40,6 +41,7 @@ def http_app(is_ready: Callable[[], bool], core: Core, serves_api: bool) -> Star
     if serves_api:
         # These go through the core, and so need a key if keys are set.
         routes += CompletionRoutes(core).routes()
+        routes += PoolingRoutes(core).routes()
         routes += ModelRoutes(core).routes()
         routes += TokenizeRoutes(core).routes()
     return Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})

@@ -166,6 +166,8 @@ class Dispatcher:
         stream.num_crashes_alone = 0
         if has_token:
             self._metrics.on_token(stream, update, now)
+        elif ending == Ending.ENDING_POOLED:
+            self._metrics.on_pooled(stream, update, now)
         choice.advance(update)
         stream.call.has_output.set()
         if choice.finish_reason:

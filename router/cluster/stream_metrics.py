@@ -30,6 +30,11 @@ class StreamMetrics:
             metrics.inter_token_time.observe(now - stream.last_token_at)
         stream.last_token_at = now
 
+    def on_pooled(self, stream: ChoiceStream, update: Update, now: float) -> None:
+        """An embedding or a score is timed as a first token is, but it is no output token."""
+        self._on_first_token(stream, update, now)
+        stream.last_token_at = now
+
     def flush(self) -> None:
         """Reports the tokens that have come since the last flush."""
         self._metrics.output_tokens.inc(self._num_unreported_tokens)

@@ -20,7 +20,7 @@ _FINISH_REASONS: dict[int, FinishReason] = {
 # The reason and the default message for each ending that comes without a token.
 _FAILURES = {
     Ending.ENDING_TIMEOUT: (Reason.DEADLINE_EXCEEDED, "the request's deadline passed"),
-    Ending.ENDING_NOT_FINITE: (Reason.NOT_FINITE, "the model produced NaN or infinite logits"),
+    Ending.ENDING_NOT_FINITE: (Reason.NOT_FINITE, "the model produced NaN or infinite values"),
     Ending.ENDING_REFUSED_BY_POLICY: (
         Reason.DECLINED,
         "the scheduling policy refused the request, as when its first token cannot come in time",
@@ -57,6 +57,7 @@ class ChoiceState:
         self.num_cached_tokens: int | None = None  # as reported with the first token
         self.needs_prompt_logprobs = needs_prompt_logprobs  # until they have come
         self.prompt_logprobs: tuple[Logprob, ...] = ()
+        self.pooled = b""  # the embedding or score, which a model that pools gives instead
         self.has_output = False  # `take` has something new
         self.finish_reason: FinishReason | None = None
         self.error: NanoserveError | None = None
@@ -82,7 +83,7 @@ class ChoiceState:
         caller must then cancel the sequence.
         """
         if not update.HasField("token_id"):
-            self.fail(_error_of(update))
+            self._end_without_token(update)
             return
         self.has_output = True
         if self.num_cached_tokens is None:
@@ -147,6 +148,15 @@ class ChoiceState:
         self.output_token_ids += token_ids
         self.num_tokens += len(token_ids)
         self.finish_reason = "stop"
+
+    def _end_without_token(self, update: Update) -> None:
+        if update.ending != Ending.ENDING_POOLED:
+            self.fail(_error_of(update))
+            return
+        self.pooled = update.pooled
+        self.num_cached_tokens = update.num_cached_tokens
+        self.finish_reason = "stop"
+        self.has_output = True
 
     def _on_first_token(self, update: Update) -> None:
         self.num_cached_tokens = update.num_cached_tokens

@@ -3,7 +3,9 @@
 import hashlib
 import uuid
 from collections.abc import Sequence, Sized
+from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import jinja2
@@ -26,6 +28,7 @@ from nanoserve.router.text.format_detection import ModelFormats
 from nanoserve.router.text.generation_config import GenerationConfig
 from nanoserve.router.text.grammar import build_grammar
 from nanoserve.router.text.jinja_sandbox import compile_template
+from nanoserve.router.text.pooling import PoolingPipeline
 from nanoserve.router.text.request_state import RequestState
 from nanoserve.router.text.sampling import build_logits_processing, build_sampling
 from nanoserve.router.text.stop_strings import StopStrings
@@ -69,6 +72,7 @@ class TextPipeline:
         self.generation_config = GenerationConfig(
             assets, self.vocab_size, options.generation_overrides, self.model_name
         )
+        self._pooling_assets = copy(assets.pooling)  # a copy lets the rest of the message be freed
         self._adapters = options.adapters
         # These settings change answers, so they are a part of the model's fingerprint.
         self._settings_digest = digest(
@@ -79,6 +83,11 @@ class TextPipeline:
                 options.generation_overrides,
             ]
         )
+
+    @cached_property
+    def pooling(self) -> PoolingPipeline:
+        """Prepares the inputs of a model that embeds or reranks."""
+        return PoolingPipeline(self._pooling_assets, self.tokenizer, self.vocab_size)
 
     def prepare(
         self, request: Request, max_seq_len: int, tenant: str = "", fingerprint: str = ""

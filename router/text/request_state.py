@@ -22,17 +22,18 @@ class RequestState:
     fingerprint: str  # of the model that answers, with its adapter
     params: SamplingParams  # with the model's defaults filled in
     prompt_token_ids: Sequence[int]
-    num_dropped_messages: int  # those that were cut from a chat to make it fit
+    num_dropped_messages: int = 0  # those that were cut from a chat to make it fit
 
     # These become the Submission fields of the same names.
     max_length: int
-    stop_token_ids: Sequence[int]
+    stop_token_ids: Sequence[int] = ()
     sampling: Sampling
-    logits_processing: LogitsProcessing | None
+    logits_processing: LogitsProcessing | None = None
     variant: Variant
     cache_salt: str
     priority: int
-    first_token_seconds: float
+    first_token_seconds: float = 0
+    second_segment_start: int = 0
 
     choices: list[ChoiceState] = field(default_factory=list)
     is_finished: bool = False  # its last piece has been taken
@@ -88,6 +89,7 @@ class RequestState:
             cache_salt=self.cache_salt,
             priority=self.priority,
             first_token_seconds=self.first_token_seconds,
+            second_segment_start=self.second_segment_start,
             is_later_in_call=is_later_in_call,
             is_retry=is_retry,
             is_suspect=is_suspect,

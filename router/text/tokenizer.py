@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import tokenizers
 
@@ -23,6 +24,20 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
+
+
+class Frame(NamedTuple):
+    """The special tokens before, between and after texts, as in [CLS] first [SEP] second [SEP]."""
+
+    start: tuple[int, ...]
+    middle: tuple[int, ...]
+    end: tuple[int, ...]
+    # Token type 1 begins at this position plus the first text's length. None if there is none.
+    second_segment_offset: int | None = None
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.start) + len(self.middle) + len(self.end)
 
 
 class Tokenizer:
@@ -60,6 +75,26 @@ class Tokenizer:
     def encode_as_text(self, text: str) -> list[int]:
         """Encodes the names of control tokens like any other text."""
         return _encode(self._text_only_tokenizer, text, add_special_tokens=False)
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """Encodes each text without special tokens, which `frame` describes."""
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def frame(self, is_pair: bool) -> Frame:
+        """Finds the special tokens that go around a text or a pair, by encoding a sample."""
+        sample = self._tokenizer.encode("a", "a" if is_pair else None)
+        ids = tuple(sample.ids)
+        text_length = len(self._anchor_ids)
+        is_special = sample.special_tokens_mask
+        first_start = is_special.index(0)
+        first_end = first_start + text_length
+        if not is_pair:
+            return Frame(ids[:first_start], (), ids[first_end:])
+        second_start = is_special.index(0, first_end)
+        offset = sample.type_ids.index(1) - text_length if 1 in sample.type_ids else None
+        end = ids[second_start + text_length :]
+        return Frame(ids[:first_start], ids[first_end:second_start], end, offset)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         [text] = self._tokenizer.decode_batch([list(token_ids)], skip_special_tokens=False)

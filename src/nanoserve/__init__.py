@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         ToolCall,
         Usage,
     )
+    from nanoserve.common.api.pooling import RankedDocument
     from nanoserve.common.api.sampling_params import SamplingParams
     from nanoserve.common.errors import NanoserveError
     from nanoserve.common.telemetry.profile import ProfileSummary
@@ -42,6 +43,7 @@ __all__ = [
     "NanoserveError",
     "PriorityPolicy",
     "ProfileSummary",
+    "RankedDocument",
     "RequestInfo",
     "SamplingParams",
     "SchedulingPolicy",
@@ -64,6 +66,7 @@ _MODULES = {
     "NanoserveError": "common.errors",
     "PriorityPolicy": "scheduler_svc.policy.policies",
     "ProfileSummary": "common.telemetry.profile",
+    "RankedDocument": "common.api.pooling",
     "RequestInfo": "scheduler_svc.policy.policies",
     "SamplingParams": "common.api.sampling_params",
     "SchedulingPolicy": "scheduler_svc.policy.policies",

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from typing import Any, Self, Unpack
 
 import grpc
@@ -10,14 +10,19 @@ import grpc
 from nanoserve.client_core import (
     BaseClient,
     CallOptions,
+    EmbedOptions,
     PromptOrMessages,
+    RerankOptions,
     ResumableStream,
     RetryingCall,
     detokenize_request,
+    embed_request,
+    rerank_request,
     tokenize_request,
 )
 from nanoserve.common.api.chat import Chat, Json
 from nanoserve.common.api.completion import Completion, join
+from nanoserve.common.api.pooling import EmbeddingInput, RankedDocument
 from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.protos import inference_pb2 as pb
 
@@ -45,6 +50,21 @@ class Client(BaseClient[grpc.Channel]):
         """Yields the answer in pieces. Closing the generator cancels the request."""
         return self._stream(ResumableStream(self, prompt, sampling_params, options))
 
+    def embed(
+        self, inputs: EmbeddingInput | Iterable[EmbeddingInput], **options: Unpack[EmbedOptions]
+    ) -> list[list[float]]:
+        """Returns an embedding for each text or list of token ids, in order."""
+        response = self._call("Embed", embed_request(inputs, options), options.get("timeout"))
+        return [list(embedding.values) for embedding in response.embeddings]
+
+    def rerank(
+        self, query: str, documents: Iterable[str], **options: Unpack[RerankOptions]
+    ) -> list[RankedDocument]:
+        """Scores each document against the query, and returns the best first."""
+        request = rerank_request(query, documents, options)
+        response = self._call("Rerank", request, options.get("timeout"))
+        return [RankedDocument(result.index, result.score) for result in response.results]
+
     def tokenize(self, prompt: str | Chat | Sequence[Json]) -> list[int]:
         return list(self._call("Tokenize", tokenize_request(prompt)).token_ids)
 
@@ -66,8 +86,8 @@ class Client(BaseClient[grpc.Channel]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _call(self, method: str, request: object) -> Any:
-        call = RetryingCall(self, method, request, timeout=None)
+    def _call(self, method: str, request: object, timeout: float | None = None) -> Any:
+        call = RetryingCall(self, method, request, timeout)
         while True:
             try:
                 response = call.start_attempt()
@@ -115,6 +135,19 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
     ) -> AsyncGenerator[Completion, None]:
         return self._stream(ResumableStream(self, prompt, sampling_params, options))
 
+    async def embed(
+        self, inputs: EmbeddingInput | Iterable[EmbeddingInput], **options: Unpack[EmbedOptions]
+    ) -> list[list[float]]:
+        response = await self._call("Embed", embed_request(inputs, options), options.get("timeout"))
+        return [list(embedding.values) for embedding in response.embeddings]
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], **options: Unpack[RerankOptions]
+    ) -> list[RankedDocument]:
+        request = rerank_request(query, documents, options)
+        response = await self._call("Rerank", request, options.get("timeout"))
+        return [RankedDocument(result.index, result.score) for result in response.results]
+
     async def tokenize(self, prompt: str | Chat | Sequence[Json]) -> list[int]:
         response = await self._call("Tokenize", tokenize_request(prompt))
         return list(response.token_ids)
@@ -138,8 +171,8 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _call(self, method: str, request: object) -> Any:
-        call = RetryingCall(self, method, request, timeout=None)
+    async def _call(self, method: str, request: object, timeout: float | None = None) -> Any:
+        call = RetryingCall(self, method, request, timeout)
         while True:
             try:
                 response = await call.start_attempt()

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypedDict, TypeVar
 
 import grpc
 
-from nanoserve.common.api import checks, conversion
+from nanoserve.common.api import checks, conversion, pooling
 from nanoserve.common.api.chat import Chat, Json
 from nanoserve.common.api.completion import Completion
 from nanoserve.common.api.grpc_errors import error_from_call
@@ -65,6 +65,31 @@ class CallOptions(TypedDict, total=False):
     cache_salt: str
     fingerprint: str
     timeout: float | None
+
+
+class PoolingOptions(TypedDict, total=False):
+    """The keywords that `embed` and `rerank` share. `timeout` is as in CallOptions."""
+
+    model: str
+    truncate: bool
+    request_id: str
+    priority: int
+    cache_salt: str
+    fingerprint: str
+    timeout: float | None
+
+
+class EmbedOptions(PoolingOptions, total=False):
+    """The keywords of `embed`, which are fields of EmbedRequest."""
+
+    dimensions: int | None
+    prompt_name: str
+
+
+class RerankOptions(PoolingOptions, total=False):
+    """The keywords of `rerank`, which are fields of RerankRequest."""
+
+    top_n: int | None
 
 
 class BaseClient(Generic[Channel]):
@@ -250,6 +275,20 @@ def tokenize_request(prompt: str | Chat | Sequence[Json]) -> pb.TokenizeRequest:
 
 def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
     return pb.DetokenizeRequest(token_ids=checks.token_ids("token_ids", token_ids))
+
+
+def embed_request(inputs: object, options: EmbedOptions) -> pb.EmbedRequest:
+    given = checks.mapping("the call", options, EmbedOptions.__annotations__)
+    given.pop("timeout", None)
+    request = pooling.EmbeddingRequest(pooling.as_inputs("inputs", inputs), **given)
+    return pooling.embedding_request_to_proto(request)
+
+
+def rerank_request(query: str, documents: object, options: RerankOptions) -> pb.RerankRequest:
+    given = checks.mapping("the call", options, RerankOptions.__annotations__)
+    given.pop("timeout", None)
+    request = pooling.RerankingRequest(query, checks.items("documents", documents), **given)
+    return pooling.reranking_request_to_proto(request)
 
 
 def key_headers(api_key: str | None) -> tuple[tuple[str, str], ...]:

@@ -13,9 +13,19 @@ from tqdm.auto import tqdm
 from nanoserve.common.api import checks
 from nanoserve.common.api.chat import Chat, Json
 from nanoserve.common.api.completion import Completion, GenerationError, join
+from nanoserve.common.api.pooling import (
+    EmbeddingInput,
+    EmbeddingRequest,
+    PoolingRequest,
+    RankedDocument,
+    RerankingRequest,
+    as_inputs,
+)
 from nanoserve.common.api.sampling_params import SamplingParams
+from nanoserve.common.cluster.protocol import pooled_values
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.llm_engine import LLMEngine
+from nanoserve.router.text.pooling import ranking
 from nanoserve.router.text.request_state import RequestState
 
 Messages = Sequence[Json] | Chat
@@ -26,6 +36,7 @@ Priorities = int | Sequence[int]
 
 # A thread that waits for another's steps wakes this often, to notice Ctrl-C.
 _WAKE_SECONDS = 0.1
+_PROGRESS_LABELS = {"generate": "Generating", "embed": "Embedding", "rerank": "Reranking"}
 
 
 class LLM(LLMEngine):
@@ -61,7 +72,7 @@ class LLM(LLMEngine):
             items = checks.items("prompts", prompts)
             if items and isinstance(items[0], Integral):  # these are the token ids of one prompt
                 items = [items]
-        return self._run(items, sampling_params, model, priority, use_tqdm)
+        return self._run(self._prepare_all(items, sampling_params, model, priority), use_tqdm)
 
     def chat(
         self,
@@ -84,18 +95,61 @@ class LLM(LLMEngine):
             if not items or isinstance(items[0], Mapping):  # these are the messages of one chat
                 items = [items]
         chats = [item if isinstance(item, Chat) else Chat(item) for item in items]
-        return self._run(chats, sampling_params, model, priority, use_tqdm)
+        return self._run(self._prepare_all(chats, sampling_params, model, priority), use_tqdm)
 
-    def _run(
+    def embed(
         self,
-        prompts: list[Any],
-        params: Params,
-        models: Models,
-        priorities: Priorities,
-        use_tqdm: bool,
-    ) -> list[Completion]:
-        requests = self._prepare_all(prompts, params, models, priorities)
-        with closing(_BlockingCall(requests, use_tqdm)) as call, _defer_ctrl_c() as interrupts:
+        inputs: EmbeddingInput | Iterable[EmbeddingInput],
+        use_tqdm: bool = True,
+        *,
+        truncate: bool = False,
+        dimensions: int | None = None,
+        prompt_name: str = "",
+    ) -> list[list[float]]:
+        """Returns an embedding for each text or list of token ids, in order.
+
+        An input that is too long is refused, unless `truncate` is set. `dimensions` keeps only the
+        first numbers, and `prompt_name` picks one of the model's own prompts, such as "query".
+        """
+        request = EmbeddingRequest(
+            as_inputs("inputs", inputs),
+            truncate=truncate,
+            dimensions=dimensions,
+            prompt_name=prompt_name,
+        )
+        states = self._pool(request, use_tqdm)
+        rows = (self._pipeline.pooling.embedding(state, dimensions) for state in states)
+        return [list(pooled_values(row)) for row in rows]
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        use_tqdm: bool = True,
+        *,
+        truncate: bool = False,
+        top_n: int | None = None,
+    ) -> list[RankedDocument]:
+        """Scores each document against the query, and returns the `top_n` best, the best first."""
+        listed = checks.items("documents", documents)
+        request = RerankingRequest(query, listed, truncate=truncate, top_n=top_n)
+        return ranking(self._pool(request, use_tqdm), top_n)
+
+    def _pool(self, request: PoolingRequest, use_tqdm: bool) -> list[RequestState]:
+        """Runs a request's inputs, and returns their finished states."""
+        self._check_task(request.task)
+        limits = self._engine.scheduler.limits
+        with self._recorder.span("text", "tokenize"):
+            states = list(self._pipeline.pooling.prepare(request, limits, self._fingerprint))
+        try:
+            self._run(states, use_tqdm)
+        except GenerationError as error:  # Its answers are of no use here.
+            raise NanoserveError(error.reason, error.message) from None
+        return states
+
+    def _run(self, requests: list[RequestState], use_tqdm: bool) -> list[Completion]:
+        blocking_call = _BlockingCall(requests, self._capabilities.task, use_tqdm)
+        with closing(blocking_call) as call, _defer_ctrl_c() as interrupts:
             try:
                 with self._lock:
                     self._calls.append(call)
@@ -110,6 +164,7 @@ class LLM(LLMEngine):
     def _prepare_all(
         self, prompts: list[Any], params: Params, models: Models, priorities: Priorities
     ) -> list[RequestState]:
+        self._check_task("generate")
         all_params = _one_per_prompt("sampling_params", params, len(prompts))
         all_models = _one_per_prompt("models", models, len(prompts))
         all_priorities = _one_per_prompt("priorities", priorities, len(prompts))
@@ -148,19 +203,20 @@ class LLM(LLMEngine):
 
 
 class _BlockingCall:
-    """One call to `generate` or `chat`. It gathers pieces into whole answers, and shows progress.
+    """One call to a method of `LLM`. It gathers pieces into whole answers, and shows progress.
 
     The gathering happens on whichever thread is stepping the engine.
     """
 
-    def __init__(self, requests: Sequence[RequestState], use_tqdm: bool) -> None:
+    def __init__(self, requests: Sequence[RequestState], task: str, use_tqdm: bool) -> None:
         self.request_ids = [request.request_id for request in requests]
         self.unread: list[Completion] = []  # the engine appends to this
         self.wake_up = threading.Event()  # set when the call is done, or its thread must step
         self._pieces: dict[str, list[Completion]] = {each: [] for each in self.request_ids}
         self._num_unfinished = len(requests)
         self._num_tokens = 0
-        self._bar = tqdm(total=len(requests), desc="Generating", disable=not use_tqdm, miniters=0)
+        label = _PROGRESS_LABELS[task]
+        self._bar = tqdm(total=len(requests), desc=label, disable=not use_tqdm, miniters=0)
 
     @property
     def is_done(self) -> bool:
@@ -201,7 +257,7 @@ class _BlockingCall:
         if self._bar.disable:
             return
         elapsed = self._bar.format_dict["elapsed"]
-        if elapsed:
+        if elapsed and self._num_tokens:
             self._bar.set_postfix_str(f"{self._num_tokens / elapsed:.0f} tokens/s", refresh=False)
         self._bar.update(num_finished)
 

@@ -82,6 +82,7 @@ class LLMEngine:
 
         `model` names an adapter in `lora_dir`.
         """
+        self._check_task("generate")
         request = self._prepare(prompt, sampling_params, model, priority, first_token_target_ms)
         with self._lock:
             self._submit(request, self._unread)
@@ -128,6 +129,13 @@ class LLMEngine:
         if self._open_engine is None:
             raise NanoserveError(Reason.UNAVAILABLE, "the engine is closed")
         return self._open_engine
+
+    def _check_task(self, task: str) -> None:
+        """Each task is also the name of the method of `LLM` that does it."""
+        own_task = self._capabilities.task
+        if task != own_task:
+            message = f"this model cannot {task}; use it with LLM.{own_task}"
+            raise NanoserveError(Reason.INVALID_FIELD, message)
 
     def _prepare(
         self,

@@ -23,6 +23,7 @@ from nanoserve.profiler import Profiler
 from nanoserve.protos import admin_pb2, inference_pb2
 from nanoserve.router.api.http_routes import http_app
 from nanoserve.router.api.openai.requests import known_fields
+from nanoserve.router.api.pooling_routes import EMBEDDING_FIELDS, RERANK_FIELDS
 
 RECORD = Path(__file__).with_name("public_surface.txt")
 
@@ -42,6 +43,7 @@ PUBLIC_METHODS = {
     "Chat": (),
     "ModelConfig": (),
     "Parts": ("has", "ignore", "shard", "tensor"),
+    "RankedDocument": (),
     "SamplingParams": (),
 }
 
@@ -98,6 +100,8 @@ def http_lines():
         yield f"http {min(route.methods)} {route.path_format}"
     yield from (f"http chat field {name}" for name in known_fields(True))
     yield from (f"http completion field {name}" for name in known_fields(False))
+    yield from (f"http embedding field {name}" for name in EMBEDDING_FIELDS)
+    yield from (f"http rerank field {name}" for name in RERANK_FIELDS)
     yield from (f"reason {each} {each.status} {each.http_status}" for each in Reason)
 
 

@@ -1,0 +1,214 @@
+"""Turns texts into the inputs of a model that pools, and its results into embeddings and ranks.
+
+Each input runs as a request of its own that generates nothing, so it is queued, limited, moved and
+cancelled as any other request is. Its one choice ends with the pooled numbers.
+"""
+
+import math
+import struct
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from nanoserve.common.api import checks
+from nanoserve.common.api.pooling import (
+    EmbeddingRequest,
+    PoolingRequest,
+    RankedDocument,
+    RerankingRequest,
+)
+from nanoserve.common.api.sampling_params import SamplingParams
+from nanoserve.common.cluster.protocol import pooled_values
+from nanoserve.common.errors import NanoserveError, Reason, quote
+from nanoserve.protos.worker_pb2 import Capabilities, PoolingAssets, Sampling, Variant
+from nanoserve.router.text.choice_state import ChoiceState
+from nanoserve.router.text.request_state import RequestState
+from nanoserve.router.text.stop_strings import StopStrings
+from nanoserve.router.text.tokenizer import Tokenizer
+
+_NO_OUTPUT = SamplingParams(max_tokens=0)
+_NO_STOP_STRINGS = StopStrings([], {})
+
+
+class _ModelInput(NamedTuple):
+    """One text or one pair of texts, with its special tokens."""
+
+    token_ids: list[int]
+    second_segment_start: int = 0
+
+
+class _LengthLimit(NamedTuple):
+    """The most tokens that one input may have, and what becomes of a longer one."""
+
+    num_tokens: int
+    truncates: bool
+
+    def check(self, name: str, num_tokens: int) -> None:
+        if num_tokens <= self.num_tokens or self.truncates:
+            return
+        # Client libraries for OpenAI's API recognize this failure by the words of the limit.
+        limit = f"this model's maximum context length is {self.num_tokens:,}"
+        message = f"{name} has {num_tokens:,} tokens; {limit}: shorten it, or set truncate"
+        raise NanoserveError(Reason.PROMPT_TOO_LONG, message)
+
+
+class PoolingPipeline:
+    """Tokenizes and truncates as sentence-transformers does. Threads may share it."""
+
+    def __init__(self, assets: PoolingAssets, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._assets = assets
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._single = tokenizer.frame(is_pair=False)
+        self._pair = tokenizer.frame(is_pair=True)
+
+    def prepare(
+        self,
+        request: PoolingRequest,
+        capabilities: Capabilities,
+        fingerprint: str,
+        tenant: str = "",
+    ) -> Iterator[RequestState]:
+        """Yields a request to run for each input, or raises at the first input that is refused."""
+        if request.fingerprint not in ("", fingerprint):
+            change = f"it is now {fingerprint}, and not {quote(request.fingerprint)}"
+            raise NanoserveError(Reason.MODEL_CHANGED, f"the model has changed: {change}")
+        limit = _LengthLimit(capabilities.max_seq_len, request.truncate)
+        if request.max_input_tokens is not None:
+            limit = _LengthLimit(min(request.max_input_tokens, limit.num_tokens), truncates=True)
+
+        if isinstance(request, EmbeddingRequest):
+            checks.integer("dimensions", request.dimensions, 1, capabilities.pooled_size)
+            inputs = self._encode_texts(request, limit)
+        else:
+            assert isinstance(request, RerankingRequest)
+            inputs = self._encode_pairs(request, limit)
+        for each in inputs:
+            yield self._make_state(request, each, fingerprint, tenant)
+
+    def embedding(self, state: RequestState, dimensions: int | None) -> bytes:
+        """Returns a finished input's embedding, as little-endian float32."""
+        row = state.choices[0].pooled
+        if dimensions is None:
+            return row
+        values = pooled_values(row)
+        if dimensions == len(values):
+            return row
+        kept = values[:dimensions]
+        length = math.hypot(*kept) if self._assets.is_normalized else 1
+        return struct.pack(f"<{dimensions}f", *(value / (length or 1) for value in kept))
+
+    def _encode_texts(
+        self, request: EmbeddingRequest, limit: _LengthLimit
+    ) -> Iterator[_ModelInput]:
+        frame = self._single
+        room = _room_for_text(limit, frame.num_tokens, num_texts=1)
+        prompt = self._prompt(request.prompt_name)
+        texts = [prompt + each for each in request.inputs if isinstance(each, str)]
+        encoded_texts = iter(self._tokenizer.encode_batch(texts))
+        for index, each in enumerate(request.inputs):
+            name = f"input {index}"
+            text_ids = next(encoded_texts) if isinstance(each, str) else self._unframe(name, each)
+            limit.check(name, len(text_ids) + frame.num_tokens)
+            token_ids = [*frame.start, *text_ids[:room], *frame.end]
+            if not token_ids:
+                raise NanoserveError(Reason.EMPTY_PROMPT, f"{name} is empty")
+            yield _ModelInput(token_ids)
+
+    def _unframe(self, name: str, value: object) -> Sequence[int]:
+        """Returns a caller's token ids without their special tokens, which they must have.
+
+        Ids without those are nearly always another tokenizer's, and would embed as nonsense.
+        """
+        token_ids = checks.token_ids(name, value)
+        start = self._single.start
+        end = self._single.end
+        text_end = len(token_ids) - len(end)
+        if token_ids[: len(start)] != start or token_ids[max(text_end, len(start)) :] != end:
+            shape = ", ".join(map(str, [*start, "...", *end]))
+            problem = f"{name} is not from this model's tokenizer, which gives [{shape}]"
+            advice = "send text instead (in LangChain, set check_embedding_ctx_length=False)"
+            raise NanoserveError(Reason.INVALID_FIELD, f"{problem}; {advice}")
+        return checks.token_ids(name, token_ids, self._vocab_size)[len(start) : text_end]
+
+    def _encode_pairs(
+        self, request: RerankingRequest, limit: _LengthLimit
+    ) -> Iterator[_ModelInput]:
+        frame = self._pair
+        room = _room_for_text(limit, frame.num_tokens, num_texts=2)
+        texts = [self._prompt("") + request.query, *request.documents]
+        query, *documents = self._tokenizer.encode_batch(texts)
+        for index, whole_document in enumerate(documents):
+            document = whole_document[: request.max_document_tokens]
+            num_tokens = len(query) + len(document) + frame.num_tokens
+            limit.check(f"documents[{index}] with the query", num_tokens)
+            query_length, document_length = _longest_first(len(query), len(document), room)
+            first_part = [*frame.start, *query[:query_length], *frame.middle]
+            token_ids = [*first_part, *document[:document_length], *frame.end]
+            if frame.second_segment_offset is None:
+                yield _ModelInput(token_ids)
+            else:
+                yield _ModelInput(token_ids, query_length + frame.second_segment_offset)
+
+    def _prompt(self, prompt_name: str) -> str:
+        prompts = self._assets.prompts
+        if prompt_name and prompt_name not in prompts:
+            expected = f"one of {quote(sorted(prompts))}" if prompts else "empty for this model"
+            checks.refuse("prompt_name", expected, prompt_name)
+        return prompts.get(prompt_name or self._assets.default_prompt_name, "")
+
+    def _make_state(
+        self, request: PoolingRequest, model_input: _ModelInput, fingerprint: str, tenant: str
+    ) -> RequestState:
+        state = RequestState(
+            request_id=uuid.uuid4().hex,
+            fingerprint=fingerprint,
+            params=_NO_OUTPUT,
+            prompt_token_ids=model_input.token_ids,
+            second_segment_start=model_input.second_segment_start,
+            max_length=len(model_input.token_ids),
+            sampling=Sampling(),
+            variant=Variant(),
+            cache_salt=f"{tenant}:{request.cache_salt}",
+            priority=request.priority,
+        )
+        choice = ChoiceState(
+            request_id=state.request_id,
+            request_seed=0,
+            index=0,
+            prompt_token_ids=(),
+            params=_NO_OUTPUT,
+            needs_prompt_logprobs=False,
+            tokenizer=self._tokenizer,
+            stop_strings=_NO_STOP_STRINGS,
+            parser=None,
+        )
+        state.choices.append(choice)
+        return state
+
+
+def ranking(states: Sequence[RequestState], top_n: int | None) -> list[RankedDocument]:
+    """Sorts finished documents by their scores. Equal ones keep the caller's order."""
+    documents = []
+    for index, state in enumerate(states):
+        [score] = pooled_values(state.choices[0].pooled)
+        documents.append(RankedDocument(index, score))
+    documents.sort(key=lambda document: -document.score)
+    return documents[:top_n]
+
+
+def _room_for_text(limit: _LengthLimit, num_special_tokens: int, num_texts: int) -> int:
+    room = limit.num_tokens - num_special_tokens
+    if room < num_texts:
+        expected = f"at least {num_special_tokens + num_texts}, for the model's special tokens"
+        checks.refuse("the length to truncate to", expected, limit.num_tokens)
+    return room
+
+
+def _longest_first(first: int, second: int, room: int) -> tuple[int, int]:
+    """Shortens the longer of two texts until both fit. The shorter keeps up to half the room."""
+    if first > second:
+        second = min(second, room // 2)
+        return min(first, room - second), second
+    first = min(first, room // 2)
+    return first, min(second, room - first)
