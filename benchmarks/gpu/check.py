@@ -70,7 +70,12 @@ def pytest_arguments(share_of_cores: float, *files: str) -> list[str]:
 # The tests share the GPU, because they mostly wait for the compiler. Each benchmark runs alone.
 TESTS = {
     "test-kernels": pytest_arguments(
-        1 / 2, "test_kernels.py", "test_quantized.py", "test_experts.py", "test_delta_net.py"
+        1 / 2,
+        "test_kernels.py",
+        "test_quantized.py",
+        "test_experts.py",
+        "test_delta_net.py",
+        "test_encoder.py",
     ),
     "test-models": pytest_arguments(3 / 8, "test_generation.py", "test_hybrids.py"),
     "test-serve": pytest_arguments(1 / 8, "test_serve.py"),

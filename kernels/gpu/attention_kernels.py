@@ -55,7 +55,7 @@ def _multiply_keys_and_load_values(
 
 
 @triton.jit
-def _online_softmax_step(
+def online_softmax_step(
     max_score: tl.tensor,  # [rows]: FlashAttention's m
     weight_sum: tl.tensor,  # [rows]: FlashAttention's l
     accumulator: tl.tensor,  # [rows, BLOCK_DIMS]
@@ -87,7 +87,7 @@ def _head_offsets(
 
 
 @triton.jit
-def _load_position_bias(
+def load_position_bias(
     position_bias: tl.tensor,  # [query heads, 2 * REACH + 1]
     heads: tl.tensor,  # [rows]: each row's query head
     offsets: tl.tensor,  # [rows, keys]: the key's position minus the query's
@@ -215,7 +215,7 @@ def attend_tiles(
                 scores = apply_softcap(scores, softcap)
             if position_bias is not None:
                 offsets = key_positions[None, :] - query_positions
-                scores += _load_position_bias(position_bias, heads, offsets, BIAS_REACH)
+                scores += load_position_bias(position_bias, heads, offsets, BIAS_REACH)
             if part != 1:
                 if IS_CAUSAL:
                     is_visible = key_positions[None, :] <= query_positions
@@ -226,7 +226,7 @@ def attend_tiles(
                 if WINDOW:
                     is_visible &= key_positions[None, :] > query_positions - WINDOW
                 scores = tl.where(is_visible, scores, -float("inf"))
-            max_score, weight_sum, accumulator = _online_softmax_step(
+            max_score, weight_sum, accumulator = online_softmax_step(
                 max_score, weight_sum, accumulator, scores, value
             )
 

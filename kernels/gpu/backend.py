@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
-from nanoserve.kernels.gpu import lora, pointwise, rope, sampling
+from nanoserve.kernels.gpu import encoder, lora, pointwise, rope, sampling
 from nanoserve.kernels.gpu.attention import paged_attention
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.delta_net.launch import delta_net
@@ -31,11 +31,14 @@ from nanoserve.kernels.interface import (
     ExpertActivation,
     ExpertWeights,
     FusedMatrix,
+    LayerNormParams,
     LayerStates,
     LinearWeight,
     LoraWeights,
     Matrix,
     NormParams,
+    PointwiseActivation,
+    PoolingMode,
     Routing,
     RoutingParams,
     SamplingMetadata,
@@ -95,7 +98,16 @@ class TritonKernels:
         )
         return out
 
-    def linear(self, x: Tensor, weight: LinearWeight, gate: Activation | None = None) -> Tensor:
+    def add_embeddings(self, x: Tensor, table: Tensor, ids: Tensor) -> None:
+        encoder.add_embeddings(self._chip, x, table, ids)
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: LinearWeight,
+        gate: Activation | None = None,
+        activation: PointwiseActivation | None = None,
+    ) -> Tensor:
         x = x.to(self.activation_dtype)
         if isinstance(weight, FusedMatrix):
             out = self._linear_into_one_output(x, weight.segments)
@@ -103,6 +115,9 @@ class TritonKernels:
             out = self._linear_into_one_output(x, [weight])
         else:
             out = functional.linear(x, weight.data, weight.bias)
+        if activation:
+            grid = (len(out), cdiv(weight.outputs, _POINTWISE_BLOCK))
+            pointwise.activate[grid](out, weight.outputs, activation, BLOCK=_POINTWISE_BLOCK)
         return self.act_and_mul(out, gate) if gate else out
 
     def _linear_into_one_output(self, x: Tensor, segments: Sequence[Matrix]) -> Tensor:
@@ -180,6 +195,11 @@ class TritonKernels:
         )
         return out
 
+    def add_layer_norm(
+        self, update: Tensor | None, residual: Tensor, norm: LayerNormParams
+    ) -> Tensor:
+        return encoder.add_layer_norm(self._chip, update, residual, norm, self.activation_dtype)
+
     def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
         size = len(columns)
         out = x.new_empty(len(x), size, dtype=self.activation_dtype)
@@ -238,6 +258,22 @@ class TritonKernels:
         batch: Batch,
     ) -> Tensor:
         return paged_attention(self._chip, qkv, heads, params, cache, batch)
+
+    def encoder_attention(
+        self,
+        qkv: Tensor,
+        heads: AttentionHeads,
+        scale: float,
+        position_bias: Tensor | None,
+        batch: Batch,
+    ) -> Tensor:
+        return encoder.encoder_attention(self._chip, qkv, heads, scale, position_bias, batch)
+
+    def pool(self, hidden: Tensor, starts: Tensor, ends: Tensor, mode: PoolingMode) -> Tensor:
+        return encoder.pool(hidden, starts, ends, mode)
+
+    def l2_normalize(self, x: Tensor) -> Tensor:
+        return encoder.l2_normalize(self._chip, x)
 
     def delta_net(
         self, x: Tensor, params: DeltaNetParams, states: LayerStates, batch: Batch

@@ -58,11 +58,26 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         result = tl.sigmoid(x)
     elif ACTIVATION == "silu":
         result = x * tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        result = 0.5 * x * (1 + tl.erf(x * 0.7071067812))
+    elif ACTIVATION == "relu":
+        result = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
+    elif ACTIVATION == "tanh":
+        result = 2 * tl.sigmoid(2 * x) - 1
     else:
         tl.static_assert(ACTIVATION == "gelu_tanh")
         # Triton has no portable tanh, so this uses 1 + tanh(z) = 2 sigmoid(2z).
         result = x * tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
     return result
+
+
+@triton.jit
+def activate(x: tl.tensor, size: int, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Replaces `x` [tokens, size] with activation(x). The grid is (tokens, blocks of a row)."""
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    pointers = x + tl.program_id(0).to(tl.int64) * size + columns
+    result = _activate(tl.load(pointers, columns < size, other=0.0).to(tl.float32), ACTIVATION)
+    tl.store(pointers, result.to(x.dtype.element_ty), columns < size)
 
 
 @triton.jit

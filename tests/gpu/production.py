@@ -20,6 +20,7 @@ from nanoserve.kernels.interface import (
     WARMUP_ROW_COUNTS,
     AttentionHeads,
     ClampedSwiGLU,
+    LayerNormParams,
     NormParams,
     RoutingParams,
     SharedExpertOutput,
@@ -28,7 +29,7 @@ from nanoserve.kernels.quantized import round_to_int8
 from nanoserve.worker.models.config import Rope
 from tests.gpu.dry_run import dry_runner, traffic
 from tests.gpu.variants import CHIPS, record_variants
-from tests.support.batches import attend, attention_variants, ints, random_qkv
+from tests.support.batches import attend, attention_variants, ints, random_qkv, whole_sequences
 from tests.support.delta_nets import DeltaNetLayer, in_chunks, random_delta_net, random_tokens
 from tests.support.forms import random_form
 from tests.support.hybrid_families import save_hybrid
@@ -87,6 +88,11 @@ ROUTERS = {
 GPT_OSS_ACTIVATION = ClampedSwiGLU(alpha=1.702, limit=7.0)
 # Each has the numbers of key and value heads, and their sizes.
 DELTA_NETS = {"qwen3.5-9b": (16, 32, 128, 128), "qwen3.5-27b on four ranks": (4, 12, 128, 128)}
+# Each has its heads, and the reach of its position bias.
+ENCODERS = {
+    "all-MiniLM-L6-v2": (AttentionHeads(12, 12, 32), None),
+    "all-mpnet-base-v2": (AttentionHeads(12, 12, 64), 128),
+}
 # No shape above has the widest heads, or the attention options that need the most registers.
 WIDE_HEADS = AttentionHeads(4, 1, 512)
 WIDE_LAYER_OPTIONS = attention_variants(WIDE_HEADS)["everything, causal"]
@@ -161,6 +167,20 @@ def launch_hybrid_layers(kernels):
         kernels.apply_gate(x, x, activation)
 
 
+def launch_encoders(kernels):
+    for heads, reach in ENCODERS.values():
+        size = heads.query * heads.size
+        residual = torch.zeros(1, size)
+        norm = LayerNormParams(torch.ones(size), torch.zeros(size), 1e-12)
+        bias = None if reach is None else torch.zeros(heads.query, 2 * reach + 1)
+        kernels.add_embeddings(residual, torch.zeros(2, size), ints([0]))
+        x = kernels.add_layer_norm(None, residual, norm)
+        x = kernels.encoder_attention(x.repeat(1, 3), heads, 1, bias, whole_sequences([1]))
+        x = kernels.linear(x, kernels.pack(x.new_zeros(size, size)), activation="gelu")
+        x = kernels.add_layer_norm(x, residual, norm)
+        kernels.l2_normalize(kernels.pool(x, ints([0]), ints([1]), "mean"))
+
+
 def launch_common_forms(kernels, row_counts):
     """A quantized weight's size changes no variant, as long as it is a multiple of 16."""
     for form in COMMON_FORMS:
@@ -223,6 +243,7 @@ def record_production_variants(chip_name, path):
         kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
     launch_wide_layer(kernels)
     launch_hybrid_layers(kernels)
+    launch_encoders(kernels)
     kernels.soft_cap(torch.zeros(1, 4096, dtype=torch.bfloat16), 30)  # No shape above has a cap.
     launch_common_forms(kernels, WARMUP_ROW_COUNTS)
     launch_experts(kernels, WARMUP_ROW_COUNTS)

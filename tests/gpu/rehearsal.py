@@ -45,10 +45,14 @@ class ReferenceResults:
         out.copy_(REFERENCE.embed(token_ids, as_reference_matrix(table), *arguments))
 
     @staticmethod
-    def linear(out, x, weight, gate=None):
+    def add_embeddings(_, *arguments):
+        REFERENCE.add_embeddings(*arguments)
+
+    @staticmethod
+    def linear(out, x, weight, gate=None, activation=None):
         reference_weight = as_reference_matrix(weight)
-        if reference_weight is not weight:
-            out.copy_(REFERENCE.linear(x.float(), reference_weight, gate))
+        if reference_weight is not weight or activation:
+            out.copy_(REFERENCE.linear(x.float(), reference_weight, gate, activation))
 
     @staticmethod
     def stack_experts(weights, gate_ups, downs):
@@ -74,6 +78,10 @@ class ReferenceResults:
     def add_rms_norm(out, update, residual, *arguments, **keywords):
         update = None if update is None else update.float()
         out.copy_(REFERENCE.add_rms_norm(update, residual.float(), *arguments, **keywords))
+
+    @staticmethod
+    def add_layer_norm(out, *arguments):
+        out.copy_(REFERENCE.add_layer_norm(*arguments))
 
     @staticmethod
     def take_columns(out, x, columns):
@@ -109,6 +117,18 @@ class ReferenceResults:
         results = REFERENCE.attention(qkv.float(), heads, params, cache, real)
         out.fill_(torch.nan)
         out[: len(results)] = results
+
+    @staticmethod
+    def encoder_attention(out, qkv, *arguments):
+        out.copy_(REFERENCE.encoder_attention(qkv.float(), *arguments))
+
+    @staticmethod
+    def pool(out, *arguments):
+        out.copy_(REFERENCE.pool(*arguments))
+
+    @staticmethod
+    def l2_normalize(out, x):
+        out.copy_(REFERENCE.l2_normalize(x))
 
     @staticmethod
     def delta_net(out, *arguments):

@@ -29,6 +29,8 @@ KERNELS = {
     *("quantized_matmul", "sum_splits", "quantize_activations"),
     *("gather_inputs", "_dequantize_rows"),
     *("_route", "_sort_pairs", "gather_expert_inputs", "grouped_matmul", "_sum_experts"),
+    *("activate", "_add_embeddings", "_add_layer_norm", "_encoder_attention"),
+    *("_pool", "_l2_normalize"),
 }
 PRODUCTS = "quantized_matmul", "grouped_matmul"
 

@@ -21,7 +21,7 @@ CHIPS = {
 # These kernels must compile to matrix instructions. Their tiles take most of the shared memory.
 MATRIX_KERNELS = {
     *("attend_tiles", "quantized_matmul", "grouped_matmul", "_shrink", "_expand"),
-    *("prepare_chunks", "scan_chunks"),
+    *("prepare_chunks", "scan_chunks", "_encoder_attention"),
 }
 _TILE_SIZES = {"BLOCK_ROWS", "BLOCK_KEYS", "BLOCK_DIMS", "BLOCK_OUTPUTS", "FLOAT_COLUMNS"}
 _TILE_SIZES |= {"BLOCK_KEY", "BLOCK_COLUMNS", "CHUNK_SIZE"}
@@ -77,9 +77,9 @@ def features(variant):
     keys_and_values = zip(described["constant_keys"], described["constant_vals"], strict=True)
     constants = {names[index]: value for (index,), value in keys_and_values}
     found = {(kernel, name, types[name]) for name in names}
-    # Any other constant than these two selects a branch only by being zero or None. Its size
+    # Any other constant than these three selects a branch only by being zero or None. Its size
     # changes no more than addresses and masks.
-    found |= {(kernel, constants.get(name)) for name in ("BITS", "ACTIVATION")}
+    found |= {(kernel, constants.get(name)) for name in ("BITS", "ACTIVATION", "MODE")}
     found |= {(kernel, name, bool(value)) for name, value in constants.items()}
     if kernel in MATRIX_KERNELS:
         # The shared memory that a tile needs depends on all of these together.

@@ -1,7 +1,6 @@
 """Checks the C++ kernels of encoders and pooling against the reference, and in any batch."""
 
-from itertools import accumulate, pairwise
-from types import SimpleNamespace
+from itertools import pairwise
 from typing import get_args
 
 import pytest
@@ -18,17 +17,11 @@ from nanoserve.kernels.interface import (
 )
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from tests.kernels.test_cpu_kernels import random_weight
-from tests.support.batches import ints
+from tests.support.batches import ints, whole_sequences
 
 REFERENCE = ReferenceKernels()
 # These reach every number of query vectors, every shape of tile, and several segments of keys.
 LENGTHS = 1, 2, 3, 12, 0, 21, 38, 47, 48, 49, 64, 65, 150
-
-
-def whole_sequences(lengths):
-    """The part of a Batch that `encoder_attention` reads."""
-    starts = ints([0, *accumulate(lengths)])
-    return SimpleNamespace(query_starts=starts, max_query_len=max(lengths))
 
 
 def activate(kernels, x, activation):

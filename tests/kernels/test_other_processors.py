@@ -15,6 +15,7 @@ from benchmarks.inner_loops import read_inner_loops
 from nanoserve.kernels.interface import AttentionHeads
 from tests.kernels import test_cpu_kernels as checks
 from tests.kernels import test_delta_net as delta_net_checks
+from tests.kernels import test_encoder as encoder_checks
 from tests.kernels import test_experts as expert_checks
 from tests.kernels import test_quantized as quantized_checks
 from tests.kernels import test_sampling as sampling_checks
@@ -107,6 +108,10 @@ def check_kernels(emulator, folder, name):
         delta_net_checks.test_a_sequence_resumes_from_each_of_several_targets(
             kernels, (1, 2, 8, 36)
         )
+        encoder_checks.test_an_activation_is_as_exact_as_float32(kernels, "gelu")
+        encoder_checks.test_add_layer_norm(kernels, 21)
+        encoder_checks.test_encoder_attention(kernels, with_threads, 13, 7)
+        encoder_checks.test_pool(kernels, "max")
         checks.test_take_columns(kernels)
         checks.test_soft_cap(kernels, 5001)
         checks.test_apply_token_bitmask(kernels, 1001)

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 from itertools import accumulate
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -192,6 +193,12 @@ def attend(
         for (row, _, _), result in zip(chunks, chunk_results, strict=True):
             results[row].append(result.to("cpu", torch.float32, copy=True))
     return torch.cat([result for sequence in results for result in sequence])
+
+
+def whole_sequences(lengths, device="cpu"):
+    """The part of a Batch that `encoder_attention` reads."""
+    starts = ints([0, *accumulate(lengths)]).to(device)
+    return SimpleNamespace(query_starts=starts, max_query_len=max(lengths))
 
 
 def random_qkv(heads, *seq_lens):
