@@ -287,6 +287,7 @@ class Tool(_message.Message):
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     PARAMETERS_JSON_FIELD_NUMBER: _builtins.int
     STRICT_FIELD_NUMBER: _builtins.int
+    OPENAI_JSON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Up to 128 letters, digits, "_", "-" and "."."""
     description: _builtins.str
@@ -296,6 +297,10 @@ class Tool(_message.Message):
     """Enforces the schema under TOOL_CHOICE_AUTO too, and refuses a schema that cannot be enforced in
     full. Without it, a forced call ignores keywords that cannot be enforced, such as uniqueItems.
     """
+    openai_json: _builtins.str
+    """In place of the fields above: the whole tool as JSON, as OpenAI's chat completions take it.
+    The chat template then sees its keys in their own order, and an empty description too.
+    """
     def __init__(
         self,
         *,
@@ -303,10 +308,11 @@ class Tool(_message.Message):
         description: _builtins.str = ...,
         parameters_json: _builtins.str = ...,
         strict: _builtins.bool = ...,
+        openai_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters_json", b"parameters_json", "strict", b"strict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "openai_json", b"openai_json", "parameters_json", b"parameters_json", "strict", b"strict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -354,6 +360,7 @@ class Message(_message.Message):
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    OPENAI_JSON_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"system", "user", "assistant", "tool", or another role that the chat template knows. Upper and
     lower case are the same.
@@ -365,6 +372,10 @@ class Message(_message.Message):
     """In a tool's message, this is the id of the call that it answers."""
     name: _builtins.str
     """The speaker's name, for templates that show it."""
+    openai_json: _builtins.str
+    """In place of the fields above: the whole message as JSON, as OpenAI's chat completions take it.
+    Its content may then be a list of text parts.
+    """
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """An assistant's message may have these: the tool calls that it made, and its reasoning."""
@@ -378,10 +389,11 @@ class Message(_message.Message):
         reasoning: _builtins.str = ...,
         tool_call_id: _builtins.str = ...,
         name: _builtins.str = ...,
+        openai_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "openai_json", b"openai_json", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

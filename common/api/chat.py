@@ -11,10 +11,11 @@ from nanoserve.common.errors import NanoserveError, Reason
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 256
 
-_OPTIONAL_TEXT_KEYS = "name", "tool_call_id", "reasoning_content"
+_OPTIONAL_TEXT_KEYS = "name", "tool_call_id"
+_REASONING_KEYS = "reasoning_content", "thinking", "reasoning"  # the first that is given counts
 # Clients send these keys back as part of an earlier answer. They mean nothing to a model.
 _IGNORED_KEYS = "annotations", "parsed", "parsed_arguments", "index"
-_MESSAGE_KEYS = "role", "content", "tool_calls", "reasoning", *_OPTIONAL_TEXT_KEYS, *_IGNORED_KEYS
+_MESSAGE_KEYS = "role", "content", "tool_calls", *_OPTIONAL_TEXT_KEYS, *_REASONING_KEYS
 # The content parts that are not text, as OpenAI, vLLM and transformers name them.
 _MEDIA_TYPES = {
     **dict.fromkeys(["image_url", "input_image", "image", "image_embeds"], "an image"),
@@ -30,7 +31,10 @@ Json = Mapping[str, Any]
 class Chat:
     """A prompt that goes through the model's chat template.
 
-    messages: each has a `role` and `content`, and perhaps `tool_calls` or a `tool_call_id`.
+    Empty values, text parts and the order of a tool's keys are kept, because templates show them.
+
+    messages: each has a `role` and `content`, and perhaps `tool_calls` or a `tool_call_id`. The
+        content is a string or a list of text parts, and may be None beside tool calls.
     tools: each is {"type": "function", "function": {"name", "description", "parameters"}}.
     tool_choice: "auto", "none", "required", or {"type": "function", "function": {"name"}}.
     parallel_tool_calls: False ends the answer after its first tool call.
@@ -70,12 +74,21 @@ class Chat:
         for name, value in normalized.items():
             object.__setattr__(self, name, value)  # the dataclass is frozen
 
+        if self.continue_final_message:
+            self._check_continuation()
         must_call_a_tool = self.tool_choice not in ("auto", "none")
         if must_call_a_tool and not self.callable_tools:
             checks.refuse("tool_choice", "satisfiable by one of the tools", self.tool_choice)
         tool_names = {tool["function"]["name"] for tool in self.tools}
         if len(tool_names) < len(self.tools):
             raise NanoserveError(Reason.INVALID_FIELD, "tools has two of the same name")
+
+    def _check_continuation(self) -> None:
+        if "tool_calls" in self.messages[-1]:
+            problem = "continue_final_message cannot continue a message that has tool_calls"
+            raise NanoserveError(Reason.INVALID_FIELD, problem)
+        if (self.template_arguments or {}).get("add_generation_prompt"):
+            checks.refuse("add_generation_prompt", "false with continue_final_message", True)
 
     @property
     def tool_name(self) -> str | None:
@@ -98,6 +111,12 @@ class Chat:
         return [function for function in functions if function["name"] == chosen_name]
 
 
+def text_of(message: Json) -> str:
+    """Returns the content of a Chat's message as one string. Parts are joined by newlines."""
+    content = message["content"] or ""
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
 def _check_reasoning_effort(value: object) -> str | None:
     """Each model has its own words for the levels, so any word is accepted."""
     if value is None:
@@ -112,22 +131,26 @@ def _check_reasoning_effort(value: object) -> str | None:
 
 
 def _check_message(name: str, value: object) -> Json:
-    given = checks.mapping(name, value, _MESSAGE_KEYS)
+    given = checks.mapping(name, value, (*_MESSAGE_KEYS, *_IGNORED_KEYS))
     role = checks.text(f"{name}.role", given.get("role"))
     # Templates paste the role between control tokens, so it must not be able to contain one.
     if not re.fullmatch(r"[\w-]{1,64}", role):
         checks.refuse(f"{name}.role", "one word, such as 'user'", role)
     role = role.lower()
     calls = checks.items(f"{name}.tool_calls", given.get("tool_calls"), MAX_TOOLS)
-    if role == "assistant":
-        given.setdefault("content", "")  # its turn may consist of tool calls alone
-    given.setdefault("reasoning_content", given.get("reasoning"))
+    content: object = given.get("content")
+    if role == "assistant" and content is None:
+        content = None if calls else ""
+    else:
+        content = _check_content(f"{name}.content", content)
 
-    content = _check_content(f"{name}.content", given.get("content"))
     message: dict[str, Any] = {"role": role, "content": content}
     for key in _OPTIONAL_TEXT_KEYS:
-        if given.get(key):
+        if key in given:
             message[key] = checks.text(f"{name}.{key}", given[key])
+    for key in _REASONING_KEYS:
+        if key in given:
+            message.setdefault("reasoning_content", checks.text(f"{name}.{key}", given[key]))
     if calls:
         message["tool_calls"] = [
             _check_tool_call(f"{name}.tool_calls[{i}]", call) for i, call in enumerate(calls)
@@ -135,18 +158,18 @@ def _check_message(name: str, value: object) -> Json:
     return message
 
 
-def _check_content(name: str, value: object) -> str:
-    """Content is a string, or a list of text parts, which are joined by newlines."""
+def _check_content(name: str, value: object) -> str | list[Json]:
     if not isinstance(value, list | tuple):
         return checks.text(name, value)
-    texts = []
+    parts: list[Json] = []
     for index, part in enumerate(value):
         if isinstance(part, Mapping):
             _refuse_media(f"{name}[{index}]", part)
         if not isinstance(part, Mapping) or part.get("type") != "text":
             checks.refuse(f"{name}[{index}]", "a part of the type 'text'", part)
-        texts.append(checks.text(f"{name}[{index}].text", part.get("text")))
-    return "\n".join(texts)
+        text = checks.text(f"{name}[{index}].text", part.get("text"))
+        parts.append({"type": "text", "text": text})
+    return parts or ""
 
 
 def _refuse_media(name: str, part: Json) -> None:
@@ -171,27 +194,26 @@ def _check_tool_call(name: str, value: Any) -> Json:
         if not isinstance(arguments, str):
             raise
         checks.text(f"{name}.arguments", arguments)
-    return {
-        "id": checks.text(f"{name}.id", value.get("id") or ""),
-        "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
-    }
+    # The name comes first whatever the client's order, because that is how the model wrote it.
+    call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    if value.get("id") is None:
+        return call
+    return {"id": checks.text(f"{name}.id", value["id"]), **call}
 
 
-def _check_tool(name: str, value: object) -> Json:
-    given = _unwrap_function(name, value, inner_keys=("description", "parameters", "strict"))
-    function = {"name": given["name"]}
-    description = checks.text(f"{name}.description", given.get("description", ""))
-    if description:
-        function["description"] = description
-    if "parameters" in given:
-        schema = checks.json_object(f"{name}.parameters", given["parameters"])
+def _check_tool(name: str, value: Any) -> Json:
+    function = _unwrap_function(name, value, inner_keys=("description", "parameters", "strict"))
+    checks.text(f"{name}.description", function.get("description", ""))
+    if "parameters" in function:
+        schema = checks.json_object(f"{name}.parameters", function["parameters"])
         if schema.get("type", "object") != "object":
             checks.refuse(f"{name}.parameters.type", "'object'", schema["type"])
         function["parameters"] = schema
-    if checks.flag(f"{name}.strict", given.get("strict")):
+    if checks.flag(f"{name}.strict", function.pop("strict", None)):
         function["strict"] = True
-    return {"type": "function", "function": function}
+    tool = {"type": "function", "function": function}
+    keys = [key for key in value if key in tool] if "type" in value else tool
+    return {key: tool[key] for key in keys}
 
 
 def _unwrap_function(

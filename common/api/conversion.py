@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any, cast
 
 from nanoserve.common.api import checks
-from nanoserve.common.api.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Json
+from nanoserve.common.api.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Json, text_of
 from nanoserve.common.api.completion import Completion, FinishReason, Logprob, ToolCall, Usage
 from nanoserve.common.api.request import ChoiceSoFar, Prompt, Request
 from nanoserve.common.api.sampling_params import MAX_CHOICES, sampling_from_proto, sampling_to_proto
@@ -226,32 +226,49 @@ def _tool_choice_from_proto(chat: pb.Chat) -> str | Json:
 
 
 def _message_from_proto(message: pb.Message) -> Json:
-    calls = [
-        {"id": call.id, "function": {"name": call.name, "arguments": call.arguments_json}}
-        for call in checks.items("tool_calls", message.tool_calls, MAX_TOOLS)
-    ]
-    return {
-        "role": message.role,
-        "content": message.content,
+    if message.openai_json:
+        return _openai_json_from_proto(message)
+    converted: dict[str, Any] = {"role": message.role, "content": message.content}
+    optional = {
         "name": message.name,
         "tool_call_id": message.tool_call_id,
-        "reasoning": message.reasoning,
-        "tool_calls": calls,
+        "reasoning_content": message.reasoning,
     }
+    converted |= {key: text for key, text in optional.items() if text}
+    if message.tool_calls:
+        converted["content"] = message.content or None
+        converted["tool_calls"] = [
+            {
+                "id": call.id or None,
+                "function": {"name": call.name, "arguments": call.arguments_json},
+            }
+            for call in checks.items("tool_calls", message.tool_calls, MAX_TOOLS)
+        ]
+    return converted
 
 
 def _tool_from_proto(tool: pb.Tool) -> Json:
+    if tool.openai_json:
+        return _openai_json_from_proto(tool)
     function = {
         "name": tool.name,
-        "description": tool.description,
-        "strict": tool.strict,
+        "description": tool.description or None,
         "parameters": tool.parameters_json or None,
+        "strict": tool.strict,
     }
     return {"function": function}
 
 
+def _openai_json_from_proto(item: pb.Message | pb.Tool) -> Json:
+    for field, value in item.ListFields():
+        if field.name != "openai_json":
+            checks.refuse(field.name, "unset beside openai_json", value)
+    parsed: Json = checks.parse_json("openai_json", item.openai_json)  # Chat checks the rest
+    return parsed
+
+
 def _chat_to_proto(chat: Chat) -> pb.Chat:
-    return pb.Chat(
+    converted = pb.Chat(
         messages=[_message_to_proto(message) for message in chat.messages],
         tools=[_tool_to_proto(tool) for tool in chat.tools],
         tool_choice=_TOOL_CHOICE_CODES.get(str(chat.tool_choice), pb.TOOL_CHOICE_NAMED),
@@ -262,12 +279,23 @@ def _chat_to_proto(chat: Chat) -> pb.Chat:
         continue_final_message=chat.continue_final_message,
         reasoning_effort=chat.reasoning_effort or "",
     )
+    # The typed fields cannot hold text parts, empty values or the order of keys. A message or tool
+    # that they would change is sent as JSON.
+    received = _chat_from_proto(converted)
+    items: list[pb.Message | pb.Tool] = [*converted.messages, *converted.tools]
+    originals = map(json.dumps, [*chat.messages, *chat.tools])
+    copies = map(json.dumps, [*received.messages, *received.tools])
+    for item, original, copy in zip(items, originals, copies, strict=True):
+        if copy != original:
+            item.Clear()
+            item.openai_json = original
+    return converted
 
 
 def _message_to_proto(message: Json) -> pb.Message:
     converted = pb.Message(
         role=message["role"],
-        content=message["content"],
+        content=text_of(message),
         name=message.get("name", ""),
         tool_call_id=message.get("tool_call_id", ""),
         reasoning=message.get("reasoning_content", ""),
@@ -277,7 +305,7 @@ def _message_to_proto(message: Json) -> pb.Message:
         arguments = function["arguments"]
         if not isinstance(arguments, str):
             arguments = json.dumps(arguments)
-        converted.tool_calls.add(id=call["id"], name=function["name"], arguments_json=arguments)
+        converted.tool_calls.add(id=call.get("id"), name=function["name"], arguments_json=arguments)
     return converted
 
 

@@ -27,10 +27,14 @@ class ChatRoles:
         # "developer" is OpenAI's newer name for "system".
         self._spellings.setdefault("developer", self._spellings["system"])
 
-    def spelling(self, role: str, message_index: int) -> str:
-        """Takes a role in lower case, and returns it as the template writes it."""
+    def spelling(self, role: str) -> str:
+        """Takes a known role in lower case, and returns it as the template writes it."""
+        return self._spellings[role]
+
+    def known_role(self, role: str, message_index: int) -> str:
+        """Returns the role, in lower case, under which the template gets such a message."""
         if role in self._spellings:
-            return self._spellings[role]
+            return self._spellings[role].lower()
         problem = f"messages[{message_index}].role is {quote(role)}, which the chat template lacks"
         hint = suggestion(role, _STANDARD_ROLES) or f"; use {', '.join(_STANDARD_ROLES)}"
         raise NanoserveError(Reason.CHAT_TEMPLATE, problem + hint)

@@ -4,21 +4,25 @@ import re
 import secrets
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from nanoserve.common.api.chat import Chat, Json
+from nanoserve.common.api.chat import Chat, Json, text_of
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
+from nanoserve.router.text.chat_adapter import ChatAdapter
+from nanoserve.router.text.chat_rewrites import SYSTEM_ROLES, Conversation, with_function
 from nanoserve.router.text.chat_roles import ChatRoles
+from nanoserve.router.text.control_tokens import ControlTokenEscaper
 from nanoserve.router.text.jinja_sandbox import compile_template, parse_templates
+from nanoserve.router.text.reasoning_switch import OPENING_MARKERS, ReasoningSwitch
 from nanoserve.router.text.tokenizer import Tokenizer
 
-# Truncation never drops a message with one of these roles.
-_KEPT_ROLES = "system", "developer"
-# `_check_no_message_is_dropped` marks each message with a label that starts with this. Digits and
-# an x survive a template's filters, apart from their case.
+# Labels start with this. Digits and an x survive a template's filters, apart from their case.
 _LABEL_PREFIX = f"{secrets.randbits(64)}x"
-_MATCHES_NOTHING = "(?!)"
+# This follows the text that an answer continues. Its space shows whether the template trims.
+_END_LABEL = f"{secrets.randbits(64)}x "
+_ROLES_WITH_PARTS = *SYSTEM_ROLES, "user", "assistant", "tool"
+_SAMPLE = Conversation([{"role": "user", "content": "Hello"}])
 
 
 class TruncatedChat(NamedTuple):
@@ -40,47 +44,30 @@ class ChatTemplate:
         self._roles = ChatRoles(parse_templates(sources.values()))
         self._tokenizer = tokenizer
         self._allow_control_tokens = allow_control_tokens
-        longest_first = sorted(tokenizer.control_ids, key=len, reverse=True)
-        any_control_token = "|".join(map(re.escape, longest_first)) or _MATCHES_NOTHING
-        self._control_token_regex = re.compile(f"({any_control_token})")
+        self._escaper = ControlTokenEscaper(tokenizer)
+        self._adapters = {
+            has_tools: ChatAdapter(partial(self._render_as_given, variables={}), has_tools)
+            for has_tools in (False, True)
+        }
+        self._switch = ReasoningSwitch(partial(self._render, _SAMPLE))
 
     def encode(self, chat: Chat, messages: Sequence[Json] | None = None) -> list[int]:
-        """Returns the chat's prompt. `messages`, if given, replace the chat's own.
-
-        A control token that the caller typed stays text, so that a message cannot forge another
-        turn. Such tokens are escaped before the template runs, so any that are in its output
-        were written by the template itself.
-        """
-        escape_mark = secrets.token_hex(16)
-
-        def escape(text: str) -> str:
-            return self._control_token_regex.sub(
-                lambda match: f"{escape_mark}{match[0].encode().hex()}x", text
+        """Returns the chat's prompt. `messages`, if given, replace the chat's own."""
+        conversation = self._conversation(chat, messages or chat.messages)
+        variables = self._variables(chat)
+        mark = self._escaper.new_mark()
+        if not self._allow_control_tokens:
+            conversation = Conversation(
+                [self._escaper.escape_message(message, mark) for message in conversation.messages],
+                self._escaper.escape(conversation.tools, mark),
             )
+            variables = self._escaper.escape(variables, mark)
 
-        def unescape(text: str) -> str:
-            return re.sub(
-                f"{escape_mark}([0-9a-f]+)x", lambda match: bytes.fromhex(match[1]).decode(), text
-            )
-
-        variables = self._variables(chat, messages or chat.messages)
-        if self._allow_control_tokens:
-            rendered = self._render(variables)
+        if chat.continue_final_message:
+            rendered = self._render_open_ended(conversation, variables)
         else:
-            rendered = self._render(_map_strings(escape, variables))
-        self._check_no_message_is_dropped(variables)
-
-        if escape_mark not in rendered:
-            # The template writes its own BOS, so the tokenizer must not add one.
-            return self._tokenizer.encode(rendered, add_special_tokens=False)
-        token_ids = []
-        for index, part in enumerate(self._control_token_regex.split(rendered)):
-            is_control_token = index % 2 == 1  # split() alternates between text and matches
-            if is_control_token:
-                token_ids.append(self._tokenizer.control_ids[part])
-            else:
-                token_ids += self._tokenizer.encode_as_text(unescape(part))
-        return token_ids
+            rendered = self._render_whole(conversation, variables)
+        return self._escaper.encode(rendered, mark)
 
     def encode_truncated(self, chat: Chat, max_prompt_tokens: int) -> TruncatedChat:
         """Drops as few of the oldest turns as make the chat fit, but never the last turn.
@@ -91,7 +78,7 @@ class ChatTemplate:
 
         @cache
         def encode_from(start: int) -> TruncatedChat:
-            kept = [message for message in messages[:start] if message["role"] in _KEPT_ROLES]
+            kept = [message for message in messages[:start] if message["role"] in SYSTEM_ROLES]
             kept += messages[start:]
             return TruncatedChat(self.encode(chat, kept), len(messages) - len(kept))
 
@@ -110,63 +97,122 @@ class ChatTemplate:
 
         Nothing is escaped, and the template may leave parts of the chat out.
         """
-        variables = self._variables(chat, chat.messages)
-        return self._render(variables | {"add_generation_prompt": add_generation_prompt})
+        variables = self._variables(chat) | {"add_generation_prompt": add_generation_prompt}
+        return self._render(self._conversation(chat, chat.messages), variables)
 
-    def _variables(self, chat: Chat, messages: Sequence[Json]) -> dict[str, Any]:
-        """Returns the variables to render the template with."""
+    def banned_token_ids(self, chat: Chat, vocab_size: int) -> list[int]:
+        """A template with no switch may serve a model that never reasons, or one that chooses to.
+
+        To honour the effort "none" for both, the answer may not open any reasoning.
+        """
+        if chat.reasoning_effort != "none" or self._switch.can_turn_off:
+            return []
+        token_ids = [self._tokenizer.added_ids.get(each, vocab_size) for each in OPENING_MARKERS]
+        return [token_id for token_id in token_ids if token_id < vocab_size]
+
+    def _conversation(self, chat: Chat, messages: Sequence[Json]) -> Conversation:
+        checked_messages = []
+        for index, message in enumerate(messages):
+            role = self._roles.known_role(message["role"], index)
+            content = message["content"] if role in _ROLES_WITH_PARTS else text_of(message)
+            checked_messages.append({**message, "role": role, "content": content})
+        tools = [_without_strict_flag(tool) for tool in chat.tools] if chat.callable_tools else []
+        return Conversation(checked_messages, tools)
+
+    def _variables(self, chat: Chat) -> dict[str, Any]:
+        """Returns the template's variables, apart from the conversation."""
         arguments = chat.template_arguments or {}
         reserved = arguments.keys() & {"messages", "tools", *self._tokenizer.named_tokens}
         if reserved:
             problem = f"template_arguments cannot set {min(reserved)}"
             raise NanoserveError(Reason.INVALID_FIELD, problem)
-        respelled_messages = [
-            {**message, "role": self._roles.spelling(message["role"], index)}
-            for index, message in enumerate(messages)
-        ]
-        tools = None
-        if chat.callable_tools:
-            tools = [_without_strict_flag(tool) for tool in chat.tools]
-        defaults = {"add_generation_prompt": True, "documents": None, "tools": tools}
-        return {**defaults, **arguments, "messages": respelled_messages}
+        return {
+            "add_generation_prompt": not chat.continue_final_message,
+            **self._switch.variables(chat.reasoning_effort),
+            **arguments,
+        }
 
-    def _check_no_message_is_dropped(self, variables: dict[str, Any]) -> None:
-        """Many templates skip a message whose role they do not expect, or not at that place.
+    def _render_whole(self, conversation: Conversation, variables: Json) -> str:
+        """Raises if the template skips the tools or a message, as many do without a word.
 
-        To find out, the chat is rendered again with a label in each message.
+        To find out, the chat is rendered with labels in place of its texts and its tools' names.
         """
-        messages = variables["messages"]
-        labelled = [_with_label(message, index) for index, message in enumerate(messages)]
-        try:
-            rendered = self._render(variables | {"messages": labelled})
-        except NanoserveError:
-            return  # the template parses the content, so labels cannot replace it
-        shown_indices = set(map(int, re.findall(rf"{_LABEL_PREFIX}(\d+)", rendered.lower())))
-        for index, message in enumerate(messages):
-            has_label = labelled[index] is not message
-            if has_label and index not in shown_indices:
-                dropped = f"messages[{index}], whose role is {quote(message['role'])}"
-                if "tool_calls" in message:
-                    dropped = f"the tool calls of {dropped}"
-                advice = "change the chat, or give the server a chat_template that shows it"
-                problem = f"the chat template would drop {dropped}; {advice}"
-                raise NanoserveError(Reason.CHAT_TEMPLATE, problem)
+        problems: list[str] = []  # what it means if a label is missing, by the label's number
 
-    def _render(self, variables: dict[str, Any]) -> str:
-        source = self.tool_source if variables["tools"] else self.source
+        def label(problem: str) -> str:
+            problems.append(problem)
+            return f"{_LABEL_PREFIX}{len(problems) - 1}x"
+
+        tools = [
+            with_function(each, name=label("does not show tools")) for each in conversation.tools
+        ]
+        messages = [
+            _labelled(each, index, label) for index, each in enumerate(conversation.messages)
+        ]
+        try:
+            rendered = self._render(Conversation(messages, tools), variables)
+        except NanoserveError:
+            # The template may parse the content, and then only the tools can be checked.
+            rendered = self._render(conversation._replace(tools=tools), variables)
+            del problems[len(tools) :]
+        shown_numbers = set(map(int, re.findall(rf"{_LABEL_PREFIX}(\d+)", rendered.lower())))
+        for number, problem in enumerate(problems):
+            if number not in shown_numbers:
+                advice = "change the chat, or give the server a chat_template that shows it"
+                raise NanoserveError(Reason.CHAT_TEMPLATE, f"the chat template {problem}; {advice}")
+        return self._render(conversation, variables)
+
+    def _render_open_ended(self, conversation: Conversation, variables: Json) -> str:
+        """Cuts the prompt off where the last message's text ends."""
+        *earlier, last = conversation.messages
+        content = last["content"]
+        if isinstance(content, str):
+            text = content
+            content = text + _END_LABEL
+        else:
+            text = content[-1]["text"]
+            content = [*content[:-1], {"type": "text", "text": text + _END_LABEL}]
+        messages = [*earlier, {**last, "content": content}]
+        rendered = self._render_whole(conversation._replace(messages=messages), variables)
+
+        prompt, found_label, rest = rendered.rpartition(_END_LABEL.rstrip())
+        if not found_label or text.strip() not in prompt:
+            problem = "the chat template changes the last message's text"
+            message = f"continue_final_message cannot be used, because {problem}"
+            raise NanoserveError(Reason.CHAT_TEMPLATE, message)
+        is_trimmed = not rest.startswith(" ")
+        return prompt.rstrip() if is_trimmed else prompt
+
+    def _render(self, conversation: Conversation, variables: Json) -> str:
+        adapter = self._adapters[bool(conversation.tools)]
+        return self._render_as_given(adapter.adapt(conversation), variables)
+
+    def _render_as_given(self, conversation: Conversation, variables: Json) -> str:
+        source = self.tool_source if conversation.tools else self.source
         if source is None:
             message = "this model has no chat template; send a plain prompt"
             raise NanoserveError(Reason.CHAT_TEMPLATE, message)
-        if variables["tools"] and not re.search(r"\btools\b", source):
-            message = (
-                "this chat template does not show tools; the server needs a chat_template that does"
-            )
-            raise NanoserveError(Reason.CHAT_TEMPLATE, message)
+        all_variables = {
+            **self._tokenizer.named_tokens,
+            "add_generation_prompt": True,
+            "documents": None,
+            **variables,
+            "messages": [self._as_in_transformers(message) for message in conversation.messages],
+            "tools": conversation.tools or None,
+        }
         try:
-            return compile_template(source).render(self._tokenizer.named_tokens | variables)
+            return compile_template(source).render(all_variables)
         except Exception as error:  # a template is a program, and can raise anything
             message = f"the chat template failed: {first_line(error)}"
             raise NanoserveError(Reason.CHAT_TEMPLATE, message) from error
+
+    def _as_in_transformers(self, message: Json) -> Json:
+        """transformers leaves out a null content, and also gives the reasoning as `thinking`."""
+        given = {key: value for key, value in message.items() if value is not None}
+        given["role"] = self._roles.spelling(message["role"])
+        if "reasoning_content" in given:
+            given["thinking"] = given["reasoning_content"]
+        return given
 
 
 def _without_strict_flag(tool: Json) -> Json:
@@ -175,27 +221,21 @@ def _without_strict_flag(tool: Json) -> Json:
     return {**tool, "function": function}
 
 
-def _with_label(message: Json, index: int) -> Json:
-    """Replaces a message's content with a label. An empty message is returned as it is.
+def _labelled(message: Json, index: int, label: Callable[[str], str]) -> Json:
+    """Replaces each text of a message with a label.
 
-    Templates may omit the text beside tool calls, so there the calls' names get the label.
+    Templates may omit the text beside tool calls, so there the calls' names get the labels.
     """
-    label = f"{_LABEL_PREFIX}{index}x"
-    calls = message.get("tool_calls")
-    if calls:
-        renamed = [{**call, "function": {**call["function"], "name": label}} for call in calls]
-        return {**message, "tool_calls": renamed}
-    if message["content"]:
-        return {**message, "content": label}
-    return message
+    name = f"messages[{index}], whose role is {quote(message['role'])}"
+    if "tool_calls" in message:
+        problem = f"would drop the tool calls of {name}"
+        calls = [with_function(call, name=label(problem)) for call in message["tool_calls"]]
+        return {**message, "tool_calls": calls}
 
+    def replace(text: str) -> str:
+        return label(f"would drop {name}") if text else ""
 
-def _map_strings(change: Callable[[str], str], value: Any) -> Any:
-    """Returns a copy of a JSON value with `change` applied to every string, keys included."""
-    if isinstance(value, dict):
-        return {change(key): _map_strings(change, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_map_strings(change, item) for item in value]
-    if isinstance(value, str):
-        return change(value)
-    return value
+    if isinstance(message["content"], str):
+        return {**message, "content": replace(message["content"])}
+    parts = [{**part, "text": replace(part["text"])} for part in message["content"]]
+    return {**message, "content": parts}

@@ -107,8 +107,10 @@ class TextPipeline:
         prompt, num_dropped = self._encode_to_fit(request.prompt, params.max_tokens, max_seq_len)
         _check_request_size(len(prompt), params)
         answer_format = AnswerFormat()
+        banned_token_ids: list[int] = []
         if isinstance(request.prompt, Chat):
             answer_format = self.formats.answer_format(request.prompt, prompt)
+            banned_token_ids = self.template.banned_token_ids(request.prompt, self.vocab_size)
         stop_token_ids = self._stop_token_ids(params)
         max_length = _checked_max_length(len(prompt), params.max_tokens, max_seq_len)
         checks.token_ids("logit_bias keys", list(params.logit_bias or ()), self.vocab_size)
@@ -128,7 +130,7 @@ class TextPipeline:
             stop_token_ids=[token_id for token_id in stop_token_ids if token_id < self.vocab_size],
             sampling=build_sampling(params, self.vocab_size),
             logits_processing=build_logits_processing(
-                params, grammar, self.generation_config, len(prompt)
+                params, grammar, self.generation_config, len(prompt), banned_token_ids
             ),
             variant=variant,
             cache_salt=f"{tenant}:{request.cache_salt}",

@@ -1,6 +1,7 @@
 """Converts a request's SamplingParams into the two messages that the workers sample by."""
 
 import secrets
+from collections.abc import Sequence
 
 from nanoserve.common.api.sampling_params import SamplingParams, given_fields
 from nanoserve.protos.worker_pb2 import LogitsProcessing, Sampling
@@ -32,6 +33,7 @@ def build_logits_processing(
     grammar: str,
     generation_config: GenerationConfig,
     num_prompt_tokens: int,
+    banned_token_ids: Sequence[int],
 ) -> LogitsProcessing | None:
     """Returns None if the logits need no processing, which is the workers' fast path."""
     min_tokens = params.min_tokens
@@ -46,4 +48,6 @@ def build_logits_processing(
         grammar=grammar,
         bans=generation_config.bans(has_grammar=bool(grammar)),
     )
+    if banned_token_ids:
+        processing.bans.token_ids.extend(banned_token_ids)
     return processing if processing.ByteSize() else None

@@ -228,7 +228,7 @@ def test_control_tokens_stay_text_in_every_field(model_copy):
     tools = [{"function": {"name": "f", "description": forged}}]
     pipeline = text_pipeline(model_copy)
     token_ids = pipeline.encode(Chat([message], tools=tools, template_arguments={"x": forged}))
-    assert (token_ids.count(START), pipeline.decode(token_ids).count(forged)) == (1, 8)
+    assert (token_ids.count(START), pipeline.decode(token_ids).count(forged)) == (1, 9)
 
 
 @pytest.mark.parametrize(

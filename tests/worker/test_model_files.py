@@ -274,6 +274,7 @@ def test_a_role_may_be_in_any_case(model_copy):
     roles = "Developer", "User", "ASSISTANT"
     assert prompt_text(model_copy, PASTES, *roles, "Tool") == "[system]x[user]x[assistant]x[tool]x"
     assert prompt_text(model_copy, CHOOSES, *roles, "observation") == 'SxUXA"x"A"x"'
+    assert prompt_text(model_copy, CHOOSES, "user", "System") == "UXUX"
     assert prompt_text(model_copy, RENAMES, "Assistant", "Model") == "[model]x[model]x"
 
 
@@ -292,7 +293,6 @@ def test_tool_calls_that_the_template_cannot_show_are_refused(tiny_model):
         (CHOOSES, "role", "which the chat template lacks"),
         (RENAMES, "text", "which the chat template lacks"),
         (CHOOSES, "tool", r"would drop messages\[1\], whose role is 'tool'"),
-        (CHOOSES, "system", r"would drop messages\[1\], whose role is 'system'"),
     ],
 )
 def test_a_message_that_the_template_cannot_show_is_refused(model_copy, template, role, message):

@@ -38,7 +38,6 @@ _FIXED_FIELDS = {
     "length_penalty": 1,
     "skip_special_tokens": True,
     "include_stop_str_in_output": False,
-    "continue_final_message": False,
 }
 # Both routes accept these.
 _SHARED_FIELDS = {
@@ -49,6 +48,7 @@ _SHARED_FIELDS = {
     *_FIXED_FIELDS,
     "add_special_tokens",
     "best_of",
+    "continue_final_message",
     "logprobs",
     "max_completion_tokens",
     "request_id",
@@ -59,9 +59,15 @@ _SHARED_FIELDS = {
     "structured_outputs",
 }
 _STREAM_OPTIONS = "include_usage", "continuous_usage_stats", "include_obfuscation"
-_TOOL_FIELDS = "tools", "tool_choice", "parallel_tool_calls"
-_TEMPLATE_FIELDS = "add_generation_prompt", "reasoning_effort"
-CHAT_FIELDS = "messages", "chat_template_kwargs", *_TOOL_FIELDS, *_TEMPLATE_FIELDS
+# These go into Chat under their own names.
+_CHAT_OPTIONS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "continue_final_message",
+    "reasoning_effort",
+)
+CHAT_FIELDS = "messages", "chat_template_kwargs", "add_generation_prompt", *_CHAT_OPTIONS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,9 +131,9 @@ def parse_chat(given: Mapping[str, Any]) -> Chat:
     arguments = checks.json_object("chat_template_kwargs", given.get("chat_template_kwargs", {}))
     return Chat(
         given.get("messages", []),
-        template_arguments=_pick(given, _TEMPLATE_FIELDS) | arguments,
+        template_arguments=_pick(given, ["add_generation_prompt"]) | arguments,
         drop_oldest_turns=truncation == "auto",
-        **_pick(given, _TOOL_FIELDS),
+        **_pick(given, _CHAT_OPTIONS),
     )
 
 
@@ -171,7 +177,7 @@ def _parse_sampling_params(given: Mapping[str, Any], is_chat: bool) -> SamplingP
 
 
 def _parse_constraint(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the SamplingParams field for the body's constraint on the text, if it has one.
+    """Returns the SamplingParams fields for the body's constraint on the text, if it has one.
 
     It may come from a `guided_*` field, from `structured_outputs`, or from `response_format`.
     """
@@ -188,6 +194,7 @@ def _parse_constraint(given: Mapping[str, Any]) -> dict[str, Any]:
         checks.refuse("response_format.type", "text, json_object or json_schema", format_type)
 
     constraints = []
+    strictness = {}
     for name, value in _pick(given, _GUIDED_FIELDS).items():
         constraints.append((_GUIDED_FIELDS[name], value))
     for name, value in _pick(structured, _STRUCTURED_OUTPUT_KEYS).items():
@@ -201,17 +208,22 @@ def _parse_constraint(given: Mapping[str, Any]) -> dict[str, Any]:
             ("schema", "name", "description", "strict"),
         )
         constraints.append(("json_schema", wrapper.get("schema", {})))
+        strictness["strict_schema"] = checks.flag(
+            "response_format.json_schema.strict", wrapper.get("strict")
+        )
     elif "json_schema" in response_format:
         expected = "json_schema when response_format.json_schema is set"
         checks.refuse("response_format.type", expected, format_type)
 
     if len(constraints) > 1:
         checks.refuse("the number of constraints on the text", "1 at most", len(constraints))
-    return dict(constraints)
+    return dict(constraints) | strictness
 
 
 def _check_fixed_fields(given: Mapping[str, Any], num_choices: int, is_chat: bool) -> None:
     fixed = _FIXED_FIELDS | {"best_of": num_choices, "add_special_tokens": not is_chat}
+    if not is_chat:
+        fixed["continue_final_message"] = False
     for name, only_value in fixed.items():
         if name in given and given[name] != only_value:
             checks.refuse(name, f"{only_value!r}, the only value supported", given[name])
