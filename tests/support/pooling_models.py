@@ -46,7 +46,7 @@ def _numbered(tokens):
     return {token: index for index, token in enumerate(tokens)}
 
 
-def _encoder_tokenizer(family):
+def encoder_tokenizer(family):
     pieces = [*_CHARACTERS, *(f"##{each}" for each in _CHARACTERS), "the", "cat"]
     if family == "bert":
         special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -72,7 +72,7 @@ def _save_random(model_class, config, folder):
 
 def save_encoder(folder, family="bert", head="", **overrides):
     """It has none of sentence-transformers' files. `head` is such as ForSequenceClassification."""
-    tokenizer = _encoder_tokenizer(family)
+    tokenizer = encoder_tokenizer(family)
     tokenizer.model_max_length = 200
     tokenizer.save_pretrained(folder)
     sizes = _ENCODER_SIZES | {"vocab_size": len(tokenizer), "num_labels": 1} | overrides
