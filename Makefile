@@ -21,8 +21,8 @@ BENCHMARKS := architectures chaos compare efficiency hybrids latency long relay 
 # Cases of benchmarks.compare that have a target of their own.
 COMPARISONS := implementations kernels lora margins profiler ranks speculation structured
 
-.PHONY: run test test-slow lint bench $(BENCHMARKS) $(COMPARISONS) protos install gpu-check \
-	gpu-wheels
+.PHONY: run test test-slow test-sweeps lint bench $(BENCHMARKS) $(COMPARISONS) protos install \
+	gpu-check gpu-wheels
 
 # The prompt goes through the environment, unexpanded, so that quotes and $ in it stay text.
 unexport PROMPT
@@ -33,15 +33,18 @@ run: $(RUNNABLE)
 # Tests spend much of their time waiting for processes to start, so two run at once. The tests of
 # one file run in the same process, because they share servers. torch's threads would spin while
 # they wait for each other, and take the cores from the other process.
-test test-slow: export OMP_WAIT_POLICY := passive
+test test-slow test-sweeps: export OMP_WAIT_POLICY := passive
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 # The tests of deployments run alone, because they watch every process and keep real deadlines.
 test-slow: export PATH := $(CURDIR)/.tools/bin:$(PATH)
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow --numprocesses=2 --dist=loadfile --ignore=tests/deploy
+	$(BIN)/pytest -m 'slow and not sweep' --numprocesses=2 --dist=loadfile --ignore=tests/deploy
 	$(BIN)/pytest -m slow tests/deploy
+
+test-sweeps: $(INSTALLED)
+	$(BIN)/pytest -m sweep
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

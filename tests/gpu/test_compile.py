@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import pytest
 
@@ -60,13 +61,14 @@ def in_parallel(function, items):
 
 @pytest.fixture(scope="module")
 def production_variants(folder):
-    """The variants that the models in production.py launch, by chip."""
+    """Gives the variants that the models in production.py launch on a chip."""
 
+    @cache
     def record(chip):
         python(folder, "-m", "tests.gpu.production", chip, folder / chip)
         return set((folder / chip).read_text().splitlines())
 
-    return dict(zip(CHIPS, in_parallel(record, CHIPS), strict=True))
+    return record
 
 
 def compile_variants(folder, chip, variants):
@@ -95,16 +97,18 @@ def needs_wgmma(report):
 
 
 def variants_to_compile(production_variants, chip):
-    variants = production_variants[chip]
+    variants = production_variants(chip)
     if chip == "sm_90":  # Any constant can make a kernel spill, which is checked only there.
         return variants
     if chip == "sm_80":  # sm_89 has the same instructions for attention, and less shared memory.
-        attention = [each for each in production_variants["sm_89"] if '"attend_tiles"' in each]
+        attention = [each for each in production_variants("sm_89") if '"attend_tiles"' in each]
         return representatives(variants, compiled=attention)
     return representatives(variants)
 
 
-@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize(
+    "chip", [pytest.param(chip, marks=[pytest.mark.sweep] * (chip != "sm_90")) for chip in CHIPS]
+)
 def test_real_models_compile_within_the_chips_limits(folder, production_variants, chip):
     reports = compile_variants(folder, chip, variants_to_compile(production_variants, chip))
     assert {report["kernel"] for report in reports} == KERNELS
@@ -141,13 +145,13 @@ def tested_variants(folder):
 def test_gpu_check_tests_every_variant_that_real_models_launch(
     production_variants, tested_variants
 ):
-    assert production_variants["sm_90"] - tested_variants == set()
+    assert production_variants("sm_90") - tested_variants == set()
 
 
 def test_what_gpu_check_launches_compiles_for_an_h100(folder, production_variants, tested_variants):
     python(folder, "-m", "tests.gpu.timed_variants", folder / "timed")
     timed_variants = set((folder / "timed").read_text().splitlines())
-    others = representatives(tested_variants | timed_variants, production_variants["sm_90"])
+    others = representatives(tested_variants | timed_variants, production_variants("sm_90"))
     reports = compile_variants(folder, "sm_90", others)
     attention = [report for report in reports if report["kernel"] == "attend_tiles"]
     assert {report["dtype"] for report in attention} == {"*bf16", "*fp16", "*fp32"}

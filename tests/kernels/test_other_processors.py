@@ -136,7 +136,7 @@ def test_a_processor_gets_a_build_that_it_runs_correctly(request, builds, emulat
     check_kernels(emulator, folder, expected[0])
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_clang_s_builds_are_correct(clang_builds):
     assert len(list(clang_builds.glob("*.so"))) == len(X86_BUILDS)
     with EmulatedLibrary([], clang_builds, "portable", 1) as library:
