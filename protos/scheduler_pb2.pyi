@@ -148,6 +148,7 @@ class Submission(_message.Message):
     VARIANT_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     SECOND_SEGMENT_START_FIELD_NUMBER: _builtins.int
+    POOLING_START_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """New for each attempt, so that an earlier attempt's tokens cannot be taken for this one's."""
     num_prompt_tokens: _builtins.int
@@ -171,7 +172,8 @@ class Submission(_message.Message):
     first_token_seconds: _builtins.float
     """The target time from its arrival at the router to its first token, or 0 for none."""
     second_segment_start: _builtins.int
-    """As in nanoserve.worker.v1.Admission."""
+    """These two are as in nanoserve.worker.v1.Admission."""
+    pooling_start: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, followed by any output that the client already has."""
@@ -213,10 +215,11 @@ class Submission(_message.Message):
         variant: _worker_pb2.Variant | None = ...,
         first_token_seconds: _builtins.float = ...,
         second_segment_start: _builtins.int = ...,
+        pooling_start: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "logits_processing", b"logits_processing", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "timeout_seconds", b"timeout_seconds", "variant", b"variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "first_token_seconds", b"first_token_seconds", "id", b"id", "is_later_in_call", b"is_later_in_call", "is_retry", b"is_retry", "is_suspect", b"is_suspect", "logits_processing", b"logits_processing", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context", "variant", b"variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "first_token_seconds", b"first_token_seconds", "id", b"id", "is_later_in_call", b"is_later_in_call", "is_retry", b"is_retry", "is_suspect", b"is_suspect", "logits_processing", b"logits_processing", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "pooling_start", b"pooling_start", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context", "variant", b"variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015

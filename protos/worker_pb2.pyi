@@ -488,10 +488,31 @@ class PoolingAssets(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class PoolingStartsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PROMPTS_FIELD_NUMBER: _builtins.int
     DEFAULT_PROMPT_NAME_FIELD_NUMBER: _builtins.int
     IS_NORMALIZED_FIELD_NUMBER: _builtins.int
     HAS_TOKEN_TYPES_FIELD_NUMBER: _builtins.int
+    POOLING_STARTS_FIELD_NUMBER: _builtins.int
     default_prompt_name: _builtins.str
     """The prompt for a request that names none. Empty means no prompt."""
     is_normalized: _builtins.bool
@@ -502,6 +523,12 @@ class PoolingAssets(_message.Message):
     def prompts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Texts to put before an input, by name, such as "query"."""
 
+    @_builtins.property
+    def pooling_starts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """For a model that leaves its prompts out of the pooling: by a prompt's name, the
+        Admission.pooling_start of an input that begins with it.
+        """
+
     def __init__(
         self,
         *,
@@ -509,10 +536,11 @@ class PoolingAssets(_message.Message):
         default_prompt_name: _builtins.str = ...,
         is_normalized: _builtins.bool = ...,
         has_token_types: _builtins.bool = ...,
+        pooling_starts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_prompt_name", b"default_prompt_name", "has_token_types", b"has_token_types", "is_normalized", b"is_normalized", "prompts", b"prompts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_prompt_name", b"default_prompt_name", "has_token_types", b"has_token_types", "is_normalized", b"is_normalized", "pooling_starts", b"pooling_starts", "prompts", b"prompts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -850,6 +878,7 @@ class Admission(_message.Message):
     VARIANT_FIELD_NUMBER: _builtins.int
     ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
     SECOND_SEGMENT_START_FIELD_NUMBER: _builtins.int
+    POOLING_START_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     num_prompt_tokens: _builtins.int
     """The random number of a sample depends on its position, counted from the end of the prompt."""
@@ -857,6 +886,8 @@ class Admission(_message.Message):
     """The LoRA slot that holds its adapter, or into which the adapter is to be loaded."""
     second_segment_start: _builtins.int
     """In a pair of texts, the tokens from this position on have the token type 1. 0 means none do."""
+    pooling_start: _builtins.int
+    """The tokens before this position are left out of the pooling."""
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -881,10 +912,11 @@ class Admission(_message.Message):
         variant: Global___Variant | None = ...,
         adapter_slot: _builtins.int = ...,
         second_segment_start: _builtins.int = ...,
+        pooling_start: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["logits_processing", b"logits_processing", "sampling", b"sampling", "variant", b"variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slot", b"adapter_slot", "logits_processing", b"logits_processing", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "slot", b"slot", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "variant", b"variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slot", b"adapter_slot", "logits_processing", b"logits_processing", "num_prompt_tokens", b"num_prompt_tokens", "pooling_start", b"pooling_start", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "slot", b"slot", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "variant", b"variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

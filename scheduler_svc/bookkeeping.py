@@ -27,6 +27,7 @@ class SequenceOptions:
             "prompt_logprobs"
         )
         self.second_segment_start = submission.second_segment_start
+        self.pooling_start = submission.pooling_start
         self.cache_salt = submission.cache_salt
         self.trace_context = submission.trace_context
 

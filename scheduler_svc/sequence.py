@@ -142,6 +142,7 @@ class Sequence:
             variant=self.variant,
             adapter_slot=self.adapter_slot,
             second_segment_start=options.second_segment_start,
+            pooling_start=options.pooling_start,
             logits_processing=options.logits_processing,
             token_ids=self.token_ids if options.logits_processing else None,
             stop_token_ids=options.stop_token_ids if options.logits_processing else None,

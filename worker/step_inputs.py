@@ -45,6 +45,7 @@ _SLOT_RECORD = np.dtype(
         ("adapter_slot", np.int32),
         ("rotation_offset", np.int32),  # the row of the RoPE table for position 0
         ("second_segment_start", np.int64),
+        ("pooling_start", np.int64),
     ]
 )
 
@@ -132,7 +133,7 @@ class StepInputs:
         layout = _lay_out_tokens(plan)
         sample_arrays = self._sample_arrays(plan, layout)
         if self._pools:
-            sample_arrays.update(_span_arrays(plan, layout))
+            sample_arrays.update(self._span_arrays(plan, layout))
         if shape and shape != (len(plan.slots), len(plan.token_ids)):
             layout = self._pad(layout, shape)
         arrays = self._batch_arrays(layout)
@@ -189,6 +190,7 @@ class StepInputs:
             admission.adapter_slot if variant.adapter else _NO_ADAPTER,
             self._long_rotation_offset if variant.uses_long_rope else 0,
             admission.second_segment_start,
+            admission.pooling_start,
         )
 
     def _sample_arrays(self, plan: Plan, layout: _TokenLayout) -> dict[str, NDArray[Any]]:
@@ -212,6 +214,13 @@ class StepInputs:
             "top_k": records["top_k"],
             "vocab_size": records["vocab_size"],
         }
+
+    def _span_arrays(self, plan: Plan, layout: _TokenLayout) -> dict[str, NDArray[Any]]:
+        """Returns the range of this step's tokens to pool, for each prompt that ends in it."""
+        num_pooled = layout.seq_lens - self._slot_records["pooling_start"][layout.slots]
+        starts = layout.query_ends - num_pooled.clip(1, layout.token_counts)
+        is_ending = np.array(plan.should_sample, bool)
+        return {"span_starts": starts[is_ending], "span_ends": layout.query_ends[is_ending]}
 
     def _pad(self, layout: _TokenLayout, shape: BatchShape) -> _TokenLayout:
         """Appends sequences that have no tokens, and tokens that belong to no sequence."""
@@ -324,13 +333,6 @@ def _lay_out_tokens(plan: Plan) -> _TokenLayout:
         token_slots=slots.repeat(token_counts),
         positions=token_indices + position_offsets.repeat(token_counts),
     )
-
-
-def _span_arrays(plan: Plan, layout: _TokenLayout) -> dict[str, NDArray[Any]]:
-    """Returns the range of this step's tokens for each prompt that ends in it."""
-    is_pooled = np.array(plan.should_sample, bool)
-    ends = layout.query_ends[is_pooled]
-    return {"span_starts": ends - layout.token_counts[is_pooled], "span_ends": ends}
 
 
 def _state_arrays(states: StatePlan, layout: _TokenLayout) -> dict[str, NDArray[Any]]:

@@ -35,6 +35,7 @@ class _ModelInput(NamedTuple):
 
     token_ids: list[int]
     second_segment_start: int = 0
+    pooling_start: int = 0
 
 
 class _LengthLimit(NamedTuple):
@@ -103,7 +104,7 @@ class PoolingPipeline:
     ) -> Iterator[_ModelInput]:
         frame = self._single
         room = _room_for_text(limit, frame.num_tokens, num_texts=1)
-        prompt = self._prompt(request.prompt_name)
+        prompt, pooling_start = self._prompt(request.prompt_name)
         texts = [prompt + each for each in request.inputs if isinstance(each, str)]
         encoded_texts = iter(self._tokenizer.encode_batch(texts))
         for index, each in enumerate(request.inputs):
@@ -113,7 +114,8 @@ class PoolingPipeline:
             token_ids = [*frame.start, *text_ids[:room], *frame.end]
             if not token_ids:
                 raise NanoserveError(Reason.EMPTY_PROMPT, f"{name} is empty")
-            yield _ModelInput(token_ids)
+            has_prompt = isinstance(each, str)
+            yield _ModelInput(token_ids, pooling_start=pooling_start if has_prompt else 0)
 
     def _unframe(self, name: str, value: object) -> Sequence[int]:
         """Returns a caller's token ids without their special tokens, which they must have.
@@ -136,7 +138,8 @@ class PoolingPipeline:
     ) -> Iterator[_ModelInput]:
         frame = self._pair
         room = _room_for_text(limit, frame.num_tokens, num_texts=2)
-        texts = [self._prompt("") + request.query, *request.documents]
+        prompt, pooling_start = self._prompt("")
+        texts = [prompt + request.query, *request.documents]
         query, *documents = self._tokenizer.encode_batch(texts)
         for index, whole_document in enumerate(documents):
             document = whole_document[: request.max_document_tokens]
@@ -145,17 +148,18 @@ class PoolingPipeline:
             query_length, document_length = _longest_first(len(query), len(document), room)
             first_part = [*frame.start, *query[:query_length], *frame.middle]
             token_ids = [*first_part, *document[:document_length], *frame.end]
-            if frame.second_segment_offset is None:
-                yield _ModelInput(token_ids)
-            else:
-                yield _ModelInput(token_ids, query_length + frame.second_segment_offset)
+            offset = frame.second_segment_offset
+            second_segment_start = 0 if offset is None else query_length + offset
+            yield _ModelInput(token_ids, second_segment_start, pooling_start)
 
-    def _prompt(self, prompt_name: str) -> str:
+    def _prompt(self, prompt_name: str) -> tuple[str, int]:
+        """Returns the prompt's text, and the position from which the model then pools."""
         prompts = self._assets.prompts
         if prompt_name and prompt_name not in prompts:
             expected = f"one of {quote(sorted(prompts))}" if prompts else "empty for this model"
             checks.refuse("prompt_name", expected, prompt_name)
-        return prompts.get(prompt_name or self._assets.default_prompt_name, "")
+        name = prompt_name or self._assets.default_prompt_name
+        return prompts.get(name, ""), self._assets.pooling_starts.get(name, 0)
 
     def _make_state(
         self, request: PoolingRequest, model_input: _ModelInput, fingerprint: str, tenant: str
@@ -166,6 +170,7 @@ class PoolingPipeline:
             params=_NO_OUTPUT,
             prompt_token_ids=model_input.token_ids,
             second_segment_start=model_input.second_segment_start,
+            pooling_start=model_input.pooling_start,
             max_length=len(model_input.token_ids),
             sampling=Sampling(),
             variant=Variant(),

@@ -34,6 +34,7 @@ class RequestState:
     priority: int
     first_token_seconds: float = 0
     second_segment_start: int = 0
+    pooling_start: int = 0
 
     choices: list[ChoiceState] = field(default_factory=list)
     is_finished: bool = False  # its last piece has been taken
@@ -90,6 +91,7 @@ class RequestState:
             priority=self.priority,
             first_token_seconds=self.first_token_seconds,
             second_segment_start=self.second_segment_start,
+            pooling_start=self.pooling_start,
             is_later_in_call=is_later_in_call,
             is_retry=is_retry,
             is_suspect=is_suspect,

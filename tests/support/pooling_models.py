@@ -1,8 +1,9 @@
 """Small random models that embed or rerank, and sentence-transformers as their oracle."""
 
 import json
-import math
 import string
+from itertools import groupby
+from operator import attrgetter, itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,7 @@ import tokenizers
 import torch
 import transformers
 
-from nanoserve.common.config.settings import Settings
-from nanoserve.protos.worker_pb2 import Plan, TextAssets
-from nanoserve.worker.distributed.rank_group import RankGroup
-from nanoserve.worker.model_runner import ModelRunner
-from tests.support.checkpoints import SIZES, save_tokenizer
+from tests.support.checkpoints import SIZES, START, edit_json, save_tokenizer
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -25,11 +22,12 @@ TEXTS = [
     " ",
     "a",
     "Ünïcödé Straße, İstanbul — ＦＵＬＬ width\tand\x00control",  # noqa: RUF001
-    "東京は日本の首都です。 Москва. مرحبا 🙂",  # noqa: RUF001
+    "東京は日本の首都です。 Москва. مرحبا 🙂",
     "<pad> typed <pad> tokens [PAD] [SEP] </s> a <mask> [MASK] end",
     "Long texts are cut to the model's length. " * 80,
 ]
-PAIRS = [*zip(TEXTS, reversed(TEXTS), strict=True), ("Who sat on the mat?", TEXTS[0])]
+PAIRS = [("Who sat on the mat?", text) for text in TEXTS]
+PAIRS += [("a", ""), (TEXTS[-1], TEXTS[0]), (TEXTS[-1], TEXTS[-1])]
 
 _ENCODER_SIZES = {
     "hidden_size": 48,
@@ -80,26 +78,23 @@ def save_encoder(folder, family="bert", head="", **overrides):
     return _save_random(getattr(transformers, f"AutoModel{head}"), config, folder)
 
 
-def save_pooling_decoder(folder, family="qwen3", head=""):
+def save_pooling_decoder(folder, family="qwen3", head="", **overrides):
     """Without a head, it is laid out as Qwen3-Embedding is."""
     folder = Path(folder)
     save_tokenizer(folder)
-    options = json.loads((folder / "tokenizer_config.json").read_text())
-    options |= {"pad_token": "<|start|>", "model_max_length": 200}
-    (folder / "tokenizer_config.json").write_text(json.dumps(options))
-    sizes = SIZES | {"pad_token_id": 256, "num_labels": 1}
+    edit_json(folder / "tokenizer_config.json", pad_token="<|start|>", model_max_length=200)
+    sizes = SIZES | {"pad_token_id": START, "num_labels": 1} | overrides
     config = transformers.AutoConfig.for_model(family, **sizes)
     _save_random(getattr(transformers, f"AutoModel{head}"), config, folder)
     if head:
         (folder / "chat_template.jinja").unlink()
         return str(folder)
-    saved = json.loads((folder / "config.json").read_text())
-    saved["architectures"] = [saved["architectures"][0].replace("Model", "ForCausalLM")]
-    (folder / "config.json").write_text(json.dumps(saved))
+    architecture = type(config).__name__.replace("Config", "ForCausalLM")
+    edit_json(folder / "config.json", architectures=[architecture])
     pooling = {"word_embedding_dimension": SIZES["hidden_size"], "pooling_mode_lasttoken": True}
     write_modules(folder, Pooling=pooling, Normalize=None)
-    prompts = {"prompts": {"query": "Query: ", "document": ""}, "default_prompt_name": None}
-    (folder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
+    prompts = {"query": "Query: ", "document": ""}
+    edit_json(folder / "config_sentence_transformers.json", prompts=prompts)
     return str(folder)
 
 
@@ -128,42 +123,12 @@ def oracle_pooled(model, inputs, **options):
     return reranker.predict(inputs, batch_size=1, **options)[:, None]
 
 
-class PoolingRunner:
-    """Runs one worker's steps without a scheduler. It tokenizes as a router that truncates does."""
-
-    def __init__(self, model, **settings):
-        self.runner = ModelRunner(
-            Settings(model=str(model), **{"device": "cpu"} | settings), RankGroup()
-        )
-        self.limits = self.runner.capabilities
-        self.runner.start(self.limits.num_blocks)
-        self.assets = TextAssets.FromString(self.runner.text_assets)
-        self.tokenizer = tokenizers.Tokenizer.from_str(self.assets.tokenizer_json)
-        self.tokenizer.enable_truncation(self.limits.max_seq_len)
-
-    def __call__(self, inputs):
-        """Returns [inputs, size]. Each step takes as many inputs as fit."""
-        steps = [[]]
-        for encoding in self.tokenizer.encode_batch(list(inputs)):
-            if sum(map(len, [*steps[-1], encoding])) > self.limits.max_num_batched_tokens:
-                steps.append([])
-            steps[-1].append(encoding)
-        pooled = b"".join(self.runner.launch(self.plan(step)).wait().pooled for step in steps)
-        return np.frombuffer(pooled, "<f4").reshape(-1, self.limits.pooled_size)
-
-    def plan(self, encodings):
-        plan = Plan()
-        changes = plan.table_changes.add()
-        for slot, encoding in enumerate(encodings):
-            second_start = encoding.type_ids.index(1) if 1 in encoding.type_ids else 0
-            plan.admissions.add(slot=slot, second_segment_start=second_start)
-            plan.slots.append(slot)
-            plan.start_positions.append(0)
-            plan.token_counts.append(len(encoding))
-            plan.should_sample.append(True)
-            plan.token_ids.extend(encoding.ids)
-            for index in range(math.ceil(len(encoding) / self.limits.block_size)):
-                changes.slots.append(slot)
-                changes.indices.append(index)
-                changes.block_ids.append(len(changes.block_ids))
-        return plan
+def pooled(llm, inputs, **options):
+    """Returns what `oracle_pooled` does. Pairs with the same query are reranked together."""
+    if isinstance(inputs[0], str):
+        return np.array(llm.embed(inputs, use_tqdm=False, truncate=True, **options))
+    scores = []
+    for query, pairs in groupby(inputs, key=itemgetter(0)):
+        ranked = llm.rerank(query, [pair[1] for pair in pairs], use_tqdm=False, truncate=True)
+        scores += [[each.score] for each in sorted(ranked, key=attrgetter("index"))]
+    return np.array(scores)

@@ -40,6 +40,7 @@ class PoolingConfig:
     lowercases: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt_name: str = ""
+    pools_prompts: bool = True  # If not, a prompt only gives the text its context.
 
     @property
     def dense_modules(self) -> list[DenseModule]:

@@ -121,7 +121,9 @@ def _add_modules(files: ModelFiles, pooling: PoolingConfig, is_classifier: bool)
             problem = f"{_MODULES}: a Pooling module must follow the Transformer"
             raise files.fault(problem, Reason.UNSUPPORTED_MODEL)
         with _reading(files, f"{listed.pop(0)[1]}/config.json", is_required=True) as fields:
-            pooling = replace(pooling, mode=_read_mode(fields, pooling))
+            mode = _read_mode(fields)
+            pools_prompts = read(fields, "include_prompt", bool, True) or mode == "last"
+        pooling = replace(pooling, mode=mode, pools_prompts=pools_prompts)
         result_name = _EMBEDDING
 
     modules: list[DenseModule | NormalizeModule] = []
@@ -191,16 +193,12 @@ def _read_prompts(fields: RawConfig, is_reranker: bool) -> dict[str, str]:
     return prompts
 
 
-def _read_mode(fields: RawConfig, pooling: PoolingConfig) -> Any:
+def _read_mode(fields: RawConfig) -> Any:
     flagged = [mode for flag, mode in _MODE_FLAGS.items() if fields.get(flag)]
     mode = fields.get("pooling_mode", flagged or "mean")
     if type(mode) is list and len(mode) == 1:
         mode = mode[0]
-    supported("pooling_mode", mode, *_MODES)
-    is_affected_by_prompts = mode != "lasttoken" and any(pooling.prompts.values())
-    if is_affected_by_prompts:
-        supported("include_prompt", read(fields, "include_prompt", bool, True), True)
-    return _MODES[mode]
+    return _MODES[supported("pooling_mode", mode, *_MODES)]
 
 
 def _read_dense(fields: RawConfig, folder: str) -> DenseModule:

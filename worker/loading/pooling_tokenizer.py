@@ -36,7 +36,7 @@ def vocabulary_file(files: ModelFiles) -> str:
 def load_pooling_tokenizer(
     files: ModelFiles, config: RawConfig, pooling: PoolingConfig
 ) -> TextAssets:
-    """Fills in the tokenizer, and whether it gives token types. `config` is config.json."""
+    """Fills in the tokenizer, and what only it can tell. `config` is config.json's content."""
     tokenizer = _load_with_transformers(files, config)
     backend = tokenizer.backend_tokenizer
     # Many files hold the lengths that were last used in training.
@@ -48,6 +48,12 @@ def load_pooling_tokenizer(
         _check_pair_ending(files, backend, config.get("pad_token_id"))
     assets = TextAssets(tokenizer_json=backend.to_str())
     assets.pooling.has_token_types = "token_type_ids" in tokenizer.model_input_names
+    for name, prompt in pooling.prompts.items():
+        if prompt and not pooling.pools_prompts:
+            token_ids = backend.encode(prompt).ids
+            # The token that ends a lone prompt comes after the text in a whole input.
+            has_end = bool(token_ids) and token_ids[-1] in tokenizer.all_special_ids
+            assets.pooling.pooling_starts[name] = len(token_ids) - has_end
     return assets
 
 
