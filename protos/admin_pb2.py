@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18nanoserve/v1/admin.proto\x12\x0cnanoserve.v1\"\x12\n\x10GetStatusRequest\"\\\n\x11GetStatusResponse\x12\x14\n\x0copen_streams\x18\x01 \x01(\r\x12\x31\n\nschedulers\x18\x02 \x03(\x0b\x32\x1d.nanoserve.v1.SchedulerStatus\"n\n\x0fSchedulerStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12 \n\x04load\x18\x02 \x01(\x0b\x32\x12.nanoserve.v1.Load\x12\x13\n\x0bis_draining\x18\x03 \x01(\x08\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\t\"\x8c\x01\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x03 \x01(\r\x12\x13\n\x0b\x66ree_blocks\x18\x04 \x01(\r\x12\x0f\n\x07replica\x18\x05 \x01(\t\x12&\n\x05ranks\x18\x06 \x03(\x0b\x32\x17.nanoserve.v1.RankUsage\"\xb7\x01\n\tRankUsage\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x19\n\x0cmemory_bytes\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x1f\n\x12memory_limit_bytes\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x18\n\x0butilization\x18\x05 \x01(\x02H\x02\x88\x01\x01\x42\x0f\n\r_memory_bytesB\x15\n\x13_memory_limit_bytesB\x0e\n\x0c_utilization\"!\n\x0eProfileRequest\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\"b\n\x0fProfileResponse\x12-\n\x07summary\x18\x01 \x01(\x0b\x32\x1c.nanoserve.v1.ProfileSummary\x12\x0e\n\x06report\x18\x02 \x01(\t\x12\x10\n\x08timeline\x18\x03 \x01(\t\"\x84\x04\n\x0eProfileSummary\x12\x45\n\rstage_seconds\x18\x01 \x03(\x0b\x32..nanoserve.v1.ProfileSummary.StageSecondsEntry\x12\x14\n\x0c\x62usy_seconds\x18\x02 \x01(\x01\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x41\n\x0b\x62\x61tch_sizes\x18\x04 \x03(\x0b\x32,.nanoserve.v1.ProfileSummary.BatchSizesEntry\x12\x17\n\x0f\x63omputed_tokens\x18\x05 \x01(\x04\x12\x15\n\routput_tokens\x18\x06 \x01(\x04\x12\x19\n\x11tokens_per_second\x18\x07 \x01(\x01\x12\x1f\n\x17\x64\x65\x63ode_bytes_per_second\x18\x08 \x01(\x01\x12\x14\n\x0cweight_bytes\x18\t \x01(\x04\x12\x15\n\rkv_pool_bytes\x18\n \x01(\x04\x12\x15\n\rkv_used_bytes\x18\x0b \x01(\x04\x12\x17\n\x0fkv_wasted_bytes\x18\x0c \x01(\x04\x12\x12\n\npeak_bytes\x18\r \x01(\x04\x1a\x33\n\x11StageSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x31\n\x0f\x42\x61tchSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32\xa4\x01\n\x0c\x41\x64minService\x12L\n\tGetStatus\x12\x1e.nanoserve.v1.GetStatusRequest\x1a\x1f.nanoserve.v1.GetStatusResponse\x12\x46\n\x07Profile\x12\x1c.nanoserve.v1.ProfileRequest\x1a\x1d.nanoserve.v1.ProfileResponseBE\n\x0cnanoserve.v1B\nAdminProtoP\x01Z\x18nanoserve/v1;nanoservev1\xaa\x02\x0cNanoserve.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18nanoserve/v1/admin.proto\x12\x0cnanoserve.v1\"\x12\n\x10GetStatusRequest\"\\\n\x11GetStatusResponse\x12\x14\n\x0copen_streams\x18\x01 \x01(\r\x12\x31\n\nschedulers\x18\x02 \x03(\x0b\x32\x1d.nanoserve.v1.SchedulerStatus\"}\n\x0fSchedulerStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12 \n\x04load\x18\x02 \x01(\x0b\x32\x12.nanoserve.v1.Load\x12\x13\n\x0bis_draining\x18\x03 \x01(\x08\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\"\x8c\x01\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x03 \x01(\r\x12\x13\n\x0b\x66ree_blocks\x18\x04 \x01(\r\x12\x0f\n\x07replica\x18\x05 \x01(\t\x12&\n\x05ranks\x18\x06 \x03(\x0b\x32\x17.nanoserve.v1.RankUsage\"\xb7\x01\n\tRankUsage\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x19\n\x0cmemory_bytes\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x1f\n\x12memory_limit_bytes\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x18\n\x0butilization\x18\x05 \x01(\x02H\x02\x88\x01\x01\x42\x0f\n\r_memory_bytesB\x15\n\x13_memory_limit_bytesB\x0e\n\x0c_utilization\"0\n\x0eProfileRequest\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\r\n\x05model\x18\x02 \x01(\t\"b\n\x0fProfileResponse\x12-\n\x07summary\x18\x01 \x01(\x0b\x32\x1c.nanoserve.v1.ProfileSummary\x12\x0e\n\x06report\x18\x02 \x01(\t\x12\x10\n\x08timeline\x18\x03 \x01(\t\"\x84\x04\n\x0eProfileSummary\x12\x45\n\rstage_seconds\x18\x01 \x03(\x0b\x32..nanoserve.v1.ProfileSummary.StageSecondsEntry\x12\x14\n\x0c\x62usy_seconds\x18\x02 \x01(\x01\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x41\n\x0b\x62\x61tch_sizes\x18\x04 \x03(\x0b\x32,.nanoserve.v1.ProfileSummary.BatchSizesEntry\x12\x17\n\x0f\x63omputed_tokens\x18\x05 \x01(\x04\x12\x15\n\routput_tokens\x18\x06 \x01(\x04\x12\x19\n\x11tokens_per_second\x18\x07 \x01(\x01\x12\x1f\n\x17\x64\x65\x63ode_bytes_per_second\x18\x08 \x01(\x01\x12\x14\n\x0cweight_bytes\x18\t \x01(\x04\x12\x15\n\rkv_pool_bytes\x18\n \x01(\x04\x12\x15\n\rkv_used_bytes\x18\x0b \x01(\x04\x12\x17\n\x0fkv_wasted_bytes\x18\x0c \x01(\x04\x12\x12\n\npeak_bytes\x18\r \x01(\x04\x1a\x33\n\x11StageSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x31\n\x0f\x42\x61tchSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32\xa4\x01\n\x0c\x41\x64minService\x12L\n\tGetStatus\x12\x1e.nanoserve.v1.GetStatusRequest\x1a\x1f.nanoserve.v1.GetStatusResponse\x12\x46\n\x07Profile\x12\x1c.nanoserve.v1.ProfileRequest\x1a\x1d.nanoserve.v1.ProfileResponseBE\n\x0cnanoserve.v1B\nAdminProtoP\x01Z\x18nanoserve/v1;nanoservev1\xaa\x02\x0cNanoserve.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,21 +41,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSRESPONSE']._serialized_start=62
   _globals['_GETSTATUSRESPONSE']._serialized_end=154
   _globals['_SCHEDULERSTATUS']._serialized_start=156
-  _globals['_SCHEDULERSTATUS']._serialized_end=266
-  _globals['_LOAD']._serialized_start=269
-  _globals['_LOAD']._serialized_end=409
-  _globals['_RANKUSAGE']._serialized_start=412
-  _globals['_RANKUSAGE']._serialized_end=595
-  _globals['_PROFILEREQUEST']._serialized_start=597
-  _globals['_PROFILEREQUEST']._serialized_end=630
-  _globals['_PROFILERESPONSE']._serialized_start=632
-  _globals['_PROFILERESPONSE']._serialized_end=730
-  _globals['_PROFILESUMMARY']._serialized_start=733
-  _globals['_PROFILESUMMARY']._serialized_end=1249
-  _globals['_PROFILESUMMARY_STAGESECONDSENTRY']._serialized_start=1147
-  _globals['_PROFILESUMMARY_STAGESECONDSENTRY']._serialized_end=1198
-  _globals['_PROFILESUMMARY_BATCHSIZESENTRY']._serialized_start=1200
-  _globals['_PROFILESUMMARY_BATCHSIZESENTRY']._serialized_end=1249
-  _globals['_ADMINSERVICE']._serialized_start=1252
-  _globals['_ADMINSERVICE']._serialized_end=1416
+  _globals['_SCHEDULERSTATUS']._serialized_end=281
+  _globals['_LOAD']._serialized_start=284
+  _globals['_LOAD']._serialized_end=424
+  _globals['_RANKUSAGE']._serialized_start=427
+  _globals['_RANKUSAGE']._serialized_end=610
+  _globals['_PROFILEREQUEST']._serialized_start=612
+  _globals['_PROFILEREQUEST']._serialized_end=660
+  _globals['_PROFILERESPONSE']._serialized_start=662
+  _globals['_PROFILERESPONSE']._serialized_end=760
+  _globals['_PROFILESUMMARY']._serialized_start=763
+  _globals['_PROFILESUMMARY']._serialized_end=1279
+  _globals['_PROFILESUMMARY_STAGESECONDSENTRY']._serialized_start=1177
+  _globals['_PROFILESUMMARY_STAGESECONDSENTRY']._serialized_end=1228
+  _globals['_PROFILESUMMARY_BATCHSIZESENTRY']._serialized_start=1230
+  _globals['_PROFILESUMMARY_BATCHSIZESENTRY']._serialized_end=1279
+  _globals['_ADMINSERVICE']._serialized_start=1282
+  _globals['_ADMINSERVICE']._serialized_end=1446
 # @@protoc_insertion_point(module_scope)

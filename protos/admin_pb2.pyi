@@ -65,11 +65,16 @@ class SchedulerStatus(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     IS_DRAINING_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     is_draining: _builtins.bool
     """The scheduler is shutting down, and takes no new requests."""
     fingerprint: _builtins.str
-    """The fingerprint of the scheduler's model. Only one model at a time gets new requests."""
+    """The fingerprint of the scheduler's model. Under one name, only one fingerprint at a time gets
+    new requests.
+    """
+    model: _builtins.str
+    """The name of the model that the router expects of this scheduler."""
     @_builtins.property
     def load(self) -> Global___Load:
         """Unset if the scheduler, or one of its workers, is not connected."""
@@ -81,10 +86,11 @@ class SchedulerStatus(_message.Message):
         load: Global___Load | None = ...,
         is_draining: _builtins.bool = ...,
         fingerprint: _builtins.str = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "fingerprint", b"fingerprint", "is_draining", b"is_draining", "load", b"load"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "fingerprint", b"fingerprint", "is_draining", b"is_draining", "load", b"load", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -185,16 +191,22 @@ class ProfileRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SECONDS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
     """How long to record, 600 at most. 0 returns what the setting `profile` has recorded so far."""
+    model: _builtins.str
+    """The model whose replicas are recorded. Empty: the first that generates, or else the first. The
+    router's own stages, tokenize and detokenize, cover all its models.
+    """
     def __init__(
         self,
         *,
         seconds: _builtins.float = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

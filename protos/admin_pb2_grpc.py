@@ -61,7 +61,7 @@ class AdminServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Profile(self, request, context):
-        """Records where this router and its replicas spend their time, and returns the profile.
+        """Records where this router and one model's replicas spend their time, and returns the profile.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -38,7 +38,7 @@ class AdminServiceStub:
     GetStatus: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _admin_pb2.GetStatusResponse]
     """Returns the current load of this router and of its schedulers."""
     Profile: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ProfileRequest, _admin_pb2.ProfileResponse]
-    """Records where this router and its replicas spend their time, and returns the profile."""
+    """Records where this router and one model's replicas spend their time, and returns the profile."""
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
@@ -50,7 +50,7 @@ class AdminServiceAsyncStub(AdminServiceStub):
     GetStatus: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _admin_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Returns the current load of this router and of its schedulers."""
     Profile: _aio.UnaryUnaryMultiCallable[_admin_pb2.ProfileRequest, _admin_pb2.ProfileResponse]  # type: ignore[assignment]
-    """Records where this router and its replicas spend their time, and returns the profile."""
+    """Records where this router and one model's replicas spend their time, and returns the profile."""
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     """Every call needs the header "authorization: Bearer ADMIN_KEY". A router that has no admin key
@@ -71,6 +71,6 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.ProfileRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.ProfileResponse, _abc.Awaitable[_admin_pb2.ProfileResponse]]:
-        """Records where this router and its replicas spend their time, and returns the profile."""
+        """Records where this router and one model's replicas spend their time, and returns the profile."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

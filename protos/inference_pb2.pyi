@@ -1207,7 +1207,7 @@ class GetModelInfoRequest(_message.Message):
 
     MODEL_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """Empty: the default model."""
+    """Empty: the first model that generates, or else the first model."""
     def __init__(
         self,
         *,
@@ -1242,6 +1242,8 @@ class GetModelInfoResponse(_message.Message):
     PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     IMPLEMENTATION_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     max_seq_len: _builtins.int
     """The most tokens in one request, prompt and answer together."""
@@ -1270,6 +1272,8 @@ class GetModelInfoResponse(_message.Message):
     """The code that runs the model: "native" (nanoserve's own), "transformers" (that library's
     modules on nanoserve's kernels) or "plug-in".
     """
+    task: _builtins.str
+    """What the model does: "generate", "embed" or "rerank"."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1279,6 +1283,10 @@ class GetModelInfoResponse(_message.Message):
     @_builtins.property
     def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The LoRA adapters that a request's `model` may name."""
+
+    @_builtins.property
+    def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of all the models behind this address."""
 
     def __init__(
         self,
@@ -1300,10 +1308,12 @@ class GetModelInfoResponse(_message.Message):
         pipeline_parallel_size: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
         implementation: _builtins.str = ...,
+        task: _builtins.str = ...,
+        models: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "batch_invariant", b"batch_invariant", "default_sampling", b"default_sampling", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "implementation", b"implementation", "kernels", b"kernels", "kvcache_block_size", b"kvcache_block_size", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "model", b"model", "num_kvcache_blocks", b"num_kvcache_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "tensor_parallel_size", b"tensor_parallel_size", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "batch_invariant", b"batch_invariant", "default_sampling", b"default_sampling", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "implementation", b"implementation", "kernels", b"kernels", "kvcache_block_size", b"kvcache_block_size", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "model", b"model", "models", b"models", "num_kvcache_blocks", b"num_kvcache_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "task", b"task", "tensor_parallel_size", b"tensor_parallel_size", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

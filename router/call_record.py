@@ -78,9 +78,9 @@ class CallReporter:
         self, call_name: str, record: CallRecord, span: OpenSpan, status: str, reason: Reason | None
     ) -> None:
         now = time.monotonic()
-        self.metrics.count_outcome(call_name, status, reason)
+        self.metrics.count_outcome(record.model, call_name, status, reason)
         if record.first_token_at:
-            self.metrics.request_duration.observe(now - record.arrival)
+            self.metrics.of(record.model).request_duration.observe(now - record.arrival)
         reason_name = reason.value if reason else None
         fields: dict[str, Any] = {"call": call_name, "status": status, "reason": reason_name}
         if span.trace_id or self.logs_requests:
@@ -118,6 +118,7 @@ def _outcome_of_cancelled_call(record: CallRecord) -> tuple[str, Reason | None]:
 def _detail_fields(record: CallRecord, now: float) -> dict[str, Any]:
     """Returns the fields that only the log line and the trace need."""
     fields: dict[str, Any] = {
+        "model": record.model or None,
         "request_id": record.request_id[:MAX_LABEL_LENGTH] or None,
         "seconds": round(now - record.arrival, 4),
     }

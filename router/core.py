@@ -1,4 +1,4 @@
-"""What the gRPC and HTTP APIs share. Each calls `admit`, then `prepare`, then `stream`."""
+"""What the gRPC and HTTP APIs share. Each calls `authorize`, then `prepare`, then `stream`."""
 
 import threading
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
@@ -55,6 +55,7 @@ class Core:
         may_be_slow = self.models.is_adapter(name)
         deployment = await self.text_threads.run(0, find, caller.tenant.name, may_be_slow)
         caller.record.model = deployment.name
+        deployment.check_room()
         return deployment
 
     def tokenizing(self) -> AbstractContextManager[object]:

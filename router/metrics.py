@@ -1,7 +1,8 @@
 """The router's Prometheus metrics.
 
 The counters and histograms cover this router's own requests, so they add up across routers. The
-gauges about schedulers are in cluster/replica_gauges.py.
+gauges about schedulers are in cluster/replica_gauges.py. The label `model` only ever holds a name
+from the settings, so callers cannot add series.
 """
 
 from collections.abc import Sequence
@@ -26,65 +27,95 @@ class Metrics:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=self._registry)
-
-        self.time_to_first_token = self._histogram(
-            "time_to_first_token", "The time from a call's arrival to its first token."
-        )
-        self.inter_token_time = self._histogram(
-            "inter_token", "The time between two tokens of a sequence.", _INTER_TOKEN_BUCKETS
-        )
-        self.queue_time = self._histogram(
-            "queue", "The time from a sequence's acceptance to its first step."
-        )
-        self.request_duration = self._histogram(
-            "request_duration", "The duration of calls that generated a token."
-        )
-        self.prompt_tokens = self._counter(
-            "prompt_tokens", "Prompt tokens of the sequences that have started."
-        )
-        self.cached_tokens = self._counter(
-            "cached_tokens", "Prompt tokens found in the prefix cache."
-        )
-        self.output_tokens = self._counter("output_tokens", "Tokens generated.")
-        self.preemptions = self._counter(
-            "preemptions", "Times that a sequence gave up its KV blocks."
-        )
-        self.draft_tokens = self._counter("draft_tokens", "Draft tokens that were verified.")
-        self.accepted_draft_tokens = self._counter(
-            "accepted_draft_tokens", "Draft tokens that were accepted."
-        )
-        self.recoveries = self._counter("recoveries", "Streams moved off a replica.", ["cause"])
-        self._outcomes = self._counter(
+        self._counters: dict[str, prometheus.Counter] = {}
+        self._histograms: dict[str, prometheus.Histogram] = {}
+        self._by_model: dict[str, ModelMetrics] = {}
+        self._outcomes = self.counter(
             "requests", "Calls that have ended.", ["call", "status", "reason"]
         )
-        self._start_series_at_zero()
+        self.start_outcomes_at_zero("", "generate")
+
+    def of(self, model: str) -> "ModelMetrics":
+        if model not in self._by_model:
+            self._by_model[model] = ModelMetrics(self, model)
+        return self._by_model[model]
 
     def register(self, collector: Collector) -> None:
         self._registry.register(collector)
 
-    def count_outcome(self, call_name: str, status: str, reason: Reason | None) -> None:
-        self._outcomes.labels(call_name, status, reason or "").inc()
+    def count_outcome(self, model: str, call_name: str, status: str, reason: Reason | None) -> None:
+        """`model` is empty for a call that runs no model, or that failed before one was chosen."""
+        self._outcomes.labels(model, call_name, status, reason or "").inc()
+
+    def start_outcomes_at_zero(self, model: str, call_name: str) -> None:
+        """Prometheus' rate() misses the first count of a series that did not start at zero."""
+        for label in model, "":
+            for status in "OK", "CANCELLED":
+                self._outcomes.labels(label, call_name, status, "")
+            for reason in _REQUEST_REASONS:
+                self._outcomes.labels(label, call_name, reason.status, reason)
 
     def render(self) -> bytes:
         return prometheus.generate_latest(self._registry)
 
-    def _start_series_at_zero(self) -> None:
-        """Prometheus' rate() misses the first count of a series that did not start at zero."""
-        for cause in "lost", "drained":
-            self.recoveries.labels(cause)
-        for status in "OK", "CANCELLED":
-            self._outcomes.labels("generate", status, "")
-        for reason in _REQUEST_REASONS:
-            self._outcomes.labels("generate", reason.status, reason)
-
-    def _counter(
+    def counter(
         self, name: str, description: str, labels: Sequence[str] = ()
     ) -> prometheus.Counter:
-        return prometheus.Counter(f"nanoserve_{name}", description, labels, registry=self._registry)
+        """Returns the counter that all models share. Its first label is `model`."""
+        if name not in self._counters:
+            self._counters[name] = prometheus.Counter(
+                f"nanoserve_{name}", description, ["model", *labels], registry=self._registry
+            )
+        return self._counters[name]
 
-    def _histogram(
-        self, name: str, description: str, buckets: Sequence[float] = _LATENCY_BUCKETS
+    def histogram(
+        self, name: str, description: str, buckets: Sequence[float]
     ) -> prometheus.Histogram:
-        return prometheus.Histogram(
-            f"nanoserve_{name}_seconds", description, buckets=buckets, registry=self._registry
+        """Returns the histogram that all models share. Its label is `model`."""
+        if name not in self._histograms:
+            self._histograms[name] = prometheus.Histogram(
+                f"nanoserve_{name}_seconds",
+                description,
+                ["model"],
+                buckets=buckets,
+                registry=self._registry,
+            )
+        return self._histograms[name]
+
+
+class ModelMetrics:
+    """One model's series. They are looked up once, because some change with every token."""
+
+    def __init__(self, metrics: Metrics, model: str) -> None:
+        def counter(name: str, description: str) -> prometheus.Counter:
+            return metrics.counter(name, description).labels(model)
+
+        def histogram(
+            name: str, description: str, buckets: Sequence[float] = _LATENCY_BUCKETS
+        ) -> prometheus.Histogram:
+            return metrics.histogram(name, description, buckets).labels(model)
+
+        self.time_to_first_token = histogram(
+            "time_to_first_token", "The time from a call's arrival to its first token."
         )
+        self.inter_token_time = histogram(
+            "inter_token", "The time between two tokens of a sequence.", _INTER_TOKEN_BUCKETS
+        )
+        self.queue_time = histogram(
+            "queue", "The time from a sequence's acceptance to its first step."
+        )
+        self.request_duration = histogram(
+            "request_duration", "The duration of calls that generated a token."
+        )
+        self.prompt_tokens = counter(
+            "prompt_tokens", "Prompt tokens of the sequences that have started."
+        )
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
+        self.output_tokens = counter("output_tokens", "Tokens generated.")
+        self.preemptions = counter("preemptions", "Times that a sequence gave up its KV blocks.")
+        self.draft_tokens = counter("draft_tokens", "Draft tokens that were verified.")
+        self.accepted_draft_tokens = counter(
+            "accepted_draft_tokens", "Draft tokens that were accepted."
+        )
+        recoveries = metrics.counter("recoveries", "Streams moved off a replica.", ["cause"])
+        self.recoveries = {cause: recoveries.labels(model, cause) for cause in ("lost", "drained")}

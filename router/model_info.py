@@ -13,6 +13,8 @@ def describe_model(
     """`name` comes from `pipeline.check_model`. For an adapter, this may have to read its files."""
     return GetModelInfoResponse(
         model=name,
+        task=capabilities.task,
+        models=[pipeline.model_name],
         fingerprint=pipeline.fingerprint(capabilities, name),
         adapters=pipeline.adapter_names,
         max_seq_len=capabilities.max_seq_len,

@@ -29,7 +29,7 @@ from nanoserve.router.api.http_server import HttpServer
 from nanoserve.router.api.origin_check import OriginCheck
 from nanoserve.router.auth import AccessControl, access_of, client_keys
 from nanoserve.router.call_record import CallReporter
-from nanoserve.router.cluster.deployments import Deployment, Deployments
+from nanoserve.router.cluster.deployments import Deployments
 from nanoserve.router.cluster.replica_gauges import ReplicaGauges
 from nanoserve.router.core import Core
 from nanoserve.router.metrics import Metrics
@@ -64,9 +64,8 @@ class RouterServer:
         self._addresses, listeners = _open_ports(settings, self._grpc_server)
 
         metrics = Metrics()
-        deployment = Deployment(settings, metrics, recorder)
-        self._models = Deployments([deployment])
-        metrics.register(ReplicaGauges(deployment.links, deployment.versions))
+        self._models = Deployments(settings, metrics, recorder)
+        metrics.register(ReplicaGauges(self._models))
         reporter = CallReporter(metrics, recorder, settings.log_requests)
         core = Core(self._models, self._access_control, reporter, recorder)
 
@@ -96,8 +95,7 @@ class RouterServer:
             await self._grpc_server.stop(grace=None)
 
     def _is_ready(self) -> bool:
-        is_serving = any(model.dispatcher.is_ready for model in self._models)
-        return is_serving and not self._heartbeat.is_draining
+        return self._models.is_ready and not self._heartbeat.is_draining
 
     def _make_http_servers(
         self, core: Core, listeners: dict[str, socket.socket]
@@ -120,7 +118,7 @@ class RouterServer:
         while drain is None or not drain.done():
             self._heartbeat.tick()
             for model in self._models:
-                model.dispatcher.tick()
+                model.tick()
             is_ready = self._is_ready()
             if is_ready != was_ready:
                 was_ready = is_ready

@@ -49,6 +49,13 @@ class Settings:
         "The name of a model on the Hugging Face Hub, or the path of a local model folder or GGUF "
         "file. A tag, as in OWNER/REPO:Q4_K_M, chooses among several GGUF files.",
     )
+    models: str | None = _setting(
+        None,
+        str,
+        _ROUTER_NOT_LLM,
+        "Several models to serve behind one address, in place of model, with spaces between them. "
+        "Settings for one model follow its name, as in OWNER/REPO,dtype=float32,revision=v2.",
+    )
     revision: str | None = _setting(
         None,
         str,
@@ -237,6 +244,16 @@ class Settings:
         minimum=0.01,
         maximum=1,
     )
+    kv_cache_share: float | None = _setting(
+        None,
+        float,
+        _WORKER,
+        "For a model that shares its CPU or GPU with others, the fraction of the usual memory that "
+        "its KV cache may take. Default: all of it, but with N models, nanoserve serve gives 1/N "
+        "to each after the first.",
+        minimum=0.001,
+        maximum=1,
+    )
     enforce_eager: bool = _setting(
         False,
         bool,
@@ -295,6 +312,13 @@ class Settings:
         "uses TLS.",
         minimum=0,
         maximum=65535,
+    )
+    wait_for_all_models: bool = _setting(
+        False,
+        bool,
+        ("router",),
+        "Stay not ready until every model has been ready once, and exit if one cannot be served. "
+        "Without it, a router is ready while any of its models is.",
     )
     max_connection_age: float | None = _setting(
         None,
@@ -533,10 +557,10 @@ class Settings:
         Only the settings that `component` reads are accepted. None counts as not given.
         """
         specs = specs_for(component)
-        values = _check_keywords(given, specs)
+        values = check_keywords(given, specs)
         remaining = {name: spec for name, spec in specs.items() if name not in values}
         values |= _check_variables(environ, remaining)
-        if "model" in specs and "model" not in values:
+        if "model" in specs and "model" not in values and "models" not in values:
             message = "no model is given: name a Hugging Face model or a folder"
             raise NanoserveError(Reason.INVALID_SETTING, message)
         return cls(**values)
@@ -552,6 +576,11 @@ class Settings:
             if value is not None:
                 environ[PREFIX + name.upper()] = str(value)
         return environ
+
+    @property
+    def model_name(self) -> str:
+        """The name that clients use."""
+        return self.served_model_name or self.model
 
     @property
     def num_ranks(self) -> int:
@@ -578,9 +607,8 @@ def specs_for(component: Component) -> dict[str, SettingSpec]:
     return {name: spec for name, spec in SPECS.items() if component in spec.read_by}
 
 
-def _check_keywords(
-    given: Mapping[str, object], specs: Mapping[str, SettingSpec]
-) -> dict[str, Any]:
+def check_keywords(given: Mapping[str, object], specs: Mapping[str, SettingSpec]) -> dict[str, Any]:
+    """Returns the given values by their settings' names, and with their settings' types."""
     values = {}
     for keyword, value in given.items():
         name = ALIASES.get(keyword, keyword)

@@ -36,23 +36,32 @@ class DelayedWarning:
             self._has_warned = True
 
 
-class _TextFormatter(logging.Formatter):
+class _Formatter(logging.Formatter):
+    """What both formats know: the process's service, and its model if there are several."""
+
+    def __init__(self, service: str, model: str | None) -> None:
+        super().__init__()
+        self._service = service
+        self._model = model
+
+    def _extra_fields(self, record: logging.LogRecord) -> dict[str, object]:
+        fields = {"model": self._model, **getattr(record, "fields", {})}
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+class _TextFormatter(_Formatter):
     """Writes `nanoserve: MESSAGE name=value ...`."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         line = f"nanoserve: {record.getMessage()}"
-        for name, value in _extra_fields(record).items():
+        for name, value in self._extra_fields(record).items():
             # JSON's escapes keep a client's text from breaking out of its quotes or its line.
             line += f" {name}={json.dumps(value)}"
         return line
 
 
-class _JsonFormatter(logging.Formatter):
+class _JsonFormatter(_Formatter):
     """Writes one JSON object for each record."""
-
-    def __init__(self, service: str) -> None:
-        super().__init__()
-        self._service = service
 
     def format(self, record: logging.LogRecord) -> str:
         line = {
@@ -61,17 +70,13 @@ class _JsonFormatter(logging.Formatter):
             "service": self._service,
             "message": super().format(record),
         }
-        return json.dumps(line | _extra_fields(record))
+        return json.dumps(line | self._extra_fields(record))
 
 
-def _extra_fields(record: logging.LogRecord) -> dict[str, object]:
-    fields = getattr(record, "fields", {})
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def set_up_logs(log_format: str | None = None, service: str = "") -> None:
+def set_up_logs(log_format: str | None = None, service: str = "", model: str | None = None) -> None:
     """Sends logs and warnings to standard error. A second call changes the format."""
-    _HANDLER.setFormatter(_JsonFormatter(service) if log_format == "json" else _TextFormatter())
+    formatter = _JsonFormatter if log_format == "json" else _TextFormatter
+    _HANDLER.setFormatter(formatter(service, model))
     logging.basicConfig(handlers=[_HANDLER])
     logging.captureWarnings(True)
     logging.getLogger("nanoserve").setLevel(logging.INFO)

@@ -12,6 +12,7 @@ from nanoserve.protos import admin_pb2 as pb
 from nanoserve.protos.admin_pb2_grpc import AdminServiceServicer
 from nanoserve.protos.scheduler_pb2 import RecordRequest, RecordResponse
 from nanoserve.router.api.grpc_service import Context, errors_as_status, headers_of
+from nanoserve.router.cluster.deployments import Deployment
 from nanoserve.router.cluster.scheduler_link import SchedulerLink
 from nanoserve.router.core import Core
 
@@ -32,7 +33,9 @@ class AdminService(AdminServiceServicer):
         async with errors_as_status(context):
             self._check_key(context)
             return pb.GetStatusResponse(
-                schedulers=[_status_of(link) for link in self._links()],
+                schedulers=[
+                    _status_of(model, link) for model in self._models for link in model.links
+                ],
                 open_streams=sum(model.dispatcher.num_streams for model in self._models),
             )
 
@@ -41,18 +44,15 @@ class AdminService(AdminServiceServicer):
             self._check_key(context)
             if not 0 <= request.seconds <= _MAX_PROFILE_SECONDS:
                 checks.refuse("seconds", f"from 0 to {_MAX_PROFILE_SECONDS}", request.seconds)
-            return await self._profile(request.seconds)
-
-    def _links(self) -> list[SchedulerLink]:
-        return [link for model in self._models for link in model.links]
+            return await self._profile(self._models.find(request.model), request.seconds)
 
     def _check_key(self, context: Context) -> None:
         self._access_control.check_admin(headers_of(context).get("authorization", ""))
 
-    async def _profile(self, seconds: float) -> pb.ProfileResponse:
-        """Records every service for that long. With 0, it reports the spans since the start."""
+    async def _profile(self, model: Deployment, seconds: float) -> pb.ProfileResponse:
+        """Records this router and the model for that long. 0 reports the spans since the start."""
         spans_since_start = None if seconds else self._recorder.kept.copy()
-        links = {link.load.replica: link for link in self._links() if link.load}
+        links = {link.load.replica: link for link in model.links if link.load}
         if not links:
             raise NanoserveError(Reason.UNAVAILABLE, "no scheduler is ready to be profiled")
         # The router holds all the replicas' spans at once, so they share one limit.
@@ -76,8 +76,9 @@ class AdminService(AdminServiceServicer):
         )
 
 
-def _status_of(link: SchedulerLink) -> pb.SchedulerStatus:
+def _status_of(model: Deployment, link: SchedulerLink) -> pb.SchedulerStatus:
     return pb.SchedulerStatus(
+        model=model.name,
         address=link.address,
         load=link.load,
         is_draining=link.state == "draining",

@@ -89,14 +89,18 @@ class InferenceService(InferenceServiceServicer):
         self, request: pb.GetModelInfoRequest, context: Context
     ) -> pb.GetModelInfoResponse:
         async with self._authorize("model_info", context) as caller:
-            model = self._core.models.find(request.model).dispatcher.model_for_new_call()
-            pipeline = model.pipeline
-            name = pipeline.check_model(request.model)
+            models = self._core.models
+            deployment = models.find(request.model)
+            model = deployment.dispatcher.model_for_new_call()
+            name = request.model or model.name
             # An adapter's fingerprint may need its files read, which must not block the loop.
-            describe = partial(describe_model, pipeline, model.capabilities, name)
-            return await self._text_threads.run(
-                0, describe, caller.tenant.name, may_be_slow=name != pipeline.model_name
+            describe = partial(describe_model, model.pipeline, model.capabilities, name)
+            info = await self._text_threads.run(
+                0, describe, caller.tenant.name, may_be_slow=name != model.name
             )
+            info.models[:] = [each.name for each in models]
+            info.adapters[:] = models.adapters_of(deployment)
+            return info
 
     def _model_name(self, request: pb.GenerateRequest) -> str:
         return request.model or self._core.models.find("", "generate").name

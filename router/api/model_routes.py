@@ -4,6 +4,7 @@ import time
 
 from starlette.routing import Route
 
+from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.router.api.http_call import Body, Endpoint, HttpCall, HttpHandler
 from nanoserve.router.api.openai.errors import OPENAI
 from nanoserve.router.cluster.deployments import Deployment
@@ -29,6 +30,8 @@ class ModelRoutes:
     async def _list_models(self, http_call: HttpCall, caller: Caller) -> Body:
         """A model that is down is listed too, so that the list does not change with an outage."""
         models = self._core.models
+        if not models.has_started:  # Scripts wait for a server by asking for this list.
+            raise NanoserveError(Reason.UNAVAILABLE, "the scheduler or its workers are not ready")
         entries = [
             self._describe_model(model, name)
             for model in models

@@ -7,6 +7,7 @@ or upgrade never touches another's streams.
 from collections.abc import Iterator, Sequence
 
 from nanoserve.common.config.settings import Settings
+from nanoserve.common.config.several_models import naming_the_model, settings_of_each_model
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.router.cluster.dispatcher import Dispatcher
@@ -25,14 +26,21 @@ _TASKS = {
 class Deployment:
     """One model name, with the replicas that serve it and the dispatcher of its requests."""
 
-    def __init__(self, settings: Settings, metrics: Metrics, recorder: Recorder) -> None:
-        self._replicas = Replicas(settings)
+    def __init__(
+        self, settings: Settings, others: Sequence[Settings], metrics: Metrics, recorder: Recorder
+    ) -> None:
+        """`others` are the settings of the router's other models."""
+        self._replicas = Replicas(settings, others)
         self.links = self._replicas.links.values()
         self.versions = self._replicas.versions
         self.name = self.versions.name
         self.dispatcher = Dispatcher(
-            self.links, self.versions, settings.recovery_timeout, metrics, recorder
+            self.links, self.versions, settings.recovery_timeout, metrics.of(self.name), recorder
         )
+        self.has_been_ready = False
+        self._metrics = metrics
+        self._max_waiting_calls = settings.max_streams // (1 + len(others))
+        self._is_one_of_several = bool(others)
 
     @property
     def pipeline(self) -> TextPipeline:
@@ -50,19 +58,49 @@ class Deployment:
         adapters = self.versions.text_options.adapters
         return adapters.names() if adapters else []
 
+    def check_room(self) -> None:
+        """Calls that wait for this model to recover must leave others a part of `max_streams`."""
+        if self.dispatcher.num_calls >= self._max_waiting_calls and not self.dispatcher.is_ready:
+            raise self.versions.not_ready_error()
+
     async def run(self) -> None:
         """Keeps the links to the replicas up, until it is cancelled."""
-        await self._replicas.run(self.dispatcher.on_updates, self.dispatcher.on_link_change)
+        with naming_the_model(self.name if self._is_one_of_several else None):
+            await self._replicas.run(self.dispatcher.on_updates, self.dispatcher.on_link_change)
+
+    def tick(self) -> None:
+        """Does the periodic work. It must run several times a second."""
+        self.dispatcher.tick()
+        if self.dispatcher.is_ready and not self.has_been_ready:
+            self.has_been_ready = True
+            # A call that runs a model is named after the model's task.
+            self._metrics.start_outcomes_at_zero(self.name, call_name=self.task)
 
 
 class Deployments:
     """A router's models, in the order in which they were configured. Threads may share it."""
 
-    def __init__(self, deployments: Sequence[Deployment]) -> None:
-        self._by_name = {each.name: each for each in deployments}
+    def __init__(self, settings: Settings, metrics: Metrics, recorder: Recorder) -> None:
+        self._waits_for_all = settings.wait_for_all_models
+        self._by_name: dict[str, Deployment] = {}
+        models = settings_of_each_model(settings, "router")
+        for model in models:
+            others = [each for each in models if each is not model]
+            self._by_name[model.model_name] = Deployment(model, others, metrics, recorder)
 
     def __iter__(self) -> Iterator[Deployment]:
         return iter(self._by_name.values())
+
+    @property
+    def is_ready(self) -> bool:
+        """One ready model is enough, so that a load balancer keeps it reachable if others fail."""
+        return self.has_started and any(each.dispatcher.is_ready for each in self)
+
+    @property
+    def has_started(self) -> bool:
+        """Whether the router has been ready once."""
+        have_been_ready = [each.has_been_ready for each in self]
+        return all(have_been_ready) if self._waits_for_all else any(have_been_ready)
 
     def find(self, name: object, task: str | None = None) -> Deployment:
         """Returns the model that a request's `model` field names, itself or by an adapter.

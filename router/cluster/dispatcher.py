@@ -21,7 +21,7 @@ from nanoserve.router.cluster.scheduler_link import SchedulerLink
 from nanoserve.router.cluster.stream_metrics import StreamMetrics
 from nanoserve.router.cluster.streams import ChoiceStream, GenerateCall
 from nanoserve.router.cluster.versions import ModelVersions, ServedModel
-from nanoserve.router.metrics import Metrics
+from nanoserve.router.metrics import ModelMetrics
 
 # A stream that is in this many worker crashes without a new token is a suspect, and runs alone.
 _CRASHES_TO_SUSPECT = 2
@@ -40,12 +40,13 @@ class Dispatcher:
         links: Collection[SchedulerLink],
         models: ModelVersions,
         recovery_timeout: float,
-        metrics: Metrics,
+        metrics: ModelMetrics,
         recorder: Recorder,
     ) -> None:
         """`links` is a live view, which changes as schedulers come and go."""
         self.links = links
         self.models = models
+        self.num_calls = 0  # those that are running, or waiting for a replica
         self._recovery_timeout = recovery_timeout
         self._metrics = StreamMetrics(metrics)
         self._recorder = recorder
@@ -85,6 +86,7 @@ class Dispatcher:
         call.accepted_at = time.monotonic()
         streams = call.make_streams()
         call.streams = streams
+        self.num_calls += 1
         try:
             previous = None
             for stream in streams:
@@ -96,6 +98,7 @@ class Dispatcher:
                 previous = stream
             yield
         finally:
+            self.num_calls -= 1
             call.streams = []  # breaks the reference cycle, so that the call is freed at once
             for stream in streams:
                 self._remove(stream, send_cancel=True)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from nanoserve.common.cluster.addresses import is_unix, join_address, split_address
 from nanoserve.common.config.settings import Settings
@@ -24,15 +24,24 @@ log = logging.getLogger(__name__)
 class Replicas:
     """Resolves the schedulers' names again and again, and adds and removes links to match."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, others: Sequence[Settings]) -> None:
+        """`others` are the settings of the router's other models."""
         self.links: dict[str, SchedulerLink] = {}  # by address
-        self.versions = ModelVersions(settings, self.links.values())
+        self.versions = ModelVersions(settings, self.links.values(), others)
         self._settings = settings
         self._addresses_by_name: dict[str, list[str]] = {
             name: [] for name in _parse_names(settings.scheduler_address)
         }
         self._link_tasks: dict[SchedulerLink, asyncio.Task[None]] = {}
-        self._has_ever_linked = False
+        # A mismatch ends the router only while no other model's clients depend on it.
+        self._may_end_router = not others or settings.wait_for_all_models
+        for other in others:
+            for name in _parse_names(other.scheduler_address):
+                if name in self._addresses_by_name:
+                    models = f"{quote(settings.model_name)} and {quote(other.model_name)}"
+                    problem = f"{models} both have the scheduler_address {quote(name)}"
+                    message = f"{problem}; each model needs schedulers of its own"
+                    raise NanoserveError(Reason.INVALID_SETTING, message)
 
     async def run(self, on_updates: OnUpdates, on_link_change: OnLinkChange) -> None:
         """Runs until it is cancelled.
@@ -87,7 +96,7 @@ class Replicas:
         """Keeps a link up, and keeps retrying a scheduler that does not match this router."""
 
         def on_change() -> None:
-            self._has_ever_linked = True
+            self._may_end_router = False
             self._on_link_change(link)
 
         last_mismatch = ""
@@ -98,11 +107,11 @@ class Replicas:
                 except NanoserveError as error:
                     # If the only scheduler has never matched, the settings are surely wrong.
                     is_only_scheduler = len(self.links) == 1 and len(self._addresses_by_name) == 1
-                    if is_only_scheduler and not self._has_ever_linked:
+                    if is_only_scheduler and self._may_end_router:
                         raise
                     if error.message != last_mismatch:
                         last_mismatch = error.message
-                        log.warning("%s", error)
+                        log.warning("%s", error, extra={"fields": {"model": self.versions.name}})
                 await asyncio.sleep(_MISMATCH_RETRY_SECONDS)
         finally:
             await link.close()

@@ -5,13 +5,13 @@ import time
 from nanoserve.common.errors import REJECTED_BEFORE_WORK
 from nanoserve.protos.scheduler_pb2 import Update
 from nanoserve.router.cluster.streams import ChoiceStream
-from nanoserve.router.metrics import Metrics
+from nanoserve.router.metrics import ModelMetrics
 
 
 class StreamMetrics:
     """The dispatcher tells this of each token, each move and each end of a stream."""
 
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: ModelMetrics) -> None:
         self._metrics = metrics
         # Prometheus' counter takes a lock, so it is raised once for a message, not for each token.
         self._num_unreported_tokens = 0
@@ -41,7 +41,7 @@ class StreamMetrics:
         self._num_unreported_tokens = 0
 
     def on_move(self, stream: ChoiceStream, cause: str) -> None:
-        self._metrics.recoveries.labels(cause).inc()
+        self._metrics.recoveries[cause].inc()
         stream.call.record.num_moves += 1
 
     def on_end(self, stream: ChoiceStream) -> None:

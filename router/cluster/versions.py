@@ -10,7 +10,7 @@ import math
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -50,14 +50,20 @@ class ServedModel:
 class ModelVersions:
     """The models that the replicas of one name hold, and the one that gets new requests."""
 
-    def __init__(self, settings: Settings, links: Collection["SchedulerLink"]) -> None:
-        """`links` is a live view, which changes as schedulers come and go."""
+    def __init__(
+        self,
+        settings: Settings,
+        links: Collection["SchedulerLink"],
+        others: Sequence[Settings] = (),
+    ) -> None:
+        """`links` is a live view, and `others` are the settings of the router's other models."""
         self.current: ServedModel | None = None
         self._settings = settings
         self._links = links
         self.text_options = TextOptions(settings)
         self.name = self.text_options.model_name
         self._configured_source = _source_of(settings)
+        self._other_names = {_source_of(each).name.lower(): each.model_name for each in others}
         self._first_ready_at = math.inf
         self._switched_at = -math.inf
         self._last_logged_mix: list[str] = []
@@ -145,6 +151,7 @@ class ModelVersions:
                 "the replicas hold %s; new requests go to %s",
                 " and ".join(mix),
                 self.current.fingerprint,
+                extra={"fields": {"model": self.name}},
             )
 
     def _better_model(self, num_ready: Counter[ServedModel]) -> ServedModel | None:
@@ -224,11 +231,17 @@ class ModelVersions:
     def _check_name(self, source: ModelSource) -> None:
         """Refuses to serve one hub model under another's name, unless the operator chose it.
 
-        Paths prove nothing, because hosts may mount one folder in different places.
+        Paths prove nothing, because hosts may mount one folder in different places. But a replica
+        of one of the router's other models is always refused, as its address was mixed up.
         """
         configured_name = self._configured_source.name
         are_hub_names = source.commit and _HUB_NAME.fullmatch(configured_name)
         is_same = source.name.lower() == configured_name.lower()
+        if not is_same and (other := self._other_names.get(source.name.lower())):
+            problem = f"it holds the model {quote(other)}, and not {quote(self.name)}"
+            raise NanoserveError(
+                Reason.MISMATCH, f"{problem}; check each model's scheduler_address"
+            )
         if are_hub_names and not is_same and not self._settings.served_model_name:
             problem = f"its model differs: {quote(source.name)} against {quote(configured_name)}"
             advice = "give the router and the workers the same model, or set served_model_name"

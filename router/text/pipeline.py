@@ -47,7 +47,7 @@ class TextOptions:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self.model_name = settings.served_model_name or settings.model
+        self.model_name = settings.model_name
         self.tool_format = settings.tool_format
         self.allow_control_tokens = settings.allow_control_tokens
         self.chat_template = _read_chat_template(settings.chat_template)

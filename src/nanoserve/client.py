@@ -65,11 +65,11 @@ class Client(BaseClient[grpc.Channel]):
         response = self._call("Rerank", request, options.get("timeout"))
         return [RankedDocument(result.index, result.score) for result in response.results]
 
-    def tokenize(self, prompt: str | Chat | Sequence[Json]) -> list[int]:
-        return list(self._call("Tokenize", tokenize_request(prompt)).token_ids)
+    def tokenize(self, prompt: str | Chat | Sequence[Json], model: str = "") -> list[int]:
+        return list(self._call("Tokenize", tokenize_request(prompt, model)).token_ids)
 
-    def detokenize(self, token_ids: Sequence[int]) -> str:
-        return str(self._call("Detokenize", detokenize_request(token_ids)).text)
+    def detokenize(self, token_ids: Sequence[int], model: str = "") -> str:
+        return str(self._call("Detokenize", detokenize_request(token_ids, model)).text)
 
     def model_info(self, model: str = "") -> pb.GetModelInfoResponse:
         request = pb.GetModelInfoRequest(model=model)
@@ -148,12 +148,12 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
         response = await self._call("Rerank", request, options.get("timeout"))
         return [RankedDocument(result.index, result.score) for result in response.results]
 
-    async def tokenize(self, prompt: str | Chat | Sequence[Json]) -> list[int]:
-        response = await self._call("Tokenize", tokenize_request(prompt))
+    async def tokenize(self, prompt: str | Chat | Sequence[Json], model: str = "") -> list[int]:
+        response = await self._call("Tokenize", tokenize_request(prompt, model))
         return list(response.token_ids)
 
-    async def detokenize(self, token_ids: Sequence[int]) -> str:
-        response = await self._call("Detokenize", detokenize_request(token_ids))
+    async def detokenize(self, token_ids: Sequence[int], model: str = "") -> str:
+        response = await self._call("Detokenize", detokenize_request(token_ids, model))
         return str(response.text)
 
     async def model_info(self, model: str = "") -> pb.GetModelInfoResponse:

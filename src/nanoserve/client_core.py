@@ -266,15 +266,15 @@ def as_prompt(prompt: PromptOrMessages) -> Prompt:
     return items
 
 
-def tokenize_request(prompt: str | Chat | Sequence[Json]) -> pb.TokenizeRequest:
+def tokenize_request(prompt: str | Chat | Sequence[Json], model: str) -> pb.TokenizeRequest:
     input_field = conversion.prompt_to_proto(as_prompt(prompt))
     if "token_ids" in input_field:
         checks.refuse("prompt", "text or a chat", prompt)
-    return pb.TokenizeRequest(**input_field)
+    return pb.TokenizeRequest(model=model, **input_field)
 
 
-def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
-    return pb.DetokenizeRequest(token_ids=checks.token_ids("token_ids", token_ids))
+def detokenize_request(token_ids: Sequence[int], model: str) -> pb.DetokenizeRequest:
+    return pb.DetokenizeRequest(model=model, token_ids=checks.token_ids("token_ids", token_ids))
 
 
 def embed_request(inputs: object, options: EmbedOptions) -> pb.EmbedRequest:

@@ -1,11 +1,16 @@
 """Runs the services on this machine, connected by Unix sockets in a private folder."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from nanoserve.common.config.settings import Settings
+from nanoserve.common.config.several_models import (
+    naming_the_model,
+    settings_for_router,
+    settings_of_each_model,
+)
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.supervisor import ChildService, Supervisor
 from nanoserve.worker.loading.checkpoint import Checkpoint
@@ -37,19 +42,11 @@ def _check_and_download(checkpoint: Checkpoint, model_impl: str) -> None:
 
 @contextmanager
 def local_workers(settings: Settings) -> Iterator[tuple[Supervisor, Settings]]:
-    """Starts the workers, and gives the settings with which the other services find them."""
+    """Starts the workers, and gives the settings with which their scheduler finds them."""
     settings = _download(settings)
-    with (
-        tempfile.TemporaryDirectory(prefix="nanoserve-") as folder,
-        Supervisor(folder) as supervisor,
-    ):
-        settings = replace(
-            settings,
-            scheduler_address=f"unix:{folder}/scheduler",
-            plan_address=f"unix:{folder}/plans",
-        )
-        for rank in range(settings.num_ranks):
-            supervisor.start("worker", replace(settings, rank=rank))
+    with _private_supervisor() as supervisor:
+        settings = _with_sockets(settings, supervisor, index=0)
+        _start_workers(supervisor, settings)
         yield supervisor, settings
 
 
@@ -57,19 +54,86 @@ def local_workers(settings: Settings) -> Iterator[tuple[Supervisor, Settings]]:
 def local_cluster(
     settings: Settings, is_private: bool = False
 ) -> Iterator[tuple[Supervisor, ChildService]]:
-    """Starts all the services, and gives the supervisor and the router once they are ready.
+    """Starts all the services, and gives the supervisor and the router once every model is ready.
 
     A service that fails before then raises an error, and one that fails later is restarted. With
     `is_private`, the router opens no port, and listens on a socket that only this user can open.
     """
-    # Reject a bad policy before any weights load.
-    GuardedPolicy(settings.scheduling_policy)
-    with local_workers(settings) as (supervisor, settings):
+    models = _check_and_download_all(settings_of_each_model(settings, "serve"))
+    with _private_supervisor() as supervisor:
+        models = [_with_sockets(each, supervisor, index) for index, each in enumerate(models)]
+        router_settings = replace(settings_for_router(settings, models), wait_for_all_models=True)
         if is_private:
-            settings = replace(settings, host=f"unix:{supervisor.private_folder}/router")
-        supervisor.start("scheduler", settings)
-        router = supervisor.start("router", settings)
+            host = f"unix:{supervisor.private_folder}/router"
+            router_settings = replace(router_settings, host=host)
+        router = supervisor.start("router", router_settings)
+        if len(models) == 1:
+            _start_replica(supervisor, models[0])
+        else:
+            _start_in_shared_memory(supervisor, models)
         while not router.addresses:
             supervisor.watch()
         supervisor.restarts_children = True
         yield supervisor, router
+
+
+def _check_and_download_all(models: Sequence[Settings]) -> list[Settings]:
+    """Returns each model's pinned settings. A mistake in any is found before any weights load."""
+    pinned = []
+    for each in models:
+        with naming_the_model(each.model_name if len(models) > 1 else None):
+            GuardedPolicy(each.scheduling_policy)
+            pinned.append(_download(each))
+    return pinned
+
+
+def _start_in_shared_memory(supervisor: Supervisor, models: Sequence[Settings]) -> None:
+    """Starts the models so that their KV caches fit together.
+
+    Each model after the first has a share of the memory. The first model sizes its cache from the
+    memory that is free, which on a GPU means all of it. So it starts once the others hold theirs.
+    """
+    first, *others = models
+    workers = []
+    for each in others:
+        each = replace(each, kv_cache_share=each.kv_cache_share or 1 / len(models))
+        workers += _start_replica(supervisor, each, each.model_name)
+    while not all(worker.is_ready for worker in workers):
+        supervisor.watch()
+    _start_replica(supervisor, first, first.model_name)
+
+
+def _start_replica(
+    supervisor: Supervisor, settings: Settings, model: str | None = None
+) -> list[ChildService]:
+    """Starts a scheduler and its workers, and returns the workers."""
+    workers = _start_workers(supervisor, settings, model)
+    supervisor.start("scheduler", settings, model)
+    return workers
+
+
+def _start_workers(
+    supervisor: Supervisor, settings: Settings, model: str | None = None
+) -> list[ChildService]:
+    ranks = range(settings.num_ranks)
+    return [supervisor.start("worker", replace(settings, rank=rank), model) for rank in ranks]
+
+
+@contextmanager
+def _private_supervisor() -> Iterator[Supervisor]:
+    with (
+        tempfile.TemporaryDirectory(prefix="nanoserve-") as folder,
+        Supervisor(folder) as supervisor,
+    ):
+        yield supervisor
+
+
+def _with_sockets(settings: Settings, supervisor: Supervisor, index: int) -> Settings:
+    """Gives the model of that index its own addresses in the private folder."""
+    folder = supervisor.private_folder
+    # A socket's path has about 100 bytes at most, so the names are short.
+    return replace(
+        settings,
+        scheduler_address=f"unix:{folder}/links-{index}",
+        plan_address=f"unix:{folder}/plans-{index}",
+    )

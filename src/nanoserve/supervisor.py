@@ -16,6 +16,7 @@ from nanoserve.common.cluster.addresses import is_unix
 from nanoserve.common.cluster.heartbeat import LOADING_TIMEOUT_FACTOR, wait_readable
 from nanoserve.common.config.setting_checks import Component
 from nanoserve.common.config.settings import Settings
+from nanoserve.common.config.several_models import naming_the_model
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.worker.models.registry import registrations_for_children
 
@@ -31,8 +32,12 @@ log = logging.getLogger(__name__)
 class ChildService:
     """One service, across all its restarts. A Heartbeat writes to the other end of its socket."""
 
-    def __init__(self, service: Component, settings: Settings, private_folder: str | None) -> None:
+    def __init__(
+        self, service: Component, settings: Settings, private_folder: str | None, model: str | None
+    ) -> None:
+        """`model` is the name of the model that the service runs, if there are several."""
         self.service: Component = service
+        self.model = model
         self.name = f"worker {settings.rank}" if service == "worker" else f"the {service}"
         self.addresses: dict[str, str] | None = None  # None until it has been ready once
         self.num_failures = 0  # since it was last ready
@@ -51,6 +56,8 @@ class ChildService:
         command = [sys.executable, "-P", "-m", "nanoserve", self.service]
         if self._private_folder:
             command += ["--private-folder", self._private_folder]
+        if self.model:
+            command.append(f"--log-model={self.model}")
         command += ["--heartbeat-fd", str(child_socket.fileno())]
         with child_socket:
             self.process = subprocess.Popen(
@@ -106,6 +113,8 @@ class ChildService:
     def _on_ready(self, addresses: dict[str, str]) -> None:
         self.addresses = addresses
         self.num_failures = 0
+        # A router that restarts later must not wait for a model that is down, while others work.
+        self._settings = replace(self._settings, wait_for_all_models=False)
         # A router that picked free ports must get the same ones after a restart, for its clients.
         if self.service == "router" and not is_unix(self._settings.host):
             ports: dict[str, Any] = {
@@ -127,8 +136,10 @@ class Supervisor:
         self.private_folder = private_folder
         self._children: list[ChildService] = []
 
-    def start(self, service: Component, settings: Settings) -> ChildService:
-        child = ChildService(service, settings, self.private_folder)
+    def start(
+        self, service: Component, settings: Settings, model: str | None = None
+    ) -> ChildService:
+        child = ChildService(service, settings, self.private_folder, model)
         self._children.append(child)
         return child
 
@@ -155,10 +166,11 @@ class Supervisor:
                     child.add_silence(waited)
             except NanoserveError as error:
                 if not self.restarts_children:
-                    raise
+                    with naming_the_model(child.model):
+                        raise
                 self._schedule_restart(child, error)
                 if error.reason is Reason.MISMATCH:
-                    self._restart_workers()
+                    self._restart_workers(child.model)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -200,14 +212,14 @@ class Supervisor:
         for child in self._children:
             child.kill()
 
-    def _restart_workers(self) -> None:
-        """Makes every worker load the model again, after two children disagreed about it.
+    def _restart_workers(self, model: str | None) -> None:
+        """Makes a model's workers load it again, after two children disagreed about it.
 
         The children have the same settings, so they can disagree only if the files have changed.
         """
         cause = NanoserveError(Reason.MISMATCH, "the model's files have changed since it started")
         for child in self._children:
-            if child.service == "worker" and child.is_running:
+            if child.service == "worker" and child.model == model and child.is_running:
                 self._schedule_restart(child, cause)
 
     def _schedule_restart(self, child: ChildService, error: NanoserveError) -> None:
@@ -215,7 +227,8 @@ class Supervisor:
         delay = _BACKOFF_SECONDS[min(child.num_failures, len(_BACKOFF_SECONDS) - 1)]
         child.num_failures += 1
         child.restart_at = time.monotonic() + delay
-        log.warning("restarting %s in %g s: %s", child.name, delay, error)
+        extra = {"fields": {"model": child.model}}
+        log.warning("restarting %s in %g s: %s", child.name, delay, error, extra=extra)
 
     def __enter__(self) -> Self:
         return self

@@ -14,6 +14,7 @@ from nanoserve.router.call_record import CallRecord
 from nanoserve.router.cluster.dispatcher import Dispatcher
 from nanoserve.router.cluster.placement import Affinity
 from nanoserve.router.cluster.streams import GenerateCall
+from nanoserve.router.metrics import Metrics
 from tests.support.local import text_pipeline
 
 MODEL = Mock(fingerprint="fp")
@@ -44,7 +45,7 @@ def pipeline(tiny_model):
 
 def dispatcher_for(*links):
     models = Mock(current=MODEL, is_gone=lambda model: False)
-    return Dispatcher(links, models, 60, Mock(), Recorder())
+    return Dispatcher(links, models, 60, Metrics().of("a model"), Recorder())
 
 
 def call_for(pipeline, **sampling):

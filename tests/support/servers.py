@@ -94,8 +94,10 @@ class Service:
 
 @contextmanager
 def serve(model, *flags, ready_seconds=60, **options):
+    """`model` may be a list of several."""
+    models = model if isinstance(model, list) else [model]
     with Service(
-        "serve", model, "--grpc-port", 0, "--admin-key", ADMIN_KEY, *flags, **options
+        "serve", *models, "--grpc-port", 0, "--admin-key", ADMIN_KEY, *flags, **options
     ) as server:
         server.address = server.wait_for_log(r"ready: .* gRPC (\S+)", ready_seconds)[1]
         server.http = "http://" + server.wait_for_log(r'HTTP ([^\s"]+)')[1]

@@ -80,7 +80,8 @@ def measure_cache_budget(
     of CUDA graphs to reserve memory for.
     """
     if device.type != "cuda":
-        return _cpu_cache_budget(devices.free_memory(settings, device), node)
+        budget = _cpu_cache_budget(devices.free_memory(settings, device), node)
+        return _share_of(settings, budget, budget.default_bytes)
 
     torch.cuda.reset_peak_memory_stats(device)
     num_graphs = run_largest_step()
@@ -98,7 +99,10 @@ def measure_cache_budget(
     rank_bytes = gpu_bytes // devices.ranks_per_gpu(settings)
     unused_bytes = int(rank_bytes * (1 - utilization))
     rule = f"gpu_memory_utilization={utilization}"
-    return CacheBudget(free_bytes, free_bytes - unused_bytes, rule)
+    budget = CacheBudget(free_bytes, free_bytes - unused_bytes, rule)
+    # A share is of the whole GPU, and not of what is left under gpu_memory_utilization. Other
+    # models fill the GPU to that limit, and a worker that restarts must still get its cache back.
+    return _share_of(settings, budget, rank_bytes - unused_bytes)
 
 
 def size_cache(settings: Settings, limits: Capabilities, budget: CacheBudget) -> CacheSize:
@@ -164,6 +168,16 @@ def _cpu_cache_budget(free_bytes: int, node: NumaNode | None) -> CacheBudget:
             default_bytes = fitting_bytes
             rule = f"half the free memory of NUMA node {node.index}"
     return CacheBudget(free_bytes, default_bytes, rule)
+
+
+def _share_of(settings: Settings, budget: CacheBudget, whole_bytes: int) -> CacheBudget:
+    """Applies `kv_cache_share`, if it is set, as a fraction of `whole_bytes`."""
+    share = settings.kv_cache_share
+    if share is None:
+        return budget
+    default_bytes = min(int(share * whole_bytes), budget.free_bytes)
+    rule = f"kv_cache_share={share:.3g} of {budget.rule}"
+    return CacheBudget(budget.free_bytes, default_bytes, rule)
 
 
 def _too_little_memory(subject: str, needed_bytes: int, free_bytes: int) -> NanoserveError:

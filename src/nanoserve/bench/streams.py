@@ -114,7 +114,9 @@ class OpenAiStream:
 
     def _first_model(self) -> str:
         with self._request("GET", "models") as response:
-            models = json.load(response)["data"]
+            listed = json.load(response)["data"]
+            # Other servers give no task, and nanoserve gives none for a model that is down.
+            models = [each for each in listed if each.get("task", "generate") == "generate"]
             if not models:
                 raise NanoserveError(Reason.UNKNOWN_MODEL, "the server lists no model; give --name")
             return str(models[0]["id"])

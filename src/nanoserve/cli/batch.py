@@ -67,7 +67,7 @@ def run_batch(arguments: argparse.Namespace) -> None:
 
 
 class _BatchRunner:
-    """Sends the lines to a server, and makes sure that one model, or its adapters, answers all."""
+    """Sends the lines to a server, and makes sure that no model changes during the run."""
 
     def __init__(
         self, client: AsyncClient, concurrency: int, priority: int, progress: "tqdm[Any]"
@@ -77,8 +77,9 @@ class _BatchRunner:
         self._progress = progress
         self._in_flight = asyncio.Semaphore(concurrency)
         self._max_window_lines = _WINDOW_FACTOR * concurrency
-        self._base_model = ""
-        self._fingerprints: dict[str, str] = {}  # by the name of the base model or of an adapter
+        self._base_model = ""  # the server's default
+        self._base_adapters: set[str] = set()
+        self._fingerprints: dict[str, str] = {}  # by the name of a model or of an adapter
 
     async def run(self, lines: Iterator[InputLine], output: BatchOutput) -> None:
         async with self._client:
@@ -116,11 +117,10 @@ class _BatchRunner:
         """Learns the server's fingerprints, and rejects an output that another model wrote."""
         info = await self._retry_while_busy(self._client.model_info)
         self._base_model = info.model
+        self._base_adapters = set(info.adapters)
         self._fingerprints[info.model] = info.fingerprint
         for (name, fingerprint), line_number in output.earlier_models.items():
-            if name in info.adapters:
-                adapter = await self._retry_while_busy(partial(self._client.model_info, name))
-                self._fingerprints[name] = adapter.fingerprint
+            await self._learn_fingerprint(name)
             current = self._fingerprints.get(name)
             if not fingerprint:
                 # The first release wrote no fingerprints, so only the name can be compared.
@@ -132,9 +132,20 @@ class _BatchRunner:
                 is_same = without_adapter(fingerprint) == info.fingerprint
             if not is_same:
                 theirs = f"{quote(name)} {quote(fingerprint)}" if fingerprint else quote(name)
-                ours = f"{quote(info.model)} {quote(current or info.fingerprint)}"
+                ours = (
+                    f"{quote(name if current else info.model)} {quote(current or info.fingerprint)}"
+                )
                 problem = f"is from another model: {theirs}, and not {ours}"
                 raise output.line_error(line_number, problem)
+
+    async def _learn_fingerprint(self, name: str) -> None:
+        """Does nothing for a name that the server does not serve."""
+        try:
+            info = await self._retry_while_busy(partial(self._client.model_info, name))
+            self._fingerprints.setdefault(name, info.fingerprint)
+        except NanoserveError as error:
+            if error.reason is not Reason.UNKNOWN_MODEL:
+                raise
 
     async def _answer_line(self, line: InputLine) -> Body:
         """Returns the line's record for the output, which has either a response or an error."""
@@ -185,12 +196,14 @@ class _BatchRunner:
         for request in call.requests:
             answers.append(await self._retry_while_busy(partial(self._generate, request)))
             if call.echoes:
-                text = await self._retry_while_busy(partial(self._prompt_text, request.prompt))
+                text = await self._retry_while_busy(partial(self._prompt_text, request))
                 echoed_prompts.append(text)
         model = call.requests[-1].model or self._base_model
         return Reply(call, model, echoed_prompts).whole(answers)
 
     async def _generate(self, request: Request) -> Completion:
+        name = request.model or self._base_model
+        base_name = self._base_model if name in self._base_adapters else name
         answer = await self._client.generate(
             request.prompt,
             request.sampling,
@@ -199,20 +212,21 @@ class _BatchRunner:
             priority=request.priority,
             first_token_target_ms=request.first_token_target_ms,
             cache_salt=request.cache_salt,
-            fingerprint=self._fingerprints[self._base_model],
+            fingerprint=without_adapter(self._fingerprints.get(base_name, "")),
         )
-        # The server has checked the base model's fingerprint. An adapter's is checked here.
-        name = request.model or self._base_model
+        # The server has checked a base model that was known. The rest is checked here.
         expected = self._fingerprints.setdefault(name, answer.fingerprint)
         if answer.fingerprint != expected:
-            message = f"the adapter {quote(name)} has changed during the run"
+            kind = "model" if without_adapter(expected) == expected else "adapter"
+            message = f"the {kind} {quote(name)} has changed during the run"
             raise NanoserveError(Reason.MODEL_CHANGED, message)
         return answer
 
-    async def _prompt_text(self, prompt: Any) -> str:
+    async def _prompt_text(self, request: Request) -> str:
+        prompt: Any = request.prompt
         if isinstance(prompt, str):
             return prompt
-        return await self._client.detokenize(prompt)
+        return await self._client.detokenize(prompt, request.model)
 
     async def _retry_while_busy(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
         """Many lines get the same `retry_after`, so each adds a jitter that grows every time."""

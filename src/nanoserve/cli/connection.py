@@ -61,12 +61,12 @@ def _private_server(settings: Settings) -> Iterator[str]:
 
 
 def fetch_profile(
-    address: str, admin_key: str | None, seconds: float, **tls_options: Any
+    address: str, admin_key: str | None, seconds: float, model: str = "", **tls_options: Any
 ) -> ProfileResponse:
     # Client has no admin methods, so this borrows its channel and its headers.
     with Client(address, api_key=admin_key, **tls_options) as client:
         stub = AdminServiceStub(client._channels[0])
-        request = ProfileRequest(seconds=seconds)
+        request = ProfileRequest(seconds=seconds, model=model)
         try:
             response: ProfileResponse = stub.Profile(request, metadata=client._metadata)
         except grpc.RpcError as error:

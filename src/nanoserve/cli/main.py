@@ -71,7 +71,8 @@ def _run_command(arguments: argparse.Namespace) -> None:
 def _run_service(arguments: argparse.Namespace) -> None:
     command = arguments.command
     # Set the log format first, so that an error in a setting is logged in that format.
-    set_up_logs(arguments.log_format or os.environ.get("NANOSERVE_LOG_FORMAT"), command)
+    log_format = arguments.log_format or os.environ.get("NANOSERVE_LOG_FORMAT")
+    set_up_logs(log_format, command, getattr(arguments, "log_model", None))
     is_child = getattr(arguments, "heartbeat_fd", None) is not None
     if not is_child:  # a child's parent has checked the variables already
         _reject_misspelt_variables()

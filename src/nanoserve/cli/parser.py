@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES
 from nanoserve.common.config.setting_checks import Component, SettingSpec
 from nanoserve.common.config.settings import ALIASES, SPECS, Settings, specs_for
+from nanoserve.common.config.several_models import setting_for_words
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote, suggestion
 
 DEFAULT_SERVER = f"{Settings.host}:{Settings.grpc_port}"
@@ -20,7 +21,7 @@ QUANTIZE_DEFAULTS = {
 
 # The commands that run services, with their help texts.
 SERVICES: dict[Component, str] = {
-    "serve": "Serve a model: start a router, a scheduler and workers on this machine.",
+    "serve": "Serve models on this machine: start a router, and their schedulers and workers.",
     "router": "Run only the router, which clients call.",
     "scheduler": "Run only the scheduler.",
     "worker": "Run only a worker, or with --node-rank all the workers of this host.",
@@ -45,6 +46,8 @@ class _Parser(argparse.ArgumentParser):
             flags = [word for word in unknown if word.startswith("--")]
             flag = (flags or unknown)[0].partition("=")[0]
             hint = suggestion(flag, self._option_string_actions)
+            if not flags and getattr(parsed, "model_argument", None) and hasattr(parsed, "models"):
+                hint = "; name all the models together, with no flag between them"
             self.error(f"{self.prog} does not take {quote(flag)}{hint}")
         return parsed, unknown
 
@@ -85,11 +88,11 @@ def build_parser() -> argparse.ArgumentParser:
 def given_settings(arguments: argparse.Namespace, component: Component) -> dict[str, object]:
     """The settings that were given on the command line, by name."""
     given = {name: getattr(arguments, name) for name in specs_for(component)}
-    positional_model = getattr(arguments, "model_argument", None)
-    if positional_model:
-        if given["model"]:
+    named = getattr(arguments, "model_argument", None)
+    if named:
+        if given["model"] or given.get("models"):
             raise NanoserveError(Reason.INVALID_SETTING, "the model is given twice")
-        given["model"] = positional_model
+        given |= setting_for_words(named) if "models" in given else {"model": named}
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -100,13 +103,20 @@ def flag_name(name: str) -> str:
 
 def _add_service_flags(parser: argparse.ArgumentParser, service: Component) -> None:
     specs = specs_for(service)
-    if "model" in specs:
+    if "models" in specs:
+        help_text = (
+            f"{specs['model'].help} Name several to serve them behind one address. Settings for "
+            "one of them follow its name, as in OWNER/REPO,dtype=float32,revision=v2."
+        )
+        parser.add_argument("model_argument", nargs="*", metavar="MODEL", help=help_text)
+    elif "model" in specs:
         parser.add_argument("model_argument", nargs="?", metavar="MODEL", help=specs["model"].help)
     _add_settings(parser, specs)
     if service != "serve":
         # A supervisor passes these hidden flags to its children.
         parser.add_argument("--heartbeat-fd", type=int, help=argparse.SUPPRESS)
         parser.add_argument("--private-folder", help=argparse.SUPPRESS)
+        parser.add_argument("--log-model", help=argparse.SUPPRESS)
 
 
 def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
@@ -237,6 +247,9 @@ def _add_profile_flags(parser: argparse.ArgumentParser) -> None:
         help=f"The router's gRPC address. Default: {DEFAULT_SERVER}.",
     )
     parser.add_argument(
+        "--name", default="", help="The model to profile. Default: the first that generates."
+    )
+    parser.add_argument(
         "--admin-key", help="The server's admin key. Default: the variable NANOSERVE_ADMIN_KEY."
     )
     _add_tls_flags(parser)
@@ -315,6 +328,13 @@ def _add_tls_flags(parser: argparse.ArgumentParser) -> None:
 def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--adapter", default="", metavar="NAME", help="Use this LoRA adapter from lora_dir."
+    )
+    parser.add_argument(
+        "--name",
+        dest="adapter",
+        default="",
+        metavar="NAME",
+        help="The model to request, if the server has several. Default: the first that generates.",
     )
     add = parser.add_argument_group("sampling (defaults: generation_config.json)").add_argument
     add("--max-tokens", type=int, help="The longest answer. Default: the rest of the context.")

@@ -15,7 +15,9 @@ def run_profile(arguments: argparse.Namespace) -> None:
         check_writable(arguments.output)
     admin_key = arguments.admin_key or os.environ.get("NANOSERVE_ADMIN_KEY")
     tls_options = {name: getattr(arguments, name) for name in TLS_OPTIONS}
-    response = fetch_profile(arguments.server, admin_key, arguments.seconds, **tls_options)
+    response = fetch_profile(
+        arguments.server, admin_key, arguments.seconds, arguments.name, **tls_options
+    )
     print(response.report, flush=True)
     if arguments.output:
         with reporting_file_errors():

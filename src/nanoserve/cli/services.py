@@ -14,6 +14,7 @@ from dataclasses import replace
 from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.config.setting_checks import Component
 from nanoserve.common.config.settings import Settings
+from nanoserve.common.config.several_models import settings_of_each_model
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.local_cluster import local_cluster
 from nanoserve.probes import serve_probes
@@ -27,8 +28,9 @@ def serve(settings: Settings) -> None:
     """Runs all the services, and restarts any that fails."""
     _handle_sighup()
     access_of(settings)  # rejects a missing API key before any weights load
+    names = [each.model_name for each in settings_of_each_model(settings, "serve")]
     with local_cluster(settings) as (supervisor, router):
-        ready_message = f"ready: {settings.served_model_name or settings.model}"
+        ready_message = f"ready: {', '.join(names)}"
         _watch_until_sigterm(supervisor, [router], ready_message, settings)
 
 
