@@ -77,7 +77,9 @@ TESTS = {
         "test_delta_net.py",
         "test_encoder.py",
     ),
-    "test-models": pytest_arguments(3 / 8, "test_generation.py", "test_hybrids.py"),
+    "test-models": pytest_arguments(
+        3 / 8, "test_generation.py", "test_hybrids.py", "test_pooling_models.py"
+    ),
     "test-serve": pytest_arguments(1 / 8, "test_serve.py"),
 }
 STAGES = [

@@ -157,6 +157,19 @@ def traffic(capabilities):
         scheduler.commit(step, _result_for(step.plan))
 
 
+def pooling_traffic(capabilities):
+    """Yields the plans of a model that pools, with many numbers and lengths of inputs."""
+    scheduler = Scheduler(capabilities)
+    longest = capabilities.max_seq_len
+    for count, length in (1, 1), (1, 2), (1, longest), (3, 5), (16, 16), (100, 3), (300, longest):
+        for index in range(count):
+            scheduler.add(None, Submission(id=index, token_ids=[index % 100] * length), now=0)
+        while step := scheduler.plan():
+            yield step.plan
+            num_bytes = 4 * capabilities.pooled_size * sum(step.plan.should_sample)
+            scheduler.commit(step, StepResult(pooled=bytes(num_bytes)))
+
+
 def _result_for(plan):
     def logprobs(rows):
         return {

@@ -27,13 +27,14 @@ from nanoserve.kernels.interface import (
 )
 from nanoserve.kernels.quantized import round_to_int8
 from nanoserve.worker.models.config import Rope
-from tests.gpu.dry_run import dry_runner, traffic
+from tests.gpu.dry_run import dry_runner, pooling_traffic, traffic
 from tests.gpu.variants import CHIPS, record_variants
 from tests.support.batches import attend, attention_variants, ints, random_qkv, whole_sequences
 from tests.support.delta_nets import DeltaNetLayer, in_chunks, random_delta_net, random_tokens
 from tests.support.forms import random_form
 from tests.support.hybrid_families import save_hybrid
 from tests.support.local import ROOT
+from tests.support.pooling_models import save_encoder, save_pooling_decoder
 
 # Each shape is a config in benchmarks/configs, and the keys that it changes in that config.
 SHAPES = {
@@ -231,10 +232,21 @@ def check_warm_up(recorded, model, chip, has_traffic=True, **settings):
     """Warms a model up, and checks that steps of many sizes then launch no new variant."""
     with dry_runner(model, chip, True, **settings) as (runner, _):
         num_warmed_up = len(recorded)
-        for plan in traffic(runner.capabilities) if has_traffic else ():
+        plans = pooling_traffic if runner.capabilities.pooled_size else traffic
+        for plan in plans(runner.capabilities) if has_traffic else ():
             runner.launch(plan)
         missed = recorded[num_warmed_up:]
         assert not missed, f"the warm-up did not compile these: {missed}"
+
+
+def check_pooling_warm_ups(recorded, folder, chip):
+    models = [
+        save_encoder(folder / "embedder", "mpnet"),
+        save_encoder(folder / "reranker", "bert", "ForSequenceClassification"),
+        save_pooling_decoder(folder / "decoder"),
+    ]
+    for model in models:
+        check_warm_up(recorded, model, chip, dtype="bfloat16", enforce_eager=True)
 
 
 def record_production_variants(chip_name, path):
@@ -272,6 +284,8 @@ def record_production_variants(chip_name, path):
             options = {"dtype": torch.bfloat16, "max_position_embeddings": 16384}
             model = save_hybrid(Path(folder, name), name, **options)
             check_warm_up(recorded, model, CHIPS[chip_name], enforce_eager=True)
+        if is_thorough:
+            check_pooling_warm_ups(recorded, Path(folder), CHIPS[chip_name])
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from tests.support.adapters import save_adapter
 from tests.support.checkpoints import save_checkpoint
 from tests.support.forms import random_form
 from tests.support.hybrid_families import save_hybrid
+from tests.support.pooling_models import save_encoder, save_pooling_decoder
 
 H100 = CHIPS["sm_90"]
 LIMITS = {"max_num_seqs": 5, "max_num_batched_tokens": 70}
@@ -97,6 +98,20 @@ def test_a_step_keeps_its_budget_and_never_waits_for_the_device(tiny_model, kind
     with patch.object(warmup, "_SMALL_STEP_REPEATS", 1):
         counts, _ = measure(tiny_model, plan, speculative_model="ngram")
     assert counts == budget
+
+
+@pytest.mark.parametrize(
+    ("family", "head"), [("mpnet", ""), ("bert", "ForSequenceClassification"), ("qwen3", "")]
+)
+def test_a_step_that_pools_is_one_replay_and_never_waits_for_the_device(tmp_path, family, head):
+    save = save_pooling_decoder if family == "qwen3" else save_encoder
+    with dry_runner(save(tmp_path, family, head), H100, **LIMITS, max_seq_len=70) as (runner, gpu):
+        num_graphs = gpu.num_graphs
+        for plan in plan_of(1, 1), plan_of(3, 9, 2), plan_of(70):
+            counts = gpu.measure(partial(runner.launch, plan))
+            assert (counts["replays"], counts["uploads"], counts.get("syncs")) == (1, 2, None)
+        assert gpu.num_graphs == num_graphs, "the warm-up must leave nothing to capture"
+        assert runner._run_largest_step() == num_graphs
 
 
 def test_a_graph_holds_every_kind_of_quantized_product(tiny_model):
