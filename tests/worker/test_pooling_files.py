@@ -145,6 +145,15 @@ def test_a_damaged_list_of_modules_is_refused(embedder, text):
     assert_refused_without_weights(embedder, r"modules\.json")
 
 
+@pytest.mark.parametrize("filename", ["tokenizer.json", "vocab.txt"])
+@pytest.mark.parametrize("text", ["", "the\ncat"])
+def test_a_vocabulary_that_the_tokenizer_cannot_read_is_refused(embedder, filename, text):
+    (embedder / "tokenizer.json").unlink()
+    (embedder / filename).write_text(text)
+    edit_json(embedder / TOKENIZER, tokenizer_class="RobertaTokenizer")
+    assert_refused_without_weights(embedder, f"cannot read {filename}")
+
+
 def test_a_dense_module_needs_safetensors(embedder):
     (embedder / "2_Dense/model.safetensors").rename(embedder / "2_Dense/pytorch_model.bin")
     assert_refused_without_weights(embedder, r"2_Dense/model\.safetensors is missing")

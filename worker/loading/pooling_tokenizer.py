@@ -71,6 +71,7 @@ def _load_with_transformers(files: ModelFiles, config: RawConfig) -> Any:
 
     vocabulary = vocabulary_file(files)
     files.require(vocabulary)
+    unreadable = f"cannot read {vocabulary} with the tokenizer_class {quote(class_name)}"
     texts = {
         vocabulary: files.read_text(vocabulary),
         "added_tokens.json": files.read_text("added_tokens.json"),
@@ -85,11 +86,13 @@ def _load_with_transformers(files: ModelFiles, config: RawConfig) -> Any:
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the libraries raise nothing narrower
-            problem = f"cannot read {vocabulary} with the tokenizer_class {quote(class_name)}"
-            raise files.fault(f"{problem}: {first_line(error)}") from error
+            raise files.fault(f"{unreadable}: {first_line(error)}") from error
         # Routers cannot run a tokenizer that is written in Python.
         if not isinstance(tokenizer, transformers.TokenizersBackend):
             raise files.fault(unsupported_class, Reason.UNSUPPORTED_MODEL)
+    # A class that finds no vocabulary in its format makes up one of special tokens.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise files.fault(f"{unreadable}: it has no tokens")
     return tokenizer
 
 
