@@ -202,7 +202,7 @@ class Settings:
         int,
         _WORKER,
         "The token budget of one step. A longer prompt is prefilled in chunks. Default: 512 on a "
-        "CPU, 8,192 on a GPU.",
+        "CPU (1,024 for an encoder, which takes only whole inputs), 8,192 on a GPU.",
         maximum=2**20,
     )
     max_token_gap_ms: float | None = _setting(
@@ -234,7 +234,7 @@ class Settings:
         _WORKER,
         "The size of the KV cache, in blocks of tokens in all layers. Default: enough for "
         "max_num_seqs full contexts, limited to a quarter of the free memory on a CPU, and by "
-        "gpu_memory_utilization on a GPU.",
+        "gpu_memory_utilization on a GPU. A model that embeds or reranks takes less.",
     )
     gpu_memory_utilization: float = _setting(
         0.9,
