@@ -5,7 +5,7 @@ The command line imports this module before it starts a server, so it must stay 
 
 import hashlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from nanoserve.common.cluster.addresses import is_local, is_unix, join_address
@@ -105,9 +105,9 @@ class AccessControl:
         self._num_open_calls = 0
 
     @contextmanager
-    def authorize(self, authorization: str) -> Iterator[Tenant]:
-        """Checks a call's `authorization` header. The call counts as open until the block ends."""
-        tenant = self._authenticate(authorization)
+    def authorize(self, headers: Mapping[str, str]) -> Iterator[Tenant]:
+        """Checks the key in a call's headers. The call counts as open until the block ends."""
+        tenant = self._authenticate(headers)
         if self.is_shutting_down:
             raise NanoserveError(Reason.UNAVAILABLE, "this router is shutting down")
         if self._num_open_calls >= self._max_open_calls:
@@ -131,14 +131,16 @@ class AccessControl:
             message = "admin calls are off, because admin_key is not set"
         raise NanoserveError(Reason.PERMISSION_DENIED, message)
 
-    def _authenticate(self, authorization: str) -> Tenant:
+    def _authenticate(self, headers: Mapping[str, str]) -> Tenant:
         if self._anonymous_tenant:
             return self._anonymous_tenant
-        tenant = self._tenants.get(_digest(_bearer_key(authorization)))
-        if tenant is None:
-            message = "the API key is missing or wrong; send 'authorization: Bearer KEY'"
-            raise NanoserveError(Reason.UNAUTHENTICATED, message)
-        return tenant
+        # Anthropic's clients send x-api-key. They send both headers if they have two keys.
+        for key in _bearer_key(headers.get("authorization", "")), headers.get("x-api-key", ""):
+            tenant = self._tenants.get(_digest(key))
+            if tenant:
+                return tenant
+        message = "the API key is missing or wrong; send 'authorization: Bearer KEY'"
+        raise NanoserveError(Reason.UNAUTHENTICATED, message)
 
 
 def _bearer_key(authorization: str) -> str:

@@ -45,7 +45,7 @@ class Core:
         """Checks the caller's key and limits, and reports the call when the block ends."""
         with (
             self.reporter.track(call_name, headers, timeout_seconds) as record,
-            self.access_control.authorize(headers.get("authorization", "")) as tenant,
+            self.access_control.authorize(headers) as tenant,
         ):
             yield Caller(tenant, record)
 
