@@ -34,6 +34,8 @@ class Request:
     first_token_target_ms: float | None = None
     fingerprint: str = ""  # if set, no other model may answer
     resumed: Sequence[ChoiceSoFar] = ()  # empty, or one entry for each choice
+    # Only HTTP sets this: a max_tokens that the context has no room for is lowered, not refused.
+    clamps_max_tokens: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.sampling, SamplingParams):

@@ -55,6 +55,7 @@ class ChoiceState:
         self.output_token_ids: list[int] = []
         self.num_tokens = len(prompt_token_ids)  # the prompt's and the output's together
         self.num_cached_tokens: int | None = None  # as reported with the first token
+        self.num_reasoning_tokens = 0  # the output's tokens up to the last that added reasoning
         self.needs_prompt_logprobs = needs_prompt_logprobs  # until they have come
         self.prompt_logprobs: tuple[Logprob, ...] = ()
         self.pooled = b""  # the embedding or score, which a model that pools gives instead
@@ -192,7 +193,10 @@ class ChoiceState:
         if parser is None:
             self._new_text.append(text)
             return
+        num_reasoning_parts = len(parser.reasoning)
         parser.push(text, is_last=self.finish_reason is not None)
+        if any(parser.reasoning[num_reasoning_parts:]):
+            self.num_reasoning_tokens = len(self.output_token_ids)
         has_whole_calls = parser.num_tool_calls and not parser.is_in_arguments
         if parser.is_complete or (has_whole_calls and self.finish_reason == "stop"):
             self.finish_reason = "tool_calls"

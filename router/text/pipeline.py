@@ -112,7 +112,10 @@ class TextPipeline:
             answer_format = self.formats.answer_format(request.prompt, prompt)
             banned_token_ids = self.template.banned_token_ids(request.prompt, self.vocab_size)
         stop_token_ids = self._stop_token_ids(params)
-        max_length = _checked_max_length(len(prompt), params.max_tokens, max_seq_len)
+        max_tokens = params.max_tokens
+        if max_tokens and request.clamps_max_tokens:
+            max_tokens = min(max_tokens, max_seq_len - len(prompt))
+        max_length = _checked_max_length(len(prompt), max_tokens, max_seq_len)
         checks.token_ids("logit_bias keys", list(params.logit_bias or ()), self.vocab_size)
         grammar = build_grammar(params, answer_format, self.tokenizer.added_ids)
         if grammar and (params.min_tokens or not stop_token_ids):
