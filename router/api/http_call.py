@@ -3,7 +3,7 @@
 import asyncio
 import json
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -39,9 +39,13 @@ to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 class Dialect:
     """How one API writes its errors and frames its events."""
 
-    error_body: Callable[[NanoserveError], Body]
+    error_body: Callable[[NanoserveError, int], Body]  # takes the HTTP status too
     names_events: bool = False  # each event has an `event:` line that repeats its "type"
     end_of_stream: bytes = b""
+
+    def frame(self, event: Body) -> str:
+        name_line = f"event: {event['type']}\n" if self.names_events else ""
+        return f"{name_line}data: {to_json(event)}\n\n"
 
 
 class HttpCall:
@@ -52,8 +56,8 @@ class HttpCall:
     ) -> None:
         self.request = request
         self.body = b""
-        # Makes the last event of a stream that fails. A handler may replace it.
-        self.error_event = dialect.error_body
+        # A handler sets this if a stream that fails should end with more than the error's body.
+        self.error_events: Callable[[NanoserveError], list[Body]] | None = None
         self._is_streaming = False
         self._send = send
         self._dialect = dialect
@@ -67,15 +71,16 @@ class HttpCall:
 
         return await self._text_threads.run(len(self.body), parse_and_process, caller.tenant.name)
 
-    async def send_event(self, event: Body) -> None:
+    async def send_events(self, events: Sequence[Body]) -> None:
         """The first event also sends the status 200, so an error before it keeps its own status."""
+        if not events:
+            return
         if not self._is_streaming:
             self._is_streaming = True
             await self._send(
                 {"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS}
             )
-        name_line = f"event: {event['type']}\n" if self._dialect.names_events else ""
-        data = f"{name_line}data: {to_json(event)}\n\n".encode()
+        data = "".join(map(self._dialect.frame, events)).encode()
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
     async def finish(self, body: FinalBody) -> None:
@@ -84,6 +89,10 @@ class HttpCall:
 
     async def fail(self, error: NanoserveError) -> None:
         """Ends the reply with an error. In a stream, that is the last event."""
+        if self._is_streaming and self.error_events:
+            await self.send_events(self.error_events(error))
+            await self.finish(None)
+            return
         status = error.reason.http_status
         headers = {}
         if status == 401:
@@ -93,13 +102,12 @@ class HttpCall:
         if status == 500:
             # OpenAI's and Anthropic's clients retry any 500, and it would fail again.
             headers["x-should-retry"] = "false"
-        describe = self.error_event if self._is_streaming else self._dialect.error_body
-        await self._finish(describe(error), status, headers)
+        await self._finish(self._dialect.error_body(error, status), status, headers)
 
     async def _finish(self, body: FinalBody, status: int, headers: dict[str, str]) -> None:
         if self._is_streaming:
             if isinstance(body, dict):
-                await self.send_event(body)
+                await self.send_events([body])
             await self._send({"type": "http.response.body", "body": self._dialect.end_of_stream})
             return
         content = body if isinstance(body, str) else to_json(body)

@@ -11,10 +11,12 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from nanoserve.common.errors import NanoserveError, Reason, quote
+from nanoserve.router.api.anthropic.routes import MessagesRoutes
+from nanoserve.router.api.dialects import error_response
 from nanoserve.router.api.model_routes import ModelRoutes
-from nanoserve.router.api.openai.errors import error_body
 from nanoserve.router.api.openai.routes import CompletionRoutes
 from nanoserve.router.api.pooling_routes import PoolingRoutes
+from nanoserve.router.api.responses.routes import ResponsesRoutes
 from nanoserve.router.api.tokenize_routes import TokenizeRoutes
 from nanoserve.router.core import Core
 
@@ -41,6 +43,8 @@ def http_app(is_ready: Callable[[], bool], core: Core, serves_api: bool) -> Star
     if serves_api:
         # These go through the core, and so need a key if keys are set.
         routes += CompletionRoutes(core).routes()
+        routes += ResponsesRoutes(core).routes()
+        routes += MessagesRoutes(core).routes()
         routes += PoolingRoutes(core).routes()
         routes += ModelRoutes(core).routes()
         routes += TokenizeRoutes(core).routes()
@@ -49,5 +53,7 @@ def http_app(is_ready: Callable[[], bool], core: Core, serves_api: bool) -> Star
 
 async def _no_such_route(request: HttpRequest, error: Any) -> JSONResponse:
     message = f"there is no route for {request.method} {quote(request.scope['path'])}"
-    body = error_body(NanoserveError(Reason.INVALID_FIELD, message))
-    return JSONResponse(body, error.status_code, error.headers)
+    refusal = NanoserveError(Reason.INVALID_FIELD, message)
+    response = error_response(request.scope, refusal, error.status_code)
+    response.headers.update(error.headers or {})
+    return response

@@ -7,13 +7,12 @@ point its own DNS name at this server (DNS rebinding), and that name then comes 
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nanoserve.common.cluster.addresses import as_ip_address, is_internal_name
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.router.api.openai.errors import error_body
+from nanoserve.router.api.dialects import error_response
 
 _UNCHECKED_PATHS = "/health", "/health/live"  # load balancers probe these under any name
 
@@ -35,7 +34,7 @@ class OriginCheck:
             return
         message = f"this server has no keys, so it refuses {foreign}; set api_keys or allowed_hosts"
         error = NanoserveError(Reason.PERMISSION_DENIED, message)
-        response = JSONResponse(error_body(error), error.reason.http_status)
+        response = error_response(scope, error, error.reason.http_status)
         await response(scope, receive, send)
 
     def _find_foreign_header(self, headers: Headers) -> str | None:

@@ -17,12 +17,15 @@ from nanoserve.executors import LocalExecutor
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.scheduler_pb2 import Ending, Submission
 from nanoserve.protos.worker_pb2 import Capabilities, Hello, Plan
+from nanoserve.router.api.anthropic.requests import parse_messages_call
 from nanoserve.router.api.openai.requests import parse_call
+from nanoserve.router.api.responses.requests import parse_responses_call
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.server.membership import objection
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.model_runner import ModelRunner
 from nanoserve.worker.models.registry import parse_config
+from tests.support.agent_requests import CLAUDE_CODE, CODEX
 from tests.support.local import text_pipeline
 from tests.support.tools import QUESTION, TOOL_TEMPLATE, TOOLS, named
 
@@ -42,6 +45,23 @@ def mutations(message, rng):
             yield type(message).FromString(bytes(data))
         except DecodeError:
             continue
+
+
+def json_mutations(good, count):
+    """Yields copies of a JSON value, each with one odd value somewhere in it."""
+    rng = random.Random(0)
+    odd = [None, True, 0, -1, 10**400, 0.5, math.nan, "", "\ud800", "x\n" * 999]
+    odd += [[], {}, [[]], {"": 1}]
+
+    def mutated(value):
+        if not (value and isinstance(value, dict | list)) or rng.random() < 0.2:
+            return rng.choice(odd)
+        key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        copy = value.copy()
+        copy[key] = mutated(value[key])
+        return copy
+
+    return (mutated(good) for _ in range(count))
 
 
 def assert_only_clean_errors(decode, inputs):
@@ -109,31 +129,6 @@ def test_openai_bodies(tiny_model, is_chat):
         "logit_bias": {"1": 1},
         "stop": ["a"],
     }
-    rng = random.Random(0)
-    odd = [
-        None,
-        True,
-        0,
-        -1,
-        10**400,
-        0.5,
-        math.nan,
-        "",
-        "\ud800",
-        "x\n" * 999,
-        [],
-        {},
-        [[]],
-        {"": 1},
-    ]
-
-    def mutated(value):
-        if not (value and isinstance(value, dict | list)) or rng.random() < 0.2:
-            return rng.choice(odd)
-        key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
-        copy = value.copy()
-        copy[key] = mutated(value[key])
-        return copy
 
     def decode(body):
         call = parse_call(body, is_chat)
@@ -141,7 +136,19 @@ def test_openai_bodies(tiny_model, is_chat):
         for request in call.requests:
             pipeline.prepare(request, 9999)
 
-    assert_only_clean_errors(decode, (mutated(good) for _ in range(ROUNDS)))
+    assert_only_clean_errors(decode, json_mutations(good, ROUNDS))
+
+
+@pytest.mark.parametrize(
+    ("parse", "good"),
+    [
+        (parse_responses_call, CODEX | {"tool_choice": {"type": "custom", "name": "patch"}}),
+        (parse_messages_call, CLAUDE_CODE | {"tool_choice": {"type": "tool", "name": "Read"}}),
+    ],
+    ids=["responses", "messages"],
+)
+def test_agents_bodies(parse, good):
+    assert_only_clean_errors(parse, json_mutations(good, ROUNDS // 3))
 
 
 def test_plans_on_the_real_kernels(runner):

@@ -1,5 +1,6 @@
 """Tests that a security setting which is missing, empty or misspelt never leaves a server open."""
 
+import json
 import stat
 import subprocess
 from pathlib import Path
@@ -119,6 +120,15 @@ def test_a_web_page_cannot_use_a_server_without_keys(tiny_server, headers, statu
     assert post(tiny_server, "/v1/completions", BODY, headers).status == status
     assert post(tiny_server, "/metrics", None, headers).status == status
     assert post(tiny_server, "/health", None, headers).status == 200
+
+
+def test_a_web_page_is_refused_in_the_dialect_that_it_called(tiny_server):
+    page = {"Origin": "https://example.com"}
+    for path, outer_type in ("/v1/responses", None), ("/v1/messages", "error"):
+        reply = post(tiny_server, path, {}, page)
+        body = json.loads(reply.text)
+        assert (reply.status, body["error"]["type"]) == (403, "permission_error")
+        assert body.get("type") == outer_type
 
 
 def test_services_on_loopback_make_a_key_that_only_their_user_can_read(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import urllib.error
 import urllib.request
 from typing import Literal
 
+import anthropic
 import openai
 import pydantic
 import pytest
@@ -13,6 +14,7 @@ import pytest
 from nanoserve import LLM, Chat, Client, SamplingParams
 from nanoserve.common.cluster.addresses import split_address
 from tests.support.checkpoints import END
+from tests.support.dialects import anthropic_client
 from tests.support.servers import serve, status_of, wait_for
 from tests.support.tools import END_THINK, PICTURE, QUESTION, THINK, TOOLS, named
 
@@ -376,6 +378,13 @@ def test_a_failure_in_mid_stream_is_an_error_event(endless_model):
     }
     with serve(endless_model, "--recovery-timeout", 0.1) as server:
         chunks = client_for(server).completions.create(stream=True, **options)
+        endless = {"model": "", "stream": True, "extra_body": options["extra_body"]}
+        response_events = client_for(server).responses.create(input="a", **endless)
+        messages = anthropic_client(server).messages
+        message_events = messages.create(messages=QUESTION, max_tokens=400_000, **endless)
         server.child("worker").kill()
-        with pytest.raises(openai.APIError, match="no scheduler could take"):
-            list(chunks)
+        for stream in chunks, response_events:
+            with pytest.raises(openai.APIError, match="no scheduler could take"):
+                list(stream)
+        with pytest.raises(anthropic.APIStatusError, match=r"no scheduler.*overloaded_error"):
+            list(message_events)

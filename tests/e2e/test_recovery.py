@@ -19,6 +19,13 @@ from nanoserve.common.cluster.plan_socket import plan_socket
 from nanoserve.common.config.settings import Settings
 from nanoserve.router.cluster.placement import affinity_of, choose
 from tests.support.checkpoints import REAL_MODEL, edit_json, edit_weights
+from tests.support.dialects import (
+    anthropic_client,
+    check_message_events,
+    check_response_events,
+    openai_client,
+    text_of_item,
+)
 from tests.support.replicas import QUICK, router_for, wait_for_links
 from tests.support.servers import (
     Service,
@@ -78,6 +85,33 @@ def test_a_stream_goes_on_unchanged(cluster, service, how):
     ours, undisturbed = disturbed(cluster.stub, lambda: victim.send_signal(how))
     assert ours == undisturbed
     assert cluster.child(service) != victim
+    assert_all_blocks_and_streams_freed(cluster)
+
+
+@pytest.mark.slow
+def test_streams_of_responses_and_messages_go_on_unchanged(cluster):
+    sampling = {"seed": LONG["seed"], "ignore_eos": True}
+    options = {"model": "", "stream": True, "extra_body": sampling}
+    chat = [{"role": "user", "content": "a"}]
+    responses, messages = openai_client(cluster).responses, anthropic_client(cluster).messages
+    # Each call returns once its first token has come.
+    streams = [
+        responses.create(input=chat, max_output_tokens=LONG["max_tokens"], **options),
+        messages.create(messages=chat, max_tokens=LONG["max_tokens"], **options),
+    ]
+    victim = cluster.child("worker")
+    victim.suspend()
+    assert status_of(cluster).open_streams == 2
+    victim.kill()
+    response_events, message_events = ([event.to_dict() for event in each] for each in streams)
+
+    check_response_events(response_events)
+    check_message_events(message_events)
+    with Client(cluster.address) as client:
+        expected = client.generate(chat, SamplingParams(max_tokens=LONG["max_tokens"], **sampling))
+    [item] = response_events[-1]["response"]["output"]
+    assert text_of_item(item) == expected.text
+    assert "".join(event["delta"]["text"] for event in message_events[2:-3]) == expected.text
     assert_all_blocks_and_streams_freed(cluster)
 
 

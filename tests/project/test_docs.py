@@ -12,8 +12,10 @@ from nanoserve.bench.workloads import SHAPES
 from nanoserve.common.config.settings import SPECS, Settings
 from nanoserve.common.errors import Reason
 from nanoserve.protos import admin_pb2, inference_pb2
+from nanoserve.router.api.anthropic.requests import MESSAGES_FIELDS
 from nanoserve.router.api.http_routes import http_app
 from nanoserve.router.api.openai.requests import known_fields
+from nanoserve.router.api.responses.requests import RESPONSES_FIELDS
 from tests.support.local import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *(ROOT / "docs").glob("*.md")]
@@ -77,6 +79,9 @@ def test_http_routes_and_fields_are_those_of_the_router():
     served = {f"{min(each.methods)} {each.path_format}" for each in routes}
     assert names("http.md", "Routes") == served
     assert names("http.md", "Request fields") == known_fields(True) | known_fields(False)
+    shared = names("agents.md", "Fields of both")
+    assert names("agents.md", "Responses fields") | shared == RESPONSES_FIELDS
+    assert names("agents.md", "Messages fields") | shared == MESSAGES_FIELDS
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -21,9 +21,11 @@ from nanoserve.common.config.settings import VARIABLES
 from nanoserve.common.errors import Reason
 from nanoserve.profiler import Profiler
 from nanoserve.protos import admin_pb2, inference_pb2
+from nanoserve.router.api.anthropic.requests import MESSAGES_FIELDS
 from nanoserve.router.api.http_routes import http_app
 from nanoserve.router.api.openai.requests import known_fields
 from nanoserve.router.api.pooling_routes import EMBEDDING_FIELDS, RERANK_FIELDS
+from nanoserve.router.api.responses.requests import RESPONSES_FIELDS
 
 RECORD = Path(__file__).with_name("public_surface.txt")
 
@@ -102,6 +104,8 @@ def http_lines():
     yield from (f"http completion field {name}" for name in known_fields(False))
     yield from (f"http embedding field {name}" for name in EMBEDDING_FIELDS)
     yield from (f"http rerank field {name}" for name in RERANK_FIELDS)
+    yield from (f"http responses field {name}" for name in RESPONSES_FIELDS)
+    yield from (f"http messages field {name}" for name in MESSAGES_FIELDS)
     yield from (f"reason {each} {each.status} {each.http_status}" for each in Reason)
 
 

@@ -39,12 +39,13 @@ class CompletionRoutes:
             if not parsed.is_streamed:
                 return reply.whole(await _join_by_request(pieces, len(call.requests)))
             async for request_index, piece in pieces:
-                for chunk in reply.chunks(request_index, piece):
+                chunks = reply.chunks(request_index, piece)
+                for chunk in chunks:
                     if parsed.has_continuous_usage:
                         chunk["usage"] = usage_body([request.usage for request in call.requests])
                     elif parsed.includes_usage:
                         chunk["usage"] = None  # as OpenAI sends it on all but the last chunk
-                    await http_call.send_event(chunk)
+                await http_call.send_events(chunks)
         if parsed.includes_usage:
             return reply.usage_chunk([request.usage for request in call.requests])
         return None

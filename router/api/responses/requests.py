@@ -1,0 +1,153 @@
+"""Parses the body of a Responses call into our own Request."""
+
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+from nanoserve.common.api import checks
+from nanoserve.common.api.chat import Chat, Json
+from nanoserve.common.api.request import Request
+from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.router.api.blocks.fields import (
+    SHARED_FIELDS,
+    build_request,
+    named_items,
+    one_of,
+    template_arguments,
+    type_of,
+)
+from nanoserve.router.api.blocks.history import History
+from nanoserve.router.api.responses.items import read_input
+from nanoserve.router.api.responses.tools import Toolbox
+
+# These cannot change the answer. `max_tool_calls` counts only the calls of hosted tools.
+_LABEL_FIELDS = (
+    "client_metadata",
+    "max_tool_calls",
+    "metadata",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "stream_options",
+    "user",
+)
+# These need a server that stores responses, conversations or prompts.
+_STATEFUL_FIELDS = "previous_response_id", "conversation", "prompt", "background"
+RESPONSES_FIELDS = {
+    *SHARED_FIELDS,
+    *_LABEL_FIELDS,
+    *_STATEFUL_FIELDS,
+    "include",
+    "input",
+    "instructions",
+    "max_output_tokens",
+    "parallel_tool_calls",
+    "reasoning",
+    "text",
+    "tool_choice",
+    "tools",
+    "top_logprobs",
+    "truncation",
+}
+_REASONING_KEYS = "effort", "summary", "generate_summary", "context"
+_FORMAT_KEYS = {
+    "text": ("type",),
+    "json_object": ("type",),
+    "json_schema": ("type", "schema", "name", "description", "strict"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResponsesCall:
+    """A parsed body: the request to run, and the options that shape the reply."""
+
+    request: Request
+    toolbox: Toolbox
+    is_streamed: bool
+    wants_summary: bool  # the reasoning goes in a reasoning item's summary, not in its content
+    echoed_fields: Json  # the options that a response repeats
+
+
+def parse_responses_call(body: object) -> ResponsesCall:
+    given = checks.mapping("the request", body, RESPONSES_FIELDS)
+    _refuse_unsupported(given)
+    reasoning = checks.mapping("reasoning", given.get("reasoning", {}), _REASONING_KEYS)
+    text = checks.mapping("text", given.get("text", {}), ("format", "verbosity"))
+    text.setdefault("format", {"type": "text"})
+    toolbox = Toolbox()
+    chat = _parse_chat(given, toolbox, reasoning.get("effort"))
+    max_tokens = checks.integer("max_output_tokens", given.get("max_output_tokens"), 1, 2**31 - 1)
+    constraint = _parse_format(text["format"])
+    default_id = f"resp_{uuid.uuid4().hex}"
+
+    echoed_fields = {
+        "instructions": given.get("instructions"),
+        "max_output_tokens": max_tokens,
+        "metadata": checks.json_object("metadata", given.get("metadata", {})),
+        "parallel_tool_calls": chat.parallel_tool_calls,
+        "reasoning": checks.json_object("reasoning", {"effort": None, "summary": None} | reasoning),
+        "text": checks.json_object("text", text),
+        "tool_choice": given.get("tool_choice", "auto"),
+        "tools": toolbox.offered,
+        "truncation": given.get("truncation", "disabled"),
+    }
+    return ResponsesCall(
+        request=build_request(given, chat, default_id, max_tokens=max_tokens, **constraint),
+        toolbox=toolbox,
+        is_streamed=checks.flag("stream", given.get("stream")),
+        wants_summary=bool(reasoning.get("summary") or reasoning.get("generate_summary")),
+        echoed_fields=echoed_fields,
+    )
+
+
+def _refuse_unsupported(given: Json) -> None:
+    for name in _STATEFUL_FIELDS:
+        if given.get(name):
+            problem = f"{name} is not supported, because this server stores nothing"
+            advice = "send the whole conversation as input, and wait for the reply"
+            raise NanoserveError(Reason.INVALID_FIELD, f"{problem}; {advice}")
+    # The other values of `include` ask for parts of items that we never write.
+    included = [checks.text(*entry) for entry in named_items("include", given.get("include"))]
+    if given.get("top_logprobs") or "message.output_text.logprobs" in included:
+        problem = "top_logprobs and message.output_text.logprobs are not supported here"
+        raise NanoserveError(Reason.INVALID_FIELD, f"{problem}; /v1/chat/completions has logprobs")
+
+
+def _parse_chat(given: Json, toolbox: Toolbox, effort: str | None) -> Chat:
+    history = History()
+    instructions = checks.text("instructions", given.get("instructions", ""))
+    if instructions:
+        history.add_text("system", instructions)
+    toolbox.add_all("tools", given.get("tools"))
+    read_input(given.get("input"), history, toolbox)
+    if not history.messages:
+        raise NanoserveError(Reason.EMPTY_PROMPT, "the request has no input")
+
+    tool_choice = toolbox.choose(given.get("tool_choice", "auto"))
+    truncation = one_of("truncation", given.get("truncation", "disabled"), ("auto", "disabled"))
+    return Chat(
+        history.messages,
+        tools=toolbox.functions,
+        tool_choice=tool_choice,
+        parallel_tool_calls=given.get("parallel_tool_calls", True),
+        template_arguments=template_arguments(given),
+        drop_oldest_turns=truncation == "auto",
+        reasoning_effort=effort,
+    )
+
+
+def _parse_format(value: object) -> dict[str, Any]:
+    """Returns the SamplingParams fields for `text.format`."""
+    kind = type_of("text.format", value, _FORMAT_KEYS)
+    given = checks.mapping("text.format", value, _FORMAT_KEYS[kind])
+    if kind == "text":
+        return {}
+    if kind == "json_object":
+        return {"json_schema": {"type": "object"}}
+    return {
+        "json_schema": checks.json_object("text.format.schema", given.get("schema")),
+        "strict_schema": checks.flag("text.format.strict", given.get("strict")),
+    }
