@@ -63,10 +63,11 @@ tests:
           - exp_labels: {severity: critical, namespace: bad}
             exp_annotations: {summary: Over 1% of requests fail.}
 
-  - name: a router without replicas; and the autoscaler's sum counts each replica once
+  - name: a router without replicas of one model; and the autoscaler's sum counts each replica once
     interval: 1m
     input_series:
-      - {series: 'nanoserve_replicas{instance="a",state="ready"}', values: 0x10}
+      - {series: 'nanoserve_replicas{instance="a",model="m",state="ready"}', values: 0x10}
+      - {series: 'nanoserve_replicas{instance="a",model="n",state="ready"}', values: 1x10}
       - {series: 'nanoserve_replicas{instance="b",state="ready"}', values: 1x10}
       - {series: 'nanoserve_requests_running{instance="a",replica="x"}', values: 3x10}
       - {series: 'nanoserve_requests_waiting{instance="a",replica="x"}', values: 4x10}
@@ -78,8 +79,8 @@ tests:
       - alertname: NanoserveNoReplica
         eval_time: 5m
         exp_alerts:
-          - exp_labels: {severity: critical, instance: a, state: ready}
-            exp_annotations: {summary: The router a has no scheduler that takes requests.}
+          - exp_labels: {severity: critical, instance: a, model: m, state: ready}
+            exp_annotations: {summary: The router a has no ready scheduler for m.}
     promql_expr_test:
       - expr: nanoserve:requests_in_engines:sum
         eval_time: 5m
@@ -110,7 +111,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations: {summary: No router answers Prometheus.}
 
-  - name: a stray replica, and routers that disagree, against an upgrade that ends
+  - name: a stray replica, and routers that disagree, against an upgrade that ends and a second name
     interval: 1m
     input_series:
       - {series: 'nanoserve_replicas{namespace="stray",state="other_model"}', values: 1x70}
@@ -119,6 +120,7 @@ tests:
       - {series: 'nanoserve_replicas{namespace="fine",state="other_model"}', values: 1x30 0x40}
       - {series: 'nanoserve_model_info{namespace="fine",instance="a",fingerprint="x"}', values: 1x70}
       - {series: 'nanoserve_model_info{namespace="fine",instance="b",fingerprint="x"}', values: 1x70}
+      - {series: 'nanoserve_model_info{namespace="fine",instance="b",model="n",fingerprint="z"}', values: 1x70}
     alert_rule_test:
       - alertname: NanoserveMixedModels
         eval_time: 65m

@@ -6,12 +6,12 @@ groups:
       # The Kubernetes autoscaler for the engine pods scales on this metric.
       - record: nanoserve:requests_in_engines:sum
         expr: |
-          sum by (namespace) (
-            max by (namespace, replica) (nanoserve_requests_running + nanoserve_requests_waiting)
+          sum by (namespace, model) (
+            max by (namespace, model, replica) (nanoserve_requests_running + nanoserve_requests_waiting)
           )
 
       - alert: NanoserveGpuBusy
-        expr: max by (namespace, replica, rank) (nanoserve_rank_utilization_ratio{device="cuda"}) > 0.9
+        expr: max by (namespace, model, replica, rank) (nanoserve_rank_utilization_ratio{device="cuda"}) > 0.9
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -19,8 +19,9 @@ groups:
 
       - alert: NanoserveSlowQueue
         expr: |
-          histogram_quantile(0.95, sum by (namespace, le) (rate(nanoserve_queue_seconds_bucket[5m])))
-            > 0.5
+          histogram_quantile(
+            0.95, sum by (namespace, model, le) (rate(nanoserve_queue_seconds_bucket[5m]))
+          ) > 0.5
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -28,7 +29,7 @@ groups:
 
       - alert: NanoserveMemoryHigh
         expr: |
-          max by (namespace, replica, rank) (
+          max by (namespace, model, replica, rank) (
             nanoserve_rank_memory_bytes / nanoserve_rank_memory_limit_bytes
           ) > 0.9
         for: 2m
@@ -37,6 +38,7 @@ groups:
           summary: "{{ $labels.replica }}, rank {{ $labels.rank }}, uses over 90% of its memory."
 
       # This counts only the server's failures, not bad requests, rate limits or cancellations.
+      # It is over all models, because a call can fail before its model is known.
       - alert: NanoserveErrors
         expr: |
           sum by (namespace) (
@@ -55,7 +57,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: The router {{ $labels.instance }} has no scheduler that takes requests.
+          summary: The router {{ $labels.instance }} has no ready scheduler for {{ $labels.model }}.
 
       # A router that is down reports nothing, so none of the alerts above can fire for it.
       - alert: NanoserveNoRouter
@@ -74,8 +76,10 @@ groups:
       # Models are mixed during a rolling update, so this fires only if that lasts for an hour.
       - alert: NanoserveMixedModels
         expr: |
-          max by (namespace) (nanoserve_replicas{state="other_model"}) > 0
-          or count by (namespace) (group by (namespace, fingerprint) (nanoserve_model_info)) > 1
+          max by (namespace, model) (nanoserve_replicas{state="other_model"}) > 0
+          or count by (namespace, model) (
+            group by (namespace, model, fingerprint) (nanoserve_model_info)
+          ) > 1
         for: 1h
         labels: {severity: warning}
         annotations:

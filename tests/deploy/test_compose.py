@@ -12,9 +12,11 @@ import pytest
 
 from nanoserve.cli.parser import build_parser, given_settings
 from nanoserve.common.config.settings import Settings
+from nanoserve.common.config.several_models import settings_of_each_model
 from tests.support.hosts import Network
 from tests.support.images import Images, stages, variables
 from tests.support.local import ROOT, run
+from tests.support.pooling_models import save_encoder
 from tests.support.servers import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -41,7 +43,7 @@ def network(tmp_path):
         yield network
 
 
-def up(network, images, services, key_volume):
+def up(network, images, services, key_volume, small=SMALL):
     """Acts as `docker compose up`. Returns the hosts, each with its `service`, once healthy."""
     hosts = {}
     built = {name: images[each["build"]["target"]] for name, each in services.items()}
@@ -52,7 +54,7 @@ def up(network, images, services, key_volume):
         assert ("cluster-key", str(key_file.parent)) in mounts_of(service)
         given["NANOSERVE_CLUSTER_KEY_FILE"] = str(key_volume / key_file.name)
         command = *json.loads(built[name].settings["ENTRYPOINT"]), *service["command"]
-        host.service = host.start(*command, env=built[name].env | SMALL | given)
+        host.service = host.start(*command, env=built[name].env | small | given)
     for name in services:
         wait_for(lambda name=name: is_healthy(hosts[name], built[name], services[name]), 120)
     return hosts
@@ -104,6 +106,26 @@ def test_each_service_gets_only_its_own_secrets_and_none_trusts_the_network(over
     assert dict(mounts_of(services["scheduler"]))["cluster-key"] in made_for_the_user.split()
 
 
+def test_the_rag_override_keeps_the_chat_models_settings_and_the_secrets_where_they_belong():
+    names = "NANOSERVE_API_KEYS", "NANOSERVE_MODEL_IMPL", "HF_TOKEN"
+    services = services_of("compose.gpu.yaml", "compose.rag.yaml", **dict.fromkeys(names, "set"))
+    assert [name for name, each in services.items() if "ports" in each] == ["router"]
+    arguments = build_parser().parse_args(services["router"]["command"])
+    environ = {name: value for name, value in services["router"]["environment"].items() if value}
+    environ["NANOSERVE_API_KEYS"] = "a-long-key"
+    router = Settings.resolve("router", given_settings(arguments, "router"), environ)
+    models = settings_of_each_model(router, "router")
+    for prefix, model in zip(("", "embedding-", "rerank-"), models, strict=True):
+        scheduler = services[f"{prefix}scheduler"]["environment"]
+        worker = services[f"{prefix}worker"]["environment"]
+        assert model.model == worker["NANOSERVE_MODEL"]
+        assert model.scheduler_address == scheduler["NANOSERVE_SCHEDULER_ADDRESS"]
+        assert "set" not in scheduler.values()
+        if prefix:
+            assert [name for name, value in worker.items() if value == "set"] == ["HF_TOKEN"]
+            assert "NANOSERVE_DEVICE" not in worker
+
+
 def test_the_gpu_override_gives_one_container_all_the_ranks():
     worker = services_of("compose.gpu.yaml", GPUS="4")["worker"]
     arguments = build_parser().parse_args(worker["command"])
@@ -132,7 +154,9 @@ def test_streams_outlast_a_cut_link_and_the_dashboard_shows_it(
     monitor.start("prometheus", f"--config.file={config}", f"--storage.tsdb.path={tmp_path}/tsdb")
 
     def query(expression):
-        parameters = urlencode({"query": expression.replace("$__rate_interval", "5m")})
+        parameters = urlencode(
+            {"query": expression.replace("$__rate_interval", "5m").replace("$model", ".*")}
+        )
         reply = monitor.get(9090, f"/api/v1/query?{parameters}")
         results = json.loads(reply)["data"]["result"] if reply else []
         return [value for each in results if math.isfinite(value := float(each["value"][1]))]
@@ -165,3 +189,31 @@ def test_two_ranks_share_memory_and_talk_only_on_loopback(network, images, endle
     listening = hosts["worker"].run("ss", "--no-header", "--listening", "--tcp", "--numeric").stdout
     addresses = {line.split()[3] for line in listening.splitlines()} - {"0.0.0.0:8001"}
     assert {address.rpartition(":")[0] for address in addresses} == {"127.0.0.1"}
+
+
+def test_three_models_answer_at_one_address_and_a_stream_outlasts_anothers_end(
+    network, images, endless_model, tmp_path
+):
+    embedder = save_encoder(tmp_path / "embedder")
+    reranker = save_encoder(tmp_path / "reranker", head="ForSequenceClassification")
+    models = {"MODEL": endless_model, "EMBEDDING_MODEL": embedder, "RERANK_MODEL": reranker}
+    services = services_of("compose.rag.yaml", **models)
+    services["worker"]["environment"]["NANOSERVE_MAX_SEQ_LEN"] = "4096"
+    hosts = up(network, images, services, tmp_path, SMALL | {"NANOSERVE_MAX_SEQ_LEN": ""})
+    router = hosts["router"]
+
+    def num_ready():
+        return router.metrics()['nanoserve_replicas{state="ready"}']
+
+    def answer(path, **body):
+        return json.loads(router.get(8000, path, json.dumps(body)))
+
+    wait_for(lambda: num_ready() == 3)
+    assert answer("/v1/embeddings", input="hi")["model"] == embedder
+    with network.streams("router:50051", count=1):
+        for name in "embedding-worker", "embedding-scheduler":
+            hosts[name].service.process.kill()
+        wait_for(lambda: num_ready() == 2)
+        assert is_healthy(router, images["service"], services["router"])
+        assert len(answer("/v1/rerank", query="hi", documents=["a", "b"])["results"]) == 2
+    assert router.metrics()["nanoserve_recoveries_total"] == 0

@@ -16,7 +16,8 @@ from tests.support.servers import Service, parse_metrics, wait_for
 _NAME_SERVER = "10.77.0.1"
 _GET = """
 import sys, urllib.request as web
-print(web.build_opener(web.ProxyHandler({})).open(sys.argv[1], timeout=10).read().decode())
+url, body = sys.argv[1], sys.argv[2].encode() or None
+print(web.build_opener(web.ProxyHandler({})).open(url, body, timeout=10).read().decode())
 """
 
 
@@ -41,9 +42,9 @@ class Host:
     def start(self, *command, env=None):
         return self._cleanup.enter_context(Service(*command, env=env, command=self.enter))
 
-    def get(self, port, path):
-        """The body, or None after anything but success."""
-        result = self.run(sys.executable, "-c", _GET, f"http://127.0.0.1:{port}{path}")
+    def get(self, port, path, body=""):
+        """The reply's body, or None after anything but success. With a `body`, this is a POST."""
+        result = self.run(sys.executable, "-c", _GET, f"http://127.0.0.1:{port}{path}", body)
         return None if result.returncode else result.stdout
 
     def metrics(self):
