@@ -41,11 +41,6 @@ def server(endless_model, tmp_path_factory):
         yield server
 
 
-def child(server, service, model):
-    children = server.process.children()
-    return next(each for each in children if {service, f"--log-model={model}"} <= {*each.cmdline()})
-
-
 def log_lines(server):
     return [json.loads(line) for line in server.log.split("\n")[:-1]]
 
@@ -96,7 +91,7 @@ def test_one_models_crashes_leave_the_other_alone(server):
     def num_ready_replicas():
         return sum(each.HasField("load") for each in status_of(server).schedulers)
 
-    main_processes = [child(server, service, "main") for service in ("scheduler", "worker")]
+    main_processes = [server.child(service, "main") for service in ("scheduler", "worker")]
     other_request = request("hi", {"model": "other"}, max_tokens=8, temperature=0)
     expected = server.stub.Generate(other_request)
     stream = server.stub.GenerateStream(request("hi"))
@@ -106,7 +101,7 @@ def test_one_models_crashes_leave_the_other_alone(server):
     hidden = server.other_folder.with_suffix(".hidden")
     server.other_folder.rename(hidden)
     for service in "worker", "scheduler":
-        child(server, service, "other").kill()
+        server.child(service, "other").kill()
     wait_for(lambda: num_ready_replicas() == 1)
     waiting = server.stub.Generate.future(other_request)
     gaps = []

@@ -79,8 +79,10 @@ class Service:
         assert found, self.log
         return found
 
-    def child(self, service):
-        return next(each for each in self.process.children() if service in each.cmdline())
+    def child(self, service, model=None):
+        """In a server of several models, `model` says whose scheduler or worker."""
+        words = {service, f"--log-model={model}"} if model else {service}
+        return next(each for each in self.process.children() if words <= {*each.cmdline()})
 
     def __enter__(self):
         return self
