@@ -22,8 +22,9 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _MAX_EXACT_INTEGER = 2**53  # llguidance reads numbers as doubles
 _LONG_NUMBER = re.compile(r"\d{16}")  # an integer with fewer digits is exact
-# A check in context may cost as much as the whole schema's. After this many, a schema that is at
-# fault is still refused, but without the property's name.
+# A check takes a millisecond, and one in context may take as long as the whole schema's. Keywords
+# past these limits stay, so a schema that is at fault there is refused without a property's name.
+_MAX_CHECKS = 256
 _MAX_CONTEXT_CHECKS = 8
 
 _DEFINITION_KEYWORDS = "$defs", "definitions"
@@ -35,6 +36,7 @@ _NESTING_KEYWORDS = (
     *("allOf", "anyOf", "oneOf"),
 )
 _ANNOTATIONS = "title", "description", "default", "examples"
+_LITERAL_KEYWORDS = "enum", "const", "required"
 
 
 def json_expression(name: str, schema: Json, is_strict: bool) -> str:
@@ -49,7 +51,7 @@ def json_expression(name: str, schema: Json, is_strict: bool) -> str:
     return expression
 
 
-@lru_cache(512)
+@lru_cache(128)
 def validation_error(grammar: str) -> str:
     """Returns llguidance's error message on one line, or an empty string for a valid grammar."""
     return on_deep_stack(partial(_validate, grammar))
@@ -64,7 +66,7 @@ class _KeywordFilter:
         self._referring_properties: dict[str, str | None] = {}  # by the reference
         self._num_context_checks = 0
         self._is_strict = is_strict
-        self._validate = lru_cache(None)(_validate)
+        self._errors: dict[str, str] = {}  # of the checks so far, by their expressions
 
     def filter(self, schema: Any, property_name: str | None = None) -> Any:
         """Returns the schema without those keywords, or raises at the first if it is strict."""
@@ -114,6 +116,8 @@ class _KeywordFilter:
             value = dict.fromkeys(value, True)
         elif keyword in (*_MAPPING_KEYWORDS, *_NESTING_KEYWORDS, *_ANNOTATIONS):
             return ""
+        elif keyword in _LITERAL_KEYWORDS:
+            return _inexact_integer(value)
         elif keyword == "$ref" and str(value).startswith("#"):
             return ""  # only the whole schema tells whether it is valid
 
@@ -132,8 +136,10 @@ class _KeywordFilter:
         return problem if keyword.removeprefix("min").removeprefix("max") in problem else ""
 
     def _error(self, schema: Json) -> str:
-        error = self._validate(f"start: {_expression(schema, self._is_strict)}")
-        return error.removeprefix("failed to compile JSON schema: ")
+        expression = _expression(schema, self._is_strict)
+        if expression not in self._errors and len(self._errors) < _MAX_CHECKS:
+            self._errors[expression] = _validate(f"start: {expression}")
+        return self._errors.get(expression, "").removeprefix("failed to compile JSON schema: ")
 
 
 def _expression(schema: Json, is_strict: bool) -> str:

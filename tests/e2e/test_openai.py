@@ -263,6 +263,25 @@ def test_reasoning_truncation_parts_and_nulls(client, stream):
     assert message.reasoning == message.reasoning_content != ""
 
 
+def test_prefill_parts_and_effort_give_the_same_prompt_everywhere(server, client, llm):
+    parts = [{"type": "text", "text": "It"}, {"type": "text", "text": "is"}]
+    begun = [*QUESTION, {"role": "assistant", "content": parts}]
+    for messages, options, ending in (
+        (begun, {"continue_final_message": True}, "It\nis"),
+        (QUESTION, {"reasoning_effort": "none"}, "<think>\n\n</think>\n\n"),
+    ):
+        ours = Chat(messages, **options)
+        token_ids = post(server, "/tokenize", {"messages": messages, **options})[1]["tokens"]
+        with Client(server.address, api_key=KEY) as grpc_client:
+            assert grpc_client.tokenize(ours) == token_ids
+            assert grpc_client.detokenize(token_ids).endswith(ending)
+        params = SamplingParams(seed=1, max_tokens=8)
+        [expected] = llm.generate([token_ids], params)
+        assert llm.chat(ours, params)[0].token_ids == expected.token_ids
+        reply = chat(client, False, options | {"return_token_ids": True}, messages, max_tokens=8)
+        assert reply.choices[0].token_ids == list(expected.token_ids)
+
+
 def test_models_tokenize_and_detokenize(server, client, llm):
     [model] = client.models.list()
     assert (model.id, model.max_model_len) == ("org/tiny", 4096)

@@ -105,6 +105,15 @@ def test_the_keywords_beside_one_that_is_passed_over_still_hold(llm):
         jsonschema.validate(json.loads(choice.text), with_field(enforced))
 
 
+def test_only_so_many_keywords_are_examined(llm):
+    def patterns(count):
+        return {"properties": {f"p{i}": {"pattern": f"(?!{i})"} for i in range(count)}}
+
+    assert over_http(llm, patterns(256)).text
+    with pytest.raises(NanoserveError, match="look-around"):
+        over_http(llm, patterns(257))
+
+
 def test_a_huge_integer_that_constrains_nothing_is_accepted(llm):
     schema = {"enum": [1], "default": 2**63 - 1}
     assert llm.generate("a", SamplingParams(json_schema=schema))[0].text == "1"
