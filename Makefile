@@ -19,7 +19,7 @@ KERNEL_SOURCES := $(wildcard $(addprefix kernels/cpu/,*.cpp *.h */*.cpp */*.h))
 BENCHMARKS := architectures chaos compare efficiency hybrids latency long relay replicas \
 	scale scheduling soak
 # Cases of benchmarks.compare that have a target of their own.
-COMPARISONS := implementations kernels lora margins profiler ranks speculation structured
+COMPARISONS := implementations kernels lora margins profiler ranks sharing speculation structured
 
 .PHONY: run test test-slow test-sweeps lint bench $(BENCHMARKS) $(COMPARISONS) protos install \
 	gpu-check gpu-wheels

@@ -8,6 +8,7 @@ cases:
   margins          a cluster against LLM in one process, and sampling against greedy decoding
   profiler         the profiler on against the profiler off
   ranks            two ranks against one
+  sharing          a chat model and an embedding model busy at once against each alone
   speculation      speculative decoding against plain decoding
   structured       output under a JSON schema against free output
 

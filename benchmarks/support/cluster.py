@@ -25,9 +25,12 @@ _LOG_LINES_ON_FAILURE = 40
 class Cluster:
     """A router, a scheduler and workers on this machine. They are ready once this is built."""
 
-    def __init__(self, model: str | Path, *flags: object, python: str = sys.executable) -> None:
+    def __init__(
+        self, model: str | Path | list[str], *flags: object, python: str = sys.executable
+    ) -> None:
         """`flags` go to `nanoserve serve`. `python` decides which installation of it runs."""
-        command = [python, "-m", "nanoserve", "serve", str(model)]
+        models = model if isinstance(model, list) else [str(model)]
+        command = [python, "-m", "nanoserve", "serve", *models]
         command += ["--grpc-port", "0", "--http-port", "0", "--admin-key", _ADMIN_KEY]
         command += [str(flag) for flag in flags]
         start = time.perf_counter()

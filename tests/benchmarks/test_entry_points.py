@@ -56,6 +56,11 @@ BRIEF_RUNS = {
         "on: # us a step",
     ),
     "compare ranks": ("--model {model} --workload single --rounds 1", "tokens/s; # times one rank"),
+    "compare sharing": (
+        "--model {model} --seconds 0.2 --rounds 1",
+        "chat tokens/s: # (# to #) alone; # (# to #) times that together",
+        "embedded texts/s: # (# to #) alone",
+    ),
     "compare speculation": (
         "--model {model} --drafters ngram --cases story prefix --rounds 1",
         "story: median",
