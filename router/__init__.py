@@ -6,6 +6,7 @@ A request passes through these files, in this order:
     api/                     parses gRPC or HTTP into a Request
     auth.py                  checks the caller's key and rate limits
     core.py                  prepares the request, runs it, and streams its pieces
+    cluster/deployments.py   finds the model that the request names
     text/pipeline.py         tokenizes it into a RequestState, with a ChoiceState for each choice
     cluster/dispatcher.py    submits each choice to a scheduler, and again after a failure
     text/choice_state.py     turns the scheduler's tokens back into text

@@ -148,9 +148,9 @@ class Deployments:
         return owners[0]
 
     def _unknown_model_error(self, name: object) -> NanoserveError:
-        served = " and ".join(map(quote, self._by_name))
-        verb = "is" if len(self._by_name) == 1 else "are"
-        message = f"model {quote(name)} is not served here; {served} {verb}"
+        *names, last_name = map(quote, self._by_name)
+        served = f"{', '.join(names)} and {last_name} are" if names else f"{last_name} is"
+        message = f"model {quote(name)} is not served here; {served}"
         adapters = [adapter for each in self for adapter in self.adapters_of(each)]
         if adapters:
             message += f", with the adapters {quote(adapters)}"

@@ -67,10 +67,7 @@ def local_cluster(
             host = f"unix:{supervisor.private_folder}/router"
             router_settings = replace(router_settings, host=host)
         router = supervisor.start("router", router_settings)
-        if len(models) == 1:
-            _start_replica(supervisor, models[0])
-        else:
-            _start_in_shared_memory(supervisor, models)
+        _start_models(supervisor, models)
         while not router.addresses:
             supervisor.watch()
         supervisor.restarts_children = True
@@ -87,29 +84,23 @@ def _check_and_download_all(models: Sequence[Settings]) -> list[Settings]:
     return pinned
 
 
-def _start_in_shared_memory(supervisor: Supervisor, models: Sequence[Settings]) -> None:
-    """Starts the models so that their KV caches fit together.
+def _start_models(supervisor: Supervisor, models: Sequence[Settings]) -> None:
+    """Starts each model's scheduler and workers, so that their KV caches fit together.
 
     Each model after the first has a share of the memory. The first model sizes its cache from the
-    memory that is free, which on a GPU means all of it. So it starts once the others hold theirs.
+    memory that is free, which on a GPU means all of it. So it loads once the others hold theirs.
     """
     first, *others = models
+    first_name = first.model_name if others else None
+    supervisor.start("scheduler", first, first_name)
     workers = []
     for each in others:
-        each = replace(each, kv_cache_share=each.kv_cache_share or 1 / len(models))
-        workers += _start_replica(supervisor, each, each.model_name)
+        supervisor.start("scheduler", each, each.model_name)
+        share = each.kv_cache_share or 1 / len(models)
+        workers += _start_workers(supervisor, replace(each, kv_cache_share=share), each.model_name)
     while not all(worker.is_ready for worker in workers):
         supervisor.watch()
-    _start_replica(supervisor, first, first.model_name)
-
-
-def _start_replica(
-    supervisor: Supervisor, settings: Settings, model: str | None = None
-) -> list[ChildService]:
-    """Starts a scheduler and its workers, and returns the workers."""
-    workers = _start_workers(supervisor, settings, model)
-    supervisor.start("scheduler", settings, model)
-    return workers
+    _start_workers(supervisor, first, first_name)
 
 
 def _start_workers(

@@ -65,6 +65,7 @@ def test_each_name_has_its_own_model_settings_and_reports(server):
     grown.subtract(before)
     assert [grown[f'nanoserve_output_tokens_total{{model="{name}"}}'] for name in held] == [16, 8]
     assert not any("invented" in series for series in grown)
+    assert "cannot reach" not in server.log
     sources = {(line["service"], line.get("model")) for line in log_lines(server)}
     assert sources >= {(service, name) for service in ("router", "worker") for name in held}
 
