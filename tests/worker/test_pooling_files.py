@@ -94,6 +94,7 @@ REFUSALS = [
     ("embedder", TOKENIZER, {"tokenizer_class": "AutoModel"}, "tokenizer_class 'AutoModel'"),
     ("embedder", TOKENIZER, {"tokenizer_class": "ByT5Tokenizer"}, "tokenizer_class 'ByT5"),
     ("embedder", "config.json", {"architectures": ["ModernBertModel"]}, "'ModernBertModel'"),
+    ("embedder", "config.json", {"model_type": "distilbert"}, "model_type 'distilbert'"),
     ("embedder", "config.json", {"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
     ("embedder", "config.json", {"position_embedding_type": "alibi"}, "position_embedding_type"),
     ("embedder", "config.json", {"is_decoder": True}, "is_decoder"),

@@ -89,6 +89,12 @@ def test_the_files_of_early_versions(tmp_path, flag):
     assert_equal_to_the_library(model)
 
 
+def test_model_type_decides_where_the_architecture_disagrees(tmp_path):
+    model = save_encoder(tmp_path, "roberta")
+    edit_json(tmp_path / "config.json", architectures=["BertModel"])
+    assert_equal_to_the_library(model)
+
+
 def test_a_prompt_before_a_decoder(tmp_path):
     assert_equal_to_the_library(save_pooling_decoder(tmp_path), prompt_name="query")
 

@@ -143,7 +143,7 @@ def _check_can_pool(raw: RawConfig, model_impl: str) -> None:
     if architecture in {**_installed(), **_inherited(), **_registered}:
         message = f"a plug-in serves {quote(architecture)}, and plug-ins cannot embed or rerank"
         raise NanoserveError(Reason.UNSUPPORTED_MODEL, message)
-    find_pooling_family(architecture)
+    find_pooling_family(raw, architecture)
 
 
 def _inherited() -> dict[str, tuple[str, str]]:

@@ -10,27 +10,29 @@ from nanoserve.worker.loading.pooling_config import DenseModule, PoolingConfig
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.families import bert, llama, mistral, qwen
 
-# By the start of the name in config.json's `architectures`.
+# By config.json's `model_type`, which is what sentence-transformers chooses a model's class by.
 POOLING_FAMILIES: Mapping[str, Callable[[RawConfig], ModelConfig]] = {
-    "Bert": bert.bert,
-    "Roberta": bert.roberta,
-    "XLMRoberta": bert.roberta,
-    "MPNet": bert.mpnet,
-    "Qwen3": qwen.qwen3,
-    "Qwen2": qwen.qwen2,
-    "Llama": llama.llama,
-    "Mistral": mistral.mistral,
+    "bert": bert.bert,
+    "roberta": bert.roberta,
+    "xlm-roberta": bert.roberta,
+    "mpnet": bert.mpnet,
+    "qwen3": qwen.qwen3,
+    "qwen2": qwen.qwen2,
+    "llama": llama.llama,
+    "mistral": mistral.mistral,
 }
 _HEADS = r"(Model|For(CausalLM|MaskedLM|PreTraining|SequenceClassification))$"
 
 
-def find_pooling_family(architecture: str) -> Callable[[RawConfig], ModelConfig]:
-    family = POOLING_FAMILIES.get(re.sub(_HEADS, "", architecture))
-    if family is None:
-        problem = f"architecture {quote(architecture)} cannot embed or rerank here"
-        message = f"{problem}; these families can: {', '.join(POOLING_FAMILIES)}"
+def find_pooling_family(raw: RawConfig, architecture: str) -> Callable[[RawConfig], ModelConfig]:
+    model_type = read(raw, "model_type", str)
+    supported("for a model that embeds or reranks, model_type", model_type, *POOLING_FAMILIES)
+    # A class with another name, such as LlamaBidirectionalModel, changes what its family computes.
+    class_prefixes = [each.replace("-", "") for each in POOLING_FAMILIES]
+    if re.sub(_HEADS, "", architecture).lower() not in class_prefixes:
+        message = f"architecture {quote(architecture)} is not supported for embedding or reranking"
         raise NanoserveError(Reason.UNSUPPORTED_MODEL, message)
-    return family
+    return POOLING_FAMILIES[model_type]
 
 
 def describe_pooling_model(
@@ -38,7 +40,7 @@ def describe_pooling_model(
 ) -> ModelConfig:
     # The checkpoint's own code often changes the attention, and keeps the family's name.
     refuse_if_set(raw, "auto_map")
-    config = find_pooling_family(architecture)(raw)
+    config = find_pooling_family(raw, architecture)(raw)
     if pooling.mode is None:
         pooling = _with_classifier(raw, config, pooling)
     # A decoder's earlier tokens may have been in another step, or in the prefix cache.
