@@ -1,16 +1,17 @@
 """Two models behind one address, as real processes: routing, reports, and one model's crashes."""
 
 import json
-import shutil
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from nanoserve import Client
+from nanoserve import Client, NanoserveError
+from nanoserve.common.config.settings import Settings
 from nanoserve.protos.admin_pb2 import ProfileRequest
 from nanoserve.protos.admin_pb2_grpc import AdminServiceStub
+from nanoserve.supervisor import Supervisor
 from tests.support.checkpoints import save_checkpoint
 from tests.support.local import greedy
 from tests.support.servers import (
@@ -138,10 +139,15 @@ def is_healthy(server):
         return False
 
 
-def test_a_model_that_cannot_load_stops_the_start_with_its_name(tiny_model, tmp_path):
-    broken = shutil.copytree(tiny_model, tmp_path / "broken")
-    (broken / "model.safetensors").write_bytes(b"not weights")
-    for second in f"{broken},served_model_name=b", f"{tmp_path}/missing,served_model_name=b":
-        result = run_cli("serve", tiny_model, second, "--grpc-port", 0)
-        assert result.returncode != 0
-        assert result.stderr.splitlines()[-1].startswith("nanoserve: error: model 'b': ")
+def test_a_model_that_cannot_start_ends_the_command_with_its_name(tiny_model, tmp_path):
+    result = run_cli("serve", tiny_model, f"{tmp_path}/missing,served_model_name=b")
+    assert result.returncode != 0
+    assert result.stderr.startswith("nanoserve: error: model 'b': ")
+
+    # A scheduler stands for any service that fails, because it starts faster than a worker.
+    nowhere = f"unix:{tmp_path}/missing/socket"
+    settings = Settings(scheduler_address=nowhere, plan_address=nowhere)
+    with Supervisor() as supervisor:
+        supervisor.start("scheduler", settings, "b")
+        with pytest.raises(NanoserveError, match="model 'b': cannot listen"):
+            wait_for(supervisor.watch)
