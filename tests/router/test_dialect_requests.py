@@ -1,5 +1,6 @@
 """What the bodies of Responses and Messages calls mean, as chats."""
 
+import math
 import re
 
 import pytest
@@ -145,6 +146,16 @@ def test_earlier_thinking_is_read_from_signatures_and_can_be_cleared(keep, expec
     assert [message.get("reasoning_content") for message in chat.messages[1::2]] == expected
 
 
+def test_the_blocks_of_one_answer_become_one_message():
+    def thought(text):
+        return {"type": "reasoning", "content": [{"type": "reasoning_text", "text": text}]}
+
+    texts = [{"role": "assistant", "content": text} for text in ("One", "Two")]
+    chat = responses_chat(input=[*QUESTION, thought("a"), texts[0], thought("b"), texts[1]])
+    answer = {"role": "assistant", "content": parts("One", "Two"), "reasoning_content": "a\n\nb"}
+    assert chat == Chat([*QUESTION, answer])
+
+
 def test_only_a_last_answer_with_text_is_a_prefill():
     assert messages_chat({"role": "assistant", "content": "It is"}).continue_final_message
     assert messages_chat({"role": "assistant", "content": ""}) == Chat(QUESTION)
@@ -173,6 +184,7 @@ def user_says(*content):
         ({"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id must"),
         ({"input": user_says({"type": "input_image", "image_url": "SECRET"})}, "'input_image'"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema must be"),
+        ({"text": {"verbosity": math.nan}}, "each value in text must be"),
         ({"max_output_tokens": 0}, "max_output_tokens must be"),
         ({"messages": QUESTION}, "cannot have 'messages'"),
     ],

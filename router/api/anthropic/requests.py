@@ -18,6 +18,7 @@ from nanoserve.router.api.blocks.fields import (
     text_field,
     type_of,
 )
+from nanoserve.router.api.blocks.history import ChatMessage
 
 # These cannot change the answer.
 _LABEL_FIELDS = "cache_control", "diagnostics", "inference_geo", "metadata", "service_tier", "speed"
@@ -77,7 +78,7 @@ def _parse_chat(given: Json, thinking: Json, effort: str | None) -> Chat:
     reader = ConversationReader(tools)
     reader.read_system(given.get("system"))
     reader.read_messages(given.get("messages"))
-    messages = reader.history.messages
+    messages = reader.history.messages()
     _edit_context(given.get("context_management", {}), messages)
     if messages and messages[-1] == {"role": "assistant", "content": ""}:
         messages.pop()  # an empty prefill is no prefill
@@ -136,7 +137,7 @@ def _parse_format(given: Json, config: Json) -> dict[str, Any]:
     return {"json_schema": checks.json_object(f"{name}.schema", schema), "strict_schema": False}
 
 
-def _edit_context(value: object, messages: list[dict[str, Any]]) -> None:
+def _edit_context(value: object, messages: list[ChatMessage]) -> None:
     """Applies `context_management`, of whose edits only the clearing of thinking is supported."""
     edits = checks.mapping("context_management", value, ("edits",)).get("edits")
     for path, edit in named_items("context_management.edits", edits, max_count=16):

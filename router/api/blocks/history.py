@@ -1,63 +1,75 @@
 """Gathers a conversation's blocks into the messages of a Chat."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 # A message's content as the caller wrote it: one string, or the texts of its parts.
 Content = str | list[str]
+ChatMessage = dict[str, Any]
+
+
+@dataclass
+class _AssistantTurn:
+    """The blocks of one earlier answer, which a chat template writes as one turn."""
+
+    texts: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+
+    def as_message(self) -> ChatMessage:
+        message: ChatMessage = {"role": "assistant"}
+        if self.texts:
+            # One text is a string, as the model wrote it.
+            message["content"] = self.texts[0] if len(self.texts) == 1 else _as_parts(self.texts)
+        if self.reasoning:
+            message["reasoning_content"] = "\n\n".join(self.reasoning)
+        if self.calls:
+            message["tool_calls"] = self.calls
+        return message
 
 
 class History:
-    """A list of messages that is built block by block.
-
-    The assistant's blocks that follow each other become one message, because a chat template
-    writes the reasoning, the text and the calls of one answer as one turn.
-    """
+    """A conversation that is built block by block. The assistant's adjacent blocks are one turn."""
 
     def __init__(self) -> None:
-        self.messages: list[dict[str, Any]] = []
+        self._turns: list[ChatMessage | _AssistantTurn] = []
+
+    def messages(self) -> list[ChatMessage]:
+        return [turn if isinstance(turn, dict) else turn.as_message() for turn in self._turns]
 
     def add_text(self, role: str, content: Content) -> None:
-        if role != "assistant":
-            self.messages.append({"role": role, "content": _as_chat_content(content)})
-            return
-        answer = self._answer()
-        for text in [content] if isinstance(content, str) else content:
-            _add_part(answer, text)
+        if role == "assistant":
+            self._assistant_turn().texts += [content] if isinstance(content, str) else content
+        else:
+            self._add_message(content, role=role)
 
     def add_reasoning(self, text: str) -> None:
         if text:
-            answer = self._answer()
-            earlier = answer.get("reasoning_content")
-            answer["reasoning_content"] = f"{earlier}\n\n{text}" if earlier else text
+            self._assistant_turn().reasoning.append(text)
 
     def add_call(self, call_id: str, name: str, arguments: object) -> None:
-        function = {"name": name, "arguments": arguments}
-        call = {"id": call_id, "type": "function", "function": function}
-        self._answer().setdefault("tool_calls", []).append(call)
+        call = {
+            "id": call_id,
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
+        self._assistant_turn().calls.append(call)
 
     def add_result(self, call_id: str, content: Content) -> None:
-        message = {"role": "tool", "tool_call_id": call_id, "content": _as_chat_content(content)}
-        self.messages.append(message)
+        self._add_message(content, role="tool", tool_call_id=call_id)
 
-    def _answer(self) -> dict[str, Any]:
-        """Returns the assistant's message at the end, which is started if there is none."""
-        if not self.messages or self.messages[-1]["role"] != "assistant":
-            self.messages.append({"role": "assistant"})
-        return self.messages[-1]
+    def _add_message(self, content: Content, **keys: str) -> None:
+        chat_content = content if isinstance(content, str) else _as_parts(content)
+        self._turns.append({**keys, "content": chat_content})
 
-
-def _add_part(answer: dict[str, Any], text: str) -> None:
-    """The content stays a string, as the model wrote it, until it has a second part."""
-    content = answer.get("content")
-    if not content:
-        answer["content"] = text
-        return
-    if isinstance(content, str):
-        answer["content"] = _as_chat_content([content])
-    answer["content"] += _as_chat_content([text])
+    def _assistant_turn(self) -> _AssistantTurn:
+        """Returns the assistant's turn at the end, which is started if there is none."""
+        if self._turns and isinstance(self._turns[-1], _AssistantTurn):
+            return self._turns[-1]
+        turn = _AssistantTurn()
+        self._turns.append(turn)
+        return turn
 
 
-def _as_chat_content(content: Content) -> Any:
-    if isinstance(content, str):
-        return content
-    return [{"type": "text", "text": text} for text in content]
+def _as_parts(texts: list[str]) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text} for text in texts]

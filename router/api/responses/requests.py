@@ -86,10 +86,10 @@ def parse_responses_call(body: object) -> ResponsesCall:
     echoed_fields = {
         "instructions": given.get("instructions"),
         "max_output_tokens": max_tokens,
-        "metadata": checks.json_object("metadata", given.get("metadata", {})),
+        "metadata": given.get("metadata", {}),
         "parallel_tool_calls": chat.parallel_tool_calls,
-        "reasoning": checks.json_object("reasoning", {"effort": None, "summary": None} | reasoning),
-        "text": checks.json_object("text", text),
+        "reasoning": {"effort": None, "summary": None} | reasoning,
+        "text": text,
         "tool_choice": given.get("tool_choice", "auto"),
         "tools": toolbox.offered,
         "truncation": given.get("truncation", "disabled"),
@@ -99,8 +99,13 @@ def parse_responses_call(body: object) -> ResponsesCall:
         toolbox=toolbox,
         is_streamed=checks.flag("stream", given.get("stream")),
         wants_summary=bool(reasoning.get("summary") or reasoning.get("generate_summary")),
-        echoed_fields=echoed_fields,
+        # Hints are not read, so this is what keeps a NaN or deep nesting out of the reply.
+        echoed_fields={name: _checked_json(name, value) for name, value in echoed_fields.items()},
     )
+
+
+def _checked_json(name: str, value: object) -> object:
+    return checks.json_object(name, {name: value})[name]
 
 
 def _refuse_unsupported(given: Json) -> None:
@@ -123,13 +128,14 @@ def _parse_chat(given: Json, toolbox: Toolbox, effort: str | None) -> Chat:
         history.add_text("system", instructions)
     toolbox.add_all("tools", given.get("tools"))
     read_input(given.get("input"), history, toolbox)
-    if not history.messages:
+    messages = history.messages()
+    if not messages:
         raise NanoserveError(Reason.EMPTY_PROMPT, "the request has no input")
 
     tool_choice = toolbox.choose(given.get("tool_choice", "auto"))
     truncation = one_of("truncation", given.get("truncation", "disabled"), ("auto", "disabled"))
     return Chat(
-        history.messages,
+        messages,
         tools=toolbox.functions,
         tool_choice=tool_choice,
         parallel_tool_calls=given.get("parallel_tool_calls", True),

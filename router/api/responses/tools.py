@@ -52,7 +52,7 @@ class Toolbox:
                 self._add_namespace(path, given)
             else:
                 self._add(path, given)
-            self.offered.append(checks.json_object(path, tool))
+            self.offered.append(tool)
 
     def choose(self, choice: Any) -> str | Json:
         """Returns `tool_choice` as Chat takes it. A choice may also narrow `functions`."""
