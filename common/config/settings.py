@@ -76,7 +76,11 @@ class Settings:
         str,
         _ROUTER,
         "The format in which the model writes tool calls. auto detects it from the chat template.",
-        choices=("auto", "hermes", "llama3"),
+        choices=(
+            *("auto", "hermes", "llama3", "qwen_xml", "gemma4", "harmony", "mistral"),
+            *("mistral_args", "glm", "deepseek_v3", "deepseek_v3_1", "deepseek_v3_2"),
+            *("deepseek_v4", "deepseek_v4_1", "granite3", "phi4_mini"),
+        ),
     )
     override_generation_config: str | None = _setting(
         None,

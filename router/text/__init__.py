@@ -2,5 +2,5 @@
 
 On the way in, pipeline.py applies the chat template, tokenizes, and builds a RequestState. On the
 way out, choice_state.py passes each token through detokenizer.py, stop_strings.py and
-answer_parser.py.
+answer_parser.py, which reads the formats in tool_formats/.
 """

@@ -1,55 +1,31 @@
-"""Describes how a model writes reasoning and tool calls into its answer to a chat.
+"""Describes how a model writes reasoning and tool calls into its answer to one chat.
 
-The chat template detects the format, the grammar enforces it, and the answer parser reads it.
+format_detection.py finds the format, grammar.py enforces it, and answer_parser.py reads it.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from nanoserve.common.api.chat import Json
-
-THINK = "<think>"
-END_THINK = "</think>"
-
-# "possible": the answer may open with THINK. "begun": the prompt has already opened it.
-ReasoningMode = Literal["none", "possible", "begun"]
+from nanoserve.router.text.tool_formats import hermes
+from nanoserve.router.text.tool_formats.reasoning import THINK, ReasoningFormat, ReasoningState
+from nanoserve.router.text.tool_formats.tool_format import ToolFormat
 
 
-@dataclass(frozen=True)
-class ToolCallFormat:
-    """How a model writes a call: as JSON with a name and arguments, perhaps between two markers."""
-
-    arguments_key: str
-    opening: str = ""  # without this marker, calls are recognized only at the start of the answer
-    closing: str = ""
-
-
-HERMES = ToolCallFormat("arguments", "<tool_call>", "</tool_call>")
-LLAMA3 = ToolCallFormat("parameters")
-TOOL_CALL_FORMATS = {"hermes": HERMES, "llama3": LLAMA3}
-
-# The parser must see these as text, even where the tokenizer has them as control tokens.
-MARKERS = THINK, END_THINK, HERMES.opening, HERMES.closing
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AnswerFormat:
     """What the answer to one request may hold beside plain text. The default is nothing."""
 
-    reasoning: ReasoningMode = "none"
+    reasoning: ReasoningState = "none"
+    reasoning_format: ReasoningFormat = THINK
+    is_prefilled: bool = False  # the answer goes on from text that the caller gave
     tools: Sequence[Json] = ()
-    call_format: ToolCallFormat = HERMES
+    tool_format: ToolFormat = hermes.CALLS
     must_call: bool = False
     is_single_call: bool = False
+    # The markers that the answer may hold, and that the tokenizer has as tokens of their own.
+    marker_ids: Mapping[str, int] = field(default_factory=dict)
 
-
-def detect_tool_call_format(template_source: str) -> ToolCallFormat | None:
-    """Returns None if the template shows no format that we can parse."""
-    if "<function=" in template_source:  # Qwen3-Coder puts XML between Hermes' markers
-        return None
-    if HERMES.opening in template_source:
-        return HERMES
-    if '"parameters": ' in template_source:
-        return LLAMA3
-    return None
+    @property
+    def is_plain_text(self) -> bool:
+        return self.reasoning == "none" and not self.tools

@@ -72,9 +72,9 @@ def _rewrites_and_samples() -> list[tuple[Rewrite, Conversation]]:
 
     return [
         (rewrites.wrap_strings_in_parts, chat(user)),
-        (rewrites.fill_missing_content, chat(user, call | {"content": None})),
         (rewrites.write_arguments_as_text, chat(user, call, result)),
-        (rewrites.write_tools_into_messages, Conversation([user], [_tool("shown_tool")])),
+        (rewrites.fill_missing_content, chat(user, call | {"content": None})),
+        (rewrites.write_tools_into_system_message, Conversation([user], [_tool("shown_tool")])),
         (rewrites.fill_missing_tool_keys, Conversation([user], [bare_tool])),
         (rewrites.wrap_unparsed_arguments, chat(user, _calls(_call(arguments='{"shown_key')))),
         (rewrites.shorten_call_ids, chat(user, _calls(_call(call_id="call_1")), result)),

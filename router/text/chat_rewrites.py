@@ -37,6 +37,8 @@ class Conversation(NamedTuple):
 
 
 Rewrite = Callable[[Conversation], Conversation]
+# Takes the `function` of each of a message's calls, and returns them in a model's format.
+CallWriter = Callable[[Sequence[Json]], str]
 
 
 def with_function(item: Json, **changes: object) -> Json:
@@ -93,23 +95,29 @@ def fill_missing_tool_keys(conversation: Conversation) -> Conversation:
     return conversation._replace(tools=tools)
 
 
-def write_tools_into_messages(conversation: Conversation) -> Conversation:
-    """Phi-4-mini reads JSON text from the system message's `tools`, and has no key for calls."""
+def write_tools_into_system_message(conversation: Conversation) -> Conversation:
+    """Phi-4-mini reads JSON text from the system message's `tools`."""
+    if not conversation.tools:
+        return conversation
+    messages = list(conversation.messages)
+    if messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": ""})
+    functions = [tool["function"] for tool in conversation.tools]
+    messages[0] = {**messages[0], "tools": _to_json(functions)}
+    return conversation._replace(messages=messages)
 
-    def write_calls(message: Json) -> Json:
+
+def write_calls_into_text(write_calls: CallWriter, conversation: Conversation) -> Conversation:
+    """For a template that has no key for calls, and expects them as the model wrote them."""
+
+    def write(message: Json) -> Json:
         if "tool_calls" not in message:
             return message
-        calls = _to_json([call["function"] for call in message["tool_calls"]])
-        content = f"{text_of(message)}<|tool_call|>{calls}<|/tool_call|>"
-        return {"role": "assistant", "content": content}
+        calls = write_calls([call["function"] for call in message["tool_calls"]])
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        return {**rest, "content": text_of(message) + calls}
 
-    messages = list(conversation.map_messages(write_calls).messages)
-    if conversation.tools:
-        if messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": ""})
-        functions = [tool["function"] for tool in conversation.tools]
-        messages[0] = {**messages[0], "tools": _to_json(functions)}
-    return conversation._replace(messages=messages)
+    return conversation.map_messages(write)
 
 
 def write_arguments_as_text(conversation: Conversation) -> Conversation:

@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 from nanoserve.common.api.chat import Chat, Json, text_of
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.router.text.chat_adapter import ChatAdapter
-from nanoserve.router.text.chat_rewrites import SYSTEM_ROLES, Conversation, with_function
+from nanoserve.router.text.chat_rewrites import (
+    SYSTEM_ROLES,
+    CallWriter,
+    Conversation,
+    with_function,
+    write_calls_into_text,
+)
 from nanoserve.router.text.chat_roles import ChatRoles
 from nanoserve.router.text.control_tokens import ControlTokenEscaper
 from nanoserve.router.text.jinja_sandbox import compile_template, parse_templates
@@ -40,7 +46,9 @@ class ChatTemplate:
     ) -> None:
         """`sources` holds the templates by name, as TextAssets does."""
         self.source = sources.get("default")
-        self.tool_source = sources.get("tool_use", self.source)
+        self._tool_source = sources.get("tool_use", self.source)
+        # Format detection sets this if the template cannot render tool calls.
+        self.write_calls: CallWriter | None = None
         self._roles = ChatRoles(parse_templates(sources.values()))
         self._tokenizer = tokenizer
         self._allow_control_tokens = allow_control_tokens
@@ -184,11 +192,13 @@ class ChatTemplate:
         return prompt.rstrip() if is_trimmed else prompt
 
     def _render(self, conversation: Conversation, variables: Json) -> str:
+        if self.write_calls:
+            conversation = write_calls_into_text(self.write_calls, conversation)
         adapter = self._adapters[bool(conversation.tools)]
         return self._render_as_given(adapter.adapt(conversation), variables)
 
     def _render_as_given(self, conversation: Conversation, variables: Json) -> str:
-        source = self.tool_source if conversation.tools else self.source
+        source = self._tool_source if conversation.tools else self.source
         if source is None:
             message = "this model has no chat template; send a plain prompt"
             raise NanoserveError(Reason.CHAT_TEMPLATE, message)

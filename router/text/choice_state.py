@@ -68,7 +68,9 @@ class ChoiceState:
         self._prompt_token_ids = prompt_token_ids
         self._params = params
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, prompt_token_ids)
+        self._detokenizer = Detokenizer(
+            tokenizer, prompt_token_ids, parser.markers if parser else ()
+        )
         self._stop_matcher = StopMatcher(stop_strings) if stop_strings.by_pattern else None
         self._parser = parser
         self._stop_reason: str | int | None = None
@@ -194,7 +196,8 @@ class ChoiceState:
             self._new_text.append(text)
             return
         num_reasoning_parts = len(parser.reasoning)
-        parser.push(text, is_last=self.finish_reason is not None)
+        stop_token_id = token_id if is_stop_token else None
+        parser.push(text, self.finish_reason is not None, stop_token_id)
         if any(parser.reasoning[num_reasoning_parts:]):
             self.num_reasoning_tokens = len(self.output_token_ids)
         has_whole_calls = parser.num_tool_calls and not parser.is_in_arguments

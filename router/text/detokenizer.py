@@ -1,7 +1,7 @@
 """Turns an answer's tokens into text, one token at a time."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from nanoserve.router.text.tokenizer import Tokenizer
 
@@ -12,7 +12,11 @@ _MAX_PARTIAL_TOKENS = 3
 class Detokenizer:
     """Decodes each token's bytes, and holds back a character until it is complete."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], shown_ids: Container[int] = ()
+    ) -> None:
+        """The control tokens in `shown_ids` are spelt out, where others add no text."""
+        self._shown_ids = shown_ids
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         # A prompt of token ids may end inside a character, which the answer then completes.
@@ -24,5 +28,10 @@ class Detokenizer:
 
         After the last token, an incomplete character comes out as U+FFFD.
         """
-        data = b"" if token_id is None else self._tokenizer.token_bytes(token_id)
+        if token_id is None:
+            data = b""
+        elif token_id in self._shown_ids:
+            data = self._tokenizer.token_name(token_id)
+        else:
+            data = self._tokenizer.token_bytes(token_id)
         return self._utf8.decode(data, is_last)

@@ -1,6 +1,5 @@
 """Turns a Request into a RequestState that is ready to run. gRPC, HTTP and `LLM` all use it."""
 
-import hashlib
 import uuid
 from collections.abc import Sequence, Sized
 from copy import copy
@@ -117,7 +116,7 @@ class TextPipeline:
             max_tokens = min(max_tokens, max_seq_len - len(prompt))
         max_length = _checked_max_length(len(prompt), max_tokens, max_seq_len)
         checks.token_ids("logit_bias keys", list(params.logit_bias or ()), self.vocab_size)
-        grammar = build_grammar(params, answer_format, self.tokenizer.added_ids)
+        grammar = build_grammar(params, answer_format)
         if grammar and (params.min_tokens or not stop_token_ids):
             problem = "a constraint decides where the answer ends"
             message = f"{problem}, so min_tokens and ignore_eos cannot be used with one"
@@ -140,7 +139,7 @@ class TextPipeline:
             priority=request.priority,
             first_token_seconds=(request.first_token_target_ms or 0) / 1000,
         )
-        stop_strings = self._stop_strings(params, has_grammar=bool(grammar))
+        stop_strings = self._stop_strings(params, answer_format, has_grammar=bool(grammar))
         self._add_choices(state, stop_strings, answer_format, request.resumed)
         return state
 
@@ -210,12 +209,17 @@ class TextPipeline:
             token_ids.update(self.generation_config.eos_token_ids)
         return token_ids
 
-    def _stop_strings(self, params: SamplingParams, has_grammar: bool) -> StopStrings:
+    def _stop_strings(
+        self, params: SamplingParams, answer_format: AnswerFormat, has_grammar: bool
+    ) -> StopStrings:
         strings = list(params.stop or ())
         # A grammar decides where the answer ends, so the model's own stop strings must not cut it.
         if not params.ignore_eos and not has_grammar:
             strings += self.generation_config.stop_strings
-        return StopStrings(strings, self.tokenizer.hidden_tokens_in(strings))
+        hidden_tokens = self.tokenizer.hidden_tokens_in(strings)
+        for marker in answer_format.marker_ids:  # these are spelt out for the parser
+            hidden_tokens.pop(marker, None)
+        return StopStrings(strings, hidden_tokens)
 
     def _add_choices(
         self,
@@ -227,11 +231,12 @@ class TextPipeline:
         # The choices share the prompt, so only the first gets its logprobs. A client that resumes
         # already has them.
         wants_prompt_logprobs = state.params.prompt_logprobs is not None and not resumed
-        is_plain_text = answer_format == AnswerFormat()
         for index in range(state.params.n or 1):
             parser = None
-            if not is_plain_text:
-                parser = AnswerParser(answer_format, _tool_call_id_prefix(state, index))
+            if not answer_format.is_plain_text:
+                # A resume repeats the request's seed and id, so the calls keep their ids.
+                call_id_seed = f"{state.sampling.seed} {index} {state.request_id}"
+                parser = AnswerParser(answer_format, call_id_seed)
             choice = ChoiceState(
                 request_id=state.request_id,
                 request_seed=state.sampling.seed,
@@ -270,12 +275,6 @@ def _read_chat_template(filename: str | None) -> str | None:
         message = f"cannot use chat_template {quote(filename)}: {first_line(error)}"
         raise NanoserveError(Reason.INVALID_SETTING, message) from error
     return source
-
-
-def _tool_call_id_prefix(state: RequestState, choice_index: int) -> str:
-    """The ids stay the same after a resume, because that repeats the request's seed and id."""
-    source = f"{state.sampling.seed} {choice_index} {state.request_id}"
-    return f"call_{hashlib.sha256(source.encode()).hexdigest()[:20]}"
 
 
 def _check_request_size(num_prompt_tokens: int, params: SamplingParams) -> None:

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import tokenizers
 
 from nanoserve.protos.worker_pb2 import TextAssets
-from nanoserve.router.text.answer_format import MARKERS
+
+# Even a plain prompt's answer shows these, although some tokenizers have them as control tokens.
+_SHOWN_CONTROL_TOKENS = "<think>", "</think>", "<tool_call>", "</tool_call>"
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -65,7 +67,7 @@ class Tokenizer:
         self._control_names: dict[int, bytes] = {}
         for name, token_id in self.control_ids.items():
             self._control_names[token_id] = name.encode()
-            if name not in MARKERS:
+            if name not in _SHOWN_CONTROL_TOKENS:
                 self._bytes_cache[token_id] = b""
         self._anchor_ids = self.encode("a", add_special_tokens=False)
 
@@ -103,7 +105,7 @@ class Tokenizer:
     def token_bytes(self, token_id: int) -> bytes:
         """Returns what the token adds to an answer.
 
-        A control token adds nothing, unless it marks reasoning or a tool call.
+        A control token adds nothing, apart from a few. An answer's parser may ask for others.
         """
         if token_id not in self._bytes_cache:
             self._bytes_cache[token_id] = self._compute_bytes(token_id)
@@ -112,6 +114,17 @@ class Tokenizer:
     def token_name(self, token_id: int) -> bytes:
         """Returns the same as `token_bytes`, but spells a control token out."""
         return self._control_names.get(token_id) or self.token_bytes(token_id)
+
+    def marker_ids(self, markers: Sequence[str]) -> dict[str, int]:
+        """Returns the ids of those markers that are tokens which text in a grammar cannot match.
+
+        For llguidance, these are the control tokens, and any other added token in angle brackets.
+        """
+        return {
+            marker: self.added_ids[marker]
+            for marker in markers
+            if marker in self.control_ids or (marker in self.added_ids and marker[0] == "<")
+        }
 
     def hidden_tokens_in(self, texts: Sequence[str]) -> dict[str, int]:
         """Returns the ids of the control tokens that the texts name, and that add no text."""

@@ -1,7 +1,6 @@
 """Tests chats: tool calls, reasoning, template arguments and truncation."""
 
 import json
-import random
 
 import jsonschema
 import pytest
@@ -11,8 +10,6 @@ from nanoserve import LLM, Chat, NanoserveError, SamplingParams
 from nanoserve.common.api import conversion
 from nanoserve.common.api.completion import join_calls
 from nanoserve.common.api.request import ChoiceSoFar, Request
-from nanoserve.router.text.answer_format import TOOL_CALL_FORMATS, AnswerFormat
-from nanoserve.router.text.answer_parser import AnswerParser
 from tests.support.checkpoints import END, START, save_checkpoint
 from tests.support.local import text_pipeline
 from tests.support.tools import (
@@ -28,7 +25,6 @@ from tests.support.tools import (
 )
 
 LAMP = '{"name": "lamp", "arguments": {"on": true}}'
-TRICKY = '{"a": {"b": "}\\"</tool_call>\\\\"}}'
 STRICT = [{"function": each["function"] | {"strict": True}} for each in TOOLS]
 HISTORY = [
     *QUESTION,
@@ -41,78 +37,16 @@ HISTORY = [
 ]
 
 
-def hermes(call):
-    return f"<tool_call>\n{call}\n</tool_call>"
-
-
-def unchanged(text):
-    return text, "", text, []
-
-
-PARSES = {
-    "hermes": [
-        unchanged("Just <b>text</b> <tool_ \n"),
-        unchanged("a " + hermes('{"name": "unknown", "arguments": {}}') + " b"),
-        unchanged("<tool_call> is a tag, and <tool_call>{broken} too"),
-        unchanged('<tool_call>\n{"name": "la'),
-        (f"Sure.\n{hermes(LAMP)}\n{hermes(LAMP)}\n", "", "Sure.", [("lamp", '{"on": true}')] * 2),
-        (
-            hermes(f'{{"name":"lamp","arguments":{TRICKY}}}') + "\nDone",
-            "",
-            "Done",
-            [("lamp", TRICKY)],
-        ),
-        (hermes('{"arguments": {"é":1}, "name": "lamp"}'), "", "", [("lamp", '{"é": 1}')]),
-        (hermes(LAMP[:-1] + ', "id": {"a": "}"}}'), "", "", [("lamp", '{"on": true}')]),
-        (hermes('{"name": "lamp"}'), "", "", [("lamp", "{}")]),
-        (hermes(LAMP[:-1]) + hermes(LAMP), "", "", [("lamp", '{"on": true}')] * 2),
-        (f"<tool_call>\n{LAMP[:-5]}", "", "", [("lamp", '{"on": t')]),
-        ("<think>\nHm <tool_call>\n</think>\n\nYes", "Hm <tool_call>", "Yes", []),
-        (f"<think>a</think>{hermes(LAMP)}", "a", "", [("lamp", '{"on": true}')]),
-        ("<think>cut </thi", "cut </thi", "", []),
-        unchanged("Late <think>x</think>"),
-    ],
-    "llama3": [
-        unchanged(f"It would be {LAMP}"),
-        unchanged(' {"name": "Ada", "parameters": {}} and more'),
-        ('\n{"name": "lamp", "parameters": {"on": true}}', "", "", [("lamp", '{"on": true}')]),
-        (
-            '{"type": "function", "name": "lamp", "parameters": {}}; ' * 2,
-            "",
-            "",
-            [("lamp", "{}")] * 2,
-        ),
-    ],
-}
-
-
-@pytest.mark.parametrize(
-    ("calls", "case"), [(name, case) for name, cases in PARSES.items() for case in cases]
-)
-def test_parsing_however_the_text_is_cut(calls, case):
-    text, *expected = case
-    answer_format = AnswerFormat("possible", [{"name": "lamp"}], TOOL_CALL_FORMATS[calls])
-    rng = random.Random(0)
-    for num_cuts in 0, 1, 3, 8, len(text):
-        parser = AnswerParser(answer_format, "id")
-        cuts = sorted(rng.sample(range(len(text)), num_cuts))
-        for start, end in zip([0, *cuts], [*cuts, None], strict=True):
-            parser.push(text[start:end], is_last=end is None)
-        found = [(call.name, call.arguments) for call in join_calls(parser.tool_calls)]
-        assert ["".join(parser.reasoning), "".join(parser.text), found] == expected
-
-
 @pytest.fixture(scope="module", params=["marker tokens", "marker text", "llama3"])
 def llm(request, thinking_model, tmp_path_factory):
     if request.param == "marker tokens":
         return LLM(thinking_model)
     template = tmp_path_factory.mktemp("template") / "llama.jinja"
-    template.write_text(
-        '{{ tools | tojson }} {{ messages }} {"name": "", "parameters": {}}', "utf-16"
-    )
+    template.write_text("{{ tools | tojson }} {{ messages }}", "utf-16")
     chosen = template if request.param == "llama3" else TOOL_TEMPLATE
     model = save_checkpoint(tmp_path_factory.mktemp("plain"), max_position_embeddings=4096)
-    return LLM(model, chat_template=chosen)
+    tool_format = "llama3" if request.param == "llama3" else "auto"
+    return LLM(model, chat_template=chosen, tool_format=tool_format)
 
 
 def ask(llm, n=16, bias=None, max_tokens=2000, constraint=None, **options):
@@ -128,7 +62,7 @@ def assert_valid(calls):
 
 
 def test_required_and_named_calls_are_enforced(llm):
-    required = ask(llm, tools=TOOLS, tool_choice="required")
+    required = ask(llm, bias={END: 2}, tools=TOOLS, tool_choice="required")
     assert {(each.finish_reason, each.text) for each in required} == {("tool_calls", "")}
     calls = [call for each in required for call in each.tool_calls]
     assert_valid(calls)
@@ -180,7 +114,7 @@ def test_a_constraint_and_tools_allow_either(llm):
 
 def test_strict_tools_constrain_their_arguments_and_not_the_text(llm):
     chat = Chat(QUESTION, tools=STRICT, template_arguments={"enable_thinking": False})
-    opening = llm._pipeline.formats.answer_format(chat, [1]).call_format.opening
+    opening = llm._pipeline.formats.answer_format(chat, [1]).tool_format.opening
     start = llm._pipeline.tokenizer.encode(f"Hm {opening}" if opening else "{", False)
     request = Request(chat, SamplingParams(seed=0, max_tokens=2000), resumed=[ChoiceSoFar(start)])
     llm._submit(llm._pipeline.prepare(request, 4096), llm._unread)

@@ -14,6 +14,7 @@ from nanoserve.common.api import conversion
 from nanoserve.common.api.request import Request
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.router.text.chat_template import ChatTemplate
+from nanoserve.router.text.format_detection import ModelFormats
 from nanoserve.router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import START
 from tests.support.local import text_assets, text_pipeline
@@ -115,9 +116,13 @@ class Renderers:
     def __init__(self, model):
         self._oracle = transformers.PreTrainedTokenizerFast.from_pretrained(model)
         self._tokenizer = Tokenizer(text_assets(model))
-        self._template = cache(
-            lambda name: ChatTemplate({"default": source(name)}, self._tokenizer, False)
-        )
+        self._template = cache(self._load)
+
+    def _load(self, name):
+        template = ChatTemplate({"default": source(name)}, self._tokenizer, False)
+        if name.startswith(("phi4_mini", "smollm3")):
+            ModelFormats(template, self._tokenizer, "auto")  # tells it how to write calls
+        return template
 
     def ours(self, name, messages, **options):
         return self._tokenizer.decode(self._template(name).encode(Chat(messages, **options)))
@@ -182,7 +187,7 @@ def test_tools_and_calls_are_shown_or_refused(render, name):
         return
     for case, tools in TOOL_LISTS.items():
         render.check(name, case, [USER], tools=tools)
-    if not reads_system_key and "tool_calls" not in source(name):
+    if not name.startswith(("phi4_mini", "smollm3")) and "tool_calls" not in source(name):
         with pytest.raises(NanoserveError, match=r"would drop the tool calls of messages\[1\]"):
             render.ours(name, [USER, CALL, RESULT], tools=[TOOL])
         return

@@ -1,0 +1,164 @@
+"""Reads a tool's JSON schema, for the formats that do not write its arguments as JSON."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+from urllib.parse import unquote
+
+from nanoserve.common.api.chat import Json
+from nanoserve.router.text.json_grammar import json_expression
+from nanoserve.router.text.tool_formats.rules import Rules, quoted
+
+# The keywords that restrict a value of each type. Any other is an annotation, or for another type.
+_GENERAL_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const"}
+_KEYWORDS = {
+    "string": {"minLength", "maxLength", "pattern", "format"},
+    "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains"},
+    "object": {
+        *("properties", "required", "additionalProperties", "patternProperties", "propertyNames"),
+        *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas"),
+        *("dependencies", "unevaluatedProperties"),
+    },
+}
+_NUMBER_KEYWORDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
+_RESTRICTIONS = _GENERAL_KEYWORDS.union(*_KEYWORDS.values(), _NUMBER_KEYWORDS, ["type"])
+_TYPES = "string", "number", "boolean", "null", "array", "object"
+_MAX_STEPS = 256  # references may form a cycle, or multiply the alternatives
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The schema of a tool's arguments, or of a value in them.
+
+    A caller's schema may be malformed in any way, so a keyword of the wrong type counts as absent.
+    """
+
+    keywords: Json
+    root: Json  # what references are relative to
+    name: str  # for error messages
+    is_strict: bool
+
+    @classmethod
+    def of_arguments(cls, tool_name: str, parameters: Json, is_strict: bool) -> "Schema":
+        root = {**parameters, "type": "object"}
+        return cls(root, root, f"the tool {tool_name}", is_strict)
+
+    def get(self, keyword: str, default: Any) -> Any:
+        value = self.keywords.get(keyword)
+        return value if isinstance(value, type(default)) else default
+
+    def part(self, keywords: object) -> "Schema":
+        """Returns a schema inside this one. In JSON Schema, `true` allows any value."""
+        return replace(self, keywords=keywords if isinstance(keywords, Mapping) else {})
+
+    @property
+    def type(self) -> str:
+        """Is empty unless the schema names exactly one type."""
+        return str(self.get("type", ""))
+
+    @property
+    def constants(self) -> list[Any]:
+        """The only values that the schema allows, if it lists them."""
+        return [self.keywords["const"]] if "const" in self.keywords else self.get("enum", [])
+
+    @property
+    def restrictions(self) -> set[str]:
+        """The keywords that restrict a string, an array or an object, whichever the type is."""
+        return self.keywords.keys() & (_GENERAL_KEYWORDS | _KEYWORDS.get(self.type, set()))
+
+    @property
+    def keys(self) -> dict[str, bool]:
+        """An object's listed keys, and whether each is required."""
+        required = [key for key in self.get("required", []) if isinstance(key, str)]
+        properties = self.get("properties", {})
+        allowed = [key for key, value in properties.items() if value is not False]
+        return dict.fromkeys(allowed, False) | dict.fromkeys(required, True)
+
+    @property
+    def has_other_keys(self) -> bool:
+        return self.keywords.get("additionalProperties") is not False
+
+    def value_of(self, key: str | None) -> "Schema":
+        """Returns the schema of a key's value. None stands for any key that is not listed."""
+        others = self.keywords.get("additionalProperties")
+        value = self.part(self.get("properties", {}).get(key, others))
+        return replace(value, name=f"{self.name}, property {key!r}") if key else value
+
+    def alternatives(self) -> list["Schema"]:
+        """Splits the schema at references and unions, into schemas of one type each.
+
+        One that cannot be split, such as an intersection, is returned without a type.
+        """
+        found = []
+        pending = [self]
+        for _ in range(_MAX_STEPS):
+            schema = pending.pop(0)
+            parts = list(schema._split())
+            pending += parts
+            if not parts:
+                found.append(schema)
+            if not pending:
+                return found
+        return [self]
+
+    def json_rule(self, rules: Rules) -> str:
+        """Matches the schema's values, written as JSON."""
+        keywords = self.keywords
+        if keywords is not self.root and '"$ref"' in json.dumps(keywords):
+            # The root comes along as a definition, and each reference is redirected into it.
+            source = json.dumps([keywords, self.root])
+            keywords, root = json.loads(source.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+            root.pop("$id", None)
+            keywords = {**keywords, "$defs": {"root": root}}
+        return rules.rule(json_expression(self.name, keywords, self.is_strict))
+
+    def bare_string(self) -> str:
+        """Returns a terminal for the schema's strings, without quotes and escapes.
+
+        It is empty for another type, and where only the grammar of JSON can enforce the schema.
+        """
+        if self.type != "string":
+            return ""
+        if self.restrictions <= {"minLength", "maxLength"}:
+            return f"/(?s:.{{{self.get('minLength', 0)},{self.keywords.get('maxLength', '')}}})/"
+        strings = [each for each in self.constants if isinstance(each, str)]
+        if strings and self.restrictions in ({"enum"}, {"const"}, {"enum", "const"}):
+            return f"({' | '.join(map(quoted, strings))})"
+        return ""
+
+    def _split(self) -> Iterator["Schema"]:
+        """Yields the schemas of which this one is the union, or nothing if it is no union."""
+        restrictions = self.keywords.keys() & _RESTRICTIONS
+        if restrictions - {"type"} == {"$ref"}:
+            target = self._resolve(self.get("$ref", ""))
+            if target is not None:
+                yield self.part(target)
+        elif restrictions in ({"anyOf"}, {"oneOf"}):
+            yield from map(self.part, self.get(restrictions.pop(), []))
+        elif restrictions == {"allOf"} and len(self.get("allOf", [])) == 1:
+            yield self.part(self.keywords["allOf"][0])
+        elif not self.type:
+            types = self.get("type", list(_TYPES))
+            if self.constants:
+                types = list(dict.fromkeys(map(type_of, self.constants)))
+            elif restrictions & _GENERAL_KEYWORDS:
+                return
+            elif "type" not in restrictions and "properties" in restrictions:
+                types = ["object"]
+            for each in types:
+                yield self.part({**self.keywords, "type": str(each)})
+
+    def _resolve(self, reference: str) -> object:
+        start, *path = unquote(reference).split("/")
+        target: Any = self.root if start == "#" else None
+        for step in path:
+            key = step.replace("~1", "/").replace("~0", "~")
+            target = target.get(key) if isinstance(target, Mapping) else None
+        return target
+
+
+def type_of(value: object) -> str:
+    """Returns JSON Schema's name for a value's type. An integer counts as a number."""
+    names = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}
+    return names.get(type(value), "number")
