@@ -362,8 +362,13 @@ class Kernels(Protocol):
     # Whether a token's results are bit for bit the same in any batch, chunk and thread count.
     batch_invariant: bool
 
-    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        """Copies a weight [outputs, inputs] to the device, in the layout that the kernels read."""
+    def pack(
+        self, weight: Weight, bias: Tensor | None = None, is_compute_bound: bool = False
+    ) -> Matrix:
+        """Copies a weight [outputs, inputs] to the device, in the layout that the kernels read.
+
+        `is_compute_bound` is a hint that it will mostly multiply many rows, as in an encoder.
+        """
 
     def cache_bytes_per_token(self, heads: AttentionHeads, dtype: torch.dtype) -> int:
         """The bytes that one token takes in one layer's KV cache.

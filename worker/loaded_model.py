@@ -117,6 +117,7 @@ class LoadedModel:
             dtype=self.dtype,
             max_seq_len=self.max_seq_len,
             quantization=None if weights.is_quantized else self._quantization,
+            is_compute_bound=config.needs_whole_prompts,
         )
         self.model: Model = import_named(config.model_class)(self.parts, config)
         self.pooling_head = None

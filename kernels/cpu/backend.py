@@ -81,8 +81,10 @@ class CpuKernels:
         self._packer = MatrixPacker(self.library)
         self._new_activation = ActivationPool().empty
 
-    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        return self._packer.pack(weight, bias)
+    def pack(
+        self, weight: Weight, bias: Tensor | None = None, is_compute_bound: bool = False
+    ) -> Matrix:
+        return self._packer.pack(weight, bias, is_compute_bound)
 
     def cache_bytes_per_token(self, heads: AttentionHeads, dtype: torch.dtype) -> int:
         """KvCache in kv_cache.h defines the layout within a block."""

@@ -60,16 +60,6 @@ void combine_rows(float* x, const float* other, int64_t size, Combine combine) {
     store(x + i, combine(load(x + i, size - i), load(other + i, size - i)), size - i);
 }
 
-// Returns the sum of (x - center)^2 over `x` [size].
-float sum_of_squares(const float* x, int64_t size, float center) {
-  Vec squares{};
-  for (int64_t i = 0; i < size; i += kLanes) {
-    const Vec deviation = load(x + i, size - i, /*padding*/ center) - center;
-    squares = multiply_add(deviation, deviation, squares);
-  }
-  return reduce_sum(squares);
-}
-
 void add_embeddings(ThreadPool& pool, const AddEmbeddingsArguments& args) {
   for_each_row(pool, args.rows, [&, size = args.size](int64_t row) {
     const int64_t id = args.ids[row];
@@ -83,9 +73,13 @@ void add_layer_norm(ThreadPool& pool, const LayerNormArguments& args) {
   for_each_row(pool, args.rows, [args](int64_t row) {
     const int64_t size = args.size;
     float* x = args.residual + row * size;
-    if (args.update) combine_rows(x, args.update + row * size, size, add);
     Vec sum{};
-    for (int64_t i = 0; i < size; i += kLanes) sum += load(x + i, size - i);
+    for (int64_t i = 0; i < size; i += kLanes) {
+      Vec total = load(x + i, size - i);
+      if (args.update) total += load(args.update + row * size + i, size - i);
+      store(x + i, total, size - i);
+      sum += total;
+    }
     const float mean = reduce_sum(sum) / size;
     const float scale = 1 / std::sqrt(sum_of_squares(x, size, mean) / size + float(args.epsilon));
     for (int64_t i = 0; i < size; i += kLanes) {
@@ -124,7 +118,7 @@ void l2_normalize(ThreadPool& pool, const L2NormArguments& args) {
   for_each_row(pool, args.rows, [&, size = args.size](int64_t row) {
     const float* x = args.x + row * size;
     // std::max returns its first argument if that is NaN.
-    const float norm = std::max<float>(std::sqrt(sum_of_squares(x, size, 0)), args.min_norm);
+    const float norm = std::max<float>(std::sqrt(sum_of_squares(x, size)), args.min_norm);
     for (int64_t i = 0; i < size; i += kLanes)
       store(args.out + row * size + i, load(x + i, size - i) / norm, size - i);
   });

@@ -38,40 +38,41 @@ struct QueryBlock {
   int64_t num_queries;
 };
 
-// A matrix that is read one element at a time, in either direction.
-struct Strided {
-  const float* values;
-  int64_t row_stride;
-  int64_t term_stride;
-};
+// The three parts of a row of `qkv`.
+enum Part { kQuery, kKey, kValue };
 
-// Adds left [Rows, num_terms] @ right [num_terms, Vectors] to `sums` [Rows, Vectors], or with
-// `Overwrites` stores it there.
-template <int Rows, int Vectors, bool Overwrites>
-[[gnu::flatten, gnu::noinline]] void multiply_tile(Strided left, const Vec (*right)[Vectors],
-                                                   int64_t num_terms, Vec (*sums)[Vectors]) {
+// Multiplies some keys or values by `right` [num_terms, Vectors]. Each token's head is `stride`
+// floats after the one before. `sums` is [Rows, Vectors].
+//
+// With keys, `left` is [Rows, num_terms], and sums = left @ right.
+// With values, `left` is [num_terms, Rows], and sums += left.T @ right.
+template <Part Operand, int Rows, int Vectors>
+[[gnu::flatten, gnu::noinline]] void multiply_tile(const float* left, int64_t stride,
+                                                   const Vec (*right)[Vectors], int64_t num_terms,
+                                                   Vec (*sums)[Vectors]) {
   Tile<float, Rows, Vectors> tile;
-  if constexpr (!Overwrites)
-    unroll<Rows>([&](int row) { unroll<Vectors>([&](int v) { tile.sums[row][v] = sums[row][v]; }); });
-  const int64_t row_stride = Overwrites ? left.row_stride : 1;
+  if constexpr (Operand == kValue) {
+    unroll<Rows>(
+        [&](int row) { unroll<Vectors>([&](int v) { tile.sums[row][v] = sums[row][v]; }); });
+  }
   const auto* const end = right + num_terms;
   do {
-    tile.accumulate([&](int row) { return left.values + row * row_stride; },
+    tile.accumulate([&](int row) { return left + row * (Operand == kKey ? stride : 1); },
                     [&](int v) { return reinterpret_cast<const float*>(*right + v); });
-    left.values += left.term_stride;
+    left += Operand == kKey ? 1 : stride;
   } while (++right < end);
   tile.for_each_sum([&](int row, int v, Vec sum) { sums[row][v] = sum; });
 }
 
 // Does the same for any number of rows.
-template <int Vectors, bool Overwrites>
-void multiply(Strided left, int64_t num_rows, const Vec (*right)[Vectors], int64_t num_terms,
-              Vec (*sums)[Vectors]) {
+template <Part Operand, int Vectors>
+void multiply(const float* left, int64_t stride, int64_t num_rows, const Vec (*right)[Vectors],
+              int64_t num_terms, Vec (*sums)[Vectors]) {
   for (int64_t row = 0; row < num_rows; row += kTileRows) {
+    const float* first = left + row * (Operand == kKey ? stride : 1);
     dispatch_constant<kTileRows>(num_rows - row, [&](auto rows) {
-      multiply_tile<decltype(rows)::value, Vectors, Overwrites>(left, right, num_terms, sums + row);
+      multiply_tile<Operand, decltype(rows)::value>(first, stride, right, num_terms, sums + row);
     });
-    left.values += kTileRows * left.row_stride;
   }
 }
 
@@ -81,49 +82,80 @@ class BlockAttention {
  public:
   BlockAttention(const EncoderAttentionArguments& args, const QueryBlock& block)
       : args_(args), block_(block) {
-    const float scale = args.scale * kLog2E;
-    std::memset(queries_, 0, args.head_size * sizeof queries_[0]);
-    std::memset(results_, 0, args.head_size * sizeof results_[0]);
-    for (int64_t query = 0; query < block.num_queries; ++query) {
-      const float* from = head_of(block.first_query + query, 0);
-      float* to = reinterpret_cast<float*>(queries_) + query;
-      for (int64_t dim = 0; dim < args.head_size; ++dim) to[dim * kMaxQueries] = from[dim];
-    }
-    for (int64_t dim = 0; dim < args.head_size; ++dim)
-      unroll<Vectors>([&](int v) { queries_[dim][v] *= scale; });
+    prefetch_heads(kQuery, block.first_query, block.first_query + block.num_queries);
+    prefetch_heads(kKey, 0, kSegmentKeys);
+    load_queries();
+    std::memset(results_, 0, round_up(args.head_size, kLanes) * sizeof results_[0]);
     unroll<Vectors>([&](int v) { max_scores_[v] = splat(-1e30f); });
   }
 
   void attend(int64_t first_key, int64_t num_keys) {
-    const Strided keys{head_of(first_key, 1), args_.qkv_width(), 1};
-    multiply<Vectors, true>(keys, num_keys, queries_, args_.head_size, scores_);
+    const int64_t stride = args_.qkv_width();
+    const int64_t size = args_.head_size;
+    const int64_t end_key = first_key + num_keys;
+    prefetch_heads(kValue, first_key, end_key);
+    multiply<kKey>(head_of(first_key, kKey), stride, num_keys, queries_, size, scores_);
     if (args_.position_bias) add_position_bias(first_key, num_keys);
+    prefetch_heads(kKey, end_key, end_key + kSegmentKeys);
     compute_weights(num_keys);
-    const Strided values{head_of(first_key, 2), 1, args_.qkv_width()};
-    multiply<Vectors, false>(values, args_.head_size, scores_, num_keys, results_);
+    multiply<kValue>(head_of(first_key, kValue), stride, size, scores_, num_keys, results_);
   }
 
-  void write_results() {
+  [[gnu::flatten]] void write_results() {
     const int64_t size = args_.head_size;
-    unroll<Vectors>([&](int v) {
+    const int64_t width = args_.out_width();
+    for (int v = 0; v < Vectors; ++v) {
       const Vec inverse_sum = 1.f / weight_sums_[v];
-      for (int64_t dim = 0; dim < size; ++dim) results_[dim][v] *= inverse_sum;
-    });
-    for (int64_t query = 0; query < block_.num_queries; ++query) {
-      const int64_t token = block_.first_token + block_.first_query + query;
-      const float* from = reinterpret_cast<const float*>(results_) + query;
-      float* to = args_.out + token * args_.out_width() + block_.head * size;
-      for (int64_t dim = 0; dim < size; ++dim) to[dim] = from[dim * kMaxQueries];
+      const int64_t num_queries = std::min<int64_t>(kLanes, block_.num_queries - v * kLanes);
+      for (int64_t dim = 0; dim < size; dim += kLanes) {
+        Vec square[kLanes];
+        unroll<kLanes>([&](int i) { square[i] = results_[dim + i][v] * inverse_sum; });
+        transpose(square);
+        float* out = result_of(block_.first_query + v * kLanes) + dim;
+        for (int64_t i = 0; i < num_queries; ++i) store(out + i * width, square[i], size - dim);
+      }
     }
   }
 
  private:
   static constexpr int64_t kMaxQueries = Vectors * kLanes;
 
-  // Returns this head's query (`part` 0), key (1) or value (2) at a position.
-  const float* head_of(int64_t position, int64_t part) const {
+  const float* head_of(int64_t position, Part part) const {
     const float* row = args_.qkv + (block_.first_token + position) * args_.qkv_width();
     return row + part * args_.out_width() + block_.head * args_.head_size;
+  }
+
+  float* result_of(int64_t position) const {
+    float* row = args_.out + (block_.first_token + position) * args_.out_width();
+    return row + block_.head * args_.head_size;
+  }
+
+  // A head is a short run in each token's row, which no hardware prefetcher follows.
+  void prefetch_heads(Part part, int64_t begin, int64_t end) const {
+    for (int64_t position = begin; position < std::min(end, block_.length); ++position) {
+      for (int64_t i = 0; i < args_.head_size; i += kCacheLineBytes / sizeof(float)) {
+        prefetch(head_of(position, part) + i);
+        if (part == kQuery) prefetch(result_of(position) + i);
+      }
+    }
+  }
+
+  // The lanes after the last query repeat it.
+  [[gnu::flatten]] void load_queries() {
+    const int64_t size = args_.head_size;
+    const int64_t width = args_.qkv_width();
+    const float scale = args_.scale * kLog2E;
+    for (int v = 0; v < Vectors; ++v) {
+      const float* first = head_of(block_.first_query + v * kLanes, kQuery);
+      const int64_t last = block_.num_queries - 1 - v * kLanes;
+      for (int64_t dim = 0; dim < size; dim += kLanes) {
+        Vec square[kLanes];
+        for (int64_t i = 0; i < kLanes; ++i)
+          square[i] = load(first + std::min(i, last) * width + dim, size - dim);
+        transpose(square);
+        unroll<kLanes>([&](int i) { queries_[dim + i][v] = square[i] * scale; });
+      }
+    }
   }
 
   // A bias depends only on the key's position minus the query's. So the biases are gathered once,

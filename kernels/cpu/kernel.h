@@ -35,6 +35,18 @@ inline void rms_norm(const float* x, const float* weight, int64_t size, float ep
     store(out + i, load(x + i, size - i) * scale * load(weight + i, size - i), size - i);
 }
 
+// Returns the sum of (x - center)^2 over `x` [size]. Four partial sums hide the latency of adding.
+inline float sum_of_squares(const float* x, int64_t size, float center = 0) {
+  Vec sums[4] = {};
+  for (int64_t first = 0; first < size; first += 4 * kLanes)
+    unroll<4>([&](int v) {
+      const int64_t i = first + v * kLanes;
+      const Vec deviation = load(x + i, size - i, /*padding*/ center) - center;
+      sums[v] = multiply_add(deviation, deviation, sums[v]);
+    });
+  return reduce_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
 inline Vec sigmoid(Vec x) { return 1.f / (1.f + fast_exp2(x * -kLog2E)); }
 
 // Returns cap * tanh(x / cap), where tanh(z) = 1 - 2 / (1 + e^(2z)).

@@ -28,6 +28,8 @@ int64_t pool_reset_max_tasks(ThreadPool* pool) { return pool->reset_max_tasks();
 
 void pool_destroy(ThreadPool* pool) { delete pool; }
 
+bool prefers_winograd() { return Isa::prefers_winograd(); }
+
 const char* describe_arguments(const Kernel* kernel) { return kernel->description.c_str(); }
 
 // Runs the calls in `calls` [num_bytes] in order, and stops at the first one that fails.

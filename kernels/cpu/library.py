@@ -100,6 +100,11 @@ class KernelLibrary:
         with self._pool_lock:
             return int(self._library.pool_reset_max_tasks(self._pool))
 
+    def prefers_winograd(self) -> bool:
+        """Whether this processor multiplies float32 faster with matmul/winograd_microkernel.h."""
+        self._library.prefers_winograd.restype = ctypes.c_bool
+        return bool(self._library.prefers_winograd())
+
     def _get_kernel(self, name: str) -> tuple[int, ArgumentBlock]:
         if name not in self._kernels:
             self._kernels[name] = self._find_kernel(name)

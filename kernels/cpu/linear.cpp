@@ -45,7 +45,7 @@ namespace {
 
 void pack(ThreadPool& pool, const PackArguments& args) {
   const PackedMatrix matrix = args.matrix;
-  dispatch_reader(matrix.dtype, [&](auto reader) {
+  dispatch_reader(matrix.format(), [&](auto reader) {
     const auto* source = static_cast<const typename decltype(reader)::Value*>(args.source);
     pool.parallel_for(ceil_div(matrix.outputs, kPanelOutputs), [&](int64_t task) {
       const int64_t end = std::min(matrix.outputs, (task + 1) * kPanelOutputs);
@@ -59,7 +59,7 @@ void pack(ThreadPool& pool, const PackArguments& args) {
 void embed(ThreadPool& pool, const EmbedArguments& args) {
   const PackedMatrix matrix = args.matrix;
   const int64_t size = matrix.inputs;
-  dispatch_reader(matrix.dtype, [&](auto reader) {
+  dispatch_reader(matrix.format(), [&](auto reader) {
     for_each_row(pool, args.rows, [&](int64_t row) {
       float* out = args.out + row * size;
       const int64_t table_row = args.token_ids[row] - args.first_id;
@@ -111,7 +111,7 @@ void multiply_segments(ThreadPool& pool, const Multiplication& args, DType dtype
   int64_t num_products = 0;
   typename Activations::Rows rows{};
   for_each_segment(args, [&](const RowRange& range, const Segment& segment) {
-    if (segment.matrix.dtype != dtype) return;
+    if (segment.matrix.format() != dtype) return;
     // The segments of a fused matrix have the same rows, which are packed only once.
     const bool is_packed = rows.tiles && rows.tiles->first_row == range.first_row &&
                            rows.tiles->columns.input_order == segment.input_order;
@@ -152,7 +152,7 @@ void multiply(ThreadPool& pool, const Multiplication& args) {
   // Each dtype has a job of its own, which its first segment starts.
   uint32_t finished_dtypes = 0;
   for_each_segment(args, [&](const RowRange&, const Segment& segment) {
-    const DType dtype = segment.matrix.dtype;
+    const DType dtype = segment.matrix.format();
     const uint32_t bit = 1 << int(dtype);
     if (finished_dtypes & bit) return;
     finished_dtypes |= bit;

@@ -19,6 +19,7 @@ _PANEL_OUTPUTS = 16
 _CHUNK_INPUTS = 32
 _BLOCK_INPUTS = 256
 _CACHE_LINE_BYTES = 64
+_WINOGRAD_STEP = 4  # The first two of this many inputs are a pair.
 # The fields of PackedMatrix that only some formats use.
 _UNUSED_FIELDS = {
     "scales": None,
@@ -65,10 +66,14 @@ class MatrixPacker:
         self._library = library
         self._arena = WeightArena()
 
-    def pack(self, weight: Weight, bias: Tensor | None) -> PanelMatrix:
+    def pack(self, weight: Weight, bias: Tensor | None, is_compute_bound: bool) -> PanelMatrix:
         if isinstance(weight, Tensor):
             outputs, inputs = weight.shape
-            fields = self._pack_in_place(weight)
+            may_pair = is_compute_bound and weight.dtype == torch.float32
+            if may_pair and self._library.prefers_winograd():
+                fields = self._pack_winograd(weight)
+            else:
+                fields = self._pack_in_place(weight)
             return PanelMatrix(fields["panels"], outputs, inputs, bias, fields, None)
         fields = self._pack_int8(weight) if _is_plain_int8(weight) else self._pack_blocks(weight)
         order = None if weight.input_order is None else weight.input_order.contiguous()
@@ -79,6 +84,18 @@ class MatrixPacker:
         count = _padded_outputs(outputs) * round_up(columns, _CHUNK_INPUTS)
         panels = self._arena.zeros(count, values.dtype)
         return self._fill(panels, values, dtype=values.dtype, **more_fields)
+
+    def _pack_winograd(self, weight: Tensor) -> Arguments:
+        """matmul/winograd_microkernel.h explains the scales and the sums of pairs."""
+        inputs = weight.shape[1]
+        rms = (weight.square().mean(dim=1, keepdim=True) + 1e-37).sqrt()
+        scales = rms.log2().floor().exp2()
+        scaled = weight / scales
+        padded = functional.pad(scaled, (0, -inputs % _WINOGRAD_STEP))
+        products = padded[:, 0::_WINOGRAD_STEP].double() * padded[:, 1::_WINOGRAD_STEP]
+        pair_sums = products.sum(dim=1, keepdim=True).float()
+        factors = torch.cat([_pad_outputs(scales), _pad_outputs(pair_sums)])
+        return self._pack_in_place(scaled, scales=factors, group_size=inputs)
 
     def _pack_int8(self, weight: QuantizedWeight) -> Arguments:
         [factor] = weight.scales

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <limits>
 #include <type_traits>
+#include <utility>
 
 #include "isa/isa.h"
 
@@ -53,6 +54,12 @@ inline float reduce_sum(Vec v) { return reduce_lanes<float>(&v, add); }
 inline uint32_t reduce_sum(Words v) { return reduce_lanes<uint32_t>(&v, add); }
 inline float reduce_max(Vec v) { return reduce_lanes<float>(&v, maximum); }
 inline int32_t reduce_max(Ints v) { return reduce_lanes<int32_t>(&v, maximum); }
+
+// Returns {a[First], b[First], a[First + 1], b[First + 1], ...}, which compiles to a shuffle.
+template <int First, int... Lane>
+inline Vec interleave(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+  return Vec{(Lane % 2 ? b : a)[First + Lane / 2]...};
+}
 
 // Returns 2^x for x from -126 to 127, with a relative error under 2e-7. It is exactly 1 at 0, and
 // NaN for NaN. round(x) becomes the float's exponent, and a Taylor series covers the remainder.
@@ -121,15 +128,13 @@ inline void store(Float16* to, Vec v) { write(to, Isa::narrow_to_float16(v)); }
 // The next two are for the end of a row, where only `count` floats may be left. Only the first
 // `count` lanes touch memory, and a load fills the others with `padding`.
 inline Vec load(const float* from, int64_t count, float padding = 0) {
-  if (count >= kLanes) return load(from);
-  Vec v = splat(padding);
-  for (int i = 0; i < count; ++i) v[i] = from[i];
-  return v;
+  if (__builtin_expect(count >= kLanes, true)) return load(from);
+  return Isa::load_first(from, std::max<int64_t>(count, 0), padding);
 }
 
 inline void store(float* to, Vec v, int64_t count) {
-  if (count >= kLanes) return store(to, v);
-  for (int i = 0; i < count; ++i) to[i] = v[i];
+  if (__builtin_expect(count >= kLanes, true)) return store(to, v);
+  Isa::store_first(to, v, std::max<int64_t>(count, 0));
 }
 
 // Converts `from` [count] into `to` [padded_count], and pads it with zeros. `padded_count` must be
@@ -172,8 +177,9 @@ inline Quantized quantize_int8(const float* from, int64_t count, int8_t* to, int
   return {scale + scale * 0, int32_t(reduce_sum(sums))};
 }
 
-// The dtype of a stored tensor. The values match DTYPE_CODES in arguments.py.
-enum class DType : int64_t { kFloat32, kBFloat16, kFloat16, kInt8, kUint8, kFloat8 };
+// The dtype of a stored tensor. The values match DTYPE_CODES in arguments.py, but for the last,
+// which only PackedMatrix::format returns.
+enum class DType : int64_t { kFloat32, kBFloat16, kFloat16, kInt8, kUint8, kFloat8, kWinograd };
 
 // Calls `body` with a zero of the C++ type for `dtype`, from which a generic lambda gets the type.
 template <class Body>

@@ -58,6 +58,19 @@ inline void dispatch_constant(int64_t value, Body body) {
   body(std::integral_constant<int, Max>{});
 }
 
+// Transposes a square of floats. Each round moves one bit of the row's index into the lane's.
+inline void transpose(Vec (&rows)[kLanes]) {
+  constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>{};
+  unroll<__builtin_ctz(kLanes)>([&](int) {
+    Vec mixed[kLanes];
+    unroll<kLanes / 2>([&](int i) {
+      mixed[2 * i] = interleave<0>(rows[i], rows[i + kLanes / 2], kEachLane);
+      mixed[2 * i + 1] = interleave<kLanes / 2>(rows[i], rows[i + kLanes / 2], kEachLane);
+    });
+    unroll<kLanes>([&](int i) { rows[i] = mixed[i]; });
+  });
+}
+
 // The accumulators for [Rows, Vectors * kLanes] outputs. T is the right operand's type.
 template <class T, int Rows, int Vectors>
 struct Tile {

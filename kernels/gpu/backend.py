@@ -68,7 +68,9 @@ class TritonKernels:
         self._chip = Chip.of(device)
         self._graphs: CudaGraphs | None = None  # The first capture creates it.
 
-    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+    def pack(
+        self, weight: Weight, bias: Tensor | None = None, is_compute_bound: bool = False
+    ) -> Matrix:
         if bias is not None:
             bias = bias.to(self.device, self.activation_dtype)
         if isinstance(weight, Tensor):

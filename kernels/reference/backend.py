@@ -64,7 +64,9 @@ class ReferenceKernels:
     min_block_size = 16
     needs_warmup = False
 
-    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+    def pack(
+        self, weight: Weight, bias: Tensor | None = None, is_compute_bound: bool = False
+    ) -> Matrix:
         return pack_row_major(weight, bias, self.device)
 
     def cache_bytes_per_token(self, heads: AttentionHeads, dtype: torch.dtype) -> int:

@@ -36,7 +36,7 @@ class ReferenceResults:
     """
 
     @staticmethod
-    def pack(matrix, weight, bias=None):
+    def pack(matrix, weight, bias=None, is_compute_bound=False):
         if not torch.is_tensor(weight):  # The reference cannot read the GPU's layout.
             vars(matrix)["dequantized"] = REFERENCE.pack(dequantize(weight), bias)
 

@@ -8,6 +8,8 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
+from nanoserve.kernels.cpu.backend import CpuKernels
+from nanoserve.kernels.cpu.library import KernelLibrary, usable_instruction_sets
 from nanoserve.kernels.interface import (
     AttentionHeads,
     FusedMatrix,
@@ -53,6 +55,62 @@ def test_an_activation_follows_the_bias_of_each_segment(kernels):
     plain = kernels.linear(x, matrix)
     expected = activate(kernels, plain.flatten(), "gelu").view_as(plain)
     assert torch.equal(kernels.linear(x, matrix, activation="gelu"), expected)
+
+
+@pytest.fixture
+def winograd(monkeypatch):
+    """The build that has Winograd's product, made to use it even where it is the slower one."""
+    if "avx512_bf16" not in usable_instruction_sets():
+        pytest.skip("needs AVX-512 with bf16")
+    torch.manual_seed(0)
+    monkeypatch.setattr(KernelLibrary, "prefers_winograd", lambda _: True)
+    return CpuKernels("avx512_bf16", 3)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 31), (100, 257), (64, 1536)])
+def test_winograd_s_product_is_the_same_in_any_batch(winograd, outputs, inputs):
+    weight = torch.randn(outputs, inputs)
+    bias = torch.randn(outputs)
+    x = torch.randn(130, inputs)
+    matrix = winograd.pack(weight, bias, is_compute_bound=True)
+    assert matrix.fields["scales"] is not None
+    whole = winograd.linear(x, matrix)
+    exact = x.double() @ weight.double().T + bias
+    assert_close(whole.double(), exact, rtol=0, atol=32 * (inputs + 1) * 2**-24)
+    for rows in range(1, 27):  # These reach every shape of tile.
+        assert torch.equal(winograd.linear(x[rows : 2 * rows], matrix), whole[rows : 2 * rows])
+    assert torch.equal(winograd.embed(ints([outputs - 1]), matrix, 0), weight[-1:])
+
+
+# An ordinary product's error is about 5e-7 in all three. The last two have large sums of pairs.
+@pytest.mark.parametrize(
+    ("kind", "max_error"), [("normal", 1e-6), ("positive", 3e-6), ("outliers", 1e-5)]
+)
+def test_winograd_s_error_does_not_depend_on_magnitudes(winograd, kind, max_error):
+    weight = torch.randn(48, 768) * torch.logspace(-8, 8, 48)[:, None]
+    x = torch.randn(40, 768) * torch.logspace(-8, 8, 40)[:, None]
+    if kind == "positive":
+        x = x.abs()
+    elif kind == "outliers":
+        x[:, :2] *= 1000  # These two are multiplied by each other.
+    product = winograd.linear(x, winograd.pack(weight, is_compute_bound=True))
+    errors = product.double() - x.double() @ weight.double().T
+    typical_sizes = x.norm(dim=1, keepdim=True) * weight.norm(dim=1) / 768**0.5
+    assert (errors / typical_sizes).square().mean().sqrt() < max_error
+
+
+def test_winograd_s_product_of_zeros_and_of_rows_that_are_not_finite(winograd):
+    weight = torch.randn(5, 70)
+    weight[0] = 0
+    x = torch.randn(4, 70)
+    x[0] = 0
+    x[1, 3] = torch.inf
+    x[2, 69] = torch.nan
+    product = winograd.linear(x, winograd.pack(weight, is_compute_bound=True))
+    assert product[0].abs().max() < 1e-20
+    assert product[3, 0].abs() < 1e-20
+    assert not product[1:3].isfinite().any()
+    assert_close(product[3], weight @ x[3], rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("size", [1, 21, 384])

@@ -37,8 +37,12 @@ class Parts:
         dtype: torch.dtype,
         max_seq_len: int,
         quantization: str | None,
+        is_compute_bound: bool,
     ) -> None:
-        """`quantization` is what float weights are rounded to as they load: int8 or int4."""
+        """`quantization` is what float weights are rounded to as they load: int8 or int4.
+
+        `is_compute_bound` says that the model never decodes. `fuse` passes it to `Kernels.pack`.
+        """
         self.weights = weights
         self.kernels = kernels
         self.group = group
@@ -48,6 +52,7 @@ class Parts:
         self.dtype = dtype
         self.max_seq_len = max_seq_len
         self._quantization = quantization
+        self._is_compute_bound = is_compute_bound
         self._rotations: dict[str, Tensor] = {}
 
         # These fill up while the model is built.
@@ -134,9 +139,15 @@ class Parts:
                 weight = round_to_int8(weight.to(self.kernels.device))
         return weight
 
-    def pack(self, weight: Weight, bias: Tensor | None = None, may_quantize: bool = True) -> Matrix:
+    def pack(
+        self,
+        weight: Weight,
+        bias: Tensor | None = None,
+        may_quantize: bool = True,
+        is_compute_bound: bool = False,
+    ) -> Matrix:
         """Converts a weight to the kernels' layout."""
-        packed = self.kernels.pack(self.convert(weight, may_quantize), bias)
+        packed = self.kernels.pack(self.convert(weight, may_quantize), bias, is_compute_bound)
         self.packed_bytes += packed.nbytes
         return packed
 
@@ -148,7 +159,7 @@ class Parts:
         for weight in concat_outputs(converted):
             outputs = len(weight) if isinstance(weight, Tensor) else weight.outputs
             own_bias = None if bias is None else bias[first_output : first_output + outputs]
-            segments.append(self.pack(weight, own_bias))
+            segments.append(self.pack(weight, own_bias, is_compute_bound=self._is_compute_bound))
             first_output += outputs
         return segments[0] if len(segments) == 1 else FusedMatrix(tuple(segments))
 

@@ -36,6 +36,14 @@ struct Avx512 : Portable {
     return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
   }
 
+  static Vec load_first(const float* from, int count, float padding) {
+    return _mm512_mask_loadu_ps(splat(padding), (1 << count) - 1, from);
+  }
+
+  static void store_first(float* to, Vec v, int count) {
+    _mm512_mask_storeu_ps(to, (1 << count) - 1, v);
+  }
+
   static Vec widen_float16(const Float16* from) {
     return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
   }
@@ -61,6 +69,10 @@ struct Avx512 : Portable {
 // AVX-512 with bf16 products: Sapphire Rapids, Zen 4 and later.
 struct Avx512Bf16 : Avx512 {
   static constexpr bool kHasBf16Dot = true;
+  static constexpr bool kHasWinograd = true;
+
+  // On Intel's cores, additions of 512 bits take the same ports as multiply-adds.
+  static bool prefers_winograd() { return __builtin_cpu_is("amd"); }
 
   static Vec dot_bf16(Vec sums, Words a, Words b) {
     asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));

@@ -28,6 +28,11 @@ struct Portable {
   static constexpr bool kLimitsPairSums = false;
   // Whether the instruction set has `dot_int8_narrow`, which is then faster than `dot_int8`.
   static constexpr bool kHasNarrowDot = false;
+  // Whether the build has the microkernel of matmul/winograd_microkernel.h.
+  static constexpr bool kHasWinograd = false;
+
+  // Whether that microkernel is the faster one on this processor.
+  static bool prefers_winograd() { return false; }
 
   // Returns a * b + c, fused where the instruction set can.
   static Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
@@ -78,6 +83,20 @@ struct Portable {
     // This makes the compiler load the pairs again, because no register is free to keep them.
     if (second) asm volatile("" ::: "memory");
     return Vec(second ? read<Words>(pairs) & 0xffff0000 : read<Words>(pairs) << 16);
+  }
+
+  // These move the first `count` lanes, which are fewer than all. They go through an array, because
+  // GCC keeps a vector on the stack throughout a function that indexes it with a variable.
+  static Vec load_first(const float* from, int count, float padding) {
+    float lanes[kLanes];
+    for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : padding;
+    return read<Vec>(lanes);
+  }
+
+  static void store_first(float* to, Vec v, int count) {
+    float lanes[kLanes];
+    write(lanes, v);
+    for (int i = 0; i < count; ++i) to[i] = lanes[i];
   }
 
   // These load `from` [kLanes] as floats.

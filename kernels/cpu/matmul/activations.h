@@ -48,6 +48,14 @@ struct Task {
   }
 };
 
+// Most microkernels pack each chunk alone, with `pack_chunk`. One with kPacksWholeRows has
+// `pack_row` instead, and its matrices have no input order.
+template <class Microkernel, class = void>
+inline constexpr bool kNeedsWholeRows = false;
+template <class Microkernel>
+inline constexpr bool kNeedsWholeRows<Microkernel, std::enable_if_t<Microkernel::kPacksWholeRows>> =
+    true;
+
 // The packed activations of one call. The caller adds ranges of rows, and then packs them all.
 template <class Microkernel>
 class PackedActivations {
@@ -80,7 +88,9 @@ class PackedActivations {
 
   void pack() {
     // If several experts use each token, it is converted once, and its chunks are then copied.
-    if (num_rows_in_order_ > x_.num_rows) convert_inputs();
+    if constexpr (!kNeedsWholeRows<Microkernel>) {
+      if (num_rows_in_order_ > x_.num_rows) convert_inputs();
+    }
     int64_t num_chunks = 0;
     int64_t max_tile_chunks = 0;
     for (const auto* tile = tiles_; tile < tiles_ + num_tiles_; ++tile) {
@@ -123,7 +133,8 @@ class PackedActivations {
   // shared between the threads.
   void fill_tiles(int64_t max_tile_chunks) const {
     constexpr int64_t kChunksPerTask = 128;  // Less would not pay for a handover to another thread.
-    const int64_t num_parts = ceil_div(max_tile_chunks, kChunksPerTask);
+    const int64_t num_parts =
+        kNeedsWholeRows<Microkernel> ? 1 : ceil_div(max_tile_chunks, kChunksPerTask);
     const int64_t tiles_per_task = std::max<int64_t>(1, kChunksPerTask / max_tile_chunks);
     pool_.parallel_for(ceil_div(num_tiles_, tiles_per_task) * num_parts, [&](int64_t task) {
       const int64_t first = task / num_parts * tiles_per_task;
@@ -142,7 +153,9 @@ class PackedActivations {
     for (int64_t row = 0; row < tile.num_rows; ++row) {
       const float* values = x_.values + x_.index_of(tile.first_row + row) * x_.inputs;
       Chunk* to = tile.chunks + row;
-      if (tile.columns.input_order) {
+      if constexpr (kNeedsWholeRows<Microkernel>) {
+        Microkernel::pack_row(values, x_.inputs, to, tile.num_rows);
+      } else if (tile.columns.input_order) {
         for (int64_t chunk = begin; chunk < end; ++chunk)
           pack_reordered(values, tile.columns, chunk, to[chunk * tile.num_rows]);
       } else if (converted_) {

@@ -51,9 +51,12 @@ struct BiasEpilogue {
     dispatch_pointwise(pointwise, [&](auto function) { write(matrix, place, sums, function); });
   }
 
+  // A store could change anything that is not a local copy, which would then be read again.
   template <class Function>
-  void write(const PackedMatrix& matrix, const TilePlace& place, const RowSums* sums,
-             Function function) const {
+  [[gnu::flatten]] void write(const PackedMatrix& matrix, const TilePlace& place,
+                              const RowSums* sums, Function function) const {
+    const int64_t num_rows = place.num_rows;
+    const int64_t row_stride = width;
     for (int64_t half = place.begin_half; half < place.end_half; ++half) {
       const int64_t half_end = std::min(matrix.outputs, (half + 1) * matrix.half_outputs());
       for (int64_t lane = 0; lane < kPanelOutputs; lane += kLanes) {
@@ -61,9 +64,9 @@ struct BiasEpilogue {
         const int64_t count = half_end - output;
         const Vec biases = load_bias(bias, output, count);
         float* to = out + place.first_row * width + output;
-        for (int64_t row = 0; row < place.num_rows; ++row) {
+        for (int64_t row = 0; row < num_rows; ++row) {
           const Vec sum = load(sums[row] + half * kPanelOutputs + lane);
-          store(to + row * width, function(sum + biases), count);
+          store(to + row * row_stride, function(sum + biases), count);
         }
       }
     }

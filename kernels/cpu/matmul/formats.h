@@ -11,6 +11,7 @@
 
 #include "float_microkernel.h"
 #include "int8_microkernel.h"
+#include "winograd_microkernel.h"
 
 // float32, bf16 or float16 weights. A chunk is a right operand of tile.h, which widens it.
 template <class T>
@@ -31,6 +32,11 @@ struct FloatFormat {
   static const T* decode(const char* first_lane, int64_t step) {
     return reinterpret_cast<const T*>(first_lane + step * kPanelOutputs * kLaneBytes);
   }
+};
+
+// float32 weights that are divided by a scale for each output.
+struct WinogradFormat : FloatFormat<float> {
+  using Microkernel = WinogradMicrokernel;
 };
 
 // int8 weights, stored with Isa::kWeightOffset added. A chunk is [steps, lanes, inputs of a step].

@@ -25,6 +25,9 @@ void dispatch_reader(DType dtype, Body body) {
   if (dtype == DType::kUint8) return body(ByBlocks<IntegerBlocks>{});
   if (dtype == DType::kFloat8) return body(ByBlocks<Fp8Blocks>{});
   if (dtype == DType::kInt8) return body(InPlace<Int8Format>{});
+  if constexpr (Isa::kHasWinograd) {
+    if (dtype == DType::kWinograd) return body(InPlace<WinogradFormat>{});
+  }
   dispatch_float_dtype(dtype, [&](auto zero) { body(InPlace<FloatFormat<decltype(zero)>>{}); });
 }
 

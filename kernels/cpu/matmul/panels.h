@@ -51,11 +51,14 @@ struct PackedMatrix {
   DType dtype;   // It selects the format. uint8 and FP8 are the block formats.
   int64_t outputs;
   int64_t inputs;
-  const float* scales;  // [2 halves, pairs, groups, lanes] for int8, and null otherwise
-  int64_t group_size;   // The number of inputs that share a scale.
+  // [2 halves, pairs, groups, lanes] for int8. For Winograd's format it is two such arrays with one
+  // group: the scales, and then the sums of pairs. Otherwise it is null.
+  const float* scales;
+  int64_t group_size;  // The number of inputs that share a scale.
   BlockLayout blocks;
   FIELDS(panels, dtype, outputs, inputs, scales, group_size, blocks)
 
+  DType format() const { return dtype == DType::kFloat32 && scales ? DType::kWinograd : dtype; }
   int64_t half_outputs() const { return ceil_div(outputs, 2); }
   int64_t num_pairs() const { return ceil_div(half_outputs(), kPanelOutputs); }
   int64_t num_chunks() const { return ceil_div(inputs, kChunkInputs); }
