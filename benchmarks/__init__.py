@@ -5,7 +5,7 @@ Run a module at this level with `python -m benchmarks.NAME`; `--help` lists its 
     cases/    the A/B comparisons that `benchmarks.compare` runs
     configs/  model shapes, for runs with dummy weights
     gpu/      `make gpu-check`
-    peers/    the other engines that `throughput` and `latency` compare nanoserve with
+    peers/    the other engines that `throughput`, `latency` and `embeddings` compare nanoserve with
     support/  what the benchmarks share
     sweep/    the small checkpoints and the comparison of `architectures`
 """

@@ -35,7 +35,9 @@ class Cluster:
         command += [str(flag) for flag in flags]
         start = time.perf_counter()
         self.process = psutil.Popen(command, stderr=subprocess.PIPE, text=True)
-        self.address = wait_for_log_line(self.process, r"ready: .* gRPC (\S+)")[1]
+        ready = wait_for_log_line(self.process, r"ready: .* gRPC (\S+) and HTTP (\S+)")
+        self.address = ready[1]
+        self.url = f"http://{ready[2]}"
         self.seconds_to_ready = time.perf_counter() - start
         self.log: list[str] = []  # the lines that it has logged since it became ready
         threading.Thread(target=self.log.extend, args=[self.process.stderr], daemon=True).start()

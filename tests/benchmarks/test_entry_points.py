@@ -16,6 +16,7 @@ from benchmarks.peers.servers import PORT, serve_peer
 from tests.support.checkpoints import edit_json, save_benchmark_checkpoint
 from tests.support.gguf_files import TinyGguf
 from tests.support.local import ROOT, run
+from tests.support.pooling_models import save_encoder
 
 # For each entry point: its flags, and then text that it must print. In that text, # is a number.
 BRIEF_RUNS = {
@@ -127,6 +128,7 @@ THROUGHPUT_TEST = "benchmarks/test_throughput.py::test_throughput_runs_against_a
 GPU_TIMINGS_TEST = "gpu/test_check.py::test_every_timed_line_is_reported"
 OWN_TESTS = {
     "chart": THROUGHPUT_TEST,
+    "embeddings": "benchmarks/test_entry_points.py::test_embeddings_are_compared_with_the_peers",
     "gpu.check": "gpu/test_check.py::test_without_a_gpu_it_says_so",
     "gpu.experts": "gpu/test_check.py::test_experts_are_timed_in_each_form",
     "gpu.hybrids": "gpu/test_check.py::test_the_layers_of_hybrid_models_are_timed",
@@ -227,6 +229,21 @@ def test_quantization_scores_the_same_tokens_as_llama_cpp(tmp_path):
     output = run_benchmark("quantization", text, *flags)
     assert_printed(output, "calibrated perplexity # (#% ± #%)", "llama.cpp perplexity #; file")
     assert abs(float(re.search("on the same file differs by (.*)%", output)[1])) < 0.5
+
+
+@pytest.mark.slow
+def test_embeddings_are_compared_with_the_peers(tmp_path):
+    flags = "--texts", 12, "--rounds", 1, "--servers", "fp32"
+    output = run_benchmark("embeddings", "--model", save_encoder(tmp_path), *flags)
+    assert_printed(
+        output,
+        "nanoserve LLM, int8 # (# to #) texts/s; # times",
+        "nanoserve server, fp32 # (# to #) texts/s; # times",
+        "nanoserve LLM, int8 largest difference #; cosine mean #, worst #; top-10 agreement #%",
+    )
+    differences = re.findall(r"fp32 +largest difference ([\d.]+)", output)
+    assert len(differences) == 3
+    assert max(map(float, differences)) < 1e-4
 
 
 @pytest.mark.slow
