@@ -129,6 +129,7 @@ PARSES = {
         unchanged("<tool_call>lamps</tool_call> <tool_call>lamp is off"),
         only("<tool_call>lamp</tool_call>\n" * 2, *[("lamp", "{}")] * 2),
     ],
+    "granite3": [only('<tool_call>[{"arguments": {"on": true}, "name": "lamp"}]', ON)],
     "deepseek_v4": [only(dsml("tool_calls", flag="true"), ("lamp", '{"on": "true"}'))],
     "gemma4": [
         only(
@@ -263,6 +264,14 @@ def test_a_strict_tool_constrains_its_calls_and_leaves_the_rest_free(name, marke
     assert not model.accepts(strict, wrong_call) or name == "harmony"
     loose = Chat(QUESTION, tools=[SWITCH, {"function": {"name": "other", "strict": True}}])
     assert model.accepts(loose, wrong_call)
+
+
+@pytest.mark.parametrize("marker_kind", MARKER_KINDS)
+def test_a_strict_tool_is_enforced_after_either_of_granites_openings(marker_kind):
+    model = model_with("granite3", marker_kind)
+    chat = Chat(QUESTION, tools=[with_schema(SWITCH["function"]["parameters"], True)])
+    assert model.accepts(chat, f"<tool_call>[{LAMP}]")
+    assert not model.accepts(chat, f"<tool_call>[{LAMP.replace('true', '1')}]")
 
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)

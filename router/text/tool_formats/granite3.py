@@ -7,9 +7,10 @@ from nanoserve.router.text.tool_formats.json_calls import JsonObjectFormat
 
 CALLS = JsonObjectFormat(
     opening="<|tool_call|>",
+    other_openings=("<tool_call>",),  # Granite 3.1 spells this out, whatever its prompt says
     list_opening="[",
     separator=", ",
     list_closing="]",
-    markers=("<|tool_call|>",),
+    markers=("<|tool_call|>", "<tool_call>"),
     instruction=r"<\|tool_call\|> followed by a JSON list",
 )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nanoserve.common.api.chat import Json
 from nanoserve.router.text.tool_formats.reader import WHITE_SPACE, AnswerReader, Parsing
-from nanoserve.router.text.tool_formats.rules import Rules
+from nanoserve.router.text.tool_formats.rules import ANY_TEXT, Rules
 from nanoserve.router.text.tool_formats.schemas import Schema
 
 
@@ -21,6 +21,7 @@ class ToolFormat(ABC):
     """
 
     opening: str
+    other_openings: tuple[str, ...] = ()  # what some models write in its place
     separator: str = "\n"
     list_opening: str = ""
     list_closing: str = ""  # empty if the calls are no list
@@ -51,8 +52,9 @@ class ToolFormat(ABC):
     def parse(self, reader: AnswerReader) -> Parsing[None]:
         """Reads the rest of the answer, in which text and calls may alternate."""
         while True:
-            yield from reader.copy_until(reader.text.append, self.opening, is_trimmed=True)
-            yield from reader.hold(self.opening)
+            openings = self.opening, *self.other_openings
+            opening = yield from reader.copy_until(reader.text.append, *openings, is_trimmed=True)
+            yield from reader.hold(opening)
             num_earlier_calls = reader.num_tool_calls
             if self.list_closing:
                 yield from self._parse_list(reader)
@@ -73,8 +75,12 @@ class ToolFormat(ABC):
 
     def free_text_expression(self, rules: Rules, calls: str) -> str:
         """Matches any text, in which an `opening` must be followed by `calls`."""
-        text_and_calls = f"{rules.text_through(self.opening)} {calls}"
-        return rules.one_of([rules.text_without(self.opening), text_and_calls])
+        openings = self.opening, *self.other_openings
+        text = ANY_TEXT
+        for opening in openings:
+            text = rules.text_without(opening, text)
+        with_calls = [f"{rules.text_through(opening, text)} {calls}" for opening in openings]
+        return rules.one_of([text, *with_calls])
 
     def _parse_list(self, reader: AnswerReader) -> Parsing[None]:
         if not (yield from reader.hold(self.list_opening.strip())):
