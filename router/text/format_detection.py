@@ -126,9 +126,10 @@ class _Samples:
             parsers = [_parse(answer_format, answer) for answer in answers]
             if any("".join(parser.reasoning).strip() == _REASONING for parser in parsers):
                 return candidate
-        # The others never show reasoning, but most of them betray its markers.
+        # A template that never shows reasoning may still show its markers.
+        texts = prompts + answers
         for candidate in REASONING_FORMATS.values():
-            if self._strips(candidate) or any(_asks_for(candidate, each) for each in prompts):
+            if self._strips(candidate) or any(_shows_markers(candidate, each) for each in texts):
                 return candidate
         return None
 
@@ -219,7 +220,7 @@ def _without_empty_reasoning(reasoning: ReasoningFormat, answer: str) -> str:
     return rest.removeprefix(reasoning.closing) if rest.startswith(reasoning.closing) else answer
 
 
-def _asks_for(reasoning: ReasoningFormat, prompt: str) -> bool:
-    """Returns whether a prompt opens or closes the reasoning, or explains both of its markers."""
-    names_both = reasoning.opening in prompt and reasoning.closing in prompt
-    return names_both or prompt.rstrip().endswith((reasoning.opening, reasoning.closing))
+def _shows_markers(reasoning: ReasoningFormat, text: str) -> bool:
+    """Returns whether a text ends by opening or closing the reasoning, or has both its markers."""
+    has_both = reasoning.opening in text and reasoning.closing in text
+    return has_both or text.rstrip().endswith((reasoning.opening, reasoning.closing))

@@ -57,11 +57,10 @@ def _enforced_schema(tool: Json, must_call: bool) -> Schema:
 
     Otherwise one strict tool could get the request refused for the schema of another.
     """
-    is_strict = tool.get("strict", False)
     parameters: Json = {}
-    if must_call or is_strict:
+    if must_call or tool.get("strict"):
         parameters = close_objects(tool.get("parameters", _NO_ARGUMENTS_SCHEMA))
-    return Schema.of_arguments(tool["name"], parameters, is_strict)
+    return Schema.of_arguments({**tool, "parameters": parameters})
 
 
 def _constrained_text_expression(rules: Rules, params: SamplingParams) -> str:

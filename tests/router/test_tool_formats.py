@@ -309,6 +309,16 @@ def test_what_tags_cannot_enforce_is_refused_only_for_a_strict_tool():
         model.prepare(required(with_schema(schema, True)))
 
 
+def test_a_long_strings_limit_is_passed_over_or_enforced_as_json():
+    schema = {"properties": {"note": {"type": "string", "maxLength": 300}}}
+    model = model_with("qwen_xml")
+    assert model.accepts(required(with_schema(schema)), qwen(note="a" * 301))
+    strict = required(with_schema(schema, is_strict=True))
+    assert not model.accepts(strict, qwen(note=f'"{"a" * 301}"'))
+    assert model.accepts(strict, qwen(note='"a"'))
+    assert model.parse(strict, qwen(note='"a"')).calls == (("lamp", {"note": "a"}),)
+
+
 MALFORMED = [
     *({"$ref": "#/properties/on"}, {"$ref": "#/nowhere"}, {"$ref": 1}, {"$ref": "#"}, [], None),
     *({"type": []}, {"type": [1]}, {"type": "text"}, {"anyOf": []}, {"anyOf": 1}, {"enum": []}),
@@ -388,6 +398,15 @@ def rendering(answer):
 )
 def test_detection(template, name):
     assert TemplateOnlyModel(template).pipeline.formats.tool_format is TOOL_FORMATS.get(name)
+
+
+def test_empty_reasoning_in_the_history_shows_the_format():
+    turns = TURNS.replace(
+        "{{ m.content", "{{ '<think></think>' * (m.role != 'user') }}{{ m.content"
+    )
+    answer = "<think>Hm</think>Yes"
+    assert TemplateOnlyModel(turns + PROMPT).parse(Chat(QUESTION), answer) == Parsed("Hm", "Yes")
+    assert TemplateOnlyModel(TURNS + PROMPT).parse(Chat(QUESTION), answer) == Parsed("", answer)
 
 
 def test_calls_come_back_as_history_in_a_template_that_cannot_render_them():

@@ -51,10 +51,10 @@ class HarmonyFormat(ToolFormat):
     """A call ends the model's turn, so an answer has one at most."""
 
     def parse(self, reader: AnswerReader) -> Parsing[None]:
-        yield from REASONING.parse(reader, is_begun=False)
+        yield from self.parse_call(reader)
 
     def parse_call(self, reader: AnswerReader) -> Parsing[bool]:
-        yield from REASONING.parse_header(reader)
+        yield from REASONING.parse(reader, is_begun=False)
         return reader.num_tool_calls > 0
 
     def call_expression(self, rules: Rules, name: str, arguments: Schema) -> str:

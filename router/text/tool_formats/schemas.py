@@ -24,6 +24,9 @@ _KEYWORDS = {
 _NUMBER_KEYWORDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
 _RESTRICTIONS = _GENERAL_KEYWORDS.union(*_KEYWORDS.values(), _NUMBER_KEYWORDS, ["type"])
 _TYPES = "string", "number", "boolean", "null", "array", "object"
+_ANNOTATIONS = {"title", "description", "default", "examples"}
+# Counting the characters of a longer string without quotes exhausts llguidance's lexer.
+_MAX_COUNTED_LENGTH = 256
 _MAX_STEPS = 256  # references may form a cycle, or multiply the alternatives
 
 
@@ -40,9 +43,9 @@ class Schema:
     is_strict: bool
 
     @classmethod
-    def of_arguments(cls, tool_name: str, parameters: Json, is_strict: bool) -> "Schema":
-        root = {**parameters, "type": "object"}
-        return cls(root, root, f"the tool {tool_name}", is_strict)
+    def of_arguments(cls, tool: Json) -> "Schema":
+        root = {**tool.get("parameters", {}), "type": "object"}
+        return cls(root, root, f"the tool {tool['name']}", tool.get("strict", False))
 
     def get(self, keyword: str, default: Any) -> Any:
         value = self.keywords.get(keyword)
@@ -50,7 +53,10 @@ class Schema:
 
     def part(self, keywords: object) -> "Schema":
         """Returns a schema inside this one. In JSON Schema, `true` allows any value."""
-        return replace(self, keywords=keywords if isinstance(keywords, Mapping) else {})
+        given = keywords if isinstance(keywords, Mapping) else {}
+        # Without their annotations most schemas are equal, and can share a rule.
+        kept = {keyword: value for keyword, value in given.items() if keyword not in _ANNOTATIONS}
+        return replace(self, keywords=kept)
 
     @property
     def type(self) -> str:
@@ -121,11 +127,22 @@ class Schema:
         if self.type != "string":
             return ""
         if self.restrictions <= {"minLength", "maxLength"}:
-            return f"/(?s:.{{{self.get('minLength', 0)},{self.keywords.get('maxLength', '')}}})/"
+            return self._counted_string()
         strings = [each for each in self.constants if isinstance(each, str)]
         if strings and self.restrictions in ({"enum"}, {"const"}, {"enum", "const"}):
             return f"({' | '.join(map(quoted, strings))})"
         return ""
+
+    def _counted_string(self) -> str:
+        bounds = {keyword: self.keywords[keyword] for keyword in self.restrictions}
+        counted = {
+            keyword: bound
+            for keyword, bound in bounds.items()
+            if type(bound) is int and 0 <= bound <= _MAX_COUNTED_LENGTH
+        }
+        if self.is_strict and counted != bounds:
+            return ""
+        return f"/(?s:.{{{counted.get('minLength', 0)},{counted.get('maxLength', '')}}})/"
 
     def _split(self) -> Iterator["Schema"]:
         """Yields the schemas of which this one is the union, or nothing if it is no union."""

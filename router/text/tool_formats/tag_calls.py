@@ -51,8 +51,7 @@ class TagFormat(ToolFormat):
         if not (yield from reader.peek(*self._followers)):
             return False
 
-        parameters = reader.tools[name].get("parameters", {})
-        arguments = Schema.of_arguments(name, parameters, is_strict=False).alternatives()
+        arguments = Schema.of_arguments(reader.tools[name]).alternatives()
         reader.start_call(name)
         reader.write_arguments("{")
         comma = ""
