@@ -319,6 +319,18 @@ def test_a_long_strings_limit_is_passed_over_or_enforced_as_json():
     assert model.parse(strict, qwen(note='"a"')).calls == (("lamp", {"note": "a"}),)
 
 
+@pytest.mark.parametrize("name", ["qwen_xml", "gemma4", "deepseek_v4"])
+@pytest.mark.parametrize(
+    "schema", [{"type": "string", "pattern": "^(?!-)a$"}, {"type": "integer", "maximum": 2**63 - 1}]
+)
+def test_a_property_that_cannot_be_enforced_is_named_only_for_a_strict_tool(name, schema):
+    model = model_with(name)
+    parameters = {"properties": {"on": {"type": "boolean"}, "size": schema}}
+    assert model.accepts(required(with_schema(parameters)), ONE_CALL[name])
+    with pytest.raises(NanoserveError, match="property 'size'"):
+        model.prepare(required(with_schema(parameters, is_strict=True)))
+
+
 MALFORMED = [
     *({"$ref": "#/properties/on"}, {"$ref": "#/nowhere"}, {"$ref": 1}, {"$ref": "#"}, [], None),
     *({"type": []}, {"type": [1]}, {"type": "text"}, {"anyOf": []}, {"anyOf": 1}, {"enum": []}),
