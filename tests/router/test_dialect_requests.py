@@ -146,6 +146,20 @@ def test_earlier_thinking_is_read_from_signatures_and_can_be_cleared(keep, expec
     assert [message.get("reasoning_content") for message in chat.messages[1::2]] == expected
 
 
+def test_the_thinking_of_a_turn_is_kept_across_its_tool_calls():
+    def step(thought):
+        thinking = {"type": "thinking", "thinking": thought}
+        use = {"type": "tool_use", "id": thought, "name": "Read", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": thought}
+        return [{"role": "assistant", "content": [thinking, use]}, *user_says(result)]
+
+    messages = [*step("a"), *QUESTION, *step("b"), *step("c")]
+    edits = [{"type": "clear_thinking_20251015"}]
+    chat = messages_chat(*messages, context_management={"edits": edits})
+    answers = [message for message in chat.messages if message["role"] == "assistant"]
+    assert [answer.get("reasoning_content") for answer in answers] == [None, "b", "c"]
+
+
 def test_the_blocks_of_one_answer_become_one_message():
     def thought(text):
         return {"type": "reasoning", "content": [{"type": "reasoning_text", "text": text}]}
@@ -159,6 +173,9 @@ def test_the_blocks_of_one_answer_become_one_message():
 def test_only_a_last_answer_with_text_is_a_prefill():
     assert messages_chat({"role": "assistant", "content": "It is"}).continue_final_message
     assert messages_chat({"role": "assistant", "content": ""}) == Chat(QUESTION)
+    answered = messages_chat({"role": "assistant", "content": "It is"}, *user_says())
+    assert answered.messages[-1] == {"role": "user", "content": ""}
+    assert not answered.continue_final_message
     # Claude Code counts the tokens of conversations that end with a call.
     assert not messages_chat(CLAUDE_CODE["messages"][2]).continue_final_message
 
@@ -205,6 +222,7 @@ def test_what_a_response_refuses_is_named(body, words):
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "compact_20260112"),
         ({"thinking": {"type": "on"}}, "thinking.type must be"),
         ({"stop_sequences": [1]}, "stop_sequences[0] must be"),
+        ({"messages": [QUESTION[0] | {"clear_at": "next_user_message"}]}, "[0].clear_at must be"),
         ({"messages": [], "system": "Hi"}, "messages must be"),
         ({"messages": [{"role": "tool", "content": ""}]}, "messages[0].role must be"),
         ({"messages": user_says({"type": "image", "source": "SECRET"})}, "content[0].type must"),

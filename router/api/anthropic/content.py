@@ -52,9 +52,7 @@ class ConversationReader:
         user_indices = [i for i, (_, each) in enumerate(messages) if each.get("role") == "user"]
         last_user_index = max(user_indices, default=0)
         for index, (path, message) in enumerate(messages):
-            clear_at = message.get("clear_at", "never")
-            one_of(f"{path}.clear_at", clear_at, ("never", "next_user_message"))
-            if clear_at == "never" or index >= last_user_index:
+            if not _expires(path, message) or index >= last_user_index:
                 self._read_message(path, message)
 
     def _read_message(self, path: str, message: Json) -> None:
@@ -63,6 +61,8 @@ class ConversationReader:
         config = checks.mapping(f"{path}.output_config", config, ("effort",))
         self.effort = config.get("effort", self.effort)
         content = message.get("content", [] if config else None)
+        if role == "user" and content == []:
+            content = ""  # Without this turn, the answer before it would become a prefill.
         if not isinstance(content, list):
             self.history.add_text(role, checks.text(f"{path}.content", content))
             return
@@ -121,6 +121,12 @@ class ConversationReader:
         if type_of(path, tool, ("tool_reference", "tool_definition")) == "tool_reference":
             return text_field(path, tool, "name")
         return self._tools.define(f"{path}.definition", tool.get("definition"))
+
+
+def _expires(path: str, message: Json) -> bool:
+    """Whether the model sees the message only until the next one from the user."""
+    allowed = ("never", "next_user_message") if message.get("role") == "system" else ("never",)
+    return one_of(f"{path}.clear_at", message.get("clear_at", "never"), allowed) != "never"
 
 
 def _read_text(path: str, block: Any) -> str:

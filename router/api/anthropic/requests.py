@@ -2,6 +2,7 @@
 
 import uuid
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from nanoserve.common.api import checks
@@ -142,9 +143,18 @@ def _edit_context(value: object, messages: list[ChatMessage]) -> None:
     edits = checks.mapping("context_management", value, ("edits",)).get("edits")
     for path, edit in named_items("context_management.edits", edits, max_count=16):
         type_of(path, edit, ("clear_thinking_20251015",))
-        num_kept = _num_kept_turns(f"{path}.keep", edit.get("keep"))
-        thoughtful = [message for message in messages if "reasoning_content" in message]
-        for message in thoughtful[:-num_kept]:
+        _clear_thinking(messages, _num_kept_turns(f"{path}.keep", edit.get("keep")))
+
+
+def _clear_thinking(messages: list[ChatMessage], num_kept_turns: int) -> None:
+    """A turn is all that the assistant wrote between two user messages, over any tool calls."""
+    turns = [
+        [message for message in run if "reasoning_content" in message]
+        for _, run in groupby(messages, lambda message: message["role"] == "user")
+    ]
+    thoughtful_turns = [turn for turn in turns if turn]
+    for turn in thoughtful_turns[:-num_kept_turns]:
+        for message in turn:
             del message["reasoning_content"]
 
 
