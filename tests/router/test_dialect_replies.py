@@ -1,6 +1,7 @@
 """The events and bodies that pieces of an answer become, in Responses and Messages."""
 
 import pytest
+from anthropic.lib.streaming._messages import accumulate_event
 
 from nanoserve import Completion, NanoserveError, ToolCall
 from nanoserve.common.errors import Reason
@@ -80,6 +81,41 @@ def test_merged_pieces_become_content_blocks_in_order(message):
         {"input": "+b\n"},
         {"invalid_json": '{"pa'},
     ]
+
+
+def accumulate(events):
+    """Puts a stream together as the helper of Anthropic's SDK does."""
+    snapshot = None
+    buffers = {}
+    for event in events:
+        snapshot = accumulate_event(event=event, current_snapshot=snapshot, json_bufs=buffers)
+    return snapshot
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ('{"path": "é"}', {"path": "é"}),
+        ("{'path': 'a'}", {"invalid_json": "{'path': 'a'}"}),
+        ('{"path": "a", "dry_run": tr', {"invalid_json": '{"path": "a", "dry_run": tr'}),
+    ],
+)
+def test_a_streamed_input_equals_the_whole_one(message, arguments, expected):
+    deltas = [piece("", (0, "", "", character)) for character in arguments]
+    pieces = [piece("", (0, "call_0", "run", "")), *deltas, piece(finish_reason="stop")]
+    [streamed] = accumulate(events_of(message, pieces)).content
+    [whole] = message.body()["content"]
+    assert streamed.input == whole["input"] == expected
+
+
+def test_an_eager_tool_s_input_is_streamed_as_it_comes(pipeline):
+    tool = {"name": "run", "input_schema": {}, "eager_input_streaming": True}
+    call = parse_messages_call({"messages": QUESTION, "tools": [tool]})
+    message = MessagesReply(call, pipeline.prepare(call.request, 9999), "tiny")
+    pieces = [piece("", (0, "call_0", "run", '{"a"')), piece("", (0, "", "", ": 1}"))]
+    events = events_of(message, [*pieces, piece(finish_reason="tool_calls")])
+    deltas = [event["delta"] for event in events if event["type"] == "content_block_delta"]
+    assert [delta["partial_json"] for delta in deltas] == ['{"a"', ": 1}"]
 
 
 def test_an_empty_answer_has_one_empty_text(response, message):

@@ -8,7 +8,7 @@ from nanoserve.router.api.anthropic.errors import anthropic_error_body
 from nanoserve.router.api.anthropic.requests import MessagesCall
 from nanoserve.router.api.anthropic.signatures import make_signature
 from nanoserve.router.api.blocks.replies import AnswerBlock, BlockReply
-from nanoserve.router.api.http_call import Body
+from nanoserve.router.api.http_call import Body, to_json
 from nanoserve.router.text.request_state import RequestState
 
 
@@ -45,12 +45,13 @@ class MessagesReply(BlockReply):
         yield {"type": "content_block_start", "index": block.index, "content_block": content_block}
 
     def _delta_events(self, block: AnswerBlock, delta: str) -> Iterator[Body]:
+        """A delta that is held back is sent empty, to tell the client that the stream is alive."""
         if block.kind == "text":
             yield _delta_event(block, type="text_delta", text=delta)
         elif block.kind == "tool_call":
-            yield _delta_event(block, type="input_json_delta", partial_json=delta)
+            shown = "" if self._holds_input(block) else delta
+            yield _delta_event(block, type="input_json_delta", partial_json=shown)
         else:
-            # An empty delta still tells the client that the stream is alive.
             shown = "" if self._call.hides_thinking else delta
             yield _delta_event(block, type="thinking_delta", thinking=shown)
 
@@ -58,11 +59,21 @@ class MessagesReply(BlockReply):
         if block.kind == "reasoning":
             signature = self._content_block(block)["signature"]
             yield _delta_event(block, type="signature_delta", signature=signature)
+        elif self._holds_input(block):
+            whole_input = to_json(_parse_arguments(block.text))
+            yield _delta_event(block, type="input_json_delta", partial_json=whole_input)
         yield {"type": "content_block_stop", "index": block.index}
 
     def _end_events(self) -> Iterator[Body]:
         yield {"type": "message_delta", "delta": self._stop_fields(), "usage": self._usage()}
         yield {"type": "message_stop"}
+
+    def _holds_input(self, block: AnswerBlock) -> bool:
+        """Whether this is a call whose input is sent only once it is whole.
+
+        Anthropic's SDK raises on invalid JSON, and takes JSON that was cut off for a whole input.
+        """
+        return block.kind == "tool_call" and block.tool_name not in self._call.eager_tool_names
 
     def _content_block(self, block: AnswerBlock) -> Body:
         if block.kind == "text":

@@ -49,6 +49,7 @@ class MessagesCall:
     request: Request
     is_streamed: bool
     hides_thinking: bool  # a thinking block has only its signature
+    eager_tool_names: set[str]  # their input is streamed as the model writes it
 
 
 def parse_messages_call(body: object) -> MessagesCall:
@@ -56,7 +57,8 @@ def parse_messages_call(body: object) -> MessagesCall:
     given = checks.mapping("the request", body, MESSAGES_FIELDS)
     thinking = checks.mapping("thinking", given.get("thinking", {}), _THINKING_KEYS)
     config = checks.mapping("output_config", given.get("output_config", {}), ("effort", "format"))
-    chat = _parse_chat(given, thinking, config.get("effort"))
+    tools = ToolCatalog(given.get("tools"))
+    chat = _parse_chat(given, tools, thinking, config.get("effort"))
     stop_entries = named_items("stop_sequences", given.get("stop_sequences"), MAX_STOP_STRINGS)
     request = build_request(
         given,
@@ -71,11 +73,11 @@ def parse_messages_call(body: object) -> MessagesCall:
         request=replace(request, clamps_max_tokens=True),
         is_streamed=checks.flag("stream", given.get("stream")),
         hides_thinking=thinking.get("display") == "omitted",
+        eager_tool_names=tools.eager_names,
     )
 
 
-def _parse_chat(given: Json, thinking: Json, effort: str | None) -> Chat:
-    tools = ToolCatalog(given.get("tools"))
+def _parse_chat(given: Json, tools: ToolCatalog, thinking: Json, effort: str | None) -> Chat:
     reader = ConversationReader(tools)
     reader.read_system(given.get("system"))
     reader.read_messages(given.get("messages"))

@@ -13,7 +13,7 @@ from nanoserve.router.api.blocks.fields import (
     text_field,
 )
 
-_HINT_KEYS = "cache_control", "eager_input_streaming", "allowed_callers"
+_HINT_KEYS = "cache_control", "allowed_callers"
 _TOOL_KEYS = (
     "type",
     "name",
@@ -22,6 +22,7 @@ _TOOL_KEYS = (
     "input_examples",
     "strict",
     "defer_loading",
+    "eager_input_streaming",
     *_HINT_KEYS,
 )
 # Chat has a lower limit on the tools that are shown. Any number of others may be deferred.
@@ -36,6 +37,7 @@ class ToolCatalog:
     """
 
     def __init__(self, tools: object) -> None:
+        self.eager_names: set[str] = set()  # of the tools whose input is streamed unchecked
         self._functions: dict[str, Json] = {}
         self._hidden: set[str] = set()
         for path, tool in named_items("tools", tools, _MAX_DEFINITIONS):
@@ -59,6 +61,8 @@ class ToolCatalog:
         self._functions[name] = function_tool(name, description, schema, given.get("strict"))
         if checks.flag(f"{path}.defer_loading", given.get("defer_loading")):
             self.hide(name)
+        if checks.flag(f"{path}.eager_input_streaming", given.get("eager_input_streaming")):
+            self.eager_names.add(name)
         return name
 
     def show(self, name: str) -> None:
