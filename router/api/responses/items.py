@@ -39,7 +39,9 @@ def read_input(value: object, history: History, toolbox: Toolbox) -> None:
 
 
 def _read_item(path: str, item: Any, history: History, toolbox: Toolbox) -> None:
-    kind = type_of(path, item, _ITEM_TYPES, default="message")
+    # Only messages and references may leave their type out.
+    is_bare_reference = isinstance(item, dict) and item.keys() - {"type"} == {"id"}
+    kind = type_of(path, item, _ITEM_TYPES, "item_reference" if is_bare_reference else "message")
     if kind == "message":
         role = one_of(f"{path}.role", item.get("role"), _ROLES)
         history.add_text(role, _read_content(f"{path}.content", item.get("content")))

@@ -17,6 +17,7 @@ from nanoserve.router.api.blocks.fields import (
     type_of,
 )
 from nanoserve.router.api.blocks.history import History
+from nanoserve.router.api.http_call import to_json
 from nanoserve.router.api.responses.items import read_input
 from nanoserve.router.api.responses.tools import Toolbox
 
@@ -52,6 +53,8 @@ RESPONSES_FIELDS = {
     "top_logprobs",
     "truncation",
 }
+# A stream encodes the fields that a response repeats three times, on the event loop.
+_MAX_ECHOED_LENGTH = 1 << 20
 _REASONING_KEYS = "effort", "summary", "generate_summary", "context"
 _FORMAT_KEYS = {
     "text": ("type",),
@@ -99,13 +102,16 @@ def parse_responses_call(body: object) -> ResponsesCall:
         toolbox=toolbox,
         is_streamed=checks.flag("stream", given.get("stream")),
         wants_summary=bool(reasoning.get("summary") or reasoning.get("generate_summary")),
-        # Hints are not read, so this is what keeps a NaN or deep nesting out of the reply.
-        echoed_fields={name: _checked_json(name, value) for name, value in echoed_fields.items()},
+        echoed_fields={name: _check_echoed(name, value) for name, value in echoed_fields.items()},
     )
 
 
-def _checked_json(name: str, value: object) -> object:
-    return checks.json_object(name, {name: value})[name]
+def _check_echoed(name: str, value: object) -> object:
+    """Hints are not read, so only this keeps a NaN, deep nesting or great size out of the reply."""
+    checked = checks.json_object(name, {name: value})[name]
+    if not isinstance(checked, str):
+        checks.text(f"the JSON of {name}", to_json(checked), _MAX_ECHOED_LENGTH)
+    return checked
 
 
 def _refuse_unsupported(given: Json) -> None:

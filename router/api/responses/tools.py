@@ -25,6 +25,7 @@ _TOOL_KEYS = {
 }
 # A custom tool takes free text. The model sees a function that has only this parameter.
 _CUSTOM_PARAMETER = "input"
+_MAX_NAMESPACE_LENGTH = 128
 
 
 class ToolIdentity(NamedTuple):
@@ -106,7 +107,9 @@ def function_name(path: str, tool_or_call: Json) -> str:
     name = text_field(path, tool_or_call, "name")
     if not tool_or_call.get("namespace"):
         return name
-    return f"{text_field(path, tool_or_call, 'namespace')}__{name}"
+    # Each of a namespace's tools gets a copy of its name, so a long one is refused before that.
+    namespace = checks.text(f"{path}.namespace", tool_or_call["namespace"], _MAX_NAMESPACE_LENGTH)
+    return f"{namespace}__{name}"
 
 
 def custom_arguments(text: str) -> Json:
