@@ -1,6 +1,6 @@
 """The validated requests for embeddings and for reranking, and their protobuf messages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import Any, ClassVar, NamedTuple
@@ -72,6 +72,8 @@ class EmbeddingRequest(PoolingRequest):
         for index, each in enumerate(self.inputs):
             if isinstance(each, str):
                 checks.text(f"input {index}", each)
+            elif isinstance(each, bytes | Mapping) or not isinstance(each, Iterable):
+                checks.refuse(f"input {index}", "a text or a list of token ids", each)
             elif self.prompt_name:
                 checks.refuse("prompt_name", "empty with token ids", self.prompt_name)
 
