@@ -210,6 +210,17 @@ def test_the_oldest_checkpoints_load_too(embedder):
         assert np.array_equal(pooled(llm, TEXTS), expected)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_that_were_saved_on_windows_give_the_same_model(embedder, encoding):
+    vocabulary = json.loads((embedder / "tokenizer.json").read_text())["model"]["vocab"]
+    (embedder / "vocab.txt").write_text("\n".join(sorted(vocabulary, key=vocabulary.get)))
+    (embedder / "tokenizer.json").unlink()
+    expected = load(embedder).fingerprint_parts()
+    for path in [*embedder.rglob("*.json"), embedder / "vocab.txt"]:
+        path.write_text(path.read_text() + "\n", encoding, newline="\r\n")
+    assert load(embedder).fingerprint_parts() == expected
+
+
 def test_all_that_changes_a_result_changes_the_fingerprint(embedder):
     changes = [
         (POOLING, {"pooling_mode": "cls"}),
