@@ -18,7 +18,7 @@ from nanoserve.router.text.chat_rewrites import (
     write_calls_into_text,
 )
 from nanoserve.router.text.chat_roles import ChatRoles
-from nanoserve.router.text.control_tokens import ControlTokenEscaper
+from nanoserve.router.text.control_tokens import ControlTokenEscaper, unescaped
 from nanoserve.router.text.jinja_sandbox import compile_template, parse_templates
 from nanoserve.router.text.reasoning_switch import OPENING_MARKERS, ReasoningSwitch
 from nanoserve.router.text.tokenizer import Tokenizer
@@ -65,16 +65,13 @@ class ChatTemplate:
         variables = self._variables(chat)
         mark = self._escaper.new_mark()
         if not self._allow_control_tokens:
-            conversation = Conversation(
-                [self._escaper.escape_message(message, mark) for message in conversation.messages],
-                self._escaper.escape(conversation.tools, mark),
-            )
+            conversation = Conversation(*self._escaper.escape([*conversation], mark))
             variables = self._escaper.escape(variables, mark)
 
         if chat.continue_final_message:
-            rendered = self._render_open_ended(conversation, variables)
+            rendered = self._render_open_ended(conversation, variables, mark)
         else:
-            rendered = self._render_whole(conversation, variables)
+            rendered = self._render_whole(conversation, variables, mark)
         return self._escaper.encode(rendered, mark)
 
     def encode_truncated(self, chat: Chat, max_prompt_tokens: int) -> TruncatedChat:
@@ -140,10 +137,28 @@ class ChatTemplate:
             **arguments,
         }
 
-    def _render_whole(self, conversation: Conversation, variables: Json) -> str:
-        """Raises if the template skips the tools or a message, as many do without a word.
+    def _render_whole(self, conversation: Conversation, variables: Json, mark: str) -> str:
+        """Returns a prompt that shows the whole chat, and only the template's control tokens."""
+        rendered = self._render(conversation, variables)
+        labelled = self._render_labelled(conversation, variables, mark)
+        is_same = partial(self._escaper.have_same_control_tokens, rendered)
+        if self._allow_control_tokens or is_same(labelled):
+            return rendered
+        # Either a text gave the template an order, or the template made a control token of it.
+        guarded = self._render_guarded(conversation, variables, mark)
+        return rendered if is_same(guarded) else guarded
 
-        To find out, the chat is rendered with labels in place of its texts and its tools' names.
+    def _render_guarded(self, conversation: Conversation, variables: Json, mark: str) -> str:
+        """No text of the caller's can be a part of a control token in this prompt."""
+        messages, tools, variables = self._escaper.escape_delimiters(
+            [*conversation, variables], mark
+        )
+        return self._render(Conversation(messages, tools), variables)
+
+    def _render_labelled(self, conversation: Conversation, variables: Json, mark: str) -> str:
+        """Renders the chat with labels in place of its texts and its tools' names.
+
+        Raises if the template skips the tools or a message, as many do without a word.
         """
         problems: list[str] = []  # what it means if a label is missing, by the label's number
 
@@ -158,19 +173,19 @@ class ChatTemplate:
             _labelled(each, index, label) for index, each in enumerate(conversation.messages)
         ]
         try:
-            rendered = self._render(Conversation(messages, tools), variables)
+            rendered = self._render_guarded(Conversation(messages, tools), variables, mark)
         except NanoserveError:
             # The template may parse the content, and then only the tools can be checked.
-            rendered = self._render(conversation._replace(tools=tools), variables)
+            rendered = self._render_guarded(conversation._replace(tools=tools), variables, mark)
             del problems[len(tools) :]
         shown_numbers = set(map(int, re.findall(rf"{_LABEL_PREFIX}(\d+)", rendered.lower())))
         for number, problem in enumerate(problems):
             if number not in shown_numbers:
                 advice = "change the chat, or give the server a chat_template that shows it"
                 raise NanoserveError(Reason.CHAT_TEMPLATE, f"the chat template {problem}; {advice}")
-        return self._render(conversation, variables)
+        return rendered
 
-    def _render_open_ended(self, conversation: Conversation, variables: Json) -> str:
+    def _render_open_ended(self, conversation: Conversation, variables: Json, mark: str) -> str:
         """Cuts the prompt off where the last message's text ends."""
         *earlier, last = conversation.messages
         content = last["content"]
@@ -181,10 +196,10 @@ class ChatTemplate:
             text = content[-1]["text"]
             content = [*content[:-1], {"type": "text", "text": text + _END_LABEL}]
         messages = [*earlier, {**last, "content": content}]
-        rendered = self._render_whole(conversation._replace(messages=messages), variables)
+        rendered = self._render_whole(conversation._replace(messages=messages), variables, mark)
 
         prompt, found_label, rest = rendered.rpartition(_END_LABEL.rstrip())
-        if not found_label or text.strip() not in prompt:
+        if not found_label or unescaped(text.strip(), mark) not in unescaped(prompt, mark):
             problem = "the chat template changes the last message's text"
             message = f"continue_final_message cannot be used, because {problem}"
             raise NanoserveError(Reason.CHAT_TEMPLATE, message)

@@ -1,16 +1,19 @@
 """Keeps the control tokens that a caller typed as text, so that a message cannot forge a turn.
 
-They are escaped before the chat template runs, so any in its output were written by the template.
+They are escaped before the chat template runs. A template can still assemble one from the caller's
+text, by deleting a word from it, joining two texts, or putting brackets around one. Such a chat is
+rendered again with every delimiter escaped.
 """
 
 import re
 import secrets
+from collections.abc import Callable
 from typing import Any
 
-from nanoserve.common.api.chat import Json
 from nanoserve.router.text.tokenizer import Tokenizer
 
 _MATCHES_NOTHING = "(?!)"
+_DELIMITER = re.compile(r"[^\w\s]")
 
 
 class ControlTokenEscaper:
@@ -20,33 +23,29 @@ class ControlTokenEscaper:
         self._tokenizer = tokenizer
         names = sorted(tokenizer.control_ids, key=len, reverse=True)
         self._regex = re.compile(f"({'|'.join(map(re.escape, names)) or _MATCHES_NOTHING})")
-        self._prefixes = {name[:end] for name in names for end in range(1, len(name))}
-        self._max_length = max(map(len, names), default=0)
+        # No control token can be spelt without these. Letters and "_" stay, as keys have them.
+        ends = {character for name in names for character in (name[0], name[-1])}
+        self._delimiters = {"|", "\N{FULLWIDTH VERTICAL LINE}", *filter(_DELIMITER.match, ends)}
 
     @staticmethod
     def new_mark() -> str:
-        return secrets.token_hex(16)
+        return secrets.token_hex(8)
 
     def escape(self, value: Any, mark: str) -> Any:
-        """Returns a copy of a JSON value with every string escaped, keys included."""
-        if isinstance(value, dict):
-            return {self.escape(key, mark): self.escape(item, mark) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.escape(item, mark) for item in value]
-        if isinstance(value, str):
-            return self._regex.sub(lambda match: _escaped(match[0], mark), value)
-        return value
+        """Returns a copy of a JSON value with the control tokens in its strings escaped."""
 
-    def escape_message(self, message: Json, mark: str) -> Json:
-        """Templates join text parts with nothing between, so two could spell a control token."""
-        escaped: Json = self.escape(message, mark)
-        if isinstance(escaped["content"], list):
-            for part in escaped["content"][:-1]:
-                text = part["text"].rstrip()  # the template may trim it
-                endings = (text[-length:] for length in range(1, self._max_length))
-                if not self._prefixes.isdisjoint(endings):
-                    part["text"] = text[:-1] + _escaped(text[-1], mark) + part["text"][len(text) :]
-        return escaped
+        def escape_text(text: str) -> str:
+            return self._regex.sub(lambda match: _escaped(match[0], mark), text)
+
+        return _map_strings(escape_text, value)
+
+    def escape_delimiters(self, value: Any, mark: str) -> Any:
+        """This also hides the tags that a template looks for in a text, such as "</think>"."""
+        table = {ord(each): _escaped(each, mark) for each in self._delimiters}
+        return _map_strings(lambda text: text.translate(table), value)
+
+    def have_same_control_tokens(self, rendered: str, other: str) -> bool:
+        return self._regex.findall(rendered) == self._regex.findall(other)
 
     def encode(self, rendered: str, mark: str) -> list[int]:
         if mark not in rendered:
@@ -58,13 +57,22 @@ class ControlTokenEscaper:
             if is_control_token:
                 token_ids.append(self._tokenizer.control_ids[part])
             else:
-                token_ids += self._tokenizer.encode_as_text(_unescaped(part, mark))
+                token_ids += self._tokenizer.encode_as_text(unescaped(part, mark))
         return token_ids
+
+
+def _map_strings(change: Callable[[str], str], value: Any) -> Any:
+    """Returns a copy of a JSON value with every string changed, keys included."""
+    if isinstance(value, dict):
+        return {change(key): _map_strings(change, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _escaped(text: str, mark: str) -> str:
     return f"{mark}{text.encode().hex()}x"
 
 
-def _unescaped(text: str, mark: str) -> str:
+def unescaped(text: str, mark: str) -> str:
     return re.sub(f"{mark}([0-9a-f]+)x", lambda match: bytes.fromhex(match[1]).decode(), text)

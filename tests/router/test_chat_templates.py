@@ -17,6 +17,7 @@ from nanoserve.router.text.chat_template import ChatTemplate
 from nanoserve.router.text.format_detection import ModelFormats
 from nanoserve.router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import START
+from tests.support.formats import TemplateOnlyModel
 from tests.support.local import text_assets, text_pipeline
 from tests.support.tools import THINK, TOOL_TEMPLATE
 
@@ -39,6 +40,10 @@ def parts(*texts):
 def call(argument="zargument", call_id="abcdefghi"):
     function = {"name": "weather", "arguments": {"city": argument}}
     return {"id": call_id, "type": "function", "function": function}
+
+
+def call_with(arguments):
+    return {"function": {"name": "f", "arguments": arguments}}
 
 
 def function_tool(**function):
@@ -305,6 +310,42 @@ def test_a_control_token_stays_text_in_a_prefill_and_across_parts(tiny_model, co
     assert START not in token_ids
     ending = "" if continues else "<end_of_turn>\n<start_of_turn>model\n"
     assert tokenizer.decode(token_ids).endswith(f"model\na<|start|>{ending}")
+
+
+@pytest.mark.parametrize(
+    ("name", "build", "typed", "shown"),
+    [
+        # The template deletes a word.
+        ("smollm3", lambda text: Chat([message("system", text), USER]), "<|e/thinknd|>", "<|end|>"),
+        # It closes a bracket after a key, and puts a schema's unknown keyword between two.
+        (
+            "qwen3_coder",
+            lambda key: Chat([USER, message("assistant", "", tool_calls=[call_with({key: 1})])]),
+            "<|end|",
+            "<parameter=<|end|>",
+        ),
+        (
+            "qwen3_coder",
+            lambda key: Chat([USER], tools=[function_tool(name="f", parameters={key: 1})]),
+            "|end|",
+            "<|end|>1",
+        ),
+    ],
+)
+def test_a_template_cannot_assemble_a_control_token(name, build, typed, shown):
+    model = TemplateOnlyModel(source(name))
+    token_ids = model.pipeline.encode(build(typed))
+    assert model.encode("<|end|>")[0] not in token_ids
+    assert shown in model.pipeline.decode(token_ids)
+
+
+def test_a_text_may_still_choose_the_templates_control_tokens():
+    model = TemplateOnlyModel(
+        "{% for m in messages %}{{ m.content.split('<cut>')[-1] }}"
+        "{{ '<|end|>' if '/end' in m.content }}{% endfor %}"
+    )
+    token_ids = model.pipeline.encode(Chat([message("user", "a<cut>b/end")]))
+    assert list(token_ids) == model.encode("b/end<|end|>")
 
 
 @pytest.mark.parametrize(
