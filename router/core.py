@@ -18,7 +18,7 @@ from nanoserve.router.call_record import CallRecord, CallReporter
 from nanoserve.router.cluster.deployments import Deployment, Deployments
 from nanoserve.router.cluster.placement import affinity_of
 from nanoserve.router.cluster.streams import GenerateCall
-from nanoserve.router.text_threads import TextThreads
+from nanoserve.router.text_threads import MAX_INLINE_MESSAGES, TextThreads
 
 
 class Caller(NamedTuple):
@@ -87,10 +87,10 @@ class Core:
                     salt = f"{state.variant.adapter}/{state.cache_salt}"
                     call.add(state, affinity_of(request.prompt, state.prompt_token_ids, salt))
 
-        # Even a small request must leave the event loop if it may read an adapter's files, or
-        # compile a grammar, which can take a second for a few bytes.
+        # Even a small request must leave the event loop if it may read an adapter's files, compile
+        # a grammar, or render many messages. Each can take long for a few bytes.
         names_adapter = self.models.is_adapter(first.model)
-        may_be_slow = names_adapter or any(map(_may_need_grammar, requests))
+        may_be_slow = names_adapter or any(map(_may_be_slow, requests))
         await self.text_threads.run(num_bytes, tokenize, tenant.name, may_be_slow)
 
         record.requests = call.requests
@@ -131,6 +131,8 @@ class Core:
                             raise piece.error
 
 
-def _may_need_grammar(request: Request) -> bool:
-    has_tools = isinstance(request.prompt, Chat) and bool(request.prompt.tools)
-    return has_tools or request.sampling.is_constrained
+def _may_be_slow(request: Request) -> bool:
+    chat = request.prompt
+    if isinstance(chat, Chat) and (chat.tools or len(chat.messages) > MAX_INLINE_MESSAGES):
+        return True
+    return request.sampling.is_constrained

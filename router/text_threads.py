@@ -17,6 +17,7 @@ from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.errors import overloaded
 
 _MAX_INLINE_BYTES = 4096  # about a millisecond of tokenizing
+MAX_INLINE_MESSAGES = 32  # a chat template's time can grow with the square of their number
 _MAX_MEDIUM_BYTES = 256 << 10
 _MAX_QUEUED_BYTES = 4 * MAX_REQUEST_BYTES  # for each tenant and thread
 _LARGE_THREAD_NICENESS = 10

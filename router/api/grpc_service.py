@@ -22,6 +22,7 @@ from nanoserve.router.core import Caller, Core
 from nanoserve.router.model_info import describe_model
 from nanoserve.router.pooling_call import PooledCall, run_pooling
 from nanoserve.router.text.pooling import ranking
+from nanoserve.router.text_threads import MAX_INLINE_MESSAGES
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Message = TypeVar("Message", pb.GenerateRequest, pb.EmbedRequest, pb.RerankRequest)
@@ -73,7 +74,10 @@ class InferenceService(InferenceServiceServicer):
             return pb.TokenizeResponse(token_ids=token_ids)
 
         async with self._authorize("tokenize", context) as caller:
-            return await self._text_threads.run(request.ByteSize(), tokenize, caller.tenant.name)
+            may_be_slow = len(request.chat.messages) > MAX_INLINE_MESSAGES
+            return await self._text_threads.run(
+                request.ByteSize(), tokenize, caller.tenant.name, may_be_slow
+            )
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context

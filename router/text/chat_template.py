@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from nanoserve.common.api.chat import Chat, Json, text_of
-from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
+from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.router.text.chat_adapter import ChatAdapter
 from nanoserve.router.text.chat_rewrites import (
     SYSTEM_ROLES,
@@ -19,7 +19,7 @@ from nanoserve.router.text.chat_rewrites import (
 )
 from nanoserve.router.text.chat_roles import ChatRoles
 from nanoserve.router.text.control_tokens import ControlTokenEscaper, unescaped
-from nanoserve.router.text.jinja_sandbox import compile_template, parse_templates
+from nanoserve.router.text.jinja_sandbox import parse_templates, render_template
 from nanoserve.router.text.reasoning_switch import OPENING_MARKERS, ReasoningSwitch
 from nanoserve.router.text.tokenizer import Tokenizer
 
@@ -88,7 +88,12 @@ class ChatTemplate:
             return TruncatedChat(self.encode(chat, kept), len(messages) - len(kept))
 
         def fits_from(start: int) -> bool:
-            return len(encode_from(start).token_ids) <= max_prompt_tokens
+            try:
+                return len(encode_from(start).token_ids) <= max_prompt_tokens
+            except NanoserveError as error:
+                if error.reason != Reason.PROMPT_TOO_LONG:
+                    raise
+                return False
 
         turn_starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
         if not turn_starts or fits_from(0):
@@ -225,11 +230,7 @@ class ChatTemplate:
             "messages": [self._as_in_transformers(message) for message in conversation.messages],
             "tools": conversation.tools or None,
         }
-        try:
-            return compile_template(source).render(all_variables)
-        except Exception as error:  # a template is a program, and can raise anything
-            message = f"the chat template failed: {first_line(error)}"
-            raise NanoserveError(Reason.CHAT_TEMPLATE, message) from error
+        return render_template(source, all_variables)
 
     def _as_in_transformers(self, message: Json) -> Json:
         """transformers leaves out a null content, and also gives the reasoning as `thinking`."""

@@ -1,7 +1,7 @@
-"""Compiles chat templates in a sandbox, in the dialect of Jinja that transformers defines."""
+"""Runs chat templates in a sandbox, in the dialect of Jinja that transformers defines."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
@@ -12,6 +12,33 @@ import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
+import jinja2.utils
+
+from nanoserve.common.errors import NanoserveError, Reason, first_line
+
+# Gemma 4's template scans all the other messages for each one. This lets it show 3,000 or so.
+_MAX_LOOP_STEPS = 5_000_000
+
+
+def render_template(source: str, variables: Mapping[str, Any]) -> str:
+    num_steps = 0
+
+    def counted_range(*arguments: int) -> range:
+        nonlocal num_steps
+        steps = jinja2.sandbox.safe_range(*arguments)
+        num_steps += len(steps)
+        if num_steps > _MAX_LOOP_STEPS:
+            problem = f"the chat template loops more than {_MAX_LOOP_STEPS:,} times"
+            raise NanoserveError(Reason.PROMPT_TOO_LONG, f"{problem}; send fewer messages")
+        return steps
+
+    try:
+        return compile_template(source).render({**variables, "range": counted_range})
+    except NanoserveError:
+        raise
+    except Exception as error:  # a template is a program, and can raise anything
+        message = f"the chat template failed: {first_line(error)}"
+        raise NanoserveError(Reason.CHAT_TEMPLATE, message) from error
 
 
 @lru_cache
@@ -30,11 +57,26 @@ def parse_templates(sources: Iterable[str]) -> list[jinja2.nodes.Template]:
 
 
 def _environment() -> jinja2.Environment:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
     return environment
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Skips the checks on a namespace, which holds only what the template itself has put there.
+
+    Templates read one in their inner loops, where the checks would take most of the time.
+    """
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is jinja2.utils.Namespace and not attribute.startswith("_"):
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:
+                pass
+        return super().getattr(obj, attribute)
 
 
 class _GenerationTag(jinja2.ext.Extension):
