@@ -2,6 +2,7 @@
 """Tests each format's parser and grammar, on answers and templates that are written here."""
 
 import random
+import time
 from contextlib import suppress
 from functools import cache
 
@@ -451,3 +452,14 @@ def test_the_parser_starts_where_a_prefill_ends(prefill, expected):
     model = TemplateOnlyModel("Reason in <think></think>. " + TURNS + PROMPT, "text")
     messages = [{"role": "user", "content": "<think>"}, {"role": "assistant", "content": prefill}]
     assert model.parse(Chat(messages, continue_final_message=True), "\n a</think>b") == expected
+
+
+@pytest.mark.parametrize("start", ["", "a"])
+def test_a_long_run_of_white_space_is_kept_and_takes_little_time(start):
+    parser = AnswerParser(AnswerFormat(reasoning="possible", tools=[SWITCH["function"]]), "")
+    pieces = [start, *[" \n "] * 20_000, "b"]
+    began = time.thread_time()
+    for piece in pieces:
+        parser.push(piece, is_last=False)
+    assert time.thread_time() - began < 2  # to scan the run for each piece takes ten seconds
+    assert "".join(parser.text) == "".join(pieces)

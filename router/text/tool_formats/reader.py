@@ -22,6 +22,7 @@ Parsing = Generator[None, None, Result]
 Output = Callable[[str], None]
 
 WHITE_SPACE = " \t\r\n"
+_LONG_RUN = 256  # characters, which is more than any marker or name has
 _TOOL_NAME = re.compile(r"[\w.-]{0,129}", re.ASCII)  # one character more than a name may have
 
 
@@ -53,6 +54,10 @@ class AnswerReader:
         """Runs a parser over more text. At the end, what it still waits on is plain text."""
         self._unread += text
         self._has_ended = is_last
+        # Only white space piles up unread, and more of it decides nothing. The parser would scan
+        # the whole run again for each token.
+        if len(self._unread) > _LONG_RUN and not is_last and not text.strip(WHITE_SPACE):
+            return
         next(parsing, None)
         if is_last and not self.is_complete and not self.is_in_arguments:
             rest = self.held + self._unread
