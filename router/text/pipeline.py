@@ -231,11 +231,13 @@ class TextPipeline:
         # The choices share the prompt, so only the first gets its logprobs. A client that resumes
         # already has them.
         wants_prompt_logprobs = state.params.prompt_logprobs is not None and not resumed
+        prompt_hash = hash(tuple(state.prompt_token_ids)) if answer_format.tools else 0
         for index in range(state.params.n or 1):
             parser = None
             if not answer_format.is_plain_text:
-                # A resume repeats the request's seed and id, so the calls keep their ids.
-                call_id_seed = f"{state.sampling.seed} {index} {state.request_id}"
+                # A resume repeats all of these, so the calls keep their ids. A client may send one
+                # seed and one id with every turn of a chat, and then only the prompt differs.
+                call_id_seed = f"{state.sampling.seed} {index} {state.request_id} {prompt_hash}"
                 parser = AnswerParser(answer_format, call_id_seed)
             choice = ChoiceState(
                 request_id=state.request_id,

@@ -463,3 +463,11 @@ def test_a_long_run_of_white_space_is_kept_and_takes_little_time(start):
         parser.push(piece, is_last=False)
     assert time.thread_time() - began < 2  # to scan the run for each piece takes ten seconds
     assert "".join(parser.text) == "".join(pieces)
+
+
+@pytest.mark.parametrize("name", ["hermes", "mistral"])
+def test_two_turns_with_one_seed_and_request_id_give_their_calls_different_ids(name):
+    model = model_with(name)
+    chats = [Chat([{"role": "user", "content": text}], tools=[SWITCH]) for text in "ab"]
+    [first], [second] = (calls_in(model.stream(chat, ONE_CALL[name])) for chat in chats)
+    assert first.id != second.id
