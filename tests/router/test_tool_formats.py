@@ -5,6 +5,7 @@ import random
 import time
 from contextlib import suppress
 from functools import cache
+from unittest.mock import Mock
 
 import pytest
 
@@ -14,6 +15,7 @@ from nanoserve.common.api.request import ChoiceSoFar
 from nanoserve.common.config.settings import Settings
 from nanoserve.router.text.answer_format import AnswerFormat
 from nanoserve.router.text.answer_parser import AnswerParser
+from nanoserve.router.text.tool_formats import schemas
 from nanoserve.router.text.tool_formats.registry import REASONING_FORMATS, TOOL_FORMATS
 from tests.support.formats import (
     MARKER_KINDS,
@@ -471,3 +473,32 @@ def test_two_turns_with_one_seed_and_request_id_give_their_calls_different_ids(n
     chats = [Chat([{"role": "user", "content": text}], tools=[SWITCH]) for text in "ab"]
     [first], [second] = (calls_in(model.stream(chat, ONE_CALL[name])) for chat in chats)
     assert first.id != second.id
+
+
+def tool_with_definitions(properties, definitions):
+    parameters = {"type": "object", "properties": properties, "$defs": definitions}
+    return {"type": "function", "function": {"name": "lamp", "parameters": parameters}}
+
+
+def referring_to(name):
+    return {"type": "object", "properties": {"next": {"$ref": f"#/$defs/{name}"}}}
+
+
+def test_a_long_chain_of_references_is_refused_and_does_not_overflow_the_stack():
+    chain = {f"d{index}": referring_to(f"d{index + 1}") for index in range(300)} | {"d300": {}}
+    with pytest.raises(NanoserveError, match="more than 64 levels deep"):
+        model_with("gemma4").prepare(required(tool_with_definitions({"on": chain["d0"]}, chain)))
+
+
+def test_a_definition_that_many_properties_share_is_written_once(monkeypatch):
+    writer = Mock(wraps=schemas.json_expression)
+    monkeypatch.setattr(schemas, "json_expression", writer)
+    properties = {f"p{index}": {"$ref": "#/$defs/node"} for index in range(20)}
+    chat = required(tool_with_definitions(properties, {"node": referring_to("node")}))
+    assert model_with("qwen_xml").accepts(chat, qwen(p7='{"next": {}}'))
+    assert writer.call_count == 1
+
+
+def test_an_array_with_no_real_bound_can_be_forced():
+    chat = required(tool("lamp", on={"type": "array", "items": {}, "maxItems": 2**63 - 1}))
+    assert model_with("gemma4").accepts(chat, "<|tool_call>call:lamp{on:[1,2]}<tool_call|>")

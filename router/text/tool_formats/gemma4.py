@@ -7,7 +7,6 @@ The parser also reads JSON's own strings, so the grammar can fall back on JSON f
 schema it cannot otherwise enforce.
 """
 
-import json
 import re
 
 from nanoserve.router.text.tool_formats.reader import AnswerReader, Parsing, to_json
@@ -20,6 +19,7 @@ from nanoserve.router.text.tool_formats.tool_format import ToolFormat
 _OPENING = "<|tool_call>"
 _CLOSING = "<tool_call|>"
 _QUOTE = '<|"|>'
+_MAX_COUNTED_ITEMS = 2**31 - 1  # llguidance's limit on a repetition
 _BARE_KEY = re.compile(r'[^\s:,{}\[\]"<]([^:}<]*[^\s:}<])?')
 
 
@@ -92,8 +92,7 @@ def _value_rule(rules: Rules, schema: Schema) -> str:
     def write_body() -> str:
         return " | ".join(_typed_expression(rules, each) for each in schema.alternatives())
 
-    # The same keywords mean the same only within one tool, because they may hold references.
-    return rules.recursive_rule(f"{id(schema.root)} {json.dumps(schema.keywords)}", write_body)
+    return rules.recursive_rule(schema.identity, write_body)
 
 
 def _typed_expression(rules: Rules, schema: Schema) -> str:
@@ -114,7 +113,8 @@ def _array_expression(rules: Rules, schema: Schema) -> str:
     min_items = schema.get("minItems", 0)
     max_items = schema.get("maxItems", -1)
     items = schema.keywords.get("items", {})
-    if max_items == 0 or not isinstance(items, dict):
+    is_counted = 0 <= min_items <= _MAX_COUNTED_ITEMS and max_items <= _MAX_COUNTED_ITEMS
+    if max_items == 0 or not is_counted or not isinstance(items, dict):
         return schema.json_rule(rules)
     item = _value_rule(rules, schema.part(items))
     max_further = max_items - 1 if max_items > 0 else ""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from nanoserve.common.api import checks
 from nanoserve.common.api.sampling_params import MAX_GRAMMAR_LENGTH
+from nanoserve.common.errors import NanoserveError, Reason
 
 ANY_TEXT = "/(?s:.*)/"
 LINE_BREAKS = r"/\n{1,2}/?"
@@ -18,6 +19,7 @@ LINE_BREAKS = r"/\n{1,2}/?"
 # as the control token.
 _HEADER = '%llguidance {"no_forcing": true}'
 _MATCHES_NOTHING = "(?!)"
+_MAX_DEPTH = 64  # each level takes several frames of Python's stack
 
 
 class Member(NamedTuple):
@@ -37,6 +39,7 @@ class Rules:
         self._marker_regex = re.compile(f"({any_marker})")
         self._lines = [_HEADER]
         self._length = 0
+        self._depth = 0  # of the recursive rules that are being written
         self._names: dict[str, str] = {}
 
     def grammar(self, start: str) -> str:
@@ -47,7 +50,13 @@ class Rules:
 
     def recursive_rule(self, key: str, write_body: Callable[[], str]) -> str:
         """Calls `write_body` once for each key, so the body may ask for this rule again."""
-        return self._define("recursive", key, write_body)
+        if self._depth == _MAX_DEPTH:
+            problem = f"a tool's schema nests or refers more than {_MAX_DEPTH} levels deep"
+            raise NanoserveError(Reason.INVALID_GRAMMAR, problem)
+        self._depth += 1
+        name = self._define("recursive", key, write_body)
+        self._depth -= 1
+        return name
 
     def terminal(self, body: str) -> str:
         """A terminal is a regular expression. It is faster than a rule, and may use & and ~."""

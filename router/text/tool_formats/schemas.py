@@ -59,6 +59,11 @@ class Schema:
         return replace(self, keywords=kept)
 
     @property
+    def identity(self) -> str:
+        """The same keywords mean the same only within one tool, as they may hold references."""
+        return f"{id(self.root)} {json.dumps(self.keywords)}"
+
+    @property
     def type(self) -> str:
         """Is empty unless the schema names exactly one type."""
         return str(self.get("type", ""))
@@ -110,6 +115,9 @@ class Schema:
 
     def json_rule(self, rules: Rules) -> str:
         """Matches the schema's values, written as JSON."""
+        return rules.recursive_rule(f"JSON {self.identity}", self._json_expression)
+
+    def _json_expression(self) -> str:
         keywords = self.keywords
         if keywords is not self.root and '"$ref"' in json.dumps(keywords):
             # The root comes along as a definition, and each reference is redirected into it.
@@ -117,7 +125,7 @@ class Schema:
             keywords, root = json.loads(source.replace('"$ref": "#', '"$ref": "#/$defs/root'))
             root.pop("$id", None)
             keywords = {**keywords, "$defs": {"root": root}}
-        return rules.rule(json_expression(self.name, keywords, self.is_strict))
+        return json_expression(self.name, keywords, self.is_strict)
 
     def bare_string(self) -> str:
         """Returns a terminal for the schema's strings, without quotes and escapes.
