@@ -49,6 +49,8 @@ class ChatTemplate:
         self._tool_source = sources.get("tool_use", self.source)
         # Format detection sets this if the template cannot render tool calls.
         self.write_calls: CallWriter | None = None
+        # It sets this to how an answer starts that skips its reasoning, if the model may reason.
+        self.empty_reasoning = ""
         self._roles = ChatRoles(parse_templates(sources.values()))
         self._tokenizer = tokenizer
         self._allow_control_tokens = allow_control_tokens
@@ -72,6 +74,8 @@ class ChatTemplate:
             rendered = self._render_open_ended(conversation, variables, mark)
         else:
             rendered = self._render_whole(conversation, variables, mark)
+            if self._lacks_switch_for(chat) and variables["add_generation_prompt"]:
+                rendered += self.empty_reasoning
         return self._escaper.encode(rendered, mark)
 
     def encode_truncated(self, chat: Chat, max_prompt_tokens: int) -> TruncatedChat:
@@ -111,14 +115,14 @@ class ChatTemplate:
         return self._render(self._conversation(chat, chat.messages), variables)
 
     def banned_token_ids(self, chat: Chat, vocab_size: int) -> list[int]:
-        """A template with no switch may serve a model that never reasons, or one that chooses to.
-
-        To honour the effort "none" for both, the answer may not open any reasoning.
-        """
-        if chat.reasoning_effort != "none" or self._switch.can_turn_off:
+        """A model may reason although its template shows no sign of that."""
+        if not self._lacks_switch_for(chat):
             return []
         token_ids = [self._tokenizer.added_ids.get(each, vocab_size) for each in OPENING_MARKERS]
         return [token_id for token_id in token_ids if token_id < vocab_size]
+
+    def _lacks_switch_for(self, chat: Chat) -> bool:
+        return chat.reasoning_effort == "none" and not self._switch.can_turn_off
 
     def _conversation(self, chat: Chat, messages: Sequence[Json]) -> Conversation:
         checked_messages = []

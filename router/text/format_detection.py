@@ -59,6 +59,8 @@ class ModelFormats:
         self.is_single_call = samples.takes_one_call_only(self.tool_format)
         if self.tool_format and not samples.shows_calls:
             template.write_calls = self.tool_format.write_calls
+        if self.reasoning_format and not self.reasoning_format.is_turned_off_by(samples.prompt):
+            template.empty_reasoning = self.reasoning_format.empty
 
     def answer_format(self, chat: Chat, prompt_token_ids: Sequence[int]) -> AnswerFormat:
         tools = chat.callable_tools
@@ -97,9 +99,7 @@ class ModelFormats:
         if not prefill:
             if tail.endswith(reasoning.opening):
                 return "begun"
-            # A template turns reasoning off by closing it, or by opening the text.
-            is_past_reasoning = tail.endswith(reasoning.text_opening or reasoning.closing)
-            return "none" if is_past_reasoning else "possible"
+            return "none" if reasoning.is_turned_off_by(tail) else "possible"
         turn = tail[-len(f"{reasoning.opening}\n\n{prefill}") :]
         return "begun" if turn.rfind(reasoning.opening) > turn.rfind(reasoning.closing) else "none"
 
@@ -109,6 +109,7 @@ class _Samples:
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
+        self.prompt = self._render()
         self._tool_prompt = self._render(has_tools=True)
         self._one_call = self._answer(_calling(_CALLS[:1]))
         self._end_of_turn = self._answer({"content": _TEXT}).partition(_TEXT)[2].strip()

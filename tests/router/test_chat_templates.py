@@ -279,6 +279,15 @@ def test_reasoning_that_cannot_be_turned_off_is_refused(render, name):
         render.ours(name, [USER], reasoning_effort="none")
 
 
+def test_a_model_that_reasons_with_no_switch_gets_its_reasoning_closed():
+    model = TemplateOnlyModel(source("deepseek_r1_distill_v2"))
+    chat = Chat([USER], reasoning_effort="none")
+    default, without = (model.pipeline.encode(each) for each in (Chat([USER]), chat))
+    assert list(without) == [*default, *model.encode("<think>\n\n</think>\n\n")]
+    assert model.accepts(chat, "no", choice=["no"])
+    assert not model.accepts(chat, "<think>Hm</think>no", choice=["no"])
+
+
 def test_template_arguments_override_the_effort(render):
     options = {"reasoning_effort": "high", "template_arguments": {"enable_thinking": False}}
     assert render.ours("qwen3", [USER], **options).endswith("<think>\n\n</think>\n\n")

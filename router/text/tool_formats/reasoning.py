@@ -20,6 +20,15 @@ class ReasoningFormat:
     # The parts of the format's text that a tokenizer may have as single tokens.
     markers: tuple[str, ...]
 
+    @property
+    def empty(self) -> str:
+        """How an answer starts that does not reason."""
+        return self.text_opening or f"{self.opening}\n\n{self.closing}\n\n"
+
+    def is_turned_off_by(self, prompt: str) -> bool:
+        """A prompt turns reasoning off by closing it, or by opening the text."""
+        return prompt.rstrip().endswith(self.text_opening or self.closing)
+
     def parse(self, reader: AnswerReader, is_begun: bool) -> Parsing[None]:
         """Reads the reasoning, if the answer has any."""
         if not is_begun:
