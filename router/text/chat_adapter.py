@@ -58,6 +58,7 @@ def _rewrites_and_samples() -> list[tuple[Rewrite, Conversation]]:
     call = _calls(_call())
     two_calls = _calls(_call("shown_first"), _call("shown_second", call_id="987654321"))
     bare_tool = {"type": "function", "function": {"name": "shown_tool"}}
+    nullable_tool = _tool("shown_tool", key_type=["string", "null"])
 
     def again(message: Json) -> Json:
         return {**message, "content": "shown_again"}
@@ -76,6 +77,7 @@ def _rewrites_and_samples() -> list[tuple[Rewrite, Conversation]]:
         (rewrites.fill_missing_content, chat(user, call | {"content": None})),
         (rewrites.write_tools_into_system_message, Conversation([user], [_tool("shown_tool")])),
         (rewrites.fill_missing_tool_keys, Conversation([user], [bare_tool])),
+        (rewrites.write_null_types_as_unions, Conversation([user], [nullable_tool])),
         (rewrites.wrap_unparsed_arguments, chat(user, _calls(_call(arguments='{"shown_key')))),
         (rewrites.shorten_call_ids, chat(user, _calls(_call(call_id="call_1")), result)),
         (rewrites.split_parallel_calls, chat(user, two_calls, result)),
@@ -106,8 +108,8 @@ def _rewrites_and_samples() -> list[tuple[Rewrite, Conversation]]:
     ]
 
 
-def _tool(name: str) -> Json:
-    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A."}}}
+def _tool(name: str, key_type: object = "string") -> Json:
+    parameters = {"type": "object", "properties": {"key": {"type": key_type, "description": "A."}}}
     function = {"name": name, "description": "A tool.", "parameters": parameters}
     return {"type": "function", "function": function}
 

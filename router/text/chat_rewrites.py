@@ -95,6 +95,28 @@ def fill_missing_tool_keys(conversation: Conversation) -> Conversation:
     return conversation._replace(tools=tools)
 
 
+def write_null_types_as_unions(conversation: Conversation) -> Conversation:
+    """The templates of Hermes 2 and 3 recurse without end on a parameter whose type has "null"."""
+
+    def restate(schema: object) -> object:
+        if not isinstance(schema, dict) or "anyOf" in schema:
+            return schema
+        types = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
+        if "null" not in types:
+            return schema
+        rest = {key: value for key, value in schema.items() if key != "type"}
+        return {"anyOf": [{"type": each} for each in types], **rest}
+
+    def restate_tool(tool: Json) -> Json:
+        parameters = tool["function"].get("parameters", {})
+        if not isinstance(parameters.get("properties"), dict):
+            return tool
+        properties = {key: restate(each) for key, each in parameters["properties"].items()}
+        return with_function(tool, parameters={**parameters, "properties": properties})
+
+    return conversation._replace(tools=[restate_tool(tool) for tool in conversation.tools])
+
+
 def write_tools_into_system_message(conversation: Conversation) -> Conversation:
     """Phi-4-mini reads JSON text from the system message's `tools`."""
     if not conversation.tools:

@@ -245,6 +245,19 @@ def test_reasoning_goes_under_the_key_that_the_template_reads(render, model_copy
     assert pipeline.decode(pipeline.encode(Chat([ANSWER | {"thinking": "a"}]))) == "[a]zanswer"
 
 
+def test_a_nullable_parameter_is_restated_for_a_template_that_fails_on_it():
+    model = TemplateOnlyModel(
+        "{% for t in tools %}{{ t.function.name }}"
+        "{% for p in t.function.parameters.properties.values() %}"
+        "{{ raise_exception('no') if 'null' in p.type else p | tojson }}{% endfor %}{% endfor %}"
+        "{{ messages[0].content }}"
+    )
+    schema = {"properties": {"a": {"type": ["string", "null"], "description": "A."}}}
+    chat = Chat([USER], tools=[function_tool(name="f", parameters=schema)])
+    union = '{"anyOf": [{"type": "string"}, {"type": "null"}], "description": "A."}'
+    assert model.pipeline.decode(model.pipeline.encode(chat)) == f"f{union}zuser"
+
+
 def test_a_template_that_only_mentions_tools_is_refused(model_copy):
     (model_copy / "chat_template.jinja").write_text("{# tools #}tools: {{ messages[0].content }}")
     with pytest.raises(NanoserveError, match="does not show tools"):
