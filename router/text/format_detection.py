@@ -14,7 +14,7 @@ from nanoserve.common.api.completion import join_calls
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.router.text.answer_format import AnswerFormat
 from nanoserve.router.text.answer_parser import AnswerParser
-from nanoserve.router.text.chat_template import ChatTemplate
+from nanoserve.router.text.chat.template import ChatTemplate
 from nanoserve.router.text.tokenizer import Tokenizer
 from nanoserve.router.text.tool_formats import hermes
 from nanoserve.router.text.tool_formats.reasoning import THINK, ReasoningFormat, ReasoningState

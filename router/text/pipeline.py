@@ -21,12 +21,12 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.protos.worker_pb2 import Capabilities, TextAssets, Variant
 from nanoserve.router.text.answer_format import AnswerFormat
 from nanoserve.router.text.answer_parser import AnswerParser
-from nanoserve.router.text.chat_template import ChatTemplate
+from nanoserve.router.text.chat.jinja_sandbox import compile_template
+from nanoserve.router.text.chat.template import ChatTemplate
 from nanoserve.router.text.choice_state import ChoiceState
 from nanoserve.router.text.format_detection import ModelFormats
 from nanoserve.router.text.generation_config import GenerationConfig
 from nanoserve.router.text.grammar import build_grammar
-from nanoserve.router.text.jinja_sandbox import compile_template
 from nanoserve.router.text.pooling import PoolingPipeline
 from nanoserve.router.text.request_state import RequestState
 from nanoserve.router.text.sampling import build_logits_processing, build_sampling

@@ -13,8 +13,8 @@ from nanoserve import LLM, Chat, NanoserveError, SamplingParams
 from nanoserve.common.api import conversion
 from nanoserve.common.api.request import Request
 from nanoserve.protos import inference_pb2 as pb
-from nanoserve.router.text import jinja_sandbox
-from nanoserve.router.text.chat_template import ChatTemplate
+from nanoserve.router.text.chat import jinja_sandbox
+from nanoserve.router.text.chat.template import ChatTemplate
 from nanoserve.router.text.format_detection import ModelFormats
 from nanoserve.router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import START

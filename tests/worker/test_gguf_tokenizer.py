@@ -17,7 +17,7 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKEN
 
 from nanoserve import NanoserveError
 from nanoserve.common.api.chat import Chat
-from nanoserve.router.text.chat_template import ChatTemplate
+from nanoserve.router.text.chat.template import ChatTemplate
 from nanoserve.router.text.detokenizer import Detokenizer
 from nanoserve.router.text.generation_config import GenerationConfig
 from nanoserve.router.text.tokenizer import Tokenizer

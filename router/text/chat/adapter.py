@@ -10,8 +10,8 @@ from functools import partial
 
 from nanoserve.common.api.chat import Json
 from nanoserve.common.errors import NanoserveError
-from nanoserve.router.text import chat_rewrites as rewrites
-from nanoserve.router.text.chat_rewrites import Conversation, Rewrite
+from nanoserve.router.text.chat import rewrites
+from nanoserve.router.text.chat.rewrites import Conversation, Rewrite
 
 # A prompt must have each word of this form that its sample has.
 _SHOWN_WORD = re.compile(r"shown_[a-z]+")

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 from nanoserve.common.api.chat import Chat, Json, text_of
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.router.text.chat_adapter import ChatAdapter
-from nanoserve.router.text.chat_rewrites import (
+from nanoserve.router.text.chat.adapter import ChatAdapter
+from nanoserve.router.text.chat.control_tokens import ControlTokenEscaper, unescaped
+from nanoserve.router.text.chat.jinja_sandbox import parse_templates, render_template
+from nanoserve.router.text.chat.reasoning_switch import OPENING_MARKERS, ReasoningSwitch
+from nanoserve.router.text.chat.rewrites import (
     SYSTEM_ROLES,
     CallWriter,
     Conversation,
     with_function,
     write_calls_into_text,
 )
-from nanoserve.router.text.chat_roles import ChatRoles
-from nanoserve.router.text.control_tokens import ControlTokenEscaper, unescaped
-from nanoserve.router.text.jinja_sandbox import parse_templates, render_template
-from nanoserve.router.text.reasoning_switch import OPENING_MARKERS, ReasoningSwitch
+from nanoserve.router.text.chat.roles import ChatRoles
 from nanoserve.router.text.tokenizer import Tokenizer
 
 # Labels start with this. Digits and an x survive a template's filters, apart from their case.

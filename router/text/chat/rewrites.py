@@ -1,7 +1,7 @@
 """Ways to restate a conversation, for a chat template that cannot show it as it was given.
 
 Each keeps all the text, and leaves a conversation alone if it lacks the shape in question.
-chat_adapter.py finds out which of them a template needs.
+adapter.py finds out which of them a template needs.
 """
 
 import hashlib
