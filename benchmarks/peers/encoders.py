@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -25,9 +26,9 @@ from tokenizers import Encoding, Tokenizer
 Rows = NDArray[np.float32]  # [texts, size]: the embeddings, or a reranker's one score each
 Encode = Callable[[Sequence[str]], Rows]
 
-_BATCH_SIZES = 4, 8, 16, 32, 64
-_BATCH_TOKENS = 64, 128, 256, 512, 1024, 2048  # with the padding
-_TUNING_TEXTS = 64  # Each setup takes this many texts before the next has its turn.
+_BATCH_SIZES = 4, 8, 16, 32
+_BATCH_TOKENS = 128, 256, 512, 1024  # with the padding
+_TUNING_TEXTS = 32  # Each setup takes this many texts before the next has its turn.
 # Each input of an exported model, and the attribute of an Encoding that fills it.
 _INPUTS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 
@@ -52,17 +53,24 @@ class EncoderJob:
 
 
 def fastest(setups: Mapping[str, Encode], texts: Sequence[str]) -> tuple[str, Encode]:
-    """Times the setups in turns. A turn's texts are as close in length as a batch's will be."""
-    ordered = sorted(texts, key=len)
+    """Times the setups in turns, and drops the slower half after each pass over half of the texts.
+
+    One pass alone is noisy enough to pick a setup that is a fifth slower than the best.
+    """
+    ordered = sorted(texts, key=len)  # A turn's texts are as close in length as a batch's will be.
+    turns = [ordered[i : i + _TUNING_TEXTS] for i in range(0, len(texts), _TUNING_TEXTS)]
+    halves = cycle([turns[::2], turns[1::2] or turns])
     seconds = dict.fromkeys(setups, 0.0)
     for encode in setups.values():
         encode(ordered[-2:])
-    for first in range(0, len(ordered), 2 * _TUNING_TEXTS):
-        for name, encode in setups.items():
+    while len(seconds) > 1:
+        for turn, name in product(next(halves), seconds):
             start = time.perf_counter()
-            encode(ordered[first : first + _TUNING_TEXTS])
+            setups[name](turn)
             seconds[name] += time.perf_counter() - start
-    best = min(seconds, key=seconds.__getitem__)
+        ranked = sorted(seconds.items(), key=lambda item: item[1])
+        seconds = dict(ranked[: (len(ranked) + 1) // 2])
+    [best] = seconds
     return best, setups[best]
 
 
