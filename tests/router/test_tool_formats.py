@@ -502,3 +502,15 @@ def test_a_definition_that_many_properties_share_is_written_once(monkeypatch):
 def test_an_array_with_no_real_bound_can_be_forced():
     chat = required(tool("lamp", on={"type": "array", "items": {}, "maxItems": 2**63 - 1}))
     assert model_with("gemma4").accepts(chat, "<|tool_call>call:lamp{on:[1,2]}<tool_call|>")
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen_xml", "gemma4", "phi4_mini", "deepseek_v3"])
+def test_an_answer_that_ends_within_a_calls_closing_has_no_text(name):
+    parsed = model_with(name).parse(Chat(QUESTION, tools=[SWITCH]), ONE_CALL[name][:-3])
+    assert parsed == Parsed(calls=(("lamp", {"on": True}),))
+
+
+@pytest.mark.parametrize("ending", ["<|start|>assis", "<|start|>assistant<|channel|>final"])
+def test_an_answer_that_ends_within_harmonys_header_has_no_text(ending):
+    answer = f"<|channel|>analysis<|message|>Hm.<|end|>{ending}"
+    assert model_with("harmony").parse(Chat(QUESTION, tools=[SWITCH]), answer) == Parsed("Hm.")

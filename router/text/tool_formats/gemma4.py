@@ -35,7 +35,7 @@ class Gemma4Format(ToolFormat):
         reader.start_call(name)
         yield from _translate_object(reader)
         yield from reader.end_call()
-        yield from reader.skip(_CLOSING)
+        yield from reader.skip_closing(_CLOSING)
         return True
 
     def call_expression(self, rules: Rules, name: str, arguments: Schema) -> str:

@@ -30,9 +30,12 @@ class HarmonyReasoningFormat(MessageReasoningFormat):
     """Reads every message of an answer, calls included."""
 
     def parse_header(self, reader: AnswerReader) -> Parsing[Output | None]:
-        if not (yield from reader.peek(_CHANNEL, "to=")):
+        start = yield from reader.peek(_CHANNEL, "to=")
+        if not start:
             return None
+        reader.is_in_markup = start == _CHANNEL  # text may start with "to="
         header = yield from reader.hold_until(_MESSAGE)
+        reader.is_in_markup = False
         recipient = re.search(r"to=(functions\.)?([^\s<]*)", header)
         if recipient:
             yield from reader.hold(_MESSAGE)

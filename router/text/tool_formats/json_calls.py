@@ -33,7 +33,7 @@ class JsonObjectFormat(ToolFormat):
     def parse_call(self, reader: AnswerReader) -> Parsing[bool]:
         is_call = yield from _parse_call_object(reader)
         if is_call:
-            yield from reader.skip(self.call_closing)
+            yield from reader.skip_closing(self.call_closing)
         return is_call
 
     def call_expression(self, rules: Rules, name: str, arguments: Schema) -> str:
@@ -68,7 +68,7 @@ class NameAndJsonFormat(ToolFormat):
             return False
         is_call = yield from parse_json_arguments(reader, name)
         if is_call:
-            yield from reader.skip(self.call_closing)
+            yield from reader.skip_closing(self.call_closing)
         return is_call
 
     def parse_name_closing(self, reader: AnswerReader) -> Parsing[bool]:

@@ -43,6 +43,7 @@ class AnswerReader:
         self.tool_calls: list[ToolCall] = []  # pieces of calls
         self.num_tool_calls = 0
         self.is_in_arguments = False
+        self.is_in_markup = False  # what is held or unread is no text, even if the answer ends here
         self.is_complete = False  # only one call was wanted, and it has been read
         self.held = ""
         self._is_single_call = is_single_call
@@ -59,7 +60,7 @@ class AnswerReader:
         if len(self._unread) > _LONG_RUN and not is_last and not text.strip(WHITE_SPACE):
             return
         next(parsing, None)
-        if is_last and not self.is_complete and not self.is_in_arguments:
+        if is_last and not (self.is_complete or self.is_in_arguments or self.is_in_markup):
             rest = self.held + self._unread
             self.text.append(rest.rstrip() if self.num_tool_calls else rest)
 
@@ -89,6 +90,13 @@ class AnswerReader:
                 return False
             self.held = ""
         return True
+
+    def skip_closing(self, markup: str) -> Parsing[bool]:
+        """Is like `skip`, and also drops the start of the markup if the answer ends within it."""
+        self.is_in_markup = True
+        is_whole = yield from self.skip(markup)
+        self.is_in_markup = False
+        return is_whole
 
     def skip_characters(self, characters: str, limit: int | None = None) -> Parsing[None]:
         """Drops any run of these characters, or the first `limit` of them."""

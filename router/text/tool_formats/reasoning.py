@@ -66,7 +66,7 @@ class MessageReasoningFormat(ReasoningFormat):
         while output:
             yield from reader.copy_until(output, self.closing)
             yield from reader.skip(self.closing)
-            yield from reader.skip(self.separator)
+            yield from reader.skip_closing(self.separator)
             output = yield from self.parse_header(reader)
 
     def parse_header(self, reader: AnswerReader) -> Parsing[Output | None]:

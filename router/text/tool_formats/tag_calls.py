@@ -65,7 +65,7 @@ class TagFormat(ToolFormat):
         yield from reader.skip(self.arguments_closing)
         reader.write_arguments("}")
         yield from reader.end_call()
-        yield from reader.skip(self.call_closing)
+        yield from reader.skip_closing(self.call_closing)
         return True
 
     def call_expression(self, rules: Rules, name: str, arguments: Schema) -> str:

@@ -87,6 +87,6 @@ class ToolFormat(ABC):
             return
         while (yield from self.parse_call(reader)):
             yield from reader.skip(self.separator.strip())
-            if (yield from reader.skip(self.list_closing)):
-                yield from reader.skip(self.closing)
+            if (yield from reader.skip_closing(self.list_closing)):
+                yield from reader.skip_closing(self.closing)
                 return
