@@ -45,18 +45,6 @@ def tiny_server(tiny_model):
         yield server
 
 
-@pytest.fixture(scope="session")
-def rag_server(tiny_model):
-    """The tiny chat model, a real embedding model and a real reranker, behind one address."""
-    from tests.support.pooling_models import MINILM, MS_MARCO
-    from tests.support.servers import serve  # tests/gpu runs without gRPC
-
-    with serve(
-        [f"{tiny_model},served_model_name=tiny", MINILM, MS_MARCO], ready_seconds=180
-    ) as server:
-        yield server
-
-
 @pytest.fixture
 def addresses(tmp_path_factory):
     """The variables with which services that are started apart find each other."""
