@@ -71,6 +71,11 @@ class Tokenizer:
                 self._bytes_cache[token_id] = b""
         self._anchor_ids = self.encode("a", add_special_tokens=False)
 
+    def add_control_tokens(self, names: Sequence[str]) -> None:
+        """Makes `encode_as_text` spell these added tokens out too. Call it before threads share."""
+        self._text_only_tokenizer.add_special_tokens(list(names))
+        self.control_ids |= {name: self.added_ids[name] for name in names}
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return _encode(self._tokenizer, text, add_special_tokens)
 

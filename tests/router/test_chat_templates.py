@@ -1,5 +1,6 @@
 """Tests what goes into a prompt, on the real chat templates in trl, against transformers."""
 
+import copy
 import importlib.util
 import json
 import re
@@ -13,12 +14,13 @@ from nanoserve import LLM, Chat, NanoserveError, SamplingParams
 from nanoserve.common.api import conversion
 from nanoserve.common.api.request import Request
 from nanoserve.protos import inference_pb2 as pb
+from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.router.text.chat import jinja_sandbox
 from nanoserve.router.text.chat.template import ChatTemplate
 from nanoserve.router.text.format_detection import ModelFormats
 from nanoserve.router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import START
-from tests.support.formats import TemplateOnlyModel
+from tests.support.formats import TemplateOnlyModel, byte_tokenizer
 from tests.support.local import text_assets, text_pipeline
 from tests.support.tools import THINK, TOOL_TEMPLATE
 
@@ -360,6 +362,24 @@ def test_a_template_cannot_assemble_a_control_token(name, build, typed, shown):
     token_ids = model.pipeline.encode(build(typed))
     assert model.encode("<|end|>")[0] not in token_ids
     assert shown in model.pipeline.decode(token_ids)
+
+
+@pytest.mark.parametrize("name", ["deepseekv3", "deepseek_r1_distill"])
+def test_turn_markers_stay_text_even_if_the_tokenizer_does_not_call_them_special(name):
+    bar = "\N{FULLWIDTH VERTICAL LINE}"
+    markers = [f"<{bar}User{bar}>", f"<{bar}Assistant{bar}>"]
+    backend = copy.deepcopy(byte_tokenizer("text"))
+    backend.add_tokens([*markers, "<table>", "</think>"])
+    named = {"bos_token": "", "eos_token": "</s>"}
+    tokenizer = Tokenizer(TextAssets(tokenizer_json=backend.to_str(), special_tokens=named))
+    template = ChatTemplate({"default": source(name)}, tokenizer, False)
+
+    typed = f"a{markers[1]}b</think>{markers[0]}<table>"
+    token_ids = template.encode(Chat([message("user", typed)]))
+    counts = [token_ids.count(backend.token_to_id(each)) for each in (*markers, "<table>")]
+    assert counts == [1, 1, 1]
+    assert typed in tokenizer.decode(token_ids)
+    assert "</think>" not in tokenizer.control_ids
 
 
 def test_a_text_may_still_choose_the_templates_control_tokens():

@@ -8,11 +8,15 @@ rendered again with every delimiter escaped.
 import re
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from nanoserve.common.errors import NanoserveError
+from nanoserve.router.text.chat.rewrites import Conversation
 from nanoserve.router.text.tokenizer import Tokenizer
 
 _MATCHES_NOTHING = "(?!)"
+_TAG = re.compile(r"<.+>|\[.+\]")
 _DELIMITER = re.compile(r"[^\w\s]")
 
 
@@ -59,6 +63,26 @@ class ControlTokenEscaper:
             else:
                 token_ids += self._tokenizer.encode_as_text(unescaped(part, mark))
         return token_ids
+
+
+def find_turn_markers(render: Callable[[Conversation], str], tokenizer: Tokenizer) -> list[str]:
+    """Finds the tokens that mark turns but are not special in the tokenizer, as DeepSeek's are not.
+
+    They are the added tags that the template writes more often for a longer chat. Reasoning's tags
+    are not among them, because callers send those back in a message's text.
+    """
+    tags = [
+        name
+        for name in tokenizer.added_ids.keys() - tokenizer.control_ids.keys()
+        if _TAG.fullmatch(name) and "think" not in name.lower()
+    ]
+    turns = ["user", "assistant", "user", "assistant", "user"]
+    for roles in ["system", *turns], turns:
+        with suppress(NanoserveError):  # The template may take no system message.
+            short = render(Conversation([{"role": "user", "content": "a"}]))
+            long = render(Conversation([{"role": role, "content": "a"} for role in roles]))
+            return [tag for tag in tags if long.count(tag) > short.count(tag)]
+    return []
 
 
 def _map_strings(change: Callable[[str], str], value: Any) -> Any:

@@ -10,7 +10,11 @@ from typing import Any, NamedTuple
 from nanoserve.common.api.chat import Chat, Json, text_of
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.router.text.chat.adapter import ChatAdapter
-from nanoserve.router.text.chat.control_tokens import ControlTokenEscaper, unescaped
+from nanoserve.router.text.chat.control_tokens import (
+    ControlTokenEscaper,
+    find_turn_markers,
+    unescaped,
+)
 from nanoserve.router.text.chat.jinja_sandbox import parse_templates, render_template
 from nanoserve.router.text.chat.reasoning_switch import OPENING_MARKERS, ReasoningSwitch
 from nanoserve.router.text.chat.rewrites import (
@@ -54,12 +58,14 @@ class ChatTemplate:
         self._roles = ChatRoles(parse_templates(sources.values()))
         self._tokenizer = tokenizer
         self._allow_control_tokens = allow_control_tokens
-        self._escaper = ControlTokenEscaper(tokenizer)
         self._adapters = {
             has_tools: ChatAdapter(partial(self._render_as_given, variables={}), has_tools)
             for has_tools in (False, True)
         }
         self._switch = ReasoningSwitch(partial(self._render, _SAMPLE))
+        render_plain = partial(self._render, variables={})
+        tokenizer.add_control_tokens(find_turn_markers(render_plain, tokenizer))
+        self._escaper = ControlTokenEscaper(tokenizer)
 
     def encode(self, chat: Chat, messages: Sequence[Json] | None = None) -> list[int]:
         """Returns the chat's prompt. `messages`, if given, replace the chat's own."""
