@@ -7,7 +7,7 @@
 //
 // The last two products depend on one operand each, so their sums are computed when that operand is
 // packed. Of every four inputs, two are paired in this way and two are multiplied as usual. That
-// keeps both kinds of unit busy, and is about a quarter faster.
+// keeps both kinds of unit busy. docs/benchmarks.md has the gain.
 //
 // x + w would lose the low bits of the smaller one. So each row of activations and each output's
 // weights are divided by a power of two, which brings their root mean square between 1 and 2.
