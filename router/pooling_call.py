@@ -18,7 +18,7 @@ from nanoserve.router.text.request_state import RequestState
 MAX_CALL_TOKENS = 1 << 21
 # A call's inputs run in batches of about this many steps, or of at most this many inputs. So a
 # search query waits for one batch of a large indexing call, and not for all of it.
-_STEPS_PER_BATCH = 8
+_STEPS_PER_BATCH = 4
 _MAX_BATCH_INPUTS = 256
 _BYTES_PER_INPUT = 128  # Preparing an input takes as long as tokenizing this much text.
 

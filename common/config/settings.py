@@ -206,7 +206,7 @@ class Settings:
         int,
         _WORKER,
         "The token budget of one step. A longer prompt is prefilled in chunks. Default: 512 on a "
-        "CPU (1,024 for an encoder, which takes only whole inputs), 8,192 on a GPU.",
+        "CPU (2,048 for an encoder, which takes only whole inputs), 8,192 on a GPU.",
         maximum=2**20,
     )
     max_token_gap_ms: float | None = _setting(

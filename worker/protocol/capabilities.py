@@ -16,7 +16,7 @@ _MAX_DRAFT_TOKENS = 128  # in one step
 _DEFAULT_CPU_TOKEN_BUDGET = 512
 _DEFAULT_GPU_TOKEN_BUDGET = 8192
 # No stream waits for an encoder's step, and its layers are small, so a step can take more texts.
-_DEFAULT_CPU_ENCODER_TOKEN_BUDGET = 1024
+_DEFAULT_CPU_ENCODER_TOKEN_BUDGET = 2048
 
 
 def describe_rank(
