@@ -222,6 +222,9 @@ def _without_empty_reasoning(reasoning: ReasoningFormat, answer: str) -> str:
 
 
 def _shows_markers(reasoning: ReasoningFormat, text: str) -> bool:
-    """Returns whether a text ends by opening or closing the reasoning, or has both its markers."""
+    """Returns whether a text ends by opening the reasoning, or has both its markers.
+
+    A closing marker alone proves nothing, because some are just the start of an assistant's turn.
+    """
     has_both = reasoning.opening in text and reasoning.closing in text
-    return has_both or text.rstrip().endswith((reasoning.opening, reasoning.closing))
+    return has_both or text.rstrip().endswith(reasoning.opening)

@@ -415,6 +415,15 @@ def test_detection(template, name):
     assert TemplateOnlyModel(template).pipeline.formats.tool_format is TOOL_FORMATS.get(name)
 
 
+def test_a_template_whose_turns_only_look_like_harmonys_has_no_reasoning():
+    model = TemplateOnlyModel(
+        "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+        "{{ '<|start|>assistant\n' if add_generation_prompt }}"
+    )
+    chat = Chat([{"role": "user", "content": "Well?"}])
+    assert "<|channel|>" not in model.prepare(chat, choice=["yes"]).logits_processing.grammar
+
+
 def test_empty_reasoning_in_the_history_shows_the_format():
     turns = TURNS.replace(
         "{{ m.content", "{{ '<think></think>' * (m.role != 'user') }}{{ m.content"
