@@ -102,6 +102,7 @@ def open_reflection(channel, version):
     return call
 
 
+@pytest.mark.slow
 def test_sighup_changes_nothing_and_idle_streams_do_not_hold_a_drain(endless_model):
     with (
         serve(endless_model, "--max-seq-len", 8192, "--drain-timeout", 1000) as server,

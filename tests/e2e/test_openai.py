@@ -329,7 +329,7 @@ def test_errors_have_their_status_before_any_event(server, client, stream):
         ("/v1/completions", {}, 400, "no prompt"),
         ("/v1/completions", {"prompt": "\ud800"}, 400, "not valid Unicode"),
         ("/v1/completions", {"prompt": ["a"] * 3, "n": 100}, 400, "256 at most"),
-        ("/v1/embeddings", {}, 404, "no route for POST"),
+        ("/v1/moderations", {}, 404, "no route for POST"),
         ("/v1/models", {}, 405, "no route for POST"),
     ],
     ids=lambda value: ascii(value[:20] if isinstance(value, bytes) else value)[:30],
@@ -376,6 +376,7 @@ def test_a_disconnect_cancels_and_a_full_queue_is_429(endless_model):
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_sigterm_lets_an_open_stream_finish_and_refuses_new_calls(endless_model):
     options = {"model": "", "prompt": "a", "max_tokens": 3000, "extra_body": {"ignore_eos": True}}
     with serve(endless_model) as server:

@@ -102,6 +102,7 @@ def test_the_request_limit_refills_evenly_up_to_one_minutes_worth():
     assert admitted() == (3, 20)
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_holds_up_nobody_and_loses_nothing(endless_model):
     asked = request("a", seed=1, max_tokens=3000, ignore_eos=True)
     # The window is so small that the router's writes block almost at once.

@@ -79,7 +79,7 @@ def cluster(endless_model):
     [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)],
     ids=["killed", "frozen"],
 )
-@pytest.mark.parametrize("service", ["worker", "scheduler"])
+@pytest.mark.parametrize("service", ["worker", pytest.param("scheduler", marks=pytest.mark.slow)])
 def test_a_stream_goes_on_unchanged(cluster, service, how):
     victim = cluster.child(service)
     ours, undisturbed = disturbed(cluster.stub, lambda: victim.send_signal(how))
@@ -190,6 +190,7 @@ def test_a_worker_that_is_alive_but_stuck_is_replaced(tiny_model, tmp_path):
         assert "stuck in a step" in server.log
 
 
+@pytest.mark.slow
 def test_sigterm_drains(endless_model):
     with serve(endless_model, "--max-seq-len", 8192) as server:
         expected = gather(server.stub.GenerateStream(request("a", **LONG)))

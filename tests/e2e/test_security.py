@@ -49,6 +49,8 @@ def test_every_call_needs_a_key(locked, metadata):
     calls = [
         (locked.stub.Generate, request("a")),
         (lambda *a, **k: next(locked.stub.GenerateStream(*a, **k)), request("a")),
+        (locked.stub.Embed, pb.EmbedRequest()),
+        (locked.stub.Rerank, pb.RerankRequest()),
         (locked.stub.Tokenize, pb.TokenizeRequest(prompt="a")),
         (locked.stub.Detokenize, pb.DetokenizeRequest()),
         (locked.stub.GetModelInfo, pb.GetModelInfoRequest()),

@@ -40,6 +40,7 @@ def test_a_part_that_fails_or_hangs_does_not_affect_the_others(tmp_path):
     wait_for(lambda: not psutil.pid_exists(grandchild) or is_gone(psutil.Process(grandchild)), 10)
 
 
+@pytest.mark.slow
 def test_a_failure_is_printed_before_the_tests_end(tmp_path):
     tests = "def test_first(): assert 1 + 1 == 3\ndef test_second(): __import__('time').sleep(100)"
     (tmp_path / "test_two.py").write_text(tests)

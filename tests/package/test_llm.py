@@ -185,6 +185,7 @@ def test_stepping_an_engine_by_hand(llm, tiny_model):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 def test_a_dead_or_frozen_rank_is_an_error_and_not_a_hang(tiny_model, how):
     before = set(psutil.Process().children())
     with LLM(tiny_model, tensor_parallel_size=2, heartbeat_timeout=2) as llm:
