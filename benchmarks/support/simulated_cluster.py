@@ -55,6 +55,7 @@ class SimulatedCluster(ExitStack):
         capabilities = Capabilities(
             protocol_version=PROTOCOL_VERSION,
             text_assets_digest=text_assets_digest(self._text_assets),
+            task="generate",
             pipeline_parallel_size=1,
             tensor_parallel_size=1,
             cache_groups=[FULL_ATTENTION],
