@@ -52,7 +52,7 @@ def mix_experts(
     for expert in routing.expert_ids[is_in_range].unique().tolist():
         rows, choices = (routing.expert_ids == expert).nonzero(as_tuple=True)
         if isinstance(activation, ClampedSwiGLU):
-            inner = _clamped_swiglu(kernels.linear(x[rows], weights.gate_ups[expert]), activation)
+            inner = clamped_swiglu(kernels.linear(x[rows], weights.gate_ups[expert]), activation)
         else:
             inner = kernels.linear(x[rows], weights.gate_ups[expert], activation)
         terms[rows, choices] = kernels.linear(inner, weights.downs[expert]).float()
@@ -66,7 +66,7 @@ def mix_experts(
     return out.to(kernels.activation_dtype)
 
 
-def _clamped_swiglu(gate_up: Tensor, activation: ClampedSwiGLU) -> Tensor:
+def clamped_swiglu(gate_up: Tensor, activation: ClampedSwiGLU) -> Tensor:
     gate, up = gate_up.chunk(2, dim=1)
     gate = gate.clamp(max=activation.limit)
     up = up.clamp(-activation.limit, activation.limit)

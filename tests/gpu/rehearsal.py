@@ -12,10 +12,10 @@ import torch
 
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
-from nanoserve.kernels.interface import FusedMatrix
+from nanoserve.kernels.interface import ClampedSwiGLU, FusedMatrix
 from nanoserve.kernels.quantized import dequantize
 from nanoserve.kernels.reference.backend import ReferenceKernels
-from nanoserve.kernels.reference.experts import mix_experts
+from nanoserve.kernels.reference.experts import clamped_swiglu, mix_experts
 from nanoserve.worker import loaded_model
 from nanoserve.worker.device import backends
 from tests.gpu.variants import CHIPS, record_variants
@@ -99,7 +99,8 @@ class ReferenceResults:
 
     @staticmethod
     def act_and_mul(out, gate_up, activation):
-        out.copy_(REFERENCE.act_and_mul(gate_up.float(), activation))
+        compute = clamped_swiglu if isinstance(activation, ClampedSwiGLU) else REFERENCE.act_and_mul
+        out.copy_(compute(gate_up.float(), activation))
 
     @staticmethod
     def rope_and_cache(_, qkv, *arguments, **keywords):
