@@ -364,7 +364,7 @@ def test_ranks_with_different_weights_are_refused(tiny_model, model_copy, addres
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.sweep)])
 def test_chaos(ranks):
     report = chaos.run(REAL_MODEL, ranks, num_faults=5, seed=ranks)
     assert (report.failures, report.leaked_blocks) == ([], 0)

@@ -142,12 +142,14 @@ def tested_variants(folder):
     return set((folder / "tested").read_text().splitlines())
 
 
+@pytest.mark.sweep
 def test_gpu_check_tests_every_variant_that_real_models_launch(
     production_variants, tested_variants
 ):
     assert production_variants("sm_90") - tested_variants == set()
 
 
+@pytest.mark.sweep
 def test_what_gpu_check_launches_compiles_for_an_h100(folder, production_variants, tested_variants):
     python(folder, "-m", "tests.gpu.timed_variants", folder / "timed")
     timed_variants = set((folder / "timed").read_text().splitlines())

@@ -122,7 +122,7 @@ def check_kernels(emulator, folder, name):
 @pytest.mark.parametrize(
     ("builds", "emulator", "expected"),
     [
-        ("arm_builds", arm("cortex-a72"), ["portable"]),
+        pytest.param("arm_builds", arm("cortex-a72"), ["portable"], marks=pytest.mark.sweep),
         ("arm_builds", arm("neoverse-n1"), ["neon_dotprod", "portable"]),
         ("installed_builds", x86("Nehalem"), ["portable"]),
         ("installed_builds", x86("Haswell"), ["avx2", "portable"]),

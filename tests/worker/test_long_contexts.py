@@ -102,7 +102,7 @@ def test_32000_tokens_match_transformers(tmp_path):
     assert_last_logprobs_match(model, random.Random(0).choices(range(256), k=32_000), 1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.timeout(900)
 def test_8000_tokens_of_real_text_match_transformers():
     tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
