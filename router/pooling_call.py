@@ -14,7 +14,7 @@ from nanoserve.router.cluster.versions import ServedModel
 from nanoserve.router.core import Caller, Core
 from nanoserve.router.text.request_state import RequestState
 
-# A reranker reads the query once for each document, so a small body can hold far more than this.
+# A reranker reads the query once for each document, so the body's size does not bound the tokens.
 MAX_CALL_TOKENS = 1 << 21
 # A call's inputs run in batches of about this many steps, or of at most this many inputs. So a
 # search query waits for one batch of a large indexing call, and not for all of it.

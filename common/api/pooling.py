@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any, ClassVar, NamedTuple
 
 from nanoserve.common.api import checks
-from nanoserve.common.api.request import MAX_LABEL_LENGTH
+from nanoserve.common.api.request import check_routing_fields
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.protos import inference_pb2 as pb
 
@@ -15,7 +15,7 @@ MAX_INPUTS = 2048  # the texts or documents of one call to a server
 EmbeddingInput = str | Sequence[int]
 
 _MAX_COUNT = 2**31 - 1
-# Both requests and both of their messages have these.
+# The request classes and their protobuf messages have these fields under the same names.
 _SHARED_FIELDS = "request_id", "model", "priority", "cache_salt", "fingerprint", "truncate"
 
 
@@ -28,9 +28,9 @@ class RankedDocument(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class PoolingRequest:
-    """What both kinds of request have. EmbedRequest in inference.proto explains each field."""
+    """The options that embedding and reranking share. See EmbedRequest in inference.proto."""
 
-    task: ClassVar[str]  # what the model must be for
+    task: ClassVar[str]  # the `Capabilities.task` of a model that can serve it
 
     request_id: str = ""
     model: str = ""
@@ -42,11 +42,7 @@ class PoolingRequest:
     max_input_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        checks.integer("priority", self.priority, -(2**31), 2**31 - 1)
-        checks.text("model", self.model)
-        checks.text("request_id", self.request_id, MAX_LABEL_LENGTH)
-        checks.text("cache_salt", self.cache_salt, MAX_LABEL_LENGTH)
-        checks.text("fingerprint", self.fingerprint, MAX_LABEL_LENGTH)
+        check_routing_fields(self)
         checks.flag("truncate", self.truncate)
 
     @property

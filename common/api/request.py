@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nanoserve.common.api import checks
 from nanoserve.common.api.chat import Chat
@@ -40,15 +40,20 @@ class Request:
     def __post_init__(self) -> None:
         if not isinstance(self.sampling, SamplingParams):
             checks.refuse("sampling_params", "a SamplingParams", self.sampling)
-        checks.integer("priority", self.priority, -(2**31), 2**31 - 1)
+        check_routing_fields(self)
         checks.number("first_token_target_ms", self.first_token_target_ms, 1, 86_400_000)
-        checks.text("model", self.model)
-        checks.text("request_id", self.request_id, MAX_LABEL_LENGTH)
-        checks.text("cache_salt", self.cache_salt, MAX_LABEL_LENGTH)
-        checks.text("fingerprint", self.fingerprint, MAX_LABEL_LENGTH)
         num_choices = self.sampling.n or 1
         if len(self.resumed) not in (0, num_choices):
             expected = f"{num_choices} (the value of n)"
             checks.refuse("the number of resumed choices", expected, len(self.resumed))
         if self.resumed and all(choice.is_finished for choice in self.resumed):
             checks.refuse("the number of unfinished choices", "at least 1", 0)
+
+
+def check_routing_fields(request: Any) -> None:
+    """Checks the fields that a request has whether it generates, embeds or reranks."""
+    checks.integer("priority", request.priority, -(2**31), 2**31 - 1)
+    checks.text("model", request.model)
+    checks.text("request_id", request.request_id, MAX_LABEL_LENGTH)
+    checks.text("cache_salt", request.cache_salt, MAX_LABEL_LENGTH)
+    checks.text("fingerprint", request.fingerprint, MAX_LABEL_LENGTH)
