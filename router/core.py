@@ -17,7 +17,7 @@ from nanoserve.router.auth import AccessControl, Tenant
 from nanoserve.router.call_record import CallRecord, CallReporter
 from nanoserve.router.cluster.deployments import Deployment, Deployments
 from nanoserve.router.cluster.placement import affinity_of
-from nanoserve.router.cluster.streams import GenerateCall
+from nanoserve.router.cluster.streams import ModelCall
 from nanoserve.router.text_threads import MAX_INLINE_MESSAGES, TextThreads
 
 
@@ -64,7 +64,7 @@ class Core:
 
     async def prepare(
         self, requests: Sequence[Request], num_bytes: int, caller: Caller
-    ) -> GenerateCall:
+    ) -> ModelCall:
         """Tokenizes a call's requests, which differ only in their prompts.
 
         `num_bytes` is the size of the message that they came in.
@@ -76,7 +76,7 @@ class Core:
         if first.resumed and not first.fingerprint:
             deployment.versions.check_resume_without_fingerprint()
         capabilities = model.capabilities
-        call = GenerateCall(record, model, is_pinned=bool(first.fingerprint or first.resumed))
+        call = ModelCall(record, model, is_pinned=bool(first.fingerprint or first.resumed))
 
         def tokenize() -> None:
             with self.tokenizing():
@@ -100,7 +100,7 @@ class Core:
         return call
 
     async def stream(
-        self, call: GenerateCall, caller: Caller
+        self, call: ModelCall, caller: Caller
     ) -> AsyncGenerator[tuple[int, Completion], None]:
         """Runs a call, and yields each piece of output with the index of its request.
 

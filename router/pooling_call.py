@@ -9,7 +9,7 @@ from nanoserve.common.api import checks
 from nanoserve.common.api.completion import Usage
 from nanoserve.common.api.pooling import PoolingRequest
 from nanoserve.router.cluster.placement import Affinity
-from nanoserve.router.cluster.streams import GenerateCall
+from nanoserve.router.cluster.streams import ModelCall
 from nanoserve.router.cluster.versions import ServedModel
 from nanoserve.router.core import Caller, Core
 from nanoserve.router.text.request_state import RequestState
@@ -66,7 +66,7 @@ async def run_pooling(
     has_started = False
     for batch in _batches(inputs, _STEPS_PER_BATCH * model.capabilities.max_num_batched_tokens):
         # Once a call has started, it is never refused, and never moves to another model.
-        call = GenerateCall(
+        call = ModelCall(
             record,
             model,
             is_pinned=bool(request.fingerprint),

@@ -19,7 +19,7 @@ from nanoserve.protos.scheduler_pb2 import Ending, Update
 from nanoserve.router.cluster.placement import choose
 from nanoserve.router.cluster.scheduler_link import SchedulerLink
 from nanoserve.router.cluster.stream_metrics import StreamMetrics
-from nanoserve.router.cluster.streams import ChoiceStream, GenerateCall
+from nanoserve.router.cluster.streams import ChoiceStream, ModelCall
 from nanoserve.router.cluster.versions import ModelVersions, ServedModel
 from nanoserve.router.metrics import ModelMetrics
 
@@ -78,7 +78,7 @@ class Dispatcher:
         return self.models.current
 
     @contextmanager
-    def running(self, call: GenerateCall) -> Iterator[None]:
+    def running(self, call: ModelCall) -> Iterator[None]:
         """Runs the call's choices while the block lasts, and cancels those left at its end.
 
         `call.has_output` is set whenever one of them has something new.
@@ -204,7 +204,7 @@ class Dispatcher:
                 message = "the model changed while the request waited; send it again"
                 self._fail(stream, NanoserveError(Reason.UNAVAILABLE, message))
 
-    def _move_to_current_model(self, call: GenerateCall) -> None:
+    def _move_to_current_model(self, call: ModelCall) -> None:
         """Moves a call that has not started to a new model, if both share one text pipeline."""
         old = call.model
         new = self.models.current

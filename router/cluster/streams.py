@@ -14,7 +14,7 @@ from nanoserve.router.text.request_state import RequestState
 
 
 @dataclass(eq=False)
-class GenerateCall:
+class ModelCall:
     """The requests of one gRPC or HTTP call, one for each prompt. They all run on one model."""
 
     record: CallRecord
@@ -47,7 +47,7 @@ class GenerateCall:
 class ChoiceStream:
     """Where one choice runs. Each time that it is sent to a scheduler is a new attempt."""
 
-    call: GenerateCall
+    call: ModelCall
     request: RequestState
     choice: ChoiceState
     affinity: Affinity

@@ -13,7 +13,7 @@ from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.router.call_record import CallRecord
 from nanoserve.router.cluster.dispatcher import Dispatcher
 from nanoserve.router.cluster.placement import Affinity
-from nanoserve.router.cluster.streams import GenerateCall
+from nanoserve.router.cluster.streams import ModelCall
 from nanoserve.router.metrics import Metrics
 from tests.support.local import text_pipeline
 
@@ -49,7 +49,7 @@ def dispatcher_for(*links):
 
 
 def call_for(pipeline, **sampling):
-    call = GenerateCall(CallRecord(0, math.inf, {}), MODEL, is_pinned=False)
+    call = ModelCall(CallRecord(0, math.inf, {}), MODEL, is_pinned=False)
     call.add(pipeline.prepare(Request([1, 2], SamplingParams(**sampling)), 99), Affinity())
     return call
 
