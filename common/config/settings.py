@@ -383,6 +383,20 @@ class Settings:
         "A comma-separated list of further host names that a server without API keys accepts in "
         "the Host and Origin headers.",
     )
+    allowed_origins: str | None = _setting(
+        None,
+        str,
+        _ROUTER_NOT_LLM,
+        "The origins whose web pages may call the HTTP port (CORS), such as https://app.example, "
+        "with commas between them or as a JSON list. * allows all, and needs API keys or "
+        "allow_anonymous. Default: none.",
+    )
+    enable_tokenizer_info_endpoint: bool = _setting(
+        False,
+        bool,
+        _ROUTER_NOT_LLM,
+        "Serve GET /tokenizer_info, which shows callers the special tokens and the chat template.",
+    )
     admin_key: str | None = _setting(
         None,
         str,
