@@ -1,5 +1,6 @@
 """The one exception type, its stable reasons and their statuses, and helpers for messages."""
 
+import copy
 import difflib
 import random
 from collections.abc import Iterable
@@ -82,22 +83,65 @@ _HTTP_STATUSES = {
 
 
 class NanoserveError(Exception):
-    """An error with a known cause. The message is one line, fit to show to a user."""
+    """An error with a known cause. Each attribute after `message` is None where it does not apply.
 
-    def __init__(self, reason: Reason, message: str, retry_after: float | None = None) -> None:
+    message: one line, fit to show to a user.
+    retry_after: the seconds to wait, if the server is too busy.
+    field: the path of the request's field that is at fault, such as "messages[0].role".
+    limit: the bound that was passed.
+    value: the number, length or count that passed it. It is never a caller's text.
+    """
+
+    def __init__(
+        self,
+        reason: Reason,
+        message: str,
+        retry_after: float | None = None,
+        *,
+        field: str | None = None,
+        limit: float | None = None,
+        value: float | None = None,
+    ) -> None:
         super().__init__(reason, message, retry_after)
         self.reason = reason
         self.message = message
-        self.retry_after = retry_after  # the seconds to wait, if the server is too busy
+        self.retry_after = retry_after
+        self.field = field
+        self.limit = limit
+        # JSON has no NaN or infinity, and a huge integer would swell the reply.
+        self.value = value if value is not None and abs(value) < 2**64 else None
 
     def __str__(self) -> str:
         return self.message
 
+    @property
+    def numbers(self) -> dict[str, float]:
+        """Those of `limit` and `value` that are known, by name."""
+        both = {"limit": self.limit, "value": self.value}
+        return {name: number for name, number in both.items() if number is not None}
 
-def overloaded(cause: str) -> NanoserveError:
+    def reworded(self, message: str) -> "NanoserveError":
+        """Returns a copy with another message, and the same reason and data."""
+        error = copy.copy(self)
+        error.message = message
+        error.args = self.reason, message, self.retry_after
+        return error
+
+    def renamed(self, field: str | None) -> "NanoserveError":
+        """Returns a copy that blames another field, in its message too if that starts with one."""
+        message = self.message
+        if field and message.startswith(f"{self.field} "):
+            message = field + message.removeprefix(self.field or "")
+        error = self.reworded(message)
+        error.field = field
+        return error
+
+
+def overloaded(cause: str, limit: int | None = None) -> NanoserveError:
     # The wait is random, so that clients that were rejected together do not retry together.
     retry_after = random.uniform(0.5, 1.5)
-    return NanoserveError(Reason.OVERLOADED, f"the server is overloaded: {cause}", retry_after)
+    message = f"the server is overloaded: {cause}"
+    return NanoserveError(Reason.OVERLOADED, message, retry_after, limit=limit)
 
 
 def quote(value: object, limit: int = 120) -> str:

@@ -3,11 +3,15 @@
 Each check takes the field's name and its value. It returns the value as a plain Python type, or
 raises an error that names the field and its limit. Where a field is optional, None means "unset"
 and passes. NumPy's scalars and arrays are accepted.
+
+A name that is a path, such as "messages[0].role", becomes the error's `field`. A name that is a
+phrase, such as "the request", gives it none.
 """
 
 import json
 import math
 import operator
+import re
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, NoReturn
@@ -16,28 +20,66 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line, quote, s
 
 MAX_JSON_DEPTH = 100
 
+# A path may end in a key that the caller made up, so its characters and length are bounded.
+_FIELD_PATH = re.compile(r"[A-Za-z_][\w.\[\]-]{0,199}", re.ASCII)
+
+
+def invalid(
+    name: str,
+    message: str,
+    *,
+    reason: Reason = Reason.INVALID_FIELD,
+    limit: float | None = None,
+    value: float | None = None,
+) -> NanoserveError:
+    """Returns an error that blames the field `name`."""
+    field = name if _FIELD_PATH.fullmatch(name) else None
+    return NanoserveError(reason, message, field=field, limit=limit, value=value)
+
 
 def refuse(name: str, expected: str, value: object) -> NoReturn:
     """Raises the error "NAME must be EXPECTED, not VALUE"."""
-    raise NanoserveError(Reason.INVALID_FIELD, f"{name} must be {expected}, not {quote(value)}")
+    raise invalid(name, _must_be(name, expected, value))
+
+
+def at_most(name: str, measure: str, value: int, limit: int) -> None:
+    """Bounds a size that the field `name` leads to. `measure` says what was counted."""
+    if value > limit:
+        message = _must_be(measure, f"{limit:,} at most", value)
+        raise invalid(name, message, limit=limit, value=value)
+
+
+def _must_be(name: str, expected: str, value: object) -> str:
+    return f"{name} must be {expected}, not {quote(value)}"
+
+
+def _out_of_range(name: str, expected: str, value: float, low: float, high: float) -> NoReturn:
+    limit = low if value < low else high
+    raise invalid(name, _must_be(name, expected, value), limit=limit, value=value)
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int | None:
     if value is None:
         return None
-    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
-    if not is_integer or not low <= int(value) <= high:
-        refuse(name, f"an integer from {low:,} to {high:,}", value)
+    expected = f"an integer from {low:,} to {high:,}"
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        refuse(name, expected, value)
+    if not low <= int(value) <= high:
+        _out_of_range(name, expected, int(value), low, high)
     return int(value)
 
 
 def number(name: str, value: Any, low: float, high: float) -> float | None:
     if value is None:
         return None
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not is_number or not low <= value <= high:
-        refuse(name, f"a number from {low} to {high}", value)
-    return float(value)
+    expected = f"a number from {low} to {high}"
+    if not isinstance(value, Real) or isinstance(value, bool):
+        refuse(name, expected, value)
+    # An integer stays one for now, because it may be too large for a float.
+    plain = int(value) if isinstance(value, Integral) else float(value)
+    if not low <= plain <= high:
+        _out_of_range(name, expected, plain, low, high)
+    return float(plain)
 
 
 def flag(name: str, value: object) -> bool:
@@ -53,12 +95,12 @@ def text(name: str, value: object, max_length: int | None = None) -> str:
         refuse(name, "a string", value)
     if max_length is not None and len(value) > max_length:
         message = f"{name} has {len(value):,} characters; the limit is {max_length:,}"
-        raise NanoserveError(Reason.INVALID_FIELD, message)
+        raise invalid(name, message, limit=max_length, value=len(value))
     try:
         value.encode()
     except UnicodeEncodeError as error:
         message = f"{name} is not valid Unicode at character {error.start}"
-        raise NanoserveError(Reason.INVALID_FIELD, message) from None
+        raise invalid(name, message) from None
     return value
 
 
@@ -74,7 +116,7 @@ def items(name: str, value: object, max_count: int | None = None) -> list[Any]:
     sized = value if isinstance(value, Collection) else list(value)
     if max_count is not None and len(sized) > max_count:
         message = f"{name} has {len(sized):,} items; the limit is {max_count:,}"
-        raise NanoserveError(Reason.INVALID_FIELD, message)
+        raise invalid(name, message, limit=max_count, value=len(sized))
     return list(sized)
 
 
@@ -90,7 +132,13 @@ def token_ids(
         index = next(i for i, token_id in enumerate(ids) if not 0 <= token_id < vocab_size)
         allowed = f"token ids go from 0 to {vocab_size - 1:,}"
         message = f"{name}[{index}] is {quote(ids[index])}; {allowed}"
-        raise NanoserveError(Reason.TOKEN_OUT_OF_RANGE, message)
+        raise invalid(
+            f"{name}[{index}]",
+            message,
+            reason=Reason.TOKEN_OUT_OF_RANGE,
+            limit=0 if ids[index] < 0 else vocab_size - 1,
+            value=ids[index],
+        )
     return ids
 
 
@@ -109,8 +157,14 @@ def mapping(name: str, value: object, known: Collection[str]) -> dict[str, Any]:
     for key in given:
         if key not in known:
             hint = suggestion(str(key)[:100], known)
-            raise NanoserveError(Reason.INVALID_FIELD, f"{name} cannot have {quote(key)}{hint}")
+            raise invalid(_path_of_key(name, key), f"{name} cannot have {quote(key)}{hint}")
     return given
+
+
+def _path_of_key(name: str, key: object) -> str:
+    """A mapping whose name is a phrase is a whole request, so its keys are paths by themselves."""
+    path = f"{name}.{key}" if _FIELD_PATH.fullmatch(name) else str(key)
+    return path if _FIELD_PATH.fullmatch(path) else name
 
 
 def parse_json(name: str, source: str | bytes) -> Any:
@@ -118,7 +172,7 @@ def parse_json(name: str, source: str | bytes) -> Any:
         return json.loads(source)
     except (ValueError, RecursionError) as error:
         message = f"{name} is not valid JSON: {first_line(error)}"
-        raise NanoserveError(Reason.INVALID_FIELD, message) from None
+        raise invalid(name, message) from None
 
 
 def json_object(name: str, value: object) -> dict[str, Any]:
@@ -132,7 +186,7 @@ def json_object(name: str, value: object) -> dict[str, Any]:
 def _copy_json(name: str, value: object, depth_left: int) -> Any:
     """Copies a value into plain dicts and lists, and rejects anything that JSON cannot hold."""
     if isinstance(value, Mapping | list | tuple) and depth_left == 0:
-        raise NanoserveError(Reason.INVALID_FIELD, f"{name} is nested over {MAX_JSON_DEPTH} deep")
+        raise invalid(name, f"{name} is nested over {MAX_JSON_DEPTH} deep", limit=MAX_JSON_DEPTH)
     if isinstance(value, Mapping):
         return {
             text(name, key): _copy_json(name, item, depth_left - 1) for key, item in value.items()
@@ -145,4 +199,4 @@ def _copy_json(name: str, value: object, depth_left: int) -> Any:
         return value
     if isinstance(value, float) and math.isfinite(value):
         return value
-    refuse(f"each value in {name}", "one that JSON has", value)
+    raise invalid(name, _must_be(f"each value in {name}", "one that JSON has", value))

@@ -54,13 +54,13 @@ class InferenceService(InferenceServiceServicer):
                 is_first = False
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        async with self._authorize("embed", context) as caller:
+        async with self._authorize("embed", request, context) as caller:
             parsed = await self._parse(embedding_request_from_proto, request, caller)
             pooled = await run_pooling(self._core, parsed, request.ByteSize(), caller)
             return await asyncio.to_thread(_embed_response, pooled, parsed.dimensions)
 
     async def Rerank(self, request: pb.RerankRequest, context: Context) -> pb.RerankResponse:
-        async with self._authorize("rerank", context) as caller:
+        async with self._authorize("rerank", request, context) as caller:
             parsed = await self._parse(reranking_request_from_proto, request, caller)
             pooled = await run_pooling(self._core, parsed, request.ByteSize(), caller)
             ranked = ranking(pooled.inputs, parsed.top_n)
@@ -73,7 +73,7 @@ class InferenceService(InferenceServiceServicer):
             token_ids = pipeline.encode(conversion.prompt_from_proto(request))
             return pb.TokenizeResponse(token_ids=token_ids)
 
-        async with self._authorize("tokenize", context) as caller:
+        async with self._authorize("tokenize", request, context) as caller:
             may_be_slow = len(request.chat.messages) > MAX_INLINE_MESSAGES
             return await self._text_threads.run(
                 request.ByteSize(), tokenize, caller.tenant.name, may_be_slow
@@ -86,13 +86,13 @@ class InferenceService(InferenceServiceServicer):
             pipeline = self._core.models.find(request.model).pipeline
             return pb.DetokenizeResponse(text=pipeline.decode(request.token_ids))
 
-        async with self._authorize("detokenize", context) as caller:
+        async with self._authorize("detokenize", request, context) as caller:
             return await self._text_threads.run(request.ByteSize(), detokenize, caller.tenant.name)
 
     async def GetModelInfo(
         self, request: pb.GetModelInfoRequest, context: Context
     ) -> pb.GetModelInfoResponse:
-        async with self._authorize("model_info", context) as caller:
+        async with self._authorize("model_info", request, context) as caller:
             models = self._core.models
             deployment = models.find(request.model)
             model = deployment.dispatcher.model_for_new_call()
@@ -110,10 +110,12 @@ class InferenceService(InferenceServiceServicer):
         return request.model or self._core.models.find("", "generate").name
 
     @asynccontextmanager
-    async def _authorize(self, call_name: str, context: Context) -> AsyncIterator[Caller]:
+    async def _authorize(
+        self, call_name: str, request: Any, context: Context
+    ) -> AsyncIterator[Caller]:
         """Authorizes a call, and turns any error inside the block into the call's status."""
         headers = headers_of(context)
-        async with errors_as_status(context):
+        async with errors_as_status(context, request):
             with self._core.authorize(call_name, headers, context.time_remaining()) as caller:
                 yield caller
 
@@ -122,7 +124,7 @@ class InferenceService(InferenceServiceServicer):
         self, message: pb.GenerateRequest, context: Context
     ) -> AsyncIterator[AsyncIterator[tuple[int, Completion]]]:
         """Gives the pieces of the request's answer. Leaving the block cancels the request."""
-        async with self._authorize("generate", context) as caller:
+        async with self._authorize("generate", message, context) as caller:
             request = await self._parse(conversion.request_from_proto, message, caller)
             call = await self._core.prepare([request], message.ByteSize(), caller)
             async with aclosing(self._core.stream(call, caller)) as pieces:
@@ -155,14 +157,14 @@ def _describe_call(pooled: PooledCall) -> dict[str, Any]:
 
 
 @asynccontextmanager
-async def errors_as_status(context: Context) -> AsyncIterator[None]:
+async def errors_as_status(context: Context, request: Any = None) -> AsyncIterator[None]:
     """Ends the call with the status of any error that the block raises."""
     try:
         yield
     except Exception as error:
         if context.done():  # the client has left, so no status can be sent
             raise asyncio.CancelledError from error
-        await context.abort(*error_to_status(as_nanoserve_error(error)))
+        await context.abort(*error_to_status(as_nanoserve_error(error), request))
 
 
 def headers_of(context: Context) -> dict[str, str]:

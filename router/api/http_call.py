@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 from nanoserve.common.api import checks
 from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.router.api.field_spellings import respell, spellings_in
 from nanoserve.router.call_record import as_nanoserve_error
 from nanoserve.router.core import Caller, Core
 from nanoserve.router.text_threads import TextThreads
@@ -59,6 +60,7 @@ class HttpCall:
         # A handler sets this if a stream that fails should end with more than the error's body.
         self.error_events: Callable[[NanoserveError], list[Body]] | None = None
         self._is_streaming = False
+        self._spellings: dict[str, str] = {}
         self._send = send
         self._dialect = dialect
         self._text_threads = text_threads
@@ -67,7 +69,9 @@ class HttpCall:
         """Parses the body as JSON and calls `process` on it, on a thread if the body is large."""
 
         def parse_and_process() -> Result:
-            return process(checks.parse_json("the body", self.body))
+            body = checks.parse_json("the body", self.body)
+            self._spellings = spellings_in(body)
+            return process(body)
 
         return await self._text_threads.run(len(self.body), parse_and_process, caller.tenant.name)
 
@@ -89,6 +93,7 @@ class HttpCall:
 
     async def fail(self, error: NanoserveError) -> None:
         """Ends the reply with an error. In a stream, that is the last event."""
+        error = respell(error, self._spellings)
         if self._is_streaming and self.error_events:
             await self.send_events(self.error_events(error))
             await self.finish(None)
@@ -167,7 +172,7 @@ async def _read_body(request: HttpRequest) -> bytes:
                 body += part
                 if len(body) > MAX_REQUEST_BYTES:
                     message = f"the body is over the limit of {MAX_REQUEST_BYTES:,} bytes"
-                    raise NanoserveError(Reason.PROMPT_TOO_LONG, message)
+                    raise NanoserveError(Reason.PROMPT_TOO_LONG, message, limit=MAX_REQUEST_BYTES)
     except ClientDisconnect as error:
         raise asyncio.CancelledError from error
     except TimeoutError:

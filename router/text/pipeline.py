@@ -301,5 +301,11 @@ def _checked_max_length(num_prompt_tokens: int, max_tokens: int | None, max_seq_
         problem = f"the prompt has {num_prompt_tokens:,} tokens and {answer}"
         # Client libraries for OpenAI's API recognize this failure by these words.
         limit = f"this model's maximum context length is {max_seq_len:,} (max_seq_len)"
-        raise NanoserveError(Reason.PROMPT_TOO_LONG, f"{problem}; {limit}")
+        raise NanoserveError(
+            Reason.PROMPT_TOO_LONG,
+            f"{problem}; {limit}",
+            field="prompt",
+            limit=max_seq_len,
+            value=needed_length,
+        )
     return max_seq_len if max_tokens is None else needed_length

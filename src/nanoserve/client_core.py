@@ -203,7 +203,7 @@ class RetryingCall:
                 client._has_connected = True
         if client._has_connected:
             return error
-        return NanoserveError(error.reason, f"{error}; start a server there, or change the address")
+        return error.reworded(f"{error}; start a server there, or change the address")
 
     def _is_out_of_time(self, failing_since: float) -> bool:
         if self._num_failures < len(self._client._addresses):

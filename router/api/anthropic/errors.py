@@ -1,7 +1,8 @@
 """Anthropic's shape of an error."""
 
-from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.common.errors import NanoserveError
 from nanoserve.router.api.http_call import Body, Dialect
+from nanoserve.router.api.openai.errors import error_object
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -15,12 +16,8 @@ _ERROR_TYPES = {
 
 
 def anthropic_error_body(error: NanoserveError, status: int) -> Body:
-    message = error.message
-    if error.reason == Reason.PROMPT_TOO_LONG:
-        # Claude Code recognizes this failure by these words, and then compacts its conversation.
-        message = f"prompt is too long: {message}"
     kind = _ERROR_TYPES.get(status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message, "code": error.reason}}
+    return {"type": "error", "error": error_object(error, kind)}
 
 
 ANTHROPIC = Dialect(error_body=anthropic_error_body, names_events=True)

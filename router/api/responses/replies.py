@@ -67,7 +67,7 @@ class ResponsesReply(BlockReply):
     def error_events(self, error: NanoserveError) -> list[Body]:
         """OpenAI's SDKs raise on the first event, and Codex CLI reads the second."""
         status = error.reason.http_status
-        details = {"code": error.reason, "message": error.message, "param": None}
+        details = {"code": error.reason, "message": error.message, "param": error.field}
         code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(status, "server_error")
         failure = {"status": "failed", "error": {"code": code, "message": error.message}}
         return [
