@@ -1,0 +1,1 @@
+"""Every setting, declared once. Each is a keyword argument, a --flag and a NANOSERVE_* variable."""

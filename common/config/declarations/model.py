@@ -1,0 +1,107 @@
+"""The settings that choose a model, its adapters, and how its text is handled."""
+
+from dataclasses import dataclass
+
+from nanoserve.common.config.declarations.declare import (
+    ROUTER,
+    ROUTER_AND_WORKER,
+    ROUTER_NOT_LLM,
+    WORKER,
+    setting,
+)
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """What is served, and under which name."""
+
+    # The model, and how text goes in and out.
+    model: str = setting(
+        "",
+        str,
+        ROUTER_AND_WORKER,
+        "The name of a model on the Hugging Face Hub, or the path of a local model folder or GGUF "
+        "file. A tag, as in OWNER/REPO:Q4_K_M, chooses among several GGUF files.",
+    )
+    models: str | None = setting(
+        None,
+        str,
+        ROUTER_NOT_LLM,
+        "Several models to serve behind one address, in place of model, with spaces between them. "
+        "Settings for one model follow its name, as in OWNER/REPO,dtype=float32,revision=v2.",
+    )
+    revision: str | None = setting(
+        None,
+        str,
+        ROUTER_AND_WORKER,
+        "The branch, tag or commit of a model on the Hub. Default: main.",
+    )
+    served_model_name: str | None = setting(
+        None,
+        str,
+        ROUTER,
+        "The model name that clients put in their requests. Default: the value of model.",
+    )
+    chat_template: str | None = setting(
+        None, str, ROUTER, "A Jinja file to use in place of the model's own chat template."
+    )
+    tool_format: str = setting(
+        "auto",
+        str,
+        ROUTER,
+        "The format in which the model writes tool calls. auto detects it from the chat template.",
+        choices=(
+            *("auto", "hermes", "llama3", "qwen_xml", "gemma4", "harmony", "mistral"),
+            *("mistral_args", "glm", "deepseek_v3", "deepseek_v3_1", "deepseek_v3_2"),
+            *("deepseek_v4", "deepseek_v4_1", "granite3", "phi4_mini"),
+        ),
+    )
+    override_generation_config: str | None = setting(
+        None,
+        str,
+        ROUTER,
+        "A JSON object whose keys replace those of the model's generation_config.json, which "
+        "holds the default sampling parameters.",
+    )
+    allow_control_tokens: bool = setting(
+        False,
+        bool,
+        ROUTER,
+        "Tokenize special tokens that appear in chat messages as special tokens, and not as plain "
+        "text. Set this only if you trust the clients.",
+    )
+
+    # Weights and LoRA adapters.
+    load_format: str = setting(
+        "safetensors",
+        str,
+        ROUTER_AND_WORKER,
+        "How weights are loaded. The default reads the model's files, GGUF too. dummy uses random "
+        "weights and needs only config.json, which is useful for measuring speed.",
+        choices=("safetensors", "dummy"),
+    )
+    model_impl: str = setting(
+        "auto",
+        str,
+        WORKER,
+        "The code that runs the model. native is nanoserve's own or a plug-in's, and transformers "
+        "is that library's modules on nanoserve's kernels. auto prefers native.",
+        choices=("auto", "native", "transformers"),
+    )
+    lora_dir: str | None = setting(
+        None,
+        str,
+        ROUTER_AND_WORKER,
+        "A folder of LoRA adapters in PEFT's format, with a subfolder for each. A request selects "
+        "one by giving the subfolder's name as its model.",
+    )
+    max_loras: int = setting(
+        8,
+        int,
+        WORKER,
+        "The maximum number of LoRA adapters that are loaded at the same time.",
+        maximum=256,
+    )
+    max_lora_rank: int = setting(
+        64, int, WORKER, "The highest LoRA rank that an adapter may have.", maximum=1024
+    )
