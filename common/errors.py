@@ -128,11 +128,8 @@ class NanoserveError(Exception):
         return error
 
     def renamed(self, field: str | None) -> "NanoserveError":
-        """Returns a copy that blames another field, in its message too if that starts with one."""
-        message = self.message
-        if field and message.startswith(f"{self.field} "):
-            message = field + message.removeprefix(self.field or "")
-        error = self.reworded(message)
+        """Returns a copy that blames another field."""
+        error = copy.copy(self)
         error.field = field
         return error
 

@@ -12,7 +12,8 @@ import json
 import math
 import operator
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
@@ -47,6 +48,20 @@ def at_most(name: str, measure: str, value: int, limit: int) -> None:
     if value > limit:
         message = _must_be(measure, f"{limit:,} at most", value)
         raise invalid(name, message, limit=limit, value=value)
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Blames the field `name` for any error in the block, which need not know its own place."""
+    try:
+        yield
+    except NanoserveError as error:
+        raise error.renamed(name) from None
+
+
+def top_level_name(path: str) -> str:
+    """Returns "messages" for "messages[0].role"."""
+    return re.split(r"[.\[]", path)[0]
 
 
 def _must_be(name: str, expected: str, value: object) -> str:

@@ -4,8 +4,7 @@ Errors name fields as Request, SamplingParams and Chat do. An API may have other
 and often more than one, so the body decides.
 """
 
-import re
-
+from nanoserve.common.api import checks
 from nanoserve.common.errors import NanoserveError
 
 # For each of our names, the paths that may set it. The first that a body has is the one it used.
@@ -36,6 +35,8 @@ _SPELLINGS = {
     "regex": ("regex", "guided_regex", "structured_outputs.regex"),
     "choice": ("choice", "guided_choice", "structured_outputs.choice"),
 }
+# A path into one of these holds under the caller's name too.
+_SAME_SHAPE = {"inputs"}
 
 
 def spellings_in(body: object) -> dict[str, str]:
@@ -49,9 +50,17 @@ def spellings_in(body: object) -> dict[str, str]:
 
 
 def respell(error: NanoserveError, spellings: dict[str, str]) -> NanoserveError:
-    """What follows a respelt name is dropped, since an index into our list may not fit theirs."""
-    name = re.split(r"[.\[]", error.field or "")[0]
-    return error.renamed(spellings[name]) if name in spellings else error
+    """Renames the error's field, also where its message starts with it."""
+    field = error.field or ""
+    name = checks.top_level_name(field)
+    if name not in spellings:
+        return error
+    if field != name and name not in _SAME_SHAPE:
+        return error.renamed(spellings[name])  # an index into our list may not fit the caller's
+    error = error.renamed(spellings[name] + field.removeprefix(name))
+    if error.message.startswith(f"{field} "):
+        return error.reworded(f"{error.field}{error.message.removeprefix(field)}")
+    return error
 
 
 def _has_path(value: object, path: str) -> bool:
