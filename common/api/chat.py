@@ -81,12 +81,14 @@ class Chat:
             checks.refuse("tool_choice", "satisfiable by one of the tools", self.tool_choice)
         tool_names = {tool["function"]["name"] for tool in self.tools}
         if len(tool_names) < len(self.tools):
-            raise NanoserveError(Reason.INVALID_FIELD, "tools has two of the same name")
+            raise NanoserveError(
+                Reason.INVALID_FIELD, "tools has two of the same name", field="tools"
+            )
 
     def _check_continuation(self) -> None:
         if "tool_calls" in self.messages[-1]:
             problem = "continue_final_message cannot continue a message that has tool_calls"
-            raise NanoserveError(Reason.INVALID_FIELD, problem)
+            raise NanoserveError(Reason.INVALID_FIELD, problem, field="continue_final_message")
         if (self.template_arguments or {}).get("add_generation_prompt"):
             checks.refuse("add_generation_prompt", "false with continue_final_message", True)
 
@@ -178,7 +180,7 @@ def _refuse_media(name: str, part: Json) -> None:
         # Some clients give no type, and only the key that is named after it.
         if part.get("type") == part_type or part.get(part_type) is not None:
             message = f"{name} is {medium} ({part_type!r}), and only text is supported"
-            raise NanoserveError(Reason.INVALID_FIELD, message)
+            raise NanoserveError(Reason.INVALID_FIELD, message, field=name)
 
 
 def _check_tool_call(name: str, value: Any) -> Json:
@@ -189,11 +191,11 @@ def _check_tool_call(name: str, value: Any) -> Json:
     # turn, and such arguments stay text.
     arguments = function.get("arguments") or {}
     try:
-        arguments = checks.json_object(f"{name}.arguments", arguments)
+        arguments = checks.json_object(f"{name}.function.arguments", arguments)
     except NanoserveError:
         if not isinstance(arguments, str):
             raise
-        checks.text(f"{name}.arguments", arguments)
+        checks.text(f"{name}.function.arguments", arguments)
     # The name comes first whatever the client's order, because that is how the model wrote it.
     call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     if value.get("id") is None:
@@ -203,13 +205,13 @@ def _check_tool_call(name: str, value: Any) -> Json:
 
 def _check_tool(name: str, value: Any) -> Json:
     function = _unwrap_function(name, value, inner_keys=("description", "parameters", "strict"))
-    checks.text(f"{name}.description", function.get("description", ""))
+    checks.text(f"{name}.function.description", function.get("description", ""))
     if "parameters" in function:
-        schema = checks.json_object(f"{name}.parameters", function["parameters"])
+        schema = checks.json_object(f"{name}.function.parameters", function["parameters"])
         if schema.get("type", "object") != "object":
-            checks.refuse(f"{name}.parameters.type", "'object'", schema["type"])
+            checks.refuse(f"{name}.function.parameters.type", "'object'", schema["type"])
         function["parameters"] = schema
-    if checks.flag(f"{name}.strict", function.pop("strict", None)):
+    if checks.flag(f"{name}.function.strict", function.pop("strict", None)):
         function["strict"] = True
     tool = {"type": "function", "function": function}
     keys = [key for key in value if key in tool] if "type" in value else tool

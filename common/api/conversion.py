@@ -38,7 +38,9 @@ def prompt_from_proto(message: pb.GenerateRequest | pb.TokenizeRequest) -> Promp
             return _chat_from_proto(message.chat)
         case "token_ids":
             return cast(pb.GenerateRequest, message).token_ids.ids
-    raise NanoserveError(Reason.EMPTY_PROMPT, "the request has no prompt, token_ids or chat")
+    raise NanoserveError(
+        Reason.EMPTY_PROMPT, "the request has no prompt, token_ids or chat", field="prompt"
+    )
 
 
 def prompt_to_proto(prompt: Prompt) -> dict[str, Any]:
@@ -203,8 +205,8 @@ def _chat_from_proto(chat: pb.Chat) -> Chat:
     tools = checks.items("tools", chat.tools, MAX_TOOLS)
     arguments = checks.json_object("template_arguments_json", chat.template_arguments_json or {})
     return Chat(
-        [_message_from_proto(message) for message in messages],
-        tools=[_tool_from_proto(tool) for tool in tools],
+        [_message_from_proto(f"messages[{i}]", each) for i, each in enumerate(messages)],
+        tools=[_tool_from_proto(f"tools[{i}]", each) for i, each in enumerate(tools)],
         tool_choice=tool_choice,
         parallel_tool_calls=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
         template_arguments=arguments,
@@ -225,9 +227,9 @@ def _tool_choice_from_proto(chat: pb.Chat) -> str | Json:
     return _TOOL_CHOICES.get(code, str(code))
 
 
-def _message_from_proto(message: pb.Message) -> Json:
+def _message_from_proto(name: str, message: pb.Message) -> Json:
     if message.openai_json:
-        return _openai_json_from_proto(message)
+        return _openai_json_from_proto(name, message)
     converted: dict[str, Any] = {"role": message.role, "content": message.content}
     optional = {
         "name": message.name,
@@ -242,14 +244,14 @@ def _message_from_proto(message: pb.Message) -> Json:
                 "id": call.id or None,
                 "function": {"name": call.name, "arguments": call.arguments_json},
             }
-            for call in checks.items("tool_calls", message.tool_calls, MAX_TOOLS)
+            for call in checks.items(f"{name}.tool_calls", message.tool_calls, MAX_TOOLS)
         ]
     return converted
 
 
-def _tool_from_proto(tool: pb.Tool) -> Json:
+def _tool_from_proto(name: str, tool: pb.Tool) -> Json:
     if tool.openai_json:
-        return _openai_json_from_proto(tool)
+        return _openai_json_from_proto(name, tool)
     function = {
         "name": tool.name,
         "description": tool.description or None,
@@ -259,12 +261,12 @@ def _tool_from_proto(tool: pb.Tool) -> Json:
     return {"function": function}
 
 
-def _openai_json_from_proto(item: pb.Message | pb.Tool) -> Json:
+def _openai_json_from_proto(name: str, item: pb.Message | pb.Tool) -> Json:
     for field, value in item.ListFields():
         if field.name != "openai_json":
-            checks.refuse(field.name, "unset beside openai_json", value)
-    parsed: Json = checks.parse_json("openai_json", item.openai_json)  # Chat checks the rest
-    return parsed
+            checks.refuse(f"{name}.{field.name}", "unset beside openai_json", value)
+    parsed: Json = checks.parse_json(f"{name}.openai_json", item.openai_json)
+    return parsed  # Chat checks the rest
 
 
 def _chat_to_proto(chat: Chat) -> pb.Chat:

@@ -67,9 +67,9 @@ class EmbeddingRequest(PoolingRequest):
         checks.text("prompt_name", self.prompt_name)
         for index, each in enumerate(self.inputs):
             if isinstance(each, str):
-                checks.text(f"input {index}", each)
+                checks.text(f"inputs[{index}]", each)
             elif isinstance(each, bytes | Mapping) or not isinstance(each, Iterable):
-                checks.refuse(f"input {index}", "a text or a list of token ids", each)
+                checks.refuse(f"inputs[{index}]", "a text or a list of token ids", each)
             elif self.prompt_name:
                 checks.refuse("prompt_name", "empty with token ids", self.prompt_name)
 
@@ -94,7 +94,7 @@ class RerankingRequest(PoolingRequest):
         super().__post_init__()
         checks.integer("top_n", self.top_n, 1, _MAX_COUNT)
         if not checks.text("query", self.query):
-            raise NanoserveError(Reason.EMPTY_PROMPT, "the query is empty")
+            raise NanoserveError(Reason.EMPTY_PROMPT, "the query is empty", field="query")
         for index, document in enumerate(self.documents):
             checks.text(f"documents[{index}]", document)
 
@@ -135,7 +135,7 @@ def embedding_request_to_proto(request: EmbeddingRequest) -> pb.EmbedRequest:
         if isinstance(each, str):
             message.inputs.add(text=each)
         else:
-            message.inputs.add(token_ids={"ids": checks.token_ids(f"input {index}", each)})
+            message.inputs.add(token_ids={"ids": checks.token_ids(f"inputs[{index}]", each)})
     return message
 
 

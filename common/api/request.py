@@ -42,7 +42,10 @@ class Request:
             checks.refuse("sampling_params", "a SamplingParams", self.sampling)
         check_routing_fields(self)
         checks.number("first_token_target_ms", self.first_token_target_ms, 1, 86_400_000)
-        num_choices = self.sampling.n or 1
+        with checks.blaming("resume_choices"):
+            self._check_resumed(num_choices=self.sampling.n or 1)
+
+    def _check_resumed(self, num_choices: int) -> None:
         if len(self.resumed) not in (0, num_choices):
             expected = f"{num_choices} (the value of n)"
             checks.refuse("the number of resumed choices", expected, len(self.resumed))

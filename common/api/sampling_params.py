@@ -107,7 +107,13 @@ class SamplingParams:
 
     @property
     def is_constrained(self) -> bool:
-        return (self.json_schema, self.regex, self.choice) != (None, None, None)
+        return self.constraint_name is not None
+
+    @property
+    def constraint_name(self) -> str | None:
+        """The name of the field that constrains the text, if one does."""
+        names = "json_schema", "regex", "choice"
+        return next((name for name in names if getattr(self, name) is not None), None)
 
     def _check_constraint(self) -> dict[str, object]:
         """Returns the one constraint that is set, if any, by its field's name."""
@@ -124,7 +130,7 @@ class SamplingParams:
             constraints["choice"] = tuple(checks.text("choice", string) for string in strings)
         if len(constraints) > 1:
             names = " and ".join(constraints)
-            raise NanoserveError(Reason.INVALID_FIELD, f"{names} cannot go together")
+            raise checks.invalid(list(constraints)[-1], f"{names} cannot go together")
         return constraints
 
 
@@ -138,7 +144,8 @@ def _check_logit_bias(biases: object) -> dict[int, float] | None:
         # JSON's keys are strings. The length is limited because int() raises on a huge one.
         is_digits = isinstance(key, str) and key.isdecimal() and len(key) < 20
         keys.append(int(key) if is_digits else key)
-    token_ids = checks.token_ids("logit_bias keys", keys)
+    with checks.blaming("logit_bias"):
+        token_ids = checks.token_ids("logit_bias keys", keys)
     values = [checks.number("logit_bias", value, -100, 100) or 0 for value in biases.values()]
     return dict(zip(token_ids, values, strict=True))
 
@@ -146,7 +153,7 @@ def _check_logit_bias(biases: object) -> dict[int, float] | None:
 def _check_stop_strings(stop: object) -> tuple[str, ...]:
     strings = [stop] if isinstance(stop, str) else checks.items("stop", stop, MAX_STOP_STRINGS)
     if "" in strings:
-        raise NanoserveError(Reason.INVALID_FIELD, "stop holds an empty string")
+        raise NanoserveError(Reason.INVALID_FIELD, "stop holds an empty string", field="stop")
     return tuple(checks.text("stop", string, MAX_STOP_LENGTH) for string in strings)
 
 

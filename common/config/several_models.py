@@ -86,7 +86,7 @@ def naming_the_model(name: str | None) -> Iterator[None]:
     except NanoserveError as error:
         if name is None:
             raise
-        raise NanoserveError(error.reason, f"model {quote(name)}: {error}") from error
+        raise error.reworded(f"model {quote(name)}: {error}") from error
 
 
 def _parse_model(word: str, component: Component) -> dict[str, Any]:

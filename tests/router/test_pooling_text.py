@@ -49,14 +49,14 @@ def test_a_decoder_s_tokenizer_needs_no_special_tokens(tiny_model):
     oracle.backend_tokenizer.post_processor = None
     assert prepare(oracle, EmbeddingRequest(["hi"])) == [(oracle("hi").input_ids, 0)]
     assert prepare(oracle, EmbeddingRequest([[5, 6]])) == [([5, 6], 0)]
-    with pytest.raises(NanoserveError, match="input 1 is empty"):
+    with pytest.raises(NanoserveError, match=r"inputs\[1\] is empty"):
         prepare(oracle, EmbeddingRequest(["hi", ""]))
 
 
 def test_the_longest_input_fits_and_a_longer_one_is_refused(bert):
     [(token_ids, _)] = prepare(bert, EmbeddingRequest(["a" * 18]))
     assert len(token_ids) == 20
-    with pytest.raises(NanoserveError, match=r"input 1 has 21 tokens; .* is 20: .* truncate"):
+    with pytest.raises(NanoserveError, match=r"inputs\[1\] has 21 tokens; .* is 20: .* truncate"):
         prepare(bert, EmbeddingRequest(["a", "a" * 19]))
     with pytest.raises(NanoserveError, match=r"documents\[0\] with the query has 21 tokens"):
         prepare(bert, RerankingRequest("a" * 9, ["a" * 9]))
