@@ -65,7 +65,9 @@ class RateLimit:
         if self._per_minute and self._balance < 1:
             wait_seconds = (1 - self._balance) * 60 / self._per_minute
             message = f"this key has used up its {self._name}, {self._per_minute:,}"
-            raise NanoserveError(Reason.RATE_LIMITED, message, retry_after=wait_seconds)
+            raise NanoserveError(
+                Reason.RATE_LIMITED, message, retry_after=wait_seconds, limit=self._per_minute
+            )
 
     def spend(self, amount: int) -> None:
         """Refills the bucket for the time that has passed, and then takes `amount` out."""
@@ -111,7 +113,7 @@ class AccessControl:
         if self.is_shutting_down:
             raise NanoserveError(Reason.UNAVAILABLE, "this router is shutting down")
         if self._num_open_calls >= self._max_open_calls:
-            raise overloaded(f"{self._max_open_calls:,} calls are open")
+            raise overloaded(f"{self._max_open_calls:,} calls are open", limit=self._max_open_calls)
         tenant.request_limit.check()
         tenant.token_limit.check()
         tenant.request_limit.spend(1)

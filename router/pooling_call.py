@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from nanoserve.common.api import checks
 from nanoserve.common.api.completion import Usage
-from nanoserve.common.api.pooling import PoolingRequest
+from nanoserve.common.api.pooling import EmbeddingRequest, PoolingRequest
 from nanoserve.router.cluster.placement import Affinity
 from nanoserve.router.cluster.streams import ModelCall
 from nanoserve.router.cluster.versions import ServedModel
@@ -90,8 +90,9 @@ def _prepare(request: PoolingRequest, model: ServedModel, tenant: str) -> list[R
         inputs.append(state)
         num_tokens += state.num_prompt_tokens
         if num_tokens > MAX_CALL_TOKENS:
-            name = f"the tokens of the call's first {len(inputs):,} inputs"
-            checks.refuse(name, f"{MAX_CALL_TOKENS:,} at most", num_tokens)
+            field = "inputs" if isinstance(request, EmbeddingRequest) else "documents"
+            measure = f"the tokens of the call's first {len(inputs):,} inputs"
+            checks.at_most(field, measure, num_tokens, MAX_CALL_TOKENS)
     return inputs
 
 

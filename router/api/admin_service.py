@@ -42,8 +42,7 @@ class AdminService(AdminServiceServicer):
     async def Profile(self, request: pb.ProfileRequest, context: Context) -> pb.ProfileResponse:
         async with errors_as_status(context):
             self._check_key(context)
-            if not 0 <= request.seconds <= _MAX_PROFILE_SECONDS:
-                checks.refuse("seconds", f"from 0 to {_MAX_PROFILE_SECONDS}", request.seconds)
+            checks.number("seconds", request.seconds, 0, _MAX_PROFILE_SECONDS)
             return await self._profile(self._models.find(request.model), request.seconds)
 
     def _check_key(self, context: Context) -> None:

@@ -172,10 +172,12 @@ async def _read_body(request: HttpRequest) -> bytes:
                 body += part
                 if len(body) > MAX_REQUEST_BYTES:
                     message = f"the body is over the limit of {MAX_REQUEST_BYTES:,} bytes"
-                    raise NanoserveError(Reason.PROMPT_TOO_LONG, message, limit=MAX_REQUEST_BYTES)
+                    raise NanoserveError(
+                        Reason.PROMPT_TOO_LONG, message, limit=MAX_REQUEST_BYTES, field=None
+                    )
     except ClientDisconnect as error:
         raise asyncio.CancelledError from error
     except TimeoutError:
         message = f"the body did not arrive within {_UPLOAD_TIMEOUT_SECONDS} s"
-        raise NanoserveError(Reason.INVALID_FIELD, message) from None
+        raise NanoserveError(Reason.INVALID_FIELD, message, field=None) from None
     return bytes(body)

@@ -53,7 +53,7 @@ def http_app(is_ready: Callable[[], bool], core: Core, serves_api: bool) -> Star
 
 async def _no_such_route(request: HttpRequest, error: Any) -> JSONResponse:
     message = f"there is no route for {request.method} {quote(request.scope['path'])}"
-    refusal = NanoserveError(Reason.INVALID_FIELD, message)
+    refusal = NanoserveError(Reason.INVALID_FIELD, message, field=None)
     response = error_response(request.scope, refusal, error.status_code)
     response.headers.update(error.headers or {})
     return response

@@ -105,7 +105,7 @@ def _document_text(index: int, document: Any) -> Any:
         return document
     if "text" not in document or "image" in document:
         message = f"documents[{index}] must have a 'text', and only text is supported"
-        raise NanoserveError(Reason.INVALID_FIELD, message)
+        raise NanoserveError(Reason.INVALID_FIELD, message, field=f"documents[{index}]")
     return document["text"]
 
 

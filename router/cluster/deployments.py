@@ -114,7 +114,9 @@ class Deployments:
         if task and deployment.task != task:
             does, calls = _TASKS[deployment.task]
             problem = f"model {quote(name)} {does}, and this call needs one that {_TASKS[task][0]}"
-            raise NanoserveError(Reason.INVALID_FIELD, f"{problem}; use it with {calls}")
+            raise NanoserveError(
+                Reason.INVALID_FIELD, f"{problem}; use it with {calls}", field="model"
+            )
         return deployment
 
     def is_adapter(self, name: str) -> bool:
@@ -133,7 +135,9 @@ class Deployments:
         if task is None:
             return next(iter(self))
         served = ", ".join(f"{quote(each.name)} {_TASKS[each.task][0]}" for each in self)
-        raise NanoserveError(Reason.UNKNOWN_MODEL, f"no model here {_TASKS[task][0]}; {served}")
+        raise NanoserveError(
+            Reason.UNKNOWN_MODEL, f"no model here {_TASKS[task][0]}; {served}", field="model"
+        )
 
     def _named(self, name: object) -> Deployment:
         if isinstance(name, str) and name in self._by_name:
@@ -144,7 +148,7 @@ class Deployments:
         if len(owners) > 1:
             models = " and ".join(quote(each.name) for each in owners)
             message = f"model {quote(name)} is ambiguous: {models} have an adapter of that name"
-            raise NanoserveError(Reason.UNKNOWN_MODEL, message)
+            raise NanoserveError(Reason.UNKNOWN_MODEL, message, field="model")
         return owners[0]
 
     def _unknown_model_error(self, name: object) -> NanoserveError:
@@ -154,4 +158,4 @@ class Deployments:
         adapters = [adapter for each in self for adapter in self.adapters_of(each)]
         if adapters:
             message += f", with the adapters {quote(adapters)}"
-        return NanoserveError(Reason.UNKNOWN_MODEL, message)
+        return NanoserveError(Reason.UNKNOWN_MODEL, message, field="model")

@@ -187,7 +187,7 @@ class SchedulerLink:
         except NanoserveError as error:
             self.model = None
             self.is_refused = True
-            raise NanoserveError(error.reason, f"{refusal}: {error}") from error
+            raise error.reworded(f"{refusal}: {error}") from error
         self.capabilities = capabilities
         self.model = model
         self.is_refused = False

@@ -95,14 +95,14 @@ class ModelVersions:
         has_other_model = any(link.is_up and link.model is not self.current for link in self._links)
         if switched_recently or has_other_model:
             message = "the model is being replaced, so a stream needs its fingerprint to resume"
-            raise NanoserveError(Reason.MODEL_CHANGED, message)
+            raise NanoserveError(Reason.MODEL_CHANGED, message, field="fingerprint")
 
     def changed_error(self, fingerprint: str) -> NanoserveError:
         """Returns the error for a request whose model no replica holds."""
         message = f"the model has changed: no replica holds {quote(fingerprint)} any more"
         if self.current and not self.is_gone(self.current):
             message += f", and {quote(self.name)} is now {quote(self.current.fingerprint)}"
-        return NanoserveError(Reason.MODEL_CHANGED, message)
+        return NanoserveError(Reason.MODEL_CHANGED, message, field="fingerprint")
 
     def is_gone(self, model: ServedModel) -> bool:
         """Whether the model has no replica to wait for, while some replica holds another one."""

@@ -143,7 +143,7 @@ class ChoiceState:
             self._append_token(token_id, Ending.ENDING_UNSPECIFIED)
             if self.finish_reason or token_id in stop_ids:
                 message = "the resumed ids hold a stop, so that answer is complete"
-                raise NanoserveError(Reason.INVALID_FIELD, message)
+                raise NanoserveError(Reason.INVALID_FIELD, message, field="resume_token_ids")
         self.take()  # discards the output that the client already has
 
     def resume_as_finished(self, token_ids: Sequence[int]) -> None:

@@ -66,7 +66,7 @@ class ModelFormats:
         tools = chat.callable_tools
         if tools and self.tool_format is None:
             message = "cannot tell how this model writes tool calls; the server needs tool_format"
-            raise NanoserveError(Reason.CHAT_TEMPLATE, message)
+            raise NanoserveError(Reason.CHAT_TEMPLATE, message, field="tools")
         prefill = ""
         if chat.continue_final_message:
             prefill = chat.messages[-1].get("reasoning_content", "") + text_of(chat.messages[-1])

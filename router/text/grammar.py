@@ -34,21 +34,27 @@ def build_grammar(params: SamplingParams, answer_format: AnswerFormat) -> str:
     answers = []
     if answer_format.tools:
         tool_format = answer_format.tool_format
-        tools = {
-            tool["name"]: _enforced_schema(tool, answer_format.must_call)
-            for tool in answer_format.tools
-        }
-        calls = tool_format.calls_expression(rules, tools, answer_format.is_single_call)
+        with checks.blaming("tools"):
+            tools = {
+                tool["name"]: _enforced_schema(tool, answer_format.must_call)
+                for tool in answer_format.tools
+            }
+            calls = tool_format.calls_expression(rules, tools, answer_format.is_single_call)
         answers.append(f"{LINE_BREAKS} {rules.literal(tool_format.opening)} {calls}")
         if not answer_format.must_call and not params.is_constrained:
             answers.append(f"{text_opening} {tool_format.free_text_expression(rules, calls)}")
-    if params.is_constrained and not answer_format.must_call:
-        answers.append(f"{text_opening} {_constrained_text_expression(rules, params)}")
+    field = "tools"
+    if params.constraint_name and not answer_format.must_call:
+        field = params.constraint_name
+        with checks.blaming(field):
+            answers.append(f"{text_opening} {_constrained_text_expression(rules, params)}")
 
     grammar = rules.grammar(start=f"{reasoning} {rules.one_of(answers)}")
     problem = validation_error(grammar)
     if problem:
-        raise NanoserveError(Reason.INVALID_GRAMMAR, f"cannot enforce the constraint: {problem}")
+        raise NanoserveError(
+            Reason.INVALID_GRAMMAR, f"cannot enforce the constraint: {problem}", field=field
+        )
     return grammar
 
 
@@ -68,7 +74,9 @@ def _constrained_text_expression(rules: Rules, params: SamplingParams) -> str:
     if params.regex is not None:
         num_final_backslashes = len(params.regex) - len(params.regex.rstrip("\\"))
         if num_final_backslashes % 2 == 1:  # llguidance would drop the last one silently
-            raise NanoserveError(Reason.INVALID_GRAMMAR, "regex ends in a lone backslash")
+            raise NanoserveError(
+                Reason.INVALID_GRAMMAR, "regex ends in a lone backslash", field="regex"
+            )
         return rules.rule(f"/{regex_to_lark(params.regex)}/" if params.regex else '""')
     if params.choice is not None:
         # The choices are one terminal, because a rule may have only so many alternatives.

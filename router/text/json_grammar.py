@@ -94,7 +94,9 @@ class _KeywordFilter:
             if problem and (self._is_strict or keyword == "type"):
                 owner = "" if property_name is None else f" of the property {quote(property_name)}"
                 message = f"cannot enforce {quote(keyword)}{owner} in {self._name}: {problem}"
-                raise NanoserveError(Reason.INVALID_GRAMMAR, message)
+                raise NanoserveError(
+                    Reason.INVALID_GRAMMAR, message, field=None
+                )  # the caller knows
             if not problem:
                 kept[keyword] = value
 

@@ -100,7 +100,9 @@ class TextPipeline:
         if request.fingerprint not in ("", fingerprint, full_fingerprint):
             name = quote(request.model or self.model_name)
             change = f"{name} is now {full_fingerprint}, and not {quote(request.fingerprint)}"
-            raise NanoserveError(Reason.MODEL_CHANGED, f"the model has changed: {change}")
+            raise NanoserveError(
+                Reason.MODEL_CHANGED, f"the model has changed: {change}", field="fingerprint"
+            )
 
         params = replace(self.generation_config.defaults, **given_fields(request.sampling))
         prompt, num_dropped = self._encode_to_fit(request.prompt, params.max_tokens, max_seq_len)
@@ -115,12 +117,13 @@ class TextPipeline:
         if max_tokens and request.clamps_max_tokens:
             max_tokens = min(max_tokens, max_seq_len - len(prompt))
         max_length = _checked_max_length(len(prompt), max_tokens, max_seq_len)
-        checks.token_ids("logit_bias keys", list(params.logit_bias or ()), self.vocab_size)
+        with checks.blaming("logit_bias"):
+            checks.token_ids("logit_bias keys", list(params.logit_bias or ()), self.vocab_size)
         grammar = build_grammar(params, answer_format)
         if grammar and (params.min_tokens or not stop_token_ids):
             problem = "a constraint decides where the answer ends"
             message = f"{problem}, so min_tokens and ignore_eos cannot be used with one"
-            raise NanoserveError(Reason.INVALID_FIELD, message)
+            raise checks.invalid("min_tokens" if params.min_tokens else "ignore_eos", message)
 
         state = RequestState(
             request_id=request.request_id or uuid.uuid4().hex,
@@ -179,7 +182,7 @@ class TextPipeline:
         message = f"model {quote(name)} is not served here; {quote(self.model_name)} is"
         if adapters:
             message += f", with the adapters {quote(adapters)}"
-        raise NanoserveError(Reason.UNKNOWN_MODEL, message)
+        raise NanoserveError(Reason.UNKNOWN_MODEL, message, field="model")
 
     def _variant(self, model: str) -> Variant:
         """Names the request's adapter and its content. It is empty for the base model."""
@@ -200,7 +203,7 @@ class TextPipeline:
         is_empty_string = isinstance(prompt, str) and not prompt
         token_ids = () if is_empty_string else self.encode(prompt, max_seq_len)
         if not token_ids:
-            raise NanoserveError(Reason.EMPTY_PROMPT, "the prompt is empty")
+            raise NanoserveError(Reason.EMPTY_PROMPT, "the prompt is empty", field="prompt")
         return token_ids, num_dropped
 
     def _stop_token_ids(self, params: SamplingParams) -> set[int]:
@@ -262,7 +265,7 @@ class TextPipeline:
         elif len(token_ids) == limit:
             problem = f"resume_token_ids has {len(token_ids):,} ids"
             message = f"{problem}, and the answer ends at {limit:,}"
-            raise NanoserveError(Reason.INVALID_FIELD, message)
+            raise checks.invalid("resume_token_ids", message, limit=limit - 1, value=len(token_ids))
         elif token_ids:
             choice.resume(token_ids, state.stop_token_ids)
 
@@ -282,14 +285,14 @@ def _read_chat_template(filename: str | None) -> str | None:
 def _check_request_size(num_prompt_tokens: int, params: SamplingParams) -> None:
     """Bounds the memory that `n` and `prompt_logprobs` multiply a prompt into."""
 
-    def check(factor_name: str, factor: int, limit: int) -> None:
-        size = num_prompt_tokens * factor
-        if size > limit:
-            checks.refuse(f"the prompt's length times {factor_name}", f"{limit:,} at most", size)
+    def check(field: str, factor_name: str, factor: int, limit: int) -> None:
+        measure = f"the prompt's length times {factor_name}"
+        checks.at_most(field, measure, num_prompt_tokens * factor, limit)
 
-    check("n", params.n or 1, _MAX_PROMPT_TOKENS_OVER_CHOICES)
+    check("n", "n", params.n or 1, _MAX_PROMPT_TOKENS_OVER_CHOICES)
     if params.prompt_logprobs is not None:
-        check("prompt_logprobs + 1", params.prompt_logprobs + 1, _MAX_PROMPT_LOGPROBS)
+        factor = params.prompt_logprobs + 1
+        check("prompt_logprobs", "prompt_logprobs + 1", factor, _MAX_PROMPT_LOGPROBS)
 
 
 def _checked_max_length(num_prompt_tokens: int, max_tokens: int | None, max_seq_len: int) -> int:

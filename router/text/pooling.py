@@ -44,13 +44,15 @@ class _LengthLimit(NamedTuple):
     num_tokens: int
     truncates: bool
 
-    def check(self, name: str, num_tokens: int) -> None:
+    def check(self, name: str, num_tokens: int, note: str = "") -> None:
         if num_tokens <= self.num_tokens or self.truncates:
             return
         # Client libraries for OpenAI's API recognize this failure by the words of the limit.
         limit = f"this model's maximum context length is {self.num_tokens:,}"
-        message = f"{name} has {num_tokens:,} tokens; {limit}: shorten it, or set truncate"
-        raise NanoserveError(Reason.PROMPT_TOO_LONG, message)
+        message = f"{name}{note} has {num_tokens:,} tokens; {limit}: shorten it, or set truncate"
+        raise NanoserveError(
+            Reason.PROMPT_TOO_LONG, message, field=name, limit=self.num_tokens, value=num_tokens
+        )
 
 
 class PoolingPipeline:
@@ -73,7 +75,9 @@ class PoolingPipeline:
         """Yields a request to run for each input, or raises at the first input that is refused."""
         if request.fingerprint not in ("", fingerprint):
             change = f"it is now {fingerprint}, and not {quote(request.fingerprint)}"
-            raise NanoserveError(Reason.MODEL_CHANGED, f"the model has changed: {change}")
+            raise NanoserveError(
+                Reason.MODEL_CHANGED, f"the model has changed: {change}", field="fingerprint"
+            )
         limit = _LengthLimit(capabilities.max_seq_len, request.truncate)
         if request.max_input_tokens is not None:
             limit = _LengthLimit(min(request.max_input_tokens, limit.num_tokens), truncates=True)
@@ -108,12 +112,12 @@ class PoolingPipeline:
         texts = [prompt + each for each in request.inputs if isinstance(each, str)]
         encoded_texts = iter(self._tokenizer.encode_batch(texts))
         for index, each in enumerate(request.inputs):
-            name = f"input {index}"
+            name = f"inputs[{index}]"
             text_ids = next(encoded_texts) if isinstance(each, str) else self._unframe(name, each)
             limit.check(name, len(text_ids) + frame.num_tokens)
             token_ids = [*frame.start, *text_ids[:room], *frame.end]
             if not token_ids:
-                raise NanoserveError(Reason.EMPTY_PROMPT, f"{name} is empty")
+                raise NanoserveError(Reason.EMPTY_PROMPT, f"{name} is empty", field=name)
             has_prompt = isinstance(each, str)
             yield _ModelInput(token_ids, pooling_start=pooling_start if has_prompt else 0)
 
@@ -130,7 +134,7 @@ class PoolingPipeline:
             shape = ", ".join(map(str, [*start, "...", *end]))
             problem = f"{name} is not from this model's tokenizer, which gives [{shape}]"
             advice = "send text instead (in LangChain, set check_embedding_ctx_length=False)"
-            raise NanoserveError(Reason.INVALID_FIELD, f"{problem}; {advice}")
+            raise NanoserveError(Reason.INVALID_FIELD, f"{problem}; {advice}", field=name)
         return checks.token_ids(name, token_ids, self._vocab_size)[len(start) : text_end]
 
     def _encode_pairs(
@@ -144,7 +148,7 @@ class PoolingPipeline:
         for index, whole_document in enumerate(documents):
             document = whole_document[: request.max_document_tokens]
             num_tokens = len(query) + len(document) + frame.num_tokens
-            limit.check(f"documents[{index}] with the query", num_tokens)
+            limit.check(f"documents[{index}]", num_tokens, note=" with the query")
             query_length, document_length = _longest_first(len(query), len(document), room)
             first_part = [*frame.start, *query[:query_length], *frame.middle]
             token_ids = [*first_part, *document[:document_length], *frame.end]
@@ -205,8 +209,10 @@ def ranking(states: Sequence[RequestState], top_n: int | None) -> list[RankedDoc
 def _room_for_text(limit: _LengthLimit, num_special_tokens: int, num_texts: int) -> int:
     room = limit.num_tokens - num_special_tokens
     if room < num_texts:
-        expected = f"at least {num_special_tokens + num_texts}, for the model's special tokens"
-        checks.refuse("the length to truncate to", expected, limit.num_tokens)
+        least = num_special_tokens + num_texts
+        expected = f"at least {least}, for the model's special tokens"
+        message = f"the length to truncate to must be {expected}, not {limit.num_tokens}"
+        raise checks.invalid("max_input_tokens", message, limit=least, value=limit.num_tokens)
     return room
 
 

@@ -19,7 +19,8 @@ class StopStrings:
 
     def __init__(self, strings: Sequence[str], control_tokens: Mapping[str, int]) -> None:
         """`control_tokens` maps each control token that the strings name to its id."""
-        checks.items("the control tokens in stop", control_tokens.keys(), len(_SURROGATES))
+        with checks.blaming("stop"):
+            checks.items("the control tokens in stop", control_tokens.keys(), len(_SURROGATES))
         self.placeholders: dict[int, str] = {}  # by token id
         for token_id, code_point in zip(control_tokens.values(), _SURROGATES, strict=False):
             self.placeholders[token_id] = chr(code_point)

@@ -296,7 +296,9 @@ def key_headers(api_key: str | None) -> tuple[tuple[str, str], ...]:
     if not api_key:
         return ()
     if not (api_key.isascii() and api_key.isprintable()):
-        raise NanoserveError(Reason.INVALID_FIELD, "api_key must be printable ASCII")
+        raise NanoserveError(
+            Reason.INVALID_FIELD, "api_key must be printable ASCII", field="api_key"
+        )
     return (("authorization", f"Bearer {api_key}"),)
 
 

@@ -177,7 +177,7 @@ class LLM(LLMEngine):
                     )
                 )
             except NanoserveError as error:
-                raise NanoserveError(error.reason, f"prompt {index}: {error}") from None
+                raise error.reworded(f"prompt {index}: {error}") from None
         return requests
 
     def _step_or_wait(self, call: "_BlockingCall") -> None:

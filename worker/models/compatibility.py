@@ -83,7 +83,7 @@ def naming_the_draft_model() -> Iterator[None]:
     try:
         yield
     except NanoserveError as error:
-        raise NanoserveError(error.reason, f"speculative_model: {error}") from error
+        raise error.reworded(f"speculative_model: {error}") from error
 
 
 def _check_draft(

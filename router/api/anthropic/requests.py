@@ -13,6 +13,7 @@ from nanoserve.router.api.anthropic.content import ConversationReader
 from nanoserve.router.api.anthropic.tools import ToolCatalog
 from nanoserve.router.api.blocks.fields import (
     SHARED_FIELDS,
+    build_chat,
     build_request,
     named_items,
     template_arguments,
@@ -87,7 +88,7 @@ def _parse_chat(given: Json, tools: ToolCatalog, thinking: Json, effort: str | N
         messages.pop()  # an empty prefill is no prefill
 
     tool_options = _parse_tool_choice(given.get("tool_choice", {"type": "auto"}), tools)
-    return Chat(
+    return build_chat(
         messages,
         tools=tools.shown,
         template_arguments=template_arguments(given),

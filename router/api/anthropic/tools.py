@@ -44,7 +44,9 @@ class ToolCatalog:
             num_defined = len(self._functions)
             self.define(path, tool)
             if len(self._functions) == num_defined:
-                raise NanoserveError(Reason.INVALID_FIELD, "tools has two of the same name")
+                raise NanoserveError(
+                    Reason.INVALID_FIELD, "tools has two of the same name", field=path
+                )
 
     @property
     def shown(self) -> list[Json]:

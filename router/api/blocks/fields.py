@@ -1,6 +1,6 @@
 """Reads the fields that the two APIs write in the same way."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from nanoserve.common.api import checks
@@ -37,6 +37,14 @@ def build_request(given: Json, chat: Chat, default_id: str, **sampling: Any) -> 
     return Request(chat, SamplingParams(**sampling), **options)
 
 
+def build_chat(messages: Sequence[Json], **options: Any) -> Chat:
+    """Chat's lists are not the caller's, so an error in one blames the whole list."""
+    try:
+        return Chat(messages, **options)
+    except NanoserveError as error:
+        raise error.renamed(error.field and checks.top_level_name(error.field)) from None
+
+
 def template_arguments(given: Json) -> Json:
     return checks.json_object("chat_template_kwargs", given.get("chat_template_kwargs", {}))
 
@@ -71,7 +79,7 @@ def text_field(name: str, parent: Json, key: str) -> str:
 def hosted_tool_error(name: str, tool_type: object, advice: str = "") -> NanoserveError:
     problem = f"{name} is the built-in tool {quote(tool_type)}"
     limit = "this server has only the tools that a request defines"
-    return NanoserveError(Reason.INVALID_FIELD, f"{problem}, and {limit}{advice}")
+    return NanoserveError(Reason.INVALID_FIELD, f"{problem}, and {limit}{advice}", field=name)
 
 
 def function_tool(name: str, description: str | None, parameters: object, strict: object) -> Json:

@@ -102,9 +102,7 @@ def parse_call(body: object, is_chat: bool, priority: int = 0) -> OpenAiCall:
 
     prompts = [parse_chat(given)] if is_chat else _parse_prompts(given.get("prompt"))
     total_choices = len(prompts) * num_choices
-    if total_choices > _MAX_CHOICES_PER_CALL:
-        limit = f"{_MAX_CHOICES_PER_CALL} at most"
-        checks.refuse("the number of prompts times n", limit, total_choices)
+    checks.at_most("prompt", "the number of prompts times n", total_choices, _MAX_CHOICES_PER_CALL)
 
     id_prefix = "chatcmpl" if is_chat else "cmpl"
     call_id = given.get("request_id") or f"{id_prefix}-{uuid.uuid4().hex}"
@@ -140,7 +138,7 @@ def parse_chat(given: Mapping[str, Any]) -> Chat:
 def _parse_prompts(value: Any) -> list[Prompt]:
     """`value` is a string, a list of token ids, or a list of several of either."""
     if value is None or value == []:
-        raise NanoserveError(Reason.EMPTY_PROMPT, "the request has no prompt")
+        raise NanoserveError(Reason.EMPTY_PROMPT, "the request has no prompt", field="prompt")
     is_several = isinstance(value, list) and isinstance(value[0], str | list)
     prompts: list[Prompt] = value if is_several else [value]
     for prompt in prompts:
@@ -216,7 +214,8 @@ def _parse_constraint(given: Mapping[str, Any]) -> dict[str, Any]:
         checks.refuse("response_format.type", expected, format_type)
 
     if len(constraints) > 1:
-        checks.refuse("the number of constraints on the text", "1 at most", len(constraints))
+        last_name, _ = constraints[-1]
+        checks.at_most(last_name, "the number of constraints on the text", len(constraints), 1)
     return dict(constraints) | strictness
 
 

@@ -90,4 +90,4 @@ def _check_reference(path: str, item_id: str) -> None:
         return
     problem = f"{path} is an item_reference to {quote(item_id)}, and this server stores no items"
     advice = "send the item itself, as clients do when store is false"
-    raise NanoserveError(Reason.INVALID_FIELD, f"{problem}; {advice}")
+    raise NanoserveError(Reason.INVALID_FIELD, f"{problem}; {advice}", field=path)

@@ -10,6 +10,7 @@ from nanoserve.common.api.request import Request
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.router.api.blocks.fields import (
     SHARED_FIELDS,
+    build_chat,
     build_request,
     named_items,
     one_of,
@@ -110,7 +111,8 @@ def _check_echoed(name: str, value: object) -> object:
     """Hints are not read, so only this keeps a NaN, deep nesting or great size out of the reply."""
     checked = checks.json_object(name, {name: value})[name]
     if not isinstance(checked, str):
-        checks.text(f"the JSON of {name}", to_json(checked), _MAX_ECHOED_LENGTH)
+        with checks.blaming(name):
+            checks.text(f"the JSON of {name}", to_json(checked), _MAX_ECHOED_LENGTH)
     return checked
 
 
@@ -119,12 +121,13 @@ def _refuse_unsupported(given: Json) -> None:
         if given.get(name):
             problem = f"{name} is not supported, because this server stores nothing"
             advice = "send the whole conversation as input, and wait for the reply"
-            raise NanoserveError(Reason.INVALID_FIELD, f"{problem}; {advice}")
+            raise NanoserveError(Reason.INVALID_FIELD, f"{problem}; {advice}", field=name)
     # The other values of `include` ask for parts of items that we never write.
     included = [checks.text(*entry) for entry in named_items("include", given.get("include"))]
     if given.get("top_logprobs") or "message.output_text.logprobs" in included:
         problem = "top_logprobs and message.output_text.logprobs are not supported here"
-        raise NanoserveError(Reason.INVALID_FIELD, f"{problem}; /v1/chat/completions has logprobs")
+        name = "top_logprobs" if given.get("top_logprobs") else "include"
+        raise checks.invalid(name, f"{problem}; /v1/chat/completions has logprobs")
 
 
 def _parse_chat(given: Json, toolbox: Toolbox, effort: str | None) -> Chat:
@@ -136,11 +139,11 @@ def _parse_chat(given: Json, toolbox: Toolbox, effort: str | None) -> Chat:
     read_input(given.get("input"), history, toolbox)
     messages = history.messages()
     if not messages:
-        raise NanoserveError(Reason.EMPTY_PROMPT, "the request has no input")
+        raise NanoserveError(Reason.EMPTY_PROMPT, "the request has no input", field="input")
 
     tool_choice = toolbox.choose(given.get("tool_choice", "auto"))
     truncation = one_of("truncation", given.get("truncation", "disabled"), ("auto", "disabled"))
-    return Chat(
+    return build_chat(
         messages,
         tools=toolbox.functions,
         tool_choice=tool_choice,

@@ -29,7 +29,9 @@ def render_template(source: str, variables: Mapping[str, Any]) -> str:
         num_steps += len(steps)
         if num_steps > _MAX_LOOP_STEPS:
             problem = f"the chat template loops more than {_MAX_LOOP_STEPS:,} times"
-            raise NanoserveError(Reason.PROMPT_TOO_LONG, f"{problem}; send fewer messages")
+            raise NanoserveError(
+                Reason.PROMPT_TOO_LONG, f"{problem}; send fewer messages", field="messages"
+            )
         return steps
 
     try:
@@ -38,7 +40,7 @@ def render_template(source: str, variables: Mapping[str, Any]) -> str:
         raise
     except Exception as error:  # a template is a program, and can raise anything
         message = f"the chat template failed: {first_line(error)}"
-        raise NanoserveError(Reason.CHAT_TEMPLATE, message) from error
+        raise NanoserveError(Reason.CHAT_TEMPLATE, message, field="messages") from error
 
 
 @lru_cache

@@ -45,7 +45,7 @@ class ReasoningSwitch:
             return {}
         if effort == "none" and self._always_reasons:
             problem = "reasoning_effort is 'none', but this chat template cannot turn reasoning off"
-            raise NanoserveError(Reason.CHAT_TEMPLATE, problem)
+            raise NanoserveError(Reason.CHAT_TEMPLATE, problem, field="reasoning_effort")
         variables: dict[str, object] = {}
         if self._flag_name:
             variables[self._flag_name] = effort != "none"

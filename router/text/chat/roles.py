@@ -35,9 +35,10 @@ class ChatRoles:
         """Returns the role, in lower case, under which the template gets such a message."""
         if role in self._spellings:
             return self._spellings[role].lower()
-        problem = f"messages[{message_index}].role is {quote(role)}, which the chat template lacks"
+        path = f"messages[{message_index}].role"
+        problem = f"{path} is {quote(role)}, which the chat template lacks"
         hint = suggestion(role, _STANDARD_ROLES) or f"; use {', '.join(_STANDARD_ROLES)}"
-        raise NanoserveError(Reason.CHAT_TEMPLATE, problem + hint)
+        raise NanoserveError(Reason.CHAT_TEMPLATE, problem + hint, field=path)
 
 
 def _roles_in(template: nodes.Template) -> Iterator[str]:

@@ -145,7 +145,7 @@ class ChatTemplate:
         reserved = arguments.keys() & {"messages", "tools", *self._tokenizer.named_tokens}
         if reserved:
             problem = f"template_arguments cannot set {min(reserved)}"
-            raise NanoserveError(Reason.INVALID_FIELD, problem)
+            raise NanoserveError(Reason.INVALID_FIELD, problem, field="template_arguments")
         return {
             "add_generation_prompt": not chat.continue_final_message,
             **self._switch.variables(chat.reasoning_effort),
@@ -197,7 +197,9 @@ class ChatTemplate:
         for number, problem in enumerate(problems):
             if number not in shown_numbers:
                 advice = "change the chat, or give the server a chat_template that shows it"
-                raise NanoserveError(Reason.CHAT_TEMPLATE, f"the chat template {problem}; {advice}")
+                message = f"the chat template {problem}; {advice}"
+                field = "tools" if number < len(tools) else "messages"
+                raise NanoserveError(Reason.CHAT_TEMPLATE, message, field=field)
         return rendered
 
     def _render_open_ended(self, conversation: Conversation, variables: Json, mark: str) -> str:
@@ -217,7 +219,7 @@ class ChatTemplate:
         if not found_label or unescaped(text.strip(), mark) not in unescaped(prompt, mark):
             problem = "the chat template changes the last message's text"
             message = f"continue_final_message cannot be used, because {problem}"
-            raise NanoserveError(Reason.CHAT_TEMPLATE, message)
+            raise NanoserveError(Reason.CHAT_TEMPLATE, message, field="continue_final_message")
         is_trimmed = not rest.startswith(" ")
         return prompt.rstrip() if is_trimmed else prompt
 
@@ -231,7 +233,7 @@ class ChatTemplate:
         source = self._tool_source if conversation.tools else self.source
         if source is None:
             message = "this model has no chat template; send a plain prompt"
-            raise NanoserveError(Reason.CHAT_TEMPLATE, message)
+            raise NanoserveError(Reason.CHAT_TEMPLATE, message, field="messages")
         all_variables = {
             **self._tokenizer.named_tokens,
             "add_generation_prompt": True,

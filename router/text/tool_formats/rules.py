@@ -52,7 +52,7 @@ class Rules:
         """Calls `write_body` once for each key, so the body may ask for this rule again."""
         if self._depth == _MAX_DEPTH:
             problem = f"a tool's schema nests or refers more than {_MAX_DEPTH} levels deep"
-            raise NanoserveError(Reason.INVALID_GRAMMAR, problem)
+            raise NanoserveError(Reason.INVALID_GRAMMAR, problem, field="tools", limit=_MAX_DEPTH)
         self._depth += 1
         name = self._define("recursive", key, write_body)
         self._depth -= 1

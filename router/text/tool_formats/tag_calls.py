@@ -120,7 +120,7 @@ class TagFormat(ToolFormat):
         if unsupported and schema.is_strict:
             problem = f"{min(unsupported)} at the top of {schema.name}'s parameters"
             message = f"this model's tool format cannot enforce {problem}"
-            raise NanoserveError(Reason.INVALID_GRAMMAR, message)
+            raise NanoserveError(Reason.INVALID_GRAMMAR, message, field="tools")
 
         def argument(key: str, value: Schema) -> str:
             head = f"{rules.markup(self.key_opening)} {key} {rules.markup(self.key_closing)}"
