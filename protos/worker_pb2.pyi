@@ -1018,7 +1018,7 @@ Global___LogitsProcessing: _TypeAlias = LogitsProcessing  # noqa: Y015
 
 @_typing.final
 class Bans(_message.Message):
-    """The tokens that the model's generation_config.json forbids."""
+    """The tokens that the request, or the model's generation_config.json, forbids."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1026,6 +1026,8 @@ class Bans(_message.Message):
     FIRST_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     SEQUENCES_FIELD_NUMBER: _builtins.int
     NO_REPEAT_NGRAM_SIZE_FIELD_NUMBER: _builtins.int
+    ANSWER_SEQUENCES_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     no_repeat_ngram_size: _builtins.int
     """No run of this many tokens may occur twice, counting the prompt. 0 turns the rule off."""
     @_builtins.property
@@ -1038,6 +1040,14 @@ class Bans(_message.Message):
     def sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___BannedSequence]:
         """Each has two tokens or more. Its last one may not follow the others."""
 
+    @_builtins.property
+    def answer_sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___BannedSequence]:
+        """These are like `sequences`, but the prompt's tokens never count as a part of one."""
+
+    @_builtins.property
+    def allowed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If there are any, all other tokens are forbidden."""
+
     def __init__(
         self,
         *,
@@ -1045,10 +1055,12 @@ class Bans(_message.Message):
         first_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         sequences: _abc.Iterable[Global___BannedSequence] | None = ...,
         no_repeat_ngram_size: _builtins.int = ...,
+        answer_sequences: _abc.Iterable[Global___BannedSequence] | None = ...,
+        allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_token_ids", b"first_token_ids", "no_repeat_ngram_size", b"no_repeat_ngram_size", "sequences", b"sequences", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_token_ids", b"allowed_token_ids", "answer_sequences", b"answer_sequences", "first_token_ids", b"first_token_ids", "no_repeat_ngram_size", b"no_repeat_ngram_size", "sequences", b"sequences", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

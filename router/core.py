@@ -135,4 +135,4 @@ def _may_be_slow(request: Request) -> bool:
     chat = request.prompt
     if isinstance(chat, Chat) and (chat.tools or len(chat.messages) > MAX_INLINE_MESSAGES):
         return True
-    return request.sampling.is_constrained
+    return request.sampling.is_constrained or bool(request.sampling.bad_words)

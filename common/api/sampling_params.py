@@ -6,7 +6,6 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from nanoserve.common.api import checks
-from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.protos import inference_pb2
 
 MAX_TEMPERATURE = 100
@@ -14,9 +13,21 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_IDS = 1024
 MAX_BIASES = 1024
+MAX_BAD_WORDS = 256
+MAX_BAD_WORD_LENGTH = 256
+MAX_ALLOWED_TOKEN_IDS = 1 << 14
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_GRAMMAR_LENGTH = 1 << 20
+FIT_CONTEXT = -1  # as the value of truncate_prompt_tokens
+CONSTRAINTS = "json_schema", "regex", "choice", "grammar"
+# None has a meaning of its own in these flags, which is the default.
+_OPTIONAL_FLAGS = (
+    "strict_schema",
+    "skip_special_tokens",
+    "include_stop_str_in_output",
+    "add_special_tokens",
+)
 _MAX_INT32 = 2**31 - 1
 _RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
@@ -42,8 +53,16 @@ class SamplingParams:
     min_tokens: nothing stops the answer before it has this many tokens.
     n: the number of choices to generate.
     logprobs, prompt_logprobs: report each token's logprob, and those of this many top tokens.
-    json_schema, regex, choice: constrain the text; set one at most. The schema {} allows any JSON.
+    json_schema, regex, choice, grammar: constrain the text; set one at most. The schema {} allows
+        any JSON. A grammar is in Lark's syntax or in GBNF.
     strict_schema: refuse a json_schema that cannot be enforced in full; true by default.
+    bad_words: words or phrases whose usual tokens the answer may not have.
+    allowed_token_ids: the only token ids that may be sampled.
+    skip_special_tokens: leave control tokens out of the text; true by default.
+    include_stop_str_in_output: keep the stop string, or the stop id's text, in the text.
+    add_special_tokens: let the tokenizer add tokens such as BOS; by default, to all but a chat.
+    truncate_prompt_tokens: cut the prompt down to this length, or with -1 to what fits the context.
+    truncation_side: the end at which it is cut, "left" (the default) or "right".
     """
 
     max_tokens: int | None = None
@@ -66,7 +85,15 @@ class SamplingParams:
     json_schema: str | Mapping[str, Any] | None = None
     regex: str | None = None
     choice: Sequence[str] | None = None
+    grammar: str | None = None
     strict_schema: bool | None = None
+    bad_words: Sequence[str] | None = ()
+    allowed_token_ids: Sequence[int] | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: str | None = None
 
     def __post_init__(self) -> None:
         top_k = checks.integer("top_k", self.top_k, -1, 2**63 - 1)
@@ -74,7 +101,8 @@ class SamplingParams:
             # -1, 0 and a huge value all keep every token, so the value can be clamped to an int32.
             top_k = min(max(top_k, 0), _MAX_INT32)
         seed = checks.integer("seed", self.seed, -(2**63), 2**63 - 1)
-        checks.flag("strict_schema", self.strict_schema)
+        for name in _OPTIONAL_FLAGS:
+            checks.flag(name, getattr(self, name))
         min_tokens_limit = self.max_tokens if isinstance(self.max_tokens, int) else _MAX_INT32
         normalized = {
             "max_tokens": checks.integer("max_tokens", self.max_tokens, 0, _MAX_INT32),
@@ -100,6 +128,9 @@ class SamplingParams:
             "prompt_logprobs": checks.integer(
                 "prompt_logprobs", self.prompt_logprobs, 0, MAX_TOP_LOGPROBS
             ),
+            "bad_words": _check_bad_words(self.bad_words),
+            "allowed_token_ids": _check_allowed_token_ids(self.allowed_token_ids),
+            "truncate_prompt_tokens": self._check_truncation(),
             **self._check_constraint(),
         }
         for name, value in normalized.items():
@@ -112,8 +143,16 @@ class SamplingParams:
     @property
     def constraint_name(self) -> str | None:
         """The name of the field that constrains the text, if one does."""
-        names = "json_schema", "regex", "choice"
-        return next((name for name in names if getattr(self, name) is not None), None)
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
+
+    def _check_truncation(self) -> int | None:
+        if self.truncation_side not in (None, "left", "right"):
+            checks.refuse("truncation_side", "'left' or 'right'", self.truncation_side)
+        name = "truncate_prompt_tokens"
+        length = checks.integer(name, self.truncate_prompt_tokens, FIT_CONTEXT, _MAX_INT32)
+        if length == 0:
+            checks.refuse(name, "at least 1, or -1 for what fits the context", length)
+        return length
 
     def _check_constraint(self) -> dict[str, object]:
         """Returns the one constraint that is set, if any, by its field's name."""
@@ -128,6 +167,8 @@ class SamplingParams:
             if not strings:
                 checks.refuse("choice", "a list of at least one string", strings)
             constraints["choice"] = tuple(checks.text("choice", string) for string in strings)
+        if self.grammar is not None:
+            constraints["grammar"] = checks.text("grammar", self.grammar, MAX_GRAMMAR_LENGTH)
         if len(constraints) > 1:
             names = " and ".join(constraints)
             raise checks.invalid(list(constraints)[-1], f"{names} cannot go together")
@@ -152,9 +193,27 @@ def _check_logit_bias(biases: object) -> dict[int, float] | None:
 
 def _check_stop_strings(stop: object) -> tuple[str, ...]:
     strings = [stop] if isinstance(stop, str) else checks.items("stop", stop, MAX_STOP_STRINGS)
-    if "" in strings:
-        raise NanoserveError(Reason.INVALID_FIELD, "stop holds an empty string", field="stop")
-    return tuple(checks.text("stop", string, MAX_STOP_LENGTH) for string in strings)
+    checked = (checks.text("stop", string, MAX_STOP_LENGTH) for string in strings)
+    return tuple(filter(None, checked))  # clients send "" for a form's empty field
+
+
+def _check_bad_words(words: object) -> tuple[str, ...]:
+    checked = []
+    for index, word in enumerate(checks.items("bad_words", words, MAX_BAD_WORDS)):
+        name = f"bad_words[{index}]"
+        if not checks.text(name, word, MAX_BAD_WORD_LENGTH):
+            checks.refuse(name, "at least one character", word)
+        checked.append(word)
+    return tuple(checked)
+
+
+def _check_allowed_token_ids(value: object) -> tuple[int, ...] | None:
+    if value is None:
+        return None
+    token_ids = checks.token_ids("allowed_token_ids", value, max_count=MAX_ALLOWED_TOKEN_IDS)
+    if not token_ids:
+        checks.refuse("allowed_token_ids", "a list of at least one id", value)
+    return token_ids
 
 
 def given_fields(params: SamplingParams) -> dict[str, Any]:
@@ -167,6 +226,8 @@ def sampling_to_proto(params: SamplingParams) -> inference_pb2.SamplingParams:
     given = given_fields(params)
     if "choice" in given:
         given["choice"] = {"values": params.choice}
+    if "allowed_token_ids" in given:
+        given["allowed_token_ids"] = {"ids": params.allowed_token_ids}
     return inference_pb2.SamplingParams(**given)
 
 
@@ -174,4 +235,6 @@ def sampling_from_proto(message: inference_pb2.SamplingParams) -> SamplingParams
     given = {field.name: value for field, value in message.ListFields()}
     if "choice" in given:
         given["choice"] = message.choice.values
+    if "allowed_token_ids" in given:
+        given["allowed_token_ids"] = message.allowed_token_ids.ids
     return SamplingParams(**given)

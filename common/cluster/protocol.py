@@ -9,12 +9,12 @@ from enum import StrEnum
 from nanoserve.protos.worker_pb2 import Capabilities, Logprobs, Plan
 
 # Services work only with others of the same version. Raise it when an inner proto changes.
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 
 # Codes that stand in place of a token id. Each has one meaning, wherever it appears.
 # In a StepResult:
 NOT_FINITE = -1  # the logits held a NaN or no finite value; the sampling kernels write this code
-GRAMMAR_FAILED = -2  # the grammar allows no token
+GRAMMAR_FAILED = -2  # the grammar or the bans allow no token
 GRAMMAR_PENDING = -3  # the grammar is still compiling, so the sequence must be admitted again
 # In a Plan:
 PENDING_TOKEN = -4  # the token last sampled for this slot, which the scheduler has not seen yet

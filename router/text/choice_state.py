@@ -1,6 +1,6 @@
 """One choice while it runs. The scheduler's updates go in, and pieces of text come out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from nanoserve.common.api.completion import Completion, FinishReason, Logprob, ToolCall, join_calls
 from nanoserve.common.api.sampling_params import SamplingParams
@@ -28,7 +28,8 @@ _FAILURES = {
     Ending.ENDING_BAD_ADAPTER: (Reason.BAD_ADAPTER, "the adapter cannot be loaded"),
     Ending.ENDING_GRAMMAR_FAILED: (
         Reason.INVALID_GRAMMAR,
-        "the constraint allows no next token, or is too complex to follow",
+        "the constraint, bad_words and allowed_token_ids leave no next token, "
+        "or the constraint is too complex to follow",
     ),
 }
 _OTHER_FAILURE = Reason.INTERNAL, "the scheduler refused the request"
@@ -68,10 +69,14 @@ class ChoiceState:
         self._prompt_token_ids = prompt_token_ids
         self._params = params
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(
-            tokenizer, prompt_token_ids, parser.markers if parser else ()
-        )
-        self._stop_matcher = StopMatcher(stop_strings) if stop_strings.by_pattern else None
+        shown_ids: Container[int] = parser.markers if parser else ()
+        if params.skip_special_tokens is False:
+            shown_ids = range(tokenizer.size)
+        self._detokenizer = Detokenizer(tokenizer, prompt_token_ids, shown_ids)
+        self._keeps_stop = bool(params.include_stop_str_in_output)
+        self._stop_matcher = None
+        if stop_strings.by_pattern:
+            self._stop_matcher = StopMatcher(stop_strings, self._keeps_stop)
         self._parser = parser
         self._stop_reason: str | int | None = None
         # These gather until the next `take`. A parser writes its plain text into the same list.
@@ -178,7 +183,8 @@ class ChoiceState:
 
         is_last = bool(ending)
         is_stop_token = ending == Ending.ENDING_STOP_TOKEN
-        text_token_id = None if is_stop_token else token_id  # a stop token adds no text
+        is_left_out = is_stop_token and not self._keeps_stop
+        text_token_id = None if is_left_out else token_id
         text = self._detokenizer.push(text_token_id, is_last)
         if is_last:
             self.finish_reason = _FINISH_REASONS[ending]
@@ -196,7 +202,7 @@ class ChoiceState:
             self._new_text.append(text)
             return
         num_reasoning_parts = len(parser.reasoning)
-        stop_token_id = token_id if is_stop_token else None
+        stop_token_id = token_id if is_left_out else None
         parser.push(text, self.finish_reason is not None, stop_token_id)
         if any(parser.reasoning[num_reasoning_parts:]):
             self.num_reasoning_tokens = len(self.output_token_ids)

@@ -28,10 +28,11 @@ class Detokenizer:
 
         After the last token, an incomplete character comes out as U+FFFD.
         """
+        return self._utf8.decode(self.bytes_of(token_id), is_last)
+
+    def bytes_of(self, token_id: int | None) -> bytes:
         if token_id is None:
-            data = b""
-        elif token_id in self._shown_ids:
-            data = self._tokenizer.token_name(token_id)
-        else:
-            data = self._tokenizer.token_bytes(token_id)
-        return self._utf8.decode(data, is_last)
+            return b""
+        if token_id in self._shown_ids:
+            return self._tokenizer.token_name(token_id)
+        return self._tokenizer.token_bytes(token_id)

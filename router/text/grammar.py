@@ -10,6 +10,7 @@ from nanoserve.common.api.chat import Json
 from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.router.text.answer_format import AnswerFormat
+from nanoserve.router.text.custom_grammar import grammar_expression
 from nanoserve.router.text.json_grammar import json_expression, validation_error
 from nanoserve.router.text.tool_formats.closed_objects import close_objects
 from nanoserve.router.text.tool_formats.rules import LINE_BREAKS, Rules, quoted
@@ -70,7 +71,9 @@ def _enforced_schema(tool: Json, must_call: bool) -> Schema:
 
 
 def _constrained_text_expression(rules: Rules, params: SamplingParams) -> str:
-    """Matches the request's regex, choice or JSON schema."""
+    """Matches the request's grammar, regex, choice or JSON schema."""
+    if params.grammar is not None:
+        return rules.rule(grammar_expression(params.grammar))
     if params.regex is not None:
         num_final_backslashes = len(params.regex) - len(params.regex.rstrip("\\"))
         if num_final_backslashes % 2 == 1:  # llguidance would drop the last one silently

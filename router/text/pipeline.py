@@ -21,6 +21,7 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.protos.worker_pb2 import Capabilities, TextAssets, Variant
 from nanoserve.router.text.answer_format import AnswerFormat
 from nanoserve.router.text.answer_parser import AnswerParser
+from nanoserve.router.text.bad_words import bad_word_token_ids
 from nanoserve.router.text.chat.jinja_sandbox import compile_template
 from nanoserve.router.text.chat.template import ChatTemplate
 from nanoserve.router.text.choice_state import ChoiceState
@@ -31,12 +32,14 @@ from nanoserve.router.text.pooling import PoolingPipeline
 from nanoserve.router.text.request_state import RequestState
 from nanoserve.router.text.sampling import build_logits_processing, build_sampling
 from nanoserve.router.text.stop_strings import StopStrings
-from nanoserve.router.text.tokenizer import Tokenizer
+from nanoserve.router.text.tokenizer import Frame, Tokenizer
+from nanoserve.router.text.truncation import truncate_and_frame
 
 _MAX_DETOKENIZE_IDS = 1 << 20
 # Each choice's sequence holds a copy of the prompt, so this limits their sum.
 _MAX_PROMPT_TOKENS_OVER_CHOICES = 1 << 21
 _MAX_PROMPT_LOGPROBS = 1 << 17
+_NO_FRAME = Frame((), (), ())
 
 
 class TextOptions:
@@ -105,13 +108,14 @@ class TextPipeline:
             )
 
         params = replace(self.generation_config.defaults, **given_fields(request.sampling))
-        prompt, num_dropped = self._encode_to_fit(request.prompt, params.max_tokens, max_seq_len)
+        prompt, num_dropped = self._encode_to_fit(request.prompt, params, max_seq_len)
         _check_request_size(len(prompt), params)
         answer_format = AnswerFormat()
-        banned_token_ids: list[int] = []
+        banned = bad_word_token_ids(params.bad_words or (), self.tokenizer, self.vocab_size)
         if isinstance(request.prompt, Chat):
             answer_format = self.formats.answer_format(request.prompt, prompt)
             banned_token_ids = self.template.banned_token_ids(request.prompt, self.vocab_size)
+            banned += [(token_id,) for token_id in banned_token_ids]
         stop_token_ids = self._stop_token_ids(params)
         max_tokens = params.max_tokens
         if max_tokens and request.clamps_max_tokens:
@@ -119,6 +123,7 @@ class TextPipeline:
         max_length = _checked_max_length(len(prompt), max_tokens, max_seq_len)
         with checks.blaming("logit_bias"):
             checks.token_ids("logit_bias keys", list(params.logit_bias or ()), self.vocab_size)
+        checks.token_ids("allowed_token_ids", params.allowed_token_ids, self.vocab_size)
         grammar = build_grammar(params, answer_format)
         if grammar and (params.min_tokens or not stop_token_ids):
             problem = "a constraint decides where the answer ends"
@@ -135,7 +140,7 @@ class TextPipeline:
             stop_token_ids=[token_id for token_id in stop_token_ids if token_id < self.vocab_size],
             sampling=build_sampling(params, self.vocab_size),
             logits_processing=build_logits_processing(
-                params, grammar, self.generation_config, len(prompt), banned_token_ids
+                params, grammar, self.generation_config, len(prompt), banned
             ),
             variant=variant,
             cache_salt=f"{tenant}:{request.cache_salt}",
@@ -191,20 +196,36 @@ class TextPipeline:
         return Variant(adapter=model, adapter_digest=self._adapters.digest(model))
 
     def _encode_to_fit(
-        self, prompt: Prompt, max_tokens: int | None, max_seq_len: int
+        self, prompt: Prompt, params: SamplingParams, max_seq_len: int
     ) -> tuple[Sequence[int], int]:
         """Returns the prompt's token ids, and the number of messages dropped to make it fit."""
+        # The usual prompt is tokenized in one go. Any other gets its special tokens afterwards.
+        is_usual = params.truncate_prompt_tokens is None and params.add_special_tokens is None
+        frame = _NO_FRAME if is_usual else self._frame(prompt, params.add_special_tokens)
         num_dropped = 0
         if isinstance(prompt, Chat) and prompt.drop_oldest_turns:
-            room_for_answer = max_tokens or max(max_seq_len // 8, 1)
-            max_prompt_tokens = max_seq_len - room_for_answer
+            room_for_answer = params.max_tokens or max(max_seq_len // 8, 1)
+            max_prompt_tokens = max_seq_len - room_for_answer - frame.num_tokens
             prompt, num_dropped = self.template.encode_truncated(prompt, max_prompt_tokens)
         # An empty string is not encoded, because some tokenizers would add a BOS to it.
         is_empty_string = isinstance(prompt, str) and not prompt
+        if not (is_usual or is_empty_string):
+            if isinstance(prompt, str):
+                text = checks.text("prompt", prompt)
+                prompt = self.tokenizer.encode(text, add_special_tokens=False)
+            prompt = truncate_and_frame(self.encode(prompt), frame, params, max_seq_len)
         token_ids = () if is_empty_string else self.encode(prompt, max_seq_len)
         if not token_ids:
             raise NanoserveError(Reason.EMPTY_PROMPT, "the prompt is empty", field="prompt")
         return token_ids, num_dropped
+
+    def _frame(self, prompt: Prompt, add_special_tokens: bool | None) -> Frame:
+        """Returns the special tokens that go around a prompt. Token ids never get any."""
+        if add_special_tokens is None:
+            add_special_tokens = isinstance(prompt, str)  # a chat's template writes its own
+        if add_special_tokens and isinstance(prompt, str | Chat):
+            return self.tokenizer.frame(is_pair=False)
+        return _NO_FRAME
 
     def _stop_token_ids(self, params: SamplingParams) -> set[int]:
         token_ids = set(checks.token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size))
@@ -219,6 +240,8 @@ class TextPipeline:
         # A grammar decides where the answer ends, so the model's own stop strings must not cut it.
         if not params.ignore_eos and not has_grammar:
             strings += self.generation_config.stop_strings
+        if params.skip_special_tokens is False:
+            return StopStrings(strings, {})
         hidden_tokens = self.tokenizer.hidden_tokens_in(strings)
         for marker in answer_format.marker_ids:  # these are spelt out for the parser
             hidden_tokens.pop(marker, None)

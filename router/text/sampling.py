@@ -33,9 +33,12 @@ def build_logits_processing(
     grammar: str,
     generation_config: GenerationConfig,
     num_prompt_tokens: int,
-    banned_token_ids: Sequence[int],
+    banned_ngrams: Sequence[Sequence[int]],
 ) -> LogitsProcessing | None:
-    """Returns None if the logits need no processing, which is the workers' fast path."""
+    """Returns None if the logits need no processing, which is the workers' fast path.
+
+    The answer may hold none of `banned_ngrams`, which can be single tokens too.
+    """
     min_tokens = params.min_tokens
     if min_tokens is None and not grammar:
         min_tokens = generation_config.min_tokens(num_prompt_tokens)
@@ -48,6 +51,11 @@ def build_logits_processing(
         grammar=grammar,
         bans=generation_config.bans(has_grammar=bool(grammar)),
     )
-    if banned_token_ids:
-        processing.bans.token_ids.extend(banned_token_ids)
+    for ngram in banned_ngrams:
+        if len(ngram) == 1:
+            processing.bans.token_ids.extend(ngram)
+        else:
+            processing.bans.answer_sequences.add(token_ids=ngram)
+    if params.allowed_token_ids:
+        processing.bans.allowed_token_ids.extend(params.allowed_token_ids)
     return processing if processing.ByteSize() else None

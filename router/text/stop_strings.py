@@ -45,15 +45,16 @@ class StopStrings:
 class StopMatcher:
     """Searches one choice's text, and holds back an end that may yet become a stop string."""
 
-    def __init__(self, stop_strings: StopStrings) -> None:
+    def __init__(self, stop_strings: StopStrings, keeps_match: bool = False) -> None:
         self.matched: str | None = None  # the stop string that ended the answer
         self._stop_strings = stop_strings
+        self._keeps_match = keeps_match
         self._held_text = ""
 
     def push(self, text: str, token_id: int | None, is_last: bool) -> str:
         """Takes one token's text, and returns the text that is safe to send.
 
-        After a match, that is the text before the stop string.
+        After a match, that is the text before the stop string, or up to its end if `keeps_match`.
         """
         stops = self._stop_strings
         text = self._held_text + text
@@ -68,7 +69,8 @@ class StopMatcher:
         if matches:
             index, pattern = min(matches)
             self.matched = stops.by_pattern[pattern]
-            return stops.remove_placeholders(text[:index])
+            end = index + len(pattern) if self._keeps_match else index
+            return stops.remove_placeholders(text[:end])
 
         safe_length = len(text)
         if not is_last:

@@ -234,7 +234,7 @@ def test_config_json(tiny_model):
     ("change", "expected"),
     [
         ({"kernels": "portable", "num_blocks": 1}, None),
-        ({"protocol_version": 1}, "protocol version differs: 1 against 6"),
+        ({"protocol_version": 1}, "protocol version differs: 1 against 7"),
         ({"implementation": "transformers"}, "implementation differs: 'transformers' against"),
         ({"fingerprint_parts": {"dtype": "float16"}}, "dtype differs"),
         ({"max_num_seqs": 5}, "max_num_seqs differs"),

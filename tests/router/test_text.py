@@ -229,7 +229,7 @@ def test_defaults_come_from_the_model_and_zero_overrides_them(model_copy):
     [
         *(("temperature", each) for each in (math.nan, math.inf, -1, "hot", 10**400)),
         *(("max_tokens", each) for each in (-1, 1.5, True)),
-        *(("stop", each) for each in ("", [3], ["x"] * 65, "x" * 1025, "\ud800")),
+        *(("stop", each) for each in ([3], ["x"] * 65, "x" * 1025, "\ud800")),
         *(("stop_token_ids", each) for each in ([-1], ["a"], 3)),
         ("top_p", 1.1),
         ("min_p", -0.1),

@@ -6,14 +6,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import RepetitionPenaltyLogitsProcessor
+from transformers import NoBadWordsLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
 from nanoserve import LLM, SamplingParams
 from nanoserve.common.api.request import ChoiceSoFar, Request
 from tests.support.checkpoints import END, REAL_MODEL, VOCAB_SIZE, oracle, oracle_logits
-from tests.support.local import greedy
+from tests.support.local import answers_despite_failures, greedy
 
 PROMPT = [5, 9, 5, 200, 17]
+NESTED = 'root ::= item{12}\nitem ::= "(" item ")" | [a-c] item | "."'
 OPTIONS = [
     {"presence_penalty": 1.5},
     {"frequency_penalty": -1.0},
@@ -21,6 +22,7 @@ OPTIONS = [
     {"repetition_penalty": 3.0, "frequency_penalty": 0.4, "presence_penalty": -2},
     {"logit_bias": {3: 8.0, 7: -100, 9: 2.5}},
     {"min_tokens": 3, "logit_bias": {END: 9}},
+    {"allowed_token_ids": range(10, 200, 2), "presence_penalty": 1},
 ]
 
 
@@ -47,6 +49,8 @@ def processed_logits(model, answer, options):
         logits[token] += bias
     if len(answer) < options.get("min_tokens", 0):
         logits[END] = -math.inf
+    for token in set(range(VOCAB_SIZE)) - set(options.get("allowed_token_ids", range(VOCAB_SIZE))):
+        logits[token] = -math.inf
     return logits
 
 
@@ -100,6 +104,47 @@ def test_min_tokens_holds_off_stop_strings_too(llm):
     assert (answer.text, answer.finish_reason, answer.stop_reason) == ("xxxx", "stop", "x")
 
 
+def ids_of(llm, text):
+    return llm._pipeline.tokenizer.encode(text, add_special_tokens=False)
+
+
+def test_bad_words_ban_what_transformers_bans_but_not_across_the_prompts_end(llm, model):
+    letters = ids_of(llm, "abc")
+    words = ["aa", "bb", "cc", "abab", "cac", "bcabca"]
+    ban = NoBadWordsLogitsProcessor([ids_of(llm, word) for word in words])
+    expected = []
+    for _ in range(60):
+        logits = oracle_logits(model, PROMPT + expected)[-1:]
+        logits = ban(torch.tensor([[0] * 6 + expected]), logits)[0]
+        expected.append(letters[int(logits[letters].argmax())])
+    [free, banned] = llm.generate(
+        [PROMPT] * 2,
+        [greedy(60, allowed_token_ids=letters, bad_words=each) for each in ([], words)],
+    )
+    assert banned.token_ids == expected != free.token_ids
+
+    prefers_a = {letters[0]: 100, letters[1]: 50}
+    assert llm.generate("a", greedy(4, logit_bias=prefers_a, bad_words=["aa"]))[0].text == "abab"
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"allowed_token_ids": [END], "min_tokens": 1}, ""),
+        ({"allowed_token_ids": [64], "bad_words": ["aaa"]}, "aa"),
+        ({"allowed_token_ids": [64], "regex": "ab"}, "a"),
+        ({"choice": ["yes"], "bad_words": ["yes"]}, "ye"),
+    ],
+    ids=str,
+)
+def test_options_that_leave_no_token_fail_their_request_as_its_own_fault(llm, options, text):
+    params = [SamplingParams(max_tokens=9, **options), greedy(9, bad_words=["a"])]
+    failed, neighbour = answers_despite_failures(llm.generate, [PROMPT] * 2, params)
+    assert (failed.text, failed.error.reason.http_status) == (text, 400)
+    assert "bad_words and allowed_token_ids leave no next token" in failed.error.message
+    assert len(neighbour.token_ids) == 9
+
+
 def test_choices_differ_share_the_prompt_and_begin_with_the_single_answer(llm):
     params = SamplingParams(seed=3, max_tokens=12, ignore_eos=True)
     [single], [several] = (llm.generate([8] * 40, replace(params, n=n)) for n in (1, 5))
@@ -147,7 +192,9 @@ def mixed_requests():
     """Returns prompts and parameters that put every feature into one batch."""
     with_logprobs = {"logprobs": 3, "prompt_logprobs": 1}
     options = [*OPTIONS[:5], {}, with_logprobs, {"logprobs": 0, "n": 2}, {"prompt_logprobs": 4}]
+    options.append({"allowed_token_ids": [64, 65, 66], "bad_words": ["aa", "bcb", "cab"]})
     params = [replace(greedy(40, seed=1, **each), temperature=0.8) for each in options]
+    params.append(SamplingParams(seed=1, max_tokens=40, grammar=NESTED, bad_words=["(("]))
     params.append(
         SamplingParams(seed=1, regex="[a-zé]{30}[0-9]", repetition_penalty=2, **with_logprobs)
     )

@@ -34,6 +34,8 @@ CASES = [
     # A draft model ignores logits processing, so it is only right under rules as loose as these.
     replace(PLAIN, regex=r"[\x00-\x7f]{50}", ignore_eos=False),
     replace(PLAIN, stop_token_ids=[65], min_tokens=50),
+    replace(PLAIN, allowed_token_ids=range(64, 67), bad_words=["aa", "cbc", "abca"]),
+    replace(PLAIN, allowed_token_ids=range(128), bad_words=["ab"], truncate_prompt_tokens=7),
 ]
 PROMPTS = ["abcabdabc" * (1 + i % 4) for i in range(len(CASES))]
 COSTS = {"max_drafts": 128, "keys_per_token_of_work": 10_000}
@@ -61,7 +63,8 @@ def content(answers):
 def uses(sequence, field):
     """Whether the sequence sets this field of LogitsProcessing."""
     logits_processing = sequence.options.logits_processing
-    return logits_processing is not None and bool(getattr(logits_processing, field))
+    set_fields = logits_processing.ListFields() if logits_processing is not None else []
+    return any(descriptor.name == field for descriptor, _ in set_fields)
 
 
 @pytest.mark.parametrize("drafter", ["ngram", "model"])
@@ -82,7 +85,7 @@ def test_every_kind_of_answer_is_unchanged(tiny_model, draft_model, expected, dr
         assert bool(llm._engine.scheduler.num_preemptions) == ("enforce_eager" in settings)
         assert llm._engine.scheduler.blocks.num_used_blocks == 0
     # Drafts must have been both accepted and rejected under each kind of logits processing.
-    for field in "grammar", "frequency_penalty", "min_tokens":
+    for field in "grammar", "frequency_penalty", "min_tokens", "bans":
         chunks = [chunk for chunk in drafted if uses(chunk.sequence, field)]
         num_accepted = sum(chunk.num_accepted for chunk in chunks)
         assert 0 < num_accepted < sum(len(chunk.drafts) for chunk in chunks), field

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from nanoserve.common.cluster.cache_groups import blocks_per_state, num_state_ids, zero_block
 from nanoserve.common.cluster.protocol import ZERO_STATE, num_samples
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.protos.worker_pb2 import Admission, Capabilities, Plan, TableChanges
+from nanoserve.protos.worker_pb2 import Admission, Bans, Capabilities, Plan, TableChanges
 
 
 def check_plan(plan: Plan, limits: Capabilities, num_blocks: int, vocab_size: int) -> None:
@@ -113,7 +113,14 @@ def _is_valid_admission(admission: Admission, limits: Capabilities, vocab_size: 
         and len(admission.token_ids) < limits.max_seq_len
         and _all_below(admission.stop_token_ids, vocab_size)
         and _all_below(admission.logits_processing.logit_bias, vocab_size)
+        and _are_valid_bans(admission.logits_processing.bans, vocab_size)
     )
+
+
+def _are_valid_bans(bans: Bans, vocab_size: int) -> bool:
+    ngrams = [each.token_ids for each in (*bans.sequences, *bans.answer_sequences)]
+    id_lists = bans.token_ids, bans.first_token_ids, bans.allowed_token_ids, *ngrams
+    return all(ngrams) and all(_all_below(token_ids, vocab_size) for token_ids in id_lists)
 
 
 def _all_below(values: Iterable[int], bound: int) -> bool:

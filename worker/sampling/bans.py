@@ -1,41 +1,48 @@
-"""Bans the tokens and the n-grams that a model's generation_config.json forbids."""
-
-from collections import defaultdict
+"""Bans the tokens and n-grams that a request, or a model's generation_config.json, forbids."""
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from nanoserve.protos.worker_pb2 import Bans
 from nanoserve.worker.device.transfers import to_device
+
+# This pads short n-grams, and a short history. It is below every token id and error code.
+_PADDING = -100
 
 
 class TokenBans:
     """One sequence's Bans message as tensors. Applying it never makes the host wait."""
 
-    def __init__(self, bans: Bans, device: torch.device) -> None:
+    def __init__(self, bans: Bans, num_prompt_tokens: int, device: torch.device) -> None:
+        self._num_prompt_tokens = num_prompt_tokens
         self._token_ids = to_device(list(bans.token_ids), torch.int64, device)
         self._first_token_ids = to_device(list(bans.first_token_ids), torch.int64, device)
+        self._allowed_token_ids = to_device(list(bans.allowed_token_ids), torch.int64, device)
         self._no_repeat_ngram_size = bans.no_repeat_ngram_size
 
-        ngrams_by_size: defaultdict[int, list[list[int]]] = defaultdict(list)
-        for sequence in bans.sequences:
-            ngrams_by_size[len(sequence.token_ids)].append(list(sequence.token_ids))
-        # There is one table of [n-grams, n] for each n.
-        self._ngram_tables = [
-            to_device(ngrams, torch.int64, device) for ngrams in ngrams_by_size.values()
-        ]
+        # Each table, [n-grams, largest n], comes with the first position that its n-grams cover.
+        self._ngram_tables: list[tuple[Tensor, int]] = []
+        for sequences, start in (bans.sequences, 0), (bans.answer_sequences, num_prompt_tokens):
+            if sequences:
+                ngrams = _left_padded([list(each.token_ids) for each in sequences])
+                self._ngram_tables.append((to_device(ngrams, torch.int64, device), start))
         self.needs_history = bool(self._ngram_tables or self._no_repeat_ngram_size)
 
-    def apply(self, logits: Tensor, history: Tensor, is_first_token: bool) -> None:
+    def apply(self, logits: Tensor, history: Tensor) -> None:
         """Sets the banned logits of one row, [vocabulary], to -inf.
 
-        `history` is the sequence's tokens so far. It is read only if `needs_history` is true.
+        `history` is the sequence's tokens so far. Unless `needs_history`, only its length is read.
         """
+        if len(self._allowed_token_ids):
+            allowed_logits = logits[self._allowed_token_ids]
+            logits.fill_(-torch.inf)
+            logits[self._allowed_token_ids] = allowed_logits
         logits.index_fill_(0, self._token_ids, -torch.inf)
-        if is_first_token:
+        if len(history) == self._num_prompt_tokens:
             logits.index_fill_(0, self._first_token_ids, -torch.inf)
-        for ngrams in self._ngram_tables:
-            _ban_completions(logits, history, ngrams)
+        for ngrams, start in self._ngram_tables:
+            _ban_completions(logits, history[start:], ngrams)
         if 0 < self._no_repeat_ngram_size <= len(history):
             # After a failed sample the history holds a negative code, and the sequence is ending.
             token_ids = history.clamp(min=0).long()
@@ -43,12 +50,17 @@ class TokenBans:
             _ban_completions(logits, history, seen_ngrams)
 
 
+def _left_padded(ngrams: list[list[int]]) -> list[list[int]]:
+    width = max(map(len, ngrams))
+    return [[_PADDING] * (width - len(ngram)) + ngram for ngram in ngrams]
+
+
 def _ban_completions(logits: Tensor, history: Tensor, ngrams: Tensor) -> None:
     """Bans each token that would complete one of `ngrams`, [n-grams, n], after the history."""
-    prefix_length = ngrams.shape[1] - 1
-    if len(history) < prefix_length:
-        return
-    history_end = history[len(history) - prefix_length :]
-    prefix_matches = (ngrams[:, :-1] == history_end).all(dim=1)  # [n-grams]
+    prefixes = ngrams[:, :-1]
+    prefix_length = prefixes.shape[1]
+    history_end = history[max(len(history) - prefix_length, 0) :]
+    history_end = pad(history_end, (prefix_length - len(history_end), 0), value=_PADDING)
+    prefix_matches = ((prefixes == history_end) | (prefixes == _PADDING)).all(dim=1)  # [n-grams]
     # Selecting the matching rows would make the host wait, so the other rows add 0 instead.
     logits.index_add_(0, ngrams[:, -1], torch.where(prefix_matches, -torch.inf, 0.0))

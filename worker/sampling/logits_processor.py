@@ -12,6 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from nanoserve.common.cluster.protocol import GRAMMAR_FAILED
 from nanoserve.kernels.interface import Kernels
 from nanoserve.protos.worker_pb2 import Admission, Capabilities, LogitsProcessing, Plan
 from nanoserve.worker.device.transfers import to_device
@@ -95,8 +96,9 @@ class LogitsProcessor:
         self._apply_bans(logits, rows)
         self._masker.apply(logits, _group_by_grammar(rows))
 
-    def record_sampled(self, token_ids: Tensor, rows: list[LogitsRow]) -> None:
-        """Adds the sampled tokens to the state. A grammar may replace some with error codes."""
+    def record_sampled(self, token_ids: Tensor, logits: Tensor, rows: list[LogitsRow]) -> None:
+        """Adds the sampled tokens to the state. Error codes replace those that had no choice."""
+        self._mark_dead_ends(token_ids, logits, rows)
         entries = []
         for row in rows:
             if row.state.needs_history:
@@ -115,6 +117,9 @@ class LogitsProcessor:
             frequency=options.frequency_penalty,
             presence=options.presence_penalty,
         )
+        bans = None
+        if options.HasField("bans"):
+            bans = TokenBans(options.bans, admission.num_prompt_tokens, self._device)
         grammar = None
         if options.grammar:
             compiled = self._compiler.compile(options.grammar)
@@ -127,7 +132,7 @@ class LogitsProcessor:
             options=options,
             stop_token_ids=stop_token_ids,
             penalties=None if penalties == _Penalties() else penalties,
-            bans=TokenBans(options.bans, self._device) if options.HasField("bans") else None,
+            bans=bans,
             grammar=grammar,
         )
         if state.needs_history:
@@ -221,9 +226,15 @@ class LogitsProcessor:
     def _apply_bans(self, logits: Tensor, rows: list[LogitsRow]) -> None:
         for sample_index, length, state, _ in rows:
             if state.bans:
-                history = self._history[state.slot, :length]
-                is_first_token = length == state.num_prompt_tokens
-                state.bans.apply(logits[sample_index], history, is_first_token)
+                state.bans.apply(logits[sample_index], self._history[state.slot, :length])
+
+    def _mark_dead_ends(self, token_ids: Tensor, logits: Tensor, rows: list[LogitsRow]) -> None:
+        """If bans leave no token, the request is at fault. The kernel would blame the model."""
+        sample_indices = [row.sample_index for row in rows if row.state.bans]
+        if sample_indices:
+            indices = self._to_device(sample_indices, torch.int64)
+            is_dead_end = logits[indices].amax(dim=1) == -math.inf
+            token_ids[indices] = token_ids[indices].masked_fill(is_dead_end, GRAMMAR_FAILED)
 
     def _to_device(self, values: ArrayLike, dtype: torch.dtype) -> Tensor:
         return to_device(values, dtype, self._device)

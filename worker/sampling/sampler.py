@@ -75,7 +75,7 @@ class Sampler:
                 logits = logits.float()  # bfloat16 would lose a small penalty: 20 - 0.05 is 20.
                 processor.apply(logits, rows)
                 self._kernels.sample(logits, step_tensors.sampling, step_tensors.sampled_token_ids)
-                processor.record_sampled(step_tensors.sampled_token_ids, rows)
+                processor.record_sampled(step_tensors.sampled_token_ids, logits, rows)
             else:
                 self._kernels.sample(logits, step_tensors.sampling, step_tensors.sampled_token_ids)
 

@@ -36,8 +36,6 @@ _FIXED_FIELDS = {
     "modalities": ["text"],
     "use_beam_search": False,
     "length_penalty": 1,
-    "skip_special_tokens": True,
-    "include_stop_str_in_output": False,
 }
 # Both routes accept these.
 _SHARED_FIELDS = {
@@ -46,7 +44,6 @@ _SHARED_FIELDS = {
     *_REQUEST_FIELDS,
     *_LABEL_FIELDS,
     *_FIXED_FIELDS,
-    "add_special_tokens",
     "best_of",
     "continue_final_message",
     "logprobs",
@@ -220,7 +217,7 @@ def _parse_constraint(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_fixed_fields(given: Mapping[str, Any], num_choices: int, is_chat: bool) -> None:
-    fixed = _FIXED_FIELDS | {"best_of": num_choices, "add_special_tokens": not is_chat}
+    fixed = _FIXED_FIELDS | {"best_of": num_choices}
     if not is_chat:
         fixed["continue_final_message"] = False
     for name, only_value in fixed.items():
