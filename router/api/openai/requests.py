@@ -111,8 +111,8 @@ def parse_call(body: object, is_chat: bool, priority: int = 0) -> OpenAiCall:
         requests=[Request(prompt, params, call_id, **request_fields) for prompt in prompts],
         is_chat=is_chat,
         is_streamed=_flag(given, "stream"),
-        includes_usage=_flag(stream, "include_usage"),
-        has_continuous_usage=_flag(stream, "continuous_usage_stats"),
+        includes_usage=_flag(stream, "include_usage", "stream_options."),
+        has_continuous_usage=_flag(stream, "continuous_usage_stats", "stream_options."),
         echoes=_flag(given, "echo"),
         returns_token_ids=_flag(given, "return_token_ids"),
         returns_prompt_logprobs="prompt_logprobs" in given,
@@ -194,7 +194,7 @@ def _parse_constraint(given: Mapping[str, Any]) -> dict[str, Any]:
         constraints.append((_GUIDED_FIELDS[name], value))
     for name, value in _pick(structured, _STRUCTURED_OUTPUT_KEYS).items():
         constraints.append((_STRUCTURED_OUTPUT_KEYS[name], value))
-    if _flag(structured, "json_object") or format_type == "json_object":
+    if _flag(structured, "json_object", "structured_outputs.") or format_type == "json_object":
         constraints.append(("json_schema", {"type": "object"}))
     if format_type == "json_schema":
         wrapper = checks.mapping(
@@ -237,5 +237,5 @@ def _pick(given: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: given[name] for name in names if name in given}
 
 
-def _flag(given: Mapping[str, Any], name: str) -> bool:
-    return checks.flag(name, given.get(name))
+def _flag(given: Mapping[str, Any], name: str, prefix: str = "") -> bool:
+    return checks.flag(prefix + name, given.get(name))
