@@ -40,13 +40,14 @@ def _follow(steps: list[str], message: Any) -> list[str]:
     if getattr(message, "openai_json", ""):
         return ["openai_json"]  # it takes the place of the message's other fields
     fields = message.DESCRIPTOR.fields_by_name
-    name, _, index = steps[0].removesuffix("]").partition("[")
+    name, *indices = steps[0].replace("]", "").split("[")
     if name not in fields:
         return [f"{name}_json"] if f"{name}_json" in fields else []
     child = getattr(message, name)
-    if not index:
+    if not indices:
         return [name, *_follow(steps[1:], child)]
+    index = indices[0]
     is_list = hasattr(child, "extend")
     if not (is_list and index.isdecimal() and int(index) < len(child)):
         return [name]
-    return [steps[0], *_follow(steps[1:], child[int(index)])]
+    return [f"{name}[{index}]", *_follow(steps[1:], child[int(index)])]
