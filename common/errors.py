@@ -6,6 +6,9 @@ import random
 from collections.abc import Iterable
 from enum import StrEnum
 
+# From this length on, a misspelt word may have more than one slip.
+_LONG_WORD = 12
+
 
 class Reason(StrEnum):
     """Why something failed. Clients match on these names, and docs/api.md explains each."""
@@ -157,6 +160,23 @@ def first_line(error: BaseException) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """Returns "; did you mean ...?" for a misspelt word, or "" if no known word is close."""
-    matches = difflib.get_close_matches(word, list(known), n=1)
-    return f"; did you mean {matches[0]}?" if matches else ""
+    """Returns "; did you mean ...?" if a known word is only a slip away, and "" if none is."""
+    # A wrong letter and a swap each count twice, as one letter too many and one missing.
+    max_differences = 2 if len(word) < _LONG_WORD else 3
+    typed = _plain(word)
+    candidates = []
+    for name in known:
+        meant = _plain(name)
+        if abs(len(typed) - len(meant)) > max_differences:
+            continue
+        blocks = difflib.SequenceMatcher(None, typed, meant).get_matching_blocks()
+        num_shared = sum(block.size for block in blocks)
+        num_differences = len(typed) + len(meant) - 2 * num_shared
+        if num_differences <= max_differences and num_differences < num_shared:
+            candidates.append((num_differences, name))
+    return f"; did you mean {min(candidates)[1]}?" if candidates else ""
+
+
+def _plain(word: str) -> str:
+    """The word without case and separators, so that maxTokens equals max_tokens."""
+    return word.lower().replace("_", "").replace("-", "")

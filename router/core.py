@@ -95,7 +95,9 @@ class Core:
 
         record.requests = call.requests
         if names_adapter and not capabilities.max_loras:
-            raise adapter_fault(first.model, "the workers were started without lora_dir")
+            raise adapter_fault(
+                first.model, "the workers were started without lora_dir or lora_modules"
+            )
         record.request_id = record.request_id or call.requests[0].request_id
         return call
 

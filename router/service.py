@@ -155,13 +155,14 @@ def _open_ports(
     host = settings.host
     credentials = _tls_credentials(settings)
     if is_unix(host):
-        return {"gRPC": listen(server, host, credentials)}, {}
-    addresses = {"gRPC": listen(server, join_address(host, settings.grpc_port), credentials)}
+        return {"gRPC": listen(server, host, credentials, "host")}, {}
+    grpc_address = join_address(host, settings.grpc_port)
+    addresses = {"gRPC": listen(server, grpc_address, credentials, "grpc_port")}
     listeners = {}
-    http_ports = {"HTTP": settings.http_port, "probes": settings.probe_port}
-    for name, port in http_ports.items():
+    for name, setting in ("HTTP", "http_port"), ("probes", "probe_port"):
+        port = getattr(settings, setting)
         if port is not None:
-            listeners[name] = open_listener(join_address(host, port))
+            listeners[name] = open_listener(join_address(host, port), setting)
             bound_port = listeners[name].getsockname()[1]
             addresses[name] = join_address(host, bound_port)
     return addresses, listeners

@@ -101,10 +101,8 @@ class LoadedModel:
         layers = config.stage_layers(group.stage, group.num_stages)
         layers_elsewhere = set(range(config.num_layers)) - set(layers)
         self.adapters = None
-        if settings.lora_dir:
-            self.adapters = Adapters(
-                settings.lora_dir, settings, group, device, self.dtype, layers_elsewhere
-            )
+        if settings.has_adapters:
+            self.adapters = Adapters(settings, group, device, self.dtype, layers_elsewhere)
         cache_dtype = _CACHE_DTYPES.get(settings.kv_cache_dtype, self.dtype)
         self.kv_cache = KVCache(self.kernels, cache_dtype, self.block_size)
         self.parts = Parts(
@@ -145,6 +143,7 @@ class LoadedModel:
             revision=None,
             model_impl="auto",
             lora_dir=None,
+            lora_modules=None,
             dtype=self.dtype_name,
         )
         return LoadedModel(draft_settings, RankGroup(), self.placement, target=self)

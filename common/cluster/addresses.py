@@ -1,5 +1,6 @@
 """Parses and classifies addresses, which are HOST:PORT or unix:PATH."""
 
+import errno
 import os
 import socket
 from ipaddress import IPv4Address, IPv6Address, ip_address
@@ -55,12 +56,19 @@ def is_internal_name(host: str) -> bool:
     return bool(host) and ("." not in host or host.endswith(_INTERNAL_DOMAINS))
 
 
-def cannot_listen(address: str, error: Exception) -> NanoserveError:
-    """The error for an address that cannot be resolved or bound."""
+def cannot_listen(address: str, error: Exception, setting: str | None = None) -> NanoserveError:
+    """The error for an address that cannot be resolved or bound. `setting` gave its port."""
     error_number = getattr(error, "errno", None) or 0
     # The error numbers of a failed lookup are negative, and strerror does not know them.
     cause = os.strerror(error_number) if error_number > 0 else first_line(error)
-    return NanoserveError(Reason.CANNOT_LISTEN, f"cannot listen on {quote(address)}: {cause}")
+    message = f"cannot listen on {quote(address)}: {cause}"
+    if setting is None:
+        return NanoserveError(Reason.CANNOT_LISTEN, message)
+    is_port_at_fault = error_number in (errno.EADDRINUSE, errno.EACCES)
+    if setting.endswith("_port") and not is_port_at_fault:
+        setting = "host"
+    advice = f"choose another with --{setting.replace('_', '-')}"
+    return NanoserveError(Reason.CANNOT_LISTEN, f"{message}; {advice}", field=setting)
 
 
 def _look_up_ips(address: str) -> list[str]:

@@ -94,7 +94,7 @@ class Heartbeat:
         self._send(ready=None)
 
     def report_error(self, error: NanoserveError) -> None:
-        self._send(reason=error.reason, message=error.message)
+        self._send(reason=error.reason, message=error.message, field=error.field)
 
     def _start_draining(self, *signal_details: object) -> None:
         self.is_draining = True

@@ -1,5 +1,6 @@
 """Opens the ports that services listen on, with a clear error if that fails."""
 
+import errno
 import socket
 from typing import TYPE_CHECKING
 
@@ -9,8 +10,8 @@ if TYPE_CHECKING:
     import grpc
 
 
-def open_listener(address: str) -> socket.socket:
-    """Returns a listening TCP socket."""
+def open_listener(address: str, setting: str | None = None) -> socket.socket:
+    """Returns a listening TCP socket. An error names `setting`, which gave the port."""
     host, port = split_address(address)
     try:
         family, *_, socket_address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -22,20 +23,25 @@ def open_listener(address: str) -> socket.socket:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return listener
     except (OSError, UnicodeError) as error:
-        raise cannot_listen(address, error) from error
+        raise cannot_listen(address, error, setting) from error
 
 
 def listen(
-    server: "grpc.Server | grpc.aio.Server", address: str, tls: "grpc.ServerCredentials | None"
+    server: "grpc.Server | grpc.aio.Server",
+    address: str,
+    tls: "grpc.ServerCredentials | None",
+    setting: str,
 ) -> str:
     """Binds a gRPC server, and returns the address with the port that it got."""
     if not is_unix(address):
         # Try the port ourselves first, because gRPC does not say why it cannot bind.
-        open_listener(address).close()
+        open_listener(address, setting).close()
     try:
         port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
     except RuntimeError as error:
-        raise cannot_listen(address, error) from error
+        # Another server took the port in between, or a socket's path is at fault.
+        cause = error if is_unix(address) else OSError(errno.EADDRINUSE, "")
+        raise cannot_listen(address, cause, setting) from error
     if is_unix(address):
         return address
     host, _ = split_address(address)

@@ -15,7 +15,10 @@ Component = Literal["llm", "serve", "router", "scheduler", "worker"]
 
 PREFIX = "NANOSERVE_"  # of the environment variables
 
-_BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_BOOLEANS = {
+    **dict.fromkeys(["1", "true", "yes", "on"], True),
+    **dict.fromkeys(["0", "false", "no", "off"], False),
+}
 # Kubernetes sets such variables in every pod, for each Service whose name starts with "nanoserve".
 _SERVICE_VARIABLE = re.compile(r".*_(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP|SCTP)\w*)")
 _SERVICE_URL = re.compile(r"(tcp|udp|sctp)://.*")
@@ -30,6 +33,7 @@ class SettingSpec:
     value_type: type
     read_by: tuple[Component, ...]
     help: str
+    default: object = None
     choices: tuple[object, ...] = ()
     # The range of a number. For a secret, `minimum` is its shortest length.
     minimum: float = 1
@@ -88,6 +92,10 @@ class SettingSpec:
         if self.value_type is bool:
             return "true or false"
         return "a string that is not empty"
+
+
+def check_boolean(label: str, value: object) -> bool:
+    return bool(SettingSpec(bool, read_by=(), help="").check(label, value))
 
 
 def is_from_kubernetes(variable: str, value: str) -> bool:

@@ -1,6 +1,8 @@
 """Builds the settings from keywords, flags and variables. They are declared in declarations/."""
 
+import json
 import os
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -9,16 +11,18 @@ from nanoserve.common.config.declarations.cluster import ClusterSettings
 from nanoserve.common.config.declarations.engine import EngineSettings
 from nanoserve.common.config.declarations.model import ModelSettings
 from nanoserve.common.config.declarations.server import ServerSettings
+from nanoserve.common.config.keywords import Keywords
 from nanoserve.common.config.setting_checks import (
     PREFIX,
     Component,
     SettingSpec,
     is_from_kubernetes,
 )
-from nanoserve.common.errors import NanoserveError, Reason, quote, suggestion
+from nanoserve.common.config.vllm.kinds import Alias
+from nanoserve.common.config.vllm.options import KEY_VARIABLE, OPTIONS
+from nanoserve.common.config.vllm.values import is_list_of_names
+from nanoserve.common.errors import NanoserveError, Reason
 
-# Other names for settings, as vLLM has them.
-ALIASES = {"max_model_len": "max_seq_len"}
 CLIENT_KEY_VARIABLE = "NANOSERVE_API_KEY"
 
 
@@ -36,16 +40,11 @@ class Settings(ClusterSettings, ServerSettings, EngineSettings, ModelSettings):
     ) -> "Settings":
         """Takes each setting from `given`, or else from `environ`, or else uses its default.
 
-        Only the settings that `component` reads are accepted. None counts as not given.
+        Only the settings that `component` reads are accepted, under our names or under vLLM's.
+        None counts as not given.
         """
-        specs = specs_for(component)
-        values = check_keywords(given, specs)
-        remaining = {name: spec for name, spec in specs.items() if name not in values}
-        values |= _check_variables(environ, remaining)
-        if "model" in specs and "model" not in values and "models" not in values:
-            message = "no model is given: name a Hugging Face model or a folder"
-            raise NanoserveError(Reason.INVALID_SETTING, message)
-        return cls(**values)
+        values = Keywords(specs_for(component)).check(given)
+        return cls(**with_variables(values, component, environ))
 
     def environment(self, component: Component) -> dict[str, str]:
         """The environment for a child process. Of our variables, it has only those that it reads.
@@ -53,6 +52,7 @@ class Settings(ClusterSettings, ServerSettings, EngineSettings, ModelSettings):
         This keeps secrets from the services that do not need them.
         """
         environ = {name: text for name, text in os.environ.items() if not name.startswith(PREFIX)}
+        environ.pop(KEY_VARIABLE, None)
         for name in specs_for(component):
             value = getattr(self, name)
             if value is not None:
@@ -60,9 +60,25 @@ class Settings(ClusterSettings, ServerSettings, EngineSettings, ModelSettings):
         return environ
 
     @property
+    def model_names(self) -> list[str]:
+        """All the names that clients may use."""
+        if self.served_model_name and is_list_of_names(self.served_model_name):
+            return list(json.loads(self.served_model_name))
+        return [self.served_model_name or self.model]
+
+    @property
     def model_name(self) -> str:
-        """The name that clients use."""
-        return self.served_model_name or self.model
+        """The name in logs and metrics."""
+        return self.model_names[0]
+
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        """`lora_modules`, by name."""
+        return dict(word.split("=", 1) for word in shlex.split(self.lora_modules or ""))
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.lora_dir or self.lora_modules)
 
     @property
     def num_ranks(self) -> int:
@@ -81,42 +97,43 @@ class Settings(ClusterSettings, ServerSettings, EngineSettings, ModelSettings):
 
 
 SPECS: dict[str, SettingSpec] = {each.name: each.metadata["spec"] for each in fields(Settings)}
-# Maps each environment variable to the name of its setting.
-VARIABLES = {PREFIX + name.upper(): ALIASES.get(name, name) for name in (*SPECS, *ALIASES)}
+_ALIASES_WITH_VARIABLES = [
+    keyword for keyword, each in OPTIONS.items() if isinstance(each, Alias) and each.has_variable
+]
+# Maps each environment variable to its keyword.
+VARIABLES = {PREFIX + keyword.upper(): keyword for keyword in (*SPECS, *_ALIASES_WITH_VARIABLES)}
 
 
 def specs_for(component: Component) -> dict[str, SettingSpec]:
     return {name: spec for name, spec in SPECS.items() if component in spec.read_by}
 
 
-def check_keywords(given: Mapping[str, object], specs: Mapping[str, SettingSpec]) -> dict[str, Any]:
-    """Returns the given values by their settings' names, and with their settings' types."""
-    values = {}
-    for keyword, value in given.items():
-        name = ALIASES.get(keyword, keyword)
-        if name not in specs:
-            message = f"unknown setting {quote(keyword)}{suggestion(keyword, specs)}"
-            raise NanoserveError(Reason.INVALID_SETTING, message)
-        if value is None:
-            continue
-        if name in values:
-            raise NanoserveError(Reason.INVALID_SETTING, f"{name} is given under two names")
-        values[name] = specs[name].check(keyword, value)
-    return values
-
-
-def _check_variables(
-    environ: Mapping[str, str], specs: Mapping[str, SettingSpec]
+def with_variables(
+    given: Mapping[str, Any], component: Component, environ: Mapping[str, str]
 ) -> dict[str, Any]:
-    values = {}
-    for variable, text in environ.items():
-        name = VARIABLES.get(variable, "")
-        if name not in specs or name in values or is_from_kubernetes(variable, text):
-            continue
-        spec = specs[name]
+    """Adds the settings that only variables give to the checked values in `given`."""
+    specs = specs_for(component)
+    keywords = Keywords(specs)
+    values = dict(given)
+
+    def read(variable: str, keyword: str) -> None:
+        name = keywords.setting_of(keyword)
+        text = environ[variable]
+        if name is None or name in values or is_from_kubernetes(variable, text):
+            return
         if text:
-            values[name] = spec.check(variable, text)
-        elif spec.is_protective or spec.is_secret:
+            values.update(keywords.check_one(keyword, text, label=variable))
+        elif specs[name].is_protective or specs[name].is_secret:
             message = f"{variable} is empty; give it a value, or unset it to go without"
             raise NanoserveError(Reason.INVALID_SETTING, message)
+
+    for variable in environ:
+        if variable in VARIABLES:
+            read(variable, VARIABLES[variable])
+    # A deployment that moves from vLLM must not lose its key.
+    if KEY_VARIABLE in environ and "api_keys" not in values:
+        read(KEY_VARIABLE, "api_key")
+    if "model" in specs and "model" not in values and "models" not in values:
+        message = "no model is given: name a Hugging Face model or a folder"
+        raise NanoserveError(Reason.INVALID_SETTING, message)
     return values

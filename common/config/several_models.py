@@ -12,8 +12,9 @@ from dataclasses import replace
 from typing import Any
 
 from nanoserve.common.config.files import find_path
+from nanoserve.common.config.keywords import Keywords
 from nanoserve.common.config.setting_checks import Component
-from nanoserve.common.config.settings import SPECS, Settings, check_keywords, specs_for
+from nanoserve.common.config.settings import SPECS, Settings, specs_for
 from nanoserve.common.errors import NanoserveError, Reason, quote
 
 # These apply to every model, unless a model gives a value of its own.
@@ -33,6 +34,7 @@ OWN_SETTINGS = (
     "scheduler_address",
 )
 
+_ALL_KEYWORDS = Keywords(SPECS)
 # Only a comma before NAME= ends a value, so a value may be a list or JSON.
 _BEFORE_A_SETTING = re.compile(r",(?=[\w-]+=)")
 
@@ -48,7 +50,7 @@ def settings_of_each_model(server: Settings, component: Component) -> list[Setti
         _refuse_settings_without_a_model(server)
     models = [replace(server, models=None, **_parse_model(word, component)) for word in words]
 
-    names = [each.model_name for each in models]
+    names = [name for each in models for name in each.model_names]
     for name in names:
         if names.count(name) > 1:
             message = f"two models are named {quote(name)}; give one of them a served_model_name"
@@ -102,14 +104,15 @@ def _parse_model(word: str, component: Component) -> dict[str, Any]:
             keyword = keyword.replace("-", "_")
             if keyword in given:
                 raise NanoserveError(Reason.INVALID_SETTING, f"{keyword} is given twice")
-            if keyword in SPECS and keyword not in (*OWN_SETTINGS, *SHARED_SETTINGS):
+            name = _ALL_KEYWORDS.setting_of(keyword)
+            if name and name not in (*OWN_SETTINGS, *SHARED_SETTINGS):
                 message = f"{keyword} is a setting of the whole server, and not of one model"
                 raise NanoserveError(Reason.INVALID_SETTING, message)
-            if keyword in SPECS and keyword not in specs_for(component):
+            if name and name not in specs_for(component):
                 message = f"nanoserve {component} does not take {keyword}"
                 raise NanoserveError(Reason.INVALID_SETTING, message)
             given[keyword] = value
-        return check_keywords(given, specs_for(component))
+        return Keywords(specs_for(component)).check(given)
 
 
 def _refuse_settings_without_a_model(server: Settings) -> None:

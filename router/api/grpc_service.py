@@ -102,7 +102,7 @@ class InferenceService(InferenceServiceServicer):
             info = await self._text_threads.run(
                 0, describe, caller.tenant.name, may_be_slow=name != model.name
             )
-            info.models[:] = [each.name for each in models]
+            info.models[:] = [name for each in models for name in each.names]
             info.adapters[:] = models.adapters_of(deployment)
             return info
 

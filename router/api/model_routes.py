@@ -50,7 +50,7 @@ class ModelRoutes:
         entries = [
             self._describe_model(model, name)
             for model in models
-            for name in (model.name, *models.adapters_of(model))
+            for name in (*model.names, *models.adapters_of(model))
         ]
         return {"object": "list", "data": entries, "has_more": False}
 
@@ -64,7 +64,7 @@ class ModelRoutes:
         max_seq_len = current.capabilities.max_seq_len if current else None
         return {
             "id": name,
-            "parent": None if name == model.name else model.name,
+            "parent": None if name in model.names else model.name,
             "object": "model",
             "created": self._start_time,
             "owned_by": "nanoserve",

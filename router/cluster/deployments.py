@@ -24,7 +24,7 @@ _TASKS = {
 
 
 class Deployment:
-    """One model name, with the replicas that serve it and the dispatcher of its requests."""
+    """One model, with the replicas that serve it and the dispatcher of its requests."""
 
     def __init__(
         self, settings: Settings, others: Sequence[Settings], metrics: Metrics, recorder: Recorder
@@ -34,6 +34,7 @@ class Deployment:
         self.links = self._replicas.links.values()
         self.versions = self._replicas.versions
         self.name = self.versions.name
+        self.names = settings.model_names  # all that clients may use
         self.dispatcher = Dispatcher(
             self.links, self.versions, settings.recovery_timeout, metrics.of(self.name), recorder
         )
@@ -54,7 +55,7 @@ class Deployment:
 
     @property
     def adapter_names(self) -> list[str]:
-        """The subfolders of the model's `lora_dir`, which is read each time."""
+        """The model's `lora_dir` is read each time."""
         adapters = self.versions.text_options.adapters
         return adapters.names() if adapters else []
 
@@ -82,14 +83,15 @@ class Deployments:
 
     def __init__(self, settings: Settings, metrics: Metrics, recorder: Recorder) -> None:
         self._waits_for_all = settings.wait_for_all_models
-        self._by_name: dict[str, Deployment] = {}
+        self._all: list[Deployment] = []
         models = settings_of_each_model(settings, "router")
         for model in models:
             others = [each for each in models if each is not model]
-            self._by_name[model.model_name] = Deployment(model, others, metrics, recorder)
+            self._all.append(Deployment(model, others, metrics, recorder))
+        self._by_name = {name: each for each in self._all for name in each.names}
 
     def __iter__(self) -> Iterator[Deployment]:
-        return iter(self._by_name.values())
+        return iter(self._all)
 
     @property
     def is_ready(self) -> bool:

@@ -50,11 +50,19 @@ _MAX_MARKER_TOKENS = 48
 class ModelFormats:
     """The formats in which one model writes reasoning and tool calls. None means unknown."""
 
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, tool_format: str) -> None:
-        """`tool_format` is the setting, which names a format or is "auto"."""
+    def __init__(
+        self,
+        template: ChatTemplate,
+        tokenizer: Tokenizer,
+        tool_format: str,
+        reasoning_format: str = "auto",
+    ) -> None:
+        """The last two are settings, each of which names a format or is "auto"."""
         self._tokenizer = tokenizer
         samples = _Samples(template)
-        self.reasoning_format = samples.find_reasoning_format()
+        self.reasoning_format = (
+            REASONING_FORMATS.get(reasoning_format) or samples.find_reasoning_format()
+        )
         self.tool_format = TOOL_FORMATS.get(tool_format) or samples.find_tool_format()
         self.is_single_call = samples.takes_one_call_only(self.tool_format)
         if self.tool_format and not samples.shows_calls:

@@ -11,6 +11,8 @@ from nanoserve.protos.worker_pb2 import Bans, TextAssets
 
 _BUILT_IN_DEFAULTS = SamplingParams(temperature=1, top_p=1, top_k=0, min_p=0, repetition_penalty=1)
 _SAMPLING_KEYS = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
+# These overrides leave a model with the built-in defaults.
+NEUTRAL_SAMPLING: dict[str, Any] = dict.fromkeys([*_SAMPLING_KEYS, "do_sample"])
 # These ways of decoding are not supported. Each is accepted only as null, or with the value here,
 # which turns it off.
 _UNSUPPORTED_KEYS: dict[str, object] = {

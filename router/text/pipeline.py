@@ -1,5 +1,6 @@
 """Turns a Request into a RequestState that is ready to run. gRPC, HTTP and `LLM` all use it."""
 
+import random
 import uuid
 from collections.abc import Sequence, Sized
 from copy import copy
@@ -15,7 +16,7 @@ from nanoserve.common.api.request import ChoiceSoFar, Prompt, Request
 from nanoserve.common.api.sampling_params import SamplingParams, given_fields
 from nanoserve.common.cluster.fingerprint import digest, model_fingerprint, with_adapter
 from nanoserve.common.config.adapter_files import AdapterFiles
-from nanoserve.common.config.files import read_text_file
+from nanoserve.common.config.files import find_path, read_text_file
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.protos.worker_pb2 import Capabilities, TextAssets, Variant
@@ -26,10 +27,10 @@ from nanoserve.router.text.chat.jinja_sandbox import compile_template
 from nanoserve.router.text.chat.template import ChatTemplate
 from nanoserve.router.text.choice_state import ChoiceState
 from nanoserve.router.text.format_detection import ModelFormats
-from nanoserve.router.text.generation_config import GenerationConfig
+from nanoserve.router.text.generation_config import NEUTRAL_SAMPLING, GenerationConfig
 from nanoserve.router.text.grammar import build_grammar
 from nanoserve.router.text.pooling import PoolingPipeline
-from nanoserve.router.text.request_state import RequestState
+from nanoserve.router.text.request_state import RequestState, cache_salt_of
 from nanoserve.router.text.sampling import build_logits_processing, build_sampling
 from nanoserve.router.text.stop_strings import StopStrings
 from nanoserve.router.text.tokenizer import Frame, Tokenizer
@@ -50,13 +51,25 @@ class TextOptions:
 
     def __init__(self, settings: Settings) -> None:
         self.model_name = settings.model_name
+        self.model_names = settings.model_names
         self.tool_format = settings.tool_format
+        self.reasoning_format = settings.reasoning_format
         self.allow_control_tokens = settings.allow_control_tokens
         self.chat_template = _read_chat_template(settings.chat_template)
+        self.template_arguments = checks.json_object(
+            "default_chat_template_kwargs", settings.default_chat_template_kwargs or {}
+        )
         self.generation_overrides = checks.json_object(
             "override_generation_config", settings.override_generation_config or {}
         )
-        self.adapters = AdapterFiles(settings.lora_dir) if settings.lora_dir else None
+        if settings.sampling_defaults == "neutral":
+            self.generation_overrides = NEUTRAL_SAMPLING | self.generation_overrides
+        self.adapters = AdapterFiles.of(settings) if settings.has_adapters else None
+        self.shares_cache = settings.enable_prefix_caching
+        # Requests without a seed get one from here.
+        self.seeds = (
+            random.SystemRandom() if settings.seed is None else random.Random(settings.seed)
+        )
 
 
 class TextPipeline:
@@ -70,12 +83,16 @@ class TextPipeline:
         if options.chat_template is not None:
             templates = {"default": options.chat_template}
         self.template = ChatTemplate(templates, self.tokenizer, options.allow_control_tokens)
-        self.formats = ModelFormats(self.template, self.tokenizer, options.tool_format)
+        self.formats = ModelFormats(
+            self.template, self.tokenizer, options.tool_format, options.reasoning_format
+        )
+        self.template.set_default_arguments(options.template_arguments)
         self.generation_config = GenerationConfig(
             assets, self.vocab_size, options.generation_overrides, self.model_name
         )
         self._pooling_assets = copy(assets.pooling)  # a copy lets the rest of the message be freed
         self._adapters = options.adapters
+        self._options = options
         # These settings change answers, so they are a part of the model's fingerprint.
         self._settings_digest = digest(
             [
@@ -83,13 +100,17 @@ class TextPipeline:
                 options.allow_control_tokens,
                 options.tool_format,
                 options.generation_overrides,
+                options.reasoning_format,
+                options.template_arguments,
             ]
         )
 
     @cached_property
     def pooling(self) -> PoolingPipeline:
         """Prepares the inputs of a model that embeds or reranks."""
-        return PoolingPipeline(self._pooling_assets, self.tokenizer, self.vocab_size)
+        return PoolingPipeline(
+            self._pooling_assets, self.tokenizer, self.vocab_size, self._options.shares_cache
+        )
 
     def prepare(
         self, request: Request, max_seq_len: int, tenant: str = "", fingerprint: str = ""
@@ -138,12 +159,12 @@ class TextPipeline:
             num_dropped_messages=num_dropped,
             max_length=max_length,
             stop_token_ids=[token_id for token_id in stop_token_ids if token_id < self.vocab_size],
-            sampling=build_sampling(params, self.vocab_size),
+            sampling=build_sampling(params, self.vocab_size, self._options.seeds),
             logits_processing=build_logits_processing(
                 params, grammar, self.generation_config, len(prompt), banned
             ),
             variant=variant,
-            cache_salt=f"{tenant}:{request.cache_salt}",
+            cache_salt=cache_salt_of(tenant, request.cache_salt, self._options.shares_cache),
             priority=request.priority,
             first_token_seconds=(request.first_token_target_ms or 0) / 1000,
         )
@@ -175,11 +196,11 @@ class TextPipeline:
     def adapter_names(self) -> list[str]:
         if self._adapters is None:
             return []
-        return [name for name in self._adapters.names() if name != self.model_name]
+        return [name for name in self._adapters.names() if name not in self._options.model_names]
 
     def check_model(self, name: str) -> str:
         """Returns the name if it is served here. An empty name means the base model."""
-        if not name or name == self.model_name:
+        if not name or name in self._options.model_names:
             return self.model_name
         adapters = self.adapter_names
         if name in adapters:
@@ -293,14 +314,16 @@ class TextPipeline:
             choice.resume(token_ids, state.stop_token_ids)
 
 
-def _read_chat_template(filename: str | None) -> str | None:
-    if filename is None:
+def _read_chat_template(given: str | None) -> str | None:
+    """`given` is the name of a file, or else the template itself."""
+    if given is None:
         return None
+    is_text = ("{{" in given or "{%" in given) and not find_path(given)
     try:
-        source = read_text_file(Path(filename))
+        source = given if is_text else read_text_file(Path(given))
         compile_template(source)
     except (OSError, UnicodeError, jinja2.TemplateError) as error:
-        message = f"cannot use chat_template {quote(filename)}: {first_line(error)}"
+        message = f"cannot use chat_template {quote(given)}: {first_line(error)}"
         raise NanoserveError(Reason.INVALID_SETTING, message) from error
     return source
 

@@ -22,7 +22,7 @@ from nanoserve.common.cluster.protocol import pooled_values
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.protos.worker_pb2 import Capabilities, PoolingAssets, Sampling, Variant
 from nanoserve.router.text.choice_state import ChoiceState
-from nanoserve.router.text.request_state import RequestState
+from nanoserve.router.text.request_state import RequestState, cache_salt_of
 from nanoserve.router.text.stop_strings import StopStrings
 from nanoserve.router.text.tokenizer import Tokenizer
 
@@ -58,10 +58,17 @@ class _LengthLimit(NamedTuple):
 class PoolingPipeline:
     """Tokenizes and truncates as sentence-transformers does. Threads may share it."""
 
-    def __init__(self, assets: PoolingAssets, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(
+        self,
+        assets: PoolingAssets,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        shares_cache: bool = True,
+    ) -> None:
         self._assets = assets
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
+        self._shares_cache = shares_cache
         self._single = tokenizer.frame(is_pair=False)
         self._pair = tokenizer.frame(is_pair=True)
 
@@ -178,7 +185,7 @@ class PoolingPipeline:
             max_length=len(model_input.token_ids),
             sampling=Sampling(),
             variant=Variant(),
-            cache_salt=f"{tenant}:{request.cache_salt}",
+            cache_salt=cache_salt_of(tenant, request.cache_salt, self._shares_cache),
             priority=request.priority,
         )
         choice = ChoiceState(

@@ -1,5 +1,6 @@
 """A request while it runs. It makes Submissions for a scheduler, and Completions for the caller."""
 
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -140,3 +141,8 @@ class RequestState:
 
 def _wrap_to_int64(value: int) -> int:
     return (value + 2**63) % 2**64 - 2**63
+
+
+def cache_salt_of(tenant: str, client_salt: str, shares_cache: bool) -> str:
+    """Only requests with equal salts share cached blocks, so a random one turns the sharing off."""
+    return f"{tenant}:{client_salt if shares_cache else uuid.uuid4().hex}"

@@ -1,6 +1,6 @@
 """Converts a request's SamplingParams into the two messages that the workers sample by."""
 
-import secrets
+import random
 from collections.abc import Sequence
 
 from nanoserve.common.api.sampling_params import SamplingParams, given_fields
@@ -14,7 +14,7 @@ _MIN_TEMPERATURE = 1e-20
 _SEED_BITS = 53
 
 
-def build_sampling(params: SamplingParams, vocab_size: int) -> Sampling:
+def build_sampling(params: SamplingParams, vocab_size: int, seeds: random.Random) -> Sampling:
     """`params` must have the model's defaults filled in. A seed is picked if it has none."""
     given = given_fields(params)
     is_greedy = given["temperature"] < _MIN_TEMPERATURE
@@ -23,7 +23,7 @@ def build_sampling(params: SamplingParams, vocab_size: int) -> Sampling:
         top_p=given["top_p"],
         top_k=given["top_k"],
         min_p=given["min_p"],
-        seed=given.get("seed", secrets.randbits(_SEED_BITS)),
+        seed=given["seed"] if "seed" in given else seeds.getrandbits(_SEED_BITS),
         vocab_size=vocab_size,
     )
 

@@ -186,6 +186,6 @@ def _start_server(
     )
     scheduler_pb2_grpc.add_SchedulerServiceServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-    address = listen(server, settings.scheduler_address, tls)
+    address = listen(server, settings.scheduler_address, tls, "scheduler_address")
     server.start()
     return server, address

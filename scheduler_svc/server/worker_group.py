@@ -273,5 +273,5 @@ def _bind(settings: Settings, cleanup: ExitStack) -> zmq.Socket[bytes]:
     try:
         socket.bind(zmq_endpoint(address))
     except zmq.ZMQError as error:
-        raise cannot_listen(settings.plan_address, error) from error
+        raise cannot_listen(settings.plan_address, error, "plan_address") from error
     return socket

@@ -1,20 +1,25 @@
 """Runs the services on this machine, connected by Unix sockets in a private folder."""
 
+import shlex
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from nanoserve.common.config import adapter_files
+from nanoserve.common.config.files import find_path
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.config.several_models import (
     naming_the_model,
     settings_for_router,
     settings_of_each_model,
 )
+from nanoserve.common.errors import NanoserveError, quote
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.supervisor import ChildService, Supervisor
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.loading.formats import open_checkpoint
+from nanoserve.worker.loading.model_files import ModelFiles
 from nanoserve.worker.models.compatibility import naming_the_draft_model
 from nanoserve.worker.models.registry import check_supported
 
@@ -31,7 +36,26 @@ def _download(settings: Settings) -> Settings:
         with naming_the_draft_model():
             draft = open_checkpoint(settings.draft_model, load_format=settings.load_format)
             _check_and_download(draft, "auto")
-    return replace(settings, revision=checkpoint.files.source.commit or None)
+    return replace(
+        settings,
+        revision=checkpoint.files.source.commit or None,
+        lora_modules=_download_adapters(settings.adapter_paths),
+    )
+
+
+def _download_adapters(paths: Mapping[str, str]) -> str | None:
+    """Returns `lora_modules` with a local folder for each adapter, because routers read them."""
+    words = []
+    for name, path in paths.items():
+        if not find_path(path):
+            try:
+                files = ModelFiles(path)
+                files.require(adapter_files.CONFIG)
+                path = str(files.require(adapter_files.WEIGHTS).parent)
+            except NanoserveError as error:
+                raise error.reworded(f"in lora_modules, {quote(name)}: {error}") from None
+        words.append(f"{name}={path}")
+    return shlex.join(words) or None
 
 
 def _check_and_download(checkpoint: Checkpoint, model_impl: str) -> None:

@@ -41,7 +41,7 @@ def serve_probes(host: str, port: int, is_ready: Callable[[], bool]) -> Iterator
     with _QuietServer((host, port), ProbeHandler, bind_and_activate=False) as server:
         # Our own listener handles IPv6, and gives a clear error if the port is taken.
         server.socket.close()
-        server.socket = open_listener(join_address(host, port))
+        server.socket = open_listener(join_address(host, port), "probe_port")
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield join_address(host, server.socket.getsockname()[1])

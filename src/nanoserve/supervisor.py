@@ -81,7 +81,8 @@ class ChildService:
         self._silent_seconds = 0
         for report in self._receive():
             if "reason" in report:
-                raise NanoserveError(Reason(report["reason"]), report["message"])
+                reason = Reason(report["reason"])
+                raise NanoserveError(reason, report["message"], field=report.get("field"))
             if "timeout_factor" in report:
                 self._timeout_factor = report["timeout_factor"]
             if "ready" in report:

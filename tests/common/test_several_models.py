@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from nanoserve import NanoserveError
-from nanoserve.cli.parser import build_parser, given_settings
+from nanoserve.cli.parser import build_parser
+from nanoserve.cli.setting_flags import service_values
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.config.several_models import (
     OWN_SETTINGS,
@@ -22,7 +23,7 @@ from tests.support.local import ROOT
 
 def resolve(command, *words, **environ):
     arguments = build_parser().parse_args([command, *words])
-    server = Settings.resolve(command, given_settings(arguments, command), environ)
+    server = Settings(**service_values(arguments, environ))
     return server, settings_of_each_model(server, command)
 
 

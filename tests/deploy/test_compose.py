@@ -10,7 +10,8 @@ from urllib.parse import urlencode
 
 import pytest
 
-from nanoserve.cli.parser import build_parser, given_settings
+from nanoserve.cli.parser import build_parser
+from nanoserve.cli.setting_flags import service_values
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.config.several_models import settings_of_each_model
 from tests.support.hosts import Network
@@ -113,7 +114,7 @@ def test_the_rag_override_keeps_the_chat_models_settings_and_the_secrets_where_t
     arguments = build_parser().parse_args(services["router"]["command"])
     environ = {name: value for name, value in services["router"]["environment"].items() if value}
     environ["NANOSERVE_API_KEYS"] = "a-long-key"
-    router = Settings.resolve("router", given_settings(arguments, "router"), environ)
+    router = Settings(**service_values(arguments, environ))
     models = settings_of_each_model(router, "router")
     for prefix, model in zip(("", "embedding-", "rerank-"), models, strict=True):
         scheduler = services[f"{prefix}scheduler"]["environment"]
@@ -129,9 +130,7 @@ def test_the_rag_override_keeps_the_chat_models_settings_and_the_secrets_where_t
 def test_the_gpu_override_gives_one_container_all_the_ranks():
     worker = services_of("compose.gpu.yaml", GPUS="4")["worker"]
     arguments = build_parser().parse_args(worker["command"])
-    settings = Settings.resolve(
-        "worker", given_settings(arguments, "worker"), worker["environment"]
-    )
+    settings = Settings(**service_values(arguments, worker["environment"]))
     [devices] = worker["deploy"]["resources"]["reservations"]["devices"]
     assert (settings.device, settings.node_rank, settings.num_local_ranks) == ("cuda", 0, 4)
     assert (devices["count"], worker["build"]["target"]) == (4, "gpu-worker")

@@ -32,7 +32,6 @@ class Adapters:
 
     def __init__(
         self,
-        folder: str,
         settings: Settings,
         group: RankGroup,
         device: torch.device,
@@ -40,7 +39,7 @@ class Adapters:
         layers_elsewhere: set[int],
     ) -> None:
         """`layers_elsewhere` are those of the other pipeline stages."""
-        self._files = AdapterFiles(folder)
+        self._files = AdapterFiles.of(settings)
         self._group = group
         self._num_slots = settings.max_loras
         self._max_lora_rank = settings.max_lora_rank
@@ -57,7 +56,7 @@ class Adapters:
         """A linear layer calls this for each of its projections while the model is built."""
         key = layer_key(module)
         if self._modules.setdefault(key, module) != module:
-            message = f"lora_dir is set, and several layers of this model end in {quote(key)}"
+            message = f"adapters are set, and several layers of this model end in {quote(key)}"
             raise NanoserveError(Reason.INVALID_SETTING, message)
 
         def allocate(shard: Shard) -> torch.Tensor:

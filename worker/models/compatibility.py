@@ -40,7 +40,7 @@ def check_combination(settings: Settings, config: ModelConfig) -> None:
 
 
 def _check_pooling(settings: Settings, config: ModelConfig) -> None:
-    for name in "lora_dir", "speculative_model":
+    for name in "lora_dir", "lora_modules", "speculative_model":
         if getattr(settings, name):
             raise _refusal(f"{name} is set, and does not apply to a model that embeds or reranks")
     if not config.needs_whole_prompts:

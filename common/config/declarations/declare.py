@@ -21,5 +21,5 @@ def setting(
     default: object, value_type: type, read_by: tuple[Component, ...], help: str, **limits: Any
 ) -> Any:
     """Declares a field of Settings. `limits` are further fields of SettingSpec."""
-    spec = SettingSpec(value_type, read_by, help, **limits)
+    spec = SettingSpec(value_type, read_by, help, default, **limits)
     return field(default=default, repr=not spec.is_secret, metadata={"spec": spec})

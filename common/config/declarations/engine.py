@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nanoserve.common.config.declarations.declare import SCHEDULER, WORKER, setting
+from nanoserve.common.config.declarations.declare import ROUTER, SCHEDULER, WORKER, setting
 
 
 @dataclass(frozen=True)
@@ -133,6 +133,12 @@ class EngineSettings:
         "to each after the first.",
         minimum=0.001,
         maximum=1,
+    )
+    enable_prefix_caching: bool = setting(
+        True,
+        bool,
+        ROUTER,
+        "Let a request reuse the cached blocks of other requests whose prompts start alike.",
     )
     enforce_eager: bool = setting(
         False,

@@ -40,10 +40,20 @@ class ModelSettings:
         None,
         str,
         ROUTER,
-        "The model name that clients put in their requests. Default: the value of model.",
+        "The model name that clients put in their requests, or a list of such names. Metrics use "
+        "the first. Default: the value of model.",
     )
     chat_template: str | None = setting(
-        None, str, ROUTER, "A Jinja file to use in place of the model's own chat template."
+        None,
+        str,
+        ROUTER,
+        "A Jinja file, or a template's text, to use in place of the model's own chat template.",
+    )
+    default_chat_template_kwargs: str | None = setting(
+        None,
+        str,
+        ROUTER,
+        "A JSON object of variables for the chat template, which a request's own override.",
     )
     tool_format: str = setting(
         "auto",
@@ -56,12 +66,37 @@ class ModelSettings:
             *("deepseek_v4", "deepseek_v4_1", "granite3", "phi4_mini"),
         ),
     )
+    reasoning_format: str = setting(
+        "auto",
+        str,
+        ROUTER,
+        "The format in which the model writes its reasoning. auto detects it from the chat "
+        "template.",
+        choices=("auto", "think", "mistral", "gemma4", "harmony", "muse", "inkling"),
+    )
+    sampling_defaults: str = setting(
+        "model",
+        str,
+        ROUTER,
+        "The source of the default temperature, top_p, top_k, min_p and repetition_penalty. "
+        "neutral samples from the unchanged logits, whatever generation_config.json says.",
+        choices=("model", "neutral"),
+    )
     override_generation_config: str | None = setting(
         None,
         str,
         ROUTER,
         "A JSON object whose keys replace those of the model's generation_config.json, which "
         "holds the default sampling parameters.",
+    )
+    seed: int | None = setting(
+        None,
+        int,
+        ROUTER,
+        "Makes a whole run repeatable: requests without a seed get theirs from this one, in the "
+        "order of their arrival. Default: random seeds.",
+        minimum=0,
+        maximum=2**63 - 1,
     )
     allow_control_tokens: bool = setting(
         False,
@@ -94,6 +129,13 @@ class ModelSettings:
         ROUTER_AND_WORKER,
         "A folder of LoRA adapters in PEFT's format, with a subfolder for each. A request selects "
         "one by giving the subfolder's name as its model.",
+    )
+    lora_modules: str | None = setting(
+        None,
+        str,
+        ROUTER_AND_WORKER,
+        "LoRA adapters outside lora_dir, each as NAME=PATH, with spaces between them. With "
+        "nanoserve serve, PATH may also be a repository on the Hub.",
     )
     max_loras: int = setting(
         8,

@@ -33,7 +33,7 @@ class ServerSettings:
         8000,
         int,
         ROUTER_NOT_LLM,
-        "The port for HTTP. 0 picks a free port.",
+        "The port for HTTP, which OpenAI's clients use. 0 picks a free port.",
         minimum=0,
         maximum=65535,
     )

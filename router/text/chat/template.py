@@ -55,6 +55,7 @@ class ChatTemplate:
         self.write_calls: CallWriter | None = None
         # It sets this to how an answer starts that skips its reasoning, if the model may reason.
         self.empty_reasoning = ""
+        self._default_arguments: Json = {}
         self._roles = ChatRoles(parse_templates(sources.values()))
         self._tokenizer = tokenizer
         self._allow_control_tokens = allow_control_tokens
@@ -66,6 +67,14 @@ class ChatTemplate:
         render_plain = partial(self._render, variables={})
         tokenizer.add_control_tokens(find_turn_markers(render_plain, tokenizer))
         self._escaper = ControlTokenEscaper(tokenizer)
+
+    def set_default_arguments(self, arguments: Json) -> None:
+        """Gives every chat these variables, unless it has its own or a `reasoning_effort`."""
+        reserved = arguments.keys() & {*self._reserved_names(), "add_generation_prompt"}
+        if reserved:
+            message = f"default_chat_template_kwargs cannot set {min(reserved)}"
+            raise NanoserveError(Reason.INVALID_SETTING, message)
+        self._default_arguments = arguments
 
     def encode(self, chat: Chat, messages: Sequence[Json] | None = None) -> list[int]:
         """Returns the chat's prompt. `messages`, if given, replace the chat's own."""
@@ -139,15 +148,19 @@ class ChatTemplate:
         tools = [_without_strict_flag(tool) for tool in chat.tools] if chat.callable_tools else []
         return Conversation(checked_messages, tools)
 
+    def _reserved_names(self) -> set[str]:
+        return {"messages", "tools", *self._tokenizer.named_tokens}
+
     def _variables(self, chat: Chat) -> dict[str, Any]:
         """Returns the template's variables, apart from the conversation."""
         arguments = chat.template_arguments or {}
-        reserved = arguments.keys() & {"messages", "tools", *self._tokenizer.named_tokens}
+        reserved = arguments.keys() & self._reserved_names()
         if reserved:
             problem = f"template_arguments cannot set {min(reserved)}"
             raise NanoserveError(Reason.INVALID_FIELD, problem, field="template_arguments")
         return {
             "add_generation_prompt": not chat.continue_final_message,
+            **self._default_arguments,
             **self._switch.variables(chat.reasoning_effort),
             **arguments,
         }

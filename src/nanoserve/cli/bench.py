@@ -18,7 +18,7 @@ from nanoserve.bench.streams import GrpcStream, OpenAiStream
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES, Job, Shape
 from nanoserve.cli.connection import TLS_OPTIONS, client_options
 from nanoserve.cli.output_files import check_writable, reporting_file_errors
-from nanoserve.cli.parser import flag_name, given_settings
+from nanoserve.cli.setting_flags import flag_name, given_keywords
 from nanoserve.client import Client
 from nanoserve.common.api import checks
 from nanoserve.common.api.sampling_params import SamplingParams
@@ -138,7 +138,7 @@ def _open_stream(arguments: argparse.Namespace) -> Iterator[GrpcStream | OpenAiS
 
 def _reject_flags_that_conflict_with_url(arguments: argparse.Namespace) -> None:
     conflicts = [name for name in ("server", *TLS_OPTIONS) if getattr(arguments, name)]
-    conflicts.extend(given_settings(arguments, "llm"))
+    conflicts.extend(given_keywords(arguments))
     if not conflicts:
         return
     message = f"--url cannot go with {flag_name(conflicts[0])}"

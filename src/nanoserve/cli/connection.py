@@ -11,7 +11,8 @@ from typing import Any
 
 import grpc
 
-from nanoserve.cli.parser import DEFAULT_SERVER, flag_name, given_settings
+from nanoserve.cli.parser import DEFAULT_SERVER
+from nanoserve.cli.setting_flags import flag_name, given_keywords
 from nanoserve.client import Client
 from nanoserve.common.api.grpc_errors import error_from_call
 from nanoserve.common.config.settings import CLIENT_KEY_VARIABLE, Settings
@@ -32,7 +33,7 @@ def client_options(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """
     option_names = "api_key", *TLS_OPTIONS
     options = {name: getattr(arguments, name) for name in option_names if getattr(arguments, name)}
-    model_settings = given_settings(arguments, "llm")
+    model_settings = given_keywords(arguments)
     if not model_settings:
         options.setdefault("api_key", os.environ.get(CLIENT_KEY_VARIABLE))
         options["addresses"] = (arguments.server or DEFAULT_SERVER).split(",")

@@ -11,7 +11,8 @@ import sys
 from collections.abc import Sequence
 from pkgutil import resolve_name
 
-from nanoserve.cli.parser import SERVICES, build_parser, given_settings
+from nanoserve.cli.parser import SERVICES, build_parser
+from nanoserve.cli.setting_flags import service_values
 from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.config.setting_checks import misspelt_variables
 from nanoserve.common.config.settings import VARIABLES, Settings
@@ -72,13 +73,16 @@ def _run_service(arguments: argparse.Namespace) -> None:
     command = arguments.command
     # Set the log format first, so that an error in a setting is logged in that format.
     log_format = arguments.log_format or os.environ.get("NANOSERVE_LOG_FORMAT")
-    set_up_logs(log_format, command, getattr(arguments, "log_model", None))
+    log_model = getattr(arguments, "log_model", None)
+    set_up_logs(log_format, command, log_model)
     is_child = getattr(arguments, "heartbeat_fd", None) is not None
     if not is_child:  # a child's parent has checked the variables already
         _reject_misspelt_variables()
     from nanoserve.cli import services
 
-    settings = Settings.resolve(command, given_settings(arguments, command))
+    values = service_values(arguments)
+    settings = Settings(**values)
+    set_up_logs(settings.log_format, command, log_model)  # a config file may have set it
     if is_child:
         # The parent decides what a hang-up means.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -87,7 +91,7 @@ def _run_service(arguments: argparse.Namespace) -> None:
         # A normal exit would wait for threads that libraries have left running.
         os._exit(status)
     elif command == "serve":
-        services.serve(settings)
+        services.serve(settings, is_grpc_port_given="grpc_port" in values)
     else:
         services.supervise(command, settings)
 

@@ -3,13 +3,13 @@
 import argparse
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES
-from nanoserve.common.config.setting_checks import Component, SettingSpec
-from nanoserve.common.config.settings import ALIASES, SPECS, Settings, specs_for
-from nanoserve.common.config.several_models import setting_for_words
-from nanoserve.common.errors import NanoserveError, Reason, first_line, quote, suggestion
+from nanoserve.cli.flag_parser import FlagParser
+from nanoserve.cli.setting_flags import add_setting_flags
+from nanoserve.common.config.setting_checks import Component
+from nanoserve.common.config.settings import SPECS, Settings, specs_for
 
 DEFAULT_SERVER = f"{Settings.host}:{Settings.grpc_port}"
 QUANTIZE_SETTINGS = "revision", "device", "dtype", "num_threads"
@@ -28,30 +28,6 @@ SERVICES: dict[Component, str] = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    """Raises a one-line NanoserveError for a mistake, and suggests the flag that was meant."""
-
-    def __init__(self, **options: Any) -> None:
-        # An abbreviation that works today would stop working when a similar flag is added.
-        super().__init__(allow_abbrev=False, **options)
-
-    def error(self, message: str) -> NoReturn:
-        raise NanoserveError(Reason.INVALID_SETTING, first_line(Exception(message)))
-
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Rejects unknown words here, where the command's own flags are known for a suggestion."""
-        parsed, unknown = super().parse_known_args(args, namespace)
-        if unknown:
-            # Name only the flag, because its value may be a secret.
-            flags = [word for word in unknown if word.startswith("--")]
-            flag = (flags or unknown)[0].partition("=")[0]
-            hint = suggestion(flag, self._option_string_actions)
-            if not flags and getattr(parsed, "model_argument", None) and hasattr(parsed, "models"):
-                hint = "; name all the models together, with no flag between them"
-            self.error(f"{self.prog} does not take {quote(flag)}{hint}")
-        return parsed, unknown
-
-
 class _PrintVersion(argparse.Action):
     """Looks the version up only when asked, because a checkout that is not installed has none."""
 
@@ -61,7 +37,7 @@ class _PrintVersion(argparse.Action):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="nanoserve", description="A small, fast LLM inference service.")
+    parser = FlagParser(prog="nanoserve", description="A small, fast LLM inference service.")
     parser.add_argument("--version", action=_PrintVersion, nargs=0, help="Print the version.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -85,22 +61,6 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def given_settings(arguments: argparse.Namespace, component: Component) -> dict[str, object]:
-    """The settings that were given on the command line, by name."""
-    given = {name: getattr(arguments, name) for name in specs_for(component)}
-    named = getattr(arguments, "model_argument", None)
-    if named:
-        if given["model"] or given.get("models"):
-            raise NanoserveError(Reason.INVALID_SETTING, "the model is given twice")
-        given |= setting_for_words(named) if "models" in given else {"model": named}
-    return {name: value for name, value in given.items() if value is not None}
-
-
-def flag_name(name: str) -> str:
-    """Turns max_num_seqs into --max-num-seqs."""
-    return f"--{name.replace('_', '-')}"
-
-
 def _add_service_flags(parser: argparse.ArgumentParser, service: Component) -> None:
     specs = specs_for(service)
     if "models" in specs:
@@ -111,7 +71,14 @@ def _add_service_flags(parser: argparse.ArgumentParser, service: Component) -> N
         parser.add_argument("model_argument", nargs="*", metavar="MODEL", help=help_text)
     elif "model" in specs:
         parser.add_argument("model_argument", nargs="?", metavar="MODEL", help=specs["model"].help)
-    _add_settings(parser, specs)
+    parser.add_argument(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="A YAML file with a line NAME: VALUE for each flag. Flags override it, and it "
+        "overrides variables.",
+    )
+    add_setting_flags(parser, specs, takes_lists=True)
     if service != "serve":
         # A supervisor passes these hidden flags to its children.
         parser.add_argument("--heartbeat-fd", type=int, help=argparse.SUPPRESS)
@@ -299,7 +266,7 @@ def _add_quantize_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="The number of tokens on which the result's accuracy is measured. Default: 4096.",
     )
-    _add_settings(parser, {name: SPECS[name] for name in QUANTIZE_SETTINGS})
+    add_setting_flags(parser, {name: SPECS[name] for name in QUANTIZE_SETTINGS})
 
 
 def _add_client_flags(parser: argparse.ArgumentParser) -> None:
@@ -314,7 +281,9 @@ def _add_client_flags(parser: argparse.ArgumentParser) -> None:
         help="The API key to send. For --server, the default is the variable NANOSERVE_API_KEY.",
     )
     _add_tls_flags(parser)
-    _add_settings(parser, specs_for("llm"), title="settings, to run a model for this command alone")
+    # For these commands, --seed belongs to their requests.
+    specs = {name: spec for name, spec in specs_for("llm").items() if name != "seed"}
+    add_setting_flags(parser, specs, title="settings, to run a model for this command alone")
 
 
 def _add_tls_flags(parser: argparse.ArgumentParser) -> None:
@@ -352,27 +321,3 @@ def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add("--json-schema", metavar="JSON", help="Answer in JSON of this schema. '{}' allows any.")
     add("--regex", help="Answer with text that matches this regular expression.")
     add("--choice", action="append", help="An allowed answer. Repeat it for each alternative.")
-
-
-def _add_settings(
-    parser: argparse.ArgumentParser, specs: dict[str, SettingSpec], title: str = "settings"
-) -> None:
-    """Adds a flag for each setting. Values stay text, for `Settings.resolve` to check."""
-    group = parser.add_argument_group(f"{title} (also NANOSERVE_* variables)")
-    for name, spec in specs.items():
-        aliases = [alias for alias, target in ALIASES.items() if target == name]
-        flags = [flag_name(each) for each in (name, *aliases)]
-        if spec.value_type is bool:
-            group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=spec.help)
-            continue
-        help_text = spec.help
-        default = getattr(Settings, name)
-        if default not in (None, ""):
-            help_text += f" Default: {default}."
-        group.add_argument(*flags, metavar=_metavar(spec), help=help_text)
-
-
-def _metavar(spec: SettingSpec) -> str:
-    if spec.choices:
-        return "|".join(map(str, spec.choices))
-    return "TEXT" if spec.value_type is str else "N"

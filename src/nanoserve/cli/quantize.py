@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from nanoserve.cli.calibration_text import Windows, generate_windows, read_windows
 from nanoserve.cli.output_files import atomic_folder
 from nanoserve.cli.parser import QUANTIZE_DEFAULTS, QUANTIZE_SETTINGS
+from nanoserve.cli.setting_flags import given_keywords
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.router.text.tokenizer import Tokenizer
@@ -86,7 +87,7 @@ def _check_flags(arguments: argparse.Namespace) -> None:
 
 def _resolve_settings(arguments: argparse.Namespace) -> Settings:
     """Uses only this command's settings. The user's other variables are meant for serving."""
-    resolved = Settings.resolve("llm", {name: getattr(arguments, name) for name in _SETTING_NAMES})
+    resolved = Settings.resolve("llm", {"model": arguments.model, **given_keywords(arguments)})
     own_settings = {name: getattr(resolved, name) for name in _SETTING_NAMES}
     return Settings.resolve("llm", own_settings, environ={})
 

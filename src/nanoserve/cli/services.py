@@ -24,14 +24,22 @@ from nanoserve.supervisor import ChildService, Supervisor
 log = logging.getLogger(__name__)
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: Settings, is_grpc_port_given: bool) -> None:
     """Runs all the services, and restarts any that fails."""
     _handle_sighup()
     access_of(settings)  # rejects a missing API key before any weights load
     names = [each.model_name for each in settings_of_each_model(settings, "serve")]
-    with local_cluster(settings) as (supervisor, router):
-        ready_message = f"ready: {', '.join(names)}"
-        _watch_until_sigterm(supervisor, [router], ready_message, settings)
+    with ExitStack() as stack:
+        try:
+            supervisor, router = stack.enter_context(local_cluster(settings))
+        except NanoserveError as error:
+            # A second server on this machine needs only an HTTP port of its own, as with vLLM.
+            may_be_second = settings.http_port != Settings.http_port and not is_grpc_port_given
+            if not (may_be_second and error.field == "grpc_port"):
+                raise
+            log.warning("port %d is taken, so gRPC gets a free port", settings.grpc_port)
+            supervisor, router = stack.enter_context(local_cluster(replace(settings, grpc_port=0)))
+        _watch_until_sigterm(supervisor, [router], f"ready: {', '.join(names)}", settings)
 
 
 def supervise(service: Component, settings: Settings) -> None:
