@@ -23,6 +23,7 @@ MAX_JSON_DEPTH = 100
 
 # A path may end in a key that the caller made up, so its characters and length are bounded.
 _FIELD_PATH = re.compile(r"[A-Za-z_][\w.\[\]-]{0,199}", re.ASCII)
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def invalid(
@@ -117,6 +118,17 @@ def text(name: str, value: object, max_length: int | None = None) -> str:
         message = f"{name} is not valid Unicode at character {error.start}"
         raise invalid(name, message) from None
     return value
+
+
+def tool_output(name: str, value: object) -> str:
+    """Is like `text`, but null is an empty output, and a lone surrogate becomes U+FFFD.
+
+    An agent in JavaScript that shortens an output may cut a character in half. It sends the output
+    with every later turn, so a refusal would end the conversation.
+    """
+    if isinstance(value, str):
+        return _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", value)
+    return "" if value is None else text(name, value)
 
 
 def items(name: str, value: object, max_count: int | None = None) -> list[Any]:

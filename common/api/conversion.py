@@ -213,6 +213,7 @@ def _chat_from_proto(chat: pb.Chat) -> Chat:
         drop_oldest_turns=chat.drop_oldest_turns,
         continue_final_message=chat.continue_final_message,
         reasoning_effort=chat.reasoning_effort or None,
+        allowed_tools=chat.allowed_tools.values if chat.HasField("allowed_tools") else None,
     )
 
 
@@ -280,6 +281,7 @@ def _chat_to_proto(chat: Chat) -> pb.Chat:
         drop_oldest_turns=chat.drop_oldest_turns,
         continue_final_message=chat.continue_final_message,
         reasoning_effort=chat.reasoning_effort or "",
+        allowed_tools=None if chat.allowed_tools is None else pb.Strings(values=chat.allowed_tools),
     )
     # The typed fields cannot hold text parts, empty values or the order of keys. A message or tool
     # that they would change is sent as JSON.

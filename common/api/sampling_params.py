@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from nanoserve.common.api import checks
+from nanoserve.common.api.aliases import CONSTRAINTS
 from nanoserve.protos import inference_pb2
 
 MAX_TEMPERATURE = 100
@@ -20,7 +21,6 @@ MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_GRAMMAR_LENGTH = 1 << 20
 FIT_CONTEXT = -1  # as the value of truncate_prompt_tokens
-CONSTRAINTS = "json_schema", "regex", "choice", "grammar"
 # None has a meaning of its own in these flags, which is the default.
 _OPTIONAL_FLAGS = (
     "strict_schema",

@@ -5,36 +5,9 @@ and often more than one, so the body decides.
 """
 
 from nanoserve.common.api import checks
+from nanoserve.common.api.aliases import ALIASES, values_given_for
 from nanoserve.common.errors import NanoserveError
 
-# For each of our names, the paths that may set it. The first that a body has is the one it used.
-_SPELLINGS = {
-    "prompt": ("prompt", "messages", "input"),
-    "token_ids": ("token_ids", "prompt", "tokens"),
-    "messages": ("messages", "input"),
-    "inputs": ("inputs", "input"),
-    "max_tokens": ("max_completion_tokens", "max_tokens", "max_output_tokens"),
-    "max_input_tokens": ("truncate_prompt_tokens", "max_tokens_per_doc"),
-    "stop": ("stop", "stop_sequences"),
-    "template_arguments": ("template_arguments", "chat_template_kwargs"),
-    "reasoning_effort": (
-        "reasoning_effort",
-        "reasoning.effort",
-        "thinking",
-        "output_config.effort",
-    ),
-    "json_schema": (
-        "json_schema",
-        "guided_json",
-        "structured_outputs.json",
-        "response_format.json_schema.schema",
-        "text.format.schema",
-        "output_config.format.schema",
-        "output_format.schema",
-    ),
-    "regex": ("regex", "guided_regex", "structured_outputs.regex"),
-    "choice": ("choice", "guided_choice", "structured_outputs.choice"),
-}
 # A path into one of these holds under the caller's name too.
 _SAME_SHAPE = {"inputs"}
 
@@ -42,8 +15,8 @@ _SAME_SHAPE = {"inputs"}
 def spellings_in(body: object) -> dict[str, str]:
     """Returns the path that the body uses for each of our names, where the two differ."""
     spellings = {}
-    for name, paths in _SPELLINGS.items():
-        used = next((path for path in paths if _has_path(body, path)), name)
+    for name in ALIASES:
+        used = next(iter(values_given_for(name, body)), name)
         if used != name:
             spellings[name] = used
     return spellings
@@ -61,9 +34,3 @@ def respell(error: NanoserveError, spellings: dict[str, str]) -> NanoserveError:
     if error.message.startswith(f"{field} "):
         return error.reworded(f"{error.field}{error.message.removeprefix(field)}")
     return error
-
-
-def _has_path(value: object, path: str) -> bool:
-    for key in path.split("."):
-        value = value.get(key) if isinstance(value, dict) else None
-    return value is not None

@@ -22,6 +22,7 @@ class AnswerFormat:
     tools: Sequence[Json] = ()
     tool_format: ToolFormat = hermes.CALLS
     must_call: bool = False
+    has_forbidden_tools: bool = False  # the prompt shows more tools than those above
     is_single_call: bool = False
     # The markers that the answer may hold, and that the tokenizer has as tokens of their own.
     marker_ids: Mapping[str, int] = field(default_factory=dict)

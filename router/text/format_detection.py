@@ -93,6 +93,7 @@ class ModelFormats:
             tools=tools,
             tool_format=tool_format,
             must_call=bool(tools) and chat.tool_choice != "auto",
+            has_forbidden_tools=0 < len(tools) < len(chat.tools),
             is_single_call=wants_one_call or self.is_single_call,
             marker_ids=self._tokenizer.marker_ids(markers),
         )

@@ -22,7 +22,8 @@ _NO_ARGUMENTS_SCHEMA = {"additionalProperties": False}
 def build_grammar(params: SamplingParams, answer_format: AnswerFormat) -> str:
     """Returns the request's grammar, or an empty string if the answer is unconstrained."""
     has_strict_tool = any(tool.get("strict") for tool in answer_format.tools)
-    if not (params.is_constrained or answer_format.must_call or has_strict_tool):
+    constrains_calls = answer_format.must_call or answer_format.has_forbidden_tools
+    if not (params.is_constrained or constrains_calls or has_strict_tool):
         return ""
 
     rules = Rules(answer_format.marker_ids)

@@ -301,7 +301,7 @@ def test_errors_have_their_status_before_any_event(server, client, stream):
         (client, {"model": "other"}, openai.NotFoundError, "UNKNOWN_MODEL", "'org/tiny' is"),
         (client, {"max_tokens": 5000}, openai.BadRequestError, "PROMPT_TOO_LONG", "4,096"),
         (client, {"messages": PICTURE}, openai.BadRequestError, "INVALID_FIELD", "is an image"),
-        (client, {"store": True}, openai.BadRequestError, "INVALID_FIELD", "store must be"),
+        (client, {"modalities": []}, openai.BadRequestError, "INVALID_FIELD", "only value"),
         (client, {"top_logprobs": 21}, openai.BadRequestError, "INVALID_FIELD", "0 to 20"),
         (client, {"extra": {"top_q": 1}}, openai.BadRequestError, "INVALID_FIELD", "did you mean"),
         (

@@ -81,7 +81,8 @@ def test_a_choice_among_the_tools_of_a_response():
     choice = {"type": "allowed_tools", "mode": "required", "tools": allowed}
     item = {"type": "additional_tools", "role": "developer", "tools": CODEX["tools"]}
     chat = responses_chat(input=[item, *QUESTION], tool_choice=choice)
-    assert (tool_names(chat), chat.tool_choice) == (["patch", "files__read"], "required")
+    assert (chat.allowed_tools, chat.tool_choice) == (["files__read", "patch"], "required")
+    assert chat.tools == responses_chat(input=[item, *QUESTION]).tools
 
 
 def test_a_reference_to_reasoning_counts_as_leaving_it_out():

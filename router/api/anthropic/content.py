@@ -98,7 +98,7 @@ class ConversationReader:
         value = block.get("content")
         content: Content
         if isinstance(value, str):
-            content = checks.text(f"{path}.content", value)
+            content = checks.tool_output(f"{path}.content", value)
         else:
             content = [
                 self._read_result_part(*part) for part in named_items(f"{path}.content", value)
@@ -111,7 +111,7 @@ class ConversationReader:
 
     def _read_result_part(self, path: str, part: Any) -> str:
         if type_of(path, part, ("text", "tool_reference")) == "text":
-            return text_field(path, part, "text")
+            return checks.tool_output(f"{path}.text", part.get("text"))
         name = text_field(path, part, "tool_name")
         self._tools.show(name)
         return f"The tool {name} can now be called."

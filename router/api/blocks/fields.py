@@ -23,6 +23,10 @@ _SAMPLING_FIELDS = (
     "frequency_penalty",
     "repetition_penalty",
     "logit_bias",
+    "bad_words",
+    "allowed_token_ids",
+    "skip_special_tokens",
+    "include_stop_str_in_output",
 )
 # These go into Request under their own names.
 _REQUEST_FIELDS = "model", "priority", "first_token_target_ms", "cache_salt", "request_id"

@@ -107,6 +107,8 @@ class Reply:
             choice["stop_reason"] = piece.stop_reason
             if piece.finish_reason == "error":
                 choice["finish_reason"] = None  # the error itself is the next event
+            elif piece.finish_reason == "tool_calls" and call.uses_functions:
+                choice["finish_reason"] = "function_call"
         if call.returns_token_ids:
             choice["token_ids"] = piece.token_ids
         return choice
@@ -120,7 +122,11 @@ class Reply:
             # Clients know it by either name.
             message["reasoning"] = piece.reasoning
             message["reasoning_content"] = piece.reasoning
-        if piece.tool_calls:
+        if piece.tool_calls and self._call.uses_functions:
+            message["function_call"] = _tool_call(piece.tool_calls[0], is_streamed=False)[
+                "function"
+            ]
+        elif piece.tool_calls:
             is_streamed = self._call.is_streamed
             message["tool_calls"] = [_tool_call(each, is_streamed) for each in piece.tool_calls]
         return message

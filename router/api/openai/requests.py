@@ -9,43 +9,42 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from nanoserve.common.api import checks
-from nanoserve.common.api.chat import Chat
+from nanoserve.common.api.aliases import read_constraint
+from nanoserve.common.api.chat import MAX_TOOLS, Chat
 from nanoserve.common.api.request import Prompt, Request
 from nanoserve.common.api.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
 from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.router.api.openai.unused_fields import (
+    FIXED_VALUES,
+    HINTS,
+    REFUSED,
+    check_fixed_value,
+    refuse_unsupported,
+)
 
 _MAX_CHOICES_PER_CALL = 256
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default, which applies only to /v1/completions
 _MAX_EXACT_FLOAT = 2**53
 
-# vLLM's two ways to name a constraint, each with the field of SamplingParams that it sets.
-_GUIDED_FIELDS = {"guided_json": "json_schema", "guided_regex": "regex", "guided_choice": "choice"}
-_STRUCTURED_OUTPUT_KEYS = {"json": "json_schema", "regex": "regex", "choice": "choice"}
-
-# These go into SamplingParams under their own names.
+# These go into SamplingParams under their own names. llama.cpp has `grammar` too.
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
-_SAMPLING_FIELDS -= {"logprobs", "strict_schema", *_GUIDED_FIELDS.values()}
+_SAMPLING_FIELDS -= {"logprobs", "strict_schema", "json_schema", "regex", "choice"}
 # These go into Request under their own names.
 _REQUEST_FIELDS = "model", "priority", "first_token_target_ms", "cache_salt"
-# These cannot change the answer, so they are accepted and not used.
-_LABEL_FIELDS = "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"
-# These are not supported, so only their default values are accepted.
-_FIXED_FIELDS = {
-    "store": False,
-    "suffix": "",
-    "modalities": ["text"],
-    "use_beam_search": False,
-    "length_penalty": 1,
-}
 # Both routes accept these.
 _SHARED_FIELDS = {
     *_SAMPLING_FIELDS,
-    *_GUIDED_FIELDS,
     *_REQUEST_FIELDS,
-    *_LABEL_FIELDS,
-    *_FIXED_FIELDS,
+    *HINTS,
+    *FIXED_VALUES,
+    *REFUSED,
     "best_of",
     "continue_final_message",
+    "echo",
+    "guided_choice",
+    "guided_grammar",
+    "guided_json",
+    "guided_regex",
     "logprobs",
     "max_completion_tokens",
     "request_id",
@@ -64,7 +63,14 @@ _CHAT_OPTIONS = (
     "continue_final_message",
     "reasoning_effort",
 )
-CHAT_FIELDS = "messages", "chat_template_kwargs", "add_generation_prompt", *_CHAT_OPTIONS
+CHAT_FIELDS = (
+    "messages",
+    "chat_template_kwargs",
+    "add_generation_prompt",
+    "functions",
+    "function_call",
+    *_CHAT_OPTIONS,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,13 +86,14 @@ class OpenAiCall:
     echoes: bool  # each choice's text starts with its prompt
     returns_token_ids: bool
     returns_prompt_logprobs: bool
+    uses_functions: bool  # it has the older `functions`, so a call comes as `function_call`
 
 
 def known_fields(is_chat: bool) -> set[str]:
     """Returns every field that /v1/chat/completions, or else /v1/completions, accepts."""
     if is_chat:
         return {*_SHARED_FIELDS, *CHAT_FIELDS, "top_logprobs", "truncation"}
-    return {*_SHARED_FIELDS, "prompt", "echo"}
+    return {*_SHARED_FIELDS, "prompt"}
 
 
 def parse_call(body: object, is_chat: bool, priority: int = 0) -> OpenAiCall:
@@ -95,7 +102,7 @@ def parse_call(body: object, is_chat: bool, priority: int = 0) -> OpenAiCall:
     given = {name: _whole_float_to_int(value) for name, value in given.items()}
     params = _parse_sampling_params(given, is_chat)
     num_choices = params.n or 1
-    _check_fixed_fields(given, num_choices, is_chat)
+    _check_unsupported_fields(given, num_choices, is_chat)
 
     prompts = [parse_chat(given)] if is_chat else _parse_prompts(given.get("prompt"))
     total_choices = len(prompts) * num_choices
@@ -116,6 +123,7 @@ def parse_call(body: object, is_chat: bool, priority: int = 0) -> OpenAiCall:
         echoes=_flag(given, "echo"),
         returns_token_ids=_flag(given, "return_token_ids"),
         returns_prompt_logprobs="prompt_logprobs" in given,
+        uses_functions=bool(given.get("functions")),
     )
 
 
@@ -128,8 +136,28 @@ def parse_chat(given: Mapping[str, Any]) -> Chat:
         given.get("messages", []),
         template_arguments=_pick(given, ["add_generation_prompt"]) | arguments,
         drop_oldest_turns=truncation == "auto",
-        **_pick(given, _CHAT_OPTIONS),
+        **_pick(given, _CHAT_OPTIONS) | _functions_as_tools(given),
     )
+
+
+def _functions_as_tools(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns Chat's options for `functions` and `function_call`, which tools have replaced."""
+    options: dict[str, Any] = {}
+    functions = checks.items("functions", given.get("functions"), MAX_TOOLS)
+    if functions:
+        if given.get("tools"):
+            raise checks.invalid("functions", "functions and tools cannot go together")
+        options["tools"] = [{"type": "function", "function": each} for each in functions]
+        # The reply has room for only one call.
+        check_fixed_value("parallel_tool_calls", given.get("parallel_tool_calls"), False)
+        options["parallel_tool_calls"] = False
+    if "function_call" in given:
+        if "tool_choice" in given:
+            message = "function_call and tool_choice cannot go together"
+            raise checks.invalid("function_call", message)
+        choice = given["function_call"]
+        options["tool_choice"] = choice if isinstance(choice, str) else {"function": choice}
+    return options
 
 
 def _parse_prompts(value: Any) -> list[Prompt]:
@@ -147,7 +175,7 @@ def _parse_prompts(value: Any) -> list[Prompt]:
 
 
 def _parse_sampling_params(given: Mapping[str, Any], is_chat: bool) -> SamplingParams:
-    options = _pick(given, _SAMPLING_FIELDS) | _parse_constraint(given)
+    options = _pick(given, _SAMPLING_FIELDS) | read_constraint(given)
     if "max_completion_tokens" in given:
         options["max_tokens"] = given["max_completion_tokens"]
 
@@ -171,58 +199,15 @@ def _parse_sampling_params(given: Mapping[str, Any], is_chat: bool) -> SamplingP
     return SamplingParams(**options)
 
 
-def _parse_constraint(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the SamplingParams fields for the body's constraint on the text, if it has one.
-
-    It may come from a `guided_*` field, from `structured_outputs`, or from `response_format`.
-    """
-    structured = checks.mapping(
-        "structured_outputs",
-        given.get("structured_outputs", {}),
-        (*_STRUCTURED_OUTPUT_KEYS, "json_object"),
-    )
-    response_format = checks.mapping(
-        "response_format", given.get("response_format", {}), ("type", "json_schema")
-    )
-    format_type = response_format.get("type", "text")
-    if format_type not in ("text", "json_object", "json_schema"):
-        checks.refuse("response_format.type", "text, json_object or json_schema", format_type)
-
-    constraints = []
-    strictness = {}
-    for name, value in _pick(given, _GUIDED_FIELDS).items():
-        constraints.append((_GUIDED_FIELDS[name], value))
-    for name, value in _pick(structured, _STRUCTURED_OUTPUT_KEYS).items():
-        constraints.append((_STRUCTURED_OUTPUT_KEYS[name], value))
-    if _flag(structured, "json_object", "structured_outputs.") or format_type == "json_object":
-        constraints.append(("json_schema", {"type": "object"}))
-    if format_type == "json_schema":
-        wrapper = checks.mapping(
-            "response_format.json_schema",
-            response_format.get("json_schema"),
-            ("schema", "name", "description", "strict"),
-        )
-        constraints.append(("json_schema", wrapper.get("schema", {})))
-        strictness["strict_schema"] = checks.flag(
-            "response_format.json_schema.strict", wrapper.get("strict")
-        )
-    elif "json_schema" in response_format:
-        expected = "json_schema when response_format.json_schema is set"
-        checks.refuse("response_format.type", expected, format_type)
-
-    if len(constraints) > 1:
-        last_name, _ = constraints[-1]
-        checks.at_most(last_name, "the number of constraints on the text", len(constraints), 1)
-    return dict(constraints) | strictness
-
-
-def _check_fixed_fields(given: Mapping[str, Any], num_choices: int, is_chat: bool) -> None:
-    fixed = _FIXED_FIELDS | {"best_of": num_choices}
-    if not is_chat:
-        fixed["continue_final_message"] = False
+def _check_unsupported_fields(given: Mapping[str, Any], num_choices: int, is_chat: bool) -> None:
+    refuse_unsupported(given, REFUSED)
+    other_routes_flag = "echo" if is_chat else "continue_final_message"
+    fixed = FIXED_VALUES | {"best_of": num_choices, other_routes_flag: False}
     for name, only_value in fixed.items():
-        if name in given and given[name] != only_value:
-            checks.refuse(name, f"{only_value!r}, the only value supported", given[name])
+        check_fixed_value(name, given.get(name), only_value)
+    if given.get("echo") and "truncate_prompt_tokens" in given:
+        # The echo would not be the prompt that the model saw, and that its logprobs describe.
+        raise checks.invalid("echo", "echo and truncate_prompt_tokens cannot go together")
 
 
 def _whole_float_to_int(value: object) -> object:

@@ -4,6 +4,7 @@ Clients send earlier output back with whatever keys it had, such as `id` and `st
 type must be known, but the keys that hold no content are not checked.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from nanoserve.common.api import checks
@@ -54,7 +55,7 @@ def _read_item(path: str, item: Any, history: History, toolbox: Toolbox) -> None
         wrapped = custom_arguments(text_field(path, item, "input"))
         history.add_call(text_field(path, item, "call_id"), function_name(path, item), wrapped)
     elif kind in ("function_call_output", "custom_tool_call_output"):
-        output = _read_content(f"{path}.output", item.get("output"))
+        output = _read_content(f"{path}.output", item.get("output"), checks.tool_output)
         history.add_result(text_field(path, item, "call_id"), output)
     elif kind == "additional_tools":
         toolbox.add_all(f"{path}.tools", item.get("tools"))
@@ -62,13 +63,15 @@ def _read_item(path: str, item: Any, history: History, toolbox: Toolbox) -> None
         _check_reference(path, text_field(path, item, "id"))
 
 
-def _read_content(path: str, value: object) -> Content:
+def _read_content(
+    path: str, value: object, check_text: Callable[[str, object], str] = checks.text
+) -> Content:
     if not isinstance(value, list):
-        return checks.text(path, value)
+        return check_text(path, value)
     texts = []
     for part_path, part in named_items(path, value):
         key = _TEXT_KEYS[type_of(part_path, part, _TEXT_KEYS)]
-        texts.append(text_field(part_path, part, key))
+        texts.append(check_text(f"{part_path}.{key}", part.get(key)))
     return texts
 
 

@@ -19,12 +19,17 @@ from nanoserve.router.api.blocks.fields import (
 )
 from nanoserve.router.api.blocks.history import History
 from nanoserve.router.api.http_call import to_json
+from nanoserve.router.api.openai.unused_fields import REFUSED, check_fixed_value, refuse_unsupported
 from nanoserve.router.api.responses.items import read_input
 from nanoserve.router.api.responses.tools import Toolbox
 
 # These cannot change the answer. `max_tool_calls` counts only the calls of hosted tools.
 _LABEL_FIELDS = (
+    "access_programs",
+    "background_options",
     "client_metadata",
+    "image",
+    "keep_alive",
     "max_tool_calls",
     "metadata",
     "prompt_cache_key",
@@ -32,13 +37,20 @@ _LABEL_FIELDS = (
     "prompt_cache_retention",
     "safety_identifier",
     "service_tier",
+    "storage_routing",
     "store",
     "stream_options",
     "user",
 )
 # These need a server that stores responses, conversations or prompts.
 _STATEFUL_FIELDS = "previous_response_id", "conversation", "prompt", "background"
+# Any value of these is refused, for this reason.
+_REFUSED_FIELDS = {
+    "context_management": 'nothing is compacted here; set truncation to "auto" to drop old turns',
+    "moderation": REFUSED["moderation"],
+}
 RESPONSES_FIELDS = {
+    *_REFUSED_FIELDS,
     *SHARED_FIELDS,
     *_LABEL_FIELDS,
     *_STATEFUL_FIELDS,
@@ -56,7 +68,7 @@ RESPONSES_FIELDS = {
 }
 # A stream encodes the fields that a response repeats three times, on the event loop.
 _MAX_ECHOED_LENGTH = 1 << 20
-_REASONING_KEYS = "effort", "summary", "generate_summary", "context"
+_REASONING_KEYS = "effort", "summary", "generate_summary", "context", "mode", "experimental"
 _FORMAT_KEYS = {
     "text": ("type",),
     "json_object": ("type",),
@@ -77,8 +89,10 @@ class ResponsesCall:
 
 def parse_responses_call(body: object) -> ResponsesCall:
     given = checks.mapping("the request", body, RESPONSES_FIELDS)
-    _refuse_unsupported(given)
+    _check_unsupported_fields(given)
     reasoning = checks.mapping("reasoning", given.get("reasoning", {}), _REASONING_KEYS)
+    check_fixed_value("reasoning.mode", reasoning.get("mode"), "standard")
+    check_fixed_value("reasoning.experimental", reasoning.get("experimental"), {})
     text = checks.mapping("text", given.get("text", {}), ("format", "verbosity"))
     text.setdefault("format", {"type": "text"})
     toolbox = Toolbox()
@@ -116,7 +130,12 @@ def _check_echoed(name: str, value: object) -> object:
     return checked
 
 
-def _refuse_unsupported(given: Json) -> None:
+def _check_unsupported_fields(given: Json) -> None:
+    refuse_unsupported(given, _REFUSED_FIELDS)
+    cache_options = given.get("prompt_cache_options")
+    if isinstance(cache_options, dict):
+        # Unlike the other options, this one asks for no answer.
+        check_fixed_value("prompt_cache_options.prewarm", cache_options.get("prewarm"), False)
     for name in _STATEFUL_FIELDS:
         if given.get(name):
             problem = f"{name} is not supported, because this server stores nothing"
@@ -141,16 +160,16 @@ def _parse_chat(given: Json, toolbox: Toolbox, effort: str | None) -> Chat:
     if not messages:
         raise NanoserveError(Reason.EMPTY_PROMPT, "the request has no input", field="input")
 
-    tool_choice = toolbox.choose(given.get("tool_choice", "auto"))
+    choice_options = toolbox.choose(given.get("tool_choice", "auto"))
     truncation = one_of("truncation", given.get("truncation", "disabled"), ("auto", "disabled"))
     return build_chat(
         messages,
         tools=toolbox.functions,
-        tool_choice=tool_choice,
         parallel_tool_calls=given.get("parallel_tool_calls", True),
         template_arguments=template_arguments(given),
         drop_oldest_turns=truncation == "auto",
         reasoning_effort=effort,
+        **choice_options,
     )
 
 

@@ -17,7 +17,8 @@ from nanoserve.router.api.blocks.fields import (
 )
 
 # Without a hosted tool to search or to run code, these make no difference.
-_HINT_KEYS = "defer_loading", "allowed_callers", "output_schema"
+# `async` lets a model go on before a result has come, which it need not do.
+_HINT_KEYS = "defer_loading", "allowed_callers", "output_schema", "async"
 _TOOL_KEYS = {
     "function": ("type", "name", "description", "parameters", "strict", *_HINT_KEYS),
     "custom": ("type", "name", "description", "format", *_HINT_KEYS),
@@ -55,17 +56,19 @@ class Toolbox:
                 self._add(path, given)
             self.offered.append(tool)
 
-    def choose(self, choice: Any) -> str | Json:
-        """Returns `tool_choice` as Chat takes it. A choice may also narrow `functions`."""
+    def choose(self, choice: Any) -> Json:
+        """Returns Chat's options for a `tool_choice`."""
         if isinstance(choice, str):
-            return one_of("tool_choice", choice, ("auto", "none", "required"))
+            return {"tool_choice": one_of("tool_choice", choice, ("auto", "none", "required"))}
         kind = type_of("tool_choice", choice, ("function", "custom", "allowed_tools"))
         if kind != "allowed_tools":
-            return {"type": "function", "function": {"name": self._find("tool_choice", choice)}}
+            function = {"name": self._find("tool_choice", choice)}
+            return {"tool_choice": {"type": "function", "function": function}}
         entries = named_items("tool_choice.tools", choice.get("tools"), MAX_TOOLS)
-        allowed = {self._find(path, entry) for path, entry in entries}
-        self.functions = [tool for tool in self.functions if tool["function"]["name"] in allowed]
-        return one_of("tool_choice.mode", choice.get("mode"), ("auto", "required"))
+        return {
+            "allowed_tools": [self._find(path, entry) for path, entry in entries],
+            "tool_choice": one_of("tool_choice.mode", choice.get("mode"), ("auto", "required")),
+        }
 
     def _find(self, path: str, reference: Any) -> str:
         type_of(path, reference, ("function", "custom"))

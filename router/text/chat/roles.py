@@ -26,6 +26,8 @@ class ChatRoles:
             self._spellings.setdefault(role, role)
         # "developer" is OpenAI's newer name for "system".
         self._spellings.setdefault("developer", self._spellings["system"])
+        # "function" is its older name for "tool".
+        self._spellings.setdefault("function", self._spellings["tool"])
 
     def spelling(self, role: str) -> str:
         """Takes a known role in lower case, and returns it as the template writes it."""
