@@ -19,7 +19,7 @@ from nanoserve.worker.device.backends import select_kernels
 from nanoserve.worker.device.memory import check_head_size, check_weights_fit, choose_block_size
 from nanoserve.worker.device.placement import RankPlacement, choose_placement
 from nanoserve.worker.distributed.rank_group import RankGroup
-from nanoserve.worker.loading.formats import open_checkpoint
+from nanoserve.worker.loading.formats import open_served_checkpoint
 from nanoserve.worker.loading.lora import Adapters
 from nanoserve.worker.loading.weights import Weights
 from nanoserve.worker.models.cache_layout import choose_groups
@@ -28,6 +28,7 @@ from nanoserve.worker.models.compatibility import (
     check_combination,
     check_draft_model,
     check_quantization,
+    check_tokenizer,
 )
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.kv_cache import KVCache
@@ -60,7 +61,7 @@ class LoadedModel:
         For a draft model, `target` is the model that it drafts for.
         """
         # The small files come first, so that a mistake is refused before any weights load.
-        checkpoint = open_checkpoint(settings.model, settings.revision, settings.load_format)
+        checkpoint = open_served_checkpoint(settings)
         config = load_config(checkpoint, settings.model_impl)
         self.checkpoint = checkpoint
         self.config = config
@@ -71,6 +72,7 @@ class LoadedModel:
             # If the model pools, they tell every rank whether there are token types.
             if group.rank == 0 or group.is_sampler or config.pooling:
                 self.text_assets = checkpoint.read_text_assets(config.vocab_size)
+                check_tokenizer(checkpoint, self.text_assets)
                 if group.rank == 0:  # No other rank loads the draft model.
                     check_draft_model(settings, checkpoint, config, self.text_assets)
 
@@ -141,6 +143,8 @@ class LoadedModel:
             settings,
             model=settings.draft_model,
             revision=None,
+            tokenizer=None,
+            tokenizer_revision=None,
             model_impl="auto",
             lora_dir=None,
             lora_modules=None,

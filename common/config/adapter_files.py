@@ -6,7 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from nanoserve.common.config.files import FileState, file_state, find_folder, find_path
+from nanoserve.common.config.files import (
+    FileState,
+    file_state,
+    find_folder,
+    find_path,
+    is_lfs_pointer,
+)
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 
@@ -58,6 +64,9 @@ class AdapterFiles:
         # This check also keeps a name such as "../x" from leading out of the folder.
         if name not in self.names():
             raise adapter_fault(name, "it is not in lora_dir or lora_modules")
+        if is_lfs_pointer(self._path(name) / WEIGHTS):
+            problem = f"{WEIGHTS} is only a git-lfs pointer to the file"
+            raise adapter_fault(name, f"{problem}; run `git lfs pull` in its folder")
         try:
             config = (self._path(name) / CONFIG).read_bytes()
             weights = (self._path(name) / WEIGHTS).read_bytes()

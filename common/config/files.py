@@ -10,6 +10,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+_LFS_POINTER_START = b"version https://git-lfs"
+
 
 class FileState(NamedTuple):
     """Metadata that changes whenever the file does, as no program can set a ctime back."""
@@ -36,6 +38,15 @@ def find_path(name: str) -> Path | None:
     """Like `find_folder`, for a setting that may also name a file."""
     path = os.path.expanduser(name)  # noqa: PTH111
     return Path(path) if os.path.isfile(path) else find_folder(name)  # noqa: PTH113
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    """Without git-lfs, a clone has a few lines of text in place of each large file."""
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_LFS_POINTER_START)) == _LFS_POINTER_START
+    except OSError:
+        return False  # The file's reader reports the cause.
 
 
 def decode_text(data: bytes) -> str:

@@ -18,7 +18,7 @@ from nanoserve.common.errors import NanoserveError, quote
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.supervisor import ChildService, Supervisor
 from nanoserve.worker.loading.checkpoint import Checkpoint
-from nanoserve.worker.loading.formats import open_checkpoint
+from nanoserve.worker.loading.formats import open_checkpoint, open_served_checkpoint
 from nanoserve.worker.loading.model_files import ModelFiles
 from nanoserve.worker.models.compatibility import naming_the_draft_model
 from nanoserve.worker.models.registry import check_supported
@@ -30,12 +30,15 @@ def _download(settings: Settings) -> Settings:
     Here a download shows one progress bar, and has no deadline. The pin keeps a worker that
     restarts on the same files, even if the hub's branch has moved.
     """
-    checkpoint = open_checkpoint(settings.model, settings.revision, settings.load_format)
+    checkpoint = open_served_checkpoint(settings)
     _check_and_download(checkpoint, settings.model_impl)
     if settings.draft_model:
         with naming_the_draft_model():
             draft = open_checkpoint(settings.draft_model, load_format=settings.load_format)
             _check_and_download(draft, "auto")
+    if checkpoint.tokenizer_files:
+        commit = checkpoint.tokenizer_files.source.commit
+        settings = replace(settings, tokenizer_revision=commit or None)
     return replace(
         settings,
         revision=checkpoint.files.source.commit or None,
@@ -60,7 +63,7 @@ def _download_adapters(paths: Mapping[str, str]) -> str | None:
 
 def _check_and_download(checkpoint: Checkpoint, model_impl: str) -> None:
     check_supported(checkpoint, model_impl)
-    if checkpoint.files.is_on_hub:
+    if checkpoint.files.is_on_hub or checkpoint.tokenizer_files:
         checkpoint.download()
 
 

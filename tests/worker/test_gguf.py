@@ -391,7 +391,7 @@ HUGE = struct.pack("<Q", 2**60)
 # After a matrix's name come the number of its dimensions, its two sizes, its type and its offset.
 MATRIX = b"blk.0.attn_q.weight"
 DAMAGE = {
-    "is not a GGUF file; download it again": lambda data: b"version https://git-lfs.github.com",
+    "is not a GGUF file; download it again": lambda data: b"<!doctype html><html>",
     "is not a GGUF file": lambda data: b"",
     "its header does not end; download it again": lambda data: data[:3000],
     "is truncated: it has": lambda data: data[:-100],

@@ -18,7 +18,7 @@ from benchmarks.peers.install import llama_cpp_source, model_folder
 from nanoserve.router.text.tokenizer import Tokenizer
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.loading.gguf.header import read_header
-from nanoserve.worker.loading.transformers_files import TOKENIZER_FILES
+from nanoserve.worker.loading.tokenizer_files import TOKENIZER_FILES
 from nanoserve.worker.models import families
 from tests.support import llama_cpp_converter
 from tests.support.checkpoints import (

@@ -403,7 +403,7 @@ def test_a_digest_changes_with_its_part(change, parts):
     [
         (ggml(pre=None), "does not name a pre-tokenizer; convert the model again"),
         (ggml(pre="default"), "does not name a pre-tokenizer"),
-        (ggml(pre="new\nline"), r"'new\\nline' is not supported; serve the model's safetensors"),
+        (ggml(pre="new\nline"), r"'new\\nline' is not supported; set tokenizer to the original"),
         (ggml(model=None), "tokenizer.ggml.model is missing"),
         (ggml(model="t5"), "'t5' is not supported"),
         (ggml(model="llama"), "tokenizer.ggml.scores is missing"),

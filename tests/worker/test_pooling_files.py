@@ -157,7 +157,7 @@ def test_a_vocabulary_that_the_tokenizer_cannot_read_is_refused(embedder, filena
 
 def test_a_dense_module_needs_safetensors(embedder):
     (embedder / "2_Dense/model.safetensors").rename(embedder / "2_Dense/pytorch_model.bin")
-    assert_refused_without_weights(embedder, r"2_Dense/model\.safetensors is missing")
+    assert_refused_without_weights(embedder, r"pytorch_model\.bin, a pickle")
 
 
 def test_a_decoder_reranker_whose_inputs_end_in_padding_is_refused(originals, tmp_path):

@@ -24,6 +24,7 @@ class Checkpoint(Protocol):
     """
 
     files: ModelFiles
+    tokenizer_files: ModelFiles | None  # set if they replace the model's own tokenizer
     config_name: str = "config.json"  # the file to name in an error about the config
 
     def read_config(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class DummyCheckpoint(HuggingFaceCheckpoint):
-    """Has random weights. Without tokenizer.json, each token is its id written as a number."""
+    """Has random weights. Without a tokenizer, each token is its id written as a number."""
 
     def download(self) -> None:
         self._download_text_files()
@@ -28,7 +28,7 @@ class DummyCheckpoint(HuggingFaceCheckpoint):
         return dict.fromkeys(self._module_filenames(), self.open_weights(device))
 
     def _read_tokenizer(self, vocab_size: int) -> TextAssets:
-        if self.files.find("tokenizer.json"):
+        if self.tokenizer_files or self._tokenizer.find_vocabulary():
             return super()._read_tokenizer(vocab_size)
         numerals = {str(token_id): token_id for token_id in range(vocab_size)}
         tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(numerals, unk_token="0"))

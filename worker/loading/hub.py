@@ -11,6 +11,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.common.telemetry.logs import log_level
+from nanoserve.worker.loading.dead_ends import advice_after_the_hub
 
 
 class HubSnapshot:
@@ -19,14 +20,17 @@ class HubSnapshot:
     The cache comes first: a model that is on disk starts without the network.
     """
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, setting: str) -> None:
+        """`setting` is what errors call these files."""
         self._name = name
+        self._subject = f"{setting} {quote(name)}"
         try:
             self._folder = self._resolve(revision)
         except Exception as error:  # the hub's own, its HTTP client's, or the disk's
             kind = "file" if name.lower().endswith(".gguf") else "folder"
-            message = f"model {quote(name)} is not a {kind}, nor to be had from the hub"
-            raise NanoserveError(Reason.UNKNOWN_MODEL, f"{message}: {_cause(error)}") from error
+            problem = f"{self._subject} is not a {kind}, nor to be had from the hub"
+            message = f"{problem}: {_cause(error)}{advice_after_the_hub(name)}"
+            raise NanoserveError(Reason.UNKNOWN_MODEL, message) from error
         self.commit = self._folder.name
         # The hub's cache notes a missing file itself, but not when a mirror answered.
         self._absent: set[str] = set()
@@ -76,16 +80,16 @@ class HubSnapshot:
         return path
 
     def _fetch_error(self, subject: str, error: Exception) -> NanoserveError:
-        message = f"model {quote(self._name)}: cannot fetch {subject}: {_cause(error)}"
+        message = f"{self._subject}: cannot fetch {subject}: {_cause(error)}"
         if self._listing is None:
             message += "; if the cache has all the model's files, set HF_HUB_OFFLINE=1"
         return NanoserveError(Reason.BAD_CHECKPOINT, message)
 
     def _resolve(self, revision: str | None) -> Path:
-        """Returns the commit's folder in the cache. GGUF repositories may have no config.json."""
+        """Returns the commit's folder in the cache. GGUF and tokenizers need no config.json."""
         with suppress(errors.LocalEntryNotFoundError):
             cached = self._find_snapshot(revision, local_files_only=True)
-            if any(cached.rglob("*.gguf")):
+            if any(cached.rglob("*.gguf")) or any(cached.glob("tokenizer*")):
                 return cached
         if config := self._download("config.json", revision):
             return config.parent
@@ -148,4 +152,8 @@ def _cause(error: BaseException) -> str:
             f"access is refused ({status}), so the name is wrong or the model is gated or private; "
             "accept its terms on the hub, and set HF_TOKEN or run `hf auth login`"
         )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "it has no such revision"
+    if status == 404:
+        return "it is not found there (404); check the spelling, and HF_TOKEN for a private model"
     return first_line(error.__cause__ or error)

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from nanoserve.common.api import checks
 from nanoserve.common.cluster.fingerprint import digest
-from nanoserve.common.errors import NanoserveError
+from nanoserve.common.errors import NanoserveError, quote
 from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.loading.config_fields import nested_text_config
+from nanoserve.worker.loading.dead_ends import explain_pickle
 from nanoserve.worker.loading.model_files import ModelFiles
 from nanoserve.worker.loading.pooling_config import PoolingConfig
 from nanoserve.worker.loading.pooling_files import read_pooling
@@ -19,7 +20,7 @@ from nanoserve.worker.loading.quantization_config import (
     quantization_in_config,
     quantization_in_own_file,
 )
-from nanoserve.worker.loading.transformers_files import TOKENIZER_FILES, load_tokenizer
+from nanoserve.worker.loading.tokenizer_files import TokenizerFiles
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
+_PICKLES = "pytorch_model.bin", "pytorch_model.bin.index.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 _GENERATION_CONFIG = "generation_config.json"
 # Checkpoints from before generation_config.json existed have these keys in config.json.
@@ -45,12 +47,15 @@ _BOOKKEEPING_KEYS = "transformers_version", "_from_model_config"
 class HuggingFaceCheckpoint(Checkpoint):
     """The usual format of the hub, with float or quantized weights."""
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, tokenizer_files: ModelFiles | None = None) -> None:
         self.files = files
+        self.tokenizer_files = tokenizer_files
+        self._tokenizer = TokenizerFiles(tokenizer_files or files)
         self._quantization_in_own_file: StoredQuantization | None = None
 
     def read_config(self) -> dict[str, Any]:
-        self.files.require("config.json")
+        if not self.files.find("config.json"):
+            raise self.files.fault(f"config.json is missing; {_where_a_model_is(self.files)}")
         return self.files.read_json("config.json")
 
     def read_pooling(self) -> PoolingConfig | None:
@@ -80,20 +85,8 @@ class HuggingFaceCheckpoint(Checkpoint):
         return assets
 
     def text_digests(self) -> dict[str, str]:
-        """They are taken of the text, so a file's encoding does not change them."""
-        tokenizer_config = self.files.read_json("tokenizer_config.json")
-        embedded_template = tokenizer_config.pop("chat_template", None)
-        parts = {
-            "tokenizer": [
-                self.files.read_text("tokenizer.json"),  # parsing it would take a second
-                self.files.read_json("added_tokens.json"),
-                tokenizer_config,
-                self.files.read_json("special_tokens_map.json"),
-            ],
-            "chat template": self.files.read_text("chat_template.jinja") or embedded_template,
-            "generation config": [self._generation_config(), self._eos_token_ids()],
-        }
-        return {name: digest(part) for name, part in parts.items()}
+        generation = digest([self._generation_config(), self._eos_token_ids()])
+        return self._tokenizer.digests() | {"generation config": generation}
 
     def open_weights(self, device: "torch.device") -> "Weights":
         from nanoserve.worker.loading.readers.safetensors_weights import SafetensorsWeights
@@ -111,13 +104,15 @@ class HuggingFaceCheckpoint(Checkpoint):
 
     def _read_tokenizer(self, vocab_size: int) -> TextAssets:
         if pooling := self.read_pooling():
-            return load_pooling_tokenizer(self.files, self.read_config(), pooling)
-        return load_tokenizer(self.files)
+            return load_pooling_tokenizer(self._tokenizer.files, self.read_config(), pooling)
+        return self._tokenizer.read()
 
     def _download_text_files(self) -> None:
-        for filename in TOKENIZER_FILES:
-            self.files.find(filename)
-        self.files.find(vocabulary_file(self.files) if self.read_pooling() else _GENERATION_CONFIG)
+        self._tokenizer.download()
+        if self.read_pooling():
+            self._tokenizer.files.find(vocabulary_file(self._tokenizer.files))
+        else:
+            self.files.find(_GENERATION_CONFIG)
 
     def _module_filenames(self) -> list[str]:
         pooling = self.read_pooling()
@@ -125,7 +120,15 @@ class HuggingFaceCheckpoint(Checkpoint):
         return [module.filename for module in modules if module.filename]
 
     def _fetch_module_weights(self) -> dict[str, Path]:
-        return {name: self.files.require(name) for name in self._module_filenames()}
+        filenames = self._module_filenames()
+        for filename in filenames:
+            subfolder = filename.rpartition("/")[0]
+            is_pickled = not self.files.find(filename) and self.files.may_have_any(
+                [f"{subfolder}/{_PICKLES[0]}"]
+            )
+            if is_pickled:
+                raise self.files.fault(explain_pickle(self.files.folder, self.files.name))
+        return {name: self.files.require(name) for name in filenames}
 
     def _fetch_weights(self) -> list[Path]:
         paths = weight_files(self.files)
@@ -165,9 +168,20 @@ def weight_files(files: ModelFiles) -> list[Path]:
     if single := files.find(_WEIGHTS):
         return [single]
     index = files.read_json(_WEIGHT_INDEX)
+    if not index and files.may_have_any(_PICKLES):
+        raise files.fault(explain_pickle(files.folder, files.name))
     if not index:
         raise files.fault(f"{_WEIGHTS} is missing; only safetensors and GGUF files can be loaded")
     file_of = index.get("weight_map")
     if not isinstance(file_of, dict) or not all(isinstance(name, str) for name in file_of.values()):
         raise files.fault(f"{_WEIGHT_INDEX} has no weight_map from tensors to files")
     return [files.require(filename) for filename in sorted(set(file_of.values()))]
+
+
+def _where_a_model_is(files: ModelFiles) -> str:
+    """Training runs and the hub's cache keep their models in subfolders."""
+    if files.folder:
+        for pattern in "*/config.json", "snapshots/*/config.json":
+            if config := max(files.folder.glob(pattern), default=None):
+                return f"name the folder that has it, such as {quote(str(config.parent), 400)}"
+    return "a model needs that file and safetensors, or else a GGUF file"

@@ -4,27 +4,16 @@ That library uses AutoTokenizer, which rebuilds most tokenizers from their class
 tokenizer_config.json. Where those disagree with tokenizer.json, they win.
 """
 
-import json
-import re
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, normalizers
 
-from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
+from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.protos.worker_pb2 import TextAssets
+from nanoserve.worker.loading.auto_tokenizer import load_auto_tokenizer, passed_on
 from nanoserve.worker.loading.config_fields import RawConfig, refuse_if_set, supported
 from nanoserve.worker.loading.model_files import ModelFiles
 from nanoserve.worker.loading.pooling_config import PoolingConfig
-from nanoserve.worker.loading.transformers_files import quiet_transformers
-
-# Any other key would be an argument too, and some arguments make transformers read another path.
-_PASSED_KEYS = (
-    r"\w+_token|(additional|extra)_special_tokens|added_tokens_decoder|tokenizer_class"
-    r"|model_input_names|do_lower_case|strip_accents|tokenize_chinese_chars|add_prefix_space|legacy"
-)
-_CLASS_NAME = r"\w+Tokenizer(Fast)?|TokenizersBackend"
 
 
 def vocabulary_file(files: ModelFiles) -> str:
@@ -59,45 +48,19 @@ def load_pooling_tokenizer(
 
 def _load_with_transformers(files: ModelFiles, config: RawConfig) -> Any:
     options = files.read_json("tokenizer_config.json")
-    class_name = options.get("tokenizer_class") or config.get("tokenizer_class")
     try:
         refuse_if_set(options, "split_special_tokens", "auto_map")
         supported("truncation_side", options.get("truncation_side", "right"), "right")
     except NanoserveError as error:
         raise files.fault(f"tokenizer_config.json: {error}", error.reason) from None
-    unsupported_class = f"tokenizer_class {quote(class_name)} is not supported"
-    if class_name and not re.fullmatch(_CLASS_NAME, str(class_name)):
-        raise files.fault(unsupported_class, Reason.UNSUPPORTED_MODEL)
-
     vocabulary = vocabulary_file(files)
     files.require(vocabulary)
-    unreadable = f"cannot read {vocabulary} with the tokenizer_class {quote(class_name)}"
-    texts = {
+    contents = {
         vocabulary: files.read_text(vocabulary),
         "added_tokens.json": files.read_text("added_tokens.json"),
-        "config.json": json.dumps({"model_type": config.get("model_type")}),
-        "tokenizer_config.json": _passed_on(options | {"tokenizer_class": class_name}),
-        "special_tokens_map.json": _passed_on(files.read_json("special_tokens_map.json")),
+        "special_tokens_map.json": passed_on(files.read_json("special_tokens_map.json")),
     }
-    with quiet_transformers() as transformers, tempfile.TemporaryDirectory() as folder:
-        for filename, text in texts.items():
-            if text:
-                Path(folder, filename).write_text(text, encoding="utf-8")
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # the libraries raise nothing narrower
-            raise files.fault(f"{unreadable}: {first_line(error)}") from error
-        # Routers cannot run a tokenizer that is written in Python.
-        if not isinstance(tokenizer, transformers.TokenizersBackend):
-            raise files.fault(unsupported_class, Reason.UNSUPPORTED_MODEL)
-    # A class that finds no vocabulary in its format makes up one of special tokens.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise files.fault(f"{unreadable}: it has no tokens")
-    return tokenizer
-
-
-def _passed_on(options: RawConfig) -> str:
-    return json.dumps({key: options[key] for key in options if re.fullmatch(_PASSED_KEYS, key)})
+    return load_auto_tokenizer(files, config, options, contents)
 
 
 def _add_lowercasing(tokenizer: Tokenizer) -> None:

@@ -67,6 +67,18 @@ def check_quantization(settings: Settings, stored: str | None) -> None:
         raise _refusal(f"{problem}; leave the setting out, or use the unquantized model")
 
 
+def check_tokenizer(checkpoint: Checkpoint, assets: TextAssets) -> None:
+    """Refuses a `tokenizer` that is plainly another model's. Its added tokens may lack rows."""
+    if checkpoint.tokenizer_files is None:
+        return
+    tokenizer = tokenizers.Tokenizer.from_str(assets.tokenizer_json)
+    num_tokens = tokenizer.get_vocab_size(with_added_tokens=False)
+    if num_tokens > assets.vocab_size:
+        problem = f"it has {num_tokens:,} tokens, and the model has {assets.vocab_size:,}"
+        message = f"{problem}; name the tokenizer that the model was trained with"
+        raise checkpoint.tokenizer_files.fault(message, Reason.INVALID_SETTING)
+
+
 def check_draft_model(
     settings: Settings, target: Checkpoint, config: ModelConfig, text_assets: TextAssets
 ) -> None:

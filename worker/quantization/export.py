@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nanoserve.worker.loaded_model import LoadedModel
 from nanoserve.worker.loading.huggingface import weight_files
-from nanoserve.worker.loading.transformers_files import TOKENIZER_FILES
+from nanoserve.worker.loading.tokenizer_files import TOKENIZER_FILES
 from nanoserve.worker.models.naming import STACKED_EXPERTS
 from nanoserve.worker.quantization.compressed_format import (
     INT8,
@@ -28,9 +28,6 @@ from nanoserve.worker.quantization.matrices import is_expert
 # These are copied unchanged, if the original has them.
 _COPIED_FILES = (
     *TOKENIZER_FILES,
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
     "chat_template.json",
     "generation_config.json",
     "preprocessor_config.json",
@@ -102,6 +99,7 @@ def write_checkpoint(
     _write_json(folder / "config.json", config)
     for filename in _COPIED_FILES:
         if path := files.find(filename):
+            (folder / filename).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / filename)
 
 

@@ -43,6 +43,20 @@ class ModelSettings:
         "The model name that clients put in their requests, or a list of such names. Metrics use "
         "the first. Default: the value of model.",
     )
+    tokenizer: str | None = setting(
+        None,
+        str,
+        WORKER,
+        "A folder or a Hub name whose tokenizer and chat template replace the model's own, also "
+        "those of a GGUF file.",
+    )
+    tokenizer_revision: str | None = setting(
+        None,
+        str,
+        WORKER,
+        "The branch, tag or commit of the tokenizer on the Hub. Default: main, or revision for the "
+        "model's own.",
+    )
     chat_template: str | None = setting(
         None,
         str,

@@ -10,7 +10,12 @@ from typing import Any
 
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.worker.loading.config_fields import read
-from nanoserve.worker.loading.gguf.vocabulary import GgufVocabulary, Metadata, read_merges
+from nanoserve.worker.loading.gguf.vocabulary import (
+    USE_ANOTHER_TOKENIZER,
+    GgufVocabulary,
+    Metadata,
+    read_merges,
+)
 
 
 @dataclass(frozen=True)
@@ -144,8 +149,8 @@ def _read_pre_tokenizer(metadata: Metadata, vocabulary: GgufVocabulary) -> _PreT
         return _PRE_TOKENIZERS[name]
     if name == "default":
         problem = "tokenizer.ggml.pre does not name a pre-tokenizer"
-        advice = "convert the model again with a current llama.cpp"
+        advice = f"convert the model again with a current llama.cpp, or {USE_ANOTHER_TOKENIZER}"
     else:
         problem = f"the pre-tokenizer {quote(name)} is not supported"
-        advice = f"serve the model's safetensors (supported: {', '.join(sorted(_PRE_TOKENIZERS))})"
+        advice = f"{USE_ANOTHER_TOKENIZER} (supported: {', '.join(sorted(_PRE_TOKENIZERS))})"
     raise NanoserveError(Reason.UNSUPPORTED_MODEL, f"{problem}; {advice}")

@@ -20,6 +20,7 @@ from nanoserve.worker.loading.gguf.config import read_architecture, translate_co
 from nanoserve.worker.loading.gguf.filenames import part_names
 from nanoserve.worker.loading.gguf.header import GgufHeader, read_header
 from nanoserve.worker.loading.model_files import ModelFiles
+from nanoserve.worker.loading.tokenizer_files import TokenizerFiles
 
 if TYPE_CHECKING:
     import torch
@@ -32,9 +33,12 @@ _FLOAT_TYPES = GGMLQuantizationType.F32, GGMLQuantizationType.F16, GGMLQuantizat
 class GgufCheckpoint(Checkpoint):
     """Takes the config, the tokenizer and the tensors from the file, and nothing from beside it."""
 
-    def __init__(self, files: ModelFiles, filename: str) -> None:
+    def __init__(
+        self, files: ModelFiles, filename: str, tokenizer_files: ModelFiles | None
+    ) -> None:
         """`filename` may be that of any part."""
         self.files = files
+        self.tokenizer_files = tokenizer_files
         self._filenames = part_names(filename)
         self.config_name = quote(self._filenames[0])
 
@@ -60,16 +64,28 @@ class GgufCheckpoint(Checkpoint):
     def download(self) -> None:
         for filename in self._filenames:
             self._find_part(filename)
+        if self.tokenizer_files:
+            TokenizerFiles(self.tokenizer_files).download()
 
     def read_text_assets(self, vocab_size: int) -> TextAssets:
         metadata = self._header.metadata
+        if self.tokenizer_files:
+            assets = TokenizerFiles(self.tokenizer_files).read()
+            with self._naming_errors(f"{self.config_name}:"):
+                tokenizer.add_generation_settings(assets, metadata, vocab_size)
+            return assets
         with self._naming_errors(f"{self.config_name}:"):
             return tokenizer.read_text_assets(metadata, vocab_size)
 
     def text_digests(self) -> dict[str, str]:
         metadata = self._header.metadata
         with self._naming_errors(f"{self.config_name}:"):
-            return tokenizer.text_digests(metadata)
+            digests = tokenizer.text_digests(metadata)
+        if self.tokenizer_files:
+            # The file's own tokens still give stop ids.
+            digests["stop tokens"] = digests["tokenizer"]
+            digests |= TokenizerFiles(self.tokenizer_files).digests()
+        return digests
 
     def open_weights(self, device: "torch.device") -> "Weights":
         from nanoserve.worker.loading.gguf.weights import GgufWeights

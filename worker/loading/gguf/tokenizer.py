@@ -14,6 +14,7 @@ from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.loading.config_fields import read, supported
 from nanoserve.worker.loading.gguf import byte_level_bpe, gemma4_bpe, sentencepiece_bpe
 from nanoserve.worker.loading.gguf.vocabulary import (
+    USE_ANOTHER_TOKENIZER,
     GgufVocabulary,
     Metadata,
     is_utf8,
@@ -52,7 +53,7 @@ def read_text_assets(metadata: Metadata, vocab_size: int) -> TextAssets:
     kind = _KINDS[supported("tokenizer.ggml.model", kind_name, *_KINDS)]
     for key in _UNSUPPORTED_KEYS:
         if metadata.get(key):
-            message = f"{key} is not supported; serve the model's safetensors"
+            message = f"{key} is not supported; {USE_ANOTHER_TOKENIZER}"
             raise NanoserveError(Reason.UNSUPPORTED_MODEL, message)
 
     vocabulary = GgufVocabulary(metadata, is_sentencepiece=kind is sentencepiece_bpe)
@@ -69,6 +70,18 @@ def read_text_assets(metadata: Metadata, vocab_size: int) -> TextAssets:
         eos_token_ids=vocabulary.stop_ids,
         generation_config_json=json.dumps(_read_generation_config(metadata), sort_keys=True),
     )
+
+
+def add_generation_settings(assets: TextAssets, metadata: Metadata, vocab_size: int) -> None:
+    """Completes the assets of another tokenizer with the file's stop ids and sampling defaults.
+
+    Of the file's own tokenizer this reads only the tokens, so it may be of an unsupported kind.
+    """
+    assets.vocab_size = vocab_size
+    assets.generation_config_json = json.dumps(_read_generation_config(metadata), sort_keys=True)
+    if "tokenizer.ggml.tokens" in metadata:
+        is_sentencepiece = metadata.get("tokenizer.ggml.model") == "llama"
+        assets.eos_token_ids.extend(GgufVocabulary(metadata, is_sentencepiece).stop_ids)
 
 
 def text_digests(metadata: Metadata) -> dict[str, str]:

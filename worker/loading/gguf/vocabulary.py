@@ -13,6 +13,8 @@ from nanoserve.worker.loading.stop_tokens import STOP_TOKENS
 
 Metadata = Mapping[str, Any]
 
+USE_ANOTHER_TOKENIZER = "set tokenizer to the original model's folder or hub name"
+
 # A file has room for one EOS id, but chat models have several. So the others are known by name.
 _END_TOKENS = (
     "<|end_of_text|>",  # Llama 3
