@@ -68,7 +68,8 @@ gpu-check:
 gpu-wheels:
 	$(PYTHON) -m benchmarks.gpu.wheels $(ARGS)
 
-# protoc names Python modules after the .proto paths. sed moves them all into nanoserve.protos.
+# protoc names Python modules after the .proto paths. sed moves them all into nanoserve.protos,
+# and into its own descriptor pool.
 protos: $(INSTALLED)
 	@out=$$(mktemp -d) && trap 'rm -r "$$out"' EXIT && \
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I protos \
@@ -76,7 +77,9 @@ protos: $(INSTALLED)
 		--mypy_out=quiet:"$$out" --mypy_grpc_out=quiet:"$$out" \
 		$$(find protos -name '*.proto') && \
 	for stub in $$(find "$$out" -type f ! -name 'worker_pb2_grpc.*'); do \
-		sed -E "s/(from |')nanoserve(\.[a-z]+)?\.v1( import|\.[a-z]+_pb2')/\1nanoserve.protos\3/" \
+		sed -E -e "s/(from |')nanoserve(\.[a-z]+)?\.v1( import|\.[a-z]+_pb2')/\1nanoserve.protos\3/" \
+			-e 's/^from google.protobuf import descriptor_pool .*/from nanoserve.protos import POOL/' \
+			-e 's/_descriptor_pool\.Default\(\)/POOL/' \
 			"$$stub" > "$(STUBS)/$$(basename "$$stub")"; \
 	done
 

@@ -9,9 +9,13 @@ from collections.abc import AsyncIterator, Awaitable
 from typing import Any
 
 import grpc
+from google.protobuf.descriptor import FileDescriptor
+from google.protobuf.descriptor_pool import DescriptorPool
+from google.rpc import error_details_pb2
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from nanoserve.protos import admin_pb2, inference_pb2
 from nanoserve.router.api.grpc_service import Context
 
 _INFERENCE_SERVICE = "nanoserve.v1.InferenceService"
@@ -45,7 +49,7 @@ class HealthService(health.aio.HealthServicer):
 
 
 def add_reflection(server: grpc.aio.Server, end_streams: asyncio.Event) -> None:
-    servicer: Any = reflection.aio.ReflectionServicer(_LISTED_SERVICES)
+    servicer: Any = reflection.aio.ReflectionServicer(_LISTED_SERVICES, _public_files())
 
     async def answer_each(requests: AsyncIterator[object], context: Context) -> None:
         async for response in servicer.ServerReflectionInfo(requests, context):
@@ -62,6 +66,20 @@ def add_reflection(server: grpc.aio.Server, end_streams: asyncio.Event) -> None:
     methods = {"ServerReflectionInfo": handler}
     for name in _REFLECTION_SERVICES:
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, methods)])
+
+
+def _public_files() -> DescriptorPool:
+    """Our stubs and the library's are in different pools, and reflection reads only one."""
+    pool = DescriptorPool()
+    for module in inference_pb2, admin_pb2, health_pb2, reflection_pb2, error_details_pb2:
+        _add_file(pool, module.DESCRIPTOR)
+    return pool
+
+
+def _add_file(pool: DescriptorPool, file: FileDescriptor) -> None:
+    for dependency in file.dependencies:
+        _add_file(pool, dependency)
+    pool.AddSerializedFile(file.serialized_pb)
 
 
 async def _run_until(event: asyncio.Event, work: Awaitable[object]) -> None:
