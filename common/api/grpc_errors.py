@@ -73,6 +73,10 @@ def error_from_call(call: Any, address: str) -> NanoserveError:
         detail.Unpack(bad_request)
     if info.domain != _ERROR_DOMAIN or info.reason not in list(Reason):
         reason = _TRANSPORT_REASONS.get(call.code().name, Reason.INTERNAL)
+        if _is_http_address(address, call.details() or ""):
+            advice = "give the gRPC address from the server's line 'ready', such as 127.0.0.1:50051"
+            message = f"{address} is an HTTP address; {advice}"
+            return NanoserveError(reason, message, field="address")
         cause = first_line(Exception(call.details() or call.code().name))
         return NanoserveError(reason, f"the call to {address} failed: {cause}")
 
@@ -96,3 +100,9 @@ def _shortened(message: str) -> str:
 
 def _milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)
+
+
+def _is_http_address(address: str, details: str) -> bool:
+    """Whether it is a URL, or gRPC met a server that speaks only HTTP/1, with or without TLS."""
+    is_url = address.startswith(("http://", "https://"))
+    return is_url or "http1.x server" in details or "missing selected ALPN" in details

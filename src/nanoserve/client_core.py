@@ -201,7 +201,7 @@ class RetryingCall:
             error = error_from_call(failure, client._addresses[self._router_index])
             if not (failure.details() or "").startswith(_NEVER_CONNECTED):
                 client._has_connected = True
-        if client._has_connected:
+        if client._has_connected or error.field:  # with a field, it has its own advice
             return error
         return error.reworded(f"{error}; start a server there, or change the address")
 

@@ -25,23 +25,27 @@ from nanoserve.protos.admin_pb2_grpc import AdminServiceStub
 TLS_OPTIONS = "tls", "tls_ca", "tls_cert", "tls_key"
 
 
+def remote_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The values of the given flags that describe a running server."""
+    names = "api_key", *TLS_OPTIONS, "server"
+    return {name: getattr(arguments, name) for name in names if getattr(arguments, name)}
+
+
 @contextmanager
 def client_options(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """Gives the keyword arguments for a Client or an AsyncClient.
 
     If the command has a setting such as --model, a private server runs until the block ends.
     """
-    option_names = "api_key", *TLS_OPTIONS
-    options = {name: getattr(arguments, name) for name in option_names if getattr(arguments, name)}
+    remote = remote_flags(arguments)
     model_settings = given_keywords(arguments)
     if not model_settings:
-        options.setdefault("api_key", os.environ.get(CLIENT_KEY_VARIABLE))
-        options["addresses"] = (arguments.server or DEFAULT_SERVER).split(",")
-        yield options
+        addresses = remote.pop("server", DEFAULT_SERVER).split(",")
+        yield {"addresses": addresses, "api_key": os.environ.get(CLIENT_KEY_VARIABLE), **remote}
         return
-    if arguments.server or options:
+    if remote:
         local_flag = flag_name(next(iter(model_settings)))
-        remote_flag = flag_name(next(iter(options), "server"))
+        remote_flag = flag_name(next(iter(remote)))
         message = f"{local_flag} is for running a model here, so it cannot go with {remote_flag}"
         raise NanoserveError(Reason.INVALID_SETTING, message)
     with _private_server(Settings.resolve("llm", model_settings)) as address:

@@ -87,17 +87,24 @@ def _add_service_flags(parser: argparse.ArgumentParser, service: Component) -> N
 
 
 def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", nargs="?", help="The text to continue. Default: standard input.")
+    _add_model_and_prompt(parser, "The text to continue. Default: standard input.")
     _add_sampling_flags(parser)
     _add_client_flags(parser)
 
 
+def _add_model_and_prompt(parser: argparse.ArgumentParser, prompt_help: str) -> None:
+    """A single word arrives as `model_word`, and `place_model_word` decides which it is."""
+    model_help = "A model of the server, or else one to run for this command alone."
+    model = parser.add_argument("model_word", metavar="[MODEL]", help=model_help)
+    prompt = parser.add_argument("prompt", metavar="[PROMPT]", help=prompt_help)
+    # With nargs="?", no flag could stand between the two.
+    model.required = False
+    prompt.required = False
+
+
 def _add_chat_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "prompt",
-        nargs="?",
-        help="A single message to send. Default: each line of standard input is a message.",
-    )
+    help_text = "A single message to send. Default: each line of standard input is a message."
+    _add_model_and_prompt(parser, help_text)
     parser.add_argument("--system", help="The system message.")
     _add_sampling_flags(parser)
     _add_client_flags(parser)
@@ -295,9 +302,7 @@ def _add_tls_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--adapter", default="", metavar="NAME", help="Use this LoRA adapter from lora_dir."
-    )
+    parser.add_argument("--adapter", default="", metavar="NAME", help="Use this LoRA adapter.")
     parser.add_argument(
         "--name",
         dest="adapter",
