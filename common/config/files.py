@@ -53,9 +53,11 @@ def decode_text(data: bytes) -> str:
     return data.decode(json.detect_encoding(data))
 
 
-def decode_stream(file: io.BufferedReader, errors: str) -> TextIO:
-    """Like `decode_text`, for a pipe or a large file. `errors` names a codec error handler."""
-    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors)
+def decode_stream(
+    file: io.BufferedReader | io.BufferedRandom, errors: str, encoding: str | None = None
+) -> TextIO:
+    """Like `decode_text`, for a large file. `errors` names a codec error handler."""
+    return io.TextIOWrapper(file, encoding or json.detect_encoding(file.peek(4)[:4]), errors)
 
 
 def read_text_file(path: Path) -> str:

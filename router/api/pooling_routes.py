@@ -45,7 +45,7 @@ class PoolingRoutes:
         ]
 
     async def _embed(self, http_call: HttpCall, caller: Caller) -> str:
-        request, is_base64 = await http_call.process_body(caller, _parse_embedding_call)
+        request, is_base64 = await http_call.process_body(caller, parse_embedding_call)
         pooled = await run_pooling(self._core, request, len(http_call.body), caller)
         return await asyncio.to_thread(_embeddings_json, pooled, request.dimensions, is_base64)
 
@@ -61,7 +61,7 @@ class PoolingRoutes:
         return _describe_call(pooled) | {"results": results}
 
 
-def _parse_embedding_call(body: object) -> tuple[EmbeddingRequest, bool]:
+def parse_embedding_call(body: object) -> tuple[EmbeddingRequest, bool]:
     """Also returns whether the embeddings are wanted in base64."""
     given = checks.mapping("the request", body, EMBEDDING_FIELDS)
     encoding_format = given.get("encoding_format", "float")
@@ -123,18 +123,28 @@ def _embeddings_json(pooled: PooledCall, dimensions: int | None, is_base64: bool
     """Encodes one embedding at a time, because the encoder holds the GIL until it returns."""
     items = []
     for index, row in enumerate(pooled.embeddings(dimensions)):
-        embedding = base64.b64encode(row).decode() if is_base64 else pooled_values(row)
-        items.append(to_json({"object": "embedding", "index": index, "embedding": embedding}))
+        items.append(to_json(embedding_item(index, row, is_base64)))
     head = to_json(_describe_call(pooled)).removesuffix("}")
     return f'{head},"data":[{",".join(items)}]}}'
 
 
+def embedding_item(index: int, row: bytes, is_base64: bool) -> Body:
+    """Returns an entry of the reply's `data`. `row` is little-endian float32."""
+    embedding = base64.b64encode(row).decode() if is_base64 else pooled_values(row)
+    return {"object": "embedding", "index": index, "embedding": embedding}
+
+
 def _describe_call(pooled: PooledCall) -> Body:
+    model = pooled.model
     num_tokens = pooled.usage.prompt_tokens
+    return pooling_reply_fields(pooled.request_id, model.name, model.fingerprint, num_tokens)
+
+
+def pooling_reply_fields(request_id: str, model: str, fingerprint: str, num_tokens: int) -> Body:
     return {
-        "id": pooled.request_id,
+        "id": request_id,
         "object": "list",
-        "model": pooled.model.name,
-        "system_fingerprint": pooled.model.fingerprint,
+        "model": model,
+        "system_fingerprint": fingerprint,
         "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens},
     }

@@ -17,7 +17,7 @@ from nanoserve.protos import inference_pb2 as pb
 from tests.support.checkpoints import REAL_MODEL, edit_weights
 from tests.support.local import ROOT, run
 from tests.support.pooling_models import MINILM, MS_MARCO, save_encoder, write_modules
-from tests.support.servers import bearer, metrics_of, post, serve, wait_for
+from tests.support.servers import bearer, metrics_of, post, run_cli, serve, wait_for
 
 KEY = "key-for-pooling"
 TEXTS = ["the cat", "", "a, b; c", "東京", "x" * 90, "the cat"]
@@ -61,6 +61,25 @@ def embed(server, inputs, **fields):
     status, reply = call(server, "/v1/embeddings", input=inputs, **fields)
     assert status == 200, reply
     return [item["embedding"] for item in reply["data"]]
+
+
+def test_a_batch_gives_the_replies_of_the_embeddings_route(server, tmp_path):
+    bodies = [
+        {"input": TEXTS, "dimensions": 5},
+        {"input": "a", "encoding_format": "base64", "model": "e"},
+        {"input": TOO_LONG},
+    ]
+    bodies = [body | {"request_id": "mine"} for body in bodies]
+    source = tmp_path / "in.json"
+    source.write_text(json.dumps([{"url": "/v1/embeddings", "body": body} for body in bodies]))
+    flags = "-o", tmp_path / "out.csv", "--server", server.address, "--api-key", KEY
+    run_cli("batch", source, *flags)
+    assert "0 answered, 2 kept, 1 failed" in run_cli("batch", source, *flags).stderr
+    lines = (tmp_path / "out.csv.jsonl").read_text().splitlines()
+    responses = [json.loads(line)["response"] for line in lines]
+    expected = [call(server, "/v1/embeddings", **body) for body in bodies]
+    assert [(each["status_code"], each["body"]) for each in responses] == expected
+    assert json.dumps(expected[0][1]["data"][2]["embedding"]) in (tmp_path / "out.csv").read_text()
 
 
 def test_every_api_gives_the_embeddings_of_transformers(server, client, embedder):

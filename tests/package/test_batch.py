@@ -1,14 +1,16 @@
-"""`nanoserve batch`: its input formats, its failures, and resuming a run."""
+"""`nanoserve batch` with a model: its results, its failures, and resuming a run."""
 
+import csv
 import json
 import signal
+from pathlib import Path
 
 import pytest
 
 from nanoserve import Client, SamplingParams
 from nanoserve.cli.main import main
 from tests.support.checkpoints import edit_weights, save_fine_tune
-from tests.support.servers import Service, run_cli, serve, wait_for
+from tests.support.servers import Service, post, run_cli, serve, wait_for
 from tests.support.tools import PICTURE, QUESTION
 
 LINES = [
@@ -27,6 +29,7 @@ LINES = [
     {"custom_id": 4, "messages": QUESTION, "guided_choice": ["yes"]},
 ]
 TEXT = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in LINES)
+FIRST_RELEASE = Path(__file__).with_name("first_release")
 
 
 def records(path):
@@ -42,10 +45,10 @@ def batch(tiny_server, tmp_path, monkeypatch):
     """Runs the command in this process, which is quicker."""
     monkeypatch.setattr(signal, "signal", lambda *_: None)
 
-    def run(data, output="out"):
+    def run(data, output="out", *flags):
         (tmp_path / "in").write_bytes(data if isinstance(data, bytes) else data.encode())
         files = str(tmp_path / "in"), "-o", str(tmp_path / output)
-        return main(["batch", *files, "--server", tiny_server.address]), tmp_path / output
+        return main(["batch", *files, "--server", tiny_server.address, *flags]), tmp_path / output
 
     return run
 
@@ -65,7 +68,9 @@ def test_both_line_formats_locally_and_on_a_server(batch, tiny_server, tiny_mode
     local = run_cli(
         "batch", "/dev/stdin", "-o", tmp_path / "local", "--model", tiny_model, input=TEXT
     )
-    assert (local.returncode, "4 lines" in local.stderr) == (0, True)
+    assert "%|" not in local.stderr, "a log has no progress bar"
+    summary = local.stderr.splitlines()[-1]
+    assert (local.returncode, summary.startswith("nanoserve: 4 lines: 4 answered")) == (0, True)
     assert results(tmp_path / "local") == results(output)
 
 
@@ -94,7 +99,7 @@ def test_a_bad_line_fails_alone_by_its_number(batch, capsys):
         b"[1]": "a JSON object",
         b'{"custom_id": "damaged", "prompt": "caf\xe9"}': "not valid Unicode",
         b'{"custom_id": "kept", "prompt": [999]}': "token ids go from",
-        b'{"url": "/v1/embeddings", "body": {}}': "url must be",
+        b'{"url": "/v1/moderations", "body": {}}': "url must be",
         b'{"prompt": [[{"role": "user", "content": "a"}]]}': "prompt must be",
         b'{"prompt": "a", "stream": true}': "stream must be",
         json.dumps({"messages": PICTURE}).encode(): "content[1] is an image",
@@ -109,7 +114,79 @@ def test_a_bad_line_fails_alone_by_its_number(batch, capsys):
         assert record["error"]["line"] == 2 * index + 1
         assert words in record["error"]["message"]
     assert "line 3: the line must be" in capsys.readouterr().err
-    assert batch(data)[0] == 1, "also when there is nothing left to do"
+    assert (batch(data)[0], records(output)) == (1, [*failed, fine])
+
+
+@pytest.mark.parametrize("change", [{"max_completion_tokens": -1}, {"model": "nobody"}])
+def test_a_refused_line_has_the_response_that_http_gives(batch, tiny_server, change):
+    body = {"messages": QUESTION, **change}
+    [record] = records(batch(json.dumps(body))[1])
+    reply = post(tiny_server, "/v1/chat/completions", body)
+    expected = json.loads(reply.text)
+    response = record["response"]
+    assert (response["status_code"], response["body"]) == (reply.status, expected)
+    assert record["error"]["code"] == expected["error"]["code"]
+
+
+def test_a_rerun_redoes_only_what_failed_or_was_edited(batch, capsys, tmp_path):
+    """No line has a seed, so one that ran again would report another."""
+    lines = [{"prompt": "a" * length, "max_tokens": 2, "ignore_eos": True} for length in (1, 2, 3)]
+    status, output = batch("\n".join([json.dumps(lines[0]), "{oops", *map(json.dumps, lines[1:])]))
+    before = records(output)
+    assert "3 answered, 0 kept, 1 failed; tokens: 9 prompt + 6 completion = 15\n" in (
+        capsys.readouterr().err
+    )
+    mended = [lines[0] | {"prompt": "new"}, lines[1], lines[0], lines[2] | {"max_tokens": 5}]
+    assert (status, batch("\n".join(map(json.dumps, mended)))[0]) == (1, 0)
+    after = [each["response"] for each in records(output)]
+    assert after[1:3] == [before[2]["response"], before[0]["response"]]
+    assert after[3]["body"]["usage"]["completion_tokens"] == 5
+    totals = "13 prompt + 11 completion = 24 (this run: 8 prompt + 7 completion = 15)"
+    assert f"2 answered, 2 kept, 0 failed; tokens: {totals}" in capsys.readouterr().err
+    assert records(tmp_path / "out.old") == [before[3]]
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["in", "out", "out.old"]
+
+
+def test_a_table_with_a_template_gives_a_table(batch, tiny_server, tmp_path):
+    flags = "--prompt-template", "Say {Word}", "--system", "Be {tone}", "--choice", "=1+1"
+    table = "word;tone;output\r\n-x;kind;-5\r\nb;c;d;e\r\n"
+    status, output = batch(table, "out.csv", *flags, "--defaults", '{"n": 2}')
+    chat = [{"role": "system", "content": "Be kind"}, {"role": "user", "content": "Say -x"}]
+    with Client(tiny_server.address) as client:
+        num_prompt_tokens = str(len(client.tokenize(chat)))
+
+    def rows():
+        with output.open(encoding="utf-8-sig", newline="") as file:
+            return list(csv.DictReader(file, delimiter=";"))
+
+    first, second, failed = rows()
+    assert (status, output.read_bytes()[:9]) == (1, '\ufeff"word"'.encode())
+    assert [first[name] for name in ("word", "output", "output_2")] == ["'-x", "-5", "'=1+1"]
+    assert [first["prompt_tokens"], second["prompt_tokens"]] == [num_prompt_tokens, ""]
+    assert (second["choice"], failed["output_2"]) == ("1", "")
+    assert failed["error"].startswith("the row has 4 cells, and the header has 3")
+
+    kept = records(tmp_path / "out.csv.jsonl")[0]
+    mended = "word;tone;output\n-x;kind;a note\nb;c;d\n"
+    assert batch(mended, "out.csv", *flags, "--defaults", '{"n": 2}')[0] == 0
+    assert records(tmp_path / "out.csv.jsonl")[0] == kept
+    assert [row["output"] for row in rows()] == ["a note", "a note", "d", "d"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--system", "a"], "--system needs a --prompt-template"),
+        (["--prompt-template", "{{text}}"], "uses no column"),
+        (["--defaults", '{"max_token": 1}'], "did you mean max_tokens?"),
+        (["--temperature", "-1"], "temperature must be"),
+        (["--encoding", "ansi-1"], "--encoding 'ansi-1' is unknown"),
+        ([], "has no column 'prompt' (row 1 has ['id', 'text'])"),
+    ],
+)
+def test_a_mistake_about_the_whole_batch_leaves_no_output(batch, caplog, flags, words):
+    status, output = batch("id,text\n1,a\n", "out", *flags)
+    assert (status > 0, output.exists(), words in caplog.text) == (True, False, True)
 
 
 def test_a_run_resumes_from_wherever_its_output_was_cut(batch):
@@ -141,14 +218,26 @@ def test_an_output_of_another_model_is_refused_and_left_as_it_is(batch, count, c
     assert "is from another model: 'tiny' 'fp_0', and not 'tiny' 'fp_" in caplog.text
 
 
-def test_an_output_without_fingerprints_resumes_under_the_same_name(batch, caplog):
-    """The first release wrote such files."""
-    _, output = batch(TEXT)
-    expected = results(output)
-    rewrite_bodies(output, 2, lambda body: body.pop("system_fingerprint"))
-    assert (batch(TEXT)[0], results(output)) == (0, expected)
-    rewrite_bodies(output, 2, lambda body: body.update(model="other"))
-    assert batch(TEXT)[0] == 1
+def test_an_output_of_the_first_release_resumes_and_can_be_mended(batch, tmp_path, caplog):
+    requests = (FIRST_RELEASE / "requests.jsonl").read_bytes()
+    whole = (FIRST_RELEASE / "results.jsonl").read_bytes()
+    old = [each["response"] for each in records(FIRST_RELEASE / "results.jsonl")]
+    output = tmp_path / "out"
+
+    def rerun(earlier, data):
+        output.write_bytes(earlier)
+        return batch(data)[0], [each["response"] for each in records(output)]
+
+    status, new = rerun(whole, requests)
+    assert (status, new[2]["status_code"], [*new[:2], None, new[3]]) == (1, 400, old)
+    status, new = rerun(whole, requests.replace(b"-3", b"3"))
+    assert (status, new[2]["status_code"], [*new[:2], None, new[3]]) == (0, 200, old)
+    first_two = b"".join(whole.splitlines(keepends=True)[:2])
+    status, new = rerun(whole[: len(first_two) + 70], requests)
+    assert (len(new), output.read_bytes().startswith(first_two)) == (4, True)
+    assert not (tmp_path / "out.old").exists()
+    # That release wrote no fingerprints, so the model is known by its name.
+    assert rerun(whole.replace(b'"tiny"', b'"other"'), requests)[0] == 1
     assert "is from another model: 'other', and not 'tiny' 'fp_" in caplog.text
 
 
@@ -188,15 +277,34 @@ def test_a_run_stops_when_its_server_changes_the_model(model_copy, tmp_path):
 def test_another_file_is_never_overwritten(batch, tmp_path, caplog):
     _, output = batch(TEXT)
     (tmp_path / "notes").write_text("my notes")
+    (tmp_path / "notes.csv").write_text("my table")
     before = output.read_bytes()
-    for data, name in (TEXT.replace('"b"', '"B"'), "out"), (TEXT, "notes"), (TEXT, "in"):
-        assert batch(data, name)[0] == 1
-    assert caplog.text.count("is no result of this input") == 3
-    assert [(tmp_path / n).read_bytes() for n in ("out", "notes", "in")] == [
+    assert batch('{"prompt": "another input"}')[0] == 1
+    assert "is for this input, template and defaults; name another output" in caplog.text
+    assert [batch(TEXT, name)[0] for name in ("notes", "notes.csv", "notes.csv", "in")] == [1] * 4
+    assert caplog.text.count("is no result of a batch") == 2
+    assert [(tmp_path / n).read_bytes() for n in ("out", "notes", "notes.csv", "in")] == [
         before,
         b"my notes",
+        b"my table",
         TEXT.encode(),
     ]
+
+
+def test_results_behind_a_slow_line_survive_a_kill(tiny_server, tmp_path):
+    source, output, journal = tmp_path / "in", tmp_path / "out", tmp_path / "out.journal"
+    slow = {"prompt": ["a"] * 200, "max_tokens": 1000, "ignore_eos": True}
+    quick = ['{"prompt": "b", "max_tokens": 1}'] * 3
+    source.write_text("\n".join([json.dumps(slow), *quick]))
+    command = "batch", source, "-o", output, "--server", tiny_server.address
+    with Service(*command) as run:
+        wait_for(lambda: journal.exists() and journal.read_text().count("\n") == 3)
+        run.process.kill()
+        run.process.wait(60)
+    finished = sorted(each["response"]["body"]["seed"] for each in records(journal))
+    source.write_text("\n".join(quick))
+    assert "0 answered, 3 kept" in run_cli(*command).stderr
+    assert sorted(each["response"]["body"]["seed"] for each in records(output)) == finished
 
 
 @pytest.mark.slow

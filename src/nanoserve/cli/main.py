@@ -25,7 +25,7 @@ _COMMANDS = {
     "generate": "nanoserve.cli.talk:run_generate",
     "chat": "nanoserve.cli.talk:run_chat",
     "profile": "nanoserve.cli.profile:run_profile",
-    "batch": "nanoserve.cli.batch:run_batch",
+    "batch": "nanoserve.cli.batch.command:run_batch",
     "bench": "nanoserve.cli.bench:run_bench",
     "quantize": "nanoserve.cli.quantize:run_quantize",
 }

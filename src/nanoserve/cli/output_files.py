@@ -19,6 +19,17 @@ def reporting_file_errors() -> Iterator[None]:
         raise NanoserveError(Reason.BAD_FILE, first_line(error)) from error
 
 
+@contextmanager
+def reporting_errors_of(path: Path) -> Iterator[None]:
+    """Turns an OSError into a one-line error that names the file, as a failed write's does not."""
+    try:
+        yield
+    except OSError as error:
+        is_locked = isinstance(error, BlockingIOError)
+        cause = "another run is writing it" if is_locked else error.strerror
+        raise NanoserveError(Reason.BAD_FILE, f"cannot use {quote(str(path))}: {cause}") from error
+
+
 def check_writable(path: Path) -> None:
     """Rejects a bad path before the run. It changes no existing file, and leaves no new one."""
     with reporting_file_errors():
@@ -26,6 +37,21 @@ def check_writable(path: Path) -> None:
         path.open("a").close()
         if is_new:
             path.unlink()
+
+
+@contextmanager
+def atomic_file(target: Path) -> Iterator[Path]:
+    """Gives a hidden file to write, which replaces `target` if the block succeeds."""
+    partial = _partial_path(target)
+    try:
+        partial.touch()
+        if target.exists():
+            shutil.copymode(target, partial)
+        yield partial
+        _sync_to_disk(partial)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -43,7 +69,7 @@ def atomic_folder(target: Path) -> Iterator[Path]:
         message = f"{quoted} cannot be replaced in one step; name a folder inside it"
         raise NanoserveError(Reason.INVALID_SETTING, message)
 
-    partial = target.parent / f".{target.name[:100]}.{secrets.token_hex(4)}.partial"
+    partial = _partial_path(target)
     try:
         partial.mkdir(parents=True)
         if target.exists():
@@ -58,6 +84,10 @@ def atomic_folder(target: Path) -> Iterator[Path]:
         partial.rename(target)  # fails if something has been put there meanwhile
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _partial_path(target: Path) -> Path:
+    return target.parent / f".{target.name[:100]}.{secrets.token_hex(4)}.partial"
 
 
 def _sync_to_disk(path: Path) -> None:

@@ -49,7 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_generate_flags(command("generate", "Generate the continuation of a prompt."))
     _add_chat_flags(command("chat", "Chat with a model."))
     _add_batch_flags(
-        command("batch", "Answer a file of requests. Run it again to resume after an interruption.")
+        command("batch", "Answer a file of requests. Run it again to resume, or to redo failures.")
     )
     _add_bench_flags(
         command("bench", "Measure the throughput and latency of this or any OpenAI-style server.")
@@ -114,16 +114,43 @@ def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "input",
         type=Path,
-        metavar="IN.jsonl",
-        help="One request on each line, in OpenAI's batch format or as a plain request body.",
+        metavar="IN",
+        help="The requests, as JSON Lines, a JSON array or CSV. Each is in OpenAI's batch format, "
+        "is a plain request body, or holds the values for --prompt-template.",
     )
     parser.add_argument(
         "-o",
         "--output",
         type=Path,
         required=True,
-        metavar="OUT.jsonl",
-        help="The file for the results. If it has results already, the run resumes after them.",
+        metavar="OUT",
+        help="The file for the results: a table if it ends in .csv or .tsv, or else JSON Lines. "
+        "If it exists, only the lines that are missing, failed or were edited are run.",
+    )
+    parser.add_argument(
+        "--prompt-template",
+        metavar="TEXT",
+        help="The user's message, in which {NAME} stands for a column or a key of the input.",
+    )
+    parser.add_argument(
+        "--system", metavar="TEXT", help="The system message, which is a template too."
+    )
+    parser.add_argument(
+        "--no-chat",
+        dest="chat",
+        action="store_false",
+        help="Send the filled-in template as a plain prompt to continue, as a base model needs.",
+    )
+    parser.add_argument(
+        "--defaults",
+        default="{}",
+        metavar="JSON",
+        help="Request fields for the lines that do not set them. The sampling flags add to these.",
+    )
+    parser.add_argument(
+        "--encoding",
+        metavar="NAME",
+        help="The input's encoding, such as cp1252, if it is not UTF-8, UTF-16 or UTF-32.",
     )
     parser.add_argument(
         "--concurrency",
@@ -139,6 +166,7 @@ def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="The priority of lines that give none. Default: 1000, so other requests go first.",
     )
+    _add_sampling_flags(parser)
     _add_client_flags(parser)
 
 

@@ -1,0 +1,1 @@
+"""`nanoserve batch`: answers a file of requests, and can resume or mend an earlier run."""
