@@ -216,7 +216,8 @@ class _BlockingCall:
         self._num_unfinished = len(requests)
         self._num_tokens = 0
         label = _PROGRESS_LABELS[task]
-        self._bar = tqdm(total=len(requests), desc=label, disable=not use_tqdm, miniters=0)
+        disable = None if use_tqdm else True  # None shows the bar only on a terminal
+        self._bar = tqdm(total=len(requests), desc=label, disable=disable, miniters=0)
 
     @property
     def is_done(self) -> bool:
@@ -231,7 +232,6 @@ class _BlockingCall:
             pieces.append(piece)
             self._num_tokens += len(piece.token_ids)
             if piece.usage:  # only a request's last piece has it
-                # The pieces are joined at once, because they take far more memory apart.
                 pieces[:] = [join(pieces)]
                 num_finished += 1
         self.unread.clear()

@@ -192,9 +192,11 @@ class LLMEngine:
                 continue  # it was aborted, or an earlier token of this step matched a stop string
             choice, request = self._sequences[update.id]
             choice.advance(update)
-            updated_requests[request] = None
             if choice.finish_reason:
                 self._end_sequence(update.id)
+            # Only `step` streams. Making a piece of each token would slow a blocking call down.
+            if choice.finish_reason or self._requests[request.request_id].output is self._unread:
+                updated_requests[request] = None
         for request in updated_requests:
             self._requests[request.request_id].output.extend(request.take())
             if request.is_finished:

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from nanoserve import LLM, GenerationError, LLMEngine, NanoserveError, SamplingParams
+from nanoserve.router.text.choice_state import ChoiceState
 from tests.support.checkpoints import oracle, oracle_greedy
 from tests.support.local import greedy
 from tests.support.servers import is_gone, wait_for
@@ -21,7 +22,7 @@ def llm(tiny_model):
     return LLM(tiny_model)
 
 
-def test_a_script_written_for_nano_vllm(tiny_model, capsys):
+def test_a_script_written_for_nano_vllm(tiny_model, capsys, monkeypatch):
     llm = LLM(
         tiny_model,
         enforce_eager=True,
@@ -36,6 +37,9 @@ def test_a_script_written_for_nano_vllm(tiny_model, capsys):
         (o.text, o.token_ids) for o in outputs
     ]
     assert [len(output.token_ids) for output in outputs] == [5, 5]
+    assert capsys.readouterr().err == "", "a log has no progress bar"
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    llm.generate(["one", "two"], greedy(1))
     assert "2/2" in capsys.readouterr().err
     llm.generate(["one"], use_tqdm=False)
     assert capsys.readouterr().err == ""
@@ -49,6 +53,14 @@ def test_answers_come_in_order_each_with_its_own_params(llm, tiny_model):
     expected = [oracle_greedy(model, [p], n)[0] for p, n in zip(prompts, lengths, strict=True)]
     assert [answer.token_ids for answer in answers] == expected
     assert llm.generate([]) == []
+
+
+def test_a_blocking_call_makes_one_piece_for_each_choice(llm, monkeypatch):
+    take = ChoiceState.take
+    taken = []
+    monkeypatch.setattr(ChoiceState, "take", lambda *given: taken.append(1) or take(*given))
+    [answer] = llm.generate("a", greedy(30, n=2))
+    assert (len(taken), [len(each.token_ids) for each in answer.choices]) == (2, [30, 30])
 
 
 def test_without_max_tokens_an_answer_fills_what_the_pool_holds(tiny_model):
