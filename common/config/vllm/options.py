@@ -217,7 +217,6 @@ OPTIONS: dict[str, Alias | Fixed] = {
     "hf_token": refused("set the variable HF_TOKEN", is_secret=True),
     "download_dir": refused("set the variable HF_HUB_CACHE"),
     "device_ids": refused("set the variable CUDA_VISIBLE_DEVICES"),
-    "tokenizer_revision": refused("download that revision, and give its folder as tokenizer"),
     "skip_tokenizer_init": refused("a prompt may be token ids without it", is_switch=True),
     "enable_prompt_embeds": refused("a prompt is text or token ids", is_switch=True),
     "allowed_local_media_path": refused(_TEXT_ONLY),
