@@ -5,15 +5,17 @@ import logging
 import math
 import time
 import traceback
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from nanoserve.common.api.request import MAX_LABEL_LENGTH
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.telemetry.spans import OpenSpan, Recorder
 from nanoserve.router.metrics import Metrics
+from nanoserve.router.request_ids import REQUEST_ID_HEADER, as_header_value, request_id_in
 from nanoserve.router.text.request_state import RequestState
 
 # A client's timer ends a call a little before our own deadline passes.
@@ -32,7 +34,9 @@ class CallRecord:
 
     arrival: float
     deadline: float  # infinite if the caller set none
-    trace_context: Mapping[str, str]
+    trace_context: Mapping[str, str] = field(default_factory=dict)
+    header_id: str = ""  # the caller's X-Request-Id, if it sent one
+    # This starts as `header_id` or else as a random id. Once the body is read, it is the reply's.
     request_id: str = ""
     model: str = ""  # the name of a served model, and never a caller's own text
     requests: Sequence[RequestState] = ()
@@ -40,10 +44,25 @@ class CallRecord:
     replica: str | None = None  # the last one that the call was sent to
     num_moves: int = 0  # how often one of its streams had to leave a replica
 
+    @classmethod
+    def start(
+        cls, headers: Mapping[str, str], timeout_seconds: float | None = None
+    ) -> "CallRecord":
+        """Returns the record of a call that has just arrived."""
+        now = time.monotonic()
+        deadline = math.inf if timeout_seconds is None else now + timeout_seconds
+        header_id = request_id_in(headers)
+        return cls(now, deadline, header_id=header_id, request_id=header_id or uuid.uuid4().hex)
+
+    @property
+    def reply_headers(self) -> dict[str, str]:
+        """The headers that the call's reply or error has, whatever the protocol."""
+        return {REQUEST_ID_HEADER: self.header_id or as_header_value(self.request_id)}
+
 
 @dataclass(frozen=True)
 class CallReporter:
-    """Keeps a CallRecord for each call, and reports it when the call ends."""
+    """Reports each call's CallRecord when the call ends."""
 
     metrics: Metrics
     recorder: Recorder
@@ -51,18 +70,16 @@ class CallReporter:
 
     @contextmanager
     def track(
-        self, call_name: str, headers: Mapping[str, str], timeout_seconds: float | None
-    ) -> Iterator[CallRecord]:
+        self, call_name: str, headers: Mapping[str, str], record: CallRecord
+    ) -> Iterator[None]:
         """Wraps one call. Any exception but a cancellation leaves the block as a NanoserveError."""
-        now = time.monotonic()
-        deadline = math.inf if timeout_seconds is None else now + timeout_seconds
         parent = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
-        span = self.recorder.start(call_name, now, parent=parent, is_call=True)
-        record = CallRecord(now, deadline, span.trace_context)
+        span = self.recorder.start(call_name, record.arrival, parent=parent, is_call=True)
+        record.trace_context = span.trace_context
         status = "OK"
         reason = None
         try:
-            yield record
+            yield
         except asyncio.CancelledError:
             status, reason = _outcome_of_cancelled_call(record)
             raise
@@ -119,7 +136,8 @@ def _detail_fields(record: CallRecord, now: float) -> dict[str, Any]:
     """Returns the fields that only the log line and the trace need."""
     fields: dict[str, Any] = {
         "model": record.model or None,
-        "request_id": record.request_id[:MAX_LABEL_LENGTH] or None,
+        "request_id": record.request_id[:MAX_LABEL_LENGTH],
+        "x_request_id": record.header_id or None,
         "seconds": round(now - record.arrival, 4),
     }
     if not record.first_token_at:

@@ -40,11 +40,11 @@ class Core:
 
     @contextmanager
     def authorize(
-        self, call_name: str, headers: Mapping[str, str], timeout_seconds: float | None = None
+        self, call_name: str, headers: Mapping[str, str], record: CallRecord
     ) -> Iterator[Caller]:
         """Checks the caller's key and limits, and reports the call when the block ends."""
         with (
-            self.reporter.track(call_name, headers, timeout_seconds) as record,
+            self.reporter.track(call_name, headers, record),
             self.access_control.authorize(headers) as tenant,
         ):
             yield Caller(tenant, record)
@@ -98,7 +98,6 @@ class Core:
             raise adapter_fault(
                 first.model, "the workers were started without lora_dir or lora_modules"
             )
-        record.request_id = record.request_id or call.requests[0].request_id
         return call
 
     async def stream(

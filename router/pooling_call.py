@@ -1,6 +1,5 @@
 """Runs a call for embeddings or for reranking through the core, for gRPC and HTTP alike."""
 
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -51,7 +50,7 @@ async def run_pooling(
 ) -> PooledCall:
     """Checks every input before any of them runs. `num_bytes` is the size of the call's message."""
     tenant, record = caller
-    record.request_id = request.request_id or uuid.uuid4().hex
+    record.request_id = request.request_id or record.request_id
     deployment = await core.route(request.model, request.task, caller)
     model = deployment.dispatcher.model_for_new_call(request.fingerprint)
 

@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import grpc
-from starlette.types import ASGIApp
 
 from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.cluster.addresses import is_unix, join_address
@@ -20,14 +19,13 @@ from nanoserve.common.cluster.listeners import listen, open_listener
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.common.telemetry.spans import Recorder, open_recorder
-from nanoserve.protos import admin_pb2_grpc, inference_pb2_grpc
+from nanoserve.protos import admin_pb2_grpc
 from nanoserve.router.api.admin_service import AdminService
-from nanoserve.router.api.grpc_service import InferenceService, is_worth_logging
+from nanoserve.router.api.grpc_service import add_inference_service, is_worth_logging
 from nanoserve.router.api.grpc_standard_services import HealthService, add_reflection
-from nanoserve.router.api.http_routes import http_app
+from nanoserve.router.api.http_routes import http_app, probe_app
 from nanoserve.router.api.http_server import HttpServer
-from nanoserve.router.api.origin_check import OriginCheck
-from nanoserve.router.auth import AccessControl, access_of, client_keys
+from nanoserve.router.auth import AccessControl, access_of
 from nanoserve.router.call_record import CallReporter
 from nanoserve.router.cluster.deployments import Deployments
 from nanoserve.router.cluster.replica_gauges import ReplicaGauges
@@ -71,7 +69,7 @@ class RouterServer:
 
         self._http_servers = self._make_http_servers(core, listeners)
         server = self._grpc_server
-        inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceService(core), server)
+        add_inference_service(server, core)
         admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminService(core), server)
         self._end_idle_streams = asyncio.Event()
         add_reflection(server, self._end_idle_streams)
@@ -102,12 +100,10 @@ class RouterServer:
     ) -> list[HttpServer]:
         servers = []
         if "HTTP" in listeners:
-            api: ASGIApp = http_app(self._is_ready, core, serves_api=True)
-            if not client_keys(self._settings):
-                api = OriginCheck(api, self._settings)
+            api = http_app(self._is_ready, core, self._settings)
             servers.append(HttpServer(api, listeners["HTTP"], self._settings, self._heartbeat))
         if "probes" in listeners:
-            probes = http_app(self._is_ready, core, serves_api=False)
+            probes = probe_app(self._is_ready, core)
             servers.append(HttpServer(probes, listeners["probes"], None, self._heartbeat))
         return servers
 

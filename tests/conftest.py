@@ -41,6 +41,7 @@ def tiny_server(tiny_model):
     from tests.support.servers import serve  # tests/gpu runs without gRPC
 
     flags = "--served-model-name", "tiny", "--allowed-hosts", "llm.example.org, chat.example.org"
+    flags += "--allowed-origins", "https://app.example", "--enable-tokenizer-info-endpoint"
     with serve(tiny_model, *flags) as server:
         yield server
 

@@ -13,6 +13,7 @@ from benchmarks import ROOT
 WHEELS = ROOT / ".gpu-wheels"
 
 PACKAGES = [
+    "connectrpc",
     "cryptography",
     "googleapis-common-protos",
     "grpcio",
@@ -24,6 +25,7 @@ PACKAGES = [
     "packaging",
     "prometheus-client",
     "protobuf",
+    "protobuf-py",
     "psutil",
     "pytest",
     "pytest-timeout",

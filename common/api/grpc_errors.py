@@ -55,10 +55,14 @@ def error_to_status(
 ) -> tuple[grpc.StatusCode, str, tuple[Any, ...]]:
     """Returns the arguments for `context.abort`: the code, the message and the trailers."""
     status = error_status(error, request)
-    trailers: tuple[Any, ...] = tuple(rpc_status.to_status(status).trailing_metadata)
-    if error.retry_after is not None:
-        trailers += ((_PUSHBACK_TRAILER, str(_milliseconds(error.retry_after))),)
+    trailers = *rpc_status.to_status(status).trailing_metadata, *retry_trailers(error).items()
     return grpc.StatusCode[error.reason.status], status.message, trailers
+
+
+def retry_trailers(error: NanoserveError) -> dict[str, str]:
+    if error.retry_after is None:
+        return {}
+    return {_PUSHBACK_TRAILER: str(_milliseconds(error.retry_after))}
 
 
 def error_from_call(call: Any, address: str) -> NanoserveError:

@@ -17,10 +17,10 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from nanoserve.protos import admin_pb2, inference_pb2
 from nanoserve.router.api.grpc_service import Context
+from nanoserve.router.api.inference_methods import SERVICE_NAME
 
-_INFERENCE_SERVICE = "nanoserve.v1.InferenceService"
 _LISTED_SERVICES = (
-    _INFERENCE_SERVICE,
+    SERVICE_NAME,
     "nanoserve.v1.AdminService",
     health.SERVICE_NAME,
     reflection.SERVICE_NAME,
@@ -41,7 +41,7 @@ class HealthService(health.aio.HealthServicer):
 
     async def set_readiness(self, is_ready: bool) -> None:
         await self.set("liveness", _SERVING)
-        for service in "", _INFERENCE_SERVICE:
+        for service in "", SERVICE_NAME:
             await self.set(service, _SERVING if is_ready else _NOT_SERVING)
 
     async def Watch(self, request: health_pb2.HealthCheckRequest, context: Context) -> None:

@@ -7,17 +7,18 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from nanoserve.common.api import checks
 from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.router.api.field_spellings import respell, spellings_in
-from nanoserve.router.call_record import as_nanoserve_error
+from nanoserve.router.call_record import CallRecord, as_nanoserve_error
 from nanoserve.router.core import Caller, Core
 from nanoserve.router.text_threads import TextThreads
 
@@ -27,11 +28,11 @@ FinalBody = Body | str | None
 Result = TypeVar("Result")
 
 _UPLOAD_TIMEOUT_SECONDS = 60
-_EVENT_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # keeps nginx from buffering the events
-]
+_EVENT_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # keeps nginx from buffering the events
+}
 # Non-ASCII characters are escaped, because some clients split lines at U+2028 and its like.
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -56,6 +57,7 @@ class HttpCall:
         self, request: HttpRequest, send: Send, dialect: Dialect, text_threads: TextThreads
     ) -> None:
         self.request = request
+        self.record = CallRecord.start(request.headers)
         self.body = b""
         # A handler sets this if a stream that fails should end with more than the error's body.
         self.error_events: Callable[[NanoserveError], list[Body]] | None = None
@@ -81,9 +83,8 @@ class HttpCall:
             return
         if not self._is_streaming:
             self._is_streaming = True
-            await self._send(
-                {"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS}
-            )
+            headers = Headers(_EVENT_STREAM_HEADERS | self.record.reply_headers)
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers.raw})
         data = "".join(map(self._dialect.frame, events)).encode()
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
@@ -116,6 +117,7 @@ class HttpCall:
             await self._send({"type": "http.response.body", "body": self._dialect.end_of_stream})
             return
         content = body if isinstance(body, str) else to_json(body)
+        headers |= self.record.reply_headers
         response = Response(content, status, headers, "application/json")
         await response(self.request.scope, self.request.receive, self._send)
 
@@ -134,10 +136,10 @@ class Endpoint:
     dialect: Dialect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = HttpRequest(scope, receive)
+        request = HttpRequest(scope, with_upload_timeout(receive))
         http_call = HttpCall(request, send, self.dialect, self.core.text_threads)
         try:
-            with self.core.authorize(self.call_name, request.headers) as caller:
+            with self.core.authorize(self.call_name, request.headers, http_call.record) as caller:
                 http_call.body = await _read_body(request)
                 reply = await _cancel_on_disconnect(self.handler(http_call, caller), receive)
             await http_call.finish(reply)
@@ -164,20 +166,33 @@ async def _cancel_on_disconnect(work: Awaitable[FinalBody], receive: Receive) ->
         disconnect.cancel()
 
 
+def with_upload_timeout(receive: Receive) -> Receive:
+    """Returns a `receive` that raises if the request's body takes too long to arrive."""
+    deadline: float | None = asyncio.get_running_loop().time() + _UPLOAD_TIMEOUT_SECONDS
+
+    async def receive_in_time() -> Message:
+        nonlocal deadline
+        try:
+            async with asyncio.timeout_at(deadline):
+                event = await receive()
+        except TimeoutError:
+            message = f"the body did not arrive within {_UPLOAD_TIMEOUT_SECONDS} s"
+            raise NanoserveError(Reason.INVALID_FIELD, message) from None
+        if not event.get("more_body"):
+            deadline = None  # The wait for a disconnect may last as long as the reply.
+        return event
+
+    return receive_in_time
+
+
 async def _read_body(request: HttpRequest) -> bytes:
     body = bytearray()
     try:
-        async with asyncio.timeout(_UPLOAD_TIMEOUT_SECONDS):
-            async for part in request.stream():
-                body += part
-                if len(body) > MAX_REQUEST_BYTES:
-                    message = f"the body is over the limit of {MAX_REQUEST_BYTES:,} bytes"
-                    raise NanoserveError(
-                        Reason.PROMPT_TOO_LONG, message, limit=MAX_REQUEST_BYTES, field=None
-                    )
+        async for part in request.stream():
+            body += part
+            if len(body) > MAX_REQUEST_BYTES:
+                message = f"the body is over the limit of {MAX_REQUEST_BYTES:,} bytes"
+                raise NanoserveError(Reason.PROMPT_TOO_LONG, message, limit=MAX_REQUEST_BYTES)
     except ClientDisconnect as error:
         raise asyncio.CancelledError from error
-    except TimeoutError:
-        message = f"the body did not arrive within {_UPLOAD_TIMEOUT_SECONDS} s"
-        raise NanoserveError(Reason.INVALID_FIELD, message, field=None) from None
     return bytes(body)

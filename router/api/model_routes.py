@@ -56,7 +56,12 @@ class ModelRoutes:
 
     async def _get_model(self, http_call: HttpCall, caller: Caller) -> Body:
         name = http_call.request.path_params["name"]
-        model = self._core.models.find(name)
+        try:
+            model = self._core.models.find(name)
+        except NanoserveError:
+            # A model that is named by its folder may end in a slash, so that was tried first.
+            name = name.removesuffix("/")
+            model = self._core.models.find(name)
         return self._describe_model(model, name or model.name)
 
     def _describe_model(self, model: Deployment, name: str) -> Body:

@@ -1,27 +1,33 @@
-"""vLLM's routes that turn text into token ids and back."""
+"""vLLM's routes that turn text into token ids and back, and that describe the tokenizer."""
 
 from typing import Any
 
 from starlette.routing import Route
 
 from nanoserve.common.api import checks
-from nanoserve.router.api.http_call import Body, HttpCall, post_route
+from nanoserve.router.api.http_call import Body, Endpoint, HttpCall, post_route
 from nanoserve.router.api.openai.errors import OPENAI
 from nanoserve.router.api.openai.requests import CHAT_FIELDS, parse_chat
 from nanoserve.router.core import Caller, Core
 
 
 class TokenizeRoutes:
-    """Answers POST /tokenize and POST /detokenize."""
+    """Answers POST /tokenize, POST /detokenize and GET /tokenizer_info."""
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, shows_info: bool) -> None:
+        """/tokenizer_info shows every caller the chat template, so it needs `shows_info`."""
         self._core = core
+        self._shows_info = shows_info
 
     def routes(self) -> list[Route]:
-        return [
+        routes = [
             post_route(self._core, "/tokenize", "tokenize", self._tokenize, OPENAI),
             post_route(self._core, "/detokenize", "detokenize", self._detokenize, OPENAI),
         ]
+        if self._shows_info:
+            info = Endpoint(self._core, "model_info", self._describe_tokenizer, OPENAI)
+            routes.append(Route("/tokenizer_info", info, methods=["GET"]))
+        return routes
 
     async def _tokenize(self, http_call: HttpCall, caller: Caller) -> Body:
         def tokenize(body: object) -> Body:
@@ -59,6 +65,16 @@ class TokenizeRoutes:
             return {"prompt": pipeline.decode(given["tokens"])}
 
         return await http_call.process_body(caller, detokenize)
+
+    async def _describe_tokenizer(self, http_call: HttpCall, caller: Caller) -> Body:
+        """The reply's keys are those of tokenizer_config.json."""
+        name = http_call.request.query_params.get("model", "")
+        model = self._core.models.find(name).versions.require_current()
+        return {
+            **model.pipeline.tokenizer.named_tokens,
+            "chat_template": model.pipeline.template.source,
+            "model_max_length": model.capabilities.max_seq_len,
+        }
 
     def _fields(self, body: object, *known: str) -> dict[str, Any]:
         """Returns a body's fields. It may have only the known ones, and `model`."""

@@ -18,9 +18,11 @@ from nanoserve.protos.admin_pb2 import Load
 from nanoserve.protos.scheduler_pb2 import LinkResponse
 from nanoserve.scheduler_svc.server.outbox import Outbox
 from nanoserve.worker.device.usage import UsageMeter
+from tests.support.connect import ConnectStub
 from tests.support.local import ROOT
 from tests.support.servers import (
     free_port,
+    line_for,
     metrics_of,
     metrics_text,
     refusal,
@@ -30,6 +32,7 @@ from tests.support.servers import (
 )
 
 TRACE_ID, PARENT_ID = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
+APIS = "gRPC", "HTTP", "connect", "grpc-web"
 
 
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):
@@ -75,14 +78,6 @@ def growth(server, before):
     after = metrics_of(server)
     after.subtract(before)
     return after
-
-
-def line_for(server, request_id):
-    def find():
-        lines = map(json.loads, server.log.split("\n")[:-1])
-        return next((each for each in lines if each.get("request_id") == request_id), None)
-
-    return wait_for(find)
 
 
 def post(server, body, headers=None):
@@ -184,15 +179,18 @@ def test_a_callers_id_stays_text_in_the_log_and_its_prompt_stays_out(server):
     assert line_for(server, "negative")["reason"] == "INVALID_FIELD"
 
 
-@pytest.mark.parametrize("api", ["gRPC", "HTTP"])
+@pytest.mark.parametrize("api", APIS)
 def test_a_trace_continues_the_callers_through_router_and_scheduler(server, collector, api):
-    trace_id = TRACE_ID[:-1] + str(int(api == "HTTP"))
+    trace_id = TRACE_ID[:-1] + str(APIS.index(api))
     header = {"traceparent": f"00-{trace_id}-{PARENT_ID}-01"}
+    header["x-request-id"] = f"sent over {api}"
+    call = request("a", {"request_id": api}, max_tokens=5)
     if api == "HTTP":
         post(server, {"prompt": "a", "max_tokens": 5, "request_id": api}, header)
-    else:
-        call = request("a", {"request_id": api}, max_tokens=5)
+    elif api == "gRPC":
         server.stub.Generate(call, metadata=list(header.items()))
+    else:
+        ConnectStub(server, api).Generate(call, header)
     wait_for(lambda: len(collector.of(trace_id)) == 5)
     spans = collector.of(trace_id)
     names = {span.span_id.hex(): name for name, (_, span) in spans.items()} | {PARENT_ID: "caller"}
@@ -204,7 +202,17 @@ def test_a_trace_continues_the_callers_through_router_and_scheduler(server, coll
     starts = [spans[n][1].start_time_unix_nano for n in ("generate", "queue", "prefill", "decode")]
     assert starts == sorted(starts)
     assert attributes(spans["generate"][1])["nanoserve.request_id"] == api
+    assert attributes(spans["generate"][1])["nanoserve.x_request_id"] == f"sent over {api}"
     assert line_for(server, api)["trace_id"] == trace_id
+    assert line_for(server, api)["x_request_id"] == f"sent over {api}"
+
+
+def test_the_id_in_a_refusals_header_finds_its_line_in_the_log(server):
+    with pytest.raises(urllib.error.HTTPError) as caught:
+        post(server, {"prompt": "a", "max_tokens": -2})
+    assert line_for(server, caught.value.headers["x-request-id"])["reason"] == "INVALID_FIELD"
+    trailers = dict(refusal(server.stub.Generate, request("")).trailing_metadata())
+    assert line_for(server, trailers["x-request-id"])["reason"] == "EMPTY_PROMPT"
 
 
 def test_an_unsampled_trace_is_not_sent_and_a_bad_header_starts_a_new_one(server, collector):

@@ -75,8 +75,9 @@ def test_the_load_generators_workloads_and_figures_are_listed():
 
 
 def test_http_routes_and_fields_are_those_of_the_router():
-    routes = http_app(bool, Mock(), True).routes
+    routes = http_app(bool, Mock(), Settings(enable_tokenizer_info_endpoint=True)).routes
     served = {f"{min(each.methods)} {each.path_format}" for each in routes}
+    served = {re.sub(r"(?<=InferenceService/)\w+", "{method}", each) for each in served}
     assert names("http.md", "Routes") == served
     assert names("http.md", "Request fields") == known_fields(True) | known_fields(False)
     shared = names("agents.md", "Fields of both")

@@ -17,7 +17,7 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 import nanoserve
 from nanoserve import modeling
 from nanoserve.cli.parser import build_parser
-from nanoserve.common.config.settings import VARIABLES
+from nanoserve.common.config.settings import VARIABLES, Settings
 from nanoserve.common.errors import Reason
 from nanoserve.profiler import Profiler
 from nanoserve.protos import admin_pb2, inference_pb2
@@ -98,7 +98,7 @@ def command_lines():
 
 
 def http_lines():
-    for route in http_app(bool, Mock(), True).routes:
+    for route in http_app(bool, Mock(), Settings(enable_tokenizer_info_endpoint=True)).routes:
         yield f"http {min(route.methods)} {route.path_format}"
     yield from (f"http chat field {name}" for name in known_fields(True))
     yield from (f"http completion field {name}" for name in known_fields(False))

@@ -151,6 +151,16 @@ def metrics_of(server):
     return parse_metrics(metrics_text(server))
 
 
+def line_for(server, request_id):
+    """Waits for a call's line in a log that is in JSON."""
+
+    def find():
+        lines = map(json.loads, server.log.split("\n")[:-1])
+        return next((each for each in lines if each.get("request_id") == request_id), None)
+
+    return wait_for(find)
+
+
 def bearer(key):
     return [("authorization", f"Bearer {key}")]
 

@@ -11,7 +11,7 @@ from typing import Any
 from nanoserve.common.api import checks
 from nanoserve.common.api.aliases import read_constraint
 from nanoserve.common.api.chat import MAX_TOOLS, Chat
-from nanoserve.common.api.request import Prompt, Request
+from nanoserve.common.api.request import MAX_LABEL_LENGTH, Prompt, Request
 from nanoserve.common.api.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.router.api.openai.unused_fields import (
@@ -96,8 +96,8 @@ def known_fields(is_chat: bool) -> set[str]:
     return {*_SHARED_FIELDS, "prompt"}
 
 
-def parse_call(body: object, is_chat: bool, priority: int = 0) -> OpenAiCall:
-    """`priority` applies if the body has none of its own."""
+def parse_call(body: object, is_chat: bool, priority: int = 0, label: str = "") -> OpenAiCall:
+    """`priority` applies if the body has none of its own. So does an id made of `label`."""
     given = checks.mapping("the request", body, known_fields(is_chat))
     given = {name: _whole_float_to_int(value) for name, value in given.items()}
     params = _parse_sampling_params(given, is_chat)
@@ -109,7 +109,8 @@ def parse_call(body: object, is_chat: bool, priority: int = 0) -> OpenAiCall:
     checks.at_most("prompt", "the number of prompts times n", total_choices, _MAX_CHOICES_PER_CALL)
 
     id_prefix = "chatcmpl" if is_chat else "cmpl"
-    call_id = given.get("request_id") or f"{id_prefix}-{uuid.uuid4().hex}"
+    default_id = f"{id_prefix}-{label or uuid.uuid4().hex}"[:MAX_LABEL_LENGTH]
+    call_id = given.get("request_id") or default_id
     request_fields = _pick(given, _REQUEST_FIELDS)
     request_fields.setdefault("priority", priority)
     stream = checks.mapping("stream_options", given.get("stream_options", {}), _STREAM_OPTIONS)

@@ -56,7 +56,7 @@ class CompletionRoutes:
         # The log gets the caller's id even if the rest of the body is refused.
         if isinstance(body, dict) and isinstance(body.get("request_id"), str):
             record.request_id = body["request_id"]
-        parsed = parse_call(body, is_chat)
+        parsed = parse_call(body, is_chat, label=record.header_id)
         name = parsed.requests[0].model
         prompt_texts = []
         if parsed.echoes:

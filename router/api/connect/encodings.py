@@ -1,0 +1,99 @@
+"""Reads and writes messages in protobuf's binary format or its JSON, and unpacks gzip."""
+
+import asyncio
+import json
+import zlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from connectrpc.code import Code
+from connectrpc.compression.gzip import GzipCompression
+from connectrpc.errors import ConnectError
+from google.protobuf import json_format
+from google.protobuf.message import Message
+
+from nanoserve.common.api import checks
+from nanoserve.common.api.request import MAX_REQUEST_BYTES
+from nanoserve.common.errors import NanoserveError, Reason, first_line
+from nanoserve.router.api.http_call import to_json
+
+_MAX_INLINE_REPLY_BYTES = 1024  # about a millisecond of writing JSON
+_GZIP_FORMAT = 16 + zlib.MAX_WBITS
+
+
+class Payload(NamedTuple):
+    """A request's message, which has not been decoded yet."""
+
+    data: bytes
+    is_json: bool
+
+
+@dataclass(frozen=True)
+class _PassThroughCodec:
+    """Leaves the decoding and encoding to the handler.
+
+    The library would do both on the event loop, and a large message takes seconds in JSON.
+    """
+
+    format_name: str
+
+    def name(self) -> str:
+        return self.format_name
+
+    def decode(self, data: bytes | bytearray, message_class: type[Any]) -> Payload:
+        return Payload(bytes(data), is_json=self.format_name == "json")
+
+    def encode(self, message: bytes) -> bytes:
+        return message
+
+
+class _SingleMemberGzip(GzipCompression):
+    """Unpacks one gzip member and refuses more, as gRPC does.
+
+    The library's time grows with the square of their number, which the size limit does not bound.
+    """
+
+    def decompress(
+        self, data: bytes | bytearray | memoryview, read_max_bytes: int | None = None
+    ) -> bytes:
+        decompressor = zlib.decompressobj(_GZIP_FORMAT)
+        try:
+            message = decompressor.decompress(data, MAX_REQUEST_BYTES + 1)
+        except zlib.error:
+            raise ConnectError(Code.INVALID_ARGUMENT, "the message is not valid gzip") from None
+        if len(message) > MAX_REQUEST_BYTES:
+            raise ConnectError(Code.RESOURCE_EXHAUSTED, "the message is too large")
+        if not decompressor.eof or decompressor.unused_data:
+            raise ConnectError(Code.INVALID_ARGUMENT, "the message must be one whole gzip member")
+        return message
+
+
+CODECS = _PassThroughCodec("proto"), _PassThroughCodec("json")
+COMPRESSIONS = (_SingleMemberGzip(),)
+
+
+def message_from_json(data: bytes, message_type: type[Message]) -> Message:
+    """Refuses a field that the message does not have, because it might change the answer."""
+    body = checks.parse_json("the message", data)
+    if not isinstance(body, dict):
+        checks.refuse("the message", "a JSON object", body)
+    try:
+        return json_format.ParseDict(body, message_type())
+    except Exception as error:  # Some values of the wrong type get past its own ParseError.
+        name = message_type.DESCRIPTOR.full_name
+        problem = f"the message is not a valid {name}: {first_line(error)}"
+        raise NanoserveError(Reason.INVALID_FIELD, problem) from None
+
+
+async def encode_reply(reply: Message, is_json: bool) -> bytes:
+    if not is_json:
+        return reply.SerializeToString()
+    if reply.ByteSize() <= _MAX_INLINE_REPLY_BYTES:
+        return to_json(json_format.MessageToDict(reply)).encode()
+    return await asyncio.to_thread(_large_reply_to_json, reply)
+
+
+def _large_reply_to_json(reply: Message) -> bytes:
+    # `encode` would hold the GIL until it returns, and `iterencode` does not.
+    encoder = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+    return "".join(encoder.iterencode(json_format.MessageToDict(reply))).encode()
