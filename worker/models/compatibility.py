@@ -115,7 +115,7 @@ def _check_draft(
     if _is_recurrent(draft_config) and not _is_recurrent(config):
         raise _refusal("a model with recurrent layers can draft only for another such model")
     if any(each.rope and each.rope.short_length for each in (draft_config, config)):
-        raise _refusal("a draft model cannot be used with longrope; ngram can")
+        raise _refusal("a draft model cannot be used with longrope or dynamic RoPE; ngram can")
 
 
 def _is_recurrent(config: ModelConfig) -> bool:

@@ -17,6 +17,7 @@ _ROPE_TYPES = {
         ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
     ),
     "longrope": (("factor", _ORIGINAL_LENGTH), ("attention_factor",)),
+    "dynamic": (("factor", _ORIGINAL_LENGTH), ()),
     "proportional": ((), ("factor",)),
 }
 
@@ -32,8 +33,18 @@ class Rope:
 
     @property
     def short_length(self) -> int:
-        """Under longrope, sequences up to this length use other angles. Otherwise it is 0."""
-        return int(self.scaling[_ORIGINAL_LENGTH]) if self.kind == "longrope" else 0
+        """Sequences up to this length use other angles. It is 0 if all use the same."""
+        return int(self.scaling[_ORIGINAL_LENGTH]) if self.kind in ("longrope", "dynamic") else 0
+
+    @property
+    def stretched_length(self) -> int:
+        """The context that the scaling is made for, if config.json may not say so. Otherwise 0.
+
+        Dynamic RoPE and Qwen's instructions for YaRN leave max_position_embeddings as it was.
+        """
+        if self.kind not in ("yarn", "dynamic"):
+            return 0
+        return int(min(self.scaling["factor"] * self.scaling[_ORIGINAL_LENGTH], 2**31 - 1))
 
 
 # For a model without position embeddings (NoPE). It rotates no part of a head.
@@ -51,6 +62,10 @@ def read_rope(
     if kind in ("yarn", "longrope") and parameters.get("factor") is None:
         factor = max_positions / read(parameters, _ORIGINAL_LENGTH, int)
         parameters = {**parameters, "factor": factor}
+    if kind == "dynamic":
+        parameters = {**parameters, _ORIGINAL_LENGTH: max_positions}  # as in transformers
+        if read(parameters, "factor", float) <= 1:
+            kind = "default"  # No sequence is long enough to be scaled.
     needed, optional = _ROPE_TYPES[kind]
     names = [*needed, *(name for name in optional if parameters.get(name))]
     scaling = {name: read(parameters, name, float) for name in names}

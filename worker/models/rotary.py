@@ -10,12 +10,15 @@ from nanoserve.worker.models.rope_config import Rope
 def rotation_table(rope: Rope, head_size: int, num_positions: int) -> Tensor:
     """Returns float32 [rows, rotary size]. Each row has a position's cosines, then its sines.
 
-    Longrope has two sets of angles. The rows for short sequences come first, and then those for
-    long sequences, from position 0 again.
+    Longrope and dynamic RoPE have two sets of angles. The rows for short sequences come first, and
+    then those for long sequences, from position 0 again.
     """
     rotary_size = int(head_size * rope.rotary_fraction)
     positions = torch.arange(num_positions).float()[:, None]
-    frequencies, magnitude = _frequencies(rope, rotary_size, rope.short_length + 1)
+    # transformers changes dynamic RoPE with every token, and keeps the keys of the earlier angles.
+    # Its answers so depend on chunking and caching. As in vLLM, ours are those of the full context.
+    long_length = max(rope.stretched_length, rope.short_length + 1)
+    frequencies, magnitude = _frequencies(rope, rotary_size, long_length)
     angles = positions * frequencies
     if rope.short_length:
         short_frequencies, _ = _frequencies(rope, rotary_size, rope.short_length)
@@ -43,5 +46,7 @@ def _frequencies_of_type(rope: Rope, rotary_size: int, seq_len: int) -> tuple[Te
 
     # transformers' functions take their parameters from a config. Any class with RoPE will do.
     parameters = {"rope_type": rope.kind, "rope_theta": rope.theta, **rope.scaling}
-    config = build_config("LlamaConfig", {"head_dim": rotary_size, "rope_parameters": parameters})
-    return ROPE_INIT_FUNCTIONS[rope.kind](config, seq_len=seq_len)
+    values = {"head_dim": rotary_size, "rope_parameters": parameters}
+    if rope.kind == "dynamic":
+        values["max_position_embeddings"] = rope.short_length
+    return ROPE_INIT_FUNCTIONS[rope.kind](build_config("LlamaConfig", values), seq_len=seq_len)

@@ -33,7 +33,7 @@ def gemma3(raw: RawConfig) -> ModelConfig:
     fields["rope_parameters"] = ropes["full_attention"]
     config = _describe_gemma(fields)
     window_rope = read_rope(ropes["sliding_attention"], config.max_positions, config.head_size)
-    # Longrope recomputes a whole sequence, so it cannot apply to only some layers.
+    # Longrope and dynamic RoPE recompute a whole sequence, and so cannot differ by layer.
     for rope in filter(None, (config.rope, window_rope)):
         supported("RoPE type", rope.kind, "default", "linear", "llama3", "yarn")
     return replace(config, window_rope=window_rope, qk_norm=True)

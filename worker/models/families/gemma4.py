@@ -158,7 +158,7 @@ def _read_attention(
         replace(config, head_size=head_size, num_kv_heads=num_kv_heads)  # this checks the sizes
         rope_parameters = read(read(fields, "rope_parameters", dict), kind, dict)
         rope = read_rope(rope_parameters, config.max_positions, head_size)
-        # Longrope recomputes a whole sequence, so it cannot apply to only some layers.
+        # Longrope and dynamic RoPE recompute a whole sequence, and so cannot differ by layer.
         supported("RoPE type", rope.kind, "default", "proportional", "linear", "llama3", "yarn")
         window = read(fields, "sliding_window", int) if kind == "sliding_attention" else 0
         shapes.append(AttentionShape(num_kv_heads, head_size, rope, window))

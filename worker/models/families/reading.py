@@ -85,10 +85,6 @@ def describe(
     head_size = read(fields, "head_dim", int, hidden_size // num_heads)
     max_positions = read(fields, "max_position_embeddings", int)
     rope = read_rope(fields["rope_parameters"], max_positions, head_size, has_partial_rope)
-    # Qwen's instructions for YaRN leave max_position_embeddings at the original length.
-    if rope.kind == "yarn":
-        stretched = rope.scaling["factor"] * rope.scaling["original_max_position_embeddings"]
-        max_positions = max(max_positions, int(min(stretched, 2**31 - 1)))
     config = ModelConfig(
         vocab_size=read(fields, "vocab_size", int),
         hidden_size=hidden_size,
@@ -97,7 +93,7 @@ def describe(
         num_heads=num_heads,
         num_kv_heads=read(fields, "num_key_value_heads", int, num_heads),
         head_size=head_size,
-        max_positions=max_positions,
+        max_positions=max(max_positions, rope.stretched_length),
         norm_epsilon=read(fields, "rms_norm_eps", float),
         tied_embeddings=read(fields, "tie_word_embeddings", bool),
         dtype=read(fields, "dtype", str, "") or read(fields, "torch_dtype", str, "") or None,
