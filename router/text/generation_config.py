@@ -40,7 +40,8 @@ class GenerationConfig:
     def __init__(
         self, assets: TextAssets, vocab_size: int, overrides: dict[str, Any], model_name: str
     ) -> None:
-        config = json.loads(assets.generation_config_json) | overrides
+        merged = json.loads(assets.generation_config_json) | overrides
+        config = json.loads(json.dumps(merged), parse_float=_parse_number)
         self._vocab_size = vocab_size
         try:
             _check_supported(config)
@@ -87,6 +88,12 @@ class GenerationConfig:
     def _read_ids_in_vocabulary(self, config: dict[str, Any], key: str) -> list[int]:
         token_ids = checks.token_ids(key, config.get(key))
         return [token_id for token_id in token_ids if token_id < self._vocab_size]
+
+
+def _parse_number(text: str) -> float:
+    """Some programs write every number as a float, as in `"top_k": 40.0`."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _check_supported(config: dict[str, Any]) -> None:

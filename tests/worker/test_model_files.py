@@ -149,6 +149,28 @@ def test_without_generation_config_the_bans_of_config_json_apply(model_copy):
     assert answer.token_ids == transformers_answer(model_copy) != usual
 
 
+def test_whole_numbers_may_be_written_as_floats(model_copy):
+    def read(kind):
+        settings = {"top_k": kind(40), "min_length": kind(9), "no_repeat_ngram_size": kind(2)}
+        settings |= {"eos_token_id": [kind(7)], "bad_words_ids": [[kind(1), kind(2)]]}
+        edit_json(model_copy / "generation_config.json", **settings)
+        config = text_pipeline(model_copy).generation_config
+        return config.defaults, config.min_tokens(4), config.eos_token_ids, config.bans(False)
+
+    assert read(float) == read(int)
+    assert read(float)[0].top_k == 40
+    with pytest.raises(NanoserveError, match="top_k must be an integer"):
+        text_pipeline(model_copy, override_generation_config='{"top_k": 40.5}')
+
+
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
+def test_the_first_conversions_of_llama(model_copy, tiny_model, model_impl):
+    old = {"architectures": ["LLaMAForCausalLM"], "max_sequence_length": 2048, "pad_token_id": -1}
+    edit_json(model_copy / "config.json", remove=["max_position_embeddings"], **old)
+    ours = all_logits(model_copy, PROMPT, model_impl=model_impl)
+    assert_close(ours, oracle_logits(oracle(tiny_model), PROMPT), rtol=0, atol=1e-3)
+
+
 def test_stop_strings_of_the_model(model_copy):
     edit_json(model_copy / "generation_config.json", stop_strings=["xx"])
     llm = LLM(model_copy)

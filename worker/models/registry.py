@@ -117,7 +117,11 @@ def _naming_the_file(checkpoint: Checkpoint) -> Iterator[None]:
 
 def _architecture(raw: RawConfig) -> str:
     first = next(iter(read(raw, "architectures", list)), None)
-    return str(read({"architectures[0]": first}, "architectures[0]", str))
+    name = str(read({"architectures[0]": first}, "architectures[0]", str))
+    if name in {**_installed(), **_inherited(), **_registered}:
+        return name
+    # Early conversions spell a family in another case, as in LLaMAForCausalLM.
+    return next((family for family in FAMILIES if family.lower() == name.lower()), name)
 
 
 def _needs_transformers(raw: RawConfig, model_impl: str) -> bool:
