@@ -1,11 +1,14 @@
 """The tokenizer that the workers sent. It needs no transformers, which would import torch."""
 
 import re
-from collections.abc import Sequence
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import tokenizers
 
+from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.protos.worker_pb2 import TextAssets
 
 # Even a plain prompt's answer shows these, although some tokenizers have them as control tokens.
@@ -70,11 +73,17 @@ class Tokenizer:
             if name not in _SHOWN_CONTROL_TOKENS:
                 self._bytes_cache[token_id] = b""
         self._anchor_ids = self.encode("a", add_special_tokens=False)
+        # A control token's name with this after it is the one way to write that token for the
+        # text-only tokenizer. No caller ever sees it.
+        self._alias_suffix = secrets.token_hex(16)
+        self._control_ids_by_alias: dict[int, int] = {}
+        self._add_aliases(list(self.control_ids))
 
     def add_control_tokens(self, names: Sequence[str]) -> None:
         """Makes `encode_as_text` spell these added tokens out too. Call it before threads share."""
         self._text_only_tokenizer.add_special_tokens(list(names))
         self.control_ids |= {name: self.added_ids[name] for name in names}
+        self._add_aliases(names)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return _encode(self._tokenizer, text, add_special_tokens)
@@ -82,6 +91,27 @@ class Tokenizer:
     def encode_as_text(self, text: str) -> list[int]:
         """Encodes the names of control tokens like any other text."""
         return _encode(self._text_only_tokenizer, text, add_special_tokens=False)
+
+    def encode_revealing(self, text: str, reveal: Callable[[str], str]) -> list[int]:
+        """Encodes `reveal(text)`, with only the control tokens that `text` itself has.
+
+        It is encoded in one piece, as `encode` would. SentencePiece would put a space before each
+        of several pieces, and a control token may swallow the white space beside it.
+        """
+        names = {token_id: name for name, token_id in self.control_ids.items()}
+        pieces = self._split_after_control_tokens(text, names)
+        encoded = self.encode_as_text(reveal(self._alias_suffix.join(pieces)))
+        # An alias that was taken as text would show the suffix to the caller.
+        if sum(token_id in self._control_ids_by_alias for token_id in encoded) != len(pieces) - 1:
+            message = "a message's text runs into one of the chat template's control tokens"
+            raise NanoserveError(Reason.CHAT_TEMPLATE, message, field="messages")
+        token_ids = []
+        for token_id in encoded:
+            if token_id in names and names[token_id] != self.named_tokens.get("unk_token"):
+                token_ids += self._spell_out(names[token_id])
+            else:
+                token_ids.append(self._control_ids_by_alias.get(token_id, token_id))
+        return token_ids
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """Encodes each text without special tokens, which `frame` describes."""
@@ -141,6 +171,37 @@ class Tokenizer:
             for name, token_id in self.control_ids.items()
             if name in joined and not self.token_bytes(token_id)
         }
+
+    def _split_after_control_tokens(self, text: str, names: Mapping[int, str]) -> list[str]:
+        """Only the tokenizer knows where it takes a name as a token. `names` are by id."""
+        [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=False)
+        cuts = [0]
+        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            # The span may have white space too, or else be text that became the unknown token.
+            if token_id in names and (found := text.find(names[token_id], start, end)) >= 0:
+                cuts.append(found + len(names[token_id]))
+        return [text[start:end] for start, end in pairwise([*cuts, len(text)])]
+
+    def _add_aliases(self, names: Sequence[str]) -> None:
+        added_tokens = self._tokenizer.get_added_tokens_decoder()
+        aliases = {}
+        for name in names:
+            token = added_tokens[self.control_ids[name]]
+            aliases[name] = tokenizers.AddedToken(
+                name + self._alias_suffix,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+        self._text_only_tokenizer.add_tokens(list(aliases.values()))
+        for name, alias in aliases.items():
+            alias_id = self._text_only_tokenizer.token_to_id(alias.content)
+            self._control_ids_by_alias[alias_id] = self.control_ids[name]
+
+    def _spell_out(self, name: str) -> list[int]:
+        """A Unigram model has its control tokens as ordinary pieces too, and may choose one."""
+        model = self._tokenizer.model
+        return [token.id for character in name for token in model.tokenize(character)]
 
     def _compute_bytes(self, token_id: int) -> bytes:
         # The token is decoded after another, because SentencePiece drops a text's first space.

@@ -55,14 +55,7 @@ class ControlTokenEscaper:
         if mark not in rendered:
             # The template writes its own BOS, so the tokenizer must not add one.
             return self._tokenizer.encode(rendered, add_special_tokens=False)
-        token_ids = []
-        for index, part in enumerate(self._regex.split(rendered)):
-            is_control_token = index % 2 == 1  # split() alternates between text and matches
-            if is_control_token:
-                token_ids.append(self._tokenizer.control_ids[part])
-            else:
-                token_ids += self._tokenizer.encode_as_text(unescaped(part, mark))
-        return token_ids
+        return self._tokenizer.encode_revealing(rendered, lambda text: unescaped(text, mark))
 
 
 def find_turn_markers(render: Callable[[Conversation], str], tokenizer: Tokenizer) -> list[str]:
