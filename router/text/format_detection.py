@@ -21,6 +21,10 @@ from nanoserve.router.text.tool_formats.reasoning import THINK, ReasoningFormat,
 from nanoserve.router.text.tool_formats.registry import REASONING_FORMATS, TOOL_FORMATS
 from nanoserve.router.text.tool_formats.tool_format import ToolFormat
 
+_UNKNOWN_TOOL_FORMAT = (
+    "the chat template shows no tool-call format that nanoserve can parse; send the request "
+    "without tools, or if the model does write one, name it with --tool-format"
+)
 _QUESTION = "Sample question?"
 _REASONING = "Sample reasoning."
 _TEXT = "Sample text."
@@ -73,8 +77,7 @@ class ModelFormats:
     def answer_format(self, chat: Chat, prompt_token_ids: Sequence[int]) -> AnswerFormat:
         tools = chat.callable_tools
         if tools and self.tool_format is None:
-            message = "cannot tell how this model writes tool calls; the server needs tool_format"
-            raise NanoserveError(Reason.CHAT_TEMPLATE, message, field="tools")
+            raise NanoserveError(Reason.CHAT_TEMPLATE, _UNKNOWN_TOOL_FORMAT, field="tools")
         prefill = ""
         if chat.continue_final_message:
             prefill = chat.messages[-1].get("reasoning_content", "") + text_of(chat.messages[-1])

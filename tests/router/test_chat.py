@@ -204,7 +204,7 @@ def test_a_part_that_is_not_text_is_refused_by_name(part, words):
 def test_an_unknown_call_format_or_template_file_is_named(model_copy):
     (model_copy / "chat_template.jinja").write_text("{{ tools }}{{ messages }}")
     request = Request(Chat(QUESTION, tools=TOOLS))
-    with pytest.raises(NanoserveError, match="needs tool_format"):
+    with pytest.raises(NanoserveError, match="with --tool-format"):
         text_pipeline(model_copy).prepare(request, 999)
     assert text_pipeline(model_copy, tool_format="hermes").prepare(request, 999).choices
     with pytest.raises(NanoserveError, match=r"cannot use chat_template 'no\.jinja'"):

@@ -184,7 +184,7 @@ def test_what_a_template_renders_parses_back_or_is_refused(name):
     # DeepSeek's templates before V4 render calls, and leave listing the tools to the caller.
     is_refused = not lookup(TOOL_FORMAT_OF, name) or re.match("deepseekv3", name)
     if is_refused:
-        with pytest.raises(NanoserveError, match=r"does not show tools|needs tool_format"):
+        with pytest.raises(NanoserveError, match=r"does not show tools|with --tool-format"):
             model.prepare(Chat(QUESTION, tools=TOOLS))
         if not lookup(TOOL_FORMAT_OF, name):
             return

@@ -32,6 +32,10 @@ _LABEL_PREFIX = f"{secrets.randbits(64)}x"
 # This follows the text that an answer continues. Its space shows whether the template trims.
 _END_LABEL = f"{secrets.randbits(64)}x "
 _ROLES_WITH_PARTS = *SYSTEM_ROLES, "user", "assistant", "tool"
+_ADVICE_FOR_TOOLS = (
+    "send the request without tools, serve a model that was trained to call them, or start the "
+    "server with --chat-template FILE and a template that lists them"
+)
 _SAMPLE = Conversation([{"role": "user", "content": "Hello"}])
 
 
@@ -194,9 +198,8 @@ class ChatTemplate:
             problems.append(problem)
             return f"{_LABEL_PREFIX}{len(problems) - 1}x"
 
-        tools = [
-            with_function(each, name=label("does not show tools")) for each in conversation.tools
-        ]
+        hides_tools = "does not show tools, so this model would never see them"
+        tools = [with_function(each, name=label(hides_tools)) for each in conversation.tools]
         messages = [
             _labelled(each, index, label) for index, each in enumerate(conversation.messages)
         ]
@@ -210,8 +213,10 @@ class ChatTemplate:
         for number, problem in enumerate(problems):
             if number not in shown_numbers:
                 advice = "change the chat, or give the server a chat_template that shows it"
+                field = "messages"
+                if number < len(tools):
+                    advice, field = _ADVICE_FOR_TOOLS, "tools"
                 message = f"the chat template {problem}; {advice}"
-                field = "tools" if number < len(tools) else "messages"
                 raise NanoserveError(Reason.CHAT_TEMPLATE, message, field=field)
         return rendered
 
