@@ -29,6 +29,14 @@ class Logprob:
     top: Sequence["Logprob"] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class TextToken:
+    """A token that is in a choice's text, wholly or in part."""
+
+    position: int  # among all of the choice's token ids, and so among its logprobs
+    text: bytes  # those of its bytes that are in the text
+
+
 @dataclass(frozen=True)
 class ToolCall:
     """A function call that the model wrote.
@@ -58,6 +66,7 @@ class Completion:
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
     logprobs: Sequence[Logprob] = ()
+    text_tokens: Sequence[TextToken] = ()  # only in a chat with logprobs; they may lag the text
     # A choice's last piece has these. The stop reason is the string or the token id that matched.
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
@@ -111,6 +120,7 @@ def _join_choice(pieces: Sequence[Completion], first: Completion, last: Completi
         reasoning="".join(piece.reasoning for piece in pieces),
         tool_calls=join_calls(call for piece in pieces for call in piece.tool_calls),
         logprobs=tuple(logprob for piece in pieces for logprob in piece.logprobs),
+        text_tokens=tuple(token for piece in pieces for token in piece.text_tokens),
         finish_reason=finish_reason,
         prompt_logprobs=first.prompt_logprobs,
         dropped_messages=first.dropped_messages,

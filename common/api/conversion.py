@@ -10,7 +10,14 @@ from typing import Any, cast
 
 from nanoserve.common.api import checks
 from nanoserve.common.api.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Json, text_of
-from nanoserve.common.api.completion import Completion, FinishReason, Logprob, ToolCall, Usage
+from nanoserve.common.api.completion import (
+    Completion,
+    FinishReason,
+    Logprob,
+    TextToken,
+    ToolCall,
+    Usage,
+)
 from nanoserve.common.api.request import ChoiceSoFar, Prompt, Request
 from nanoserve.common.api.sampling_params import MAX_CHOICES, sampling_from_proto, sampling_to_proto
 from nanoserve.common.errors import NanoserveError, Reason
@@ -129,6 +136,7 @@ def piece_from_proto(message: pb.GenerateStreamResponse, request: pb.GenerateReq
         reasoning=delta.reasoning,
         tool_calls=tool_calls,
         logprobs=_logprobs_from_proto(delta.logprobs),
+        text_tokens=tuple(TextToken(token.position, token.text) for token in delta.text_tokens),
         finish_reason=_FINISH_REASONS.get(delta.finish_reason),
         stop_reason=getattr(delta, stop_field) if stop_field else None,
         prompt_logprobs=_logprobs_from_proto(message.prompt_logprobs),
@@ -163,6 +171,8 @@ def _write_choice(piece: Completion, choice: pb.Choice) -> None:
     choice.token_ids.extend(piece.token_ids)
     if piece.logprobs:
         choice.logprobs.extend(_logprobs_to_proto(piece.logprobs))
+    for token in piece.text_tokens:
+        choice.text_tokens.add(position=token.position, text=token.text)
     for call in piece.tool_calls:
         choice.tool_calls.add(
             index=call.index, id=call.id, name=call.name, arguments_json=call.arguments

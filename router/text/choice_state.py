@@ -2,7 +2,14 @@
 
 from collections.abc import Container, Iterable, Sequence
 
-from nanoserve.common.api.completion import Completion, FinishReason, Logprob, ToolCall, join_calls
+from nanoserve.common.api.completion import (
+    Completion,
+    FinishReason,
+    Logprob,
+    TextToken,
+    ToolCall,
+    join_calls,
+)
 from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.common.cluster.protocol import logprob_rows
 from nanoserve.common.errors import NanoserveError, Reason, overloaded
@@ -11,6 +18,7 @@ from nanoserve.protos.worker_pb2 import Logprobs
 from nanoserve.router.text.answer_parser import AnswerParser
 from nanoserve.router.text.detokenizer import Detokenizer
 from nanoserve.router.text.stop_strings import StopMatcher, StopStrings
+from nanoserve.router.text.text_tokens import TextTokenFinder
 from nanoserve.router.text.tokenizer import Tokenizer
 
 _FINISH_REASONS: dict[int, FinishReason] = {
@@ -50,6 +58,7 @@ class ChoiceState:
         tokenizer: Tokenizer,
         stop_strings: StopStrings,
         parser: AnswerParser | None,
+        needs_text_tokens: bool = False,
     ) -> None:
         """`parser` is None if the answer can hold neither reasoning nor tool calls."""
         self.index = index
@@ -78,6 +87,10 @@ class ChoiceState:
         if stop_strings.by_pattern:
             self._stop_matcher = StopMatcher(stop_strings, self._keeps_stop)
         self._parser = parser
+        self._text_token_finder = None
+        if needs_text_tokens:
+            self._text_token_finder = TextTokenFinder(self._detokenizer.incomplete_character)
+        self._text_length = 0  # in characters; a parser keeps its own count
         self._stop_reason: str | int | None = None
         # These gather until the next `take`. A parser writes its plain text into the same list.
         self._new_text = parser.text if parser else []
@@ -129,6 +142,7 @@ class ChoiceState:
             reasoning=reasoning,
             tool_calls=tool_calls,
             logprobs=tuple(self._new_logprobs),
+            text_tokens=self._take_text_tokens(),
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
         )
@@ -186,6 +200,11 @@ class ChoiceState:
         is_left_out = is_stop_token and not self._keeps_stop
         text_token_id = None if is_left_out else token_id
         text = self._detokenizer.push(text_token_id, is_last)
+        if self._text_token_finder:
+            # The parser may spell out a stop token that is one of its markers.
+            is_marker = self._parser is not None and token_id in self._parser.markers
+            data = self._detokenizer.bytes_of(token_id if is_marker else text_token_id)
+            self._text_token_finder.add(len(self.output_token_ids) - 1, data)
         if is_last:
             self.finish_reason = _FINISH_REASONS[ending]
             self._stop_reason = token_id if is_stop_token else None
@@ -200,6 +219,7 @@ class ChoiceState:
         parser = self._parser
         if parser is None:
             self._new_text.append(text)
+            self._text_length += len(text)
             return
         num_reasoning_parts = len(parser.reasoning)
         stop_token_id = token_id if is_left_out else None
@@ -209,6 +229,15 @@ class ChoiceState:
         has_whole_calls = parser.num_tool_calls and not parser.is_in_arguments
         if parser.is_complete or (has_whole_calls and self.finish_reason == "stop"):
             self.finish_reason = "tool_calls"
+
+    def _take_text_tokens(self) -> tuple[TextToken, ...]:
+        finder = self._text_token_finder
+        if finder is None:
+            return ()
+        spans, num_decided = [range(self._text_length)], self._text_length
+        if self._parser:
+            spans, num_decided = self._parser.text_spans, self._parser.num_decided
+        return tuple(finder.take(spans, num_decided, is_last=self.finish_reason is not None))
 
     def _read_logprobs(self, token_ids: Sequence[int], message: Logprobs) -> list[Logprob]:
         """Returns an entry for each token, with the likeliest tokens at its position."""

@@ -23,6 +23,11 @@ class Detokenizer:
         prompt_tail = prompt_token_ids[-_MAX_PARTIAL_TOKENS:]
         self._utf8.decode(b"".join(map(tokenizer.token_bytes, prompt_tail)))
 
+    @property
+    def incomplete_character(self) -> bytes:
+        """The bytes that are held back."""
+        return self._utf8.getstate()[0]
+
     def push(self, token_id: int | None, is_last: bool) -> str:
         """Returns the text that the token completes. None stands for a token without text.
 

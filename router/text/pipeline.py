@@ -169,7 +169,7 @@ class TextPipeline:
             first_token_seconds=(request.first_token_target_ms or 0) / 1000,
         )
         stop_strings = self._stop_strings(params, answer_format, has_grammar=bool(grammar))
-        self._add_choices(state, stop_strings, answer_format, request.resumed)
+        self._add_choices(state, stop_strings, answer_format, request)
         return state
 
     def encode(self, prompt: Prompt, max_seq_len: int | None = None) -> Sequence[int]:
@@ -273,8 +273,10 @@ class TextPipeline:
         state: RequestState,
         stop_strings: StopStrings,
         answer_format: AnswerFormat,
-        resumed: Sequence[ChoiceSoFar],
+        request: Request,
     ) -> None:
+        resumed = request.resumed
+        needs_text_tokens = isinstance(request.prompt, Chat) and state.params.logprobs is not None
         # The choices share the prompt, so only the first gets its logprobs. A client that resumes
         # already has them.
         wants_prompt_logprobs = state.params.prompt_logprobs is not None and not resumed
@@ -296,6 +298,7 @@ class TextPipeline:
                 tokenizer=self.tokenizer,
                 stop_strings=stop_strings,
                 parser=parser,
+                needs_text_tokens=needs_text_tokens,
             )
             if resumed:
                 self._resume_choice(state, choice, resumed[index])

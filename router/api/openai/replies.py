@@ -1,7 +1,9 @@
 """Formats whole answers, or their pieces, as the JSON of OpenAI's replies."""
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from nanoserve.common.api.completion import Completion, Logprob, ToolCall, Usage
@@ -33,6 +35,8 @@ class Reply:
         self._prompt_logprobs: dict[int, Sequence[Logprob]] = {}  # by the prompt's index
         # For each choice that has started, this is the offset of its next token in its text.
         self._text_offsets: dict[int, int] = {}
+        # A chat's text can lag behind its tokens, so each choice's logprobs are kept.
+        self._logprobs_so_far: defaultdict[int, list[Logprob]] = defaultdict(list)
 
     def whole(self, answers: Sequence[Completion]) -> Body:
         """Returns the reply of a call that is not streamed, from one answer for each prompt."""
@@ -88,8 +92,9 @@ class Reply:
         wants_logprobs = self._params.logprobs is not None
         if call.is_chat:
             choice["delta" if call.is_streamed else "message"] = self._message(piece, is_first)
-            if wants_logprobs and (piece.logprobs or not call.is_streamed):
-                choice["logprobs"] = {"content": [_chat_logprob(each) for each in piece.logprobs]}
+            logprobs = self._content_logprobs(index, piece)
+            if wants_logprobs and (logprobs or not call.is_streamed):
+                choice["logprobs"] = {"content": [_chat_logprob(each) for each in logprobs]}
         else:
             text = piece.text
             logprobs = piece.logprobs
@@ -130,6 +135,17 @@ class Reply:
             is_streamed = self._call.is_streamed
             message["tool_calls"] = [_tool_call(each, is_streamed) for each in piece.tool_calls]
         return message
+
+    def _content_logprobs(self, choice_index: int, piece: Completion) -> Sequence[Logprob]:
+        """Returns a chat's new logprobs. As at OpenAI, their bytes join to the message's content.
+
+        A caller that asks for the token ids gets an entry for each id instead, as from vLLM.
+        """
+        if self._call.returns_token_ids:
+            return piece.logprobs
+        so_far = self._logprobs_so_far[choice_index]
+        so_far += piece.logprobs
+        return [replace(so_far[token.position], token=token.text) for token in piece.text_tokens]
 
     def _completion_logprobs(self, choice_index: int, logprobs: Sequence[Logprob]) -> Body:
         """Returns logprobs as /v1/completions has them: in four lists with an entry per token."""

@@ -42,12 +42,12 @@ class HarmonyReasoningFormat(MessageReasoningFormat):
             if recipient[2] in reader.tools:
                 yield from parse_json_arguments(reader, recipient[2])
             reader.release()
-            return reader.text.append
+            return reader.write_text
         yield from reader.skip(_MESSAGE)
         # Commentary before a call counts as reasoning, because the template refuses a turn that
         # has reasoning, text and a call.
         is_reasoning = re.search("analysis|commentary", header)
-        return reader.reasoning.append if is_reasoning else reader.text.append
+        return reader.reasoning.append if is_reasoning else reader.write_text
 
 
 class HarmonyFormat(ToolFormat):

@@ -39,6 +39,7 @@ class AnswerReader:
         """`call_id` returns the id for a call's index."""
         self.tools = {tool["name"]: tool for tool in tools}
         self.text: list[str] = []
+        self.text_spans: list[range] = []  # where all of `text` so far lies in what was fed
         self.reasoning: list[str] = []
         self.tool_calls: list[ToolCall] = []  # pieces of calls
         self.num_tool_calls = 0
@@ -49,7 +50,13 @@ class AnswerReader:
         self._is_single_call = is_single_call
         self._call_id = call_id
         self._unread = ""
+        self._num_read = 0  # characters, of which `held` has the last
         self._has_ended = False
+
+    @property
+    def num_decided(self) -> int:
+        """How many of the characters that were fed are known to be text or not."""
+        return self._num_read - len(self.held)
 
     def feed(self, parsing: Parsing[None], text: str, is_last: bool) -> None:
         """Runs a parser over more text. At the end, what it still waits on is plain text."""
@@ -62,7 +69,7 @@ class AnswerReader:
         next(parsing, None)
         if is_last and not (self.is_complete or self.is_in_arguments or self.is_in_markup):
             rest = self.held + self._unread
-            self.text.append(rest.rstrip() if self.num_tool_calls else rest)
+            self._add_text(rest.rstrip() if self.num_tool_calls else rest, self.num_decided)
 
     def peek(self, *markers: str) -> Parsing[str]:
         """Returns the marker that comes next, after any white space, or an empty string."""
@@ -159,12 +166,16 @@ class AnswerReader:
     def copy_rest(self) -> Parsing[None]:
         """The rest of the answer is plain text."""
         self.release()
-        yield from self.copy_until(self.text.append)
+        yield from self.copy_until(self.write_text)
 
     def release(self) -> None:
         """What was held is plain text after all."""
-        self.text.append(self.held)
+        self.write_text(self.held)
         self.held = ""
+
+    def write_text(self, text: str) -> None:
+        """Outputs the characters that were read last as plain text."""
+        self._add_text(text, self._num_read - len(text))
 
     def start_call(self, name: str) -> None:
         index = self.num_tool_calls
@@ -189,6 +200,15 @@ class AnswerReader:
         while self.is_complete:
             yield
 
+    def _add_text(self, text: str, start: int) -> None:
+        if not text:
+            return
+        self.text.append(text)
+        end = start + len(text)
+        if self.text_spans and self.text_spans[-1].stop == start:
+            start = self.text_spans.pop().start
+        self.text_spans.append(range(start, end))
+
     def _wait_for_text(self) -> Parsing[None]:
         while not self._unread:
             yield
@@ -199,6 +219,7 @@ class AnswerReader:
     def _consume(self, length: int) -> str:
         consumed = self._unread[:length]
         self._unread = self._unread[length:]
+        self._num_read += len(consumed)
         return consumed
 
 

@@ -74,7 +74,7 @@ class MessageReasoningFormat(ReasoningFormat):
         if (yield from reader.skip(self.opening.strip())):
             return reader.reasoning.append
         if (yield from reader.skip(self.text_opening.strip())):
-            return reader.text.append
+            return reader.write_text
         return None
 
     def expression_after_closing(self, rules: Rules) -> str:

@@ -53,7 +53,7 @@ class ToolFormat(ABC):
         """Reads the rest of the answer, in which text and calls may alternate."""
         while True:
             openings = self.opening, *self.other_openings
-            opening = yield from reader.copy_until(reader.text.append, *openings, is_trimmed=True)
+            opening = yield from reader.copy_until(reader.write_text, *openings, is_trimmed=True)
             yield from reader.hold(opening)
             num_earlier_calls = reader.num_tool_calls
             if self.list_closing:
