@@ -41,9 +41,10 @@ class TokenizeRoutes:
                 "add_special_tokens", given.get("add_special_tokens", not is_chat)
             )
             if is_chat:
-                if add_special:
-                    checks.refuse("add_special_tokens", "false, since the template adds them", True)
                 token_ids = pipeline.template.encode(parse_chat(given))
+                if add_special:
+                    frame = pipeline.tokenizer.frame(is_pair=False)
+                    token_ids = [*frame.start, *token_ids, *frame.end]
             else:
                 prompt = checks.text("prompt", given.get("prompt"))
                 token_ids = pipeline.tokenizer.encode(prompt, add_special)

@@ -120,6 +120,9 @@ def test_openai_bodies(tiny_model, is_chat):
     said = {"role": "assistant", "content": [{"type": "text", "text": "a"}], "tool_calls": [call]}
     chat = {"messages": [said], "tools": TOOLS, "tool_choice": named("lamp"), "truncation": "auto"}
     chat |= {"chat_template_kwargs": {"a": 1}, "logprobs": True, "top_logprobs": 1}
+    chat["messages"] += [{"role": "assistant", "function_call": call["function"]}]
+    chat["messages"] += [{"role": "function", "content": "a"}]
+    chat["truncate_prompt_tokens"] = 9
     good = (chat if is_chat else {"prompt": ["a", [1]], "echo": True, "logprobs": 1}) | {
         **dict.fromkeys(["n", "best_of", "max_tokens", "seed", "priority", "top_k"], 1),
         **dict.fromkeys(["model", "request_id", "cache_salt", "user"], ""),
@@ -128,6 +131,9 @@ def test_openai_bodies(tiny_model, is_chat):
         "stream_options": {"include_usage": True},
         "logit_bias": {"1": 1},
         "stop": ["a"],
+        "bad_words": ["ab"],
+        "allowed_token_ids": [1],
+        "truncation_side": "left",
     }
 
     def decode(body):

@@ -13,7 +13,7 @@ import pytest
 
 from nanoserve import LLM, Chat, Client, SamplingParams
 from nanoserve.common.cluster.addresses import split_address
-from tests.support.checkpoints import END
+from tests.support.checkpoints import BOS, END, START
 from tests.support.dialects import anthropic_client
 from tests.support.servers import serve, status_of, wait_for
 from tests.support.tools import END_THINK, PICTURE, QUESTION, THINK, TOOLS, named
@@ -102,6 +102,13 @@ def test_the_same_request_gives_the_same_tokens_through_every_api(server, client
         "repetition_penalty": 1.3,
         "min_tokens": 5,
         "ignore_eos": True,
+        "bad_words": ["AA", "Ab"],
+        "allowed_token_ids": [*range(70), START],
+        "skip_special_tokens": False,
+        "include_stop_str_in_output": True,
+        "add_special_tokens": True,
+        "truncate_prompt_tokens": 90,
+        "truncation_side": "left",
     }
     params = SamplingParams(seed=1, logprobs=2, **standard, **extra)
     ours = Chat(QUESTION, tools=TOOLS, template_arguments={"enable_thinking": False})
@@ -112,6 +119,7 @@ def test_the_same_request_gives_the_same_tokens_through_every_api(server, client
     http = chat(client, stream, extra, tools=TOOLS, logprobs=True, top_logprobs=2, **standard)
 
     assert http.usage.completion_tokens == local.usage.completion_tokens
+    assert http.usage.prompt_tokens == remote.usage.prompt_tokens == 90
     for choice, *others in zip(http.choices, local.choices, remote.choices, strict=True):
         logprobs = [
             [(bytes(x.bytes), x.logprob) for x in (each, *each.top_logprobs)]
@@ -219,7 +227,12 @@ def test_structured_output(client, stream):
     assert isinstance(reply.choices[0].message.parsed, Home)
     closes = {"logit_bias": {"92": 9}, "response_format": {"type": "json_object"}}
     assert isinstance(json.loads(chat(client, stream, **closes).choices[0].message.content), dict)
-    for extra in {"structured_outputs": {"regex": "ab"}}, {"guided_json": {"const": "ab"}}:
+    for extra in (
+        {"structured_outputs": {"regex": "ab"}},
+        {"guided_json": {"const": "ab"}},
+        {"guided_grammar": 'start: "a" "b"'},
+        {"structured_outputs": {"grammar": 'root ::= "a" [b]'}},
+    ):
         assert (
             chat(client, stream, NO_THINKING | extra).choices[0].message.content.strip('"') == "ab"
         )
@@ -245,6 +258,33 @@ def test_a_round_of_tool_use(client, stream):
     assert (
         len({call.id for call in choice.message.tool_calls}) == len(choice.message.tool_calls) > 1
     )
+
+
+@either_way
+def test_a_round_with_the_older_functions(client, stream):
+    options = {"functions": [tool["function"] for tool in TOOLS]}
+    [choice] = chat(client, stream, function_call={"name": "weather"}, **options).choices
+    call = choice.message.function_call
+    assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
+    assert (call.name, json.loads(call.arguments).keys()) == ("weather", {"city", "days"})
+    messages = [*QUESTION, choice.message, {"role": "function", "name": "weather", "content": None}]
+    extra = NO_THINKING | {"guided_choice": ["Sunny."]}
+    [choice] = chat(client, stream, extra, messages, function_call="none", **options).choices
+    assert (choice.message.content, choice.finish_reason) == ("Sunny.", "stop")
+
+
+@either_way
+def test_the_logprobs_bytes_join_to_the_content(client, stream):
+    options = {
+        "logit_bias": {THINK: 100, END_THINK: 3},
+        "logprobs": True,
+        "top_logprobs": 1,
+        "n": 2,
+    }
+    for choice in chat(client, stream, {"guided_choice": ["süß 😀"]}, **options).choices:
+        joined = b"".join(bytes(entry.bytes) for entry in choice.logprobs.content)
+        assert joined.decode() == choice.message.content == "süß 😀"
+        assert choice.message.reasoning
 
 
 @either_way
@@ -291,6 +331,8 @@ def test_models_tokenize_and_detokenize(server, client, llm):
     assert post(server, "/detokenize", {"tokens": reply["tokens"]}) == (200, {"prompt": "hé"})
     _, reply = post(server, "/tokenize", {"messages": QUESTION, "tools": TOOLS})
     assert reply["tokens"] == list(llm._pipeline.encode(Chat(QUESTION, tools=TOOLS)))
+    framed = {"messages": QUESTION, "tools": TOOLS, "add_special_tokens": True}
+    assert post(server, "/tokenize", framed)[1]["tokens"] == [BOS, *reply["tokens"]]
     status, reply = post(server, "/tokenize", {"messages": PICTURE})
     assert (status, "is an image" in reply["error"]["message"]) == (400, True)
 

@@ -55,10 +55,10 @@ class History:
         }
         self._assistant_turn().calls.append(call)
 
-    def add_result(self, call_id: str, content: Content) -> None:
+    def add_result(self, call_id: str | None, content: Content) -> None:
         self._add_message(content, role="tool", tool_call_id=call_id)
 
-    def _add_message(self, content: Content, **keys: str) -> None:
+    def _add_message(self, content: Content, **keys: str | None) -> None:
         chat_content = content if isinstance(content, str) else _as_parts(content)
         self._turns.append({**keys, "content": chat_content})
 

@@ -56,7 +56,8 @@ def _read_item(path: str, item: Any, history: History, toolbox: Toolbox) -> None
         history.add_call(text_field(path, item, "call_id"), function_name(path, item), wrapped)
     elif kind in ("function_call_output", "custom_tool_call_output"):
         output = _read_content(f"{path}.output", item.get("output"), checks.tool_output)
-        history.add_result(text_field(path, item, "call_id"), output)
+        has_id = item.get("call_id") is not None
+        history.add_result(text_field(path, item, "call_id") if has_id else None, output)
     elif kind == "additional_tools":
         toolbox.add_all(f"{path}.tools", item.get("tools"))
     else:
