@@ -148,6 +148,8 @@ def traffic(capabilities):
             )
             if index == 2:
                 submission.logits_processing.presence_penalty = 1
+                submission.logits_processing.bans.allowed_token_ids.extend([1, 2])
+                submission.logits_processing.bans.answer_sequences.add(token_ids=[1, 2, 1])
                 submission.logprobs = submission.prompt_logprobs = 1
             scheduler.add(None, submission, now=0)
         step = scheduler.plan()

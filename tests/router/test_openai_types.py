@@ -22,7 +22,7 @@ from typing_extensions import get_type_hints, is_typeddict
 
 from nanoserve import NanoserveError
 from nanoserve.router.api.openai.requests import parse_call
-from nanoserve.router.api.pooling_routes import _parse_embedding_call
+from nanoserve.router.api.pooling_routes import parse_embedding_call
 from nanoserve.router.api.responses.requests import parse_responses_call
 from tests.support.tools import QUESTION, named
 
@@ -341,7 +341,7 @@ def parse_completion_body(body):
         (ChatParams, parse_chat_body, {"messages": QUESTION}, CHAT),
         (CompletionCreateParamsStreaming, parse_completion_body, {"prompt": "a"}, COMPLETIONS),
         (ResponseCreateParamsStreaming, parse_responses_body, {"input": "a"}, RESPONSES),
-        (EmbeddingCreateParams, _parse_embedding_call, {"input": "a"}, EMBEDDINGS),
+        (EmbeddingCreateParams, parse_embedding_call, {"input": "a"}, EMBEDDINGS),
     ],
     ids=["chat", "completions", "responses", "embeddings"],
 )
