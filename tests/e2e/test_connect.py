@@ -194,12 +194,13 @@ def test_a_message_over_the_size_limit_is_refused(server, protocol, options):
         (b'{"prompt": "\\ud800"}', {}, "surrogate"),
         (b'{"sampling": 1}', {}, "sampling"),
         (b'{"priority": 1e99}', {}, "priority"),
+        (json.dumps({"tokenIds": {"ids": [1] * 2**18}}), {}, "send it in binary"),
         (b"{}", {"content-encoding": "gzip"}, "not valid gzip"),
         (gzip.compress(b"{}")[:-4], {"content-encoding": "gzip"}, "one whole gzip member"),
         (gzip.compress(b"") * 400_000, {"content-encoding": "gzip"}, "one whole gzip member"),
         (b"{}", {"connect-timeout-ms": b"\xff"}, "Invalid timeout"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_malformed_request_is_told_what_is_wrong(server, content, headers, expected):
     reply = send(server, "Generate", content, "application/json", **headers)
@@ -367,6 +368,5 @@ def test_buf_curl(server, protocol):
     body = '{"prompt": "a", "sampling": {"maxTokens": 3}}'
     options = "--schema", ROOT / "protos", "--protocol", protocol, "--data", body
     url = f"{server.http}{PATH}/GenerateStream"
-    buf = ROOT / ".tools/bin/buf"
-    printed = run(buf, "curl", *options, "--header", f"Authorization: Bearer {KEY}", url)
+    printed = run("buf", "curl", *options, "--header", f"Authorization: Bearer {KEY}", url)
     assert '"completionTokens": 3' in printed

@@ -18,6 +18,8 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.router.api.http_call import to_json
 
 _MAX_INLINE_REPLY_BYTES = 1024  # about a millisecond of writing JSON
+# protobuf reads JSON in Python, at about 5 µs a value, and the size limit allows four million.
+_MAX_JSON_VALUES = 1 << 18
 _GZIP_FORMAT = 16 + zlib.MAX_WBITS
 
 
@@ -77,12 +79,29 @@ def message_from_json(data: bytes, message_type: type[Message]) -> Message:
     body = checks.parse_json("the message", data)
     if not isinstance(body, dict):
         checks.refuse("the message", "a JSON object", body)
+    if _has_more_values(body, _MAX_JSON_VALUES):
+        problem = f"the message has over {_MAX_JSON_VALUES:,} values; send it in binary, not JSON"
+        raise NanoserveError(Reason.PROMPT_TOO_LONG, problem, limit=_MAX_JSON_VALUES)
     try:
         return json_format.ParseDict(body, message_type())
     except Exception as error:  # Some values of the wrong type get past its own ParseError.
         name = message_type.DESCRIPTOR.full_name
         problem = f"the message is not a valid {name}: {first_line(error)}"
         raise NanoserveError(Reason.INVALID_FIELD, problem) from None
+
+
+def _has_more_values(body: object, limit: int) -> bool:
+    """Counts the entries of all the lists and objects, but stops at the limit."""
+    unvisited = [body]
+    num_values = 0
+    while unvisited:
+        value = unvisited.pop()
+        if isinstance(value, dict | list):
+            num_values += len(value)
+            if num_values > limit:
+                return True
+            unvisited += value.values() if isinstance(value, dict) else value
+    return False
 
 
 async def encode_reply(reply: Message, is_json: bool) -> bytes:
