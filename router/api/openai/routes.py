@@ -55,7 +55,7 @@ class CompletionRoutes:
     ) -> tuple[OpenAiCall, Reply]:
         # The log gets the caller's id even if the rest of the body is refused.
         if isinstance(body, dict) and isinstance(body.get("request_id"), str):
-            record.request_id = body["request_id"]
+            record.request_id = body["request_id"] or record.request_id
         parsed = parse_call(body, is_chat, label=record.header_id)
         name = parsed.requests[0].model
         prompt_texts = []
