@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import gzip
+import json
 import signal
 import socket
 import struct
