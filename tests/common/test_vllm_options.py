@@ -189,6 +189,7 @@ def test_vllms_key_variable_is_the_key_unless_one_of_ours_is_set(monkeypatch):
         f"serve m --api-keyy {KEY}",
         f"serve m --api-keyy={KEY}",
         f"serve m '--api-key {KEY}'",
+        f"serve m --api-key=first-key {KEY}",
         f"serve m -api-key {KEY}",
         f"serve m --api-key first-key -{KEY}",
         f"serve m --api-key '{KEY} '",

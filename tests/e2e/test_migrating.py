@@ -147,9 +147,9 @@ def test_each_server_starts_and_answers_under_all_its_names(
         assert [each["id"] for each in call("/models")["data"]] == names
         if "--runner" in words:
             assert call("/embeddings", model=names[0], input="a")["data"][0]["embedding"]
-            with Client(f"127.0.0.1:{port}", tls_ca="server.crt", retry_seconds=0) as client:
-                with pytest.raises(NanoserveError, match="is an HTTP address"):
-                    client.model_info()
+            client = Client(f"127.0.0.1:{port}", tls_ca="server.crt", retry_seconds=0)
+            with client, pytest.raises(NanoserveError, match="is an HTTP address"):
+                client.model_info()
             return
 
         request = {"messages": QUESTION, "temperature": 0, "max_tokens": 12, "ignore_eos": True}

@@ -165,6 +165,9 @@ OPTIONS: dict[str, Alias | Fixed] = {
     "max_cudagraph_capture_size": _HINT,
     "max_seq_len_to_capture": _HINT,
     "performance_mode": _HINT,
+    "moe_backend": _HINT,
+    "enable_flashinfer_autotune": _HINT_SWITCH,
+    "disable_hybrid_kv_cache_manager": _HINT_SWITCH,
     "async_scheduling": _HINT_SWITCH,
     "disable_custom_all_reduce": _HINT_SWITCH,
     "swap_space": _HINT,
@@ -189,6 +192,7 @@ OPTIONS: dict[str, Alias | Fixed] = {
     "disable_log_stats": _HINT_SWITCH,
     "disable_uvicorn_access_log": _HINT_SWITCH,
     "disable_access_log_for_endpoints": _HINT,
+    "log_level": _HINT,
     "uvicorn_log_level": _HINT,
     "max_log_len": _HINT,
     # What is accepted with the values that describe what we do.

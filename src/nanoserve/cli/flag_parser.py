@@ -68,7 +68,7 @@ def _find_secrets(words: Sequence[str]) -> list[str]:
     secrets = []
     follows_secret_flag = False
     for word in words:
-        if _is_secret_flag(word):
+        if _is_secret_flag(word.partition("=")[0]):
             follows_secret_flag = True
         elif word.startswith("--"):
             follows_secret_flag = False
