@@ -60,8 +60,8 @@ def chat(monkeypatch, capsys):
         (["tiny"], None, "tiny", None),
         (["tiny", "--seed", "1", "Hello"], None, "tiny", "Hello"),
         (["owner/model"], "owner/model", "", None),
-        (["folder", "Hello", "--adapter", "sql"], "folder", "sql", "Hello"),
-        (["tiny", "Hello", "--dtype", "half"], "tiny", "", "Hello"),
+        (["./m", "Hello", "--adapter", "sql"], "./m", "sql", "Hello"),
+        (["a/b", "Hello", "--dtype", "half"], "a/b", "", "Hello"),
         (["owner/model", "--server", "{server}"], None, "owner/model", None),
         (["and/or", "--model", "m"], "m", "", "and/or"),
         (["tiny", "--name", "tiny"], None, "tiny", "tiny"),
@@ -94,8 +94,9 @@ def test_a_served_name_starts_a_conversation_and_an_unknown_one_is_refused(
     assert chat("one", words=["tiny"]).out == answer("one") + "\n"
     with pytest.raises(NanoserveError, match="'llama3:1b' is not served here; 'tiny' is"):
         chat(words=["llama3:1b", "--server", tiny_server.address])
-    with pytest.raises(NanoserveError, match="put a prompt of several words in quotes"):
-        chat(words=["Hello", "there", "--model", "m"])
+    for line in "Hello there", "Hello there --model m", "How are you":
+        with pytest.raises(NanoserveError, match="put a prompt of several words in quotes"):
+            chat(words=line.split())
 
 
 def test_commands_change_the_conversation_and_never_reach_the_model(chat, answer):

@@ -22,8 +22,10 @@ class FlagParser(argparse.ArgumentParser):
         self._secrets: list[str] = []
 
     def error(self, message: str) -> NoReturn:
+        problem, marker, choices = message.partition(" (choose from")
         for secret in self._secrets:
-            message = message.replace(repr(secret), "a word after a key's flag")
+            problem = problem.replace(repr(secret), "a word after a key's flag")
+        message = problem + marker + choices
         raise NanoserveError(Reason.INVALID_SETTING, first_line(Exception(message)))
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
@@ -54,6 +56,8 @@ class FlagParser(argparse.ArgumentParser):
 
     def _advice(self, word: str, parsed: argparse.Namespace) -> str:
         if not word.startswith("-"):
+            if hasattr(parsed, "model_word"):
+                return "; put a prompt of several words in quotes"
             names_models = getattr(parsed, "model_argument", None) and hasattr(parsed, "models")
             advice = "; name all the models together, with no flag between them"
             return advice if names_models else ""

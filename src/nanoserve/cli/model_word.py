@@ -37,14 +37,15 @@ def place_model_word(given: argparse.Namespace, may_stand_alone: bool) -> argpar
     if is_alone and not (could_be_model and (len(word.split()) == 1 or _is_model_path(word))):
         arguments.prompt = word
     elif arguments.model or (arguments.adapter and remote_flags(arguments)):
-        message = f"{quote(word)} would be a second model; put a prompt of several words in quotes"
-        raise NanoserveError(Reason.INVALID_SETTING, message)
+        raise _unquoted_prompt(f"{quote(word)} would be a second model")
     elif not (given_keywords(arguments) or arguments.adapter) and _is_served(word, arguments):
         arguments.adapter = word
     elif is_alone and not looks_like_model(word):
         arguments.prompt = word
     elif remote_flags(arguments):
         arguments.adapter = word  # the server says what it has instead
+    elif not looks_like_model(word):
+        raise _unquoted_prompt(f"{quote(word)} is not a model that is served, a path or OWNER/NAME")
     else:
         log.info("starting the model %s for this command", quote(word))
         arguments.model = word
@@ -53,6 +54,11 @@ def place_model_word(given: argparse.Namespace, may_stand_alone: bool) -> argpar
 
 def looks_like_model(word: str) -> bool:
     return _is_model_path(word) or any(re.fullmatch(each, word) for each in _MODEL_PATTERNS)
+
+
+def _unquoted_prompt(problem: str) -> NanoserveError:
+    message = f"{problem}; put a prompt of several words in quotes"
+    return NanoserveError(Reason.INVALID_SETTING, message)
 
 
 def _is_model_path(word: str) -> bool:
