@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import InitVar, dataclass, fields, replace
 from typing import Any
 
 from nanoserve.common.api import checks
-from nanoserve.common.api.aliases import CONSTRAINTS
+from nanoserve.common.api.aliases import CONSTRAINTS, read_constraint
+from nanoserve.common.errors import suggestion
 from nanoserve.protos import inference_pb2
 
 MAX_TEMPERATURE = 100
@@ -32,7 +33,7 @@ _MAX_INT32 = 2**31 - 1
 _RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, unsafe_hash=True)
 class SamplingParams:
     """Controls how tokens are sampled, and when the answer ends.
 
@@ -63,6 +64,8 @@ class SamplingParams:
     add_special_tokens: let the tokenizer add tokens such as BOS; by default, to all but a chat.
     truncate_prompt_tokens: cut the prompt down to this length, or with -1 to what fits the context.
     truncation_side: the end at which it is cut, "left" (the default) or "right".
+
+    A field may be assigned later, as scripts for vLLM do. It is then checked when it is used.
     """
 
     max_tokens: int | None = None
@@ -94,8 +97,24 @@ class SamplingParams:
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: str | None = None
+    # These keywords are vLLM's, and are not kept. The first two set one of the constraints above.
+    structured_outputs: InitVar[Mapping[str, Any] | None] = None
+    guided_decoding: InitVar[Mapping[str, Any] | None] = None
+    # These two change no text: there always is one, and no spaces are added to it.
+    detokenize: InitVar[bool | None] = None
+    spaces_between_special_tokens: InitVar[bool | None] = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(
+        self,
+        structured_outputs: object,
+        guided_decoding: object,
+        detokenize: object,
+        spaces_between_special_tokens: object,
+    ) -> None:
+        for constraint in structured_outputs, guided_decoding:
+            if constraint is not None:
+                own = {name: getattr(self, name) for name in CONSTRAINTS}
+                vars(self).update(read_constraint(own | {"structured_outputs": constraint}))
         top_k = checks.integer("top_k", self.top_k, -1, 2**63 - 1)
         if top_k is not None:
             # -1, 0 and a huge value all keep every token, so the value can be clamped to an int32.
@@ -133,8 +152,16 @@ class SamplingParams:
             "truncate_prompt_tokens": self._check_truncation(),
             **self._check_constraint(),
         }
-        for name, value in normalized.items():
-            object.__setattr__(self, name, value)  # the dataclass is frozen
+        vars(self).update(normalized)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Only a field can be assigned, because any other attribute would be ignored."""
+        if name not in _FIELD_NAMES:
+            hint = suggestion(name, _FIELD_NAMES)
+            if name in ("structured_outputs", "guided_decoding"):
+                hint = "; give it to the constructor"
+            raise AttributeError(f"SamplingParams has no field {name!r}{hint}")
+        object.__setattr__(self, name, value)
 
     @property
     def is_constrained(self) -> bool:
@@ -173,6 +200,9 @@ class SamplingParams:
             names = " and ".join(constraints)
             raise checks.invalid(list(constraints)[-1], f"{names} cannot go together")
         return constraints
+
+
+_FIELD_NAMES = frozenset(field.name for field in fields(SamplingParams))
 
 
 def _check_logit_bias(biases: object) -> dict[int, float] | None:
@@ -223,6 +253,7 @@ def given_fields(params: SamplingParams) -> dict[str, Any]:
 
 
 def sampling_to_proto(params: SamplingParams) -> inference_pb2.SamplingParams:
+    params = replace(params)  # checks any field that was assigned
     given = given_fields(params)
     if "choice" in given:
         given["choice"] = {"values": params.choice}

@@ -27,6 +27,19 @@ if TYPE_CHECKING:
         RequestInfo,
         SchedulingPolicy,
     )
+    from nanoserve.vllm_api.inputs import (
+        GuidedDecodingParams,
+        StructuredOutputsParams,
+        TextPrompt,
+        TokensPrompt,
+    )
+    from nanoserve.vllm_api.lora import LoRARequest
+    from nanoserve.vllm_api.outputs import (
+        CompletionOutput,
+        EmbeddingRequestOutput,
+        RequestOutput,
+        ScoringRequestOutput,
+    )
     from nanoserve.worker.models.config import ModelConfig
     from nanoserve.worker.models.registry import register_model
 
@@ -36,8 +49,12 @@ __all__ = [
     "Chat",
     "Client",
     "Completion",
+    "CompletionOutput",
+    "EmbeddingRequestOutput",
     "GenerationError",
+    "GuidedDecodingParams",
     "LLMEngine",
+    "LoRARequest",
     "Logprob",
     "ModelConfig",
     "NanoserveError",
@@ -45,8 +62,13 @@ __all__ = [
     "ProfileSummary",
     "RankedDocument",
     "RequestInfo",
+    "RequestOutput",
     "SamplingParams",
     "SchedulingPolicy",
+    "ScoringRequestOutput",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "ToolCall",
     "Usage",
     "register_model",
@@ -58,9 +80,13 @@ _MODULES = {
     "Chat": "common.api.chat",
     "Client": "client",
     "Completion": "common.api.completion",
+    "CompletionOutput": "vllm_api.outputs",
+    "EmbeddingRequestOutput": "vllm_api.outputs",
     "GenerationError": "common.api.completion",
+    "GuidedDecodingParams": "vllm_api.inputs",
     "LLM": "llm",
     "LLMEngine": "llm_engine",
+    "LoRARequest": "vllm_api.lora",
     "Logprob": "common.api.completion",
     "ModelConfig": "worker.models.config",
     "NanoserveError": "common.errors",
@@ -68,8 +94,13 @@ _MODULES = {
     "ProfileSummary": "common.telemetry.profile",
     "RankedDocument": "common.api.pooling",
     "RequestInfo": "scheduler_svc.policy.policies",
+    "RequestOutput": "vllm_api.outputs",
     "SamplingParams": "common.api.sampling_params",
     "SchedulingPolicy": "scheduler_svc.policy.policies",
+    "ScoringRequestOutput": "vllm_api.outputs",
+    "StructuredOutputsParams": "vllm_api.inputs",
+    "TextPrompt": "vllm_api.inputs",
+    "TokensPrompt": "vllm_api.inputs",
     "ToolCall": "common.api.completion",
     "Usage": "common.api.completion",
     "register_model": "worker.models.registry",
@@ -77,6 +108,12 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("nanoserve")
     if name not in _MODULES:
+        from nanoserve.vllm_api.unsupported import IMPORTS
+
+        if name in IMPORTS:  # `from nanoserve import X` would hide an AttributeError's message
+            raise ImportError(f"nanoserve has no {name}; {IMPORTS[name]}")
         raise AttributeError(f"module 'nanoserve' has no attribute {name!r}")
     return getattr(import_module(f"nanoserve.{_MODULES[name]}"), name)

@@ -1,18 +1,21 @@
-"""`LLM`, which runs a model in the user's own process and returns whole answers."""
+"""`LLM`, which runs a model in the user's own process and returns whole answers.
 
+Its methods also take what vLLM's do. `**unsupported` holds the keywords that are refused.
+"""
+
+import math
 import os
-import signal
-import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import cycle
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tqdm.auto import tqdm
-
+from nanoserve.blocking_call import BlockingCall, UseTqdm, defer_ctrl_c
 from nanoserve.common.api import checks
 from nanoserve.common.api.chat import Chat, Json
-from nanoserve.common.api.completion import Completion, GenerationError, join
+from nanoserve.common.api.completion import Completion, GenerationError
 from nanoserve.common.api.pooling import (
     EmbeddingInput,
     EmbeddingRequest,
@@ -27,16 +30,27 @@ from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.llm_engine import LLMEngine
 from nanoserve.router.text.pooling import ranking
 from nanoserve.router.text.request_state import RequestState
+from nanoserve.vllm_api.inputs import PromptDict, unpack_prompt
+from nanoserve.vllm_api.lora import LoRARequest
+from nanoserve.vllm_api.outputs import (
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+    build_output,
+)
+from nanoserve.vllm_api.unsupported import ATTRIBUTES, refuse_keywords
 
+OnePrompt = str | Sequence[int] | PromptDict
 Messages = Sequence[Json] | Chat
 # Each of these is one value for all the prompts, or a list with one for each.
 Params = SamplingParams | Sequence[SamplingParams] | None
 Models = str | Sequence[str]
-Priorities = int | Sequence[int]
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+Priorities = int | Sequence[int] | None
 
 # A thread that waits for another's steps wakes this often, to notice Ctrl-C.
 _WAKE_SECONDS = 0.1
-_PROGRESS_LABELS = {"generate": "Generating", "embed": "Embedding", "rerank": "Reranking"}
 
 
 class LLM(LLMEngine):
@@ -48,45 +62,56 @@ class LLM(LLMEngine):
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         super().__init__(model, **settings)
-        self._calls: list[_BlockingCall] = []  # oldest first; changed only under the lock
+        self._calls: list[BlockingCall] = []  # oldest first; changed only under the lock
 
     def generate(
         self,
-        prompts: str | Sequence[int] | Iterable[str | Sequence[int]],
+        prompts: OnePrompt | Iterable[OnePrompt],
         sampling_params: Params = None,
-        use_tqdm: bool = True,
+        use_tqdm: UseTqdm = True,
         *,
         model: Models = "",
         priority: Priorities = 0,
-    ) -> list[Completion]:
+        lora_request: Adapters = None,
+        **unsupported: object,
+    ) -> list[RequestOutput]:
         """Continues strings or lists of token ids, and returns the answers in the prompts' order.
 
         If a prompt is refused, nothing runs. If one fails while it runs, the others finish, and a
-        GenerationError holds all the answers. `model` names an adapter in `lora_dir`.
-        `sampling_params`, `model` and `priority` each take one value, or one for each prompt.
+        GenerationError holds all the answers. `model` names an adapter, or `lora_request` gives its
+        folder. These two, `sampling_params` and `priority` take one value, or one for each prompt.
         """
+        refuse_keywords("generate", unsupported)
         items: list[Any]
-        if isinstance(prompts, str | None):
+        if isinstance(prompts, str | Mapping | None):
             items = [prompts]
         else:
             items = checks.items("prompts", prompts)
             if items and isinstance(items[0], Integral):  # these are the token ids of one prompt
                 items = [items]
-        return self._run(self._prepare_all(items, sampling_params, model, priority), use_tqdm)
+        return self._generate(items, sampling_params, model, priority, lora_request, use_tqdm)
 
     def chat(
         self,
         messages: Messages | Iterable[Messages],
         sampling_params: Params = None,
-        use_tqdm: bool = True,
+        use_tqdm: UseTqdm = True,
         *,
         model: Models = "",
         priority: Priorities = 0,
-    ) -> list[Completion]:
+        lora_request: Adapters = None,
+        tools: Sequence[Json] | None = None,
+        chat_template_kwargs: Json | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        **unsupported: object,
+    ) -> list[RequestOutput]:
         """Works as `generate` does, for one chat or a list of chats.
 
-        A chat is a list of {"role": ..., "content": ...} messages, or a Chat.
+        A chat is a list of {"role": ..., "content": ...} messages, or a Chat. The keywords from
+        `tools` on apply to every chat, over a Chat's own options.
         """
+        refuse_keywords("chat", unsupported)
         items: list[Any]
         if isinstance(messages, Chat):
             items = [messages]
@@ -94,38 +119,47 @@ class LLM(LLMEngine):
             items = checks.items("messages", messages)
             if not items or isinstance(items[0], Mapping):  # these are the messages of one chat
                 items = [items]
-        chats = [item if isinstance(item, Chat) else Chat(item) for item in items]
-        return self._run(self._prepare_all(chats, sampling_params, model, priority), use_tqdm)
+        variables = checks.json_object("chat_template_kwargs", chat_template_kwargs or {})
+        if add_generation_prompt is not None:
+            flag = checks.flag("add_generation_prompt", add_generation_prompt)
+            variables.setdefault("add_generation_prompt", flag)
+        chats = [_as_chat(item, tools, variables, continue_final_message) for item in items]
+        return self._generate(chats, sampling_params, model, priority, lora_request, use_tqdm)
 
     def embed(
         self,
-        inputs: EmbeddingInput | Iterable[EmbeddingInput],
-        use_tqdm: bool = True,
+        prompts: EmbeddingInput | PromptDict | Iterable[EmbeddingInput | PromptDict],
+        use_tqdm: UseTqdm = True,
         *,
         truncate: bool = False,
         dimensions: int | None = None,
         prompt_name: str = "",
-    ) -> list[list[float]]:
+        **unsupported: object,
+    ) -> list[EmbeddingRequestOutput]:
         """Returns an embedding for each text or list of token ids, in order.
 
         An input that is too long is refused, unless `truncate` is set. `dimensions` keeps only the
         first numbers, and `prompt_name` picks one of the model's own prompts, such as "query".
         """
+        refuse_keywords("embed", unsupported)
+        items = [prompts] if isinstance(prompts, Mapping) else as_inputs("inputs", prompts)
         request = EmbeddingRequest(
-            as_inputs("inputs", inputs),
+            [unpack_prompt(item).prompt for item in items],
             truncate=truncate,
             dimensions=dimensions,
             prompt_name=prompt_name,
         )
-        states = self._pool(request, use_tqdm)
-        rows = (self._pipeline.pooling.embedding(state, dimensions) for state in states)
-        return [list(pooled_values(row)) for row in rows]
+        embeddings = []
+        for state in self._pool("embed", [request], use_tqdm):
+            values = pooled_values(self._pipeline.pooling.embedding(state, dimensions))
+            embeddings.append(EmbeddingRequestOutput(values, state.prompt_token_ids))
+        return embeddings
 
     def rerank(
         self,
         query: str,
         documents: Iterable[str],
-        use_tqdm: bool = True,
+        use_tqdm: UseTqdm = True,
         *,
         truncate: bool = False,
         top_n: int | None = None,
@@ -133,23 +167,109 @@ class LLM(LLMEngine):
         """Scores each document against the query, and returns the `top_n` best, the best first."""
         listed = checks.items("documents", documents)
         request = RerankingRequest(query, listed, truncate=truncate, top_n=top_n)
-        return ranking(self._pool(request, use_tqdm), top_n)
+        return ranking(self._pool("rerank", [request], use_tqdm), top_n)
 
-    def _pool(self, request: PoolingRequest, use_tqdm: bool) -> list[RequestState]:
-        """Runs a request's inputs, and returns their finished states."""
-        self._check_task(request.task)
+    def score(
+        self,
+        queries: str | Iterable[str],
+        documents: str | Iterable[str],
+        /,
+        *,
+        use_tqdm: UseTqdm = True,
+        truncate: bool = False,
+        **unsupported: object,
+    ) -> list[ScoringRequestOutput]:
+        """Scores each document, in order, against one query or against a query of its own.
+
+        With a model that embeds, the score is the cosine of the two embeddings.
+        """
+        refuse_keywords("score", unsupported)
+        firsts: list[Any] = as_inputs("queries", queries)
+        seconds: list[Any] = as_inputs("documents", documents)
+        if len(firsts) not in (1, len(seconds)):
+            message = f"there are {len(firsts)} queries and {len(seconds)} documents"
+            raise checks.invalid("queries", f"{message}; give one query, or one for each")
+        if self._capabilities.task == "embed":
+            vectors = self.embed([*firsts, *seconds], use_tqdm, truncate=truncate)
+            pairs = zip(cycle(vectors[: len(firsts)]), vectors[len(firsts) :], strict=False)
+            scores = [_cosine(*pair) for pair in pairs]
+        else:
+            requests = [
+                RerankingRequest(query, [document], truncate=truncate)
+                for query, document in zip(cycle(firsts), seconds, strict=False)
+            ]
+            states = self._pool("rerank", requests, use_tqdm)
+            scores = [pooled_values(state.choices[0].pooled)[0] for state in states]
+        return [ScoringRequestOutput(ScoringOutput(score)) for score in scores]
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Returns a copy of the defaults from the model's generation_config.json."""
+        return replace(self._pipeline.generation_config.defaults)
+
+    if not TYPE_CHECKING:  # a type checker would accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ATTRIBUTES:
+                raise AttributeError(f"nanoserve's LLM has no {name}; {ATTRIBUTES[name]}")
+            return self.__getattribute__(name)  # raises the usual error
+
+    def _generate(
+        self,
+        items: list[Any],
+        params: Params,
+        models: Models,
+        priorities: Priorities,
+        adapters: Adapters,
+        use_tqdm: UseTqdm,
+    ) -> list[RequestOutput]:
+        self._check_task("generate")
+        all_params = _one_per_prompt("sampling_params", params, len(items))
+        all_models = self._model_names(models, adapters, len(items))
+        all_priorities = _one_per_prompt("priorities", priorities or 0, len(items))
+        requests = []
+        texts = []
+        for index, item in enumerate(items):
+            try:
+                prompt, text, cache_salt = unpack_prompt(item)
+                options = all_params[index], all_models[index], all_priorities[index]
+                requests.append(self._prepare(prompt, *options, cache_salt=cache_salt))
+                texts.append(text)
+            except NanoserveError as error:
+                raise error.reworded(f"prompt {index}: {error}") from None
+
+        outputs = []
+        for index, answer in enumerate(self._run(requests, use_tqdm)):
+            tokenizer = self._pipeline.tokenizer if isinstance(items[index], Chat) else None
+            outputs.append(build_output(answer, requests[index], texts[index], tokenizer))
+        if failure := _summarize_failures(outputs):
+            raise GenerationError(failure.reason, failure.message, list(outputs))
+        return outputs
+
+    def _model_names(self, models: Models, adapters: Adapters, num_prompts: int) -> list[str]:
+        if adapters is None:
+            return _one_per_prompt("models", models, num_prompts)
+        if models:
+            raise checks.invalid("lora_request", "model and lora_request cannot go together")
+        listed = _one_per_prompt("lora_requests", adapters, num_prompts)
+        return ["" if each is None else self._adapter_links.name_of(each) for each in listed]
+
+    def _pool(
+        self, task: str, requests: Sequence[PoolingRequest], use_tqdm: UseTqdm
+    ) -> list[RequestState]:
+        """Runs the requests' inputs, and returns their finished states."""
+        self._check_task(task)
         limits = self._engine.scheduler.limits
+        states: list[RequestState] = []
         with self._recorder.span("text", "tokenize"):
-            states = list(self._pipeline.pooling.prepare(request, limits, self._fingerprint))
-        try:
-            self._run(states, use_tqdm)
-        except GenerationError as error:  # Its answers are of no use here.
-            raise NanoserveError(error.reason, error.message) from None
+            for request in requests:
+                states += self._pipeline.pooling.prepare(request, limits, self._fingerprint)
+        if error := _summarize_failures(self._run(states, use_tqdm)):
+            raise error
         return states
 
-    def _run(self, requests: list[RequestState], use_tqdm: bool) -> list[Completion]:
-        blocking_call = _BlockingCall(requests, self._capabilities.task, use_tqdm)
-        with closing(blocking_call) as call, _defer_ctrl_c() as interrupts:
+    def _run(self, requests: list[RequestState], use_tqdm: UseTqdm) -> list[Completion]:
+        blocking_call = BlockingCall(requests, self._capabilities.task, use_tqdm)
+        with closing(blocking_call) as call, defer_ctrl_c() as interrupts:
             try:
                 with self._lock:
                     self._calls.append(call)
@@ -161,26 +281,7 @@ class LLM(LLMEngine):
                 self._end_call(call)
         return call.answers()
 
-    def _prepare_all(
-        self, prompts: list[Any], params: Params, models: Models, priorities: Priorities
-    ) -> list[RequestState]:
-        self._check_task("generate")
-        all_params = _one_per_prompt("sampling_params", params, len(prompts))
-        all_models = _one_per_prompt("models", models, len(prompts))
-        all_priorities = _one_per_prompt("priorities", priorities, len(prompts))
-        requests = []
-        for index, prompt in enumerate(prompts):
-            try:
-                requests.append(
-                    self._prepare(
-                        prompt, all_params[index], all_models[index], all_priorities[index]
-                    )
-                )
-            except NanoserveError as error:
-                raise error.reworded(f"prompt {index}: {error}") from None
-        return requests
-
-    def _step_or_wait(self, call: "_BlockingCall") -> None:
+    def _step_or_wait(self, call: BlockingCall) -> None:
         is_oldest = self._calls[0] is call
         if not is_oldest:
             call.wake_up.wait(_WAKE_SECONDS)
@@ -191,7 +292,7 @@ class LLM(LLMEngine):
             for open_call in self._calls:
                 open_call.collect_pieces()
 
-    def _end_call(self, call: "_BlockingCall") -> None:
+    def _end_call(self, call: BlockingCall) -> None:
         """Aborts the call's unfinished requests, and leaves the stepping to the next call."""
         with self._lock:
             for request_id in call.request_ids:
@@ -200,66 +301,6 @@ class LLM(LLMEngine):
                 self._calls.remove(call)
             if self._calls:
                 self._calls[0].wake_up.set()
-
-
-class _BlockingCall:
-    """One call to a method of `LLM`. It gathers pieces into whole answers, and shows progress.
-
-    The gathering happens on whichever thread is stepping the engine.
-    """
-
-    def __init__(self, requests: Sequence[RequestState], task: str, use_tqdm: bool) -> None:
-        self.request_ids = [request.request_id for request in requests]
-        self.unread: list[Completion] = []  # the engine appends to this
-        self.wake_up = threading.Event()  # set when the call is done, or its thread must step
-        self._pieces: dict[str, list[Completion]] = {each: [] for each in self.request_ids}
-        self._num_unfinished = len(requests)
-        self._num_tokens = 0
-        label = _PROGRESS_LABELS[task]
-        disable = None if use_tqdm else True  # None shows the bar only on a terminal
-        self._bar = tqdm(total=len(requests), desc=label, disable=disable, miniters=0)
-
-    @property
-    def is_done(self) -> bool:
-        return self._num_unfinished == 0
-
-    def collect_pieces(self) -> None:
-        if not self.unread:
-            return
-        num_finished = 0
-        for piece in self.unread:
-            pieces = self._pieces[piece.request_id]
-            pieces.append(piece)
-            self._num_tokens += len(piece.token_ids)
-            if piece.usage:  # only a request's last piece has it
-                pieces[:] = [join(pieces)]
-                num_finished += 1
-        self.unread.clear()
-        self._show_progress(num_finished)
-        self._num_unfinished -= num_finished
-        if self.is_done:
-            self.wake_up.set()
-
-    def answers(self) -> list[Completion]:
-        """Returns the answers in the prompts' order. Raises if any request has failed."""
-        answers = [pieces[0] for pieces in self._pieces.values()]
-        errors = [(index, answer.error) for index, answer in enumerate(answers) if answer.error]
-        if errors:
-            index, error = errors[0]
-            summary = f"{len(errors):,} of {len(answers):,} requests failed"
-            raise GenerationError(error.reason, f"{summary}; prompt {index}: {error}", answers)
-        return answers
-
-    def close(self) -> None:
-        self._bar.close()
-
-    def _show_progress(self, num_finished: int) -> None:
-        if self._bar.disable:
-            return
-        elapsed = self._bar.format_dict["elapsed"]
-        if elapsed and self._num_tokens:
-            self._bar.set_postfix_str(f"{self._num_tokens / elapsed:.0f} tokens/s", refresh=False)
-        self._bar.update(num_finished)
 
 
 def _one_per_prompt(name: str, given: object, num_prompts: int) -> list[Any]:
@@ -272,21 +313,32 @@ def _one_per_prompt(name: str, given: object, num_prompts: int) -> list[Any]:
     return list(given)
 
 
-@contextmanager
-def _defer_ctrl_c() -> Iterator[list[int]]:
-    """Raises KeyboardInterrupt only when the block ends, as it could corrupt a step in progress.
+def _as_chat(
+    given: Messages, tools: Sequence[Json] | None, variables: Json, continues: bool
+) -> Chat:
+    if not isinstance(given, Chat):
+        return Chat(
+            given, tools=tools or (), template_arguments=variables, continue_final_message=continues
+        )
+    if not (tools or variables or continues):
+        return given
+    return replace(
+        given,
+        tools=tools or given.tools,
+        template_arguments={**(given.template_arguments or {}), **variables},
+        continue_final_message=continues or given.continue_final_message,
+    )
 
-    The list that it gives gets an entry on Ctrl-C. A program's own handler is left in place.
-    """
-    interrupts: list[int] = []
-    has_default_handler = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    should_defer = has_default_handler and threading.current_thread() is threading.main_thread()
-    if should_defer:
-        signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
-    try:
-        yield interrupts
-    finally:
-        if should_defer:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-    if interrupts:
-        raise KeyboardInterrupt
+
+def _summarize_failures(answers: Sequence[Completion]) -> NanoserveError | None:
+    errors = [(index, answer.error) for index, answer in enumerate(answers) if answer.error]
+    if not errors:
+        return None
+    index, error = errors[0]
+    summary = f"{len(errors):,} of {len(answers):,} requests failed"
+    return error.reworded(f"{summary}; prompt {index}: {error}")
+
+
+def _cosine(first: Sequence[float], second: Sequence[float]) -> float:
+    lengths = math.hypot(*first) * math.hypot(*second)
+    return sum(x * y for x, y in zip(first, second, strict=True)) / (lengths or 1)

@@ -5,6 +5,7 @@ import threading
 import time
 import weakref
 from contextlib import ExitStack
+from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple, Self
 
@@ -25,6 +26,8 @@ from nanoserve.router.text.request_state import RequestState
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.scheduler_svc.scheduler import Updates
+from nanoserve.vllm_api.lora import AdapterLinks
+from nanoserve.vllm_api.tokenizer import build_transformers_tokenizer
 
 _TURNSTILE_TIMEOUT_SECONDS = 1
 
@@ -47,18 +50,21 @@ class LLMEngine:
             policy_class = settings.pop("scheduling_policy")
         resolved = Settings.resolve("llm", {"model": model, **settings})
         policy = GuardedPolicy(policy_class or resolved.scheduling_policy)
-        text_options = TextOptions(resolved)
         recorder = Recorder(resolved.profile)
         self._recorder = recorder
         self.profiler = Profiler(recorder)
         with ExitStack() as cleanup:
-            executor, text_assets = start_executor(resolved, cleanup)
-            self._pipeline = TextPipeline(TextAssets.FromString(text_assets), text_options)
+            self._adapter_links = AdapterLinks(resolved, bool(settings.get("enable_lora")), cleanup)
+            resolved = self._adapter_links.settings
+            text_options = TextOptions(resolved)
+            executor, self._text_assets = start_executor(resolved, cleanup)
+            self._pipeline = TextPipeline(TextAssets.FromString(self._text_assets), text_options)
             self._open_engine: Engine | None = Engine(
                 executor, recorder=recorder, max_gap_ms=resolved.max_token_gap_ms, policy=policy
             )
             # The start has succeeded, so the cleanup is put off until the engine is closed.
             self._stop_executor = weakref.finalize(self, cleanup.pop_all().close)
+        self._chat_template = text_options.chat_template
         self._capabilities = executor.capabilities
         self._fingerprint = self._pipeline.fingerprint(executor.capabilities)
 
@@ -113,10 +119,25 @@ class LLMEngine:
         """Describes the model, or an adapter in `lora_dir`, as a server's GetModelInfo does."""
         return describe_model(self._pipeline, self._capabilities, self._pipeline.check_model(model))
 
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The model's tokenizer as transformers has it. Changing it does not affect the engine."""
+        assets = TextAssets.FromString(self._text_assets)
+        max_length = self._capabilities.max_seq_len
+        return build_transformers_tokenizer(assets, self._chat_template, max_length)
+
+    def get_tokenizer(self) -> Any:
+        """vLLM's name for `tokenizer`."""
+        return self.tokenizer
+
     def close(self) -> None:
         """Frees the model, and stops any workers. This also happens when the program ends."""
         with self._lock:
             self._close()
+
+    def exit(self) -> None:
+        """nano-vLLM's name for `close`."""
+        self.close()
 
     def __enter__(self) -> Self:
         return self
@@ -144,6 +165,7 @@ class LLMEngine:
         model: str,
         priority: int,
         first_token_target_ms: float | None = None,
+        cache_salt: str = "",
     ) -> RequestState:
         """Validates and tokenizes a request. This needs no lock."""
         request = Request(
@@ -152,6 +174,7 @@ class LLMEngine:
             model=model,
             priority=priority,
             first_token_target_ms=first_token_target_ms,
+            cache_salt=cache_salt,
         )
         with self._recorder.span("text", "tokenize"):
             max_seq_len = self._engine.scheduler.limits.max_seq_len

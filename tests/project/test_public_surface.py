@@ -10,6 +10,7 @@ import inspect
 import re
 from dataclasses import is_dataclass
 from pathlib import Path
+from typing import is_typeddict
 from unittest.mock import Mock
 
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
@@ -43,6 +44,7 @@ PUBLIC_FIELDS = {
 PUBLIC_METHODS = {
     "Batch": (),
     "Chat": (),
+    "EmbeddingRequestOutput": ("outputs",),
     "ModelConfig": (),
     "Parts": ("has", "ignore", "shard", "tensor"),
     "RankedDocument": (),
@@ -61,6 +63,9 @@ def signature(function, only=None):
 
 
 def class_lines(name, cls):
+    if is_typeddict(cls):
+        yield f"python {name}(*, {', '.join(cls.__annotations__)})"
+        return
     yield f"python {name}{signature(cls, PUBLIC_FIELDS.get(name))}"
     for member in PUBLIC_METHODS.get(name, dir(cls)):
         is_special = member in ("__call__", "__enter__", "__aenter__", "__getitem__")
