@@ -224,6 +224,8 @@ def test_embed_and_score(tmp_path_factory):
         assert pickle.loads(pickle.dumps(outputs[0])).prompt_token_ids == llm.tokenizer.encode(
             texts[0]
         )
+        theirs = transformers.AutoTokenizer.from_pretrained(embedder)
+        assert llm.tokenizer(texts, padding=True).input_ids == theirs(texts, padding=True).input_ids
         cosine = torch.cosine_similarity(*torch.tensor(outputs), dim=0).item()
         assert [each.outputs.score for each in llm.score(texts[0], texts)] == pytest.approx(
             [1, cosine]

@@ -35,7 +35,9 @@ def load_pooling_tokenizer(
         _add_lowercasing(backend)
     if pooling.mode is None:
         _check_pair_ending(files, backend, config.get("pad_token_id"))
-    assets = TextAssets(tokenizer_json=backend.to_str())
+    assets = TextAssets(
+        tokenizer_json=backend.to_str(), special_tokens=tokenizer.special_tokens_map
+    )
     assets.pooling.has_token_types = "token_type_ids" in tokenizer.model_input_names
     for name, prompt in pooling.prompts.items():
         if prompt and not pooling.pools_prompts:
