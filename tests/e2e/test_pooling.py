@@ -15,6 +15,7 @@ import transformers
 from nanoserve import LLM, AsyncClient, Client, NanoserveError
 from nanoserve.protos import inference_pb2 as pb
 from tests.support.checkpoints import REAL_MODEL, edit_weights
+from tests.support.connect import PROTOCOLS, ConnectStub
 from tests.support.local import ROOT, run
 from tests.support.pooling_models import MINILM, MS_MARCO, save_encoder, write_modules
 from tests.support.servers import bearer, metrics_of, post, run_cli, serve, wait_for
@@ -262,3 +263,12 @@ def test_the_rag_example_answers_from_the_right_paragraph(tmp_path):
     with serve([REAL_MODEL, MINILM, MS_MARCO], ready_seconds=180) as server:
         answer = run(sys.executable, ROOT / "examples/python/rag.py", server.http, question, notes)
     assert "Biscuit" in answer
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_connect_gives_the_embeddings_and_scores_that_grpc_gives(server, protocol):
+    stub = ConnectStub(server, protocol, KEY)
+    embedding = pb.EmbedRequest(request_id="e", inputs=[{"text": "a b"}, {"text": "c"}] * 20)
+    assert stub.Embed(embedding) == server.stub.Embed(embedding, metadata=bearer(KEY))
+    reranking = pb.RerankRequest(request_id="r", query="a", documents=["b", "c d"])
+    assert stub.Rerank(reranking) == server.stub.Rerank(reranking, metadata=bearer(KEY))
