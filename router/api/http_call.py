@@ -177,7 +177,7 @@ def with_upload_timeout(receive: Receive) -> Receive:
                 event = await receive()
         except TimeoutError:
             message = f"the body did not arrive within {_UPLOAD_TIMEOUT_SECONDS} s"
-            raise NanoserveError(Reason.INVALID_FIELD, message) from None
+            raise NanoserveError(Reason.INVALID_FIELD, message, field=None) from None
         if not event.get("more_body"):
             deadline = None  # The wait for a disconnect may last as long as the reply.
         return event
@@ -192,7 +192,9 @@ async def _read_body(request: HttpRequest) -> bytes:
             body += part
             if len(body) > MAX_REQUEST_BYTES:
                 message = f"the body is over the limit of {MAX_REQUEST_BYTES:,} bytes"
-                raise NanoserveError(Reason.PROMPT_TOO_LONG, message, limit=MAX_REQUEST_BYTES)
+                raise NanoserveError(
+                    Reason.PROMPT_TOO_LONG, message, field=None, limit=MAX_REQUEST_BYTES
+                )
     except ClientDisconnect as error:
         raise asyncio.CancelledError from error
     return bytes(body)

@@ -47,7 +47,7 @@ class RpcMethod(Generic[Output]):
             return self.request_type.FromString(data)
         except DecodeError:
             message = f"the message is not a valid {self.request_type.DESCRIPTOR.full_name}"
-            raise NanoserveError(Reason.INVALID_FIELD, message) from None
+            raise NanoserveError(Reason.INVALID_FIELD, message, field=None) from None
 
 
 class UnaryMethod(RpcMethod[Awaitable[Message]]):

@@ -89,7 +89,9 @@ async def refuse_path(request: HttpRequest, error: Exception) -> JSONResponse:
     else:
         advice = _advice(_without_extra_slashes(path), {route.path for route in request.app.routes})
     message = f"there is no route for {request.method} {quote(path)}"
-    refusal = NanoserveError(Reason.INVALID_FIELD, f"{message}; {advice}" if advice else message)
+    if advice:
+        message += f"; {advice}"
+    refusal = NanoserveError(Reason.INVALID_FIELD, message, field=None)
     response = error_response(request.scope, refusal, 405 if allowed_methods else 404)
     if allowed_methods:
         response.headers["allow"] = allowed_methods

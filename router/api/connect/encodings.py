@@ -81,13 +81,13 @@ def message_from_json(data: bytes, message_type: type[Message]) -> Message:
         checks.refuse("the message", "a JSON object", body)
     if _has_more_values(body, _MAX_JSON_VALUES):
         problem = f"the message has over {_MAX_JSON_VALUES:,} values; send it in binary, not JSON"
-        raise NanoserveError(Reason.PROMPT_TOO_LONG, problem, limit=_MAX_JSON_VALUES)
+        raise NanoserveError(Reason.PROMPT_TOO_LONG, problem, field=None, limit=_MAX_JSON_VALUES)
     try:
         return json_format.ParseDict(body, message_type())
     except Exception as error:  # Some values of the wrong type get past its own ParseError.
         name = message_type.DESCRIPTOR.full_name
         problem = f"the message is not a valid {name}: {first_line(error)}"
-        raise NanoserveError(Reason.INVALID_FIELD, problem) from None
+        raise NanoserveError(Reason.INVALID_FIELD, problem, field=None) from None
 
 
 def _has_more_values(body: object, limit: int) -> bool:

@@ -28,9 +28,9 @@ def from_library_error(error: ConnectError) -> NanoserveError:
         return NanoserveError(Reason.DEADLINE_EXCEEDED, "the request's deadline passed")
     if error.code is Code.RESOURCE_EXHAUSTED:
         message = f"the message is over the limit of {MAX_REQUEST_BYTES:,} bytes"
-        return NanoserveError(Reason.PROMPT_TOO_LONG, message, limit=MAX_REQUEST_BYTES)
+        return NanoserveError(Reason.PROMPT_TOO_LONG, message, field=None, limit=MAX_REQUEST_BYTES)
     # The others say what is wrong with the framing or the compression of the request.
-    return NanoserveError(Reason.INVALID_FIELD, first_line(error))
+    return NanoserveError(Reason.INVALID_FIELD, first_line(error), field=None)
 
 
 def _error_body(error: NanoserveError, status: int) -> Body:

@@ -41,7 +41,8 @@ class TextFormatCall:
             writes = _AFTER_PADDING.split(text[:end])
             body = b"".join(base64.b64decode(each, validate=True) for each in writes)
         except binascii.Error:
-            raise NanoserveError(Reason.INVALID_FIELD, "the body is not valid base64") from None
+            message = "the body is not valid base64"
+            raise NanoserveError(Reason.INVALID_FIELD, message, field=None) from None
         return {**event, "body": body}
 
     async def _send(self, event: Message) -> None:

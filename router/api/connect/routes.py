@@ -84,7 +84,8 @@ class _ConnectEndpoint:
         message = f"{self.method.name} takes the Content-Type {accepted}, not {quote(content_type)}"
         if content_type.partition("+")[0] == "application/grpc":
             message = "this is the HTTP port, which has Connect and gRPC-Web; gRPC is on grpc_port"
-        response = error_response(scope, NanoserveError(Reason.INVALID_FIELD, message), 415)
+        error = NanoserveError(Reason.INVALID_FIELD, message, field=None)
+        response = error_response(scope, error, 415)
         response.headers["accept-post"] = accepted
         return response
 
