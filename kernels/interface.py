@@ -307,8 +307,8 @@ class BatchShape(NamedTuple):
 class Batch:
     """One step's tokens, flattened sequence after sequence, and their places in the paged KV cache.
 
-    All tensors but `residual` are int32. Padding comes last, and consists of sequences without
-    tokens and of tokens without a sequence. The results for padding may be anything, even NaN.
+    All tensors but `residual` and `lora_columns` are int32. Padding comes last, and consists of
+    sequences without tokens and of tokens without a sequence. Its results may even be NaN.
     """
 
     token_ids: Tensor  # [tokens]
@@ -326,6 +326,8 @@ class Batch:
     max_query_len: int  # No sequence has more tokens than this in the batch.
     has_adapters: bool = False  # Whether any token uses a LoRA adapter.
     residual: Tensor | None = None  # float32 [tokens, hidden size], from the previous stage.
+    # [tokens, max LoRA rank]: each token's column of its adapter's lora_A for the embedding.
+    lora_columns: Tensor | None = None
     # A model may have several block tables. Kernels read only `slot_mapping` and `block_tables`,
     # which are those of `tables[table_index]`, so each layer selects its own table first.
     tables: Sequence[BlockTable] = ()

@@ -66,6 +66,9 @@ class Forward:
         num_rows = 0 if self._group.is_first_stage else inputs.largest_shape.tokens
         hidden_size = loaded.config.hidden_size
         self._residual = torch.zeros(num_rows, hidden_size, device=self._kernels.device)
+        self._embedding_lora = loaded.adapters.embedding if loaded.adapters else None
+        if self._embedding_lora:
+            self._lora_columns = self._embedding_lora.new_columns(inputs.largest_shape.tokens)
 
     def __call__(self, plan: Plan) -> tuple[StepTensors, Tensor]:
         """Returns the plan's tensors, and this stage's hidden states: [tokens, hidden size]."""
@@ -123,7 +126,10 @@ class Forward:
         return self._stage_batch(step_tensors.batch, has_adapters)
 
     def _stage_batch(self, batch: Batch, has_adapters: bool) -> Batch:
-        """Sets a batch's `has_adapters`, and gives it the residual buffer on a later stage."""
+        """Sets a batch's `has_adapters`, and gives it the buffers that this stage reads."""
+        if has_adapters and self._embedding_lora:
+            lora_columns = self._embedding_lora.look_up(batch, self._lora_columns)
+            batch = replace(batch, lora_columns=lora_columns)
         if not self._group.is_first_stage:
             residual = self._residual[: len(batch.positions)]
             return replace(batch, has_adapters=has_adapters, residual=residual)

@@ -196,6 +196,7 @@ class Tokenizer:
         self._text_only_tokenizer.add_tokens(list(aliases.values()))
         for name, alias in aliases.items():
             alias_id = self._text_only_tokenizer.token_to_id(alias.content)
+            assert alias_id is not None
             self._control_ids_by_alias[alias_id] = self.control_ids[name]
 
     def _spell_out(self, name: str) -> list[int]:

@@ -208,7 +208,7 @@ def test_only_a_step_with_an_adapter_launches_for_lora(
     variant = {"adapter": "a", "adapter_digest": AdapterFiles(lora_dir).read("a")[2]}
     plan = plan_of(*token_counts, admission={"variant": variant})
     counts, kernels = measure(tiny_model, plan, **settings)
-    assert kernels.count("_shrink") == kernels.count("_expand") == 7 * LAYERS
+    assert kernels.count("_shrink") == kernels.count("_expand") == 7 * LAYERS + 1  # the embedding
     assert (counts.get("syncs"), counts.get("replays")) == (None, None if enforce_eager else 1)
 
 

@@ -127,8 +127,10 @@ def test_long_prompts_join_a_running_batch(tmp_path):
 def test_adapters_equal_peft(model, tmp_path, enforce_eager):
     """The base model's answer is the longest, so its last steps have no adapter."""
     oracles = {"": oracle(model)}
+    targets = {"a": "all-linear", "b": r".*(_proj|embed_tokens|lm_head)"}
     for seed, name in enumerate("ab"):
-        oracles[name] = adapted_oracle(model, save_adapter(tmp_path / name, model, seed))
+        adapter = save_adapter(tmp_path / name, model, seed, target_modules=targets[name])
+        oracles[name] = adapted_oracle(model, adapter)
     prompts = [PROMPTS[0], PROMPTS[3], PROMPTS[4]]
     counts = [4, 2, 3]
     with LLM(

@@ -11,7 +11,7 @@ def save_adapter(folder, model, seed=0, **options):
     given = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | options
     adapted = peft.get_peft_model(oracle(model), peft.LoraConfig(**given))
     for name, parameter in adapted.named_parameters():
-        if "lora_B" in name:  # PEFT starts these at 0
+        if "lora_B" in name or "lora_embedding_A" in name:  # PEFT starts these at 0
             parameter.data.normal_(0, 0.2)
     adapted.save_pretrained(folder)
     return folder

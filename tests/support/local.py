@@ -52,8 +52,10 @@ def all_logits(model, token_ids, variant=None, **settings):
     plan.admissions.add(variant=variant)
     loaded = runner._loaded
     assert not runner._load_adapters(plan)
-    hidden = loaded.model(runner._inputs.load(plan).batch)
-    return loaded.model.vocabulary.logits(hidden).to("cpu", torch.float32, copy=True)
+    batch = runner._inputs.load(plan).batch
+    hidden = loaded.model(runner._forward._stage_batch(batch, batch.has_adapters))
+    logits = loaded.model.vocabulary.logits(hidden, batch.adapter_slots if variant else None)
+    return logits.to("cpu", torch.float32, copy=True)
 
 
 def make_drafts_free(llm):

@@ -242,5 +242,5 @@ def test_penalties_are_not_rounded_to_a_gpus_bfloat16_logits(tiny_model, penalty
     logits = torch.zeros(1, 259, dtype=torch.bfloat16)
     logits[0, 5:8] = torch.tensor([20, 19.875, 19.75])
     with LLM(tiny_model, cpu_kernels="reference") as llm:
-        llm._engine._executor._runner._output_stage._lm_head = lambda hidden: logits.clone()
+        llm._engine._executor._runner._output_stage._lm_head = lambda *_: logits.clone()
         assert llm.generate([1], greedy(4, **penalty))[0].token_ids == expected

@@ -1,14 +1,14 @@
 """Tokenizers and templates in each form that transformers reads, and the setting `tokenizer`."""
 
 import json
-import shutil
+import sys
 
 import pytest
 import sentencepiece
 import tokenizers
 import transformers
 
-from nanoserve import LLM, Chat, Client, NanoserveError, SamplingParams
+from nanoserve import LLM, Chat, NanoserveError, SamplingParams
 from nanoserve.common.config.settings import Settings
 from nanoserve.worker.loading.formats import open_checkpoint, open_served_checkpoint
 from tests.support import sentencepiece_models
@@ -25,7 +25,7 @@ from tests.support.checkpoints import (
 from tests.support.gguf_files import TinyGguf
 from tests.support.hub import NAME, running_hub
 from tests.support.local import greedy, text_assets, text_pipeline
-from tests.support.servers import serve
+from tests.support.servers import run_cli
 
 TEXTS = "Return the 12 numbers", " a  b\n\tc ", "é ﬁ 🦙", "a</s>b <s> c<|endoftext|>d"
 MESSAGES = [{"role": "user", "content": "Hello there"}]
@@ -262,17 +262,30 @@ def test_a_tokenizer_setting_that_cannot_work_is_named(tiny_model, other_tokeniz
     assert f"it has 300 tokens, and the model has {VOCAB_SIZE}" in refusal(other_tokenizer)
 
 
+PIN_AND_OPEN = """
+import sys
+from nanoserve.common.config.settings import Settings
+from nanoserve.local_cluster import _download
+from nanoserve.worker.loading.formats import open_served_checkpoint
+model, tokenizer, revision = sys.argv[1:]
+given = Settings(model=model, tokenizer=tokenizer, tokenizer_revision=revision or None)
+settings = _download(given)
+print(settings.tokenizer_revision, open_served_checkpoint(settings).text_digests())
+"""
+
+
 @pytest.mark.slow
-def test_a_server_keeps_the_commit_of_a_tokenizer_on_the_hub(tiny_model, other_tokenizer, tmp_path):
-    expected = transformers.AutoTokenizer.from_pretrained(other_tokenizer).encode("ABC")
+def test_a_tokenizer_on_the_hub_is_pinned_and_then_needs_no_network(
+    tiny_model, other_tokenizer, tmp_path
+):
+    def pin_and_open(revision=""):
+        arguments = "-c", PIN_AND_OPEN, tiny_model, NAME, revision
+        return run_cli(*arguments, command=[sys.executable], env=hub.env).stdout
+
+    local = open_served_checkpoint(Settings(model=tiny_model, tokenizer=str(other_tokenizer)))
     with running_hub(tmp_path / "cache") as hub:
         hub.push(other_tokenizer)
-        flags = "--tokenizer", NAME
-        with serve(tiny_model, *flags, env=hub.env) as server, Client(server.address) as client:
-            before = client.generate("ABC", greedy(5))
-            assert before.token_ids == oracle_greedy(oracle(tiny_model), [expected], 5)[0]
-            shutil.rmtree(next((tmp_path / "cache").rglob("refs")))
-            hub.push(tiny_model)
-            server.child("worker").kill()
-            after = client.generate("ABC", greedy(5))
-    assert (after.token_ids, after.fingerprint) == (before.token_ids, before.fingerprint)
+        expected = f"{hub.main} {local.text_digests()}\n"
+        assert pin_and_open() == expected
+        hub.failures["."] = 401
+        assert pin_and_open() == pin_and_open(hub.main) == expected

@@ -10,11 +10,12 @@ import torch
 from nanoserve.common.config.adapter_files import AdapterFiles, adapter_fault
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.kernels.interface import LORA_RANK_PADDING, LoraWeights
+from nanoserve.kernels.interface import LORA_RANK_PADDING, Kernels, LoraWeights
 from nanoserve.protos.worker_pb2 import Admission, Variant
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.distributed.shards import Shard
 from nanoserve.worker.loading.peft_format import LoraFactors, layer_key, read_adapter, weights_fault
+from nanoserve.worker.loading.vocabulary_lora import BaseTable, EmbeddingLora, LmHeadLora
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,10 @@ class Adapters:
         self._modules: dict[str, str] = {}  # the full name for each `layer_key`
         self._unused: set[str] = set()  # see `allow_unused`
         self._loaded_digests: dict[int, str] = {}  # by adapter slot
+        # The embedding and the LM head, by `layer_key`.
+        self._tables: dict[str, BaseTable] = {}
+        self._table_loras: dict[str, EmbeddingLora | LmHeadLora] = {}
+        self.embedding: EmbeddingLora | None = None  # if this rank has one that takes adapters
 
     def add_target(self, module: str, outputs: Shard, inputs: Shard) -> LoraWeights:
         """A linear layer calls this for each of its projections while the model is built."""
@@ -69,8 +74,23 @@ class Adapters:
         self._targets[key].append(_Target(weights, outputs, inputs))
         return weights
 
+    def add_embedding(
+        self, module: str, table: BaseTable, kernels: Kernels, scale: float
+    ) -> EmbeddingLora:
+        weights = self.add_target(module, table.hidden, table.tokens)
+        self.embedding = EmbeddingLora(kernels, weights, table.tokens, scale)
+        self._tables[layer_key(module)] = table
+        self._table_loras[layer_key(module)] = self.embedding
+        return self.embedding
+
+    def add_lm_head(self, module: str, table: BaseTable, kernels: Kernels) -> LmHeadLora:
+        lora = LmHeadLora(kernels, self.add_target(module, table.tokens, table.hidden))
+        self._tables[layer_key(module)] = table
+        self._table_loras[layer_key(module)] = lora
+        return lora
+
     def allow_unused(self, *modules: str) -> None:
-        """Accepts adapters for modules that checkpoints hold, and that the model never runs."""
+        """Accepts adapters for modules that checkpoints hold, and that this rank never runs."""
         self._unused.update(map(layer_key, modules))
 
     def forget(self) -> None:
@@ -123,13 +143,31 @@ class Adapters:
             if digest != variant.adapter_digest:
                 message = "its files have changed since the request began, or differ between hosts"
                 raise NanoserveError(Reason.BAD_ADAPTER, message)
-            adapter = read_adapter(config, weights, self._targets)
-            for module, factors in adapter.items():
+            # People cut the tables out of an adapter, for engines that do not take them.
+            expected = [module for module in self._targets if module not in self._tables]
+            adapter = read_adapter(config, weights, expected)
+            for module, saved in adapter.saved_weights.items():
+                if module not in self._unused:
+                    self._check_unchanged(module, saved)
+            for module, factors in adapter.factors.items():
                 if module not in self._unused and not module.startswith(self._prefixes_elsewhere):
                     self._check(module, factors)
         except Exception as error:  # whatever the files hold, only their own requests may fail
             raise adapter_fault(variant.adapter, first_line(error)) from error
-        return adapter
+        return adapter.factors
+
+    def _check_unchanged(self, module: str, saved: torch.Tensor) -> None:
+        name = quote(module)
+        table = self._tables.get(module)
+        if table is None:
+            problem = f"it replaces the whole weight of {name}"
+        elif list(saved.shape) != (shape := [table.tokens.total, table.hidden.total]):
+            problem = f"its copy of {name} is {list(saved.shape)}, and this model's is {shape}"
+        elif (token_id := table.find_changed_token(saved)) is not None:
+            problem = f"its copy of {name} differs from this model's, as in token {token_id:,}"
+        else:
+            return
+        raise weights_fault(f"{problem}; if this is its base model, merge the adapter into it")
 
     def _check(self, module: str, factors: LoraFactors) -> None:
         name = quote(module)
@@ -145,6 +183,8 @@ class Adapters:
             raise weights_fault(f"its rank is {factors.lora_rank}, and {limit}")
 
     def _write(self, adapter_slot: int, adapter: dict[str, LoraFactors]) -> None:
+        for module, lora in self._table_loras.items():
+            lora.is_targeted |= module in adapter
         for module, targets in self._targets.items():
             factors = adapter.get(module)
             for weights, outputs, inputs in targets:

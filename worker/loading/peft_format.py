@@ -14,8 +14,9 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.worker.loading.config_fields import read, supported
 from nanoserve.worker.loading.readers.safetensors_weights import OTHER_MODALITIES
 
-_TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-_ROOT = re.compile(r"^(model\.language_model|language_model\.model|model)\.")
+_TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+_TABLE_NAME = re.compile(r"base_model\.model\.(.+?)(?:\.base_layer)?\.weight")
+_ROOT = re.compile(r"^(model\.language_model|language_model\.model|language_model|model)\.")
 # These options change what an adapter computes, in ways that our kernels do not follow.
 _REFUSED_OPTIONS = (
     "use_dora",
@@ -44,6 +45,13 @@ class LoraFactors(NamedTuple):
         return len(self.down)
 
 
+class PeftAdapter(NamedTuple):
+    """An adapter's tensors, by `layer_key`."""
+
+    factors: dict[str, LoraFactors]
+    saved_weights: dict[str, Tensor]  # whole matrices, which PEFT loads over the model's own
+
+
 def layer_key(module: str) -> str:
     """Cuts a module's name down to "layers.3.mlp.up_proj" or the like.
 
@@ -54,15 +62,10 @@ def layer_key(module: str) -> str:
     return found[0] if found else _ROOT.sub("", module)
 
 
-def read_adapter(
-    config: bytes, weights: bytes, layer_keys: Iterable[str]
-) -> dict[str, LoraFactors]:
-    """Returns each module's factors, by `layer_key`.
-
-    `layer_keys` are the model's own modules, which show whether the adapter lacks any.
-    """
+def read_adapter(config: bytes, weights: bytes, layer_keys: Iterable[str]) -> PeftAdapter:
+    """`layer_keys` are the model's own modules, which show whether the adapter lacks any."""
     options = _read_options(config)
-    tensors = _read_tensors(weights)
+    tensors, saved_weights = _read_tensors(weights)
     factors = {}
     for module, pair in tensors.items():
         if re.search(OTHER_MODALITIES, f"{module}."):
@@ -83,7 +86,7 @@ def read_adapter(
     for key in layer_keys:
         if key not in factors and _is_targeted(options, key):
             raise weights_fault(f"{quote(key)} is missing, though {CONFIG} targets it")
-    return factors
+    return PeftAdapter(factors, saved_weights)
 
 
 def weights_fault(problem: str) -> NanoserveError:
@@ -115,23 +118,27 @@ def _read_options(config: bytes) -> Mapping[str, Any]:
     return options
 
 
-def _read_tensors(weights: bytes) -> dict[str, dict[str, Tensor]]:
-    """Returns each module's tensors, under "A" and "B"."""
+def _read_tensors(weights: bytes) -> tuple[dict[str, dict[str, Tensor]], dict[str, Tensor]]:
+    """Returns each module's factors under "A" and "B", and the whole matrices by `layer_key`."""
     try:
         stored = safetensors.torch.load(weights)
     except Exception as error:  # the library's own, or torch's on a type that it lacks
         raise weights_fault(f"it cannot be read: {first_line(error)}") from error
     pairs: dict[str, dict[str, Tensor]] = {}
+    saved_weights = {}
     for name, tensor in sorted(stored.items()):
         match = _TENSOR_NAME.fullmatch(name)
+        if not match and tensor.dim() == 2 and (whole := _TABLE_NAME.fullmatch(name)):
+            saved_weights[layer_key(whole[1])] = tensor
+            continue
         if not match or tensor.dim() != 2:
             raise weights_fault(f"{quote(name)} is not a layer's lora_A or lora_B")
         if not (tensor.is_floating_point() and tensor.float().isfinite().all()):
             raise weights_fault(f"{quote(name)} must hold finite floating-point numbers")
-        pairs.setdefault(match[1], {})[match[2]] = tensor
+        pairs.setdefault(match[1], {})[match[2] or match[3]] = tensor
     if not pairs:
         raise weights_fault("it holds no tensor")
-    return pairs
+    return pairs, saved_weights
 
 
 def _is_targeted(options: Mapping[str, Any], key: str) -> bool:

@@ -128,7 +128,7 @@ class TokenizerFiles:
 
         processor = SentencePieceProcessor()
         try:
-            processor.LoadFromSerializedProto(self._read(_SENTENCEPIECE_MODEL))
+            processor.LoadFromSerializedProto(self.files.read_bytes(_SENTENCEPIECE_MODEL))
         except (RuntimeError, ValueError) as error:
             # Meta's own files for Llama 3 have that name, and are in tiktoken's format.
             problem = f"{_SENTENCEPIECE_MODEL} is damaged, or is not a SentencePiece model"

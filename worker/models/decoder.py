@@ -45,6 +45,7 @@ class Decoder:
         self._is_last_stage = parts.group.is_last_stage
         output = None if config.pooling else lm_head
         self.vocabulary = Vocabulary(parts, config, f"{prefix}embed_tokens", output)
+        self.vocabulary.accept_adapters(parts, f"{prefix}embed_tokens", lm_head)
         self.sublayers: list[Sublayer] = []
         for layer in parts.layers:
             self.sublayers += self._build_layer(parts, config, f"{prefix}layers.{layer}", layer)
@@ -58,7 +59,7 @@ class Decoder:
         """Returns the final hidden states, or on an earlier stage the residual for the next."""
         residual = batch.residual
         if residual is None:
-            residual = self.vocabulary.embed(batch.token_ids)
+            residual = self.vocabulary.embed(batch.token_ids, batch)
         update = self.run(self.sublayers, residual, None, batch)
         # This also adds the last update to `residual`, so every stage needs the call.
         hidden = self.add_and_norm(update, residual, self.norm)

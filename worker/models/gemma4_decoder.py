@@ -34,6 +34,7 @@ class Gemma4Decoder:
         self._kernels = parts.kernels
         self._is_last_stage = parts.group.is_last_stage
         self.vocabulary = Vocabulary(parts, config, f"{root}.embed_tokens", lm_head)
+        self.vocabulary.accept_adapters(parts, f"{root}.embed_tokens", lm_head)
         self._embed_per_layer = None
         if config.per_layer_size:
             self._embed_per_layer = PerLayerEmbeddings(parts, config, root)
@@ -47,7 +48,7 @@ class Gemma4Decoder:
         residual = batch.residual
         per_layer_inputs = None
         if residual is None or self._embed_per_layer:
-            embeddings = self.vocabulary.embed(batch.token_ids)
+            embeddings = self.vocabulary.embed(batch.token_ids, batch)
             if self._embed_per_layer:
                 per_layer_inputs = self._embed_per_layer(embeddings, batch)
             residual = embeddings if residual is None else residual

@@ -52,6 +52,7 @@ class Parts:
         self.dtype = dtype
         self.max_seq_len = max_seq_len
         self._quantization = quantization
+        self.quantizes = quantization is not None
         self._is_compute_bound = is_compute_bound
         self._rotations: dict[str, Tensor] = {}
 
@@ -177,7 +178,7 @@ class Parts:
 class _LogitsSource(Protocol):
     """The part of a `Vocabulary` that the runner calls."""
 
-    def logits(self, hidden: Tensor) -> Tensor | None: ...
+    def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor | None: ...
 
 
 class Model(Protocol):

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from nanoserve.kernels.interface import Batch
 from nanoserve.kernels.quantized import ROWS_PER_CHUNK, Weight, dequantize
 from nanoserve.worker.distributed.shards import Shard
+from nanoserve.worker.loading.vocabulary_lora import BaseTable, EmbeddingLora, LmHeadLora
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.parts import Parts
 
@@ -20,12 +22,15 @@ class Embedding:
         self._group = parts.group
         self._first_id = tokens.part.start
         # transformers rounds the scale to the model's dtype, and the model was trained so.
-        self._scale = torch.tensor(scale, dtype=parts.dtype).item()
+        self.scale = torch.tensor(scale, dtype=parts.dtype).item()
         self.table = parts.pack(_with_inputs_in_order(table, parts.dtype))
+        self.lora: EmbeddingLora | None = None
 
-    def __call__(self, token_ids: Tensor) -> Tensor:
+    def __call__(self, token_ids: Tensor, batch: Batch | None = None) -> Tensor:
         """Each rank gives zeros for the tokens outside its shard, so their sum is the embedding."""
-        own_rows = self._kernels.embed(token_ids, self.table, self._first_id, self._scale)
+        own_rows = self._kernels.embed(token_ids, self.table, self._first_id, self.scale)
+        if self.lora and batch:
+            self.lora.add_to(own_rows, batch)
         return self._group.all_reduce(own_rows)
 
 
@@ -57,25 +62,52 @@ class Vocabulary:
         # As in transformers, two stored tables that differ stay apart whatever the config says.
         is_tied = config.tied_embeddings and (len(tables) == 1 or _have_equal_values(*tables))
 
-        has_lm_head = group.is_last_stage and output is not None
-        has_embedding = group.is_first_stage or config.embeds_on_every_stage
-        if has_embedding:
+        self._is_quantized = parts.quantizes or not all(isinstance(each, Tensor) for each in tables)
+        self._lm_head_lora: LmHeadLora | None = None
+        self._has_lm_head = group.is_last_stage and output is not None
+        self._has_embedding = group.is_first_stage or config.embeds_on_every_stage
+        if self._has_embedding:
             self._embedding = Embedding(parts, tables[0], self._tokens, config.embedding_scale)
-            if is_tied and has_lm_head:
+            if is_tied and self._has_lm_head:
                 self._lm_head = self._embedding.table
                 return
             parts.unread_bytes += self._embedding.table.nbytes  # a step looks up only a few rows
-        if has_lm_head:
+        if self._has_lm_head:
             # A tied LM head takes the same form on every stage, so that stages change no result.
             lm_head = _with_inputs_in_order(tables[0], parts.dtype) if is_tied else tables[-1]
             self._lm_head = parts.pack(lm_head)
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        return self._embedding(token_ids)
+    def accept_adapters(self, parts: Parts, embedding: str | None, output: str) -> None:
+        """Lets adapters target these modules. With an `embedding`, `embed` must get the batch.
 
-    def logits(self, hidden: Tensor) -> Tensor | None:
-        """Returns [tokens, vocabulary] on the rank that samples, and None on the others."""
+        As in PEFT, an update of one of two tied tables leaves the other as it is.
+        """
+        if not parts.adapters:
+            return
+        kernels = self._kernels
+        if embedding and self._has_embedding:
+            table = BaseTable(kernels, self._embedding.table, self._tokens, self._is_quantized)
+            scale = self._embedding.scale
+            self._embedding.lora = parts.adapters.add_embedding(embedding, table, kernels, scale)
+        elif embedding:
+            parts.adapters.allow_unused(embedding)
+        if self._has_lm_head:
+            table = BaseTable(kernels, self._lm_head, self._tokens, self._is_quantized)
+            self._lm_head_lora = parts.adapters.add_lm_head(output, table, kernels)
+        else:
+            parts.adapters.allow_unused(output)
+
+    def embed(self, token_ids: Tensor, batch: Batch | None = None) -> Tensor:
+        return self._embedding(token_ids, batch)
+
+    def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor | None:
+        """Returns [tokens, vocabulary] on the rank that samples, and None on the others.
+
+        `adapter_slots` has each row's, if any row uses an adapter.
+        """
         own_columns = self._kernels.linear(hidden, self._lm_head)
+        if self._lm_head_lora and adapter_slots is not None:
+            self._lm_head_lora.add_to(own_columns, hidden, adapter_slots)
         if self._softcap:
             self._kernels.soft_cap(own_columns, self._softcap)
         return self._group.gather_columns(own_columns, self._tokens.total)

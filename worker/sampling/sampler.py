@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import WARMUP_ROW_COUNTS
+from nanoserve.kernels.interface import WARMUP_ROW_COUNTS, Batch
 from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker.device.backends import one_torch_thread
 from nanoserve.worker.device.transfers import LogprobTensors, StepOutput, to_device
@@ -37,7 +37,7 @@ class Sampler:
     def __call__(
         self, plan: Plan, step_tensors: StepTensors, hidden: Tensor, stopwatch: Stopwatch | None
     ) -> StepOutput:
-        prompt_logprobs = self.compute_prompt_logprobs(plan, hidden)
+        prompt_logprobs = self.compute_prompt_logprobs(plan, step_tensors.batch, hidden)
         logits = self.compute_logits(step_tensors, hidden)
         if stopwatch:
             stopwatch.mark()
@@ -48,9 +48,7 @@ class Sampler:
         """Returns [samples, vocabulary], or None if the step has no samples."""
         if len(step_tensors.sampled_token_ids) == 0:
             return None
-        if step_tensors.sample_rows is not None:
-            hidden = hidden[step_tensors.sample_rows]
-        return self._lm_head(hidden)
+        return self._logits_of_rows(step_tensors.batch, hidden, step_tensors.sample_rows)
 
     def sample(
         self, plan: Plan, step_tensors: StepTensors, logits: Tensor | None
@@ -84,13 +82,15 @@ class Sampler:
             token_ids = step_tensors.sampled_token_ids[indices]
             return _gather_logprobs(all_logprobs, token_ids, plan.num_top_logprobs)
 
-    def compute_prompt_logprobs(self, plan: Plan, hidden: Tensor) -> LogprobTensors | None:
+    def compute_prompt_logprobs(
+        self, plan: Plan, batch: Batch, hidden: Tensor
+    ) -> LogprobTensors | None:
         parts = []
         for start in range(0, len(plan.prompt_logprob_rows), PROMPT_LOGPROB_ROWS):
             end = start + PROMPT_LOGPROB_ROWS
             with one_torch_thread():
                 rows = self._to_device(plan.prompt_logprob_rows[start:end])
-                logits = self._lm_head(hidden[rows])  # [rows, vocabulary]
+                logits = self._logits_of_rows(batch, hidden, rows)  # [rows, vocabulary]
                 if logits is not None:
                     token_ids = self._to_device(plan.prompt_logprob_token_ids[start:end])
                     all_logprobs = logits.float().log_softmax(1)
@@ -122,6 +122,12 @@ class Sampler:
         num_rows = max(len(hidden), PROMPT_LOGPROB_ROWS) + max_drafts
         scratch_shape = num_rows, self._vocab_size, SCRATCH_BYTES_PER_LOGIT
         torch.empty(scratch_shape, dtype=torch.uint8, device=self._kernels.device)
+
+    def _logits_of_rows(self, batch: Batch, hidden: Tensor, rows: Tensor | None) -> Tensor | None:
+        """Without `rows`, it takes all of `hidden`, which lacks the batch's padding."""
+        selection = slice(len(hidden)) if rows is None else rows
+        adapter_slots = batch.adapter_slots[selection] if batch.has_adapters else None
+        return self._lm_head(hidden if rows is None else hidden[rows], adapter_slots)
 
     def _to_device(self, indices: Sequence[int]) -> Tensor:
         return to_device(indices, torch.int64, self._kernels.device)

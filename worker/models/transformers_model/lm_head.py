@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from nanoserve.worker.device.backends import one_torch_thread
 from nanoserve.worker.models.transformers_model.skeleton import Skeleton
+from nanoserve.worker.models.transformers_model.step import sampled_adapter_slots
 
 
 class LmHead:
@@ -23,15 +24,17 @@ class LmHead:
         self._vocab_size = vocab_size
         self._gathers_logits = gathers_logits
 
-    def logits(self, hidden: Tensor) -> Tensor | None:
+    def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor | None:
         """Returns [tokens, vocabulary] on the rank that samples, and None on the others."""
         body_output = self._body_output_class(last_hidden_state=hidden[None])
         self._body.forward = lambda *_, **__: body_output
+        token = sampled_adapter_slots.set(adapter_slots)
         try:
             with one_torch_thread():
                 logits = self.run_whole_model(hidden.new_zeros(len(hidden), dtype=torch.long))
         finally:
             del self._body.forward
+            sampled_adapter_slots.reset(token)
         return logits if self._gathers_logits else None
 
     def run_whole_model(self, token_ids: Tensor) -> Tensor:

@@ -36,6 +36,8 @@ class RunningStep(NamedTuple):
 
 
 running_step: ContextVar[RunningStep] = ContextVar("running_step")
+# The LM head runs after the step, on some of its rows. These are their adapters, if any has one.
+sampled_adapter_slots: ContextVar[Tensor | None] = ContextVar("sampled_adapter_slots", default=None)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.parts import Parts
 from nanoserve.worker.models.transformers_model.linear import weight_placeholder
 from nanoserve.worker.models.transformers_model.skeleton import Skeleton
+from nanoserve.worker.models.transformers_model.step import running_step, sampled_adapter_slots
 from nanoserve.worker.models.transformers_model.tensors import StoredTensors
 from nanoserve.worker.models.vocabulary import Vocabulary
 
@@ -18,7 +19,10 @@ class KernelEmbedding(nn.Embedding):
     activation_dtype: torch.dtype
 
     def forward(self, input: Tensor) -> Tensor:
-        rows = self.vocabulary.embed(input.reshape(-1).int().contiguous())
+        # Outside a step, the model embeds only the placeholders that `LmHead` gives it.
+        step = running_step.get(None)
+        batch = step.batch if step and len(step.batch.token_ids) == input.numel() else None
+        rows = self.vocabulary.embed(input.reshape(-1).int().contiguous(), batch)
         return rows.view(*input.shape, -1).to(self.activation_dtype)
 
 
@@ -36,7 +40,7 @@ class KernelLmHead(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         rows = hidden.reshape(-1, hidden.shape[-1]).to(self.weight.dtype)
-        logits = self._vocabulary.logits(rows.contiguous())
+        logits = self._vocabulary.logits(rows.contiguous(), sampled_adapter_slots.get())
         if logits is None:  # This rank does not sample, but the model's code needs a tensor.
             return hidden.new_zeros(*hidden.shape[:-1], self._vocab_size)
         if self._bias is not None:
@@ -59,6 +63,9 @@ def replace_vocabulary(
         return
     stored_names = [tensors.stored_name(f"{name}.weight").removesuffix(".weight") for name in names]
     vocabulary = Vocabulary(parts, config, *stored_names)
+    # Of what a subclass does to its rows, PEFT does only `embed_scale` to an adapter's update.
+    takes_adapters = type(embedding) is nn.Embedding or hasattr(embedding, "embed_scale")
+    vocabulary.accept_adapters(parts, names[0] if takes_adapters else None, names[1])
 
     bias = None
     if head.bias is not None:
