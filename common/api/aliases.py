@@ -70,7 +70,7 @@ def read_constraint(body: Mapping[str, Any]) -> dict[str, Any]:
     wants_object = _check_structured_outputs(body.get("structured_outputs", {}))
     format_type, wrapper = _check_response_format(body.get("response_format", {}))
 
-    constraints = {}  # our name and the value, by the caller's path
+    constraints: dict[str, tuple[str, Any]] = {}  # our name and the value, by the caller's path
     for name in CONSTRAINTS:
         constraints |= {path: (name, value) for path, value in values_given_for(name, body).items()}
     if wants_object:

@@ -1,31 +1,47 @@
 """Finds the token sequences that stand for a request's bad words."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from nanoserve.common.api import checks
 from nanoserve.router.text.tokenizer import Tokenizer
 
 _MAX_TOKENS_PER_WORD = 32
+_CACHED_WORDS = 1024  # a call asks again for each of its prompts
+
+Ngram = tuple[int, ...]
 
 
-def bad_word_token_ids(
-    words: Sequence[str], tokenizer: Tokenizer, vocab_size: int
-) -> list[tuple[int, ...]]:
-    """Returns each word's tokens at the start of a text, after a space, and after a line break.
+class BadWordEncoder:
+    """Encodes bad words for one model. Threads may share it."""
 
-    The first and the last differ in SentencePiece, which puts a space before every text.
-    """
-    if not words:
-        return []
-    line_break = tokenizer.encode("\n", add_special_tokens=False)
-    spellings = set()
-    for index, given in enumerate(words):
-        word = given.lstrip() or given
-        plain, after_space, after_line = tokenizer.encode_batch([word, f" {word}", f"\n{word}"])
-        name = f"bad_words[{index}]"
-        checks.at_most(name, f"the number of tokens in {name}", len(plain), _MAX_TOKENS_PER_WORD)
-        spellings |= {tuple(plain), tuple(after_space)}
-        if after_line[: len(line_break)] == line_break:
-            spellings.add(tuple(after_line[len(line_break) :]))
-    # The tokenizer may have tokens that the model lacks, and so never generates.
-    return sorted(token_ids for token_ids in spellings if token_ids and max(token_ids) < vocab_size)
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._line_break = tokenizer.encode("\n", add_special_tokens=False)
+        self._spellings = lru_cache(_CACHED_WORDS)(self._find_spellings)
+
+    def encode(self, words: Sequence[str]) -> list[Ngram]:
+        """Returns the token sequences to ban."""
+        ngrams: set[Ngram] = set()
+        for index, word in enumerate(words):
+            spellings = self._spellings(word.lstrip() or word)
+            name = f"bad_words[{index}]"
+            measure = f"the number of tokens in {name}"
+            checks.at_most(name, measure, len(spellings[0]), _MAX_TOKENS_PER_WORD)
+            ngrams.update(filter(None, spellings))
+        # The tokenizer may have tokens that the model lacks, and so never generates.
+        return sorted(ngram for ngram in ngrams if max(ngram) < self._vocab_size)
+
+    def _find_spellings(self, word: str) -> list[Ngram]:
+        """Returns the word's tokens at the start of a text, after a space, and after a line break.
+
+        The first and the last differ in SentencePiece, which puts a space before every text.
+        """
+        plain, after_space, after_line = self._tokenizer.encode_batch(
+            [word, f" {word}", f"\n{word}"]
+        )
+        spellings = [tuple(plain), tuple(after_space)]
+        if after_line[: len(self._line_break)] == self._line_break:
+            spellings.append(tuple(after_line[len(self._line_break) :]))
+        return spellings

@@ -1,6 +1,7 @@
 """Turns a caller's grammar, in Lark's syntax or in GBNF, into an expression of our own grammar."""
 
 import re
+from functools import lru_cache
 
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
@@ -17,6 +18,7 @@ _TEMPERATURE = re.compile(r"^[ \t]*[?!]?[\w.-]+[ \t]*\[[^\]\n]*\btemperature\b",
 _ROOT_TERMINAL = "WHOLE_GBNF_GRAMMAR"
 
 
+@lru_cache(16)  # a call asks again for each of its prompts
 def grammar_expression(grammar: str) -> str:
     """Returns the body of a rule. The caller's rules are nested in it, so no names can clash."""
     lark = _convert_gbnf(grammar) if _GBNF_RULE.search(grammar) else grammar

@@ -22,7 +22,7 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.protos.worker_pb2 import Capabilities, TextAssets, Variant
 from nanoserve.router.text.answer_format import AnswerFormat
 from nanoserve.router.text.answer_parser import AnswerParser
-from nanoserve.router.text.bad_words import bad_word_token_ids
+from nanoserve.router.text.bad_words import BadWordEncoder
 from nanoserve.router.text.chat.jinja_sandbox import compile_template
 from nanoserve.router.text.chat.template import ChatTemplate
 from nanoserve.router.text.choice_state import ChoiceState
@@ -90,6 +90,7 @@ class TextPipeline:
         self.generation_config = GenerationConfig(
             assets, self.vocab_size, options.generation_overrides, self.model_name
         )
+        self._bad_words = BadWordEncoder(self.tokenizer, self.vocab_size)
         self._pooling_assets = copy(assets.pooling)  # a copy lets the rest of the message be freed
         self._adapters = options.adapters
         self._options = options
@@ -132,7 +133,7 @@ class TextPipeline:
         prompt, num_dropped = self._encode_to_fit(request.prompt, params, max_seq_len)
         _check_request_size(len(prompt), params)
         answer_format = AnswerFormat()
-        banned = bad_word_token_ids(params.bad_words or (), self.tokenizer, self.vocab_size)
+        banned = self._bad_words.encode(params.bad_words or ())
         if isinstance(request.prompt, Chat):
             answer_format = self.formats.answer_format(request.prompt, prompt)
             banned_token_ids = self.template.banned_token_ids(request.prompt, self.vocab_size)
