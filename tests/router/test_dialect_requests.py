@@ -202,7 +202,10 @@ def user_says(*content):
         ({"tools": [CODEX["tools"][2] | {"name": "n" * 129}]}, "namespace has 129 characters"),
         ({"metadata": {"a": "a" * (1 << 20)}}, "the JSON of metadata has 1,048,584 characters"),
         ({"input": [{"type": "web_search_call"}]}, "input[0].type must be"),
-        ({"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id must"),
+        (
+            {"input": [{"type": "function_call_output", "call_id": 1, "output": ""}]},
+            "input[0].call_id must",
+        ),
         ({"input": user_says({"type": "input_image", "image_url": "SECRET"})}, "'input_image'"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema must be"),
         ({"text": {"verbosity": math.nan}}, "each value in text must be"),
