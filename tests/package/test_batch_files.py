@@ -184,6 +184,22 @@ def test_no_cell_of_a_table_is_a_formula(tmp_path):
     assert {row["'=head"] for row in rows} == {"'@b"}
 
 
+def test_a_bad_row_does_not_make_two_inputs_the_same(tmp_path):
+    def run(table):
+        (tmp_path / "in.csv").write_text(table)
+        with ExitStack() as cleanup:
+            source = BatchInput(tmp_path / "in.csv", None, template("{a}"), cleanup)
+            output = BatchOutput(tmp_path / "out", source.lines(), cleanup)
+            for line in source.lines():
+                record = records.refused(line, line.error) if line.error else answer(line, "")
+                output.save(line, record)
+            output.finish()
+
+    run("a,b\n,1\nx,2\n")
+    with pytest.raises(NanoserveError, match="no result in"):
+        run("a,b\n,1\ny,2\n")
+
+
 class Killed(BaseException):
     pass
 

@@ -35,8 +35,8 @@ def records_path_for(table_path: Path, input_path: Path) -> Path:
         has_records = records_path.is_file() and records_path.stat().st_size > 0
         if has_records and table_path.is_file() and not table_path.samefile(input_path):
             return records_path
-    message = f"{quote(str(table_path))} exists, and is not this batch's table; name another output"
-    raise NanoserveError(Reason.BAD_FILE, message)
+    problem = f"{quote(str(table_path))} exists, and is not this batch's table"
+    raise NanoserveError(Reason.BAD_FILE, f"{problem}; name another output, or move that file")
 
 
 def write_table(path: Path, source: BatchInput, records: RecordFile) -> None:

@@ -50,16 +50,18 @@ class BatchOutput:
         self._waiting: dict[int, RecordAddress] = {}  # new results in the journal, by position
 
     def start(self) -> None:
+        """Mends what a kill has left, and writes the kept results that come first."""
         if self._journal:
             self._journal.repair()
+        partial_path = self._beside("partial")
+        with reporting_errors_of(partial_path):
+            if self._is_file and partial_path.exists():
+                partial_path.unlink()  # a killed run left it, and it holds only copies
         if self.plan.can_append:
             self.file.repair()
         else:
-            partial_path = self._beside("partial")
-            with reporting_errors_of(partial_path):
-                partial_path.unlink(missing_ok=True)
-                self._target = self._open_beside("partial")
-                self._cleanup.callback(partial_path.unlink, missing_ok=True)
+            self._target = self._open_beside("partial")
+            self._cleanup.callback(partial_path.unlink, missing_ok=True)
         self._write_in_order()
 
     def save(self, line: BatchLine, record: Record) -> None:

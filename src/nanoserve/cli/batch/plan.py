@@ -82,11 +82,10 @@ class ResumePlan:
         moved = []
         for line in lines:
             self.num_lines += 1
-            if line.id not in self._known_hashes and line.digest not in self._known_hashes:
+            # A line that cannot be sent may have no text, and so the same hashes in any input.
+            if line.error or self._known_hashes.isdisjoint([line.id, line.digest]):
                 continue
             is_same_input = True
-            if line.error:
-                continue
             if line.id in self._unclaimed:
                 result = self._unclaimed.pop(line.id)
                 self.kept[line.position] = KeptResult(result, line.id, line.digest)
