@@ -83,9 +83,19 @@ def test_a_single_word_to_continue_is_never_a_model():
 def test_what_looks_like_a_model(tiny_model):
     models = "01-ai/Yi-6B a/b-GGUF:Q4_K_M hf.co/a/b llama3.2:1b gemma3 ./m ~/m /data/m m.gguf"
     assert all(map(looks_like_model, [*models.split(), tiny_model]))
-    assert not any(
-        map(looks_like_model, ["Hi", "hello", "2/3", "12:30", "Why?", "/bye", "R2D2", "Note:", "."])
+    messages = (
+        "Hi",
+        "2/3",
+        "12:30",
+        "Why?",
+        "/bye",
+        "R2D2",
+        "Note:",
+        ".",
+        "什么是TCP/IP",
+        "a" * 99999,
     )
+    assert not any(map(looks_like_model, messages))
 
 
 def test_a_served_name_starts_a_conversation_and_an_unknown_one_is_refused(

@@ -11,7 +11,8 @@ from nanoserve.client import Client
 from nanoserve.common.config.files import find_path
 from nanoserve.common.errors import NanoserveError, Reason, quote
 
-_PART = r"[\w.-]*[A-Za-z][\w.-]*"  # of a name, and not a number as in 2/3 or 12:30
+# A part of a name has a letter, unlike those of 2/3 or 12:30.
+_PART = r"[\d_.-]*[A-Za-z][\w.-]*"
 _MODEL_PATTERNS = (
     rf"(hf\.co/)?{_PART}/{_PART}(:{_PART})?",  # a repository on the Hub
     r"(\.\.?|~|/[^/\s]+)/\S+|\S+\.gguf",  # a path
@@ -53,7 +54,9 @@ def place_model_word(given: argparse.Namespace, may_stand_alone: bool) -> argpar
 
 
 def looks_like_model(word: str) -> bool:
-    return _is_model_path(word) or any(re.fullmatch(each, word) for each in _MODEL_PATTERNS)
+    # In some scripts, a whole sentence has no spaces.
+    is_name = any(re.fullmatch(each, word, re.ASCII) for each in _MODEL_PATTERNS)
+    return is_name or _is_model_path(word)
 
 
 def _unquoted_prompt(problem: str) -> NanoserveError:
