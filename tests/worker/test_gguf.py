@@ -463,4 +463,4 @@ def test_settings_that_do_not_fit_a_file_are_refused(model_file, tiny_model):
     assert "revision applies to hub models" in refusal(model_file, revision="main")
     assert "dummy needs a folder" in refusal(model_file, load_format="dummy")
     assert "leave the tag out" in refusal(f"{tiny_model}:Q4_0")
-    assert "for a safetensors model name its folder" in refusal(f"{tiny_model}/model.safetensors")
+    assert "one file of a model; name its folder" in refusal(f"{tiny_model}/model.safetensors")

@@ -109,6 +109,26 @@ def test_only_a_vocabulary_and_its_merges(model_copy, model_type, options):
     assert_tokenizes_as_transformers(model_copy)
 
 
+@pytest.mark.parametrize("line_end", ["\r\n", "\r", "  \n", "\n \n"])
+def test_merges_as_an_editor_leaves_them(model_copy, line_end):
+    without_tokenizer(model_copy, "gpt2")
+    save_vocab_and_merges(model_copy)
+    expected = text_assets(model_copy)
+    path = model_copy / "merges.txt"
+    path.write_bytes(path.read_text().replace("\n", line_end).encode("utf-8-sig"))
+    assert text_assets(model_copy) == expected
+
+
+def test_a_model_that_embeds_may_have_only_a_vocabulary_and_its_merges(model_copy):
+    without_tokenizer(model_copy, "roberta")
+    (model_copy / "chat_template.jinja").unlink()
+    save_vocab_and_merges(model_copy)
+    edit_json(model_copy / "config.json", architectures=["RobertaModel"])
+    assets = open_checkpoint(str(model_copy)).read_text_assets(500)
+    expected = transformers.AutoTokenizer.from_pretrained(model_copy).encode(TEXTS[0])
+    assert tokenizers.Tokenizer.from_str(assets.tokenizer_json).encode(TEXTS[0]).ids == expected
+
+
 def test_a_model_with_only_a_sentencepiece_model_generates(tmp_path):
     save_checkpoint(tmp_path, vocab_size=sentencepiece_models.NUM_PIECES)
     for name in "tokenizer.json", "tokenizer_config.json":
@@ -128,7 +148,9 @@ def test_a_model_with_only_a_sentencepiece_model_generates(tmp_path):
         ({"vocab.json": "{}"}, "tokenizer.json is missing, and so are .*; set tokenizer to"),
         ({"tokenizer.model": "IQ== 0\nIg== 1\n"}, "is not a SentencePiece model; set tokenizer"),
         ({"tokenizer.model": ""}, "tokenizer.model is damaged"),
-        ({"vocab.json": "{", "merges.txt": "a b"}, "cannot read vocab.json"),
+        ({"vocab.json": "{", "merges.txt": "a b"}, "vocab.json is not valid JSON"),
+        ({"vocab.json": '{"a": null}', "merges.txt": "a b"}, "the id of 'a' must be an integer"),
+        ({"vocab.json": '{"a": 0}', "merges.txt": "a b"}, "cannot read vocab.json and merges.txt"),
         (
             {"tokenizer.model": "", "tokenizer_config.json": '{"auto_map": ["a.B", null]}'},
             "the code that tokenizer_config.json names never runs",
@@ -239,7 +261,7 @@ def test_the_setting_replaces_the_tokenizer_and_the_template(model_copy, other_t
 def test_the_setting_serves_a_gguf_file_whose_tokenizer_is_unknown(tmp_path, other_tokenizer):
     tiny = TinyGguf(tmp_path / "expanded")
     changes = {"tokenizer.ggml.pre": "unheard-of", "general.sampling.top_k": 7}
-    path = tiny.save(tmp_path / "model.gguf", changes)
+    path = tiny.save(tmp_path / "sha256-0123", changes)  # as Ollama names it
     with pytest.raises(NanoserveError, match=r"unheard-of.*set tokenizer"):
         LLM(path)
     llm = LLM(path, tokenizer=other_tokenizer, dtype="float32", cpu_kernels="reference")

@@ -21,6 +21,7 @@ _PASSED_KEYS = (
     r"|add_prefix_space"
 )
 _CLASS_NAME = r"\w+Tokenizer(Fast)?|TokenizersBackend"
+_NOT_VOCABULARIES = "added_tokens.json", "special_tokens_map.json"
 
 
 def load_auto_tokenizer(
@@ -31,14 +32,15 @@ def load_auto_tokenizer(
 ) -> Any:
     """`config` and `options` stand for config.json and tokenizer_config.json.
 
-    `contents` has the other files by name, with the vocabulary first.
+    `contents` has the other files by name.
     """
     class_name = options.get("tokenizer_class") or config.get("tokenizer_class")
     unsupported_class = f"tokenizer_class {quote(class_name)} is not supported"
     if class_name and not re.fullmatch(_CLASS_NAME, str(class_name)):
         raise files.fault(unsupported_class, Reason.UNSUPPORTED_MODEL)
 
-    unreadable = f"cannot read {next(iter(contents))} with the tokenizer_class {quote(class_name)}"
+    vocabulary = " and ".join(name for name in contents if name not in _NOT_VOCABULARIES)
+    unreadable = f"cannot read {vocabulary} with the tokenizer_class {quote(class_name)}"
     with quiet_transformers() as transformers:
         try:
             tokenizer = _build(config, {**options, "tokenizer_class": class_name}, contents)

@@ -14,7 +14,7 @@ from nanoserve.worker.loading.dead_ends import explain_pickle
 from nanoserve.worker.loading.model_files import ModelFiles
 from nanoserve.worker.loading.pooling_config import PoolingConfig
 from nanoserve.worker.loading.pooling_files import read_pooling
-from nanoserve.worker.loading.pooling_tokenizer import load_pooling_tokenizer, vocabulary_file
+from nanoserve.worker.loading.pooling_tokenizer import load_pooling_tokenizer
 from nanoserve.worker.loading.quantization_config import (
     StoredQuantization,
     quantization_in_config,
@@ -109,10 +109,10 @@ class HuggingFaceCheckpoint(Checkpoint):
 
     def _download_text_files(self) -> None:
         self._tokenizer.download()
-        if self.read_pooling():
-            self._tokenizer.files.find(vocabulary_file(self._tokenizer.files))
-        else:
+        if not self.read_pooling():
             self.files.find(_GENERATION_CONFIG)
+        elif not self._tokenizer.find_vocabulary():
+            self._tokenizer.files.find("vocab.txt")
 
     def _module_filenames(self) -> list[str]:
         pooling = self.read_pooling()

@@ -14,12 +14,7 @@ from nanoserve.worker.loading.auto_tokenizer import load_auto_tokenizer, passed_
 from nanoserve.worker.loading.config_fields import RawConfig, refuse_if_set, supported
 from nanoserve.worker.loading.model_files import ModelFiles
 from nanoserve.worker.loading.pooling_config import PoolingConfig
-
-
-def vocabulary_file(files: ModelFiles) -> str:
-    """Older BERT models have only the list of their tokens."""
-    has_only_list = not files.find("tokenizer.json") and files.find("vocab.txt")
-    return "vocab.txt" if has_only_list else "tokenizer.json"
+from nanoserve.worker.loading.tokenizer_files import TokenizerFiles
 
 
 def load_pooling_tokenizer(
@@ -55,14 +50,20 @@ def _load_with_transformers(files: ModelFiles, config: RawConfig) -> Any:
         supported("truncation_side", options.get("truncation_side", "right"), "right")
     except NanoserveError as error:
         raise files.fault(f"tokenizer_config.json: {error}", error.reason) from None
-    vocabulary = vocabulary_file(files)
-    files.require(vocabulary)
     contents = {
-        vocabulary: files.read_text(vocabulary),
+        **_read_vocabulary(files),
         "added_tokens.json": files.read_text("added_tokens.json"),
         "special_tokens_map.json": passed_on(files.read_json("special_tokens_map.json")),
     }
     return load_auto_tokenizer(files, config, options, contents)
+
+
+def _read_vocabulary(files: ModelFiles) -> dict[str, str | bytes | None]:
+    """Older BERT models have only the list of their tokens."""
+    if contents := TokenizerFiles(files).read_vocabulary():
+        return contents
+    files.require("vocab.txt" if files.find("vocab.txt") else "tokenizer.json")
+    return {"vocab.txt": files.read_text("vocab.txt")}
 
 
 def _add_lowercasing(tokenizer: Tokenizer) -> None:

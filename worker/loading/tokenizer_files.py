@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import re
 from typing import Any
 
 from nanoserve.common.cluster.fingerprint import digest
-from nanoserve.common.errors import Reason, first_line
+from nanoserve.common.errors import Reason, first_line, quote
 from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.worker.loading.auto_tokenizer import default_named_tokens, load_auto_tokenizer
 from nanoserve.worker.loading.model_files import ModelFiles
@@ -14,11 +15,13 @@ from nanoserve.worker.loading.transformers_files import quiet_transformers, temp
 
 _TOKENIZER_JSON = "tokenizer.json"
 _SENTENCEPIECE_MODEL = "tokenizer.model"
+_TOKEN_IDS = "vocab.json"
+_MERGES = "merges.txt"
 _CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _ADDED_TOKENS = "added_tokens.json"
 # The files of each form of a vocabulary. The first form that is there is the one that counts.
-_VOCABULARIES = (_TOKENIZER_JSON,), (_SENTENCEPIECE_MODEL,), ("vocab.json", "merges.txt")
+_VOCABULARIES = (_TOKENIZER_JSON,), (_SENTENCEPIECE_MODEL,), (_TOKEN_IDS, _MERGES)
 # transformers chooses only between these two templates, unless its caller names another.
 _TEMPLATE_FILES = {
     "default": "chat_template.jinja",
@@ -39,6 +42,16 @@ class TokenizerFiles:
     def find_vocabulary(self) -> tuple[str, ...]:
         """The names of the files that hold the vocabulary, or none if they are missing."""
         return next((form for form in _VOCABULARIES if all(map(self.files.find, form))), ())
+
+    def read_vocabulary(self) -> dict[str, str | bytes | None]:
+        """The contents of those files by name, as transformers can read them."""
+        filenames = self.find_vocabulary()
+        if _TOKEN_IDS in filenames:
+            for token, token_id in self.files.read_json(_TOKEN_IDS).items():
+                if type(token_id) is not int:  # The library would leave the token out.
+                    problem = f"the id of {quote(token)} must be an integer, not {quote(token_id)}"
+                    raise self.files.fault(f"{_TOKEN_IDS}: {problem}")
+        return {filename: self._read(filename) for filename in filenames}
 
     def download(self) -> None:
         self.find_vocabulary()
@@ -106,7 +119,7 @@ class TokenizerFiles:
         merged = stored_options | self._token_settings()
         options = {key: value for key, value in merged.items() if value != ""}
         config = self.files.read_json("config.json")
-        contents = {name: self._read(name) for name in (*vocabulary, _ADDED_TOKENS)}
+        contents = self.read_vocabulary() | {_ADDED_TOKENS: self._read(_ADDED_TOKENS)}
         if _SENTENCEPIECE_MODEL not in vocabulary:
             tokenizer = load_auto_tokenizer(self.files, config, options, contents)
             if tokenizer.backend_tokenizer.pre_tokenizer is None:
@@ -201,7 +214,11 @@ class TokenizerFiles:
         """transformers reads only plain UTF-8, so it gets copies of the text that we decoded."""
         if filename == _SENTENCEPIECE_MODEL:
             return self.files.read_bytes(filename)
-        return self.files.read_text(filename)
+        text = self.files.read_text(filename)
+        if filename == _MERGES and text:
+            # The library refuses what editors leave, and takes a file with CRs as one comment.
+            return "\n".join(line.strip(" ") for line in re.findall(r"[^\r\n]*[^\r\n ]", text))
+        return text
 
     def _content_digest(self, filename: str) -> str:
         content = self._read(filename)
