@@ -18,21 +18,22 @@ stubs:
 python:
 	$(call launcher,exec "$(PYTHON)" "$(CURDIR)/python/client.py")
 
-# Before version 1.43, grpc-go retries only if GRPC_GO_RETRY is on.
-go: stubs
-	mkdir -p "$(OUT)/go/src" && cp -r "$(OUT)/stubs/go/." "$(OUT)/go/src"
-	GO111MODULE=off GOPATH="$(OUT)/go:/usr/share/gocode" go build -o "$(OUT)/go/client" go/main.go
-	$(call launcher,GRPC_GO_RETRY=on exec "$(OUT)/go/client")
+# Debian's Go libraries are not modules, so the module is built in a GOPATH, under its own name.
+GO_MODULE = $(shell sed -n 's/^module //p' go/go.mod)
+go:
+	mkdir -p "$(OUT)/go/src/$(GO_MODULE)" && cp go/*.go "$(OUT)/go/src/$(GO_MODULE)" && cp -r ../protos "$(OUT)/go"
+	export GO111MODULE=off GOPATH="$(OUT)/go:/usr/share/gocode" \
+		&& go generate $(GO_MODULE) && go build -o "$(OUT)/go-client" $(GO_MODULE)
 
 # Debian's proto-google-common-protos is older than ErrorInfo, so that class is generated too.
 java: stubs
 	protoc --java_out="$(OUT)/stubs/java" google/rpc/error_details.proto \
-		-I "$$("$(PYTHON)" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')"
+		-I "$$("$(PYTHON)" -c 'import google.rpc; print(google.rpc.__path__[0].removesuffix("google/rpc"))')"
 	javac -encoding UTF-8 -nowarn -cp $(JARS) -sourcepath "$(OUT)/stubs/java" -d "$(OUT)/java" java/Client.java
 	$(call launcher,exec java -Dfile.encoding=UTF-8 -cp "$(OUT)/java:$(JARS)" Client)
 
 typescript:
-	mkdir -p "$(OUT)/typescript"
-	cp typescript/* ../protos/nanoserve/v1/inference.proto "$(OUT)/typescript"
-	cd "$(OUT)/typescript" && npm install --no-audit --no-fund --silent && npm run --silent build
-	$(call launcher,exec node "$(OUT)/typescript/client.js")
+	mkdir -p "$(OUT)/node/examples/typescript" && cp -r ../protos "$(OUT)/node"
+	cp typescript/*.* "$(OUT)/node/examples/typescript"
+	cd "$(OUT)/node/examples/typescript" && npm install --no-audit --no-fund --silent && npm run --silent build
+	$(call launcher,exec node "$(OUT)/node/examples/typescript/build/client.js")

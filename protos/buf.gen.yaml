@@ -4,7 +4,7 @@ inputs:
   - directory: .
     paths: [nanoserve/v1]
 plugins:
-  - {local: protoc-gen-go, out: go}
-  - {local: protoc-gen-go-grpc, out: go}
+  - {local: protoc-gen-go, out: go, opt: paths=source_relative}
+  - {local: protoc-gen-go-grpc, out: go, opt: paths=source_relative}
   - {protoc_builtin: java, out: java}
   - {local: grpc_java_plugin, out: java}

@@ -1,5 +1,9 @@
-"""Usage: client.py ADDRESS MESSAGE SECONDS"""
+"""Usage: client.py ADDRESS MESSAGE SECONDS
 
+NANOSERVE_API_KEY holds the key. TLS_CA names a file of certificates to trust, and turns TLS on.
+"""
+
+import os
 import sys
 import time
 from contextlib import closing
@@ -23,8 +27,9 @@ def stream(client: Client, message: str, seconds: float) -> None:
 
 def main(address: str, message: str, seconds: str) -> None:
     deadline = time.monotonic() + float(seconds)
+    api_key = os.environ.get("NANOSERVE_API_KEY")
     # The client resumes a broken stream by itself. Whether to wait for a busy server is up to us.
-    with Client(address) as client:
+    with Client(address, api_key=api_key, tls_ca=os.environ.get("TLS_CA")) as client:
         while True:
             try:
                 return stream(client, message, deadline - time.monotonic())

@@ -1,59 +1,87 @@
-// Usage: node client.js ADDRESS MESSAGE SECONDS
-import * as grpc from "@grpc/grpc-js";
-import { loadSync } from "@grpc/proto-loader";
-import { parse } from "protobufjs";
-import type { ProtoGrpcType } from "./generated/inference";
-import type { GenerateStreamResponse__Output } from "./generated/nanoserve/v1/GenerateStreamResponse";
+// Usage: node build/client.js ADDRESS MESSAGE SECONDS [tools]
+//
+// ADDRESS is the gRPC port as HOST:PORT, or the HTTP port as a URL.
+// NANOSERVE_API_KEY holds the key. TLS_CA names a file of certificates to trust, and turns TLS on.
+import { readFileSync } from "node:fs";
+import { create } from "@bufbuild/protobuf";
+import { Code, ConnectError, createClient } from "@connectrpc/connect";
+import { createConnectTransport, createGrpcTransport } from "@connectrpc/connect-node";
+import * as pb from "./generated/nanoserve/v1/inference_pb.js";
+import { describe, generate } from "./resume.js";
 
 const ENOUGH_TOKENS = 200;
 
-// gRPC retries a call that was refused, after the wait that the server asks for.
-const retryPolicy = {
-  maxAttempts: 5,
-  initialBackoff: "0.2s",
-  maxBackoff: "5s",
-  backoffMultiplier: 2,
-  retryableStatusCodes: ["UNAVAILABLE", "RESOURCE_EXHAUSTED"],
-};
-const methodConfig = [{ name: [{ service: "nanoserve.v1.InferenceService" }], retryPolicy }];
+const integer = { type: "integer", minimum: -1e6, maximum: 1e6 };
+const multiply = create(pb.ToolSchema, {
+  name: "multiply",
+  description: "Multiplies two integers.",
+  strict: true, // the arguments are sure to fit the schema
+  parametersJson: JSON.stringify({ type: "object", required: ["a", "b"], properties: { a: integer, b: integer } }),
+});
 
-// These are just the fields of google.rpc.Status that are needed to read the reason.
-const Status = parse(`syntax = "proto3";
-  message Status { repeated Any details = 3; }
-  message Any { ErrorInfo value = 2; }
-  message ErrorInfo { string reason = 1; }`).root.lookupType("Status");
+const [address, content, seconds, withTools] = process.argv.slice(2);
+if (seconds === undefined) {
+  console.error("usage: client ADDRESS MESSAGE SECONDS [tools]");
+  process.exit(1);
+}
+const { NANOSERVE_API_KEY, TLS_CA } = process.env;
+const nodeOptions = TLS_CA ? { ca: readFileSync(TLS_CA) } : {};
+// In a browser or an edge runtime, take createConnectTransport from @connectrpc/connect-web.
+// Without pings, a gRPC stream from a host that has vanished would wait for its deadline.
+const transport = address.includes("://")
+  ? createConnectTransport({ baseUrl: address, httpVersion: "1.1", nodeOptions })
+  : createGrpcTransport({ baseUrl: `${TLS_CA ? "https" : "http"}://${address}`, nodeOptions, pingIntervalMs: 10_000 });
+const client = createClient(pb.InferenceService, transport);
 
-// Returns nanoserve's reason, such as PROMPT_TOO_LONG, or the status code if gRPC itself failed.
-function reason(failure: grpc.ServiceError): string {
-  const [status] = failure.metadata.get("grpc-status-details-bin") as Buffer[];
-  return status ? Status.decode(status).toJSON().details[0].value.reason : grpc.status[failure.code];
+// One signal ends the whole conversation, at its deadline or when the user presses Ctrl-C.
+const caller = new AbortController();
+const deadline = new ConnectError("the deadline has passed", Code.DeadlineExceeded);
+setTimeout(() => caller.abort(deadline), 1000 * Number(seconds)).unref();
+process.once("SIGINT", () => caller.abort(new ConnectError("interrupted", Code.Canceled)));
+const headers = new Headers(NANOSERVE_API_KEY ? { authorization: `Bearer ${NANOSERVE_API_KEY}` } : {});
+
+// Prints the assistant's turn as it arrives, and returns it as a message.
+async function answer(chat: pb.Chat): Promise<pb.Message> {
+  const turn = create(pb.MessageSchema, { role: "assistant" });
+  const request = create(pb.GenerateRequestSchema, { input: { case: "chat", value: chat } });
+  let tokens = 0;
+  for await (const delta of generate(client, request, { headers, signal: caller.signal })) {
+    process.stdout.write(delta.text);
+    turn.content += delta.text;
+    turn.reasoning += delta.reasoning;
+    // A call's first piece has its id and name, and later ones add to its arguments.
+    for (const piece of delta.toolCalls) {
+      if (piece.index === turn.toolCalls.length) turn.toolCalls.push(piece);
+      else turn.toolCalls[piece.index].argumentsJson += piece.argumentsJson;
+    }
+    tokens += delta.tokenIds.length;
+    if (tokens >= ENOUGH_TOKENS && turn.toolCalls.length === 0) break;
+  }
+  return turn;
 }
 
-async function main(address: string, content: string, seconds: string): Promise<void> {
-  const definition = loadSync(`${__dirname}/inference.proto`, { defaults: true });
-  const { nanoserve } = grpc.loadPackageDefinition(definition) as unknown as ProtoGrpcType;
-  const client = new nanoserve.v1.InferenceService(address, grpc.credentials.createInsecure(), {
-    "grpc.service_config": JSON.stringify({ methodConfig }),
-  });
-  const call = client.GenerateStream(
-    { chat: { messages: [{ role: "user", content }] }, sampling: { temperature: 0 } },
-    { deadline: Date.now() + 1000 * Number(seconds) },
-  );
-  try {
-    let tokens = 0;
-    for await (const { delta } of call as AsyncIterable<GenerateStreamResponse__Output>) {
-      process.stdout.write(delta!.text);
-      tokens += delta!.tokenIds.length;
-      if (tokens >= ENOUGH_TOKENS) break;
+// Runs the model's tool calls and sends their results back, until it answers in text.
+async function converse(chat: pb.Chat): Promise<void> {
+  for (;;) {
+    const turn = await answer(chat);
+    if (turn.toolCalls.length === 0) return;
+    chat.messages.push(turn);
+    for (const call of turn.toolCalls) {
+      const { a, b } = JSON.parse(call.argumentsJson);
+      const result = String(a * b);
+      console.log(`${call.name}(${call.argumentsJson}) = ${result}`);
+      chat.messages.push(create(pb.MessageSchema, { role: "tool", toolCallId: call.id, content: result }));
     }
-  } catch (error) {
-    const failure = error as grpc.ServiceError;
-    console.error(`${reason(failure)}: ${failure.details}`);
-    process.exitCode = 1;
-  } finally {
-    call.on("error", () => {}).cancel(); // stops the model's work if we left early
-    client.close();
+    chat.toolChoice = pb.ToolChoice.AUTO;
+    chat.toolName = "";
   }
 }
 
-main(process.argv[2], process.argv[3], process.argv[4]);
+// The first turn must call the tool. ToolChoice.AUTO would leave that to the model.
+const tools = withTools ? { tools: [multiply], toolChoice: pb.ToolChoice.NAMED, toolName: multiply.name } : {};
+try {
+  await converse(create(pb.ChatSchema, { messages: [{ role: "user", content }], ...tools }));
+} catch (error) {
+  console.error(describe(ConnectError.from(error)));
+  process.exitCode = 1;
+}

@@ -1,4 +1,7 @@
-"""With this folder on PYTHONPATH, a worker crashes or hangs when a prompt holds certain tokens."""
+"""With this folder on PYTHONPATH, a worker crashes or hangs when a prompt holds certain tokens.
+
+It is also slow while the file that SLOW_WHILE names exists.
+"""
 
 import os
 import sys
@@ -11,6 +14,8 @@ if "worker" in sys.orig_argv and "--heartbeat-fd" in sys.orig_argv:
     launch = ModelRunner.launch
 
     def faulty_launch(self, plan):
+        if "SLOW_WHILE" in os.environ and Path(os.environ["SLOW_WHILE"]).exists():
+            time.sleep(0.05)
         tokens = f" {' '.join(map(str, plan.token_ids))} "
         if " 13 13 13 13 " in tokens:
             os._exit(99)
