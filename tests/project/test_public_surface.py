@@ -47,6 +47,7 @@ PUBLIC_METHODS = {
     "EmbeddingRequestOutput": ("outputs",),
     "ModelConfig": (),
     "Parts": ("has", "ignore", "shard", "tensor"),
+    "Vocabulary": ("embed", "logits"),
     "RankedDocument": (),
     "SamplingParams": (),
 }

@@ -86,8 +86,8 @@ def _explain_path(name: str) -> str:
     if similar := _similar_path(name):
         return f"{problem}; did you mean {quote(similar)}?"
     folder = _nearest_folder(path.absolute())
-    missing = path.absolute().relative_to(folder).parts[:1]
-    cause = f"{quote(str(folder), 400)} has no {quote(''.join(missing))}"
+    first_missing_part = "".join(path.absolute().relative_to(folder).parts[:1])
+    cause = f"{quote(str(folder), 400)} has no {quote(first_missing_part)}"
     if not os.access(folder, os.X_OK):
         return f"{problem} that this user can open: permission to {quote(str(folder))} is denied"
     if file := _FILE_ON_HUB.fullmatch(name):
