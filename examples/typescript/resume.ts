@@ -60,14 +60,17 @@ function retryDelay(error: ConnectError): number | undefined {
   return isRetryable ? 500 + 500 * Math.random() : undefined;
 }
 
-function sleep(milliseconds: number, signal: AbortSignal): Promise<void> {
-  return new Promise((resolve, reject) => {
-    const timer = setTimeout(resolve, milliseconds);
-    signal.addEventListener("abort", () => {
+async function sleep(milliseconds: number, signal: AbortSignal): Promise<void> {
+  await new Promise<void>((resolve) => {
+    const wake = () => {
       clearTimeout(timer);
-      reject(signal.reason);
-    });
+      signal.removeEventListener("abort", wake);
+      resolve();
+    };
+    const timer = setTimeout(wake, milliseconds);
+    signal.addEventListener("abort", wake);
   });
+  signal.throwIfAborted();
 }
 
 // Starts with nanoserve's reason, such as PROMPT_TOO_LONG, or the status code if the transport failed.
