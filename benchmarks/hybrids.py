@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.support.models import CONFIGS, raw_model_config
-from nanoserve import LLM, Completion, SamplingParams
+from nanoserve import LLM, RequestOutput, SamplingParams
 from nanoserve.common.cluster.cache_groups import FULL_ATTENTION
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos.scheduler_pb2 import Submission
@@ -30,7 +30,7 @@ _REASONING_OPENING = [16, 17]
 _SMALL_WEIGHTS = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 1024}
 
 
-def run_chats(llm: LLM, num_chats: int, num_turns: int, has_reasoning: bool) -> list[Completion]:
+def run_chats(llm: LLM, num_chats: int, num_turns: int, has_reasoning: bool) -> list[RequestOutput]:
     """Runs chats side by side. As real templates do, each turn leaves out earlier reasoning."""
     rng = random.Random(has_reasoning)
     histories = [_random_tokens(rng, _SYSTEM_TOKENS) for _ in range(num_chats)]
@@ -52,7 +52,7 @@ def run_chats(llm: LLM, num_chats: int, num_turns: int, has_reasoning: bool) -> 
     return completions
 
 
-def run_system_prompt(llm: LLM, num_requests: int, is_together: bool) -> list[Completion]:
+def run_system_prompt(llm: LLM, num_requests: int, is_together: bool) -> list[RequestOutput]:
     """Sends requests that share only a long system prompt, all at once or one after another."""
     rng = random.Random(2 + is_together)
     system = _random_tokens(rng, _LONG_SYSTEM_TOKENS)
@@ -125,7 +125,7 @@ def _random_tokens(rng: random.Random, length: int) -> list[int]:
     return rng.choices(range(100, 10_000), k=length)
 
 
-def _cached_share(completions: Sequence[Completion]) -> float:
+def _cached_share(completions: Sequence[RequestOutput]) -> float:
     usages = [each.usage for each in completions if each.usage]
     return sum(each.cached_tokens for each in usages) / sum(each.prompt_tokens for each in usages)
 

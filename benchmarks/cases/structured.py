@@ -9,7 +9,7 @@ import jsonschema
 from benchmarks.support.comparison import Side, compare
 from benchmarks.support.models import SMALL_MODEL
 from benchmarks.support.schemas import SCHEMAS, Schema
-from nanoserve import LLM, Completion, SamplingParams
+from nanoserve import LLM, RequestOutput, SamplingParams
 from nanoserve.bench.workloads import MAX_IN_FLIGHT
 
 # The limit is needed because a few answers under the recursive schema never end.
@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     llm = LLM(arguments.model, max_num_seqs=MAX_IN_FLIGHT)
     schemas = list(islice(cycle(SCHEMAS), arguments.answers))
-    constrained_answers: list[list[Completion]] = []  # by round
+    constrained_answers: list[list[RequestOutput]] = []  # by round
 
     def run_constrained(round_number: int) -> int:
         params = [
@@ -50,13 +50,13 @@ def run(arguments: Namespace) -> None:
     print(f"{num_finished} of {arguments.rounds * len(schemas)} answers finished, all valid")
 
 
-def _chat(llm: LLM, params: list[SamplingParams], label: str) -> list[Completion]:
+def _chat(llm: LLM, params: list[SamplingParams], label: str) -> list[RequestOutput]:
     """`label` begins the prompt, so that no run finds more in the prefix cache than another."""
     chat = [{"role": "user", "content": f"{label}: an example, as JSON."}]
     return llm.chat([chat] * len(params), params, use_tqdm=False)
 
 
-def _validate_finished(answers: list[Completion], schemas: list[Schema]) -> int:
+def _validate_finished(answers: list[RequestOutput], schemas: list[Schema]) -> int:
     """Checks each answer that was not cut short against its schema, and returns their number."""
     num_finished = 0
     for answer, schema in zip(answers, schemas, strict=True):

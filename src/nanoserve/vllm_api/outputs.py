@@ -1,7 +1,7 @@
 """What `LLM` returns: our own results, which can also be read as vLLM's are."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nanoserve.common.api.completion import Completion, Logprob
@@ -114,7 +114,7 @@ def build_output(
         for each in answer.prompt_logprobs
     )
     return RequestOutput(
-        **vars(answer) | {"prompt_logprobs": prompt_logprobs},
+        **vars(replace(answer, prompt_logprobs=prompt_logprobs)),
         prompt=chat_tokenizer.decode(prompt_token_ids) if chat_tokenizer else text,
         prompt_token_ids=prompt_token_ids,
         outputs=[_choice_output(each, request, chat_tokenizer) for each in answer.choices],

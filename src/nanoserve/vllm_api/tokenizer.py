@@ -16,7 +16,7 @@ def build_transformers_tokenizer(assets: TextAssets, template: str | None, max_l
 
     templates = {"default": template} if template is not None else dict(assets.chat_templates)
     has_only_default = templates.keys() <= {"default"}
-    return TokenizersBackend(
+    return TokenizersBackend(  # type: ignore[no-untyped-call]
         tokenizer_object=tokenizers.Tokenizer.from_str(assets.tokenizer_json),
         chat_template=templates.get("default") if has_only_default else templates,
         model_max_length=max_length,
