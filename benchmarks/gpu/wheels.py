@@ -1,42 +1,27 @@
 """Fetches the wheels that the GPU check needs, for a machine that has no network.
 
-That machine must have torch, Triton, transformers and PEFT. This command needs only pip.
+That machine must have torch, Triton, NumPy and PEFT. This command needs only pip.
 """
 
 import argparse
 import shutil
 import subprocess
 import sys
+import tomllib
 
 from benchmarks import ROOT
 
 WHEELS = ROOT / ".gpu-wheels"
 
-PACKAGES = [
-    "connectrpc",
-    "cryptography",
-    "googleapis-common-protos",
-    "grpcio",
-    "grpcio-health-checking",
-    "grpcio-reflection",
-    "grpcio-status",
-    "llguidance",
-    "nvidia-ml-py",
-    "packaging",
-    "prometheus-client",
-    "protobuf",
-    "protobuf-py",
-    "psutil",
-    "pytest",
-    "pytest-timeout",
-    "pytest-xdist",
-    "pyzmq",
-    "sortedcontainers",
-    "starlette",
-    "uvicorn",
-]
+_TEST_TOOLS = ["pytest", "pytest-timeout", "pytest-xdist"]
 # pip accepts only wheels for the platforms that are named, so each version of glibc 2 is listed.
 _GLIBC_VERSIONS = range(17, 32)
+
+
+def requirements() -> list[str]:
+    """Returns the project's dependencies without torch, and the tools that run the tests."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    return [each for each in project["dependencies"] if not each.startswith("torch")] + _TEST_TOOLS
 
 
 def main() -> None:
@@ -55,12 +40,15 @@ def main() -> None:
         f"--dest={WHEELS}",
         f"--python-version={arguments.python_version}",
         *(f"--platform={platform}_{arguments.machine}" for platform in platforms),
-        *PACKAGES,
+        *requirements(),
     ]
     # Old wheels are removed, because pip cannot install two versions of one package.
     shutil.rmtree(WHEELS, ignore_errors=True)
     if subprocess.run(command).returncode:
         raise SystemExit("pip could not fetch the wheels")
+    # Other packages bring NumPy along, but the machine's torch may depend on the one that it has.
+    for path in WHEELS.glob("numpy-*"):
+        path.unlink()
     size = sum(path.stat().st_size for path in WHEELS.iterdir())
     print(f"{WHEELS} holds {size / 2**20:.0f} MiB of wheels for Python {arguments.python_version}")
 
