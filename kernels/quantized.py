@@ -27,6 +27,8 @@ UNUSED_COLUMN = -1  # In `input_order`, this marks a column that is multiplied b
 # Large weights are converted in chunks, because a float32 copy of a whole embedding table would
 # raise the peak memory.
 ROWS_PER_CHUNK = 2048
+# The values of FP4 (E2M1), doubled so that they are integers. The highest bit is the sign.
+DOUBLED_FP4 = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
 
 
 @dataclass(frozen=True)

@@ -25,14 +25,13 @@ from nanoserve.kernels.interface import (
     NormParams,
     StateBatch,
 )
-from nanoserve.kernels.quantized import Factor, QuantizedWeight
+from nanoserve.kernels.quantized import DOUBLED_FP4, Factor, QuantizedWeight
 
 GPT_OSS_20B = ExpertLayer(experts=32, per_token=4, hidden_size=2880, inner_size=2880)
 _CONV_WIDTH = 4
 _ROWS_PER_BLOCK = 128
 _TOKENS_WITH_DRAFTS = 4
 _MXFP4_GROUP_SIZE = 32
-_DOUBLED_FP4 = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
 
 
 class DeltaNetCases:
@@ -129,7 +128,7 @@ def mxfp4_experts(kernels: TritonKernels, layer: ExpertLayer) -> ExpertWeights:
         scales = Factor(
             codes.new_full(scales_shape, 2**-8, dtype=torch.bfloat16), _MXFP4_GROUP_SIZE
         )
-        return kernels.pack(QuantizedWeight(codes, 4, (scales,), table=_DOUBLED_FP4))
+        return kernels.pack(QuantizedWeight(codes, 4, (scales,), table=DOUBLED_FP4))
 
     # Stacking gives each expert a copy of its own.
     gate_up = pack(2 * layer.inner_size, layer.hidden_size)

@@ -151,10 +151,12 @@ def test_segments_may_differ_in_type(half, rows):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_weight_takes_only_the_memory_of_its_codes_and_factors(half, form):
+def test_a_weight_takes_about_the_memory_of_its_codes_and_factors(half, form):
+    """Factors of large groups become float32, which costs a few percent."""
     weight = random_form(form, 32, 768)
     factor_bytes = sum(each.values.nbytes for each in weight.scales + weight.offsets)
-    assert half.pack(weight).nbytes == weight.codes.numel() * weight.bits // 8 + factor_bytes
+    stored_bytes = weight.codes.numel() * weight.bits // 8 + factor_bytes
+    assert stored_bytes <= half.pack(weight).nbytes <= 1.06 * stored_bytes
 
 
 @triton.jit

@@ -7,11 +7,14 @@ low 4 bits, and then a plane of any higher bits. Within a byte, later codes take
 In a matrix instruction, four threads share a row of the weight, and take turns at a few columns
 each. A plane is ordered by those threads, so that each reads its codes with one wide load.
 
-Factors keep their dtypes, and are [groups, outputs]. Outputs and columns are padded with zeros.
+Triton prefetches no load of less than 32 bits, so factors are [words, outputs, groups in a word].
+They keep their dtype if a block's groups fill whole words, and otherwise become float32. Outputs
+and columns are padded with zeros.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -21,13 +24,19 @@ from triton import cdiv
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.eight_bit import as_kernel_argument
 from nanoserve.kernels.interface import Matrix
-from nanoserve.kernels.quantized import ROWS_PER_CHUNK, Factor, QuantizedWeight
+from nanoserve.kernels.quantized import ROWS_PER_CHUNK, Factor, QuantizedWeight, round_up
 
 BLOCK_COLUMNS = 128
 THREADS_PER_ROW = 4
 _OUTPUT_PADDING = 16  # Triton vectorizes a load only if its strides are multiples of this.
-_TABLE_ZERO_POINT = 128
+_WORD_BYTES = 4
 _GROUP_SIZE_NAMES = "SCALE_GROUP", "SUBSCALE_GROUP", "OFFSET_GROUP", "SUBOFFSET_GROUP"
+
+
+def table_constants(table: tuple[int, ...]) -> tuple[int, int]:
+    """Packs the two halves of a table into 64-bit integers, with 128 added to each entry."""
+    entries = bytes(value + 128 for value in table)
+    return int.from_bytes(entries[:8], "little"), int.from_bytes(entries[8:], "little")
 
 
 @dataclass(frozen=True)
@@ -40,8 +49,8 @@ class BlockedMatrix(Matrix):
     columns: int  # without padding
     bits: int
     thread_columns: int  # The number of neighbouring columns that a thread takes in its turn.
-    zero_point: int  # A stored code, or its entry in the table, is larger than the code by this.
-    table: bytes | None
+    zero_point: int  # A stored code is larger than the code by this.
+    table: tuple[int, ...] | None
     # Two levels of scales and then two of offsets. A level that the weight lacks is None.
     factors: tuple[Tensor | None, ...]
     group_sizes: tuple[int, ...]  # For each factor. 0 stands for a single group, or for none.
@@ -76,13 +85,13 @@ class BlockedMatrix(Matrix):
     @property
     def constants(self) -> dict[str, int | None]:
         """The compile-time arguments of `dequantize_block`."""
-        table = self.table
+        table_low, table_high = table_constants(self.table) if self.table else (None, None)
         return {
             "BITS": self.bits,
             "THREAD_COLUMNS": self.thread_columns,
             "ZERO_POINT": self.zero_point,
-            "TABLE_LOW": int.from_bytes(table[:8], "little") if table else None,
-            "TABLE_HIGH": int.from_bytes(table[8:], "little") if table else None,
+            "TABLE_LOW": table_low,
+            "TABLE_HIGH": table_high,
             **dict(zip(_GROUP_SIZE_NAMES, self.group_sizes, strict=True)),
             "SHARED_COLUMNS": self.shared_columns,
         }
@@ -92,7 +101,7 @@ def pack_blocks(chip: Chip, weight: QuantizedWeight, bias: Tensor) -> BlockedMat
     """Copies a weight to the device that `bias` is on."""
     device = bias.device
     num_blocks = cdiv(weight.columns, BLOCK_COLUMNS)
-    padded_outputs = cdiv(weight.outputs, _OUTPUT_PADDING) * _OUTPUT_PADDING
+    padded_outputs = round_up(weight.outputs, _OUTPUT_PADDING)
     bits = 4 if weight.table else weight.bits
     thread_columns = 2 if chip.has_wgmma else 8
 
@@ -116,15 +125,15 @@ def pack_blocks(chip: Chip, weight: QuantizedWeight, bias: Tensor) -> BlockedMat
         outputs, groups = factor.values.shape
         padded_groups = cdiv(num_blocks * BLOCK_COLUMNS, factor.group_size)
         num_groups = 1 if factor.is_per_output else max(groups, padded_groups)
-        packed = torch.zeros(num_groups, padded_outputs, dtype=factor.values.dtype, device=device)
-        packed[:groups, :outputs] = factor.values.to(device).T
-        return as_kernel_argument(chip, packed)
+        word_groups = _WORD_BYTES // factor.values.itemsize
+        shape = padded_outputs, round_up(num_groups, word_groups)
+        padded = torch.zeros(shape, dtype=factor.values.dtype, device=device)
+        padded[:outputs, :groups] = factor.values
+        words = padded.view(padded_outputs, -1, word_groups).transpose(0, 1)
+        return as_kernel_argument(chip, words.contiguous())
 
-    table = None
-    if weight.table:
-        zero_point = _TABLE_ZERO_POINT
-        table = bytes(value + zero_point for value in weight.table)
-    levels = (*weight.scales, None)[:2] + (*weight.offsets, None, None)[:2]
+    levels = (*_fit_to_words(weight.scales), None)[:2]
+    levels += (*_fit_to_words(weight.offsets), None, None)[:2]
     order = weight.input_order
     return BlockedMatrix(
         data=as_kernel_argument(chip, data.view(stored_dtype)),
@@ -135,13 +144,26 @@ def pack_blocks(chip: Chip, weight: QuantizedWeight, bias: Tensor) -> BlockedMat
         bits=bits,
         thread_columns=thread_columns,
         zero_point=zero_point,
-        table=table,
+        table=weight.table,
         factors=tuple(pack_factor(each) if each else None for each in levels),
         group_sizes=tuple(
             each.group_size if each and not each.is_per_output else 0 for each in levels
         ),
         input_order=None if order is None else order.to(device, copy=True).contiguous(),
     )
+
+
+def _fit_to_words(levels: Sequence[Factor]) -> list[Factor]:
+    """Widens the levels whose words would span blocks, and multiplies those that then line up."""
+    fitted = []
+    for level in levels:
+        word_columns = level.group_size * _WORD_BYTES // level.values.itemsize
+        keeps_dtype = not level.is_per_output and BLOCK_COLUMNS % word_columns == 0
+        fitted.append(level if keeps_dtype else replace(level, values=level.values.float()))
+    match fitted:
+        case [first, second] if first.group_size == second.group_size >= BLOCK_COLUMNS:
+            return [replace(first, values=first.values * second.values)]
+    return fitted
 
 
 def _pack_codes(codes: Tensor, bits: int, thread_columns: int) -> Tensor:

@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nanoserve.kernels.quantized import Factor, QuantizedWeight
+from nanoserve.kernels.quantized import DOUBLED_FP4, Factor, QuantizedWeight
 
 # The width that the kernels keep for each stored width.
 _KERNEL_BITS = {2: 4, 3: 4, 4: 4, 5: 5, 6: 6, 7: 8, 8: 8}
-# The values of FP4 (E2M1), doubled so that they are integers. The highest bit is the sign.
-_DOUBLED_FP4 = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
 
 
 def count_words(codes: int, bits: int) -> int:
@@ -91,4 +89,4 @@ def fp4_weight(packed: Tensor, first_scale: Factor, *other_scales: Factor) -> Qu
     """The weight product(scales) * FP4 code. `packed` has two codes in a byte, lowest first."""
     codes = unpack_codes(packed, 4, 2 * packed.shape[1])
     halved_scale = Factor(first_scale.values / 2, first_scale.group_size)
-    return QuantizedWeight(codes, 4, (halved_scale, *other_scales), table=_DOUBLED_FP4)
+    return QuantizedWeight(codes, 4, (halved_scale, *other_scales), table=DOUBLED_FP4)
