@@ -124,11 +124,11 @@ def test_strong_decays_do_not_disturb_the_weak_ones_that_follow(kernels):
 
 def test_a_repeated_key_that_never_decays_and_is_fully_written(kernels):
     """This makes a chunk's triangular system as badly conditioned as it can be."""
-    params = random_delta_net(1, 1, 16, 16)
+    params = random_delta_net(1, 4, 16, 16)
     [tokens] = random_tokens(params, 128)
     tokens[:, :32] = tokens[0, :16].repeat(2)
     params.conv_weight[:, :16] = params.conv_weight[:, 16:32]
-    tokens[:, -2:] = torch.tensor([6, -30])
+    tokens[:, -8:] = torch.tensor([3, 4, 5, 6, -30, -30, -30, -30])  # each head's b, and then its a
     check(kernels, params, [tokens], in_chunks([128], 128))
 
 

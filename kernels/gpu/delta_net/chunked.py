@@ -13,7 +13,9 @@ token adds outer(key, update) to the matrix, and its update depends on the earli
 takes each sequence's chunks in order. A chunk ends early at a token that has a target, so states
 are needed only between chunks.
 
-The products have operands in the model's dtype. Their sums, the decays and S are float32.
+The products have operands in the model's dtype. Their sums, the decays and S are float32. When
+a key repeats, a chunk's updates nearly cancel, which magnifies their rounding errors. So the
+inverse and the updates that reach S enter their products in two parts.
 """
 
 import triton
@@ -36,6 +38,13 @@ _COARSE_STEPS = tl.constexpr(1024.0)
 def _zero_unless_finite(x: tl.tensor) -> tl.tensor:
     """Keeps a bad token from earlier ones, whose sums would multiply its NaN by zero."""
     return tl.where(x * 0.0 == 0.0, x, 0.0)
+
+
+@triton.jit
+def _in_two_parts(x: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns `x` rounded to `dtype`, and what that rounding lost."""
+    high = x.to(dtype)
+    return high, (x - high.to(tl.float32)).to(dtype)
 
 
 @triton.jit
@@ -135,7 +144,7 @@ def prepare_chunks(
         overlaps = tl.dot(key, tl.trans(key), input_precision="ieee")
         couplings = _zero_unless_finite(tl.where(i > j, betas[:, None] * decays * overlaps, 0.0))
         weights = _invert_unit_triangle(couplings, dtype) * _zero_unless_finite(betas)[None, :]
-        tl.store(update_weights + offsets, weights.to(dtype), is_row)
+        tl.store(update_weights + offsets, weights, is_row)
 
 
 @triton.jit(do_not_specialize=LAYOUT_SIZES)
@@ -204,13 +213,18 @@ def scan_chunks(
 
             rounded = matrix.to(dtype)
             recalled = from_start * tl.dot(key, rounded, input_precision="ieee")
-            errors = _zero_unless_finite(value.to(tl.float32) - recalled)
-            updates = tl.dot(weights, errors.to(dtype), input_precision="ieee")
+            errors = _zero_unless_finite(value.to(tl.float32) - recalled).to(dtype)
+            high_weights, low_weights = _in_two_parts(weights, dtype)
+            updates = tl.dot(high_weights, errors, input_precision="ieee")
+            if dtype != tl.float32:
+                updates = tl.dot(low_weights, errors, updates)
             results = from_start * tl.dot(query, rounded, input_precision="ieee")
             results = tl.dot(chunk_scores, updates.to(dtype), results, input_precision="ieee")
             tl.store(out + entries * VALUE_SIZE + columns, results.to(dtype), is_value)
-            lasting = (to_end * updates).to(dtype)
-            matrix = tl.dot(tl.trans(key), lasting, whole_decay * matrix, input_precision="ieee")
+            high, low = _in_two_parts(to_end * updates, dtype)
+            matrix = tl.dot(tl.trans(key), high, whole_decay * matrix, input_precision="ieee")
+            if dtype != tl.float32:
+                matrix = tl.dot(tl.trans(key), low, matrix)
         target = tl.load(targets + segment_end - 1)
         store_matrix(matrix, layout, target, head, columns, KEY_SIZE, VALUE_SIZE)
         first = segment_end

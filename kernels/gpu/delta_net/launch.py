@@ -40,7 +40,7 @@ class PreparedChunks(NamedTuple):
     Each token has its row of its chunk's matrices, so the sizes do not depend on the chunks.
     """
 
-    update_weights: Tensor  # [tokens, value heads, chunk size]: inverse(I + A) * beta.T
+    update_weights: Tensor  # float32 [tokens, value heads, chunk size]: inverse(I + A) * beta.T
     scores: Tensor  # [tokens, value heads, chunk size]: D * (Q @ K.T)
     decays_from_start: Tensor  # float32 [tokens, value heads]: d
     decays_to_end: Tensor  # float32 [tokens, value heads]: D[last]
@@ -185,7 +185,7 @@ class _LayerLauncher:
         params = self._params
         per_head = len(x), params.value_heads
         prepared = PreparedChunks(
-            update_weights=x.new_empty(*per_head, self.chunk_size),
+            update_weights=x.new_empty(*per_head, self.chunk_size, dtype=torch.float32),
             scores=x.new_empty(*per_head, self.chunk_size),
             decays_from_start=x.new_empty(per_head, dtype=torch.float32),
             decays_to_end=x.new_empty(per_head, dtype=torch.float32),
@@ -207,8 +207,9 @@ class _LayerLauncher:
 
     def scan_chunks(self, prepared: PreparedChunks) -> None:
         # A stage of the pipeline holds a chunk's queries, keys, values and two square matrices.
-        row_size = 2 * self._block_key + self._block_columns + 2 * self.chunk_size
-        stage_bytes = self.chunk_size * row_size * self._x.itemsize
+        row_size = 2 * self._block_key + self._block_columns + self.chunk_size
+        row_bytes = row_size * self._x.itemsize + self.chunk_size * torch.float32.itemsize
+        stage_bytes = self.chunk_size * row_bytes
         num_stages = min(max(self._chip.shared_bytes // stage_bytes - 1, 1), 3)
         chunked.scan_chunks[self._scan_grid](
             self._qkv,
