@@ -55,7 +55,17 @@ def _launch_config(
         min_split_keys = 512
     block_keys = 64 if head_bytes <= 256 else 32
 
-    if heads.size > _MAX_NARROW_HEAD_SIZE:
+    # The first two cases were tuned on an H100, for the usual heads and groups.
+    is_usual_decode = is_short and itemsize == 2 and head_bytes <= 256 and tile_rows == MIN_TILE
+    if is_usual_decode and chip.has_wgmma and is_quantized:
+        # Widening the cache takes most of the time, and small programs overlap it best.
+        num_threads = 64
+        block_keys = 32
+    elif is_usual_decode and chip.has_wgmma:
+        # Hopper's shared memory holds larger blocks, and fewer splits then fill the GPU.
+        block_keys = 128
+        target_programs = 2 * chip.multiprocessors
+    elif heads.size > _MAX_NARROW_HEAD_SIZE:
         # If one token's group has more rows than this, even its decode counts as a long query.
         max_rows = _WIDE_HEAD_TILE_BYTES // head_bytes
         max_short_rows = min(max_short_rows, max_rows)

@@ -16,6 +16,7 @@ from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.flash import FlashAttnKernels
 from nanoserve.kernels.int8 import QUANTIZED_CACHE_DTYPES
 from nanoserve.kernels.interface import AttentionHeads, NormParams
+from nanoserve.kernels.quantized import round_up
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from nanoserve.worker.loading.formats import open_checkpoint
 from nanoserve.worker.models.registry import load_config
@@ -451,7 +452,7 @@ def test_keys_are_split_by_length_and_not_by_the_number_of_sequences(large_chip)
 
     long, *others = key_counts("one-long-context-in-a-batch")
     assert len(long) > 4
-    assert max(long) <= max(128, *map(sum, others))
+    assert max(long) <= round_up(max(map(sum, others)), 128)  # A split is whole blocks of keys.
     [continuation] = key_counts("a-short-chunk-after-a-long-prefix")
     assert len(continuation) > 2
     assert {len(splits) for splits in key_counts("a-large-even-batch")} == {1}

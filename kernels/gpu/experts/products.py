@@ -29,6 +29,7 @@ from nanoserve.kernels.gpu.quantized.tiles import (
     SplitK,
     launch_options,
     quantized_launch_options,
+    weight_only_tile,
 )
 from nanoserve.kernels.interface import Matrix
 
@@ -63,12 +64,11 @@ def _choose_tile(
     # float32 does not use the matrix units, and a larger tile of it would spill registers.
     if pairs_per_expert <= _MAX_PAIRS_FOR_SMALL_TILE or dtype == torch.float32:
         return SMALL_TILE
-    if pairs_per_expert <= _MAX_PAIRS_FOR_MEDIUM_TILE:
-        return MEDIUM_TILE
+    tile = MEDIUM_TILE if pairs_per_expert <= _MAX_PAIRS_FOR_MEDIUM_TILE else LARGE_TILE
     if not isinstance(matrix, BlockedMatrix):
-        return _WIDE_FLOAT_TILE if chip.has_wgmma else LARGE_TILE
-    # Without wgmma, several warps of a square tile would dequantize the same outputs.
-    return LARGE_TILE if matrix.suits_matrix_units or chip.has_wgmma else MEDIUM_TILE
+        return _WIDE_FLOAT_TILE if tile == LARGE_TILE and chip.has_wgmma else tile
+    has_8_bit_activations = tile == LARGE_TILE and matrix.suits_matrix_units
+    return tile if has_8_bit_activations else weight_only_tile(chip, tile)
 
 
 def _multiply(chip: Chip, x: Tensor, stack: MatrixStack, pairs: SortedPairs, out: Tensor) -> None:

@@ -149,7 +149,9 @@ def _load_products(
             products *= _load_level(second, *place, SECOND_GROUP, COLUMN)
     else:
         even = _load_products(first, second, *place, FIRST_GROUP, SECOND_GROUP, COLUMN, 2 * STEP)
-        odd = _load_products(first, second, *place, FIRST_GROUP, SECOND_GROUP, COLUMN + STEP, 2 * STEP)
+        odd = _load_products(
+            first, second, *place, FIRST_GROUP, SECOND_GROUP, COLUMN + STEP, 2 * STEP
+        )
         products = tl.interleave(even, odd)
     return products
 

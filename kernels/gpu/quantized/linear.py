@@ -24,12 +24,13 @@ from nanoserve.kernels.gpu.quantized.tiles import (
     ProductTile,
     SplitK,
     quantized_launch_options,
+    weight_only_tile,
 )
 
 # The kernel dequantizes the weight again for each tile of rows. Above this many rows, that costs
 # more than writing the values to memory once.
 _MAX_WEIGHT_ONLY_ROWS = 256
-_MAX_DEQUANTIZED_VALUES = 32 << 20  # A larger weight is dequantized in chunks of its outputs.
+_MAX_DEQUANTIZED_VALUES = 160 << 20  # A larger weight is dequantized in chunks of its outputs.
 _POINTWISE_BLOCK = 512
 _QUANTIZED_ROWS_PER_PROGRAM = 16
 
@@ -46,8 +47,7 @@ def quantized_linear(
         return
     if weight.input_order is not None:
         x = _gather_inputs(x, weight.input_order)
-    # float32 is chosen for its precision, so it keeps its activations. It does not use the matrix
-    # units, and a larger tile of it would spill registers.
+    # float32 is chosen for its precision, so it keeps its activations.
     is_float32 = x.dtype == torch.float32
     # A smaller batch is bound by reading the weights, so 8-bit activations would only add error.
     if num_rows > MEDIUM_TILE.rows and weight.suits_matrix_units and not is_float32:
@@ -56,8 +56,15 @@ def quantized_linear(
     elif num_rows > _MAX_WEIGHT_ONLY_ROWS:
         _multiply_with_blas(chip, x, weight, out.narrow(1, first_output, weight.outputs))
     else:
-        tile = SMALL_TILE if num_rows <= SMALL_TILE.rows or is_float32 else MEDIUM_TILE
+        tile = weight_only_tile(chip, _tile_for_rows(x))
         _multiply(chip, tile, x, None, weight, out, first_output)
+
+
+def _tile_for_rows(x: Tensor) -> ProductTile:
+    # float32 does not use the matrix units, and a larger tile of it would spill registers.
+    if len(x) <= SMALL_TILE.rows or x.dtype == torch.float32:
+        return SMALL_TILE
+    return MEDIUM_TILE if len(x) <= MEDIUM_TILE.rows else LARGE_TILE
 
 
 def _multiply(

@@ -1,6 +1,6 @@
 """How a matrix product is cut into programs. Linear layers and experts share these choices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.quantized import matmul
 from nanoserve.kernels.gpu.quantized.matrix import BLOCK_COLUMNS, BlockedMatrix
 
-_MAX_STAGES = 4
 _MAX_SPLITS = 16
 _MIN_BLOCKS_PER_SPLIT = 2
 _SUMMED_OUTPUTS_PER_PROGRAM = 512
@@ -26,6 +25,7 @@ class ProductTile:
     # Split-K aims at this many programs for each multiprocessor. A small tile has few loads in
     # flight, so it takes several to keep the memory busy.
     programs_per_multiprocessor: int
+    max_stages: int = 4  # The depth of the software pipeline, if shared memory allows it.
 
     def count_splits(self, chip: Chip, num_tiles: int, num_blocks: int) -> int:
         """Returns the number of programs that must share each tile's inputs to fill the chip."""
@@ -39,6 +39,16 @@ SMALL_TILE = ProductTile(rows=16, outputs=64, num_threads=128, programs_per_mult
 # With twice as many outputs as rows, Triton gives each warp outputs of its own to dequantize.
 MEDIUM_TILE = ProductTile(rows=64, outputs=128, num_threads=128, programs_per_multiprocessor=2)
 LARGE_TILE = ProductTile(rows=128, outputs=128, num_threads=256, programs_per_multiprocessor=1)
+# wgmma shares no outputs among warps, and three small programs hide each other's dequantizing.
+_WGMMA_MEDIUM_TILE = replace(MEDIUM_TILE, outputs=64, programs_per_multiprocessor=3, max_stages=3)
+
+
+def weight_only_tile(chip: Chip, tile: ProductTile) -> ProductTile:
+    """Adapts one of the three tiles to a product that dequantizes its weight in the kernel."""
+    if chip.has_wgmma:
+        return _WGMMA_MEDIUM_TILE if tile == MEDIUM_TILE else tile
+    # Without wgmma, several warps of a square tile would dequantize the same outputs.
+    return MEDIUM_TILE if tile == LARGE_TILE else tile
 
 
 class SplitK:
@@ -79,7 +89,7 @@ def launch_options(
         "BLOCK_ROWS": tile.rows,
         "BLOCK_OUTPUTS": tile.outputs,
         "num_warps": chip.num_warps(num_threads),
-        "num_stages": max(min(num_stages, _MAX_STAGES if chip.capability else 2), 1),
+        "num_stages": max(min(num_stages, tile.max_stages if chip.capability else 2), 1),
         **chip.register_limit_options(255),
     }
 
