@@ -81,7 +81,10 @@ def _pinned(tensor: Tensor, destination: torch.device) -> Tensor:
 
     torch reuses that memory only once the transfer is over, so the original may change at once.
     """
-    return tensor.pin_memory() if destination.type == "cuda" else tensor
+    if destination.type != "cuda":
+        return tensor
+    # `pin_memory` would first ask the driver whether the tensor is pinned, which is slow.
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 
 class LogprobTensors(NamedTuple):
