@@ -56,9 +56,12 @@ def seconds_per_call(kernels: TritonKernels, call: Callable[[], object], repeats
 
 
 def copy_bandwidth(kernels: TritonKernels, size: int = 1 << 30) -> float:
-    """Returns the bytes that a plain copy reads plus those that it writes, per second."""
-    source, target = torch.randint(256, (2, size), dtype=torch.uint8, device=kernels.device)
-    return 2 * size / seconds_per_call(kernels, lambda: target.copy_(source), 10)
+    """Returns the bytes that a copying kernel reads plus those that it writes, per second.
+
+    In a graph, `copy_` becomes a memcpy node, which is a fifth slower and would flatter the goals.
+    """
+    source, target = torch.rand(2, size // 4, device=kernels.device)
+    return 2 * size / seconds_per_call(kernels, lambda: torch.neg(source, out=target), 10)
 
 
 def verdict(figure: float, goal: float | None, style: str) -> str:

@@ -1,6 +1,6 @@
 """Fetches the wheels that the GPU check needs, for a machine that has no network.
 
-That machine must have torch, Triton, NumPy and PEFT. This command needs only pip.
+That machine must have torch, Triton and PEFT. This command needs only pip.
 """
 
 import argparse
@@ -14,6 +14,8 @@ from benchmarks import ROOT
 WHEELS = ROOT / ".gpu-wheels"
 
 _TEST_TOOLS = ["pytest", "pytest-timeout", "pytest-xdist"]
+# The GPU machine has these already, and any recent version serves. They would add 25 MiB.
+_INSTALLED_WITH_PEFT = {"hf_xet", "numpy", "pygments", "pyyaml", "regex", "safetensors"}
 # pip accepts only wheels for the platforms that are named, so each version of glibc 2 is listed.
 _GLIBC_VERSIONS = range(17, 32)
 
@@ -46,9 +48,9 @@ def main() -> None:
     shutil.rmtree(WHEELS, ignore_errors=True)
     if subprocess.run(command).returncode:
         raise SystemExit("pip could not fetch the wheels")
-    # Other packages bring NumPy along, but the machine's torch may depend on the one that it has.
-    for path in WHEELS.glob("numpy-*"):
-        path.unlink()
+    for path in WHEELS.iterdir():
+        if path.name.partition("-")[0].lower() in _INSTALLED_WITH_PEFT:
+            path.unlink()
     size = sum(path.stat().st_size for path in WHEELS.iterdir())
     print(f"{WHEELS} holds {size / 2**20:.0f} MiB of wheels for Python {arguments.python_version}")
 
