@@ -184,20 +184,38 @@ def test_no_cell_of_a_table_is_a_formula(tmp_path):
     assert {row["'=head"] for row in rows} == {"'@b"}
 
 
-def test_a_bad_row_does_not_make_two_inputs_the_same(tmp_path):
-    def run(table):
-        (tmp_path / "in.csv").write_text(table)
-        with ExitStack() as cleanup:
-            source = BatchInput(tmp_path / "in.csv", None, template("{a}"), cleanup)
-            output = BatchOutput(tmp_path / "out", source.lines(), cleanup)
-            for line in source.lines():
-                record = records.refused(line, line.error) if line.error else answer(line, "")
-                output.save(line, record)
-            output.finish()
+def run_table(folder, table):
+    """Answers each row that has no result with its cell in column a."""
+    (folder / "in.csv").write_text(table)
+    with ExitStack() as cleanup:
+        source = BatchInput(folder / "in.csv", None, template("{a}"), cleanup)
+        output = BatchOutput(folder / "out", source.lines(), cleanup)
+        output.start()
+        for line in source.lines():
+            if line.error:
+                output.save(line, records.refused(line, line.error))
+            elif line.position not in output.plan.kept:
+                output.save(line, answer(line, line.cells[0]))
+        output.finish()
 
-    run("a,b\n,1\nx,2\n")
+
+def texts_of(path):
+    replies = [records.reply_of(each[2]) for each in records.RecordFile(path, None).scan()]
+    return [reply["choices"][0]["text"] for reply in replies if reply]
+
+
+def test_a_bad_row_does_not_make_two_inputs_the_same(tmp_path):
+    run_table(tmp_path, "a,b\n,1\nw,2\nx,3\n")
     with pytest.raises(NanoserveError, match="no result in"):
-        run("a,b\n,1\ny,2\n")
+        run_table(tmp_path, "a,b\n,1\ny,2\nz,3\n")
+
+
+def test_the_only_line_can_be_edited(tmp_path):
+    run_table(tmp_path, "a\nx\n")
+    run_table(tmp_path, "a\ny\n")
+    with pytest.raises(NanoserveError, match="no result in"):
+        run_table(tmp_path, "a\n")
+    assert (texts_of(tmp_path / "out"), texts_of(tmp_path / "out.old")) == (["y"], ["x"])
 
 
 class Killed(BaseException):
@@ -225,11 +243,8 @@ def test_no_result_is_lost_or_misplaced_through_edits_failures_and_kills(
             finished.add(json.loads(data)["response"]["body"]["choices"][0]["text"])
 
     def texts_in(*names):
-        texts = []
-        for path in filter(lambda each: each.exists(), (tmp_path / name for name in names)):
-            replies = [records.reply_of(each[2]) for each in records.RecordFile(path, None).scan()]
-            texts += [reply["choices"][0]["text"] for reply in replies if reply]
-        return texts
+        paths = [tmp_path / name for name in names]
+        return [text for path in paths if path.exists() for text in texts_of(path)]
 
     def run():
         source_path.write_text("\n".join(json.dumps({"prompt": each}) for each in prompts))

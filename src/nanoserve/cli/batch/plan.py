@@ -91,7 +91,9 @@ class ResumePlan:
                 self.kept[line.position] = KeptResult(result, line.id, line.digest)
             else:
                 moved.append((line.position, line.id, line.digest))
-        if file and self._unclaimed and not is_same_input:
+        # An edit of one line can explain one result without a line, but not several.
+        is_one_edit = len(self._unclaimed) == 1 and self.num_lines > 0
+        if file and self._unclaimed and not (is_same_input or is_one_edit):
             problem = (
                 f"no result in {quote(str(file.path))} is for this input, template and defaults"
             )
