@@ -1,7 +1,9 @@
 """The files of `nanoserve batch`, without a model: input formats, templates, tables and reruns."""
 
 import csv
+import errno
 import json
+import os
 import random
 from contextlib import ExitStack, suppress
 from itertools import count
@@ -216,6 +218,17 @@ def test_the_only_line_can_be_edited(tmp_path):
     with pytest.raises(NanoserveError, match="no result in"):
         run_table(tmp_path, "a\n")
     assert (texts_of(tmp_path / "out"), texts_of(tmp_path / "out.old")) == (["y"], ["x"])
+
+
+def test_a_full_disk_that_only_fsync_reports_replaces_nothing(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left")
+
+    run_table(tmp_path, "a\nx\n")
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(NanoserveError, match="No space left"):
+        run_table(tmp_path, "a\ny\nx\n")
+    assert (texts_of(tmp_path / "out"), texts_of(tmp_path / "out.journal")) == (["x"], ["y"])
 
 
 class Killed(BaseException):

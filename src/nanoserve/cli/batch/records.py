@@ -1,10 +1,10 @@
 """A line's result in OpenAI's batch format, and a file that holds one such record on each line."""
 
+import errno
 import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -18,6 +18,8 @@ Record = dict[str, Any]
 
 _ID = re.compile(rf"{ID_PREFIX}[0-9a-f]{{{HASH_LENGTH}}}")
 _RECORD_START = f'{{"id": "{ID_PREFIX}'.encode()
+# What fsync says of a pipe, a device, or a file system that does not have it.
+_CANNOT_SYNC = errno.EINVAL, errno.EROFS, errno.ENOTSUP, errno.ENOSYS
 
 
 def answered(line: BatchLine, body: Record) -> Record:
@@ -115,8 +117,13 @@ class RecordFile:
             return os.pread(self._file.fileno(), length, offset)
 
     def sync(self) -> None:
-        with suppress(OSError):  # a pipe cannot be synced
-            os.fsync(self._file.fileno())
+        """A network file system may report a full disk only here, long after the write."""
+        with reporting_errors_of(self.path):
+            try:
+                os.fsync(self._file.fileno())
+            except OSError as error:
+                if error.errno not in _CANNOT_SYNC:
+                    raise
 
     def _write(self, data: bytes) -> None:
         with reporting_errors_of(self.path):
