@@ -231,6 +231,15 @@ def test_a_full_disk_that_only_fsync_reports_replaces_nothing(tmp_path, monkeypa
     assert (texts_of(tmp_path / "out"), texts_of(tmp_path / "out.journal")) == (["x"], ["y"])
 
 
+def test_another_file_named_old_is_refused_before_the_run(tmp_path):
+    run_table(tmp_path, "a\nx\n")
+    (tmp_path / "out.old").write_text("my notes")
+    with pytest.raises(NanoserveError, match="move that file away"):
+        run_table(tmp_path, "a\ny\n")
+    assert (tmp_path / "out.old").read_text() == "my notes"
+    assert not (tmp_path / "out.journal").exists()
+
+
 class Killed(BaseException):
     pass
 

@@ -46,6 +46,7 @@ class BatchOutput:
         self.plan = ResumePlan(lines, self.file if self._is_file else None, self._journal)
 
         self._target = self.file  # where the records go in order
+        self._old: RecordFile | None = None  # where the outdated results go
         self._next_position = 1
         self._waiting: dict[int, RecordAddress] = {}  # new results in the journal, by position
 
@@ -53,6 +54,8 @@ class BatchOutput:
         """Mends what a kill has left, and writes the kept results that come first."""
         if self._journal:
             self._journal.repair()
+        if self.plan.outdated:
+            self._old = self._open_old()
         partial_path = self._beside("partial")
         with reporting_errors_of(partial_path):
             if self._is_file and partial_path.exists():
@@ -71,7 +74,8 @@ class BatchOutput:
 
     def finish(self) -> None:
         """Each step leaves every finished result in some file, so a kill between two is safe."""
-        self._set_outdated_aside()
+        if self._old:
+            self._set_outdated_aside(self._old)
         self._target.sync()
         with reporting_errors_of(self.file.path):
             if self._target is not self.file:
@@ -96,14 +100,16 @@ class BatchOutput:
             self.totals.add(record, is_kept=kept is not None)
             self._next_position += 1
 
-    def _set_outdated_aside(self) -> None:
-        outdated = self.plan.outdated
-        if not outdated:
-            return
+    def _open_old(self) -> RecordFile:
+        """This is done before the run, because the user may have a file of that name."""
         file = self._open_beside("old")
-        for _ in file.scan():  # this finds a record that an earlier kill tore
+        for _ in file.scan("move that file away"):  # this finds a record that a kill tore
             pass
         file.repair()
+        return file
+
+    def _set_outdated_aside(self, file: RecordFile) -> None:
+        outdated = self.plan.outdated
         for address in outdated:
             file.append(address.read())
         file.sync()

@@ -18,6 +18,7 @@ Record = dict[str, Any]
 
 _ID = re.compile(rf"{ID_PREFIX}[0-9a-f]{{{HASH_LENGTH}}}")
 _RECORD_START = f'{{"id": "{ID_PREFIX}'.encode()
+_ADVICE = "name another output"
 # What fsync says of a pipe, a device, or a file system that does not have it.
 _CANNOT_SYNC = errno.EINVAL, errno.EROFS, errno.ENOTSUP, errno.ENOSYS
 
@@ -77,7 +78,7 @@ class RecordFile:
         self._torn_offset: int | None = None
         self._lacks_final_newline = False
 
-    def scan(self) -> Iterator[tuple[int, RecordAddress, Record]]:
+    def scan(self, advice: str = _ADVICE) -> Iterator[tuple[int, RecordAddress, Record]]:
         """Yields each whole record with its line's number. Raises at anything else."""
         with reporting_errors_of(self.path), self.path.open("rb") as file:
             self._size = 0
@@ -91,11 +92,11 @@ class RecordFile:
                     self._torn_offset = self._size
                     return
                 elif not raw.isspace():
-                    raise self.line_error(number, "is no result of a batch")
+                    raise self.line_error(number, "is no result of a batch", advice)
                 self._size += len(raw)
 
-    def line_error(self, number: int, problem: str) -> NanoserveError:
-        message = f"line {number} of {quote(str(self.path))} {problem}; name another output"
+    def line_error(self, number: int, problem: str, advice: str = _ADVICE) -> NanoserveError:
+        message = f"line {number} of {quote(str(self.path))} {problem}; {advice}"
         return NanoserveError(Reason.BAD_FILE, message)
 
     def repair(self) -> None:
