@@ -163,6 +163,13 @@ def test_defaults_yield_to_a_line_and_count_as_an_edit(read):
     assert is_same == [True, False, False]
 
 
+def test_a_template_that_drops_a_field_counts_as_an_edit(read):
+    data = '{"prompt": "a", "max_tokens": 1}'
+    (plain,) = read(data, name="in")
+    (filled,) = read(data, template("{prompt}", is_chat=False), name="in")
+    assert (filled.request, filled.digest == plain.digest) == ({"prompt": "a"}, False)
+
+
 def answer(line, text):
     choices = [{"index": 0, "text": text}]
     return records.answered(line, {"id": line.id, "model": "m", "choices": choices, "usage": {}})

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from nanoserve.cli.batch.formats.interface import MARK_INVALID_BYTES, InputRow
 from nanoserve.cli.batch.formats.registry import open_format
-from nanoserve.cli.batch.template import Fields, RequestTemplate
+from nanoserve.cli.batch.template import Fields, RequestTemplate, without_custom_id
 from nanoserve.cli.output_files import reporting_errors_of
 from nanoserve.common.api import checks
 from nanoserve.common.api.request import MAX_REQUEST_BYTES
@@ -70,8 +70,8 @@ class BatchInput:
         try:
             custom_id = _check_custom_id(row.fields.get("custom_id"))
             request = self._template.apply(row.fields)
-            # The text must tell all of the request, so the row's own serves only if it does.
-            if not text or not request.items() <= row.fields.items():
+            # The text must tell the request, so the row's own serves only if that is sent as it is.
+            if not text or request != without_custom_id(row.fields):
                 text = json.dumps([custom_id, request], ensure_ascii=False)
             if len(text) > MAX_REQUEST_BYTES:
                 checks.text("the request", text, MAX_REQUEST_BYTES)

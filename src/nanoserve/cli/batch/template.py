@@ -35,7 +35,7 @@ class RequestTemplate:
         """The result has no `custom_id`."""
         if self._prompt is not None:
             return self._with_defaults(self._fill_in(self._prompt, fields))
-        request = {name: value for name, value in fields.items() if name != "custom_id"}
+        request = without_custom_id(fields)
         if isinstance(request.get("body"), dict):
             return request | {"body": self._with_defaults(request["body"])}
         return request if "url" in request else self._with_defaults(request)
@@ -55,6 +55,10 @@ class RequestTemplate:
         if self._system is not None:
             messages.insert(0, {"role": "system", "content": _render(self._system, values)})
         return {"messages": messages}
+
+
+def without_custom_id(fields: Fields) -> Fields:
+    return {name: value for name, value in fields.items() if name != "custom_id"}
 
 
 def _as_text(name: str, fields: Fields) -> str:
