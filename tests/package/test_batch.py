@@ -189,6 +189,12 @@ def test_a_mistake_about_the_whole_batch_leaves_no_output(batch, caplog, flags, 
     assert (status > 0, output.exists(), words in caplog.text) == (True, False, True)
 
 
+def test_an_output_is_not_named_for_a_format_that_it_does_not_have(batch, caplog):
+    status, output = batch(TEXT, "out.XLSX")
+    assert (status != 0, output.exists()) == (True, False)
+    assert ".xlsx files are not written" in caplog.text
+
+
 def test_a_run_resumes_from_wherever_its_output_was_cut(batch):
     _, output = batch(TEXT)
     whole, expected = output.read_bytes(), results(output)

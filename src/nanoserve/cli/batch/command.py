@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import fields
 
 from nanoserve.cli.batch.csv_results import records_path_for, write_table
-from nanoserve.cli.batch.formats.interface import TABLE_SUFFIXES
+from nanoserve.cli.batch.formats.interface import NOT_TEXT_SUFFIXES, TABLE_SUFFIXES
 from nanoserve.cli.batch.output import BatchOutput
 from nanoserve.cli.batch.runner import BatchRunner
 from nanoserve.cli.batch.source import BatchInput
@@ -59,6 +59,10 @@ def run_batch(arguments: argparse.Namespace) -> None:
 def _check_flags(arguments: argparse.Namespace) -> None:
     checks.integer("--concurrency", arguments.concurrency, 1, 4096)
     checks.integer("--priority", arguments.priority, -(2**31), 2**31 - 1)
+    suffix = arguments.output.suffix.lower()
+    if suffix in NOT_TEXT_SUFFIXES:
+        message = f"{suffix} files are not written; end the output's name in .csv or .jsonl"
+        raise NanoserveError(Reason.INVALID_SETTING, message)
     has_system = arguments.system is not None
     if arguments.prompt_template is None and (has_system or not arguments.chat):
         flag = "--system" if has_system else "--no-chat"

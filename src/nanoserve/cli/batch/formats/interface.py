@@ -9,6 +9,7 @@ from nanoserve.common.api import checks
 from nanoserve.common.errors import NanoserveError
 
 TABLE_SUFFIXES = ".csv", ".tsv"
+NOT_TEXT_SUFFIXES = ".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".parquet", ".gz", ".zip"
 BYTE_ORDER_MARK = "\ufeff"
 # Bytes that cannot be decoded become this lone surrogate, so that a format can say where they are.
 INVALID_BYTES_MARK = "\udfff"
