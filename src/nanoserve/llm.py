@@ -66,7 +66,7 @@ class LLM(LLMEngine):
 
     def generate(
         self,
-        prompts: OnePrompt | Iterable[OnePrompt],
+        prompts: OnePrompt | Iterable[OnePrompt] | None = None,
         sampling_params: Params = None,
         use_tqdm: UseTqdm = True,
         *,
@@ -81,7 +81,7 @@ class LLM(LLMEngine):
         GenerationError holds all the answers. `model` names an adapter, or `lora_request` gives its
         folder. These two, `sampling_params` and `priority` take one value, or one for each prompt.
         """
-        refuse_keywords("generate", unsupported)
+        refuse_keywords("generate", unsupported)  # older scripts give prompt_token_ids= alone
         items: list[Any]
         if isinstance(prompts, str | Mapping | None):
             items = [prompts]

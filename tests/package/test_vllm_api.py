@@ -253,6 +253,8 @@ def test_embed_and_score(tmp_path_factory):
         ("llm.chat(QUESTION, chat_template='x')", NanoserveError, "give chat_template to LLM"),
         ("llm.generate(['a'], use_tdqm=False)", TypeError, "'use_tdqm'"),
         ("llm.generate({'prompt': 'a', 'multi_modal_data': {}})", NanoserveError, "text or token"),
+        ("llm.generate(prompt_token_ids=[[1]])", NanoserveError, "token ids as the prompts"),
+        ("llm.generate(llm.tokenizer('a'))", NanoserveError, 'give its ["input_ids"]'),
         ("llm.generate({'prompt_ids': [1]})", NanoserveError, "cannot have 'prompt_ids'"),
         ("llm.generate({'prompt_token_ids': 'a'})", NanoserveError, "must be a list"),
         ("llm.generate('a', lora_request=LoRARequest('a', 1, '.'))", NanoserveError, "enable_lora"),

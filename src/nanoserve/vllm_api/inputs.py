@@ -49,6 +49,9 @@ def unpack_prompt(given: object) -> UnpackedPrompt:
     for key in "multi_modal_data", "prompt_embeds":
         if given.get(key) is not None:
             raise checks.invalid(key, f"{key} is not supported; a prompt is text or token ids")
+    if "input_ids" in given:
+        message = 'a prompt cannot be a tokenizer\'s whole result; give its ["input_ids"]'
+        raise checks.invalid("prompt", message)
     fields = checks.mapping("prompt", given, TokensPrompt.__annotations__)
     text = fields.get("prompt")
     if "prompt_token_ids" in fields:
