@@ -12,7 +12,7 @@ nothing but the form. Some examples:
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -174,6 +174,15 @@ def dequantize(weight: Weight) -> Tensor:
         return values
     # Unused columns sort first.
     return values[:, weight.input_order.argsort()[-weight.inputs :]]
+
+
+def dequantized_chunks(table: Weight) -> Iterator[Tensor]:
+    """Yields a few rows at a time, because a whole table in float32 can outweigh the model."""
+    if isinstance(table, Tensor):
+        yield from table.split(ROWS_PER_CHUNK)
+        return
+    for start in range(0, table.outputs, ROWS_PER_CHUNK):
+        yield dequantize(table.select_outputs(slice(start, start + ROWS_PER_CHUNK)))
 
 
 def round_to_int8(weight: Tensor) -> QuantizedWeight:

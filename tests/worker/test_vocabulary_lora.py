@@ -96,17 +96,22 @@ def test_on_the_interpreted_triton_kernels(tiny_model, lora_dir):
     assert_matches_peft(tiny_model, lora_dir / "both", TOKENS[:6], **settings)
 
 
-def test_on_a_gguf_file_with_an_adapter_for_the_original(tmp_path):
+def test_on_a_gguf_file_with_an_adapter_for_the_original(tmp_path, caplog):
     tiny = TinyGguf(tmp_path / "expanded")
     adapter = save_adapter(tmp_path / "adapters/a", tiny.expanded, **BOTH)
     expected = oracle_logits(adapted_oracle(tiny.expanded, adapter), TOKENS[:9])[-1].log_softmax(0)
     unadapted = oracle_logits(oracle(tiny.expanded), TOKENS[:9])[-1].log_softmax(0)
-    # The original's table is as far from the file's as 4 bits make it.
-    edit_copy(adapter, lambda table: table * (1 + 0.1 * torch.randn_like(table)))
+    # The original's table is as far from the file's as 8 bits make it.
+    edit_copy(adapter, lambda table: table * (1 + 0.01 * torch.randn_like(table)))
     llm = LLM(tiny.save(tmp_path / "m.gguf"), lora_dir=adapter.parent, dtype="float32")
     [answer] = llm.generate(TOKENS[:9], greedy(1, logprobs=0), model="a")
     assert answer.token_ids == [expected.argmax()] != [unadapted.argmax()]
     assert answer.logprobs[0].logprob == pytest.approx(expected.max().item(), abs=0.1)
+    assert "its copy of 'embed_tokens' is dropped, because it is within 10%" in caplog.text
+
+    edit_copy(shutil.copytree(adapter, adapter.with_name("b")), lambda table: table * 1.2)
+    [refused] = answers_despite_failures(llm.generate, TOKENS[:9], greedy(1), model="b")
+    assert "differs from this model's, as in token 0" in refused.error.message
 
 
 @pytest.mark.parametrize("settings", [{"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
@@ -126,15 +131,15 @@ def edit_copy(adapter, change, name=EMBEDDING_COPY):
     save_file({key: tensor.clone() for key, tensor in stored.items()}, adapter / WEIGHTS)
 
 
-def with_a_new_row(table):
-    return table.index_copy(0, torch.tensor([200]), table.mean(0, keepdim=True))
+def with_a_trained_row(table):
+    return table.index_copy(0, torch.tensor([200]), table[200:201] * 1.002)
 
 
 @pytest.mark.parametrize(
     ("change", "name", "settings", "words"),
     [
-        (with_a_new_row, EMBEDDING_COPY, {}, "differs from this model's, as in token 200"),
-        (with_a_new_row, EMBEDDING_COPY, {"quantization": "int8"}, "as in token 200"),
+        (with_a_trained_row, EMBEDDING_COPY, {}, "differs from this model's, as in token 200"),
+        (with_a_trained_row, EMBEDDING_COPY, {"quantization": "int8"}, "as in token 200"),
         (lambda table: table * 1.1, EMBEDDING_COPY, {}, "as in token 0"),
         (lambda table: table * torch.nan, EMBEDDING_COPY, {}, "as in token 0"),
         (lambda table: torch.cat([table, table[:2]]), EMBEDDING_COPY, {}, "is [261, 72], and"),
@@ -161,8 +166,11 @@ def test_an_adapter_whose_tables_were_cut_out_is_accepted(tiny_model, lora_dir, 
 
 def test_a_copy_in_another_dtype_or_none_at_all_is_accepted(tiny_model, lora_dir, tmp_path):
     edit_copy(shutil.copytree(lora_dir / "both", tmp_path / "rounded"), torch.Tensor.bfloat16)
+    # QLoRA loads a model in 16 bits, and then widens its tables.
+    edit_copy(shutil.copytree(lora_dir / "both", tmp_path / "widened"), lambda t: t.half().float())
     adapted = adapted_oracle(tiny_model, lora_dir / "both")
     adapted.save_pretrained(tmp_path / "small", save_embedding_layers=False)
     llm = LLM(tiny_model, lora_dir=tmp_path)
-    answers = llm.generate([TOKENS] * 2, greedy(4, logprobs=0), model=["rounded", "small"])
-    assert_answers_match(adapted, [TOKENS] * 2, answers)
+    names = ["rounded", "widened", "small"]
+    answers = llm.generate([TOKENS] * 3, greedy(4, logprobs=0), model=names)
+    assert_answers_match(adapted, [TOKENS] * 3, answers)

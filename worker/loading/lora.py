@@ -148,7 +148,7 @@ class Adapters:
             adapter = read_adapter(config, weights, expected)
             for module, saved in adapter.saved_weights.items():
                 if module not in self._unused:
-                    self._check_unchanged(module, saved)
+                    self._check_unchanged(variant.adapter, module, saved)
             for module, factors in adapter.factors.items():
                 if module not in self._unused and not module.startswith(self._prefixes_elsewhere):
                     self._check(module, factors)
@@ -156,18 +156,26 @@ class Adapters:
             raise adapter_fault(variant.adapter, first_line(error)) from error
         return adapter.factors
 
-    def _check_unchanged(self, module: str, saved: torch.Tensor) -> None:
-        name = quote(module)
+    def _check_unchanged(self, adapter: str, module: str, saved: torch.Tensor) -> None:
+        def fault(problem: str) -> NanoserveError:
+            return weights_fault(f"{problem}; if this is its base model, merge the adapter into it")
+
         table = self._tables.get(module)
         if table is None:
-            problem = f"it replaces the whole weight of {name}"
-        elif list(saved.shape) != (shape := [table.tokens.total, table.hidden.total]):
-            problem = f"its copy of {name} is {list(saved.shape)}, and this model's is {shape}"
-        elif (token_id := table.find_changed_token(saved)) is not None:
-            problem = f"its copy of {name} differs from this model's, as in token {token_id:,}"
-        else:
-            return
-        raise weights_fault(f"{problem}; if this is its base model, merge the adapter into it")
+            raise fault(f"it replaces the whole weight of {quote(module)}")
+        copy = f"its copy of {quote(module)}"
+        shape = [table.tokens.total, table.hidden.total]
+        if list(saved.shape) != shape:
+            raise fault(f"{copy} is {list(saved.shape)}, and this model's is {shape}")
+        token_id, tolerance = table.compare(saved)
+        if token_id is not None:
+            raise fault(f"{copy} differs from this model's, as in token {token_id:,}")
+        if tolerance:
+            log.warning(
+                "adapter %s: %s is dropped, because it is within %.0f%% of this model's quantized "
+                "table; if that copy was trained, merge the adapter into its base model",
+                *(quote(adapter), copy, 100 * tolerance),
+            )
 
     def _check(self, module: str, factors: LoraFactors) -> None:
         name = quote(module)

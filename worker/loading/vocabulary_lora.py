@@ -1,20 +1,19 @@
 """What LoRA needs for the embedding and the LM head, beyond what it needs for a projection."""
 
-import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch, Kernels, LoraWeights, Matrix
-from nanoserve.kernels.quantized import ROWS_PER_CHUNK
+from nanoserve.kernels.interface import Batch, Kernels, LoraWeights
+from nanoserve.kernels.quantized import ROWS_PER_CHUNK, Weight, dequantized_chunks
 from nanoserve.worker.device.backends import one_torch_thread
 from nanoserve.worker.distributed.shards import Shard
 
-_NUM_PROBES = 64
-# How far a saved row may be from ours, relative to its length. A new row is about its whole length
-# away. The first allows for 16 bits, and the second for 2.
-_FLOAT_TOLERANCE = 0.03
-_QUANTIZED_TOLERANCE = 0.6
+# How far a saved row may be from a quantized one, relative to its length, by the codes' bits. A new
+# row is about its whole length away. Codes of 2 and 3 bits count as 4.
+_TOLERANCES = {4: 0.6, 5: 0.2, 6: 0.1, 8: 0.1}
 
 
 class EmbeddingLora:
@@ -77,6 +76,7 @@ class LmHeadLora:
             self._kernels.add_lora(hidden, self._weights, adapter_slots, logits, 0)
 
 
+@dataclass(frozen=True)
 class BaseTable:
     """A rank's shard of the embedding or of the LM head, to compare with an adapter's copy of it.
 
@@ -84,29 +84,35 @@ class BaseTable:
     Adapters share the model's table here, so the copy must be the same.
     """
 
-    def __init__(self, kernels: Kernels, table: Matrix, tokens: Shard, is_quantized: bool) -> None:
-        self._kernels = kernels
-        self._table = table
-        self.tokens = tokens
-        self.hidden = Shard.whole(table.inputs)
-        self._tolerance = _QUANTIZED_TOLERANCE if is_quantized else _FLOAT_TOLERANCE
+    # The table in memory may have been rounded or quantized, so this reads the checkpoint's again.
+    read: Callable[[], Weight]
+    tokens: Shard
+    hidden: Shard
 
-    def find_changed_token(self, saved: Tensor) -> int | None:
-        """Returns the first token whose row differs by more than rounding.
+    def compare(self, saved: Tensor) -> tuple[int | None, float]:
+        """Returns the first token whose row differs, if any, and the tolerance that was allowed."""
+        stored = self.read()
+        tolerance = 0.0 if isinstance(stored, Tensor) else _TOLERANCES[stored.bits]
+        part = self.tokens.part
+        chunks = saved[part.start : part.stop].split(ROWS_PER_CHUNK)
+        pairs = zip(chunks, dequantized_chunks(stored), strict=True)
+        if tolerance:
+            sizes = torch.cat([_distances_and_lengths(*pair) for pair in pairs], dim=1)
+            distances, lengths = sizes
+            # An untrained token's row is almost zero, and so has no precision of its own.
+            is_same = distances <= tolerance * (lengths + lengths.median() / 100)
+        else:
+            is_same = torch.cat([_are_equal_in_16_bits(*pair) for pair in pairs])
+        token_id = None if is_same.all() else part.start + int(is_same.byte().argmin())
+        return token_id, tolerance
 
-        The table is packed, so the rows are compared by their products with random vectors.
-        """
-        generator = torch.Generator().manual_seed(0)
-        signs = torch.randint(2, (_NUM_PROBES, self._table.inputs), generator=generator) * 2 - 1
-        probes = signs / math.sqrt(_NUM_PROBES)  # A row's products are about as long as the row.
-        ours = self._kernels.linear(probes.to(self._kernels.device), self._table).float().cpu()
-        distances = []
-        lengths = []
-        chunks = saved[self.tokens.part.start : self.tokens.part.stop].split(ROWS_PER_CHUNK)
-        for chunk, products in zip(chunks, ours.T.split(ROWS_PER_CHUNK), strict=True):
-            distances.append((chunk.float() @ probes.T - products).norm(dim=1))
-            lengths.append(chunk.float().norm(dim=1))
-        length = torch.cat(lengths)
-        # An untrained token's row is almost zero, and so has no precision of its own.
-        is_same = torch.cat(distances) <= self._tolerance * (length + length.nanmedian() / 100)
-        return None if is_same.all() else self.tokens.part.start + int(is_same.byte().argmin())
+
+def _are_equal_in_16_bits(saved: Tensor, stored: Tensor) -> Tensor:
+    """Compares rows. A trainer or a converter may have rounded either side to a 16-bit type."""
+    is_same = (saved.bfloat16() == stored.bfloat16()).all(dim=1)
+    return is_same if is_same.all() else is_same | (saved.half() == stored.half()).all(dim=1)
+
+
+def _distances_and_lengths(saved: Tensor, stored: Tensor) -> Tensor:
+    """Returns [2, rows]: each saved row's distance from the stored one, and the latter's length."""
+    return torch.stack([(saved.float() - stored).norm(dim=1), stored.norm(dim=1)])

@@ -52,7 +52,6 @@ class Parts:
         self.dtype = dtype
         self.max_seq_len = max_seq_len
         self._quantization = quantization
-        self.quantizes = quantization is not None
         self._is_compute_bound = is_compute_bound
         self._rotations: dict[str, Tensor] = {}
 
@@ -176,7 +175,7 @@ class Parts:
 
 
 class _LogitsSource(Protocol):
-    """The part of a `Vocabulary` that the runner calls."""
+    """The part of a `Vocabulary` that the runner calls. A plug-in's is given only `hidden`."""
 
     def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor | None: ...
 

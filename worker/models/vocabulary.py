@@ -1,13 +1,13 @@
 """The tables that have a row for each token: embeddings and the LM head."""
 
 import re
-from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from nanoserve.kernels.interface import Batch
-from nanoserve.kernels.quantized import ROWS_PER_CHUNK, Weight, dequantize
+from nanoserve.kernels.quantized import ROWS_PER_CHUNK, Weight, dequantized_chunks
 from nanoserve.worker.distributed.shards import Shard
 from nanoserve.worker.loading.vocabulary_lora import BaseTable, EmbeddingLora, LmHeadLora
 from nanoserve.worker.models.config import ModelConfig
@@ -58,11 +58,13 @@ class Vocabulary:
             # A quantized checkpoint repeats the table's scale, because transformers needs that.
             parts.ignore(rf"^{re.escape(output)}\.weight_scale$")
         hidden = Shard.whole(config.hidden_size)
-        tables = [parts.matrix(name, self._tokens, hidden) for name in names]
+        readers = [partial(parts.matrix, name, self._tokens, hidden) for name in names]
+        tables = [read() for read in readers]
         # As in transformers, two stored tables that differ stay apart whatever the config says.
         is_tied = config.tied_embeddings and (len(tables) == 1 or _have_equal_values(*tables))
 
-        self._is_quantized = parts.quantizes or not all(isinstance(each, Tensor) for each in tables)
+        self._stored_embedding = BaseTable(readers[0], self._tokens, hidden)
+        self._stored_lm_head = BaseTable(readers[-1], self._tokens, hidden)
         self._lm_head_lora: LmHeadLora | None = None
         self._has_lm_head = group.is_last_stage and output is not None
         self._has_embedding = group.is_first_stage or config.embeds_on_every_stage
@@ -86,14 +88,13 @@ class Vocabulary:
             return
         kernels = self._kernels
         if embedding and self._has_embedding:
-            table = BaseTable(kernels, self._embedding.table, self._tokens, self._is_quantized)
+            table = self._stored_embedding
             scale = self._embedding.scale
             self._embedding.lora = parts.adapters.add_embedding(embedding, table, kernels, scale)
         elif embedding:
             parts.adapters.allow_unused(embedding)
         if self._has_lm_head:
-            table = BaseTable(kernels, self._lm_head, self._tokens, self._is_quantized)
-            self._lm_head_lora = parts.adapters.add_lm_head(output, table, kernels)
+            self._lm_head_lora = parts.adapters.add_lm_head(output, self._stored_lm_head, kernels)
         else:
             parts.adapters.allow_unused(output)
 
@@ -114,7 +115,7 @@ class Vocabulary:
 
 
 def _have_equal_values(first: Weight, second: Weight) -> bool:
-    return all(map(torch.equal, _dequantized_chunks(first), _dequantized_chunks(second)))
+    return all(map(torch.equal, dequantized_chunks(first), dequantized_chunks(second)))
 
 
 def _with_inputs_in_order(table: Weight, dtype: torch.dtype) -> Weight:
@@ -122,15 +123,6 @@ def _with_inputs_in_order(table: Weight, dtype: torch.dtype) -> Weight:
     if isinstance(table, Tensor) or table.input_order is None:
         return table
     values = torch.empty(table.outputs, table.inputs, dtype=dtype)
-    for rows, chunk in zip(values.split(ROWS_PER_CHUNK), _dequantized_chunks(table), strict=True):
+    for rows, chunk in zip(values.split(ROWS_PER_CHUNK), dequantized_chunks(table), strict=True):
         rows.copy_(chunk)
     return values
-
-
-def _dequantized_chunks(table: Weight) -> Iterator[Tensor]:
-    """Yields a few rows at a time, because a whole table in float32 can outweigh the model."""
-    if isinstance(table, Tensor):
-        yield from table.split(ROWS_PER_CHUNK)
-        return
-    for start in range(0, table.outputs, ROWS_PER_CHUNK):
-        yield dequantize(table.select_outputs(slice(start, start + ROWS_PER_CHUNK)))
