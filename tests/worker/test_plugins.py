@@ -10,9 +10,10 @@ import transformers
 from torch.testing import assert_close
 
 from nanoserve import LLM, Client, NanoserveError, register_model
-from nanoserve.modeling import PagedAttention
+from nanoserve.modeling import PagedAttention, Vocabulary
 from nanoserve.worker.models import registry
 from nanoserve.worker.models.families.llama import llama
+from tests.support.adapters import save_adapter
 from tests.support.checkpoints import (
     edit_json,
     oracle,
@@ -94,6 +95,22 @@ def test_an_entry_point_reaches_every_service(expected, tmp_path):
         info = client.model_info()
         assert (info.implementation, info.batch_invariant) == ("plug-in", False)
         assert not any("libtorch" in each.path for each in server.child("router").memory_maps())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_a_plug_in_may_have_its_own_logits_of_one_argument(registered, monkeypatch, tmp_path):
+    class OnlySevens(Vocabulary):
+        def logits(self, hidden):
+            return super().logits(hidden).index_fill_(1, torch.tensor([7]), 1000)
+
+    monkeypatch.setattr("nanoserve_gpt2.model.Vocabulary", OnlySevens)
+    config = transformers.GPT2Config(n_embd=32, n_head=2, n_layer=1, vocab_size=50)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    save_adapter(tmp_path / "adapters/a", tmp_path)
+    llm = LLM(tmp_path, lora_dir=tmp_path / "adapters")
+    answers = [llm.generate([1, 2], greedy(2), model=name)[0] for name in ("", "a")]
+    assert [each.token_ids for each in answers] == [[7, 7]] * 2
 
 
 def test_attention_takes_a_plug_ins_tensor_in_any_layout_but_only_one_size(registered, monkeypatch):

@@ -56,6 +56,7 @@ class Adapters:
         self._tables: dict[str, BaseTable] = {}
         self._table_loras: dict[str, EmbeddingLora | LmHeadLora] = {}
         self.embedding: EmbeddingLora | None = None  # if this rank has one that takes adapters
+        self.lm_head: LmHeadLora | None = None  # likewise
 
     def add_target(self, module: str, outputs: Shard, inputs: Shard) -> LoraWeights:
         """A linear layer calls this for each of its projections while the model is built."""
@@ -84,10 +85,10 @@ class Adapters:
         return self.embedding
 
     def add_lm_head(self, module: str, table: BaseTable, kernels: Kernels) -> LmHeadLora:
-        lora = LmHeadLora(kernels, self.add_target(module, table.tokens, table.hidden))
+        self.lm_head = LmHeadLora(kernels, self.add_target(module, table.tokens, table.hidden))
         self._tables[layer_key(module)] = table
-        self._table_loras[layer_key(module)] = lora
-        return lora
+        self._table_loras[layer_key(module)] = self.lm_head
+        return self.lm_head
 
     def allow_unused(self, *modules: str) -> None:
         """Accepts adapters for modules that checkpoints hold, and that this rank never runs."""

@@ -31,6 +31,7 @@ class Sampler:
     def __init__(self, loaded: LoadedModel, processor: LogitsProcessor | None = None) -> None:
         self._kernels = loaded.kernels
         self._lm_head = loaded.model.vocabulary.logits
+        self._lm_head_takes_adapters = bool(loaded.adapters and loaded.adapters.lm_head)
         self._vocab_size = loaded.config.vocab_size
         self._processor = processor
 
@@ -126,8 +127,9 @@ class Sampler:
     def _logits_of_rows(self, batch: Batch, hidden: Tensor, rows: Tensor | None) -> Tensor | None:
         """Without `rows`, it takes all of `hidden`, which lacks the batch's padding."""
         selection = slice(len(hidden)) if rows is None else rows
-        adapter_slots = batch.adapter_slots[selection] if batch.has_adapters else None
-        return self._lm_head(hidden if rows is None else hidden[rows], adapter_slots)
+        if batch.has_adapters and self._lm_head_takes_adapters:
+            return self._lm_head(hidden[selection], batch.adapter_slots[selection])
+        return self._lm_head(hidden[selection])  # A plug-in's own `logits` may take nothing more.
 
     def _to_device(self, indices: Sequence[int]) -> Tensor:
         return to_device(indices, torch.int64, self._kernels.device)
