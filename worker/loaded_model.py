@@ -84,7 +84,8 @@ class LoadedModel:
         stored_quantization = checkpoint.read_quantization()
         if target is None:
             check_quantization(settings, stored_quantization)
-        self._quantization = stored_quantization or settings.quantization
+        on_load = None if settings.quantization == "stored" else settings.quantization
+        self._quantization = stored_quantization or on_load
         self._kv_cache_dtype = settings.kv_cache_dtype
 
         self.placement = placement or choose_placement(settings, device.type == "cpu")

@@ -52,7 +52,7 @@ MEANINGS = [
         "model_names": ["llama", "chat"],
         "adapter_paths": {"sql": "./sql-lora", "legal": "./legal-lora"},
     },
-    {"quantization": None, "dtype": "float16", "max_num_seqs": 64, "kvcache_block_size": 32},
+    {"quantization": "stored", "dtype": "float16", "max_num_seqs": 64, "kvcache_block_size": 32},
     {"max_num_batched_tokens": 2000, "seed": 42, "speculative_model": "ngram"},
     {"tokenizer": "Qwen/Qwen3-0.6B", "enable_prefix_caching": False},
     {"tls_cert": "server.crt", "tls_key": "server.key"},

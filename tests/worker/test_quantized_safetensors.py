@@ -258,6 +258,16 @@ def test_a_quantization_setting_that_cannot_apply_is_refused(published):
     LLM(expanded, quantization="int8", speculative_model=folder)
 
 
+def test_vllms_name_of_a_format_needs_a_quantized_checkpoint_and_rounds_nothing(published):
+    folder, _, expanded = published("AWQ")
+    with pytest.raises(NanoserveError, match="asks for a quantized checkpoint, and this one is"):
+        LLM(expanded, quantization="awq")
+    engines = [
+        LLM(folder, quantization=each, speculative_model=expanded)._engine for each in ("awq", None)
+    ]
+    assert engines[0].scheduler.limits.weight_bytes == engines[1].scheduler.limits.weight_bytes
+
+
 def test_autogptq_s_own_config_file_is_read(published, tmp_path):
     original = published("GPTQ").folder
     model = copy_checkpoint(original, tmp_path)

@@ -58,6 +58,11 @@ def _check_pooling(settings: Settings, config: ModelConfig) -> None:
 
 def check_quantization(settings: Settings, stored: str | None) -> None:
     """Refuses a `quantization` that would have no effect. `stored` is the checkpoint's own."""
+    if settings.quantization == "stored":
+        if not stored:
+            problem = "quantization asks for a quantized checkpoint, and this one is not"
+            raise _refusal(f"{problem}; name one that is, or quantize this one with int8 or int4")
+        return
     # With a draft model, the setting may be meant for that.
     if not stored or not settings.quantization or settings.draft_model:
         return

@@ -36,8 +36,8 @@ class EngineSettings:
         str,
         WORKER,
         "Quantize the weights while loading them. A checkpoint that is already quantized "
-        "does not need this.",
-        choices=("int8", "int4"),
+        "does not need this. stored only checks that the checkpoint is quantized.",
+        choices=("int8", "int4", "stored"),
     )
     kv_cache_dtype: str = setting(
         "auto",

@@ -15,7 +15,7 @@ _DTYPES = {
     "float": "float32",
     **{f"torch.{name}": name for name in ("bfloat16", "float16", "float32")},
 }
-# These only say how a checkpoint is stored, which we read from its files.
+# These say that a checkpoint is stored quantized. Its files tell us in which format.
 _STORED_QUANTIZATIONS = (
     *("awq", "auto_awq", "awq_marlin", "gptq", "auto_gptq", "gptq_marlin", "moe_wna16"),
     *("compressed-tensors", "modelopt", "modelopt_fp4", "gguf"),
@@ -122,7 +122,7 @@ OPTIONS: dict[str, Alias | Fixed] = {
     "kv_cache_dtype": Alias("kv_cache_dtype", {"fp8_e4m3": "fp8"}),
     "quantization": Alias(
         "quantization",
-        dict.fromkeys(_STORED_QUANTIZATIONS),
+        dict.fromkeys(_STORED_QUANTIZATIONS, "stored"),
         advice="a checkpoint that is quantized already needs no such setting",
         short_flag="-q",
     ),
