@@ -1,6 +1,7 @@
 """Builds the settings from keywords, flags and variables. They are declared in declarations/."""
 
 import json
+import logging
 import os
 import shlex
 from collections.abc import Mapping
@@ -24,6 +25,9 @@ from nanoserve.common.config.vllm.values import is_list_of_names
 from nanoserve.common.errors import NanoserveError, Reason
 
 CLIENT_KEY_VARIABLE = "NANOSERVE_API_KEY"
+_KEY_SETTINGS = {"api_key", "api_keys"}
+
+log = logging.getLogger(__name__)
 
 
 # A dataclass takes the fields of its last base first.
@@ -131,8 +135,10 @@ def with_variables(
         if variable in VARIABLES:
             read(variable, VARIABLES[variable])
     # A deployment that moves from vLLM must not lose its key.
-    if KEY_VARIABLE in environ and "api_keys" not in values:
+    if KEY_VARIABLE in environ and "api_key" in specs and not values.keys() & _KEY_SETTINGS:
         read(KEY_VARIABLE, "api_key")
+        note = "clients need the key in %s; give it to nanoserve's commands in %s"
+        log.warning(note, KEY_VARIABLE, CLIENT_KEY_VARIABLE)
     if "model" in specs and "model" not in values and "models" not in values:
         message = "no model is given: name a Hugging Face model or a folder"
         raise NanoserveError(Reason.INVALID_SETTING, message)

@@ -172,12 +172,16 @@ def test_the_model_may_still_follow_its_served_name():
     assert settings_of("serve --served-model-name x y --model m").model_names == ["x", "y"]
 
 
-def test_vllms_key_variable_is_the_key_unless_one_of_ours_is_set(monkeypatch):
+def test_vllms_key_variable_is_the_key_unless_one_of_ours_is_set(monkeypatch, caplog):
     settings = settings_of("serve m", VLLM_API_KEY=KEY)
     assert client_keys(settings) == [KEY]
     assert client_keys(settings_of("serve m --api-keys our-own-key", VLLM_API_KEY=KEY)) == [
         "our-own-key"
     ]
+    assert settings_of("worker m", VLLM_API_KEY=KEY).api_key is None
+    [note] = caplog.messages
+    assert "clients need the key in VLLM_API_KEY" in note
+    assert KEY not in note
     assert "VLLM_API_KEY is empty" in refusal("serve m", VLLM_API_KEY="")
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     assert KEY not in settings.environment("worker").values()

@@ -12,6 +12,7 @@ import urllib.request
 import pytest
 
 from nanoserve import Client, NanoserveError
+from nanoserve.cli import main, services
 from nanoserve.cli.parser import build_parser
 from nanoserve.common.config.vllm.kinds import Alias
 from nanoserve.common.config.vllm.options import OPTIONS
@@ -188,6 +189,21 @@ def test_each_chat_starts_its_model(words, with_tiny_models):
     assert result.stderr.count("[5 tokens") == 1
 
 
+@pytest.mark.parametrize(
+    ("flags", "may_move"),
+    [("", False), ("--port 8000", True), ("--port 8001 --grpc-port 50051", False)],
+)
+def test_grpc_may_move_only_for_a_server_that_names_just_its_http_port(
+    monkeypatch, flags, may_move
+):
+    monkeypatch.delenv("NANOSERVE_HTTP_PORT")
+    calls = []
+    monkeypatch.setattr(services, "serve", lambda _, may_move_grpc: calls.append(may_move_grpc))
+    monkeypatch.setattr(main, "set_up_logs", lambda *_: None)
+    main._run_service(build_parser().parse_args(["serve", "m", *flags.split()]))
+    assert calls == [may_move]
+
+
 @pytest.mark.slow
 def test_a_second_server_moves_its_grpc_port_and_downloads_an_adapter(
     thinking_model, folder, tmp_path
@@ -200,7 +216,7 @@ def test_a_second_server_moves_its_grpc_port_and_downloads_an_adapter(
         from tests.support.command_lines import settings_of
 
         set_up_logs()
-        serve(settings_of(sys.argv[1:]), is_grpc_port_given=False)
+        serve(settings_of(sys.argv[1:]), may_move_grpc=True)
     """
     with socket.create_server(("127.0.0.1", 0)) as taken, running_hub(tmp_path) as hub:
         hub.push(folder / "sql-lora")

@@ -91,7 +91,9 @@ def _run_service(arguments: argparse.Namespace) -> None:
         # A normal exit would wait for threads that libraries have left running.
         os._exit(status)
     elif command == "serve":
-        services.serve(settings, is_grpc_port_given="grpc_port" in values)
+        # A second server on this machine needs only an HTTP port of its own, as with vLLM.
+        has_only_http_port = "http_port" in values and "grpc_port" not in values
+        services.serve(settings, may_move_grpc=has_only_http_port)
     else:
         services.supervise(command, settings)
 

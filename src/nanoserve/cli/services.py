@@ -24,8 +24,11 @@ from nanoserve.supervisor import ChildService, Supervisor
 log = logging.getLogger(__name__)
 
 
-def serve(settings: Settings, is_grpc_port_given: bool) -> None:
-    """Runs all the services, and restarts any that fails."""
+def serve(settings: Settings, may_move_grpc: bool) -> None:
+    """Runs all the services, and restarts any that fails.
+
+    With `may_move_grpc`, gRPC gets a free port if its own is taken.
+    """
     _handle_sighup()
     access_of(settings)  # rejects a missing API key before any weights load
     names = [each.model_name for each in settings_of_each_model(settings, "serve")]
@@ -33,11 +36,13 @@ def serve(settings: Settings, is_grpc_port_given: bool) -> None:
         try:
             supervisor, router = stack.enter_context(local_cluster(settings))
         except NanoserveError as error:
-            # A second server on this machine needs only an HTTP port of its own, as with vLLM.
-            may_be_second = settings.http_port != Settings.http_port and not is_grpc_port_given
-            if not (may_be_second and error.field == "grpc_port"):
+            if not (may_move_grpc and error.field == "grpc_port"):
                 raise
-            log.warning("port %d is taken, so gRPC gets a free port", settings.grpc_port)
+            log.warning(
+                "port %d is taken, so gRPC gets a free port; nanoserve's commands reach this "
+                "server only with --server, and --grpc-port chooses one that lasts",
+                settings.grpc_port,
+            )
             supervisor, router = stack.enter_context(local_cluster(replace(settings, grpc_port=0)))
         _watch_until_sigterm(supervisor, [router], f"ready: {', '.join(names)}", settings)
 
