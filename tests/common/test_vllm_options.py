@@ -57,6 +57,7 @@ def refusal(line, **environ):
         ("--enable-log-requests", {"log_requests": True}),
         ("--disable-log-requests --disable-log-stats --swap-space 16 -O3 -dp 1 -ep", {}),
         ("--cudagraph-capture-sizes 1 2 4 --cpu-offload-gb 0 --no-enable-sleep-mode", {}),
+        ("--mamba_ssm_cache_dtype float32 --num-scheduler-steps 8 --disable-cascade-attn", {}),
         ("--served-model-name a b a", {"served_model_name": '["a", "b"]'}),
         ("--served-model-name 'a b,c'", {"served_model_name": "a b,c"}),
         ("--api-key k", {"api_key": "k"}),

@@ -119,7 +119,9 @@ OPTIONS: dict[str, Alias | Fixed] = {
     "max_num_batched_tokens": Alias("max_num_batched_tokens", convert=values.token_count),
     "num_kvcache_blocks": Alias("num_kvcache_blocks", {"-1": None}),  # nano-vLLM's default
     "dtype": Alias("dtype", _DTYPES),
-    "kv_cache_dtype": Alias("kv_cache_dtype", {"fp8_e4m3": "fp8"}),
+    "kv_cache_dtype": Alias(
+        "kv_cache_dtype", {"fp8_e4m3": "fp8"}, advice="with auto, the cache has the model's dtype"
+    ),
     "quantization": Alias(
         "quantization",
         dict.fromkeys(_STORED_QUANTIZATIONS, "stored"),
@@ -170,6 +172,9 @@ OPTIONS: dict[str, Alias | Fixed] = {
     "disable_hybrid_kv_cache_manager": _HINT_SWITCH,
     "async_scheduling": _HINT_SWITCH,
     "disable_custom_all_reduce": _HINT_SWITCH,
+    "disable_cascade_attn": _HINT_SWITCH,
+    "disable_frontend_multiprocessing": _HINT_SWITCH,
+    "num_scheduler_steps": _HINT,
     "swap_space": _HINT,
     "prefix_caching_hash_algo": _HINT,
     "stream_interval": _HINT,
@@ -185,6 +190,7 @@ OPTIONS: dict[str, Alias | Fixed] = {
     "use_tqdm_on_load": _HINT_SWITCH,
     "mm_processor_cache_gb": _HINT,
     "mm_processor_cache_type": _HINT,
+    "disable_mm_preprocessor_cache": _HINT_SWITCH,
     "mm_encoder_tp_mode": _HINT,
     "enable_prompt_tokens_details": _HINT_SWITCH,
     "enable_request_id_headers": _HINT_SWITCH,
@@ -203,6 +209,7 @@ OPTIONS: dict[str, Alias | Fixed] = {
     ),
     "response_role": only("assistant", advice="that is the role of every answer"),
     "logprobs_mode": only("raw_logprobs", advice="logprobs come from the model's raw logits"),
+    "mamba_ssm_cache_dtype": only("auto", "float32", advice="recurrent states are float32"),
     "lora_dtype": only("auto", advice="adapters take the model's dtype"),
     "distributed_executor_backend": only("mp", "uni", advice=_SEVERAL_HOSTS),
     "nnodes": only("1", advice=_SEVERAL_HOSTS),
@@ -225,6 +232,8 @@ OPTIONS: dict[str, Alias | Fixed] = {
     "enable_prompt_embeds": refused("a prompt is text or token ids", is_switch=True),
     "allowed_local_media_path": refused(_TEXT_ONLY),
     "mm_processor_kwargs": refused(_TEXT_ONLY),
+    "calculate_kv_scales": refused("set only kv_cache_dtype", is_switch=True),
+    "model_loader_extra_config": refused(_HUB_FILES),
     "cpu_offload_gb": refused("to fit a larger model, set quantization or tensor_parallel_size"),
     "kv_cache_memory_bytes": refused("set num_kvcache_blocks or gpu_memory_utilization"),
     "kv_transfer_config": refused("each replica does both prefill and decoding"),
