@@ -146,6 +146,7 @@ def test_the_format_and_the_reasoning_can_be_set(chat, monkeypatch):
         ("/set parameter temperature hot", "'hot' is not a value for temperature"),
         ("/set parameter temprature 1", "did you mean temperature"),
         ("/set parameter num_ctx 4096", "--max-seq-len"),
+        ("/set parameter n 2", "one answer at a time"),
         ("/set wordwrap", "/help lists what can be set"),
         ("/load other", "'other' is not served here"),
         ("/save mine", "cannot be saved"),

@@ -124,6 +124,8 @@ class ChatSession:
         known = [each.name for each in fields(SamplingParams)]
         if name == "num_ctx":
             raise _mistake("the context is sized when the model starts, by --max-seq-len")
+        if name == "n":
+            raise _mistake("a conversation takes one answer at a time")
         if not text:
             raise _mistake("write /set parameter NAME VALUE")
         if name not in known:
