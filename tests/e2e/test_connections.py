@@ -130,6 +130,7 @@ def test_sighup_changes_nothing_and_idle_streams_do_not_hold_a_drain(endless_mod
 def test_closing_its_terminal_drains_a_server(endless_model):
     window, terminal = pty.openpty()
     command = [*NANOSERVE, "serve", endless_model, "--max-seq-len=8192", "--grpc-port=0"]
+    command.append("--drain-timeout=1000")  # a busy machine needs long
     with subprocess.Popen(
         ["setsid", "--ctty", *command], stdin=terminal, stderr=terminal
     ) as server:

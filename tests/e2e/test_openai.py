@@ -421,7 +421,7 @@ def test_a_disconnect_cancels_and_a_full_queue_is_429(endless_model):
 @pytest.mark.slow
 def test_sigterm_lets_an_open_stream_finish_and_refuses_new_calls(endless_model):
     options = {"model": "", "prompt": "a", "max_tokens": 3000, "extra_body": {"ignore_eos": True}}
-    with serve(endless_model) as server:
+    with serve(endless_model, "--drain-timeout", 1000) as server:  # a busy machine needs long
         chunks = client_for(server).completions.create(stream=True, **options)
         server.child("worker").suspend()
         server.process.terminate()

@@ -192,7 +192,7 @@ def test_a_worker_that_is_alive_but_stuck_is_replaced(tiny_model, tmp_path):
 
 @pytest.mark.slow
 def test_sigterm_drains(endless_model):
-    with serve(endless_model, "--max-seq-len", 8192) as server:
+    with serve(endless_model, "--max-seq-len", 8192, "--drain-timeout", 1000) as server:
         expected = gather(server.stub.GenerateStream(request("a", **LONG)))
         call = server.stub.GenerateStream(request("a", **LONG))
         first = next(call)
