@@ -4,6 +4,7 @@ import ssl
 import urllib.error
 
 import grpc
+import pyqwest
 import pytest
 import zmq
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -19,6 +20,7 @@ from nanoserve.protos.scheduler_pb2 import RecordRequest, RecordResponse
 from nanoserve.protos.scheduler_pb2_grpc import SchedulerServiceStub
 from nanoserve.protos.worker_pb2 import WorkerMessage
 from tests.support.certificates import save_certificate
+from tests.support.connect import PROTOCOLS, ConnectStub, connect_refusal
 from tests.support.servers import (
     ADMIN_KEY,
     Service,
@@ -118,12 +120,28 @@ def test_mutual_tls_with_health_open_to_probes(tiny_model, tmp_path):
         assert (
             http_status("http://{}/health".format(server.wait_for_log(r"probes (\S+)")[1])) == 200
         )
-        url = server.http.replace("http", "https") + "/health"
+        server.http = server.http.replace("http", "https")
+        url = server.http + "/health"
         context = ssl.create_default_context(cafile=cert)
         with pytest.raises((urllib.error.URLError, OSError)):
             http_status(url, context=context)
         context.load_cert_chain(*ours)
         assert http_status(url, context=context) == 200
+
+        def connect_stub(protocol, identity):
+            transport = pyqwest.SyncHTTPTransport(
+                tls_ca_cert=cert.read_bytes(),
+                tls_cert=identity[0].read_bytes(),
+                tls_key=identity[1].read_bytes(),
+            )
+            return ConnectStub(server, protocol, http_client=pyqwest.SyncClient(transport))
+
+        call = request("a", max_tokens=3, ignore_eos=True)
+        for protocol in PROTOCOLS:
+            pieces = list(connect_stub(protocol, ours).GenerateStream(call))
+            assert pieces[-1].usage.completion_tokens == 3
+            error = connect_refusal(connect_stub(protocol, stranger).GenerateStream, call)
+            assert not error.details  # it never got as far as the service
 
 
 def test_inner_links_admit_only_those_with_the_cluster_key(tiny_model):
