@@ -107,10 +107,11 @@ def _advice(path: str, served_paths: set[str]) -> str:
     if f"/v1{path}" in served_paths:
         return f"use /v1{path}: this client's base URL must end in /v1"
     if (shorter := path.removeprefix("/v1")) in served_paths:
-        return f"use {shorter}: this client's base URL must not end in /v1"
+        return f"use {shorter}: this client's base URL has a /v1 too many"
     for server, equivalents in _EQUIVALENTS.items():
-        if path in equivalents:
-            return f"that is {server}'s own API, and here the route for it is {equivalents[path]}"
+        # That server's client may have been given the base URL that OpenAI's takes.
+        if route := equivalents.get(path) or equivalents.get(shorter):
+            return f"that is {server}'s own API, and here the route for it is {route}"
     if path.startswith(("/nanoserve.v1.", "/grpc.")) and SERVICE_NAME not in path:
         return f"this port has only {SERVICE_NAME}, and the other services are on grpc_port"
     return ""
