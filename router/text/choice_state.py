@@ -37,7 +37,7 @@ _FAILURES = {
     Ending.ENDING_GRAMMAR_FAILED: (
         Reason.INVALID_GRAMMAR,
         "the constraint, bad_words and allowed_token_ids leave no next token, "
-        "or the constraint is too complex to follow",
+        "or the constraint is too complex to follow, or names a <token> that the model lacks",
     ),
 }
 _OTHER_FAILURE = Reason.INTERNAL, "the scheduler refused the request"

@@ -11,6 +11,10 @@ from nanoserve.router.text.json_grammar import validation_error
 
 # llguidance converts GBNF in Python, in a time that can grow with the square of the length.
 _MAX_GBNF_LENGTH = 1 << 16
+# Compiling is quadratic in the rules too. With these many, it takes about half a second.
+_MAX_LARK_RULES = 4096
+_MAX_GBNF_RULES = 1024
+_LARK_RULE = re.compile(r"^[ \t]*[?!]?[\w.-]+[ \t]*(?:\[[^\]\n]*\][ \t]*)?:", re.MULTILINE)
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 # Lark's `rule[temperature=0.5]: ...`, which llguidance leaves to the sampler.
@@ -22,6 +26,7 @@ _ROOT_TERMINAL = "WHOLE_GBNF_GRAMMAR"
 def grammar_expression(grammar: str) -> str:
     """Returns the body of a rule. The caller's rules are nested in it, so no names can clash."""
     lark = _convert_gbnf(grammar) if _GBNF_RULE.search(grammar) else grammar
+    _check_rule_count(lark, _LARK_RULE, _MAX_LARK_RULES)
     if _TEMPERATURE.search(lark):
         raise _invalid("a rule cannot have a temperature of its own")
     # Checked alone, it cannot close the braces below, and an error has the caller's line numbers.
@@ -34,6 +39,7 @@ def grammar_expression(grammar: str) -> str:
 
 def _convert_gbnf(gbnf: str) -> str:
     checks.at_most("grammar", "the length of a GBNF grammar", len(gbnf), _MAX_GBNF_LENGTH)
+    _check_rule_count(gbnf, _GBNF_RULE, _MAX_GBNF_RULES)
     try:
         lark = gbnf_to_lark(_GBNF_ESCAPE.sub(_without_unicode_escape, gbnf))
     except Exception as error:  # The converter raises nothing narrower.
@@ -42,6 +48,10 @@ def _convert_gbnf(gbnf: str) -> str:
     # terminal it is exact, and any grammar without recursion can be one.
     as_one_terminal = lark.replace("\nstart:", f"\nstart: {_ROOT_TERMINAL}\n{_ROOT_TERMINAL}:", 1)
     return lark if validation_error(as_one_terminal) else as_one_terminal
+
+
+def _check_rule_count(grammar: str, rule: re.Pattern[str], limit: int) -> None:
+    checks.at_most("grammar", "the number of a grammar's rules", len(rule.findall(grammar)), limit)
 
 
 def _without_unicode_escape(escape: re.Match[str]) -> str:
