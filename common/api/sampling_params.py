@@ -7,6 +7,7 @@ from typing import Any
 
 from nanoserve.common.api import checks
 from nanoserve.common.api.aliases import CONSTRAINTS, read_constraint
+from nanoserve.common.api.foreign_keywords import explains_foreign_keywords
 from nanoserve.common.errors import suggestion
 from nanoserve.protos import inference_pb2
 
@@ -33,6 +34,7 @@ _MAX_INT32 = 2**31 - 1
 _RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
 
+@explains_foreign_keywords
 @dataclass(kw_only=True, unsafe_hash=True)
 class SamplingParams:
     """Controls how tokens are sampled, and when the answer ends.

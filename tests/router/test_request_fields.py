@@ -1,6 +1,7 @@
 """vLLM's fields for prompts, text and grammars, and what clients put in a chat. No model runs."""
 
 import time
+from itertools import pairwise
 
 import pytest
 import tokenizers
@@ -155,6 +156,39 @@ def test_each_spelling_of_a_grammar_gives_the_same_request():
     assert chat_request(structured_outputs=structured) == request
 
 
+def chain(num_rules, first_name, separator):
+    """A grammar in which each rule refers to the next, which is the slowest kind to compile."""
+    names = [first_name, *(f"r{index}" for index in range(1, num_rules)), '"b"']
+    return "\n".join(f'{name}{separator} "a" {after}' for name, after in pairwise(names))
+
+
+def test_a_grammar_may_have_as_many_rules_as_the_limit(model):
+    assert model.pipeline.prepare(chat_request(grammar=chain(4096, "start", ":")), 999)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "advice"),
+    [
+        ({"best_of": 4}, "does not take best_of; set n and logprobs=0"),
+        ({"best_of": 1, "n": 2}, "does not take best_of"),
+        ({"use_beam_search": True}, "no beam search"),
+        ({"logits_processors": [print]}, "use logit_bias"),
+        ({"max_new_tokens": 5}, "use max_tokens"),
+    ],
+)
+def test_another_librarys_keyword_is_told_what_to_use(keywords, advice):
+    with pytest.raises(NanoserveError, match=advice) as caught:
+        SamplingParams(**keywords)
+    assert caught.value.field == next(iter(keywords))
+
+
+def test_such_a_keyword_is_accepted_if_it_is_off_and_a_slip_is_not():
+    turned_off = {"best_of": 2, "use_beam_search": False, "logits_processors": None}
+    assert SamplingParams(n=2, **turned_off) == SamplingParams(n=2)
+    with pytest.raises(TypeError, match="'temprature'; did you mean temperature"):
+        SamplingParams(temprature=0)
+
+
 @pytest.mark.parametrize(
     ("fields", "field", "words"),
     [
@@ -167,6 +201,8 @@ def test_each_spelling_of_a_grammar_gives_the_same_request():
         ({"grammar": "root ::= " + "(" * 9000}, "grammar", "recursion"),
         ({"grammar": r'root ::= "\ud800\UFFFFFFFF"'}, "grammar", "not valid Unicode"),
         ({"grammar": "\n" * 70_000 + 'root ::= "a"'}, "grammar", "65,536 at most"),
+        ({"grammar": chain(30_000, "start", ":")}, "grammar", "4,096 at most, not 30,?000"),
+        ({"grammar": chain(3000, "root", " ::=")}, "grammar", "1,024 at most, not 3,?000"),
         ({"grammar": "a", "guided_regex": "a"}, "grammar", "cannot go together"),
         ({"bad_words": "word"}, "bad_words", "must be a list"),
         ({"bad_words": ["a", ""]}, "bad_words[1]", "at least one character"),
