@@ -131,6 +131,7 @@ def test_an_embedding_with_permuted_columns_is_put_in_order(tiny, model_file, mo
 
     monkeypatch.setattr(GgufWeights, "read_matrix", reverse_the_embedding)
     monkeypatch.setattr(vocabulary, "ROWS_PER_CHUNK", 100)
+    monkeypatch.setattr("nanoserve.kernels.quantized.ROWS_PER_CHUNK", 100)
     embed = load(model_file, dtype="float32").model.vocabulary.embed
     expected = torch.tensor(gguf.dequantize(*tiny.tensors["token_embd.weight"])).flip(1)
     assert torch.equal(embed(torch.arange(VOCAB_SIZE, dtype=torch.int32)), expected)
