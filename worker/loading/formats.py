@@ -5,8 +5,8 @@ import re
 from nanoserve.common.config.adapter_files import CONFIG as ADAPTER_CONFIG
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import Reason, quote
+from nanoserve.worker.loading.advice import explain_adapter
 from nanoserve.worker.loading.checkpoint import Checkpoint
-from nanoserve.worker.loading.dead_ends import explain_adapter
 from nanoserve.worker.loading.dummy import DummyCheckpoint
 from nanoserve.worker.loading.gguf.filenames import choose_file
 from nanoserve.worker.loading.huggingface import HuggingFaceCheckpoint

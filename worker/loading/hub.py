@@ -11,7 +11,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.common.telemetry.logs import log_level
-from nanoserve.worker.loading.dead_ends import advice_after_the_hub
+from nanoserve.worker.loading.advice import advice_after_the_hub
 
 
 class HubSnapshot:

@@ -8,9 +8,9 @@ from nanoserve.common.api import checks
 from nanoserve.common.cluster.fingerprint import digest
 from nanoserve.common.errors import NanoserveError, quote
 from nanoserve.protos.worker_pb2 import TextAssets
+from nanoserve.worker.loading.advice import explain_pickle
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.loading.config_fields import nested_text_config
-from nanoserve.worker.loading.dead_ends import explain_pickle
 from nanoserve.worker.loading.model_files import ModelFiles
 from nanoserve.worker.loading.pooling_config import PoolingConfig
 from nanoserve.worker.loading.pooling_files import read_pooling

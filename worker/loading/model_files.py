@@ -9,7 +9,7 @@ from typing import Any
 from nanoserve.common.config.files import find_folder, find_path, is_lfs_pointer, read_text_file
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.protos.worker_pb2 import ModelSource
-from nanoserve.worker.loading.dead_ends import explain_name
+from nanoserve.worker.loading.advice import explain_name
 
 
 class ModelFiles:
