@@ -18,7 +18,7 @@ _DTYPES = {
 # These say that a checkpoint is stored quantized. Its files tell us in which format.
 _STORED_QUANTIZATIONS = (
     *("awq", "auto_awq", "awq_marlin", "gptq", "auto_gptq", "gptq_marlin", "moe_wna16"),
-    *("compressed-tensors", "modelopt", "modelopt_fp4", "gguf"),
+    *("compressed-tensors", "modelopt", "modelopt_fp4", "gguf", "fp8", "mxfp4"),
 )
 # These read the same weights, in different ways.
 _LOADERS = "auto", "hf", "gguf", "fastsafetensors", "instanttensor", "runai_streamer"
