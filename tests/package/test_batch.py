@@ -247,6 +247,27 @@ def test_an_output_of_the_first_release_resumes_and_can_be_mended(batch, tmp_pat
     assert "is from another model: 'other', and not 'tiny' 'fp_" in caplog.text
 
 
+def test_json_lines_under_a_tables_name_resume_after_the_rename_that_is_advised(
+    batch, tmp_path, caplog
+):
+    requests = (FIRST_RELEASE / "requests.jsonl").read_bytes().replace(b"-3", b"3")
+    earlier = tmp_path / "out.csv"
+    earlier.write_bytes((FIRST_RELEASE / "results.jsonl").read_bytes())
+    assert batch(requests, "out.csv")[0] == 1
+    assert "holds results as JSON Lines; to keep them, rename it to" in caplog.text
+    renamed = earlier.rename(tmp_path / "out.csv.jsonl")
+    first_result = records(renamed)[0]["response"]
+    assert batch(requests, "out.csv")[0] == 0
+    assert records(renamed)[0]["response"] == first_result
+
+
+def test_a_dash_as_the_output_is_standard_output(tiny_server, tmp_path):
+    (tmp_path / "in").write_text(TEXT)
+    result = run_cli("batch", "in", "-o", "-", "--server", tiny_server.address, cwd=tmp_path)
+    assert [json.loads(line)["error"] for line in result.stdout.splitlines()] == [None] * len(LINES)
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
 @pytest.mark.slow
 def test_a_run_resumes_with_a_copy_of_its_model_and_not_with_a_fine_tune(
     tiny_model, model_copy, tmp_path

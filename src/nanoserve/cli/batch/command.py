@@ -5,6 +5,7 @@ import asyncio
 import sys
 from contextlib import ExitStack
 from dataclasses import fields
+from pathlib import Path
 
 from nanoserve.cli.batch.csv_results import records_path_for, write_table
 from nanoserve.cli.batch.formats.interface import NOT_TEXT_SUFFIXES, TABLE_SUFFIXES
@@ -26,6 +27,8 @@ _FIELD_OF_FLAG = {"json_schema": "guided_json", "regex": "guided_regex", "choice
 
 def run_batch(arguments: argparse.Namespace) -> None:
     _check_flags(arguments)
+    if str(arguments.output) == "-":
+        arguments.output = Path("/dev/stdout")
     template = RequestTemplate(
         arguments.prompt_template, arguments.system, arguments.chat, _defaults(arguments)
     )

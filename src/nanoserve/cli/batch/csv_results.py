@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count, zip_longest
 from pathlib import Path
 
-from nanoserve.cli.batch.records import Record, RecordFile, reply_of
+from nanoserve.cli.batch.records import RECORD_START, Record, RecordFile, reply_of
 from nanoserve.cli.batch.source import BatchInput
 from nanoserve.cli.output_files import atomic_file, reporting_errors_of
 from nanoserve.common.errors import NanoserveError, Reason, quote
@@ -35,8 +35,16 @@ def records_path_for(table_path: Path, input_path: Path) -> Path:
         has_records = records_path.is_file() and records_path.stat().st_size > 0
         if has_records and table_path.is_file() and not table_path.samefile(input_path):
             return records_path
-    problem = f"{quote(str(table_path))} exists, and is not this batch's table"
-    raise NanoserveError(Reason.BAD_FILE, f"{problem}; name another output, or move that file")
+        problem = "exists, and is not this batch's table; name another output, or move that file"
+        if table_path.is_file() and _starts_with_a_record(table_path):
+            step = f"rename it to {quote(str(records_path))}"
+            problem = f"holds results as JSON Lines; to keep them, {step} and run this again"
+    raise NanoserveError(Reason.BAD_FILE, f"{quote(str(table_path))} {problem}")
+
+
+def _starts_with_a_record(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(RECORD_START)) == RECORD_START
 
 
 def write_table(path: Path, source: BatchInput, records: RecordFile) -> None:

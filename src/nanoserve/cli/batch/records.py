@@ -17,7 +17,7 @@ from nanoserve.router.api.openai.errors import error_body
 Record = dict[str, Any]
 
 _ID = re.compile(rf"{ID_PREFIX}[0-9a-f]{{{HASH_LENGTH}}}")
-_RECORD_START = f'{{"id": "{ID_PREFIX}'.encode()
+RECORD_START = f'{{"id": "{ID_PREFIX}'.encode()
 _ADVICE = "name another output"
 # What fsync says of a pipe, a device, or a file system that does not have it.
 _CANNOT_SYNC = errno.EINVAL, errno.EROFS, errno.ENOTSUP, errno.ENOSYS
@@ -88,7 +88,7 @@ class RecordFile:
                 if record := _parse_record(raw):
                     self._lacks_final_newline = is_last
                     yield number, address, record
-                elif is_last and _RECORD_START.startswith(raw[: len(_RECORD_START)]):
+                elif is_last and RECORD_START.startswith(raw[: len(RECORD_START)]):
                     self._torn_offset = self._size
                     return
                 elif not raw.isspace():
