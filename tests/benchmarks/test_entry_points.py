@@ -256,7 +256,7 @@ def test_gpu_wheels_are_fetched(tmp_path, monkeypatch, capsys):
         wheel.writestr("example-1.dist-info/WHEEL", "Wheel-Version: 1.0\n")
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
-    monkeypatch.setattr(wheels, "PACKAGES", ["example"])
+    monkeypatch.setattr(wheels, "requirements", lambda: ["example"])
     monkeypatch.setattr(wheels, "WHEELS", tmp_path / "fetched")
     monkeypatch.setattr(sys, "argv", ["wheels"])
     wheels.main()
