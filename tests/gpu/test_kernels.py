@@ -203,17 +203,24 @@ def test_add_lora(kernels, dtype, inputs, outputs, step):
     check_lora(kernels, dtype, inputs, outputs, ADAPTER_SLOTS[step])
 
 
-def check_lora(kernels, dtype, inputs, outputs, slots, first_column=5, spare_columns=9):
+def test_16_bit_adapters_add_to_float32_embeddings(half):
+    check_lora(half, HALF, 16, 64, ADAPTER_SLOTS["prompts"][:99], 0, 0, out_dtype=torch.float32)
+
+
+def check_lora(
+    kernels, dtype, inputs, outputs, slots, first_column=5, spare_columns=9, out_dtype=None
+):
+    out_dtype = out_dtype or dtype
     x, weight, slots, _ = lora_case(inputs, outputs, dtype, slots)
     x = x.to(dtype)
     x[slots < 0] = math.nan  # Padding tokens have no adapter, and may hold NaN.
-    actual = torch.randn(len(x), outputs + spare_columns).to(DEVICE, dtype)
+    actual = torch.randn(len(x), outputs + spare_columns).to(DEVICE, out_dtype)
     expected = actual.cpu().float().clone()
     REFERENCE.add_lora(x.float(), weight, slots, expected, first_column)
     kernels.add_lora(
         x.to(DEVICE), to_device(weight, DEVICE), slots.to(DEVICE), actual, first_column
     )
-    assert_close(actual.cpu(), expected.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-4)
+    assert_close(actual.cpu(), expected.to(out_dtype), rtol=torch.finfo(dtype).eps, atol=1e-4)
 
 
 def test_apply_token_bitmask(kernels):
