@@ -137,6 +137,10 @@ class NanoserveError(Exception):
         return error
 
 
+def invalid_setting(message: str) -> NanoserveError:
+    return NanoserveError(Reason.INVALID_SETTING, message)
+
+
 def overloaded(cause: str, limit: int | None = None) -> NanoserveError:
     # The wait is random, so that clients that were rejected together do not retry together.
     retry_after = random.uniform(0.5, 1.5)

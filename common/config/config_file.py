@@ -10,7 +10,7 @@ from nanoserve.common.config.files import read_text_file
 from nanoserve.common.config.keywords import Keywords
 from nanoserve.common.config.setting_checks import Component
 from nanoserve.common.config.settings import SPECS, specs_for
-from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
+from nanoserve.common.errors import NanoserveError, first_line, invalid_setting, quote
 
 _NULL_TAG = "tag:yaml.org,2002:null"
 
@@ -26,7 +26,7 @@ def read_config_file(path: Path, component: Component) -> dict[str, Any]:
         try:
             for name, value in _check_entry(keywords, key, node).items():
                 if name in values:
-                    raise _fault(f"{name} is given twice")
+                    raise invalid_setting(f"{name} is given twice")
                 values[name] = value
         except NanoserveError as error:
             where = f"{quote(str(path))}, line {key.start_mark.line + 1}"
@@ -40,35 +40,39 @@ def _read_entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
         root = yaml.compose(read_text_file(path), yaml.SafeLoader)
     except (OSError, UnicodeError, RecursionError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
-        raise _fault(f"cannot read {quote(str(path))}: {cause}") from None
+        raise invalid_setting(f"cannot read {quote(str(path))}: {cause}") from None
     except yaml.YAMLError as error:
         # PyYAML's own message quotes the line, which may hold a key.
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         advice = "write NAME: VALUE, indent with spaces, and quote a value that has special signs"
-        raise _fault(f"{quote(str(path))} is not valid YAML{where}; {advice}") from None
+        raise invalid_setting(f"{quote(str(path))} is not valid YAML{where}; {advice}") from None
     if root is None or root.tag == _NULL_TAG:
         return []
     if not isinstance(root, yaml.MappingNode):
-        raise _fault(f"{quote(str(path))} must have a line NAME: VALUE for each setting")
+        raise invalid_setting(f"{quote(str(path))} must have a line NAME: VALUE for each setting")
     return list(root.value)
 
 
 def _check_entry(keywords: Keywords, key: yaml.Node, node: yaml.Node) -> dict[str, Any]:
     # Where a colon lacks its space, the value is a part of the key. It may be a secret.
     if not isinstance(key, yaml.ScalarNode) or not re.fullmatch(r"[\w.-]+", key.value):
-        raise _fault("write NAME: VALUE, with a space after the colon")
+        raise invalid_setting("write NAME: VALUE, with a space after the colon")
     keyword = key.value.lstrip("-").replace("-", "_")
     try:
         value = _value_of(node)
     except (yaml.YAMLError, ValueError, RecursionError):
-        raise _fault(f"the value of {keyword} is not plain YAML") from None
+        raise invalid_setting(f"the value of {keyword} is not plain YAML") from None
     spec = SPECS.get(keywords.setting_of(keyword) or "")
     if spec and (spec.is_secret or spec.is_protective):
         if value in (None, []):
-            raise _fault(f"{keyword} is empty; give it a value, or remove it to go without")
+            raise invalid_setting(
+                f"{keyword} is empty; give it a value, or remove it to go without"
+            )
         if re.search(r"\$\{\w+\}", str(value)):
-            raise _fault(f"{keyword} holds ${{...}}, and variables are not expanded in this file")
+            raise invalid_setting(
+                f"{keyword} holds ${{...}}, and variables are not expanded in this file"
+            )
     return keywords.check({keyword: None if value == [] else value})
 
 
@@ -79,7 +83,3 @@ def _value_of(node: yaml.Node) -> object:
     if isinstance(node, yaml.SequenceNode):
         return [_value_of(item) for item in node.value]
     return yaml.safe_load(yaml.serialize(node))
-
-
-def _fault(message: str) -> NanoserveError:
-    return NanoserveError(Reason.INVALID_SETTING, message)

@@ -94,9 +94,8 @@ class _KeywordFilter:
             if problem and (self._is_strict or keyword == "type"):
                 owner = "" if property_name is None else f" of the property {quote(property_name)}"
                 message = f"cannot enforce {quote(keyword)}{owner} in {self._name}: {problem}"
-                raise NanoserveError(
-                    Reason.INVALID_GRAMMAR, message, field=None
-                )  # the caller knows
+                # Only `build_grammar` knows which field holds this schema, so it names that.
+                raise NanoserveError(Reason.INVALID_GRAMMAR, message, field=None)
             if not problem:
                 kept[keyword] = value
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from nanoserve.common.config.settings import Settings
-from nanoserve.common.errors import NanoserveError, Reason, first_line
+from nanoserve.common.errors import first_line, invalid_setting
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.kernels.interface import Kernels
@@ -25,14 +25,18 @@ def select_kernels(
     is_cpu = device.type == "cpu"
     if is_cpu and settings.attention_backend == "auto":
         if settings.kv_cache_dtype == "fp8":
-            raise _refusal("kv_cache_dtype fp8 needs a GPU; on a CPU use int8, which is as small")
+            raise invalid_setting(
+                "kv_cache_dtype fp8 needs a GPU; on a CPU use int8, which is as small"
+            )
         return _cpu_kernels(settings, placement)
     if settings.cpu_kernels != "auto":
-        raise _refusal("cpu_kernels applies only with device=cpu and attention_backend=auto")
+        raise invalid_setting("cpu_kernels applies only with device=cpu and attention_backend=auto")
     if is_cpu and os.environ.get("TRITON_INTERPRET") != "1":
-        raise _refusal(f"attention_backend {settings.attention_backend} needs a GPU")
+        raise invalid_setting(f"attention_backend {settings.attention_backend} needs a GPU")
     if is_cpu and dtype == torch.bfloat16:
-        raise _refusal("Triton's interpreter gets bfloat16 wrong; set dtype to float32 or float16")
+        raise invalid_setting(
+            "Triton's interpreter gets bfloat16 wrong; set dtype to float32 or float16"
+        )
     return _gpu_kernels(settings, device, dtype)
 
 
@@ -54,7 +58,7 @@ def _cpu_kernels(settings: Settings, placement: RankPlacement) -> Kernels:
     usable = [*usable_instruction_sets(), ReferenceKernels.name]  # The fastest comes first.
     name = usable[0] if settings.cpu_kernels == "auto" else settings.cpu_kernels
     if name not in usable:
-        raise _refusal(f"cpu_kernels {name} cannot run here; these can: {', '.join(usable)}")
+        raise invalid_setting(f"cpu_kernels {name} cannot run here; these can: {', '.join(usable)}")
     if name != ReferenceKernels.name:
         return CpuKernels(name, placement.num_threads, placement.helper_cpus)
     if settings.cpu_kernels == "auto":
@@ -71,23 +75,19 @@ def _gpu_kernels(settings: Settings, device: torch.device, dtype: torch.dtype) -
         from nanoserve.kernels.gpu.backend import TritonKernels
         from nanoserve.kernels.gpu.flash import FlashAttnKernels, UnsupportedChipError
     except ImportError as error:
-        raise _refusal(f"the GPU kernels need Triton: {first_line(error)}") from error
+        raise invalid_setting(f"the GPU kernels need Triton: {first_line(error)}") from error
     if settings.attention_backend != FlashAttnKernels.name:
         return TritonKernels(device, dtype)
 
     if settings.kv_cache_dtype != "auto":
         problem = f"flash-attn cannot read kv_cache_dtype {settings.kv_cache_dtype}"
-        raise _refusal(f"{problem}; use attention_backend triton")
+        raise invalid_setting(f"{problem}; use attention_backend triton")
     if device.type == "cuda" and dtype == torch.float32:
-        raise _refusal("flash-attn needs dtype bfloat16 or float16")
+        raise invalid_setting("flash-attn needs dtype bfloat16 or float16")
     try:
         return FlashAttnKernels(device, dtype)
     except ImportError as error:
         problem = f"attention_backend flash-attn cannot be imported ({first_line(error)})"
-        raise _refusal(f"{problem}; install the flash-attn extra, or use triton") from error
+        raise invalid_setting(f"{problem}; install the flash-attn extra, or use triton") from error
     except UnsupportedChipError as error:
-        raise _refusal(f"{error}; use attention_backend triton") from error
-
-
-def _refusal(message: str) -> NanoserveError:
-    return NanoserveError(Reason.INVALID_SETTING, message)
+        raise invalid_setting(f"{error}; use attention_backend triton") from error

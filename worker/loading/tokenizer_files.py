@@ -156,7 +156,8 @@ class TokenizerFiles:
         it read a tokenizer from another path or from the hub.
         """
         options = self.files.read_json(_CONFIG)
-        sources = [options, self.files.read_json(_SPECIAL_TOKENS)]
+        special_tokens = self.files.read_json(_SPECIAL_TOKENS)
+        sources = [options, special_tokens]
         settings: dict[str, Any] = {}
         # A later source wins. As in transformers, that is the config if it lists its added tokens.
         if options.get("added_tokens_decoder") is not None:
@@ -166,7 +167,7 @@ class TokenizerFiles:
         extra_tokens: list[Any] = []
         for source in sources:
             named |= {name: token for name, token in source.items() if name.endswith("_token")}
-        for source in options, self.files.read_json(_SPECIAL_TOKENS):
+        for source in options, special_tokens:
             for key in "additional_special_tokens", "extra_special_tokens":
                 listed = source.get(key)
                 named |= _mapping(listed)

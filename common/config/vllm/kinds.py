@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nanoserve.common.config.setting_checks import check_boolean
-from nanoserve.common.errors import NanoserveError, Reason, quote
+from nanoserve.common.errors import NanoserveError, invalid_setting, quote
 
 # With these values, an option that takes a number, a name or JSON asks for nothing.
 _EMPTY_VALUES = "", "0", "{}", "[]", "false"
@@ -39,7 +39,7 @@ class Alias:
                 return self._join(value, self.setting_for_several)
             return self.setting, self._translate_value(value)
         except ValueError as error:
-            raise self.advise(_refusal(f"{label} must be {error}")) from None
+            raise self.advise(invalid_setting(f"{label} must be {error}")) from None
 
     def advise(self, error: NanoserveError) -> NanoserveError:
         return error.reworded(f"{error}; {self.advice}") if self.advice else error
@@ -77,7 +77,7 @@ class Fixed:
     def check(self, label: str, value: object) -> None:
         text = _as_text(check_boolean(label, value) if self.is_switch else value)
         if self.accepted is not None and text not in self.accepted:
-            raise _refusal(f"{label} {self._describe_limit(self.accepted)}; {self.advice}")
+            raise invalid_setting(f"{label} {self._describe_limit(self.accepted)}; {self.advice}")
         if self.note and text not in (*_EMPTY_VALUES, "auto"):
             log.warning("%s has no effect: %s", label, self.note)
 
@@ -113,7 +113,3 @@ def _as_text(value: object) -> str:
     if isinstance(value, bool | list | dict):
         return json.dumps(value, default=str, skipkeys=True)
     return f"{value:g}" if isinstance(value, float) else str(value)
-
-
-def _refusal(message: str) -> NanoserveError:
-    return NanoserveError(Reason.INVALID_SETTING, message)

@@ -128,9 +128,8 @@ class Reply:
             message["reasoning"] = piece.reasoning
             message["reasoning_content"] = piece.reasoning
         if piece.tool_calls and self._call.uses_functions:
-            message["function_call"] = _tool_call(piece.tool_calls[0], is_streamed=False)[
-                "function"
-            ]
+            only_call = _tool_call(piece.tool_calls[0], is_streamed=False)
+            message["function_call"] = only_call["function"]
         elif piece.tool_calls:
             is_streamed = self._call.is_streamed
             message["tool_calls"] = [_tool_call(each, is_streamed) for each in piece.tool_calls]

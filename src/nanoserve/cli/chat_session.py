@@ -10,7 +10,7 @@ from typing import Any
 from nanoserve.client import Client
 from nanoserve.common.api.chat import Chat, Json
 from nanoserve.common.api.sampling_params import SamplingParams, given_fields
-from nanoserve.common.errors import NanoserveError, Reason, quote, suggestion
+from nanoserve.common.errors import invalid_setting, quote, suggestion
 
 _HELP = '''\
 /bye, /exit                Leave, as Ctrl-D does. Ctrl-C stops an answer.
@@ -71,7 +71,7 @@ class ChatSession:
             commands[name](rest)
             return True
         if is_typed and name.startswith("/") and (hint := suggestion(name, commands)):
-            raise _mistake(f"{quote(name)} is not a command{hint}")
+            raise invalid_setting(f"{quote(name)} is not a command{hint}")
         return False
 
     def _leave(self, _: str) -> None:
@@ -90,14 +90,16 @@ class ChatSession:
 
     def _load(self, name: str) -> None:
         if not name:
-            raise _mistake("write /load NAME, with a name that /list shows")
+            raise invalid_setting("write /load NAME, with a name that /list shows")
         self.client.model_info(name)  # raises if it is not served
         self.model = name
         self._turns.clear()
         _tell(f"This is a new conversation with {name}.")
 
     def _save(self, _: str) -> None:
-        raise _mistake("a conversation cannot be saved; start with --system and the sampling flags")
+        raise invalid_setting(
+            "a conversation cannot be saved; start with --system and the sampling flags"
+        )
 
     def _set(self, text: str) -> None:
         match _split_first_word(text):
@@ -116,21 +118,21 @@ class ChatSession:
             case ("verbose" | "quiet") as mode, "":
                 self.shows_timings = mode == "verbose"
             case _:
-                raise _mistake(f"cannot set {quote(text)}; /help lists what can be set")
+                raise invalid_setting(f"cannot set {quote(text)}; /help lists what can be set")
         _tell("Set.")
 
     def _set_parameter(self, typed_name: str, text: str) -> None:
         name = _OLLAMA_PARAMETERS.get(typed_name, typed_name)
         known = [each.name for each in fields(SamplingParams)]
         if name == "num_ctx":
-            raise _mistake("the context is sized when the model starts, by --max-seq-len")
+            raise invalid_setting("the context is sized when the model starts, by --max-seq-len")
         if name == "n":
-            raise _mistake("a conversation takes one answer at a time")
+            raise invalid_setting("a conversation takes one answer at a time")
         if not text:
-            raise _mistake("write /set parameter NAME VALUE")
+            raise invalid_setting("write /set parameter NAME VALUE")
         if name not in known:
             hint = suggestion(name, [*known, *_OLLAMA_PARAMETERS])
-            raise _mistake(f"{quote(name)} is not a sampling parameter{hint}")
+            raise invalid_setting(f"{quote(name)} is not a sampling parameter{hint}")
         value = _parse_parameter(name, text)
         if typed_name == "num_predict" and value == -1:  # Ollama's "no limit"
             value = None
@@ -141,7 +143,7 @@ class ChatSession:
             _tell(self.system or "There is no system message.")
             return
         if topic not in ("info", "parameters"):
-            raise _mistake("write /show info, /show parameters or /show system")
+            raise invalid_setting("write /show info, /show parameters or /show system")
         info = self.client.model_info(self.model)
         if topic == "info":
             names = "model", "max_seq_len", "dtype", "kernels", "fingerprint"
@@ -162,7 +164,7 @@ def _parse_parameter(name: str, text: str) -> Any:
         # JSON has no number without a leading zero, and people type .5 all the same.
         return float(text) if text.startswith(".") else json.loads(text)
     except (ValueError, RecursionError):
-        raise _mistake(f"{quote(text)} is not a value for {name}") from None
+        raise invalid_setting(f"{quote(text)} is not a value for {name}") from None
 
 
 def _split_first_word(text: str) -> tuple[str, str]:
@@ -173,7 +175,3 @@ def _split_first_word(text: str) -> tuple[str, str]:
 def _tell(text: str) -> None:
     """Standard output holds only the answers."""
     print(text, file=sys.stderr)
-
-
-def _mistake(message: str) -> NanoserveError:
-    return NanoserveError(Reason.INVALID_SETTING, message)
