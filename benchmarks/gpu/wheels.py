@@ -14,7 +14,7 @@ from benchmarks import ROOT
 WHEELS = ROOT / ".gpu-wheels"
 
 _TEST_TOOLS = ["pytest", "pytest-timeout", "pytest-xdist"]
-# The GPU machine has these already, and any recent version serves. They would add 25 MiB.
+# The GPU machine has these already, and any recent version serves.
 _INSTALLED_WITH_PEFT = {"hf_xet", "numpy", "pygments", "pyyaml", "regex", "safetensors"}
 # pip accepts only wheels for the platforms that are named, so each version of glibc 2 is listed.
 _GLIBC_VERSIONS = range(17, 32)

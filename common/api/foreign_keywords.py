@@ -35,7 +35,7 @@ Class = TypeVar("Class", bound=type[Any])
 
 
 def explains_foreign_keywords(cls: Class) -> Class:
-    """Decorates a dataclass, whose constructor would only call such a keyword unexpected."""
+    """Makes a dataclass's constructor say what to use in place of a keyword that it lacks."""
     initialize: Callable[..., None] = cls.__init__
     known = frozenset(inspect.signature(cls).parameters)
 

@@ -58,7 +58,7 @@ def _launch_config(
     # The first two cases were tuned on an H100, for the usual heads and groups.
     is_usual_decode = is_short and itemsize == 2 and head_bytes <= 256 and tile_rows == MIN_TILE
     if is_usual_decode and chip.has_wgmma and is_quantized:
-        # Widening the cache takes most of the time, and small programs overlap it best.
+        # Converting the cache to 16 bits takes most of the time. Small programs were fastest.
         num_threads = 64
         block_keys = 32
     elif is_usual_decode and chip.has_wgmma:

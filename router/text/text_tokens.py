@@ -15,7 +15,7 @@ from nanoserve.common.api.completion import TextToken
 
 
 class _SpeltToken(NamedTuple):
-    """A token that is not yet known to be in the text or not."""
+    """A token whose bytes may still turn out to be content, reasoning or a tool call."""
 
     position: int
     data: bytes

@@ -1,4 +1,4 @@
-"""Explains why what a user named is no model that we can load, and what to do next."""
+"""Explains why a model's name or path cannot be loaded, and what to do next."""
 
 import difflib
 import os

@@ -15,7 +15,8 @@ are needed only between chunks.
 
 The products have operands in the model's dtype. Their sums, the decays and S are float32. When
 a key repeats, a chunk's updates nearly cancel, which magnifies their rounding errors. So the
-inverse and the updates that reach S enter their products in two parts.
+inverse, and the updates to S, are each split into a rounded part and a remainder, and both parts
+are multiplied.
 """
 
 import triton

@@ -154,7 +154,10 @@ def pack_blocks(chip: Chip, weight: QuantizedWeight, bias: Tensor) -> BlockedMat
 
 
 def _fit_to_words(levels: Sequence[Factor]) -> list[Factor]:
-    """Widens the levels whose words would span blocks, and multiplies those that then line up."""
+    """Converts a level to float32 if one of its words would cover more than a block.
+
+    Two such levels with the same groups are multiplied into one, which saves a load.
+    """
     fitted = []
     for level in levels:
         word_columns = level.group_size * _WORD_BYTES // level.values.itemsize

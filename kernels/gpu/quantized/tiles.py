@@ -39,7 +39,7 @@ SMALL_TILE = ProductTile(rows=16, outputs=64, num_threads=128, programs_per_mult
 # With twice as many outputs as rows, Triton gives each warp outputs of its own to dequantize.
 MEDIUM_TILE = ProductTile(rows=64, outputs=128, num_threads=128, programs_per_multiprocessor=2)
 LARGE_TILE = ProductTile(rows=128, outputs=128, num_threads=256, programs_per_multiprocessor=1)
-# wgmma shares no outputs among warps, and three small programs hide each other's dequantizing.
+# Three of these fit a multiprocessor, so one can multiply while the others dequantize.
 _WGMMA_MEDIUM_TILE = replace(MEDIUM_TILE, outputs=64, programs_per_multiprocessor=3, max_stages=3)
 
 

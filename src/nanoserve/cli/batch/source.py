@@ -70,7 +70,7 @@ class BatchInput:
         try:
             custom_id = _check_custom_id(row.fields.get("custom_id"))
             request = self._template.apply(row.fields)
-            # The text must tell the request, so the row's own serves only if that is sent as it is.
+            # The hashes must cover the request, so a template or defaults replace the row's text.
             if not text or request != without_custom_id(row.fields):
                 text = json.dumps([custom_id, request], ensure_ascii=False)
             if len(text) > MAX_REQUEST_BYTES:
