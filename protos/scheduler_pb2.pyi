@@ -149,6 +149,7 @@ class Submission(_message.Message):
     FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     SECOND_SEGMENT_START_FIELD_NUMBER: _builtins.int
     POOLING_START_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """New for each attempt, so that an earlier attempt's tokens cannot be taken for this one's."""
     num_prompt_tokens: _builtins.int
@@ -192,6 +193,10 @@ class Submission(_message.Message):
 
     @_builtins.property
     def variant(self) -> _worker_pb2.Variant: ...
+    @_builtins.property
+    def share(self) -> Global___Share:
+        """Unset for a router without API keys."""
+
     def __init__(
         self,
         *,
@@ -216,10 +221,11 @@ class Submission(_message.Message):
         first_token_seconds: _builtins.float = ...,
         second_segment_start: _builtins.int = ...,
         pooling_start: _builtins.int = ...,
+        share: Global___Share | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "logits_processing", b"logits_processing", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "timeout_seconds", b"timeout_seconds", "variant", b"variant"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "logits_processing", b"logits_processing", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "share", b"share", "timeout_seconds", b"timeout_seconds", "variant", b"variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "first_token_seconds", b"first_token_seconds", "id", b"id", "is_later_in_call", b"is_later_in_call", "is_retry", b"is_retry", "is_suspect", b"is_suspect", "logits_processing", b"logits_processing", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "pooling_start", b"pooling_start", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context", "variant", b"variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "first_token_seconds", b"first_token_seconds", "id", b"id", "is_later_in_call", b"is_later_in_call", "is_retry", b"is_retry", "is_suspect", b"is_suspect", "logits_processing", b"logits_processing", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "pooling_start", b"pooling_start", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "share", b"share", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context", "variant", b"variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -235,6 +241,36 @@ class Submission(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_seconds) -> _WhichOneofReturnType__timeout_seconds | None: ...
 
 Global___Submission: _TypeAlias = Submission  # noqa: Y015
+
+@_typing.final
+class Share(_message.Message):
+    """Whose work a sequence is. The scheduler divides its capacity between tenants by their weights."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    MAY_OUTRANK_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """The same on every router. It is only compared, and never logged."""
+    weight: _builtins.float
+    """The tenant's latest submission sets its weight. 0 stands for 1."""
+    may_outrank: _builtins.bool
+    """A negative priority puts the sequence ahead of other tenants' too, whatever their shares."""
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        weight: _builtins.float = ...,
+        may_outrank: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["may_outrank", b"may_outrank", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Share: _TypeAlias = Share  # noqa: Y015
 
 @_typing.final
 class LinkResponse(_message.Message):

@@ -9,7 +9,7 @@ from enum import StrEnum
 from nanoserve.protos.worker_pb2 import Capabilities, Logprobs, Plan
 
 # Services work only with others of the same version. Raise it when an inner proto changes.
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 
 # Codes that stand in place of a token id. Each has one meaning, wherever it appears.
 # In a StepResult:
