@@ -18,6 +18,7 @@ from nanoserve.router.call_record import CallRecord, CallReporter
 from nanoserve.router.cluster.deployments import Deployment, Deployments
 from nanoserve.router.cluster.placement import affinity_of
 from nanoserve.router.cluster.streams import ModelCall
+from nanoserve.router.text.call_limits import CallLimits
 from nanoserve.router.text_threads import MAX_INLINE_MESSAGES, TextThreads
 
 
@@ -63,14 +64,20 @@ class Core:
         return self.recorder.span(f"router {threading.current_thread().name}", "tokenize")
 
     async def prepare(
-        self, requests: Sequence[Request], num_bytes: int, caller: Caller
+        self,
+        requests: Sequence[Request],
+        num_bytes: int,
+        caller: Caller,
+        repeats_prompt: bool = False,
     ) -> ModelCall:
         """Tokenizes a call's requests, which differ only in their prompts.
 
-        `num_bytes` is the size of the message that they came in.
+        `num_bytes` is the size of the message that they came in. `repeats_prompt` means that
+        the reply has a prompt's logprobs once for each of its choices.
         """
         tenant, record = caller
         first = requests[0]
+        limits = CallLimits(len(requests), first.sampling, repeats_prompt)
         deployment = await self.route(first.model, "generate", caller)
         model = deployment.dispatcher.model_for_new_call(first.fingerprint)
         if first.resumed and not first.fingerprint:
@@ -80,10 +87,10 @@ class Core:
 
         def tokenize() -> None:
             with self.tokenizing():
-                for request in requests:
-                    state = model.pipeline.prepare(
-                        request, capabilities.max_seq_len, tenant.name, model.fingerprint
-                    )
+                states = model.pipeline.prepare_all(
+                    requests, capabilities.max_seq_len, tenant.name, model.fingerprint, limits
+                )
+                for request, state in zip(requests, states, strict=True):
                     salt = f"{state.variant.adapter}/{state.cache_salt}"
                     call.add(state, affinity_of(request.prompt, state.prompt_token_ids, salt))
 

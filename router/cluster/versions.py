@@ -19,7 +19,8 @@ from nanoserve.common.config.files import find_path
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.protos.worker_pb2 import Capabilities, ModelSource, TextAssets
-from nanoserve.router.text.pipeline import TextOptions, TextPipeline
+from nanoserve.router.text.pipeline import TextPipeline
+from nanoserve.router.text.text_options import TextOptions
 
 if TYPE_CHECKING:
     from nanoserve.router.cluster.scheduler_link import SchedulerLink

@@ -7,7 +7,7 @@ from nanoserve.common.api import checks
 from nanoserve.router.text.tokenizer import Tokenizer
 
 _MAX_TOKENS_PER_WORD = 32
-_CACHED_WORDS = 1024  # a call asks again for each of its prompts
+_CACHED_WORDS = 1024  # a client sends the same words with each call
 
 Ngram = tuple[int, ...]
 

@@ -22,7 +22,7 @@ from nanoserve.common.cluster.protocol import pooled_values
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.protos.worker_pb2 import Capabilities, PoolingAssets, Sampling, Variant
 from nanoserve.router.text.choice_state import ChoiceState
-from nanoserve.router.text.request_state import RequestState, cache_salt_of
+from nanoserve.router.text.request_state import RequestState, cache_salt_of, check_same_model
 from nanoserve.router.text.stop_strings import StopStrings
 from nanoserve.router.text.tokenizer import Tokenizer
 
@@ -80,11 +80,7 @@ class PoolingPipeline:
         tenant: str = "",
     ) -> Iterator[RequestState]:
         """Yields a request to run for each input, or raises at the first input that is refused."""
-        if request.fingerprint not in ("", fingerprint):
-            change = f"it is now {fingerprint}, and not {quote(request.fingerprint)}"
-            raise NanoserveError(
-                Reason.MODEL_CHANGED, f"the model has changed: {change}", field="fingerprint"
-            )
+        check_same_model("it", fingerprint, request.fingerprint)
         limit = _LengthLimit(capabilities.max_seq_len, request.truncate)
         if request.max_input_tokens is not None:
             limit = _LengthLimit(min(request.max_input_tokens, limit.num_tokens), truncates=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from nanoserve.common.api.completion import Completion, Usage
 from nanoserve.common.api.sampling_params import SamplingParams
+from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.protos.scheduler_pb2 import Submission
 from nanoserve.protos.worker_pb2 import LogitsProcessing, Sampling, Variant
 from nanoserve.router.text.choice_state import ChoiceState
@@ -146,3 +147,10 @@ def _wrap_to_int64(value: int) -> int:
 def cache_salt_of(tenant: str, client_salt: str, shares_cache: bool) -> str:
     """Only requests with equal salts share cached blocks, so a random one turns the sharing off."""
     return f"{tenant}:{client_salt if shares_cache else uuid.uuid4().hex}"
+
+
+def check_same_model(name: str, fingerprint: str, expected: str) -> None:
+    """Refuses a request that expects another fingerprint. The error calls the model `name`."""
+    if expected not in ("", fingerprint):
+        message = f"the model has changed: {name} is now {fingerprint}, and not {quote(expected)}"
+        raise NanoserveError(Reason.MODEL_CHANGED, message, field="fingerprint")

@@ -24,6 +24,7 @@ from nanoserve.common.api.pooling import (
     RerankingRequest,
     as_inputs,
 )
+from nanoserve.common.api.request import Request
 from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.common.cluster.protocol import pooled_values
 from nanoserve.common.errors import NanoserveError, Reason
@@ -226,16 +227,26 @@ class LLM(LLMEngine):
         all_params = _one_per_prompt("sampling_params", params, len(items))
         all_models = self._model_names(models, adapters, len(items))
         all_priorities = _one_per_prompt("priorities", priorities or 0, len(items))
-        requests = []
+        default_params = SamplingParams()
         texts = []
-        for index, item in enumerate(items):
-            try:
-                prompt, text, cache_salt = unpack_prompt(item)
-                options = all_params[index], all_models[index], all_priorities[index]
-                requests.append(self._prepare(prompt, *options, cache_salt=cache_salt))
-                texts.append(text)
-            except NanoserveError as error:
-                raise error.reworded(f"prompt {index}: {error}") from None
+
+        def unpack(index: int) -> Request:
+            prompt, text, cache_salt = unpack_prompt(items[index])
+            texts.append(text)
+            return Request(
+                prompt,
+                default_params if all_params[index] is None else all_params[index],
+                model=all_models[index],
+                priority=all_priorities[index],
+                cache_salt=cache_salt,
+            )
+
+        requests: list[RequestState] = []
+        try:
+            for request in self._prepare(map(unpack, range(len(items)))):
+                requests.append(request)  # The count names a prompt that fails.
+        except NanoserveError as error:
+            raise error.reworded(f"prompt {len(requests)}: {error}") from None
 
         outputs = []
         for index, answer in enumerate(self._run(requests, use_tqdm)):

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from itertools import count
@@ -21,8 +22,9 @@ from nanoserve.protos.inference_pb2 import GetModelInfoResponse
 from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.router.model_info import describe_model
 from nanoserve.router.text.choice_state import ChoiceState
-from nanoserve.router.text.pipeline import TextOptions, TextPipeline
+from nanoserve.router.text.pipeline import TextPipeline
 from nanoserve.router.text.request_state import RequestState
+from nanoserve.router.text.text_options import TextOptions
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
 from nanoserve.scheduler_svc.scheduler import Updates
@@ -89,7 +91,14 @@ class LLMEngine:
         `model` names an adapter in `lora_dir`.
         """
         self._check_task("generate")
-        request = self._prepare(prompt, sampling_params, model, priority, first_token_target_ms)
+        given = Request(
+            prompt,
+            SamplingParams() if sampling_params is None else sampling_params,
+            model=model,
+            priority=priority,
+            first_token_target_ms=first_token_target_ms,
+        )
+        [request] = self._prepare([given])
         with self._lock:
             self._submit(request, self._unread)
         return request.request_id
@@ -158,27 +167,13 @@ class LLMEngine:
             message = f"this model cannot {task}; use it with LLM.{own_task}"
             raise NanoserveError(Reason.INVALID_FIELD, message)
 
-    def _prepare(
-        self,
-        prompt: Prompt,
-        sampling_params: SamplingParams | None,
-        model: str,
-        priority: int,
-        first_token_target_ms: float | None = None,
-        cache_salt: str = "",
-    ) -> RequestState:
-        """Validates and tokenizes a request. This needs no lock."""
-        request = Request(
-            prompt,
-            SamplingParams() if sampling_params is None else sampling_params,
-            model=model,
-            priority=priority,
-            first_token_target_ms=first_token_target_ms,
-            cache_salt=cache_salt,
-        )
+    def _prepare(self, requests: Iterable[Request]) -> Iterator[RequestState]:
+        """Validates and tokenizes requests. This needs no lock."""
+        max_seq_len = self._engine.scheduler.limits.max_seq_len
         with self._recorder.span("text", "tokenize"):
-            max_seq_len = self._engine.scheduler.limits.max_seq_len
-            return self._pipeline.prepare(request, max_seq_len, fingerprint=self._fingerprint)
+            yield from self._pipeline.prepare_all(
+                requests, max_seq_len, fingerprint=self._fingerprint
+            )
 
     # The methods below must be called with the lock held.
 

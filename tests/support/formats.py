@@ -15,7 +15,8 @@ from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos.scheduler_pb2 import Ending, Update
 from nanoserve.protos.worker_pb2 import TextAssets
-from nanoserve.router.text.pipeline import TextOptions, TextPipeline
+from nanoserve.router.text.pipeline import TextPipeline
+from nanoserve.router.text.text_options import TextOptions
 from nanoserve.router.text.tool_formats.registry import REASONING_FORMATS, TOOL_FORMATS
 from nanoserve.router.text.tool_formats.tag_calls import TagFormat
 

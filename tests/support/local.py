@@ -10,7 +10,8 @@ import torch
 from nanoserve import GenerationError, SamplingParams
 from nanoserve.common.cluster.cache_groups import pool_size
 from nanoserve.common.config.settings import Settings
-from nanoserve.router.text.pipeline import TextOptions, TextPipeline
+from nanoserve.router.text.pipeline import TextPipeline
+from nanoserve.router.text.text_options import TextOptions
 from nanoserve.worker.cache_tables import plan_lone_prompt
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.loading.formats import open_checkpoint

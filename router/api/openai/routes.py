@@ -33,7 +33,9 @@ class CompletionRoutes:
         parse = partial(self._parse_generate_body, is_chat, caller.record)
         parsed, reply = await http_call.process_body(caller, parse)
         caller.record.request_id = parsed.id
-        call = await self._core.prepare(parsed.requests, len(http_call.body), caller)
+        call = await self._core.prepare(
+            parsed.requests, len(http_call.body), caller, repeats_prompt=not is_chat
+        )
 
         async with aclosing(self._core.stream(call, caller)) as pieces:
             if not parsed.is_streamed:
