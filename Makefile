@@ -16,8 +16,8 @@ GPU_DEVICES := $(wildcard /dev/nvidiactl /dev/dxg)
 OWN_SOURCE = $(shell $(BIN)/pip config list | grep -E 'index-url|find-links')
 TORCH_INDEX ?= $(if $(GPU_DEVICES)$(OWN_SOURCE),,https://download.pytorch.org/whl/cpu)
 KERNEL_SOURCES := $(wildcard $(addprefix kernels/cpu/,*.cpp *.h */*.cpp */*.h))
-BENCHMARKS := architectures chaos compare efficiency embeddings hybrids latency long relay \
-	replicas scale scheduling soak
+BENCHMARKS := architectures chaos compare efficiency embeddings hybrids latency long neighbours \
+	relay replicas scale scheduling soak
 # Cases of benchmarks.compare that have a target of their own.
 COMPARISONS := implementations kernels lora margins profiler ranks sharing speculation structured
 

@@ -2,12 +2,13 @@
 
 Run a module at this level with `python -m benchmarks.NAME`; `--help` lists its flags.
 
-    cases/    the A/B comparisons that `benchmarks.compare` runs
-    configs/  model shapes, for runs with dummy weights
-    gpu/      `make gpu-check`
-    peers/    the other engines that `throughput`, `latency` and `embeddings` compare nanoserve with
-    support/  what the benchmarks share
-    sweep/    the small checkpoints and the comparison of `architectures`
+    cases/       the A/B comparisons that `benchmarks.compare` runs
+    configs/     model shapes, for runs with dummy weights
+    gpu/         `make gpu-check`
+    neighbours/  `make neighbours`
+    peers/       the other engines, which `throughput`, `latency` and `embeddings` compare with
+    support/     what the benchmarks share
+    sweep/       the small checkpoints and the comparison of `architectures`
 """
 
 from pathlib import Path

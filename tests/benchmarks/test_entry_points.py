@@ -93,6 +93,14 @@ BRIEF_RUNS = {
         "500 tokens: # MiB of KV, and at most # MiB more",
         "no limit: the prompt took # s; gap median # ms",
     ),
+    "neighbours": (
+        "shares-decode header --seconds 0.3",
+        "1 to #: # and # tokens/s",
+        "# times: # ms (longest #) against # ms (longest #)",
+        "memory met # MiB",
+        "the noisy key's calls: 100 still open",
+        "# of 2 cases met every target",
+    ),
     "quantization": (
         "README.md --model {model} --windows 1 --variants 16-bit int8+int8-kv int4",
         "255 tokens are scored",
@@ -158,7 +166,7 @@ def entry_points():
     for path in (ROOT / "benchmarks").rglob("*.py"):
         if 'if __name__ == "__main__":' in path.read_text():
             parts = path.relative_to(ROOT / "benchmarks").with_suffix("").parts
-            names.add(".".join(parts))
+            names.add(".".join(parts).removesuffix(".__main__"))
     return names - {"compare"}
 
 
