@@ -14,6 +14,7 @@ from typing import Any
 from nanoserve.common.api.request import MAX_LABEL_LENGTH
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.telemetry.spans import OpenSpan, Recorder
+from nanoserve.router.keys.tenant import Tenant
 from nanoserve.router.metrics import Metrics
 from nanoserve.router.request_ids import REQUEST_ID_HEADER, as_header_value, request_id_in
 from nanoserve.router.text.request_state import RequestState
@@ -38,6 +39,8 @@ class CallRecord:
     header_id: str = ""  # the caller's X-Request-Id, if it sent one
     # This starts as `header_id` or else as a random id. Once the body is read, it is the reply's.
     request_id: str = ""
+    certificate_name: str = ""  # the common name in the client's verified certificate, if any
+    tenant: Tenant | None = None  # None until the call's key has been accepted
     model: str = ""  # the name of a served model, and never a caller's own text
     requests: Sequence[RequestState] = ()
     first_token_at: float | None = None

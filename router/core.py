@@ -13,11 +13,13 @@ from nanoserve.common.api.request import Request
 from nanoserve.common.config.adapter_files import adapter_fault
 from nanoserve.common.errors import REJECTED_BEFORE_WORK
 from nanoserve.common.telemetry.spans import Recorder
-from nanoserve.router.auth import AccessControl, Tenant
+from nanoserve.router.auth import AccessControl
 from nanoserve.router.call_record import CallRecord, CallReporter
+from nanoserve.router.cluster.catalog import Catalog
 from nanoserve.router.cluster.deployments import Deployment, Deployments
 from nanoserve.router.cluster.placement import affinity_of
 from nanoserve.router.cluster.streams import ModelCall
+from nanoserve.router.keys.tenant import Tenant
 from nanoserve.router.text.call_limits import CallLimits
 from nanoserve.router.text_threads import MAX_INLINE_MESSAGES, TextThreads
 
@@ -27,6 +29,7 @@ class Caller(NamedTuple):
 
     tenant: Tenant
     record: CallRecord
+    models: Catalog  # those that it may use
 
 
 @dataclass(frozen=True)
@@ -44,15 +47,15 @@ class Core:
         self, call_name: str, headers: Mapping[str, str], record: CallRecord
     ) -> Iterator[Caller]:
         """Checks the caller's key and limits, and reports the call when the block ends."""
-        with (
-            self.reporter.track(call_name, headers, record),
-            self.access_control.authorize(headers) as tenant,
-        ):
-            yield Caller(tenant, record)
+        with self.reporter.track(call_name, headers, record):
+            tenant = self.access_control.keyring.authenticate(headers, record.certificate_name)
+            record.tenant = tenant
+            with self.access_control.admit(tenant):
+                yield Caller(tenant, record, Catalog(self.models, tenant))
 
     async def route(self, name: str, task: str, caller: Caller) -> Deployment:
         """Finds the model that is to run a call, and counts the call under that model's name."""
-        find = partial(self.models.find, name, task)
+        find = partial(caller.models.find, name, task)
         may_be_slow = self.models.is_adapter(name)
         deployment = await self.text_threads.run(0, find, caller.tenant.name, may_be_slow)
         caller.record.model = deployment.name
@@ -75,7 +78,7 @@ class Core:
         `num_bytes` is the size of the message that they came in. `repeats_prompt` means that
         the reply has a prompt's logprobs once for each of its choices.
         """
-        tenant, record = caller
+        tenant, record, _ = caller
         first = requests[0]
         limits = CallLimits(len(requests), first.sampling, repeats_prompt)
         deployment = await self.route(first.model, "generate", caller)
@@ -122,7 +125,7 @@ class Core:
         token_limit.spend(num_prepaid)
 
         num_unfinished = len(call.requests)
-        with self.models.find(call.model.name).dispatcher.running(call):
+        with self.models.by_name[call.model.name].dispatcher.running(call):
             while num_unfinished:
                 await call.has_output.wait()
                 call.has_output.clear()

@@ -5,12 +5,15 @@ gauges about schedulers are in cluster/replica_gauges.py. The label `model` only
 from the settings, so callers cannot add series.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
 
 import prometheus_client as prometheus
 from prometheus_client.registry import Collector
 
 from nanoserve.common.errors import Reason
+from nanoserve.router.file_watch import WatchedFiles
 
 # The reasons with which a request can end: all those that are declared before INVALID_SETTING.
 _REQUEST_REASONS = list(Reason)[: list(Reason).index(Reason.INVALID_SETTING)]
@@ -42,6 +45,16 @@ class Metrics:
 
     def register(self, collector: Collector) -> None:
         self._registry.register(collector)
+
+    def watch_files(self, watched: Iterable[WatchedFiles[Any]]) -> None:
+        gauge = prometheus.Gauge(
+            "nanoserve_reload_failed",
+            "1 while a setting's files cannot be used, and older ones stay in force.",
+            ["setting"],
+            registry=self._registry,
+        )
+        for files in watched:
+            gauge.labels(files.setting).set_function(partial(getattr, files, "is_stale"))
 
     def count_outcome(self, model: str, call_name: str, status: str, reason: Reason | None) -> None:
         """`model` is empty for a call that runs no model, or that failed before one was chosen."""

@@ -49,7 +49,7 @@ async def run_pooling(
     core: Core, request: PoolingRequest, num_bytes: int, caller: Caller
 ) -> PooledCall:
     """Checks every input before any of them runs. `num_bytes` is the size of the call's message."""
-    tenant, record = caller
+    tenant, record, _ = caller
     record.request_id = request.request_id or record.request_id
     deployment = await core.route(request.model, request.task, caller)
     model = deployment.dispatcher.model_for_new_call(request.fingerprint)

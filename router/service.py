@@ -8,6 +8,7 @@ import ssl
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -30,6 +31,7 @@ from nanoserve.router.call_record import CallReporter
 from nanoserve.router.cluster.deployments import Deployments
 from nanoserve.router.cluster.replica_gauges import ReplicaGauges
 from nanoserve.router.core import Core
+from nanoserve.router.file_watch import WatchedFiles
 from nanoserve.router.metrics import Metrics
 
 _TICK_SECONDS = 0.1
@@ -61,7 +63,11 @@ class RouterServer:
         self._grpc_server = grpc.aio.server(options=options)
         self._addresses, listeners = _open_ports(settings, self._grpc_server)
 
+        keys_file = self._access_control.keyring.file
+        self._watched_files: list[WatchedFiles[Any]] = [keys_file] if keys_file else []
+
         metrics = Metrics()
+        metrics.watch_files(self._watched_files)
         self._models = Deployments(settings, metrics, recorder)
         metrics.register(ReplicaGauges(self._models))
         reporter = CallReporter(metrics, recorder, settings.log_requests)
@@ -83,6 +89,7 @@ class RouterServer:
         jobs = [
             self._tick_until_drained(),
             *(model.run() for model in self._models),
+            *(files.run() for files in self._watched_files),
             *(server.serve([server.listener]) for server in self._http_servers),
         ]
         try:

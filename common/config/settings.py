@@ -25,7 +25,7 @@ from nanoserve.common.config.vllm.values import is_list_of_names
 from nanoserve.common.errors import NanoserveError, Reason
 
 CLIENT_KEY_VARIABLE = "NANOSERVE_API_KEY"
-_KEY_SETTINGS = {"api_key", "api_keys"}
+_KEY_SETTINGS = {"api_key", "api_keys", "keys_file"}
 
 log = logging.getLogger(__name__)
 

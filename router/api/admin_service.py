@@ -12,6 +12,7 @@ from nanoserve.protos import admin_pb2 as pb
 from nanoserve.protos.admin_pb2_grpc import AdminServiceServicer
 from nanoserve.protos.scheduler_pb2 import RecordRequest, RecordResponse
 from nanoserve.router.api.grpc_service import Context, errors_as_status, headers_of
+from nanoserve.router.cluster.catalog import Catalog
 from nanoserve.router.cluster.deployments import Deployment
 from nanoserve.router.cluster.scheduler_link import SchedulerLink
 from nanoserve.router.core import Core
@@ -43,7 +44,8 @@ class AdminService(AdminServiceServicer):
         async with errors_as_status(context):
             self._check_key(context)
             checks.number("seconds", request.seconds, 0, _MAX_PROFILE_SECONDS)
-            return await self._profile(self._models.find(request.model), request.seconds)
+            model = Catalog(self._models).find(request.model)
+            return await self._profile(model, request.seconds)
 
     def _check_key(self, context: Context) -> None:
         self._access_control.check_admin(headers_of(context).get("authorization", ""))

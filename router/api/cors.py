@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.router.api.dialects import error_response
-from nanoserve.router.auth import client_keys
+from nanoserve.router.keys.keyring import asks_for_keys
 from nanoserve.router.request_ids import REQUEST_ID_HEADER
 
 # A browser hides a reply's other headers from the page.
@@ -37,7 +37,7 @@ class AllowedOrigins:
     def __init__(self, settings: Settings) -> None:
         self.names = [_normalize(entry) for entry in _split(settings.allowed_origins)]
         # Client certificates do not count, because a browser presents them for any page.
-        if "*" in self.names and not (client_keys(settings) or settings.allow_anonymous):
+        if "*" in self.names and not (asks_for_keys(settings) or settings.allow_anonymous):
             message = (
                 "allowed_origins has *, and no key is set, so any web page could use this server: "
                 "name the origins, set NANOSERVE_API_KEYS, or set --allow-anonymous"

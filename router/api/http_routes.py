@@ -21,8 +21,8 @@ from nanoserve.router.api.pooling_routes import PoolingRoutes
 from nanoserve.router.api.responses.routes import ResponsesRoutes
 from nanoserve.router.api.tokenize_routes import TokenizeRoutes
 from nanoserve.router.api.wrong_paths import ExtraSlashes, refuse_path
-from nanoserve.router.auth import client_keys
 from nanoserve.router.core import Core
+from nanoserve.router.keys.keyring import asks_for_keys
 
 
 def http_app(is_ready: Callable[[], bool], core: Core, settings: Settings) -> Starlette:
@@ -42,7 +42,7 @@ def http_app(is_ready: Callable[[], bool], core: Core, settings: Settings) -> St
     # CORS comes first, so that an allowed page can read why the origin check refused its Host.
     origins = AllowedOrigins(settings)
     checks = [Middleware(CorsPolicy, origins)]
-    if not client_keys(settings):
+    if not asks_for_keys(settings):
         checks.append(Middleware(OriginCheck, settings, origins))
     return _make_app(routes, checks)
 
@@ -73,6 +73,9 @@ def _probe_routes(is_ready: Callable[[], bool], core: Core) -> list[Route]:
         return PlainTextResponse("alive\n")
 
     async def metrics(request: HttpRequest) -> Response:
+        if not core.access_control.may_read_metrics(request.headers.get("authorization", "")):
+            advice = "the metrics need metrics_key; send 'authorization: Bearer KEY'\n"
+            return PlainTextResponse(advice, 401, {"www-authenticate": "Bearer"})
         return Response(core.reporter.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return [

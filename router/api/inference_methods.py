@@ -80,13 +80,13 @@ class InferenceMethods:
         call = await self._prepare(request, caller)
         async with aclosing(self._core.stream(call, caller)) as pieces:
             answer = join([piece async for _, piece in pieces])
-        return conversion.answer_to_proto(answer, self._model_name(request))
+        return conversion.answer_to_proto(answer, request.model or call.model.name)
 
     async def _stream(
         self, request: pb.GenerateRequest, caller: Caller
     ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
         call = await self._prepare(request, caller)
-        model = self._model_name(request)
+        model = request.model or call.model.name
         is_first = True
         async with aclosing(self._core.stream(call, caller)) as pieces:
             async for _, piece in pieces:
@@ -107,7 +107,7 @@ class InferenceMethods:
 
     async def _tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
         def tokenize() -> pb.TokenizeResponse:
-            pipeline = self._core.models.find(request.model).pipeline
+            pipeline = caller.models.find(request.model).pipeline
             token_ids = pipeline.encode(conversion.prompt_from_proto(request))
             return pb.TokenizeResponse(token_ids=token_ids)
 
@@ -120,7 +120,7 @@ class InferenceMethods:
         self, request: pb.DetokenizeRequest, caller: Caller
     ) -> pb.DetokenizeResponse:
         def detokenize() -> pb.DetokenizeResponse:
-            pipeline = self._core.models.find(request.model).pipeline
+            pipeline = caller.models.find(request.model).pipeline
             return pb.DetokenizeResponse(text=pipeline.decode(request.token_ids))
 
         return await self._text_threads.run(request.ByteSize(), detokenize, caller.tenant.name)
@@ -128,7 +128,7 @@ class InferenceMethods:
     async def _model_info(
         self, request: pb.GetModelInfoRequest, caller: Caller
     ) -> pb.GetModelInfoResponse:
-        models = self._core.models
+        models = caller.models
         deployment = models.find(request.model)
         model = deployment.dispatcher.model_for_new_call()
         name = request.model or model.name
@@ -140,9 +140,6 @@ class InferenceMethods:
         info.models[:] = [served for each in models for served in each.names]
         info.adapters[:] = models.adapters_of(deployment)
         return info
-
-    def _model_name(self, request: pb.GenerateRequest) -> str:
-        return request.model or self._core.models.find("", "generate").name
 
     async def _prepare(self, message: pb.GenerateRequest, caller: Caller) -> ModelCall:
         request = await self._parse(conversion.request_from_proto, message, caller)

@@ -50,18 +50,18 @@ class ModelRoutes:
         entries = [
             self._describe_model(model, name)
             for model in models
-            for name in (*model.names, *models.adapters_of(model))
+            for name in caller.models.names_of(model)
         ]
         return {"object": "list", "data": entries, "has_more": False}
 
     async def _get_model(self, http_call: HttpCall, caller: Caller) -> Body:
         name = http_call.request.path_params["name"]
         try:
-            model = self._core.models.find(name)
+            model = caller.models.find(name)
         except NanoserveError:
             # A model that is named by its folder may end in a slash, so that was tried first.
             name = name.removesuffix("/")
-            model = self._core.models.find(name)
+            model = caller.models.find(name)
         return self._describe_model(model, name or model.name)
 
     def _describe_model(self, model: Deployment, name: str) -> Body:

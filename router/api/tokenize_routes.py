@@ -34,7 +34,7 @@ class TokenizeRoutes:
             is_chat = isinstance(body, dict) and body.get("messages") is not None
             prompt_fields = CHAT_FIELDS if is_chat else ("prompt",)
             given = self._fields(body, "add_special_tokens", "return_token_strs", *prompt_fields)
-            model = self._core.models.find(given.get("model")).versions.require_current()
+            model = caller.models.find(given.get("model")).versions.require_current()
             pipeline = model.pipeline
             max_seq_len = model.capabilities.max_seq_len
             add_special = checks.flag(
@@ -62,7 +62,7 @@ class TokenizeRoutes:
             given = self._fields(body, "tokens")
             if "tokens" not in given:
                 checks.refuse("tokens", "a list of integers", None)
-            pipeline = self._core.models.find(given.get("model")).pipeline
+            pipeline = caller.models.find(given.get("model")).pipeline
             return {"prompt": pipeline.decode(given["tokens"])}
 
         return await http_call.process_body(caller, detokenize)
@@ -70,7 +70,7 @@ class TokenizeRoutes:
     async def _describe_tokenizer(self, http_call: HttpCall, caller: Caller) -> Body:
         """The reply's keys are those of tokenizer_config.json."""
         name = http_call.request.query_params.get("model", "")
-        model = self._core.models.find(name).versions.require_current()
+        model = caller.models.find(name).versions.require_current()
         return {
             **model.pipeline.tokenizer.named_tokens,
             "chat_template": model.pipeline.template.source,

@@ -1,4 +1,4 @@
-"""The models behind one router, and how a request's `model` picks one of them.
+"""The models behind one router. A request finds its own through catalog.py.
 
 Models share nothing here: each has its own replicas and its own dispatcher, so one model's crash
 or upgrade never touches another's streams.
@@ -8,19 +8,11 @@ from collections.abc import Iterator, Sequence
 
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.config.several_models import naming_the_model, settings_of_each_model
-from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.router.cluster.dispatcher import Dispatcher
 from nanoserve.router.cluster.replicas import Replicas
 from nanoserve.router.metrics import Metrics
 from nanoserve.router.text.pipeline import TextPipeline
-
-# By task: what such a model does, and the calls that take it.
-_TASKS = {
-    "generate": ("generates text", "/v1/chat/completions or Generate"),
-    "embed": ("embeds text", "/v1/embeddings or Embed"),
-    "rerank": ("reranks documents", "/v1/rerank or Rerank"),
-}
 
 
 class Deployment:
@@ -88,7 +80,7 @@ class Deployments:
         for model in models:
             others = [each for each in models if each is not model]
             self._all.append(Deployment(model, others, metrics, recorder))
-        self._by_name = {name: each for each in self._all for name in each.names}
+        self.by_name = {name: each for each in self._all for name in each.names}
 
     def __iter__(self) -> Iterator[Deployment]:
         return iter(self._all)
@@ -104,60 +96,6 @@ class Deployments:
         have_been_ready = [each.has_been_ready for each in self]
         return all(have_been_ready) if self._waits_for_all else any(have_been_ready)
 
-    def find(self, name: object, task: str | None = None) -> Deployment:
-        """Returns the model that a request's `model` field names, itself or by an adapter.
-
-        `task` is what the call needs, or None if any model will do. An empty name means the first
-        model of that task.
-        """
-        if not name:
-            return self._default(task)
-        deployment = self._named(name)
-        if task and deployment.task != task:
-            does, calls = _TASKS[deployment.task]
-            problem = f"model {quote(name)} {does}, and this call needs one that {_TASKS[task][0]}"
-            raise NanoserveError(
-                Reason.INVALID_FIELD, f"{problem}; use it with {calls}", field="model"
-            )
-        return deployment
-
     def is_adapter(self, name: str) -> bool:
-        """Whether the name can only be an adapter's, so that `find` has to read folders."""
-        return bool(name) and name not in self._by_name
-
-    def adapters_of(self, deployment: Deployment) -> list[str]:
-        """A model's name hides an adapter of the same name."""
-        return [name for name in deployment.adapter_names if name not in self._by_name]
-
-    def _default(self, task: str | None) -> Deployment:
-        # This raises at a model whose task is not known yet, as that one may be the default.
-        for deployment in self:
-            if deployment.task == (task or "generate"):
-                return deployment
-        if task is None:
-            return next(iter(self))
-        served = ", ".join(f"{quote(each.name)} {_TASKS[each.task][0]}" for each in self)
-        raise NanoserveError(
-            Reason.UNKNOWN_MODEL, f"no model here {_TASKS[task][0]}; {served}", field="model"
-        )
-
-    def _named(self, name: object) -> Deployment:
-        if isinstance(name, str) and name in self._by_name:
-            return self._by_name[name]
-        owners = [each for each in self if name in each.adapter_names]
-        if not owners:
-            raise self._unknown_model_error(name)
-        if len(owners) > 1:
-            models = " and ".join(quote(each.name) for each in owners)
-            message = f"model {quote(name)} is ambiguous: {models} have an adapter of that name"
-            raise NanoserveError(Reason.UNKNOWN_MODEL, message, field="model")
-        return owners[0]
-
-    def _unknown_model_error(self, name: object) -> NanoserveError:
-        *names, last_name = map(quote, self._by_name)
-        served = f"{', '.join(names)} and {last_name} are" if names else f"{last_name} is"
-        message = f"model {quote(name)} is not served here; {served}"
-        adapters = [adapter for each in self for adapter in self.adapters_of(each)]
-        if adapters:
-            message += f", with the adapters {quote(adapters)}"
-        return NanoserveError(Reason.UNKNOWN_MODEL, message, field="model")
+        """Whether the name can only be an adapter's, so that finding it has to read folders."""
+        return bool(name) and name not in self.by_name

@@ -250,6 +250,7 @@ class Dispatcher:
             age_seconds=now - call.accepted_at,
             timeout_seconds=record.deadline - now if record.deadline < math.inf else None,
             trace_context=record.trace_context,
+            share=record.tenant.share if record.tenant else None,
         )
         link.submit(submission)
         link.num_streams += 1

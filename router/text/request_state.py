@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from nanoserve.common.api.completion import Completion, Usage
 from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.common.errors import NanoserveError, Reason, quote
-from nanoserve.protos.scheduler_pb2 import Submission
+from nanoserve.protos.scheduler_pb2 import Share, Submission
 from nanoserve.protos.worker_pb2 import LogitsProcessing, Sampling, Variant
 from nanoserve.router.text.choice_state import ChoiceState
 
@@ -73,6 +73,7 @@ class RequestState:
         age_seconds: float = 0,
         timeout_seconds: float | None = None,
         trace_context: Mapping[str, str] | None = None,
+        share: Share | None = None,
     ) -> Submission:
         """Returns the message that runs a choice on a scheduler, from its current token on.
 
@@ -100,6 +101,7 @@ class RequestState:
             age_seconds=age_seconds,
             timeout_seconds=timeout_seconds,
             trace_context=trace_context,
+            share=share,
         )
         submission.MergeFrom(self._packed_prompt)
         submission.token_ids.extend(choice.output_token_ids)

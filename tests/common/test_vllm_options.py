@@ -13,7 +13,7 @@ from nanoserve.common.config.several_models import settings_for_router, settings
 from nanoserve.common.config.vllm.kinds import Fixed
 from nanoserve.common.config.vllm.options import OPTIONS
 from nanoserve.common.errors import suggestion
-from nanoserve.router.auth import client_keys
+from nanoserve.router.keys.keyring import client_keys
 from nanoserve.router.text.tool_formats.registry import REASONING_FORMATS
 from tests.support.command_lines import settings_of
 

@@ -326,7 +326,7 @@ def call_in_process(models, path, content, content_type):
 def test_an_unexpected_exceptions_text_reaches_nobody(
     method, content, content_type, error_type, caplog
 ):
-    models = Mock(**{"is_adapter.return_value": False, "find.side_effect": error_type("secret")})
+    models = Mock(__iter__=Mock(side_effect=error_type("secret")))
     reply = call_in_process(models, f"{PATH}/{method}", content, content_type)
     assert b"internal error" in reply.content.replace(b"%20", b" ")
     assert f"a call failed with {error_type.__name__}" in caplog.text

@@ -89,7 +89,7 @@ def test_the_request_limit_refills_evenly_up_to_one_minutes_worth():
     def admitted():
         for count in range(10):
             try:
-                with access_control.authorize({}):
+                with access_control.admit(access_control.keyring.authenticate({})):
                     pass
             except NanoserveError as error:
                 return count, error.retry_after

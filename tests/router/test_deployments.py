@@ -9,6 +9,7 @@ from nanoserve import NanoserveError
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.protos.worker_pb2 import Capabilities, ModelSource
+from nanoserve.router.cluster.catalog import Catalog
 from nanoserve.router.cluster.deployments import Deployments
 from nanoserve.router.cluster.versions import ServedModel
 from nanoserve.router.metrics import Metrics
@@ -23,7 +24,7 @@ def router_of(*words, metrics=None, **settings):
 def bring_up(models, **tasks):
     """Gives each named model a ready link, and returns the last."""
     for name, task in tasks.items():
-        deployment = models.find(name)
+        deployment = Catalog(models).find(name)
         served = ServedModel(f"fp_{name}", Mock(), Capabilities(task=task), True)
         link = Mock(state="ready", model=served, is_recovering=False)
         deployment._replicas.links[name] = link
@@ -40,13 +41,13 @@ def error_of(call, *arguments):
 def test_an_empty_name_means_the_first_model_of_the_task():
     models = router_of("e1", "chat1", "e2", "chat2")
     bring_up(models, chat2="generate", e2="embed", chat1="generate")
-    assert error_of(models.find, "", "embed")[0] == "UNAVAILABLE"  # e1 may be the one
-    assert models.find("e2", "embed").name == "e2"
+    assert error_of(Catalog(models).find, "", "embed")[0] == "UNAVAILABLE"  # e1 may be the one
+    assert Catalog(models).find("e2", "embed").name == "e2"
 
     bring_up(models, e1="embed")
-    defaults = [models.find("", task).name for task in ("embed", "generate", None)]
+    defaults = [Catalog(models).find("", task).name for task in ("embed", "generate", None)]
     assert defaults == ["e1", "chat1", "chat1"]
-    reason, message = error_of(models.find, "", "rerank")
+    reason, message = error_of(Catalog(models).find, "", "rerank")
     assert reason == "UNKNOWN_MODEL"
     assert message.startswith("no model here reranks documents; 'e1' embeds text, 'chat1' gen")
 
@@ -54,23 +55,23 @@ def test_an_empty_name_means_the_first_model_of_the_task():
 def test_a_wrong_name_says_what_is_served_and_a_wrong_task_which_route_to_use():
     models = router_of("chat", "e")
     bring_up(models, chat="generate", e="embed")
-    assert error_of(models.find, "e", "generate") == (
+    assert error_of(Catalog(models).find, "e", "generate") == (
         "INVALID_FIELD",
         "model 'e' embeds text, and this call needs one that generates text; "
         "use it with /v1/embeddings or Embed",
     )
     for name in "x", ["chat"], 7:
         expected = f"model {name!r} is not served here; 'chat' and 'e' are"
-        assert error_of(models.find, name) == ("UNKNOWN_MODEL", expected)
+        assert error_of(Catalog(models).find, name) == ("UNKNOWN_MODEL", expected)
 
 
 def test_an_adapter_belongs_to_one_model(tmp_path):
     for adapter in "1/only", "1/both", "1/b", "2/both":
         (tmp_path / adapter).mkdir(parents=True)
     models = router_of(f"a,lora_dir={tmp_path}/1", f"b,lora_dir={tmp_path}/2")
-    assert [models.find(name).name for name in ("only", "b")] == ["a", "b"]
-    assert models.adapters_of(models.find("a")) == ["both", "only"]
-    assert "is ambiguous: 'a' and 'b'" in error_of(models.find, "both")[1]
+    assert [Catalog(models).find(name).name for name in ("only", "b")] == ["a", "b"]
+    assert Catalog(models).adapters_of(Catalog(models).find("a")) == ["both", "only"]
+    assert "is ambiguous: 'a' and 'b'" in error_of(Catalog(models).find, "both")[1]
 
 
 @pytest.mark.parametrize("waits", [False, True])
@@ -89,7 +90,7 @@ def test_a_router_that_has_started_is_ready_while_any_model_is(waits):
 def test_calls_that_wait_for_one_model_leave_room_for_the_others():
     models = router_of("a", "b", max_streams=4)
     link = bring_up(models, a="generate")
-    model = models.find("a")
+    model = Catalog(models).find("a")
     call = Mock(make_streams=list)
     with model.dispatcher.running(call):
         with model.dispatcher.running(call):
@@ -106,7 +107,7 @@ def test_mixed_up_addresses_are_refused(tmp_path):
     models = router_of("owner/chat,served_model_name=chat", f"{tmp_path},served_model_name=e")
     capabilities = Capabilities(source=ModelSource(name=str(tmp_path.resolve())))
     with pytest.raises(NanoserveError, match="it holds the model 'e', and not 'chat'"):
-        asyncio.run(models.find("chat").versions.identify(capabilities, AsyncMock()))
+        asyncio.run(Catalog(models).find("chat").versions.identify(capabilities, AsyncMock()))
 
 
 def test_a_models_outcomes_start_at_zero_under_its_task():

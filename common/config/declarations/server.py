@@ -98,6 +98,14 @@ class ServerSettings:
         "A single API key, in place of api_keys. The commands that call a server send it.",
         is_secret=True,
     )
+    keys_file: str | None = setting(
+        None,
+        str,
+        ROUTER_NOT_LLM,
+        "A YAML file of named API keys, each with its weight, rates and models. It is reloaded "
+        "when it changes.",
+        is_protective=True,
+    )
     allow_anonymous: bool = setting(
         False,
         bool,
@@ -131,6 +139,14 @@ class ServerSettings:
         str,
         ROUTER_NOT_LLM,
         "The key for the admin API. Without it, the admin API is off.",
+        is_secret=True,
+        minimum=8,
+    )
+    metrics_key: str | None = setting(
+        None,
+        str,
+        ROUTER_NOT_LLM,
+        "The key that /metrics asks for, on every port. Without it, the metrics need no key.",
         is_secret=True,
         minimum=8,
     )

@@ -34,7 +34,7 @@ class MessagesRoutes:
     async def _count(self, http_call: HttpCall, caller: Caller) -> Body:
         def count(body: object) -> Body:
             request = parse_messages_call(body).request
-            pipeline = self._core.models.find(request.model, "generate").pipeline
+            pipeline = caller.models.find(request.model, "generate").pipeline
             return {"input_tokens": len(pipeline.encode(request.prompt))}
 
         return await http_call.process_body(caller, count)

@@ -11,7 +11,6 @@ from nanoserve.router.api.http_call import Body, HttpCall, post_route
 from nanoserve.router.api.openai.errors import OPENAI
 from nanoserve.router.api.openai.replies import Reply, usage_body
 from nanoserve.router.api.openai.requests import OpenAiCall, parse_call
-from nanoserve.router.call_record import CallRecord
 from nanoserve.router.core import Caller, Core
 
 
@@ -30,7 +29,7 @@ class CompletionRoutes:
         ]
 
     async def _generate(self, is_chat: bool, http_call: HttpCall, caller: Caller) -> Body | None:
-        parse = partial(self._parse_generate_body, is_chat, caller.record)
+        parse = partial(self._parse_generate_body, is_chat, caller)
         parsed, reply = await http_call.process_body(caller, parse)
         caller.record.request_id = parsed.id
         call = await self._core.prepare(
@@ -53,8 +52,9 @@ class CompletionRoutes:
         return None
 
     def _parse_generate_body(
-        self, is_chat: bool, record: CallRecord, body: object
+        self, is_chat: bool, caller: Caller, body: object
     ) -> tuple[OpenAiCall, Reply]:
+        record = caller.record
         # The log gets the caller's id even if the rest of the body is refused.
         if isinstance(body, dict) and isinstance(body.get("request_id"), str):
             record.request_id = body["request_id"] or record.request_id
@@ -62,14 +62,14 @@ class CompletionRoutes:
         name = parsed.requests[0].model
         prompt_texts = []
         if parsed.echoes:
-            prompt_texts = [self._text_of(request.prompt, name) for request in parsed.requests]
-        model = name or self._core.models.find("", "generate").name
+            prompt_texts = [self._text_of(each.prompt, name, caller) for each in parsed.requests]
+        model = name or caller.models.find("", "generate").name
         return parsed, Reply(parsed, model, prompt_texts)
 
-    def _text_of(self, prompt: object, model: str) -> str:
+    def _text_of(self, prompt: object, model: str, caller: Caller) -> str:
         if isinstance(prompt, str):
             return prompt
-        return self._core.models.find(model, "generate").pipeline.decode(prompt)
+        return caller.models.find(model, "generate").pipeline.decode(prompt)
 
 
 async def _join_by_request(

@@ -18,7 +18,7 @@ from nanoserve.common.config.several_models import settings_of_each_model
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.local_cluster import local_cluster
 from nanoserve.probes import serve_probes
-from nanoserve.router.auth import access_of
+from nanoserve.router.auth import AccessControl, access_of
 from nanoserve.supervisor import ChildService, Supervisor
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,9 @@ def serve(settings: Settings, may_move_grpc: bool) -> None:
     With `may_move_grpc`, gRPC gets a free port if its own is taken.
     """
     _handle_sighup()
-    access_of(settings)  # rejects a missing API key before any weights load
+    # A missing API key or a bad keys file stops the start before any weights load.
+    access_of(settings)
+    AccessControl(settings)
     names = [each.model_name for each in settings_of_each_model(settings, "serve")]
     with ExitStack() as stack:
         try:
