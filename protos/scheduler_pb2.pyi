@@ -82,21 +82,29 @@ class LinkRequest(_message.Message):
 
     SUBMISSIONS_FIELD_NUMBER: _builtins.int
     CANCELLATIONS_FIELD_NUMBER: _builtins.int
+    LOGITS_PROCESSING_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def submissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Submission]: ...
     @_builtins.property
     def cancellations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids of sequences to stop. No update follows, and an id that has ended is ignored."""
 
+    @_builtins.property
+    def logits_processing(self) -> _containers.RepeatedCompositeFieldContainer[_worker_pb2.LogitsProcessing]:
+        """One of each that the submissions above name. It can take a megabyte, and a call's sequences
+        share it.
+        """
+
     def __init__(
         self,
         *,
         submissions: _abc.Iterable[Global___Submission] | None = ...,
         cancellations: _abc.Iterable[_builtins.int] | None = ...,
+        logits_processing: _abc.Iterable[_worker_pb2.LogitsProcessing] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancellations", b"cancellations", "submissions", b"submissions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancellations", b"cancellations", "logits_processing", b"logits_processing", "submissions", b"submissions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -140,7 +148,7 @@ class Submission(_message.Message):
     AGE_SECONDS_FIELD_NUMBER: _builtins.int
     IS_RETRY_FIELD_NUMBER: _builtins.int
     IS_SUSPECT_FIELD_NUMBER: _builtins.int
-    LOGITS_PROCESSING_FIELD_NUMBER: _builtins.int
+    LOGITS_PROCESSING_ID_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     IS_LATER_IN_CALL_FIELD_NUMBER: _builtins.int
@@ -165,6 +173,8 @@ class Submission(_message.Message):
     """An earlier attempt was lost. A retry is never shed."""
     is_suspect: _builtins.bool
     """Workers have crashed repeatedly while running it, so it runs alone until it samples a token."""
+    logits_processing_id: _builtins.bytes
+    """Names one of LinkRequest.logits_processing, or is empty."""
     logprobs: _builtins.int
     """If set, each token comes with its logprob and those of this many of the likeliest tokens."""
     prompt_logprobs: _builtins.int
@@ -185,8 +195,6 @@ class Submission(_message.Message):
 
     @_builtins.property
     def sampling(self) -> _worker_pb2.Sampling: ...
-    @_builtins.property
-    def logits_processing(self) -> _worker_pb2.LogitsProcessing: ...
     @_builtins.property
     def trace_context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The W3C headers of the router's span, if it is being recorded."""
@@ -212,7 +220,7 @@ class Submission(_message.Message):
         age_seconds: _builtins.float = ...,
         is_retry: _builtins.bool = ...,
         is_suspect: _builtins.bool = ...,
-        logits_processing: _worker_pb2.LogitsProcessing | None = ...,
+        logits_processing_id: _builtins.bytes = ...,
         logprobs: _builtins.int | None = ...,
         prompt_logprobs: _builtins.int | None = ...,
         is_later_in_call: _builtins.bool = ...,
@@ -223,9 +231,9 @@ class Submission(_message.Message):
         pooling_start: _builtins.int = ...,
         share: Global___Share | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "logits_processing", b"logits_processing", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "share", b"share", "timeout_seconds", b"timeout_seconds", "variant", b"variant"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "share", b"share", "timeout_seconds", b"timeout_seconds", "variant", b"variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "first_token_seconds", b"first_token_seconds", "id", b"id", "is_later_in_call", b"is_later_in_call", "is_retry", b"is_retry", "is_suspect", b"is_suspect", "logits_processing", b"logits_processing", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "pooling_start", b"pooling_start", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "share", b"share", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context", "variant", b"variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "first_token_seconds", b"first_token_seconds", "id", b"id", "is_later_in_call", b"is_later_in_call", "is_retry", b"is_retry", "is_suspect", b"is_suspect", "logits_processing_id", b"logits_processing_id", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "pooling_start", b"pooling_start", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "share", b"share", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context", "variant", b"variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015

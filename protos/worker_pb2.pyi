@@ -670,6 +670,7 @@ Global___AskUsage: _TypeAlias = AskUsage  # noqa: Y015
 class Plan(_message.Message):
     """One step. A running sequence occupies a slot, which is its row in the workers' tables. Workers
     remember each slot's block tables and sampling parameters, so a plan holds only what is new.
+    A plan without sequences is a poll, which only asks for StepResult.ready_sequence_ids.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -691,6 +692,9 @@ class Plan(_message.Message):
     IS_PROFILED_FIELD_NUMBER: _builtins.int
     DRAFT_COUNTS_FIELD_NUMBER: _builtins.int
     DRAFT_PASS_FIELD_NUMBER: _builtins.int
+    NEW_LOGITS_PROCESSING_FIELD_NUMBER: _builtins.int
+    DROPPED_LOGITS_PROCESSING_IDS_FIELD_NUMBER: _builtins.int
+    ENDED_SEQUENCE_IDS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """Counts from 0 within an epoch. A gap ends the epoch."""
     num_top_logprobs: _builtins.int
@@ -752,6 +756,17 @@ class Plan(_message.Message):
     def draft_pass(self) -> Global___Plan:
         """The tokens that the draft model computes first. Its samples are the first draft tokens."""
 
+    @_builtins.property
+    def new_logits_processing(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogitsProcessing]:
+        """Workers keep a LogitsProcessing from the first admission that names it until it is dropped.
+        They keep the progress of a sequence's grammar until the sequence has ended. Both thus outlast
+        a preemption. What is dropped or has ended goes before anything else in the plan is read.
+        """
+
+    @_builtins.property
+    def dropped_logits_processing_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def ended_sequence_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -772,10 +787,13 @@ class Plan(_message.Message):
         is_profiled: _builtins.bool = ...,
         draft_counts: _abc.Iterable[_builtins.int] | None = ...,
         draft_pass: Global___Plan | None = ...,
+        new_logits_processing: _abc.Iterable[Global___LogitsProcessing] | None = ...,
+        dropped_logits_processing_ids: _abc.Iterable[_builtins.bytes] | None = ...,
+        ended_sequence_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft_pass", b"draft_pass", "states", b"states"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "blocks_to_zero", b"blocks_to_zero", "draft_counts", b"draft_counts", "draft_pass", b"draft_pass", "is_profiled", b"is_profiled", "num_top_logprobs", b"num_top_logprobs", "prompt_logprob_rows", b"prompt_logprob_rows", "prompt_logprob_token_ids", b"prompt_logprob_token_ids", "sample_logprob_indices", b"sample_logprob_indices", "should_sample", b"should_sample", "slots", b"slots", "start_positions", b"start_positions", "states", b"states", "step", b"step", "table_changes", b"table_changes", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "blocks_to_zero", b"blocks_to_zero", "draft_counts", b"draft_counts", "draft_pass", b"draft_pass", "dropped_logits_processing_ids", b"dropped_logits_processing_ids", "ended_sequence_ids", b"ended_sequence_ids", "is_profiled", b"is_profiled", "new_logits_processing", b"new_logits_processing", "num_top_logprobs", b"num_top_logprobs", "prompt_logprob_rows", b"prompt_logprob_rows", "prompt_logprob_token_ids", b"prompt_logprob_token_ids", "sample_logprob_indices", b"sample_logprob_indices", "should_sample", b"should_sample", "slots", b"slots", "start_positions", b"start_positions", "states", b"states", "step", b"step", "table_changes", b"table_changes", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -872,9 +890,9 @@ class Admission(_message.Message):
     SLOT_FIELD_NUMBER: _builtins.int
     NUM_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
-    LOGITS_PROCESSING_FIELD_NUMBER: _builtins.int
+    LOGITS_PROCESSING_ID_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    SEQUENCE_ID_FIELD_NUMBER: _builtins.int
     VARIANT_FIELD_NUMBER: _builtins.int
     ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
     SECOND_SEGMENT_START_FIELD_NUMBER: _builtins.int
@@ -882,6 +900,11 @@ class Admission(_message.Message):
     slot: _builtins.int
     num_prompt_tokens: _builtins.int
     """The random number of a sample depends on its position, counted from the end of the prompt."""
+    logits_processing_id: _builtins.bytes
+    """These three are set only for a sequence with logits processing. It has the same sequence_id in
+    each of its admissions, and token_ids are all its tokens so far.
+    """
+    sequence_id: _builtins.int
     adapter_slot: _builtins.int
     """The LoRA slot that holds its adapter, or into which the adapter is to be loaded."""
     second_segment_start: _builtins.int
@@ -891,13 +914,7 @@ class Admission(_message.Message):
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
-    def logits_processing(self) -> Global___LogitsProcessing: ...
-    @_builtins.property
-    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Sent only with logits_processing: all the sequence's tokens so far, and the ids that end it."""
-
-    @_builtins.property
-    def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def variant(self) -> Global___Variant: ...
     def __init__(
@@ -906,17 +923,17 @@ class Admission(_message.Message):
         slot: _builtins.int = ...,
         num_prompt_tokens: _builtins.int = ...,
         sampling: Global___Sampling | None = ...,
-        logits_processing: Global___LogitsProcessing | None = ...,
+        logits_processing_id: _builtins.bytes = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        sequence_id: _builtins.int = ...,
         variant: Global___Variant | None = ...,
         adapter_slot: _builtins.int = ...,
         second_segment_start: _builtins.int = ...,
         pooling_start: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["logits_processing", b"logits_processing", "sampling", b"sampling", "variant", b"variant"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling", "variant", b"variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slot", b"adapter_slot", "logits_processing", b"logits_processing", "num_prompt_tokens", b"num_prompt_tokens", "pooling_start", b"pooling_start", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "slot", b"slot", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "variant", b"variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slot", b"adapter_slot", "logits_processing_id", b"logits_processing_id", "num_prompt_tokens", b"num_prompt_tokens", "pooling_start", b"pooling_start", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "sequence_id", b"sequence_id", "slot", b"slot", "token_ids", b"token_ids", "variant", b"variant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -953,7 +970,9 @@ Global___Variant: _TypeAlias = Variant  # noqa: Y015
 
 @_typing.final
 class LogitsProcessing(_message.Message):
-    """Changes to the logits before sampling. Most requests have none."""
+    """Changes to the logits before sampling. Most requests have none. It does not depend on the prompt,
+    so all of a call's sequences share one.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -984,6 +1003,10 @@ class LogitsProcessing(_message.Message):
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     BANS_FIELD_NUMBER: _builtins.int
+    MIN_LENGTH_FIELD_NUMBER: _builtins.int
+    STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
     presence_penalty: _builtins.float
     frequency_penalty: _builtins.float
     repetition_penalty: _builtins.float
@@ -991,10 +1014,20 @@ class LogitsProcessing(_message.Message):
     min_tokens: _builtins.int
     grammar: _builtins.str
     """In llguidance's Lark syntax."""
+    min_length: _builtins.int
+    """As min_tokens, but it counts the prompt too."""
+    tenant: _builtins.str
+    """Whose it is. Each tenant's grammars have threads and memory of their own."""
+    id: _builtins.bytes
+    """A digest of all the other fields."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
     def bans(self) -> Global___Bans: ...
+    @_builtins.property
+    def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """These are forbidden until both minimums are reached, and until the grammar is satisfied."""
+
     def __init__(
         self,
         *,
@@ -1005,10 +1038,14 @@ class LogitsProcessing(_message.Message):
         min_tokens: _builtins.int = ...,
         grammar: _builtins.str = ...,
         bans: Global___Bans | None = ...,
+        min_length: _builtins.int = ...,
+        stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        tenant: _builtins.str = ...,
+        id: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "bans", b"bans", "repetition_penalty", b"repetition_penalty"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "bans", b"bans", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "bans", b"bans", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "id", b"id", "logit_bias", b"logit_bias", "min_length", b"min_length", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "stop_token_ids", b"stop_token_ids", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
@@ -1190,6 +1227,7 @@ class StepResult(_message.Message):
     ADAPTER_FAILURES_FIELD_NUMBER: _builtins.int
     DRAFT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     POOLED_FIELD_NUMBER: _builtins.int
+    READY_SEQUENCE_IDS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     pooled: _builtins.bytes
     """A model that pools gives this in place of token_ids: [samples, pooled_size] in little-endian
@@ -1219,6 +1257,10 @@ class StepResult(_message.Message):
     def draft_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens that the draft model proposed, in the plan's order."""
 
+    @_builtins.property
+    def ready_sequence_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The sequences that got GRAMMAR_PENDING, have not been admitted since, and could now sample."""
+
     def __init__(
         self,
         *,
@@ -1230,10 +1272,11 @@ class StepResult(_message.Message):
         adapter_failures: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         draft_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         pooled: _builtins.bytes = ...,
+        ready_sequence_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile", "prompt_logprobs", b"prompt_logprobs", "sample_logprobs", b"sample_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_failures", b"adapter_failures", "draft_token_ids", b"draft_token_ids", "pooled", b"pooled", "profile", b"profile", "prompt_logprobs", b"prompt_logprobs", "sample_logprobs", b"sample_logprobs", "step", b"step", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_failures", b"adapter_failures", "draft_token_ids", b"draft_token_ids", "pooled", b"pooled", "profile", b"profile", "prompt_logprobs", b"prompt_logprobs", "ready_sequence_ids", b"ready_sequence_ids", "sample_logprobs", b"sample_logprobs", "step", b"step", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

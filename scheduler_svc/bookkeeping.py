@@ -1,10 +1,15 @@
 """What the scheduler records about a sequence besides its tokens and blocks."""
 
+from copy import copy
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from nanoserve.protos.scheduler_pb2 import Submission, Update
 from nanoserve.protos.worker_pb2 import Logprobs
+
+# A call's sequences share one set, which can take 64 KiB.
+_shared_set = lru_cache(16)(frozenset[int])
 
 
 class SequenceOptions:
@@ -14,11 +19,10 @@ class SequenceOptions:
         self.num_prompt_tokens = submission.num_prompt_tokens
         # This counts the prompt. A pooled result is scheduled like an answer of one token.
         self.max_length = len(submission.token_ids) + 1 if is_pooled else submission.max_length
-        self.stop_token_ids = frozenset(submission.stop_token_ids)
-        self.sampling = submission.sampling
-        self.logits_processing = (
-            submission.logits_processing if submission.HasField("logits_processing") else None
-        )
+        self.stop_token_ids = _shared_set(tuple(submission.stop_token_ids))
+        # A part of a message keeps all of it in memory, other requests included, so it is copied.
+        self.sampling = copy(submission.sampling)
+        self.logits_processing_id = submission.logits_processing_id
         # How many of the likeliest tokens go with each logprob of the output, and of the prompt.
         # The first is None if the output's logprobs are not wanted at all.
         self.num_top_logprobs = submission.logprobs if submission.HasField("logprobs") else None
@@ -29,7 +33,7 @@ class SequenceOptions:
         self.second_segment_start = submission.second_segment_start
         self.pooling_start = submission.pooling_start
         self.cache_salt = submission.cache_salt
-        self.trace_context = submission.trace_context
+        self.trace_context = dict(submission.trace_context)
 
 
 class SortKey(NamedTuple):

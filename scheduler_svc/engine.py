@@ -85,8 +85,8 @@ class Engine:
 
     def _plan(self) -> Step | None:
         with self._recorder.span("scheduler", "schedule"):
-            step = self.scheduler.plan(self._clock())
-        if step and self._recorder.is_on:
+            step = self.scheduler.plan(self._clock(), may_poll=not self._in_flight)
+        if step and step.chunks and self._recorder.is_on:
             self._profiler.on_planned(step)
         return step
 

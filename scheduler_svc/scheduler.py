@@ -14,9 +14,11 @@ from typing import Generic, TypeVar
 
 from nanoserve.common.cluster.protocol import GRAMMAR_PENDING, pooled_rows
 from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
-from nanoserve.protos.worker_pb2 import Capabilities, Logprobs, StepResult
+from nanoserve.protos.worker_pb2 import Capabilities, LogitsProcessing, Logprobs, StepResult
+from nanoserve.scheduler_svc.grammar_waits import GrammarWaits
 from nanoserve.scheduler_svc.planner import Planner
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
+from nanoserve.scheduler_svc.processing_table import ProcessingTable
 from nanoserve.scheduler_svc.sequence import Sequence
 from nanoserve.scheduler_svc.step import Chunk, Step
 
@@ -49,6 +51,8 @@ class Scheduler:
         self.blocks = self._planner.blocks
         self._advisor = self._planner.advisor
         self._admission = self._planner.admission
+        self.processing = ProcessingTable()
+        self.grammar_waits = GrammarWaits(self.waiting, self.running, self.processing)
 
         self._max_waiting = max_waiting
         # A suspect was running in several crashes of the workers. Each runs alone until it has
@@ -66,17 +70,29 @@ class Scheduler:
     def num_preemptions(self) -> int:
         return self._admission.num_preemptions
 
-    def add(self, owner: Hashable, submission: Submission, now: float) -> Updates:
+    def add(
+        self,
+        owner: Hashable,
+        submission: Submission,
+        now: float,
+        processing: LogitsProcessing | None = None,
+    ) -> Updates:
         """Queues a sequence. Returns the ending of the sequence that is turned away, if one is."""
         is_duplicate = (owner, submission.id) in self.sequences
-        if is_duplicate or not _is_runnable(submission, self.limits):
+        lacks_processing = submission.logits_processing_id and processing is None
+        if is_duplicate or lacks_processing or not _is_runnable(submission, self.limits):
             return [(owner, Update(id=submission.id, ending=Ending.ENDING_INVALID))]
+        if processing and self._has_too_much_waiting(submission, processing):
+            return [(owner, Update(id=submission.id, ending=Ending.ENDING_QUEUE_FULL))]
 
         self._advisor.now = now
         tie_breaker = next(self._tie_breakers)
         sequence = Sequence(owner, submission, tie_breaker, now, self.limits)
         self.sequences[owner, submission.id] = sequence
         self.waiting.add(sequence)
+        if processing:
+            self.processing.add(sequence, processing)
+            self.grammar_waits.add(sequence, is_suspect=submission.is_suspect)
         if submission.HasField("timeout_seconds"):
             self._timeouts.add(sequence, now + submission.timeout_seconds)
         if sequence.place.first_token_due is not None:
@@ -92,6 +108,15 @@ class Scheduler:
             least_urgent = self.waiting.new_sequences[-1]
             return self._fail([least_urgent], Ending.ENDING_QUEUE_FULL)
         return []
+
+    def _has_too_much_waiting(self, submission: Submission, processing: LogitsProcessing) -> bool:
+        """Whether a tenant's logits processing leaves no room for its new call."""
+        if submission.is_retry or self._max_waiting == math.inf:
+            return False
+        if not self.processing.has_room(processing):
+            return True
+        is_queue_full = self.grammar_waits.count(processing.tenant) >= self._max_waiting
+        return is_queue_full and not submission.is_later_in_call
 
     def cancel(self, owner: Hashable, sequence_id: int) -> None:
         sequence = self.sequences.get((owner, sequence_id))
@@ -124,18 +149,34 @@ class Scheduler:
     def fail_crashed(self, steps: Iterable[Step]) -> Updates:
         """Ends the sequences of the steps that were in flight when the workers were lost."""
         present = {chunk.sequence: None for step in steps for chunk in step.chunks}
+        # Their grammars were being compiled or followed, which can crash a worker too.
+        if not self._suspects:
+            present |= dict.fromkeys(self.grammar_waits.paused)
+        elif not present:
+            present = {next(iter(self._suspects)): None}
         ending = Ending.ENDING_CRASHED_ALONE if len(present) == 1 else Ending.ENDING_CRASHED
         live = [sequence for sequence in present if (sequence.owner, sequence.id) in self.sequences]
         return self._fail(live, ending)
 
-    def plan(self, now: float = 0) -> Step | None:
+    def plan(self, now: float = 0, may_poll: bool = False) -> Step | None:
+        """If only paused sequences could run, `may_poll` gives a step that asks after them."""
         self._advisor.now = now
         first_suspect = next(iter(self._suspects), None)
-        return self._planner.plan(now, first_suspect)
+        step = None
+        if first_suspect not in self.grammar_waits:
+            step = self._planner.plan(now, first_suspect)
+        if step is None and may_poll and self.grammar_waits.paused:
+            step = Step(now)
+        if step:
+            self.processing.write_changes(step.plan)
+        return step
 
     def commit(self, step: Step, result: StepResult, now: float = 0) -> Updates:
         """Applies a step's result: caches the blocks that it filled, and appends its tokens."""
         self._advisor.now = now
+        if not step.chunks:
+            self.grammar_waits.resume(result.ready_sequence_ids)
+            return []
         self._planner.cost_model.on_committed(step, now)
         updates = self._fail_bad_adapters(step, result) if result.adapter_failures else []
         if self.limits.pooled_size:
@@ -161,6 +202,7 @@ class Scheduler:
                 self._commit_token(sequence, token_ids[index], logprobs.get(index), now, updates)
             if chunk.num_accepted:
                 self._commit_accepted_drafts(chunk, token_ids, logprobs, now, updates)
+        self.grammar_waits.resume(result.ready_sequence_ids)
         return updates
 
     def _commit_token(
@@ -173,8 +215,7 @@ class Scheduler:
     ) -> None:
         """Appends a sampled token to its sequence, and the router's update to `updates`."""
         if token_id == GRAMMAR_PENDING:
-            # The sequence tries again later, so that no step waits for the grammar's compiler.
-            self._admission.requeue(sequence)
+            self.grammar_waits.pause(sequence)
             return
         if self._suspects:
             self._suspects.pop(sequence, None)
@@ -246,8 +287,11 @@ class Scheduler:
         self._suspects.pop(sequence, None)
         if sequence in self.running:
             self.running.remove(sequence)  # this frees its blocks
-        else:
+        elif sequence not in self.grammar_waits:
             self.waiting.remove(sequence)
+        if sequence.options.logits_processing_id:
+            self.grammar_waits.remove(sequence)
+            self.processing.remove(sequence)
         self.on_finish(sequence)
 
 

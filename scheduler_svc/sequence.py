@@ -34,6 +34,7 @@ class Sequence:
     ) -> None:
         self.owner = owner  # the router that submitted it; an id is unique only within its owner
         self.id = submission.id
+        self.serial_number = tie_breaker  # unique among all owners; workers know it by this
         self.options = SequenceOptions(submission, is_pooled=limits.pooled_size > 0)
         self.place = QueuePlace(submission, tie_breaker, now)
         prompt_logprobs = Logprobs() if submission.HasField("prompt_logprobs") else None
@@ -143,9 +144,9 @@ class Sequence:
             adapter_slot=self.adapter_slot,
             second_segment_start=options.second_segment_start,
             pooling_start=options.pooling_start,
-            logits_processing=options.logits_processing,
-            token_ids=self.token_ids if options.logits_processing else None,
-            stop_token_ids=options.stop_token_ids if options.logits_processing else None,
+            logits_processing_id=options.logits_processing_id,
+            token_ids=self.token_ids if options.logits_processing_id else None,
+            sequence_id=self.serial_number if options.logits_processing_id else None,
         )
 
     def roll_back_rejected_drafts(self, num_drafts: int, num_accepted: int) -> None:

@@ -161,10 +161,12 @@ class Step:
         """Sets `num_accepted` in each chunk, by comparing its drafts with the sampled tokens."""
         from_draft_model = iter(result.draft_token_ids)
         for chunk in self.chunks:
+            if not chunk.drafts:
+                continue
             drafts = [
                 next(from_draft_model) if draft == DRAFT_TOKEN else draft for draft in chunk.drafts
             ]
-            sampled = result.token_ids[chunk.first_sample : chunk.first_sample + len(drafts)]
+            sampled = result.token_ids[chunk.first_sample : chunk.first_sample + len(drafts) + 1]
             chunk.num_accepted = num_accepted(drafts, sampled)
 
     def store_prompt_logprobs(self, result: StepResult) -> None:

@@ -24,7 +24,7 @@ from nanoserve.worker.output_stage import OutputStage
 from nanoserve.worker.pooler import Pooler
 from nanoserve.worker.protocol.capabilities import describe_rank, log_implementation
 from nanoserve.worker.protocol.plan_check import check_plan
-from nanoserve.worker.sampling.grammars import GrammarCompiler
+from nanoserve.worker.sampling.grammar_compiler import GrammarCompiler
 from nanoserve.worker.sampling.logits_processor import LogitsProcessor
 from nanoserve.worker.sampling.sampler import Sampler
 from nanoserve.worker.step_inputs import StepInputs, StepTensors
@@ -57,9 +57,10 @@ class ModelRunner:
             settings, loaded, self._draft_model, self.collectives, self.text_assets
         )
 
+        self._processor: LogitsProcessor | None = None
         self._grammar_compiler: GrammarCompiler | None = None
         if loaded.text_assets and group.is_sampler and not loaded.pooling_head:
-            self._grammar_compiler = GrammarCompiler(loaded.text_assets, settings.max_num_seqs)
+            self._grammar_compiler = GrammarCompiler(loaded.text_assets)
         self._size_cache()
         if group.rank == 0:
             log_implementation(self.capabilities)
@@ -84,6 +85,11 @@ class ModelRunner:
     def launch(self, plan: Plan) -> PendingResult:
         """Runs one step. On a GPU, it returns while the step is still running."""
         check_plan(plan, self.capabilities, self._num_blocks, self._loaded.config.vocab_size)
+        processor = self._processor
+        if processor:
+            processor.begin_step(plan)
+        if not plan.slots:
+            return self._answer_poll()
         adapter_failures = self._load_adapters(plan)
         stopwatch = Stopwatch(self.device) if plan.is_profiled else None
         if plan.blocks_to_zero:
@@ -91,11 +97,14 @@ class ModelRunner:
         plan, draft_token_ids = self._propose_drafts(plan)
         step_tensors, hidden = self._forward(plan)
         output = self._compute_output(plan, step_tensors, hidden, stopwatch)
-        return PendingResult(output, draft_token_ids, adapter_failures, stopwatch)
+        ready_ids = processor.masker.ready_sequence_ids() if processor else ()
+        return PendingResult(output, draft_token_ids, adapter_failures, stopwatch, ready_ids)
 
     def stop(self) -> None:
         """Ends an epoch. NCCL cannot leave a group while a CUDA graph holds its collectives."""
         self._loaded.kernels.drop_captures()
+        if self._processor:
+            self._processor.clear()
 
     def close(self) -> None:
         """Frees the model and the cache, and lets other processes have the GPU's memory."""
@@ -104,6 +113,11 @@ class ModelRunner:
         torch.cuda.empty_cache()
 
     # The parts of a step.
+
+    def _answer_poll(self) -> PendingResult:
+        ready_ids = self._processor.masker.wait_for_ready() if self._processor else ()
+        no_tokens = torch.empty(0, dtype=torch.int32)
+        return PendingResult(StepOutput(no_tokens), ready_sequence_ids=ready_ids)
 
     def _load_adapters(self, plan: Plan) -> dict[int, str] | None:
         """Loads the LoRA adapters of new sequences, and returns an error for each that failed.
@@ -204,16 +218,16 @@ class ModelRunner:
             draft_replays = can_replay(draft_model, self._settings)
             self._drafter = Drafter(draft_model, self._inputs, draft_replays)
 
+        if self._grammar_compiler:
+            compiler = self._grammar_compiler
+            self._processor = LogitsProcessor(self.capabilities, compiler, loaded.kernels)
         self._output_stage = self._new_output_stage()
 
     def _new_output_stage(self) -> OutputStage:
         loaded = self._loaded
         if loaded.pooling_head:
             return Pooler(loaded.pooling_head, gives_results=self._group.is_sampler)
-        processor = None
-        if self._grammar_compiler:
-            processor = LogitsProcessor(self.capabilities, self._grammar_compiler, loaded.kernels)
-        return Sampler(loaded, processor)
+        return Sampler(loaded, self._processor)
 
 
 def _encoder_inputs(loaded: LoadedModel) -> EncoderInputs | None:

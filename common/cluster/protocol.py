@@ -5,17 +5,18 @@ import math
 import struct
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
+from itertools import pairwise
 
 from nanoserve.protos.worker_pb2 import Capabilities, Logprobs, Plan
 
 # Services work only with others of the same version. Raise it when an inner proto changes.
-PROTOCOL_VERSION = 8
+PROTOCOL_VERSION = 9
 
 # Codes that stand in place of a token id. Each has one meaning, wherever it appears.
 # In a StepResult:
 NOT_FINITE = -1  # the logits held a NaN or no finite value; the sampling kernels write this code
 GRAMMAR_FAILED = -2  # the grammar or the bans allow no token
-GRAMMAR_PENDING = -3  # the grammar is still compiling, so the sequence must be admitted again
+GRAMMAR_PENDING = -3  # the grammar's mask is late, so the sequence must be admitted again
 # In a Plan:
 PENDING_TOKEN = -4  # the token last sampled for this slot, which the scheduler has not seen yet
 DRAFT_TOKEN = -5  # a token that the draft model is to propose
@@ -40,13 +41,22 @@ class Access(StrEnum):
 
 
 def num_accepted(drafts: Iterable[int], sampled: Iterable[int]) -> int:
-    """Counts the draft tokens before the first that differs from the token sampled in its place."""
+    """Counts the draft tokens before the first that differs from the token sampled in its place.
+
+    `sampled` also has the token after the last draft. A draft does not count either if the sample
+    after it had no mask yet, because the sequence can then go on without a pause.
+    """
     count = 0
-    for draft, token_id in zip(drafts, sampled, strict=False):
-        if draft != token_id:
+    for draft, (token_id, next_token_id) in zip(drafts, pairwise(sampled), strict=True):
+        if draft != token_id or next_token_id == GRAMMAR_PENDING:
             break
         count += 1
     return count
+
+
+def compiled_grammar_bytes(grammar_length: int) -> int:
+    """Estimates the memory of a compiled grammar. Most take 10 to 120 bytes for each character."""
+    return 64 * grammar_length + (128 << 10)
 
 
 def num_samples(plan: Plan) -> int:

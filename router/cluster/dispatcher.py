@@ -252,7 +252,7 @@ class Dispatcher:
             trace_context=record.trace_context,
             share=record.tenant.share if record.tenant else None,
         )
-        link.submit(submission)
+        link.submit(submission, stream.request.logits_processing)
         link.num_streams += 1
         stream.link = link
         stream.was_submitted = True

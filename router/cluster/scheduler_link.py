@@ -28,7 +28,7 @@ from nanoserve.protos.scheduler_pb2 import (
     Update,
 )
 from nanoserve.protos.scheduler_pb2_grpc import SchedulerServiceStub
-from nanoserve.protos.worker_pb2 import Capabilities, TextAssets
+from nanoserve.protos.worker_pb2 import Capabilities, LogitsProcessing, TextAssets
 from nanoserve.router.auth import access_of
 from nanoserve.router.cluster.versions import ModelVersions, ServedModel
 
@@ -69,6 +69,7 @@ class SchedulerLink:
         self._stub = SchedulerServiceStub(self._channel)
         # Submissions and cancellations gather here, and are sent as one message.
         self._unsent = LinkRequest()
+        self._unsent_processing_ids: set[bytes] = set()
         self._has_unsent = asyncio.Event()
 
     @property
@@ -99,8 +100,12 @@ class SchedulerLink:
         """An estimate of the replica's sequences, from all routers."""
         return self.num_streams + self._num_other_sequences
 
-    def submit(self, submission: Submission) -> None:
+    def submit(self, submission: Submission, processing: LogitsProcessing | None) -> None:
+        """A call's sequences are submitted together, so their logits processing is sent once."""
         self._unsent.submissions.append(submission)
+        if processing and processing.id not in self._unsent_processing_ids:
+            self._unsent_processing_ids.add(processing.id)
+            self._unsent.logits_processing.append(processing)
         self._has_unsent.set()
 
     def cancel(self, submission_id: int) -> None:
@@ -172,9 +177,13 @@ class SchedulerLink:
             while True:
                 await self._has_unsent.wait()
                 self._has_unsent.clear()
-                message = self._unsent
-                self._unsent = LinkRequest()
-                await call.write(message)
+                await call.write(self._take_unsent())
+
+    def _take_unsent(self) -> LinkRequest:
+        message = self._unsent
+        self._unsent = LinkRequest()
+        self._unsent_processing_ids.clear()
+        return message
 
     async def _mark_up(self, capabilities: Capabilities) -> None:
         """Accepts the replica. Raises if this router cannot use its version or its model."""
@@ -198,7 +207,7 @@ class SchedulerLink:
         self.capabilities = None
         self.load = None
         self._is_draining = False
-        self._unsent = LinkRequest()
+        self._take_unsent()
 
     async def _fetch_text_assets(self, digest: str) -> TextAssets:
         # A tokenizer takes megabytes, which would be slow through the link's small window.

@@ -50,8 +50,8 @@ class GenerationConfig:
             # SamplingParams checks the strings, as it does a request's.
             self.stop_strings = SamplingParams(stop=config.get("stop_strings")).stop or ()
             self._bans = self._read_bans(config)
-            self._min_length = _read_count(config, "min_length")
-            self._min_new_tokens = _read_count(config, "min_new_tokens")
+            self.min_length = _read_count(config, "min_length")  # this counts the prompt too
+            self.min_new_tokens = _read_count(config, "min_new_tokens")
         except NanoserveError as error:
             message = f"model {quote(model_name)}: in its generation settings, {error}"
             raise NanoserveError(Reason.BAD_CHECKPOINT, message) from None
@@ -64,10 +64,6 @@ class GenerationConfig:
             # A grammar may require repetition, as JSON does.
             bans.ClearField("no_repeat_ngram_size")
         return bans if bans.ByteSize() else None
-
-    def min_tokens(self, num_prompt_tokens: int) -> int:
-        """Returns the default for a request's min_tokens. `min_length` counts the prompt too."""
-        return self._min_new_tokens or max(self._min_length - num_prompt_tokens, 0)
 
     def _read_bans(self, config: dict[str, Any]) -> Bans:
         bans = Bans(

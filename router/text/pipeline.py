@@ -101,7 +101,7 @@ class TextPipeline:
                 name = quote(request.model or self.model_name)
                 check_same_model(name, full_fingerprint, request.fingerprint)
             if options is None or options.given is not request.sampling:
-                options = self._share(request)
+                options = self._share(request, tenant)
             cache_salt = cache_salt_of(tenant, request.cache_salt, self._options.shares_cache)
             yield self._make_state(
                 request, options, variant, full_fingerprint, cache_salt, max_seq_len, limits
@@ -144,10 +144,10 @@ class TextPipeline:
             return Variant()
         return Variant(adapter=model, adapter_digest=self._adapters.digest(model))
 
-    def _share(self, request: Request) -> SharedOptions:
+    def _share(self, request: Request, tenant: str) -> SharedOptions:
         config = self.generation_config
         return SharedOptions(
-            request.sampling, config, self.tokenizer, self._bad_words, self.vocab_size
+            request.sampling, config, self.tokenizer, self._bad_words, self.vocab_size, tenant
         )
 
     def _make_state(
@@ -176,7 +176,7 @@ class TextPipeline:
         if isinstance(request.prompt, Chat):
             answer_format = self.formats.answer_format(request.prompt, prompt)
             banned_token_ids = self.template.banned_token_ids(request.prompt, self.vocab_size)
-        rules = options.rules(answer_format, banned_token_ids, len(prompt))
+        rules = options.rules(answer_format, banned_token_ids)
 
         state = RequestState(
             request_id=request.request_id or uuid.uuid4().hex,

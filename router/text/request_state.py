@@ -30,7 +30,7 @@ class RequestState:
     max_length: int
     stop_token_ids: Sequence[int] = ()
     sampling: Sampling
-    logits_processing: LogitsProcessing | None = None
+    logits_processing: LogitsProcessing | None = None  # a Submission has only its id
     variant: Variant
     cache_salt: str
     priority: int
@@ -86,7 +86,7 @@ class RequestState:
             max_length=max_length or self.max_length,
             stop_token_ids=self.stop_token_ids,
             sampling=self.sampling,
-            logits_processing=self.logits_processing,
+            logits_processing_id=self.logits_processing.id if self.logits_processing else None,
             logprobs=self.params.logprobs,
             prompt_logprobs=self.params.prompt_logprobs if choice.needs_prompt_logprobs else None,
             variant=self.variant,

@@ -1,7 +1,8 @@
 """Converts a request's SamplingParams into the two messages that the workers sample by."""
 
+import hashlib
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from nanoserve.common.api.sampling_params import SamplingParams, given_fields
 from nanoserve.protos.worker_pb2 import LogitsProcessing, Sampling
@@ -32,22 +33,27 @@ def build_logits_processing(
     params: SamplingParams,
     grammar: str,
     generation_config: GenerationConfig,
-    num_prompt_tokens: int,
     banned_ngrams: Sequence[Sequence[int]],
+    stop_token_ids: Iterable[int],
+    tenant: str,
 ) -> LogitsProcessing | None:
     """Returns None if the logits need no processing, which is the workers' fast path.
 
     The answer may hold none of `banned_ngrams`, which can be single tokens too.
     """
     min_tokens = params.min_tokens
+    min_length = 0
     if min_tokens is None and not grammar:
-        min_tokens = generation_config.min_tokens(num_prompt_tokens)
+        # As in transformers, min_new_tokens overrides min_length.
+        min_tokens = generation_config.min_new_tokens
+        min_length = 0 if min_tokens else generation_config.min_length
     processing = LogitsProcessing(
         presence_penalty=params.presence_penalty or 0,
         frequency_penalty=params.frequency_penalty or 0,
         repetition_penalty=None if params.repetition_penalty == 1 else params.repetition_penalty,
         logit_bias=params.logit_bias,
         min_tokens=min_tokens or 0,
+        min_length=min_length,
         grammar=grammar,
         bans=generation_config.bans(has_grammar=bool(grammar)),
     )
@@ -58,4 +64,9 @@ def build_logits_processing(
             processing.bans.answer_sequences.add(token_ids=ngram)
     if params.allowed_token_ids:
         processing.bans.allowed_token_ids.extend(params.allowed_token_ids)
-    return processing if processing.ByteSize() else None
+    if not processing.ByteSize():
+        return None
+    processing.stop_token_ids.extend(sorted(stop_token_ids))
+    processing.tenant = tenant
+    processing.id = hashlib.sha256(processing.SerializeToString(deterministic=True)).digest()
+    return processing

@@ -33,9 +33,11 @@ class SharedOptions:
         tokenizer: Tokenizer,
         bad_words: BadWordEncoder,
         vocab_size: int,
+        tenant: str,
     ) -> None:
         self.given = given
         self.params = params = replace(config.defaults, **given_fields(given))
+        self._tenant = tenant
         self._config = config
         self._tokenizer = tokenizer
         self._bad_words = bad_words.encode(params.bad_words or ())
@@ -49,18 +51,14 @@ class SharedOptions:
         checks.token_ids("allowed_token_ids", params.allowed_token_ids, vocab_size)
         self._last_rules: tuple[object, AnswerRules] | None = None  # with what they depend on
 
-    def rules(
-        self, answer_format: AnswerFormat, banned_token_ids: Sequence[int], num_prompt_tokens: int
-    ) -> AnswerRules:
+    def rules(self, answer_format: AnswerFormat, banned_token_ids: Sequence[int]) -> AnswerRules:
         """Returns the same object as for the previous prompt, unless this one needs other rules."""
-        # A model's default for min_tokens may depend on the prompt, but a grammar turns it off.
-        min_tokens = 0 if self.params.is_constrained else self._config.min_tokens(num_prompt_tokens)
-        inputs = answer_format, banned_token_ids, min_tokens
+        inputs = answer_format, banned_token_ids
         if self._last_rules is None or self._last_rules[0] != inputs:
             grammar = self._grammar(answer_format)
             banned = [*self._bad_words, *((token_id,) for token_id in banned_token_ids)]
             processing = build_logits_processing(
-                self.params, grammar, self._config, num_prompt_tokens, banned
+                self.params, grammar, self._config, banned, self.stop_token_ids, self._tenant
             )
             stop_strings = self._stop_strings(answer_format, has_grammar=bool(grammar))
             self._last_rules = inputs, AnswerRules(processing, stop_strings)

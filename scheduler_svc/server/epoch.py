@@ -113,8 +113,10 @@ class Epoch:
     def _apply_request(self, router: Outbox, request: LinkRequest) -> Updates:
         scheduler = self._engine.scheduler
         updates: Updates = []
+        processing_by_id = {each.id: each for each in request.logits_processing}
         for submission in request.submissions:
-            updates += scheduler.add(router, submission, time.monotonic())
+            processing = processing_by_id.get(submission.logits_processing_id)
+            updates += scheduler.add(router, submission, time.monotonic(), processing)
         for sequence_id in request.cancellations:
             scheduler.cancel(router, sequence_id)
         return updates
@@ -136,7 +138,7 @@ class Epoch:
         scheduler = self._engine.scheduler
         return Load(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(scheduler.grammar_waits),
             total_blocks=scheduler.limits.num_blocks,
             free_blocks=scheduler.blocks.pool.num_free_blocks,
             replica=self._replica,

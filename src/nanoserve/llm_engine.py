@@ -187,7 +187,8 @@ class LLMEngine:
             submission = request.build_submission(
                 choice, attempt_id=sequence_id, is_later_in_call=choice.index > 0
             )
-            self._refusals += scheduler.add(None, submission, time.monotonic())
+            now = time.monotonic()
+            self._refusals += scheduler.add(None, submission, now, request.logits_processing)
 
     def _run_step(self) -> None:
         """Runs the model once, unless the scheduler has refused or expired requests to report."""

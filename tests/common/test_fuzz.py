@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from nanoserve import NanoserveError
 from nanoserve.common.api import conversion
 from nanoserve.common.api.chat import Chat
+from nanoserve.common.cluster.protocol import PROTOCOL_VERSION
 from nanoserve.common.config.settings import Settings
 from nanoserve.executors import LocalExecutor
 from nanoserve.protos import inference_pb2 as pb
@@ -164,16 +165,23 @@ def test_plans_on_the_real_kernels(runner):
                 "slot": 1,
                 "num_prompt_tokens": 3,
                 "sampling": SAMPLING | {"vocab_size": 259},
-                "logits_processing": {
-                    "frequency_penalty": 1,
-                    "logit_bias": {200: 1},
-                    "min_tokens": 1,
-                    "grammar": "start: /a+/",
-                },
+                "logits_processing_id": b"a",
                 "token_ids": [5, 200, 6],
+                "sequence_id": 1,
+            }
+        ],
+        new_logits_processing=[
+            {
+                "id": b"a",
+                "frequency_penalty": 1,
+                "logit_bias": {200: 1},
+                "min_tokens": 1,
+                "grammar": "start: /a+/",
                 "stop_token_ids": [200],
             }
         ],
+        dropped_logits_processing_ids=[b"a"],
+        ended_sequence_ids=[1],
         table_changes=[{"slots": [1, 2], "indices": [0, 1], "block_ids": [3, 7]}],
         blocks_to_zero=[2],
         slots=[2, 1],
@@ -240,7 +248,7 @@ def test_config_json(tiny_model):
     ("change", "expected"),
     [
         ({"kernels": "portable", "num_blocks": 1}, None),
-        ({"protocol_version": 1}, "protocol version differs: 1 against 7"),
+        ({"protocol_version": 1}, f"protocol version differs: 1 against {PROTOCOL_VERSION}"),
         ({"implementation": "transformers"}, "implementation differs: 'transformers' against"),
         ({"fingerprint_parts": {"dtype": "float16"}}, "dtype differs"),
         ({"max_num_seqs": 5}, "max_num_seqs differs"),

@@ -13,7 +13,7 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.protos.scheduler_pb2 import Submission
-from nanoserve.protos.worker_pb2 import StepResult
+from nanoserve.protos.worker_pb2 import LogitsProcessing, StepResult
 from nanoserve.scheduler_svc.scheduler import Scheduler
 from nanoserve.worker.device import devices
 from nanoserve.worker.distributed.rank_group import RankGroup
@@ -146,12 +146,14 @@ def traffic(capabilities):
             submission = Submission(
                 id=100 * number + index, token_ids=prompt, max_length=len(prompt) + 3 + index % 9
             )
+            processing = None
             if index == 2:
-                submission.logits_processing.presence_penalty = 1
-                submission.logits_processing.bans.allowed_token_ids.extend([1, 2])
-                submission.logits_processing.bans.answer_sequences.add(token_ids=[1, 2, 1])
+                processing = LogitsProcessing(id=b"a", presence_penalty=1)
+                processing.bans.allowed_token_ids.extend([1, 2])
+                processing.bans.answer_sequences.add(token_ids=[1, 2, 1])
+                submission.logits_processing_id = processing.id
                 submission.logprobs = submission.prompt_logprobs = 1
-            scheduler.add(None, submission, now=0)
+            scheduler.add(None, submission, now=0, processing=processing)
         step = scheduler.plan()
         if step is None:
             return

@@ -68,7 +68,10 @@ DECODE = 10 * LAYERS + 3
 MIXED = 12 * LAYERS + 4  # prompts have an attention, a merge and a list of their own
 # Every plan here gets new blocks, which take an upload and a launch of their own.
 PLAIN = {"replays": 1, "uploads": 2, "downloads": 1}
-PENALTY = {"logits_processing": {"presence_penalty": 1, "logit_bias": {1: 2}}, "token_ids": [1]}
+PENALTY = {
+    "new_logits_processing": [{"id": b"a", "presence_penalty": 1, "logit_bias": {1: 2}}],
+    "admission": {"logits_processing_id": b"a", "token_ids": [1]},
+}
 BUDGETS = {
     "decode": (plan_of(1, 1, 1), PLAIN | {"launches": 8, "launches_in_graphs": DECODE}),
     "prefill": (plan_of(50), PLAIN | {"launches": 9, "launches_in_graphs": MIXED}),
@@ -86,7 +89,7 @@ BUDGETS = {
         {"replays": 1, "uploads": 3, "downloads": 4, "launches": 15, "launches_in_graphs": DECODE},
     ),
     "penalties": (
-        plan_of(1, admission=PENALTY),
+        plan_of(1, **PENALTY),
         {"replays": 1, "uploads": 8, "downloads": 1, "launches": 36, "launches_in_graphs": DECODE},
     ),
 }

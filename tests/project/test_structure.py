@@ -23,8 +23,8 @@ LAYERS = {
     "common": "telemetry cluster config api deep_stack errors",
     "router": "service api pooling_call core cluster call_record request_ids metrics auth keys "
     "file_watch text_threads model_info text",
-    "scheduler_svc": "server engine tracing scheduler planner speculation policy step running_set "
-    "waiting_queue block_manager cache sequence bookkeeping",
+    "scheduler_svc": "server engine tracing scheduler grammar_waits processing_table planner "
+    "speculation policy step running_set waiting_queue block_manager cache sequence bookkeeping",
     "worker": "server quantization model_runner protocol warmup drafter forward sampling "
     "pooler output_stage step_inputs encoder_inputs "
     "loaded_model cache_tables models loading distributed device",

@@ -23,7 +23,7 @@ from nanoserve.router.text.generation_config import GenerationConfig
 from nanoserve.router.text.tokenizer import Tokenizer
 from nanoserve.worker.loading.gguf.header import read_header
 from nanoserve.worker.loading.gguf.tokenizer import read_text_assets, text_digests
-from nanoserve.worker.sampling.grammars import GrammarCompiler
+from nanoserve.worker.sampling.grammar_compiler import GrammarCompiler
 from tests.support.checkpoints import REAL_MODEL
 
 FRAGMENTS = [
@@ -287,7 +287,7 @@ def test_grammars_see_the_bytes_that_the_router_streams(family, request):
     grammar = llguidance.LLMatcher.grammar_from_lark(
         f"start: {json.dumps(text, ensure_ascii=False)}"
     )
-    initial_matcher = GrammarCompiler(assets, 1).compile(grammar).result()
+    initial_matcher = GrammarCompiler(assets).acquire(grammar, "").compiled.result()
     rng = random.Random(0)
     for _ in range(10):
         matcher = initial_matcher.deep_copy()

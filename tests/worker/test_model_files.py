@@ -155,7 +155,8 @@ def test_whole_numbers_may_be_written_as_floats(model_copy):
         settings |= {"eos_token_id": [kind(7)], "bad_words_ids": [[kind(1), kind(2)]]}
         edit_json(model_copy / "generation_config.json", **settings)
         config = text_pipeline(model_copy).generation_config
-        return config.defaults, config.min_tokens(4), config.eos_token_ids, config.bans(False)
+        minimums = config.min_new_tokens, config.min_length
+        return config.defaults, minimums, config.eos_token_ids, config.bans(False)
 
     assert read(float) == read(int)
     assert read(float)[0].top_k == 40

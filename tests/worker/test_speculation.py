@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from nanoserve import LLM, Client, NanoserveError, SamplingParams
+from nanoserve.common.api.request import Request
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.scheduler_svc.speculation.ngram import NgramProposer
 from tests.support.adapters import save_adapter
@@ -60,11 +61,14 @@ def content(answers):
     return [[getattr(choice, name) for name in names] for a in answers for choice in a.choices]
 
 
-def uses(sequence, field):
-    """Whether the sequence sets this field of LogitsProcessing."""
-    logits_processing = sequence.options.logits_processing
-    set_fields = logits_processing.ListFields() if logits_processing is not None else []
-    return any(descriptor.name == field for descriptor, _ in set_fields)
+def ids_that_use(llm, field):
+    """The ids of those cases' LogitsProcessing messages that set this field."""
+    messages = [llm._pipeline.prepare(Request("a", each), 1024).logits_processing for each in CASES]
+    return {
+        message.id
+        for message in filter(None, messages)
+        if any(descriptor.name == field for descriptor, _ in message.ListFields())
+    }
 
 
 @pytest.mark.parametrize("drafter", ["ngram", "model"])
@@ -84,9 +88,11 @@ def test_every_kind_of_answer_is_unchanged(tiny_model, draft_model, expected, dr
         assert content(llm.generate(PROMPTS, CASES)) == expected
         assert bool(llm._engine.scheduler.num_preemptions) == ("enforce_eager" in settings)
         assert llm._engine.scheduler.blocks.num_used_blocks == 0
+        fields = "grammar", "frequency_penalty", "min_tokens", "bans"
+        ids_by_field = {field: ids_that_use(llm, field) for field in fields}
     # Drafts must have been both accepted and rejected under each kind of logits processing.
-    for field in "grammar", "frequency_penalty", "min_tokens", "bans":
-        chunks = [chunk for chunk in drafted if uses(chunk.sequence, field)]
+    for field, ids in ids_by_field.items():
+        chunks = [chunk for chunk in drafted if chunk.sequence.options.logits_processing_id in ids]
         num_accepted = sum(chunk.num_accepted for chunk in chunks)
         assert 0 < num_accepted < sum(len(chunk.drafts) for chunk in chunks), field
 

@@ -130,9 +130,8 @@ def test_a_grammar_that_allows_no_token_fails_only_its_own_request(llm):
 
 def test_other_streams_flow_while_a_grammar_compiles(llm):
     may_compile = threading.Event()
-    threads = llm._engine._executor._runner._grammar_compiler._threads
-    for _ in range(threads._max_workers):
-        threads.submit(may_compile.wait)
+    threads = llm._engine._executor._runner._grammar_compiler._quick_threads
+    threads.submit("", may_compile.wait)
     try:
         slow = llm.add_request("a", SamplingParams(regex="never compiled before"))
         other = llm.add_request("b", SamplingParams(max_tokens=20, ignore_eos=True))

@@ -113,7 +113,9 @@ class PendingResult:
         draft_token_ids: Sequence[int] = (),
         adapter_failures: Mapping[int, str] | None = None,
         stopwatch: Stopwatch | None = None,
+        ready_sequence_ids: Sequence[int] = (),
     ) -> None:
+        self._ready_sequence_ids = ready_sequence_ids
         self._draft_token_ids = draft_token_ids
         self._adapter_failures = adapter_failures
         self._stopwatch = stopwatch
@@ -140,6 +142,7 @@ class PendingResult:
             pooled=_pooled_bytes(self._pooled),
             adapter_failures=self._adapter_failures,
             draft_token_ids=self._draft_token_ids,
+            ready_sequence_ids=self._ready_sequence_ids,
             profile=self._stopwatch.read() if self._stopwatch else None,
         )
 

@@ -10,21 +10,28 @@ from collections.abc import Iterable
 from nanoserve.common.cluster.cache_groups import blocks_per_state, num_state_ids, zero_block
 from nanoserve.common.cluster.protocol import ZERO_STATE, num_samples
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.protos.worker_pb2 import Admission, Bans, Capabilities, Plan, TableChanges
+from nanoserve.protos.worker_pb2 import (
+    Admission,
+    Capabilities,
+    LogitsProcessing,
+    Plan,
+    TableChanges,
+)
 
 
 def check_plan(plan: Plan, limits: Capabilities, num_blocks: int, vocab_size: int) -> None:
     if plan.draft_pass.slots:
         check_plan(plan.draft_pass, limits, num_blocks, vocab_size)
     is_valid = (
-        _has_valid_sequences(plan, limits)
+        (not plan.slots or _has_valid_sequences(plan, limits))
         and (not limits.needs_whole_prompts or _has_whole_prompts(plan))
         and _has_valid_drafts(plan, limits)
         and all(_is_valid_change(each, limits, num_blocks) for each in plan.table_changes)
         and _all_below(plan.blocks_to_zero, num_blocks)
         and _has_valid_states(plan, limits, num_blocks)
         and _has_valid_logprob_indices(plan)
-        and all(_is_valid_admission(each, limits, vocab_size) for each in plan.admissions)
+        and all(_is_valid_admission(each, limits) for each in plan.admissions)
+        and all(_is_valid_processing(each, vocab_size) for each in plan.new_logits_processing)
     )
     if not is_valid:
         raise NanoserveError(Reason.INTERNAL, f"the plan of step {plan.step} is damaged")
@@ -35,7 +42,7 @@ def _has_valid_sequences(plan: Plan, limits: Capabilities) -> bool:
     token_counts = plan.token_counts
     lengths = map(operator.add, plan.start_positions, token_counts)
     return (
-        0 < num_sequences <= limits.max_num_seqs
+        num_sequences <= limits.max_num_seqs
         and len(token_counts) == num_sequences
         and len(plan.start_positions) == num_sequences
         and len(plan.should_sample) == num_sequences
@@ -105,21 +112,19 @@ def _has_valid_logprob_indices(plan: Plan) -> bool:
     )
 
 
-def _is_valid_admission(admission: Admission, limits: Capabilities, vocab_size: int) -> bool:
+def _is_valid_admission(admission: Admission, limits: Capabilities) -> bool:
     if admission.variant.adapter and admission.adapter_slot >= limits.max_loras:
         return False
-    return (
-        admission.slot < limits.max_num_seqs
-        and len(admission.token_ids) < limits.max_seq_len
-        and _all_below(admission.stop_token_ids, vocab_size)
-        and _all_below(admission.logits_processing.logit_bias, vocab_size)
-        and _are_valid_bans(admission.logits_processing.bans, vocab_size)
-    )
+    return admission.slot < limits.max_num_seqs and len(admission.token_ids) < limits.max_seq_len
 
 
-def _are_valid_bans(bans: Bans, vocab_size: int) -> bool:
+def _is_valid_processing(processing: LogitsProcessing, vocab_size: int) -> bool:
+    bans = processing.bans
     ngrams = [each.token_ids for each in (*bans.sequences, *bans.answer_sequences)]
-    id_lists = bans.token_ids, bans.first_token_ids, bans.allowed_token_ids, *ngrams
+    id_lists = (
+        *(processing.stop_token_ids, processing.logit_bias),
+        *(bans.token_ids, bans.first_token_ids, bans.allowed_token_ids, *ngrams),
+    )
     return all(ngrams) and all(_all_below(token_ids, vocab_size) for token_ids in id_lists)
 
 

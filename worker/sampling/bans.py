@@ -12,24 +12,23 @@ _PADDING = -100
 
 
 class TokenBans:
-    """One sequence's Bans message as tensors. Applying it never makes the host wait."""
+    """A Bans message as tensors. Applying it never makes the host wait."""
 
-    def __init__(self, bans: Bans, num_prompt_tokens: int, device: torch.device) -> None:
-        self._num_prompt_tokens = num_prompt_tokens
+    def __init__(self, bans: Bans, device: torch.device) -> None:
         self._token_ids = to_device(list(bans.token_ids), torch.int64, device)
         self._first_token_ids = to_device(list(bans.first_token_ids), torch.int64, device)
         self._allowed_token_ids = to_device(list(bans.allowed_token_ids), torch.int64, device)
         self._no_repeat_ngram_size = bans.no_repeat_ngram_size
 
-        # Each table, [n-grams, largest n], comes with the first position that its n-grams cover.
-        self._ngram_tables: list[tuple[Tensor, int]] = []
-        for sequences, start in (bans.sequences, 0), (bans.answer_sequences, num_prompt_tokens):
+        # Each table, [n-grams, largest n], comes with whether its n-grams cover the prompt.
+        self._ngram_tables: list[tuple[Tensor, bool]] = []
+        for sequences, covers_prompt in (bans.sequences, True), (bans.answer_sequences, False):
             if sequences:
                 ngrams = _left_padded([list(each.token_ids) for each in sequences])
-                self._ngram_tables.append((to_device(ngrams, torch.int64, device), start))
+                self._ngram_tables.append((to_device(ngrams, torch.int64, device), covers_prompt))
         self.needs_history = bool(self._ngram_tables or self._no_repeat_ngram_size)
 
-    def apply(self, logits: Tensor, history: Tensor) -> None:
+    def apply(self, logits: Tensor, history: Tensor, num_prompt_tokens: int) -> None:
         """Sets the banned logits of one row, [vocabulary], to -inf.
 
         `history` is the sequence's tokens so far. Unless `needs_history`, only its length is read.
@@ -39,9 +38,10 @@ class TokenBans:
             logits.fill_(-torch.inf)
             logits[self._allowed_token_ids] = allowed_logits
         logits.index_fill_(0, self._token_ids, -torch.inf)
-        if len(history) == self._num_prompt_tokens:
+        if len(history) == num_prompt_tokens:
             logits.index_fill_(0, self._first_token_ids, -torch.inf)
-        for ngrams, start in self._ngram_tables:
+        for ngrams, covers_prompt in self._ngram_tables:
+            start = 0 if covers_prompt else num_prompt_tokens
             _ban_completions(logits, history[start:], ngrams)
         if 0 < self._no_repeat_ngram_size <= len(history):
             # After a failed sample the history holds a negative code, and the sequence is ending.

@@ -1,55 +1,37 @@
 """Changes logits before sampling: penalties, logit biases, min_tokens, bans and grammars.
 
-A sequence's state here is rebuilt from its tokens whenever it is admitted, so preemption and
-recovery need no special case. Only a grammar makes the host wait for the last step's tokens.
+A sequence's state here can be rebuilt from the tokens in its admission, so preemption and recovery
+need no special case. Only a grammar makes the host wait for the last step's tokens.
 """
 
 import math
-from dataclasses import dataclass
+import time
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from nanoserve.common.cluster.protocol import GRAMMAR_FAILED
+from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.kernels.interface import Kernels
-from nanoserve.protos.worker_pb2 import Admission, Capabilities, LogitsProcessing, Plan
+from nanoserve.protos.worker_pb2 import Admission, Capabilities, Plan
+from nanoserve.worker.device.backends import one_torch_thread
 from nanoserve.worker.device.transfers import to_device
-from nanoserve.worker.sampling.bans import TokenBans
-from nanoserve.worker.sampling.grammars import (
-    GrammarCompiler,
-    GrammarMasker,
-    GrammarSamples,
-    GrammarState,
-)
+from nanoserve.worker.sampling.grammar_compiler import GrammarCompiler
+from nanoserve.worker.sampling.grammar_masker import GrammarMasker, GrammarSamples
+from nanoserve.worker.sampling.grammar_state import GrammarState
+from nanoserve.worker.sampling.processing_options import ProcessingOptions
 
 
-class _Penalties(NamedTuple):
-    """One sequence's penalties. The defaults change nothing."""
-
-    repetition: float = 1
-    frequency: float = 0
-    presence: float = 0
-
-
-@dataclass(frozen=True)
-class _ProcessingState:
+class _ProcessingState(NamedTuple):
     """What the processor keeps for a sequence that asked for logits processing."""
 
     slot: int
     num_prompt_tokens: int
-    options: LogitsProcessing
-    stop_token_ids: list[int]
-    penalties: _Penalties | None
-    bans: TokenBans | None
+    options: ProcessingOptions
     grammar: GrammarState | None
-
-    @property
-    def needs_history(self) -> bool:
-        if self.penalties:
-            return True
-        return self.bans is not None and self.bans.needs_history
 
 
 class LogitsRow(NamedTuple):
@@ -64,25 +46,49 @@ class LogitsRow(NamedTuple):
 class LogitsProcessor:
     """Keeps the state of logits processing for each slot.
 
-    In each step, the sampler calls `prepare`. If that returns rows, it calls `apply` before it
-    samples, and `record_sampled` afterwards.
+    In each step, `begin_step` comes before the model runs. The sampler then calls `prepare`. If
+    that returns rows, it calls `apply` before it samples, and `record_sampled` afterwards.
     """
 
     def __init__(self, limits: Capabilities, compiler: GrammarCompiler, kernels: Kernels) -> None:
         self._compiler = compiler
-        self._masker = GrammarMasker(kernels)
+        self.masker = GrammarMasker(kernels)
         self._device = kernels.device
         self._states: dict[int, _ProcessingState] = {}  # by slot
+        # Each sequence's latest state, by its id. A preempted one is here too.
+        self._latest_states: dict[int, _ProcessingState] = {}
+        self._options: dict[bytes, ProcessingOptions] = {}  # by the message's id
+        self._step_began_at = 0.0
         # [slots, positions]: the tokens of the sequences that need their history. On a CPU, the
         # rows of the other sequences cost no memory, because they are never written.
         shape = limits.max_num_seqs, limits.max_seq_len + 1
         self._history = torch.empty(shape, dtype=torch.int32, device=self._device)
 
+    def begin_step(self, plan: Plan) -> None:
+        """Takes in what is new and what has ended. So a grammar compiles while the model runs."""
+        self._step_began_at = time.monotonic()
+        if self._options:
+            for sequence_id in plan.ended_sequence_ids:
+                self._forget_sequence(sequence_id)
+            for options_id in plan.dropped_logits_processing_ids:
+                self._drop_options(options_id)
+        for message in plan.new_logits_processing:
+            self._drop_options(message.id)  # After Ctrl-C, a plan is launched again.
+            with one_torch_thread():
+                self._options[message.id] = ProcessingOptions(message, self._compiler, self._device)
+
+    def clear(self) -> None:
+        """Forgets everything at the end of an epoch. That stops the work on its grammars."""
+        for sequence_id in list(self._latest_states):
+            self._forget_sequence(sequence_id)
+        for options_id in list(self._options):
+            self._drop_options(options_id)
+
     def prepare(self, plan: Plan) -> list[LogitsRow]:
         """Takes in the plan's admissions, and returns the rows that need processing."""
         for admission in plan.admissions:
             self._states.pop(admission.slot, None)
-            if admission.HasField("logits_processing"):
+            if admission.logits_processing_id:
                 self._admit(admission)
         if not self._states:
             return []
@@ -94,50 +100,65 @@ class LogitsProcessor:
         self._apply_penalties(logits, rows)
         self._apply_biases_and_min_tokens(logits, rows)
         self._apply_bans(logits, rows)
-        self._masker.apply(logits, _group_by_grammar(rows))
+        self.masker.apply(logits, _group_by_grammar(rows), self._step_began_at)
 
     def record_sampled(self, token_ids: Tensor, logits: Tensor, rows: list[LogitsRow]) -> None:
         """Adds the sampled tokens to the state. Error codes replace those that had no choice."""
         self._mark_dead_ends(token_ids, logits, rows)
         entries = []
         for row in rows:
-            if row.state.needs_history:
+            if row.state.options.needs_history:
                 entries.append((row.sample_index, row.state.slot, row.length))
         if entries:
             sample_indices, slots, positions = self._to_device(entries, torch.int64).T
             self._history[slots, positions] = token_ids[sample_indices]
-        self._masker.record_sampled(token_ids)
+        self.masker.record_sampled(token_ids)
 
     def _admit(self, admission: Admission) -> None:
-        options = admission.logits_processing
+        options = self._options.get(admission.logits_processing_id)
+        if options is None:
+            raise NanoserveError(Reason.INTERNAL, "a plan names unknown logits processing")
+        sequence_id = admission.sequence_id
         token_ids = admission.token_ids
-        stop_token_ids = list(admission.stop_token_ids)
-        penalties = _Penalties(
-            repetition=options.repetition_penalty or 1,
-            frequency=options.frequency_penalty,
-            presence=options.presence_penalty,
-        )
-        bans = None
-        if options.HasField("bans"):
-            bans = TokenBans(options.bans, admission.num_prompt_tokens, self._device)
-        grammar = None
-        if options.grammar:
-            compiled = self._compiler.compile(options.grammar)
-            output_token_ids = token_ids[admission.num_prompt_tokens :]
-            grammar = GrammarState(compiled, output_token_ids, stop_token_ids)
+        output_token_ids = token_ids[admission.num_prompt_tokens :]
+        grammar = self._take_back_grammar(sequence_id, output_token_ids)
+        self._forget_sequence(sequence_id, kept_grammar=grammar)
+        if options.grammar and grammar is None:
+            grammar = GrammarState(
+                sequence_id, self._compiler, options.grammar, options.stop_bitmask, output_token_ids
+            )
 
-        state = _ProcessingState(
-            slot=admission.slot,
-            num_prompt_tokens=admission.num_prompt_tokens,
-            options=options,
-            stop_token_ids=stop_token_ids,
-            penalties=None if penalties == _Penalties() else penalties,
-            bans=bans,
-            grammar=grammar,
-        )
-        if state.needs_history:
+        state = _ProcessingState(admission.slot, admission.num_prompt_tokens, options, grammar)
+        if options.needs_history:
             self._history[state.slot, : len(token_ids)] = self._to_device(token_ids, torch.int32)
         self._states[state.slot] = state
+        self._latest_states[sequence_id] = state
+
+    def _take_back_grammar(self, sequence_id: int, token_ids: list[int]) -> GrammarState | None:
+        """Returns the grammar's state from the sequence's last run, if that ended at `token_ids`.
+
+        It has gone further if the sequence was preempted while a step of it was in flight.
+        """
+        state = self._latest_states.get(sequence_id)
+        if state is None or state.grammar is None:
+            return None
+        self.masker.advance_grammars()
+        return state.grammar if state.grammar.token_ids == token_ids else None
+
+    def _forget_sequence(self, sequence_id: int, kept_grammar: GrammarState | None = None) -> None:
+        state = self._latest_states.pop(sequence_id, None)
+        if state is None:
+            return
+        if self._states.get(state.slot) is state:
+            del self._states[state.slot]
+        if state.grammar:
+            self.masker.end_pause(state.grammar)
+            state.grammar.is_ended = state.grammar is not kept_grammar
+
+    def _drop_options(self, options_id: bytes) -> None:
+        options = self._options.pop(options_id, None)
+        if options and options.grammar:
+            self._compiler.release(options.grammar)
 
     def _find_rows(self, plan: Plan) -> list[LogitsRow]:
         draft_counts = plan.draft_counts or [0] * len(plan.slots)
@@ -166,7 +187,7 @@ class LogitsProcessor:
         """The sample after a draft token must see that token in its history."""
         entries = []
         for row in rows:
-            if row.draft_token_id is not None and row.state.needs_history:
+            if row.draft_token_id is not None and row.state.options.needs_history:
                 entries.append((row.state.slot, row.length, row.draft_token_id))
         if entries:
             slots, positions, token_ids = self._to_device(entries, torch.int32).T
@@ -177,16 +198,16 @@ class LogitsProcessor:
 
         The repetition penalty counts the prompt. The other two count only the output.
         """
-        rows = [row for row in all_rows if row.state.penalties]
+        rows = [row for row in all_rows if row.state.options.penalties]
         if not rows:
             return
         vocab_size = logits.shape[1]
         row_values = []
         row_penalties = []
         for sample_index, length, state, _ in rows:
-            assert state.penalties is not None
+            assert state.options.penalties is not None
             row_values.append((sample_index, state.slot, state.num_prompt_tokens, length))
-            row_penalties.append(state.penalties)
+            row_penalties.append(state.options.penalties)
         sample_indices, slots, prompt_lengths, lengths = self._to_columns(row_values, torch.int64)
         repetition, frequency, presence = self._to_columns(row_penalties, torch.float32)
 
@@ -209,28 +230,32 @@ class LogitsProcessor:
     def _apply_biases_and_min_tokens(self, logits: Tensor, rows: list[LogitsRow]) -> None:
         """Adds the logit biases. Until min_tokens is reached, each stop token's bias is -inf."""
         vocab_size = logits.shape[1]
-        biases: dict[int, float] = {}  # by the index in the flattened logits
+        index_parts = []  # indices into the flattened logits
+        bias_parts = []
         for sample_index, length, state, _ in rows:
+            options = state.options
             row_start = sample_index * vocab_size
-            for token_id, bias in state.options.logit_bias.items():
-                biases[row_start + token_id] = bias
-            num_output_tokens = length - state.num_prompt_tokens
-            if num_output_tokens < state.options.min_tokens:
-                for token_id in state.stop_token_ids:
-                    biases[row_start + token_id] = -math.inf
-        if biases:
-            indices = self._to_device(list(biases), torch.int64)
-            values = self._to_device(list(biases.values()), torch.float32)
-            logits.view(-1).index_add_(0, indices, values)
+            if len(options.biases):
+                index_parts.append(row_start + options.biased_token_ids)
+                bias_parts.append(options.biases)
+            if length < max(state.num_prompt_tokens + options.min_tokens, options.min_length):
+                index_parts.append(row_start + options.stop_token_ids)
+                bias_parts.append(options.stop_biases)
+        if index_parts:
+            indices = self._to_device(np.concatenate(index_parts), torch.int64)
+            biases = self._to_device(np.concatenate(bias_parts), torch.float32)
+            logits.view(-1).index_add_(0, indices, biases)
 
     def _apply_bans(self, logits: Tensor, rows: list[LogitsRow]) -> None:
         for sample_index, length, state, _ in rows:
-            if state.bans:
-                state.bans.apply(logits[sample_index], self._history[state.slot, :length])
+            bans = state.options.bans
+            if bans:
+                history = self._history[state.slot, :length]
+                bans.apply(logits[sample_index], history, state.num_prompt_tokens)
 
     def _mark_dead_ends(self, token_ids: Tensor, logits: Tensor, rows: list[LogitsRow]) -> None:
         """If bans leave no token, the request is at fault. The kernel would blame the model."""
-        sample_indices = [row.sample_index for row in rows if row.state.bans]
+        sample_indices = [row.sample_index for row in rows if row.state.options.bans]
         if sample_indices:
             indices = self._to_device(sample_indices, torch.int64)
             is_dead_end = logits[indices].amax(dim=1) == -math.inf

@@ -1,0 +1,137 @@
+"""Compiles grammars with llguidance, away from the steps, and caches them."""
+
+import hashlib
+import logging
+import threading
+import time
+from concurrent.futures import Future
+from functools import partial
+
+import tokenizers
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+
+from nanoserve.common.cluster.protocol import compiled_grammar_bytes
+from nanoserve.common.deep_stack import on_deep_stack
+from nanoserve.common.errors import first_line
+from nanoserve.protos.worker_pb2 import TextAssets
+from nanoserve.worker.sampling.tenant_threads import TenantThreads
+
+_END_TOKEN = "<|end of grammar|>"
+_MAX_PARSER_ITEMS = 10_000  # Each optional property of a schema takes four.
+_MAX_IDLE_BYTES = 64 << 20  # for the grammars that stay compiled although no sequence uses them
+# A longer grammar is compiled in the background, where it holds up neither steps nor short ones.
+_MAX_QUICK_LENGTH = 16 << 10
+# If one of a grammar's masks has taken this long, its tokens may be as slow to consume.
+_SLOW_MASK_SECONDS = 0.005
+
+log = logging.getLogger(__name__)
+
+
+class Grammar:
+    """One tenant's grammar. Tenants share none, so that none can tell what another has sent."""
+
+    def __init__(self, tenant: str, digest: bytes, length: int) -> None:
+        self.tenant = tenant
+        self.digest = digest
+        self.num_bytes = compiled_grammar_bytes(length)
+        self.is_quick_to_compile = length <= _MAX_QUICK_LENGTH
+        self.requested_at = time.monotonic()
+        # The matcher before any token, which sequences copy. It is None if there cannot be one.
+        self.compiled: Future[LLMatcher | None] = Future()
+        self.num_users = 0
+        self.slowest_mask_seconds = 0.0
+
+    def compute_bitmask(self, matcher: LLMatcher) -> bytes:
+        started = time.thread_time()
+        bitmask = matcher.compute_bitmask()
+        self.slowest_mask_seconds = max(self.slowest_mask_seconds, time.thread_time() - started)
+        return bitmask
+
+
+class GrammarCompiler:
+    """Keeps the grammars that are in use, and some that were. It outlives an epoch."""
+
+    def __init__(self, assets: TextAssets) -> None:
+        # Building this holds the GIL for a second or more, so it must not wait for first use.
+        self._tokenizer = _llguidance_tokenizer(assets)
+        self._quick_threads = TenantThreads("compile")
+        self._background_threads = TenantThreads("compile-large", is_background=True)
+        self._grammars: dict[tuple[str, bytes], Grammar] = {}  # by tenant and digest
+        self._idle: dict[Grammar, None] = {}  # those without users, least recently used first
+        self._idle_bytes = 0
+        self._per_thread = threading.local()
+
+    def acquire(self, text: str, tenant: str) -> Grammar:
+        """Returns a grammar, which may still be compiling. `release` must follow."""
+        digest = hashlib.sha256(text.encode()).digest()
+        grammar = self._grammars.get((tenant, digest))
+        if grammar is None:
+            grammar = self._grammars[tenant, digest] = Grammar(tenant, digest, len(text))
+            is_quick = grammar.is_quick_to_compile
+            threads = self._quick_threads if is_quick else self._background_threads
+            threads.submit(tenant, partial(self._compile, grammar, text))
+        elif grammar in self._idle:
+            self._leave_idle(grammar)
+        grammar.num_users += 1
+        return grammar
+
+    def release(self, grammar: Grammar) -> None:
+        grammar.num_users -= 1
+        if grammar.num_users:
+            return
+        if grammar.compiled.cancel():  # This succeeds only if compiling has not begun.
+            del self._grammars[grammar.tenant, grammar.digest]
+            return
+        self._idle[grammar] = None
+        self._idle_bytes += grammar.num_bytes
+        while self._idle_bytes > _MAX_IDLE_BYTES:
+            oldest = next(iter(self._idle))
+            self._leave_idle(oldest)
+            del self._grammars[oldest.tenant, oldest.digest]
+
+    def consume(self, grammar: Grammar, matcher: LLMatcher, token_id: int) -> None:
+        """Advances a matcher by a token. If that may be slow, other threads run meanwhile."""
+        if grammar.slowest_mask_seconds < _SLOW_MASK_SECONDS:
+            matcher.consume_token(token_id)
+            return
+        # llguidance releases the GIL only for several matchers, so one that does nothing is added.
+        own = self._per_thread
+        if not hasattr(own, "executor"):
+            assert self._tokenizer is not None
+            own.executor = LLExecutor(1)
+            own.failed_matcher = LLMatcher(self._tokenizer, "", log_level=0)
+        own.executor.consume_token_par([(matcher, token_id), (own.failed_matcher, token_id)])
+
+    def _leave_idle(self, grammar: Grammar) -> None:
+        del self._idle[grammar]
+        self._idle_bytes -= grammar.num_bytes
+
+    def _compile(self, grammar: Grammar, text: str) -> None:
+        if not grammar.compiled.set_running_or_notify_cancel():
+            return
+        matcher = None
+        try:
+            if self._tokenizer is not None:
+                limits = LLParserLimits(max_items_in_row=_MAX_PARSER_ITEMS, verbose_errors=False)
+                build = partial(LLMatcher, self._tokenizer, text, log_level=0, limits=limits)
+                matcher = on_deep_stack(build)
+                grammar.compute_bitmask(matcher)  # It remembers this mask, and so do its copies.
+        finally:
+            grammar.compiled.set_result(matcher)
+
+
+def _llguidance_tokenizer(assets: TextAssets) -> LLTokenizer | None:
+    """Converts the model's tokenizer, or returns None if llguidance does not support it.
+
+    llguidance wants one end token, but each request has its own stop tokens. So it gets an added
+    token that is never sampled, and `GrammarState` allows the stop tokens itself.
+    """
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(assets.tokenizer_json)
+        tokenizer.add_special_tokens([_END_TOKEN])
+        end_token_id = tokenizer.get_vocab()[_END_TOKEN]
+        vocab_size = max(assets.vocab_size, end_token_id) + 1
+        return LLTokenizer(tokenizer.to_str(), n_vocab=vocab_size, eos_token=end_token_id)
+    except Exception as error:  # The libraries raise nothing narrower.
+        log.warning("structured output is off, for this tokenizer: %s", first_line(error))
+        return None
