@@ -40,14 +40,8 @@ class TokenizeRoutes:
             add_special = checks.flag(
                 "add_special_tokens", given.get("add_special_tokens", not is_chat)
             )
-            if is_chat:
-                token_ids = pipeline.template.encode(parse_chat(given))
-                if add_special:
-                    frame = pipeline.tokenizer.frame(is_pair=False)
-                    token_ids = [*frame.start, *token_ids, *frame.end]
-            else:
-                prompt = checks.text("prompt", given.get("prompt"))
-                token_ids = pipeline.tokenizer.encode(prompt, add_special)
+            prompt = parse_chat(given) if is_chat else checks.text("prompt", given.get("prompt"))
+            token_ids = pipeline.encode(prompt, add_special)
 
             reply = {"count": len(token_ids), "max_model_len": max_seq_len, "tokens": token_ids}
             if checks.flag("return_token_strs", given.get("return_token_strs")):

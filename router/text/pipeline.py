@@ -1,7 +1,7 @@
 """Turns a Request into a RequestState that is ready to run. gRPC, HTTP and `LLM` all use it."""
 
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from copy import copy
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from nanoserve.protos.worker_pb2 import Capabilities, TextAssets, Variant
 from nanoserve.router.text.answer_format import AnswerFormat
 from nanoserve.router.text.bad_words import BadWordEncoder
 from nanoserve.router.text.call_limits import CallLimits, check_request_size
+from nanoserve.router.text.chat.render_limits import time_limit
 from nanoserve.router.text.chat.template import ChatTemplate
 from nanoserve.router.text.choices import add_choices
 from nanoserve.router.text.format_detection import ModelFormats
@@ -39,10 +40,11 @@ class TextPipeline:
         templates = dict(assets.chat_templates)
         if options.chat_template is not None:
             templates = {"default": options.chat_template}
-        self.template = ChatTemplate(templates, self.tokenizer, options.allow_control_tokens)
-        self.formats = ModelFormats(
-            self.template, self.tokenizer, options.tool_format, options.reasoning_format
-        )
+        with time_limit():  # These two render some hundred samples.
+            self.template = ChatTemplate(templates, self.tokenizer, options.allow_control_tokens)
+            self.formats = ModelFormats(
+                self.template, self.tokenizer, options.tool_format, options.reasoning_format
+            )
         self.template.set_default_arguments(options.template_arguments)
         self.generation_config = GenerationConfig(
             assets, self.vocab_size, options.generation_overrides, self.model_name
@@ -107,9 +109,9 @@ class TextPipeline:
                 request, options, variant, full_fingerprint, cache_salt, max_seq_len, limits
             )
 
-    def encode(self, prompt: Prompt) -> Sequence[int]:
-        """Returns the checked token ids of a chat, a string, or a list of ids."""
-        return self._prompts.encode(prompt)
+    def encode(self, prompt: Prompt, add_special_tokens: bool | None = None) -> Sequence[int]:
+        """Returns a prompt's token ids. By default, only a string gets special tokens."""
+        return self._prompts.encode(prompt, add_special_tokens)
 
     def decode(self, token_ids: object) -> str:
         checked = checks.token_ids("token_ids", token_ids, self.vocab_size, _MAX_DETOKENIZE_IDS)

@@ -8,7 +8,7 @@ import math
 import struct
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from nanoserve.common.api import checks
 from nanoserve.common.api.pooling import (
@@ -25,6 +25,7 @@ from nanoserve.router.text.choice_state import ChoiceState
 from nanoserve.router.text.request_state import RequestState, cache_salt_of, check_same_model
 from nanoserve.router.text.stop_strings import StopStrings
 from nanoserve.router.text.tokenizer import Tokenizer
+from nanoserve.router.text.truncation import TokenLimit, TooManyTokensError
 
 _NO_OUTPUT = SamplingParams(max_tokens=0)
 _NO_STOP_STRINGS = StopStrings([], {})
@@ -44,12 +45,26 @@ class _LengthLimit(NamedTuple):
     num_tokens: int
     truncates: bool
 
+    def of_text(self, max_tokens: int | None = None) -> TokenLimit:
+        """Returns the limit on one text, which is first cut to `max_tokens` if that is given."""
+        if max_tokens is not None and max_tokens <= self.num_tokens:
+            return TokenLimit(max_tokens, "right")
+        return TokenLimit(self.num_tokens, "right" if self.truncates else None)
+
+    def next_text(self, name: str, encoded_texts: Iterator[Sequence[int]]) -> Sequence[int]:
+        try:
+            return next(encoded_texts)
+        except TooManyTokensError as error:
+            self._refuse(name, f"{name} has at least", error.at_least)
+
     def check(self, name: str, num_tokens: int, note: str = "") -> None:
-        if num_tokens <= self.num_tokens or self.truncates:
-            return
+        if num_tokens > self.num_tokens and not self.truncates:
+            self._refuse(name, f"{name}{note} has", num_tokens)
+
+    def _refuse(self, name: str, opening: str, num_tokens: int) -> NoReturn:
         # Client libraries for OpenAI's API recognize this failure by the words of the limit.
         limit = f"this model's maximum context length is {self.num_tokens:,}"
-        message = f"{name}{note} has {num_tokens:,} tokens; {limit}: shorten it, or set truncate"
+        message = f"{opening} {num_tokens:,} tokens; {limit}: shorten it, or set truncate"
         raise NanoserveError(
             Reason.PROMPT_TOO_LONG, message, field=name, limit=self.num_tokens, value=num_tokens
         )
@@ -112,11 +127,14 @@ class PoolingPipeline:
         frame = self._single
         room = _room_for_text(limit, frame.num_tokens, num_texts=1)
         prompt, pooling_start = self._prompt(request.prompt_name)
-        texts = [prompt + each for each in request.inputs if isinstance(each, str)]
-        encoded_texts = iter(self._tokenizer.encode_batch(texts))
+        texts = (prompt + each for each in request.inputs if isinstance(each, str))
+        encoded_texts = self._tokenizer.encode_each(texts, limit.of_text())
         for index, each in enumerate(request.inputs):
             name = f"inputs[{index}]"
-            text_ids = next(encoded_texts) if isinstance(each, str) else self._unframe(name, each)
+            if isinstance(each, str):
+                text_ids = limit.next_text(name, encoded_texts)
+            else:
+                text_ids = self._unframe(name, each, limit)
             limit.check(name, len(text_ids) + frame.num_tokens)
             token_ids = [*frame.start, *text_ids[:room], *frame.end]
             if not token_ids:
@@ -124,11 +142,15 @@ class PoolingPipeline:
             has_prompt = isinstance(each, str)
             yield _ModelInput(token_ids, pooling_start=pooling_start if has_prompt else 0)
 
-    def _unframe(self, name: str, value: object) -> Sequence[int]:
+    def _unframe(self, name: str, value: Sequence[int], limit: _LengthLimit) -> Sequence[int]:
         """Returns a caller's token ids without their special tokens, which they must have.
 
         Ids without those are nearly always another tokenizer's, and would embed as nonsense.
         """
+        # A huge list is refused or cut before each id is looked at.
+        if isinstance(value, Sequence) and len(value) > 2 * limit.num_tokens:
+            limit.check(name, len(value))
+            value = [*value[: limit.num_tokens], *value[-limit.num_tokens :]]
         token_ids = checks.token_ids(name, value)
         start = self._single.start
         end = self._single.end
@@ -146,10 +168,14 @@ class PoolingPipeline:
         frame = self._pair
         room = _room_for_text(limit, frame.num_tokens, num_texts=2)
         prompt, pooling_start = self._prompt("")
-        texts = [prompt + request.query, *request.documents]
-        query, *documents = self._tokenizer.encode_batch(texts)
-        for index, whole_document in enumerate(documents):
-            document = whole_document[: request.max_document_tokens]
+        # Which text is the longer decides who gets the odd token, so they are cut generously.
+        text_limit = limit._replace(num_tokens=limit.num_tokens * (8 if limit.truncates else 1))
+        queries = self._tokenizer.encode_each([prompt + request.query], text_limit.of_text())
+        query = limit.next_text("query", queries)
+        document_limit = text_limit.of_text(request.max_document_tokens)
+        documents = self._tokenizer.encode_each(request.documents, document_limit)
+        for index in range(len(request.documents)):
+            document = limit.next_text(f"documents[{index}]", documents)
             num_tokens = len(query) + len(document) + frame.num_tokens
             limit.check(f"documents[{index}]", num_tokens, note=" with the query")
             query_length, document_length = _longest_first(len(query), len(document), room)

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,9 +10,17 @@ import tokenizers
 
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.protos.worker_pb2 import TextAssets
+from nanoserve.router.text.token_floor import TokenFloor
+from nanoserve.router.text.truncation import NO_LIMIT, TokenLimit
+from nanoserve.router.text.windows import WINDOW_LENGTH, encode_in_windows, word_start_before
 
 # Even a plain prompt's answer shows these, although some tokenizers have them as control tokens.
 _SHOWN_CONTROL_TOKENS = "<think>", "</think>", "<tool_call>", "</tool_call>"
+# A text is cut this many tokens beyond those that are wanted, as a cut changes its neighbours.
+_CUT_MARGIN = 256
+_USUAL_TOKEN_LENGTH = 5  # characters
+_MAX_BATCH_LENGTH = 8 * WINDOW_LENGTH
+_WHITE_SPACE = " \t\n\v\f\r\N{NO-BREAK SPACE}\N{IDEOGRAPHIC SPACE}"
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -58,10 +66,16 @@ class Tokenizer:
         self._text_only_tokenizer.encode_special_tokens = True
 
         self.named_tokens = dict(assets.special_tokens)  # such as {"eos_token": "</s>"}
-        self.size: int = max(self._tokenizer.get_vocab().values(), default=-1) + 1
+        vocabulary = self._tokenizer.get_vocab()
+        self.size: int = max(vocabulary.values(), default=-1) + 1
+        self._floor = TokenFloor(self._tokenizer, vocabulary)
+        self._frames: dict[bool, Frame] = {}
         self.added_ids: dict[str, int] = {}
         self.control_ids: dict[str, int] = {}
+        self._swallowing_tokens = []  # those that take in the white space beside them
         for token_id, token in self._tokenizer.get_added_tokens_decoder().items():
+            if token.lstrip or token.rstrip:
+                self._swallowing_tokens.append(token)
             self.added_ids[token.content] = token_id
             if token.special:
                 self.control_ids[token.content] = token_id
@@ -80,27 +94,61 @@ class Tokenizer:
         self._add_aliases(list(self.control_ids))
 
     def add_control_tokens(self, names: Sequence[str]) -> None:
-        """Makes `encode_as_text` spell these added tokens out too. Call it before threads share."""
+        """Makes `encode_revealing` spell these out too. Call it before threads share."""
         self._text_only_tokenizer.add_special_tokens(list(names))
         self.control_ids |= {name: self.added_ids[name] for name in names}
         self._add_aliases(names)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Encodes a text of our own. A caller's needs `encode_within`."""
         return _encode(self._tokenizer, text, add_special_tokens)
 
     def encode_as_text(self, text: str) -> list[int]:
         """Encodes the names of control tokens like any other text."""
-        return _encode(self._text_only_tokenizer, text, add_special_tokens=False)
+        return _encode_within(self._text_only_tokenizer, text, NO_LIMIT)
 
-    def encode_revealing(self, text: str, reveal: Callable[[str], str]) -> list[int]:
+    def encode_within(self, text: str, limit: TokenLimit) -> Sequence[int]:
+        """Encodes a text without special tokens, which `frame` describes, and cuts it if need be.
+
+        A long text that is far over a limit that does not cut raises TooManyTokensError.
+        """
+        if len(text) > WINDOW_LENGTH and limit.cut_side is None:
+            limit.stop_if_far_over(self._floor.of(text))
+        return limit.cut(_encode_within(self._tokenizer, self._shorten(text, limit), limit))
+
+    def encode_each(self, texts: Iterable[str], limit: TokenLimit) -> Iterator[Sequence[int]]:
+        """Is `encode_within` for many texts. Short ones go to the library in batches."""
+        batch: list[str] = []
+        batch_length = 0
+        for text in texts:
+            is_long = len(text) > WINDOW_LENGTH
+            if is_long or batch_length > _MAX_BATCH_LENGTH:
+                yield from map(limit.cut, self.encode_batch(batch))
+                batch = []
+                batch_length = 0
+            if is_long:
+                yield self.encode_within(text, limit)
+            else:
+                batch.append(text)
+                batch_length += len(text)
+        yield from map(limit.cut, self.encode_batch(batch))
+
+    def encode_revealing(
+        self, text: str, reveal: Callable[[str], str], limit: TokenLimit = NO_LIMIT
+    ) -> Sequence[int]:
         """Encodes `reveal(text)`, with only the control tokens that `text` itself has.
 
         It is encoded in one piece, as `encode` would. SentencePiece would put a space before each
         of several pieces, and a control token may swallow the white space beside it.
         """
+        if len(text) > WINDOW_LENGTH and limit.cut_side is None:
+            # This may raise. It counts too few tokens, as it takes each revealed name for one.
+            self.encode_within(reveal(text), limit)
+        text = self._shorten(text, limit, reveal)
         names = {token_id: name for name, token_id in self.control_ids.items()}
         pieces = self._split_after_control_tokens(text, names)
-        encoded = self.encode_as_text(reveal(self._alias_suffix.join(pieces)))
+        revealed = reveal(self._alias_suffix.join(pieces))
+        encoded = _encode_within(self._text_only_tokenizer, revealed, limit)
         # An alias that was taken as text would show the suffix to the caller.
         if sum(token_id in self._control_ids_by_alias for token_id in encoded) != len(pieces) - 1:
             message = "a message's text runs into one of the chat template's control tokens"
@@ -111,27 +159,18 @@ class Tokenizer:
                 token_ids += self._spell_out(names[token_id])
             else:
                 token_ids.append(self._control_ids_by_alias.get(token_id, token_id))
-        return token_ids
+        return limit.cut(token_ids)
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        """Encodes each text without special tokens, which `frame` describes."""
+        """Encodes short texts without special tokens."""
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
     def frame(self, is_pair: bool) -> Frame:
-        """Finds the special tokens that go around a text or a pair, by encoding a sample."""
-        sample = self._tokenizer.encode("a", "a" if is_pair else None)
-        ids = tuple(sample.ids)
-        text_length = len(self._anchor_ids)
-        is_special = sample.special_tokens_mask
-        first_start = is_special.index(0)
-        first_end = first_start + text_length
-        if not is_pair:
-            return Frame(ids[:first_start], (), ids[first_end:])
-        second_start = is_special.index(0, first_end)
-        offset = sample.type_ids.index(1) - text_length if 1 in sample.type_ids else None
-        end = ids[second_start + text_length :]
-        return Frame(ids[:first_start], ids[first_end:second_start], end, offset)
+        """Returns the special tokens that go around a text or a pair."""
+        if is_pair not in self._frames:
+            self._frames[is_pair] = self._find_frame(is_pair)
+        return self._frames[is_pair]
 
     def decode(self, token_ids: Sequence[int]) -> str:
         [text] = self._tokenizer.decode_batch([list(token_ids)], skip_special_tokens=False)
@@ -172,14 +211,54 @@ class Tokenizer:
             if name in joined and not self.token_bytes(token_id)
         }
 
+    def _find_frame(self, is_pair: bool) -> Frame:
+        """Encodes a sample, and looks at what is around it."""
+        sample = self._tokenizer.encode("a", "a" if is_pair else None)
+        ids = tuple(sample.ids)
+        text_length = len(self._anchor_ids)
+        is_special = sample.special_tokens_mask
+        first_start = is_special.index(0)
+        first_end = first_start + text_length
+        if not is_pair:
+            return Frame(ids[:first_start], (), ids[first_end:])
+        second_start = is_special.index(0, first_end)
+        offset = sample.type_ids.index(1) - text_length if 1 in sample.type_ids else None
+        end = ids[second_start + text_length :]
+        return Frame(ids[:first_start], ids[first_end:second_start], end, offset)
+
+    def _shorten(self, text: str, limit: TokenLimit, reveal: Callable[[str], str] = str) -> str:
+        """Drops most of what the limit would cut from a long text. It changes no kept token."""
+        if len(text) <= WINDOW_LENGTH:
+            return text
+        for token in self._swallowing_tokens:
+            text = _without_swallowed_space(text, token)
+        if limit.cut_side is None:
+            return text
+        num_needed = limit.num_tokens + _CUT_MARGIN
+        length = num_needed * _USUAL_TOKEN_LENGTH
+        while length < len(text) // 2:
+            if limit.cut_side == "right":
+                part = text[:length]
+            else:
+                part = text[word_start_before(text, len(text) - length, WINDOW_LENGTH) :]
+            num_tokens = 0
+            for window in encode_in_windows(self._tokenizer, reveal(part)):
+                num_tokens += len(window.encoding.ids[window.own_tokens])
+                if num_tokens >= num_needed:
+                    return part
+            length *= 2
+        return text
+
     def _split_after_control_tokens(self, text: str, names: Mapping[int, str]) -> list[str]:
         """Only the tokenizer knows where it takes a name as a token. `names` are by id."""
-        [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=False)
         cuts = [0]
-        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            # The span may have white space too, or else be text that became the unknown token.
-            if token_id in names and (found := text.find(names[token_id], start, end)) >= 0:
-                cuts.append(found + len(names[token_id]))
+        for encoding, offset, own_tokens in encode_in_windows(self._tokenizer, text):
+            tokens = zip(encoding.ids[own_tokens], encoding.offsets[own_tokens], strict=True)
+            for token_id, (start, end) in tokens:
+                # The span may have white space too, or be text that became the unknown token.
+                name = names.get(token_id)
+                if name and (found := text.find(name, offset + start, offset + end)) >= 0:
+                    cuts.append(found + len(name))
         return [text[start:end] for start, end in pairwise([*cuts, len(text)])]
 
     def _add_aliases(self, names: Sequence[str]) -> None:
@@ -225,6 +304,28 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool
     [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
     token_ids: list[int] = encoding.ids
     return token_ids
+
+
+def _encode_within(tokenizer: tokenizers.Tokenizer, text: str, limit: TokenLimit) -> list[int]:
+    if len(text) <= WINDOW_LENGTH:
+        return _encode(tokenizer, text, add_special_tokens=False)
+    token_ids: list[int] = []
+    for window in encode_in_windows(tokenizer, text):
+        token_ids += window.encoding.ids[window.own_tokens]
+        limit.stop_if_far_over(len(token_ids))
+    return token_ids
+
+
+def _without_swallowed_space(text: str, token: tokenizers.AddedToken) -> str:
+    """A window could not tell that a long run of white space belongs to a token outside it."""
+    parts = text.split(token.content)
+    for index, part in enumerate(parts):
+        if token.rstrip and index > 0 and part[:_CUT_MARGIN].isspace():
+            part = part[0] + part[1:].lstrip(_WHITE_SPACE)
+        if token.lstrip and index < len(parts) - 1 and part[-_CUT_MARGIN:].isspace():
+            part = part[:-1].rstrip(_WHITE_SPACE) + part[-1]
+        parts[index] = part
+    return str(token.content).join(parts)
 
 
 def _load(tokenizer_json: str) -> tokenizers.Tokenizer:

@@ -1,27 +1,39 @@
-"""Cuts a prompt's token ids down to `truncate_prompt_tokens`.
+"""Says how many of a text's tokens are wanted, so that the rest of a long one costs nothing.
 
 To drop whole turns of a chat instead, see `ChatTemplate.encode_truncated`.
 """
 
 from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
-from nanoserve.common.api.sampling_params import FIT_CONTEXT, SamplingParams
-from nanoserve.router.text.tokenizer import Frame
+# A text that is over by less than this is tokenized in full, so that its error has the true length.
+_MAX_EXACT_EXCESS = 1 << 16
 
 
-def truncate_and_frame(
-    token_ids: Sequence[int], frame: Frame, params: SamplingParams, max_seq_len: int
-) -> list[int]:
-    """Returns the ids between the frame's special tokens, which count towards the limit.
+class TooManyTokensError(Exception):
+    """A text is far over its limit, and was not read to its end. Whoever set the limit words it."""
 
-    At least one of the ids stays, even if the special tokens leave no room for it.
-    """
-    limit = params.truncate_prompt_tokens
-    if limit == FIT_CONTEXT:
-        limit = max_seq_len - (params.max_tokens or 1)
-    # If the answer alone fills the context, the error that follows should have the true length.
-    if limit is not None and limit > 0:
-        num_kept = max(limit - frame.num_tokens, 1)
-        is_cut_at_end = params.truncation_side == "right"
-        token_ids = token_ids[:num_kept] if is_cut_at_end else token_ids[-num_kept:]
-    return [*frame.start, *token_ids, *frame.end]
+    def __init__(self, at_least: int) -> None:
+        super().__init__(at_least)
+        self.at_least = at_least
+
+
+class TokenLimit(NamedTuple):
+    """The most tokens that a text may have, and the side on which a longer one is cut, if any."""
+
+    num_tokens: int
+    cut_side: Literal["left", "right"] | None = None
+
+    def cut(self, token_ids: Sequence[int]) -> Sequence[int]:
+        if self.cut_side is None:
+            return token_ids
+        is_cut_at_end = self.cut_side == "right"
+        return token_ids[: self.num_tokens] if is_cut_at_end else token_ids[-self.num_tokens :]
+
+    def stop_if_far_over(self, at_least: int) -> None:
+        excess = at_least - self.num_tokens
+        if self.cut_side is None and excess > min(self.num_tokens, _MAX_EXACT_EXCESS):
+            raise TooManyTokensError(at_least)
+
+
+NO_LIMIT = TokenLimit(2**31)

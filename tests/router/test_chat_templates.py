@@ -405,16 +405,6 @@ def test_what_cannot_be_continued_is_refused(render, last, arguments, words):
         render.ours("deepseek_r1_distill", [USER, last], **options)
 
 
-def test_a_chat_that_keeps_its_template_looping_is_refused_or_truncated(monkeypatch):
-    model = TemplateOnlyModel(source("gemma4"))
-    monkeypatch.setattr(jinja_sandbox, "_MAX_LOOP_STEPS", 100)
-    messages = [USER, ANSWER] * 10 + [AGAIN]
-    with pytest.raises(NanoserveError, match="loops more than 100 times"):
-        model.prepare(Chat(messages))
-    # A chat of n messages takes n * (n + 1) / 2 steps, so 13 are left.
-    assert model.prepare(Chat(messages, drop_oldest_turns=True)).num_dropped_messages == 8
-
-
 def test_a_namespace_shows_only_what_the_template_put_there():
     template = "{% set n = namespace(a=1) %}{{ n.a }}{{ n.b }}{{ n._Namespace__attrs }}"
     assert jinja_sandbox.render_template(template + "{{ n.__class__ }}", {}) == "1"

@@ -5,17 +5,24 @@ text, by deleting a word from it, joining two texts, or putting brackets around 
 rendered again with every delimiter escaped.
 """
 
+import os
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import groupby
 from typing import Any
 
-from nanoserve.common.errors import NanoserveError
+from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.router.text.chat.rewrites import Conversation
 from nanoserve.router.text.tokenizer import Tokenizer
+from nanoserve.router.text.truncation import TokenLimit
 
 _MATCHES_NOTHING = "(?!)"
+# An escape is 20 times as long as a delimiter, so this limits what they add to a chat.
+_MAX_ADDED_LENGTH = 1 << 24
+_SEARCH_LENGTH = 1 << 15  # A search holds the GIL, so it covers this many characters at a time.
 _TAG = re.compile(r"<.+>|\[.+\]")
 _DELIMITER = re.compile(r"[^\w\s]")
 
@@ -25,8 +32,9 @@ class ControlTokenEscaper:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        names = sorted(tokenizer.control_ids, key=len, reverse=True)
-        self._regex = re.compile(f"({'|'.join(map(re.escape, names)) or _MATCHES_NOTHING})")
+        names = tokenizer.control_ids
+        self._regex = re.compile(_longest_of(names) or _MATCHES_NOTHING)
+        self._max_name_length = max(map(len, names), default=0)
         # No control token can be spelt without these. Letters and "_" stay, as keys have them.
         ends = {character for name in names for character in (name[0], name[-1])}
         self._delimiters = {"|", "\N{FULLWIDTH VERTICAL LINE}", *filter(_DELIMITER.match, ends)}
@@ -38,24 +46,67 @@ class ControlTokenEscaper:
     def escape(self, value: Any, mark: str) -> Any:
         """Returns a copy of a JSON value with the control tokens in its strings escaped."""
 
+        added = _AddedLength()
+
         def escape_text(text: str) -> str:
-            return self._regex.sub(lambda match: _escaped(match[0], mark), text)
+            parts = []
+            position = 0
+            for match in self._find_control_tokens(text):
+                parts += text[position : match.start()], _escaped(match[0], mark)
+                added.add(len(parts[-1]))
+                position = match.end()
+            return "".join([*parts, text[position:]])
 
         return _map_strings(escape_text, value)
 
     def escape_delimiters(self, value: Any, mark: str) -> Any:
         """This also hides the tags that a template looks for in a text, such as "</think>"."""
-        table = {ord(each): _escaped(each, mark) for each in self._delimiters}
-        return _map_strings(lambda text: text.translate(table), value)
+        escapes = {each: _escaped(each, mark) for each in self._delimiters}
+        added = _AddedLength()
+
+        def escape_text(text: str) -> str:
+            for delimiter, escape in escapes.items():
+                if delimiter in text:
+                    added.add(text.count(delimiter) * len(escape))
+                    text = text.replace(delimiter, escape)
+            return text
+
+        return _map_strings(escape_text, value)
 
     def have_same_control_tokens(self, rendered: str, other: str) -> bool:
-        return self._regex.findall(rendered) == self._regex.findall(other)
+        first, second = (
+            [match[0] for match in self._find_control_tokens(text)] for text in (rendered, other)
+        )
+        return first == second
 
-    def encode(self, rendered: str, mark: str) -> list[int]:
+    def encode(self, rendered: str, mark: str, limit: TokenLimit) -> Sequence[int]:
+        """Adds no special tokens, because the template writes its own."""
         if mark not in rendered:
-            # The template writes its own BOS, so the tokenizer must not add one.
-            return self._tokenizer.encode(rendered, add_special_tokens=False)
-        return self._tokenizer.encode_revealing(rendered, lambda text: unescaped(text, mark))
+            return self._tokenizer.encode_within(rendered, limit)
+        return self._tokenizer.encode_revealing(rendered, partial(unescaped, mark=mark), limit)
+
+    def _find_control_tokens(self, text: str) -> Iterator[re.Match[str]]:
+        position = 0
+        while position < len(text):
+            end = position + _SEARCH_LENGTH
+            match = self._regex.search(text, position, end + self._max_name_length)
+            if match and match.start() < end:
+                yield match
+                end = match.end()
+            position = end
+
+
+class _AddedLength:
+    """Adds up the characters of a chat's escapes."""
+
+    def __init__(self) -> None:
+        self._length = 0
+
+    def add(self, length: int) -> None:
+        self._length += length
+        if self._length > _MAX_ADDED_LENGTH:
+            message = "the chat's text has too many control tokens, or brackets that could form one"
+            raise NanoserveError(Reason.PROMPT_TOO_LONG, message, field="messages")
 
 
 def find_turn_markers(render: Callable[[Conversation], str], tokenizer: Tokenizer) -> list[str]:
@@ -76,6 +127,22 @@ def find_turn_markers(render: Callable[[Conversation], str], tokenizer: Tokenize
             long = render(Conversation([{"role": role, "content": "a"} for role in roles]))
             return [tag for tag in tags if long.count(tag) > short.count(tag)]
     return []
+
+
+def _longest_of(names: Collection[str]) -> str:
+    """Returns a regex for the longest name that matches.
+
+    It branches as a trie does, so a thousand names cost little more than one.
+    """
+    branches = []
+    for _, group in groupby(sorted(filter(None, names)), key=lambda name: name[0]):
+        similar = list(group)
+        prefix = os.path.commonprefix(similar)  # noqa: RUF071
+        rests = [name.removeprefix(prefix) for name in similar]
+        branches.append(re.escape(prefix) + _longest_of(rests))
+    if not branches:
+        return ""
+    return f"(?:{'|'.join(branches)}){'?' if '' in names else ''}"
 
 
 def _map_strings(change: Callable[[str], str], value: Any) -> Any:

@@ -11,31 +11,17 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
-import jinja2.sandbox
 import jinja2.utils
 
 from nanoserve.common.errors import NanoserveError, Reason, first_line
-
-# Gemma 4's template scans all the other messages for each one. This lets it show 3,000 or so.
-_MAX_LOOP_STEPS = 5_000_000
+from nanoserve.router.text.chat.metered_jinja import MeteredEnvironment
+from nanoserve.router.text.chat.render_limits import metered
 
 
 def render_template(source: str, variables: Mapping[str, Any]) -> str:
-    num_steps = 0
-
-    def counted_range(*arguments: int) -> range:
-        nonlocal num_steps
-        steps = jinja2.sandbox.safe_range(*arguments)
-        num_steps += len(steps)
-        if num_steps > _MAX_LOOP_STEPS:
-            problem = f"the chat template loops more than {_MAX_LOOP_STEPS:,} times"
-            raise NanoserveError(
-                Reason.PROMPT_TOO_LONG, f"{problem}; send fewer messages", field="messages"
-            )
-        return steps
-
     try:
-        return compile_template(source).render({**variables, "range": counted_range})
+        with metered(variables):
+            return compile_template(source).render(variables)
     except NanoserveError:
         raise
     except Exception as error:  # a template is a program, and can raise anything
@@ -46,7 +32,7 @@ def render_template(source: str, variables: Mapping[str, Any]) -> str:
 @lru_cache
 def compile_template(source: str) -> jinja2.Template:
     helpers = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
-    return _environment().from_string(source, globals=helpers)
+    return _environment().compile_metered(source, helpers)
 
 
 def parse_templates(sources: Iterable[str]) -> list[jinja2.nodes.Template]:
@@ -58,7 +44,7 @@ def parse_templates(sources: Iterable[str]) -> list[jinja2.nodes.Template]:
     return trees
 
 
-def _environment() -> jinja2.Environment:
+def _environment() -> MeteredEnvironment:
     environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
     )
@@ -66,7 +52,7 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+class _Sandbox(MeteredEnvironment):
     """Skips the checks on a namespace, which holds only what the template itself has put there.
 
     Templates read one in their inner loops, where the checks would take most of the time.

@@ -4,7 +4,7 @@ import re
 import secrets
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from nanoserve.common.api.chat import Chat, Json, text_of
@@ -17,6 +17,7 @@ from nanoserve.router.text.chat.control_tokens import (
 )
 from nanoserve.router.text.chat.jinja_sandbox import parse_templates, render_template
 from nanoserve.router.text.chat.reasoning_switch import OPENING_MARKERS, ReasoningSwitch
+from nanoserve.router.text.chat.render_limits import time_limit
 from nanoserve.router.text.chat.rewrites import (
     SYSTEM_ROLES,
     CallWriter,
@@ -26,6 +27,7 @@ from nanoserve.router.text.chat.rewrites import (
 )
 from nanoserve.router.text.chat.roles import ChatRoles
 from nanoserve.router.text.tokenizer import Tokenizer
+from nanoserve.router.text.truncation import NO_LIMIT, TokenLimit, TooManyTokensError
 
 # Labels start with this. Digits and an x survive a template's filters, apart from their case.
 _LABEL_PREFIX = f"{secrets.randbits(64)}x"
@@ -42,7 +44,7 @@ _SAMPLE = Conversation([{"role": "user", "content": "Hello"}])
 class TruncatedChat(NamedTuple):
     """A chat's prompt, after its oldest turns were dropped."""
 
-    token_ids: list[int]
+    token_ids: Sequence[int]
     num_dropped_messages: int
 
 
@@ -80,7 +82,10 @@ class ChatTemplate:
             raise NanoserveError(Reason.INVALID_SETTING, message)
         self._default_arguments = arguments
 
-    def encode(self, chat: Chat, messages: Sequence[Json] | None = None) -> list[int]:
+    @time_limit()
+    def encode(
+        self, chat: Chat, messages: Sequence[Json] | None = None, limit: TokenLimit = NO_LIMIT
+    ) -> Sequence[int]:
         """Returns the chat's prompt. `messages`, if given, replace the chat's own."""
         conversation = self._conversation(chat, messages or chat.messages)
         variables = self._variables(chat)
@@ -95,35 +100,43 @@ class ChatTemplate:
             rendered = self._render_whole(conversation, variables, mark)
             if self._lacks_switch_for(chat) and variables["add_generation_prompt"]:
                 rendered += self.empty_reasoning
-        return self._escaper.encode(rendered, mark)
+        return self._escaper.encode(rendered, mark, limit)
 
-    def encode_truncated(self, chat: Chat, max_prompt_tokens: int) -> TruncatedChat:
-        """Drops as few of the oldest turns as make the chat fit, but never the last turn.
+    @time_limit()
+    def encode_truncated(self, chat: Chat, room: int, limit: TokenLimit) -> TruncatedChat:
+        """Drops as few of the oldest turns as leave `room` tokens, but never the last turn.
 
-        A turn begins with a user's message, so a tool's result never loses its call.
+        A turn begins with a user's message, so a tool's result never loses its call. `limit`
+        applies to what is left.
         """
         messages = chat.messages
 
-        @cache
-        def encode_from(start: int) -> TruncatedChat:
+        def encode_from(start: int, limit: TokenLimit) -> TruncatedChat:
             kept = [message for message in messages[:start] if message["role"] in SYSTEM_ROLES]
             kept += messages[start:]
-            return TruncatedChat(self.encode(chat, kept), len(messages) - len(kept))
+            return TruncatedChat(self.encode(chat, kept, limit), len(messages) - len(kept))
+
+        fitting: dict[int, TruncatedChat] = {}  # by the start
 
         def fits_from(start: int) -> bool:
             try:
-                return len(encode_from(start).token_ids) <= max_prompt_tokens
+                result = encode_from(start, TokenLimit(max(room, 0)))
+            except TooManyTokensError:
+                return False
             except NanoserveError as error:
                 if error.reason != Reason.PROMPT_TOO_LONG:
                     raise
                 return False
+            if len(result.token_ids) <= room:
+                fitting[start] = result
+            return start in fitting
 
         turn_starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
-        if not turn_starts or fits_from(0):
-            return encode_from(0)
-        # A binary search finds the first turn from which the chat fits, or else the last turn.
-        first_kept_turn = bisect_left(turn_starts, True, hi=len(turn_starts) - 1, key=fits_from)
-        return encode_from(turn_starts[first_kept_turn])
+        start = 0
+        if turn_starts and not fits_from(0):
+            start = turn_starts[_first_that_fits(turn_starts, fits_from)]
+        token_ids, num_dropped = fitting.get(start) or encode_from(start, limit)
+        return TruncatedChat(limit.cut(token_ids), num_dropped)
 
     def render_sample(self, chat: Chat, add_generation_prompt: bool) -> str:
         """Returns the text of a chat that we made up, to find out how the model writes answers.
@@ -269,6 +282,19 @@ class ChatTemplate:
         if "reasoning_content" in given:
             given["thinking"] = given["reasoning_content"]
         return given
+
+
+def _first_that_fits(starts: Sequence[int], fits_from: Callable[[int], bool]) -> int:
+    """Returns the index of the first start from which a chat fits, or else that of the last.
+
+    The search widens from the end, so that it renders little more than what fits.
+    """
+    high = len(starts) - 1
+    step = 8
+    while high >= step and fits_from(starts[high - step]):
+        high -= step
+        step *= 4
+    return bisect_left(starts, True, max(high - step + 1, 0), high, key=fits_from)
 
 
 def _without_strict_flag(tool: Json) -> Json:
