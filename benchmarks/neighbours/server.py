@@ -22,8 +22,13 @@ NOISY_KEY = "noisy-key"
 HEAVY_KEY = "heavy-key"  # the only one whose weight is not 1
 HEAVY_WEIGHT = 3
 METERED_KEY = "metered-key"  # the only one that has a rate
-METERED_TOKENS_PER_MINUTE = 20_000
 
+_KEYS = {
+    "polite": {"key": POLITE_KEY},
+    "noisy": {"key": NOISY_KEY},
+    "heavy": {"key": HEAVY_KEY, "weight": HEAVY_WEIGHT},
+    "metered": {"key": METERED_KEY, "tokens_per_minute": 20_000},
+}
 # The cache's pages become resident as they are used, so a large cache would look like growth.
 _NUM_BLOCKS = 8192  # 32 MiB, for 16 full contexts
 _SECONDS_BETWEEN_SAMPLES = 0.05
@@ -47,7 +52,8 @@ def serve(setup: Setup) -> Iterator[Cluster]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         _save_model(folder, setup.template_start + _CHAT_TEMPLATE)
-        keys = "--api-keys", ",".join([POLITE_KEY, NOISY_KEY, HEAVY_KEY, METERED_KEY])
+        (folder / "keys").write_text(json.dumps(_KEYS))
+        keys = "--keys-file", folder / "keys"
         python = _python_with(setup.max_open_files, folder)
         flags = "--load-format", "dummy", "--num-kvcache-blocks", _NUM_BLOCKS, *keys
         with Cluster(folder, *flags, python=python) as cluster:
