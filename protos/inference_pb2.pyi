@@ -93,6 +93,7 @@ class GenerateRequest(_message.Message):
     RESUME_CHOICES_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_TARGET_MS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    RESUME_RECEIPT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """A label of up to 256 characters, echoed in the reply. It need not be unique.
     Empty: the server makes one.
@@ -114,6 +115,10 @@ class GenerateRequest(_message.Message):
     fingerprint: _builtins.str
     """The fingerprint from an earlier reply. Only exactly that model may answer; if it is gone, the
     call fails with MODEL_CHANGED. Empty: whichever model is being served under the name.
+    """
+    resume_receipt: _builtins.bytes
+    """With resumed ids: the `receipt` of the last message received. It proves that the prompt and
+    those ids have been paid for. If it is missing or wrong, they may be charged again.
     """
     @_builtins.property
     def token_ids(self) -> Global___TokenIds:
@@ -153,10 +158,11 @@ class GenerateRequest(_message.Message):
         resume_choices: _abc.Iterable[Global___ChoiceSoFar] | None = ...,
         first_token_target_ms: _builtins.float | None = ...,
         fingerprint: _builtins.str = ...,
+        resume_receipt: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_first_token_target_ms", b"_first_token_target_ms", "chat", b"chat", "first_token_target_ms", b"first_token_target_ms", "input", b"input", "prompt", b"prompt", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token_target_ms", b"_first_token_target_ms", "cache_salt", b"cache_salt", "chat", b"chat", "fingerprint", b"fingerprint", "first_token_target_ms", b"first_token_target_ms", "input", b"input", "model", b"model", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "resume_choices", b"resume_choices", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token_target_ms", b"_first_token_target_ms", "cache_salt", b"cache_salt", "chat", b"chat", "fingerprint", b"fingerprint", "first_token_target_ms", b"first_token_target_ms", "input", b"input", "model", b"model", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "resume_choices", b"resume_choices", "resume_receipt", b"resume_receipt", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__first_token_target_ms: _TypeAlias = _typing.Literal["first_token_target_ms"]  # noqa: Y015
     _WhichOneofArgType__first_token_target_ms: _TypeAlias = _typing.Literal["_first_token_target_ms", b"_first_token_target_ms"]  # noqa: Y015
@@ -910,6 +916,7 @@ class GenerateStreamResponse(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     DROPPED_MESSAGES_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    RECEIPT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """On the first message only."""
     model: _builtins.str
@@ -920,6 +927,8 @@ class GenerateStreamResponse(_message.Message):
     """On the first message only."""
     fingerprint: _builtins.str
     """On the first message only."""
+    receipt: _builtins.bytes
+    """Vouches for the stream up to and including this message. See GenerateRequest.resume_receipt."""
     @_builtins.property
     def delta(self) -> Global___Choice:
         """What is new in one choice: one token, or several if the client reads more slowly than the model
@@ -945,10 +954,11 @@ class GenerateStreamResponse(_message.Message):
         prompt_logprobs: _abc.Iterable[Global___Logprob] | None = ...,
         dropped_messages: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
+        receipt: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "delta", b"delta", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "delta", b"delta", "dropped_messages", b"dropped_messages", "fingerprint", b"fingerprint", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "delta", b"delta", "dropped_messages", b"dropped_messages", "fingerprint", b"fingerprint", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "receipt", b"receipt", "request_id", b"request_id", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015

@@ -158,6 +158,7 @@ class Submission(_message.Message):
     SECOND_SEGMENT_START_FIELD_NUMBER: _builtins.int
     POOLING_START_FIELD_NUMBER: _builtins.int
     SHARE_FIELD_NUMBER: _builtins.int
+    WANTS_PROGRESS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """New for each attempt, so that an earlier attempt's tokens cannot be taken for this one's."""
     num_prompt_tokens: _builtins.int
@@ -185,6 +186,8 @@ class Submission(_message.Message):
     second_segment_start: _builtins.int
     """These two are as in nanoserve.worker.v1.Admission."""
     pooling_start: _builtins.int
+    wants_progress: _builtins.bool
+    """Each step that computes a part of the input and samples nothing is reported with an Update."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, followed by any output that the client already has."""
@@ -230,10 +233,11 @@ class Submission(_message.Message):
         second_segment_start: _builtins.int = ...,
         pooling_start: _builtins.int = ...,
         share: Global___Share | None = ...,
+        wants_progress: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "share", b"share", "timeout_seconds", b"timeout_seconds", "variant", b"variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "first_token_seconds", b"first_token_seconds", "id", b"id", "is_later_in_call", b"is_later_in_call", "is_retry", b"is_retry", "is_suspect", b"is_suspect", "logits_processing_id", b"logits_processing_id", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "pooling_start", b"pooling_start", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "share", b"share", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context", "variant", b"variant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "first_token_seconds", b"first_token_seconds", "id", b"id", "is_later_in_call", b"is_later_in_call", "is_retry", b"is_retry", "is_suspect", b"is_suspect", "logits_processing_id", b"logits_processing_id", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "pooling_start", b"pooling_start", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "share", b"share", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context", "variant", b"variant", "wants_progress", b"wants_progress"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -318,7 +322,9 @@ Global___LinkResponse: _TypeAlias = LinkResponse  # noqa: Y015
 
 @_typing.final
 class Update(_message.Message):
-    """A sequence's next token, its end, or both."""
+    """A sequence's next token, its end, or both. With neither, it reports progress through the input:
+    `position` tokens are computed, and it has the counts and the queue time of a first token.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -339,7 +345,7 @@ class Update(_message.Message):
     token_id: _builtins.int
     ending: Global___Ending.ValueType
     num_cached_tokens: _builtins.int
-    """With the first token: the number of prompt tokens that came from the prefix cache."""
+    """With the first token: the number of submitted tokens that came from the prefix cache."""
     position: _builtins.int
     """The token's position in its sequence, counting the prompt."""
     queue_seconds: _builtins.float

@@ -1,5 +1,6 @@
 """What the gRPC and HTTP APIs share. Each calls `authorize`, then `prepare`, then `stream`."""
 
+import secrets
 import threading
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -11,14 +12,15 @@ from nanoserve.common.api.chat import Chat
 from nanoserve.common.api.completion import Completion
 from nanoserve.common.api.request import Request
 from nanoserve.common.config.adapter_files import adapter_fault
-from nanoserve.common.errors import REJECTED_BEFORE_WORK
 from nanoserve.common.telemetry.spans import Recorder
+from nanoserve.protos.inference_pb2 import GenerateRequest
 from nanoserve.router.auth import AccessControl
 from nanoserve.router.call_record import CallRecord, CallReporter
 from nanoserve.router.cluster.catalog import Catalog
 from nanoserve.router.cluster.deployments import Deployment, Deployments
 from nanoserve.router.cluster.placement import affinity_of
 from nanoserve.router.cluster.streams import ModelCall
+from nanoserve.router.keys.receipts import Receipt
 from nanoserve.router.keys.tenant import Tenant
 from nanoserve.router.text.call_limits import CallLimits
 from nanoserve.router.text_threads import MAX_INLINE_MESSAGES, TextThreads
@@ -40,6 +42,7 @@ class Core:
     access_control: AccessControl
     reporter: CallReporter
     recorder: Recorder
+    receipt_secret: bytes = field(default_factory=secrets.token_bytes, repr=False, kw_only=True)
     text_threads: TextThreads = field(default_factory=TextThreads)
 
     @contextmanager
@@ -59,7 +62,7 @@ class Core:
         may_be_slow = self.models.is_adapter(name)
         deployment = await self.text_threads.run(0, find, caller.tenant.name, may_be_slow)
         caller.record.model = deployment.name
-        deployment.check_room()
+        deployment.check_room(caller.tenant.name, self.access_control.is_shared)
         return deployment
 
     def tokenizing(self) -> AbstractContextManager[object]:
@@ -110,6 +113,31 @@ class Core:
             )
         return call
 
+    def open_receipt(self, request: GenerateRequest, call: ModelCall) -> Receipt | None:
+        """Honours the receipt of a resumed call, and returns the one that its stream is to carry.
+
+        A call that resumes without a good receipt gets none, as nothing vouches for its ids.
+        """
+        tenant = call.record.tenant
+        seed = call.requests[0].sampling.seed
+        receipt = Receipt(self.receipt_secret, tenant.name, request, seed)
+        if receipt.is_resumed:
+            call.record.resumed = "with receipt" if receipt.is_paid else "without receipt"
+        if receipt.is_paid:
+            call.is_paid = True
+            tenant.request_limit.spend(-1)
+        return receipt if receipt.is_paid or not receipt.is_resumed else None
+
+    def running(self, call: ModelCall) -> AbstractContextManager[None]:
+        """Runs and bills a call while the block lasts, whether or not its output is read."""
+        deployment = self.models.by_name[call.model.name]
+        tenant = call.record.tenant
+        # Calls that arrive together all pass these checks before any of them has been counted.
+        if not (call.has_started or call.is_paid):
+            tenant.token_limit.check()
+            deployment.check_room(tenant.name, self.access_control.is_shared)
+        return deployment.running(call)
+
     async def stream(
         self, call: ModelCall, caller: Caller
     ) -> AsyncGenerator[tuple[int, Completion], None]:
@@ -118,27 +146,18 @@ class Core:
         Tokens that arrive while the caller is busy are merged into one piece. If a request
         fails, its error is raised after the tokens that came before it.
         """
-        token_limit = caller.tenant.token_limit
-        usages = [request.usage for request in call.requests]
-        # A resumed request already has completion tokens.
-        num_prepaid = sum(usage.prompt_tokens + usage.completion_tokens for usage in usages)
-        token_limit.spend(num_prepaid)
-
         num_unfinished = len(call.requests)
-        with self.models.by_name[call.model.name].dispatcher.running(call):
+        with self.running(call):
             while num_unfinished:
                 await call.has_output.wait()
                 call.has_output.clear()
                 for index, request in enumerate(call.requests):
                     for piece in request.take():
-                        token_limit.spend(len(piece.token_ids))
                         if piece.usage is not None:  # only a request's last piece has it
                             num_unfinished -= 1
                         if piece.token_ids or not piece.error:
                             yield index, piece
                         if piece.error:
-                            if piece.error.reason in REJECTED_BEFORE_WORK:
-                                token_limit.spend(-num_prepaid)  # a refund, as nothing ran
                             raise piece.error
 
 

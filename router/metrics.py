@@ -1,13 +1,13 @@
 """The router's Prometheus metrics.
 
 The counters and histograms cover this router's own requests, so they add up across routers. The
-gauges about schedulers are in cluster/replica_gauges.py. The label `model` only ever holds a name
-from the settings, so callers cannot add series.
+gauges about schedulers are in cluster/replica_gauges.py. The labels `model` and `key` only ever
+hold names from the settings and the keys file, so callers cannot add series.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import prometheus_client as prometheus
 from prometheus_client.registry import Collector
@@ -17,6 +17,15 @@ from nanoserve.router.file_watch import WatchedFiles
 
 # The reasons with which a request can end: all those that are declared before INVALID_SETTING.
 _REQUEST_REASONS = list(Reason)[: list(Reason).index(Reason.INVALID_SETTING)]
+
+# How a call counts for its key, by its gRPC status. Any other status means that it was rejected.
+_KEY_OUTCOMES = {
+    "OK": "ok",
+    "CANCELLED": "cancelled",
+    "RESOURCE_EXHAUSTED": "limited",
+    **dict.fromkeys(["INTERNAL", "UNAVAILABLE", "DEADLINE_EXCEEDED"], "failed"),
+}
+_OTHER_KEY_OUTCOME = "rejected"
 
 # The histograms' buckets, in seconds.
 _LATENCY_BUCKETS = 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300
@@ -37,6 +46,15 @@ class Metrics:
             "requests", "Calls that have ended.", ["call", "status", "reason"]
         )
         self.start_outcomes_at_zero("", "generate")
+        self._key_outcomes = prometheus.Counter(
+            "nanoserve_key_requests",
+            "Calls that have ended, by the name of their key.",
+            ["key", "outcome"],
+            registry=self._registry,
+        )
+        self._open_calls = prometheus.Gauge(
+            "nanoserve_key_open_calls", "Calls that are open.", ["key"], registry=self._registry
+        )
 
     def of(self, model: str) -> "ModelMetrics":
         if model not in self._by_model:
@@ -56,9 +74,20 @@ class Metrics:
         for files in watched:
             gauge.labels(files.setting).set_function(partial(getattr, files, "is_stale"))
 
-    def count_outcome(self, model: str, call_name: str, status: str, reason: Reason | None) -> None:
+    def add_key(self, name: str, num_open_calls: Callable[[], int]) -> None:
+        """Starts a key's series at zero, for every model, so that rate() sees its first call."""
+        self._open_calls.labels(name).set_function(num_open_calls)
+        for outcome in *_KEY_OUTCOMES.values(), _OTHER_KEY_OUTCOME:
+            self._key_outcomes.labels(name, outcome)
+        for model in self._by_model.values():
+            model.tokens_of(name)
+
+    def count_outcome(
+        self, model: str, call_name: str, status: str, reason: Reason | None, key_name: str
+    ) -> None:
         """`model` is empty for a call that runs no model, or that failed before one was chosen."""
         self._outcomes.labels(model, call_name, status, reason or "").inc()
+        self._key_outcomes.labels(key_name, _KEY_OUTCOMES.get(status, _OTHER_KEY_OUTCOME)).inc()
 
     def start_outcomes_at_zero(self, model: str, call_name: str) -> None:
         """Prometheus' rate() misses the first count of a series that did not start at zero."""
@@ -96,6 +125,14 @@ class Metrics:
         return self._histograms[name]
 
 
+class TokenCounters(NamedTuple):
+    """One key's bill for one model."""
+
+    prompt: prometheus.Counter
+    cached: prometheus.Counter  # those of the prompt's that the prefix cache had
+    output: prometheus.Counter
+
+
 class ModelMetrics:
     """One model's series. They are looked up once, because some change with every token."""
 
@@ -120,11 +157,6 @@ class ModelMetrics:
         self.request_duration = histogram(
             "request_duration", "The duration of calls that generated a token."
         )
-        self.prompt_tokens = counter(
-            "prompt_tokens", "Prompt tokens of the sequences that have started."
-        )
-        self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
-        self.output_tokens = counter("output_tokens", "Tokens generated.")
         self.preemptions = counter("preemptions", "Times that a sequence gave up its KV blocks.")
         self.draft_tokens = counter("draft_tokens", "Draft tokens that were verified.")
         self.accepted_draft_tokens = counter(
@@ -132,3 +164,17 @@ class ModelMetrics:
         )
         recoveries = metrics.counter("recoveries", "Streams moved off a replica.", ["cause"])
         self.recoveries = {cause: recoveries.labels(model, cause) for cause in ("lost", "drained")}
+
+        self._model = model
+        self._tokens_by_key: dict[str, TokenCounters] = {}
+        self._token_counters = (
+            metrics.counter("prompt_tokens", "Prompt tokens, computed or cached.", ["key"]),
+            metrics.counter("cached_tokens", "Prompt tokens found in the prefix cache.", ["key"]),
+            metrics.counter("output_tokens", "Tokens generated.", ["key"]),
+        )
+
+    def tokens_of(self, key_name: str) -> TokenCounters:
+        if key_name not in self._tokens_by_key:
+            series = (counter.labels(self._model, key_name) for counter in self._token_counters)
+            self._tokens_by_key[key_name] = TokenCounters(*series)
+        return self._tokens_by_key[key_name]

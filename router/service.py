@@ -7,6 +7,7 @@ import socket
 import ssl
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +33,13 @@ from nanoserve.router.cluster.deployments import Deployments
 from nanoserve.router.cluster.replica_gauges import ReplicaGauges
 from nanoserve.router.core import Core
 from nanoserve.router.file_watch import WatchedFiles
+from nanoserve.router.keys.receipts import receipt_secret
+from nanoserve.router.keys.tenant import matches
 from nanoserve.router.metrics import Metrics
 
 _TICK_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
 
 
 def run_router(settings: Settings, heartbeat: Heartbeat) -> None:
@@ -70,8 +75,14 @@ class RouterServer:
         metrics.watch_files(self._watched_files)
         self._models = Deployments(settings, metrics, recorder)
         metrics.register(ReplicaGauges(self._models))
-        reporter = CallReporter(metrics, recorder, settings.log_requests)
-        core = Core(self._models, self._access_control, reporter, recorder)
+        self._reporter = CallReporter(metrics, recorder, settings.log_requests)
+        secret = receipt_secret(settings)
+        core = Core(
+            self._models, self._access_control, self._reporter, recorder, receipt_secret=secret
+        )
+        self._access_control.keyring.on_change = self._take_up_keys
+        self._access_control.keyring.log_names()
+        self._take_up_keys()
 
         self._http_servers = self._make_http_servers(core, listeners)
         server = self._grpc_server
@@ -99,6 +110,18 @@ class RouterServer:
         finally:
             await self._grpc_server.stop(grace=None)
 
+    def _take_up_keys(self) -> None:
+        """Gives each key its metrics, and warns of a name in its `models` that matches nothing."""
+        open_calls = self._access_control.open_calls.by_tenant
+        served = [name for each in self._models for name in (*each.names, *each.adapter_names)]
+        for tenant in self._access_control.keyring:
+            self._reporter.metrics.add_key(tenant.name, partial(open_calls.get, tenant.name, 0))
+            # This is no error, as the file may serve other routers too, or an adapter may follow.
+            for number, pattern in enumerate(tenant.models or (), 1):
+                if not any(matches(name, pattern) for name in served):
+                    message = "item %d of this key's models matches no model or adapter here"
+                    log.warning(message, number, extra={"fields": {"key": tenant.name}})
+
     def _is_ready(self) -> bool:
         return self._models.is_ready and not self._heartbeat.is_draining
 
@@ -120,6 +143,7 @@ class RouterServer:
         drain: asyncio.Task[None] | None = None
         while drain is None or not drain.done():
             self._heartbeat.tick()
+            self._reporter.refusal_log.tick()
             for model in self._models:
                 model.tick()
             is_ready = self._is_ready()
@@ -135,6 +159,9 @@ class RouterServer:
     async def _drain(self) -> None:
         """Refuses new calls, and gives the open ones `drain_timeout` to finish."""
         self._access_control.is_shutting_down = True
+        fields = {"open_calls": self._access_control.open_calls.num_open}
+        log.info("the router takes no new calls", extra={"fields": fields})
+        self._reporter.refusal_log.flush()
         deadline = time.monotonic() + self._settings.drain_timeout
         # Clients that watch the health service must get NOT_SERVING before their streams end.
         await asyncio.sleep(_TICK_SECONDS)

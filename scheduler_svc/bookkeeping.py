@@ -34,6 +34,7 @@ class SequenceOptions:
         self.pooling_start = submission.pooling_start
         self.cache_salt = submission.cache_salt
         self.trace_context = dict(submission.trace_context)
+        self.wants_progress = submission.wants_progress
 
 
 class SortKey(NamedTuple):
@@ -80,7 +81,7 @@ class SequenceReport:
     prompt_logprobs: Logprobs | None
     first_admitted_at: float | None = None
     first_token_at: float | None = None
-    num_cached_tokens: int | None = None  # the prompt tokens found cached at the first admission
+    num_cached_tokens: int | None = None  # the tokens found cached at the first admission
 
     # These are counts since the previous Update. `write_to` resets them.
     num_preemptions: int = 0
@@ -97,6 +98,15 @@ class SequenceReport:
         self.num_drafts += num_drafts
         self.num_accepted_drafts += num_accepted
         self.has_unsent_data = True
+
+    def write_progress_to(self, update: Update, arrival: float) -> None:
+        """Writes what the router needs to bill and explain a sequence that never gets a token."""
+        assert self.first_admitted_at is not None
+        assert self.num_cached_tokens is not None
+        update.queue_seconds = self.first_admitted_at - arrival
+        update.num_cached_tokens = self.num_cached_tokens
+        update.num_preemptions = self.num_preemptions
+        self.num_preemptions = 0
 
     def write_to(self, update: Update, arrival: float, now: float) -> None:
         """Moves all that has not been sent yet into the update of a new token."""

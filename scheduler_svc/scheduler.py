@@ -200,6 +200,8 @@ class Scheduler:
             if chunk.num_samples:
                 index = chunk.first_sample
                 self._commit_token(sequence, token_ids[index], logprobs.get(index), now, updates)
+            elif sequence.options.wants_progress:
+                updates.append((sequence.owner, sequence.progress()))
             if chunk.num_accepted:
                 self._commit_accepted_drafts(chunk, token_ids, logprobs, now, updates)
         self.grammar_waits.resume(result.ready_sequence_ids)
@@ -260,6 +262,8 @@ class Scheduler:
                 update = sequence.end_with_pooled(rows[chunk.first_sample], now)
                 updates.append((sequence.owner, update))
                 self._finish(sequence)
+            elif sequence.options.wants_progress:
+                updates.append((sequence.owner, sequence.progress()))
         return updates
 
     def _fail_bad_adapters(self, step: Step, result: StepResult) -> Updates:

@@ -122,7 +122,7 @@ class Sequence:
         self.place.is_new = False
         if not self.was_ever_admitted:
             self.report.first_admitted_at = now
-            self.report.num_cached_tokens = min(num_cached_tokens, self.options.num_prompt_tokens)
+            self.report.num_cached_tokens = num_cached_tokens
 
     def end_run(self) -> None:
         self.run_id += 1
@@ -174,6 +174,12 @@ class Sequence:
             update.logprobs.CopyFrom(logprobs)
         if self.report.has_unsent_data:
             self.report.write_to(update, self.place.arrival, now)
+        return update
+
+    def progress(self) -> Update:
+        """Returns the router's update for a step that computed only a part of the input."""
+        update = Update(id=self.id, position=self.num_committed)
+        self.report.write_progress_to(update, self.place.arrival)
         return update
 
     def end_with_pooled(self, row: bytes, now: float) -> Update:

@@ -63,6 +63,7 @@ func attempt(ctx context.Context, client pb.InferenceServiceClient, request *pb.
 			request.RequestId = piece.RequestId
 		}
 		request.ResumeTokenIds = append(request.ResumeTokenIds, piece.Delta.TokenIds...)
+		request.ResumeReceipt = piece.Receipt // so that a retry is not charged again
 		isFinished = piece.Delta.FinishReason != pb.FinishReason_FINISH_REASON_UNSPECIFIED
 		if !receive(piece.Delta) {
 			return nil

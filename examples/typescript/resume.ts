@@ -29,6 +29,7 @@ export async function* generate(
           request.requestId = piece.requestId;
         }
         request.resumeTokenIds.push(...piece.delta!.tokenIds);
+        request.resumeReceipt = piece.receipt; // so that a retry is not charged again
         isFinished = piece.delta!.finishReason !== pb.FinishReason.UNSPECIFIED;
         yield piece.delta!;
       }

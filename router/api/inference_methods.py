@@ -78,6 +78,8 @@ class InferenceMethods:
 
     async def _generate(self, request: pb.GenerateRequest, caller: Caller) -> pb.GenerateResponse:
         call = await self._prepare(request, caller)
+        if request.resume_receipt:
+            self._core.open_receipt(request, call)
         async with aclosing(self._core.stream(call, caller)) as pieces:
             answer = join([piece async for _, piece in pieces])
         return conversion.answer_to_proto(answer, request.model or call.model.name)
@@ -87,10 +89,14 @@ class InferenceMethods:
     ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
         call = await self._prepare(request, caller)
         model = request.model or call.model.name
+        receipt = self._core.open_receipt(request, call)
         is_first = True
         async with aclosing(self._core.stream(call, caller)) as pieces:
             async for _, piece in pieces:
-                yield conversion.piece_to_proto(piece, model, is_first)
+                response = conversion.piece_to_proto(piece, model, is_first)
+                if receipt:
+                    response.receipt = receipt.add(piece.index, piece.token_ids)
+                yield response
                 is_first = False
 
     async def _embed(self, request: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:

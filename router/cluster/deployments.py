@@ -5,12 +5,15 @@ or upgrade never touches another's streams.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.config.several_models import naming_the_model, settings_of_each_model
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.router.cluster.dispatcher import Dispatcher
 from nanoserve.router.cluster.replicas import Replicas
+from nanoserve.router.cluster.streams import ModelCall
+from nanoserve.router.keys.call_slots import CallSlots
 from nanoserve.router.metrics import Metrics
 from nanoserve.router.text.pipeline import TextPipeline
 
@@ -32,7 +35,7 @@ class Deployment:
         )
         self.has_been_ready = False
         self._metrics = metrics
-        self._max_waiting_calls = settings.max_streams // (1 + len(others))
+        self._calls = CallSlots(max(settings.max_streams // (1 + len(others)), 1))
         self._is_one_of_several = bool(others)
 
     @property
@@ -51,10 +54,19 @@ class Deployment:
         adapters = self.versions.text_options.adapters
         return adapters.names() if adapters else []
 
-    def check_room(self) -> None:
-        """Calls that wait for this model to recover must leave others a part of `max_streams`."""
-        if self.dispatcher.num_calls >= self._max_waiting_calls and not self.dispatcher.is_ready:
+    def check_room(self, tenant: str, is_shared: bool) -> None:
+        """Calls that wait for this model to recover must leave others a part of `max_streams`.
+
+        `is_shared` says that there are other tenants, which need a part of this model's part.
+        """
+        if not self._calls.has_room(tenant, is_shared) and not self.dispatcher.is_ready:
             raise self.versions.not_ready_error()
+
+    @contextmanager
+    def running(self, call: ModelCall) -> Iterator[None]:
+        """As `Dispatcher.running`. The call counts for `check_room` while the block lasts."""
+        with self._calls.holding(call.record.tenant.name), self.dispatcher.running(call):
+            yield
 
     async def run(self) -> None:
         """Keeps the links to the replicas up, until it is cancelled."""

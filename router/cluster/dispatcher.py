@@ -2,7 +2,8 @@
 
 A stream is either assigned to a replica, or unassigned and waiting for one. When a replica is
 lost, its streams are submitted again with the tokens that they already have, so that their
-clients see only a pause.
+clients see only a pause. The streams of a tenant that is far past its token rate are paused in the
+same way: they leave their replicas, and are submitted again later.
 """
 
 import logging
@@ -16,11 +17,13 @@ from typing import Literal
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.protos.scheduler_pb2 import Ending, Update
+from nanoserve.router.cluster.billing import Billing
 from nanoserve.router.cluster.placement import choose
 from nanoserve.router.cluster.scheduler_link import SchedulerLink
 from nanoserve.router.cluster.stream_metrics import StreamMetrics
 from nanoserve.router.cluster.streams import ChoiceStream, ModelCall
 from nanoserve.router.cluster.versions import ModelVersions, ServedModel
+from nanoserve.router.keys.tenant import Tenant
 from nanoserve.router.metrics import ModelMetrics
 
 # A stream that is in this many worker crashes without a new token is a suspect, and runs alone.
@@ -28,6 +31,8 @@ _CRASHES_TO_SUSPECT = 2
 # A suspect fails once the workers have crashed this many times while they ran only it.
 _CRASHES_ALONE_TO_FAIL = 2
 _CRASH_ENDINGS = Ending.ENDING_CRASHED, Ending.ENDING_CRASHED_ALONE
+# These come without a token, but only after the whole input has been computed.
+_COMPUTED_ENDINGS = Ending.ENDING_POOLED, Ending.ENDING_NOT_FINITE, Ending.ENDING_GRAMMAR_FAILED
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +51,13 @@ class Dispatcher:
         """`links` is a live view, which changes as schedulers come and go."""
         self.links = links
         self.models = models
-        self.num_calls = 0  # those that are running, or waiting for a replica
         self._recovery_timeout = recovery_timeout
         self._metrics = StreamMetrics(metrics)
+        self._billing = Billing(metrics)
         self._recorder = recorder
         self._assigned: dict[int, ChoiceStream] = {}  # by the id of the current attempt
         self._unassigned: dict[ChoiceStream, float] = {}  # with the time when each began to wait
+        self._paused: dict[ChoiceStream, float] = {}  # likewise
         self._attempt_ids = count()
         self._last_ready_at = -math.inf
 
@@ -63,7 +69,7 @@ class Dispatcher:
 
     @property
     def num_streams(self) -> int:
-        return len(self._assigned) + len(self._unassigned)
+        return len(self._assigned) + len(self._unassigned) + len(self._paused)
 
     def model_for_new_call(self, fingerprint: str = "") -> ServedModel:
         """Returns the model with that fingerprint, or else the current one.
@@ -86,7 +92,7 @@ class Dispatcher:
         call.accepted_at = time.monotonic()
         streams = call.make_streams()
         call.streams = streams
-        self.num_calls += 1
+        self._billing.on_start(call)
         try:
             previous = None
             for stream in streams:
@@ -98,7 +104,7 @@ class Dispatcher:
                 previous = stream
             yield
         finally:
-            self.num_calls -= 1
+            self._billing.on_end(call)
             call.streams = []  # breaks the reference cycle, so that the call is freed at once
             for stream in streams:
                 self._remove(stream, send_cancel=True)
@@ -110,7 +116,8 @@ class Dispatcher:
         with self._recorder.span("router", "detokenize"):
             for update in updates:
                 self._on_update(update, now)
-        self._metrics.flush()
+        for tenant in self._billing.flush():
+            self._pause_streams_of(tenant, now)
 
     def on_link_change(self, link: SchedulerLink) -> None:
         """Reassigns streams after a link has come up, gone down or begun to drain."""
@@ -132,6 +139,7 @@ class Dispatcher:
     def tick(self) -> None:
         """Retries and times out the unassigned streams. It must run several times a second."""
         self._review_models()
+        self._continue_paused_streams()
         self._assign_waiting_streams()
         now = time.monotonic()
         for stream, waiting_since in list(self._unassigned.items()):
@@ -147,6 +155,10 @@ class Dispatcher:
         ending = update.ending
         has_token = update.HasField("token_id")
 
+        if not (has_token or ending):
+            self._metrics.on_progress(stream, update)
+            self._billing.on_computed(stream, update.position, update.num_cached_tokens)
+            return
         if ending in _CRASH_ENDINGS:
             self._on_crash(stream, ran_alone=ending == Ending.ENDING_CRASHED_ALONE)
             return
@@ -167,11 +179,13 @@ class Dispatcher:
             stream.first_capabilities = stream.link.capabilities
         stream.num_crashes = 0
         stream.num_crashes_alone = 0
-        if has_token:
+        if stream.last_token_at is None and (has_token or ending in _COMPUTED_ENDINGS):
+            self._billing.on_computed(stream, choice.num_tokens, update.num_cached_tokens)
+        if has_token or ending == Ending.ENDING_POOLED:
             self._metrics.on_token(stream, update, now)
-        elif ending == Ending.ENDING_POOLED:
-            self._metrics.on_pooled(stream, update, now)
+        num_tokens = choice.num_tokens
         choice.advance(update)
+        self._billing.num_generated[stream.tenant] += choice.num_tokens - num_tokens
         stream.call.has_output.set()
         if choice.finish_reason:
             # Without an ending, it finished here, as on a stop string, and the sequence still runs.
@@ -185,6 +199,25 @@ class Dispatcher:
         if stream.num_crashes_alone == _CRASHES_ALONE_TO_FAIL:
             message = "the workers crashed again and again while they ran this request alone"
             self._fail(stream, NanoserveError(Reason.CRASHES_WORKERS, message))
+
+    def _pause_streams_of(self, tenant: Tenant, now: float) -> None:
+        """Frees their slots and blocks. The prefix cache usually spares computing them again."""
+        for stream in [each for each in self._assigned.values() if each.tenant is tenant]:
+            self._remove(stream, send_cancel=True)
+            self._paused[stream] = now
+
+    def _continue_paused_streams(self) -> None:
+        now = time.monotonic()
+        tenants = {stream.tenant for stream in self._paused}
+        may_continue = {tenant for tenant in tenants if tenant.may_continue}
+        for stream in [each for each in self._paused if each.tenant in may_continue]:
+            self._end_pause(stream, now)
+            self._unassigned[stream] = now
+
+    def _end_pause(self, stream: ChoiceStream, now: float) -> None:
+        stream.paused_seconds += now - self._paused.pop(stream)
+        record = stream.call.record
+        record.paused_seconds = max(record.paused_seconds, stream.paused_seconds)
 
     def _review_models(self) -> None:
         self.models.review()
@@ -250,7 +283,8 @@ class Dispatcher:
             age_seconds=now - call.accepted_at,
             timeout_seconds=record.deadline - now if record.deadline < math.inf else None,
             trace_context=record.trace_context,
-            share=record.tenant.share if record.tenant else None,
+            share=stream.tenant.share,
+            wants_progress=True,
         )
         link.submit(submission, stream.request.logits_processing)
         link.num_streams += 1
@@ -273,6 +307,8 @@ class Dispatcher:
     def _remove(self, stream: ChoiceStream, send_cancel: bool) -> None:
         """Forgets a stream, assigned or not. It is safe to call twice."""
         self._unassigned.pop(stream, None)
+        if stream in self._paused:
+            self._end_pause(stream, time.monotonic())
         link = stream.link
         if link is None:
             return

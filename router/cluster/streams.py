@@ -9,8 +9,23 @@ from nanoserve.router.call_record import CallRecord
 from nanoserve.router.cluster.placement import Affinity
 from nanoserve.router.cluster.scheduler_link import SchedulerLink
 from nanoserve.router.cluster.versions import ServedModel
+from nanoserve.router.keys.tenant import Tenant
 from nanoserve.router.text.choice_state import ChoiceState
 from nanoserve.router.text.request_state import RequestState
+
+
+@dataclass(eq=False)
+class InputSpan:
+    """Positions of a sequence that its caller sent. Those before `start` have been billed."""
+
+    start: int
+    end: int
+
+    def bill_up_to(self, position: int) -> int:
+        """Returns how many positions before this one were still unbilled."""
+        num_tokens = max(min(position, self.end) - self.start, 0)
+        self.start += num_tokens
+        return num_tokens
 
 
 @dataclass(eq=False)
@@ -23,6 +38,7 @@ class ModelCall:
     is_pinned: bool
     requests: list[RequestState] = field(default_factory=list)
     affinities: list[Affinity] = field(default_factory=list)  # one for each request
+    is_paid: bool = False  # it resumes a stream, and has the receipt for its input
 
     # The dispatcher sets the rest while the call runs.
     streams: list["ChoiceStream"] = field(default_factory=list)
@@ -38,9 +54,25 @@ class ModelCall:
         """Returns a stream for each unfinished choice, in order."""
         streams = []
         for request, affinity in zip(self.requests, self.affinities, strict=True):
+            prompt = InputSpan(0, 0 if self.is_paid else request.num_prompt_tokens)
             for choice in request.unfinished_choices:
-                streams.append(ChoiceStream(self, request, choice, affinity, request.max_length))
+                resumed = InputSpan(prompt.end, 0 if self.is_paid else choice.num_tokens)
+                stream = ChoiceStream(
+                    call=self,
+                    request=request,
+                    choice=choice,
+                    affinity=affinity,
+                    max_length=request.max_length,
+                    tenant=self.record.tenant,
+                    inputs=(prompt, resumed),
+                )
+                streams.append(stream)
         return streams
+
+    @property
+    def num_unbilled_tokens(self) -> int:
+        spans = {span for stream in self.streams for span in stream.inputs}
+        return sum(span.end - span.start for span in spans)
 
 
 @dataclass(eq=False)
@@ -52,13 +84,18 @@ class ChoiceStream:
     choice: ChoiceState
     affinity: Affinity
     max_length: int  # the request's, or less once it has been on a replica with a shorter context
+    tenant: Tenant
+    # These are the prompt, which the request's choices share, and the ids that this one resumes.
+    inputs: tuple[InputSpan, InputSpan]
 
     link: SchedulerLink | None = None  # None while it is on no replica
     attempt_id: int = 0
     was_submitted: bool = False
+    has_left_queue: bool = False  # a scheduler has computed some of it
     # These are the capabilities of the replica that sampled its first token.
     first_capabilities: Capabilities | None = None
     last_token_at: float | None = None
+    paused_seconds: float = 0  # the time that it has been held back for its tenant's token rate
     # These count worker crashes since its last token: all, and those in which it ran alone as a
     # suspect.
     num_crashes: int = 0

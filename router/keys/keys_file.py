@@ -17,8 +17,9 @@ from nanoserve.common.errors import NanoserveError, invalid_setting, suggestion
 
 _MAX_NAME_LENGTH = 64
 _MIN_KEY_LENGTH = 8
-_NULL_TAG = "tag:yaml.org,2002:null"
-_MERGE_TAG = "tag:yaml.org,2002:merge"
+_STANDARD_TAGS = "tag:yaml.org,2002:"
+_NULL_TAG = f"{_STANDARD_TAGS}null"
+_MERGE_TAG = f"{_STANDARD_TAGS}merge"
 
 _RATE = SettingSpec(int, (), "")
 _SCALAR_FIELDS = {
@@ -124,6 +125,8 @@ def _parse_entry(entry: KeyEntry, name_node: yaml.Node, node: yaml.Node) -> KeyE
             entry = replace(entry, **{field: _scalar(field, value)})
         elif field == "models":
             entry = replace(entry, models=_texts(field, value))
+            if any(", " in name for name in entry.models or ()):
+                raise _error(value, "this is one name with a comma; write several as [NAME, NAME]")
         elif field == "certificate":
             entry = replace(entry, certificate_names=_texts(field, value))
         else:
@@ -151,6 +154,8 @@ def _texts(field: str, node: yaml.Node) -> tuple[str, ...]:
     for item in items:
         if not isinstance(item, yaml.ScalarNode) or item.tag == _NULL_TAG or not item.value.strip():
             raise _error(item, f"{field} must be a value or a list of values, none of them empty")
+        if not item.tag.startswith(_STANDARD_TAGS):
+            raise _error(item, "quote a value that starts with !")
         if re.search(r"\$\{\w+\}|^\$[A-Z_]+$", item.value):
             raise _error(item, f"{field} names a variable, and this file does not expand them")
     return tuple(item.value.strip() for item in items)
@@ -166,6 +171,9 @@ def _digests(field: str, node: yaml.Node) -> Collection[str]:
         if {digest_of(""), digest_of("\n")} & set(digests):
             raise _error(node, "key_sha256 is the digest of an empty key")
         return digests
+    # Whoever may read a digest must not be able to call with it.
+    if any(key.lower().startswith("sha256:") for key in texts):
+        raise _error(node, "a digest belongs in key_sha256, without a prefix")
     # A key travels in a header. With a comma, it is more likely a list in the style of api_keys.
     if not all(
         re.fullmatch(rf"[!-~]{{{_MIN_KEY_LENGTH},}}", key) and "," not in key for key in texts

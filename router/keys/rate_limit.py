@@ -26,14 +26,18 @@ class RateLimit:
         self._per_minute = per_minute
         self._updated_at = self._clock()
 
+    @property
+    def wait_seconds(self) -> float:
+        """The time until the bucket holds one unit again, or 0 if it does now."""
+        if not self._per_minute:
+            return 0
+        self.spend(0)  # brings the balance up to date
+        return max(self._used + 1 - self._per_minute, 0) * 60 / self._per_minute
+
     def check(self) -> None:
         """Raises if the bucket is empty."""
-        if not self._per_minute:
-            return
-        self.spend(0)  # brings the balance up to date
-        shortfall = self._used + 1 - self._per_minute
-        if shortfall > 0:
-            wait_seconds = shortfall * 60 / self._per_minute
+        wait_seconds = self.wait_seconds
+        if wait_seconds:
             message = f"this key has used up its {self._name}, {self._per_minute:,}"
             raise NanoserveError(
                 Reason.RATE_LIMITED, message, retry_after=wait_seconds, limit=self._per_minute

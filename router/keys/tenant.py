@@ -1,10 +1,17 @@
 """A tenant: the callers that share one name, and so its share, rates, bill and prefix cache."""
 
+import time
 from fnmatch import fnmatchcase
 
 from nanoserve.protos.scheduler_pb2 import Share
 from nanoserve.router.keys.keys_file import KeyEntry
 from nanoserve.router.keys.rate_limit import Clock, RateLimit
+
+# A tenant's streams pause when its output alone is this far past its rate, and go on when the debt
+# is down to the second figure. So an ordinary answer never pauses, and an endless one comes in
+# bursts, at the tenant's rate.
+_PAUSE_DEBT_SECONDS = 60
+_CONTINUE_DEBT_SECONDS = 50
 
 
 class Tenant:
@@ -14,6 +21,8 @@ class Tenant:
         self.name = entry.name  # empty on a router without keys
         self.request_limit = RateLimit("requests_per_minute", None, clock)
         self.token_limit = RateLimit("tokens_per_minute", None, clock)
+        # Prompts are left out of this one, so that a long prompt does not pause its own answer.
+        self._output_limit = RateLimit("tokens_per_minute", None, clock)
         self.update(entry)
 
     def update(self, entry: KeyEntry) -> None:
@@ -23,11 +32,28 @@ class Tenant:
             self.share = Share(tenant=self.name, weight=entry.weight, may_outrank=entry.may_outrank)
         self.request_limit.set_rate(entry.requests_per_minute)
         self.token_limit.set_rate(entry.tokens_per_minute)
+        self._output_limit.set_rate(entry.tokens_per_minute)
+
+    def spend_output(self, num_tokens: int) -> None:
+        self.token_limit.spend(num_tokens)
+        self._output_limit.spend(num_tokens)
+
+    @property
+    def must_pause(self) -> bool:
+        return self._output_limit.wait_seconds > _PAUSE_DEBT_SECONDS
+
+    @property
+    def may_continue(self) -> bool:
+        return self._output_limit.wait_seconds < _CONTINUE_DEBT_SECONDS
 
     def may_use(self, name: str) -> bool:
         """Whether its `models` have this name of a model or an adapter."""
         patterns = self.models
         return patterns is None or any(matches(name, pattern) for pattern in patterns)
+
+
+# This stands for a caller whose key has not been accepted. It has no name and no limits.
+UNKNOWN_TENANT = Tenant(KeyEntry(), time.monotonic)
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -181,7 +181,8 @@ class ChoiceState:
         self.has_output = True
 
     def _on_first_token(self, update: Update) -> None:
-        self.num_cached_tokens = update.num_cached_tokens
+        # The scheduler's count includes any resumed ids.
+        self.num_cached_tokens = min(update.num_cached_tokens, len(self._prompt_token_ids))
         if self.needs_prompt_logprobs:
             self.needs_prompt_logprobs = False
             first, *rest = self._prompt_token_ids

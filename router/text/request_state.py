@@ -74,6 +74,7 @@ class RequestState:
         timeout_seconds: float | None = None,
         trace_context: Mapping[str, str] | None = None,
         share: Share | None = None,
+        wants_progress: bool = False,
     ) -> Submission:
         """Returns the message that runs a choice on a scheduler, from its current token on.
 
@@ -102,6 +103,7 @@ class RequestState:
             timeout_seconds=timeout_seconds,
             trace_context=trace_context,
             share=share,
+            wants_progress=wants_progress,
         )
         submission.MergeFrom(self._packed_prompt)
         submission.token_ids.extend(choice.output_token_ids)

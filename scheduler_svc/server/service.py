@@ -151,7 +151,15 @@ def _serve(settings: Settings, heartbeat: Heartbeat, recorder: Recorder) -> None
         service.epoch = Epoch(workers, engine, replica)
         health_service.set("", health_pb2.HealthCheckResponse.SERVING)
         heartbeat.report_ready(gRPC=address)
-        service.epoch.run(heartbeat, on_drain=report_not_ready)
+
+        def on_drain() -> None:
+            report_not_ready()
+            cause = "the scheduler" if heartbeat.is_draining else "a worker"
+            fields = {"replica": replica, "sequences": len(engine.scheduler.sequences)}
+            log.info("the replica drains, as %s is shutting down", cause, extra={"fields": fields})
+
+        service.epoch.run(heartbeat, on_drain)
+        log.info("the replica has drained", extra={"fields": {"replica": replica}})
 
     with closing(WorkerGroup(settings, while_waiting)) as workers:
         health_service.set("liveness", health_pb2.HealthCheckResponse.SERVING)

@@ -253,6 +253,7 @@ class ResumableStream(RetryingCall):
         choice = request.resume_choices[response.delta.index]
         choice.token_ids.extend(response.delta.token_ids)
         choice.is_finished = bool(response.delta.finish_reason)
+        request.resume_receipt = response.receipt
         return conversion.piece_from_proto(response, request)
 
 

@@ -21,10 +21,10 @@ MAY_IMPORT = {
 # Every file and sub-package at the top of a folder. Each may import only those after it.
 LAYERS = {
     "common": "telemetry cluster config api deep_stack errors",
-    "router": "service api pooling_call core cluster call_record request_ids metrics auth keys "
-    "file_watch text_threads model_info text",
     "scheduler_svc": "server engine tracing scheduler grammar_waits processing_table planner "
     "speculation policy step running_set waiting_queue block_manager cache sequence bookkeeping",
+    "router": "service api pooling_call core cluster call_record refusal_log request_ids "
+    "metrics auth keys file_watch text_threads model_info text",
     "worker": "server quantization model_runner protocol warmup drafter forward sampling "
     "pooler output_stage step_inputs encoder_inputs "
     "loaded_model cache_tables models loading distributed device",

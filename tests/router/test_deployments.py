@@ -1,6 +1,7 @@
 """Tests how a router finds a model by name and task, over replicas that only say what they hold."""
 
 import asyncio
+import math
 from unittest.mock import AsyncMock, Mock
 
 import pytest
@@ -9,11 +10,12 @@ from nanoserve import NanoserveError
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.protos.worker_pb2 import Capabilities, ModelSource
+from nanoserve.router.call_record import CallRecord
 from nanoserve.router.cluster.catalog import Catalog
 from nanoserve.router.cluster.deployments import Deployments
+from nanoserve.router.cluster.streams import ModelCall
 from nanoserve.router.cluster.versions import ServedModel
 from nanoserve.router.metrics import Metrics
-from tests.support.servers import parse_metrics
 
 
 def router_of(*words, metrics=None, **settings):
@@ -91,13 +93,16 @@ def test_calls_that_wait_for_one_model_leave_room_for_the_others():
     models = router_of("a", "b", max_streams=4)
     link = bring_up(models, a="generate")
     model = Catalog(models).find("a")
-    call = Mock(make_streams=list)
-    with model.dispatcher.running(call):
-        with model.dispatcher.running(call):
-            model.check_room()
+    call = ModelCall(CallRecord(0, math.inf), Mock(), is_pinned=False)
+    with model.running(call):
+        with model.running(call):
+            model.check_room("", False)
             link.state = "down"
-            assert error_of(model.check_room)[0] == "UNAVAILABLE"
-        model.check_room()
+            assert error_of(model.check_room, "", False)[0] == "UNAVAILABLE"
+        model.check_room("", False)
+        # Among several keys, the last place is kept for one that has none.
+        assert error_of(model.check_room, "", True)[0] == "UNAVAILABLE"
+        model.check_room("another", True)
 
 
 def test_mixed_up_addresses_are_refused(tmp_path):
@@ -113,6 +118,7 @@ def test_mixed_up_addresses_are_refused(tmp_path):
 def test_a_models_outcomes_start_at_zero_under_its_task():
     metrics = Metrics()
     bring_up(router_of("chat", "e", metrics=metrics), e="embed")
+    metrics.add_key("team", int)
     text = metrics.render().decode()
     assert 'requests_total{call="embed",model="e",reason="",status="OK"} 0.0' in text
-    assert 'nanoserve_output_tokens_total{model="chat"}' in parse_metrics(text)
+    assert 'nanoserve_output_tokens_total{key="team",model="chat"} 0.0' in text

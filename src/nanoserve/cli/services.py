@@ -7,6 +7,7 @@ supervisor starts through the same command line with a hidden `--heartbeat-fd`.
 import logging
 import os
 import signal
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -156,4 +157,12 @@ def _watch_until_sigterm(
             # A child that got the same SIGTERM may have drained and exited, which is no failure.
             if not is_stopping:
                 raise
+    # The parent logs this, because a service that runs out of time is killed without a word.
+    log.info("draining, for up to %g s", settings.drain_timeout)
+    started_at = time.monotonic()
     supervisor.drain(children, settings.drain_timeout)
+    seconds = time.monotonic() - started_at
+    if seconds < settings.drain_timeout:
+        log.info("drained in %.1f s", seconds)
+    else:
+        log.warning("the drain ended at drain_timeout, and what was still open is cut off")
