@@ -88,20 +88,20 @@ class BlockManager:
             entries += group.held_entries(sequence)
         return entries
 
-    def can_allocate(
+    def blocks_to_allocate(
         self, sequence: Sequence, prefix: CachedPrefix, leaving: list[Sequence]
-    ) -> bool:
-        """Whether `allocate` would succeed, once the sequences in `leaving` had been freed."""
+    ) -> int:
+        """The free blocks that `allocate` takes, less those that the `leaving` sequences free."""
         dropped_refs = Counter(entry for other in leaving for entry in self.held_entries(other))
         freed = [entry for entry, count in dropped_refs.items() if count == entry.ref_count]
-        num_free = self.pool.num_free_blocks + sum(len(entry.block_ids) for entry in freed)
+        num_needed = -sum(len(entry.block_ids) for entry in freed)
         for group in self.groups:
             # A cached entry that nobody else holds counts as free, so taking it uses up its blocks.
             hit = group.cached_entries(sequence, prefix.num_blocks)
             revived = [entry for entry in hit if entry.ref_count == dropped_refs.get(entry, 0)]
-            num_free -= len(revived) * group.entry_size
-            num_free -= group.blocks_to_start(sequence, prefix.num_blocks)
-        return num_free >= 0
+            num_needed += len(revived) * group.entry_size
+            num_needed += group.blocks_to_start(sequence, prefix.num_blocks)
+        return num_needed
 
     def allocate(self, sequence: Sequence, prefix: CachedPrefix) -> None:
         """Gives a sequence its cached prefix, and the blocks that computing the rest takes."""
@@ -114,7 +114,7 @@ class BlockManager:
         hits = [group.cached_entries(sequence, prefix.num_blocks) for group in self.groups]
         for hit in hits:
             for entry in hit:
-                self.pool.share(entry)
+                self.pool.share(entry, sequence.tenant)
         for group, hit in zip(self.groups, hits, strict=True):
             group.start(sequence, prefix.num_blocks, hit)
         self._update_capacity(sequence)

@@ -10,6 +10,14 @@ from nanoserve.protos.worker_pb2 import Logprobs
 
 # A call's sequences share one set, which can take 64 KiB.
 _shared_set = lru_cache(16)(frozenset[int])
+# The sequences that outrank other tenants' are scheduled as one more tenant, of unlimited weight.
+OUTRANKING = "outranking"
+
+
+def tenant_of(submission: Submission) -> str:
+    """The tenant whose share a sequence runs in. The prefix keeps a name from being OUTRANKING."""
+    share = submission.share
+    return OUTRANKING if share.may_outrank and submission.priority < 0 else f"key {share.tenant}"
 
 
 class SequenceOptions:
@@ -38,7 +46,7 @@ class SequenceOptions:
 
 
 class SortKey(NamedTuple):
-    """The order of sequences, both waiting and running. The lowest is the most urgent."""
+    """The order of a tenant's sequences, waiting or running. The lowest is the most urgent."""
 
     policy_key: tuple[float, ...]
     arrival: float

@@ -13,6 +13,10 @@ from nanoserve.scheduler_svc.scheduler import Scheduler, Updates
 from nanoserve.scheduler_svc.step import Step
 from nanoserve.scheduler_svc.tracing import StepProfiler
 
+# No step is planned behind one that is this slow, because a request that arrives meanwhile would
+# have to wait for both. The workers then wait for the scheduler, but for under 1% of the time.
+_SLOW_STEP_SECONDS = 0.25
+
 
 class Executor(Protocol):
     """Runs plans in the order in which they were submitted."""
@@ -34,7 +38,7 @@ class Engine:
         executor: Executor,
         max_waiting: float = math.inf,
         recorder: Recorder | None = None,
-        max_gap_ms: float | None = None,
+        max_gap_ms: float | None = math.inf,
         policy: GuardedPolicy | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -76,12 +80,15 @@ class Engine:
         # A crash would prove nothing about a suspect if another's step were also in flight.
         if self.scheduler.has_suspects:
             return False
+        if len(self._in_flight) >= self._executor.max_in_flight:
+            return False
+        if self.scheduler.limits.pipeline_parallel_size > 1:
+            return True
         # Sequences with drafts must wait for their commit. Planning ahead without them would split
         # the batch in two, which only a pipeline gains from.
-        has_drafts = bool(self._in_flight[-1].plan.draft_counts)
-        if has_drafts and self.scheduler.limits.pipeline_parallel_size == 1:
-            return False
-        return len(self._in_flight) < self._executor.max_in_flight
+        latest = self._in_flight[-1]
+        has_drafts = bool(latest.plan.draft_counts)
+        return not has_drafts and self.scheduler.added_seconds(latest) < _SLOW_STEP_SECONDS
 
     def _plan(self) -> Step | None:
         with self._recorder.span("scheduler", "schedule"):

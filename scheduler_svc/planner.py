@@ -2,13 +2,15 @@
 
 There are no prefill and decode phases. A sequence has tokens that are known and tokens that are
 computed, and each step shares one token budget among the sequences that are behind. Those that are
-one token behind (decodes) come first. Those that are further behind (prefills) get the rest, in the
-policy's order. A prefill is a prompt, or a preempted sequence that is being recomputed.
+one token behind (decodes) come first. Those that are further behind (prefills) get the rest, for
+which tenants take turns by weight, and the policy orders each tenant's own. A prefill is a prompt,
+or a preempted sequence that is being recomputed.
 """
 
 import heapq
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.scheduler_svc.block_manager import BlockManager
@@ -16,7 +18,12 @@ from nanoserve.scheduler_svc.policy.admission import AdmissionControl
 from nanoserve.scheduler_svc.policy.advisor import PolicyAdvisor
 from nanoserve.scheduler_svc.policy.budget import TokenBudget
 from nanoserve.scheduler_svc.policy.cost_model import CostModel
+from nanoserve.scheduler_svc.policy.gap_limit import GapLimit
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
+from nanoserve.scheduler_svc.policy.passing import PassingRule
+from nanoserve.scheduler_svc.policy.room_shares import RoomShares
+from nanoserve.scheduler_svc.policy.tenants import TenantAccounts
+from nanoserve.scheduler_svc.policy.time_shares import TimeShares
 from nanoserve.scheduler_svc.running_set import RunningSet
 from nanoserve.scheduler_svc.sequence import Sequence, by_sort_key
 from nanoserve.scheduler_svc.speculation.speculator import Speculator
@@ -31,16 +38,23 @@ class Planner:
         self, limits: Capabilities, policy: GuardedPolicy, max_gap_ms: float | None
     ) -> None:
         self._limits = limits
-        self._max_gap_ms = max_gap_ms
         self.blocks = BlockManager(limits)
         self.running = RunningSet(limits, self.blocks)
         self.cost_model = CostModel(limits)
         self.advisor = PolicyAdvisor(policy, self.running, self.blocks, self.cost_model)
         self.waiting = WaitingQueue(self.advisor.key)
-        self.admission = AdmissionControl(self.waiting, self.running, self.blocks, self.advisor)
+        self.accounts = TenantAccounts()
+        self._room_shares = RoomShares(self.accounts, self.running, self.blocks)
+        self.admission = AdmissionControl(
+            self.waiting, self.running, self.blocks, self.advisor, self._room_shares
+        )
+        self._time_shares = TimeShares(self.accounts, self.cost_model)
+        self._gap_limit = GapLimit(limits, self.cost_model, max_gap_ms)
+        self._passing = PassingRule(limits, self.blocks, self.cost_model, self.advisor)
         self.speculator: Speculator | None = None
         if limits.max_drafts:
-            self.speculator = Speculator(limits, self.blocks, self.cost_model, bool(max_gap_ms))
+            has_max_gap = max_gap_ms not in (None, math.inf)
+            self.speculator = Speculator(limits, self.blocks, self.cost_model, has_max_gap)
 
     def plan(self, now: float, suspect: Sequence | None) -> Step | None:
         """Returns the next step, or None if nothing can run until a step in flight is committed.
@@ -48,29 +62,34 @@ class Planner:
         A `suspect` may have crashed the workers, and runs alone. Every preemption comes before the
         step gets its first chunk, so no preempted sequence is in the plan.
         """
-        # 1. If there is a suspect, preempt everything else. Otherwise admit urgent requests,
-        # preempting if need be.
+        # 1. If there is a suspect, preempt everything else. Otherwise admit the sequences that may
+        # preempt others.
+        self._room_shares.start_step(now)
         if suspect:
-            self.admission.preempt_all_but(suspect)
-            queue: Iterable[Sequence] = [] if suspect in self.running else [suspect]
+            self._make_room_for_suspect(suspect, now)
         else:
-            if self.advisor.refreshes_keys:
-                self.waiting.refresh_oldest_keys()
-            self.admission.admit_urgent(now)
-            queue = self.waiting
+            self._admit_by_preempting(now)
 
         # 2. Each decode gets one token. If the cache is full, that preempts other sequences, and
         # then nothing is admitted, because it would only be preempted again.
         step = Step(now)
         num_preemptions = self.admission.num_preemptions
         decodes, prefills = self._allocate_or_preempt(self._ready_to_decode(), self._prefills())
-        step.add_decodes(decodes)
-        if self.admission.num_preemptions > num_preemptions:
-            queue = []
+        step.add_decodes(self._time_shares.decodes_in_turn(decodes, prefills))
+        may_admit = not suspect and self.admission.num_preemptions == num_preemptions
 
         # 3. Prefills share the rest of the token budget, which latency targets may also cut.
-        budget = TokenBudget(step, self._limits, self.cost_model, self._max_gap_ms)
-        self._add_prefills(budget, prefills, queue, now)
+        budget = TokenBudget(step, self._limits, self.cost_model, self._gap_limit)
+        if self.accounts.are_several:
+            budget.keep_short()
+        left_wanting = None
+        for tenant in self._time_shares.in_turn():
+            own_prefills = [sequence for sequence in prefills if sequence.tenant == tenant]
+            queue = self.waiting.of(tenant) if may_admit else ()
+            self._add_prefills(step, budget, own_prefills, queue)
+            if budget.is_spent:
+                left_wanting = tenant
+                break
         if not step.chunks:
             return None
 
@@ -80,7 +99,22 @@ class Planner:
 
         step.write_plan(self.blocks)
         self.cost_model.on_planned(step)
+        self._time_shares.charge(step, left_wanting)
         return step
+
+    def _make_room_for_suspect(self, suspect: Sequence, now: float) -> None:
+        self.admission.preempt_all_but(suspect)
+        if suspect not in self.running:
+            self.waiting.remove(suspect)
+            self.admission.admit(suspect, now)
+
+    def _admit_by_preempting(self, now: float) -> None:
+        if self.advisor.refreshes_keys:
+            self.waiting.refresh_oldest_keys()
+        if self.accounts.are_several:
+            self.admission.admit_by_share(self._limits.max_num_batched_tokens, now)
+        for tenant in self.waiting.tenants:
+            self.admission.admit_urgent(tenant, now)
 
     def _ready_to_decode(self) -> list[Sequence]:
         """The running sequences that are exactly one token behind, and may sample another."""
@@ -120,15 +154,36 @@ class Planner:
         return decodes, prefills
 
     def _add_prefills(
-        self, budget: TokenBudget, running: list[Sequence], queue: Iterable[Sequence], now: float
+        self, step: Step, budget: TokenBudget, running: list[Sequence], queue: Iterable[Sequence]
     ) -> None:
-        """Adds a chunk of each prefill, whether running or waiting, until the budget is spent."""
-        # This comes first, because the loop checks a waiting sequence's room ahead of its turn.
+        """Adds one tenant's prefills in the policy's order, but for short prompts that pass."""
+        budget.start_tenant()
+        # This comes first, because a waiting sequence's room is checked ahead of its turn.
         for sequence in running:
             self.blocks.grow_windows(sequence, budget.num_tokens_left)
+
+        if passers := self._passing.passers(running, queue):
+            budget.keep_short()
+            work_before = self.cost_model.step_work(step)
+            started = [sequence for sequence in passers if sequence in self.running]
+            waiting = [sequence for sequence in passers if sequence not in self.running]
+            self._add_in_order(step, budget, started, waiting, key=passers.index)
+            running[0].work_passed_by += self.cost_model.step_work(step) - work_before
+            running = [sequence for sequence in running if sequence not in started]
+        self._add_in_order(step, budget, running, queue, key=by_sort_key)
+
+    def _add_in_order(
+        self,
+        step: Step,
+        budget: TokenBudget,
+        running: list[Sequence],
+        queue: Iterable[Sequence],
+        key: Callable[[Sequence], Any],
+    ) -> None:
+        """Adds a chunk of each prefill, whether running or waiting, until the budget is spent."""
         most_urgent: Sequence | None = None
         admitted = []
-        for sequence in heapq.merge(running, self.admission.admissible(queue), key=by_sort_key):
+        for sequence in heapq.merge(running, self.admission.admissible(queue), key=key):
             if not budget.has_room_for(sequence):
                 break
             if most_urgent is None:
@@ -138,7 +193,7 @@ class Planner:
                 # longer step would delay the urgent one's first token.
                 break
             if sequence not in self.running:
-                self.admission.admit(sequence, now)
+                self.admission.admit(sequence, step.planned_at)
                 self.blocks.grow_windows(sequence, budget.num_tokens_left)
                 admitted.append(sequence)
             budget.add_prefill_chunk(sequence)

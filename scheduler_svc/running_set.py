@@ -1,7 +1,7 @@
 """The running sequences, and what each holds on the workers: a slot, blocks and an adapter."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.scheduler_svc.block_manager import BlockManager, CachedPrefix
@@ -17,11 +17,12 @@ class RunningSet:
     def __init__(self, limits: Capabilities, blocks: BlockManager) -> None:
         self._blocks = blocks
         self._sequences: dict[Sequence, None] = {}
+        self._by_tenant: dict[str, dict[Sequence, None]] = {}
         # With more sequences than the steps have tokens for, decoding would leave nothing of the
         # token budget for a new request.
         max_decodes = limits.max_num_batched_tokens * limits.pipeline_parallel_size
-        num_slots = min(limits.max_num_seqs, max_decodes)
-        self._free_slots = list(reversed(range(num_slots)))
+        self.num_slots = min(limits.max_num_seqs, max_decodes)
+        self._free_slots = list(reversed(range(self.num_slots)))
         self._adapters = AdapterSlots(limits.max_loras)
 
     def __len__(self) -> int:
@@ -32,6 +33,9 @@ class RunningSet:
 
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self._sequences
+
+    def of(self, tenant: str) -> Collection[Sequence]:
+        return self._by_tenant.get(tenant, ())
 
     @property
     def num_free_slots(self) -> int:
@@ -45,13 +49,16 @@ class RunningSet:
         self, sequence: Sequence, prefix: CachedPrefix, without: list[Sequence] | None = None
     ) -> bool:
         """Whether there are a slot and blocks for it, once the sequences in `without` have left."""
-        has_slot = bool(self._free_slots or without)
-        return has_slot and self._blocks.can_allocate(sequence, prefix, without or [])
+        if not self._free_slots and not without:
+            return False
+        num_needed = self._blocks.blocks_to_allocate(sequence, prefix, without or [])
+        return num_needed <= self._blocks.pool.num_free_blocks
 
     def add(self, sequence: Sequence, prefix: CachedPrefix, now: float) -> None:
         """Starts a sequence for which there is room."""
         self._blocks.allocate(sequence, prefix)
         self._sequences[sequence] = None
+        self._by_tenant.setdefault(sequence.tenant, {})[sequence] = None
         if sequence.variant.adapter_digest:
             sequence.adapter_slot = self._adapters.take(sequence.variant.adapter_digest)
         num_cached_tokens = prefix.num_blocks * self._blocks.block_size
@@ -60,6 +67,7 @@ class RunningSet:
     def remove(self, sequence: Sequence) -> None:
         """Frees the blocks and slots of a sequence that has ended, or has been preempted."""
         del self._sequences[sequence]
+        del self._by_tenant[sequence.tenant][sequence]
         self._blocks.free(sequence)
         self._free_slots.append(sequence.slot)
         if sequence.variant.adapter_digest:

@@ -38,7 +38,7 @@ class Scheduler:
         self,
         limits: Capabilities,
         max_waiting: float = math.inf,
-        max_gap_ms: float | None = None,
+        max_gap_ms: float | None = math.inf,
         policy: GuardedPolicy | None = None,
     ) -> None:
         self.limits = limits
@@ -49,6 +49,7 @@ class Scheduler:
         self.waiting = self._planner.waiting
         self.running = self._planner.running
         self.blocks = self._planner.blocks
+        self._accounts = self._planner.accounts
         self._advisor = self._planner.advisor
         self._admission = self._planner.admission
         self.processing = ProcessingTable()
@@ -70,6 +71,11 @@ class Scheduler:
     def num_preemptions(self) -> int:
         return self._admission.num_preemptions
 
+    def added_seconds(self, step: Step) -> float:
+        """How much longer than the shortest step this one is expected to take."""
+        cost_model = self._planner.cost_model
+        return cost_model.seconds(cost_model.step_work(step)) - cost_model.seconds(0)
+
     def add(
         self,
         owner: Hashable,
@@ -89,6 +95,7 @@ class Scheduler:
         tie_breaker = next(self._tie_breakers)
         sequence = Sequence(owner, submission, tie_breaker, now, self.limits)
         self.sequences[owner, submission.id] = sequence
+        self._accounts.join(sequence, submission.share, now)
         self.waiting.add(sequence)
         if processing:
             self.processing.add(sequence, processing)
@@ -103,11 +110,15 @@ class Scheduler:
         if self._advisor.refuses(sequence):
             return self._fail([sequence], Ending.ENDING_REFUSED_BY_POLICY)
         # A call enters the queue whole, so only its first sequence is checked against the limit.
-        is_queue_full = len(self.waiting.new_sequences) > self._max_waiting
-        if is_queue_full and not submission.is_later_in_call:
-            least_urgent = self.waiting.new_sequences[-1]
-            return self._fail([least_urgent], Ending.ENDING_QUEUE_FULL)
-        return []
+        return [] if submission.is_later_in_call else self._shed_if_full()
+
+    def _shed_if_full(self) -> Updates:
+        """Ends the least urgent new sequence of the tenant that has the most for its weight."""
+        queues = self.waiting.new_sequences
+        if sum(map(len, queues.values())) <= self._max_waiting:
+            return []
+        tenant = max(queues, key=lambda each: len(queues[each]) / self._accounts[each].weight)
+        return self._fail([queues[tenant][-1]], Ending.ENDING_QUEUE_FULL)
 
     def _has_too_much_waiting(self, submission: Submission, processing: LogitsProcessing) -> bool:
         """Whether a tenant's logits processing leaves no room for its new call."""
@@ -131,8 +142,8 @@ class Scheduler:
     def expire(self, now: float) -> Updates:
         """Ends the sequences that have timed out, and the waiting ones that the policy refuses.
 
-        The policy is asked about those whose first-token target has just passed, and about the
-        new sequence that is next to start.
+        The policy is asked about those whose first-token target has just passed, and about each
+        tenant's new sequence that is next to start.
         """
         self._advisor.now = now
         updates = self._fail(self._timeouts.pop_due(now), Ending.ENDING_TIMEOUT)
@@ -141,9 +152,10 @@ class Scheduler:
         refused = [sequence for sequence in late if self._advisor.refuses(sequence)]
         updates += self._fail(refused, Ending.ENDING_REFUSED_BY_POLICY)
 
-        new_sequences = self.waiting.new_sequences
-        while new_sequences and self._advisor.refuses(new_sequences[0]):
-            updates += self._fail([new_sequences[0]], Ending.ENDING_REFUSED_BY_POLICY)
+        queues = self.waiting.new_sequences
+        for tenant in list(queues):
+            while tenant in queues and self._advisor.refuses(queues[tenant][0]):
+                updates += self._fail([queues[tenant][0]], Ending.ENDING_REFUSED_BY_POLICY)
         return updates
 
     def fail_crashed(self, steps: Iterable[Step]) -> Updates:
@@ -296,6 +308,7 @@ class Scheduler:
         if sequence.options.logits_processing_id:
             self.grammar_waits.remove(sequence)
             self.processing.remove(sequence)
+        self._accounts.leave(sequence)
         self.on_finish(sequence)
 
 
@@ -315,6 +328,8 @@ def _is_runnable(submission: Submission, limits: Capabilities) -> bool:
     if bool(variant.adapter) != bool(variant.adapter_digest):
         return False
     if variant.adapter and limits.max_loras == 0:
+        return False
+    if not 0 <= submission.share.weight < math.inf:
         return False
     durations = submission.age_seconds, submission.timeout_seconds, submission.first_token_seconds
     return math.isfinite(sum(durations))

@@ -8,7 +8,12 @@ from operator import attrgetter
 from nanoserve.common.cluster.protocol import NOT_FINITE, is_finite_row
 from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
 from nanoserve.protos.worker_pb2 import Admission, Capabilities, Logprobs, Variant
-from nanoserve.scheduler_svc.bookkeeping import QueuePlace, SequenceOptions, SequenceReport
+from nanoserve.scheduler_svc.bookkeeping import (
+    QueuePlace,
+    SequenceOptions,
+    SequenceReport,
+    tenant_of,
+)
 
 # This sorts sequences with the most urgent first.
 by_sort_key = attrgetter("place.sort_key")
@@ -35,6 +40,7 @@ class Sequence:
         self.owner = owner  # the router that submitted it; an id is unique only within its owner
         self.id = submission.id
         self.serial_number = tie_breaker  # unique among all owners; workers know it by this
+        self.tenant = tenant_of(submission)
         self.options = SequenceOptions(submission, is_pooled=limits.pooled_size > 0)
         self.place = QueuePlace(submission, tie_breaker, now)
         prompt_logprobs = Logprobs() if submission.HasField("prompt_logprobs") else None
@@ -56,6 +62,8 @@ class Sequence:
         self.adapter_slot = 0
         self.is_admission_sent = False
         self.capacity = 0  # the length up to which it has blocks in every attention group
+        self.num_cached_at_start = 0  # the tokens that came from the prefix cache
+        self.work_passed_by = 0.0  # of the short prompts that have gone before its prefill
         self.num_scheduled = 0
         self.num_committed = 0  # those of num_scheduled that are not in a step in flight
         self.num_pending_tokens = 0  # tokens that steps in flight sample, with ids still unknown
@@ -117,6 +125,8 @@ class Sequence:
 
     def start_run(self, slot: int, num_cached_tokens: int, now: float) -> None:
         self.slot = slot
+        self.num_cached_at_start = num_cached_tokens
+        self.work_passed_by = 0.0
         self.num_scheduled = num_cached_tokens
         self.num_committed = num_cached_tokens
         self.place.is_new = False

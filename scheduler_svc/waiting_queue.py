@@ -1,8 +1,8 @@
 """The sequences that wait to be admitted."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 
 from sortedcontainers import SortedKeyList
 
@@ -12,21 +12,44 @@ from nanoserve.scheduler_svc.sequence import Sequence, by_sort_key
 _KEYS_REFRESHED_PER_STEP = 4
 
 
+class TenantQueues(dict[str, "SortedKeyList[Sequence, SortKey]"]):
+    """Each tenant's sequences, with the most urgent first. No list is empty."""
+
+    def add(self, sequence: Sequence) -> None:
+        if sequence.tenant not in self:
+            self[sequence.tenant] = SortedKeyList(key=by_sort_key)
+        self[sequence.tenant].add(sequence)
+
+    def discard(self, sequence: Sequence) -> None:
+        if sequence.tenant in self:
+            self[sequence.tenant].discard(sequence)
+            if not self[sequence.tenant]:
+                del self[sequence.tenant]
+
+
 class WaitingQueue:
-    """Keeps the waiting sequences in the scheduling policy's order, with the most urgent first."""
+    """Keeps each tenant's waiting sequences in the scheduling policy's order."""
 
     def __init__(self, policy_key: Callable[[Sequence], tuple[float, ...]]) -> None:
         self._policy_key = policy_key
-        self._sequences: SortedKeyList[Sequence, SortKey] = SortedKeyList(key=by_sort_key)
+        self._sequences = TenantQueues()
         self._oldest_key_first: OrderedDict[Sequence, None] = OrderedDict()
         # The sequences on which no work has been spent. Only these may be shed or refused.
-        self.new_sequences: SortedKeyList[Sequence, SortKey] = SortedKeyList(key=by_sort_key)
+        self.new_sequences = TenantQueues()
 
     def __len__(self) -> int:
-        return len(self._sequences)
+        return len(self._oldest_key_first)
 
     def __iter__(self) -> Iterator[Sequence]:
-        return iter(self._sequences)
+        return chain.from_iterable(self._sequences.values())
+
+    @property
+    def tenants(self) -> list[str]:
+        return list(self._sequences)
+
+    def of(self, tenant: str) -> Iterable[Sequence]:
+        """One tenant's sequences, with the most urgent first."""
+        return self._sequences.get(tenant, ())
 
     def add(self, sequence: Sequence) -> None:
         place = sequence.place
@@ -38,7 +61,7 @@ class WaitingQueue:
             self.new_sequences.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        self._sequences.remove(sequence)
+        self._sequences.discard(sequence)
         del self._oldest_key_first[sequence]
         self.new_sequences.discard(sequence)
 

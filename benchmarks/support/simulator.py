@@ -3,12 +3,12 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from nanoserve.bench.workloads import MAX_IN_FLIGHT, Job
 from nanoserve.common.cluster.cache_groups import FULL_ATTENTION
-from nanoserve.protos.scheduler_pb2 import Submission
+from nanoserve.protos.scheduler_pb2 import Share, Submission
 from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepResult
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
@@ -64,10 +64,17 @@ class Arrival:
     job: Job
     priority: int = 0
     target_seconds: float = 0  # for its first token, or 0 for no target
+    tenant: str = ""
+    weight: float = 1
 
-    # The simulation sets these. Both count from `at`.
+    # The simulation sets these. They count from `at`.
     in_flight_seconds: float = 0  # until the steps that were already in flight had ended
-    first_token_seconds: float = math.inf  # it stays infinite if the request is refused
+    token_seconds: list[float] = field(default_factory=list, init=False)  # until each token
+
+    @property
+    def first_token_seconds(self) -> float:
+        """It is infinite if the request was refused."""
+        return self.token_seconds[0] if self.token_seconds else math.inf
 
 
 class Simulation:
@@ -82,6 +89,7 @@ class Simulation:
         max_num_seqs: int = MAX_IN_FLIGHT,
         max_num_batched_tokens: int = 512,
         num_blocks: int = 32768,
+        max_gap_ms: float | None = None,
     ) -> None:
         self.capabilities = Capabilities(
             block_size=16,
@@ -94,7 +102,9 @@ class Simulation:
             keys_per_token_of_work=5120,  # as SmolLM2-360M's workers report
         )
         self.now = 0.0
-        self.engine = Engine(self, policy=GuardedPolicy(policy), clock=lambda: self.now)
+        self.engine = Engine(
+            self, max_gap_ms=max_gap_ms, policy=GuardedPolicy(policy), clock=lambda: self.now
+        )
         self._machine = machine or SimulatedMachine()
         self._busy_until = 0.0
         self._in_flight: deque[tuple[float, int]] = deque()  # each step's end, and its samples
@@ -124,7 +134,7 @@ class Simulation:
             while coming and coming[0].at <= self.now:
                 self._add(coming.popleft())
             self.engine.scheduler.expire(self.now)
-            self._record_first_tokens(self.engine.step())
+            self._record_tokens(self.engine.step())
             yield
 
     def _add(self, arrival: Arrival) -> None:
@@ -137,11 +147,12 @@ class Simulation:
             priority=arrival.priority,
             first_token_seconds=arrival.target_seconds,
             age_seconds=self.now - arrival.at,
+            share=Share(tenant=arrival.tenant, weight=arrival.weight),
         )
         self._arrivals.append(arrival)
         self.engine.scheduler.add(None, submission, self.now)
 
-    def _record_first_tokens(self, updates: Updates) -> None:
+    def _record_tokens(self, updates: Updates) -> None:
         for _, update in updates:
             arrival = self._arrivals[update.id]
-            arrival.first_token_seconds = min(arrival.first_token_seconds, self.now - arrival.at)
+            arrival.token_seconds.append(self.now - arrival.at)

@@ -131,7 +131,8 @@ class AttentionGroup:
         entries = self.tables[sequence].entries
         new_indices = range(len(entries), num_entries)
         if new_indices:
-            entries += [self._pool.take(self._index, self.entry_size) for _ in new_indices]
+            for _ in new_indices:
+                entries.append(self._pool.take(self._index, self.entry_size, sequence.tenant))
             self._unsent.setdefault(sequence, []).extend(new_indices)
 
     def _entries_to_start(self, sequence: Sequence, num_cached_blocks: int) -> int:

@@ -31,7 +31,7 @@ class Junctions:
         if not entries:
             return
         for entry in entries:
-            self._pool.share(entry)
+            self._pool.share(entry, sequence.tenant)
         held = self._held[sequence]
         held.append(entries)
         if len(held) > 2:

@@ -1,6 +1,6 @@
 """The pool of blocks that all cache groups draw on, and the order in which it is reused."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +13,7 @@ class CacheEntry:
 
     group: int
     block_ids: list[int]
+    holder: str = ""  # the tenant that it counts against while it has references
     ref_count: int = 1
     block_hash: bytes | None = None  # set while the entry is in the prefix cache
 
@@ -27,6 +28,8 @@ class BlockPool:
     def __init__(self, num_blocks: int, groups: Sequence[CacheGroup]) -> None:
         self.num_blocks = num_blocks
         self.num_free_blocks = num_blocks  # this counts the blocks of evictable entries too
+        # By tenant. A block that several sequences share counts once.
+        self.num_held_blocks: Counter[str] = Counter()
         self.empty_blocks = list(reversed(range(num_blocks)))  # the last is used first
         # The cached entries that nobody holds, least recently used first.
         self.evictable: OrderedDict[CacheEntry, None] = OrderedDict()
@@ -35,22 +38,25 @@ class BlockPool:
         self._last_group: dict[int, int] = {}  # by block
         self._blocks_to_zero: set[int] = set()
 
-    def take(self, group: int, size: int) -> CacheEntry:
+    def take(self, group: int, size: int, tenant: str) -> CacheEntry:
         """Returns a new entry of `size` blocks. The caller has checked `num_free_blocks`."""
         while len(self.empty_blocks) < size:
             self.evict(next(iter(self.evictable)))
         block_ids = self.empty_blocks[-size:]
         del self.empty_blocks[-size:]
         self.num_free_blocks -= size
+        self.num_held_blocks[tenant] += size
         if len(self._groups) > 1:
             self._note_new_group(block_ids, group)
-        return CacheEntry(group, block_ids)
+        return CacheEntry(group, block_ids, tenant)
 
-    def share(self, entry: CacheEntry) -> None:
+    def share(self, entry: CacheEntry, tenant: str) -> None:
         """Adds a reference to a cached entry."""
         if entry.ref_count == 0:
             del self.evictable[entry]
             self.num_free_blocks -= len(entry.block_ids)
+            self.num_held_blocks[tenant] += len(entry.block_ids)
+            entry.holder = tenant
         entry.ref_count += 1
 
     def release(self, entry: CacheEntry) -> None:
@@ -59,6 +65,7 @@ class BlockPool:
         if entry.ref_count:
             return
         self.num_free_blocks += len(entry.block_ids)
+        self.num_held_blocks[entry.holder] -= len(entry.block_ids)
         if entry.block_hash is None:
             self.empty_blocks += entry.block_ids
         else:

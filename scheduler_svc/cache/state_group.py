@@ -89,7 +89,7 @@ class StateGroup:
     def start(self, sequence: Sequence, num_cached_blocks: int, hit: list[CacheEntry]) -> None:
         """`hit` is the result of `cached_entries`, to which the caller has added a reference."""
         position = num_cached_blocks * self._block_size
-        states = SequenceStates(self._new_state(), position, len(sequence.token_ids))
+        states = SequenceStates(self._new_state(sequence), position, len(sequence.token_ids))
         if hit:
             states.saved[position] = self._give_id(hit[0])
         states.wanted.add(sequence.blocks_before_reply(self._block_size) * self._block_size)
@@ -120,7 +120,7 @@ class StateGroup:
         """Takes a state for each of the draft tokens that will follow the scheduled ones."""
         saved = self.states[sequence].saved
         for offset in range(1, num_drafts + 1):
-            saved[sequence.num_scheduled + offset] = self._new_state()
+            saved[sequence.num_scheduled + offset] = self._new_state(sequence)
 
     def write_chunk(self, plan: StatePlan, sequence: Sequence, end: int, first_row: int) -> None:
         """Says which state a chunk reads, and where the states after its tokens go.
@@ -135,7 +135,7 @@ class StateGroup:
         next_boundary = (start // self._block_size + 1) * self._block_size
         for position in range(next_boundary, end + 1, self._block_size):
             if self._should_save(states, position):
-                states.saved[position] = self._new_state()
+                states.saved[position] = self._new_state(sequence)
 
         targets = {position: state for position, state in states.saved.items() if position > start}
         targets.setdefault(end, states.own)
@@ -209,8 +209,8 @@ class StateGroup:
             num_states += sum(wanted > position for wanted in states.wanted)
         return self._pool.num_free_blocks >= num_states * self.entry_size + self._headroom
 
-    def _new_state(self) -> HeldState:
-        return self._give_id(self._pool.take(self._index, self.entry_size))
+    def _new_state(self, sequence: Sequence) -> HeldState:
+        return self._give_id(self._pool.take(self._index, self.entry_size, sequence.tenant))
 
     def _give_id(self, entry: CacheEntry) -> HeldState:
         state_id = self._free_ids.pop()

@@ -5,6 +5,7 @@ from itertools import islice
 
 from nanoserve.scheduler_svc.block_manager import BlockManager, CachedPrefix
 from nanoserve.scheduler_svc.policy.advisor import PolicyAdvisor
+from nanoserve.scheduler_svc.policy.room_shares import RoomShares
 from nanoserve.scheduler_svc.running_set import RunningSet
 from nanoserve.scheduler_svc.sequence import Sequence, by_sort_key
 from nanoserve.scheduler_svc.waiting_queue import WaitingQueue
@@ -22,12 +23,14 @@ class AdmissionControl:
         running: RunningSet,
         blocks: BlockManager,
         advisor: PolicyAdvisor,
+        shares: RoomShares,
     ) -> None:
         self.num_preemptions = 0
         self._waiting = waiting
         self._running = running
         self._blocks = blocks
         self._advisor = advisor
+        self._shares = shares
 
     def admissible(self, queue: Iterable[Sequence]) -> Iterator[Sequence]:
         """Yields the waiting sequences that can start, until one does not fit in the cache.
@@ -46,13 +49,34 @@ class AdmissionControl:
     def admit(self, sequence: Sequence, now: float) -> None:
         """Starts a sequence that fits. The caller must also take it out of the waiting queue."""
         self._running.add(sequence, self._blocks.cached_prefix(sequence), now)
+        self._shares.on_admitted(sequence, now)
 
-    def admit_urgent(self, now: float) -> None:
-        """Admits from the head of the queue while the policy lets it displace running sequences."""
+    def admit_by_share(self, step_tokens: int, now: float) -> None:
+        """Admits for the tenants with the lowest loads first, and preempts those above them.
+
+        A tenant's admissions stop once it has `step_tokens` to compute. More would take room from
+        the others long before it could be used.
+        """
+        tokens_left = {
+            tenant: step_tokens - sum(map(_num_uncomputed, self._running.of(tenant)))
+            for tenant in self._waiting.tenants
+        }
+        while wanting := [tenant for tenant, count in tokens_left.items() if count > 0]:
+            tenant = min(wanting, key=self._shares.load)
+            head = self._make_room_by_share(tenant, now)
+            if head is None:
+                del tokens_left[tenant]
+                continue
+            self._waiting.remove(head)
+            self.admit(head, now)
+            tokens_left[tenant] -= 1 + _num_uncomputed(head)
+
+    def admit_urgent(self, tenant: str, now: float) -> None:
+        """Admits from the head of a tenant's queue while it may displace that tenant's others."""
         if not self._advisor.may_displace:
             return
         while True:
-            head = next(self._with_room_for_adapter(self._waiting), None)
+            head = next(self._with_room_for_adapter(self._waiting.of(tenant)), None)
             # A sequence that has been preempted displaces nobody, or two could take turns for ever.
             if head is None or head.was_ever_admitted:
                 return
@@ -64,7 +88,7 @@ class AdmissionControl:
     def allocate_or_preempt(self, sequence: Sequence) -> None:
         """Gets a running sequence a block for its next token, and preempts while none is free.
 
-        The policy may choose this very sequence as the victim.
+        The tenant with the highest load gives way. The victim may be this very sequence.
         """
         while sequence in self._running:
             if self._blocks.grow(sequence, sequence.num_scheduled + 1):
@@ -73,7 +97,8 @@ class AdmissionControl:
             # follows some progress, which prevents livelock.
             if sequence.num_committed < sequence.num_scheduled:
                 return
-            self._preempt(self._advisor.choose_victim())
+            candidates = self._shares.preemptible(level=0) or self._running.of(sequence.tenant)
+            self._preempt(self._advisor.choose_victim(candidates))
 
     def preempt_all_but(self, sequence: Sequence) -> None:
         for other in list(self._running):
@@ -90,13 +115,38 @@ class AdmissionControl:
         sequence.report.count_preemption()
         self.requeue(sequence)
 
+    def _make_room_by_share(self, tenant: str, now: float) -> Sequence | None:
+        """Returns the tenant's next sequence if there is room for it, after any preemptions."""
+        queue = self._waiting.of(tenant)
+        head = next(iter(queue), None)
+        victims = []
+        if head and not self._running.has_room_for_adapter(head):
+            victims = self._shares.adapter_users_to_preempt(tenant, now)
+            if not victims:
+                head = next(self._with_room_for_adapter(queue), None)
+        if head is None or (prefix := self._prefix_to_start_from(head)) is None:
+            return None
+        level = self._shares.level_to_clear(head, prefix, now)
+        if level is None:
+            return None
+
+        for victim in victims:
+            self._preempt(victim)
+        while not self._running.has_room(head, prefix):
+            candidates = self._shares.preemptible(level)
+            if not candidates:  # an outranking sequence shares the blocks that were to be freed
+                return None
+            self._preempt(self._advisor.choose_victim(candidates))
+        return head
+
     def _make_room_by_displacing(self, sequence: Sequence) -> bool:
         """Preempts as few sequences as it takes for this one to fit, the least urgent first.
 
         Returns False, and preempts nobody, if it may displace nobody or would still not fit.
         """
         sort_key = sequence.place.sort_key
-        less_urgent = [other for other in self._running if other.place.sort_key > sort_key]
+        own = self._running.of(sequence.tenant)
+        less_urgent = [other for other in own if other.place.sort_key > sort_key]
         if not less_urgent:
             return False
         prefix = self._prefix_to_start_from(sequence)
@@ -131,3 +181,8 @@ class AdmissionControl:
         prefix = self._blocks.cached_prefix(sequence)
         may_wait = prefix.writer and not self._advisor.displaces(sequence, prefix.writer)
         return None if may_wait and self._blocks.ask_writer(prefix) else prefix
+
+
+def _num_uncomputed(sequence: Sequence) -> int:
+    """The tokens that a running sequence has yet to prefill. It is 0 for one that decodes."""
+    return max(len(sequence.token_ids) - 1 - sequence.num_scheduled, 0)

@@ -45,9 +45,9 @@ class PolicyAdvisor:
         request = self._describe(sequence)
         return [other for other in others if self._policy.displaces(request, self._describe(other))]
 
-    def choose_victim(self) -> Sequence:
-        """The running sequence to preempt when the cache is full."""
-        candidates = sorted(self._running, key=by_sort_key)
+    def choose_victim(self, running: Iterable[Sequence]) -> Sequence:
+        """The one to preempt, among some running sequences of one tenant."""
+        candidates = sorted(running, key=by_sort_key)
         index = self._policy.victim([self._describe(sequence) for sequence in candidates])
         return candidates[index]
 

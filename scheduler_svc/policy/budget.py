@@ -4,42 +4,50 @@ import math
 from bisect import bisect_right
 
 from nanoserve.protos.worker_pb2 import Capabilities
-from nanoserve.scheduler_svc.policy.cost_model import MIN_PREFILL_WORK, CostModel
+from nanoserve.scheduler_svc.policy.cost_model import CostModel
+from nanoserve.scheduler_svc.policy.gap_limit import GapLimit
 from nanoserve.scheduler_svc.sequence import Sequence
 from nanoserve.scheduler_svc.step import Step
 
 # A pipeline stage idles while its neighbour runs a longer step. To keep steps of similar length,
 # prompts get only this share of max_num_batched_tokens.
 _PIPELINE_PREFILL_SHARE = 1 / 16
-# A step aims at this share of max_token_gap_ms. The rest is for noise and the way to the client.
-_GAP_SHARE = 0.75
 
 
 class TokenBudget:
     """Shares out what is left of one step after its decodes have been added.
 
-    Four things limit the step: max_num_batched_tokens, the prefill share of a pipeline,
-    max_token_gap_ms, and the first-token targets of the prompts that are already in it.
+    Four things limit the step: max_num_batched_tokens, the prefill share of a pipeline, the gap
+    between tokens, and the first-token targets of the prompts that are already in it.
     """
 
     def __init__(
-        self, step: Step, limits: Capabilities, cost_model: CostModel, max_gap_ms: float | None
+        self, step: Step, limits: Capabilities, cost_model: CostModel, gap_limit: GapLimit
     ) -> None:
         self._step = step
         self._cost_model = cost_model
+        self._gap_limit = gap_limit
         self._needs_whole_prompts = limits.needs_whole_prompts
         self._decode_work = cost_model.step_work(step)
+        self._is_shared = any(chunk.is_decode for chunk in step.chunks)
 
-        self._max_tokens = limits.max_num_batched_tokens
+        self._max_tokens = 1 if gap_limit.needs_small_step else limits.max_num_batched_tokens
         if limits.pipeline_parallel_size > 1:
             prefill_share = max(int(self._max_tokens * _PIPELINE_PREFILL_SHARE), 1)
             self._max_tokens = min(self._max_tokens, step.num_tokens + prefill_share)
-
-        self._max_work_for_gap = math.inf
-        if max_gap_ms and any(chunk.is_decode for chunk in step.chunks):
-            self._max_work_for_gap = cost_model.max_work(_GAP_SHARE * max_gap_ms / 1000)
-
         self._max_work_for_ttft = math.inf
+
+    def keep_short(self) -> None:
+        """Limits the step as if a stream were in it, because another request waits for its end."""
+        self._is_shared = True
+
+    def start_tenant(self) -> None:
+        """A tenant's first-token targets must not keep another's prompts out of the step."""
+        self._max_work_for_ttft = math.inf
+
+    @property
+    def is_spent(self) -> bool:
+        return self._step.num_tokens >= self._max_tokens
 
     @property
     def num_tokens_left(self) -> int:
@@ -81,12 +89,14 @@ class TokenBudget:
         return bisect_right(sizes, work_left, key=lambda size: cost_model.work(start, size))
 
     def _cut_to_gap(self, start: int, num_tokens: int) -> int:
-        """How many of `num_tokens` tokens from `start` on let the decodes keep max_token_gap_ms."""
-        num_fitting = self._cut_to_work(start, num_tokens, self._max_work_for_gap)
+        """How many of `num_tokens` tokens from `start` on keep the step within the gap."""
+        max_work = self._gap_limit.max_work(self._decode_work, self._is_shared)
+        num_fitting = self._cut_to_work(start, num_tokens, max_work)
         # Prompts always get some work, even where decoding alone takes too long. That also gives
         # the cost model a step to learn from.
         prefill_work = self._cost_model.step_work(self._step) - self._decode_work
-        min_tokens = math.ceil((MIN_PREFILL_WORK - prefill_work) / self._cost_model.work(start, 1))
+        missing_work = self._gap_limit.min_prefill_work - prefill_work
+        min_tokens = math.ceil(missing_work / self._cost_model.work(start, 1))
         return min(max(num_fitting, min_tokens), num_tokens)
 
     def _protect_first_token_target(self, sequence: Sequence) -> None:

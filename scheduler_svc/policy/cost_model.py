@@ -1,4 +1,4 @@
-"""The one model of how long a step takes. Deadlines, max_token_gap_ms and speculation all use it.
+"""The one model of how long a step takes. Deadlines, gaps, shares and speculation all use it.
 
 A step's size is its *work*. Each token counts as one unit, plus a share for the earlier tokens
 that its attention reads. A step reads the weights and multiplies by them, and the two overlap, but
@@ -19,6 +19,8 @@ from nanoserve.scheduler_svc.step import Step, num_keys_read
 # little about a prompt's.
 MIN_PREFILL_WORK = 16
 
+# The first steps run cold, so the shortest step's time is trusted only after this many.
+_MIN_TIMED_STEPS = 3
 _DECAY = 0.8  # the share of the average that the earlier steps keep when a new one is added
 # An older fit is not used to refuse requests. Otherwise one slow step could have every request
 # refused, and then no step would ever run to correct it.
@@ -37,6 +39,7 @@ class CostModel:
         self._slowdown = 1.0  # how many times longer steps take than those timings say
 
         # What the committed steps have shown.
+        self._num_steps = 0
         self._shortest_seconds = math.inf
         self._average_work = 0.0
         self._average_seconds = 0.0
@@ -61,6 +64,15 @@ class CostModel:
     def seconds(self, work: float) -> float:
         """How long a step with this much work takes."""
         return self._slowdown * _step_seconds(self._timings, work)
+
+    @property
+    def knows_decode_time(self) -> bool:
+        return self._measured.read_seconds > 0 or self._num_steps >= _MIN_TIMED_STEPS
+
+    def decode_seconds(self, work: float) -> float:
+        """How long a step of decodes takes at best. Slow prefills do not raise its fixed cost."""
+        read_seconds = self._measured.read_seconds or self._shortest_seconds
+        return math.hypot(read_seconds, work * self._slowdown * self._timings.token_seconds)
 
     def draft_pass_seconds(self, work: float) -> float:
         """How long one pass of the draft model takes. It is 0 without a draft model."""
@@ -121,6 +133,7 @@ class CostModel:
         if seconds <= 0:
             return
         self._shortest_seconds = min(self._shortest_seconds, seconds)
+        self._num_steps += 1
 
         work = self.step_work(step)
         has_prefill = not step.chunks[-1].is_decode

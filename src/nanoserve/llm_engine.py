@@ -1,5 +1,6 @@
 """Joins the router's text pipeline and the scheduler's engine in one process, without gRPC."""
 
+import math
 import os
 import threading
 import time
@@ -61,8 +62,10 @@ class LLMEngine:
             text_options = TextOptions(resolved)
             executor, self._text_assets = start_executor(resolved, cleanup)
             self._pipeline = TextPipeline(TextAssets.FromString(self._text_assets), text_options)
+            # An offline program wants throughput, so here gaps are limited only on request.
+            max_gap_ms = resolved.max_token_gap_ms or math.inf
             self._open_engine: Engine | None = Engine(
-                executor, recorder=recorder, max_gap_ms=resolved.max_token_gap_ms, policy=policy
+                executor, recorder=recorder, max_gap_ms=max_gap_ms, policy=policy
             )
             # The start has succeeded, so the cleanup is put off until the engine is closed.
             self._stop_executor = weakref.finalize(self, cleanup.pop_all().close)

@@ -63,7 +63,7 @@ def test_preemption_in_a_pool_whose_blocks_pass_between_groups(tmp_path, name):
         pool = scheduler.blocks.pool
         needed = 2 * sum(group.blocks_per_entry for group in scheduler.limits.cache_groups)
         while pool.num_free_blocks > needed + 1:
-            pool.take(0, 1)
+            pool.take(0, 1, "")
         answers = llm.generate(prompts, greedy(3, logprobs=0))
     assert scheduler.num_preemptions > 0
     assert_answers_match(oracle(model), prompts, answers)

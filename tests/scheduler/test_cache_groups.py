@@ -95,11 +95,11 @@ def test_a_prefill_whose_window_is_shared_gets_its_blocks_by_preemption():
     harness.step()
     # Stand in for other sequences, which take the free blocks and share all that it publishes.
     pool = harness.blocks.pool
-    filler = pool.take(0, pool.num_free_blocks)
+    filler = pool.take(0, pool.num_free_blocks, "")
     [table] = harness.blocks.groups[1].tables.values()
     shared = list(table.entries)
     for entry in shared:
-        pool.share(entry)
+        pool.share(entry, "")
     for _ in range(4):
         harness.record(harness.engine.step())
     assert harness.scheduler.num_preemptions == 1

@@ -37,6 +37,12 @@ class Erratic(SchedulingPolicy):
 TIMINGS = {"read_seconds": 1, "token_seconds": 0.01}
 NGRAM = {"max_drafts": 5, "step_timings": TIMINGS, "keys_per_token_of_work": 1000}
 FEATURES = [{}, NGRAM, NGRAM | {"draft_timings": {"read_seconds": 0.01}}]
+SHARES = [
+    {},
+    {"tenant": "b", "weight": 3},
+    {"tenant": "c", "weight": 0.1},
+    {"tenant": "d", "may_outrank": True},
+]
 
 
 def random_groups(rng):
@@ -62,9 +68,11 @@ def random_traffic(seed, is_hybrid):
         max_waiting=rng.choice([5, math.inf]),
         policy=rng.choice([*BUILT_IN, Erratic]),
         pipeline_parallel_size=rng.choice([1, 1, 2, 3]),
+        max_gap_ms=rng.choice([None, math.inf]),
         **rng.choice(FEATURES),
     )
     limit = min(harness.scheduler.limits.max_seq_len, 48)
+    shares = SHARES[: rng.choice([1, 1, 2, 4])]
     prompt = []
     for _ in range(120):
         action = rng.random()
@@ -76,7 +84,8 @@ def random_traffic(seed, is_hybrid):
                 max_tokens=rng.randint(1, limit - len(prompt)),
                 vocab_size=2,
                 seed=rng.randrange(2),
-                priority=rng.choice([0, 0, 1]),
+                priority=rng.choice([0, 0, 1, -1]),
+                share=rng.choice(shares),
                 is_suspect=rng.random() < 0.05,
                 stop_token_ids=rng.choice([[], [], [1]]),
                 timeout_seconds=rng.choice([None, None, None, rng.randint(1, 40)]),

@@ -32,6 +32,7 @@ class Harness:
         in_flight=2,
         max_waiting=math.inf,
         policy="priority",
+        max_gap_ms=math.inf,
         **limits,
     ):
         limits.setdefault("pipeline_parallel_size", 1)
@@ -50,7 +51,7 @@ class Harness:
             capabilities.max_seq_len = min(capabilities.max_seq_len, budget)
         self.worker = SimulatedWorker(capabilities, in_flight)
         self.engine = Engine(
-            self.worker, max_waiting, policy=GuardedPolicy(policy), clock=lambda: self.now
+            self.worker, max_waiting, None, max_gap_ms, GuardedPolicy(policy), lambda: self.now
         )
         self.scheduler = self.engine.scheduler
         self.blocks = self.scheduler.blocks
@@ -128,6 +129,8 @@ class Harness:
         idle_blocks = [block for entry in pool.evictable for block in entry.block_ids]
         assert sorted(held_blocks + idle_blocks + pool.empty_blocks) == list(range(pool.num_blocks))
         assert pool.num_free_blocks == pool.num_blocks - len(held_blocks)
+        holders = Counter(entry.holder for entry in held for _ in entry.block_ids)
+        assert pool.num_held_blocks == holders
 
     def _audit_table(self, group, sequence):
         block_size = self.blocks.block_size

@@ -1,5 +1,6 @@
 """Long prompts: max_token_gap_ms protects other streams, and the logits stay right."""
 
+import math
 import random
 from itertools import pairwise
 from pydoc_data.topics import topics
@@ -62,14 +63,16 @@ def run_beside_a_prompt(max_gap_ms, num_streams=2, token_ms=1.0, **reported):
     ids=["unmeasured", "measured-too-fast"],
 )
 def test_streams_keep_within_the_gap_and_the_prompt_pays_little_for_it(reported):
-    free_gap, free_time = run_beside_a_prompt(None)
+    free_gap, free_time = run_beside_a_prompt(math.inf)
     gap, time = run_beside_a_prompt(200, **reported)
     assert gap < 200 < 5000 < free_gap
     assert time < 1.5 * free_time
 
 
 def test_a_prompt_that_is_alone_is_not_held_back():
-    assert run_beside_a_prompt(200, num_streams=0) == run_beside_a_prompt(None, num_streams=0)
+    _, paced_time = run_beside_a_prompt(200, num_streams=0)
+    _, free_time = run_beside_a_prompt(math.inf, num_streams=0)
+    assert paced_time < 1.05 * free_time
 
 
 def test_a_gap_that_cannot_be_kept_still_lets_the_prompt_through():

@@ -90,7 +90,8 @@ class EngineSettings:
         float,
         SCHEDULER,
         "A target for the time between the tokens of a running stream, in milliseconds. Prefill "
-        "chunks are made small enough to meet it.",
+        "chunks are made small enough to meet it. Default: 16 times the time of a decode step, and "
+        "none in `LLM`.",
         maximum=3_600_000,
     )
     max_seq_len: int | None = setting(
