@@ -1,7 +1,7 @@
 """Turns a Request into a RequestState that is ready to run. gRPC, HTTP and `LLM` all use it."""
 
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from functools import cached_property
 
