@@ -129,3 +129,15 @@ tests:
             exp_annotations: {summary: The replicas or the routers do not all have the same model.}
           - exp_labels: {severity: warning, namespace: split}
             exp_annotations: {summary: The replicas or the routers do not all have the same model.}
+
+  - name: a keys file that stays bad, against certificates that are mended at once
+    interval: 1m
+    input_series:
+      - {series: 'nanoserve_reload_failed{instance="a",setting="keys_file"}', values: 0 1x5}
+      - {series: 'nanoserve_reload_failed{instance="a",setting="tls_cert"}', values: 0 0 1 0x3}
+    alert_rule_test:
+      - alertname: NanoserveReloadFailed
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, setting: keys_file}
+            exp_annotations: {summary: The router a cannot use its new keys_file.}

@@ -84,3 +84,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The replicas or the routers do not all have the same model.
+
+      # Until this is mended, a revoked key still works, and a router that restarts does not start.
+      - alert: NanoserveReloadFailed
+        expr: nanoserve_reload_failed > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The router {{ $labels.instance }} cannot use its new {{ $labels.setting }}.

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -127,6 +128,18 @@ def test_the_rag_override_keeps_the_chat_models_settings_and_the_secrets_where_t
             assert "NANOSERVE_DEVICE" not in worker
 
 
+def test_the_teams_override_mounts_the_keys_folder_and_gives_prometheus_the_metrics_key(tmp_path):
+    variables = {"KEYS_DIR": str(tmp_path), "NANOSERVE_METRICS_KEY": "a-secret"}
+    services = services_of("compose.teams.yaml", profile="monitoring", **variables)
+    router = services["router"]
+    keys_folder = str(Path(router["environment"]["NANOSERVE_KEYS_FILE"]).parent)
+    assert {(str(tmp_path), keys_folder), ("cluster-key", "/cluster-key")} <= set(mounts_of(router))
+    assert [name for name, each in services.items() if "a-secret" in str(each)] == ["router"]
+    prometheus = services["prometheus"]
+    config = ROOT / "deploy/prometheus" / Path(prometheus["command"][0]).name
+    assert f"/run/secrets/{prometheus['secrets'][0]['source']}" in config.read_text()
+
+
 def test_the_gpu_override_gives_one_container_all_the_ranks():
     worker = services_of("compose.gpu.yaml", GPUS="4")["worker"]
     arguments = build_parser().parse_args(worker["command"])
@@ -153,9 +166,8 @@ def test_streams_outlast_a_cut_link_and_the_dashboard_shows_it(
     monitor.start("prometheus", f"--config.file={config}", f"--storage.tsdb.path={tmp_path}/tsdb")
 
     def query(expression):
-        parameters = urlencode(
-            {"query": expression.replace("$__rate_interval", "5m").replace("$model", ".*")}
-        )
+        expression = re.sub(r"\$__(rate_interval|range)", "5m", expression)
+        parameters = urlencode({"query": expression.replace("$model", ".*")})
         reply = monitor.get(9090, f"/api/v1/query?{parameters}")
         results = json.loads(reply)["data"]["result"] if reply else []
         return [value for each in results if math.isfinite(value := float(each["value"][1]))]

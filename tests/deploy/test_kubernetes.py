@@ -1,5 +1,6 @@
 """Validates the manifests with a real API server, and runs their pods' commands in namespaces."""
 
+import os
 import re
 from itertools import count
 
@@ -27,6 +28,18 @@ def rendered(layout):
 def network(tmp_path):
     with Network(tmp_path) as network:
         yield network
+
+
+def test_the_keys_file_component_mounts_a_whole_secret_where_the_router_looks(tmp_path):
+    folder = os.path.relpath(ROOT / "deploy/kubernetes", tmp_path)
+    parts = {"resources": [f"{folder}/single-node"], "components": [f"{folder}/keys-file"]}
+    (tmp_path / "kustomization.yaml").write_text(yaml.dump(parts))
+    pod = rendered(tmp_path)["Deployment", "nanoserve-router"]["spec"]["template"]["spec"]
+    [router] = pod["containers"]
+    environment = {each["name"]: each["value"] for each in router["env"]}
+    assert environment == {"NANOSERVE_KEYS_FILE": "/keys/keys.yaml", "HF_TOKEN": ""}
+    assert router["volumeMounts"] == [{"name": "keys", "mountPath": "/keys", "readOnly": True}]
+    assert pod["volumes"] == [{"name": "keys", "secret": {"secretName": "nanoserve-keys"}}]
 
 
 def as_built_in_kinds(objects):

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -9,7 +10,9 @@ import pytest
 
 from nanoserve import Client, SamplingParams
 from nanoserve.protos import inference_pb2 as pb
+from tests.support.local import ROOT
 from tests.support.servers import (
+    Service,
     bearer,
     free_port,
     http_status,
@@ -86,6 +89,23 @@ def test_metrics_need_their_own_key_on_both_ports(server):
     assert call(server, "base", "/metrics").status == 401
     assert post(server, "/v1/models", None, dict(bearer(METRICS_KEY))).status == 401
     assert metrics(server)['nanoserve_replicas{state="ready"}'] == 1
+
+
+def test_the_prometheus_set_up_scrapes_with_the_key(server, tmp_path):
+    (tmp_path / "key").write_text(METRICS_KEY)
+    config = (ROOT / "deploy/prometheus/prometheus-with-key.yml").read_text()
+    config = config.replace("/run/secrets/metrics-key", f"{tmp_path}/key").replace("5s", "1s")
+    config = config.replace("router:8001", server.probes.removeprefix("http://"))
+    (tmp_path / "prometheus.yml").write_text(config)
+    address = f"127.0.0.1:{free_port()}"
+    flags = f"--web.listen-address={address}", "--config.file=prometheus.yml"
+    with Service(
+        *flags, "--storage.tsdb.path=tsdb", command=["prometheus"], cwd=tmp_path
+    ) as monitor:
+        monitor.wait_for_log("ready to receive web requests")
+        url = f"http://{address}/api/v1/label/key/values"
+        names = wait_for(lambda: json.load(urllib.request.urlopen(url))["data"])
+    assert set(names) == set(TEAMS)
 
 
 def test_a_bill_equals_the_replies_usage_under_a_name_that_stays_text(server):
