@@ -142,7 +142,8 @@ def _scalar(field: str, node: yaml.Node) -> object:
         if spec is _RATE and node.value.lower() == "unlimited":
             return None
         try:
-            return spec.check(field, node.value)
+            # A program that writes JSON may give a whole number a decimal point.
+            return spec.check(field, node.value.removesuffix(".0"))
         except NanoserveError:
             pass  # Its message quotes the value.
     raise _error(node, f"{field} must be {limits}")

@@ -34,7 +34,7 @@ class RecordingLink:
         self.num_sequences = 0
         self.submissions = []
         self.cancellations = []
-        self.submit = self.submissions.append
+        self.submit = lambda submission, processing: self.submissions.append(submission)
         self.cancel = self.cancellations.append
 
 

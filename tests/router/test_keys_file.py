@@ -64,7 +64,11 @@ def test_every_way_of_saving_the_file_reads_the_same():
     expected = parse(FILE)
     for encoding in "utf-8-sig", "utf-16":
         assert parse(FILE.replace("\n", "\r\n"), encoding) == expected
-    for text in FILE.rstrip(), FILE.replace("  ", "\t"), FILE.replace("\n", " \n\n"):
+    for text in (
+        FILE.rstrip().replace("600", "600.0"),
+        FILE.replace("  ", "\t"),
+        FILE.replace("\n", " \n\n"),
+    ):
         assert parse(text) == expected
     as_json = json.dumps({"a": {"key_sha256": DIGEST.upper(), "weight": 0.5}}, indent="\t")
     assert parse(as_json) == [replace(parse(f"a: {{key: {SECRET}}}")[0], weight=0.5)]
