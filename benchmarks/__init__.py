@@ -4,6 +4,7 @@ Run a module at this level with `python -m benchmarks.NAME`; `--help` lists its 
 
     cases/       the A/B comparisons that `benchmarks.compare` runs
     configs/     model shapes, for runs with dummy weights
+    faults/      the set-ups, the streams and the fault injection of `chaos`
     gpu/         `make gpu-check`
     neighbours/  `make neighbours`
     peers/       the other engines, which `throughput`, `latency` and `embeddings` compare with

@@ -1,11 +1,13 @@
 """Runs a real `nanoserve serve`, for the benchmarks to send load to and to inject faults into."""
 
+import os
 import re
 import signal
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -26,15 +28,24 @@ class Cluster:
     """A router, a scheduler and workers on this machine. They are ready once this is built."""
 
     def __init__(
-        self, model: str | Path | list[str], *flags: object, python: str = sys.executable
+        self,
+        model: str | Path | list[str],
+        *flags: object,
+        python: str = sys.executable,
+        module: str = "nanoserve",
+        env: Mapping[str, str] | None = None,
     ) -> None:
-        """`flags` go to `nanoserve serve`. `python` decides which installation of it runs."""
+        """`flags` go to `nanoserve serve`, and `env` is added to its environment.
+
+        `python` decides which installation of it runs, and `module` may name a wrapper around it.
+        """
         models = model if isinstance(model, list) else [str(model)]
-        command = [python, "-m", "nanoserve", "serve", *models]
+        command = [python, "-m", module, "serve", *models]
         command += ["--grpc-port", "0", "--http-port", "0", "--admin-key", _ADMIN_KEY]
         command += [str(flag) for flag in flags]
+        environment = os.environ | dict(env or {})
         start = time.perf_counter()
-        self.process = psutil.Popen(command, stderr=subprocess.PIPE, text=True)
+        self.process = psutil.Popen(command, stderr=subprocess.PIPE, text=True, env=environment)
         ready = wait_for_log_line(self.process, r"ready: .* gRPC (\S+) and HTTP (\S+)")
         self.address = ready[1]
         self.url = f"http://{ready[2]}"

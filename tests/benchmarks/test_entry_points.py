@@ -28,7 +28,7 @@ BRIEF_RUNS = {
         "1 image-text architectures",
     ),
     "chaos": (
-        "--model {model} --ranks 1 --faults 1",
+        "--model {model} --setups plain --faults 1 --cold --results {folder}",
         "1 faults: # answers, 0 failed or changed, 0 blocks leaked",
         "every stream resumed after median # s",
     ),
@@ -145,6 +145,7 @@ OWN_TESTS = {
     "gpu.models": GPU_TIMINGS_TEST,
     "gpu.peer": GPU_TIMINGS_TEST,
     "gpu.wheels": "benchmarks/test_entry_points.py::test_gpu_wheels_are_fetched",
+    "faults.server": "e2e/test_recovery.py::test_chaos",
     "latency": LATENCY_TEST,
     "peers.serve_openvino": LATENCY_TEST,
     "peers.serve_transformers": THROUGHPUT_TEST,

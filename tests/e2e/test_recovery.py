@@ -13,12 +13,14 @@ import zmq
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from benchmarks import chaos
+from benchmarks.faults.run import Part
+from benchmarks.faults.setups import SETUPS
 from nanoserve import LLM, Client, NanoserveError, SamplingParams
 from nanoserve.common.api.completion import join
 from nanoserve.common.cluster.plan_socket import plan_socket
 from nanoserve.common.config.settings import Settings
 from nanoserve.router.cluster.placement import affinity_of, choose
-from tests.support.checkpoints import REAL_MODEL, edit_json, edit_weights
+from tests.support.checkpoints import edit_json, edit_weights
 from tests.support.dialects import (
     anthropic_client,
     check_message_events,
@@ -364,8 +366,13 @@ def test_ranks_with_different_weights_are_refused(tiny_model, model_copy, addres
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.sweep)])
-def test_chaos(ranks):
-    report = chaos.run(REAL_MODEL, ranks, num_faults=5, seed=ranks)
-    assert (report.failures, report.leaked_blocks) == ([], 0)
-    assert report.answers >= 32
+@pytest.mark.parametrize(
+    "setup",
+    [pytest.param(name, marks=() if name == "keys" else pytest.mark.sweep) for name in SETUPS],
+)
+def test_chaos(setup):
+    [report] = chaos.run_parts([Part(setup, seed=0, num_faults=6)], num_jobs=1)
+    assert (report.failures, report.counts["blocks leaked"]) == ([], 0)
+    assert len(report.strikes) == 6
+    assert report.counts["answers"] > 0
+    assert report.counts["audits of the blocks"] > 1
