@@ -3,7 +3,7 @@
 Each message is a line of JSON: a heartbeat, the service's readiness, or the error that ended it.
 There are two kinds of failure. The parent kills a service whose heartbeats stop. A service whose
 heartbeats go on exits by itself if its main thread misses a progress deadline, or if the parent is
-gone.
+gone. Neither the service nor its parent counts the time for which it was itself paused.
 """
 
 import json
@@ -13,11 +13,11 @@ import shutil
 import signal
 import socket
 import threading
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from nanoserve.common.cluster.awake_time import READ_INTERVAL_SECONDS, awake_time
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
 
@@ -38,7 +38,7 @@ def wait_readable(sockets: Iterable[socket.socket], seconds: float) -> list[obje
 class _ProgressDeadline(NamedTuple):
     """When an activity counts as stuck. It is one object because another thread reads it."""
 
-    expires_at: float
+    expires_at: float  # in `awake_time`
     seconds: float
     activity: str
 
@@ -58,12 +58,12 @@ class Heartbeat:
 
     def allow(self, seconds: float, activity: str) -> None:
         """Sets the progress deadline. The process exits unless a new one is set in that time."""
-        self._deadline = _ProgressDeadline(time.monotonic() + seconds, seconds, activity)
+        self._deadline = _ProgressDeadline(awake_time() + seconds, seconds, activity)
 
     @property
     def time_left(self) -> float:
         """The seconds until the progress deadline."""
-        return self._deadline.expires_at - time.monotonic()
+        return self._deadline.expires_at - awake_time()
 
     def tick(self) -> None:
         """Renews the progress deadline. A main loop calls this in each iteration."""
@@ -109,14 +109,18 @@ class Heartbeat:
 
     def _run_watchdog(self) -> None:
         interval = self._settings.heartbeat_timeout / _HEARTBEATS_PER_TIMEOUT
+        next_heartbeat_at = 0.0
         # The parent never writes, so the socket becomes readable only when the parent is gone.
-        while not wait_readable([self._socket], interval):
+        while not wait_readable([self._socket], min(interval, READ_INTERVAL_SECONDS)):
             deadline = self._deadline
-            if time.monotonic() > deadline.expires_at:
+            now = awake_time()
+            if now > deadline.expires_at:
                 message = f"stuck in {deadline.activity} for over {deadline.seconds:.0f} s"
                 self.report_error(NanoserveError(Reason.UNAVAILABLE, message))
                 os._exit(1)
-            self._send_heartbeat()
+            if now >= next_heartbeat_at:
+                next_heartbeat_at = now + interval
+                self._send_heartbeat()
         if self._private_folder:
             shutil.rmtree(self._private_folder, ignore_errors=True)
         os._exit(1)

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Literal
 
+from nanoserve.common.cluster.awake_time import awake_time
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.protos.scheduler_pb2 import Ending, Update
@@ -56,8 +57,8 @@ class Dispatcher:
         self._billing = Billing(metrics)
         self._recorder = recorder
         self._assigned: dict[int, ChoiceStream] = {}  # by the id of the current attempt
-        self._unassigned: dict[ChoiceStream, float] = {}  # with the time when each began to wait
-        self._paused: dict[ChoiceStream, float] = {}  # likewise
+        self._unassigned: dict[ChoiceStream, float] = {}  # with each wait's start, in awake_time
+        self._paused: dict[ChoiceStream, float] = {}  # with each pause's start, in monotonic time
         self._attempt_ids = count()
         self._last_ready_at = -math.inf
 
@@ -76,7 +77,7 @@ class Dispatcher:
 
         For `recovery_timeout` after the last replica was lost, calls are still accepted, and wait.
         """
-        may_recover = time.monotonic() < self._last_ready_at + self._recovery_timeout
+        may_recover = awake_time() < self._last_ready_at + self._recovery_timeout
         if self.models.current is None or not (self.is_ready or may_recover):
             raise self.models.not_ready_error()
         if fingerprint:
@@ -141,7 +142,7 @@ class Dispatcher:
         self._review_models()
         self._continue_paused_streams()
         self._assign_waiting_streams()
-        now = time.monotonic()
+        now = awake_time()
         for stream, waiting_since in list(self._unassigned.items()):
             if now > waiting_since + self._recovery_timeout:
                 message = f"no scheduler could take the stream within {self._recovery_timeout:g} s"
@@ -212,7 +213,7 @@ class Dispatcher:
         may_continue = {tenant for tenant in tenants if tenant.may_continue}
         for stream in [each for each in self._paused if each.tenant in may_continue]:
             self._end_pause(stream, now)
-            self._unassigned[stream] = now
+            self._unassigned[stream] = awake_time()
 
     def _end_pause(self, stream: ChoiceStream, now: float) -> None:
         stream.paused_seconds += now - self._paused.pop(stream)
@@ -222,7 +223,7 @@ class Dispatcher:
     def _review_models(self) -> None:
         self.models.review()
         if self.is_ready:
-            self._last_ready_at = time.monotonic()
+            self._last_ready_at = awake_time()
 
     def _assign_waiting_streams(self) -> None:
         """Assigns the streams that wait for a replica, and fails those whose model is gone."""
@@ -257,7 +258,7 @@ class Dispatcher:
         """Starts a new attempt on a replica. If none can take the stream, it waits for one."""
         candidates = self._candidates_for(stream)
         if not candidates:
-            self._unassigned.setdefault(stream, time.monotonic())
+            self._unassigned.setdefault(stream, awake_time())
             return
         self._unassigned.pop(stream, None)
         if preferred is not None and preferred in candidates:
@@ -297,7 +298,7 @@ class Dispatcher:
         """Takes a stream off its replica, to wait for another."""
         self._metrics.on_move(stream, cause)
         self._remove(stream, send_cancel=cause == "drained")
-        self._unassigned[stream] = time.monotonic()
+        self._unassigned[stream] = awake_time()
 
     def _fail(self, stream: ChoiceStream, error: NanoserveError) -> None:
         self._remove(stream, send_cancel=False)

@@ -4,13 +4,13 @@ import asyncio
 import logging
 import math
 import random
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Literal
 
 import grpc
 
+from nanoserve.common.cluster.awake_time import awake_time
 from nanoserve.common.cluster.grpc_options import NO_PROXY, RECONNECT_OPTIONS, link_options
 from nanoserve.common.cluster.link_security import TLS_NAME, link_key, tls_identity
 from nanoserve.common.cluster.protocol import ACCESS_HEADER, version_mismatch
@@ -92,7 +92,7 @@ class SchedulerLink:
             timeout = self._settings.recovery_timeout
         else:
             timeout = _HEARTBEATS_TO_RESTART * self._settings.heartbeat_timeout
-        crashed_recently = time.monotonic() < self._crashed_at + timeout
+        crashed_recently = awake_time() < self._crashed_at + timeout
         return self.is_listed and not self.is_up and crashed_recently
 
     @property
@@ -203,7 +203,7 @@ class SchedulerLink:
         self._unreachable_warning.reset()
 
     def _mark_down(self) -> None:
-        self._crashed_at = -math.inf if self._is_draining else time.monotonic()
+        self._crashed_at = -math.inf if self._is_draining else awake_time()
         self.capabilities = None
         self.load = None
         self._is_draining = False

@@ -8,12 +8,12 @@ import asyncio
 import logging
 import math
 import re
-import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from nanoserve.common.cluster.awake_time import awake_time
 from nanoserve.common.cluster.fingerprint import without_adapter
 from nanoserve.common.config.files import find_path
 from nanoserve.common.config.settings import Settings
@@ -92,7 +92,7 @@ class ModelVersions:
 
     def check_resume_without_fingerprint(self) -> None:
         """Raises if such a stream may have begun on another model than the current one."""
-        switched_recently = time.monotonic() < self._switched_at + self._settings.recovery_timeout
+        switched_recently = awake_time() < self._switched_at + self._settings.recovery_timeout
         has_other_model = any(link.is_up and link.model is not self.current for link in self._links)
         if switched_recently or has_other_model:
             message = "the model is being replaced, so a stream needs its fingerprint to resume"
@@ -183,7 +183,7 @@ class ModelVersions:
 
     def _is_waiting_for_more_links(self) -> bool:
         """Links come up within moments of each other, and the first may hold a minority's model."""
-        now = time.monotonic()
+        now = awake_time()
         self._first_ready_at = min(self._first_ready_at, now)
         all_have_answered = all(link.is_up or link.is_refused for link in self._links)
         return not all_have_answered and now < self._first_ready_at + _FIRST_CHOICE_SECONDS
@@ -193,7 +193,7 @@ class ModelVersions:
         old = self.current
         if old:
             old.was_replaced = True
-            self._switched_at = time.monotonic()
+            self._switched_at = awake_time()
             log.warning("switched %s from %s to %s", name, old.fingerprint, model.fingerprint)
         else:
             source = quote(model.capabilities.source.name)

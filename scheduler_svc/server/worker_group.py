@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from zmq.auth.thread import ThreadAuthenticator
 
 from nanoserve.common.cluster.addresses import cannot_listen, is_unix, resolve
+from nanoserve.common.cluster.awake_time import awake_time
 from nanoserve.common.cluster.link_security import listening_key
 from nanoserve.common.cluster.plan_socket import curve_keys, plan_socket, zmq_endpoint
 from nanoserve.common.cluster.protocol import num_ranks, step_time_limit
@@ -193,14 +194,14 @@ class WorkerGroup:
 
     def _wait_for(self, body: str, seconds: float) -> WorkerMessage:
         """Returns the next message with this kind of body, and tests the connections meanwhile."""
-        deadline = time.monotonic() + seconds
+        deadline = awake_time() + seconds
         while True:
             message = self._receive(_POLL_MILLISECONDS)
             if message.WhichOneof("body") == body:
                 return message
             self._while_waiting()
             self._broadcast(SchedulerMessage())
-            if time.monotonic() > deadline:
+            if awake_time() > deadline:
                 raise WorkersLostError(f"no {body} within {seconds:.0f} s")
 
     def _receive(self, milliseconds: int) -> WorkerMessage:

@@ -18,7 +18,8 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.kernels.cpu.all_reduce_memory import AllReduceMemory
 
 _SHARED_MEMORY = Path("/dev/shm")
-# torch's own timeout must never fire. The heartbeat's deadline is what catches a stuck step.
+# torch's own timeouts must never fire, because they count the time for which the ranks are paused.
+# The heartbeat's deadline is what catches a stuck step.
 GROUP_TIMEOUT = timedelta(days=1)
 
 
@@ -28,7 +29,12 @@ def open_store(host: str) -> tuple[dist.Store, str]:
     listener = open_listener(join_address(host, 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore(
-        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        host,
+        port,
+        is_master=True,
+        timeout=GROUP_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
     )
     return store, join_address(host, port)
 
@@ -41,7 +47,9 @@ def reach_store(address: str, seconds: float) -> dist.Store:
     except OSError as error:
         cause = f"{first_line(error)}; ranks' hosts must reach each other on every TCP port"
         raise RuntimeError(f"cannot reach rank 0: {cause}") from error
-    return dist.TCPStore(*split_address(address), timeout=timedelta(seconds=seconds))
+    store = dist.TCPStore(*split_address(address), timeout=timedelta(seconds=seconds))
+    store.set_timeout(GROUP_TIMEOUT)
+    return store
 
 
 class Rendezvous:
