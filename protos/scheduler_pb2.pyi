@@ -83,6 +83,7 @@ class LinkRequest(_message.Message):
     SUBMISSIONS_FIELD_NUMBER: _builtins.int
     CANCELLATIONS_FIELD_NUMBER: _builtins.int
     LOGITS_PROCESSING_FIELD_NUMBER: _builtins.int
+    ADAPTER_PIECES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def submissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Submission]: ...
     @_builtins.property
@@ -95,16 +96,21 @@ class LinkRequest(_message.Message):
         share it.
         """
 
+    @_builtins.property
+    def adapter_pieces(self) -> _containers.RepeatedCompositeFieldContainer[_worker_pb2.AdapterPiece]:
+        """One for each of the scheduler's adapter_queries."""
+
     def __init__(
         self,
         *,
         submissions: _abc.Iterable[Global___Submission] | None = ...,
         cancellations: _abc.Iterable[_builtins.int] | None = ...,
         logits_processing: _abc.Iterable[_worker_pb2.LogitsProcessing] | None = ...,
+        adapter_pieces: _abc.Iterable[_worker_pb2.AdapterPiece] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancellations", b"cancellations", "logits_processing", b"logits_processing", "submissions", b"submissions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_pieces", b"adapter_pieces", "cancellations", b"cancellations", "logits_processing", b"logits_processing", "submissions", b"submissions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -294,6 +300,7 @@ class LinkResponse(_message.Message):
     UPDATES_FIELD_NUMBER: _builtins.int
     IS_DRAINING_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    ADAPTER_QUERIES_FIELD_NUMBER: _builtins.int
     is_draining: _builtins.bool
     """The scheduler will finish what it has and end the call. The router must submit no more."""
     @_builtins.property
@@ -304,6 +311,10 @@ class LinkResponse(_message.Message):
     def load(self) -> _admin_pb2.Load:
         """Sent with `capabilities`, and then whenever it has changed."""
 
+    @_builtins.property
+    def adapter_queries(self) -> _containers.RepeatedCompositeFieldContainer[_worker_pb2.AdapterQuery]:
+        """A worker waits for the answers to these in the middle of a step."""
+
     def __init__(
         self,
         *,
@@ -311,10 +322,11 @@ class LinkResponse(_message.Message):
         updates: _abc.Iterable[Global___Update] | None = ...,
         is_draining: _builtins.bool = ...,
         load: _admin_pb2.Load | None = ...,
+        adapter_queries: _abc.Iterable[_worker_pb2.AdapterQuery] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "is_draining", b"is_draining", "load", b"load", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_queries", b"adapter_queries", "capabilities", b"capabilities", "is_draining", b"is_draining", "load", b"load", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

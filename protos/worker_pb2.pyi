@@ -34,6 +34,7 @@ class WorkerMessage(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    ADAPTER_QUERY_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """The id from Start, or 0 before it. Messages of another epoch are dropped."""
     @_builtins.property
@@ -46,6 +47,8 @@ class WorkerMessage(_message.Message):
     def leaving(self) -> Global___Leaving: ...
     @_builtins.property
     def usage(self) -> _admin_pb2.RankUsage: ...
+    @_builtins.property
+    def adapter_query(self) -> Global___AdapterQuery: ...
     def __init__(
         self,
         *,
@@ -55,12 +58,13 @@ class WorkerMessage(_message.Message):
         result: Global___StepResult | None = ...,
         leaving: Global___Leaving | None = ...,
         usage: _admin_pb2.RankUsage | None = ...,
+        adapter_query: Global___AdapterQuery | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "hello", b"hello", "leaving", b"leaving", "ready", b"ready", "result", b"result", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_query", b"adapter_query", "body", b"body", "hello", b"hello", "leaving", b"leaving", "ready", b"ready", "result", b"result", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "epoch", b"epoch", "hello", b"hello", "leaving", b"leaving", "ready", b"ready", "result", b"result", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_query", b"adapter_query", "body", b"body", "epoch", b"epoch", "hello", b"hello", "leaving", b"leaving", "ready", b"ready", "result", b"result", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "ready", "result", "leaving", "usage"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "ready", "result", "leaving", "usage", "adapter_query"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -78,6 +82,7 @@ class SchedulerMessage(_message.Message):
     REFUSAL_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
     ASK_USAGE_FIELD_NUMBER: _builtins.int
+    ADAPTER_PIECE_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """An epoch is the life of one group of workers. Its id is random."""
     refusal: _builtins.str
@@ -90,6 +95,8 @@ class SchedulerMessage(_message.Message):
     def stop(self) -> Global___Stop: ...
     @_builtins.property
     def ask_usage(self) -> Global___AskUsage: ...
+    @_builtins.property
+    def adapter_piece(self) -> Global___AdapterPiece: ...
     def __init__(
         self,
         *,
@@ -99,12 +106,13 @@ class SchedulerMessage(_message.Message):
         refusal: _builtins.str = ...,
         stop: Global___Stop | None = ...,
         ask_usage: Global___AskUsage | None = ...,
+        adapter_piece: Global___AdapterPiece | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ask_usage", b"ask_usage", "body", b"body", "plan", b"plan", "refusal", b"refusal", "start", b"start", "stop", b"stop"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_piece", b"adapter_piece", "ask_usage", b"ask_usage", "body", b"body", "plan", b"plan", "refusal", b"refusal", "start", b"start", "stop", b"stop"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask_usage", b"ask_usage", "body", b"body", "epoch", b"epoch", "plan", b"plan", "refusal", b"refusal", "start", b"start", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_piece", b"adapter_piece", "ask_usage", b"ask_usage", "body", b"body", "epoch", b"epoch", "plan", b"plan", "refusal", b"refusal", "start", b"start", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["start", "plan", "refusal", "stop", "ask_usage"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["start", "plan", "refusal", "stop", "ask_usage", "adapter_piece"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -665,6 +673,65 @@ class AskUsage(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AskUsage: _TypeAlias = AskUsage  # noqa: Y015
+
+@_typing.final
+class AdapterQuery(_message.Message):
+    """A rank that must load an adapter whose files have changed asks for the old content, a piece at a
+    time. The scheduler passes each query on to a router that has a request for that content.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    """From Variant.adapter_digest."""
+    offset: _builtins.int
+    """Counts the bytes of the adapter's config, and then those of its weights."""
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+        offset: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "offset", b"offset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterQuery: _TypeAlias = AdapterQuery  # noqa: Y015
+
+@_typing.final
+class AdapterPiece(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUERY_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    CONFIG_SIZE_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """Empty if there is no copy of that content."""
+    size: _builtins.int
+    """The size of the whole content, and of the config at its start."""
+    config_size: _builtins.int
+    @_builtins.property
+    def query(self) -> Global___AdapterQuery: ...
+    def __init__(
+        self,
+        *,
+        query: Global___AdapterQuery | None = ...,
+        data: _builtins.bytes = ...,
+        size: _builtins.int = ...,
+        config_size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["query", b"query"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_size", b"config_size", "data", b"data", "query", b"query", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterPiece: _TypeAlias = AdapterPiece  # noqa: Y015
 
 @_typing.final
 class Plan(_message.Message):

@@ -19,6 +19,7 @@ from nanoserve.worker.drafter import Drafter, with_draft_tokens
 from nanoserve.worker.encoder_inputs import EncoderInputs
 from nanoserve.worker.forward import Forward, can_replay
 from nanoserve.worker.loaded_model import LoadedModel
+from nanoserve.worker.loading.lora_content import ReadAdapterPiece
 from nanoserve.worker.models.families.bert import EncoderConfig
 from nanoserve.worker.output_stage import OutputStage
 from nanoserve.worker.pooler import Pooler
@@ -68,14 +69,19 @@ class ModelRunner:
             log_placement(settings, loaded.placement, isinstance(loaded.kernels, CpuKernels))
 
     @devices.reporting_out_of_memory()
-    def start(self, num_blocks: int, check_epoch: Callable[[], object] = lambda: None) -> None:
+    def start(
+        self,
+        num_blocks: int,
+        check_epoch: Callable[[], object] = lambda: None,
+        read_adapter_piece: ReadAdapterPiece | None = None,
+    ) -> None:
         """Begins an epoch with an empty cache. All the ranks call it together, with the same size.
 
         `check_epoch` is called during the warm-up, and may raise to end it.
         """
         self._allocate(num_blocks, self._group.can_capture_all_reduce)
         if self._loaded.adapters:
-            self._loaded.adapters.forget()
+            self._loaded.adapters.start_epoch(read_adapter_piece)
         if self._loaded.kernels.needs_warmup:
             warmup.warm_up(self._forward, self._output_stage, check_epoch)
             if self._drafter:

@@ -18,6 +18,7 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
+_READ_ATTEMPTS = 3
 
 
 class AdapterContent(NamedTuple):
@@ -26,6 +27,11 @@ class AdapterContent(NamedTuple):
     config: bytes
     weights: bytes
     digest: str
+
+    @classmethod
+    def of(cls, config: bytes, weights: bytes) -> "AdapterContent":
+        file_digests = hashlib.sha256(config).digest() + hashlib.sha256(weights).digest()
+        return cls(config, weights, hashlib.sha256(file_digests).hexdigest())
 
 
 class AdapterFiles:
@@ -48,12 +54,16 @@ class AdapterFiles:
     def names(self) -> list[str]:
         return sorted({*self._modules, *self._subfolder_names()})
 
-    def digest(self, name: str) -> str:
-        """The digest of an adapter's content. Its files are read again only if they changed."""
+    def states(self, name: str) -> list[FileState]:
+        """What changes whenever one of an adapter's files does."""
         try:
-            states = [file_state(self._path(name) / filename) for filename in (CONFIG, WEIGHTS)]
+            return [file_state(self._path(name) / filename) for filename in (CONFIG, WEIGHTS)]
         except OSError as error:
             raise _read_error(name, error) from error
+
+    def digest(self, name: str) -> str:
+        """The digest of an adapter's content. Its files are read again only if they changed."""
+        states = self.states(name)
         known_states, digest = self._digests.get(name, (None, ""))
         if states != known_states:
             digest = self.read(name).digest
@@ -67,13 +77,17 @@ class AdapterFiles:
         if is_lfs_pointer(self._path(name) / WEIGHTS):
             problem = f"{WEIGHTS} is only a git-lfs pointer to the file"
             raise adapter_fault(name, f"{problem}; run `git lfs pull` in its folder")
-        try:
-            config = (self._path(name) / CONFIG).read_bytes()
-            weights = (self._path(name) / WEIGHTS).read_bytes()
-        except OSError as error:
-            raise _read_error(name, error) from error
-        file_digests = hashlib.sha256(config).digest() + hashlib.sha256(weights).digest()
-        return AdapterContent(config, weights, hashlib.sha256(file_digests).hexdigest())
+        # A replacement between the reads would pair one version's config with another's weights.
+        for _ in range(_READ_ATTEMPTS):
+            states = self.states(name)
+            try:
+                config = (self._path(name) / CONFIG).read_bytes()
+                weights = (self._path(name) / WEIGHTS).read_bytes()
+            except OSError as error:
+                raise _read_error(name, error) from error
+            if self.states(name) == states:
+                return AdapterContent.of(config, weights)
+        raise adapter_fault(name, "its files are being written; try again when they are complete")
 
     def _path(self, name: str) -> Path:
         if self._folder is None or name in self._modules:

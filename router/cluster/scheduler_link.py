@@ -161,6 +161,10 @@ class SchedulerLink:
                     self.load = response.load
                     total = response.load.running + response.load.waiting
                     self._num_other_sequences = max(total - self.num_streams, 0)
+                for query in response.adapter_queries:
+                    piece = self._models.text_options.adapter_copies.read_piece(query)
+                    self._unsent.adapter_pieces.append(piece)
+                    self._has_unsent.set()
                 if response.is_draining:
                     self._is_draining = True
                 if response.is_draining or has_capabilities:

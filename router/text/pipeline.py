@@ -11,6 +11,7 @@ from nanoserve.common.api.request import Prompt, Request
 from nanoserve.common.cluster.fingerprint import digest, model_fingerprint, with_adapter
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.protos.worker_pb2 import Capabilities, TextAssets, Variant
+from nanoserve.router.text.adapter_copies import AdapterCopy
 from nanoserve.router.text.answer_format import AnswerFormat
 from nanoserve.router.text.bad_words import BadWordEncoder
 from nanoserve.router.text.call_limits import CallLimits, check_request_size
@@ -92,12 +93,12 @@ class TextPipeline:
         Neighbours that have the same SamplingParams object share all the work on it.
         `fingerprint` is the base model's. Different tenants never share cached blocks.
         """
-        variants: dict[str, Variant] = {}  # by the model's name
+        variants: dict[str, tuple[Variant, AdapterCopy | None]] = {}  # by the model's name
         options = None
         for request in requests:
             if request.model not in variants:
                 variants[request.model] = self._variant(request.model)
-            variant = variants[request.model]
+            variant, adapter_copy = variants[request.model]
             full_fingerprint = with_adapter(fingerprint, variant.adapter_digest)
             if request.fingerprint != fingerprint:
                 name = quote(request.model or self.model_name)
@@ -105,9 +106,11 @@ class TextPipeline:
             if options is None or options.given is not request.sampling:
                 options = self._share(request, tenant)
             cache_salt = cache_salt_of(tenant, request.cache_salt, self._options.shares_cache)
-            yield self._make_state(
+            state = self._make_state(
                 request, options, variant, full_fingerprint, cache_salt, max_seq_len, limits
             )
+            state.adapter_copy = adapter_copy
+            yield state
 
     def encode(self, prompt: Prompt, add_special_tokens: bool | None = None) -> Sequence[int]:
         """Returns a prompt's token ids. By default, only a string gets special tokens."""
@@ -120,7 +123,8 @@ class TextPipeline:
     def fingerprint(self, capabilities: Capabilities, model: str = "") -> str:
         """Returns the fingerprint of a replica's base model, or of the adapter `model` on it."""
         parts = {**capabilities.fingerprint_parts, "router settings": self._settings_digest}
-        return with_adapter(model_fingerprint(parts), self._variant(model).adapter_digest)
+        variant, _ = self._variant(model)
+        return with_adapter(model_fingerprint(parts), variant.adapter_digest)
 
     @property
     def adapter_names(self) -> list[str]:
@@ -140,11 +144,12 @@ class TextPipeline:
             message += f", with the adapters {quote(adapters)}"
         raise NanoserveError(Reason.UNKNOWN_MODEL, message, field="model")
 
-    def _variant(self, model: str) -> Variant:
+    def _variant(self, model: str) -> tuple[Variant, AdapterCopy | None]:
         """Names the request's adapter and its content. It is empty for the base model."""
         if self.check_model(model) == self.model_name or self._adapters is None:
-            return Variant()
-        return Variant(adapter=model, adapter_digest=self._adapters.digest(model))
+            return Variant(), None
+        adapter_digest, adapter_copy = self._options.adapter_copies.pin(model)
+        return Variant(adapter=model, adapter_digest=adapter_digest), adapter_copy
 
     def _share(self, request: Request, tenant: str) -> SharedOptions:
         config = self.generation_config

@@ -9,6 +9,7 @@ from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.protos.scheduler_pb2 import Share, Submission
 from nanoserve.protos.worker_pb2 import LogitsProcessing, Sampling, Variant
+from nanoserve.router.text.adapter_copies import AdapterCopy
 from nanoserve.router.text.choice_state import ChoiceState
 
 # The seeds of a request's choices lie this far apart, so that requests with neighbouring seeds
@@ -25,6 +26,7 @@ class RequestState:
     params: SamplingParams  # with the model's defaults filled in
     prompt_token_ids: Sequence[int]
     num_dropped_messages: int = 0  # those that were cut from a chat to make it fit
+    adapter_copy: AdapterCopy | None = None  # it exists for as long as a request refers to it
 
     # These become the Submission fields of the same names.
     max_length: int

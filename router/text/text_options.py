@@ -10,6 +10,7 @@ from nanoserve.common.config.adapter_files import AdapterFiles
 from nanoserve.common.config.files import find_path, read_text_file
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
+from nanoserve.router.text.adapter_copies import AdapterCopies
 from nanoserve.router.text.chat.jinja_sandbox import compile_template
 from nanoserve.router.text.generation_config import NEUTRAL_SAMPLING
 
@@ -36,6 +37,7 @@ class TextOptions:
         if settings.sampling_defaults == "neutral":
             self.generation_overrides = NEUTRAL_SAMPLING | self.generation_overrides
         self.adapters = AdapterFiles.of(settings) if settings.has_adapters else None
+        self.adapter_copies = AdapterCopies(self.adapters or AdapterFiles(None))
         self.shares_cache = settings.enable_prefix_caching
         # Requests without a seed get one from here.
         self.seeds = (

@@ -16,8 +16,10 @@ from typing import cast
 from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.protos.admin_pb2 import Load
 from nanoserve.protos.scheduler_pb2 import LinkRequest, LinkResponse
+from nanoserve.protos.worker_pb2 import AdapterPiece, AdapterQuery
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.scheduler import Updates
+from nanoserve.scheduler_svc.server.adapter_relay import AdapterRelay
 from nanoserve.scheduler_svc.server.outbox import Outbox
 from nanoserve.scheduler_svc.server.worker_group import WorkerGroup, WorkersLostError
 
@@ -42,6 +44,7 @@ class Epoch:
         # The lock keeps a router from joining unnoticed while the others are told of the end.
         self._lock = threading.Lock()
         self._routers: set[Outbox] = set()
+        self._adapter_relay = AdapterRelay(self._routers, self.leave)
         self._is_draining = False
         self._is_over = False
         self._reported_load = self._current_load()
@@ -58,6 +61,11 @@ class Epoch:
 
     def post(self, router: Outbox, request: LinkRequest) -> None:
         """Queues a router's submissions and cancellations, to be applied before the next step."""
+        if request.adapter_pieces:
+            # The step in flight waits for these. A task would hold their memory until it ends.
+            for piece in request.adapter_pieces:
+                self._adapter_relay.on_piece(router, piece)
+            request = _without_adapter_pieces(request)
         self._tasks.put(partial(self._apply_request, router, request))
 
     def leave(self, router: Outbox) -> None:
@@ -70,6 +78,7 @@ class Epoch:
     def run(self, heartbeat: Heartbeat, on_drain: Callable[[], None]) -> None:
         """Runs steps until the scheduler has drained. Raises if the workers are lost."""
         engine = self._engine
+        self._workers.read_adapter_piece = self._read_adapter_piece
         threading.Thread(target=self._report_load, daemon=True).start()
         try:
             while engine.has_work or not self._is_draining:
@@ -93,6 +102,7 @@ class Epoch:
             raise
         finally:
             self._is_over = True
+            del self._workers.read_adapter_piece  # the group outlives this epoch
             self._send_to_all(None)
 
     def _run_tasks(self) -> Updates:
@@ -125,6 +135,14 @@ class Epoch:
         self._engine.scheduler.cancel_all(router)
         return []
 
+    def _read_adapter_piece(self, query: AdapterQuery, seconds: float) -> AdapterPiece:
+        owners = {
+            cast(Outbox, sequence.owner): None
+            for sequence in self._engine.scheduler.sequences.values()
+            if sequence.variant.adapter_digest == query.digest
+        }
+        return self._adapter_relay.ask(owners, query, seconds)
+
     def _report_load(self) -> None:
         """Tells the routers whenever the load has changed. This runs on a thread of its own."""
         while not self._is_over:
@@ -149,6 +167,13 @@ class Epoch:
         with self._lock:
             for router in self._routers:
                 router.put(response)
+
+
+def _without_adapter_pieces(request: LinkRequest) -> LinkRequest:
+    # Clearing a field frees no memory, so the rest goes into a new message.
+    rest = {field.name: value for field, value in request.ListFields()}
+    del rest["adapter_pieces"]
+    return LinkRequest(**rest)
 
 
 def _deliver(updates: Updates) -> None:

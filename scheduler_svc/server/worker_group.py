@@ -22,6 +22,8 @@ from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.common.telemetry.logs import DelayedWarning
 from nanoserve.protos.admin_pb2 import RankUsage
 from nanoserve.protos.worker_pb2 import (
+    AdapterPiece,
+    AdapterQuery,
     AskUsage,
     Capabilities,
     Hello,
@@ -65,6 +67,8 @@ class WorkerGroup:
     max_in_flight: int
     capabilities: Capabilities
     text_assets: bytes  # rank 0's, for the routers
+    # Whoever submits plans sets this. It answers a rank's query, and may take the seconds given.
+    read_adapter_piece: Callable[[AdapterQuery, float], AdapterPiece]
 
     def __init__(self, settings: Settings, while_waiting: Callable[[], None]) -> None:
         """`while_waiting` is called several times a second during a wait, and may raise."""
@@ -214,14 +218,19 @@ class WorkerGroup:
         except DecodeError:
             log.warning("dropped a message that is not a worker's")
             return WorkerMessage()
-        if message.HasField("hello"):
+        body = message.WhichOneof("body")
+        if body == "hello":
             self._on_hello(peer, message.hello)
         if message.epoch != self._epoch or peer not in self._peers:
             return WorkerMessage()
-        if message.HasField("leaving"):
+        if body == "leaving":
             self.is_leaving = True
-        if message.HasField("usage"):
+        elif body == "usage":
             self.usage[self._peers.index(peer)] = message.usage
+        elif body == "adapter_query":
+            # The rank waits for two thirds of the step's limit, and this must end within the rest.
+            piece = self.read_adapter_piece(message.adapter_query, self._settings.step_timeout / 4)
+            self._send(peer, SchedulerMessage(epoch=self._epoch, adapter_piece=piece))
         return message
 
     def _broadcast(self, message: SchedulerMessage) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from nanoserve.common.config.settings import Settings
 from nanoserve.local_cluster import local_workers
 from nanoserve.protos.worker_pb2 import Plan, StepResult
+from nanoserve.router.text.adapter_copies import AdapterCopies
 from nanoserve.scheduler_svc.engine import Executor
 
 if TYPE_CHECKING:
@@ -43,7 +44,9 @@ class LocalExecutor:
         return result
 
 
-def start_executor(settings: Settings, cleanup: ExitStack) -> tuple[Executor, bytes]:
+def start_executor(
+    settings: Settings, adapter_copies: AdapterCopies, cleanup: ExitStack
+) -> tuple[Executor, bytes]:
     """Returns the executor and the model's serialized TextAssets. `cleanup` stops the executor."""
     # Each case imports only what it needs: torch for one rank, and ZeroMQ for several.
     if settings.num_ranks == 1:
@@ -51,7 +54,7 @@ def start_executor(settings: Settings, cleanup: ExitStack) -> tuple[Executor, by
         from nanoserve.worker.model_runner import ModelRunner
 
         runner = ModelRunner(settings, RankGroup())
-        runner.start(runner.capabilities.num_blocks)
+        runner.start(runner.capabilities.num_blocks, read_adapter_piece=adapter_copies.read_piece)
         cleanup.callback(runner.close)
         return LocalExecutor(runner), runner.text_assets
 
@@ -62,5 +65,6 @@ def start_executor(settings: Settings, cleanup: ExitStack) -> tuple[Executor, by
     workers = cleanup.enter_context(closing(WorkerGroup(settings, watch_workers)))
     # The workers end before their socket closes, or they would log that they lost the scheduler.
     cleanup.callback(supervisor.kill_children)
+    workers.read_adapter_piece = lambda query, _: adapter_copies.read_piece(query)
     workers.form()
     return workers, workers.text_assets

@@ -60,7 +60,9 @@ class LLMEngine:
             self._adapter_links = AdapterLinks(resolved, bool(settings.get("enable_lora")), cleanup)
             resolved = self._adapter_links.settings
             text_options = TextOptions(resolved)
-            executor, self._text_assets = start_executor(resolved, cleanup)
+            adapter_copies = text_options.adapter_copies
+            cleanup.callback(adapter_copies.clear)
+            executor, self._text_assets = start_executor(resolved, adapter_copies, cleanup)
             self._pipeline = TextPipeline(TextAssets.FromString(self._text_assets), text_options)
             # An offline program wants throughput, so here gaps are limited only on request.
             max_gap_ms = resolved.max_token_gap_ms or math.inf

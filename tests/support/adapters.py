@@ -1,5 +1,7 @@
 """Random LoRA adapters, written by PEFT itself, and PEFT as their oracle."""
 
+import shutil
+
 import peft
 import torch
 
@@ -15,6 +17,12 @@ def save_adapter(folder, model, seed=0, **options):
             parameter.data.normal_(0, 0.2)
     adapted.save_pretrained(folder)
     return folder
+
+
+def replace_adapter(folder, name, by):
+    shutil.copytree(folder / by, folder / ".new")
+    (folder / name).rename(folder / ".old")
+    (folder / ".new").rename(folder / name)
 
 
 def adapted_oracle(model, adapter):

@@ -16,7 +16,7 @@ from nanoserve.common.api.completion import join
 from nanoserve.common.config.adapter_files import CONFIG, WEIGHTS, AdapterFiles
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.scheduler_svc.running_set import AdapterSlots
-from tests.support.adapters import adapted_oracle, save_adapter
+from tests.support.adapters import adapted_oracle, replace_adapter, save_adapter
 from tests.support.checkpoints import (
     edit_json,
     oracle,
@@ -116,12 +116,6 @@ def test_an_answer_is_the_same_in_any_batch(tiny_model, lora_dir, dtype):
     assert [each.logprobs for each in llm.generate(prompts, params, model=names)] == alone
 
 
-def replace_adapter(folder, name, by):
-    shutil.copytree(folder / by, folder / ".new")
-    (folder / name).rename(folder / ".old")
-    (folder / ".new").rename(folder / name)
-
-
 def test_a_replaced_adapter_serves_new_requests_while_the_old_one_finishes(
     tiny_model, own_dir, expected
 ):
@@ -133,14 +127,6 @@ def test_a_replaced_adapter_serves_new_requests_while_the_old_one_finishes(
         pieces += llm.step()
     answers = [join([each for each in pieces if each.request_id == own]) for own in ids]
     assert [each.token_ids for each in answers] == [expected["plain"], expected["rs"]]
-
-
-def test_a_request_never_runs_on_other_weights_than_it_began_with(tiny_model, own_dir):
-    llm = LLM(tiny_model, lora_dir=own_dir)
-    llm.add_request(TOKENS, greedy(12), model="plain")
-    replace_adapter(own_dir, "plain", by="rs")
-    [piece] = llm.step()
-    assert "its files have changed since the request began" in piece.error.message
 
 
 def config(**changes):

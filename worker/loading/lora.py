@@ -14,6 +14,7 @@ from nanoserve.kernels.interface import LORA_RANK_PADDING, Kernels, LoraWeights
 from nanoserve.protos.worker_pb2 import Admission, Variant
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.distributed.shards import Shard
+from nanoserve.worker.loading.lora_content import ReadAdapterPiece, pinned_content
 from nanoserve.worker.loading.peft_format import LoraFactors, layer_key, read_adapter, weights_fault
 from nanoserve.worker.loading.vocabulary_lora import BaseTable, EmbeddingLora, LmHeadLora
 
@@ -41,6 +42,7 @@ class Adapters:
     ) -> None:
         """`layers_elsewhere` are those of the other pipeline stages."""
         self._files = AdapterFiles.of(settings)
+        self._read_piece: ReadAdapterPiece | None = None
         self._group = group
         self._num_slots = settings.max_loras
         self._max_lora_rank = settings.max_lora_rank
@@ -94,12 +96,13 @@ class Adapters:
         """Accepts adapters for modules that checkpoints hold, and that this rank never runs."""
         self._unused.update(map(layer_key, modules))
 
-    def forget(self) -> None:
-        """Empties the slots for a new epoch.
+    def start_epoch(self, read_piece: ReadAdapterPiece | None) -> None:
+        """Empties the slots. `read_piece` is the epoch's way to adapters that were replaced.
 
         Loading is a collective, and a restarted rank has no adapters, so every rank must reload.
         """
         self._loaded_digests.clear()
+        self._read_piece = read_piece
 
     def provide(self, admissions: Iterable[Admission]) -> dict[int, str]:
         """Loads the adapters that these sequences need.
@@ -137,13 +140,10 @@ class Adapters:
 
     def _read(self, variant: Variant) -> dict[str, LoraFactors]:
         try:
-            config, weights, digest = self._files.read(variant.adapter)
+            config, weights, _ = pinned_content(variant, self._files, self._read_piece)
         except MemoryError as error:
             raise adapter_fault(variant.adapter, "its files do not fit into memory") from error
         try:
-            if digest != variant.adapter_digest:
-                message = "its files have changed since the request began, or differ between hosts"
-                raise NanoserveError(Reason.BAD_ADAPTER, message)
             # People cut the tables out of an adapter, for engines that do not take them.
             expected = [module for module in self._targets if module not in self._tables]
             adapter = read_adapter(config, weights, expected)

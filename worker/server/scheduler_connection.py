@@ -15,7 +15,7 @@ from nanoserve.common.cluster.plan_socket import plan_socket, zmq_endpoint
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.protos.admin_pb2 import RankUsage
-from nanoserve.protos.worker_pb2 import SchedulerMessage, WorkerMessage
+from nanoserve.protos.worker_pb2 import AdapterPiece, SchedulerMessage, WorkerMessage
 
 
 class EpochOverError(Exception):
@@ -72,6 +72,19 @@ class SchedulerConnection:
                 return None
             message = self._unread.popleft()
         return message if message.WhichOneof("body") == body else None
+
+    def poll_adapter_piece(self, milliseconds: int) -> AdapterPiece | None:
+        """Waits for the answer to an AdapterQuery. Plans that come first are kept for `poll`."""
+        with self._lock:
+            if self._deferred_error:
+                raise self._deferred_error
+            if not any(message.HasField("adapter_piece") for message in self._unread):
+                self._receive(milliseconds)
+            for message in self._unread:
+                if message.HasField("adapter_piece"):
+                    self._unread.remove(message)
+                    return message.adapter_piece
+        return None
 
     def check_epoch(self, milliseconds: int = 0) -> None:
         """Raises if the epoch is over. It drops other messages, so use it only before Ready."""

@@ -17,7 +17,16 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.common.telemetry.logs import DelayedWarning
 from nanoserve.kernels.interface import RankLostError
-from nanoserve.protos.worker_pb2 import Hello, Leaving, Plan, Ready, Start, WorkerMessage
+from nanoserve.protos.worker_pb2 import (
+    AdapterPiece,
+    AdapterQuery,
+    Hello,
+    Leaving,
+    Plan,
+    Ready,
+    Start,
+    WorkerMessage,
+)
 from nanoserve.worker.device.devices import is_on_cpu
 from nanoserve.worker.device.placement import choose_placement, confine_process
 from nanoserve.worker.device.transfers import PendingResult
@@ -32,6 +41,7 @@ from nanoserve.worker.server.scheduler_connection import (
 
 _IDLE_POLL_MILLISECONDS = 500
 _RENDEZVOUS_POLL_MILLISECONDS = 10
+_PIECE_POLL_MILLISECONDS = 50
 _RETRY_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
@@ -148,8 +158,9 @@ class Worker:
         self._heartbeat.allow(seconds, "the ranks' rendezvous")
         pause = partial(connection.check_epoch, _RENDEZVOUS_POLL_MILLISECONDS)
         self._group.connect(host, start.rendezvous, connection.epoch, collectives, pause)
+        read_adapter_piece = partial(self._read_adapter_piece, connection)
         with self._heartbeat.loading("warming up"):
-            self._runner.start(start.num_blocks, connection.check_epoch)
+            self._runner.start(start.num_blocks, connection.check_epoch, read_adapter_piece)
         connection.send(WorkerMessage(ready=Ready()))
         self._heartbeat.report_ready(ZeroMQ=self._settings.plan_address)
 
@@ -182,6 +193,17 @@ class Worker:
             self._set_time_limit(plan, is_behind_other_steps=bool(in_flight))
             in_flight.append((next_step, self._runner.launch(plan)))
             next_step += 1
+
+    def _read_adapter_piece(
+        self, connection: SchedulerConnection, query: AdapterQuery
+    ) -> AdapterPiece:
+        """Gives up before the step counts as stuck, so that only the adapter's requests fail."""
+        connection.send(WorkerMessage(adapter_query=query))
+        while self._heartbeat.time_left > self._settings.step_timeout / 3:
+            piece = connection.poll_adapter_piece(_PIECE_POLL_MILLISECONDS)
+            if piece is not None and piece.query == query:
+                return piece
+        return AdapterPiece()
 
     def _set_time_limit(self, plan: Plan, is_behind_other_steps: bool) -> None:
         """Tells the heartbeat how long the step may take before the worker counts as stuck."""
