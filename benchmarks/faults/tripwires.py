@@ -170,22 +170,30 @@ class _SchedulerHooks:
         _call_after(Scheduler, "cancel_all", self._audit)
 
     def _start_epoch(self, *_: object) -> None:
-        self._in_flight: deque[_StepInFlight] = deque()
+        self._in_flight: deque[_StepInFlight | None] = deque()
         self._resubmitted: WeakSet[Any] = WeakSet()
+        self._with_grammar: WeakSet[Any] = WeakSet()
         self._recent_preemptions: deque[int] = deque([0], _STEPS_AFTER_PREEMPTION + 1)
 
     def _on_added(
-        self, _: object, scheduler: Any, owner: object, submission: Any, *__: Any
+        self, _: object, scheduler: Any, owner: object, submission: Any, now: float, processing: Any
     ) -> None:
         num_output_tokens = len(submission.token_ids) - submission.num_prompt_tokens
         sequence = scheduler.sequences.get((owner, submission.id))
-        if sequence is not None and (submission.is_retry or num_output_tokens):
+        if sequence is None:
+            return
+        if processing and processing.grammar:
+            self._with_grammar.add(sequence)
+        if submission.is_retry or num_output_tokens:
             self._resubmitted.add(sequence)
             evidence = f"a stream comes back with {num_output_tokens} tokens of its answer"
             self._tripwire.reach(Moment.RESUBMIT, evidence)
 
     def _on_planned(self, step: Any, scheduler: Any, *_: object) -> None:
         if step is None:
+            return
+        if not step.chunks:  # it only asks the workers whether a grammar is ready
+            self._in_flight.append(None)
             return
         self._recent_preemptions.append(scheduler.num_preemptions)
         moment, chunk = self._classify(step.chunks)
@@ -209,10 +217,9 @@ class _SchedulerHooks:
         # A cache salt starts with the name of its tenant.
         tenants = {each.options.cache_salt.partition(":")[0] for each in sequences}
         has_preempted = self._recent_preemptions[0] < self._recent_preemptions[-1]
-        processing = [each.options.logits_processing for each in sequences]
         present = {
             "an adapter": any(each.variant.adapter for each in sequences),
-            "a grammar": any(each and each.grammar for each in processing),
+            "a grammar": any(each in self._with_grammar for each in sequences),
             "draft tokens": any(step.plan.draft_counts),
             "a recurrent state": step.plan.HasField("states"),
             "two keys and a preemption": len(tenants) > 1 and has_preempted,
@@ -221,7 +228,8 @@ class _SchedulerHooks:
 
     def _while_step_runs(self, *_: object) -> None:
         """The oldest step has gone to the workers, and cannot be committed until this returns."""
-        self._tripwire.reach(*self._in_flight.popleft())
+        if step := self._in_flight.popleft():
+            self._tripwire.reach(*step)
 
     def _audit(self, _: object, scheduler: Any, *__: object) -> None:
         """The loss of a router or a worker cancels every sequence, which must free every block.
