@@ -1,11 +1,13 @@
 """Kills, freezes and stops real processes while real streams run."""
 
 import http.client
+import os
 import signal
 import time
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import grpc
 import pytest
@@ -20,6 +22,9 @@ from nanoserve.common.api.completion import join
 from nanoserve.common.cluster.plan_socket import plan_socket
 from nanoserve.common.config.settings import Settings
 from nanoserve.router.cluster.placement import affinity_of, choose
+from nanoserve.worker.distributed import rendezvous
+from nanoserve.worker.distributed.rank_group import RankGroup
+from nanoserve.worker.server.scheduler_connection import EpochOverError
 from tests.support.checkpoints import edit_json, edit_weights
 from tests.support.dialects import (
     anthropic_client,
@@ -28,6 +33,7 @@ from tests.support.dialects import (
     openai_client,
     text_of_item,
 )
+from tests.support.forked import Crash, forked_cluster
 from tests.support.replicas import QUICK, router_for, wait_for_links
 from tests.support.servers import (
     Service,
@@ -190,6 +196,49 @@ def test_a_worker_that_is_alive_but_stuck_is_replaced(tiny_model, tmp_path):
         answer = server.stub.Generate(request([14] * 4, max_tokens=3, ignore_eos=True))
         assert answer.usage.completion_tokens == 3
         assert "stuck in a step" in server.log
+
+
+class CrashAndCrashAgain(Crash):
+    """Its rank dies once more in the next epoch, while torch makes the groups between stages."""
+
+    def install(self):
+        super().install()
+        link_stages = RankGroup._link_stages
+        marker = self._marker.with_name("crashed again")
+
+        def link_or_die(group):
+            if group.rank == self._rank and self.has_happened and not marker.exists():
+                marker.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            link_stages(group)
+
+        RankGroup._link_stages = link_or_die
+
+
+@pytest.mark.slow
+def test_a_rank_does_not_wait_for_one_that_died_while_they_connected(tiny_model, tmp_path):
+    settings = {"pipeline_parallel_size": 2, "step_timeout": 1000}
+    params = SamplingParams(seed=1, max_tokens=8, ignore_eos=True)
+    with forked_cluster(tiny_model, CrashAndCrashAgain(tmp_path, 1, 3), **settings) as client:
+        disturbed_answer = client.generate("a", params, timeout=100)
+        assert disturbed_answer.token_ids == client.generate("a", params).token_ids
+    assert (tmp_path / "crashed again").exists()
+
+
+def test_a_rank_removes_the_shared_memory_of_one_that_died_while_it_made_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(rendezvous, "_SHARED_MEMORY", tmp_path)
+    store, _ = rendezvous.open_store("127.0.0.1")
+    epoch_is_over = Mock(side_effect=EpochOverError)
+
+    def share_memory(rank):
+        with pytest.raises(EpochOverError):
+            rendezvous.Rendezvous(store, 7, epoch_is_over).share_memory(rank, range(3))
+
+    with patch.object(Path, "unlink"):  # a rank that is killed removes nothing
+        share_memory(0)
+    assert len(list(tmp_path.iterdir())) == 1
+    share_memory(1)
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """How the ranks find each other at the start of an epoch."""
 
 import os
-import secrets
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -58,6 +57,7 @@ class Rendezvous:
     def __init__(self, store: dist.Store, epoch: int, pause: Callable[[], object]) -> None:
         """`pause` is called during every wait, and must raise if a rank will never come."""
         self._store = dist.PrefixStore(f"{epoch:x}", store)
+        self._epoch = epoch
         self._pause = pause
 
     def all_gather(self, topic: str, rank: int, ranks: range, value: str = "") -> list[str]:
@@ -72,16 +72,17 @@ class Rendezvous:
         """Maps one file into all of `ranks`. Returns None unless every one of them can open it."""
         tp_rank = rank - ranks.start
         memory = None
-        path = _SHARED_MEMORY / f"nanoserve-{secrets.token_hex(16)}"
+        # Every rank knows the name from the start, so any that survives can remove the file.
+        path = _SHARED_MEMORY / f"nanoserve-{self._epoch:x}-{ranks.start}"
         try:
-            # The first rank creates the file, and the others then open it under its name.
+            # The first rank creates the file, and the others then open it.
             if tp_rank == 0:
                 with suppress(OSError):
                     memory = AllReduceMemory(path, 0, len(ranks))
-            name = self.all_gather("file name", rank, ranks, path.name)[0]
+            self.all_gather("has created", rank, ranks)
             if tp_rank > 0:
                 with suppress(OSError):
-                    memory = AllReduceMemory(_SHARED_MEMORY / Path(name).name, tp_rank, len(ranks))
+                    memory = AllReduceMemory(path, tp_rank, len(ranks))
             if not all(self.all_gather("has opened", rank, ranks, "yes" if memory else "")):
                 return None
             shared, memory = memory, None  # the caller closes it from here on

@@ -110,10 +110,9 @@ class Worker:
             start = self._wait_for_start(connection)
             if start is None:
                 return
-            # gloo and shared memory notice a dead rank by themselves, but NCCL does not.
+            # In a step, gloo and shared memory notice a dead rank by themselves, but NCCL does not.
             if settings.num_ranks > 1 and self._runner.collectives.own_gpu:
-                seconds = settings.heartbeat_timeout
-                cleanup.enter_context(_nccl_watchdog(connection, self._heartbeat, seconds))
+                cleanup.enter_context(self._exiting_if_left_behind(connection, "a collective"))
             self._start_epoch(connection, host_for_ranks, start)
             cleanup.callback(self._unreachable_warning.reset)
             self._run_plans(connection)
@@ -157,7 +156,8 @@ class Worker:
         seconds = self._settings.step_timeout + collectives.rendezvous_seconds
         self._heartbeat.allow(seconds, "the ranks' rendezvous")
         pause = partial(connection.check_epoch, _RENDEZVOUS_POLL_MILLISECONDS)
-        self._group.connect(host, start.rendezvous, connection.epoch, collectives, pause)
+        with self._exiting_if_left_behind(connection, "the rendezvous"):
+            self._group.connect(host, start.rendezvous, connection.epoch, collectives, pause)
         read_adapter_piece = partial(self._read_adapter_piece, connection)
         with self._heartbeat.loading("warming up"):
             self._runner.start(start.num_blocks, connection.check_epoch, read_adapter_piece)
@@ -227,38 +227,37 @@ class Worker:
         self._runner.stop()
         self._group.disconnect()
 
+    @contextmanager
+    def _exiting_if_left_behind(self, connection: SchedulerConnection, wait: str) -> Iterator[None]:
+        """Ends the process if the block still runs `heartbeat_timeout` after the epoch is over.
+
+        Two kinds of wait for a dead rank never end. One is torch's, while it makes a process group.
+        The other is in NCCL's kernels. Usually the host is not waiting for those, so it hears that
+        the epoch is over and aborts the group. But it does wait in a step with a grammar or a draft
+        model, when an adapter loads, and during the warm-up. Another thread cannot safely abort the
+        group then, because the abort waits for the CUDA graphs that the main thread is using. So
+        the heartbeat ends the process, which restarts at about the same time as the dead rank.
+        """
+        seconds = self._settings.heartbeat_timeout
+        has_left_block = threading.Event()
+
+        def watch() -> None:
+            while not has_left_block.wait(seconds / 5):
+                if connection.is_epoch_over() and self._heartbeat.time_left > seconds:
+                    self._heartbeat.allow(seconds, f"{wait} of an epoch that is over")
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            has_left_block.set()
+            watcher.join()
+
     def _warn_unreachable(self, cause: str) -> None:
         scheduler = f"the scheduler at {quote(self._settings.plan_address)}"
         message = f"cannot reach {scheduler}: {cause}; start it, or change plan_address"
         self._unreachable_warning.note(message)
-
-
-@contextmanager
-def _nccl_watchdog(
-    connection: SchedulerConnection, heartbeat: Heartbeat, seconds: float
-) -> Iterator[None]:
-    """Ends the process if the block is still running `seconds` after the epoch is over.
-
-    NCCL's kernels wait forever for a dead rank. Usually the host is not waiting for them, so it
-    hears that the epoch is over and aborts the group. But it does wait in a step with a grammar or
-    a draft model, when an adapter loads, and during the warm-up. Another thread cannot safely abort
-    the group then, because the abort waits for the CUDA graphs that the main thread is using. So
-    the heartbeat ends the process, which restarts at the same time as the dead rank.
-    """
-    has_left_block = threading.Event()
-
-    def watch() -> None:
-        while not has_left_block.wait(seconds / 5):
-            if connection.is_epoch_over() and heartbeat.time_left > seconds:
-                heartbeat.allow(seconds, "a collective of an epoch that is over")
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        has_left_block.set()
-        watcher.join()
 
 
 def run_worker(settings: Settings, heartbeat: Heartbeat) -> None:
