@@ -17,6 +17,8 @@ class Reason(StrEnum):
     INVALID_FIELD = "INVALID_FIELD"
     EMPTY_PROMPT = "EMPTY_PROMPT"
     PROMPT_TOO_LONG = "PROMPT_TOO_LONG"
+    REQUEST_TOO_LARGE = "REQUEST_TOO_LARGE"
+    HEADERS_TOO_LARGE = "HEADERS_TOO_LARGE"
     TOKEN_OUT_OF_RANGE = "TOKEN_OUT_OF_RANGE"
     CHAT_TEMPLATE = "CHAT_TEMPLATE"
     INVALID_GRAMMAR = "INVALID_GRAMMAR"
@@ -49,7 +51,7 @@ class Reason(StrEnum):
 
     @property
     def http_status(self) -> int:
-        return _HTTP_STATUSES[self.status]
+        return _OWN_HTTP_STATUSES.get(self) or _HTTP_STATUSES[self.status]
 
 
 # A request that fails with one of these was rejected before any work was spent on it.
@@ -59,6 +61,8 @@ _GRPC_STATUSES = {
     Reason.INVALID_FIELD: "INVALID_ARGUMENT",
     Reason.EMPTY_PROMPT: "INVALID_ARGUMENT",
     Reason.PROMPT_TOO_LONG: "INVALID_ARGUMENT",
+    Reason.REQUEST_TOO_LARGE: "RESOURCE_EXHAUSTED",  # as gRPC itself answers these two
+    Reason.HEADERS_TOO_LARGE: "RESOURCE_EXHAUSTED",
     Reason.TOKEN_OUT_OF_RANGE: "INVALID_ARGUMENT",
     Reason.CHAT_TEMPLATE: "INVALID_ARGUMENT",
     Reason.INVALID_GRAMMAR: "INVALID_ARGUMENT",
@@ -72,6 +76,8 @@ _GRPC_STATUSES = {
     Reason.DECLINED: "RESOURCE_EXHAUSTED",
     Reason.UNAVAILABLE: "UNAVAILABLE",
 }
+# Clients would retry a 429, and these requests would fail again.
+_OWN_HTTP_STATUSES = {Reason.REQUEST_TOO_LARGE: 413, Reason.HEADERS_TOO_LARGE: 431}
 _HTTP_STATUSES = {
     "INVALID_ARGUMENT": 400,
     "UNAUTHENTICATED": 401,

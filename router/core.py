@@ -20,6 +20,7 @@ from nanoserve.router.cluster.catalog import Catalog
 from nanoserve.router.cluster.deployments import Deployment, Deployments
 from nanoserve.router.cluster.placement import affinity_of
 from nanoserve.router.cluster.streams import ModelCall
+from nanoserve.router.fair_budget import FairBudget, buffer_budget
 from nanoserve.router.keys.receipts import Receipt
 from nanoserve.router.keys.tenant import Tenant
 from nanoserve.router.text.call_limits import CallLimits
@@ -44,6 +45,7 @@ class Core:
     recorder: Recorder
     receipt_secret: bytes = field(default_factory=secrets.token_bytes, repr=False, kw_only=True)
     text_threads: TextThreads = field(default_factory=TextThreads)
+    buffers: FairBudget = field(default_factory=buffer_budget)
 
     @contextmanager
     def authorize(

@@ -78,6 +78,8 @@ class WatchedFiles(Generic[Value]):
             self.value = await asyncio.to_thread(self._parse, seen)
         except NanoserveError as error:
             self._refuse(error.message)
+            if error.retry_after is not None:  # such as a certificate that is not valid yet
+                asyncio.get_running_loop().call_later(error.retry_after, self._handle_again)
         except Exception as error:
             # No file may end the router's streams. The error's own text could quote a secret.
             self._refuse(f"reading it failed with {type(error).__name__}")
@@ -85,6 +87,10 @@ class WatchedFiles(Generic[Value]):
             self.is_stale = False
             self._on_change(self.value)
             log.info("reloaded %s", self.setting)
+
+    def _handle_again(self) -> None:
+        if self.is_stale:
+            self._last_handled = []
 
     def _refuse(self, cause: str) -> None:
         self.is_stale = True

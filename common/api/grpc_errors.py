@@ -23,7 +23,7 @@ _TRANSPORT_REASONS = {
     "UNAVAILABLE": Reason.UNAVAILABLE,
     "CANCELLED": Reason.UNAVAILABLE,  # the server ran out of time to drain
     "DEADLINE_EXCEEDED": Reason.DEADLINE_EXCEEDED,
-    "RESOURCE_EXHAUSTED": Reason.PROMPT_TOO_LONG,  # the message is over the size limit
+    "RESOURCE_EXHAUSTED": Reason.REQUEST_TOO_LARGE,  # the message is over the size limit
 }
 
 
@@ -77,6 +77,8 @@ def error_from_call(call: Any, address: str) -> NanoserveError:
         detail.Unpack(bad_request)
     if info.domain != _ERROR_DOMAIN or info.reason not in list(Reason):
         reason = _TRANSPORT_REASONS.get(call.code().name, Reason.INTERNAL)
+        if reason is Reason.REQUEST_TOO_LARGE and "metadata size" in (call.details() or ""):
+            reason = Reason.HEADERS_TOO_LARGE
         if _is_http_address(address, call.details() or ""):
             advice = "give the gRPC address from the server's line 'ready', such as 127.0.0.1:50051"
             message = f"{address} is an HTTP address; {advice}"

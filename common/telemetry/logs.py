@@ -4,8 +4,9 @@ import json
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from typing import TextIO
 
 from nanoserve.common.config.settings import Settings
 
@@ -80,6 +81,18 @@ def set_up_logs(log_format: str | None = None, service: str = "", model: str | N
     logging.basicConfig(handlers=[_HANDLER])
     logging.captureWarnings(True)
     logging.getLogger("nanoserve").setLevel(logging.INFO)
+
+
+@contextmanager
+def logs_written_to(stream: TextIO) -> Iterator[None]:
+    """Sends the logs to another stream until the block ends."""
+    previous = _HANDLER.stream
+    _HANDLER.setStream(stream)
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # this flushes the stream, whose terminal may have closed
+            _HANDLER.setStream(previous)
 
 
 @contextmanager

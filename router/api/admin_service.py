@@ -11,7 +11,8 @@ from nanoserve.common.telemetry.spans import MAX_SPANS, Span
 from nanoserve.protos import admin_pb2 as pb
 from nanoserve.protos.admin_pb2_grpc import AdminServiceServicer
 from nanoserve.protos.scheduler_pb2 import RecordRequest, RecordResponse
-from nanoserve.router.api.grpc_service import Context, errors_as_status, headers_of
+from nanoserve.router.api.grpc_service import errors_as_status, headers_of
+from nanoserve.router.api.grpc_uploads import Context
 from nanoserve.router.cluster.catalog import Catalog
 from nanoserve.router.cluster.deployments import Deployment
 from nanoserve.router.cluster.scheduler_link import SchedulerLink

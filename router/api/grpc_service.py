@@ -3,14 +3,17 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import ExitStack, aclosing, asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import grpc
 from google.protobuf.message import Message
 
 from nanoserve.common.api.grpc_errors import error_to_status
+from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.router.api.grpc_uploads import Context, GrpcUploads
 from nanoserve.router.api.inference_methods import (
     SERVICE_NAME,
     InferenceMethods,
@@ -18,65 +21,104 @@ from nanoserve.router.api.inference_methods import (
     StreamingMethod,
     UnaryMethod,
 )
+from nanoserve.router.api.ports.grpc_connections import GrpcConnections
 from nanoserve.router.call_record import CallRecord, as_nanoserve_error
 from nanoserve.router.core import Caller, Core
+from nanoserve.router.fair_budget import CallBuffers
 
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
-
-def add_inference_service(server: grpc.aio.Server, core: Core) -> None:
-    # The handlers take and give bytes. If gRPC decoded a request itself, it would answer a
-    # malformed one with the exception's text, before the key had been checked.
+def add_inference_service(
+    server: grpc.aio.Server, core: Core, connections: GrpcConnections
+) -> None:
+    # The handlers take streams of bytes, though each call has one message. Otherwise gRPC would
+    # read and decode it before the key had been checked, and answer a malformed one with the
+    # exception's text.
+    calls = _GrpcCalls(core, connections, GrpcUploads())
     handlers: dict[str, Any] = {}
     for method in InferenceMethods(core).methods():
         if isinstance(method, StreamingMethod):
-            stream: Any = partial(_run_streaming, core, method)
-            handlers[method.name] = grpc.unary_stream_rpc_method_handler(stream)
+            stream: Any = partial(calls.run_streaming, method)
+            handlers[method.name] = grpc.stream_stream_rpc_method_handler(stream)
         else:
-            unary: Any = partial(_run_unary, core, method)
-            handlers[method.name] = grpc.unary_unary_rpc_method_handler(unary)
+            unary: Any = partial(calls.run_unary, method)
+            handlers[method.name] = grpc.stream_unary_rpc_method_handler(unary)
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
 
 
-async def _run_unary(core: Core, method: UnaryMethod, data: bytes, context: Context) -> bytes:
-    async with _open_call(core, method, data, context) as (request, caller):
-        reply = await method.run(request, caller)
-        await _send_headers(context, caller.record)
-        return reply.SerializeToString()
+@dataclass(frozen=True)
+class _GrpcCalls:
+    """Runs the calls of the inference service."""
+
+    core: Core
+    connections: GrpcConnections
+    uploads: GrpcUploads
+
+    async def run_unary(self, method: UnaryMethod, _: object, context: Context) -> bytes:
+        async with self._open(method, context) as (request, caller, buffers):
+            data = (await method.run(request, caller)).SerializeToString()
+            buffers.hold_reply(len(data))
+            await _send_headers(context, caller.record)
+            return data
+
+    async def run_streaming(self, method: StreamingMethod, _: object, context: Context) -> None:
+        # This writes its messages and does not yield them. When a client leaves, gRPC cancels a
+        # coroutine at once, but it leaves a generator to the garbage collector.
+        async with (
+            self._open(method, context) as (request, caller, buffers),
+            aclosing(method.run(request, caller)) as replies,
+        ):
+            is_first = True
+            async for reply in replies:
+                data = reply.SerializeToString()
+                buffers.hold_reply(len(data))
+                # The headers wait for the first reply, as gRPC retries only calls that got none.
+                if is_first:
+                    await _send_headers(context, caller.record)
+                    is_first = False
+                await _send(context, context.write(data))
+
+    @asynccontextmanager
+    async def _open(
+        self, method: RpcMethod[Any], context: Context
+    ) -> AsyncIterator[tuple[Message, Caller, CallBuffers]]:
+        """Authorizes a call, reads its request, and turns an error in the block into its status."""
+        headers = headers_of(context)
+        record = CallRecord.start(headers, context.time_remaining())
+        record.certificate_name = _certificate_name(context)
+        # gRPC sends a unary reply after the handler returns, and the call holds these until then.
+        held = ExitStack()
+        on_done: Any = lambda _: held.close()  # noqa: E731
+        context.add_done_callback(on_done)
+        request = None
+        try:
+            with self.core.authorize(method.call_name, headers, record) as caller:
+                key = caller.tenant.name
+                held.enter_context(self.connections.claim(key, context.peer()))
+                buffers = CallBuffers(self.core.buffers, key)
+                held.callback(buffers.release)
+                request = await self._read_request(method, context, key, buffers)
+                yield request, caller, buffers
+        except Exception as error:
+            await _abort(context, error, request, *record.reply_headers.items())
+
+    async def _read_request(
+        self, method: RpcMethod[Any], context: Context, key: str, buffers: CallBuffers
+    ) -> Message:
+        data = await self.uploads.read(context, key, buffers)
+        if data is None:
+            raise no_message()
+        return method.decode(data)
 
 
-async def _run_streaming(
-    core: Core, method: StreamingMethod, data: bytes, context: Context
-) -> None:
-    # This writes its messages and does not yield them. When a client leaves, gRPC cancels a
-    # coroutine at once, but it leaves a generator to the garbage collector.
-    async with (
-        _open_call(core, method, data, context) as (request, caller),
-        aclosing(method.run(request, caller)) as replies,
-    ):
-        is_first = True
-        async for reply in replies:
-            # The headers wait for the first reply, because gRPC retries only calls that got none.
-            if is_first:
-                await _send_headers(context, caller.record)
-                is_first = False
-            await _send(context, context.write(reply.SerializeToString()))
+def no_message() -> NanoserveError:
+    """gRPC also ends a read with no message if it is over the size limit, or its client leaves."""
+    return NanoserveError(Reason.INVALID_FIELD, "the call has no message that can be read")
 
 
-@asynccontextmanager
-async def _open_call(
-    core: Core, method: RpcMethod[Any], data: bytes, context: Context
-) -> AsyncIterator[tuple[Message, Caller]]:
-    """Authorizes a call, decodes its request, and turns any error in the block into its status."""
-    headers = headers_of(context)
-    record = CallRecord.start(headers, context.time_remaining())
-    request = None
-    try:
-        with core.authorize(method.call_name, headers, record) as caller:
-            request = method.decode(data)
-            yield request, caller
-    except Exception as error:
-        await _abort(context, error, request, *record.reply_headers.items())
+def _certificate_name(context: Context) -> str:
+    """The common name in the client's certificate, which gRPC has only if it verified one."""
+    names = context.auth_context().get("x509_common_name", ())
+    return next(iter(names), b"").decode(errors="replace")
 
 
 @asynccontextmanager

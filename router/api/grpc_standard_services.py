@@ -16,7 +16,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from nanoserve.protos import admin_pb2, inference_pb2
-from nanoserve.router.api.grpc_service import Context
+from nanoserve.router.api.grpc_uploads import Context
 from nanoserve.router.api.inference_methods import SERVICE_NAME
 
 _LISTED_SERVICES = (

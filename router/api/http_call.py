@@ -12,12 +12,12 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from nanoserve.common.api import checks
-from nanoserve.common.api.request import MAX_REQUEST_BYTES
-from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.common.errors import NanoserveError
 from nanoserve.router.api.field_spellings import respell, spellings_in
+from nanoserve.router.api.http_transfer import HttpTransfer
 from nanoserve.router.call_record import CallRecord, as_nanoserve_error
 from nanoserve.router.core import Caller, Core
 from nanoserve.router.text_threads import TextThreads
@@ -27,7 +27,6 @@ Body = dict[str, Any]
 FinalBody = Body | str | None
 Result = TypeVar("Result")
 
-_UPLOAD_TIMEOUT_SECONDS = 60
 _EVENT_STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -54,38 +53,52 @@ class HttpCall:
     """One HTTP request and its reply, which becomes an event stream once an event is sent."""
 
     def __init__(
-        self, request: HttpRequest, send: Send, dialect: Dialect, text_threads: TextThreads
+        self, scope: Scope, transfer: HttpTransfer, dialect: Dialect, text_threads: TextThreads
     ) -> None:
-        self.request = request
-        self.record = CallRecord.start(request.headers)
-        self.body = b""
+        self.request = HttpRequest(scope, transfer.receive)
+        self.record = CallRecord.start(self.request.headers)
+        self.record.certificate_name = transfer.certificate_name
+        self.num_bytes = 0  # of the body
         # A handler sets this if a stream that fails should end with more than the error's body.
         self.error_events: Callable[[NanoserveError], list[Body]] | None = None
         self._is_streaming = False
         self._spellings: dict[str, str] = {}
-        self._send = send
+        self._body = b""
+        self._has_failed = False
+        self._transfer = transfer
+        self._send = transfer.send
         self._dialect = dialect
         self._text_threads = text_threads
+
+    async def read_body(self) -> None:
+        try:
+            self._body = b"".join([part async for part in self.request.stream()])
+        except ClientDisconnect as error:
+            raise asyncio.CancelledError from error
+        self.num_bytes = len(self._body)
+        self._transfer.buffers.keep_request(self.num_bytes)
 
     async def process_body(self, caller: Caller, process: Callable[[object], Result]) -> Result:
         """Parses the body as JSON and calls `process` on it, on a thread if the body is large."""
 
         def parse_and_process() -> Result:
-            body = checks.parse_json("the body", self.body)
+            body = checks.parse_json("the body", self._body)
+            self._body = b""  # a long answer must not keep it in memory
             self._spellings = spellings_in(body)
             return process(body)
 
-        return await self._text_threads.run(len(self.body), parse_and_process, caller.tenant.name)
+        return await self._text_threads.run(self.num_bytes, parse_and_process, caller.tenant.name)
 
     async def send_events(self, events: Sequence[Body]) -> None:
         """The first event also sends the status 200, so an error before it keeps its own status."""
         if not events:
             return
+        data = "".join(map(self._dialect.frame, events)).encode()
+        self._hold_reply(len(data))
         if not self._is_streaming:
             self._is_streaming = True
             headers = Headers(_EVENT_STREAM_HEADERS | self.record.reply_headers)
             await self._send({"type": "http.response.start", "status": 200, "headers": headers.raw})
-        data = "".join(map(self._dialect.frame, events)).encode()
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
     async def finish(self, body: FinalBody) -> None:
@@ -94,6 +107,7 @@ class HttpCall:
 
     async def fail(self, error: NanoserveError) -> None:
         """Ends the reply with an error. In a stream, that is the last event."""
+        self._has_failed = True
         error = respell(error, self._spellings)
         if self._is_streaming and self.error_events:
             await self.send_events(self.error_events(error))
@@ -117,9 +131,14 @@ class HttpCall:
             await self._send({"type": "http.response.body", "body": self._dialect.end_of_stream})
             return
         content = body if isinstance(body, str) else to_json(body)
+        self._hold_reply(len(content))
         headers |= self.record.reply_headers
         response = Response(content, status, headers, "application/json")
         await response(self.request.scope, self.request.receive, self._send)
+
+    def _hold_reply(self, size: int) -> None:
+        if not self._has_failed:  # an error is sent in any case
+            self._transfer.buffers.hold_reply(size)
 
 
 # Answers one route. It may send events, and returns the body to finish the call with.
@@ -136,17 +155,19 @@ class Endpoint:
     dialect: Dialect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = HttpRequest(scope, with_upload_timeout(receive))
-        http_call = HttpCall(request, send, self.dialect, self.core.text_threads)
-        try:
-            with self.core.authorize(self.call_name, request.headers, http_call.record) as caller:
-                http_call.body = await _read_body(request)
-                reply = await _cancel_on_disconnect(self.handler(http_call, caller), receive)
-            await http_call.finish(reply)
-        except asyncio.CancelledError:
-            return  # the client has left
-        except Exception as error:
-            await http_call.fail(as_nanoserve_error(error))
+        with HttpTransfer(scope, receive, send) as transfer:
+            http_call = HttpCall(scope, transfer, self.dialect, self.core.text_threads)
+            headers = http_call.request.headers
+            try:
+                with self.core.authorize(self.call_name, headers, http_call.record) as caller:
+                    transfer.admit(self.core.buffers, caller.tenant.name)
+                    await http_call.read_body()
+                    reply = await _cancel_on_disconnect(self.handler(http_call, caller), receive)
+                    await http_call.finish(reply)
+            except asyncio.CancelledError:
+                return  # the client has left
+            except Exception as error:
+                await http_call.fail(as_nanoserve_error(error))
 
 
 def post_route(
@@ -164,37 +185,3 @@ async def _cancel_on_disconnect(work: Awaitable[FinalBody], receive: Receive) ->
         return await task
     finally:
         disconnect.cancel()
-
-
-def with_upload_timeout(receive: Receive) -> Receive:
-    """Returns a `receive` that raises if the request's body takes too long to arrive."""
-    deadline: float | None = asyncio.get_running_loop().time() + _UPLOAD_TIMEOUT_SECONDS
-
-    async def receive_in_time() -> Message:
-        nonlocal deadline
-        try:
-            async with asyncio.timeout_at(deadline):
-                event = await receive()
-        except TimeoutError:
-            message = f"the body did not arrive within {_UPLOAD_TIMEOUT_SECONDS} s"
-            raise NanoserveError(Reason.INVALID_FIELD, message, field=None) from None
-        if not event.get("more_body"):
-            deadline = None  # The wait for a disconnect may last as long as the reply.
-        return event
-
-    return receive_in_time
-
-
-async def _read_body(request: HttpRequest) -> bytes:
-    body = bytearray()
-    try:
-        async for part in request.stream():
-            body += part
-            if len(body) > MAX_REQUEST_BYTES:
-                message = f"the body is over the limit of {MAX_REQUEST_BYTES:,} bytes"
-                raise NanoserveError(
-                    Reason.PROMPT_TOO_LONG, message, field=None, limit=MAX_REQUEST_BYTES
-                )
-    except ClientDisconnect as error:
-        raise asyncio.CancelledError from error
-    return bytes(body)

@@ -46,12 +46,12 @@ class PoolingRoutes:
 
     async def _embed(self, http_call: HttpCall, caller: Caller) -> str:
         request, is_base64 = await http_call.process_body(caller, parse_embedding_call)
-        pooled = await run_pooling(self._core, request, len(http_call.body), caller)
+        pooled = await run_pooling(self._core, request, http_call.num_bytes, caller)
         return await asyncio.to_thread(_embeddings_json, pooled, request.dimensions, is_base64)
 
     async def _rerank(self, http_call: HttpCall, caller: Caller) -> Body:
         request, returns_documents = await http_call.process_body(caller, _parse_rerank_call)
-        pooled = await run_pooling(self._core, request, len(http_call.body), caller)
+        pooled = await run_pooling(self._core, request, http_call.num_bytes, caller)
         results = []
         for index, score in ranking(pooled.inputs, request.top_n):
             result: Body = {"index": index, "relevance_score": score}

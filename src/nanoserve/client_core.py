@@ -3,16 +3,15 @@
 Nothing here blocks. Each client does the waiting in its own way.
 """
 
-import os
 import random
 import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Generic, TypedDict, TypeVar
 
 import grpc
 
+from nanoserve.client_tls import ClientTls, OptionalPath
 from nanoserve.common.api import checks, conversion, pooling
 from nanoserve.common.api.chat import Chat, Json
 from nanoserve.common.api.completion import Completion
@@ -20,12 +19,11 @@ from nanoserve.common.api.grpc_errors import error_from_call
 from nanoserve.common.api.request import Prompt, Request
 from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.common.cluster.grpc_options import RECONNECT_OPTIONS, proxy_options
-from nanoserve.common.errors import NanoserveError, Reason, first_line
+from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceStub
 
 PromptOrMessages = Prompt | Sequence[Json]
-OptionalPath = str | os.PathLike[str] | None
 Channel = TypeVar("Channel")
 
 _CHANNEL_OPTIONS = [
@@ -123,9 +121,9 @@ class BaseClient(Generic[Channel]):
         self._retry_seconds = retry_seconds
         self._preferred_index = 0
         self._has_connected = False
-        self._credentials = None
+        self._tls = ClientTls()
         if tls or tls_ca or tls_key or tls_cert:
-            self._credentials = _load_credentials(tls_ca, tls_key, tls_cert)
+            self._tls = ClientTls.load(tls_ca, tls_cert, tls_key)
         if self._grpc_module is grpc:
             # Blocking channels are opened at once, so that threads cannot race to open them.
             self._channels = [self._open_channel(address) for address in self._addresses]
@@ -137,9 +135,24 @@ class BaseClient(Generic[Channel]):
 
     def _open_channel(self, address: str) -> Any:
         options = _CHANNEL_OPTIONS + proxy_options(address)
-        if self._credentials is None:
+        if self._tls.credentials is None:
             return self._grpc_module.insecure_channel(address, options)
-        return self._grpc_module.secure_channel(address, self._credentials, options)
+        return self._grpc_module.secure_channel(address, self._tls.credentials, options)
+
+    def _error_of(self, failure: Any, address: str) -> NanoserveError:
+        """Converts gRPC's error, and notes whether it shows that a server was reached."""
+        error = error_from_call(failure, address)
+        details = failure.details() or ""
+        if not details.startswith(_NEVER_CONNECTED):
+            self._has_connected = True
+            return error
+        if error.field:  # it has its own advice
+            return error
+        if cause := self._tls.explain(details, self._has_connected):
+            return error.reworded(f"the call to {address} failed: {cause}")
+        if self._has_connected:
+            return error
+        return error.reworded(f"{error}; start a server there, or change the address")
 
     @cached_property
     def _stubs(self) -> list[Any]:
@@ -193,17 +206,9 @@ class RetryingCall:
         return min(delay, self._client._retry_seconds)
 
     def _to_error(self, failure: Any) -> NanoserveError:
-        """Converts the failure, and notes whether it shows that a server was reached."""
-        client = self._client
         if failure is None:
-            error = NanoserveError(Reason.UNAVAILABLE, "the stream ended before its answer")
-        else:
-            error = error_from_call(failure, client._addresses[self._router_index])
-            if not (failure.details() or "").startswith(_NEVER_CONNECTED):
-                client._has_connected = True
-        if client._has_connected or error.field:  # with a field, it has its own advice
-            return error
-        return error.reworded(f"{error}; start a server there, or change the address")
+            return NanoserveError(Reason.UNAVAILABLE, "the stream ended before its answer")
+        return self._client._error_of(failure, self._client._addresses[self._router_index])
 
     def _is_out_of_time(self, failing_since: float) -> bool:
         if self._num_failures < len(self._client._addresses):
@@ -301,15 +306,3 @@ def key_headers(api_key: str | None) -> tuple[tuple[str, str], ...]:
             Reason.INVALID_FIELD, "api_key must be printable ASCII", field="api_key"
         )
     return (("authorization", f"Bearer {api_key}"),)
-
-
-def _load_credentials(
-    tls_ca: OptionalPath, tls_key: OptionalPath, tls_cert: OptionalPath
-) -> grpc.ChannelCredentials:
-    if (tls_key is None) != (tls_cert is None):
-        raise NanoserveError(Reason.INVALID_SETTING, "tls_cert and tls_key go together")
-    try:
-        pems = [Path(path).read_bytes() if path else None for path in (tls_ca, tls_key, tls_cert)]
-    except OSError as error:
-        raise NanoserveError(Reason.INVALID_SETTING, first_line(error)) from error
-    return grpc.ssl_channel_credentials(*pems)

@@ -21,7 +21,7 @@ from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.telemetry.spans import open_recorder
 from nanoserve.protos import inference_pb2 as pb
-from nanoserve.router.api import http_call
+from nanoserve.router.api import http_transfer
 from nanoserve.router.api.http_routes import http_app
 from nanoserve.router.api.inference_methods import InferenceMethods
 from nanoserve.router.auth import AccessControl
@@ -181,7 +181,7 @@ def test_a_message_over_the_size_limit_is_refused(server, protocol, options):
     for call in stub.Generate, stub.GenerateStream:
         error = connect_refusal(call, request("x" * MAX_REQUEST_BYTES))
         info = detail_of(error, ErrorInfo)
-        assert (error.code, info.reason) == (Code.RESOURCE_EXHAUSTED, "PROMPT_TOO_LONG")
+        assert (error.code, info.reason) == (Code.RESOURCE_EXHAUSTED, "REQUEST_TOO_LARGE")
         assert info.metadata["limit"] == str(MAX_REQUEST_BYTES)
 
 
@@ -339,7 +339,7 @@ def test_a_body_that_stalls_is_given_up(path, monkeypatch):
         yield b"{"
         await asyncio.Event().wait()
 
-    monkeypatch.setattr(http_call, "_UPLOAD_TIMEOUT_SECONDS", 0.01)
+    monkeypatch.setattr(http_transfer, "UPLOAD_TIMEOUT_SECONDS", 0.01)
     reply = call_in_process(Mock(), path, stalled(), "application/json")
     assert (reply.status_code, "did not arrive" in reply.text) == (400, True)
 

@@ -366,7 +366,7 @@ def test_errors_have_their_status_before_any_event(server, client, stream):
         ("/v1/completions", b"{", 400, "not valid JSON"),
         ("/v1/completions", b"\xff\xff\xff", 400, "not valid JSON"),
         ("/v1/completions", b"[" * 100_000, 400, "not valid JSON"),
-        ("/v1/completions", b" " * ((8 << 20) + 1), 400, "over the limit"),
+        ("/v1/completions", b" " * ((8 << 20) + 1), 413, "over the limit"),
         ("/v1/completions", [], 400, "must be a mapping"),
         ("/v1/completions", {}, 400, "no prompt"),
         ("/v1/completions", {"prompt": "\ud800"}, 400, "not valid Unicode"),

@@ -86,7 +86,7 @@ def test_chat_runs_a_model_and_keeps_the_history(tiny_model, llm, tmp_path):
         ("serve ~nobody-here/x", "is not a folder"),
         ("serve {model} --grpc-port 0 --port {port}", "in use; choose another with --http-port"),
         ("serve {model} --grpc-port 0 --tls-cert {model}/x", "needs both tls_cert and tls_key"),
-        ("router {model} --grpc-port 0 --tls-cert x --tls-key y", "cannot use tls_cert"),
+        ("router {model} --grpc-port 0 --tls-cert x --tls-key y", "cannot read 'x' for tls_cert"),
         ("scheduler --plan-address 0.0.0.0:{port}", "set cluster_key, or else trust_network"),
         ("worker {model} --tensor-parallel-size 7", "this model splits 6 ways at most"),
         ("worker {model} --rank 1", "rank is 1, and must be below 1: tensor_parallel_size times"),

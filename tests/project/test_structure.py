@@ -24,7 +24,7 @@ LAYERS = {
     "scheduler_svc": "server engine tracing scheduler grammar_waits processing_table planner "
     "speculation policy step running_set waiting_queue block_manager cache sequence bookkeeping",
     "router": "service api pooling_call core cluster call_record refusal_log request_ids "
-    "metrics auth keys file_watch text_threads model_info text",
+    "metrics auth keys file_watch fair_budget text_threads model_info text",
     "worker": "server quantization model_runner protocol warmup drafter forward sampling "
     "pooler output_stage step_inputs encoder_inputs "
     "loaded_model cache_tables models loading distributed device",

@@ -172,6 +172,14 @@ class ServerSettings:
         "The maximum number of calls that a router has open at the same time. It rejects further "
         "calls as overloaded.",
     )
+    max_buffer_mib: int = setting(
+        128,
+        int,
+        ROUTER_NOT_LLM,
+        "The MiB that a router may hold for large requests that are arriving, and for large "
+        "replies that clients have not read. One key may use three quarters of it.",
+        minimum=16,
+    )
     max_waiting: int = setting(
         1024,
         int,

@@ -147,6 +147,7 @@ OPTIONS: dict[str, Alias | Fixed] = {
     "enable_auto_tool_choice": always_on("a request can send tool_choice none, or no tools"),
     "enable_reasoning": always_on("reasoning is returned in a field of its own"),
     "exclude_tools_when_tool_choice_none": always_on("such tools are never in the prompt"),
+    "enable_ssl_refresh": always_on("certificates are reloaded when their files change"),
     "language_model_only": always_on(_TEXT_ONLY),
     # What cannot change an answer.
     "trust_remote_code": Fixed(
@@ -260,7 +261,6 @@ OPTIONS: dict[str, Alias | Fixed] = {
     "allow_credentials": refused("send the key in a header, and not in a cookie", is_switch=True),
     "ssl_ca_certs": refused(_MUTUAL_TLS),
     "ssl_cert_reqs": refused(_MUTUAL_TLS),
-    "enable_ssl_refresh": refused("restart the router to load new certificates", is_switch=True),
 }
 
 

@@ -123,7 +123,7 @@ async def answer_in_blocks(
 ) -> Body | None:
     """Runs the request, and sends its events or else returns its whole reply."""
     caller.record.request_id = request.request_id
-    call = await core.prepare([request], len(http_call.body), caller)
+    call = await core.prepare([request], http_call.num_bytes, caller)
     reply = make_reply(call.requests[0], request.model or call.model.name)
 
     async with aclosing(core.stream(call, caller)) as pieces:

@@ -13,6 +13,7 @@ from connectrpc.method import IdempotencyLevel, MethodInfo, StreamType
 from connectrpc.request import RequestContext
 from connectrpc.server import ConnectASGIApplication, Endpoint
 from google.protobuf.message import Message
+from starlette.types import Message as AsgiEvent
 from starlette.types import Receive, Scope, Send
 
 from nanoserve.common.api.grpc_errors import retry_trailers
@@ -21,11 +22,13 @@ from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.router.api.connect.encodings import (
     CODECS,
     COMPRESSIONS,
+    Gzipped,
     Payload,
     encode_reply,
     message_from_json,
 )
 from nanoserve.router.api.connect.errors import from_library_error, to_connect_error
+from nanoserve.router.api.http_transfer import HttpTransfer
 from nanoserve.router.api.inference_methods import SERVICE_NAME, StreamingMethod, UnaryMethod
 from nanoserve.router.call_record import CallRecord
 from nanoserve.router.core import Caller, Core
@@ -53,11 +56,17 @@ class ConnectCall:
     _caller: Caller
 
     def __init__(
-        self, core: Core, method: UnaryMethod | StreamingMethod, headers: Mapping[str, str]
+        self,
+        core: Core,
+        method: UnaryMethod | StreamingMethod,
+        headers: Mapping[str, str],
+        transfer: HttpTransfer,
     ) -> None:
         self._core = core
         self._method = method
         self._headers = headers
+        self._transfer = transfer
+        self._is_too_large = False
         self._request: Message | None = None
         self._authorization = ExitStack()  # the call counts as open until this is closed
 
@@ -71,14 +80,25 @@ class ConnectCall:
             compressions=COMPRESSIONS,
             codecs=CODECS,
         )
-        await app(scope, receive, send)
+
+        async def send_with_own_status(event: AsgiEvent) -> None:
+            # Connect has 429 for this error's code, which a proxy or a plain client would retry.
+            if self._is_too_large and event.get("status") == 429:
+                event["status"] = Reason.REQUEST_TOO_LARGE.http_status
+            await send(event)
+
+        await app(scope, receive, send_with_own_status)
 
     async def on_start(self, context: LibraryContext) -> None:
         timeout = None if context.timeout_ms is None else context.timeout_ms / 1000
         self._record = CallRecord.start(self._headers, timeout)
+        self._record.certificate_name = self._transfer.certificate_name
         authorizing = self._core.authorize(self._method.call_name, self._headers, self._record)
         try:
-            self._caller = self._authorization.enter_context(authorizing)
+            with ExitStack() as authorization:
+                self._caller = authorization.enter_context(authorizing)
+                self._transfer.admit(self._core.buffers, self._caller.tenant.name)
+                self._authorization = authorization.pop_all()
         except NanoserveError as error:
             raise self._fail(error, context) from None
 
@@ -124,7 +144,7 @@ class ConnectCall:
         self, method: UnaryMethod, payload: Payload, context: LibraryContext
     ) -> bytes:
         reply = await method.run(await self._decode(payload), self._caller)
-        return await encode_reply(reply, payload.is_json)
+        return await self._encode(reply, payload.is_json)
 
     async def _run_streaming(
         self, method: StreamingMethod, payload: Payload, context: LibraryContext
@@ -135,21 +155,32 @@ class ConnectCall:
                 if is_first:
                     context.response_headers.update(self._record.reply_headers)
                     is_first = False
-                yield await encode_reply(reply, payload.is_json)
+                yield await self._encode(reply, payload.is_json)
+
+    async def _encode(self, reply: Message, is_json: bool) -> bytes:
+        data = await encode_reply(reply, is_json)
+        self._transfer.buffers.hold_reply(len(data))
+        return data
 
     async def _decode(self, payload: Payload) -> Message:
+        run = partial(self._core.text_threads.run, tenant=self._caller.tenant.name)
+        data = payload.data
+        if isinstance(data, Gzipped):
+            self._transfer.buffers.expect_request(data.unpacked_size)
+            data = await run(data.unpacked_size, data.unpack)
+        self._transfer.buffers.keep_request(len(data))
         if payload.is_json:
-            parse = partial(message_from_json, payload.data, self._method.request_type)
-            tenant = self._caller.tenant.name
-            self._request = await self._core.text_threads.run(len(payload.data), parse, tenant)
+            parse = partial(message_from_json, data, self._method.request_type)
+            self._request = await run(len(data), parse)
         else:
-            self._request = self._method.decode(payload.data)
+            self._request = self._method.decode(data)
         return self._request
 
     def _fail(
         self, error: NanoserveError, context: LibraryContext, code: Code | None = None
     ) -> ConnectError:
         """Sets the headers and trailers of a failed call, and returns the error to raise."""
+        self._is_too_large = error.reason is Reason.REQUEST_TOO_LARGE
         context.response_headers.update(self._record.reply_headers)
         if error.retry_after is not None:
             context.response_headers["retry-after"] = str(math.ceil(error.retry_after))

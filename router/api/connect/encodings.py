@@ -6,9 +6,7 @@ import zlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from connectrpc.code import Code
 from connectrpc.compression.gzip import GzipCompression
-from connectrpc.errors import ConnectError
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
@@ -16,11 +14,32 @@ from nanoserve.common.api import checks
 from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.router.api.http_call import to_json
+from nanoserve.router.api.http_transfer import request_too_large
+from nanoserve.router.fair_budget import SMALL_BYTES
 
 _MAX_INLINE_REPLY_BYTES = 1024  # about a millisecond of writing JSON
 # protobuf reads JSON in Python, at about 5 µs a value, and the size limit allows four million.
 _MAX_JSON_VALUES = 1 << 18
 _GZIP_FORMAT = 16 + zlib.MAX_WBITS
+_NOT_ONE_MEMBER = "the message must be one whole gzip member"
+
+
+class Gzipped(bytes):
+    """A message that is too large to unpack on the event loop, and is still packed."""
+
+    @property
+    def unpacked_size(self) -> int:
+        """The size that the message declares in its last four bytes. `unpack` holds it to that."""
+        size = int.from_bytes(self[-4:], "little")
+        if size > MAX_REQUEST_BYTES:
+            raise request_too_large()
+        return size
+
+    def unpack(self) -> bytes:
+        message = _gunzip(self, self.unpacked_size)
+        if message is None:
+            raise NanoserveError(Reason.INVALID_FIELD, _NOT_ONE_MEMBER)
+        return message
 
 
 class Payload(NamedTuple):
@@ -43,7 +62,9 @@ class _PassThroughCodec:
         return self.format_name
 
     def decode(self, data: bytes | bytearray, message_class: type[Any]) -> Payload:
-        return Payload(bytes(data), is_json=self.format_name == "json")
+        # `bytes` would make a plain copy of a Gzipped.
+        message = data if isinstance(data, bytes) else bytes(data)
+        return Payload(message, is_json=self.format_name == "json")
 
     def encode(self, message: bytes) -> bytes:
         return message
@@ -58,16 +79,22 @@ class _SingleMemberGzip(GzipCompression):
     def decompress(
         self, data: bytes | bytearray | memoryview, read_max_bytes: int | None = None
     ) -> bytes:
-        decompressor = zlib.decompressobj(_GZIP_FORMAT)
-        try:
-            message = decompressor.decompress(data, MAX_REQUEST_BYTES + 1)
-        except zlib.error:
-            raise ConnectError(Code.INVALID_ARGUMENT, "the message is not valid gzip") from None
-        if len(message) > MAX_REQUEST_BYTES:
-            raise ConnectError(Code.RESOURCE_EXHAUSTED, "the message is too large")
-        if not decompressor.eof or decompressor.unused_data:
-            raise ConnectError(Code.INVALID_ARGUMENT, "the message must be one whole gzip member")
-        return message
+        message = _gunzip(data, SMALL_BYTES)
+        return Gzipped(data) if message is None else message
+
+
+def _gunzip(data: bytes | bytearray | memoryview, max_bytes: int) -> bytes | None:
+    """Returns None if there is more than `max_bytes`."""
+    decompressor = zlib.decompressobj(_GZIP_FORMAT)
+    try:
+        message = decompressor.decompress(data, max_bytes + 1)
+    except zlib.error:
+        raise NanoserveError(Reason.INVALID_FIELD, "the message is not valid gzip") from None
+    if len(message) > max_bytes:
+        return None
+    if not decompressor.eof or decompressor.unused_data:
+        raise NanoserveError(Reason.INVALID_FIELD, _NOT_ONE_MEMBER)
+    return message
 
 
 CODECS = _PassThroughCodec("proto"), _PassThroughCodec("json")

@@ -8,9 +8,9 @@ from google.protobuf.message import Message
 from protobuf import wkt
 
 from nanoserve.common.api.grpc_errors import error_status
-from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.router.api.http_call import Body, Dialect
+from nanoserve.router.api.http_transfer import request_too_large
 
 
 def to_connect_error(
@@ -27,8 +27,7 @@ def from_library_error(error: ConnectError) -> NanoserveError:
     if error.code is Code.DEADLINE_EXCEEDED:
         return NanoserveError(Reason.DEADLINE_EXCEEDED, "the request's deadline passed")
     if error.code is Code.RESOURCE_EXHAUSTED:
-        message = f"the message is over the limit of {MAX_REQUEST_BYTES:,} bytes"
-        return NanoserveError(Reason.PROMPT_TOO_LONG, message, field=None, limit=MAX_REQUEST_BYTES)
+        return request_too_large()
     # The others say what is wrong with the framing or the compression of the request.
     return NanoserveError(Reason.INVALID_FIELD, first_line(error), field=None)
 

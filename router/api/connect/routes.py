@@ -9,11 +9,12 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.errors import NanoserveError, Reason, quote
 from nanoserve.router.api.connect.call import ConnectCall
 from nanoserve.router.api.connect.grpc_web_text import TEXT_TYPE, TextFormatCall
 from nanoserve.router.api.dialects import error_response
-from nanoserve.router.api.http_call import with_upload_timeout
+from nanoserve.router.api.http_transfer import HttpTransfer
 from nanoserve.router.api.inference_methods import (
     SERVICE_NAME,
     InferenceMethods,
@@ -22,6 +23,7 @@ from nanoserve.router.api.inference_methods import (
 )
 from nanoserve.router.core import Core
 
+_ENVELOPE_BYTES = 5  # before a message in a stream, or in gRPC-Web
 _UNARY_TYPES = "application/json", "application/proto"
 _STREAMING_TYPES = "application/connect+json", "application/connect+proto"
 _GRPC_WEB_TYPES = (
@@ -37,6 +39,7 @@ _PROTOCOL_HEADERS = (
     "connect-protocol-version",
     "connect-timeout-ms",
     "grpc-timeout",
+    "content-length",
     "content-encoding",
     "connect-content-encoding",
     "grpc-encoding",
@@ -64,15 +67,21 @@ class _ConnectEndpoint:
             await self._unsupported(scope, content_type)(scope, receive, send)
             return
 
-        call = ConnectCall(self.core, self.method, headers)
         scope = {**scope, "headers": _headers_for_library(headers, content_type)}
-        receive = with_upload_timeout(receive)
+        is_text = content_type.startswith(TEXT_TYPE)
+        max_bytes = MAX_REQUEST_BYTES + _ENVELOPE_BYTES
+        if is_text:
+            max_bytes += max_bytes // 2  # base64 adds a third, and some padding
         # When the router stops, it cancels the open calls, and uvicorn would log each as a failure.
-        with suppress(asyncio.CancelledError):
-            if content_type.startswith(TEXT_TYPE):
-                await TextFormatCall(receive, send).run(call.run, scope)
+        with (
+            HttpTransfer(scope, receive, send, max_bytes) as transfer,
+            suppress(asyncio.CancelledError),
+        ):
+            call = ConnectCall(self.core, self.method, headers, transfer)
+            if is_text:
+                await TextFormatCall(transfer.receive, transfer.send).run(call.run, scope)
             else:
-                await call.run(scope, receive, send)
+                await call.run(scope, transfer.receive, transfer.send)
 
     @property
     def _content_types(self) -> tuple[str, ...]:

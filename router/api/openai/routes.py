@@ -33,7 +33,7 @@ class CompletionRoutes:
         parsed, reply = await http_call.process_body(caller, parse)
         caller.record.request_id = parsed.id
         call = await self._core.prepare(
-            parsed.requests, len(http_call.body), caller, repeats_prompt=not is_chat
+            parsed.requests, http_call.num_bytes, caller, repeats_prompt=not is_chat
         )
 
         async with aclosing(self._core.stream(call, caller)) as pieces:

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import ssl
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -165,10 +166,20 @@ class OpenAiStream:
             # This excludes BadStatusLine's subclass RemoteDisconnected.
             is_not_http = type(error) is http.client.BadStatusLine
             cause = "it is not HTTP; for gRPC use --server" if is_not_http else first_line(error)
+            if isinstance(error, ssl.SSLError):
+                cause = _tls_failure(error)
             raise NanoserveError(Reason.UNAVAILABLE, f"{where}: {cause}") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             message = f"{where} did not answer as OpenAI's API does: {first_line(error)}"
             raise NanoserveError(Reason.MISMATCH, message) from None
+
+
+def _tls_failure(error: ssl.SSLError) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"the server's TLS certificate is not accepted: {error.verify_message}"
+    if error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        return "the server does not use TLS; call it with http://"
+    return f"TLS failed: {first_line(error)}"
 
 
 def _parse_base_url(url: str) -> SplitResult:

@@ -14,7 +14,6 @@ import grpc
 from nanoserve.cli.parser import DEFAULT_SERVER
 from nanoserve.cli.setting_flags import flag_name, given_keywords
 from nanoserve.client import Client
-from nanoserve.common.api.grpc_errors import error_from_call
 from nanoserve.common.config.settings import CLIENT_KEY_VARIABLE, Settings
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.local_cluster import local_cluster
@@ -75,5 +74,5 @@ def fetch_profile(
         try:
             response: ProfileResponse = stub.Profile(request, metadata=client._metadata)
         except grpc.RpcError as error:
-            raise error_from_call(error, address) from None
+            raise client._error_of(error, address) from None
     return response

@@ -1,0 +1,1 @@
+"""The router's ports: their connections, the limits on those, and TLS."""
