@@ -19,7 +19,8 @@ KERNEL_SOURCES := $(wildcard $(addprefix kernels/cpu/,*.cpp *.h */*.cpp */*.h))
 BENCHMARKS := architectures chaos compare efficiency embeddings hybrids latency long neighbours \
 	relay replicas scale scheduling soak
 # Cases of benchmarks.compare that have a target of their own.
-COMPARISONS := implementations kernels lora margins profiler ranks sharing speculation structured
+COMPARISONS := gaps implementations kernels lora margins profiler ranks sharing speculation \
+	structured
 
 .PHONY: run test test-slow test-sweeps lint bench $(BENCHMARKS) $(COMPARISONS) protos install \
 	gpu-check gpu-wheels

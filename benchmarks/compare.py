@@ -2,6 +2,7 @@
 
 cases:
   commit           this checkout against another one
+  gaps             the default limit on the gaps between tokens against no limit
   implementations  transformers' modules against the native code, for one model
   kernels          int8 against 16 bits, two threads against one, and top-k against greedy decoding
   lora             LoRA adapters against the base model

@@ -1,4 +1,4 @@
-"""Measures what a long prompt costs: a worker's memory, and the gaps in another stream's tokens."""
+"""Measures what a long prompt costs: a worker's memory, and the waits of other requests."""
 
 import argparse
 import json
@@ -6,9 +6,11 @@ import random
 import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.support.cluster import MIB, Cluster, peak_memory
 from benchmarks.support.models import (
@@ -17,11 +19,14 @@ from benchmarks.support.models import (
     model_config,
     raw_model_config,
 )
+from benchmarks.support.targets import NO_GAP_LIMIT
 from nanoserve import Client, SamplingParams
 
 # The memory runs use only a few layers to save time. Layers share their working memory.
 _MEMORY_RUN_CONFIG = {"num_hidden_layers": 4, "max_position_embeddings": 32_768}
 _ONE_TOKEN = SamplingParams(max_tokens=1)
+_CHAT_TOKENS = 40
+_CHAT_PAUSE_SECONDS = 2
 
 
 def measure_memory(model: str, prompt_tokens: int) -> None:
@@ -47,36 +52,73 @@ def measure_memory(model: str, prompt_tokens: int) -> None:
     )
 
 
-def measure_gaps(model: str, prompt_tokens: int, max_gap_ms: int | None) -> None:
-    """Reports the gaps between one stream's tokens while a long prompt is being prefilled."""
-    flags = [] if max_gap_ms is None else ["--max-token-gap-ms", str(max_gap_ms)]
-    with (
-        Cluster(model, *flags) as cluster,
-        Client(cluster.address) as client,
-        ThreadPoolExecutor() as threads,
-    ):
+class Waits(NamedTuple):
+    """What other requests saw while a long prompt was being prefilled. Times are in seconds."""
+
+    prompt_seconds: float
+    gaps: list[float]  # between one stream's tokens
+    first_tokens: list[float]  # of the short chats
+
+
+def run_beside_prompt(client: Client, prompt_tokens: int, has_stream: bool) -> Waits:
+    """Prefills a long prompt while short chats arrive, and one stream decodes if `has_stream`."""
+    token_times = []
+    with ThreadPoolExecutor() as threads:
         stream = client.stream("a", SamplingParams(ignore_eos=True))
-        next(stream)
-        token_times = [time.perf_counter()]
-        long_request = threads.submit(client.generate, _random_prompt(prompt_tokens), _ONE_TOKEN)
-        while not long_request.done():
+        if has_stream:
+            next(stream)
+        start = time.perf_counter()
+        long_request = threads.submit(_seconds_to_first_token, client, prompt_tokens)
+        chats = threads.submit(_time_short_chats, client, long_request)
+        while has_stream and not long_request.done():
             next(stream)
             token_times.append(time.perf_counter())
         stream.close()
-        long_request.result()
-    gaps_ms = sorted(1000 * (later - earlier) for earlier, later in pairwise(token_times))
-    p99 = gaps_ms[int(0.99 * len(gaps_ms))]
-    prompt_seconds = token_times[-1] - token_times[0]
-    print(
-        f"{' '.join(flags) or 'no limit'}: the prompt took {prompt_seconds:.1f} s;"
-        f" gap median {statistics.median(gaps_ms):.0f} ms, p99 {p99:.0f} ms,"
-        f" longest {gaps_ms[-1]:.0f} ms",
-        flush=True,
-    )
+    gaps = [later - earlier for earlier, later in pairwise([start, *token_times])]
+    return Waits(long_request.result(), gaps, chats.result())
+
+
+def measure_waits(model: str, prompt_tokens: int, settings: dict[str, list[str]]) -> None:
+    """Reports the waits under each setting. The first is the baseline for the prompt's time."""
+    with ExitStack() as stack:
+        clusters = [stack.enter_context(Cluster(model, *flags)) for flags in settings.values()]
+        clients = [stack.enter_context(Client(cluster.address)) for cluster in clusters]
+        for name, client in zip(settings, clients, strict=True):
+            # The machine's speed drifts, so the baseline is measured on both sides of each run.
+            before = _seconds_to_first_token(clients[0], prompt_tokens)
+            beside = run_beside_prompt(client, prompt_tokens, has_stream=True)
+            alone = (before + _seconds_to_first_token(clients[0], prompt_tokens)) / 2
+            without_stream = run_beside_prompt(client, prompt_tokens, has_stream=False)
+            gaps_ms = sorted(1000 * gap for gap in beside.gaps)
+            print(
+                f"{name}: the prompt took {beside.prompt_seconds:.1f} s,"
+                f" {beside.prompt_seconds / alone:.2f} times as long as alone;"
+                f" gap median {statistics.median(gaps_ms):.0f} ms,"
+                f" p99 {gaps_ms[int(0.99 * len(gaps_ms))]:.0f} ms, longest {gaps_ms[-1]:.0f} ms;"
+                f" slowest short chat {1000 * max(beside.first_tokens):.0f} ms,"
+                f" and {1000 * max(without_stream.first_tokens):.0f} ms without the stream",
+                flush=True,
+            )
+
+
+def _time_short_chats(client: Client, long_request: Future[float]) -> list[float]:
+    """Sends one short prompt at a time, with pauses, until the long prompt is through."""
+    seconds: list[float] = []
+    while not (seconds and long_request.done()):
+        wait([long_request], timeout=_CHAT_PAUSE_SECONDS)
+        seconds.append(_seconds_to_first_token(client, _CHAT_TOKENS))
+    return seconds
+
+
+def _seconds_to_first_token(client: Client, prompt_tokens: int) -> float:
+    start = time.perf_counter()
+    client.generate(_random_prompt(prompt_tokens), _ONE_TOKEN)
+    return time.perf_counter() - start
 
 
 def _random_prompt(length: int) -> list[int]:
-    return random.Random(length).choices(range(100, 10_000), k=length)
+    """Each call gives other tokens, so that no prompt is cached."""
+    return random.choices(range(100, 10_000), k=length)
 
 
 def main() -> None:
@@ -96,15 +138,16 @@ def main() -> None:
         "--gaps",
         type=int,
         nargs="*",
-        default=[250, 100],
+        default=[],
         metavar="MS",
-        help="the values of max_token_gap_ms to try, after a run without one",
+        help="the values of max_token_gap_ms to try, besides no limit and the default",
     )
     arguments = parser.parse_args()
     for prompt_tokens in arguments.memory_tokens:
         measure_memory(arguments.model, prompt_tokens)
-    for max_gap_ms in None, *arguments.gaps:
-        measure_gaps(arguments.model, arguments.prompt_tokens, max_gap_ms)
+    settings = {"no limit": NO_GAP_LIMIT, "default": []}
+    settings |= {f"{gap} ms": ["--max-token-gap-ms", str(gap)] for gap in arguments.gaps}
+    measure_waits(arguments.model, arguments.prompt_tokens, settings)
 
 
 if __name__ == "__main__":

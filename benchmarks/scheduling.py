@@ -149,7 +149,7 @@ class PlanningTimer:
         running = self._simulation.engine.scheduler.running
         for _ in self._simulation.steps(Arrival(0, job) for job in jobs):
             is_full = len(running) == _NUM_DECODING
-            if is_full and all(sequence.num_pending_tokens for sequence in running):
+            if is_full and all(sequence.report.first_token_at for sequence in running):
                 break
 
     def run_round(self) -> None:

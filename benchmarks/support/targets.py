@@ -18,6 +18,7 @@ from nanoserve.bench.workloads import SHAPES, Job, Workload
 CPU_WORKLOADS = "single", "mixed", "prefix", "long"
 # Every timeout is this long, because a server may be suspended for most of a round.
 TIMEOUT_SECONDS = 86_400
+NO_GAP_LIMIT = ["--max-token-gap-ms", "3600000"]
 
 
 @dataclass(frozen=True)

@@ -67,10 +67,10 @@ class RoomShares:
             level = 0
 
         givers = self._tenants_above(level)
-        num_free = self._pool.num_free_blocks
-        num_free += sum(self._blocks_above(level, tenant) for tenant in givers)
+        num_given = sum(self._blocks_above(level, tenant) for tenant in givers)
+        has_blocks = self._pool.num_free_blocks + num_given >= num_needed
         has_slot = bool(self._running.num_free_slots or givers)
-        return level if has_slot and num_free >= num_needed else None
+        return level if has_slot and has_blocks else None
 
     def preemptible(self, level: float) -> list[Sequence]:
         """The sequences that may go, of the tenant with the highest load above `level`, if any."""

@@ -36,6 +36,7 @@ BRIEF_RUNS = {
         "--model {model} --python {python} --workloads single --rounds 2 --num-threads 1",
         "tokens/s; # (# to #) times other",
     ),
+    "compare gaps": ("--model {model} --workloads single --rounds 1", "tokens/s; # times no limit"),
     "compare implementations": (
         "--model {model} --workloads single --rounds 1",
         "tokens/s; # times native",
@@ -89,9 +90,10 @@ BRIEF_RUNS = {
         "Int8Microkernel<Int8Format, 3, 2>: # instructions, 48 multiply, 12 rescale",
     ),
     "long": (
-        "--model {model} --memory-tokens 500 --prompt-tokens 2000 --gaps",
+        "--model {model} --memory-tokens 500 --prompt-tokens 2000",
         "500 tokens: # MiB of KV, and at most # MiB more",
-        "no limit: the prompt took # s; gap median # ms",
+        "no limit: the prompt took # s, # times as long as alone; gap median # ms",
+        "slowest short chat # ms, and # ms without the stream",
     ),
     "neighbours": (
         "shares-decode header --seconds 0.3",
