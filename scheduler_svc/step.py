@@ -1,15 +1,8 @@
 """One step: its chunks of tokens, the plan that is written from them, and its result."""
 
 from dataclasses import dataclass
-from itertools import islice
 
-from nanoserve.common.cluster.protocol import (
-    DRAFT_TOKEN,
-    PENDING_TOKEN,
-    LogprobRow,
-    logprob_rows,
-    num_accepted,
-)
+from nanoserve.common.cluster.protocol import DRAFT_TOKEN, PENDING_TOKEN, num_accepted
 from nanoserve.protos.worker_pb2 import Logprobs, Plan, StepResult
 from nanoserve.scheduler_svc.block_manager import BlockManager
 from nanoserve.scheduler_svc.sequence import Sequence
@@ -171,30 +164,31 @@ class Step:
 
     def store_prompt_logprobs(self, result: StepResult) -> None:
         """Adds the result's prompt logprobs to their sequences' reports."""
-        rows = logprob_rows(result.prompt_logprobs)
+        first_row = 0
         for chunk, num_rows in self._prompt_logprob_counts:
-            own_rows = list(islice(rows, num_rows))
             gathered = chunk.sequence.report.prompt_logprobs
-            if not chunk.is_current or gathered is None:
-                continue
-            num_top = chunk.sequence.options.num_top_prompt_logprobs
-            for row in own_rows:
-                gathered.MergeFrom(_with_top(row, num_top))
+            if chunk.is_current and gathered is not None:
+                num_top = chunk.sequence.options.num_top_prompt_logprobs
+                _append_rows(gathered, result.prompt_logprobs, first_row, num_rows, num_top)
+            first_row += num_rows
 
     def sample_logprobs(self, result: StepResult) -> dict[int, Logprobs]:
         """The logprobs of the samples that want them, by their index in `result.token_ids`."""
-        rows = logprob_rows(result.sample_logprobs)
         logprobs = {}
-        for (index, num_top), row in zip(self._num_top_by_sample.items(), rows, strict=True):
-            logprobs[index] = _with_top(row, num_top)
+        for row, (index, num_top) in enumerate(self._num_top_by_sample.items()):
+            logprobs[index] = Logprobs()
+            _append_rows(logprobs[index], result.sample_logprobs, row, 1, num_top)
         return logprobs
 
 
-def _with_top(row: LogprobRow, num_top: int) -> Logprobs:
-    """Trims a row to `num_top` alternatives. Every row has as many as any in its step wanted."""
-    logprob, top_token_ids, top_logprobs = row
-    return Logprobs(
-        logprobs=[logprob],
-        top_token_ids=top_token_ids[:num_top],
-        top_logprobs=top_logprobs[:num_top],
-    )
+def _append_rows(target: Logprobs, source: Logprobs, first: int, count: int, num_top: int) -> None:
+    """Trims each row to `num_top` alternatives. All have as many as any in their step wanted."""
+    width = len(source.top_token_ids) // len(source.logprobs)
+    if count == len(source.logprobs) and num_top >= width:
+        target.MergeFrom(source)
+        return
+    target.logprobs.extend(source.logprobs[first : first + count])
+    for row in range(first, first + count):
+        top = slice(row * width, row * width + min(num_top, width))
+        target.top_token_ids.extend(source.top_token_ids[top])
+        target.top_logprobs.extend(source.top_logprobs[top])

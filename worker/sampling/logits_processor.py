@@ -218,14 +218,20 @@ class LogitsProcessor:
         # After a failed sample, the history holds a negative code.
         token_ids = token_ids.clamp(0, vocab_size - 1).long()
 
-        is_output = ((prompt_lengths <= positions) & (positions < lengths)).float()
-        counts_by_token = is_output.new_zeros(len(rows), vocab_size)  # [rows, vocabulary]
-        counts_by_token.scatter_add_(1, token_ids, is_output)
-        counts = counts_by_token.gather(1, token_ids)
+        indices = (sample_indices * vocab_size + token_ids).flatten()  # into the flattened logits
+        flat_logits = logits.view(-1)
+        values = flat_logits.index_select(0, indices).view_as(token_ids)
 
-        values = logits[sample_indices, token_ids]
+        # The tokens are counted in the place of their logits. A table of their own would be as
+        # large as the logits, and take longer to clear than a small model takes to run.
+        is_output = ((prompt_lengths <= positions) & (positions < lengths)).float()
+        flat_logits.index_fill_(0, indices, 0)
+        flat_logits.index_add_(0, indices, is_output.flatten())
+        counts = flat_logits.index_select(0, indices).view_as(token_ids)
+
         values = torch.where(values > 0, values / repetition, values * repetition)
-        logits[sample_indices, token_ids] = values - frequency * counts - presence * (counts > 0)
+        values = values - frequency * counts - presence * (counts > 0)
+        flat_logits.scatter_(0, indices, values.flatten())
 
     def _apply_biases_and_min_tokens(self, logits: Tensor, rows: list[LogitsRow]) -> None:
         """Adds the logit biases. Until min_tokens is reached, each stop token's bias is -inf."""
@@ -258,7 +264,10 @@ class LogitsProcessor:
         sample_indices = [row.sample_index for row in rows if row.state.options.bans]
         if sample_indices:
             indices = self._to_device(sample_indices, torch.int64)
-            is_dead_end = logits[indices].amax(dim=1) == -math.inf
+            # Reading all the rows is quicker than copying many.
+            is_few = len(sample_indices) <= len(logits) // 8
+            maxima = logits[indices].amax(dim=1) if is_few else logits.amax(dim=1)[indices]
+            is_dead_end = maxima == -math.inf
             token_ids[indices] = token_ids[indices].masked_fill(is_dead_end, GRAMMAR_FAILED)
 
     def _to_device(self, values: ArrayLike, dtype: torch.dtype) -> Tensor:

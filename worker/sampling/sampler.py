@@ -34,6 +34,7 @@ class Sampler:
         self._lm_head_takes_adapters = bool(loaded.adapters and loaded.adapters.lm_head)
         self._vocab_size = loaded.config.vocab_size
         self._processor = processor
+        self._logprob_buffer: Tensor | None = None
 
     def __call__(
         self, plan: Plan, step_tensors: StepTensors, hidden: Tensor, stopwatch: Stopwatch | None
@@ -68,7 +69,7 @@ class Sampler:
             # Logprobs are the model's own, so they are taken before the logits are changed.
             if plan.sample_logprob_indices:
                 indices = self._to_device(plan.sample_logprob_indices)
-                all_logprobs = logits[indices].float().log_softmax(1)
+                all_logprobs = _to_logprobs(self._copy_rows(logits, indices))
 
             if processor and rows:
                 logits = logits.float()  # bfloat16 would lose a small penalty: 20 - 0.05 is 20.
@@ -94,7 +95,7 @@ class Sampler:
                 logits = self._logits_of_rows(batch, hidden, rows)  # [rows, vocabulary]
                 if logits is not None:
                     token_ids = self._to_device(plan.prompt_logprob_token_ids[start:end])
-                    all_logprobs = logits.float().log_softmax(1)
+                    all_logprobs = _to_logprobs(logits)
                     parts.append(_gather_logprobs(all_logprobs, token_ids, plan.num_top_logprobs))
         if not parts:
             return None
@@ -131,8 +132,21 @@ class Sampler:
             return self._lm_head(hidden[selection], batch.adapter_slots[selection])
         return self._lm_head(hidden[selection])  # A plug-in's own `logits` may take nothing more.
 
+    def _copy_rows(self, logits: Tensor, indices: Tensor) -> Tensor:
+        """The copy lasts until the next. On a CPU, new memory for each would triple its time."""
+        buffer = self._logprob_buffer
+        if buffer is None or len(buffer) < len(indices):
+            buffer = self._logprob_buffer = logits.new_empty(len(indices), logits.shape[1])
+        return torch.index_select(logits, 0, indices, out=buffer[: len(indices)])
+
     def _to_device(self, indices: Sequence[int]) -> Tensor:
         return to_device(indices, torch.int64, self._kernels.device)
+
+
+def _to_logprobs(logits: Tensor) -> Tensor:
+    """Returns float32 logprobs, which overwrite `logits` if those are float32 too."""
+    logits = logits.float()
+    return torch.log_softmax(logits, 1, out=logits)
 
 
 def _gather_logprobs(all_logprobs: Tensor, token_ids: Tensor, num_top: int) -> LogprobTensors:
