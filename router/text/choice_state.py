@@ -37,7 +37,7 @@ _FAILURES = {
     Ending.ENDING_GRAMMAR_FAILED: (
         Reason.INVALID_GRAMMAR,
         "the constraint, bad_words and allowed_token_ids leave no next token, "
-        "or the constraint is too complex to follow, or names a <token> that the model lacks",
+        "or the constraint is too complex to follow",
     ),
 }
 _OTHER_FAILURE = Reason.INTERNAL, "the scheduler refused the request"
@@ -173,7 +173,7 @@ class ChoiceState:
 
     def _end_without_token(self, update: Update) -> None:
         if update.ending != Ending.ENDING_POOLED:
-            self.fail(_error_of(update))
+            self.fail(_error_of(update, self._params))
             return
         self.pooled = update.pooled
         self.num_cached_tokens = update.num_cached_tokens
@@ -254,9 +254,10 @@ class ChoiceState:
         return entries
 
 
-def _error_of(update: Update) -> NanoserveError:
+def _error_of(update: Update, params: SamplingParams) -> NanoserveError:
     """Returns the error for an update that ends a sequence without a token."""
     if update.ending == Ending.ENDING_QUEUE_FULL:
         return overloaded("its queue is full")
     reason, default_message = _FAILURES.get(update.ending, _OTHER_FAILURE)
-    return NanoserveError(reason, update.cause or default_message)
+    field = params.constraint_name if reason is Reason.INVALID_GRAMMAR else None
+    return NanoserveError(reason, update.cause or default_message, field=field)

@@ -6,8 +6,10 @@ from functools import lru_cache
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from nanoserve.common.api import checks
-from nanoserve.common.errors import NanoserveError, Reason, first_line
-from nanoserve.router.text.json_grammar import validation_error
+from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
+from nanoserve.router.text.grammar_check import validation_error
+from nanoserve.router.text.lark_scanner import scan_lark
+from nanoserve.router.text.tokenizer import Tokenizer
 
 # llguidance converts GBNF in Python, in a time that can grow with the square of the length.
 _MAX_GBNF_LENGTH = 1 << 16
@@ -20,9 +22,10 @@ _GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 # Lark's `rule[temperature=0.5]: ...`, which llguidance leaves to the sampler.
 _TEMPERATURE = re.compile(r"^[ \t]*[?!]?[\w.-]+[ \t]*\[[^\]\n]*\btemperature\b", re.MULTILINE)
 _ROOT_TERMINAL = "WHOLE_GBNF_GRAMMAR"
+# In `<[5,7-9]>`, these are 5 and 7.
+_RANGE_START = re.compile(r"[\[,](\d{1,10})")
 
 
-@lru_cache(16)  # a call asks again for each of its prompts
 def grammar_expression(grammar: str) -> str:
     """Returns the body of a rule. The caller's rules are nested in it, so no names can clash."""
     lark = _convert_gbnf(grammar) if _GBNF_RULE.search(grammar) else grammar
@@ -37,6 +40,21 @@ def grammar_expression(grammar: str) -> str:
     return f"%lark {{\n{lark}\n}}"
 
 
+def check_special_tokens(grammar: str, tokenizer: Tokenizer) -> None:
+    """Refuses a `<name>` or an `<[id]>` that the model lacks. Validation knows no tokenizer."""
+    for kind, token, _ in scan_lark(grammar):
+        if kind != "token":
+            continue
+        is_known = token in tokenizer.added_ids
+        if token.startswith("<[") and token.endswith("]>"):
+            is_known = all(int(start) < tokenizer.size for start in _RANGE_START.findall(token))
+        if not is_known:
+            advice = "to match it as text, put it in double quotes"
+            message = f"grammar names the token {quote(token)}, which this model lacks; {advice}"
+            raise checks.invalid("grammar", message, reason=Reason.INVALID_GRAMMAR)
+
+
+@lru_cache(16)  # clients send the same grammar again and again
 def _convert_gbnf(gbnf: str) -> str:
     checks.at_most("grammar", "the length of a GBNF grammar", len(gbnf), _MAX_GBNF_LENGTH)
     _check_rule_count(gbnf, _GBNF_RULE, _MAX_GBNF_RULES)

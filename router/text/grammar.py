@@ -3,6 +3,8 @@
 The router only builds and validates the grammar. The workers enforce it while they sample.
 """
 
+import json
+
 from llguidance import regex_to_lark
 
 from nanoserve.common.api import checks
@@ -10,8 +12,10 @@ from nanoserve.common.api.chat import Json
 from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.router.text.answer_format import AnswerFormat
-from nanoserve.router.text.custom_grammar import grammar_expression
-from nanoserve.router.text.json_grammar import json_expression, validation_error
+from nanoserve.router.text.custom_grammar import check_special_tokens, grammar_expression
+from nanoserve.router.text.grammar_check import validation_error
+from nanoserve.router.text.json_grammar import json_expression, may_have_inexact_integer
+from nanoserve.router.text.tokenizer import Tokenizer
 from nanoserve.router.text.tool_formats.closed_objects import close_objects
 from nanoserve.router.text.tool_formats.rules import LINE_BREAKS, Rules, quoted
 from nanoserve.router.text.tool_formats.schemas import Schema
@@ -19,14 +23,32 @@ from nanoserve.router.text.tool_formats.schemas import Schema
 _NO_ARGUMENTS_SCHEMA = {"additionalProperties": False}
 
 
-def build_grammar(params: SamplingParams, answer_format: AnswerFormat) -> str:
+def build_grammar(params: SamplingParams, answer_format: AnswerFormat, tokenizer: Tokenizer) -> str:
     """Returns the request's grammar, or an empty string if the answer is unconstrained."""
     has_strict_tool = any(tool.get("strict") for tool in answer_format.tools)
     constrains_calls = answer_format.must_call or answer_format.has_forbidden_tools
     if not (params.is_constrained or constrains_calls or has_strict_tool):
         return ""
 
-    rules = Rules(answer_format.marker_ids)
+    field = "tools" if answer_format.must_call else params.constraint_name or "tools"
+    # Nearly every grammar is valid as a whole, and then its schemas need no checks of their own.
+    for checks_keywords in False, True:
+        rules = Rules(answer_format.marker_ids, checks_keywords)
+        grammar = _write_grammar(rules, params, answer_format)
+        with checks.blaming(field):
+            problem = validation_error(grammar)
+        if not problem and not may_have_inexact_integer(grammar):
+            break
+    if problem:
+        raise NanoserveError(
+            Reason.INVALID_GRAMMAR, f"cannot enforce the constraint: {problem}", field=field
+        )
+    if field == "grammar":
+        check_special_tokens(grammar, tokenizer)
+    return grammar
+
+
+def _write_grammar(rules: Rules, params: SamplingParams, answer_format: AnswerFormat) -> str:
     reasoning = text_opening = ""
     if answer_format.reasoning != "none":
         reasoning_format = answer_format.reasoning_format
@@ -45,19 +67,10 @@ def build_grammar(params: SamplingParams, answer_format: AnswerFormat) -> str:
         answers.append(f"{LINE_BREAKS} {rules.literal(tool_format.opening)} {calls}")
         if not answer_format.must_call and not params.is_constrained:
             answers.append(f"{text_opening} {tool_format.free_text_expression(rules, calls)}")
-    field = "tools"
     if params.constraint_name and not answer_format.must_call:
-        field = params.constraint_name
-        with checks.blaming(field):
+        with checks.blaming(params.constraint_name):
             answers.append(f"{text_opening} {_constrained_text_expression(rules, params)}")
-
-    grammar = rules.grammar(start=f"{reasoning} {rules.one_of(answers)}")
-    problem = validation_error(grammar)
-    if problem:
-        raise NanoserveError(
-            Reason.INVALID_GRAMMAR, f"cannot enforce the constraint: {problem}", field=field
-        )
-    return grammar
+    return rules.grammar(start=f"{reasoning} {rules.one_of(answers)}")
 
 
 def _enforced_schema(tool: Json, must_call: bool) -> Schema:
@@ -85,5 +98,6 @@ def _constrained_text_expression(rules: Rules, params: SamplingParams) -> str:
     if params.choice is not None:
         # The choices are one terminal, because a rule may have only so many alternatives.
         return rules.terminal(" | ".join(map(quoted, params.choice)))
-    schema = checks.json_object("json_schema", params.json_schema)
-    return rules.rule(json_expression("json_schema", schema, params.strict_schema is not False))
+    schema = json.loads(str(params.json_schema))  # SamplingParams has checked it, and made it text
+    is_strict = params.strict_schema is not False
+    return rules.rule(json_expression("json_schema", schema, is_strict, rules.checks_keywords))

@@ -6,16 +6,15 @@ and bounds. So if it refuses a schema, it is asked about one keyword at a time.
 
 import json
 import re
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
-
-from llguidance import LLMatcher
 
 from nanoserve.common.api import checks
 from nanoserve.common.api.chat import Json
 from nanoserve.common.api.sampling_params import MAX_GRAMMAR_LENGTH
 from nanoserve.common.deep_stack import on_deep_stack
-from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
+from nanoserve.common.errors import NanoserveError, Reason, quote
+from nanoserve.router.text.grammar_check import uncached_validation_error, validation_error
 
 # The JSON is on one line. llguidance would allow any other white space before colons and commas
 # too, where a small model writes it whenever the token that it wants is forbidden.
@@ -39,22 +38,24 @@ _ANNOTATIONS = "title", "description", "default", "examples"
 _LITERAL_KEYWORDS = "enum", "const", "required"
 
 
-def json_expression(name: str, schema: Json, is_strict: bool) -> str:
+def json_expression(name: str, schema: Json, is_strict: bool, checks_keywords: bool) -> str:
     """Returns the body of a rule that matches the schema's values. Errors call the schema `name`.
 
-    What cannot be enforced is refused in a strict schema, and passed over in any other.
+    With `checks_keywords`, what cannot be enforced is refused in a strict schema, and passed over
+    in any other.
     """
     expression = checks.text(name, _expression(schema, is_strict), MAX_GRAMMAR_LENGTH)
-    if _LONG_NUMBER.search(expression) or validation_error(f"start: {expression}"):
+    if not checks_keywords:
+        return expression
+    if may_have_inexact_integer(expression) or validation_error(f"start: {expression}"):
         keywords = _KeywordFilter(name, schema, is_strict)
         expression = _expression(on_deep_stack(partial(keywords.filter, schema)), is_strict)
     return expression
 
 
-@lru_cache(128)
-def validation_error(grammar: str) -> str:
-    """Returns llguidance's error message on one line, or an empty string for a valid grammar."""
-    return on_deep_stack(partial(_validate, grammar))
+def may_have_inexact_integer(grammar: str) -> bool:
+    """llguidance does not refuse such an integer in a schema, but rounds it."""
+    return bool(_LONG_NUMBER.search(grammar))
 
 
 class _KeywordFilter:
@@ -139,21 +140,12 @@ class _KeywordFilter:
     def _error(self, schema: Json) -> str:
         expression = _expression(schema, self._is_strict)
         if expression not in self._errors and len(self._errors) < _MAX_CHECKS:
-            self._errors[expression] = _validate(f"start: {expression}")
+            self._errors[expression] = uncached_validation_error(f"start: {expression}")
         return self._errors.get(expression, "").removeprefix("failed to compile JSON schema: ")
 
 
 def _expression(schema: Json, is_strict: bool) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": {**_LAYOUT, "lenient": not is_strict}})
-
-
-def _validate(grammar: str) -> str:
-    report = LLMatcher.validate_grammar(grammar)
-    # Its positions and excerpts refer to our grammar's text, which the user never saw.
-    report = re.sub(r"^at \d+\(\d+\): |\n +(\d+ \|.*|\^+)", "", report)
-    if not report:
-        return ""
-    return first_line(Exception(" ".join(report.split())))
 
 
 def _inexact_integer(value: object) -> str:

@@ -66,7 +66,7 @@ class SharedOptions:
 
     def _grammar(self, answer_format: AnswerFormat) -> str:
         params = self.params
-        grammar = build_grammar(params, answer_format)
+        grammar = build_grammar(params, answer_format, self._tokenizer)
         if grammar and (params.min_tokens or not self._has_stop_ids):
             problem = "a constraint decides where the answer ends"
             message = f"{problem}, so min_tokens and ignore_eos cannot be used with one"

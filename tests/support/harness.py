@@ -61,17 +61,18 @@ class Harness:
         self.outputs = defaultdict(list)
         self.now = 0
 
-    def add(self, prompt, max_tokens=3, vocab_size=50, seed=0, **fields):
+    def add(self, prompt, max_tokens=3, vocab_size=50, seed=0, processing=None, **fields):
         submission = Submission(
             id=len(self.submissions),
             token_ids=prompt,
             num_prompt_tokens=len(prompt),
             max_length=len(prompt) + max_tokens,
             sampling={"vocab_size": vocab_size, "seed": seed},
+            logits_processing_id=processing.id if processing else None,
             **fields,
         )
         self.submissions.append(submission)
-        self.record(self.scheduler.add("router", submission, self.now))
+        self.record(self.scheduler.add("router", submission, self.now, processing))
         return submission.id
 
     def cancel(self, request):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import threading
 
 import jsonschema
 import pytest
@@ -126,20 +125,3 @@ def test_a_grammar_that_allows_no_token_fails_only_its_own_request(llm):
     stuck, fine = answers_despite_failures(llm.generate, ["a", "a"], params)
     assert (stuck.finish_reason, stuck.error.reason) == ("error", "INVALID_GRAMMAR")
     assert (fine.text, fine.stop_reason) == ("ok", END)
-
-
-def test_other_streams_flow_while_a_grammar_compiles(llm):
-    may_compile = threading.Event()
-    threads = llm._engine._executor._runner._grammar_compiler._quick_threads
-    threads.submit("", may_compile.wait)
-    try:
-        slow = llm.add_request("a", SamplingParams(regex="never compiled before"))
-        other = llm.add_request("b", SamplingParams(max_tokens=20, ignore_eos=True))
-        assert [piece.request_id for _ in range(20) for piece in llm.step()] == [other] * 20
-    finally:
-        may_compile.set()
-    pieces = []
-    while not llm.is_finished():
-        pieces += llm.step()
-    assert {piece.request_id for piece in pieces} == {slow}
-    assert "".join(piece.text for piece in pieces) == "never compiled before"

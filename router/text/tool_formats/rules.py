@@ -32,8 +32,9 @@ class Member(NamedTuple):
 class Rules:
     """A grammar while it is written. Its methods return expressions."""
 
-    def __init__(self, marker_ids: Mapping[str, int]) -> None:
+    def __init__(self, marker_ids: Mapping[str, int], checks_keywords: bool) -> None:
         """`marker_ids` has the markers that are single tokens, which a grammar must name by id."""
+        self.checks_keywords = checks_keywords  # for `json_expression`
         self._marker_ids = marker_ids
         any_marker = "|".join(map(re.escape, marker_ids)) or _MATCHES_NOTHING
         self._marker_regex = re.compile(f"({any_marker})")

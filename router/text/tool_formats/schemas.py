@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -115,9 +116,10 @@ class Schema:
 
     def json_rule(self, rules: Rules) -> str:
         """Matches the schema's values, written as JSON."""
-        return rules.recursive_rule(f"JSON {self.identity}", self._json_expression)
+        write_body = partial(self._json_expression, rules.checks_keywords)
+        return rules.recursive_rule(f"JSON {self.identity}", write_body)
 
-    def _json_expression(self) -> str:
+    def _json_expression(self, checks_keywords: bool) -> str:
         keywords = self.keywords
         if keywords is not self.root and '"$ref"' in json.dumps(keywords):
             # The root comes along as a definition, and each reference is redirected into it.
@@ -125,7 +127,7 @@ class Schema:
             keywords, root = json.loads(source.replace('"$ref": "#', '"$ref": "#/$defs/root'))
             root.pop("$id", None)
             keywords = {**keywords, "$defs": {"root": root}}
-        return json_expression(self.name, keywords, self.is_strict)
+        return json_expression(self.name, keywords, self.is_strict, checks_keywords)
 
     def bare_string(self) -> str:
         """Returns a terminal for the schema's strings, without quotes and escapes.
