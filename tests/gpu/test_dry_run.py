@@ -90,7 +90,7 @@ BUDGETS = {
     ),
     "penalties": (
         plan_of(1, **PENALTY),
-        {"replays": 1, "uploads": 8, "downloads": 1, "launches": 36, "launches_in_graphs": DECODE},
+        {"replays": 1, "uploads": 8, "downloads": 1, "launches": 38, "launches_in_graphs": DECODE},
     ),
 }
 

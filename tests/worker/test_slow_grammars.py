@@ -123,15 +123,23 @@ def content(answers):
 
 @pytest.mark.parametrize("kind", ["planned ahead", "drafts", "recurrent"])
 def test_late_masks_change_no_token(tiny_model, tmp_path, kind):
-    model = save_hybrid(tmp_path, "qwen3_5") if kind == "recurrent" else tiny_model
+    model = save_hybrid(tmp_path, "qwen3.5") if kind == "recurrent" else tiny_model
     with LLM(model, speculative_model="ngram" if kind == "drafts" else None) as llm:
         expected = content(llm.generate(LONG_PROMPT, REPEATS))
         llm._engine._executor.max_in_flight = 2
         drafted = make_drafts_free(llm) if kind == "drafts" else None
         waits = llm._engine.scheduler.grammar_waits
-        with late_masks(), patch.object(waits, "pause", wraps=waits.pause) as pause:
+        with (
+            late_masks(),
+            patch.object(waits, "pause", wraps=waits.pause) as pause,
+            patch.object(runner_of(llm), "launch", wraps=runner_of(llm).launch) as launch,
+        ):
             assert content(llm.generate(LONG_PROMPT, REPEATS)) == expected
         assert pause.call_count > 3
+        # The prefix cache has all but the last blocks of a paused sequence.
+        plans = [call.args[0] for call in launch.mock_calls]
+        starts = [start for plan in plans for start in plan.start_positions]
+        assert min(starts) > len(LONG_PROMPT) - 32
         assert drafted is None or any(chunk.num_accepted for chunk in drafted)
         assert llm._engine.scheduler.blocks.num_used_blocks == 0
 

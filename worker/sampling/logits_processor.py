@@ -121,7 +121,7 @@ class LogitsProcessor:
         sequence_id = admission.sequence_id
         token_ids = admission.token_ids
         output_token_ids = token_ids[admission.num_prompt_tokens :]
-        grammar = self._take_back_grammar(sequence_id, output_token_ids)
+        grammar = self._take_back_grammar(sequence_id, options, output_token_ids)
         self._forget_sequence(sequence_id, kept_grammar=grammar)
         if options.grammar and grammar is None:
             grammar = GrammarState(
@@ -134,13 +134,15 @@ class LogitsProcessor:
         self._states[state.slot] = state
         self._latest_states[sequence_id] = state
 
-    def _take_back_grammar(self, sequence_id: int, token_ids: list[int]) -> GrammarState | None:
+    def _take_back_grammar(
+        self, sequence_id: int, options: ProcessingOptions, token_ids: list[int]
+    ) -> GrammarState | None:
         """Returns the grammar's state from the sequence's last run, if that ended at `token_ids`.
 
         It has gone further if the sequence was preempted while a step of it was in flight.
         """
         state = self._latest_states.get(sequence_id)
-        if state is None or state.grammar is None:
+        if state is None or state.grammar is None or state.options is not options:
             return None
         self.masker.advance_grammars()
         return state.grammar if state.grammar.token_ids == token_ids else None
