@@ -154,6 +154,16 @@ def overloaded(cause: str, limit: int | None = None) -> NanoserveError:
     return NanoserveError(Reason.OVERLOADED, message, retry_after, limit=limit)
 
 
+def drop_traceback(error: BaseException | None) -> None:
+    """Call this on an error that has been handled, if its frames may hold a large request.
+
+    The frames usually refer to the error too, so only a garbage collection would free them.
+    """
+    while error is not None:
+        error.__traceback__ = None
+        error = error.__context__
+
+
 def quote(value: object, limit: int = 120) -> str:
     """Makes untrusted data safe for a message: short, on one line, control characters escaped."""
     if isinstance(value, str):

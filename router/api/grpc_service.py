@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,7 @@ import grpc
 from google.protobuf.message import Message
 
 from nanoserve.common.api.grpc_errors import error_to_status
-from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.common.errors import NanoserveError, Reason, drop_traceback
 from nanoserve.router.api.grpc_uploads import Context, GrpcUploads
 from nanoserve.router.api.inference_methods import (
     SERVICE_NAME,
@@ -87,8 +87,7 @@ class _GrpcCalls:
         record.certificate_name = _certificate_name(context)
         # gRPC sends a unary reply after the handler returns, and the call holds these until then.
         held = ExitStack()
-        on_done: Any = lambda _: held.close()  # noqa: E731
-        context.add_done_callback(on_done)
+        _when_done(context, held.close)
         request = None
         try:
             with self.core.authorize(method.call_name, headers, record) as caller:
@@ -149,7 +148,17 @@ async def _abort(
     if context.done():  # the client has left, so no status can be sent
         raise asyncio.CancelledError from error
     code, message, trailers = error_to_status(as_nanoserve_error(error), request)
-    await context.abort(code, message, (*trailers, *more_trailers))
+    try:
+        await context.abort(code, message, (*trailers, *more_trailers))
+    except BaseException as aborted:
+        _when_done(context, partial(drop_traceback, aborted))
+        raise
+
+
+def _when_done(context: Context, action: Callable[[], object]) -> None:
+    """Runs `action` once the call has ended, and gRPC has sent all that it is going to."""
+    callback: Any = lambda _: action()  # noqa: E731
+    context.add_done_callback(callback)
 
 
 async def _send_headers(context: Context, record: CallRecord) -> None:

@@ -15,7 +15,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from nanoserve.common.api import checks
-from nanoserve.common.errors import NanoserveError
+from nanoserve.common.errors import NanoserveError, drop_traceback
 from nanoserve.router.api.field_spellings import respell, spellings_in
 from nanoserve.router.api.http_transfer import HttpTransfer
 from nanoserve.router.call_record import CallRecord, as_nanoserve_error
@@ -168,6 +168,7 @@ class Endpoint:
                 return  # the client has left
             except Exception as error:
                 await http_call.fail(as_nanoserve_error(error))
+                drop_traceback(error)
 
 
 def post_route(

@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from nanoserve.common.api.grpc_errors import retry_trailers
 from nanoserve.common.api.request import MAX_REQUEST_BYTES
-from nanoserve.common.errors import NanoserveError, Reason
+from nanoserve.common.errors import NanoserveError, Reason, drop_traceback
 from nanoserve.router.api.connect.encodings import (
     CODECS,
     COMPRESSIONS,
@@ -66,7 +66,7 @@ class ConnectCall:
         self._method = method
         self._headers = headers
         self._transfer = transfer
-        self._is_too_large = False
+        self._failure: NanoserveError | None = None
         self._request: Message | None = None
         self._authorization = ExitStack()  # the call counts as open until this is closed
 
@@ -83,11 +83,17 @@ class ConnectCall:
 
         async def send_with_own_status(event: AsgiEvent) -> None:
             # Connect has 429 for this error's code, which a proxy or a plain client would retry.
-            if self._is_too_large and event.get("status") == 429:
+            is_too_large = self._failure and self._failure.reason is Reason.REQUEST_TOO_LARGE
+            if is_too_large and event.get("status") == 429:
                 event["status"] = Reason.REQUEST_TOO_LARGE.http_status
             await send(event)
 
-        await app(scope, receive, send_with_own_status)
+        try:
+            await app(scope, receive, send_with_own_status)
+        finally:
+            # The library's objects refer to each other, and to this one, until a collection.
+            self._request = None
+            drop_traceback(self._failure)
 
     async def on_start(self, context: LibraryContext) -> None:
         timeout = None if context.timeout_ms is None else context.timeout_ms / 1000
@@ -180,7 +186,7 @@ class ConnectCall:
         self, error: NanoserveError, context: LibraryContext, code: Code | None = None
     ) -> ConnectError:
         """Sets the headers and trailers of a failed call, and returns the error to raise."""
-        self._is_too_large = error.reason is Reason.REQUEST_TOO_LARGE
+        self._failure = error
         context.response_headers.update(self._record.reply_headers)
         if error.retry_after is not None:
             context.response_headers["retry-after"] = str(math.ceil(error.retry_after))
