@@ -5,6 +5,11 @@ from collections import Counter
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import overloaded
 
+# A body or a reply of this size costs no more than the connection that carries it.
+SMALL_BYTES = 64 << 10
+# A request of this size is not charged once it has arrived. It is about 250,000 tokens of text.
+_ORDINARY_REQUEST_BYTES = 1 << 20
+
 
 class FairBudget:
     """An amount from which keys take, and to which they give back.
@@ -35,12 +40,6 @@ class FairBudget:
         self._held[key] -= amount
         if not self._held[key]:
             del self._held[key]
-
-
-# A body or a reply of this size costs no more than the connection that carries it.
-SMALL_BYTES = 64 << 10
-# A request of this size is not charged once it has arrived. It is about 250,000 tokens of text.
-_ORDINARY_REQUEST_BYTES = 1 << 20
 
 
 def buffer_budget(total_mib: int = Settings.max_buffer_mib) -> FairBudget:

@@ -6,6 +6,7 @@ idle connections lock every client out.
 
 import asyncio
 import logging
+import math
 import socket
 import time
 from collections import OrderedDict
@@ -107,12 +108,10 @@ class ConnectionTable:
         """Closes the connection that has waited longest, unless it is too new."""
         # A few strangers are normal, because every client starts as one.
         has_many_strangers = len(self._strangers) > self._limit // 8
-        waiting = self._idle if self._idle and not has_many_strangers else self._strangers
-        if not waiting:
-            return None
-        connection, since = next(iter(waiting.items()))
-        if time.monotonic() < since + _GRACE_SECONDS:
-            return None
-        del waiting[connection]
-        connection.cancel()
-        return connection
+        for waiting in [self._strangers] if has_many_strangers else [self._idle, self._strangers]:
+            connection, since = next(iter(waiting.items()), (None, math.inf))
+            if connection and time.monotonic() > since + _GRACE_SECONDS:
+                del waiting[connection]
+                connection.cancel()
+                return connection
+        return None

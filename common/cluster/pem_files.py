@@ -51,7 +51,7 @@ def read_certified_key(
     chain = _certificates(chain_data, chain_name)
     try:
         certificates = [x509.load_der_x509_certificate(each) for each in chain]
-        public_keys = [each.public_key() for each in certificates]
+        public_keys: list[object] = [each.public_key() for each in certificates]
     except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
         raise invalid_setting(f"{chain_name} has a damaged certificate") from None
     try:

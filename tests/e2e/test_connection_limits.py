@@ -13,6 +13,7 @@ from nanoserve import NanoserveError
 from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.cluster.connection_table import HANDSHAKE_TIMEOUT_SECONDS, MAX_HEADER_BYTES
 from nanoserve.probes import serve_probes
+from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceStub
 from nanoserve.router.fair_budget import FairBudget
 from tests.support.certificates import save_certificate
@@ -50,6 +51,7 @@ def ports(request, tmp_path_factory):
     is_tls = request.param == "tls"
     ports, *flags = with_tls(tmp_path_factory.mktemp("tls")) if is_tls else [Ports()]
     with lone_router(ports, *flags, "--max-buffer-mib", 48) as router:
+        ports.router = router.process.children()[0]
         yield ports
         assert "Traceback" not in router.log
         assert len(router.log.splitlines()) < 15, router.log
@@ -267,6 +269,17 @@ def test_idle_grpc_connections_make_room_for_real_ones(ports, keep):
     assert not is_closed(upload.connection)
 
 
+@pytest.mark.slow
+def test_refused_messages_are_freed_at_once(ports):
+    before = ports.router.memory_info().rss
+    with ports.channel() as channel:
+        for _ in range(15):
+            call = InferenceServiceStub(channel).Generate
+            error = refusal(call, request("a" * 8_000_000), metadata=bearer(POLITE))
+            assert reason_of(error) == "UNAVAILABLE"
+    assert ports.router.memory_info().rss - before < 100 << 20
+
+
 def test_one_keys_calls_cannot_take_every_connection(ports, keep):
     uploads = [keep(ports.start_upload(OPENAI, 100)) for _ in range(135)]
     assert ports.call(OPENAI, PROMPT).status == NO_SCHEDULER
@@ -328,3 +341,15 @@ def test_unread_replies_fill_only_their_own_keys_share(start_replica, keep):
         assert ports.call("/tokenize", tokenize).content == whole
         assert reply_on(unread).content == whole
         assert ports.call("/tokenize", tokenize, NOISY).content == whole
+
+        # A key may hold 12 MiB, so these two bodies fit only while it has no unread reply.
+        keep(ports.start_upload(OPENAI, 8_000_000))
+        second_body = b"[]".ljust(4_500_000)
+        assert ports.call(OPENAI, second_body, NOISY).status == 400
+        message = pb.TokenizeRequest(prompt="1" * 200_000).SerializeToString()
+        call = HalfSentCall(ports, "/nanoserve.v1.InferenceService/Tokenize", len(message))
+        with closing(call.connection):
+            call.send(message)
+            wait_for(lambda: call.read() and call.has_reply)
+            assert ports.call(OPENAI, second_body, NOISY).status == 429
+        wait_for(lambda: ports.call(OPENAI, second_body, NOISY).status == 400)

@@ -178,7 +178,19 @@ def test_both_sides_name_a_failed_handshake(tmp_path):
     ports = Ports(certificate)
     address = f"127.0.0.1:{ports.grpc}"
     flags = "--tls-cert", certificate, "--tls-key", key, "--tls-client-ca", ours[0]
-    with lone_router(ports, *flags, "--log-format", "json") as router:
+    keys_file = tmp_path / "keys.yaml"
+    keys_file.write_text("batch: {certificate: ours}")
+    with lone_router(ports, *flags, "--keys-file", keys_file, "--log-format", "json") as router:
+        # A certificate that is accepted stands in for a key, so these get as far as the model.
+        with https_client(ports, certificate, ours) as accepted:
+            for path in "/v1/completions", "/nanoserve.v1.InferenceService/Generate":
+                assert exchange(accepted, path, b'{"prompt": "a"}', key="").status == 503
+        accepted = ports.client(None, tls_cert=ours[0], tls_key=ours[1])
+        with accepted, pytest.raises(NanoserveError) as caught:
+            accepted.generate("a")
+        assert caught.value.reason == "UNAVAILABLE"
+        assert "the call to" not in caught.value.message
+
         for _ in range(2):
             assert "if it uses TLS and the client does not" in failure_of(address)
             assert "unknown authority" in failure_of(address, tls_ca=stranger[0])

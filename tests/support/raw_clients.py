@@ -123,6 +123,7 @@ class HalfSentCall:
         self.connection = ports.connect(ports.grpc)
         self.trailers = None  # in HPACK, once the server has ended the call
         self._windows = [65535, 65535]  # of the connection, and of its one stream
+        self.has_reply = False  # it never reads more of one than the first window allows
         self._unread = b""
         headers = {":method": "POST", ":scheme": "http", ":path": method, ":authority": "localhost"}
         headers |= {"content-type": "application/grpc", "te": "trailers", "x-api-key": key}
@@ -135,12 +136,12 @@ class HalfSentCall:
         self._write(_HEADERS, _END_OF_HEADERS, 1, literals)
         self._write_data(struct.pack(">BI", 0, declared_bytes))
 
-    def send(self, num_bytes, patience=30):
-        """Sends zeros, as flow control permits. Returns how many the server let through."""
+    def send(self, data, patience=30):
+        """Sends more of the message. Returns how much of it flow control let through."""
         sent = 0
-        while sent < num_bytes and self.trailers is None:
-            if size := min(16384, num_bytes - sent, *self._windows):
-                self._write_data(bytes(size))
+        while sent < len(data) and self.trailers is None:
+            if size := min(16384, len(data) - sent, *self._windows):
+                self._write_data(data[sent : sent + size])
                 sent += size
             elif not self.read(patience):
                 break
@@ -165,6 +166,8 @@ class HalfSentCall:
                 self._write(_SETTINGS, 1, 0, b"")
                 initial_window = dict(struct.iter_unpack(">HI", payload)).get(4, 65535)
                 self._windows[1] += initial_window - 65535
+            elif kind == _DATA:
+                self.has_reply = True
             elif kind == _WINDOW_UPDATE:
                 self._windows[stream] += int.from_bytes(payload)
             elif kind == _RESET or (kind == _HEADERS and flags & _END_OF_STREAM):

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -57,8 +57,9 @@ class Certificates:
         return self.files.value.for_http
 
     def grpc_credentials(self) -> grpc.ServerCredentials:
+        fetch: Any = self._changed_for_grpc  # gRPC's annotations omit that it may return None
         return grpc.dynamic_ssl_server_credentials(
-            self._given_to_grpc.for_grpc, self._news_for_grpc, self._needs_client_certificate
+            self._given_to_grpc.for_grpc, fetch, self._needs_client_certificate
         )
 
     def report_expiry(self) -> None:
@@ -68,7 +69,7 @@ class Certificates:
             self._reported_as_expired = current
             log.error("%s has expired, so clients will refuse it; replace it", self._names[0])
 
-    def _news_for_grpc(self) -> grpc.ServerCertificateConfiguration | None:
+    def _changed_for_grpc(self) -> grpc.ServerCertificateConfiguration | None:
         """gRPC calls this from a thread of its own, for each new connection."""
         current = self.files.value
         if current is self._given_to_grpc:
