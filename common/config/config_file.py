@@ -41,7 +41,7 @@ def _read_entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     except (OSError, UnicodeError, RecursionError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise invalid_setting(f"cannot read {quote(str(path))}: {cause}") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # these two for a bad escape
         # PyYAML's own message quotes the line, which may hold a key.
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""

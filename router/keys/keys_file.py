@@ -91,7 +91,8 @@ def _compose(data: bytes) -> yaml.Node | None:
         root: yaml.Node | None = yaml.compose(decode_text(data).expandtabs(), yaml.SafeLoader)
     except UnicodeError:
         raise invalid_setting("keys_file is not Unicode text; save it as UTF-8") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
+        # PyYAML raises the last two for an escape that is beyond Unicode.
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         advice = "write FIELD: VALUE, indent evenly, and quote a value that has special signs"

@@ -3,15 +3,13 @@
 import random
 from pathlib import Path
 
-import jinja2
-
 from nanoserve.common.api import checks
 from nanoserve.common.config.adapter_files import AdapterFiles
 from nanoserve.common.config.files import find_path, read_text_file
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.router.text.adapter_copies import AdapterCopies
-from nanoserve.router.text.chat.jinja_sandbox import compile_template
+from nanoserve.router.text.chat.jinja_sandbox import SOURCE_ERRORS, compile_template
 from nanoserve.router.text.generation_config import NEUTRAL_SAMPLING
 
 
@@ -53,7 +51,7 @@ def _read_chat_template(given: str | None) -> str | None:
     try:
         source = given if is_text else read_text_file(Path(given))
         compile_template(source)
-    except (OSError, UnicodeError, jinja2.TemplateError) as error:
+    except (OSError, *SOURCE_ERRORS) as error:
         message = f"cannot use chat_template {quote(given)}: {first_line(error)}"
         raise NanoserveError(Reason.INVALID_SETTING, message) from error
     return source

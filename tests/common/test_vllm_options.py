@@ -294,6 +294,8 @@ def test_flags_override_the_file_which_overrides_variables_and_suits_every_servi
         (f"{{api-key:{KEY}}}", "with a space after the colon"),
         (f"api-key={KEY}", "must have a line NAME: VALUE"),
         ("\tport: 1", "indent with spaces"),
+        ('port: "\\U00110000"', "is not valid YAML"),
+        ('port: "\\U99999999"', "is not valid YAML"),
         ("port: 1\n---\nport: 2", "is not valid YAML at line 2"),
         ("hf-overrides: {a: !!python/name:len ''}", "is not plain YAML"),
         ("served-model-name: &a [*a]", "is not plain YAML"),

@@ -11,6 +11,8 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
 from nanoserve.protos.worker_pb2 import ModelSource
 from nanoserve.worker.loading.advice import explain_name
 
+_MAX_NAME_BYTES = 255  # the limit of most file systems
+
 
 class ModelFiles:
     """Finds files by name, and downloads each from the hub when it is first needed.
@@ -61,6 +63,9 @@ class ModelFiles:
         return self._snapshot is None or any(map(self._snapshot.has_cached, patterns))
 
     def find(self, filename: str) -> Path | None:
+        # Some names come from the model's own files, such as the index of its shards.
+        if not filename.isprintable() or len(filename.encode()) > _MAX_NAME_BYTES:
+            raise self.fault(f"it refers to {quote(filename)}, which cannot be a file's name")
         if self._snapshot:
             return self._snapshot.find(filename)
         assert self.folder is not None

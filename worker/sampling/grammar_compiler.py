@@ -132,6 +132,8 @@ def _llguidance_tokenizer(assets: TextAssets) -> LLTokenizer | None:
         end_token_id = tokenizer.get_vocab()[_END_TOKEN]
         vocab_size = max(assets.vocab_size, end_token_id) + 1
         return LLTokenizer(tokenizer.to_str(), n_vocab=vocab_size, eos_token=end_token_id)
-    except Exception as error:  # The libraries raise nothing narrower.
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # It panics on a very long token, and a panic is no Exception.
         log.warning("structured output is off, for this tokenizer: %s", first_line(error))
         return None

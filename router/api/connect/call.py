@@ -116,7 +116,8 @@ class ConnectCall:
             failure = asyncio.CancelledError()
         elif isinstance(error, ConnectError):
             failure = from_library_error(error)
-            code = error.code
+            # The library calls some faults of a request's framing internal errors.
+            code = None if error.code in (Code.INTERNAL, Code.UNKNOWN) else error.code
         try:
             # This also replaces an unexpected exception, whose text the library would send.
             with self._authorization:

@@ -17,6 +17,9 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line
 from nanoserve.router.text.chat.metered_jinja import MeteredEnvironment
 from nanoserve.router.text.chat.render_limits import metered
 
+# What Jinja and Python raise for a broken template, such as one that is nested too deeply.
+SOURCE_ERRORS = jinja2.TemplateError, RecursionError, SyntaxError, ValueError
+
 
 def render_template(source: str, variables: Mapping[str, Any]) -> str:
     try:
@@ -39,7 +42,7 @@ def parse_templates(sources: Iterable[str]) -> list[jinja2.nodes.Template]:
     """Returns the syntax trees of those that parse. A broken one fails only when it is rendered."""
     trees = []
     for source in sources:
-        with suppress(jinja2.TemplateError):
+        with suppress(*SOURCE_ERRORS):
             trees.append(_environment().parse(source))
     return trees
 
