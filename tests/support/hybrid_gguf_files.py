@@ -127,7 +127,7 @@ class TinyHybridGguf:
 
     def __init__(self, folder, name):
         self.folder = save_wide_hybrid(folder, name)
-        self._architecture, keys = ARCHITECTURES[name]
+        self.architecture, keys = ARCHITECTURES[name]
         self._keys = _SHARED_KEYS | keys
         self._tokenizer = tokenizer_metadata(folder)
         weights = load_file(folder / "model.safetensors")
@@ -138,9 +138,7 @@ class TinyHybridGguf:
         else:
             weights["rope_freqs.weight"] = torch.tensor([1.0] * 8 + [1e30] * 24)
 
-        [family] = [
-            key for key, each in gguf.MODEL_ARCH_NAMES.items() if each == self._architecture
-        ]
+        [family] = [key for key, each in gguf.MODEL_ARCH_NAMES.items() if each == self.architecture]
         name_map = gguf.get_tensor_name_map(family, keys["block_count"])
         self.tensors = {}  # by the file's names, each with its data and its type
         for original_name, weight in weights.items():
@@ -151,12 +149,15 @@ class TinyHybridGguf:
             data = np.ascontiguousarray(weight.numpy())
             self.tensors[stored_name] = data, gguf.GGMLQuantizationType.F32
 
+    def metadata(self, keys=()):
+        keys = self._keys | dict(keys)
+        own = {f"{self.architecture}.{key}": value for key, value in keys.items()}
+        return own | self._tokenizer
+
     def save(self, path, keys=(), tensors=()):
         """`keys` and `tensors` are changes, in which None removes an entry."""
-        keys = self._keys | dict(keys)
-        metadata = {f"{self._architecture}.{key}": value for key, value in keys.items()}
         tensors = self.tensors | dict(tensors)
-        return write_gguf(path, self._architecture, metadata | self._tokenizer, tensors)
+        return write_gguf(path, self.architecture, self.metadata(keys), tensors)
 
 
 def _split_experts(weights):

@@ -1,0 +1,59 @@
+"""The message for each kind of damage that is too rare for the usual number of random cases."""
+
+import http.client
+import struct
+from contextlib import closing
+
+import pytest
+
+from nanoserve import LLM, NanoserveError, SamplingParams
+from nanoserve.router.keys.keys_file import KeyEntry, parse_keys_file
+from tests.support.checkpoints import edit_json
+from tests.support.local import greedy, text_pipeline
+from tests.support.tools import QUESTION
+
+DEEP_TEMPLATE = "{{ " + "(" * 999 + " }}"
+
+
+@pytest.mark.parametrize("escape", ["\\U00110000", "\\U99999999"])
+def test_an_escape_beyond_unicode_in_the_keys_file(escape):
+    with pytest.raises(NanoserveError, match="keys_file is not valid YAML"):
+        parse_keys_file(f'a: {{key: "{escape}"}}'.encode(), KeyEntry())
+
+
+@pytest.mark.parametrize("name", ["9" * 5000, "a\nb", "a\0", "\ud800"], ids=range(4))
+def test_an_index_that_names_an_impossible_file(model_copy, name):
+    (model_copy / "model.safetensors").unlink()
+    edit_json(model_copy / "model.safetensors.index.json", weight_map={"lm_head.weight": name})
+    with pytest.raises(NanoserveError, match=r"it refers to '.*, which cannot be a file's name"):
+        LLM(model_copy)
+
+
+def test_a_template_that_is_nested_too_deeply_fails_only_chats(model_copy):
+    with pytest.raises(NanoserveError, match=r"cannot use chat_template .* recursion"):
+        text_pipeline(model_copy, chat_template=DEEP_TEMPLATE)
+    (model_copy / "chat_template.jinja").write_text(DEEP_TEMPLATE)
+    llm = LLM(model_copy)
+    assert llm.generate("a", greedy(1))[0].token_ids
+    with pytest.raises(NanoserveError, match="the chat template failed: maximum recursion"):
+        llm.chat(QUESTION)
+
+
+def test_a_token_that_is_too_long_for_grammars_turns_only_them_off(model_copy, caplog):
+    edit_json(model_copy / "tokenizer_config.json", bos_token="[" * 2000)
+    llm = LLM(model_copy)
+    assert "structured output is off" in caplog.text
+    assert llm.generate([1, 2], greedy(1))[0].token_ids
+    with pytest.raises(NanoserveError) as caught:
+        llm.generate([1, 2], SamplingParams(regex="a"))
+    assert caught.value.reason == "INVALID_GRAMMAR"
+
+
+def test_a_compressed_frame_without_an_encoding_is_the_callers_fault(tiny_server):
+    headers = {"content-type": "application/connect+proto"}
+    path = "/nanoserve.v1.InferenceService/GenerateStream"
+    with closing(http.client.HTTPConnection(tiny_server.http.removeprefix("http://"))) as client:
+        client.request("POST", path, struct.pack(">BI", 1, 1) + b"a", headers)
+        reply = client.getresponse().read()
+    assert b'"invalid_argument"' in reply
+    assert b"compressed message without compression" in reply
