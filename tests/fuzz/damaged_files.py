@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save
 
 from tests.fuzz.mutations import (
     ODD_FLOATS,
-    ODD_STRINGS,
     JsonMutator,
     damage_bytes,
     damage_text,
@@ -33,6 +32,7 @@ _JINJA = [
     "{#",
     "(" * 999,
 ]
+_IN_NAMES = [".", "9", "-1", "9" * 5000, ".bias", "\n", "²"]
 _MUTATE_HEADER = JsonMutator([])
 
 
@@ -81,7 +81,7 @@ def _damage_tensor(rng, tensors, notes):
     if action in ("rename", "copy"):
         if action == "copy":
             tensors[name] = tensor.clone()
-        name = damage_text(rng, name, [".", "9", "-1", "9" * 5000, ".bias", "\n", "²"])
+        name = damage_text(rng, name, _IN_NAMES)
     elif action == "dtype":
         tensor = tensor.to(torch.float32).to(rng.choice(_DTYPES))
     elif action == "shape":
@@ -157,7 +157,7 @@ def damage_gguf_tensor(rng, tensors, notes):
     data, tensor_type = tensors.pop(name)
     action = rng.choice(["drop", "rename", "type", "type", "shape", "shape", "value", "value"])
     if action == "rename":
-        name = damage_text(rng, name, [".", "9", "-1", ".bias", "²", *ODD_STRINGS[:3]])
+        name = damage_text(rng, name, _IN_NAMES)
     elif action == "type":
         shape = gguf.dequantize(data, tensor_type).shape
         fitting = [

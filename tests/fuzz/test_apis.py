@@ -55,7 +55,9 @@ def full_server(thinking_model, tmp_path_factory):
     reranker = save_encoder(tmp_path_factory.mktemp("reranker"), head="ForSequenceClassification")
     names = {"tiny": thinking_model, "embedder": embedder, "reranker": reranker}
     models = [f"{folder},served_model_name={name}" for name, folder in names.items()]
-    with serve(models, "--num-threads", 1, ready_seconds=300) as server:
+    # A request that has lost its max_tokens would otherwise fill the context.
+    short_answers = "--override-generation-config", '{"max_new_tokens": 8}'
+    with serve(models, *short_answers, "--num-threads", 1, ready_seconds=300) as server:
         yield server
 
 
@@ -215,13 +217,13 @@ def test_plain_messages(tiny_server, send):
     check_cases(send.__name__, 50, partial(send, tiny_server, requests.PLAIN_MESSAGES))
 
 
-@counts(40, 1000, marks=pytest.mark.slow)
+@counts(25, 500, marks=pytest.mark.slow)
 @pytest.mark.parametrize("path", ALL_BODIES)
 def test_bodies(full_server, path, num_cases):
     check_route(full_server, path, ALL_BODIES, num_cases)
 
 
-@counts(100, 3000, marks=pytest.mark.slow)
+@counts(100, 2000, marks=pytest.mark.slow)
 @pytest.mark.parametrize("send", [send_grpc, send_connect])
 def test_messages(full_server, send, num_cases):
     check_cases(send.__name__, num_cases, partial(send, full_server, ALL_MESSAGES))

@@ -5,10 +5,11 @@ import struct
 from contextlib import closing
 
 import pytest
+import torch
 
 from nanoserve import LLM, NanoserveError, SamplingParams
 from nanoserve.router.keys.keys_file import KeyEntry, parse_keys_file
-from tests.support.checkpoints import edit_json
+from tests.support.checkpoints import edit_json, edit_weights
 from tests.support.local import greedy, text_pipeline
 from tests.support.tools import QUESTION
 
@@ -26,6 +27,13 @@ def test_an_index_that_names_an_impossible_file(model_copy, name):
     (model_copy / "model.safetensors").unlink()
     edit_json(model_copy / "model.safetensors.index.json", weight_map={"lm_head.weight": name})
     with pytest.raises(NanoserveError, match=r"it refers to '.*, which cannot be a file's name"):
+        LLM(model_copy)
+
+
+def test_a_tensor_whose_layer_has_thousands_of_digits(model_copy):
+    extra = {f"model.layers.{'9' * 5000}.weight": torch.zeros(1)}
+    edit_weights(model_copy, lambda tensors: tensors.update(extra))
+    with pytest.raises(NanoserveError, match=r"model\.layers\.999.* is not used"):
         LLM(model_copy)
 
 

@@ -151,7 +151,7 @@ class SafetensorsWeights(Weights):
     def check_all_used(self, layers_elsewhere: Collection[int], ignored: Collection[str]) -> None:
         unused = []
         for name in sorted(self.shapes.keys() - self._names_read):
-            layer = re.search(r"(?:^|\.)layers\.(\d+)\.", name)
+            layer = re.search(r"(?:^|\.)layers\.(\d{1,9})\.", name)
             if layer and int(layer[1]) in layers_elsewhere:
                 continue
             if any(re.search(pattern, name) for pattern in (*_HARMLESS, *ignored)):
