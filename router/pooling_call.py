@@ -1,5 +1,6 @@
 """Runs a call for embeddings or for reranking through the core, for gRPC and HTTP alike."""
 
+import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ MAX_CALL_TOKENS = 1 << 21
 # search query waits for one batch of a large indexing call, and not for all of it.
 _STEPS_PER_BATCH = 4
 _MAX_BATCH_INPUTS = 256
+_MAX_SLEEP_SECONDS = 1  # so that a paused call soon sees a rate that has been raised
 _BYTES_PER_INPUT = 128  # Preparing an input takes as long as tokenizing this much text.
 
 
@@ -64,6 +66,8 @@ async def run_pooling(
 
     has_started = False
     for batch in _batches(inputs, _STEPS_PER_BATCH * model.capabilities.max_num_batched_tokens):
+        if has_started:
+            await _pause_for_rate(caller)
         # Once a call has started, it is never refused, and never moves to another model.
         call = ModelCall(
             record,
@@ -79,6 +83,14 @@ async def run_pooling(
         model = call.model
         has_started = True
     return PooledCall(record.request_id, model, inputs)
+
+
+async def _pause_for_rate(caller: Caller) -> None:
+    """Holds back a call's next batch while its key is far past its token rate."""
+    while seconds := caller.tenant.input_pause_seconds:
+        seconds = min(seconds, _MAX_SLEEP_SECONDS)
+        await asyncio.sleep(seconds)
+        caller.record.paused_seconds += seconds
 
 
 def _prepare(request: PoolingRequest, model: ServedModel, tenant: str) -> list[RequestState]:

@@ -109,7 +109,9 @@ class RouterServer:
         open_calls = self._access_control.open_calls.by_tenant
         served = [name for each in self._models for name in (*each.names, *each.adapter_names)]
         for tenant in self._access_control.keyring:
-            self._reporter.metrics.add_key(tenant.name, partial(open_calls.get, tenant.name, 0))
+            self._reporter.metrics.add_key(
+                tenant.name, partial(open_calls.__getitem__, tenant.name)
+            )
             # This is no error, as the file may serve other routers too, or an adapter may follow.
             for number, pattern in enumerate(tenant.models or (), 1):
                 if not any(matches(name, pattern) for name in served):

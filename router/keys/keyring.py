@@ -107,7 +107,7 @@ class Keyring:
 
     def _values_of_settings(self) -> dict[str, str]:
         """Returns the names and key digests that the file must not use, each with its setting."""
-        taken = {}
+        taken: dict[str, str] = {}
         for entry in self._fixed_entries:
             taken |= dict.fromkeys([entry.name, *entry.key_digests], "api_keys")
         for setting in "admin_key", "metrics_key":

@@ -8,6 +8,7 @@ import hashlib
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import yaml
 
@@ -104,7 +105,7 @@ def _mapping(node: yaml.Node, problem: str) -> dict[str, tuple[yaml.Node, yaml.N
     """Returns the nodes of each name and its value, by the name's text."""
     if not isinstance(node, yaml.MappingNode):
         raise _error(node, problem)
-    pairs = {}
+    pairs: dict[str, tuple[yaml.Node, yaml.Node]] = {}
     for name_node, value_node in node.value:
         if not isinstance(name_node, yaml.ScalarNode):
             raise _error(name_node, problem)
@@ -137,7 +138,7 @@ def _parse_entry(entry: KeyEntry, name_node: yaml.Node, node: yaml.Node) -> KeyE
     return entry
 
 
-def _scalar(field: str, node: yaml.Node) -> object:
+def _scalar(field: str, node: yaml.Node) -> Any:
     spec, limits = _SCALAR_FIELDS[field]
     if isinstance(node, yaml.ScalarNode):
         if spec is _RATE and node.value.lower() == "unlimited":

@@ -46,6 +46,11 @@ class Tenant:
     def may_continue(self) -> bool:
         return self._output_limit.wait_seconds < _CONTINUE_DEBT_SECONDS
 
+    @property
+    def input_pause_seconds(self) -> float:
+        """How long a call that sends its input in batches must wait before the next one."""
+        return max(self.token_limit.wait_seconds - _PAUSE_DEBT_SECONDS, 0)
+
     def may_use(self, name: str) -> bool:
         """Whether its `models` have this name of a model or an adapter."""
         patterns = self.models

@@ -70,11 +70,11 @@ def test_the_router_bounds_its_calls_and_each_keys_rate(endless_model):
         serve(endless_model, *limits) as server,
         Client(server.address, api_key="first-key") as client,
     ):
-        client.generate("a", SamplingParams(max_tokens=200, ignore_eos=True))
+        client.generate("a", SamplingParams(max_tokens=110, ignore_eos=True))
         with pytest.raises(NanoserveError, match="used up its tokens_per_minute") as caught:
             client.generate("a")
         assert caught.value.reason == "RATE_LIMITED"
-        assert 60 < caught.value.retry_after <= 143
+        assert 20 < caught.value.retry_after <= 53
 
         running = server.stub.GenerateStream(ENDLESS, metadata=bearer("second-key"))
         next(running)

@@ -1,5 +1,6 @@
 """Tests what is counted and charged for a key, over links that only record what they are sent."""
 
+import asyncio
 import math
 from unittest.mock import Mock
 
@@ -11,6 +12,7 @@ from nanoserve.common.errors import Reason
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.protos.inference_pb2 import GenerateRequest
 from nanoserve.protos.scheduler_pb2 import Ending, Update
+from nanoserve.router import pooling_call
 from nanoserve.router.call_record import CallRecord
 from nanoserve.router.cluster.dispatcher import Dispatcher
 from nanoserve.router.cluster.placement import Affinity
@@ -164,6 +166,18 @@ def test_streams_far_past_their_rate_pause_and_then_go_on_at_that_rate(bench):
         assert bench.dispatcher.num_streams == 2
     assert bench.dispatcher.num_streams == 0
     assert call.record.paused_seconds > 0
+
+
+def test_a_pooling_call_waits_between_batches_only_while_it_is_a_minute_in_debt(bench, monkeypatch):
+    async def sleep(seconds):
+        bench.now += seconds
+
+    monkeypatch.setattr(pooling_call.asyncio, "sleep", sleep)
+    caller = Mock(tenant=bench.tenant, record=CallRecord(0, math.inf))
+    for num_tokens, waited in (2 * RATE - 1, 0), (25, 25):
+        bench.tenant.token_limit.spend(num_tokens)
+        asyncio.run(pooling_call._pause_for_rate(caller))
+        assert caller.record.paused_seconds == bench.now == waited
 
 
 def test_a_receipt_vouches_for_one_keys_request_and_exactly_its_ids():
