@@ -3,7 +3,7 @@
 import copy
 import difflib
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import StrEnum
 
 # From this length on, a misspelt word may have more than one slip.
@@ -166,10 +166,30 @@ def drop_traceback(error: BaseException | None) -> None:
 
 def quote(value: object, limit: int = 120) -> str:
     """Makes untrusted data safe for a message: short, on one line, control characters escaped."""
-    if isinstance(value, str):
-        value = value[: limit + 1]  # the repr of a huge string would be slow
-    text = repr(value)
-    return text if len(text) <= limit else f"{text[:limit]}..."
+    text = ""
+    for fragment in _repr_fragments(value, limit):
+        text += fragment
+        if len(text) > limit:
+            return f"{text[:limit]}..."
+    return text
+
+
+def _repr_fragments(value: object, limit: int) -> Iterator[str]:
+    """Yields `repr(value)` bit by bit, because the whole of a huge JSON value would be slow."""
+    if type(value) is list:
+        yield "["
+        for index, item in enumerate(value):
+            yield ", " if index else ""
+            yield from _repr_fragments(item, limit)
+        yield "]"
+    elif type(value) is dict:
+        yield "{"
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{', ' if index else ''}{quote(key, limit)}: "
+            yield from _repr_fragments(item, limit)
+        yield "}"
+    else:
+        yield repr(value[: limit + 1] if isinstance(value, str) else value)
 
 
 def first_line(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""What the gRPC and HTTP APIs share. Each calls `authorize`, then `prepare`, then `stream`."""
+"""What the gRPC and HTTP APIs share. Each calls `authorize`, then `prepare`, then runs the call."""
 
 import secrets
 import threading
@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from nanoserve.common.api.chat import Chat
-from nanoserve.common.api.completion import Completion
+from nanoserve.common.api.completion import Completion, join
 from nanoserve.common.api.request import Request
 from nanoserve.common.config.adapter_files import adapter_fault
 from nanoserve.common.telemetry.spans import Recorder
@@ -24,7 +24,9 @@ from nanoserve.router.fair_budget import FairBudget, buffer_budget
 from nanoserve.router.keys.receipts import Receipt
 from nanoserve.router.keys.tenant import Tenant
 from nanoserve.router.text.call_limits import CallLimits
-from nanoserve.router.text_threads import MAX_INLINE_MESSAGES, TextThreads
+from nanoserve.router.text_threads import MAX_SMALL_BYTES, TextThreads
+
+_BYTES_PER_CHOICE = 64  # Preparing a choice takes as long as tokenizing this much text.
 
 
 class Caller(NamedTuple):
@@ -102,11 +104,13 @@ class Core:
                     salt = f"{state.variant.adapter}/{state.cache_salt}"
                     call.add(state, affinity_of(request.prompt, state.prompt_token_ids, salt))
 
-        # Even a small request must leave the event loop if it may read an adapter's files, compile
-        # a grammar, or render many messages. Each can take long for a few bytes.
         names_adapter = self.models.is_adapter(first.model)
-        may_be_slow = names_adapter or any(map(_may_be_slow, requests))
-        await self.text_threads.run(num_bytes, tokenize, tenant.name, may_be_slow)
+        cost = num_bytes + len(requests) * (first.sampling.n or 1) * _BYTES_PER_CHOICE
+        if names_adapter or _is_slow_for_its_size(first):
+            cost += MAX_SMALL_BYTES
+        # A chat's template is a program, so no chat is rendered on the event loop.
+        is_chat = isinstance(first.prompt, Chat)
+        await self.text_threads.run(cost, tokenize, tenant.name, may_be_slow=is_chat)
 
         record.requests = call.requests
         if names_adapter and not capabilities.max_loras:
@@ -140,6 +144,22 @@ class Core:
             deployment.check_room(tenant.name, self.access_control.is_shared)
         return deployment.running(call)
 
+    async def complete(self, call: ModelCall) -> list[Completion]:
+        """Runs a call, and returns each request's whole answer. It raises at the first failure.
+
+        The output is taken only at the end, because a piece for each token takes far more memory.
+        """
+        with self.running(call):
+            unfinished = [choice for each in call.requests for choice in each.unfinished_choices]
+            while unfinished:
+                await call.has_output.wait()
+                call.has_output.clear()
+                for choice in unfinished:
+                    if choice.error:
+                        raise choice.error
+                unfinished = [choice for choice in unfinished if not choice.finish_reason]
+        return [join(request.take()) for request in call.requests]
+
     async def stream(
         self, call: ModelCall, caller: Caller
     ) -> AsyncGenerator[tuple[int, Completion], None]:
@@ -163,8 +183,8 @@ class Core:
                             raise piece.error
 
 
-def _may_be_slow(request: Request) -> bool:
-    chat = request.prompt
-    if isinstance(chat, Chat) and (chat.tools or len(chat.messages) > MAX_INLINE_MESSAGES):
-        return True
-    return request.sampling.is_constrained or bool(request.sampling.bad_words)
+def _is_slow_for_its_size(request: Request) -> bool:
+    """Whether a few bytes may take long, as they do if a grammar is to be compiled."""
+    has_tools = isinstance(request.prompt, Chat) and bool(request.prompt.tools)
+    sampling = request.sampling
+    return has_tools or sampling.is_constrained or bool(sampling.bad_words or request.resumed)

@@ -20,6 +20,10 @@ from typing import Any, NoReturn
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote, suggestion
 
 MAX_JSON_DEPTH = 100
+# Three bytes of JSON can become 70 in memory, and the parser holds the GIL while it makes them.
+_MAX_JSON_BRACKETS = 1 << 19
+_MAX_JSON_STRINGS = 1 << 19
+_MAX_QUICK_JSON_LENGTH = 1 << 17
 
 # A path may end in a key that the caller made up, so its characters and length are bounded.
 _FIELD_PATH = re.compile(r"[A-Za-z_][\w.\[\]-]{0,199}", re.ASCII)
@@ -127,7 +131,7 @@ def tool_output(name: str, value: object) -> str:
     with every later turn, so a refusal would end the conversation.
     """
     if isinstance(value, str):
-        return _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", value)
+        return value if value.isascii() else _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", value)
     return "" if value is None else text(name, value)
 
 
@@ -196,10 +200,32 @@ def _path_of_key(name: str, key: object) -> str:
 
 def parse_json(name: str, source: str | bytes) -> Any:
     try:
-        return json.loads(source)
+        if len(source) <= _MAX_QUICK_JSON_LENGTH:
+            return json.loads(source)
+        json_size(name, source.encode(errors="replace") if isinstance(source, str) else source)
+        # The parser lets other threads run only while it is in a Python function.
+        return json.loads(
+            source,
+            object_hook=lambda value: value,
+            parse_int=lambda digits: int(digits),
+            parse_float=lambda digits: float(digits),
+        )
     except (ValueError, RecursionError) as error:
         message = f"{name} is not valid JSON: {first_line(error)}"
         raise invalid(name, message) from None
+
+
+def json_size(name: str, source: bytes) -> None:
+    """Bounds what JSON can grow into, before it is parsed.
+
+    Brackets within strings count too, because a tool call's arguments are JSON in a string.
+    """
+    num_brackets = source.count(b"[") + source.count(b"{")
+    at_most(name, f"the number of '[' and '{{' in {name}", num_brackets, _MAX_JSON_BRACKETS)
+    num_quotes = source.count(b'"')
+    if num_quotes > 2 * _MAX_JSON_STRINGS:
+        num_quotes -= source.replace(b"\\\\", b"").count(b'\\"')
+        at_most(name, f"the number of strings in {name}", num_quotes // 2, _MAX_JSON_STRINGS)
 
 
 def json_object(name: str, value: object) -> dict[str, Any]:
@@ -212,6 +238,10 @@ def json_object(name: str, value: object) -> dict[str, Any]:
 
 def _copy_json(name: str, value: object, depth_left: int) -> Any:
     """Copies a value into plain dicts and lists, and rejects anything that JSON cannot hold."""
+    if isinstance(value, str):
+        return text(name, value)
+    if isinstance(value, int | None):
+        return value
     if isinstance(value, Mapping | list | tuple) and depth_left == 0:
         raise invalid(name, f"{name} is nested over {MAX_JSON_DEPTH} deep", limit=MAX_JSON_DEPTH)
     if isinstance(value, Mapping):
@@ -220,10 +250,6 @@ def _copy_json(name: str, value: object, depth_left: int) -> Any:
         }
     if isinstance(value, list | tuple):
         return [_copy_json(name, item, depth_left - 1) for item in value]
-    if isinstance(value, str):
-        return text(name, value)
-    if isinstance(value, int | None):
-        return value
     if isinstance(value, float) and math.isfinite(value):
         return value
     raise invalid(name, _must_be(f"each value in {name}", "one that JSON has", value))

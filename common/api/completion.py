@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, Literal
 
 from nanoserve.common.errors import NanoserveError, Reason
@@ -96,6 +97,16 @@ class GenerationError(NanoserveError):
         self.answers = answers  # one for each prompt; those that failed have an `error`
 
 
+def is_large(piece: Completion) -> bool:
+    """Whether writing an answer or a piece could take more than about a millisecond."""
+    num_tokens = 0
+    num_scored_tokens = len(piece.prompt_logprobs)
+    for choice in piece.choices:
+        num_tokens += len(choice.token_ids)
+        num_scored_tokens += len(choice.logprobs)
+    return num_tokens > 8192 or num_scored_tokens > 16
+
+
 def join(pieces: Sequence[Completion]) -> Completion:
     """Builds the whole answer from all the pieces of one request."""
     pieces_by_choice: defaultdict[int, list[Completion]] = defaultdict(list)
@@ -113,13 +124,16 @@ def _join_choice(pieces: Sequence[Completion], first: Completion, last: Completi
     finish_reason = pieces[-1].finish_reason
     if finish_reason is None and last.error:
         finish_reason = "error"
+    logprobs = pieces[0].logprobs  # The router's are packed, and one piece's stay so.
+    if len(pieces) > 1:
+        logprobs = tuple(logprob for piece in pieces for logprob in piece.logprobs)
     return replace(
         pieces[-1],
         text="".join(piece.text for piece in pieces),
-        token_ids=[token_id for piece in pieces for token_id in piece.token_ids],
+        token_ids=list(chain.from_iterable(piece.token_ids for piece in pieces)),
         reasoning="".join(piece.reasoning for piece in pieces),
         tool_calls=join_calls(call for piece in pieces for call in piece.tool_calls),
-        logprobs=tuple(logprob for piece in pieces for logprob in piece.logprobs),
+        logprobs=logprobs,
         text_tokens=tuple(token for piece in pieces for token in piece.text_tokens),
         finish_reason=finish_reason,
         prompt_logprobs=first.prompt_logprobs,

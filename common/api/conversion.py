@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, cast
 
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+
 from nanoserve.common.api import checks
 from nanoserve.common.api.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Json, text_of
 from nanoserve.common.api.completion import (
@@ -42,6 +44,8 @@ def prompt_from_proto(message: pb.GenerateRequest | pb.TokenizeRequest) -> Promp
         case "prompt":
             return message.prompt
         case "chat":
+            # Many of its strings are JSON, so they are bounded together.
+            checks.json_size("chat", message.chat.SerializeToString())
             return _chat_from_proto(message.chat)
         case "token_ids":
             return cast(pb.GenerateRequest, message).token_ids.ids
@@ -98,6 +102,7 @@ def request_to_proto(request: Request) -> pb.GenerateRequest:
 
 def answer_to_proto(answer: Completion, model: str) -> pb.GenerateResponse:
     response = pb.GenerateResponse(**_request_fields(answer, model), usage=_usage_to_proto(answer))
+    _write_logprobs(answer.prompt_logprobs, response.prompt_logprobs)
     for choice in answer.choices:
         _write_choice(choice, response.choices.add())
     return response
@@ -106,6 +111,7 @@ def answer_to_proto(answer: Completion, model: str) -> pb.GenerateResponse:
 def piece_to_proto(piece: Completion, model: str, is_first: bool) -> pb.GenerateStreamResponse:
     if is_first:
         response = pb.GenerateStreamResponse(**_request_fields(piece, model))
+        _write_logprobs(piece.prompt_logprobs, response.prompt_logprobs)
     else:
         response = pb.GenerateStreamResponse()
     _write_choice(piece, response.delta)
@@ -152,7 +158,6 @@ def _request_fields(piece: Completion, model: str) -> dict[str, Any]:
         "model": model,
         "seed": piece.seed,
         "fingerprint": piece.fingerprint,
-        "prompt_logprobs": _logprobs_to_proto(piece.prompt_logprobs),
         "dropped_messages": piece.dropped_messages,
     }
 
@@ -170,7 +175,7 @@ def _write_choice(piece: Completion, choice: pb.Choice) -> None:
     choice.reasoning = piece.reasoning
     choice.token_ids.extend(piece.token_ids)
     if piece.logprobs:
-        choice.logprobs.extend(_logprobs_to_proto(piece.logprobs))
+        _write_logprobs(piece.logprobs, choice.logprobs)
     for token in piece.text_tokens:
         choice.text_tokens.add(position=token.position, text=token.text)
     for call in piece.tool_calls:
@@ -185,16 +190,14 @@ def _write_choice(piece: Completion, choice: pb.Choice) -> None:
             choice.stop_token_id = piece.stop_reason
 
 
-def _logprobs_to_proto(logprobs: Iterable[Logprob]) -> list[pb.Logprob]:
-    return [
-        pb.Logprob(
-            token_id=entry.token_id,
-            token=entry.token,
-            logprob=entry.logprob,
-            top=_logprobs_to_proto(entry.top),
-        )
-        for entry in logprobs
-    ]
+def _write_logprobs(
+    logprobs: Iterable[Logprob], field: "RepeatedCompositeFieldContainer[pb.Logprob]"
+) -> None:
+    """Adds them in place, because a message that stands alone takes ten times the memory."""
+    for entry in logprobs:
+        added = field.add(token_id=entry.token_id, token=entry.token, logprob=entry.logprob)
+        if entry.top:
+            _write_logprobs(entry.top, added.top)
 
 
 def _logprobs_from_proto(logprobs: Iterable[pb.Logprob]) -> tuple[Logprob, ...]:

@@ -106,7 +106,7 @@ class _GrpcCalls:
         data = await self.uploads.read(context, key, buffers)
         if data is None:
             raise no_message()
-        return method.decode(data)
+        return await self.core.text_threads.run(len(data), partial(method.decode, data), key)
 
 
 def no_message() -> NanoserveError:

@@ -3,7 +3,6 @@
 A transport authorizes the call, passes the request's message, and sends the replies or the error.
 """
 
-import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import asdict, dataclass
@@ -13,17 +12,17 @@ from typing import Any, Generic, TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from nanoserve.common.api import conversion
-from nanoserve.common.api.completion import join
+from nanoserve.common.api.completion import is_large
 from nanoserve.common.api.pooling import embedding_request_from_proto, reranking_request_from_proto
 from nanoserve.common.cluster.protocol import pooled_values
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.protos import inference_pb2 as pb
+from nanoserve.router.api.field_count import check_field_count
 from nanoserve.router.cluster.streams import ModelCall
 from nanoserve.router.core import Caller, Core
 from nanoserve.router.model_info import describe_model
 from nanoserve.router.pooling_call import PooledCall, run_pooling
 from nanoserve.router.text.pooling import ranking
-from nanoserve.router.text_threads import MAX_INLINE_MESSAGES
 
 SERVICE_NAME = "nanoserve.v1.InferenceService"
 
@@ -43,6 +42,7 @@ class RpcMethod(Generic[Output]):
 
     def decode(self, data: bytes) -> Message:
         """Reads a request in protobuf's binary format."""
+        check_field_count(data, self.request_type)
         try:
             return self.request_type.FromString(data)
         except DecodeError:
@@ -80,9 +80,9 @@ class InferenceMethods:
         call = await self._prepare(request, caller)
         if request.resume_receipt:
             self._core.open_receipt(request, call)
-        async with aclosing(self._core.stream(call, caller)) as pieces:
-            answer = join([piece async for _, piece in pieces])
-        return conversion.answer_to_proto(answer, request.model or call.model.name)
+        [answer] = await self._core.complete(call)
+        write = partial(conversion.answer_to_proto, answer, request.model or call.model.name)
+        return await self._write(write, caller) if is_large(answer) else write()
 
     async def _stream(
         self, request: pb.GenerateRequest, caller: Caller
@@ -93,7 +93,11 @@ class InferenceMethods:
         is_first = True
         async with aclosing(self._core.stream(call, caller)) as pieces:
             async for _, piece in pieces:
-                response = conversion.piece_to_proto(piece, model, is_first)
+                if (piece.logprobs or piece.prompt_logprobs) and is_large(piece):
+                    write = partial(conversion.piece_to_proto, piece, model, is_first)
+                    response = await self._write(write, caller)
+                else:
+                    response = conversion.piece_to_proto(piece, model, is_first)
                 if receipt:
                     response.receipt = receipt.add(piece.index, piece.token_ids)
                 yield response
@@ -102,7 +106,7 @@ class InferenceMethods:
     async def _embed(self, request: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
         parsed = await self._parse(embedding_request_from_proto, request, caller)
         pooled = await run_pooling(self._core, parsed, request.ByteSize(), caller)
-        return await asyncio.to_thread(_embed_response, pooled, parsed.dimensions)
+        return await self._write(partial(_embed_response, pooled, parsed.dimensions), caller)
 
     async def _rerank(self, request: pb.RerankRequest, caller: Caller) -> pb.RerankResponse:
         parsed = await self._parse(reranking_request_from_proto, request, caller)
@@ -117,10 +121,7 @@ class InferenceMethods:
             token_ids = pipeline.encode(conversion.prompt_from_proto(request))
             return pb.TokenizeResponse(token_ids=token_ids)
 
-        may_be_slow = len(request.chat.messages) > MAX_INLINE_MESSAGES
-        return await self._text_threads.run(
-            request.ByteSize(), tokenize, caller.tenant.name, may_be_slow
-        )
+        return await self._on_thread(tokenize, request, caller)
 
     async def _detokenize(
         self, request: pb.DetokenizeRequest, caller: Caller
@@ -129,7 +130,7 @@ class InferenceMethods:
             pipeline = caller.models.find(request.model).pipeline
             return pb.DetokenizeResponse(text=pipeline.decode(request.token_ids))
 
-        return await self._text_threads.run(request.ByteSize(), detokenize, caller.tenant.name)
+        return await self._on_thread(detokenize, request, caller)
 
     async def _model_info(
         self, request: pb.GetModelInfoRequest, caller: Caller
@@ -146,6 +147,16 @@ class InferenceMethods:
         info.models[:] = [served for each in models for served in each.names]
         info.adapters[:] = models.adapters_of(deployment)
         return info
+
+    async def _on_thread(
+        self, work: Callable[[], Output], request: Message, caller: Caller
+    ) -> Output:
+        """Even a small request may render a chat template, or look for an adapter's folder."""
+        num_bytes = request.ByteSize()
+        return await self._text_threads.run(num_bytes, work, caller.tenant.name, may_be_slow=True)
+
+    async def _write(self, write: Callable[[], Output], caller: Caller) -> Output:
+        return await self._text_threads.write_reply(write, caller.tenant.name)
 
     async def _prepare(self, message: pb.GenerateRequest, caller: Caller) -> ModelCall:
         request = await self._parse(conversion.request_from_proto, message, caller)

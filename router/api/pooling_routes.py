@@ -1,6 +1,5 @@
 """OpenAI's /v1/embeddings, and /v1/rerank in the shape that Cohere's and Jina's APIs share."""
 
-import asyncio
 import base64
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +10,8 @@ from nanoserve.common.api import checks
 from nanoserve.common.api.pooling import MAX_INPUTS, EmbeddingRequest, RerankingRequest, as_inputs
 from nanoserve.common.cluster.protocol import pooled_values
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.router.api.http_call import Body, HttpCall, post_route, to_json
+from nanoserve.router.api.http_call import Body, HttpCall, LargeBody, post_route
+from nanoserve.router.api.large_json import LazyList
 from nanoserve.router.api.openai.errors import OPENAI
 from nanoserve.router.core import Caller, Core
 from nanoserve.router.pooling_call import PooledCall, run_pooling
@@ -44,12 +44,15 @@ class PoolingRoutes:
             post_route(self._core, "/v2/rerank", "rerank", self._rerank, OPENAI),
         ]
 
-    async def _embed(self, http_call: HttpCall, caller: Caller) -> str:
+    async def _embed(self, http_call: HttpCall, caller: Caller) -> LargeBody:
         request, is_base64 = await http_call.process_body(caller, parse_embedding_call)
         pooled = await run_pooling(self._core, request, http_call.num_bytes, caller)
-        return await asyncio.to_thread(_embeddings_json, pooled, request.dimensions, is_base64)
+        rows = enumerate(pooled.embeddings(request.dimensions))
+        items = (embedding_item(index, row, is_base64) for index, row in rows)
+        body = _describe_call(pooled) | {"data": LazyList(items, batch_size=1)}
+        return LargeBody(body, sum(len(each.choices[0].pooled) for each in pooled.inputs))
 
-    async def _rerank(self, http_call: HttpCall, caller: Caller) -> Body:
+    async def _rerank(self, http_call: HttpCall, caller: Caller) -> LargeBody:
         request, returns_documents = await http_call.process_body(caller, _parse_rerank_call)
         pooled = await run_pooling(self._core, request, http_call.num_bytes, caller)
         results = []
@@ -58,7 +61,7 @@ class PoolingRoutes:
             if returns_documents:
                 result["document"] = {"text": request.documents[index]}
             results.append(result)
-        return _describe_call(pooled) | {"results": results}
+        return LargeBody(_describe_call(pooled) | {"results": results}, http_call.num_bytes)
 
 
 def parse_embedding_call(body: object) -> tuple[EmbeddingRequest, bool]:
@@ -117,15 +120,6 @@ def _parse_shared_fields(given: Mapping[str, Any]) -> dict[str, Any]:
     if length != _WHOLE_CONTEXT:
         fields["max_input_tokens"] = checks.integer("truncate_prompt_tokens", length, 1, _MAX_COUNT)
     return fields
-
-
-def _embeddings_json(pooled: PooledCall, dimensions: int | None, is_base64: bool) -> str:
-    """Encodes one embedding at a time, because the encoder holds the GIL until it returns."""
-    items = []
-    for index, row in enumerate(pooled.embeddings(dimensions)):
-        items.append(to_json(embedding_item(index, row, is_base64)))
-    head = to_json(_describe_call(pooled)).removesuffix("}")
-    return f'{head},"data":[{",".join(items)}]}}'
 
 
 def embedding_item(index: int, row: bytes, is_base64: bool) -> Body:

@@ -1,11 +1,19 @@
 """vLLM's routes that turn text into token ids and back, and that describe the tokenizer."""
 
+from array import array
 from typing import Any
 
 from starlette.routing import Route
 
 from nanoserve.common.api import checks
-from nanoserve.router.api.http_call import Body, Endpoint, HttpCall, post_route
+from nanoserve.router.api.http_call import (
+    Body,
+    Endpoint,
+    HttpCall,
+    LargeBody,
+    post_route,
+)
+from nanoserve.router.api.large_json import LazyList
 from nanoserve.router.api.openai.errors import OPENAI
 from nanoserve.router.api.openai.requests import CHAT_FIELDS, parse_chat
 from nanoserve.router.core import Caller, Core
@@ -29,8 +37,8 @@ class TokenizeRoutes:
             routes.append(Route("/tokenizer_info", info, methods=["GET"]))
         return routes
 
-    async def _tokenize(self, http_call: HttpCall, caller: Caller) -> Body:
-        def tokenize(body: object) -> Body:
+    async def _tokenize(self, http_call: HttpCall, caller: Caller) -> LargeBody:
+        def tokenize(body: object) -> LargeBody:
             is_chat = isinstance(body, dict) and body.get("messages") is not None
             prompt_fields = CHAT_FIELDS if is_chat else ("prompt",)
             given = self._fields(body, "add_special_tokens", "return_token_strs", *prompt_fields)
@@ -41,25 +49,27 @@ class TokenizeRoutes:
                 "add_special_tokens", given.get("add_special_tokens", not is_chat)
             )
             prompt = parse_chat(given) if is_chat else checks.text("prompt", given.get("prompt"))
-            token_ids = pipeline.encode(prompt, add_special)
+            token_ids = array("I", pipeline.encode(prompt, add_special))
 
-            reply = {"count": len(token_ids), "max_model_len": max_seq_len, "tokens": token_ids}
+            reply: Body = {"count": len(token_ids), "max_model_len": max_seq_len}
+            reply["tokens"] = LazyList(token_ids)
             if checks.flag("return_token_strs", given.get("return_token_strs")):
                 names = map(pipeline.tokenizer.token_name, token_ids)
-                reply["token_strs"] = [name.decode(errors="replace") for name in names]
-            return reply
+                reply["token_strs"] = LazyList(name.decode(errors="replace") for name in names)
+            return LargeBody(reply, len(token_ids) * token_ids.itemsize)
 
-        return await http_call.process_body(caller, tokenize)
+        return await http_call.process_body(caller, tokenize, may_be_slow=True)
 
-    async def _detokenize(self, http_call: HttpCall, caller: Caller) -> Body:
-        def detokenize(body: object) -> Body:
+    async def _detokenize(self, http_call: HttpCall, caller: Caller) -> LargeBody:
+        def detokenize(body: object) -> LargeBody:
             given = self._fields(body, "tokens")
             if "tokens" not in given:
                 checks.refuse("tokens", "a list of integers", None)
             pipeline = caller.models.find(given.get("model")).pipeline
-            return {"prompt": pipeline.decode(given["tokens"])}
+            text = pipeline.decode(given["tokens"])
+            return LargeBody({"prompt": text}, len(text))
 
-        return await http_call.process_body(caller, detokenize)
+        return await http_call.process_body(caller, detokenize, may_be_slow=True)
 
     async def _describe_tokenizer(self, http_call: HttpCall, caller: Caller) -> Body:
         """The reply's keys are those of tokenizer_config.json."""

@@ -1,6 +1,7 @@
 """One choice while it runs. The scheduler's updates go in, and pieces of text come out."""
 
 from collections.abc import Container, Iterable, Sequence
+from copy import copy
 
 from nanoserve.common.api.completion import (
     Completion,
@@ -11,12 +12,12 @@ from nanoserve.common.api.completion import (
     join_calls,
 )
 from nanoserve.common.api.sampling_params import SamplingParams
-from nanoserve.common.cluster.protocol import logprob_rows
 from nanoserve.common.errors import NanoserveError, Reason, overloaded
 from nanoserve.protos.scheduler_pb2 import Ending, Update
 from nanoserve.protos.worker_pb2 import Logprobs
 from nanoserve.router.text.answer_parser import AnswerParser
 from nanoserve.router.text.detokenizer import Detokenizer
+from nanoserve.router.text.packed_logprobs import PackedLogprobs
 from nanoserve.router.text.stop_strings import StopMatcher, StopStrings
 from nanoserve.router.text.text_tokens import TextTokenFinder
 from nanoserve.router.text.tokenizer import Tokenizer
@@ -67,7 +68,7 @@ class ChoiceState:
         self.num_cached_tokens: int | None = None  # as reported with the first token
         self.num_reasoning_tokens = 0  # the output's tokens up to the last that added reasoning
         self.needs_prompt_logprobs = needs_prompt_logprobs  # until they have come
-        self.prompt_logprobs: tuple[Logprob, ...] = ()
+        self.prompt_logprobs: Sequence[Logprob] = ()
         self.pooled = b""  # the embedding or score, which a model that pools gives instead
         self.has_output = False  # `take` has something new
         self.finish_reason: FinishReason | None = None
@@ -95,7 +96,8 @@ class ChoiceState:
         # These gather until the next `take`. A parser writes its plain text into the same list.
         self._new_text = parser.text if parser else []
         self._new_token_ids: list[int] = []
-        self._new_logprobs: list[Logprob] = []
+        self._new_logprobs = None if params.logprobs is None else Logprobs()
+        self._new_text_tokens: list[TextToken] = []
 
     def advance(self, update: Update) -> None:
         """Applies one update from the scheduler.
@@ -113,9 +115,10 @@ class ChoiceState:
             # Every sequence samples at least one token, and this request wants none.
             self.finish_reason = "length"
             return
-        if self._params.logprobs is not None:
-            self._new_logprobs += self._read_logprobs([update.token_id], update.logprobs)
         self._append_token(update.token_id, update.ending)
+        if self._new_logprobs is not None:
+            self._new_logprobs.MergeFrom(update.logprobs)
+            self._find_text_tokens()
 
     def fail(self, error: NanoserveError) -> None:
         self.finish_reason = "error"
@@ -132,6 +135,16 @@ class ChoiceState:
             tool_calls = join_calls(parser.tool_calls)
             parser.reasoning.clear()
             parser.tool_calls.clear()
+        logprobs: Sequence[Logprob] = ()
+        text_tokens: Sequence[TextToken] = ()
+        if self._new_logprobs is not None:
+            if self._new_logprobs.logprobs:
+                token_ids = tuple(self._new_token_ids)
+                logprobs = PackedLogprobs(token_ids, self._new_logprobs, self._tokenizer)
+                self._new_logprobs = Logprobs()
+            self._find_text_tokens()
+            text_tokens = tuple(self._new_text_tokens)
+            self._new_text_tokens.clear()
         piece = Completion(
             request_id=self._request_id,
             seed=self._request_seed,
@@ -141,14 +154,13 @@ class ChoiceState:
             token_ids=self._new_token_ids,
             reasoning=reasoning,
             tool_calls=tool_calls,
-            logprobs=tuple(self._new_logprobs),
-            text_tokens=self._take_text_tokens(),
+            logprobs=logprobs,
+            text_tokens=text_tokens,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
         )
         self._new_text.clear()
         self._new_token_ids = []
-        self._new_logprobs = []
         self.has_output = False
         return piece
 
@@ -185,10 +197,8 @@ class ChoiceState:
         self.num_cached_tokens = min(update.num_cached_tokens, len(self._prompt_token_ids))
         if self.needs_prompt_logprobs:
             self.needs_prompt_logprobs = False
-            first, *rest = self._prompt_token_ids
-            # The prompt's first token has no logprob, because nothing comes before it.
-            first_entry = Logprob(first, self._tokenizer.token_name(first), None)
-            self.prompt_logprobs = (first_entry, *self._read_logprobs(rest, update.prompt_logprobs))
+            rows = copy(update.prompt_logprobs)  # a copy lets the rest of the message be freed
+            self.prompt_logprobs = PackedLogprobs(self._prompt_token_ids, rows, self._tokenizer)
 
     def _append_token(self, token_id: int, ending: int) -> None:
         """Detokenizes a token, matches stop strings, and parses reasoning and tool calls."""
@@ -231,27 +241,15 @@ class ChoiceState:
         if parser.is_complete or (has_whole_calls and self.finish_reason == "stop"):
             self.finish_reason = "tool_calls"
 
-    def _take_text_tokens(self) -> tuple[TextToken, ...]:
+    def _find_text_tokens(self) -> None:
         finder = self._text_token_finder
         if finder is None:
-            return ()
+            return
         spans, num_decided = [range(self._text_length)], self._text_length
         if self._parser:
             spans, num_decided = self._parser.text_spans, self._parser.num_decided
-        return tuple(finder.take(spans, num_decided, is_last=self.finish_reason is not None))
-
-    def _read_logprobs(self, token_ids: Sequence[int], message: Logprobs) -> list[Logprob]:
-        """Returns an entry for each token, with the likeliest tokens at its position."""
-        name_of = self._tokenizer.token_name
-        entries = []
-        for token_id, row in zip(token_ids, logprob_rows(message), strict=True):
-            logprob, top_ids, top_logprobs = row
-            top = [
-                Logprob(top_id, name_of(top_id), top_logprob)
-                for top_id, top_logprob in zip(top_ids, top_logprobs, strict=False)
-            ]
-            entries.append(Logprob(token_id, name_of(token_id), logprob, tuple(top)))
-        return entries
+        is_last = self.finish_reason is not None
+        self._new_text_tokens += finder.take(spans, num_decided, is_last)
 
 
 def _error_of(update: Update, params: SamplingParams) -> NanoserveError:

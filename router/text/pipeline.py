@@ -29,6 +29,7 @@ from nanoserve.router.text.text_options import TextOptions
 from nanoserve.router.text.tokenizer import Tokenizer
 
 _MAX_DETOKENIZE_IDS = 1 << 20
+_MAX_DECODED_BYTES = 16 << 20
 
 
 class TextPipeline:
@@ -118,7 +119,14 @@ class TextPipeline:
 
     def decode(self, token_ids: object) -> str:
         checked = checks.token_ids("token_ids", token_ids, self.vocab_size, _MAX_DETOKENIZE_IDS)
+        self.check_text_size("token_ids", [checked])
         return self.tokenizer.decode(checked)
+
+    def check_text_size(self, name: str, id_lists: Iterable[Sequence[int]]) -> None:
+        """Bounds the text of a caller's ids before it is made. A token may have 100 bytes."""
+        name_of = self.tokenizer.token_name
+        num_bytes = sum(len(name_of(token_id)) for ids in id_lists for token_id in ids)
+        checks.at_most(name, f"the bytes of text in {name}", num_bytes, _MAX_DECODED_BYTES)
 
     def fingerprint(self, capabilities: Capabilities, model: str = "") -> str:
         """Returns the fingerprint of a replica's base model, or of the adapter `model` on it."""

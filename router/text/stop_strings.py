@@ -1,7 +1,9 @@
 """Matches stop strings in an answer's text as it comes. Stop token ids are the scheduler's job."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 from nanoserve.common.api import checks
 
@@ -38,6 +40,18 @@ class StopStrings:
         for string in strings:
             self.by_pattern[re.sub(any_name, placeholder_of, string)] = string
 
+    @cached_property
+    def patterns(self) -> tuple[str, ...]:
+        return tuple(sorted(self.by_pattern))
+
+    @cached_property
+    def first_characters(self) -> frozenset[str]:
+        return frozenset(pattern[0] for pattern in self.by_pattern)
+
+    def could_begin_with(self, text: str) -> bool:
+        index = bisect_left(self.patterns, text)
+        return index < len(self.patterns) and self.patterns[index].startswith(text)
+
     def remove_placeholders(self, text: str) -> str:
         return text.translate(self._placeholder_deletions) if self.placeholders else text
 
@@ -57,25 +71,25 @@ class StopMatcher:
         After a match, that is the text before the stop string, or up to its end if `keeps_match`.
         """
         stops = self._stop_strings
+        num_held = len(self._held_text)
         text = self._held_text + text
         if token_id in stops.placeholders:
             text += stops.placeholders[token_id]
+        if stops.first_characters.isdisjoint(text):
+            return stops.remove_placeholders(text)
 
-        matches = []
-        for pattern in stops.by_pattern:
-            index = text.find(pattern)
-            if index >= 0:
-                matches.append((index, pattern))
-        if matches:
-            index, pattern = min(matches)
+        # The held text has no match, so any match ends in the new text.
+        ends = range(num_held + 1, len(text) + 1)
+        if any(text.endswith(stops.patterns, 0, end) for end in ends):
+            index, pattern = min((text.find(each), each) for each in stops.patterns if each in text)
             self.matched = stops.by_pattern[pattern]
             end = index + len(pattern) if self._keeps_match else index
             return stops.remove_placeholders(text[:end])
 
-        safe_length = len(text)
-        if not is_last:
-            for pattern in stops.by_pattern:
-                safe_length = min(safe_length, partial_match_start(text, pattern))
+        # Each turn of this loop lets one character go, so a token takes few of them on average.
+        safe_length = len(text) if is_last else 0
+        while safe_length < len(text) and not stops.could_begin_with(text[safe_length:]):
+            safe_length += 1
         self._held_text = text[safe_length:]
         return stops.remove_placeholders(text[:safe_length])
 

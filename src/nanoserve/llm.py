@@ -24,7 +24,7 @@ from nanoserve.common.api.pooling import (
     RerankingRequest,
     as_inputs,
 )
-from nanoserve.common.api.request import Request
+from nanoserve.common.api.request import MAX_LABEL_LENGTH, Request
 from nanoserve.common.api.sampling_params import SamplingParams
 from nanoserve.common.cluster.protocol import pooled_values
 from nanoserve.common.errors import NanoserveError, Reason
@@ -144,14 +144,16 @@ class LLM(LLMEngine):
         """
         refuse_keywords("embed", unsupported)
         items = [prompts] if isinstance(prompts, Mapping) else as_inputs("inputs", prompts)
+        unpacked = [unpack_prompt(item) for item in items]
         request = EmbeddingRequest(
-            [unpack_prompt(item).prompt for item in items],
+            [each.prompt for each in unpacked],
             truncate=truncate,
             dimensions=dimensions,
             prompt_name=prompt_name,
         )
+        salts = [checks.text("cache_salt", each.cache_salt, MAX_LABEL_LENGTH) for each in unpacked]
         embeddings = []
-        for state in self._pool("embed", [request], use_tqdm):
+        for state in self._pool("embed", [request], use_tqdm, salts):
             values = pooled_values(self._pipeline.pooling.embedding(state, dimensions))
             embeddings.append(EmbeddingRequestOutput(values, state.prompt_token_ids))
         return embeddings
@@ -265,15 +267,21 @@ class LLM(LLMEngine):
         return ["" if each is None else self._adapter_links.name_of(each) for each in listed]
 
     def _pool(
-        self, task: str, requests: Sequence[PoolingRequest], use_tqdm: UseTqdm
+        self,
+        task: str,
+        requests: Sequence[PoolingRequest],
+        use_tqdm: UseTqdm,
+        cache_salts: Sequence[str] = (),
     ) -> list[RequestState]:
-        """Runs the requests' inputs, and returns their finished states."""
+        """Runs the requests' inputs, each with its salt if any, and returns their states."""
         self._check_task(task)
         limits = self._engine.scheduler.limits
         states: list[RequestState] = []
         with self._recorder.span("text", "tokenize"):
             for request in requests:
                 states += self._pipeline.pooling.prepare(request, limits, self._fingerprint)
+        for state, cache_salt in zip(states, cache_salts, strict=False):
+            state.cache_salt += cache_salt  # The requests have none, so this follows the tenant.
         if error := _summarize_failures(self._run(states, use_tqdm)):
             raise error
         return states

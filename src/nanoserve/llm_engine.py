@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple, Self
@@ -222,7 +223,7 @@ class LLMEngine:
             if choice.finish_reason or self._requests[request.request_id].output is self._unread:
                 updated_requests[request] = None
         for request in updated_requests:
-            self._requests[request.request_id].output.extend(request.take())
+            self._requests[request.request_id].output.extend(map(_unpacked, request.take()))
             if request.is_finished:
                 self._end_request(request.request_id)
 
@@ -269,3 +270,12 @@ class _FairLock:
 
     def __exit__(self, *exception: object) -> None:
         self._lock.release()
+
+
+def _unpacked(piece: Completion) -> Completion:
+    """A caller gets plain tuples of logprobs, which it can compare and pickle."""
+    if not (piece.logprobs or piece.prompt_logprobs):
+        return piece
+    return replace(
+        piece, logprobs=tuple(piece.logprobs), prompt_logprobs=tuple(piece.prompt_logprobs)
+    )

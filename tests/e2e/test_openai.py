@@ -184,6 +184,18 @@ def test_cached_tokens_the_matched_stop_and_prompt_logprobs(client, stream):
     assert {1, 2} <= {each["rank"] for each in second.values()}
 
 
+def test_a_large_reply_comes_in_parts_and_equals_the_stream(client):
+    prompts = [[5] * 200, [6] * 200]
+    options = {"model": "", "prompt": prompts, "echo": True, "logprobs": 20, "max_tokens": 1}
+    raw = client.completions.with_raw_response.create(**options)
+    assert raw.headers["transfer-encoding"] == "chunked"
+    whole = [choice.logprobs.top_logprobs[:200] for choice in raw.parse().choices]
+    chunks = [chunk.choices[0] for chunk in client.completions.create(**options, stream=True)]
+    chunks.sort(key=lambda choice: choice.index)
+    assert [choice.logprobs.top_logprobs[:200] for choice in chunks] == whole
+    assert len(whole[1][199]) >= 20
+
+
 def test_continuous_usage_and_the_bare_events(server):
     options = {"include_usage": True, "continuous_usage_stats": True}
     body = {

@@ -11,13 +11,11 @@ from contextlib import ExitStack
 import grpc
 import pytest
 
-from nanoserve import Chat, Client, NanoserveError, SamplingParams
-from nanoserve.common.api.request import Request
+from nanoserve import Client, NanoserveError, SamplingParams
 from nanoserve.common.cluster.addresses import split_address
 from nanoserve.common.config.settings import Settings
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.scheduler_pb2 import LinkResponse
-from nanoserve.router import core
 from nanoserve.router.auth import AccessControl
 from nanoserve.router.text_threads import TextThreads
 from nanoserve.scheduler_svc.server.outbox import Outbox
@@ -149,11 +147,6 @@ def test_large_text_waits_in_a_bounded_queue_of_its_own():
         assert all(await asyncio.gather(*large, other_key))
 
     asyncio.run(scenario())
-
-
-def test_a_small_chat_of_many_messages_leaves_the_event_loop():
-    chats = [Chat([{"role": "user", "content": "a"}] * count) for count in (32, 33)]
-    assert [core._may_be_slow(Request(chat)) for chat in chats] == [False, True]
 
 
 def test_a_cancelled_call_leaves_no_text_queued():

@@ -5,6 +5,7 @@ import re
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -219,7 +220,9 @@ def test_embed_and_score(tmp_path_factory):
         embedder, Pooling={"word_embedding_dimension": 48, "pooling_mode_cls_token": True}
     )
     with LLM(model=embedder, runner="pooling") as llm:
-        outputs = llm.embed([texts[0], {"prompt": texts[1]}])
+        with mock.patch.object(llm, "_submit", wraps=llm._submit) as submit:
+            outputs = llm.embed([texts[0], {"prompt": texts[1], "cache_salt": "team"}])
+        assert [call.args[0].cache_salt for call in submit.call_args_list] == [":", ":team"]
         assert [each.outputs.embedding for each in outputs] == llm.embed(texts)
         assert pickle.loads(pickle.dumps(outputs[0])).prompt_token_ids == llm.tokenizer.encode(
             texts[0]

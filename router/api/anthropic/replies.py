@@ -8,7 +8,8 @@ from nanoserve.router.api.anthropic.errors import anthropic_error_body
 from nanoserve.router.api.anthropic.requests import MessagesCall
 from nanoserve.router.api.anthropic.signatures import make_signature
 from nanoserve.router.api.blocks.replies import AnswerBlock, BlockReply
-from nanoserve.router.api.http_call import Body, to_json
+from nanoserve.router.api.http_call import Body
+from nanoserve.router.api.large_json import to_json
 from nanoserve.router.text.request_state import RequestState
 
 

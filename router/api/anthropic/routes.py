@@ -8,7 +8,7 @@ from nanoserve.router.api.anthropic.errors import ANTHROPIC
 from nanoserve.router.api.anthropic.replies import MessagesReply
 from nanoserve.router.api.anthropic.requests import parse_messages_call
 from nanoserve.router.api.blocks.replies import answer_in_blocks
-from nanoserve.router.api.http_call import Body, HttpCall, post_route
+from nanoserve.router.api.http_call import Body, FinalBody, HttpCall, post_route
 from nanoserve.router.core import Caller, Core
 
 
@@ -24,7 +24,7 @@ class MessagesRoutes:
             post_route(self._core, "/v1/messages/count_tokens", "tokenize", self._count, ANTHROPIC),
         ]
 
-    async def _generate(self, http_call: HttpCall, caller: Caller) -> Body | None:
+    async def _generate(self, http_call: HttpCall, caller: Caller) -> FinalBody:
         call = await http_call.process_body(caller, parse_messages_call)
         make_reply = partial(MessagesReply, call)
         return await answer_in_blocks(
@@ -37,4 +37,4 @@ class MessagesRoutes:
             pipeline = caller.models.find(request.model, "generate").pipeline
             return {"input_tokens": len(pipeline.encode(request.prompt))}
 
-        return await http_call.process_body(caller, count)
+        return await http_call.process_body(caller, count, may_be_slow=True)

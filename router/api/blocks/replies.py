@@ -6,14 +6,17 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Literal
 
-from nanoserve.common.api.completion import Completion, ToolCall, join
+from nanoserve.common.api.completion import Completion, ToolCall
 from nanoserve.common.api.request import Request
 from nanoserve.common.errors import NanoserveError
-from nanoserve.router.api.http_call import Body, HttpCall
+from nanoserve.router.api.http_call import Body, FinalBody, HttpCall, LargeBody
 from nanoserve.router.core import Caller, Core
 from nanoserve.router.text.request_state import RequestState
 
 BlockKind = Literal["reasoning", "text", "tool_call"]
+
+# A reply's first and last events may repeat the request's tools and instructions.
+_LARGE_REQUEST_BYTES = 1 << 20
 
 
 @dataclass
@@ -120,17 +123,23 @@ async def answer_in_blocks(
     request: Request,
     make_reply: Callable[[RequestState, str], BlockReply],
     is_streamed: bool,
-) -> Body | None:
+) -> FinalBody:
     """Runs the request, and sends its events or else returns its whole reply."""
     caller.record.request_id = request.request_id
     call = await core.prepare([request], http_call.num_bytes, caller)
     reply = make_reply(call.requests[0], request.model or call.model.name)
 
+    is_large = http_call.num_bytes > _LARGE_REQUEST_BYTES
+    if not is_streamed:
+        [answer] = await core.complete(call)
+        reply.events(answer)
+        return LargeBody(reply.body(), http_call.num_bytes) if is_large else reply.body()
+
+    http_call.error_events = reply.error_events
+    is_first = True
     async with aclosing(core.stream(call, caller)) as pieces:
-        if not is_streamed:
-            reply.events(join([piece async for _, piece in pieces]))
-            return reply.body()
-        http_call.error_events = reply.error_events
         async for _, piece in pieces:
-            await http_call.send_events(reply.events(piece))
+            is_outermost = is_first or piece.finish_reason is not None
+            await http_call.send_events(reply.events(piece), is_large and is_outermost)
+            is_first = False
     return None

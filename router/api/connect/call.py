@@ -22,14 +22,17 @@ from nanoserve.common.errors import NanoserveError, Reason, drop_traceback
 from nanoserve.router.api.connect.encodings import (
     CODECS,
     COMPRESSIONS,
+    MAX_INLINE_REPLY_BYTES,
     Gzipped,
     Payload,
-    encode_reply,
     message_from_json,
+    reply_fragments,
+    reply_to_json,
 )
 from nanoserve.router.api.connect.errors import from_library_error, to_connect_error
 from nanoserve.router.api.http_transfer import HttpTransfer
 from nanoserve.router.api.inference_methods import SERVICE_NAME, StreamingMethod, UnaryMethod
+from nanoserve.router.api.large_json import write_parts
 from nanoserve.router.call_record import CallRecord
 from nanoserve.router.core import Caller, Core
 
@@ -165,9 +168,17 @@ class ConnectCall:
                 yield await self._encode(reply, payload.is_json)
 
     async def _encode(self, reply: Message, is_json: bool) -> bytes:
-        data = await encode_reply(reply, is_json)
-        self._transfer.buffers.hold_reply(len(data))
-        return data
+        hold_reply = self._transfer.buffers.hold_reply
+        if not is_json or reply.ByteSize() <= MAX_INLINE_REPLY_BYTES:
+            data = reply_to_json(reply).encode() if is_json else reply.SerializeToString()
+            hold_reply(len(data))
+            return data
+        written = bytearray()
+        tenant = self._caller.tenant.name
+        async for part, _ in write_parts(reply_fragments(reply), self._core.text_threads, tenant):
+            written += part
+            hold_reply(len(written))
+        return bytes(written)
 
     async def _decode(self, payload: Payload) -> Message:
         run = partial(self._core.text_threads.run, tenant=self._caller.tenant.name)
@@ -180,7 +191,7 @@ class ConnectCall:
             parse = partial(message_from_json, data, self._method.request_type)
             self._request = await run(len(data), parse)
         else:
-            self._request = self._method.decode(data)
+            self._request = await run(len(data), partial(self._method.decode, data))
         return self._request
 
     def _fail(

@@ -1,8 +1,7 @@
 """Reads and writes messages in protobuf's binary format or its JSON, and unpacks gzip."""
 
-import asyncio
-import json
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,11 +12,11 @@ from google.protobuf.message import Message
 from nanoserve.common.api import checks
 from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.errors import NanoserveError, Reason, first_line
-from nanoserve.router.api.http_call import to_json
 from nanoserve.router.api.http_transfer import request_too_large
+from nanoserve.router.api.large_json import json_fragments, to_json
 from nanoserve.router.fair_budget import SMALL_BYTES
 
-_MAX_INLINE_REPLY_BYTES = 1024  # about a millisecond of writing JSON
+MAX_INLINE_REPLY_BYTES = 1024  # about a millisecond of writing JSON
 # protobuf reads JSON in Python, at about 5 µs a value, and the size limit allows four million.
 _MAX_JSON_VALUES = 1 << 18
 _GZIP_FORMAT = 16 + zlib.MAX_WBITS
@@ -131,15 +130,29 @@ def _has_more_values(body: object, limit: int) -> bool:
     return False
 
 
-async def encode_reply(reply: Message, is_json: bool) -> bytes:
-    if not is_json:
-        return reply.SerializeToString()
-    if reply.ByteSize() <= _MAX_INLINE_REPLY_BYTES:
-        return to_json(json_format.MessageToDict(reply)).encode()
-    return await asyncio.to_thread(_large_reply_to_json, reply)
+def reply_to_json(reply: Message) -> str:
+    return to_json(json_format.MessageToDict(reply))
 
 
-def _large_reply_to_json(reply: Message) -> bytes:
-    # `encode` would hold the GIL until it returns, and `iterencode` does not.
-    encoder = json.JSONEncoder(separators=(",", ":"), check_circular=False)
-    return "".join(encoder.iterencode(json_format.MessageToDict(reply))).encode()
+def reply_fragments(reply: Message) -> Iterator[str]:
+    """Is `reply_to_json` for a large reply, whose lists are converted an item at a time."""
+    if reply.ByteSize() <= SMALL_BYTES:
+        yield reply_to_json(reply)
+        return
+    others = {}
+    separator = "{"
+    for field, value in reply.ListFields():
+        if field.message_type is None or field.message_type.GetOptions().map_entry:
+            others[field.name] = value
+            continue
+        yield f"{separator}{to_json(field.json_name)}:{'[' if field.is_repeated else ''}"
+        for index, item in enumerate(value if field.is_repeated else [value]):
+            yield "," if index else ""
+            yield from reply_fragments(item)
+        yield "]" if field.is_repeated else ""
+        separator = ","
+    for name, value in json_format.MessageToDict(type(reply)(**others)).items():
+        yield f"{separator}{to_json(name)}:"
+        yield from json_fragments(value)
+        separator = ","
+    yield "}"

@@ -1,17 +1,20 @@
 """Formats whole answers, or their pieces, as the JSON of OpenAI's replies."""
 
 import time
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
-from nanoserve.common.api.completion import Completion, Logprob, ToolCall, Usage
+from nanoserve.common.api.completion import Completion, Logprob, ToolCall, Usage, is_large
+from nanoserve.router.api.large_json import LazyList
 from nanoserve.router.api.openai.requests import OpenAiCall
 
 Body = dict[str, Any]
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity
+_LOGPROBS_BATCH_SIZE = 32  # positions, each of which may have 21 tokens
 
 
 class Reply:
@@ -20,10 +23,16 @@ class Reply:
     A call may have several prompts. Their choices are numbered together, prompt by prompt.
     """
 
-    def __init__(self, call: OpenAiCall, model: str, prompt_texts: Sequence[str] = ()) -> None:
-        """`prompt_texts` are needed only for a call that echoes them."""
+    def __init__(
+        self, call: OpenAiCall, model: str, prompt_texts: Sequence[str] = (), is_lazy: bool = False
+    ) -> None:
+        """`prompt_texts` are needed only for a call that echoes them.
+
+        If `is_lazy`, the bodies hold LazyLists, and each must be written before the next is made.
+        """
         self._call = call
         self._prompt_texts = prompt_texts
+        self._is_lazy = is_lazy
         self._params = call.requests[0].sampling
         # The whole reply, or every chunk of it, starts with these.
         self._common_fields: Body = {
@@ -35,18 +44,19 @@ class Reply:
         self._prompt_logprobs: dict[int, Sequence[Logprob]] = {}  # by the prompt's index
         # For each choice that has started, this is the offset of its next token in its text.
         self._text_offsets: dict[int, int] = {}
-        # A chat's text can lag behind its tokens, so each choice's logprobs are kept.
-        self._logprobs_so_far: defaultdict[int, list[Logprob]] = defaultdict(list)
+        self._unshown_logprobs: defaultdict[int, _UnshownLogprobs] = defaultdict(_UnshownLogprobs)
 
     def whole(self, answers: Sequence[Completion]) -> Body:
         """Returns the reply of a call that is not streamed, from one answer for each prompt."""
         self._common_fields["system_fingerprint"] = answers[0].fingerprint
-        choices = []
-        for prompt_index, answer in enumerate(answers):
-            choices += [self._choice(prompt_index, choice) for choice in answer.choices]
+        choices = (
+            self._choice(prompt_index, choice)
+            for prompt_index, answer in enumerate(answers)
+            for choice in answer.choices
+        )
         return {
             **self._common_fields,
-            "choices": choices,
+            "choices": self._list(choices, batch_size=None),
             "usage": usage_body([answer.usage for answer in answers if answer.usage]),
             **self._first_chunk_fields(answers[0]),
         }
@@ -66,8 +76,21 @@ class Reply:
             chunks[0] |= self._first_chunk_fields(piece)
         return chunks
 
+    def is_large(self, prompt_index: int, piece: Completion) -> bool:
+        """Whether the next piece, or a whole answer, should be written off the event loop."""
+        call = self._call
+        if call.echoes or call.returns_prompt_logprobs:
+            index = prompt_index * (self._params.n or 1) + piece.index
+            if index not in self._text_offsets:
+                return True  # Each choice starts with its prompt.
+        # Tokens alone are quick to write, unless there are several choices of them.
+        return bool(piece.logprobs or not call.is_streamed) and is_large(piece)
+
     def usage_chunk(self, usages: Sequence[Usage]) -> Body:
         return {**self._common_fields, "choices": [], "usage": usage_body(usages)}
+
+    def _list(self, items: Iterable[Any], batch_size: int | None = _LOGPROBS_BATCH_SIZE) -> object:
+        return LazyList(items, batch_size) if self._is_lazy else list(items)
 
     def _first_chunk_fields(self, piece: Completion) -> Body:
         """Returns our additions to OpenAI's reply, which a stream sends only once."""
@@ -75,7 +98,7 @@ class Reply:
         if piece.dropped_messages:
             fields["dropped_messages"] = piece.dropped_messages
         if self._call.is_chat and self._call.returns_prompt_logprobs:
-            fields["prompt_logprobs"] = _vllm_prompt_logprobs(piece.prompt_logprobs)
+            fields["prompt_logprobs"] = self._list(map(_by_token_id, piece.prompt_logprobs))
         return fields
 
     def _choice(self, prompt_index: int, piece: Completion) -> Body:
@@ -92,21 +115,23 @@ class Reply:
         wants_logprobs = self._params.logprobs is not None
         if call.is_chat:
             choice["delta" if call.is_streamed else "message"] = self._message(piece, is_first)
-            logprobs = self._content_logprobs(index, piece)
-            if wants_logprobs and (logprobs or not call.is_streamed):
-                choice["logprobs"] = {"content": [_chat_logprob(each) for each in logprobs]}
+            has_entries = piece.logprobs if call.returns_token_ids else piece.text_tokens
+            if wants_logprobs:
+                entries = self._content_logprobs(index, piece)
+                if has_entries or not call.is_streamed:
+                    choice["logprobs"] = {"content": self._list(map(_chat_logprob, entries))}
         else:
             text = piece.text
-            logprobs = piece.logprobs
+            logprobs = [piece.logprobs]
             if is_first and call.echoes:
                 text = self._prompt_texts[prompt_index] + text
-                logprobs = [*self._prompt_logprobs[prompt_index], *logprobs]
+                logprobs = [self._prompt_logprobs[prompt_index], piece.logprobs]
             choice["text"] = text
             if wants_logprobs:
                 choice["logprobs"] = self._completion_logprobs(index, logprobs)
             if is_first and call.returns_prompt_logprobs:
                 prompt_logprobs = self._prompt_logprobs[prompt_index]
-                choice["prompt_logprobs"] = _vllm_prompt_logprobs(prompt_logprobs)
+                choice["prompt_logprobs"] = self._list(map(_by_token_id, prompt_logprobs))
 
         if piece.finish_reason:
             choice["stop_reason"] = piece.stop_reason
@@ -135,29 +160,50 @@ class Reply:
             message["tool_calls"] = [_tool_call(each, is_streamed) for each in piece.tool_calls]
         return message
 
-    def _content_logprobs(self, choice_index: int, piece: Completion) -> Sequence[Logprob]:
+    def _content_logprobs(self, choice_index: int, piece: Completion) -> Iterable[Logprob]:
         """Returns a chat's new logprobs. As at OpenAI, their bytes join to the message's content.
 
         A caller that asks for the token ids gets an entry for each id instead, as from vLLM.
         """
         if self._call.returns_token_ids:
             return piece.logprobs
-        so_far = self._logprobs_so_far[choice_index]
-        so_far += piece.logprobs
-        return [replace(so_far[token.position], token=token.text) for token in piece.text_tokens]
+        unshown = self._unshown_logprobs[choice_index]
+        unshown.add(piece.logprobs)
+        return (replace(unshown.at(each.position), token=each.text) for each in piece.text_tokens)
 
-    def _completion_logprobs(self, choice_index: int, logprobs: Sequence[Logprob]) -> Body:
+    def _completion_logprobs(self, choice_index: int, runs: Sequence[Sequence[Logprob]]) -> Body:
         """Returns logprobs as /v1/completions has them: in four lists with an entry per token."""
+        tokens = []
+        logprobs = []
         offsets = []
-        for entry in logprobs:
+        for entry in chain(*runs):
+            tokens.append(_token_text(entry))
+            logprobs.append(_finite_logprob(entry))
             offsets.append(self._text_offsets[choice_index])
             self._text_offsets[choice_index] += _num_characters(entry.token)
         return {
-            "tokens": [_token_text(entry) for entry in logprobs],
-            "token_logprobs": [_finite_logprob(entry) for entry in logprobs],
-            "top_logprobs": [_top_logprobs_by_text(entry) for entry in logprobs],
+            "tokens": self._list(tokens),
+            "token_logprobs": self._list(logprobs),
+            "top_logprobs": self._list(map(_top_logprobs_by_text, chain(*runs))),
             "text_offset": offsets,
         }
+
+
+class _UnshownLogprobs:
+    """Keeps a chat choice's logprobs until its text, which can lag behind, has passed them."""
+
+    def __init__(self) -> None:
+        self._runs: deque[Sequence[Logprob]] = deque()
+        self._start = 0  # the position of the first run's first token
+
+    def add(self, run: Sequence[Logprob]) -> None:
+        self._runs.append(run)
+
+    def at(self, position: int) -> Logprob:
+        """Positions must be asked for in order."""
+        while position >= self._start + len(self._runs[0]):
+            self._start += len(self._runs.popleft())
+        return self._runs[0][position - self._start]
 
 
 def usage_body(usages: Sequence[Usage]) -> Body:
@@ -204,8 +250,8 @@ def _top_logprobs_by_text(entry: Logprob) -> Body | None:
     return {_token_text(each): _finite_logprob(each) for each in (*entry.top, entry)}
 
 
-def _vllm_prompt_logprobs(logprobs: Sequence[Logprob]) -> list[Body | None]:
-    """Returns a prompt's logprobs as vLLM does: for each position, a mapping by token id.
+def _by_token_id(entry: Logprob) -> Body | None:
+    """Returns the logprobs at one position of a prompt as vLLM does: in a mapping by token id.
 
     The prompt's own token comes first. It has a `rank` only if it is among the likeliest.
     """
@@ -217,16 +263,12 @@ def _vllm_prompt_logprobs(logprobs: Sequence[Logprob]) -> list[Body | None]:
             "decoded_token": _token_text(entry),
         }
 
-    positions: list[Body | None] = []
-    for entry in logprobs:
-        if entry.logprob is None:
-            positions.append(None)
-            continue
-        by_id = {str(entry.token_id): describe(entry, None)}
-        for place, top_entry in enumerate(entry.top, start=1):
-            by_id[str(top_entry.token_id)] = describe(top_entry, place)
-        positions.append(by_id)
-    return positions
+    if entry.logprob is None:
+        return None
+    by_id = {str(entry.token_id): describe(entry, None)}
+    for place, top_entry in enumerate(entry.top, start=1):
+        by_id[str(top_entry.token_id)] = describe(top_entry, place)
+    return by_id
 
 
 def _token_text(entry: Logprob) -> str:

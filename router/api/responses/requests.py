@@ -18,7 +18,7 @@ from nanoserve.router.api.blocks.fields import (
     type_of,
 )
 from nanoserve.router.api.blocks.history import History
-from nanoserve.router.api.http_call import to_json
+from nanoserve.router.api.large_json import to_json
 from nanoserve.router.api.openai.unused_fields import REFUSED, check_fixed_value, refuse_unsupported
 from nanoserve.router.api.responses.items import read_input
 from nanoserve.router.api.responses.tools import Toolbox

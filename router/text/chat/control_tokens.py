@@ -49,7 +49,7 @@ class ControlTokenEscaper:
         added = _AddedLength()
 
         def escape_text(text: str) -> str:
-            parts = []
+            parts: list[str] = []
             position = 0
             for match in self._find_control_tokens(text):
                 parts += text[position : match.start()], _escaped(match[0], mark)

@@ -16,11 +16,11 @@ from nanoserve.common.errors import NanoserveError, Reason
 _BASE_STEPS = 100_000
 _STEPS_PER_VALUE = 1000
 _STEPS_PER_CHARACTER = 10
-# Gemma 4's template scans all the other messages for each one. This lets it show 4,000 or so.
-_MAX_STEPS = 10_000_000
+# Gemma 4's template scans all the other messages for each one. This lets it show 3,000 or so.
+_MAX_STEPS = 6_000_000
 _STEPS_PER_CALL = 10  # A call through the sandbox takes as long as this many turns of a loop.
 _MAX_LENGTH = 1 << 25  # of a string or a list, and of all that one rendering prints
-_MAX_SECONDS = 30
+_MAX_SECONDS = 60
 
 
 class _Clock:
@@ -62,7 +62,9 @@ class RenderMeter:
 
     def count_output(self, length: int) -> None:
         self._num_printed += length
-        check_length(self._num_printed)
+        if self._num_printed > _MAX_LENGTH:
+            problem = f"writes a prompt longer than {_MAX_LENGTH:,} characters"
+            _refuse(Reason.PROMPT_TOO_LONG, problem, _MAX_LENGTH)
 
     def _check(self) -> None:
         self._clock.check()

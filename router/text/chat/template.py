@@ -102,7 +102,6 @@ class ChatTemplate:
                 rendered += self.empty_reasoning
         return self._escaper.encode(rendered, mark, limit)
 
-    @time_limit()
     def encode_truncated(self, chat: Chat, room: int, limit: TokenLimit) -> TruncatedChat:
         """Drops as few of the oldest turns as leave `room` tokens, but never the last turn.
 
