@@ -55,9 +55,7 @@ def full_server(thinking_model, tmp_path_factory):
     reranker = save_encoder(tmp_path_factory.mktemp("reranker"), head="ForSequenceClassification")
     names = {"tiny": thinking_model, "embedder": embedder, "reranker": reranker}
     models = [f"{folder},served_model_name={name}" for name, folder in names.items()]
-    # A request that has lost its max_tokens would otherwise fill the context.
-    short_answers = "--override-generation-config", '{"max_new_tokens": 8}'
-    with serve(models, *short_answers, "--num-threads", 1, ready_seconds=300) as server:
+    with serve(models, "--num-threads", 1, ready_seconds=300) as server:
         yield server
 
 
