@@ -1,16 +1,21 @@
 """Runs one part of the chaos: one set-up's server, its streams, and a seed's faults."""
 
+import os
 import random
 import re
 import tempfile
+import threading
 import time
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import cycle
 from pathlib import Path
 
 from benchmarks.faults.ledger import LEDGER_VARIABLE, Ledger, Moment, Order, Strike
 from benchmarks.faults.server import COLD_VARIABLE
-from benchmarks.faults.setups import SETUPS
+from benchmarks.faults.setups import ADAPTERS, REPLACED_ADAPTER, SETUPS
 from benchmarks.faults.streams import GIVE_UP_SECONDS, SeededStreams
 from benchmarks.support.cluster import Cluster
 
@@ -19,6 +24,7 @@ _MAX_FAULTS_IN_A_ROW = 3
 # A freeze costs `heartbeat_timeout` of waiting, and twelve times that while a service loads.
 _FROZEN_SHARE = 1 / 3
 _FROZEN_SHARE_IN_START_UP = 1 / 6
+_REPLACEMENT_SECONDS = 0.3
 _FLAGS = "--max-num-batched-tokens", 64, "--max-seq-len", 512, "--num-threads", 1
 
 
@@ -143,7 +149,7 @@ def run_part(part: Part, checkpoints: Path) -> PartReport:
             faults = _Faults(part, ledger, rng)
             streams = SeededStreams(cluster.address, setup, rng, faults.ready_router)
             try:
-                with streams.running():
+                with _replacing_an_adapter(setup.models, checkpoints), streams.running():
                     while (num_left := part.num_faults - len(report.strikes)) > 0:
                         _record_burst(report, faults.run_burst(num_left, streams))
                 ledger.add_audit(cluster.leaked_blocks())
@@ -154,6 +160,34 @@ def run_part(part: Part, checkpoints: Path) -> PartReport:
             _check_services(report, cluster.log, ledger)
     report.seconds = time.monotonic() - start
     return report
+
+
+@contextmanager
+def _replacing_an_adapter(models: Sequence[str], checkpoints: Path) -> Iterator[None]:
+    """Points the link at another adapter several times a second, if the streams name it."""
+    if REPLACED_ADAPTER not in models:
+        yield
+        return
+    is_done = threading.Event()
+    targets = cycle(ADAPTERS)
+    draft = checkpoints / "adapters" / f".link-{os.getpid()}"  # parts may share the folder
+
+    def replace_once() -> None:
+        draft.symlink_to(next(targets))
+        draft.replace(draft.with_name(REPLACED_ADAPTER))
+
+    def keep_replacing() -> None:
+        while not is_done.wait(_REPLACEMENT_SECONDS):
+            replace_once()
+
+    replace_once()
+    thread = threading.Thread(target=keep_replacing)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_done.set()
+        thread.join()
 
 
 def _record_burst(report: PartReport, strikes: list[Strike]) -> None:
@@ -168,6 +202,7 @@ def _check_services(report: PartReport, log: list[str], ledger: Ledger) -> None:
     audits = ledger.audits()
     report.counts["audits of the blocks"] = len(audits)
     report.counts["blocks leaked"] = sum(audits)
+    report.counts["loads of a replaced adapter"] = sum("from its copy" in line for line in log)
     for index, line in enumerate(log):
         if "Traceback" in line:
             report.failures.append("".join(log[index : index + 40]))

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 ADAPTERS = "first", "second", "third"
+# This is a link, which leads to each of the others in turn while the streams run.
+REPLACED_ADAPTER = "replaced"
 _API_KEYS = "key-of-one-team", "key-of-another"
 _SCHEMA = {
     "type": "array",
@@ -45,11 +47,12 @@ SETUPS = {
     ),
     "ranks": Setup(flags="--tensor-parallel-size 2", num_ranks=2),
     "stages": Setup(flags="--pipeline-parallel-size 2", num_ranks=2),
-    # There are more adapters than slots, so they are loaded again and again.
+    # There are more adapters than slots, so they are loaded again and again. Only the later half of
+    # the streams, which never resume, name the one that is replaced: its copies die with a router.
     "adapters": Setup(
         flags="--lora-dir {folder}/adapters --max-loras 2",
         feature="an adapter",
-        models=("", *ADAPTERS),
+        models=("", *ADAPTERS, *ADAPTERS[:2], "", *[REPLACED_ADAPTER] * 5),
     ),
     "grammars": Setup(
         feature="a grammar",

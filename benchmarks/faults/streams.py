@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import grpc
 
-from benchmarks.faults.setups import Setup
+from benchmarks.faults.setups import ADAPTERS, REPLACED_ADAPTER, Setup
 from nanoserve import Client, NanoserveError, SamplingParams
 from nanoserve.client_core import key_headers
 from nanoserve.common.api import conversion
@@ -35,6 +35,10 @@ class _ChoiceAnswer(NamedTuple):
     text: str
     finish_reason: str | None
     num_completion_tokens: int | None
+
+
+# A request's answer without faults, by the fingerprint of each model that may give it.
+_Expected = dict[str, list[_ChoiceAnswer]]
 
 
 class SeededStreams:
@@ -86,9 +90,13 @@ class SeededStreams:
         if error := thread.exception():
             self.failures.append("".join(traceback.format_exception(error)))
 
-    def _answers_without_faults(self, stream: int) -> list[list[_ChoiceAnswer]]:
-        requests = self._requests[stream]
-        return [_answer_of(list(self._resuming_call(stream, each))) for each in requests]
+    def _answers_without_faults(self, stream: int) -> list[_Expected]:
+        answers = []
+        for request in self._requests[stream]:
+            models = ADAPTERS if request.model == REPLACED_ADAPTER else [request.model]
+            calls = [list(self._resuming_call(stream, replace(request, model=m))) for m in models]
+            answers.append({pieces[0].fingerprint: _answer_of(pieces) for pieces in calls})
+        return answers
 
     def _repeat(self, stream: int) -> None:
         turn = 0
@@ -105,9 +113,7 @@ class SeededStreams:
             )
             turn += 1
 
-    def _check(
-        self, stream: int, request: Request, expected: list[_ChoiceAnswer], router: int
-    ) -> None:
+    def _check(self, stream: int, request: Request, expected: _Expected, router: int) -> None:
         """Runs one call, and records what became of it."""
         resumes = stream < _NUM_STREAMS // 2
         call = self._resuming_call if resumes else self._plain_call
@@ -120,7 +126,7 @@ class SeededStreams:
             if resumes or self._ready_router() == router:
                 self.failures.append(f"stream {stream} failed: {error}")
                 time.sleep(1)
-            elif not _is_start_of(expected, pieces):
+            elif pieces and not _is_start_of(expected[pieces[0].fingerprint], pieces):
                 self.failures.append(f"stream {stream} changed before its router was lost")
             else:
                 self._count("plain calls cut by the loss of a router")
@@ -128,7 +134,7 @@ class SeededStreams:
         self._count("answers")
         if self._ready_router() != router and resumes:
             self._count("answers across the loss of a router")
-        if _answer_of(pieces) != expected:
+        if _answer_of(pieces) != expected[pieces[0].fingerprint]:
             self.failures.append(f"stream {stream} changed: {_answer_of(pieces)}, not {expected}")
 
     def _resuming_call(self, stream: int, request: Request) -> Iterator[Completion]:
@@ -148,6 +154,7 @@ class SeededStreams:
             message, timeout=GIVE_UP_SECONDS, metadata=metadata, wait_for_ready=True
         )
         for response in responses:
+            message.fingerprint = message.fingerprint or response.fingerprint
             yield conversion.piece_from_proto(response, message)
 
     def _key_of(self, stream: int) -> str | None:

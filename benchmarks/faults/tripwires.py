@@ -145,8 +145,7 @@ def _hook_worker(service: str, tripwire: _Tripwire) -> None:
 class _StepInFlight(NamedTuple):
     """What a tripwire needs to know of a step. It is noted as the step is planned."""
 
-    moment: Moment
-    evidence: str
+    moments: dict[Moment, str]  # with the evidence for each
     features: set[str]
 
 
@@ -170,7 +169,7 @@ class _SchedulerHooks:
         _call_after(Scheduler, "cancel_all", self._audit)
 
     def _start_epoch(self, *_: object) -> None:
-        self._in_flight: deque[_StepInFlight | None] = deque()
+        self._in_flight: deque[_StepInFlight] = deque()
         self._resubmitted: WeakSet[Any] = WeakSet()
         self._with_grammar: WeakSet[Any] = WeakSet()
         self._recent_preemptions: deque[int] = deque([0], _STEPS_AFTER_PREEMPTION + 1)
@@ -192,25 +191,26 @@ class _SchedulerHooks:
     def _on_planned(self, step: Any, scheduler: Any, *_: object) -> None:
         if step is None:
             return
-        if not step.chunks:  # it only asks the workers whether a grammar is ready
-            self._in_flight.append(None)
-            return
         self._recent_preemptions.append(scheduler.num_preemptions)
-        moment, chunk = self._classify(step.chunks)
-        prompt = f"a prompt of {chunk.sequence.options.num_prompt_tokens}"
-        evidence = f"the step in flight computes tokens {chunk.start}:{chunk.end}, with {prompt}"
-        self._in_flight.append(_StepInFlight(moment, evidence, self._features(step)))
+        self._in_flight.append(_StepInFlight(self._moments(step.chunks), self._features(step)))
 
-    def _classify(self, chunks: list[Any]) -> tuple[Moment, Any]:
-        """Returns a step's moment, and the chunk that makes it so."""
+    def _moments(self, chunks: list[Any]) -> dict[Moment, str]:
+        """Under load most steps mix prompts with decodes, and such a step may be in both phases."""
         for chunk in chunks:
             sequence = chunk.sequence
             if sequence in self._resubmitted and sequence.report.first_token_at is None:
-                return Moment.RECOMPUTE, chunk
+                span = f"tokens {chunk.start}:{chunk.end}"
+                return {Moment.RECOMPUTE: f"a step recomputes {span} of a stream that came back"}
+        moments = {}
         for chunk in chunks:
-            if not chunk.is_decode:
-                return Moment.PREFILL, chunk
-        return Moment.DECODE, chunks[0]
+            num_prompt_tokens = chunk.sequence.options.num_prompt_tokens
+            if chunk.start < num_prompt_tokens:
+                span = f"tokens {chunk.start}:{chunk.end}"
+                moments[Moment.PREFILL] = f"a step computes {span} of {num_prompt_tokens}"
+        num_decodes = sum(chunk.is_decode for chunk in chunks)
+        if 2 * num_decodes > len(chunks):
+            moments[Moment.DECODE] = f"a step decodes {num_decodes} of its {len(chunks)} sequences"
+        return moments
 
     def _features(self, step: Any) -> set[str]:
         sequences = [chunk.sequence for chunk in step.chunks]
@@ -228,8 +228,9 @@ class _SchedulerHooks:
 
     def _while_step_runs(self, *_: object) -> None:
         """The oldest step has gone to the workers, and cannot be committed until this returns."""
-        if step := self._in_flight.popleft():
-            self._tripwire.reach(*step)
+        step = self._in_flight.popleft()
+        for moment, evidence in step.moments.items():
+            self._tripwire.reach(moment, evidence, step.features)
 
     def _audit(self, _: object, scheduler: Any, *__: object) -> None:
         """The loss of a router or a worker cancels every sequence, which must free every block.
