@@ -76,8 +76,9 @@ class _Faults:
         orders = self._random_burst()[:max_faults]
         with ledger.locked():
             ledger.set_orders(orders)
-        deadline = time.monotonic() + GIVE_UP_SECONDS
-        while time.monotonic() < deadline:
+        ordered_at = time.monotonic()
+        strikes: list[Strike] = []
+        while time.monotonic() < (strikes[-1].time if strikes else ordered_at) + GIVE_UP_SECONDS:
             time.sleep(0.02)
             with ledger.locked():
                 strikes = ledger.strikes()[num_before:]
