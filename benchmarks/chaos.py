@@ -61,7 +61,7 @@ def print_summary(reports: Sequence[PartReport]) -> None:
     for moment in Moment:
         print(f"{moment:20}" + "".join(f"{landed[moment, *kind]:18}" for kind in _FAULT_KINDS))
 
-    pauses = defaultdict(list)
+    pauses: defaultdict[str, list[float]] = defaultdict(list)
     for report in reports:
         for kind, seconds in report.pauses.items():
             pauses[kind] += seconds

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -166,7 +166,7 @@ class SeededStreams:
 
 
 def _random_request(setup: Setup, stream: int, turn: int, rng: random.Random) -> Request:
-    options = {
+    options: dict[str, Any] = {
         "seed": rng.getrandbits(32),
         "temperature": rng.choice([0, 0.8, 1.5]),
         "top_p": rng.choice([1, 0.9]),
