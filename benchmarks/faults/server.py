@@ -5,6 +5,7 @@ one for a tiny model. So this process imports everything once, and its superviso
 from it. With CHAOS_COLD set, it starts a new interpreter for each, as the real command does.
 """
 
+import gc
 import importlib
 import os
 import signal
@@ -93,6 +94,7 @@ def _serve(arguments: list[str]) -> int:
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         for module in _PRELOADED:
             importlib.import_module(module)
+        gc.freeze()  # or each fork would copy every page of them in its first full collection
     start = _start_cold if is_cold else _ForkedService
     vars(supervisor)["subprocess"] = SimpleNamespace(Popen=start, DEVNULL=subprocess.DEVNULL)
     return main(arguments)
