@@ -156,7 +156,7 @@ class Sequence:
             pooling_start=options.pooling_start,
             logits_processing_id=options.logits_processing_id,
             token_ids=self.token_ids if options.logits_processing_id else None,
-            sequence_id=self.serial_number if options.logits_processing_id else None,
+            sequence_id=self.serial_number if options.logits_processing_id else 0,
         )
 
     def roll_back_rejected_drafts(self, num_drafts: int, num_accepted: int) -> None:

@@ -89,7 +89,7 @@ class RequestState:
             max_length=max_length or self.max_length,
             stop_token_ids=self.stop_token_ids,
             sampling=self.sampling,
-            logits_processing_id=self.logits_processing.id if self.logits_processing else None,
+            logits_processing_id=self.logits_processing.id if self.logits_processing else b"",
             logprobs=self.params.logprobs,
             prompt_logprobs=self.params.prompt_logprobs if choice.needs_prompt_logprobs else None,
             variant=self.variant,

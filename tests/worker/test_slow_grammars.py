@@ -173,3 +173,14 @@ def test_a_grammar_is_compiled_once_and_the_unused_ones_are_bounded_in_bytes(tin
     assert use("a", "another tenant") is not first
     assert use("a") is first
     assert use("b") is not second
+
+
+@pytest.mark.slow
+def test_a_pipelines_ranks_answer_polls(tiny_model, llm):
+    """No step waits for so long a grammar, and its request is the only one."""
+    params = SamplingParams(choice=[f"label {i}" for i in range(40_000)], n=3, seed=0)
+    with LLM(tiny_model, pipeline_parallel_size=2) as pipeline:
+        executor = pipeline._engine._executor
+        with patch.object(executor, "submit", wraps=executor.submit) as submit_plan:
+            assert content(pipeline.generate("a", params)) == content(llm.generate("a", params))
+    assert not all(call.args[0].slots for call in submit_plan.mock_calls)
