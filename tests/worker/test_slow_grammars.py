@@ -4,14 +4,16 @@ import random
 import threading
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from unittest.mock import patch
 
 import pytest
+from llguidance import LLParserLimits
 
-from nanoserve import LLM, SamplingParams
+from nanoserve import LLM, GenerationError, SamplingParams
 from nanoserve.common.api.request import Request
-from nanoserve.worker.sampling import grammar_compiler, grammar_masker, grammar_state
+from nanoserve.worker.sampling import grammar_compiler, grammar_masker
 from nanoserve.worker.sampling.grammar_compiler import GrammarCompiler
 from nanoserve.worker.sampling.grammar_state import GrammarState
 from tests.support.hybrid_families import save_hybrid
@@ -144,19 +146,23 @@ def test_late_masks_change_no_token(tiny_model, tmp_path, kind):
         assert llm._engine.scheduler.blocks.num_used_blocks == 0
 
 
-def test_replacing_matchers_and_consuming_without_the_gil_change_no_token(llm):
-    expected = content(llm.generate("a", REPEATS))
-    new_matcher = GrammarState._new_matcher
-    always_0 = property(lambda _: 0, lambda _, seconds: None)
-    with (
-        patch.object(grammar_compiler, "_SLOW_MASK_SECONDS", 0),
-        patch.object(grammar_state, "_SLOW_MASK_SECONDS", 0),
-        patch.object(grammar_state, "_SECONDS_TO_REPLACE_MATCHER", 0),
-        patch.object(GrammarState, "_consume_seconds", always_0, create=True),
-        patch.object(GrammarState, "_new_matcher", autospec=True, side_effect=new_matcher) as new,
+def test_a_lexer_that_has_grown_or_failed_is_not_kept(llm):
+    compiler = runner_of(llm)._grammar_compiler
+
+    def is_kept_after(regex):
+        before = set(compiler._grammars)
+        with suppress(GenerationError):
+            llm.generate("a", SamplingParams(regex=regex, max_tokens=20, seed=0))
+        llm.generate("a", greedy(1))  # Its plan tells the worker that the first has ended.
+        return bool(set(compiler._grammars) - before)
+
+    assert is_kept_after("[a-z]{30}")
+    with patch.multiple(grammar_compiler, _GROWING_MASK_SECONDS=0, _GROWTH_BYTES_PER_SECOND=1e15):
+        assert not is_kept_after("[a-z]{31}")
+    with patch.object(
+        grammar_compiler, "LLParserLimits", partial(LLParserLimits, max_lexer_states=9)
     ):
-        assert content(llm.generate("a", REPEATS)) == expected
-    assert new.call_count > 30
+        assert not is_kept_after("[a-z]{32}")
 
 
 def test_a_grammar_is_compiled_once_and_the_unused_ones_are_bounded_in_bytes(tiny_model):

@@ -1,4 +1,8 @@
-"""Compiles grammars with llguidance, away from the steps, and caches them."""
+"""Compiles grammars with llguidance, away from the steps, and caches them.
+
+A sequence's matcher is a `deep_copy`, but all the copies of a grammar share its lexer, behind a
+lock. The lexer adds states as masks need them, and never forgets a state or recovers from an error.
+"""
 
 import hashlib
 import logging
@@ -23,6 +27,10 @@ _MAX_IDLE_BYTES = 64 << 20  # for the grammars that stay compiled although no se
 _MAX_QUICK_LENGTH = 16 << 10
 # If one of a grammar's masks has taken this long, its tokens may be as slow to consume.
 _SLOW_MASK_SECONDS = 0.005
+# llguidance does not tell a lexer's size. A mask that takes this long may have added states to it,
+# which some regexes were seen to do at this rate.
+_GROWING_MASK_SECONDS = 0.0005
+_GROWTH_BYTES_PER_SECOND = 100 << 20
 
 log = logging.getLogger(__name__)
 
@@ -33,18 +41,25 @@ class Grammar:
     def __init__(self, tenant: str, digest: bytes, length: int) -> None:
         self.tenant = tenant
         self.digest = digest
-        self.num_bytes = compiled_grammar_bytes(length)
+        self.num_bytes = compiled_grammar_bytes(length)  # an estimate, which grows with use
         self.is_quick_to_compile = length <= _MAX_QUICK_LENGTH
         self.requested_at = time.monotonic()
         # The matcher before any token, which sequences copy. It is None if there cannot be one.
         self.compiled: Future[LLMatcher | None] = Future()
         self.num_users = 0
         self.slowest_mask_seconds = 0.0
+        self.has_failed = False
+        self.late_work: set[object] = set()  # what background threads have yet to do with it
 
     def compute_bitmask(self, matcher: LLMatcher) -> bytes:
         started = time.thread_time()
         bitmask = matcher.compute_bitmask()
-        self.slowest_mask_seconds = max(self.slowest_mask_seconds, time.thread_time() - started)
+        seconds = time.thread_time() - started
+        if seconds > _GROWING_MASK_SECONDS:
+            self.slowest_mask_seconds = max(self.slowest_mask_seconds, seconds)
+            self.num_bytes += int(seconds * _GROWTH_BYTES_PER_SECOND)
+        if matcher.is_error() and "lexer" in matcher.get_error():
+            self.has_failed = True
         return bitmask
 
 
@@ -57,7 +72,8 @@ class GrammarCompiler:
         self._quick_threads = TenantThreads("compile")
         self._background_threads = TenantThreads("compile-large", is_background=True)
         self._grammars: dict[tuple[str, bytes], Grammar] = {}  # by tenant and digest
-        self._idle: dict[Grammar, None] = {}  # those without users, least recently used first
+        # The bytes of those without users, with the least recently used first.
+        self._idle: dict[Grammar, int] = {}
         self._idle_bytes = 0
         self._per_thread = threading.local()
 
@@ -79,11 +95,12 @@ class GrammarCompiler:
         grammar.num_users -= 1
         if grammar.num_users:
             return
-        if grammar.compiled.cancel():  # This succeeds only if compiling has not begun.
+        is_never_compiled = grammar.compiled.cancel()  # This fails once compiling has begun.
+        if is_never_compiled or grammar.has_failed or grammar.num_bytes > _MAX_IDLE_BYTES:
             del self._grammars[grammar.tenant, grammar.digest]
             return
-        self._idle[grammar] = None
-        self._idle_bytes += grammar.num_bytes
+        self._idle[grammar] = grammar.num_bytes
+        self._idle_bytes += self._idle[grammar]
         while self._idle_bytes > _MAX_IDLE_BYTES:
             oldest = next(iter(self._idle))
             self._leave_idle(oldest)
@@ -91,7 +108,8 @@ class GrammarCompiler:
 
     def consume(self, grammar: Grammar, matcher: LLMatcher, token_id: int) -> None:
         """Advances a matcher by a token. If that may be slow, other threads run meanwhile."""
-        if grammar.slowest_mask_seconds < _SLOW_MASK_SECONDS:
+        # With late work, another thread may hold the lexer's lock for long.
+        if grammar.slowest_mask_seconds < _SLOW_MASK_SECONDS and not grammar.late_work:
             matcher.consume_token(token_id)
             return
         # llguidance releases the GIL only for several matchers, so one that does nothing is added.
@@ -103,8 +121,7 @@ class GrammarCompiler:
         own.executor.consume_token_par([(matcher, token_id), (own.failed_matcher, token_id)])
 
     def _leave_idle(self, grammar: Grammar) -> None:
-        del self._idle[grammar]
-        self._idle_bytes -= grammar.num_bytes
+        self._idle_bytes -= self._idle.pop(grammar)
 
     def _compile(self, grammar: Grammar, text: str) -> None:
         if not grammar.compiled.set_running_or_notify_cancel():

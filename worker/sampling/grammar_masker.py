@@ -179,8 +179,10 @@ class GrammarMasker:
     def _compute_later(self, state: GrammarState, _: object = None) -> None:
         def compute() -> None:
             state.compute()
+            state.grammar.late_work.discard(compute)
             self._has_late_mask.set()
 
+        state.grammar.late_work.add(compute)
         self._background_threads.submit(state.grammar.tenant, compute, group=state.grammar)
 
     def _bitmasks_or_pause(self, sequence: GrammarSamples) -> list[Bitmask | int]:

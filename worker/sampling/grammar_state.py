@@ -1,7 +1,6 @@
 """Follows one sequence's output through its grammar, and finds the tokens that may come next."""
 
 import math
-import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,11 +9,6 @@ from numpy.typing import NDArray
 
 from nanoserve.common.cluster.protocol import GRAMMAR_FAILED
 from nanoserve.worker.sampling.grammar_compiler import Grammar, GrammarCompiler
-
-# A matcher builds its lexer as it goes, and never forgets a state. Some regexes add 100 KB with
-# each millisecond of work. So a matcher is replaced once its slow masks have taken this long.
-_SECONDS_TO_REPLACE_MATCHER = 0.02
-_SLOW_MASK_SECONDS = 0.0003
 
 # A bit for each token of the vocabulary, lowest bit first. A set bit allows the token.
 Bitmask = NDArray[np.uint8]
@@ -50,9 +44,6 @@ class GrammarState:
         self._vocab_size = 0
         self._matcher: LLMatcher | None = None
         self._num_consumed = 0
-        # The time that this matcher has taken for each of its two tasks.
-        self._consume_seconds = 0.0
-        self._slow_mask_seconds = 0.0
 
     def append_tokens(self, token_ids: Sequence[int]) -> None:
         self.token_ids += token_ids
@@ -76,48 +67,20 @@ class GrammarState:
 
     def _advanced_matcher(self) -> LLMatcher | None:
         """Returns a matcher that has consumed `token_ids`, or None if the sequence cannot go on."""
-        new_token_ids = self.token_ids[self._num_consumed :]
-        has_failed_sample = min(new_token_ids, default=0) < 0
-        if self.is_ended or has_failed_sample:
-            return None
         if self._matcher is None:
-            self._matcher = self._new_matcher()
-        else:
-            self._consume(self._matcher, new_token_ids)
-        self._num_consumed = len(self.token_ids)
-
-        # Replacing a matcher must not cost more than its masks have.
-        if self._slow_mask_seconds > max(_SECONDS_TO_REPLACE_MATCHER, self._consume_seconds):
-            replacement = self._new_matcher()
-            # A mask may exceed llguidance's limit on work only because it starts from nothing.
-            if replacement and not isinstance(self._compute_bitmask(replacement), int):
-                self._matcher = replacement
+            initial_matcher = None if self.is_ended else self.grammar.compiled.result()
+            if initial_matcher is None:
+                return None
+            self._matcher = initial_matcher.deep_copy()
+        for token_id in self.token_ids[self._num_consumed :]:
+            if token_id < 0 or self.is_ended:  # A negative code stands for a failed sample.
+                return None
+            self._compiler.consume(self.grammar, self._matcher, token_id)
+            self._num_consumed += 1
         return self._matcher
 
-    def _new_matcher(self) -> LLMatcher | None:
-        initial_matcher = self.grammar.compiled.result()
-        if initial_matcher is None:
-            return None
-        self._consume_seconds = 0
-        self._slow_mask_seconds = 0
-        matcher = initial_matcher.deep_copy()  # Other sequences share the original.
-        self._consume(matcher, self.token_ids)
-        return matcher
-
-    def _consume(self, matcher: LLMatcher, token_ids: Sequence[int]) -> None:
-        started = time.perf_counter()
-        for token_id in token_ids:
-            if self.is_ended:
-                return
-            self._compiler.consume(self.grammar, matcher, token_id)
-        self._consume_seconds += time.perf_counter() - started
-
     def _compute_bitmasks(self, matcher: LLMatcher) -> list[Bitmask | int]:
-        started = time.perf_counter()
         bitmasks = [self._compute_bitmask(matcher)]
-        seconds = time.perf_counter() - started
-        if seconds > _SLOW_MASK_SECONDS:
-            self._slow_mask_seconds += seconds
         if not self.draft_token_ids:
             return bitmasks
 
