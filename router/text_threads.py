@@ -7,7 +7,6 @@ smaller ones, and so do replies. A key uses one thread of each pool at a time, a
 import asyncio
 import os
 import sys
-import threading
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,13 +15,13 @@ from typing import TypeVar
 
 from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.errors import overloaded
+from nanoserve.common.thread_priority import lower_thread_priority
 
 MAX_SMALL_BYTES = 4096  # about a millisecond of tokenizing
 _MAX_MEDIUM_BYTES = 256 << 10
 _MAX_QUEUED_BYTES = 4 * MAX_REQUEST_BYTES  # for each key and pool
 _NUM_THREADS = 8
 _NUM_LARGE_THREADS = 3  # One of these may need 100 MiB.
-_LARGE_THREAD_NICENESS = 10
 # The loop waits this long for a busy thread's GIL after every system call. The default is 5 ms.
 _GIL_SWITCH_SECONDS = 0.0002
 
@@ -38,7 +37,7 @@ class TextThreads:
         sys.setswitchinterval(_GIL_SWITCH_SECONDS)
         self._small = _FairPool("small", _NUM_THREADS)
         self._medium = _FairPool("medium", _NUM_THREADS)
-        self._large = _FairPool("large", _NUM_LARGE_THREADS, _lower_thread_priority)
+        self._large = _FairPool("large", _NUM_LARGE_THREADS, lower_thread_priority)
         self._replies = _FairPool("replies", _NUM_THREADS)
 
     async def run(
@@ -115,10 +114,3 @@ class _FairPool:
         future = asyncio.wrap_future(self._executor.submit(work))
         future.add_done_callback(release)
         return future
-
-
-def _lower_thread_priority() -> None:
-    # On other systems, a priority applies to the whole process.
-    if sys.platform == "linux":
-        niceness = max(_LARGE_THREAD_NICENESS, os.nice(0))
-        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), niceness)

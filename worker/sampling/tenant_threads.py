@@ -1,16 +1,15 @@
 """Runs each tenant's work apart from the others', so that nobody queues behind another's."""
 
 import logging
-import os
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from nanoserve.common.thread_priority import lower_thread_priority
+
 _MAX_THREADS = 16  # more tenants than this take turns
-_BACKGROUND_NICENESS = 10
 
 Work = Callable[[], None]
 
@@ -22,7 +21,7 @@ class TenantThreads:
 
     def __init__(self, name: str, is_background: bool = False) -> None:
         """Background threads have a low priority, so that they slow the model's threads little."""
-        initializer = _lower_thread_priority if is_background else None
+        initializer = lower_thread_priority if is_background else None
         self._threads = ThreadPoolExecutor(_MAX_THREADS, name, initializer)
         self._lock = threading.Lock()
         # By tenant and group. A tenant is here from its first `submit` until all its work is done.
@@ -56,10 +55,3 @@ class TenantThreads:
                 del self._queues[tenant]
                 return
         self._give_turn(tenant)
-
-
-def _lower_thread_priority() -> None:
-    # On other systems, a priority applies to the whole process.
-    if sys.platform == "linux":
-        niceness = max(_BACKGROUND_NICENESS, os.nice(0))
-        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), niceness)
