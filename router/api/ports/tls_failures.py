@@ -24,6 +24,8 @@ _CAUSES = {
     "SSLV3_ALERT_CERTIFICATE_EXPIRED": "the client says that tls_cert has expired",
     "SSLV3_ALERT_BAD_CERTIFICATE": "the client refused tls_cert, perhaps for its host name",
     "SSLV3_ALERT_CERTIFICATE_UNKNOWN": "the client refused tls_cert",
+    # BoringSSL cannot read the unencrypted alert with which OpenSSL's clients refuse it.
+    "BAD_PACKET_LENGTH": "the client broke off the handshake, as if it refused tls_cert",
     "UNSUPPORTED_PROTOCOL": "the client has no TLS version from 1.2 on",
 }
 _STANDARD_ERROR = 2
