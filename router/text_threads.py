@@ -15,7 +15,6 @@ from typing import TypeVar
 
 from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.errors import overloaded
-from nanoserve.common.thread_priority import lower_thread_priority
 
 MAX_SMALL_BYTES = 4096  # about a millisecond of tokenizing
 _MAX_MEDIUM_BYTES = 256 << 10
@@ -37,7 +36,7 @@ class TextThreads:
         sys.setswitchinterval(_GIL_SWITCH_SECONDS)
         self._small = _FairPool("small", _NUM_THREADS)
         self._medium = _FairPool("medium", _NUM_THREADS)
-        self._large = _FairPool("large", _NUM_LARGE_THREADS, lower_thread_priority)
+        self._large = _FairPool("large", _NUM_LARGE_THREADS)
         self._replies = _FairPool("replies", _NUM_THREADS)
 
     async def run(
@@ -76,10 +75,9 @@ class _FairPool:
     call's text in memory until its turn came.
     """
 
-    def __init__(
-        self, name: str, num_threads: int, initializer: Callable[[], None] | None = None
-    ) -> None:
-        self._executor = ThreadPoolExecutor(num_threads, name, initializer)
+    def __init__(self, name: str, num_threads: int) -> None:
+        # Their priority stays, because on a busy host a lowered thread would sit on the GIL.
+        self._executor = ThreadPoolExecutor(num_threads, name)
         self._free_threads = asyncio.Semaphore(num_threads)
         self._queues: defaultdict[str, _KeyQueue] = defaultdict(_KeyQueue)
 

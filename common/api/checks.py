@@ -21,8 +21,9 @@ from nanoserve.common.errors import NanoserveError, Reason, first_line, quote, s
 
 MAX_JSON_DEPTH = 100
 # Three bytes of JSON can become 70 in memory, and the parser holds the GIL while it makes them.
-_MAX_JSON_BRACKETS = 1 << 19
+_MAX_JSON_BRACKETS = 1 << 18
 _MAX_JSON_STRINGS = 1 << 19
+_MAX_JSON_OBJECT_VALUES = 1 << 18  # A chat is copied several times, in Python.
 _MAX_QUICK_JSON_LENGTH = 1 << 17
 
 # A path may end in a key that the caller made up, so its characters and length are bounded.
@@ -233,7 +234,24 @@ def json_object(name: str, value: object) -> dict[str, Any]:
     parsed = parse_json(name, value) if isinstance(value, str) else value
     if not isinstance(parsed, Mapping):
         refuse(name, "a JSON object", value)
+    if has_more_values(parsed, _MAX_JSON_OBJECT_VALUES):
+        message = f"{name} has over {_MAX_JSON_OBJECT_VALUES:,} values"
+        raise invalid(name, message, limit=_MAX_JSON_OBJECT_VALUES)
     return dict(_copy_json(name, parsed, MAX_JSON_DEPTH))
+
+
+def has_more_values(value: object, limit: int) -> bool:
+    """Counts the entries of all the lists and objects in a JSON value, but stops at the limit."""
+    unvisited = [value]
+    num_values = 0
+    while unvisited:
+        value = unvisited.pop()
+        if isinstance(value, dict | list):
+            num_values += len(value)
+            if num_values > limit:
+                return True
+            unvisited += value.values() if isinstance(value, dict) else value
+    return False
 
 
 def _copy_json(name: str, value: object, depth_left: int) -> Any:

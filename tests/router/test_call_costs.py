@@ -18,7 +18,7 @@ from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.scheduler_pb2 import Ending, Update
 from nanoserve.router import text_threads
 from nanoserve.router.api import field_count
-from nanoserve.router.api.connect.encodings import reply_fragments
+from nanoserve.router.api.connect.encodings import message_from_json, reply_fragments
 from nanoserve.router.api.large_json import LazyList, json_fragments, next_part, to_json
 from nanoserve.router.api.openai.replies import Reply
 from nanoserve.router.api.openai.requests import parse_call
@@ -127,6 +127,7 @@ def test_a_large_message_is_written_as_protobufs_own_json():
     assert len(fragments) > 4000
 
 
+@pytest.mark.slow
 def test_a_reply_with_many_logprobs_is_never_whole_in_memory(pipeline):
     length = 1000
     body = {"prompt": [1] * length, "prompt_logprobs": 20, "logprobs": 20, "echo": True}
@@ -184,6 +185,21 @@ def test_wide_json_is_refused_before_it_is_parsed(item, words):
 def test_large_json_is_read_as_small_json_is():
     value = {"text": '"' * 1_100_000, "numbers": [1, -2, 0.5, 1e30, {"a": None}]}
     assert checks.parse_json("the body", json.dumps(value)) == value
+
+
+def test_a_schema_or_argument_of_countless_values_is_refused():
+    with pytest.raises(NanoserveError, match="json_schema has over 262,144 values"):
+        SamplingParams(json_schema={"enum": [1] * 300_000})
+
+
+def test_long_texts_in_a_json_message_reach_their_fields():
+    text = "é" * 70_000
+    body = {"chat": {"messages": [{"content": text}]}, "sampling": {"stop": ["a", f"b{text}"]}}
+    body["sampling"]["logit_bias"] = {"1": 2}
+    parsed = message_from_json(json.dumps(body).encode(), pb.GenerateRequest)
+    assert parsed == json_format.ParseDict(body, pb.GenerateRequest())
+    with pytest.raises(NanoserveError, match="not a valid"):
+        message_from_json(json.dumps({"prompt": f"{text}\ud800"}).encode(), pb.GenerateRequest)
 
 
 def test_a_message_of_countless_empty_parts_is_refused_before_it_is_decoded(monkeypatch):

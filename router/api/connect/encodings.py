@@ -1,5 +1,6 @@
 """Reads and writes messages in protobuf's binary format or its JSON, and unpacks gzip."""
 
+import secrets
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from nanoserve.router.fair_budget import SMALL_BYTES
 MAX_INLINE_REPLY_BYTES = 1024  # about a millisecond of writing JSON
 # protobuf reads JSON in Python, at about 5 µs a value, and the size limit allows four million.
 _MAX_JSON_VALUES = 1 << 18
+_MAX_SCANNED_LENGTH = 1 << 16  # It also searches each string with a slow regex, holding the GIL.
 _GZIP_FORMAT = 16 + zlib.MAX_WBITS
 _NOT_ONE_MEMBER = "the message must be one whole gzip member"
 
@@ -105,29 +107,45 @@ def message_from_json(data: bytes, message_type: type[Message]) -> Message:
     body = checks.parse_json("the message", data)
     if not isinstance(body, dict):
         checks.refuse("the message", "a JSON object", body)
-    if _has_more_values(body, _MAX_JSON_VALUES):
+    if checks.has_more_values(body, _MAX_JSON_VALUES):
         problem = f"the message has over {_MAX_JSON_VALUES:,} values; send it in binary, not JSON"
         raise NanoserveError(Reason.PROMPT_TOO_LONG, problem, field=None, limit=_MAX_JSON_VALUES)
+    long_texts: dict[str, str] = {}
     try:
-        return json_format.ParseDict(body, message_type())
+        if len(data) > _MAX_SCANNED_LENGTH:
+            body = _set_long_texts_aside(body, long_texts)
+        message = json_format.ParseDict(body, message_type())
+        if long_texts:
+            _put_long_texts_back(message, long_texts)
+        return message
     except Exception as error:  # Some values of the wrong type get past its own ParseError.
         name = message_type.DESCRIPTOR.full_name
         problem = f"the message is not a valid {name}: {first_line(error)}"
         raise NanoserveError(Reason.INVALID_FIELD, problem, field=None) from None
 
 
-def _has_more_values(body: object, limit: int) -> bool:
-    """Counts the entries of all the lists and objects, but stops at the limit."""
-    unvisited = [body]
-    num_values = 0
-    while unvisited:
-        value = unvisited.pop()
-        if isinstance(value, dict | list):
-            num_values += len(value)
-            if num_values > limit:
-                return True
-            unvisited += value.values() if isinstance(value, dict) else value
-    return False
+def _set_long_texts_aside(value: Any, long_texts: dict[str, str]) -> Any:
+    """Replaces each long string with a random label, under which `long_texts` keeps it."""
+    if isinstance(value, dict):
+        return {key: _set_long_texts_aside(item, long_texts) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_set_long_texts_aside(item, long_texts) for item in value]
+    if not isinstance(value, str) or len(value) <= _MAX_SCANNED_LENGTH:
+        return value
+    label = f"a long text ({secrets.token_hex(8)})"
+    long_texts[label] = value
+    return label
+
+
+def _put_long_texts_back(message: Message, long_texts: dict[str, str]) -> None:
+    for field, value in message.ListFields():
+        if field.type == field.TYPE_STRING and field.is_repeated:
+            value[:] = [long_texts.get(each, each) for each in value]
+        elif field.type == field.TYPE_STRING:
+            setattr(message, field.name, long_texts.get(value, value))
+        elif field.message_type and not field.message_type.GetOptions().map_entry:
+            for each in value if field.is_repeated else [value]:
+                _put_long_texts_back(each, long_texts)
 
 
 def reply_to_json(reply: Message) -> str:
