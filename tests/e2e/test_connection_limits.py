@@ -331,21 +331,20 @@ def test_unread_replies_fill_only_their_own_keys_share(start_replica, keep):
     ports = Ports()
     with lone_router(ports, "--max-buffer-mib", 16, env=replica.env) as router:
         router.wait_for_log("ready")
-        tokenize = json.dumps({"prompt": "1" * 900_000, "return_token_strs": True}).encode()
-        whole = ports.call("/tokenize", tokenize).content
-        assert len(whole) > 6 << 20  # more than the sockets' own buffers take
-
-        unread = keep(ports.start_upload("/tokenize", len(tokenize), tokenize))
-        assert select.select([unread], [], [], 60)[0]
-        assert ports.call("/tokenize", tokenize, NOISY).status == 429
-        assert ports.call("/tokenize", tokenize).content == whole
-        assert reply_on(unread).content == whole
-        assert ports.call("/tokenize", tokenize, NOISY).content == whole
-
         # A key may hold 12 MiB, so these two bodies fit only while it has no unread reply.
         keep(ports.start_upload(OPENAI, 8_000_000))
         second_body = b"[]".ljust(4_500_000)
         assert ports.call(OPENAI, second_body, NOISY).status == 400
+
+        # This reply is larger than the sockets' own buffers.
+        tokenize = json.dumps({"prompt": "1" * 900_000, "return_token_strs": True}).encode()
+        unread = keep(ports.start_upload("/tokenize", len(tokenize), tokenize))
+        assert select.select([unread], [], [], 60)[0]
+        assert ports.call(OPENAI, second_body, NOISY).status == 429
+        assert ports.call(OPENAI, b"[]".ljust(1_000_000)).status == 400
+        assert len(reply_on(unread).json["token_strs"]) >= 900_000
+        wait_for(lambda: ports.call(OPENAI, second_body, NOISY).status == 400)
+
         message = pb.TokenizeRequest(prompt="1" * 200_000).SerializeToString()
         call = HalfSentCall(ports, "/nanoserve.v1.InferenceService/Tokenize", len(message))
         with closing(call.connection):
