@@ -13,12 +13,12 @@ from benchmarks.sweep.checkpoints import Architecture, save_small_checkpoint
 # The model type of each checkpoint, and how its config differs from the usual small one.
 _CHECKPOINTS: dict[str, tuple[str, dict[str, Any]]] = {
     "dense": ("llama", {}),
-    "deep": ("llama", {"num_hidden_layers": 24, "intermediate_size": 1024}),
+    "target": ("llama", {}),
     "wide": ("llama", {"hidden_size": 256, "intermediate_size": 256}),
     "hybrid": ("qwen3_5_text", {}),
 }
 _MAX_POSITIONS = 1024
-_LATER_LAYERS_SCALE = 0.002
+_LATER_LAYERS_SCALE = 0.1
 
 
 def save_checkpoints(setups: Collection[Setup], folder: Path) -> None:
@@ -31,7 +31,7 @@ def save_checkpoints(setups: Collection[Setup], folder: Path) -> None:
     if "{folder}/adapters" in flags:
         _save_adapters(folder / "dense", folder / "adapters")
     if "{folder}/draft" in flags:
-        _save_draft_model(folder / "deep", folder / "draft")
+        _save_draft_model(folder / "target", folder / "draft")
 
 
 def _save_adapters(base: Path, folder: Path) -> None:
@@ -45,7 +45,7 @@ def _save_adapters(base: Path, folder: Path) -> None:
 
 
 def _save_draft_model(target: Path, folder: Path) -> None:
-    """The scheduler uses drafts only if they pay, so a draft model must be cheap and often right.
+    """A draft model should be right at times, and wrong at others.
 
     This one is the target's first layer, and the target's other layers are made to add little.
     """

@@ -94,9 +94,7 @@ class _Faults:
         """The first fault finds a healthy cluster, and each other one the effects of the last."""
         rng = self._rng
         first = self._order(rng.choice([Moment.PREFILL, Moment.DECODE]), self._random_victim())
-        if first.moment is Moment.DECODE or self._setup.has_feature_in_prefill:
-            first = first._replace(feature=self._setup.feature)
-        orders = [first]
+        orders = [first._replace(feature=self._setup.feature)]
         for _ in range(rng.randrange(_MAX_FAULTS_IN_A_ROW)):
             last = orders[-1]
             moments = [Moment.RESUBMIT, Moment.RECOMPUTE]

@@ -29,7 +29,6 @@ class Setup:
     num_ranks: int = 1
     # A fault in prefill or decode waits for a step that has this. tripwires.py lists the features.
     feature: str = ""
-    has_feature_in_prefill: bool = True  # drafts do not pay in a step that is full of a prompt
     # The streams take turns through each of these.
     models: Sequence[str] = ("",)
     api_keys: Sequence[str | None] = (None,)
@@ -66,14 +65,12 @@ SETUPS = {
     "ngram": Setup(
         flags="--speculative-model ngram",
         feature="draft tokens",
-        has_feature_in_prefill=False,
         sampling=({"temperature": 0, "allowed_token_ids": [50, 60]}, {"top_k": 2}),
     ),
     "draft-model": Setup(
-        checkpoint="deep",
-        flags="--speculative-model {folder}/draft --max-num-seqs 4",
+        checkpoint="target",
+        flags="--speculative-model {folder}/draft",
         feature="draft tokens",
-        has_feature_in_prefill=False,
     ),
     "hybrid": Setup(checkpoint="hybrid", feature="a recurrent state"),
     "int4": Setup(checkpoint="wide", flags="--quantization int4"),

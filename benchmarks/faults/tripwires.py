@@ -5,6 +5,7 @@ that is in an order's moment sends the signal itself, and stays there until the 
 That is also the proof that the fault landed in its phase.
 """
 
+import math
 import os
 import signal
 import threading
@@ -13,6 +14,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
+from unittest.mock import patch
 from weakref import WeakSet
 
 import psutil
@@ -32,7 +34,8 @@ _MAX_CHANCES_PASSED = {
 }
 # The workers go on meanwhile, so a fault finds them anywhere in their work.
 _MAX_DELAY_SECONDS = 0.002
-_STEPS_AFTER_PREEMPTION = 4  # these steps count as having the feature "preemption"
+_DRAFTS_PER_SEQUENCE = 2
+_STEPS_AFTER_PREEMPTION = 4  # these steps count as having a preemption
 
 
 def install(service: str, ledger: Ledger) -> None:
@@ -41,6 +44,7 @@ def install(service: str, ledger: Ledger) -> None:
     _hook_start_up(service, ledger, tripwire)
     if service == "scheduler":
         _SchedulerHooks(ledger, tripwire).install()
+        _always_draft()
     elif service != "router":
         _hook_worker(service, tripwire)
 
@@ -140,6 +144,20 @@ def _hook_worker(service: str, tripwire: _Tripwire) -> None:
 
     _call_before(Rendezvous, "all_gather", while_meeting)
     _call_before(ModelRunner, "start", while_warming_up)
+
+
+def _always_draft() -> None:
+    """The speculator drafts only where its timings show a gain, which on a tiny model is rare."""
+    from nanoserve.scheduler_svc.speculation.speculator import Speculator
+
+    def choose_drafts(_: object, step: object, proposals: list[Any], max_drafts: int) -> float:
+        for proposal in proposals:
+            proposal.num_chosen = min(_DRAFTS_PER_SEQUENCE, len(proposal.token_ids), max_drafts)
+            max_drafts -= proposal.num_chosen
+        return math.inf  # the seconds that they save
+
+    patch.object(Speculator, "_choose_drafts", choose_drafts).start()
+    patch.object(Speculator, "_is_too_full_for_drafts", lambda *_: False).start()
 
 
 class _StepInFlight(NamedTuple):

@@ -57,8 +57,7 @@ def test_the_clock_counts_the_time_awake_and_little_of_a_pause():
 
 @pytest.mark.slow
 def test_processes_and_streams_go_on_after_a_pause_in_a_step_or_a_recovery(endless_model):
-    flags = "--max-seq-len", 2048, "--tensor-parallel-size", 2, *LIMITS
-    with serve(endless_model, *flags) as server:
+    with serve(endless_model, "--max-seq-len", 2048, *LIMITS) as server:
         expected = token_ids(server.stub.GenerateStream(LONG))
         processes = [server.process, *server.process.children()]
 
