@@ -121,7 +121,7 @@ BAD_REQUESTS = [
     (pb.GenerateRequest(), "EMPTY_PROMPT", "no prompt"),
     (request(""), "EMPTY_PROMPT", "empty"),
     (request([]), "EMPTY_PROMPT", "empty"),
-    (request("x" * 100_000), "PROMPT_TOO_LONG", "100,001 tokens"),
+    (request("x" * 100_000), "PROMPT_TOO_LONG", "has at least"),
     (request("x", max_tokens=1023), "PROMPT_TOO_LONG", "context length is 1,024 (max_seq_len)"),
     (request([VOCAB_SIZE]), "TOKEN_OUT_OF_RANGE", "token_ids[0] is 259"),
     (request("x", stop_token_ids=[VOCAB_SIZE]), "TOKEN_OUT_OF_RANGE", "stop_token_ids[0]"),

@@ -137,7 +137,7 @@ def test_a_text_is_read_only_as_far_as_it_is_needed(pipeline, tokenized, make_pr
     short_ids = pipeline.encode(make_prompt(f"a{' ' * 200}z"))
     for side, expected in ("left", short_ids[-100:]), ("right", short_ids[:100]):
         params = SamplingParams(truncate_prompt_tokens=100, truncation_side=side)
-        assert list(pipeline.prepare(Request(prompt, params), 8192).prompt_token_ids) == expected
+        assert tuple(pipeline.prepare(Request(prompt, params), 8192).prompt_token_ids) == expected
     assert sum(tokenized) < 2 * windows.WINDOW_LENGTH
 
 

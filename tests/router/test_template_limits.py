@@ -99,7 +99,8 @@ def test_a_chat_that_keeps_its_template_looping_is_refused_or_truncated(monkeypa
 def test_a_real_template_needs_a_small_part_of_the_steps(name, monkeypatch):
     model = TemplateOnlyModel((FOLDER / f"{name}.jinja").read_text())
     chat = Chat([USER, ANSWER] * 100 + [USER])
-    if model.pipeline.formats.tool_format:
+    # Some of DeepSeek's templates show calls, but no tools.
+    if model.pipeline.formats.tool_format and not name.startswith("deepseek"):
         result = {"role": "tool", "content": "done", "tool_call_id": "abcdefgh0"}
         turn = [USER, assistant([("write_all", {})]), result, ANSWER]
         chat = Chat(turn * 50 + [USER], tools=TOOLS)
