@@ -20,7 +20,7 @@ MAY_IMPORT = {
 }
 # Every file and sub-package at the top of a folder. Each may import only those after it.
 LAYERS = {
-    "common": "telemetry cluster config api deep_stack thread_priority errors",
+    "common": "telemetry cluster config api deep_stack errors",
     "scheduler_svc": "server engine tracing scheduler grammar_waits processing_table planner "
     "speculation policy step running_set waiting_queue block_manager cache sequence bookkeeping",
     "router": "service api pooling_call core cluster call_record refusal_log request_ids "

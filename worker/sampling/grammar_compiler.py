@@ -6,6 +6,8 @@ lock. The lexer adds states as masks need them, and never forgets a state or rec
 
 import hashlib
 import logging
+import os
+import sys
 import threading
 import time
 from concurrent.futures import Future
@@ -25,6 +27,7 @@ _MAX_PARSER_ITEMS = 10_000  # Each optional property of a schema takes four.
 _MAX_IDLE_BYTES = 64 << 20  # for the grammars that stay compiled although no sequence uses them
 # A longer grammar is compiled in the background, where it holds up neither steps nor short ones.
 _MAX_QUICK_LENGTH = 16 << 10
+_BACKGROUND_NICENESS = 10
 # If one of a grammar's masks has taken this long, its tokens may be as slow to consume.
 _SLOW_MASK_SECONDS = 0.005
 # llguidance does not tell a lexer's size. A mask that takes this long may have added states to it,
@@ -70,7 +73,7 @@ class GrammarCompiler:
         # Building this holds the GIL for a second or more, so it must not wait for first use.
         self._tokenizer = _llguidance_tokenizer(assets)
         self._quick_threads = TenantThreads("compile")
-        self._background_threads = TenantThreads("compile-large", is_background=True)
+        self._background_threads = TenantThreads("compile-large")
         self._grammars: dict[tuple[str, bytes], Grammar] = {}  # by tenant and digest
         # The bytes of those without users, with the least recently used first.
         self._idle: dict[Grammar, int] = {}
@@ -129,12 +132,24 @@ class GrammarCompiler:
         matcher = None
         try:
             if self._tokenizer is not None:
-                limits = LLParserLimits(max_items_in_row=_MAX_PARSER_ITEMS, verbose_errors=False)
-                build = partial(LLMatcher, self._tokenizer, text, log_level=0, limits=limits)
-                matcher = on_deep_stack(build)
+                is_urgent = grammar.is_quick_to_compile
+                matcher = on_deep_stack(partial(_build_matcher, self._tokenizer, text, is_urgent))
                 grammar.compute_bitmask(matcher)  # It remembers this mask, and so do its copies.
         finally:
             grammar.compiled.set_result(matcher)
+
+
+def _build_matcher(tokenizer: LLTokenizer, text: str, is_urgent: bool) -> LLMatcher:
+    """It needs a thread of its own, whose priority it may lower for good.
+
+    No other work gets a low priority, because a thread that starves with the GIL stalls the steps.
+    """
+    # On other systems, a priority applies to the whole process.
+    if not is_urgent and sys.platform == "linux":
+        niceness = max(_BACKGROUND_NICENESS, os.nice(0))
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), niceness)
+    limits = LLParserLimits(max_items_in_row=_MAX_PARSER_ITEMS, verbose_errors=False)
+    return LLMatcher(tokenizer, text, log_level=0, limits=limits)
 
 
 def _llguidance_tokenizer(assets: TextAssets) -> LLTokenizer | None:

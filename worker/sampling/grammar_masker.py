@@ -73,7 +73,7 @@ class GrammarMasker:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
         self._step_threads = TenantThreads("masks")
-        self._background_threads = TenantThreads("late-masks", is_background=True)
+        self._background_threads = TenantThreads("late-masks")
         self._overrun_seconds: defaultdict[str, float] = defaultdict(float)  # by tenant
         self._paused: set[GrammarState] = set()
         self._has_late_mask = threading.Event()

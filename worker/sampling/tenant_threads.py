@@ -7,8 +7,6 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from nanoserve.common.thread_priority import lower_thread_priority
-
 _MAX_THREADS = 16  # more tenants than this take turns
 
 Work = Callable[[], None]
@@ -19,10 +17,8 @@ log = logging.getLogger(__name__)
 class TenantThreads:
     """Runs one piece of work at a time for each tenant. Within a tenant, groups take turns."""
 
-    def __init__(self, name: str, is_background: bool = False) -> None:
-        """Background threads have a low priority, so that they slow the model's threads little."""
-        initializer = lower_thread_priority if is_background else None
-        self._threads = ThreadPoolExecutor(_MAX_THREADS, name, initializer)
+    def __init__(self, name: str) -> None:
+        self._threads = ThreadPoolExecutor(_MAX_THREADS, name)
         self._lock = threading.Lock()
         # By tenant and group. A tenant is here from its first `submit` until all its work is done.
         self._queues: dict[str, dict[Hashable, deque[Work]]] = {}
