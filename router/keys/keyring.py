@@ -61,7 +61,7 @@ class Keyring:
         )
         # A tenant that is removed stays here, so that it cannot come back with full buckets.
         self._all_tenants: dict[str, Tenant] = {}
-        self._last_text = ""
+        self._ends_with_newline = False  # of the file in force
 
         self._fixed_entries = [
             replace(self._defaults, name=name_of_key(key), key_digests=(digest_of(key),))
@@ -100,7 +100,8 @@ class Keyring:
             if tenant:
                 return tenant
         # The certificate counts even beside a wrong key, as OpenAI's clients always send some key.
-        if certificate_name in self._by_certificate:
+        # A browser would present it for any site's page, and such a request has an Origin.
+        if certificate_name in self._by_certificate and "origin" not in headers:
             return self._by_certificate[certificate_name]
         message = "the API key is missing or wrong; send 'authorization: Bearer KEY'"
         raise NanoserveError(Reason.UNAUTHENTICATED, message)
@@ -125,9 +126,9 @@ class Keyring:
             raise invalid_setting("keys_file names a certificate, which needs tls_client_ca")
         # YAML that is cut off is often valid still. JSON is not, and it ends in a brace.
         text = decode_text(data).rstrip(" \t")
-        if self._last_text.endswith("\n") and not text.endswith(("\n", "}")):
+        if self._ends_with_newline and not text.endswith(("\n", "}")):
             raise invalid_setting("keys_file seems cut off; if it is whole, end it with a newline")
-        self._last_text = text[-1:]
+        self._ends_with_newline = text.endswith("\n")
         return entries
 
     def _reload(self, entries: Sequence[KeyEntry]) -> None:

@@ -152,6 +152,8 @@ def test_a_certificate_stands_in_for_a_key(path):
     assert name_for(access, "EMPTY", "batch.example") == "batch"
     assert name_for(access, SECRET, "batch.example") == "search"
     assert name_for(access, "EMPTY", "other.example") == "UNAUTHENTICATED"
+    with pytest.raises(NanoserveError, match="the API key is missing"):
+        access.keyring.authenticate({"origin": "https://any.example"}, "batch.example")
 
 
 def test_a_rotation_keeps_the_balance_and_so_does_a_removal(path):
