@@ -1,6 +1,7 @@
 """The message for each kind of damage that is too rare for the usual number of random cases."""
 
 import http.client
+import json
 import struct
 from contextlib import closing
 
@@ -9,8 +10,10 @@ import torch
 
 from nanoserve import LLM, NanoserveError, SamplingParams
 from nanoserve.router.keys.keys_file import KeyEntry, parse_keys_file
-from tests.support.checkpoints import edit_json, edit_weights
+from nanoserve.worker.device import memory
+from tests.support.checkpoints import edit_json, edit_weights, save_checkpoint
 from tests.support.local import greedy, text_pipeline
+from tests.support.pooling_models import save_pooling_decoder
 from tests.support.tools import QUESTION
 
 DEEP_TEMPLATE = "{{ " + "(" * 999 + " }}"
@@ -45,6 +48,41 @@ def test_a_template_that_is_nested_too_deeply_fails_only_chats(model_copy):
     assert llm.generate("a", greedy(1))[0].token_ids
     with pytest.raises(NanoserveError, match="the chat template failed: maximum recursion"):
         llm.chat(QUESTION)
+
+
+@pytest.mark.parametrize("save", [save_checkpoint, save_pooling_decoder])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"special_tokens": {}}, "cannot add its"),
+        ({"single": []}, "drops or repeats"),
+    ],
+)
+def test_a_post_processor_that_cannot_frame_a_text(tmp_path, save, change, message):
+    save(tmp_path)
+    path = tmp_path / "tokenizer.json"
+    edit_json(path, post_processor=json.loads(path.read_text())["post_processor"] | change)
+    with pytest.raises(NanoserveError, match=f"the post_processor of tokenizer.json {message}"):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize("save", [save_checkpoint, save_pooling_decoder])
+def test_a_token_id_for_which_the_library_would_take_gigabytes(tmp_path, save):
+    save(tmp_path)
+    path = tmp_path / "tokenizer.json"
+    model = json.loads(path.read_text())["model"]
+    model["vocab"]["a"] = 2**31 - 1
+    edit_json(path, model=model)
+    with pytest.raises(NanoserveError, match="the id of 'a' must be below 10,000,000, not 2147"):
+        LLM(tmp_path)
+
+
+def test_a_context_whose_rope_table_does_not_fit(model_copy, monkeypatch):
+    monkeypatch.setattr(memory, "available_memory", lambda: 1 << 30)
+    edit_json(model_copy / "config.json", max_position_embeddings=2**31 - 1)
+    with pytest.raises(NanoserveError, match=r"RoPE table for 2,147,483,647 .*; lower max_seq_len"):
+        LLM(model_copy)
+    assert LLM(model_copy, max_seq_len=64).generate("a", greedy(1))[0].token_ids
 
 
 def test_a_token_that_is_too_long_for_grammars_turns_only_them_off(model_copy, caplog):

@@ -20,6 +20,7 @@ from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.kernels.interface import MAX_HEAD_SIZE, Kernels
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.worker.device import devices
+from nanoserve.worker.device.host import available_memory
 from nanoserve.worker.device.placement import NumaNode
 from nanoserve.worker.device.topology import available_node_memory
 
@@ -57,6 +58,17 @@ def check_head_size(head_size: int) -> None:
 def check_weights_fit(weight_bytes: int, free_bytes: int) -> None:
     if weight_bytes > free_bytes:
         raise _too_little_memory("the weights need", weight_bytes, free_bytes)
+
+
+def check_rope_table_fits(num_positions: int, rotary_size: int) -> None:
+    """The table is built on the host, before the size of the KV cache can shorten the context."""
+    # Its float32 angles, cosines and sines exist beside it for a moment, each half its size.
+    peak_bytes = int(2.5 * 4 * num_positions * rotary_size)
+    free_bytes = available_memory()
+    if peak_bytes > free_bytes:
+        subject = f"the RoPE table for {num_positions:,} positions needs"
+        error = _too_little_memory(subject, peak_bytes, free_bytes)
+        raise error.reworded(f"{error}; lower max_seq_len")
 
 
 def choose_block_size(settings: Settings, kernels: Kernels) -> int:

@@ -14,7 +14,7 @@ from nanoserve.worker.loading.auto_tokenizer import load_auto_tokenizer, passed_
 from nanoserve.worker.loading.config_fields import RawConfig, refuse_if_set, supported
 from nanoserve.worker.loading.model_files import ModelFiles
 from nanoserve.worker.loading.pooling_config import PoolingConfig
-from nanoserve.worker.loading.tokenizer_files import TokenizerFiles
+from nanoserve.worker.loading.tokenizer_files import TokenizerFiles, check_post_processor
 
 
 def load_pooling_tokenizer(
@@ -23,6 +23,7 @@ def load_pooling_tokenizer(
     """Fills in the tokenizer, and what only it can tell. `config` is config.json's content."""
     tokenizer = _load_with_transformers(files, config)
     backend = tokenizer.backend_tokenizer
+    check_post_processor(files, backend, is_for_pairs=pooling.task == "rerank")
     # Many files hold the lengths that were last used in training.
     backend.no_truncation()
     backend.no_padding()

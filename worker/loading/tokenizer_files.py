@@ -5,6 +5,8 @@ import json
 import re
 from typing import Any
 
+import tokenizers
+
 from nanoserve.common.cluster.fingerprint import digest
 from nanoserve.common.errors import Reason, first_line, quote
 from nanoserve.protos.worker_pb2 import TextAssets
@@ -31,6 +33,29 @@ _COMPANION_FILES = _CONFIG, _SPECIAL_TOKENS, _ADDED_TOKENS, *_TEMPLATE_FILES.val
 TOKENIZER_FILES = (*(name for form in _VOCABULARIES for name in form), *_COMPANION_FILES)
 
 _SAMPLE = "The first 12 ﬁles of the café were tokenized."
+_ID_LIMIT = 10_000_000  # the first number of eight digits
+_NO_TOKEN_ID = 2**32 - 1
+
+
+def check_post_processor(
+    files: ModelFiles, tokenizer: tokenizers.Tokenizer, is_for_pairs: bool
+) -> None:
+    """The library loads a template that drops the text, or that names an undefined token."""
+    if tokenizer.post_processor is None:
+        return
+    text = tokenizers.Encoding()
+    text.pad(1, pad_id=_NO_TOKEN_ID)
+    texts = [text, text] if is_for_pairs else [text]
+    subject = f"the post_processor of {_TOKENIZER_JSON}"
+    try:
+        token_ids = tokenizer.post_processor.process(*texts).ids
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # It panics, and a panic is no Exception.
+        problem = f"{subject} cannot add its special tokens: {first_line(error)}"
+        raise files.fault(problem) from error
+    if token_ids.count(_NO_TOKEN_ID) != len(texts):
+        raise files.fault(f"{subject} drops or repeats the text")
 
 
 class TokenizerFiles:
@@ -46,6 +71,8 @@ class TokenizerFiles:
     def read_vocabulary(self) -> dict[str, str | bytes | None]:
         """The contents of those files by name, as transformers can read them."""
         filenames = self.find_vocabulary()
+        for filename in {_TOKENIZER_JSON, _TOKEN_IDS} & set(filenames):
+            self._check_largest_id(filename)
         if _TOKEN_IDS in filenames:
             for token, token_id in self.files.read_json(_TOKEN_IDS).items():
                 if type(token_id) is not int:  # The library would leave the token out.
@@ -67,6 +94,7 @@ class TokenizerFiles:
             raise self.files.fault(f"{_TOKENIZER_JSON} is missing, {others}; {advice}")
         is_complete = vocabulary == (_TOKENIZER_JSON,)
         tokenizer = self._load_complete() if is_complete else self._convert(vocabulary)
+        check_post_processor(self.files, tokenizer.backend_tokenizer, is_for_pairs=False)
         named_tokens = self._default_tokens(tokenizer) | tokenizer.special_tokens_map
 
         stop_ids = []
@@ -96,9 +124,23 @@ class TokenizerFiles:
         ]
         return {"tokenizer": digest(tokenizer), "chat template": digest(self._read_templates())}
 
+    def _check_largest_id(self, filename: str) -> None:
+        """The library takes memory for each id up to the largest, and aborts if there is none."""
+        # To parse a real file would take a second, and few hold a number of this length.
+        if not re.search(r'"\s*:\s*[0-9]{8}', self.files.read_text(filename) or ""):
+            return
+        token_ids: Any = self.files.read_json(filename)
+        if filename == _TOKENIZER_JSON:
+            model = token_ids.get("model")
+            token_ids = model.get("vocab") if isinstance(model, dict) else None
+        for token, token_id in token_ids.items() if isinstance(token_ids, dict) else ():
+            if type(token_id) is int and token_id >= _ID_LIMIT:
+                problem = f"must be below {_ID_LIMIT:,}, not {quote(token_id)}"
+                raise self.files.fault(f"{filename}: the id of {quote(token)} {problem}")
+
     def _load_complete(self) -> Any:
         """AutoTokenizer would rebuild some tokenizers from their class. This keeps the file's."""
-        contents = {name: self._read(name) for name in (_TOKENIZER_JSON, _ADDED_TOKENS)}
+        contents = self.read_vocabulary() | {_ADDED_TOKENS: self._read(_ADDED_TOKENS)}
         contents[_CONFIG] = json.dumps(self._token_settings())
         with quiet_transformers() as transformers, temporary_copies(contents) as folder:
             try:

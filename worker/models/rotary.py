@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from nanoserve.worker.device.memory import check_rope_table_fits
 from nanoserve.worker.loading.transformers_files import build_config
 from nanoserve.worker.models.rope_config import Rope
 
@@ -14,6 +15,7 @@ def rotation_table(rope: Rope, head_size: int, num_positions: int) -> Tensor:
     then those for long sequences, from position 0 again.
     """
     rotary_size = int(head_size * rope.rotary_fraction)
+    check_rope_table_fits(num_positions, rotary_size)
     positions = torch.arange(num_positions).float()[:, None]
     # transformers changes dynamic RoPE with every token, and keeps the keys of the earlier angles.
     # Its answers so depend on chunking and caching. As in vLLM, ours are those of the full context.
