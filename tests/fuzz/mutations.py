@@ -173,4 +173,6 @@ _ODD_SCALARS = {
 
 
 def _odd_scalar(rng, field):
+    if field.type == FieldDescriptor.TYPE_BYTES:
+        return rng.randbytes(rng.choice([0, 1, 16, 40, 5000]))
     return rng.choice(_ODD_SCALARS[field.cpp_type])

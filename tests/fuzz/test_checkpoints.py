@@ -115,7 +115,7 @@ def test_shards_and_their_index(tmp_path, num_cases):
     check_folders("shards", num_cases, [tmp_path], ["*.index.json", "*.safetensors"])
 
 
-@counts(12, 600)
+@counts(12, 600, marks=pytest.mark.slow)
 def test_text_files(model_copy, tmp_path, num_cases):
     edit_json(model_copy / "generation_config.json", **GENERATION)
     edit_json(model_copy / "special_tokens_map.json", eos_token={"content": "<|end|>"})
@@ -132,7 +132,7 @@ def test_text_files(model_copy, tmp_path, num_cases):
     check_folders("text", num_cases, sorted(tmp_path.iterdir()), patterns)
 
 
-@counts(12, 1200)
+@counts(12, 1200, marks=pytest.mark.slow)
 def test_quantized_weights(tmp_path, num_cases):
     formats = {name: FORMATS[name] for name in ("AWQ", "GPTQ with act-order")}
     if is_sweep(num_cases):
@@ -216,7 +216,7 @@ def gguf_contents(tmp_path, is_every_kind):
     return contents
 
 
-@counts(15, 1200)
+@counts(15, 1200, marks=pytest.mark.slow)
 def test_gguf_files(tmp_path, num_cases):
     contents = gguf_contents(tmp_path, is_sweep(num_cases))
     path = tmp_path / "model.gguf"
