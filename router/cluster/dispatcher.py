@@ -203,7 +203,8 @@ class Dispatcher:
             return
         self.full_queues.on_room(stream.tenant)
         if update.HasField("token_id") or update.ending in _COMPUTED_ENDINGS:
-            self._billing.on_computed(stream, stream.choice.num_tokens, update.num_cached_tokens)
+            _, resumed = stream.inputs
+            self._billing.on_computed(stream, resumed.end, update.num_cached_tokens)
 
     def _on_crash(self, stream: ChoiceStream, ran_alone: bool) -> None:
         """Counts a worker crash. The scheduler closes the link next, which moves the stream."""

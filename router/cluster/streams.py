@@ -56,7 +56,8 @@ class ModelCall:
         for request, affinity in zip(self.requests, self.affinities, strict=True):
             prompt = InputSpan(0, 0 if self.is_paid else request.num_prompt_tokens)
             for choice in request.unfinished_choices:
-                resumed = InputSpan(prompt.end, 0 if self.is_paid else choice.num_tokens)
+                num_resumed = 0 if self.is_paid else len(choice.output_token_ids)
+                resumed = InputSpan(prompt.end, prompt.end + num_resumed)
                 stream = ChoiceStream(
                     call=self,
                     request=request,
