@@ -52,7 +52,7 @@ class TokenFloor:
 
 def _is_harmless(step: dict[str, Any]) -> bool:
     if step["type"] == "Sequence":
-        return all(map(_is_harmless, step.get("normalizers", step.get("pretokenizers"))))
+        return all(map(_is_harmless, step.get("normalizers", step.get("pretokenizers", []))))
     if step["type"] == "Replace":
         return bool(step["pattern"] == {"String": " "})
     return step["type"] in _HARMLESS_STEPS and step.get("behavior") != "Removed"

@@ -57,8 +57,12 @@ def _encode_from(tokenizer: tokenizers.Tokenizer, text: str, start: int) -> Wind
 
 def _first_token_from(window: Window, position: int) -> int:
     """Returns the index of the first token that starts at this place in the text, or later."""
-    indices = range(len(window.encoding))
-    return bisect_left(indices, (position - window.start, 0), key=window.encoding.token_to_chars)
+
+    def start_of(index: int) -> int:
+        span = window.encoding.token_to_chars(index)
+        return window.start + (span[0] if span else 0)
+
+    return bisect_left(range(len(window.encoding)), position, key=start_of)
 
 
 def _next_token_start(window: Window, position: int) -> int | None:
@@ -75,7 +79,8 @@ def _restart_before(encoding: tokenizers.Encoding, position: int) -> int:
     if token is None:
         return position
     word = encoding.token_to_word(token)
-    for span in encoding.word_to_chars(word), encoding.token_to_chars(token):
+    word_span = None if word is None else encoding.word_to_chars(word)
+    for span in word_span, encoding.token_to_chars(token):
         if span and span[0] >= position - _OVERLAP:
             return int(span[0])
     return position

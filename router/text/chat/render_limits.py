@@ -82,13 +82,13 @@ class RenderMeter:
 
 
 current_meter: ContextVar[RenderMeter] = ContextVar("current_meter")
-_current_clock: ContextVar[_Clock] = ContextVar("current_clock")
+_current_clock: ContextVar[_Clock | None] = ContextVar("current_clock", default=None)
 
 
 @contextmanager
 def time_limit() -> Iterator[None]:
     """Makes all the renderings in the block share one limit. The outermost block counts."""
-    token = _current_clock.set(_current_clock.get(None) or _Clock())
+    token = _current_clock.set(_current_clock.get() or _Clock())
     try:
         yield
     finally:
@@ -98,7 +98,7 @@ def time_limit() -> Iterator[None]:
 @contextmanager
 def metered(variables: Mapping[str, Any]) -> Iterator[None]:
     """Bounds one rendering of a template with these variables."""
-    token = current_meter.set(RenderMeter(variables, _current_clock.get(None) or _Clock()))
+    token = current_meter.set(RenderMeter(variables, _current_clock.get() or _Clock()))
     try:
         yield
     finally:
