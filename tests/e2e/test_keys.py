@@ -2,8 +2,10 @@
 
 import json
 import signal
+import socket
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import grpc
 import pytest
@@ -55,12 +57,14 @@ def server(endless_model, tmp_path_factory):
     for adapter in "sql-1", "private":
         (folder / "adapters" / adapter).mkdir(parents=True)
     write_keys(folder / "keys.json", TEAMS)
-    probe_port = free_port()
+    with ExitStack() as stack:  # They are held together, so that they differ.
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+        grpc_port, http_port, probe_port = (each.getsockname()[1] for each in sockets)
     flags = [
         *("--keys-file", folder / "keys.json", "--metrics-key", METRICS_KEY),
         *("--served-model-name", "chat", "--lora-dir", folder / "adapters"),
         # A router that restarts must come back on the same ports.
-        *("--grpc-port", free_port(), "--http-port", free_port()),
+        *("--grpc-port", grpc_port, "--http-port", http_port),
         *("--probe-port", probe_port, "--max-num-batched-tokens", 256, "--num-threads", 1),
         *("--log-format", "json", "--log-requests", "--enable-tokenizer-info-endpoint"),
     ]
