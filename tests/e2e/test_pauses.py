@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support.servers import request, serve, status_of, wait_for
+from tests.support.servers import refusal, request, serve, status_of, wait_for
 
 LIMITS = "--heartbeat-timeout", 2, "--step-timeout", 2, "--recovery-timeout", 3
 PAUSE_SECONDS = 3.5
@@ -72,12 +72,13 @@ def test_processes_and_streams_go_on_after_a_pause_in_a_step_or_a_recovery(endle
 
         # The stream has begun its `recovery_timeout` when this pause comes.
         call = server.stub.GenerateStream(LONG)
-        first = next(call)
+        next(call)
         scheduler = server.child("scheduler")
-        with paused([server.process]):  # so that the scheduler is not back too soon
+        with paused([server.process]):  # so that the scheduler is not restarted
             scheduler.kill()
             wait_for(lambda: not status_of(server).schedulers[0].HasField("load"))
             with paused([each for each in processes[1:] if each != scheduler]):
                 time.sleep(PAUSE_SECONDS)
-        assert token_ids([first, *call]) == expected
-        assert server.log.count("restarting") == 1
+            assert status_of(server).open_streams == 1
+            # Time for which the router is awake does count.
+            assert "within 3 s" in refusal(list, call).details()

@@ -53,7 +53,7 @@ def temporary(tmp_path, monkeypatch):
 
 def num_copies(temporary, pid=None):
     descriptors = Path(f"/proc/{pid or os.getpid()}/fd").iterdir()
-    return sum(os.path.realpath(each).startswith(f"{temporary}/") for each in descriptors)
+    return sum(Path(os.path.realpath(each)).parent == temporary for each in descriptors)
 
 
 def finish(llm, request_ids, pieces=()):
@@ -182,6 +182,8 @@ def test_a_stream_goes_on_with_a_replaced_adapter_on_another_replica(
     ):
         wait_for_links(router)
         expected = client.generate(PROMPT, params, model="old")
+        pid = router.child("router").pid
+        assert num_copies(temporary, pid) == 1
         wait_for(lambda: not any(each.load.running for each in status_of(router).schedulers))
         pieces = client.stream(PROMPT, params, model="old")
         first = next(pieces)
@@ -197,6 +199,5 @@ def test_a_stream_goes_on_with_a_replaced_adapter_on_another_replica(
         assert join([first, *pieces]).token_ids == expected.token_ids
         assert "an earlier version of the adapter 'old'" in replicas[1 - busy].worker.log
 
-        pid = router.child("router").pid
         wait_for(lambda: num_copies(temporary, pid) == 0, 15)
         assert client.generate(PROMPT, greedy(12), model="old").token_ids != expected.token_ids[:12]
