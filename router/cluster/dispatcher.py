@@ -111,6 +111,8 @@ class Dispatcher:
             if not call.has_started:  # its caller has left it in the queue
                 self.full_queues.on_room(call.record.tenant)
             call.streams = []  # breaks the reference cycle, so that the call is freed at once
+            for request in call.requests:
+                request.adapter_copy = None  # an error's traceback can keep the request for long
             for stream in streams:
                 self._remove(stream, send_cancel=True)
                 self._metrics.on_end(stream)

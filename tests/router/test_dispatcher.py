@@ -102,3 +102,12 @@ def test_a_token_at_the_wrong_position_starts_a_new_attempt(pipeline):
         first, second = link.submissions
         assert (link.cancellations, second.token_ids) == ([first.id], [1, 2])
         assert call.requests[0].take() == []
+
+
+def test_a_call_lets_go_of_its_adapters_copy_when_it_ends(pipeline):
+    call = call_for(pipeline)
+    [request] = call.requests
+    request.adapter_copy = copy = Mock()
+    with dispatcher_for(RecordingLink("a")).running(call):
+        assert request.adapter_copy is copy
+    assert request.adapter_copy is None
