@@ -19,7 +19,7 @@ from nanoserve.scheduler_svc.waiting_queue import WaitingQueue
 
 # A grammar of up to this length takes about a megabyte at most, and is never held.
 _MAX_SMALL_GRAMMAR_LENGTH = 16 << 10
-_MAX_BYTES_PER_TENANT = 128 << 20
+_MAX_BYTES_PER_TENANT = 96 << 20
 
 
 class _LargeGrammars:

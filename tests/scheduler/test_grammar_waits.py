@@ -130,8 +130,8 @@ def test_a_tenants_large_grammars_wait_for_memory_and_nobody_elses_do():
         harness.add([1], processing=processing("a", 1 << 20))
     other = harness.add([1], processing=processing("b", 1 << 20, tenant="other"))
     harness.step()
-    # The compiled grammar takes just over half of the memory, and each sequence 1 MiB.
-    assert [sequence.id for sequence in harness.scheduler.running] == [*range(63), other]
+    # The compiled grammar takes just over 64 of the 96 MiB, and each sequence 1 MiB.
+    assert [sequence.id for sequence in harness.scheduler.running] == [*range(31), other]
     run_to_the_end(harness)
     assert set(harness.endings.values()) == {Ending.ENDING_LENGTH}
 
