@@ -205,6 +205,7 @@ class Capabilities(_message.Message):
     STEP_WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
     BLOCK_BYTES_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROB_WORK_FIELD_NUMBER: _builtins.int
     KEYS_PER_TOKEN_OF_WORK_FIELD_NUMBER: _builtins.int
     STEP_TIMINGS_FIELD_NUMBER: _builtins.int
     DRAFT_TIMINGS_FIELD_NUMBER: _builtins.int
@@ -252,6 +253,8 @@ class Capabilities(_message.Message):
     kv_bytes_per_token: _builtins.int
     block_bytes: _builtins.int
     """The memory that one block of the pool takes."""
+    prompt_logprob_work: _builtins.float
+    """A prompt logprob needs the LM head too. It takes as long as this many tokens' linear layers."""
     keys_per_token_of_work: _builtins.int
     """Attention over this many keys takes as many FLOPs as one token's linear layers do."""
     @_builtins.property
@@ -305,13 +308,14 @@ class Capabilities(_message.Message):
         step_weight_bytes: _builtins.int = ...,
         kv_bytes_per_token: _builtins.int = ...,
         block_bytes: _builtins.int = ...,
+        prompt_logprob_work: _builtins.float = ...,
         keys_per_token_of_work: _builtins.int = ...,
         step_timings: Global___StepTimings | None = ...,
         draft_timings: Global___StepTimings | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft_timings", b"draft_timings", "source", b"source", "step_timings", b"step_timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "block_bytes", b"block_bytes", "block_size", b"block_size", "cache_groups", b"cache_groups", "collectives", b"collectives", "draft_timings", b"draft_timings", "dtype", b"dtype", "fingerprint_parts", b"fingerprint_parts", "implementation", b"implementation", "kernels", b"kernels", "keys_per_token_of_work", b"keys_per_token_of_work", "kv_bytes_per_token", b"kv_bytes_per_token", "max_drafts", b"max_drafts", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "needs_whole_prompts", b"needs_whole_prompts", "num_blocks", b"num_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "pooled_size", b"pooled_size", "protocol_version", b"protocol_version", "short_rope_length", b"short_rope_length", "source", b"source", "speculation", b"speculation", "step_timings", b"step_timings", "step_weight_bytes", b"step_weight_bytes", "task", b"task", "tensor_parallel_size", b"tensor_parallel_size", "text_assets_digest", b"text_assets_digest", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "block_bytes", b"block_bytes", "block_size", b"block_size", "cache_groups", b"cache_groups", "collectives", b"collectives", "draft_timings", b"draft_timings", "dtype", b"dtype", "fingerprint_parts", b"fingerprint_parts", "implementation", b"implementation", "kernels", b"kernels", "keys_per_token_of_work", b"keys_per_token_of_work", "kv_bytes_per_token", b"kv_bytes_per_token", "max_drafts", b"max_drafts", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_seq_len", b"max_seq_len", "needs_whole_prompts", b"needs_whole_prompts", "num_blocks", b"num_blocks", "pipeline_parallel_size", b"pipeline_parallel_size", "pooled_size", b"pooled_size", "prompt_logprob_work", b"prompt_logprob_work", "protocol_version", b"protocol_version", "short_rope_length", b"short_rope_length", "source", b"source", "speculation", b"speculation", "step_timings", b"step_timings", "step_weight_bytes", b"step_weight_bytes", "task", b"task", "tensor_parallel_size", b"tensor_parallel_size", "text_assets_digest", b"text_assets_digest", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -57,6 +57,7 @@ class Step:
         self.chunks: list[Chunk] = []  # the decodes come first
         self.num_tokens = 0
         self.num_keys_read = 0
+        self.num_prompt_logprobs = 0
         # These record which chunk each row of the result's two kinds of logprobs belongs to.
         self._prompt_logprob_counts: list[tuple[Chunk, int]] = []
         self._num_top_by_sample: dict[int, int] = {}
@@ -83,6 +84,7 @@ class Step:
         self.chunks.append(Chunk(sequence, sequence.run_id, start, end, num_samples))
         self.num_tokens += num_tokens
         self.num_keys_read += num_keys_read(start, num_tokens)
+        self.num_prompt_logprobs += len(sequence.prompt_logprob_positions(start, end))
 
     def add_drafts(self, chunk: Chunk, drafts: list[int]) -> None:
         """Appends drafts to a decode.

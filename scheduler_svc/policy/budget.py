@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_right
+from functools import partial
 
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.scheduler_svc.policy.cost_model import CostModel
@@ -65,12 +66,11 @@ class TokenBudget:
 
     def add_prefill_chunk(self, sequence: Sequence) -> None:
         """Adds as many of the sequence's uncomputed tokens to the step as fit, and at least one."""
-        start = sequence.num_scheduled
-        num_tokens = min(len(sequence.token_ids), sequence.capacity) - start
+        num_tokens = min(len(sequence.token_ids), sequence.capacity) - sequence.num_scheduled
         if not self._needs_whole_prompts:
             num_tokens = min(num_tokens, self.num_tokens_left)
-            num_tokens = self._cut_to_work(start, num_tokens, self._max_work_for_ttft)
-            num_tokens = self._cut_to_gap(start, num_tokens)
+            num_tokens = self._cut_to_work(sequence, num_tokens, self._max_work_for_ttft)
+            num_tokens = self._cut_to_gap(sequence, num_tokens)
         self._step.add_chunk(sequence, max(num_tokens, 1))
 
         if sequence.num_scheduled < len(sequence.token_ids):
@@ -79,24 +79,24 @@ class TokenBudget:
         else:
             self._protect_first_token_target(sequence)
 
-    def _cut_to_work(self, start: int, num_tokens: int, max_work: float) -> int:
-        """How many of `num_tokens` tokens from `start` on keep the step within `max_work`."""
-        cost_model = self._cost_model
-        work_left = max_work - cost_model.step_work(self._step)
-        if cost_model.work(start, num_tokens) <= work_left:
+    def _cut_to_work(self, sequence: Sequence, num_tokens: int, max_work: float) -> int:
+        """How many of the sequence's next `num_tokens` tokens keep the step within `max_work`."""
+        work_of = partial(self._cost_model.chunk_work, sequence, sequence.num_scheduled)
+        work_left = max_work - self._cost_model.step_work(self._step)
+        if work_of(num_tokens) <= work_left:
             return num_tokens
-        sizes = range(1, num_tokens + 1)
-        return bisect_right(sizes, work_left, key=lambda size: cost_model.work(start, size))
+        return bisect_right(range(1, num_tokens + 1), work_left, key=work_of)
 
-    def _cut_to_gap(self, start: int, num_tokens: int) -> int:
-        """How many of `num_tokens` tokens from `start` on keep the step within the gap."""
+    def _cut_to_gap(self, sequence: Sequence, num_tokens: int) -> int:
+        """How many of the sequence's next `num_tokens` tokens keep the step within the gap."""
         max_work = self._gap_limit.max_work(self._decode_work, self._is_shared)
-        num_fitting = self._cut_to_work(start, num_tokens, max_work)
+        num_fitting = self._cut_to_work(sequence, num_tokens, max_work)
         # Prompts always get some work, even where decoding alone takes too long. That also gives
         # the cost model a step to learn from.
         prefill_work = self._cost_model.step_work(self._step) - self._decode_work
         missing_work = self._gap_limit.min_prefill_work - prefill_work
-        min_tokens = math.ceil(missing_work / self._cost_model.work(start, 1))
+        token_work = self._cost_model.chunk_work(sequence, sequence.num_scheduled, 1)
+        min_tokens = math.ceil(missing_work / token_work)
         return min(max(num_fitting, min_tokens), num_tokens)
 
     def _protect_first_token_target(self, sequence: Sequence) -> None:

@@ -1,8 +1,8 @@
 """The one model of how long a step takes. Deadlines, gaps, shares and speculation all use it.
 
 A step's size is its *work*. Each token counts as one unit, plus a share for the earlier tokens
-that its attention reads. A step reads the weights and multiplies by them, and the two overlap, but
-not fully:
+that its attention reads, and more if its prompt logprob is wanted. A step reads the weights and
+multiplies by them, and the two overlap, but not fully:
 
     seconds = hypot(read_seconds, work * token_seconds)
 
@@ -13,6 +13,7 @@ step, they are refitted so that the curve passes through the average of the rece
 import math
 
 from nanoserve.protos.worker_pb2 import Capabilities, StepTimings
+from nanoserve.scheduler_svc.sequence import Sequence
 from nanoserve.scheduler_svc.step import Step, num_keys_read
 
 # The model learns only from steps with this much work, because the time of a smaller one says
@@ -33,6 +34,7 @@ class CostModel:
     def __init__(self, limits: Capabilities) -> None:
         # Limits that leave this unset make attention free.
         self._keys_per_unit = limits.keys_per_token_of_work or math.inf
+        self._prompt_logprob_work = limits.prompt_logprob_work
         self._measured = limits.step_timings  # all zero unless the workers timed their steps
         self._timings = limits.step_timings
         self._draft_timings = limits.draft_timings
@@ -47,19 +49,24 @@ class CostModel:
         self._fitted_at = -math.inf
 
         self._last_commit_at = 0.0
-        self._tokens_in_flight = 0
-        self._keys_in_flight = 0
+        self._work_in_flight: dict[Step, float] = {}
 
     def work(self, start: int, num_tokens: int) -> float:
         """The work of computing `num_tokens` tokens of one sequence, from position `start` on."""
         return num_tokens + num_keys_read(start, num_tokens) / self._keys_per_unit
 
+    def chunk_work(self, sequence: Sequence, start: int, num_tokens: int) -> float:
+        """Like `work`, but it also counts the prompt logprobs that the sequence wants."""
+        num_logprobs = len(sequence.prompt_logprob_positions(start, start + num_tokens))
+        return self.work(start, num_tokens) + num_logprobs * self._prompt_logprob_work
+
     def step_work(self, step: Step) -> float:
-        return step.num_tokens + step.num_keys_read / self._keys_per_unit
+        logprob_work = step.num_prompt_logprobs * self._prompt_logprob_work
+        return step.num_tokens + step.num_keys_read / self._keys_per_unit + logprob_work
 
     @property
     def work_in_flight(self) -> float:
-        return self._tokens_in_flight + self._keys_in_flight / self._keys_per_unit
+        return sum(self._work_in_flight.values())
 
     def seconds(self, work: float) -> float:
         """How long a step with this much work takes."""
@@ -119,12 +126,10 @@ class CostModel:
         return work
 
     def on_planned(self, step: Step) -> None:
-        self._tokens_in_flight += step.num_tokens
-        self._keys_in_flight += step.num_keys_read
+        self._work_in_flight[step] = self.step_work(step)
 
     def on_committed(self, step: Step, now: float) -> None:
-        self._tokens_in_flight -= step.num_tokens
-        self._keys_in_flight -= step.num_keys_read
+        work = self._work_in_flight.pop(step)
 
         # A step cannot start before the previous one has ended. In a pipeline it can, and this is
         # then the interval between two steps, which is what limits throughput.
@@ -135,7 +140,6 @@ class CostModel:
         self._shortest_seconds = min(self._shortest_seconds, seconds)
         self._num_steps += 1
 
-        work = self.step_work(step)
         has_prefill = not step.chunks[-1].is_decode
         if has_prefill and work >= MIN_PREFILL_WORK:
             decay = 0 if self._is_stale(now) else _DECAY

@@ -58,7 +58,7 @@ class TimeShares:
         for chunk in step.chunks:
             sequence = chunk.sequence
             num_tokens = sequence.num_scheduled - chunk.start  # this counts its drafts too
-            work[sequence.tenant] += self._cost_model.work(chunk.start, num_tokens)
+            work[sequence.tenant] += self._cost_model.chunk_work(sequence, chunk.start, num_tokens)
 
         # All the tenants before this one have had what they could use, and are owed nothing.
         last_in_turn = left_wanting or max(work, key=lambda tenant: accounts[tenant].lead)

@@ -237,3 +237,12 @@ def test_first_token_targets_do_not_hold_back_another_key():
         return prompt.first_token_seconds
 
     assert seconds_for_a_prompt(0.4) < 1.05 * seconds_for_a_prompt(0)
+
+
+def test_a_key_pays_for_its_prompt_logprobs():
+    harness = Harness(num_blocks=1024, budget=8, in_flight=1, prompt_logprob_work=2)
+    harness.add([1] * 999, prompt_logprobs=0, **key("a"))
+    harness.add([2] * 999, **key("b"))
+    for _ in range(40):
+        harness.scheduler.plan()
+    assert [each.num_scheduled for each in harness.scheduler.running] == [80, 240]

@@ -13,6 +13,8 @@ from nanoserve.worker.models.rope_config import Rope
 
 _OWN_PACKAGE = "nanoserve.worker.models."
 TRANSFORMERS_MODEL_CLASS = "nanoserve.worker.models.transformers_model.model:TransformersModel"
+# A logit's share of the softmax and the top-k takes about as long as this many products on a CPU.
+_SOFTMAX_PRODUCTS = 100
 
 
 @dataclass(frozen=True)
@@ -198,6 +200,12 @@ class ModelConfig:
         """Attention over this many keys takes as many FLOPs as one token's linear layers do."""
         products_per_token = self._layer_parameters(self._experts_per_token)
         return max(products_per_token // max(self.products_per_key, 1), 1)
+
+    @property
+    def prompt_logprob_work(self) -> float:
+        """What one row's logits and their softmax cost, in tokens' linear layers."""
+        products = self.vocab_size * (self.hidden_size + _SOFTMAX_PRODUCTS)
+        return products / max(self._layer_parameters(self._experts_per_token), 1)
 
     @property
     def products_per_key(self) -> int:

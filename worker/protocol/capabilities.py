@@ -56,6 +56,7 @@ def describe_rank(
         cache_groups=loaded.kv_cache.groups,
         kv_bytes_per_token=loaded.kv_cache.bytes_per_token,
         block_bytes=loaded.kv_cache.block_bytes,
+        prompt_logprob_work=config.prompt_logprob_work,
         keys_per_token_of_work=config.keys_per_token_of_work,
     )
 
