@@ -4,6 +4,7 @@ import http.client
 import json
 import struct
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.support.pooling_models import save_pooling_decoder
 from tests.support.tools import QUESTION
 
 DEEP_TEMPLATE = "{{ " + "(" * 999 + " }}"
+SAVE_RERANKER = partial(save_pooling_decoder, head="ForSequenceClassification")
 
 
 @pytest.mark.parametrize("escape", ["\\U00110000", "\\U99999999"])
@@ -50,7 +52,7 @@ def test_a_template_that_is_nested_too_deeply_fails_only_chats(model_copy):
         llm.chat(QUESTION)
 
 
-@pytest.mark.parametrize("save", [save_checkpoint, save_pooling_decoder])
+@pytest.mark.parametrize("save", [save_checkpoint, save_pooling_decoder, SAVE_RERANKER])
 @pytest.mark.parametrize(
     ("change", "message"),
     [

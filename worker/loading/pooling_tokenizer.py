@@ -23,7 +23,9 @@ def load_pooling_tokenizer(
     """Fills in the tokenizer, and what only it can tell. `config` is config.json's content."""
     tokenizer = _load_with_transformers(files, config)
     backend = tokenizer.backend_tokenizer
-    check_post_processor(files, backend, is_for_pairs=pooling.task == "rerank")
+    check_post_processor(files, backend, is_for_pairs=False)
+    if pooling.task == "rerank":
+        check_post_processor(files, backend, is_for_pairs=True)
     # Many files hold the lengths that were last used in training.
     backend.no_truncation()
     backend.no_padding()
