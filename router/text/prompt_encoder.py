@@ -25,8 +25,9 @@ class PromptEncoder:
 
     def encode(self, prompt: Prompt, add_special_tokens: bool | None = None) -> Sequence[int]:
         """Returns the ids of a prompt that is not going to run, and so need not fit the context."""
+        limit = TokenLimit(_MAX_TOKENIZE_TOKENS, is_for_model=False)
         try:
-            token_ids = self._encode_unframed(prompt, TokenLimit(_MAX_TOKENIZE_TOKENS))
+            token_ids = self._encode_unframed(prompt, limit)
             num_tokens = len(token_ids)
         except TooManyTokensError as error:
             num_tokens = error.at_least

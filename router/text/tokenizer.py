@@ -19,6 +19,8 @@ _SHOWN_CONTROL_TOKENS = "<think>", "</think>", "<tool_call>", "</tool_call>"
 # A text is cut this many tokens beyond those that are wanted, as a cut changes its neighbours.
 _CUT_MARGIN = 256
 _USUAL_TOKEN_LENGTH = 5  # characters
+_MAX_MEAN_TOKEN_LENGTH = 16
+_MAX_PADDING = 1 << 20  # characters
 _MAX_BATCH_LENGTH = 8 * WINDOW_LENGTH
 _WHITE_SPACE = " \t\n\v\f\r\N{NO-BREAK SPACE}\N{IDEOGRAPHIC SPACE}"
 
@@ -141,10 +143,12 @@ class Tokenizer:
         It is encoded in one piece, as `encode` would. SentencePiece would put a space before each
         of several pieces, and a control token may swallow the white space beside it.
         """
-        if len(text) > WINDOW_LENGTH and limit.cut_side is None:
-            # This may raise. It counts too few tokens, as it takes each revealed name for one.
-            self.encode_within(reveal(text), limit)
         text = self._shorten(text, limit, reveal)
+        if limit.cut_side is None and _needs_counting(text, limit):
+            # These may raise. They count too few tokens, as they take each revealed name for one.
+            plain = reveal(text)
+            limit.stop_if_far_over(self._floor.of(plain))
+            _encode_by_windows(self._tokenizer, plain, limit)
         names = {token_id: name for name, token_id in self.control_ids.items()}
         pieces = self._split_after_control_tokens(text, names)
         revealed = reveal(self._alias_suffix.join(pieces))
@@ -307,8 +311,25 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool
 
 
 def _encode_within(tokenizer: tokenizers.Tokenizer, text: str, limit: TokenLimit) -> list[int]:
+    """Only a text that is encoded whole is sure to get the right tokens at every place."""
+    if _needs_counting(text, limit):
+        token_ids = _encode_by_windows(tokenizer, text, limit)
+        # The library's memory follows the text's length, even if that is nearly all white space.
+        is_padded = len(text) > _MAX_PADDING + len(token_ids) * _MAX_MEAN_TOKEN_LENGTH
+        if is_padded or not limit.wants_exact(len(token_ids)):
+            return token_ids
+    return _encode(tokenizer, text, add_special_tokens=False)
+
+
+def _needs_counting(text: str, limit: TokenLimit) -> bool:
+    """Whether encoding a text whole could cost much more than encoding one that fits."""
     if len(text) <= WINDOW_LENGTH:
-        return _encode(tokenizer, text, add_special_tokens=False)
+        return False
+    max_bytes = min(limit.num_tokens * _USUAL_TOKEN_LENGTH, _MAX_BATCH_LENGTH)
+    return len(text) > max_bytes or len(text.encode()) > max_bytes
+
+
+def _encode_by_windows(tokenizer: tokenizers.Tokenizer, text: str, limit: TokenLimit) -> list[int]:
     token_ids: list[int] = []
     for window in encode_in_windows(tokenizer, text):
         token_ids += window.encoding.ids[window.own_tokens]

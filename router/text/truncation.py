@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 
 # A text that is over by less than this is tokenized in full, so that its error has the true length.
 _MAX_EXACT_EXCESS = 1 << 16
+# A text of this many tokens is cheap enough to tokenize whole, even if no model will read them all.
+_ALWAYS_EXACT_TOKENS = 1 << 18
 
 
 class TooManyTokensError(Exception):
@@ -23,6 +25,12 @@ class TokenLimit(NamedTuple):
 
     num_tokens: int
     cut_side: Literal["left", "right"] | None = None
+    is_for_model: bool = True  # otherwise the ids only go back to the caller
+
+    def wants_exact(self, num_tokens: int) -> bool:
+        """Whether a text in which windows found this many tokens is worth tokenizing whole."""
+        may_fit = self.is_for_model and num_tokens <= self.num_tokens + _MAX_EXACT_EXCESS
+        return may_fit or num_tokens <= _ALWAYS_EXACT_TOKENS
 
     def cut(self, token_ids: Sequence[int]) -> Sequence[int]:
         if self.cut_side is None:

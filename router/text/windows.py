@@ -1,7 +1,8 @@
 """Tokenizes a long text a window at a time, so that memory is bounded and a caller can stop early.
 
-The library needs over 100 bytes for each token, and cannot be interrupted. A token depends only on
-the text near it, so windows overlap, and each gives the tokens that start between two seams.
+The library needs over 100 bytes for each token, and cannot be interrupted. Windows overlap, and
+each gives the tokens that start between two seams. Those are nearly always the whole text's tokens,
+but within one very long word a token can depend on text that is any distance away.
 """
 
 from bisect import bisect_left

@@ -13,7 +13,7 @@ from nanoserve.common.api.pooling import EmbeddingRequest, RerankingRequest
 from nanoserve.common.api.request import Request
 from nanoserve.protos.worker_pb2 import Capabilities, TextAssets
 from nanoserve.router.text import tokenizer as tokenizer_module
-from nanoserve.router.text import windows
+from nanoserve.router.text import truncation, windows
 from nanoserve.router.text.tokenizer import Tokenizer
 from nanoserve.router.text.truncation import TokenLimit
 from tests.support.formats import TemplateOnlyModel
@@ -59,6 +59,7 @@ def trained(kind):
 def small_windows(monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_LENGTH", 2048)
     monkeypatch.setattr(tokenizer_module, "WINDOW_LENGTH", 2048)
+    monkeypatch.setattr(tokenizer_module, "_MAX_BATCH_LENGTH", 2048)
     monkeypatch.setattr(windows, "_OVERLAP", 256)
 
 
@@ -93,14 +94,34 @@ def hard_texts():
 
 
 @pytest.mark.parametrize("kind", ["llama3", "llama2", "bert", "unigram"])
-def test_windows_give_the_tokens_of_the_whole_text_and_refuse_none_that_fits(kind, small_windows):
+def test_windows_give_the_whole_texts_tokens_and_refuse_none(kind, small_windows, monkeypatch):
     theirs, ours = trained(kind)
     for text in hard_texts():
         expected = theirs.encode(text).ids
         assert ours._floor.of(text) <= len(expected)
         assert ours.encode_within(text, TokenLimit(len(expected))) == expected, text[:20]
+        with monkeypatch.context() as patch:
+            patch.setattr(TokenLimit, "wants_exact", lambda *_: False)
+            assert ours.encode_within(text, TokenLimit(len(expected))) == expected, text[:20]
         assert ours.encode_within(text, TokenLimit(20, "right")) == expected[:20]
     assert ours.encode_within(PROSE, TokenLimit(20, "left")) == theirs.encode(PROSE).ids[-20:]
+
+
+def test_a_prompt_that_fits_gets_its_own_tokens_where_windows_would_not(small_windows, monkeypatch):
+    # The run's last character decides how all the others pair up.
+    pieces = [("a", -9.0), ("b", -9.0), ("aa", -1.0), ("ab", -1.0)]
+    theirs = tokenizers.Tokenizer(
+        models.Unigram([("<unk>", 0.0), ("c", -9.0), ("ca", -9.5), *pieces], 0)
+    )
+    ours = Tokenizer(TextAssets(tokenizer_json=theirs.to_str()))
+    monkeypatch.setattr(truncation, "_ALWAYS_EXACT_TOKENS", 0)
+    texts = [f"c{'a' * length}b" for length in (7000, 7001)]
+    expected = [theirs.encode(text).ids for text in texts]
+    limit = TokenLimit(max(map(len, expected)))
+    assert [ours.encode_within(text, limit) for text in texts] == expected
+    assert [ours.encode_revealing(text, str, limit) for text in texts] == expected
+    by_windows = limit._replace(is_for_model=False)
+    assert [ours.encode_within(text, by_windows) for text in texts] != expected
 
 
 def test_only_a_tokenizer_that_keeps_every_digit_has_a_floor():
