@@ -107,3 +107,8 @@ def test_a_real_template_needs_a_small_part_of_the_steps(name, monkeypatch):
     for limit in "_BASE_STEPS", "_STEPS_PER_VALUE", "_STEPS_PER_CHARACTER", "_MAX_STEPS":
         monkeypatch.setattr(render_limits, limit, getattr(render_limits, limit) // 10)
     assert model.pipeline.decode(model.pipeline.encode(chat)).count("question") > 50
+
+
+def test_metering_keeps_a_text_marked_as_safe():
+    source = "{% autoescape true %}{{ text|safe }}{{ text }}{% endautoescape %}"
+    assert render_template(source, {"text": "<"}) == "<&lt;"

@@ -102,7 +102,7 @@ def _metered_loop(context: Context, items: Iterable[Any]) -> Iterator[Any]:
 
 @jinja2.pass_context
 def _metered_output(context: Context, value: Any) -> str:
-    text = str(value)
+    text = value if isinstance(value, str) else str(value)  # A text marked as safe stays so.
     current_meter.get().count_output(len(text))
     return text
 
