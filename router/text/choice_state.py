@@ -60,6 +60,7 @@ class ChoiceState:
         stop_strings: StopStrings,
         parser: AnswerParser | None,
         needs_text_tokens: bool = False,
+        logprobs_end: int | None = None,
     ) -> None:
         """`parser` is None if the answer can hold neither reasoning nor tool calls."""
         self.index = index
@@ -93,6 +94,7 @@ class ChoiceState:
             self._text_token_finder = TextTokenFinder(self._detokenizer.incomplete_character)
         self._text_length = 0  # in characters; a parser keeps its own count
         self._stop_reason: str | int | None = None
+        self._logprobs_end = logprobs_end  # the length at which the call's limit on them ends it
         # These gather until the next `take`. A parser writes its plain text into the same list.
         self._new_text = parser.text if parser else []
         self._new_token_ids: list[int] = []
@@ -218,7 +220,10 @@ class ChoiceState:
             self._text_token_finder.add(len(self.output_token_ids) - 1, data)
         if is_last:
             self.finish_reason = _FINISH_REASONS[ending]
-            self._stop_reason = token_id if is_stop_token else None
+            if is_stop_token:
+                self._stop_reason = token_id
+            elif ending == Ending.ENDING_LENGTH and self.num_tokens == self._logprobs_end:
+                self._stop_reason = "logprobs_limit"
 
         matcher = self._stop_matcher
         if matcher and len(self.output_token_ids) > (self._params.min_tokens or 0):

@@ -17,6 +17,7 @@ def add_choices(
     tokenizer: Tokenizer,
     stop_strings: StopStrings,
     answer_format: AnswerFormat,
+    logprobs_end: int | None,
 ) -> None:
     resumed = request.resumed
     needs_text_tokens = isinstance(request.prompt, Chat) and state.params.logprobs is not None
@@ -42,6 +43,7 @@ def add_choices(
             stop_strings=stop_strings,
             parser=parser,
             needs_text_tokens=needs_text_tokens,
+            logprobs_end=logprobs_end,
         )
         if resumed:
             _resume(state, choice, resumed[index])

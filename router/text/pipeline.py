@@ -182,9 +182,11 @@ class TextPipeline:
         if max_tokens and request.clamps_max_tokens:
             max_tokens = min(max_tokens, max_seq_len - len(prompt))
         max_length = checked_max_length(len(prompt), max_tokens, max_seq_len)
+        logprobs_end = None
         if limits:
             limits.add_prompt(len(prompt))
-            max_length = min(max_length, len(prompt) + (limits.max_answer_tokens or max_length))
+            if limits.max_answer_tokens and len(prompt) + limits.max_answer_tokens < max_length:
+                max_length = logprobs_end = len(prompt) + limits.max_answer_tokens
 
         answer_format = AnswerFormat()
         banned_token_ids = []
@@ -208,5 +210,5 @@ class TextPipeline:
             priority=request.priority,
             first_token_seconds=(request.first_token_target_ms or 0) / 1000,
         )
-        add_choices(state, request, self.tokenizer, rules.stop_strings, answer_format)
+        add_choices(state, request, self.tokenizer, rules.stop_strings, answer_format, logprobs_end)
         return state

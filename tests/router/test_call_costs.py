@@ -67,6 +67,17 @@ def test_without_max_tokens_an_answer_ends_where_its_logprobs_reach_the_limit(pi
     assert (alone.max_length, many.max_length) == (1 << 17, 1 + (1 << 22) // (128 * 21))
 
 
+@pytest.mark.parametrize(("max_seq_len", "reason"), [(8192, "logprobs_limit"), (1000, None)])
+def test_an_answer_that_the_limit_on_logprobs_ends_says_so(pipeline, max_seq_len, reason):
+    [state] = prepare(pipeline, ["a"], max_seq_len, logprobs=20, n=128)
+    choice = state.choices[0]
+    for _ in range(state.max_length - 2):
+        choice.advance(Update(token_id=1))
+    choice.advance(Update(token_id=1, ending=Ending.ENDING_LENGTH))
+    piece = choice.take()
+    assert (piece.finish_reason, piece.stop_reason) == ("length", reason)
+
+
 def test_the_prompts_of_a_call_share_the_work_on_its_options(pipeline):
     first, *others = prepare(pipeline, ["a", "b", [1]], choice=["x", "y"], bad_words=["z"])
     assert all(each.logits_processing is first.logits_processing for each in others)
