@@ -111,7 +111,8 @@ class _GrpcCalls:
 
 def no_message() -> NanoserveError:
     """gRPC also ends a read with no message if it is over the size limit, or its client leaves."""
-    return NanoserveError(Reason.INVALID_FIELD, "the call has no message that can be read")
+    message = "the call has no message that can be read"
+    return NanoserveError(Reason.INVALID_FIELD, message, field=None)
 
 
 def _certificate_name(context: Context) -> str:

@@ -39,7 +39,7 @@ class Gzipped(bytes):
     def unpack(self) -> bytes:
         message = _gunzip(self, self.unpacked_size)
         if message is None:
-            raise NanoserveError(Reason.INVALID_FIELD, _NOT_ONE_MEMBER)
+            raise NanoserveError(Reason.INVALID_FIELD, _NOT_ONE_MEMBER, field=None)
         return message
 
 
@@ -90,11 +90,12 @@ def _gunzip(data: bytes | bytearray | memoryview, max_bytes: int) -> bytes | Non
     try:
         message = decompressor.decompress(data, max_bytes + 1)
     except zlib.error:
-        raise NanoserveError(Reason.INVALID_FIELD, "the message is not valid gzip") from None
+        problem = "the message is not valid gzip"
+        raise NanoserveError(Reason.INVALID_FIELD, problem, field=None) from None
     if len(message) > max_bytes:
         return None
     if not decompressor.eof or decompressor.unused_data:
-        raise NanoserveError(Reason.INVALID_FIELD, _NOT_ONE_MEMBER)
+        raise NanoserveError(Reason.INVALID_FIELD, _NOT_ONE_MEMBER, field=None)
     return message
 
 

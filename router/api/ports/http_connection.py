@@ -143,7 +143,8 @@ class HttpConnection(H11Protocol, asyncio.BufferedProtocol):
 
     def send_400_response(self, msg: str) -> None:
         """uvicorn calls this for a request that h11 cannot parse."""
-        self._refuse(NanoserveError(Reason.INVALID_FIELD, "the request is not valid HTTP/1.1"))
+        message = "the request is not valid HTTP/1.1"
+        self._refuse(NanoserveError(Reason.INVALID_FIELD, message, field=None))
 
     def _refuse(self, error: NanoserveError) -> None:
         """Answers a request that no route can get, and ends the connection."""

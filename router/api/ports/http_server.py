@@ -108,7 +108,7 @@ class HttpServer(uvicorn.Server):
         elif self._certificates:
             self._tls_failures.report(PLAINTEXT, peer)
             message = "this port uses TLS, and the request did not: call it with https://"
-            connection.refusal = NanoserveError(Reason.INVALID_FIELD, message)
+            connection.refusal = NanoserveError(Reason.INVALID_FIELD, message, field=None)
 
         transport, _ = await loop.connect_accepted_socket(lambda: protocol, client)
         self._sockets.add(transport)
