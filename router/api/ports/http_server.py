@@ -117,7 +117,9 @@ class HttpServer(uvicorn.Server):
                 await connection.finished.wait()
         finally:
             self._sockets.discard(transport)
-            transport.abort()
+            # asyncio fails to abort a transport that has closed by sending the last of its buffer.
+            if client.fileno() >= 0:
+                transport.abort()
 
     async def _has_shaken_hands(self, handshake: asyncio.Future[None], peer: str) -> bool:
         try:
