@@ -51,6 +51,13 @@ def test_pem_is_read_however_it_was_saved(pair, save):
     assert read_authorities(certificate, "") == pair[0]
 
 
+def test_a_key_is_loaded_by_a_python_without_memfd_create(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    certificate, key = map(str, save_certificate(tmp_path / "server"))
+    certificates = Certificates(Settings(tls_cert=certificate, tls_key=key))
+    assert isinstance(certificates.ssl_context, ssl.SSLContext)
+
+
 def test_other_layouts_are_read(pair, tmp_path):
     certificate, key = pair
     expected = read(*pair)

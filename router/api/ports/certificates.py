@@ -6,7 +6,6 @@ A connection keeps the certificate that it was opened with, so a reload drops no
 import logging
 import os
 import ssl
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -96,8 +95,8 @@ class Certificates:
 
 @contextmanager
 def _as_file(secret: bytes) -> Iterator[str]:
-    """The ssl module takes a key only from a path. On Linux, this one is never on a disk."""
-    if sys.platform == "linux":
+    """The ssl module takes a key only from a path. Where it can be, this one is not on a disk."""
+    if hasattr(os, "memfd_create"):  # macOS lacks it, and so does conda's Python on Linux
         with os.fdopen(os.memfd_create("tls"), "wb", buffering=0) as in_memory:
             in_memory.write(secret)
             yield f"/proc/self/fd/{in_memory.fileno()}"
