@@ -3,6 +3,7 @@
 gRPC would read a message in full before their handlers run, for anyone who can connect.
 """
 
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from nanoserve.router.fair_budget import SMALL_BYTES, CallBuffers, buffer_budget
 
 _BUDGET_MIB = 64
 _MAX_WAITING_MESSAGES = 256
+_MAX_WAITING_ON_A_CONNECTION = 64  # or one silent client could fail every health check
 
 
 class KeylessCalls(grpc.aio.ServerInterceptor):
@@ -24,9 +26,9 @@ class KeylessCalls(grpc.aio.ServerInterceptor):
 
     def __init__(self) -> None:
         # These are their own, so that callers without a key can take nothing from those with one.
-        self._uploads = GrpcUploads()
+        self._uploads = GrpcUploads(patience_seconds=0)  # health checks would wait behind it
         self._budget = buffer_budget(_BUDGET_MIB)
-        self._num_waiting = 0
+        self._num_waiting: Counter[str] = Counter()  # for each connection
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         handler = await continuation(handler_call_details)
@@ -62,15 +64,18 @@ class KeylessCalls(grpc.aio.ServerInterceptor):
             try:
                 return handler.request_deserializer(data)
             except DecodeError:
-                raise NanoserveError(Reason.INVALID_FIELD, "the message is not valid") from None
+                message = "the message is not valid"
+                raise NanoserveError(Reason.INVALID_FIELD, message, field=None) from None
 
     async def _read_bytes(self, context: Context) -> bytes | None:
-        if self._num_waiting >= _MAX_WAITING_MESSAGES:
+        peer = context.peer()
+        is_full = self._num_waiting.total() >= _MAX_WAITING_MESSAGES
+        if is_full or self._num_waiting[peer] >= _MAX_WAITING_ON_A_CONNECTION:
             raise overloaded("too many calls without a key are sending their messages")
         buffers = CallBuffers(self._budget, key="")
-        self._num_waiting += 1
+        self._num_waiting[peer] += 1
         try:
             return await self._uploads.read(context, "", buffers)
         finally:
-            self._num_waiting -= 1
+            self._num_waiting -= Counter([peer])  # this also drops a count of zero
             buffers.release()

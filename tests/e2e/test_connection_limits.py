@@ -1,11 +1,14 @@
 """Tests the limits on connections, bodies and headers, on routers that may open only 256 files."""
 
+import asyncio
 import gzip
 import json
 import select
 import time
 from contextlib import ExitStack, closing, suppress
+from itertools import islice
 
+import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -240,6 +243,24 @@ def test_half_sent_grpc_messages_are_bounded(ports, keep, method, key, num_admit
     assert num_open() == num_admitted
 
 
+def test_one_connections_silent_calls_do_not_fail_health_checks(ports):
+    async def main():
+        target = f"127.0.0.1:{ports.grpc}"
+        if ports.certificate:
+            credentials = grpc.ssl_channel_credentials(ports.certificate.read_bytes())
+            noisy = grpc.aio.secure_channel(target, credentials)
+        else:
+            noisy = grpc.aio.insecure_channel(target)
+        async with noisy:
+            silent = [noisy.stream_unary(HEALTH)() for _ in range(300)]
+            for ended in islice(asyncio.as_completed([call.code() for call in silent]), 44):
+                assert await ended == grpc.StatusCode.RESOURCE_EXHAUSTED
+            with ports.channel() as channel:
+                return health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+
+    assert asyncio.run(main()).status == health_pb2.HealthCheckResponse.NOT_SERVING
+
+
 @pytest.mark.parametrize("port", ["http", "probe"])
 def test_idle_connections_make_room_for_real_ones(ports, keep, port):
     pooled = keep(ports.http_client())
@@ -267,6 +288,32 @@ def test_idle_grpc_connections_make_room_for_real_ones(ports, keep):
     assert grpc_reason(ports) == "UNAVAILABLE"
     assert time.monotonic() - started_at < HANDSHAKE_TIMEOUT_SECONDS
     assert not is_closed(upload.connection)
+
+
+@pytest.mark.slow
+def test_open_calls_keep_their_deadlines_in_a_flood_of_connections(start_replica, keep):
+    ports = Ports()
+    with lone_router(ports, env=start_replica().env) as router, ports.channel() as channel:
+        router.wait_for_log("ready")
+        generate = InferenceServiceStub(channel).GenerateStream
+        asked = request("a", max_tokens=100, ignore_eos=True)
+        stream = generate(asked, metadata=bearer(POLITE), timeout=30)
+        next(stream)
+        # The router itself must end this call, because its client only waits.
+        late = keep(ports.http_client())
+        body = json.dumps({"prompt": "a", "sampling": {"n": 128, "maxTokens": 200}}).encode()
+        headers = {"x-api-key": POLITE, "content-type": "application/json"}
+        late.request("POST", CONNECT, body, headers | {"connect-timeout-ms": "300"})
+        started_at = time.monotonic()
+
+        for port in [ports.http, ports.grpc] * 400:
+            keep(ports.connect(port))
+        assert late.getresponse().status == 504
+        assert time.monotonic() - started_at < 3
+        list(stream)
+        assert stream.code() == grpc.StatusCode.OK
+        router.wait_for_log("the HTTP port is full")
+        assert "Traceback" not in router.log
 
 
 @pytest.mark.slow
