@@ -1,5 +1,6 @@
 """Moves sequences between the waiting queue and the running set: admission and preemption."""
 
+import heapq
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
@@ -57,19 +58,18 @@ class AdmissionControl:
         A tenant's admissions stop once it has `step_tokens` to compute. More would take room from
         the others long before it could be used.
         """
-        tokens_left = {
-            tenant: step_tokens - sum(map(_num_uncomputed, self._running.of(tenant)))
+        tenants = [
+            (self._shares.rank(tenant), sum(map(_num_uncomputed, self._running.of(tenant))), tenant)
             for tenant in self._waiting.tenants
-        }
-        while wanting := [tenant for tenant, count in tokens_left.items() if count > 0]:
-            tenant = min(wanting, key=self._shares.load)
-            head = self._make_room_by_share(tenant, now)
-            if head is None:
-                del tokens_left[tenant]
-                continue
-            self._waiting.remove(head)
-            self.admit(head, now)
-            tokens_left[tenant] -= 1 + _num_uncomputed(head)
+        ]
+        heapq.heapify(tenants)
+        while tenants:
+            _, num_tokens, tenant = heapq.heappop(tenants)
+            if num_tokens < step_tokens and (head := self._make_room_by_share(tenant, now)):
+                self._waiting.remove(head)
+                self.admit(head, now)
+                num_tokens += 1 + _num_uncomputed(head)
+                heapq.heappush(tenants, (self._shares.rank(tenant), num_tokens, tenant))
 
     def admit_urgent(self, tenant: str, now: float) -> None:
         """Admits from the head of a tenant's queue while it may displace that tenant's others."""

@@ -32,6 +32,7 @@ class RoomShares:
         self._pool = blocks.pool
         self._turn: Sequence | None = None  # the running sequence that has the turn
         self._turn_length = 0  # the turn ends when that sequence has this many tokens
+        self._highest_load = 0.0  # no load is higher while a step's admissions are decided
 
     def load(self, tenant: str, more_slots: int = 0, more_blocks: int = 0) -> float:
         """The tenant's load, if it also held that many more slots and blocks."""
@@ -39,7 +40,12 @@ class RoomShares:
         blocks = (self._pool.num_held_blocks[tenant] + more_blocks) / self._pool.num_blocks
         return max(slots, blocks) / self._accounts[tenant].weight
 
+    def rank(self, tenant: str) -> tuple[float, float]:
+        """The lowest gets room first. Of tenants with nothing running, that is the longest idle."""
+        return self.load(tenant), self._accounts[tenant].last_running_at
+
     def start_step(self, now: float) -> None:
+        self._highest_load = max(map(self.load, self._accounts), default=0)
         for tenant, account in self._accounts.items():
             if self._running.of(tenant):
                 account.last_running_at = now
@@ -55,6 +61,7 @@ class RoomShares:
             self._turn = sequence
             self._turn_length = len(sequence.token_ids) + _TOKENS_IN_TURN
         self._accounts[sequence.tenant].last_running_at = now
+        self._highest_load = max(self._highest_load, self.load(sequence.tenant))
 
     def level_to_clear(self, sequence: Sequence, prefix: CachedPrefix, now: float) -> float | None:
         """The load above which other tenants must give way for the sequence to start.
@@ -66,7 +73,8 @@ class RoomShares:
         if self._is_owed_a_turn(sequence.tenant, now):
             level = 0
 
-        givers = self._tenants_above(level)
+        # A full server asks this for each tenant in each step, and nearly always nobody is above.
+        givers = self._tenants_above(level) if level < self._highest_load else []
         num_given = sum(self._blocks_above(level, tenant) for tenant in givers)
         has_blocks = self._pool.num_free_blocks + num_given >= num_needed
         has_slot = bool(self._running.num_free_slots or givers)

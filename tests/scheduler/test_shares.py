@@ -246,3 +246,12 @@ def test_a_key_pays_for_its_prompt_logprobs():
     for _ in range(40):
         harness.scheduler.plan()
     assert [each.num_scheduled for each in harness.scheduler.running] == [80, 240]
+
+
+def test_a_freed_slot_goes_to_the_key_that_has_waited_longest():
+    harness = Harness(slots=1, in_flight=1)
+    for name in "abc":
+        for _ in range(5):
+            harness.add([1], max_tokens=2, **key(name))
+    run(harness, 6)
+    assert list(harness.endings) == [0, 5, 10]
