@@ -10,6 +10,7 @@ tenant takes its room. A turn goes to a tenant that has had nothing running for 
 preempt anyone. It also goes to a sequence that was preempted repeatedly without getting a token.
 """
 
+import math
 from collections import defaultdict
 
 from nanoserve.scheduler_svc.block_manager import BlockManager, CachedPrefix
@@ -60,7 +61,10 @@ class RoomShares:
         if self._is_owed_a_turn(sequence.tenant, now) or (is_stuck and self._turn is None):
             self._turn = sequence
             self._turn_length = len(sequence.token_ids) + _TOKENS_IN_TURN
-        self._accounts[sequence.tenant].last_running_at = now
+        account = self._accounts[sequence.tenant]
+        account.last_running_at = now
+        if sequence.variant.adapter_digest:
+            account.adapter_wanted_at = math.inf
         self._highest_load = max(self._highest_load, self.load(sequence.tenant))
 
     def level_to_clear(self, sequence: Sequence, prefix: CachedPrefix, now: float) -> float | None:
@@ -96,8 +100,12 @@ class RoomShares:
             if digest := sequence.variant.adapter_digest:
                 users[digest].append(sequence)
                 adapters[sequence.tenant].add(digest)
-        level = (len(adapters[tenant]) + 1) / self._accounts[tenant].weight
-        if self._is_owed_a_turn(tenant, now):
+        account = self._accounts[tenant]
+        level = (len(adapters[tenant]) + 1) / account.weight
+        # A tenant that keeps using the base model is never idle, so this wait is timed by itself.
+        account.adapter_wanted_at = min(account.adapter_wanted_at, now)
+        is_overdue = not adapters[tenant] and now - account.adapter_wanted_at > _SECONDS_BEFORE_TURN
+        if is_overdue or self._is_owed_a_turn(tenant, now):
             level = 0
 
         def must_give_way(user: Sequence) -> bool:

@@ -15,6 +15,7 @@ class TenantAccount:
     last_running_at: float  # when it last had a running sequence, or else when it came
     weight: float = 1.0
     num_sequences: int = 0
+    adapter_wanted_at: float = math.inf  # since when it has waited for a LoRA slot
     # The work that it has had beyond the tenant whose turn is next, divided by its weight.
     lead: float = 0.0
 

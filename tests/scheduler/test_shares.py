@@ -255,3 +255,14 @@ def test_a_freed_slot_goes_to_the_key_that_has_waited_longest():
             harness.add([1], max_tokens=2, **key(name))
     run(harness, 6)
     assert list(harness.endings) == [0, 5, 10]
+
+
+def test_a_key_with_streams_on_the_base_model_still_gets_the_only_lora_slot():
+    harness = Harness(num_blocks=512, max_loras=1, in_flight=1)
+    fill(harness, 1, **adapter("x"), **key("a"))
+    fill(harness, 1, **key("b"))
+    run(harness, 2)
+    waiting = harness.add([1], **adapter("y"), **key("b"))
+    run(harness, 40)
+    assert harness.endings == {waiting: Ending.ENDING_LENGTH}
+    assert harness.scheduler.num_preemptions == 1
