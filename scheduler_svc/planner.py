@@ -185,6 +185,7 @@ class Planner:
         admitted = []
         for sequence in heapq.merge(running, self.admission.admissible(queue), key=key):
             if not budget.has_room_for(sequence):
+                budget.close()
                 break
             if most_urgent is None:
                 most_urgent = sequence

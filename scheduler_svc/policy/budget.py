@@ -46,6 +46,10 @@ class TokenBudget:
         """A tenant's first-token targets must not keep another's prompts out of the step."""
         self._max_work_for_ttft = math.inf
 
+    def close(self) -> None:
+        """Ends the step at a prompt that did not fit, so that no later one passes it."""
+        self._max_tokens = 0
+
     @property
     def is_spent(self) -> bool:
         return self._step.num_tokens >= self._max_tokens
@@ -74,8 +78,7 @@ class TokenBudget:
         self._step.add_chunk(sequence, max(num_tokens, 1))
 
         if sequence.num_scheduled < len(sequence.token_ids):
-            # A chunk that was cut short ends the step, so that no less urgent prompt passes it.
-            self._max_tokens = 0
+            self.close()
         else:
             self._protect_first_token_target(sequence)
 

@@ -266,3 +266,13 @@ def test_a_key_with_streams_on_the_base_model_still_gets_the_only_lora_slot():
     run(harness, 40)
     assert harness.endings == {waiting: Ending.ENDING_LENGTH}
     assert harness.scheduler.num_preemptions == 1
+
+
+def test_small_inputs_that_fill_each_steps_rest_do_not_erase_what_a_key_is_owed():
+    harness = Harness(num_blocks=512, slots=64, budget=16, pooled_size=2, needs_whole_prompts=True)
+    for name, weight, length, count in ("a", 3, 12, 30), ("b", 3, 12, 30), ("c", 1, 4, 60):
+        for _ in range(count):
+            harness.add([1] * length, **key(name, weight))
+    run(harness, 20)
+    ended = Counter(harness.submissions[each].share.tenant for each in harness.endings)
+    assert ended["a"] == pytest.approx(ended["b"], abs=1)
