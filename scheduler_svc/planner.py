@@ -74,22 +74,14 @@ class Planner:
         # then nothing is admitted, because it would only be preempted again.
         step = Step(now)
         num_preemptions = self.admission.num_preemptions
-        decodes, prefills = self._allocate_or_preempt(self._ready_to_decode(), self._prefills())
-        step.add_decodes(self._time_shares.decodes_in_turn(decodes, prefills))
+        prefills = self._prefills()
+        decodes, prefills = self._allocate_or_preempt(self._decodes(prefills), prefills)
+        step.add_decodes(decodes)
         may_admit = not suspect and self.admission.num_preemptions == num_preemptions
 
         # 3. Prefills share the rest of the token budget, which latency targets may also cut.
         budget = TokenBudget(step, self._limits, self.cost_model, self._gap_limit)
-        if self.accounts.are_several:
-            budget.keep_short()
-        left_wanting = None
-        for tenant in self._time_shares.in_turn():
-            own_prefills = [sequence for sequence in prefills if sequence.tenant == tenant]
-            queue = self.waiting.of(tenant) if may_admit else ()
-            self._add_prefills(step, budget, own_prefills, queue)
-            if budget.is_spent:
-                left_wanting = tenant
-                break
+        left_wanting = self._add_prefills_in_turn(step, budget, prefills, may_admit)
         if not step.chunks:
             return None
 
@@ -116,8 +108,8 @@ class Planner:
         for tenant in self.waiting.tenants:
             self.admission.admit_urgent(tenant, now)
 
-    def _ready_to_decode(self) -> list[Sequence]:
-        """The running sequences that are exactly one token behind, and may sample another."""
+    def _decodes(self, prefills: list[Sequence]) -> list[Sequence]:
+        """The running sequences that are exactly one token behind, and sample another now."""
         decodes = []
         for sequence in self.running:
             length = len(sequence.token_ids) + sequence.num_pending_tokens
@@ -129,6 +121,7 @@ class Planner:
             # A token that a step in flight is sampling is known only to the last stage, and it is
             # the first stage that needs it.
             decodes = [sequence for sequence in decodes if not sequence.num_pending_tokens]
+        decodes = self._time_shares.decodes_in_turn(decodes, prefills)
         # A pipeline splits the sequences into one batch for each stage, to keep all stages busy.
         batch_size = math.ceil(len(self.running) / num_stages)
         return decodes[: min(batch_size, self._limits.max_num_batched_tokens)]
@@ -152,6 +145,20 @@ class Planner:
         decodes = [seq for seq in decodes if seq.num_scheduled < seq.capacity]
         prefills = [seq for seq in prefills if seq.num_scheduled < seq.capacity]
         return decodes, prefills
+
+    def _add_prefills_in_turn(
+        self, step: Step, budget: TokenBudget, prefills: list[Sequence], may_admit: bool
+    ) -> str | None:
+        """Serves one tenant after another. Returns the one in whose turn the budget ran out."""
+        if self.accounts.are_several:
+            budget.keep_short()
+        for tenant in self._time_shares.in_turn():
+            own_prefills = [sequence for sequence in prefills if sequence.tenant == tenant]
+            queue = self.waiting.of(tenant) if may_admit else ()
+            self._add_prefills(step, budget, own_prefills, queue)
+            if budget.is_spent:
+                return tenant
+        return None
 
     def _add_prefills(
         self, step: Step, budget: TokenBudget, running: list[Sequence], queue: Iterable[Sequence]

@@ -276,3 +276,16 @@ def test_small_inputs_that_fill_each_steps_rest_do_not_erase_what_a_key_is_owed(
     run(harness, 20)
     ended = Counter(harness.submissions[each].share.tenant for each in harness.endings)
     assert ended["a"] == pytest.approx(ended["b"], abs=1)
+
+
+def test_a_batch_that_sits_out_leaves_a_pipelines_steps_to_the_other_streams():
+    timings = {"read_seconds": 0.1, "token_seconds": 0.1}
+    harness = Harness(2048, slots=32, budget=32, pipeline_parallel_size=2, step_timings=timings)
+    fill(harness, 20, **key("a"))
+    run(harness, 30)
+    [stream] = fill(harness, 1, **key("b", weight=9))
+    run(harness, 4)
+    harness.add([2] * 500, **key("c", weight=9))
+    num_before = len(harness.outputs[stream])
+    run(harness, 40)
+    assert len(harness.outputs[stream]) - num_before >= 18
