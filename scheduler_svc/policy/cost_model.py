@@ -11,6 +11,7 @@ step, they are refitted so that the curve passes through the average of the rece
 """
 
 import math
+from collections import deque
 
 from nanoserve.protos.worker_pb2 import Capabilities, StepTimings
 from nanoserve.scheduler_svc.sequence import Sequence
@@ -43,6 +44,8 @@ class CostModel:
         # What the committed steps have shown.
         self._num_steps = 0
         self._shortest_seconds = math.inf
+        max_in_flight = max(limits.pipeline_parallel_size, 2)
+        self._recent_seconds: deque[float] = deque(maxlen=max_in_flight)
         self._average_work = 0.0
         self._average_seconds = 0.0
         self._latest_work_per_second: float | None = None
@@ -134,10 +137,15 @@ class CostModel:
         # A step cannot start before the previous one has ended. In a pipeline it can, and this is
         # then the interval between two steps, which is what limits throughput.
         seconds = now - max(step.planned_at, self._last_commit_at)
+        has_overlapped = step.planned_at < self._last_commit_at
         self._last_commit_at = now
         if seconds <= 0:
             return
-        self._shortest_seconds = min(self._shortest_seconds, seconds)
+        # If the scheduler is held up, the results in flight arrive together, and all but the first
+        # seem to take no time. So a step behind another counts only if those before it agree.
+        self._recent_seconds.append(seconds)
+        sure_seconds = max(self._recent_seconds) if has_overlapped else seconds
+        self._shortest_seconds = min(self._shortest_seconds, sure_seconds)
         self._num_steps += 1
 
         has_prefill = not step.chunks[-1].is_decode

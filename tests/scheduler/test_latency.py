@@ -75,6 +75,22 @@ def test_the_next_turn_of_a_long_chat_is_short():
     harness.finish()
 
 
+def test_one_stall_of_the_scheduler_does_not_shrink_every_later_chunk():
+    class Stalling(Simulation):
+        """Reads the first result after 0.2 s a second late."""
+
+        def collect(self):
+            asked_at = self.now
+            result = super().collect()
+            self.now = max(self.now, asked_at + 1e-4) + (asked_at < 0.2 <= self.now)
+            return result
+
+    def num_steps(simulation):
+        return len(list(simulation.steps([request(0, 8, 20), request(9, 4000)])))
+
+    assert num_steps(Stalling()) == num_steps(Simulation())
+
+
 def test_mixed_keeps_its_throughput():
     jobs = SHAPES["mixed"].make_workload(0).jobs
     free, paced = (
