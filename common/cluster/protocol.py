@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from itertools import pairwise
 
-from nanoserve.protos.worker_pb2 import Capabilities, Logprobs, Plan
+from nanoserve.protos.worker_pb2 import Capabilities, Plan
 
 # Services work only with others of the same version. Raise it when an inner proto changes.
 PROTOCOL_VERSION = 9
@@ -24,9 +24,6 @@ DRAFT_TOKEN = -5  # a token that the draft model is to propose
 ZERO_STATE = -1
 
 _FLOAT_BYTES = 4
-
-# A token's logprob, the ids of the likeliest tokens at its position, and their logprobs.
-LogprobRow = tuple[float, list[int], list[float]]
 
 # The header of a Link call in which the router states its Access.
 ACCESS_HEADER = "nanoserve-access"
@@ -62,14 +59,6 @@ def compiled_grammar_bytes(grammar_length: int) -> int:
 def num_samples(plan: Plan) -> int:
     """The number of tokens in the plan's result."""
     return sum(plan.should_sample) + sum(plan.draft_counts)
-
-
-def logprob_rows(message: Logprobs) -> Iterator[LogprobRow]:
-    """Splits the message's flat arrays into a row for each token."""
-    width = len(message.top_token_ids) // max(len(message.logprobs), 1)
-    for row, logprob in enumerate(message.logprobs):
-        top = slice(row * width, (row + 1) * width)
-        yield logprob, message.top_token_ids[top], message.top_logprobs[top]
 
 
 def pooled_rows(pooled: bytes, pooled_size: int) -> Iterator[bytes]:
