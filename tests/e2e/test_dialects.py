@@ -284,3 +284,13 @@ def test_the_dialects_share_a_keys_limit_and_the_metrics(server):
         reply = wait_for(lambda path=path: is_limited(path, {}))
         assert json.loads(reply.text)["error"]["type"] == "rate_limit_error"
         assert int(reply.headers["retry-after"]) > 0
+
+
+@either_way
+def test_a_large_request_gets_its_whole_reply_in_parts(server, stream):
+    text_format = {"type": "json_schema", "name": "a", "schema": {"description": "é" * 70_000}}
+    old_turn = [{"role": "user", "content": "1" * 700_000}, {"role": "assistant", "content": "."}]
+    options = {"input": old_turn + QUESTION, "truncation": "auto", "max_output_tokens": 16}
+    reply = respond(server, stream, text={"format": text_format}, **options)
+    assert reply.text.format.schema_ == text_format["schema"]
+    assert reply.usage.output_tokens > 0
