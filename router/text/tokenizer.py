@@ -19,8 +19,6 @@ _SHOWN_CONTROL_TOKENS = "<think>", "</think>", "<tool_call>", "</tool_call>"
 # A text is cut this many tokens beyond those that are wanted, as a cut changes its neighbours.
 _CUT_MARGIN = 256
 _USUAL_TOKEN_LENGTH = 5  # characters
-_MAX_MEAN_TOKEN_LENGTH = 16
-_MAX_PADDING = 1 << 20  # characters
 _MAX_BATCH_LENGTH = 8 * WINDOW_LENGTH
 _WHITE_SPACE = " \t\n\v\f\r\N{NO-BREAK SPACE}\N{IDEOGRAPHIC SPACE}"
 
@@ -314,9 +312,7 @@ def _encode_within(tokenizer: tokenizers.Tokenizer, text: str, limit: TokenLimit
     """Only a text that is encoded whole is sure to get the right tokens at every place."""
     if _needs_counting(text, limit):
         token_ids = _encode_by_windows(tokenizer, text, limit)
-        # The library's memory follows the text's length, even if that is nearly all white space.
-        is_padded = len(text) > _MAX_PADDING + len(token_ids) * _MAX_MEAN_TOKEN_LENGTH
-        if is_padded or not limit.wants_exact(len(token_ids)):
+        if not limit.affords_whole(len(token_ids), len(text.encode())):
             return token_ids
     return _encode(tokenizer, text, add_special_tokens=False)
 

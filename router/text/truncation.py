@@ -8,8 +8,11 @@ from typing import Literal, NamedTuple
 
 # A text that is over by less than this is tokenized in full, so that its error has the true length.
 _MAX_EXACT_EXCESS = 1 << 16
-# A text of this many tokens is cheap enough to tokenize whole, even if no model will read them all.
-_ALWAYS_EXACT_TOKENS = 1 << 18
+# Any text within both of these is tokenized whole, which takes up to about 120 MiB.
+_CHEAP_TOKENS = 1 << 18
+_CHEAP_BYTES = 1 << 20
+# The library's memory follows a text's bytes, even if they are white space that gives few tokens.
+_BYTES_PER_ALLOWED_TOKEN = 8
 
 
 class TooManyTokensError(Exception):
@@ -27,10 +30,11 @@ class TokenLimit(NamedTuple):
     cut_side: Literal["left", "right"] | None = None
     is_for_model: bool = True  # otherwise the ids only go back to the caller
 
-    def wants_exact(self, num_tokens: int) -> bool:
-        """Whether a text in which windows found this many tokens is worth tokenizing whole."""
-        may_fit = self.is_for_model and num_tokens <= self.num_tokens + _MAX_EXACT_EXCESS
-        return may_fit or num_tokens <= _ALWAYS_EXACT_TOKENS
+    def affords_whole(self, num_tokens: int, num_bytes: int) -> bool:
+        """Whether to tokenize a text whole, after windows have counted its tokens."""
+        allowed = self.num_tokens if self.is_for_model else 0
+        max_bytes = _CHEAP_BYTES + allowed * _BYTES_PER_ALLOWED_TOKEN
+        return num_tokens <= _CHEAP_TOKENS + allowed and num_bytes <= max_bytes
 
     def cut(self, token_ids: Sequence[int]) -> Sequence[int]:
         if self.cut_side is None:

@@ -101,7 +101,7 @@ def test_windows_give_the_whole_texts_tokens_and_refuse_none(kind, small_windows
         assert ours._floor.of(text) <= len(expected)
         assert ours.encode_within(text, TokenLimit(len(expected))) == expected, text[:20]
         with monkeypatch.context() as patch:
-            patch.setattr(TokenLimit, "wants_exact", lambda *_: False)
+            patch.setattr(TokenLimit, "affords_whole", lambda *_: False)
             assert ours.encode_within(text, TokenLimit(len(expected))) == expected, text[:20]
         assert ours.encode_within(text, TokenLimit(20, "right")) == expected[:20]
     assert ours.encode_within(PROSE, TokenLimit(20, "left")) == theirs.encode(PROSE).ids[-20:]
@@ -114,7 +114,7 @@ def test_a_prompt_that_fits_gets_its_own_tokens_where_windows_would_not(small_wi
         models.Unigram([("<unk>", 0.0), ("c", -9.0), ("ca", -9.5), *pieces], 0)
     )
     ours = Tokenizer(TextAssets(tokenizer_json=theirs.to_str()))
-    monkeypatch.setattr(truncation, "_ALWAYS_EXACT_TOKENS", 0)
+    monkeypatch.setattr(truncation, "_CHEAP_TOKENS", 0)
     texts = [f"c{'a' * length}b" for length in (7000, 7001)]
     expected = [theirs.encode(text).ids for text in texts]
     limit = TokenLimit(max(map(len, expected)))
@@ -122,6 +122,13 @@ def test_a_prompt_that_fits_gets_its_own_tokens_where_windows_would_not(small_wi
     assert [ours.encode_revealing(text, str, limit) for text in texts] == expected
     by_windows = limit._replace(is_for_model=False)
     assert [ours.encode_within(text, by_windows) for text in texts] != expected
+
+
+def test_padding_is_not_tokenized_whole(small_windows, monkeypatch):
+    _, ours = trained("bert")
+    monkeypatch.setattr(truncation, "_CHEAP_BYTES", 4096)
+    monkeypatch.setattr(tokenizer_module, "_encode", None)
+    assert len(ours.encode_within(f"a{' ' * 10_000}a", TokenLimit(512))) == 2
 
 
 def test_only_a_tokenizer_that_keeps_every_digit_has_a_floor():
