@@ -89,7 +89,6 @@ class Core:
         first = requests[0]
         limits = CallLimits(len(requests), first.sampling, repeats_prompt)
         deployment = await self.route(first.model, "generate", caller)
-        deployment.dispatcher.full_queues.check(tenant, first.priority)
         model = deployment.dispatcher.model_for_new_call(first.fingerprint)
         if first.resumed and not first.fingerprint:
             deployment.versions.check_resume_without_fingerprint()

@@ -54,7 +54,6 @@ async def run_pooling(
     tenant, record, _ = caller
     record.request_id = request.request_id or record.request_id
     deployment = await core.route(request.model, request.task, caller)
-    deployment.dispatcher.full_queues.check(tenant, request.priority)
     model = deployment.dispatcher.model_for_new_call(request.fingerprint)
 
     def tokenize() -> list[RequestState]:

@@ -19,7 +19,6 @@ from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.protos.scheduler_pb2 import Ending, Update
 from nanoserve.router.cluster.billing import Billing
-from nanoserve.router.cluster.full_queues import FullQueues
 from nanoserve.router.cluster.placement import choose
 from nanoserve.router.cluster.scheduler_link import SchedulerLink
 from nanoserve.router.cluster.stream_metrics import StreamMetrics
@@ -53,7 +52,6 @@ class Dispatcher:
         """`links` is a live view, which changes as schedulers come and go."""
         self.links = links
         self.models = models
-        self.full_queues = FullQueues()
         self._recovery_timeout = recovery_timeout
         self._metrics = StreamMetrics(metrics)
         self._billing = Billing(metrics)
@@ -108,8 +106,6 @@ class Dispatcher:
             yield
         finally:
             self._billing.on_end(call)
-            if not call.has_started:  # its caller has left it in the queue
-                self.full_queues.on_room(call.record.tenant)
             call.streams = []  # breaks the reference cycle, so that the call is freed at once
             for request in call.requests:
                 request.adapter_copy = None  # an error's traceback can keep the request for long
@@ -186,8 +182,9 @@ class Dispatcher:
             stream.first_capabilities = stream.link.capabilities
         stream.num_crashes = 0
         stream.num_crashes_alone = 0
-        if stream.last_token_at is None:
-            self._on_first_result(stream, update)
+        if stream.last_token_at is None and (has_token or ending in _COMPUTED_ENDINGS):
+            _, resumed = stream.inputs
+            self._billing.on_computed(stream, resumed.end, update.num_cached_tokens)
         if has_token or ending == Ending.ENDING_POOLED:
             self._metrics.on_token(stream, update, now)
         num_tokens = choice.num_tokens
@@ -197,16 +194,6 @@ class Dispatcher:
         if choice.finish_reason:
             # Without an ending, it finished here, as on a stop string, and the sequence still runs.
             self._remove(stream, send_cancel=not ending)
-
-    def _on_first_result(self, stream: ChoiceStream, update: Update) -> None:
-        """Handles a stream's first token, or the ending that comes in its place."""
-        if update.ending == Ending.ENDING_QUEUE_FULL:
-            self.full_queues.on_shed(stream.tenant, stream.request.priority)
-            return
-        self.full_queues.on_room(stream.tenant)
-        if update.HasField("token_id") or update.ending in _COMPUTED_ENDINGS:
-            _, resumed = stream.inputs
-            self._billing.on_computed(stream, resumed.end, update.num_cached_tokens)
 
     def _on_crash(self, stream: ChoiceStream, ran_alone: bool) -> None:
         """Counts a worker crash. The scheduler closes the link next, which moves the stream."""

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from nanoserve import NanoserveError, SamplingParams
+from nanoserve import SamplingParams
 from nanoserve.common.api.request import ChoiceSoFar, Request
 from nanoserve.common.errors import Reason
 from nanoserve.common.telemetry.spans import Recorder
@@ -14,13 +14,12 @@ from nanoserve.protos.inference_pb2 import GenerateRequest
 from nanoserve.protos.scheduler_pb2 import Ending, Update
 from nanoserve.router import pooling_call
 from nanoserve.router.call_record import CallRecord
-from nanoserve.router.cluster import full_queues
 from nanoserve.router.cluster.dispatcher import Dispatcher
 from nanoserve.router.cluster.placement import Affinity
 from nanoserve.router.cluster.streams import ModelCall
 from nanoserve.router.keys.keys_file import KeyEntry
 from nanoserve.router.keys.receipts import Receipt
-from nanoserve.router.keys.tenant import UNKNOWN_TENANT, Tenant
+from nanoserve.router.keys.tenant import Tenant
 from nanoserve.router.metrics import Metrics
 from nanoserve.router.refusal_log import RefusalLog
 from tests.router.test_dispatcher import MODEL, RecordingLink, set_state
@@ -167,29 +166,6 @@ def test_streams_far_past_their_rate_pause_and_then_go_on_at_that_rate(bench):
         assert bench.dispatcher.num_streams == 2
     assert bench.dispatcher.num_streams == 0
     assert call.record.paused_seconds > 0
-
-
-def test_after_a_shed_a_keys_calls_are_refused_early_until_there_is_room(bench, monkeypatch):
-    def shed():
-        with bench.dispatcher.running(bench.call(5)):
-            bench.update(ending=Ending.ENDING_QUEUE_FULL)
-
-    monkeypatch.setattr(full_queues, "time", Mock(monotonic=lambda: bench.now))
-    check = bench.dispatcher.full_queues.check
-    with bench.dispatcher.running(bench.call(5)):
-        shed()
-        with pytest.raises(NanoserveError, match="its queue is full"):
-            check(bench.tenant, 0)
-        check(bench.tenant, -1)
-        check(UNKNOWN_TENANT, 0)
-        bench.update(0, token_id=7, position=5)
-        check(bench.tenant, 0)
-    with bench.dispatcher.running(bench.call(5)):
-        shed()
-    check(bench.tenant, 0)
-    shed()
-    bench.now += 0.3
-    check(bench.tenant, 0)
 
 
 def test_a_pooling_call_waits_between_batches_only_while_it_is_a_minute_in_debt(bench, monkeypatch):
