@@ -46,14 +46,22 @@ tests:
           - exp_labels: {severity: warning, replica: x, rank: "0"}
             exp_annotations: {summary: "x, rank 0, uses over 90% of its memory."}
 
-  - name: two kinds of failure add up to 1.2%; the callers' own do not count
+  - name: failures add up to 1.2%, and a flood neither counts as failures nor hides them
     interval: 1m
     input_series:
       - {series: 'nanoserve_requests_total{namespace="bad",status="OK"}', values: 0+988x10}
       - {series: 'nanoserve_requests_total{namespace="bad",status="INTERNAL",reason="INTERNAL"}', values: 0+6x10}
-      - {series: 'nanoserve_requests_total{namespace="bad",status="RESOURCE_EXHAUSTED",reason="OVERLOADED"}', values: 0+6x10}
-      - {series: 'nanoserve_requests_total{namespace="fine",status="OK"}', values: 0+791x10}
+      - {series: 'nanoserve_requests_total{namespace="bad",status="UNAVAILABLE",reason="UNAVAILABLE"}', values: 0+6x10}
+      - {series: 'nanoserve_requests_total{namespace="bad",status="RESOURCE_EXHAUSTED",reason="RATE_LIMITED"}', values: 0+9000x10}
+      - {series: 'nanoserve_requests_total{namespace="busy",status="OK"}', values: 0+988x10}
+      - {series: 'nanoserve_requests_total{namespace="busy",status="RESOURCE_EXHAUSTED",reason="OVERLOADED"}', values: 0+6x10}
+      - {series: 'nanoserve_requests_total{namespace="busy",status="DEADLINE_EXCEEDED",reason="DEADLINE_EXCEEDED"}', values: 0+6x10}
+      - {series: 'nanoserve_requests_total{namespace="flood",status="OK"}', values: 0+100x10}
+      - {series: 'nanoserve_requests_total{namespace="flood",status="RESOURCE_EXHAUSTED",reason="OVERLOADED"}', values: 0+9000x10}
+      - {series: 'nanoserve_requests_total{namespace="flood",status="DEADLINE_EXCEEDED",reason="DEADLINE_EXCEEDED"}', values: 0+100x10}
+      - {series: 'nanoserve_requests_total{namespace="fine",status="OK"}', values: 0+882x10}
       - {series: 'nanoserve_requests_total{namespace="fine",status="UNAVAILABLE",reason="UNAVAILABLE"}', values: 0+9x10}
+      - {series: 'nanoserve_requests_total{namespace="fine",status="RESOURCE_EXHAUSTED",reason="OVERLOADED"}', values: 0+9x10}
       - {series: 'nanoserve_requests_total{namespace="fine",status="RESOURCE_EXHAUSTED",reason="RATE_LIMITED"}', values: 0+100x10}
       - {series: 'nanoserve_requests_total{namespace="fine",status="CANCELLED"}', values: 0+100x10}
     alert_rule_test:
@@ -62,6 +70,13 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, namespace: bad}
             exp_annotations: {summary: Over 1% of requests fail.}
+      - alertname: NanoserveOverloaded
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: busy}
+            exp_annotations: {summary: Over 1% of requests are shed or pass their deadlines.}
+          - exp_labels: {severity: warning, namespace: flood}
+            exp_annotations: {summary: Over 1% of requests are shed or pass their deadlines.}
 
   - name: a router without replicas of one model; and the autoscaler's sum counts each replica once
     interval: 1m

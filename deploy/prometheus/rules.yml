@@ -37,20 +37,29 @@ groups:
         annotations:
           summary: "{{ $labels.replica }}, rank {{ $labels.rank }}, uses over 90% of its memory."
 
-      # This counts only the server's failures, not bad requests, rate limits or cancellations.
-      # It is over all models, because a call can fail before its model is known.
+      # This counts only the server's failures. A flood's refusals are left out of the total too,
+      # or they would hide them. It is over all models, as a call can fail before its model is known.
       - alert: NanoserveErrors
         expr: |
-          sum by (namespace) (
-              rate(nanoserve_requests_total{status=~"INTERNAL|UNAVAILABLE|DEADLINE_EXCEEDED"}[5m])
-            or
-              rate(nanoserve_requests_total{reason="OVERLOADED"}[5m])
-          )
-          / sum by (namespace) (rate(nanoserve_requests_total[5m])) > 0.01
+          sum by (namespace) (rate(nanoserve_requests_total{status=~"INTERNAL|UNAVAILABLE"}[5m]))
+          / sum by (namespace) (rate(nanoserve_requests_total{status!="RESOURCE_EXHAUSTED"}[5m]))
+          > 0.01
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: Over 1% of requests fail.
+
+      # This is only a warning, because one key can cause it alone while the others are served well.
+      - alert: NanoserveOverloaded
+        expr: |
+          sum by (namespace) (
+            rate(nanoserve_requests_total{reason=~"OVERLOADED|DEADLINE_EXCEEDED"}[5m])
+          )
+          / sum by (namespace) (rate(nanoserve_requests_total{reason!="RATE_LIMITED"}[5m])) > 0.01
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 1% of requests are shed or pass their deadlines.
 
       - alert: NanoserveNoReplica
         expr: nanoserve_replicas{state="ready"} == 0
