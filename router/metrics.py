@@ -26,6 +26,8 @@ _KEY_OUTCOMES = {
     **dict.fromkeys(["INTERNAL", "UNAVAILABLE", "DEADLINE_EXCEEDED"], "failed"),
 }
 _OTHER_KEY_OUTCOME = "rejected"
+# These are mistakes in the call, although they have the status of a call that was limited.
+_TOO_LARGE = Reason.REQUEST_TOO_LARGE, Reason.HEADERS_TOO_LARGE
 
 # The histograms' buckets, in seconds.
 _LATENCY_BUCKETS = 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300
@@ -87,7 +89,10 @@ class Metrics:
     ) -> None:
         """`model` is empty for a call that runs no model, or that failed before one was chosen."""
         self._outcomes.labels(model, call_name, status, reason or "").inc()
-        self._key_outcomes.labels(key_name, _KEY_OUTCOMES.get(status, _OTHER_KEY_OUTCOME)).inc()
+        outcome = _KEY_OUTCOMES.get(status, _OTHER_KEY_OUTCOME)
+        if reason in _TOO_LARGE:
+            outcome = _OTHER_KEY_OUTCOME
+        self._key_outcomes.labels(key_name, outcome).inc()
 
     def start_outcomes_at_zero(self, model: str, call_name: str) -> None:
         """Prometheus' rate() misses the first count of a series that did not start at zero."""

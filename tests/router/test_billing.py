@@ -210,3 +210,19 @@ def test_a_flood_of_refusals_gets_one_line_and_hides_no_other_keys(caplog):
     expected = {"key": "flood", "reason": "RATE_LIMITED", "calls": 4900}
     assert [record.fields for record in caplog.records] == [expected]
     assert refusals.allows("flood", Reason.RATE_LIMITED)
+
+
+@pytest.mark.parametrize(
+    ("reason", "outcome"),
+    [
+        (Reason.RATE_LIMITED, "limited"),
+        (Reason.OVERLOADED, "limited"),
+        (Reason.REQUEST_TOO_LARGE, "rejected"),
+        (Reason.INVALID_FIELD, "rejected"),
+        (Reason.UNAVAILABLE, "failed"),
+    ],
+)
+def test_a_keys_outcome_says_whose_fault_it_was(reason, outcome):
+    metrics = Metrics()
+    metrics.count_outcome("", "generate", reason.status, reason, "team")
+    assert f'key_requests_total{{key="team",outcome="{outcome}"}} 1.0' in metrics.render().decode()
