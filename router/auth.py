@@ -42,7 +42,7 @@ class AccessControl:
     def __init__(self, settings: Settings, clock: Clock = time.monotonic) -> None:
         self.keyring = Keyring(settings, clock)
         self.open_calls = CallSlots(settings.max_streams)
-        self.is_shutting_down = False
+        self._is_shutting_down = False
         self._admin_digest = digest_of(settings.admin_key) if settings.admin_key else None
         self._metrics_digest = digest_of(settings.metrics_key) if settings.metrics_key else None
 
@@ -51,10 +51,15 @@ class AccessControl:
         """Whether there are several tenants."""
         return len(self.keyring) > 1
 
+    def start_drain(self) -> None:
+        """Refuses new calls. Paused ones go on, so that the drain's end does not cut them off."""
+        self._is_shutting_down = True
+        self.keyring.end_pauses()
+
     @contextmanager
     def admit(self, tenant: Tenant) -> Iterator[None]:
         """Checks a call against its tenant's limits. It counts as open until the block ends."""
-        if self.is_shutting_down:
+        if self._is_shutting_down:
             raise NanoserveError(Reason.UNAVAILABLE, "this router is shutting down")
         slots = self.open_calls
         if not slots.has_room(tenant.name, self.is_shared):

@@ -142,7 +142,7 @@ class RouterServer:
 
     async def _drain(self) -> None:
         """Refuses new calls, and gives the open ones `drain_timeout` to finish."""
-        self._access_control.is_shutting_down = True
+        self._access_control.start_drain()
         fields = {"open_calls": self._access_control.open_calls.num_open}
         log.info("the router takes no new calls", extra={"fields": fields})
         self._reporter.refusal_log.flush()

@@ -219,7 +219,10 @@ class Dispatcher:
             self._unassigned[stream] = awake_time()
 
     def _end_pause(self, stream: ChoiceStream, now: float) -> None:
-        stream.paused_seconds += now - self._paused.pop(stream)
+        seconds = now - self._paused.pop(stream)
+        stream.paused_seconds += seconds
+        if stream.last_token_at is not None:
+            stream.last_token_at += seconds  # The pause says nothing of the model's latency.
         record = stream.call.record
         record.paused_seconds = max(record.paused_seconds, stream.paused_seconds)
 

@@ -90,6 +90,11 @@ class Keyring:
         if api_key and digest_of(api_key) not in self._by_digest:
             log.warning("api_key is not in keys_file, so calls that carry it are refused")
 
+    def end_pauses(self) -> None:
+        """Lets every open call run at full speed, even if its key has been removed."""
+        for tenant in self._all_tenants.values():
+            tenant.may_be_paused = False
+
     def authenticate(self, headers: Mapping[str, str], certificate_name: str = "") -> Tenant:
         """`certificate_name` is the common name of a client certificate that TLS has verified."""
         if self._anonymous_tenant:

@@ -23,6 +23,7 @@ class Tenant:
         self.token_limit = RateLimit("tokens_per_minute", None, clock)
         # Prompts are left out of this one, so that a long prompt does not pause its own answer.
         self._output_limit = RateLimit("tokens_per_minute", None, clock)
+        self.may_be_paused = True  # until its router drains
         self.update(entry)
 
     def update(self, entry: KeyEntry) -> None:
@@ -40,16 +41,19 @@ class Tenant:
 
     @property
     def must_pause(self) -> bool:
-        return self._output_limit.wait_seconds > _PAUSE_DEBT_SECONDS
+        return self._debt_seconds(self._output_limit) > _PAUSE_DEBT_SECONDS
 
     @property
     def may_continue(self) -> bool:
-        return self._output_limit.wait_seconds < _CONTINUE_DEBT_SECONDS
+        return self._debt_seconds(self._output_limit) < _CONTINUE_DEBT_SECONDS
 
     @property
     def input_pause_seconds(self) -> float:
         """How long a call that sends its input in batches must wait before the next one."""
-        return max(self.token_limit.wait_seconds - _PAUSE_DEBT_SECONDS, 0)
+        return max(self._debt_seconds(self.token_limit) - _PAUSE_DEBT_SECONDS, 0)
+
+    def _debt_seconds(self, limit: RateLimit) -> float:
+        return limit.wait_seconds if self.may_be_paused else 0
 
     def may_use(self, name: str) -> bool:
         """Whether its `models` have this name of a model or an adapter."""

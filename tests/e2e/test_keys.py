@@ -38,6 +38,8 @@ TEAMS = {
     "leaves": {},
     "unread": {"tokens_per_minute": 600},
     "burst": {"tokens_per_minute": 600},
+    "slow": {"tokens_per_minute": 1},
+    "late": {"tokens_per_minute": 1},
     "base": {"models": "chat"},
     "tuned": {"models": ["sql-*"]},
 }
@@ -228,8 +230,17 @@ def test_a_stream_that_resumes_on_another_router_is_billed_only_for_the_rest(ser
     assert line_for(server, "moved")["resumed"] == "with receipt"
 
 
-def test_a_drain_logs_its_start_and_end(server):
-    server.process.send_signal(signal.SIGTERM)
+def test_a_drain_lets_a_paused_call_finish_and_logs_its_start_and_end(server):
+    body = {"prompt": "a", "max_tokens": 100}  # At the key's rate, this takes over an hour.
+    asked = request("a", max_tokens=100)
+    late = refusal(server.stub.Generate, asked, metadata=bearer(key_of("late")), timeout=1)
+    assert late.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(call, server, "slow", "/v1/completions", body)
+        wait_for(lambda: bill(server, "slow")[1] >= 2)
+        assert metrics(server)['nanoserve_key_open_calls{key="late"}'] == 0
+        server.process.send_signal(signal.SIGTERM)
+    assert json.loads(reply.result().text)["usage"]["completion_tokens"] == 100
     assert server.process.wait(30) == 0
     messages = [json.loads(line)["message"] for line in server.log.splitlines()]
     start, refusing, end = [each for each in messages if each != "call"][-3:]

@@ -14,6 +14,7 @@ from nanoserve.protos.inference_pb2 import GenerateRequest
 from nanoserve.protos.scheduler_pb2 import Ending, Update
 from nanoserve.router import pooling_call
 from nanoserve.router.call_record import CallRecord
+from nanoserve.router.cluster import dispatcher
 from nanoserve.router.cluster.dispatcher import Dispatcher
 from nanoserve.router.cluster.placement import Affinity
 from nanoserve.router.cluster.streams import ModelCall
@@ -166,6 +167,18 @@ def test_streams_far_past_their_rate_pause_and_then_go_on_at_that_rate(bench):
         assert bench.dispatcher.num_streams == 2
     assert bench.dispatcher.num_streams == 0
     assert call.record.paused_seconds > 0
+
+
+def test_a_pause_is_no_gap_in_the_latency_metrics(bench, monkeypatch):
+    monkeypatch.setattr(dispatcher, "time", Mock(monotonic=lambda: bench.now))
+    with bench.dispatcher.running(bench.call(5)):
+        bench.tenant.spend_output(2 * RATE)
+        bench.update(token_id=7, position=5)
+        bench.now += 30
+        bench.dispatcher.tick()
+        bench.now += 1
+        bench.update(token_id=7, position=6)
+    assert parse_metrics(bench.metrics.render().decode())["nanoserve_inter_token_seconds_sum"] == 1
 
 
 def test_a_pooling_call_waits_between_batches_only_while_it_is_a_minute_in_debt(bench, monkeypatch):
