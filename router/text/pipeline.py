@@ -98,7 +98,7 @@ class TextPipeline:
         options = None
         for request in requests:
             if request.model not in variants:
-                variants[request.model] = self._variant(request.model)
+                variants[request.model] = self._variant(request.model, names_others=not tenant)
             variant, adapter_copy = variants[request.model]
             full_fingerprint = with_adapter(fingerprint, variant.adapter_digest)
             if request.fingerprint != fingerprint:
@@ -131,7 +131,7 @@ class TextPipeline:
     def fingerprint(self, capabilities: Capabilities, model: str = "") -> str:
         """Returns the fingerprint of a replica's base model, or of the adapter `model` on it."""
         parts = {**capabilities.fingerprint_parts, "router settings": self._settings_digest}
-        variant, _ = self._variant(model)
+        variant, _ = self._variant(model, names_others=False)
         return with_adapter(model_fingerprint(parts), variant.adapter_digest)
 
     @property
@@ -140,21 +140,25 @@ class TextPipeline:
             return []
         return [name for name in self._adapters.names() if name not in self._options.model_names]
 
-    def check_model(self, name: str) -> str:
-        """Returns the name if it is served here. An empty name means the base model."""
+    def check_model(self, name: str, names_others: bool = True) -> str:
+        """Returns the name if it is served here. An empty name means the base model.
+
+        Without `names_others`, the error hides what is served, which a key may not be told.
+        """
         if not name or name in self._options.model_names:
             return self.model_name
         adapters = self.adapter_names
         if name in adapters:
             return name
-        message = f"model {quote(name)} is not served here; {quote(self.model_name)} is"
-        if adapters:
-            message += f", with the adapters {quote(adapters)}"
+        message = f"model {quote(name)} is not served here"
+        if names_others:
+            message += f"; {quote(self.model_name)} is"
+            message += f", with the adapters {quote(adapters)}" if adapters else ""
         raise NanoserveError(Reason.UNKNOWN_MODEL, message, field="model")
 
-    def _variant(self, model: str) -> tuple[Variant, AdapterCopy | None]:
+    def _variant(self, model: str, names_others: bool) -> tuple[Variant, AdapterCopy | None]:
         """Names the request's adapter and its content. It is empty for the base model."""
-        if self.check_model(model) == self.model_name or self._adapters is None:
+        if self.check_model(model, names_others) == self.model_name or self._adapters is None:
             return Variant(), None
         adapter_digest, adapter_copy = self._options.adapter_copies.pin(model)
         return Variant(adapter=model, adapter_digest=adapter_digest), adapter_copy

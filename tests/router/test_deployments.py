@@ -2,11 +2,13 @@
 
 import asyncio
 import math
+import time
 from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from nanoserve import NanoserveError
+from nanoserve import NanoserveError, SamplingParams
+from nanoserve.common.api.request import Request
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.protos.worker_pb2 import Capabilities, ModelSource
@@ -15,7 +17,10 @@ from nanoserve.router.cluster.catalog import Catalog
 from nanoserve.router.cluster.deployments import Deployments
 from nanoserve.router.cluster.streams import ModelCall
 from nanoserve.router.cluster.versions import ServedModel
+from nanoserve.router.keys.keys_file import KeyEntry
+from nanoserve.router.keys.tenant import Tenant
 from nanoserve.router.metrics import Metrics
+from tests.support.local import text_pipeline
 
 
 def router_of(*words, metrics=None, **settings):
@@ -74,6 +79,29 @@ def test_an_adapter_belongs_to_one_model(tmp_path):
     assert [Catalog(models).find(name).name for name in ("only", "b")] == ["a", "b"]
     assert Catalog(models).adapters_of(Catalog(models).find("a")) == ["both", "only"]
     assert "is ambiguous: 'a' and 'b'" in error_of(Catalog(models).find, "both")[1]
+
+
+def test_a_key_neither_finds_nor_hears_of_other_models():
+    models = router_of("secret", "chat", "hidden", "e")
+    bring_up(models, chat="generate", e="embed", hidden="rerank")  # the first is still down
+    catalog = Catalog(models, Tenant(KeyEntry("team", models=("chat", "e")), time.monotonic))
+    assert [catalog.find("", task).name for task in ("generate", "embed")] == ["chat", "e"]
+    assert error_of(catalog.find, "", "rerank") == (
+        "UNKNOWN_MODEL",
+        "no model here reranks documents; 'chat' generates text, 'e' embeds text",
+    )
+    for name in "secret", "hidden", "absent":
+        expected = f"model {name!r} is not served here; 'chat' and 'e' are"
+        assert error_of(catalog.find, name, "generate") == ("UNKNOWN_MODEL", expected)
+
+
+def test_an_adapter_that_is_removed_under_a_keys_call_reveals_no_other(tiny_model, tmp_path):
+    (tmp_path / "private").mkdir()
+    pipeline = text_pipeline(tiny_model, lora_dir=str(tmp_path))
+    expected = "UNKNOWN_MODEL", "model 'gone' is not served here"
+    request = Request("a", SamplingParams(), model="gone")
+    assert error_of(pipeline.prepare, request, 99, "team") == expected
+    assert error_of(pipeline.fingerprint, Capabilities(), "gone") == expected
 
 
 @pytest.mark.parametrize("waits", [False, True])
