@@ -7,6 +7,7 @@ else. Any router that has the same secret accepts it, and none has to remember t
 
 import hashlib
 import hmac
+import logging
 import secrets
 from array import array
 from collections.abc import Sequence
@@ -19,13 +20,19 @@ from nanoserve.protos.inference_pb2 import GenerateRequest
 
 _RECEIPT_BYTES = 12
 
+log = logging.getLogger(__name__)
+
 
 def receipt_secret(settings: Settings) -> bytes:
-    """Derives the secret from the cluster key, or else from the one that this host keeps."""
+    """Derives the secret from the cluster key, or else from the one that this host keeps.
+
+    With no folder to keep a key in, only this process knows its receipts.
+    """
     try:
         cluster_key = link_key(replace(settings, trust_network=False), "127.0.0.1:0")
-    except NanoserveError:
-        cluster_key = None  # With no folder to keep a key in, only this process knows its receipts.
+    except NanoserveError as error:
+        cluster_key = None
+        log.info("a stream that resumes on another router may be charged again: %s", error)
     return derive_secret(cluster_key or secrets.token_hex(32), "receipts")
 
 

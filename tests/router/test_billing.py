@@ -8,6 +8,7 @@ import pytest
 
 from nanoserve import SamplingParams
 from nanoserve.common.api.request import ChoiceSoFar, Request
+from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import Reason
 from nanoserve.common.telemetry.spans import Recorder
 from nanoserve.protos.inference_pb2 import GenerateRequest
@@ -19,7 +20,7 @@ from nanoserve.router.cluster.dispatcher import Dispatcher
 from nanoserve.router.cluster.placement import Affinity
 from nanoserve.router.cluster.streams import ModelCall
 from nanoserve.router.keys.keys_file import KeyEntry
-from nanoserve.router.keys.receipts import Receipt
+from nanoserve.router.keys.receipts import Receipt, receipt_secret
 from nanoserve.router.keys.tenant import Tenant
 from nanoserve.router.metrics import Metrics
 from nanoserve.router.refusal_log import RefusalLog
@@ -212,6 +213,22 @@ def test_a_receipt_vouches_for_one_keys_request_and_exactly_its_ids():
     assert not is_paid(([8], [8], []), resume_receipt=bytes(12))
     for change in {"secret": b"x"}, {"key": "x"}, {"seed": 8}, {"prompt": "b"}, {"cache_salt": "x"}:
         assert not is_paid(**change)
+
+
+def test_routers_share_a_receipt_secret_and_start_without_a_home(tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "nanoserve")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    keyed = Settings(model="m", cluster_key="k" * 32)
+    assert receipt_secret(keyed) == receipt_secret(keyed)
+    assert not any(tmp_path.iterdir())
+
+    keyless = Settings(model="m", trust_network=True)
+    assert receipt_secret(keyless) == receipt_secret(keyless) != receipt_secret(keyed)
+    (tmp_path / "file").touch()
+    for folder in tmp_path / "file", "~no-such-user":
+        monkeypatch.setenv("XDG_STATE_HOME", str(folder))
+        assert receipt_secret(keyless) != receipt_secret(keyless)
+    assert "may be charged again" in caplog.text
 
 
 def test_a_flood_of_refusals_gets_one_line_and_hides_no_other_keys(caplog):
