@@ -7,9 +7,8 @@ from contextlib import contextmanager
 # One slot in this many is in the reserve. It is also how many slots a tenant may hold for each
 # free one outside the reserve.
 _RATIO = 32
-_RESERVE_RATIO = (
-    4  # a tenant may take from the reserve while this many are free for each of its own
-)
+# A tenant may take from the reserve while this many slots are free for each of its own.
+_RESERVE_RATIO = 4
 
 
 class CallSlots:
