@@ -227,7 +227,8 @@ def test_a_stream_that_resumes_on_another_router_is_billed_only_for_the_rest(ser
     num_prompt_tokens, num_output_tokens = bill(server, "resumes")
     assert num_prompt_tokens == 0
     assert 0 < num_output_tokens <= 1200 - 10
-    assert line_for(server, "moved")["resumed"] == "with receipt"
+    # An attempt may reach the new router before it is ready, and that has a line too.
+    assert line_for(server, "moved", status="OK")["resumed"] == "with receipt"
 
 
 def test_a_drain_lets_a_paused_call_finish_and_logs_its_start_and_end(server):

@@ -151,12 +151,13 @@ def metrics_of(server):
     return parse_metrics(metrics_text(server))
 
 
-def line_for(server, request_id):
-    """Waits for a call's line in a log that is in JSON."""
+def line_for(server, request_id, **fields):
+    """Waits for a call's line in a log that is in JSON. `fields` choose among its attempts."""
+    wanted = {"request_id": request_id, **fields}.items()
 
     def find():
         lines = map(json.loads, server.log.split("\n")[:-1])
-        return next((each for each in lines if each.get("request_id") == request_id), None)
+        return next((each for each in lines if wanted <= each.items()), None)
 
     return wait_for(find)
 
