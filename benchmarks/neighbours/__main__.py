@@ -62,6 +62,7 @@ _MAX_IDLE_CPU_SHARE = 0.2
 # A repeated call has this many versions, so that a cache does not answer most of the repeats.
 _NUM_VERSIONS = 8
 # In the search for the largest size, a call that is not refused within this time is accepted.
+# If the full size was slow to be refused, the search waits longer.
 _PROBE_SECONDS = 1.5
 _SIZE_PRECISION = 1.1
 
@@ -149,16 +150,18 @@ def run_case(arena: Arena, name: str, case: Case) -> dict[str, list[str]]:
     results = {name: missed}
     if tally.replies and tally.replies[0].is_refusal:
         label = f"{name}, largest accepted"
-        _, results[label] = compare_size(label, _largest_accepted(arena, case.setup, sized))
+        seconds = max(_PROBE_SECONDS, _PATIENCE * max(reply.seconds for reply in tally.replies))
+        size = _largest_accepted(arena, case.setup, sized, seconds)
+        _, results[label] = compare_size(label, size)
     return results
 
 
-def _largest_accepted(arena: Arena, setup: Setup, sized: SizedCall) -> int:
+def _largest_accepted(arena: Arena, setup: Setup, sized: SizedCall, seconds: float) -> int:
     """Bisects on a logarithmic scale."""
 
     async def is_accepted(size: int) -> bool:
         try:
-            reply = await asyncio.wait_for(call(arena.port, sized.request(size)), _PROBE_SECONDS)
+            reply = await asyncio.wait_for(call(arena.port, sized.request(size)), seconds)
         except TimeoutError:
             return True
         return reply.outcome == ANSWERED
