@@ -153,6 +153,7 @@ def _grpc_options(settings: Settings, max_connections: int) -> GrpcOptions:
         # them, or reject them with a reason.
         ("grpc.server.max_pending_requests", 2 * settings.max_streams),
         ("grpc.server.max_pending_requests_hard_limit", 4 * settings.max_streams),
+        ("grpc.server_max_unrequested_time_in_server", 3600),  # in seconds, and 30 by default
     ]
     if settings.max_connection_age:
         # Open streams may still finish, because gRPC's grace period for them is unlimited.
