@@ -169,15 +169,24 @@ class Planner:
         for sequence in running:
             self.blocks.grow_windows(sequence, budget.num_tokens_left)
 
-        if passers := self._passing.passers(running, queue):
-            budget.keep_short()
-            work_before = self.cost_model.step_work(step)
-            started = [sequence for sequence in passers if sequence in self.running]
-            waiting = [sequence for sequence in passers if sequence not in self.running]
-            self._add_in_order(step, budget, started, waiting, key=passers.index)
-            running[0].work_passed_by += self.cost_model.step_work(step) - work_before
-            running = [sequence for sequence in running if sequence not in started]
-        self._add_in_order(step, budget, running, queue, key=by_sort_key)
+        if (turn := self._room_shares.turn) and turn in running:
+            # Other tenants may be waiting for its room, so nothing of its own tenant's delays it.
+            first = [turn]
+            self._add_in_order(step, budget, first, (), key=by_sort_key)
+        elif first := self._passing.passers(running, queue):
+            self._add_passers(step, budget, first, passed=running[0])
+        rest = [sequence for sequence in running if sequence not in first]
+        self._add_in_order(step, budget, rest, queue, key=by_sort_key)
+
+    def _add_passers(
+        self, step: Step, budget: TokenBudget, passers: list[Sequence], passed: Sequence
+    ) -> None:
+        budget.keep_short()
+        work_before = self.cost_model.step_work(step)
+        started = [sequence for sequence in passers if sequence in self.running]
+        waiting = [sequence for sequence in passers if sequence not in self.running]
+        self._add_in_order(step, budget, started, waiting, key=passers.index)
+        passed.work_passed_by += self.cost_model.step_work(step) - work_before
 
     def _add_in_order(
         self,

@@ -31,7 +31,7 @@ class RoomShares:
         self._running = running
         self._blocks = blocks
         self._pool = blocks.pool
-        self._turn: Sequence | None = None  # the running sequence that has the turn
+        self.turn: Sequence | None = None  # the running sequence that has the turn
         self._turn_length = 0  # the turn ends when that sequence has this many tokens
         self._highest_load = 0.0  # no load is higher while a step's admissions are decided
 
@@ -50,16 +50,16 @@ class RoomShares:
         for tenant, account in self._accounts.items():
             if self._running.of(tenant):
                 account.last_running_at = now
-        turn = self._turn
+        turn = self.turn
         if turn and (turn not in self._running or len(turn.token_ids) >= self._turn_length):
-            self._turn = None
+            self.turn = None
 
     def on_admitted(self, sequence: Sequence, now: float) -> None:
         if not self._accounts.are_several:
             return
         is_stuck = sequence.report.num_preemptions >= _PREEMPTIONS_BEFORE_TURN
-        if self._is_owed_a_turn(sequence.tenant, now) or (is_stuck and self._turn is None):
-            self._turn = sequence
+        if self._is_owed_a_turn(sequence.tenant, now) or (is_stuck and self.turn is None):
+            self.turn = sequence
             self._turn_length = len(sequence.token_ids) + _TOKENS_IN_TURN
         account = self._accounts[sequence.tenant]
         account.last_running_at = now
@@ -90,7 +90,7 @@ class RoomShares:
         if not givers:
             return []
         richest = max(givers, key=self.load)
-        return [sequence for sequence in self._running.of(richest) if sequence is not self._turn]
+        return [sequence for sequence in self._running.of(richest) if sequence is not self.turn]
 
     def adapter_users_to_preempt(self, tenant: str, now: float) -> list[Sequence]:
         """The fewest sequences that would free a LoRA slot which is due to the tenant, if any."""
@@ -110,14 +110,14 @@ class RoomShares:
 
         def must_give_way(user: Sequence) -> bool:
             held = len(adapters[user.tenant]) / self._accounts[user.tenant].weight
-            return held > level and user is not self._turn
+            return held > level and user is not self.turn
 
         freeable = [each for each in users.values() if all(map(must_give_way, each))]
         return min(freeable, key=len, default=[])
 
     def _is_owed_a_turn(self, tenant: str, now: float) -> bool:
         idle_seconds = now - self._accounts[tenant].last_running_at
-        return self._turn is None and idle_seconds > _SECONDS_BEFORE_TURN
+        return self.turn is None and idle_seconds > _SECONDS_BEFORE_TURN
 
     def _tenants_above(self, level: float) -> list[str]:
         """The tenants with a load above `level`, and with a sequence that may be preempted."""
@@ -125,12 +125,12 @@ class RoomShares:
             tenant
             for tenant in self._accounts
             if self.load(tenant) > level
-            and any(sequence is not self._turn for sequence in self._running.of(tenant))
+            and any(sequence is not self.turn for sequence in self._running.of(tenant))
         ]
 
     def _blocks_above(self, level: float, tenant: str) -> float:
         """The blocks that the tenant gives up at least, if it is preempted down to `level`."""
         num_kept = level * self._accounts[tenant].weight * self._pool.num_blocks
-        if self._turn and self._turn in self._running.of(tenant):
-            num_kept += sum(len(entry.block_ids) for entry in self._blocks.held_entries(self._turn))
+        if self.turn and self.turn in self._running.of(tenant):
+            num_kept += sum(len(entry.block_ids) for entry in self._blocks.held_entries(self.turn))
         return max(self._pool.num_held_blocks[tenant] - num_kept, 0)

@@ -289,3 +289,17 @@ def test_a_batch_that_sits_out_leaves_a_pipelines_steps_to_the_other_streams():
     num_before = len(harness.outputs[stream])
     run(harness, 40)
     assert len(harness.outputs[stream]) - num_before >= 18
+
+
+def test_a_key_cannot_keep_a_turn_by_holding_back_the_request_that_has_it():
+    harness = Harness(num_blocks=60, in_flight=1, budget=8)
+    polite = harness.add([1] * 8 * B, max_tokens=LONG, **key("b"))
+    run(harness, 1)
+    large = harness.add([2] * 54 * B, max_tokens=1, **key("a"))
+    run(harness, 32)
+    assert [each.id for each in harness.scheduler.running] == [large]
+    num_before = len(harness.outputs[polite])
+    for token in range(40):
+        harness.add([token] * B, max_tokens=1, priority=-9, **key("a"))
+        harness.step()
+    assert len(harness.outputs[polite]) > num_before
