@@ -8,7 +8,7 @@ from nanoserve.scheduler_svc.cache.attention_group import AttentionGroup
 from nanoserve.scheduler_svc.cache.junctions import Junctions
 from nanoserve.scheduler_svc.cache.pool import BlockPool, CacheEntry
 from nanoserve.scheduler_svc.cache.state_group import StateGroup
-from nanoserve.scheduler_svc.sequence import Sequence
+from nanoserve.scheduler_svc.sequence import AwaitedBlock, Sequence
 
 
 class CachedPrefix(NamedTuple):
@@ -73,13 +73,23 @@ class BlockManager:
         prefix = self.cached_prefix(sequence)
         return (prefix.num_shared_blocks if prefix.writer else prefix.num_blocks) * self.block_size
 
-    def ask_writer(self, prefix: CachedPrefix) -> bool:
+    def ask_writer(self, sequence: Sequence, prefix: CachedPrefix) -> bool:
         """Asks the prefix's writer to cache all the shared blocks. Returns whether it will."""
         writer = prefix.writer
         if writer is None or not self._ask_for_snapshot(writer, prefix):
             return False
         self._junctions.hold_when_computed(writer, prefix.num_shared_blocks)
+        last_hash = sequence.block_hash(prefix.num_shared_blocks - 1, self.block_size)
+        sequence.awaited = AwaitedBlock(last_hash, writer.serial_number, writer.run_id)
         return True
+
+    def is_awaiting_writer(self, sequence: Sequence) -> bool:
+        """Whether the writer that it last asked is still at work. This spares a look-up a step."""
+        awaited = sequence.awaited
+        writer = self.writer_by_hash.get(awaited.block_hash) if awaited else None
+        if awaited is None or writer is None:
+            return False
+        return (writer.serial_number, writer.run_id) == (awaited.serial_number, awaited.run_id)
 
     def held_entries(self, sequence: Sequence) -> list[CacheEntry]:
         """Lists an entry once for each reference that a running sequence has to it."""

@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Hashable
 from operator import attrgetter
+from typing import NamedTuple
 
 from nanoserve.common.cluster.protocol import NOT_FINITE, is_finite_row
 from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
@@ -19,6 +20,14 @@ from nanoserve.scheduler_svc.bookkeeping import (
 by_sort_key = attrgetter("place.sort_key")
 # A chat template opens the reply with at most this many tokens, which the next turn omits.
 _REPLY_OPENING_TOKENS = 8
+
+
+class AwaitedBlock(NamedTuple):
+    """The last block of a shared prefix, and the run of the sequence that is computing it."""
+
+    block_hash: bytes
+    serial_number: int
+    run_id: int
 
 
 class Sequence:
@@ -53,6 +62,7 @@ class Sequence:
         self.length_limit = self.options.max_length  # lower while longrope's short factors apply
         self._root_hash = b""  # the parent of the first block's hash
         self._block_hashes: list[bytes] = []
+        self.awaited: AwaitedBlock | None = None  # what it last waited for in the queue
         self.choose_rope(limits.short_rope_length)
 
         # The rest describes one run, which lasts from an admission until the sequence ends or is
@@ -125,6 +135,7 @@ class Sequence:
 
     def start_run(self, slot: int, num_cached_tokens: int, now: float) -> None:
         self.slot = slot
+        self.awaited = None
         self.num_cached_at_start = num_cached_tokens
         self.work_passed_by = 0.0
         self.num_scheduled = num_cached_tokens

@@ -66,6 +66,10 @@ def _prompt_logprobs(num_ids: int) -> bytes:
     return _completion(prompt=prompts, prompt_logprobs=20, max_tokens=1)
 
 
+def _many_choices(num_ids: int) -> bytes:
+    return _completion(prompt=list(random_text(num_ids).encode()), n=128, max_tokens=1)
+
+
 def _schema(num_strings: int) -> bytes:
     """The names are random, so that no cache of compiled grammars has the schema."""
     properties = {random_text(8): {"type": "string"} for _ in range(num_strings)}
@@ -106,6 +110,7 @@ CASES = {
     "logprobs": Case(
         "4 prompts with prompt_logprobs: 20", SizedCall(_prompt_logprobs, 6000, "ids each")
     ),
+    "choices": Case("a long prompt, with n: 128", SizedCall(_many_choices, 8000, "ids")),
     "schema": Case("a schema, with n: 128", SizedCall(_schema, 2000, "optional strings")),
     "bodies": Case(
         "100 connections that each send 7.9 MB of a declared 8 MB",

@@ -178,9 +178,11 @@ class AdmissionControl:
         It waits while another sequence is computing blocks that they share, unless it could
         displace that one: an urgent request must not depend on the progress of a less urgent one.
         """
+        if self._blocks.is_awaiting_writer(sequence):
+            return None
         prefix = self._blocks.cached_prefix(sequence)
         may_wait = prefix.writer and not self._advisor.displaces(sequence, prefix.writer)
-        return None if may_wait and self._blocks.ask_writer(prefix) else prefix
+        return None if may_wait and self._blocks.ask_writer(sequence, prefix) else prefix
 
 
 def _num_uncomputed(sequence: Sequence) -> int:

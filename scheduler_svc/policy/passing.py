@@ -42,6 +42,7 @@ class PassingRule:
         if waiting and waiting[0].place.sort_key < long.place.sort_key:
             return []  # this one goes first in any case, and nobody may pass it
 
+        waiting = [each for each in waiting if not self._blocks.is_awaiting_writer(each)]
         max_tokens = max(self._step_tokens, _SHORT_SHARE * _prefill_length(long))
         num_uncomputed = {each: self._num_uncomputed(each) for each in prefills[1:] + waiting}
         short = [each for each, count in num_uncomputed.items() if count <= max_tokens]

@@ -2,6 +2,7 @@
 
 import math
 import random
+from unittest.mock import patch
 
 import pytest
 
@@ -148,6 +149,19 @@ def test_equal_prompts_that_arrive_together_are_computed_once():
     harness.finish()
     assert [harness.cached[each] for each in requests] == [0, 5 * B, 5 * B, 5 * B]
     assert harness.tokens_computed == 5 * B + 4 + 2
+
+
+def test_choices_that_wait_for_their_prompt_are_not_looked_up_in_every_step():
+    harness = Harness(budget=B, in_flight=1)
+    for seed in range(5):
+        harness.add(range(20 * B + 1), seed=seed, is_later_in_call=seed > 0)
+    for _ in range(2):
+        harness.step()
+    with patch.object(harness.blocks, "cached_prefix", side_effect=AssertionError):
+        for _ in range(15):
+            harness.step()
+    harness.finish()
+    assert sorted(harness.cached.values()) == [0] + [20 * B] * 4
 
 
 def test_tiny_requests_do_not_evict_a_cached_prompt():
