@@ -20,6 +20,7 @@ class FairBudget:
 
     def __init__(self, total: int, ratio: int, problem: str) -> None:
         """`problem` is what a key that asks for too much is told."""
+        self.total = total
         self._free = total
         self._ratio = ratio
         self._problem = problem
@@ -75,7 +76,11 @@ class CallBuffers:
         self._request_bytes = self._resize(self._request_bytes, excess)
 
     def hold_reply(self, size: int) -> None:
-        """Charges for a reply, or for a piece of a stream in place of the piece before it."""
+        """Charges for a reply, or for a piece of a stream in place of the piece before it.
+
+        A reply counts for half of the budget at most, so that one of any size can be sent.
+        """
+        size = min(size, self._budget.total // 2)
         if size > SMALL_BYTES or self._reply_bytes:
             self._reply_bytes = self._resize(self._reply_bytes, size if size > SMALL_BYTES else 0)
 

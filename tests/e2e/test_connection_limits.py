@@ -18,7 +18,7 @@ from nanoserve.common.cluster.connection_table import HANDSHAKE_TIMEOUT_SECONDS,
 from nanoserve.probes import serve_probes
 from nanoserve.protos import inference_pb2 as pb
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceStub
-from nanoserve.router.fair_budget import FairBudget
+from nanoserve.router.fair_budget import CallBuffers, FairBudget
 from tests.support.certificates import save_certificate
 from tests.support.raw_clients import (
     NOISY,
@@ -102,6 +102,13 @@ def test_a_budget_always_has_room_for_another_key():
     assert [fill(key) for key in "abc"] == [96, 24, 6]
     budget.give_back("a", 96)
     assert fill("d") == 73
+
+
+def test_a_reply_larger_than_the_budget_is_sent_but_not_two_at_once():
+    budget = FairBudget(1 << 20, ratio=3, problem="full")
+    CallBuffers(budget, "a").hold_reply(5 << 20)
+    with pytest.raises(NanoserveError, match="full"):
+        CallBuffers(budget, "a").hold_reply(5 << 20)
 
 
 def reason_and_type(path, body):
