@@ -22,7 +22,7 @@ from nanoserve.scheduler_svc.step import Step, num_keys_read
 MIN_PREFILL_WORK = 16
 
 # The first steps run cold, so the shortest step's time is trusted only after this many.
-_MIN_TIMED_STEPS = 3
+_MIN_TIMED_STEPS = 6
 _DECAY = 0.8  # the share of the average that the earlier steps keep when a new one is added
 # An older fit is not used to refuse requests. Otherwise one slow step could have every request
 # refused, and then no step would ever run to correct it.

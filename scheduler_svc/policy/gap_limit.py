@@ -9,10 +9,10 @@ from nanoserve.scheduler_svc.policy.cost_model import MIN_PREFILL_WORK, CostMode
 _GAP_SHARE = 0.75
 
 # By default, a step takes at most this many times as long as its decodes alone. A chunk costs about
-# one more decode step, for reading the weights and the KV again, so a prompt loses about 1/16.
-_DECODE_STEPS = 16
+# one more decode step, for reading the weights and the KV again, so a prompt loses about a tenth.
+_DECODE_STEPS = 10
 # Prompts that nobody else waits for get longer steps, which delay only the next new request.
-_UNSHARED_FACTOR = 2
+_UNSHARED_FACTOR = 3
 # A prefill step has fixed costs that a replayed decode has not, such as launching its kernels and
 # reading every expert. These two keep those costs from crowding out the prompt.
 _MIN_GAP_SECONDS = 0.03

@@ -173,7 +173,7 @@ def arrivals(tenant, weight, count, prompt_tokens, output_tokens, at=0, **fields
     return [Arrival(at, job, tenant=tenant, weight=weight, **fields) for job in jobs]
 
 
-def tokens_computed(simulation, traffic, num_steps, skip=20):
+def tokens_computed(simulation, traffic, num_steps, after_seconds=20):
     """The tokens of each tenant in some steps. No tenant may run out of work in them."""
     computed = Counter()
     scheduler = simulation.engine.scheduler
@@ -186,7 +186,8 @@ def tokens_computed(simulation, traffic, num_steps, skip=20):
         return step
 
     steps = simulation.steps(traffic)
-    list(itertools.islice(steps, skip))
+    while simulation.now < after_seconds:
+        next(steps)
     scheduler.plan = count_and_plan
     list(itertools.islice(steps, num_steps))
     assert len({each.tenant for each in scheduler.sequences.values()}) == len(computed)
@@ -213,7 +214,7 @@ def test_two_saturating_keys_get_tokens_by_weight(light, heavy, slots):
 def test_a_key_saves_up_nothing_while_it_asks_for_little():
     traffic = arrivals("a", 1, 1, 8, 4000) + arrivals("b", 1, 40, 2000, 1)
     traffic += arrivals("a", 1, 10, 2000, 1, at=60)
-    computed = tokens_computed(Simulation(), traffic, num_steps=100, skip=150)
+    computed = tokens_computed(Simulation(), traffic, num_steps=100, after_seconds=60)
     assert computed["a"] / computed["b"] == pytest.approx(1, rel=0.15)
 
 

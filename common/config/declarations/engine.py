@@ -90,7 +90,7 @@ class EngineSettings:
         float,
         SCHEDULER,
         "A target for the time between the tokens of a running stream, in milliseconds. Prefill "
-        "chunks are made small enough to meet it. Default: 16 times the time of a decode step, and "
+        "chunks are made small enough to meet it. Default: 10 times the time of a decode step, and "
         "none in `LLM`.",
         maximum=3_600_000,
     )
