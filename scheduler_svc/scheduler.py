@@ -94,6 +94,9 @@ class Scheduler:
         self._advisor.now = now
         tie_breaker = next(self._tie_breakers)
         sequence = Sequence(owner, submission, tie_breaker, now, self.limits)
+        if submission.is_later_in_call and self.sequences:
+            previous = next(reversed(self.sequences.values()))
+            sequence.copy_hashes_if_equal(previous, self.blocks.block_size)
         self.sequences[owner, submission.id] = sequence
         self._accounts.join(sequence, submission.share, now)
         self.waiting.add(sequence)

@@ -110,6 +110,13 @@ class Sequence:
             hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
         return hashes[index]
 
+    def copy_hashes_if_equal(self, other: "Sequence", block_size: int) -> None:
+        """Spares each of a request's choices the hashing of the same prompt."""
+        num_blocks = len(self.token_ids) // block_size
+        if num_blocks and (self._root_hash, self.token_ids) == (other._root_hash, other.token_ids):
+            other.block_hash(num_blocks - 1, block_size)
+            self._block_hashes = other._block_hashes[:num_blocks]
+
     def blocks_before_reply(self, block_size: int) -> int:
         """The blocks of the prompt that a chat's next turn repeats, even if it drops the reply."""
         return max(self.options.num_prompt_tokens - _REPLY_OPENING_TOKENS, 0) // block_size
