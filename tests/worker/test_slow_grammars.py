@@ -1,8 +1,10 @@
 """A grammar that is slow to compile or to follow delays only its own sequences."""
 
+import gc
 import random
 import threading
 import time
+import weakref
 from collections import Counter
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -96,6 +98,23 @@ def test_other_tenants_go_on_and_nothing_is_prefilled_again(llm, slow_work):
     assert processor._options == processor._states == processor._latest_states == {}
 
 
+def test_a_dropped_grammar_does_not_wait_for_the_garbage_collector(llm):
+    compiler = runner_of(llm)._processor._compiler
+    gc.disable()
+    try:
+        with patch.object(grammar_compiler, "_MAX_IDLE_BYTES", 0):
+            with blocked(GrammarCompiler, "_compile", lambda _, grammar, text: grammar.tenant):
+                pieces = submit(llm, "slow", SamplingParams(regex="freed at once"))
+                llm.step()
+                grammar = weakref.ref(list(compiler._grammars.values())[-1])
+            step_until(llm, lambda: pieces)
+            # The next grammar's step takes the place of the last one that the masker remembers.
+            llm.generate("a", SamplingParams(regex="next"))
+        assert grammar() is None
+    finally:
+        gc.enable()
+
+
 @contextmanager
 def late_masks():
     """Makes about every third mask late."""
@@ -169,7 +188,7 @@ def test_a_grammar_is_compiled_once_and_the_unused_ones_are_bounded_in_bytes(tin
     compiler = GrammarCompiler(text_assets(tiny_model))
 
     def use(letter, tenant=""):
-        grammar = compiler.acquire(f'start: "a" // {letter * 400_000}', tenant)
+        grammar = compiler.acquire(f'start: "a" // {letter * 200_000}', tenant)
         assert not grammar.compiled.result().is_error()
         compiler.release(grammar)
         return grammar

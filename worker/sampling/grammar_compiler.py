@@ -24,7 +24,7 @@ from nanoserve.worker.sampling.tenant_threads import TenantThreads
 
 _END_TOKEN = "<|end of grammar|>"
 _MAX_PARSER_ITEMS = 10_000  # Each optional property of a schema takes four.
-_MAX_IDLE_BYTES = 64 << 20  # for the grammars that stay compiled although no sequence uses them
+_MAX_IDLE_BYTES = 32 << 20  # for the grammars that stay compiled although no sequence uses them
 # A longer grammar is compiled in the background, where it holds up neither steps nor short ones.
 _MAX_QUICK_LENGTH = 16 << 10
 _BACKGROUND_NICENESS = 10

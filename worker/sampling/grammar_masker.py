@@ -11,7 +11,6 @@ import time
 from collections import defaultdict, deque
 from concurrent.futures import wait
 from contextlib import suppress
-from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -159,7 +158,7 @@ class GrammarMasker:
             if _is_compiled_soon(state):
                 by_tenant[state.grammar.tenant].append(state)
             else:
-                state.grammar.compiled.add_done_callback(partial(self._compute_later, state))
+                self._compute_once_compiled(state)
 
         began_at = time.monotonic()
         batches = {tenant: _MaskBatch(states) for tenant, states in by_tenant.items()}
@@ -176,13 +175,21 @@ class GrammarMasker:
             while late_state := batch.take():
                 self._compute_later(late_state)
 
-    def _compute_later(self, state: GrammarState, _: object = None) -> None:
+    def _compute_once_compiled(self, state: GrammarState) -> None:
+        # A future keeps its callbacks. One that kept the state would form a cycle with the grammar,
+        # whose many megabytes would then wait for the garbage collector.
+        pending = [state]
+        state.grammar.compiled.add_done_callback(lambda _: self._compute_later(pending.pop()))
+
+    def _compute_later(self, state: GrammarState) -> None:
+        ticket = object()
+
         def compute() -> None:
             state.compute()
-            state.grammar.late_work.discard(compute)
+            state.grammar.late_work.discard(ticket)
             self._has_late_mask.set()
 
-        state.grammar.late_work.add(compute)
+        state.grammar.late_work.add(ticket)
         self._background_threads.submit(state.grammar.tenant, compute, group=state.grammar)
 
     def _bitmasks_or_pause(self, sequence: GrammarSamples) -> list[Bitmask | int]:
