@@ -41,7 +41,8 @@ _PROFILE_SLACK_SECONDS = 30
 _HEARTBEATS_TO_RESTART = 2
 # Updates that a busy router has not read must wait in the scheduler, which merges them, so that
 # several steps cost one write to each client. In gRPC's own buffers they would only grow old.
-_SMALL_WINDOW_OPTIONS = ("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4096)
+# A step of one stream takes about 20 bytes, so even a window of kilobytes holds hundreds of steps.
+_SMALL_WINDOW_OPTIONS = ("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 128)
 _FETCH_SECONDS = 60  # for the text assets; after that, the link is tried again
 
 log = logging.getLogger(__name__)

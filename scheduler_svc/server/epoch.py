@@ -79,14 +79,12 @@ class Epoch:
         """Runs steps until the scheduler has drained. Raises if the workers are lost."""
         engine = self._engine
         self._workers.read_adapter_piece = self._read_adapter_piece
+        self._workers.during_step = self._take_in_requests
         threading.Thread(target=self._report_load, daemon=True).start()
         try:
             while engine.has_work or not self._is_draining:
                 heartbeat.tick()
-                # Refusals are sent at once, so that they do not wait for the step.
-                refusals = self._run_tasks()
-                refusals += engine.scheduler.expire(time.monotonic())
-                _deliver(refusals)
+                self._take_in_requests()
                 _deliver(engine.step())
 
                 should_drain = heartbeat.is_draining or self._workers.is_leaving
@@ -102,8 +100,16 @@ class Epoch:
             raise
         finally:
             self._is_over = True
-            del self._workers.read_adapter_piece  # the group outlives this epoch
+            # The group outlives this epoch.
+            del self._workers.read_adapter_piece
+            del self._workers.during_step
             self._send_to_all(None)
+
+    def _take_in_requests(self) -> None:
+        """This also runs during a slow step, so that no refusal or timeout waits for its end."""
+        refusals = self._run_tasks()
+        refusals += self._engine.scheduler.expire(time.monotonic())
+        _deliver(refusals)
 
     def _run_tasks(self) -> Updates:
         """Runs the queued tasks. An idle engine first waits a while for one to come."""

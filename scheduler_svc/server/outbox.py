@@ -5,8 +5,8 @@ from queue import SimpleQueue
 
 from nanoserve.protos.scheduler_pb2 import LinkResponse
 
-# No more responses than this are merged, so that reading one message does not hold up the router.
-_MAX_MERGED_RESPONSES = 16
+# Merging stops at this many updates, so that reading one message does not hold up the router.
+_MAX_MERGED_UPDATES = 2048
 
 
 class Outbox:
@@ -26,12 +26,14 @@ class Outbox:
             if first is None:
                 return
             responses = [first]
-            for _ in range(min(self._queue.qsize(), _MAX_MERGED_RESPONSES - 1)):
+            num_updates = len(first.updates)
+            while num_updates < _MAX_MERGED_UPDATES and not self._queue.empty():
                 response = self._queue.get()
                 if response is None:
                     yield _merged(responses)
                     return
                 responses.append(response)
+                num_updates += len(response.updates)
             yield _merged(responses)
 
 

@@ -36,7 +36,7 @@ from nanoserve.protos.worker_pb2 import (
 )
 from nanoserve.scheduler_svc.server.membership import group_capabilities, objection
 
-_POLL_MILLISECONDS = 100
+_POLL_MILLISECONDS = 50
 _USAGE_INTERVAL_SECONDS = 1
 
 log = logging.getLogger(__name__)
@@ -69,6 +69,8 @@ class WorkerGroup:
     text_assets: bytes  # rank 0's, for the routers
     # Whoever submits plans sets this. It answers a rank's query, and may take the seconds given.
     read_adapter_piece: Callable[[AdapterQuery, float], AdapterPiece]
+    # It sets this too, which is called many times a second while a step runs.
+    during_step: Callable[[], None]
 
     def __init__(self, settings: Settings, while_waiting: Callable[[], None]) -> None:
         """`while_waiting` is called several times a second during a wait, and may raise."""
@@ -204,6 +206,8 @@ class WorkerGroup:
             if message.WhichOneof("body") == body:
                 return message
             self._while_waiting()
+            if self._in_flight:
+                self.during_step()
             self._broadcast(SchedulerMessage())
             if awake_time() > deadline:
                 raise WorkersLostError(f"no {body} within {seconds:.0f} s")

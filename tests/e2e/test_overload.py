@@ -117,15 +117,31 @@ def test_a_client_that_does_not_read_holds_up_nobody_and_loses_nothing(endless_m
     assert max(len(message.delta.token_ids) for message in messages) > 100, "they were merged"
 
 
+@pytest.mark.slow
+def test_a_refusal_does_not_wait_for_the_step_that_is_running(endless_model):
+    flags = "--max-num-seqs", 1, "--max-waiting", 1, "--heartbeat-timeout", 60
+    with serve(endless_model, *flags) as server:
+        running = server.stub.GenerateStream(ENDLESS)
+        next(running)
+        worker = server.child("worker")
+        worker.suspend()
+        try:
+            calls = [server.stub.Generate.future(ENDLESS) for _ in range(2)]
+            wait_for(lambda: any(call.done() for call in calls))
+        finally:
+            worker.resume()
+        assert_told_to_retry(next(call for call in calls if call.done()).exception(), "OVERLOADED")
+
+
 def test_steps_that_wait_for_a_busy_router_are_merged_in_order():
     outbox = Outbox()
     notice = LinkResponse(is_draining=True)
     outbox.put(notice)
     for position in range(20):
-        outbox.put(LinkResponse(updates=[{"position": position}]))
+        outbox.put(LinkResponse(updates=[{"position": position}] * 128))
     outbox.put(None)
     first, second = outbox.messages()
-    assert [each.position for each in (*first.updates, *second.updates)] == list(range(20))
+    assert [each.position for each in (*first.updates, *second.updates)][::128] == list(range(20))
     assert first.is_draining
     assert not notice.updates, "other routers get the same object"
 
