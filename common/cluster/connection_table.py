@@ -18,9 +18,11 @@ from nanoserve.common.cluster.throttled_log import ThrottledLog
 HANDSHAKE_TIMEOUT_SECONDS = 10  # for a TLS handshake, and again for a request's headers
 MAX_HEADER_BYTES = 64 << 10
 _BACKLOG = 4096
-_ACCEPTS_IN_A_ROW = 16  # then the open connections get their turn on the event loop
+_ACCEPTS_IN_A_ROW = 8  # then the open connections get their turn on the event loop
 # A new connection has this long to send a request before another may replace it.
 _GRACE_SECONDS = 0.25
+# A client's first byte follows its connection at once, however far away it is.
+_SILENT_GRACE_SECONDS = 0.03
 _RETRY_SECONDS = 0.02
 
 # A connection is the task that serves it, and cancelling that task closes it.
@@ -41,7 +43,8 @@ class ConnectionTable:
         self._port_name = port_name
         self._limit = limit
         self._all: set[ConnectionTask] = set()
-        # These two hold the time at which each began to wait, the earliest first.
+        # These three hold the time at which each began to wait, the earliest first.
+        self._silent: OrderedDict[ConnectionTask, float] = OrderedDict()  # a part of the strangers
         self._strangers: OrderedDict[ConnectionTask, float] = OrderedDict()
         self._idle: OrderedDict[ConnectionTask, float] = OrderedDict()
         self._log = ThrottledLog(log)
@@ -61,6 +64,9 @@ class ConnectionTable:
                 finally:
                     self._start(client, serve)
             await asyncio.sleep(0)
+
+    def has_spoken(self, connection: ConnectionTask) -> None:
+        self._silent.pop(connection, None)
 
     def call_started(self, connection: ConnectionTask) -> None:
         self._strangers.pop(connection, None)
@@ -86,12 +92,13 @@ class ConnectionTable:
     def _start(self, client: socket.socket, serve: ServeConnection) -> None:
         connection = asyncio.create_task(serve(client))
         self._all.add(connection)
-        self._strangers[connection] = time.monotonic()
+        self._strangers[connection] = self._silent[connection] = time.monotonic()
         connection.add_done_callback(self._forget)
         connection.add_done_callback(lambda _: client.close())
 
     def _forget(self, connection: ConnectionTask) -> None:
         self._all.discard(connection)
+        self._silent.pop(connection, None)
         self._strangers.pop(connection, None)
         self._idle.pop(connection, None)
 
@@ -107,10 +114,13 @@ class ConnectionTable:
     def _close_one(self) -> ConnectionTask | None:
         """Closes the connection that has waited longest, unless it is too new."""
         # A few strangers are normal, because every client starts as one.
-        has_many_strangers = len(self._strangers) > self._limit // 8
-        for waiting in [self._strangers] if has_many_strangers else [self._idle, self._strangers]:
+        if len(self._strangers) > self._limit // 8:
+            candidates = [(self._silent, _SILENT_GRACE_SECONDS), (self._strangers, _GRACE_SECONDS)]
+        else:
+            candidates = [(self._idle, _GRACE_SECONDS), (self._strangers, _GRACE_SECONDS)]
+        for waiting, grace_seconds in candidates:
             connection, since = next(iter(waiting.items()), (None, math.inf))
-            if connection and time.monotonic() > since + _GRACE_SECONDS:
+            if connection and time.monotonic() > since + grace_seconds:
                 del waiting[connection]
                 connection.cancel()
                 return connection

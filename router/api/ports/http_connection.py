@@ -27,10 +27,26 @@ _FIRST_READ_BYTES = 4 << 10
 _CHUNKED_READ_BYTES = 16 << 10
 _EXPENSIVE_READ_SECONDS = 0.002
 _PAUSE_FOR_EACH_SECOND = 8
+# Large bodies together get this share of the time, or each turn of the loop would read them all.
+# Those of refused requests, which are discarded, get another such share.
+_LARGE_BODY_TIME_SHARE = 1 / 4
 # Few requests have headers this large, so only so many connections may be in the middle of them.
 _LARGE_HEADER_BYTES = 8 << 10
 _MAX_LARGE_HEADERS = 256
 _REQUEST_PATH = re.compile(rb"\S+ (\S+)")
+
+
+class ReadingTurns:
+    """Spaces out the reads of some connections, so that together they get a bounded share."""
+
+    def __init__(self) -> None:
+        self.free_at = 0.0
+
+    def book(self, now: float, seconds: float) -> float:
+        """Books a turn that lasts `seconds`, and returns the time at which it begins."""
+        start = max(now, self.free_at)
+        self.free_at = start + seconds
+        return start
 
 
 @dataclass
@@ -38,8 +54,9 @@ class SharedReading:
     """What the connections of a port share when they read."""
 
     buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(SMALL_BYTES)))
-    # Expensive readers pause one after another, so together they get a fixed share of the time.
-    paused_until: float = 0
+    chunked: ReadingTurns = field(default_factory=ReadingTurns)
+    large: ReadingTurns = field(default_factory=ReadingTurns)
+    discarded: ReadingTurns = field(default_factory=ReadingTurns)
     in_large_headers: OrderedDict["HttpConnection", None] = field(default_factory=OrderedDict)
 
 
@@ -73,6 +90,7 @@ class HttpConnection(H11Protocol, asyncio.BufferedProtocol):
         self._header_bytes = 0  # of the request that is arriving
         self._chunked_read_bytes = _FIRST_READ_BYTES
         self._is_discarding = False
+        self._read_started_at = 0.0
         self._read_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
 
@@ -94,6 +112,7 @@ class HttpConnection(H11Protocol, asyncio.BufferedProtocol):
         self.finished.set()
 
     def get_buffer(self, sizehint: int) -> memoryview:
+        self._read_started_at = self.loop.time()
         if self._is_discarding:
             return self._shared.buffer
         if self.conn.their_state is not h11.SEND_BODY:
@@ -103,6 +122,7 @@ class HttpConnection(H11Protocol, asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         if self._is_discarding:
+            self._wait_for_turn(self._shared.discarded)
             return
         if self.refusal:
             self.conn.receive_data(bytes(self._shared.buffer[:nbytes]))  # for the error's shape
@@ -111,15 +131,18 @@ class HttpConnection(H11Protocol, asyncio.BufferedProtocol):
         if self.conn.their_state is h11.IDLE:
             self._header_bytes += nbytes
         cycle = self.cycle
-        started_at = time.thread_time()
+        is_in_chunks = self.conn.their_state is h11.SEND_BODY and self._is_chunked
+        started_at = time.thread_time() if is_in_chunks else 0
         self.data_received(bytes(self._shared.buffer[:nbytes]))
         if self._is_discarding:
             return
         if self.cycle is not cycle:
             self._header_bytes = 0
             self._stop_read_timer()
-        if self.conn.their_state is h11.SEND_BODY and self._is_chunked:
-            self._pace(time.thread_time() - started_at)
+        if self.conn.their_state is h11.SEND_BODY and is_in_chunks:
+            self._pace_chunks(time.thread_time() - started_at)
+        elif self.conn.their_state is h11.SEND_BODY and nbytes > _FIRST_READ_BYTES:
+            self._wait_for_turn(self._shared.large)
         if not self.cycle or self.cycle.response_complete:
             self._wait_for_request()
 
@@ -204,18 +227,30 @@ class HttpConnection(H11Protocol, asyncio.BufferedProtocol):
                 oldest, _ = large.popitem(last=False)
                 oldest.finished.set()
 
-    def _pace(self, seconds_spent: float) -> None:
+    def _pace_chunks(self, seconds_spent: float) -> None:
         if seconds_spent < _EXPENSIVE_READ_SECONDS:
             self._chunked_read_bytes = _CHUNKED_READ_BYTES
+            self._wait_for_turn(self._shared.large)
             return
         self._chunked_read_bytes = _FIRST_READ_BYTES
-        start = max(self.loop.time(), self._shared.paused_until)
-        self._shared.paused_until = start + _PAUSE_FOR_EACH_SECOND * seconds_spent
+        turns = self._shared.chunked
+        turns.book(self.loop.time(), _PAUSE_FOR_EACH_SECOND * seconds_spent)
+        self._pause_until(turns.free_at)
+
+    def _wait_for_turn(self, turns: ReadingTurns) -> None:
+        """Pauses after a read of a large body, if such reads have had their share of the time."""
+        now = self.loop.time()
+        start = turns.book(now, (now - self._read_started_at) / _LARGE_BODY_TIME_SHARE)
+        if start > now + _EXPENSIVE_READ_SECONDS:  # a shorter pause is not worth a timer
+            self._pause_until(start)
+
+    def _pause_until(self, end: float) -> None:
         self._real_transport.pause_reading()
-        self.loop.call_at(self._shared.paused_until, self._end_pause)
+        self.loop.call_at(end, self._end_pause)
 
     def _end_pause(self) -> None:
-        if not (self.flow.read_paused or self._real_transport.is_closing()):
+        is_wanted = self._is_discarding or not self.flow.read_paused
+        if is_wanted and not self._real_transport.is_closing():
             self._real_transport.resume_reading()
 
     def _close_gently(self) -> None:

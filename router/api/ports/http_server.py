@@ -93,6 +93,7 @@ class HttpServer(uvicorn.Server):
             async with asyncio.timeout(_IDLE_TIMEOUT_SECONDS):
                 first_byte = await _peek(client)
             if first_byte:
+                self.connections.has_spoken(_current_connection())
                 await self._speak(client, peer, uses_tls=first_byte == _TLS_FIRST_BYTE)
 
     async def _speak(self, client: socket.socket, peer: str, uses_tls: bool) -> None:
@@ -137,7 +138,7 @@ class HttpServer(uvicorn.Server):
             should_retire=lambda: self._heartbeat.is_draining or loop.time() > expires_at,
             config=self.config,
             server_state=self.server_state,
-            app_state={CLAIM_CONNECTION: partial(self._claim, asyncio.current_task())},
+            app_state={CLAIM_CONNECTION: partial(self._claim, _current_connection())},
         )
 
     @contextmanager
@@ -171,12 +172,21 @@ class _TlsProtocol(SSLProtocol):
 
     def _on_handshake_complete(self, handshake_exc: Any) -> None:
         if isinstance(handshake_exc, ssl.SSLError):
-            self._process_outgoing()  # asyncio would drop the alert, which gives the reason
+            # asyncio would drop the alert, which gives the reason.
+            self._process_outgoing()  # type: ignore[attr-defined]
         super()._on_handshake_complete(handshake_exc)
+
+
+def _current_connection() -> ConnectionTask:
+    task = asyncio.current_task()
+    assert task
+    return task
 
 
 async def _peek(client: socket.socket) -> bytes:
     """Waits for the first byte and leaves it unread. Returns b"" if the client has left."""
+    with suppress(BlockingIOError):  # On a busy router, it has arrived long ago.
+        return client.recv(1, socket.MSG_PEEK)
     loop = asyncio.get_running_loop()
     is_readable = asyncio.Event()
     loop.add_reader(client, is_readable.set)
