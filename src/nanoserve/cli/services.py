@@ -4,6 +4,7 @@ Each of these commands is a small parent process. The services run as its childr
 supervisor starts through the same command line with a hidden `--heartbeat-fd`.
 """
 
+import gc
 import logging
 import os
 import signal
@@ -101,6 +102,8 @@ def run_as_child(service: str, settings: Settings, heartbeat: Heartbeat) -> int:
         from nanoserve.scheduler_svc.server.service import run_scheduler as run
     else:
         from nanoserve.worker.server.service import run_worker as run
+    # A full collection stalls every stream, so it is spared the libraries' many objects.
+    gc.freeze()
     try:
         run(settings, heartbeat)
     except NanoserveError as error:
