@@ -52,7 +52,7 @@ _MAX_SHARE_ERROR = 0.1
 _FULL = Steady(ORDINARY, NUM_SLOTS - 8)
 # The full server's load ramps up for about as long as one of its calls takes, within these bounds.
 _MIN_RAMP_SECONDS = 1
-_MAX_RAMP_SECONDS = 4
+_MAX_RAMP_SECONDS = 25
 # If a repeated call has no reply, neither its cost nor a slow refusal was seen. It then runs again,
 # for this many times as long.
 _PATIENCE = 4
@@ -138,13 +138,13 @@ def run_case(arena: Arena, name: str, case: Case) -> dict[str, list[str]]:
     """Returns the targets that were missed, for the case and for its largest accepted size."""
     sized = case.noise
     if not isinstance(sized, SizedCall):
-        _, missed = _compare(arena, f"{name}: {case.description}", case.setup, sized)
+        _, missed = _compare(arena, f"{name}: {case.description}", case, sized)
         return {name: missed}
 
     def compare_size(label: str, size: int) -> tuple[Tally, list[str]]:
         noise = Repeated([sized.request(size) for _ in range(_NUM_VERSIONS if size < 10**6 else 1)])
         title = f"{label}: {case.description}, {size:,} {sized.unit}"
-        return _compare(arena, title, case.setup, lambda _: noise)
+        return _compare(arena, title, case, lambda _: noise)
 
     tally, missed = compare_size(name, sized.size)
     results = {name: missed}
@@ -178,16 +178,17 @@ def _largest_accepted(arena: Arena, setup: Setup, sized: SizedCall, seconds: flo
 
 
 def _compare(
-    arena: Arena, title: str, setup: Setup, noise: Callable[[float], Noise]
+    arena: Arena, title: str, case: Case, noise: Callable[[float], Noise]
 ) -> tuple[Tally, list[str]]:
     """Prints a case's figures. Returns what the noisy key got, and the targets that were missed."""
-    arena.prepare(setup)
-    full, capacity = arena.measure_full(arena.seconds)
+    seconds = case.duration * arena.seconds
+    arena.prepare(case.setup)
+    full, capacity = arena.measure_full(seconds)
     load = noise(capacity)
-    loud = arena.measure(load, arena.seconds)
+    loud = arena.measure(load, seconds)
     if isinstance(load, Repeated) and load.num_clients == 1 and not loud.noisy.replies:
-        arena.prepare(setup)
-        loud = arena.measure(load, _PATIENCE * arena.seconds)
+        arena.prepare(case.setup)
+        loud = arena.measure(load, _PATIENCE * seconds)
 
     growth = loud.peak_memory - arena.usual_memory
     num_failures = loud.polite.num_failures
@@ -197,7 +198,7 @@ def _compare(
         "memory": (f"{growth / MIB:+.0f} MiB", growth < _MAX_GROWTH),
     }
     # A wait is cut off when the measurement ends, so the target must be well within its length.
-    if full.polite.num_failures or _MAX_SLOWDOWN * full.polite.first_token.p95 > arena.seconds:
+    if full.polite.num_failures or _MAX_SLOWDOWN * full.polite.first_token.p95 > seconds:
         lines["baseline"] = "too slow to compare with; is the machine busy? Try --seconds", False
     if num_failures:
         lines["polite key"] = f"{num_failures} calls failed", False
@@ -213,7 +214,7 @@ def _compare(
     got = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.items() if count)
     print(f"  the noisy key's calls: {got}; {loud.num_log_lines:,} lines logged", flush=True)
     if isinstance(load, Flood):
-        offered = loud.noisy.num_sent * ORDINARY.num_tokens / (arena.seconds + GRACE_SECONDS)
+        offered = loud.noisy.num_sent * ORDINARY.num_tokens / (seconds + GRACE_SECONDS)
         print(f"  it offered {offered / capacity:.1f} times the {capacity:,.0f} tokens/s")
     return loud.noisy, [what for what, (_, is_met) in lines.items() if not is_met]
 

@@ -9,7 +9,7 @@ from benchmarks.neighbours.server import METERED_KEY, NOISY_KEY, Setup
 
 ORDINARY = Ordinary(NOISY_KEY, prompt_tokens=64, output_tokens=128)
 # The prompt's and the answer's tokens of each kind of work whose shares are measured.
-SHARED_WORK = {"shares-decode": (16, 64), "shares-prompt": (512, 4)}
+SHARED_WORK = {"shares-decode": (16, 256), "shares-prompt": (512, 4)}
 
 # Each of the template's loops runs once for each letter of the chat's first message, unless that
 # is short. It does not call `range`, whose steps are easy to count.
@@ -36,6 +36,7 @@ class Case:
     description: str
     noise: Callable[[float], Noise] | SizedCall
     setup: Setup = field(default_factory=Setup)
+    duration: int = 1  # in units of --seconds
 
 
 def _completion(key: str = NOISY_KEY, **body: object) -> bytes:
@@ -45,6 +46,10 @@ def _completion(key: str = NOISY_KEY, **body: object) -> bytes:
 def _hold_all_slots(priority: int) -> Noise:
     request = _completion(prompt="a", n=128, max_tokens=4000, ignore_eos=True, priority=priority)
     return Repeated([request], num_clients=2)
+
+
+def _flood(capacity: float) -> Noise:
+    return Flood(ORDINARY, 10 * capacity)
 
 
 def _long_prompt(num_bytes: int) -> bytes:
@@ -96,9 +101,13 @@ CASES = {
     "slots": Case("two calls with n: 128 and max_tokens: 4000", lambda _: _hold_all_slots(0)),
     "priority": Case("the same, with a priority of -2^31", lambda _: _hold_all_slots(-(2**31))),
     "flood": Case(
-        "ordinary requests at ten times the capacity",
-        lambda capacity: Flood(ORDINARY, 10 * capacity),
+        "ordinary requests at ten times the capacity of a model of 57M parameters",
+        _flood,
+        Setup(hidden_size=1536),
+        duration=6,  # so that the queue fills
     ),
+    # The tiny model is so fast that this is more requests than one router can even refuse.
+    "flood-router": Case("the same, at ten times the tiny model's capacity", _flood),
     "prompt": Case('a prompt of "1"s', SizedCall(_long_prompt, 8_000_000, "bytes")),
     # The dearest refusal is of the largest prompt that only the tokenizer shows to be too long.
     "prompts": Case(

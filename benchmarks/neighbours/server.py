@@ -44,6 +44,7 @@ class Setup:
 
     template_start: str = ""  # Jinja that runs before the usual chat template
     max_open_files: int | None = None
+    hidden_size: int = 128
 
 
 @contextmanager
@@ -51,7 +52,7 @@ def serve(setup: Setup) -> Iterator[Cluster]:
     """All the settings but those of the model, the keys and the KV cache are the defaults."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        _save_model(folder, setup.template_start + _CHAT_TEMPLATE)
+        _save_model(folder, setup.template_start + _CHAT_TEMPLATE, setup.hidden_size)
         (folder / "keys").write_text(json.dumps(_KEYS))
         keys = "--keys-file", folder / "keys"
         python = _python_with(setup.max_open_files, folder)
@@ -92,7 +93,7 @@ class ServiceWatch:
         return total
 
 
-def _save_model(folder: Path, chat_template: str) -> None:
+def _save_model(folder: Path, chat_template: str, hidden_size: int) -> None:
     """Each byte is a token. So are runs of up to 128 "=", as real vocabularies have long tokens."""
     runs = ["=" * 2**power for power in range(8)]
     tokens = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *runs[1:]]
@@ -107,8 +108,9 @@ def _save_model(folder: Path, chat_template: str) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
     config = {
         "architectures": ["LlamaForCausalLM"],
-        "hidden_size": 128,
-        "intermediate_size": 512,
+        "hidden_size": hidden_size,
+        "intermediate_size": 4 * hidden_size,
+        "head_dim": 32,
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
         "num_key_value_heads": 1,
