@@ -13,10 +13,6 @@ from nanoserve.scheduler_svc.scheduler import Scheduler, Updates
 from nanoserve.scheduler_svc.step import Step
 from nanoserve.scheduler_svc.tracing import StepProfiler
 
-# No step is planned behind one that is this slow, because a request that arrives meanwhile would
-# have to wait for both. The workers then wait for the scheduler, but for under 1% of the time.
-_SLOW_STEP_SECONDS = 0.25
-
 
 class Executor(Protocol):
     """Runs plans in the order in which they were submitted."""
@@ -88,7 +84,7 @@ class Engine:
         # the batch in two, which only a pipeline gains from.
         latest = self._in_flight[-1]
         has_drafts = bool(latest.plan.draft_counts)
-        return not has_drafts and self.scheduler.added_seconds(latest) < _SLOW_STEP_SECONDS
+        return not has_drafts and not self.scheduler.is_slow(latest)
 
     def _plan(self) -> Step | None:
         with self._recorder.span("scheduler", "schedule"):

@@ -22,6 +22,11 @@ from nanoserve.scheduler_svc.processing_table import ProcessingTable
 from nanoserve.scheduler_svc.sequence import Sequence
 from nanoserve.scheduler_svc.step import Chunk, Step
 
+# After a slow step the workers wait a millisecond or two for the next plan. That costs under 1% of
+# their time, or 2% where tenants share them and one's long steps must not hold up another.
+_SLOW_STEP_SECONDS = 0.25
+_SLOW_SHARED_STEP_SECONDS = 0.1
+
 # Updates for the routers, each with the owner of its sequence.
 Updates = list[tuple[Hashable, Update]]
 
@@ -71,10 +76,12 @@ class Scheduler:
     def num_preemptions(self) -> int:
         return self._admission.num_preemptions
 
-    def added_seconds(self, step: Step) -> float:
-        """How much longer than the shortest step this one is expected to take."""
+    def is_slow(self, step: Step) -> bool:
+        """Whether no step should be planned behind it, as a new request would wait for both."""
         cost_model = self._planner.cost_model
-        return cost_model.seconds(cost_model.step_work(step)) - cost_model.seconds(0)
+        added_seconds = cost_model.seconds(cost_model.step_work(step)) - cost_model.seconds(0)
+        is_shared = self._accounts.are_several
+        return added_seconds > (_SLOW_SHARED_STEP_SECONDS if is_shared else _SLOW_STEP_SECONDS)
 
     def add(
         self,
