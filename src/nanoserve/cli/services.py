@@ -23,6 +23,8 @@ from nanoserve.probes import serve_probes
 from nanoserve.router.auth import AccessControl, access_of
 from nanoserve.supervisor import ChildService, Supervisor
 
+_COLLECTIONS_BETWEEN_FULL_ONES = 100  # Python's default is 10.
+
 log = logging.getLogger(__name__)
 
 
@@ -102,8 +104,7 @@ def run_as_child(service: str, settings: Settings, heartbeat: Heartbeat) -> int:
         from nanoserve.scheduler_svc.server.service import run_scheduler as run
     else:
         from nanoserve.worker.server.service import run_worker as run
-    # A full collection stalls every stream, so it is spared the libraries' many objects.
-    gc.freeze()
+    _make_full_collections_cheap()
     try:
         run(settings, heartbeat)
     except NanoserveError as error:
@@ -113,6 +114,16 @@ def run_as_child(service: str, settings: Settings, heartbeat: Heartbeat) -> int:
     else:
         return 0
     return 1
+
+
+def _make_full_collections_cheap() -> None:
+    """A full garbage collection stalls every stream, for 0.3 s with a thousand calls open.
+
+    So it skips the libraries' objects, and runs less often. Young garbage goes as soon as before.
+    """
+    gc.freeze()
+    youngest, middle, _ = gc.get_threshold()
+    gc.set_threshold(youngest, middle, _COLLECTIONS_BETWEEN_FULL_ONES)
 
 
 def _handle_sighup() -> None:
