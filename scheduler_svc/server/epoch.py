@@ -102,7 +102,7 @@ class Epoch:
             self._is_over = True
             # The group outlives this epoch.
             del self._workers.read_adapter_piece
-            del self._workers.during_step
+            self._workers.during_step = None
             self._send_to_all(None)
 
     def _take_in_requests(self) -> None:

@@ -69,13 +69,12 @@ class WorkerGroup:
     text_assets: bytes  # rank 0's, for the routers
     # Whoever submits plans sets this. It answers a rank's query, and may take the seconds given.
     read_adapter_piece: Callable[[AdapterQuery, float], AdapterPiece]
-    # It sets this too, which is called many times a second while a step runs.
-    during_step: Callable[[], None]
 
     def __init__(self, settings: Settings, while_waiting: Callable[[], None]) -> None:
         """`while_waiting` is called several times a second during a wait, and may raise."""
         self._settings = settings
         self._while_waiting = while_waiting
+        self.during_step: Callable[[], None] | None = None  # called many times a second, if set
         with ExitStack() as cleanup:
             self._socket = _bind(settings, cleanup)
             self.close = cleanup.pop_all().close
@@ -206,7 +205,7 @@ class WorkerGroup:
             if message.WhichOneof("body") == body:
                 return message
             self._while_waiting()
-            if self._in_flight:
+            if self._in_flight and self.during_step:
                 self.during_step()
             self._broadcast(SchedulerMessage())
             if awake_time() > deadline:
