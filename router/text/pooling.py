@@ -27,6 +27,7 @@ from nanoserve.router.text.stop_strings import StopStrings
 from nanoserve.router.text.tokenizer import Tokenizer
 from nanoserve.router.text.truncation import TokenLimit, TooManyTokensError
 
+_MAX_COMPARED_TOKENS = 1 << 18
 _NO_OUTPUT = SamplingParams(max_tokens=0)
 _NO_STOP_STRINGS = StopStrings([], {})
 
@@ -44,6 +45,12 @@ class _LengthLimit(NamedTuple):
 
     num_tokens: int
     truncates: bool
+
+    def at_least(self, num_tokens: int) -> "_LengthLimit":
+        """Raises a limit that truncates. One that refuses stays as it is."""
+        if self.truncates and num_tokens > self.num_tokens:
+            return self._replace(num_tokens=num_tokens)
+        return self
 
     def of_text(self, max_tokens: int | None = None) -> TokenLimit:
         """Returns the limit on one text, which is first cut to `max_tokens` if that is given."""
@@ -168,11 +175,12 @@ class PoolingPipeline:
         frame = self._pair
         room = _room_for_text(limit, frame.num_tokens, num_texts=2)
         prompt, pooling_start = self._prompt("")
-        # Which text is the longer decides who gets the odd token, so they are cut generously.
-        text_limit = limit._replace(num_tokens=limit.num_tokens * (8 if limit.truncates else 1))
-        queries = self._tokenizer.encode_each([prompt + request.query], text_limit.of_text())
+        # Which text is the longer decides who gets the odd token. So the query is hardly ever cut
+        # here, and a document only to a token more than the query has.
+        query_limit = limit.at_least(_MAX_COMPARED_TOKENS).of_text()
+        queries = self._tokenizer.encode_each([prompt + request.query], query_limit)
         query = limit.next_text("query", queries)
-        document_limit = text_limit.of_text(request.max_document_tokens)
+        document_limit = limit.at_least(len(query) + 1).of_text(request.max_document_tokens)
         documents = self._tokenizer.encode_each(request.documents, document_limit)
         for index in range(len(request.documents)):
             document = limit.next_text(f"documents[{index}]", documents)
