@@ -180,7 +180,7 @@ def test_a_killed_router_fails_plain_clients_and_ours_resumes(cluster):
 def test_a_request_that_crashes_workers_fails_alone(endless_model):
     with serve(endless_model, "--max-seq-len", 8192, env=FAULTY) as server:
         errors = []
-        crash = request([13] * 4, max_tokens=1)
+        crash = request([13] * 16, max_tokens=1)
         ours, undisturbed = disturbed(
             server.stub, lambda: errors.append(refusal(server.stub.Generate, crash))
         )
@@ -193,7 +193,7 @@ def test_a_request_that_crashes_workers_fails_alone(endless_model):
 def test_a_worker_that_is_alive_but_stuck_is_replaced(tiny_model, tmp_path):
     env = FAULTY | {"HANG_ONCE": str(tmp_path / "hung")}
     with serve(tiny_model, "--step-timeout", 2, env=env) as server:
-        answer = server.stub.Generate(request([14] * 4, max_tokens=3, ignore_eos=True))
+        answer = server.stub.Generate(request([14] * 16, max_tokens=3, ignore_eos=True))
         assert answer.usage.completion_tokens == 3
         assert "stuck in a step" in server.log
 
