@@ -73,6 +73,10 @@ class BlockManager:
         prefix = self.cached_prefix(sequence)
         return (prefix.num_shared_blocks if prefix.writer else prefix.num_blocks) * self.block_size
 
+    def num_ready_tokens(self, sequence: Sequence) -> int:
+        """Counts the tokens that a running or waiting sequence need not compute any more."""
+        return sequence.num_scheduled or self.num_cached_tokens(sequence)
+
     def ask_writer(self, sequence: Sequence, prefix: CachedPrefix) -> bool:
         """Asks the prefix's writer to cache all the shared blocks. Returns whether it will."""
         writer = prefix.writer

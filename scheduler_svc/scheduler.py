@@ -6,15 +6,14 @@ A step may be planned before the previous one is committed. Workers run steps in
 block or slot can go to another sequence at once, even if a step in flight still writes to it.
 """
 
-import heapq
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable
-from typing import Generic, TypeVar
 
 from nanoserve.common.cluster.protocol import GRAMMAR_PENDING, pooled_rows
 from nanoserve.protos.scheduler_pb2 import Ending, Submission, Update
 from nanoserve.protos.worker_pb2 import Capabilities, LogitsProcessing, Logprobs, StepResult
+from nanoserve.scheduler_svc.deadlines import Deadlines
 from nanoserve.scheduler_svc.grammar_waits import GrammarWaits
 from nanoserve.scheduler_svc.planner import Planner
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
@@ -29,8 +28,6 @@ _SLOW_SHARED_STEP_SECONDS = 0.1
 
 # Updates for the routers, each with the owner of its sequence.
 Updates = list[tuple[Hashable, Update]]
-
-Item = TypeVar("Item", bound=Hashable)
 
 
 class Scheduler:
@@ -77,7 +74,7 @@ class Scheduler:
         return self._admission.num_preemptions
 
     def is_slow(self, step: Step) -> bool:
-        """Whether no step should be planned behind it, as a new request would wait for both."""
+        """Whether the step is too slow to plan another behind it, which would delay arrivals."""
         cost_model = self._planner.cost_model
         added_seconds = cost_model.seconds(cost_model.step_work(step)) - cost_model.seconds(0)
         is_shared = self._accounts.are_several
@@ -181,7 +178,7 @@ class Scheduler:
         return self._fail(live, ending)
 
     def plan(self, now: float = 0, may_poll: bool = False) -> Step | None:
-        """If only paused sequences could run, `may_poll` gives a step that asks after them."""
+        """With `may_poll`, an empty step is returned while sequences only wait for grammars."""
         self._advisor.now = now
         first_suspect = next(iter(self._suspects), None)
         step = None
@@ -343,33 +340,3 @@ def _is_runnable(submission: Submission, limits: Capabilities) -> bool:
         return False
     durations = submission.age_seconds, submission.timeout_seconds, submission.first_token_seconds
     return math.isfinite(sum(durations))
-
-
-class Deadlines(Generic[Item]):
-    """A set of items, each of which is due at some time."""
-
-    def __init__(self) -> None:
-        self._heap: list[tuple[float, int, Item]] = []  # may still hold discarded items
-        self._items: set[Item] = set()
-        self._tie_breakers = itertools.count()
-
-    def add(self, item: Item, due: float) -> None:
-        self._items.add(item)
-        heapq.heappush(self._heap, (due, next(self._tie_breakers), item))
-
-    def discard(self, item: Item) -> None:
-        self._items.discard(item)
-        # Discarded items with distant deadlines would pile up, so they are swept out at times.
-        if len(self._heap) > 2 * len(self._items):
-            self._heap = [entry for entry in self._heap if entry[2] in self._items]
-            heapq.heapify(self._heap)
-
-    def pop_due(self, now: float) -> list[Item]:
-        """Removes and returns the items that are due by `now`, the earliest first."""
-        due = []
-        while self._heap and self._heap[0][0] <= now:
-            _, _, item = heapq.heappop(self._heap)
-            if item in self._items:
-                self._items.remove(item)
-                due.append(item)
-        return due

@@ -55,7 +55,7 @@ class PolicyAdvisor:
         options = sequence.options
         place = sequence.place
         cost_model = self._cost_model
-        num_ready = sequence.num_scheduled or self._blocks.num_cached_tokens(sequence)
+        num_ready = self._blocks.num_ready_tokens(sequence)
         num_uncached = max(len(sequence.token_ids) - num_ready, 0)
         prefill_work = cost_model.work(num_ready, num_uncached)
         # Each running sequence will have at least one token in the next step.

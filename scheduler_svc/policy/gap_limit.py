@@ -41,7 +41,7 @@ class GapLimit:
         return not self._is_off and not self._cost_model.knows_decode_time
 
     def max_work(self, decode_work: float, is_shared: bool) -> float:
-        """The most work for a step. It is shared if anyone but its prompts waits for it."""
+        """The most work for a step. `is_shared` means that another request waits for its end."""
         seconds = math.inf if self._is_off else self._max_seconds(decode_work, is_shared)
         return math.inf if seconds == math.inf else self._cost_model.max_work(seconds)
 

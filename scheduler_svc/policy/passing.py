@@ -18,7 +18,7 @@ class PassingRule:
 
     A prompt is long if it needs more than one step's token budget. Another is short beside it if it
     does not, or if it has at most a quarter as many tokens to compute. Short prompts pass only
-    while they have had no more work than the long one, which so takes at most twice as long.
+    while they have had no more work than the long one, so it takes at most twice as long.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class PassingRule:
         return is_long and not has_target and sequence.work_passed_by <= own_work
 
     def _num_uncomputed(self, sequence: Sequence) -> int:
-        num_ready = sequence.num_scheduled or self._blocks.num_cached_tokens(sequence)
+        num_ready = self._blocks.num_ready_tokens(sequence)
         return len(sequence.token_ids) - num_ready
 
 

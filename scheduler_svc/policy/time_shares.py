@@ -18,7 +18,7 @@ _LARGE_BATCH_READS = 3
 
 
 class TimeShares:
-    """Decides whose prompts come first in a step, and whose decodes sit it out."""
+    """Decides whose prompts come first in a step, and whose decodes skip that step."""
 
     def __init__(self, accounts: TenantAccounts, cost_model: CostModel) -> None:
         self._accounts = accounts

@@ -22,7 +22,8 @@ MAY_IMPORT = {
 LAYERS = {
     "common": "telemetry cluster config api deep_stack errors",
     "scheduler_svc": "server engine tracing scheduler grammar_waits processing_table planner "
-    "speculation policy step running_set waiting_queue block_manager cache sequence bookkeeping",
+    "speculation policy step running_set waiting_queue block_manager cache sequence bookkeeping "
+    "deadlines",
     "router": "service api pooling_call core cluster call_record refusal_log request_ids "
     "metrics auth keys file_watch fair_budget text_threads model_info text",
     "worker": "server quantization model_runner protocol warmup drafter forward sampling "

@@ -11,8 +11,8 @@ from nanoserve.common.cluster.cache_groups import FULL_ATTENTION, pool_size
 from nanoserve.common.cluster.protocol import PENDING_TOKEN
 from nanoserve.protos.scheduler_pb2 import Ending, Submission
 from nanoserve.protos.worker_pb2 import Capabilities
+from nanoserve.scheduler_svc.deadlines import Deadlines
 from nanoserve.scheduler_svc.policy.policies import BUILT_IN
-from nanoserve.scheduler_svc.scheduler import Deadlines
 from nanoserve.scheduler_svc.server.membership import group_capabilities
 from tests.support.harness import B, Harness
 
