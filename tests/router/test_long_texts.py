@@ -12,8 +12,8 @@ from nanoserve import Chat, NanoserveError, SamplingParams
 from nanoserve.common.api.pooling import EmbeddingRequest, RerankingRequest
 from nanoserve.common.api.request import Request
 from nanoserve.protos.worker_pb2 import Capabilities, TextAssets
+from nanoserve.router.text import pooling, truncation, windows
 from nanoserve.router.text import tokenizer as tokenizer_module
-from nanoserve.router.text import truncation, windows
 from nanoserve.router.text.tokenizer import Tokenizer
 from nanoserve.router.text.truncation import TokenLimit
 from tests.support.formats import TemplateOnlyModel
@@ -196,7 +196,11 @@ def test_a_chat_cannot_swell_through_its_escapes(pipeline):
         (lambda **options: RerankingRequest(" " * 2_000_000, ["a"], **options), "query"),
     ],
 )
-def test_an_input_to_pool_is_read_only_as_far_as_needed(pipeline, tokenized, make_request, field):
+def test_an_input_to_pool_is_read_only_as_far_as_needed(
+    pipeline, tokenized, monkeypatch, make_request, field
+):
+    # A query is read further than it is kept, to tell whether a document is longer.
+    monkeypatch.setattr(pooling, "_MAX_COMPARED_TOKENS", 600)
     limits = Capabilities(max_seq_len=512, pooled_size=8)
     with pytest.raises(NanoserveError, match="maximum context length is 512") as caught:
         list(pipeline.pooling.prepare(make_request(), limits, ""))
