@@ -169,9 +169,9 @@ class Planner:
         for sequence in running:
             self.blocks.grow_windows(sequence, budget.num_tokens_left)
 
-        if (turn := self._room_shares.turn) and turn in running:
+        if (protected := self._room_shares.protected) and protected in running:
             # Other tenants may be waiting for its room, so nothing of its own tenant's delays it.
-            first = [turn]
+            first = [protected]
             self._add_in_order(step, budget, first, (), key=by_sort_key)
         elif first := self._passing.passers(running, queue):
             self._add_passers(step, budget, first, passed=running[0])

@@ -5,8 +5,8 @@ whichever is larger, divided by its weight. Room that is free goes to anyone. A 
 none may preempt those of a tenant whose load is higher than its own tenant's would then be.
 
 Under that rule a sequence that is too large for its tenant's share could wait for ever, and two
-could preempt each other for ever. So one sequence at a time can have a *turn*, in which no other
-tenant takes its room. A turn goes to a tenant that has had nothing running for long, which may then
+could preempt each other for ever. So one sequence at a time can be *protected*: no other tenant
+takes its room. Protection goes to a tenant that has had nothing running for long, which may then
 preempt anyone. It also goes to a sequence that was preempted repeatedly without getting a token.
 """
 
@@ -18,9 +18,9 @@ from nanoserve.scheduler_svc.policy.tenants import TenantAccounts
 from nanoserve.scheduler_svc.running_set import RunningSet
 from nanoserve.scheduler_svc.sequence import Sequence
 
-_SECONDS_BEFORE_TURN = 30
-_PREEMPTIONS_BEFORE_TURN = 3
-_TOKENS_IN_TURN = 256
+_SECONDS_UNTIL_STARVED = 30
+_PREEMPTIONS_UNTIL_STUCK = 3
+_PROTECTED_TOKENS = 256
 
 
 class RoomShares:
@@ -31,8 +31,8 @@ class RoomShares:
         self._running = running
         self._blocks = blocks
         self._pool = blocks.pool
-        self.turn: Sequence | None = None  # the running sequence that has the turn
-        self._turn_length = 0  # the turn ends when that sequence has this many tokens
+        self.protected: Sequence | None = None
+        self._protected_length = 0  # the protection ends when that sequence has this many tokens
         self._highest_load = 0.0  # no load is higher while a step's admissions are decided
 
     def load(self, tenant: str, more_slots: int = 0, more_blocks: int = 0) -> float:
@@ -50,17 +50,18 @@ class RoomShares:
         for tenant, account in self._accounts.items():
             if self._running.of(tenant):
                 account.last_running_at = now
-        turn = self.turn
-        if turn and (turn not in self._running or len(turn.token_ids) >= self._turn_length):
-            self.turn = None
+        protected = self.protected
+        has_had_its_tokens = protected and len(protected.token_ids) >= self._protected_length
+        if has_had_its_tokens or (protected and protected not in self._running):
+            self.protected = None
 
     def on_admitted(self, sequence: Sequence, now: float) -> None:
         if not self._accounts.are_several:
             return
-        is_stuck = sequence.report.num_preemptions >= _PREEMPTIONS_BEFORE_TURN
-        if self._is_owed_a_turn(sequence.tenant, now) or (is_stuck and self.turn is None):
-            self.turn = sequence
-            self._turn_length = len(sequence.token_ids) + _TOKENS_IN_TURN
+        is_stuck = sequence.report.num_preemptions >= _PREEMPTIONS_UNTIL_STUCK
+        if self._is_owed_protection(sequence.tenant, now) or (is_stuck and self.protected is None):
+            self.protected = sequence
+            self._protected_length = len(sequence.token_ids) + _PROTECTED_TOKENS
         account = self._accounts[sequence.tenant]
         account.last_running_at = now
         if sequence.variant.adapter_digest:
@@ -74,7 +75,7 @@ class RoomShares:
         """
         num_needed = self._blocks.blocks_to_allocate(sequence, prefix, leaving=[])
         level = self.load(sequence.tenant, 1, num_needed)
-        if self._is_owed_a_turn(sequence.tenant, now):
+        if self._is_owed_protection(sequence.tenant, now):
             level = 0
 
         # A full server asks this for each tenant in each step, and nearly always nobody is above.
@@ -90,7 +91,7 @@ class RoomShares:
         if not givers:
             return []
         richest = max(givers, key=self.load)
-        return [sequence for sequence in self._running.of(richest) if sequence is not self.turn]
+        return [seq for seq in self._running.of(richest) if seq is not self.protected]
 
     def adapter_users_to_preempt(self, tenant: str, now: float) -> list[Sequence]:
         """The fewest sequences that would free a LoRA slot which is due to the tenant, if any."""
@@ -104,20 +105,21 @@ class RoomShares:
         level = (len(adapters[tenant]) + 1) / account.weight
         # A tenant that keeps using the base model is never idle, so this wait is timed by itself.
         account.adapter_wanted_at = min(account.adapter_wanted_at, now)
-        is_overdue = not adapters[tenant] and now - account.adapter_wanted_at > _SECONDS_BEFORE_TURN
-        if is_overdue or self._is_owed_a_turn(tenant, now):
+        seconds_waited = now - account.adapter_wanted_at
+        is_overdue = not adapters[tenant] and seconds_waited > _SECONDS_UNTIL_STARVED
+        if is_overdue or self._is_owed_protection(tenant, now):
             level = 0
 
         def must_give_way(user: Sequence) -> bool:
             held = len(adapters[user.tenant]) / self._accounts[user.tenant].weight
-            return held > level and user is not self.turn
+            return held > level and user is not self.protected
 
         freeable = [each for each in users.values() if all(map(must_give_way, each))]
         return min(freeable, key=len, default=[])
 
-    def _is_owed_a_turn(self, tenant: str, now: float) -> bool:
+    def _is_owed_protection(self, tenant: str, now: float) -> bool:
         idle_seconds = now - self._accounts[tenant].last_running_at
-        return self.turn is None and idle_seconds > _SECONDS_BEFORE_TURN
+        return self.protected is None and idle_seconds > _SECONDS_UNTIL_STARVED
 
     def _tenants_above(self, level: float) -> list[str]:
         """The tenants with a load above `level`, and with a sequence that may be preempted."""
@@ -125,12 +127,13 @@ class RoomShares:
             tenant
             for tenant in self._accounts
             if self.load(tenant) > level
-            and any(sequence is not self.turn for sequence in self._running.of(tenant))
+            and any(sequence is not self.protected for sequence in self._running.of(tenant))
         ]
 
     def _blocks_above(self, level: float, tenant: str) -> float:
         """The blocks that the tenant gives up at least, if it is preempted down to `level`."""
         num_kept = level * self._accounts[tenant].weight * self._pool.num_blocks
-        if self.turn and self.turn in self._running.of(tenant):
-            num_kept += sum(len(entry.block_ids) for entry in self._blocks.held_entries(self.turn))
+        if self.protected and self.protected in self._running.of(tenant):
+            entries = self._blocks.held_entries(self.protected)
+            num_kept += sum(len(entry.block_ids) for entry in entries)
         return max(self._pool.num_held_blocks[tenant] - num_kept, 0)

@@ -46,7 +46,8 @@ class TimeShares:
             self._accounts[tenant].lead + work[tenant] / self._accounts[tenant].weight
             for tenant in large | {sequence.tenant for sequence in prefills}
         ]
-        ahead = {tenant for tenant in large if self._accounts[tenant].lead > min(leads)}
+        least_lead = min(leads, default=0)
+        ahead = {tenant for tenant in large if self._accounts[tenant].lead > least_lead}
         return [sequence for sequence in decodes if sequence.tenant not in ahead]
 
     def charge(self, step: Step, left_wanting: str | None) -> None:

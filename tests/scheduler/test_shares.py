@@ -292,7 +292,7 @@ def test_a_batch_that_sits_out_leaves_a_pipelines_steps_to_the_other_streams():
     assert len(harness.outputs[stream]) - num_before >= 18
 
 
-def test_a_key_cannot_keep_a_turn_by_holding_back_the_request_that_has_it():
+def test_a_key_cannot_keep_protection_by_holding_back_the_request_that_has_it():
     harness = Harness(num_blocks=60, in_flight=1, budget=8)
     polite = harness.add([1] * 8 * B, max_tokens=LONG, **key("b"))
     run(harness, 1)
