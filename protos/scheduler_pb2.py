@@ -26,7 +26,7 @@ from nanoserve.protos import admin_pb2 as nanoserve_dot_v1_dot_admin__pb2
 from nanoserve.protos import worker_pb2 as nanoserve_dot_worker_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = POOL.AddSerializedFile(b'\n&nanoserve/scheduler/v1/scheduler.proto\x12\x16nanoserve.scheduler.v1\x1a\x18nanoserve/v1/admin.proto\x1a nanoserve/worker/v1/worker.proto\"\xda\x01\n\x0bLinkRequest\x12\x37\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\".nanoserve.scheduler.v1.Submission\x12\x15\n\rcancellations\x18\x02 \x03(\x04\x12@\n\x11logits_processing\x18\x03 \x03(\x0b\x32%.nanoserve.worker.v1.LogitsProcessing\x12\x39\n\x0e\x61\x64\x61pter_pieces\x18\x04 \x03(\x0b\x32!.nanoserve.worker.v1.AdapterPiece\"\x8d\x06\n\nSubmission\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x19\n\x11num_prompt_tokens\x18\x03 \x01(\r\x12\x12\n\nmax_length\x18\x04 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x05 \x03(\r\x12/\n\x08sampling\x18\x06 \x01(\x0b\x32\x1d.nanoserve.worker.v1.Sampling\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08priority\x18\t \x01(\x11\x12\x13\n\x0b\x61ge_seconds\x18\n \x01(\x01\x12\x10\n\x08is_retry\x18\x0b \x01(\x08\x12\x12\n\nis_suspect\x18\x0c \x01(\x08\x12\x1c\n\x14logits_processing_id\x18\r \x01(\x0c\x12\x15\n\x08logprobs\x18\x0e \x01(\rH\x01\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x0f \x01(\rH\x02\x88\x01\x01\x12\x18\n\x10is_later_in_call\x18\x10 \x01(\x08\x12K\n\rtrace_context\x18\x11 \x03(\x0b\x32\x34.nanoserve.scheduler.v1.Submission.TraceContextEntry\x12-\n\x07variant\x18\x12 \x01(\x0b\x32\x1c.nanoserve.worker.v1.Variant\x12\x1b\n\x13\x66irst_token_seconds\x18\x13 \x01(\x01\x12\x1c\n\x14second_segment_start\x18\x14 \x01(\r\x12\x15\n\rpooling_start\x18\x15 \x01(\r\x12,\n\x05share\x18\x16 \x01(\x0b\x32\x1d.nanoserve.scheduler.v1.Share\x12\x16\n\x0ewants_progress\x18\x1e \x01(\x08\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_timeout_secondsB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"<\n\x05Share\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x02\x12\x13\n\x0bmay_outrank\x18\x03 \x01(\x08\"\xeb\x01\n\x0cLinkResponse\x12\x37\n\x0c\x63\x61pabilities\x18\x01 \x01(\x0b\x32!.nanoserve.worker.v1.Capabilities\x12/\n\x07updates\x18\x02 \x03(\x0b\x32\x1e.nanoserve.scheduler.v1.Update\x12\x13\n\x0bis_draining\x18\x03 \x01(\x08\x12 \n\x04load\x18\x04 \x01(\x0b\x32\x12.nanoserve.v1.Load\x12:\n\x0f\x61\x64\x61pter_queries\x18\x05 \x03(\x0b\x32!.nanoserve.worker.v1.AdapterQuery\"\xfe\x02\n\x06Update\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x15\n\x08token_id\x18\x02 \x01(\rH\x00\x88\x01\x01\x12.\n\x06\x65nding\x18\x03 \x01(\x0e\x32\x1e.nanoserve.scheduler.v1.Ending\x12\x19\n\x11num_cached_tokens\x18\x04 \x01(\r\x12\x10\n\x08position\x18\x05 \x01(\r\x12/\n\x08logprobs\x18\x06 \x01(\x0b\x32\x1d.nanoserve.worker.v1.Logprobs\x12\x36\n\x0fprompt_logprobs\x18\x07 \x01(\x0b\x32\x1d.nanoserve.worker.v1.Logprobs\x12\x15\n\rqueue_seconds\x18\x08 \x01(\x02\x12\x17\n\x0fnum_preemptions\x18\t \x01(\r\x12\r\n\x05\x63\x61use\x18\n \x01(\t\x12\x12\n\nnum_drafts\x18\x0b \x01(\r\x12\x1b\n\x13num_accepted_drafts\x18\x0c \x01(\r\x12\x0e\n\x06pooled\x18\r \x01(\x0c\x42\x0b\n\t_token_id\"&\n\x14GetTextAssetsRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\",\n\x15GetTextAssetsResponse\x12\x13\n\x0btext_assets\x18\x01 \x01(\x0c\"3\n\rRecordRequest\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\x11\n\tmax_spans\x18\x02 \x01(\r\"E\n\x0eRecordResponse\x12\x33\n\x05spans\x18\x01 \x03(\x0b\x32$.nanoserve.scheduler.v1.RecordedSpan\"\xc8\x01\n\x0cRecordedSpan\x12\r\n\x05track\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05start\x18\x03 \x01(\x01\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12H\n\nattributes\x18\x05 \x03(\x0b\x32\x34.nanoserve.scheduler.v1.RecordedSpan.AttributesEntry\x1a\x31\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01*\xb2\x02\n\x06\x45nding\x12\x16\n\x12\x45NDING_UNSPECIFIED\x10\x00\x12\x15\n\x11\x45NDING_STOP_TOKEN\x10\x01\x12\x11\n\rENDING_LENGTH\x10\x02\x12\x12\n\x0e\x45NDING_TIMEOUT\x10\x03\x12\x15\n\x11\x45NDING_NOT_FINITE\x10\x04\x12\x12\n\x0e\x45NDING_INVALID\x10\x05\x12\x15\n\x11\x45NDING_QUEUE_FULL\x10\x06\x12\x12\n\x0e\x45NDING_CRASHED\x10\x07\x12\x18\n\x14\x45NDING_CRASHED_ALONE\x10\x08\x12\x19\n\x15\x45NDING_GRAMMAR_FAILED\x10\t\x12\x16\n\x12\x45NDING_BAD_ADAPTER\x10\n\x12\x1c\n\x18\x45NDING_REFUSED_BY_POLICY\x10\x0b\x12\x11\n\rENDING_POOLED\x10\x0c\x32\xb0\x02\n\x10SchedulerService\x12U\n\x04Link\x12#.nanoserve.scheduler.v1.LinkRequest\x1a$.nanoserve.scheduler.v1.LinkResponse(\x01\x30\x01\x12l\n\rGetTextAssets\x12,.nanoserve.scheduler.v1.GetTextAssetsRequest\x1a-.nanoserve.scheduler.v1.GetTextAssetsResponse\x12W\n\x06Record\x12%.nanoserve.scheduler.v1.RecordRequest\x1a&.nanoserve.scheduler.v1.RecordResponseb\x06proto3')
+DESCRIPTOR = POOL.AddSerializedFile(b'\n&nanoserve/scheduler/v1/scheduler.proto\x12\x16nanoserve.scheduler.v1\x1a\x18nanoserve/v1/admin.proto\x1a nanoserve/worker/v1/worker.proto\"\xda\x01\n\x0bLinkRequest\x12\x37\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\".nanoserve.scheduler.v1.Submission\x12\x15\n\rcancellations\x18\x02 \x03(\x04\x12@\n\x11logits_processing\x18\x03 \x03(\x0b\x32%.nanoserve.worker.v1.LogitsProcessing\x12\x39\n\x0e\x61\x64\x61pter_pieces\x18\x04 \x03(\x0b\x32!.nanoserve.worker.v1.AdapterPiece\"\xbd\x06\n\nSubmission\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x19\n\x11num_prompt_tokens\x18\x03 \x01(\r\x12\x12\n\nmax_length\x18\x04 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x05 \x03(\r\x12/\n\x08sampling\x18\x06 \x01(\x0b\x32\x1d.nanoserve.worker.v1.Sampling\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08priority\x18\t \x01(\x11\x12\x13\n\x0b\x61ge_seconds\x18\n \x01(\x01\x12\x10\n\x08is_retry\x18\x0b \x01(\x08\x12\x12\n\nis_suspect\x18\x0c \x01(\x08\x12\x1c\n\x14logits_processing_id\x18\r \x01(\x0c\x12\x15\n\x08logprobs\x18\x0e \x01(\rH\x01\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x0f \x01(\rH\x02\x88\x01\x01\x12\x18\n\x10is_later_in_call\x18\x10 \x01(\x08\x12K\n\rtrace_context\x18\x11 \x03(\x0b\x32\x34.nanoserve.scheduler.v1.Submission.TraceContextEntry\x12-\n\x07variant\x18\x12 \x01(\x0b\x32\x1c.nanoserve.worker.v1.Variant\x12\x1b\n\x13\x66irst_token_seconds\x18\x13 \x01(\x01\x12\x1c\n\x14second_segment_start\x18\x14 \x01(\r\x12\x15\n\rpooling_start\x18\x15 \x01(\r\x12,\n\x05share\x18\x16 \x01(\x0b\x32\x1d.nanoserve.scheduler.v1.Share\x12\x1b\n\x0esame_prompt_as\x18\x17 \x01(\x04H\x03\x88\x01\x01\x12\x16\n\x0ewants_progress\x18\x1e \x01(\x08\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_timeout_secondsB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x11\n\x0f_same_prompt_as\"<\n\x05Share\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x02\x12\x13\n\x0bmay_outrank\x18\x03 \x01(\x08\"\xeb\x01\n\x0cLinkResponse\x12\x37\n\x0c\x63\x61pabilities\x18\x01 \x01(\x0b\x32!.nanoserve.worker.v1.Capabilities\x12/\n\x07updates\x18\x02 \x03(\x0b\x32\x1e.nanoserve.scheduler.v1.Update\x12\x13\n\x0bis_draining\x18\x03 \x01(\x08\x12 \n\x04load\x18\x04 \x01(\x0b\x32\x12.nanoserve.v1.Load\x12:\n\x0f\x61\x64\x61pter_queries\x18\x05 \x03(\x0b\x32!.nanoserve.worker.v1.AdapterQuery\"\xfe\x02\n\x06Update\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x15\n\x08token_id\x18\x02 \x01(\rH\x00\x88\x01\x01\x12.\n\x06\x65nding\x18\x03 \x01(\x0e\x32\x1e.nanoserve.scheduler.v1.Ending\x12\x19\n\x11num_cached_tokens\x18\x04 \x01(\r\x12\x10\n\x08position\x18\x05 \x01(\r\x12/\n\x08logprobs\x18\x06 \x01(\x0b\x32\x1d.nanoserve.worker.v1.Logprobs\x12\x36\n\x0fprompt_logprobs\x18\x07 \x01(\x0b\x32\x1d.nanoserve.worker.v1.Logprobs\x12\x15\n\rqueue_seconds\x18\x08 \x01(\x02\x12\x17\n\x0fnum_preemptions\x18\t \x01(\r\x12\r\n\x05\x63\x61use\x18\n \x01(\t\x12\x12\n\nnum_drafts\x18\x0b \x01(\r\x12\x1b\n\x13num_accepted_drafts\x18\x0c \x01(\r\x12\x0e\n\x06pooled\x18\r \x01(\x0c\x42\x0b\n\t_token_id\"&\n\x14GetTextAssetsRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\",\n\x15GetTextAssetsResponse\x12\x13\n\x0btext_assets\x18\x01 \x01(\x0c\"3\n\rRecordRequest\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\x11\n\tmax_spans\x18\x02 \x01(\r\"E\n\x0eRecordResponse\x12\x33\n\x05spans\x18\x01 \x03(\x0b\x32$.nanoserve.scheduler.v1.RecordedSpan\"\xc8\x01\n\x0cRecordedSpan\x12\r\n\x05track\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05start\x18\x03 \x01(\x01\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12H\n\nattributes\x18\x05 \x03(\x0b\x32\x34.nanoserve.scheduler.v1.RecordedSpan.AttributesEntry\x1a\x31\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01*\xb2\x02\n\x06\x45nding\x12\x16\n\x12\x45NDING_UNSPECIFIED\x10\x00\x12\x15\n\x11\x45NDING_STOP_TOKEN\x10\x01\x12\x11\n\rENDING_LENGTH\x10\x02\x12\x12\n\x0e\x45NDING_TIMEOUT\x10\x03\x12\x15\n\x11\x45NDING_NOT_FINITE\x10\x04\x12\x12\n\x0e\x45NDING_INVALID\x10\x05\x12\x15\n\x11\x45NDING_QUEUE_FULL\x10\x06\x12\x12\n\x0e\x45NDING_CRASHED\x10\x07\x12\x18\n\x14\x45NDING_CRASHED_ALONE\x10\x08\x12\x19\n\x15\x45NDING_GRAMMAR_FAILED\x10\t\x12\x16\n\x12\x45NDING_BAD_ADAPTER\x10\n\x12\x1c\n\x18\x45NDING_REFUSED_BY_POLICY\x10\x0b\x12\x11\n\rENDING_POOLED\x10\x0c\x32\xb0\x02\n\x10SchedulerService\x12U\n\x04Link\x12#.nanoserve.scheduler.v1.LinkRequest\x1a$.nanoserve.scheduler.v1.LinkResponse(\x01\x30\x01\x12l\n\rGetTextAssets\x12,.nanoserve.scheduler.v1.GetTextAssetsRequest\x1a-.nanoserve.scheduler.v1.GetTextAssetsResponse\x12W\n\x06Record\x12%.nanoserve.scheduler.v1.RecordRequest\x1a&.nanoserve.scheduler.v1.RecordResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,32 +37,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_options = b'8\001'
   _globals['_RECORDEDSPAN_ATTRIBUTESENTRY']._loaded_options = None
   _globals['_RECORDEDSPAN_ATTRIBUTESENTRY']._serialized_options = b'8\001'
-  _globals['_ENDING']._serialized_start=2230
-  _globals['_ENDING']._serialized_end=2536
+  _globals['_ENDING']._serialized_start=2278
+  _globals['_ENDING']._serialized_end=2584
   _globals['_LINKREQUEST']._serialized_start=127
   _globals['_LINKREQUEST']._serialized_end=345
   _globals['_SUBMISSION']._serialized_start=348
-  _globals['_SUBMISSION']._serialized_end=1129
-  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_start=1025
-  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_end=1076
-  _globals['_SHARE']._serialized_start=1131
-  _globals['_SHARE']._serialized_end=1191
-  _globals['_LINKRESPONSE']._serialized_start=1194
-  _globals['_LINKRESPONSE']._serialized_end=1429
-  _globals['_UPDATE']._serialized_start=1432
-  _globals['_UPDATE']._serialized_end=1814
-  _globals['_GETTEXTASSETSREQUEST']._serialized_start=1816
-  _globals['_GETTEXTASSETSREQUEST']._serialized_end=1854
-  _globals['_GETTEXTASSETSRESPONSE']._serialized_start=1856
-  _globals['_GETTEXTASSETSRESPONSE']._serialized_end=1900
-  _globals['_RECORDREQUEST']._serialized_start=1902
-  _globals['_RECORDREQUEST']._serialized_end=1953
-  _globals['_RECORDRESPONSE']._serialized_start=1955
-  _globals['_RECORDRESPONSE']._serialized_end=2024
-  _globals['_RECORDEDSPAN']._serialized_start=2027
-  _globals['_RECORDEDSPAN']._serialized_end=2227
-  _globals['_RECORDEDSPAN_ATTRIBUTESENTRY']._serialized_start=2178
-  _globals['_RECORDEDSPAN_ATTRIBUTESENTRY']._serialized_end=2227
-  _globals['_SCHEDULERSERVICE']._serialized_start=2539
-  _globals['_SCHEDULERSERVICE']._serialized_end=2843
+  _globals['_SUBMISSION']._serialized_end=1177
+  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_start=1054
+  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_end=1105
+  _globals['_SHARE']._serialized_start=1179
+  _globals['_SHARE']._serialized_end=1239
+  _globals['_LINKRESPONSE']._serialized_start=1242
+  _globals['_LINKRESPONSE']._serialized_end=1477
+  _globals['_UPDATE']._serialized_start=1480
+  _globals['_UPDATE']._serialized_end=1862
+  _globals['_GETTEXTASSETSREQUEST']._serialized_start=1864
+  _globals['_GETTEXTASSETSREQUEST']._serialized_end=1902
+  _globals['_GETTEXTASSETSRESPONSE']._serialized_start=1904
+  _globals['_GETTEXTASSETSRESPONSE']._serialized_end=1948
+  _globals['_RECORDREQUEST']._serialized_start=1950
+  _globals['_RECORDREQUEST']._serialized_end=2001
+  _globals['_RECORDRESPONSE']._serialized_start=2003
+  _globals['_RECORDRESPONSE']._serialized_end=2072
+  _globals['_RECORDEDSPAN']._serialized_start=2075
+  _globals['_RECORDEDSPAN']._serialized_end=2275
+  _globals['_RECORDEDSPAN_ATTRIBUTESENTRY']._serialized_start=2226
+  _globals['_RECORDEDSPAN_ATTRIBUTESENTRY']._serialized_end=2275
+  _globals['_SCHEDULERSERVICE']._serialized_start=2587
+  _globals['_SCHEDULERSERVICE']._serialized_end=2891
 # @@protoc_insertion_point(module_scope)

@@ -164,6 +164,7 @@ class Submission(_message.Message):
     SECOND_SEGMENT_START_FIELD_NUMBER: _builtins.int
     POOLING_START_FIELD_NUMBER: _builtins.int
     SHARE_FIELD_NUMBER: _builtins.int
+    SAME_PROMPT_AS_FIELD_NUMBER: _builtins.int
     WANTS_PROGRESS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """New for each attempt, so that an earlier attempt's tokens cannot be taken for this one's."""
@@ -192,6 +193,10 @@ class Submission(_message.Message):
     second_segment_start: _builtins.int
     """These two are as in nanoserve.worker.v1.Admission."""
     pooling_start: _builtins.int
+    same_prompt_as: _builtins.int
+    """The id of a submission on this link with the same prompt. If that is still live, the scheduler
+    shares its ids and hashes. To read a long prompt for each of 128 choices would stall the steps.
+    """
     wants_progress: _builtins.bool
     """Each step that computes a part of the input and samples nothing is reported with an Update."""
     @_builtins.property
@@ -239,22 +244,27 @@ class Submission(_message.Message):
         second_segment_start: _builtins.int = ...,
         pooling_start: _builtins.int = ...,
         share: Global___Share | None = ...,
+        same_prompt_as: _builtins.int | None = ...,
         wants_progress: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "share", b"share", "timeout_seconds", b"timeout_seconds", "variant", b"variant"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_same_prompt_as", b"_same_prompt_as", "_timeout_seconds", b"_timeout_seconds", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "same_prompt_as", b"same_prompt_as", "sampling", b"sampling", "share", b"share", "timeout_seconds", b"timeout_seconds", "variant", b"variant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "first_token_seconds", b"first_token_seconds", "id", b"id", "is_later_in_call", b"is_later_in_call", "is_retry", b"is_retry", "is_suspect", b"is_suspect", "logits_processing_id", b"logits_processing_id", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "pooling_start", b"pooling_start", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "share", b"share", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context", "variant", b"variant", "wants_progress", b"wants_progress"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_same_prompt_as", b"_same_prompt_as", "_timeout_seconds", b"_timeout_seconds", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "first_token_seconds", b"first_token_seconds", "id", b"id", "is_later_in_call", b"is_later_in_call", "is_retry", b"is_retry", "is_suspect", b"is_suspect", "logits_processing_id", b"logits_processing_id", "logprobs", b"logprobs", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "pooling_start", b"pooling_start", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "same_prompt_as", b"same_prompt_as", "sampling", b"sampling", "second_segment_start", b"second_segment_start", "share", b"share", "stop_token_ids", b"stop_token_ids", "timeout_seconds", b"timeout_seconds", "token_ids", b"token_ids", "trace_context", b"trace_context", "variant", b"variant", "wants_progress", b"wants_progress"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType__same_prompt_as: _TypeAlias = _typing.Literal["same_prompt_as"]  # noqa: Y015
+    _WhichOneofArgType__same_prompt_as: _TypeAlias = _typing.Literal["_same_prompt_as", b"_same_prompt_as"]  # noqa: Y015
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__same_prompt_as) -> _WhichOneofReturnType__same_prompt_as | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_seconds) -> _WhichOneofReturnType__timeout_seconds | None: ...
 

@@ -90,17 +90,19 @@ class Scheduler:
         """Queues a sequence. Returns the ending of the sequence that is turned away, if one is."""
         is_duplicate = (owner, submission.id) in self.sequences
         lacks_processing = submission.logits_processing_id and processing is None
-        if is_duplicate or lacks_processing or not _is_runnable(submission, self.limits):
+        sibling = self._sibling_of(owner, submission)
+        shared_ids = sibling.token_ids[: submission.num_prompt_tokens] if sibling else []
+        own_ids = submission.token_ids[len(shared_ids) :]
+        if is_duplicate or lacks_processing or not _is_runnable(submission, own_ids, self.limits):
             return [(owner, Update(id=submission.id, ending=Ending.ENDING_INVALID))]
         if processing and self._has_too_much_waiting(submission, processing):
             return [(owner, Update(id=submission.id, ending=Ending.ENDING_QUEUE_FULL))]
 
         self._advisor.now = now
         tie_breaker = next(self._tie_breakers)
-        sequence = Sequence(owner, submission, tie_breaker, now, self.limits)
-        if submission.is_later_in_call and self.sequences:
-            previous = next(reversed(self.sequences.values()))
-            sequence.copy_hashes_if_equal(previous, self.blocks.block_size)
+        sequence = Sequence(owner, submission, tie_breaker, now, self.limits, shared_ids + own_ids)
+        if sibling:
+            sequence.copy_prompt_hashes(sibling, self.blocks.block_size)
         self.sequences[owner, submission.id] = sequence
         self._accounts.join(sequence, submission.share, now)
         self.waiting.add(sequence)
@@ -118,6 +120,15 @@ class Scheduler:
             return self._fail([sequence], Ending.ENDING_REFUSED_BY_POLICY)
         # A call enters the queue whole, so only its first sequence is checked against the limit.
         return [] if submission.is_later_in_call else self._shed_if_full()
+
+    def _sibling_of(self, owner: Hashable, submission: Submission) -> Sequence | None:
+        """The live sequence that has the same prompt, if the submission names one."""
+        if not submission.HasField("same_prompt_as"):
+            return None
+        sibling = self.sequences.get((owner, submission.same_prompt_as))
+        length = submission.num_prompt_tokens
+        fits = sibling and sibling.options.num_prompt_tokens == length <= len(submission.token_ids)
+        return sibling if fits else None
 
     def _shed_if_full(self) -> Updates:
         """Ends the least urgent new sequence of the tenant that has the most for its weight."""
@@ -319,7 +330,7 @@ class Scheduler:
         self.on_finish(sequence)
 
 
-def _is_runnable(submission: Submission, limits: Capabilities) -> bool:
+def _is_runnable(submission: Submission, own_ids: list[int], limits: Capabilities) -> bool:
     """Checks what the scheduler itself relies on. The router has validated the rest."""
     # A sequence within max_seq_len fits in the pool alone, so at least one can always advance.
     num_tokens = len(submission.token_ids)
@@ -329,7 +340,7 @@ def _is_runnable(submission: Submission, limits: Capabilities) -> bool:
             return False
     elif not 0 < num_tokens < submission.max_length <= limits.max_seq_len:
         return False
-    if max(submission.token_ids) >= 2**31:  # plans hold token ids as signed 32-bit numbers
+    if max(own_ids, default=0) >= 2**31:  # plans hold token ids as signed 32-bit numbers
         return False
     variant = submission.variant
     if bool(variant.adapter) != bool(variant.adapter_digest):

@@ -45,6 +45,7 @@ class Sequence:
         tie_breaker: int,
         now: float,
         limits: Capabilities,
+        token_ids: list[int],
     ) -> None:
         self.owner = owner  # the router that submitted it; an id is unique only within its owner
         self.id = submission.id
@@ -55,7 +56,7 @@ class Sequence:
         prompt_logprobs = Logprobs() if submission.HasField("prompt_logprobs") else None
         self.report = SequenceReport(now, prompt_logprobs)
 
-        self.token_ids = list(submission.token_ids)  # the prompt, then the accepted output
+        self.token_ids = token_ids  # the prompt, then the accepted output
         # The variant is whatever else decides the KV: the LoRA adapter, and longrope's factors.
         self.variant = Variant()
         self.variant.CopyFrom(submission.variant)
@@ -110,10 +111,10 @@ class Sequence:
             hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
         return hashes[index]
 
-    def copy_hashes_if_equal(self, other: "Sequence", block_size: int) -> None:
+    def copy_prompt_hashes(self, other: "Sequence", block_size: int) -> None:
         """Spares each of a request's choices the hashing of the same prompt."""
-        num_blocks = len(self.token_ids) // block_size
-        if num_blocks and (self._root_hash, self.token_ids) == (other._root_hash, other.token_ids):
+        num_blocks = self.options.num_prompt_tokens // block_size
+        if num_blocks and self._root_hash == other._root_hash:
             other.block_hash(num_blocks - 1, block_size)
             self._block_hashes = other._block_hashes[:num_blocks]
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 from nanoserve.protos.worker_pb2 import Capabilities, Plan
 
 # Services work only with others of the same version. Raise it when an inner proto changes.
-PROTOCOL_VERSION = 9
+PROTOCOL_VERSION = 10
 
 # Codes that stand in place of a token id. Each has one meaning, wherever it appears.
 # In a StepResult:

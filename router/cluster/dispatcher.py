@@ -99,7 +99,7 @@ class Dispatcher:
             for stream in streams:
                 # A request's choices start on one replica, so that its prompt is computed once.
                 if previous and previous.request is stream.request:
-                    self._assign(stream, preferred=previous.link)
+                    self._assign(stream, sibling=previous)
                 else:
                     self._assign(stream)
                 previous = stream
@@ -260,19 +260,21 @@ class Dispatcher:
     def _candidates_for(self, stream: ChoiceStream) -> list[SchedulerLink]:
         return [link for link in self.links if stream.can_run_on(link)]
 
-    def _assign(self, stream: ChoiceStream, preferred: SchedulerLink | None = None) -> None:
+    def _assign(self, stream: ChoiceStream, sibling: ChoiceStream | None = None) -> None:
         """Starts a new attempt on a replica. If none can take the stream, it waits for one."""
         candidates = self._candidates_for(stream)
         if not candidates:
             self._unassigned.setdefault(stream, awake_time())
             return
         self._unassigned.pop(stream, None)
-        if preferred is not None and preferred in candidates:
-            self._submit(stream, preferred)
+        if sibling and sibling.link and sibling.link in candidates:
+            self._submit(stream, sibling.link, same_prompt_as=sibling.attempt_id)
         else:
             self._submit(stream, choose(stream.affinity, candidates))
 
-    def _submit(self, stream: ChoiceStream, link: SchedulerLink) -> None:
+    def _submit(
+        self, stream: ChoiceStream, link: SchedulerLink, same_prompt_as: int | None = None
+    ) -> None:
         assert link.capabilities
         call = stream.call
         record = call.record
@@ -285,6 +287,7 @@ class Dispatcher:
             attempt_id=stream.attempt_id,
             max_length=stream.max_length,
             is_later_in_call=stream is not call.streams[0],
+            same_prompt_as=same_prompt_as,
             is_retry=stream.was_submitted,
             is_suspect=stream.is_suspect,
             age_seconds=now - call.accepted_at,

@@ -191,7 +191,10 @@ class LLMEngine:
         for choice, sequence_id in zip(request.choices, sequence_ids, strict=True):
             self._sequences[sequence_id] = choice, request
             submission = request.build_submission(
-                choice, attempt_id=sequence_id, is_later_in_call=choice.index > 0
+                choice,
+                attempt_id=sequence_id,
+                is_later_in_call=choice.index > 0,
+                same_prompt_as=sequence_ids[0] if choice.index else None,
             )
             now = time.monotonic()
             self._refusals += scheduler.add(None, submission, now, request.logits_processing)

@@ -65,6 +65,7 @@ def test_choices_leave_a_draining_replica_once_another_is_ready(pipeline):
     dispatcher = dispatcher_for(old, new)
     with dispatcher.running(call_for(pipeline, n=2)):
         assert [each.is_later_in_call for each in old.submissions] == [False, True]
+        assert [each.HasField("same_prompt_as") for each in old.submissions] == [False, True]
         dispatcher.on_updates([Update(id=old.submissions[0].id, token_id=7, position=2)])
         set_state(dispatcher, old, "draining")
         assert old.num_streams == 2

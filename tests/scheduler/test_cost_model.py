@@ -20,7 +20,10 @@ def run_prefill(model, num_tokens, seconds, start_time):
     """Has the model see a step of one prompt. Returns the time at which the step ends."""
     submission = Submission(token_ids=[1] * num_tokens, num_prompt_tokens=num_tokens)
     step = Step(start_time)
-    step.add_chunk(Sequence(None, submission, 0, start_time, Capabilities()), num_tokens)
+    step.add_chunk(
+        Sequence(None, submission, 0, start_time, Capabilities(), submission.token_ids[:]),
+        num_tokens,
+    )
     model.on_planned(step)
     assert model.work_in_flight == model.work(0, num_tokens)
     model.on_committed(step, start_time + seconds)

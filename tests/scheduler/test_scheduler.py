@@ -167,9 +167,9 @@ def test_choices_that_wait_for_their_prompt_are_not_looked_up_in_every_step():
 def test_only_equal_prompts_with_one_salt_share_their_hashes():
     harness = Harness()
     first = harness.add(range(2 * B + 1))
-    same = harness.add(range(2 * B + 1), is_later_in_call=True)
-    salted = harness.add(range(2 * B + 1), is_later_in_call=True, cache_salt="x")
-    other = harness.add(range(1, 2 * B + 2), is_later_in_call=True, cache_salt="x")
+    same = harness.add(range(2 * B + 1), same_prompt_as=0)
+    salted = harness.add(range(2 * B + 1), same_prompt_as=0, cache_salt="x")
+    other = harness.add(range(1, 2 * B + 2), same_prompt_as=99, cache_salt="x")
     harness.finish()
     assert [harness.cached[each] for each in (first, same, salted, other)] == [0, 2 * B, 0, 0]
 
