@@ -219,3 +219,5 @@ def _check_services(report: PartReport, log: list[str], ledger: Ledger) -> None:
         report.failures.append(f"the supervisor missed {number} faults of {victim}")
     for (victim, how), number in (seen - ordered).items():
         report.counts[f"restarts that were not ordered ({victim}: {how})"] = number
+        if how not in ("killed", "frozen"):
+            report.failures.append(f"{victim} failed by itself {number} times: {how}")

@@ -123,7 +123,7 @@ class SeededStreams:
                 self.last_token_times[stream] = time.monotonic()
                 pieces.append(piece)
         except (grpc.RpcError, NanoserveError) as error:
-            if resumes or self._ready_router() == router:
+            if resumes or self._ready_router() == router or not _is_lost_connection(error):
                 self.failures.append(f"stream {stream} failed: {error}")
                 time.sleep(1)
             elif pieces and not _is_start_of(expected[pieces[0].fingerprint], pieces):
@@ -163,6 +163,10 @@ class SeededStreams:
     def _count(self, what: str) -> None:
         with self._lock:
             self.counts[what] += 1
+
+
+def _is_lost_connection(error: Exception) -> bool:
+    return isinstance(error, grpc.RpcError) and error.code() is grpc.StatusCode.UNAVAILABLE
 
 
 def _random_request(setup: Setup, stream: int, turn: int, rng: random.Random) -> Request:

@@ -185,6 +185,7 @@ class _SchedulerHooks:
         _call_before(WorkerGroup, "collect", self._while_step_runs)
         _call_after(Scheduler, "cancel", self._audit)
         _call_after(Scheduler, "cancel_all", self._audit)
+        _call_after(Scheduler, "fail_crashed", self._audit)
 
     def _start_epoch(self, *_: object) -> None:
         self._in_flight: deque[_StepInFlight] = deque()

@@ -97,11 +97,7 @@ class Dispatcher:
         try:
             previous = None
             for stream in streams:
-                # A request's choices start on one replica, so that its prompt is computed once.
-                if previous and previous.request is stream.request:
-                    self._assign(stream, sibling=previous)
-                else:
-                    self._assign(stream)
+                self._assign(stream, previous)
                 previous = stream
             yield
         finally:
@@ -233,11 +229,13 @@ class Dispatcher:
 
     def _assign_waiting_streams(self) -> None:
         """Assigns the streams that wait for a replica, and fails those whose model is gone."""
+        previous = None
         for stream in list(self._unassigned):
             call = stream.call
             self._move_to_current_model(call)
             if not self.models.is_gone(call.model):
-                self._assign(stream)
+                self._assign(stream, previous)
+                previous = stream
             elif call.has_started or call.is_pinned:
                 self._fail(stream, self.models.changed_error(call.model.fingerprint))
             else:
@@ -260,13 +258,15 @@ class Dispatcher:
     def _candidates_for(self, stream: ChoiceStream) -> list[SchedulerLink]:
         return [link for link in self.links if stream.can_run_on(link)]
 
-    def _assign(self, stream: ChoiceStream, sibling: ChoiceStream | None = None) -> None:
+    def _assign(self, stream: ChoiceStream, previous: ChoiceStream | None = None) -> None:
         """Starts a new attempt on a replica. If none can take the stream, it waits for one."""
         candidates = self._candidates_for(stream)
         if not candidates:
             self._unassigned.setdefault(stream, awake_time())
             return
         self._unassigned.pop(stream, None)
+        # A request's choices start on one replica, so that its prompt is computed once.
+        sibling = previous if previous and previous.request is stream.request else None
         if sibling and sibling.link and sibling.link in candidates:
             self._submit(stream, sibling.link, same_prompt_as=sibling.attempt_id)
         else:

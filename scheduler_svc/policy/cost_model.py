@@ -27,6 +27,8 @@ _DECAY = 0.8  # the share of the average that the earlier steps keep when a new 
 # An older fit is not used to refuse requests. Otherwise one slow step could have every request
 # refused, and then no step would ever run to correct it.
 _STALE_SECONDS = 30
+# A step that takes this many times its estimate, and over a second, was probably paused.
+_OUTLIER_FACTOR = 10
 
 
 class CostModel:
@@ -50,6 +52,7 @@ class CostModel:
         self._average_seconds = 0.0
         self._latest_work_per_second: float | None = None
         self._fitted_at = -math.inf
+        self._was_outlier = False  # the last prefill
 
         self._last_commit_at = 0.0
         self._work_in_flight: dict[Step, float] = {}
@@ -149,13 +152,20 @@ class CostModel:
         self._num_steps += 1
 
         has_prefill = not step.chunks[-1].is_decode
-        if has_prefill and work >= MIN_PREFILL_WORK:
+        if has_prefill and work >= MIN_PREFILL_WORK and not self._is_lone_outlier(work, seconds):
             decay = 0 if self._is_stale(now) else _DECAY
             self._average_work = decay * self._average_work + (1 - decay) * work
             self._average_seconds = decay * self._average_seconds + (1 - decay) * seconds
             self._latest_work_per_second = work / seconds
             self._fitted_at = now
             self._fit(self._average_work, self._average_seconds)
+
+    def _is_lone_outlier(self, work: float, seconds: float) -> bool:
+        """Whether to learn nothing from a prefill. Two such in a row are a real slowdown."""
+        follows_outlier = self._was_outlier
+        has_estimate = self._average_work > 0
+        self._was_outlier = has_estimate and seconds > max(_OUTLIER_FACTOR * self.seconds(work), 1)
+        return self._was_outlier and not follows_outlier
 
     def _fit(self, work: float, seconds: float) -> None:
         """Moves the curve so that a step of `work` takes `seconds`."""

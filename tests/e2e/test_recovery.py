@@ -324,6 +324,7 @@ def test_a_service_that_runs_apart_drains_and_then_streams_time_out(
         leaving.terminate()
         assert gather([head, *call]) == expected
         assert leaving.wait(20) == 0
+        scheduler.wait_for_log(rf"(?s)replica drains, as \w+ {service} .*the replica has drained")
         assert reason_of(refusal(router.stub.Generate, request("a"))) == "UNAVAILABLE"
 
 

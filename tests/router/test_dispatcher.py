@@ -73,6 +73,7 @@ def test_choices_leave_a_draining_replica_once_another_is_ready(pipeline):
         set_state(dispatcher, new, "ready")
         assert old.cancellations == [each.id for each in old.submissions]
         assert [each.token_ids for each in new.submissions] == [[1, 2, 7], [1, 2]]
+        assert new.submissions[1].same_prompt_as == new.submissions[0].id
         assert {(each.is_retry, each.max_length) for each in old.submissions} == {(False, 99)}
         assert {(each.is_retry, each.max_length) for each in new.submissions} == {(True, 50)}
     assert new.cancellations == [each.id for each in new.submissions]

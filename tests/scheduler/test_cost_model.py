@@ -38,6 +38,15 @@ def test_a_token_far_into_its_sequence_is_more_work():
     assert model.work(3000, 10) == pytest.approx(sum(model.work(3000 + i, 1) for i in range(10)))
 
 
+def test_a_pause_teaches_it_nothing_but_a_lasting_slowdown_does():
+    model = CostModel(Capabilities())
+    now = run_prefill(model, 200, 0.2, run_prefill(model, 1, 0.02, 0))
+    now = run_prefill(model, 200, 35, now)
+    assert model.seconds(200) == pytest.approx(0.2)
+    run_prefill(model, 200, 35, now)
+    assert model.seconds(200) == pytest.approx(35)
+
+
 def test_it_learns_both_parameters_from_steps():
     model = CostModel(Capabilities())
     assert model.max_work(1) == model.optimistic_seconds(100, now=0) == 0

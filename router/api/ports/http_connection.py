@@ -30,6 +30,7 @@ _PAUSE_FOR_EACH_SECOND = 8
 # Large bodies together get this share of the time, or each turn of the loop would read them all.
 # Those of refused requests, which are discarded, get another such share.
 _LARGE_BODY_TIME_SHARE = 1 / 4
+_LONGEST_READ_SECONDS = 0.05  # A read seems to take longer only if the process was paused in it.
 # Few requests have headers this large, so only so many connections may be in the middle of them.
 _LARGE_HEADER_BYTES = 8 << 10
 _MAX_LARGE_HEADERS = 256
@@ -240,7 +241,8 @@ class HttpConnection(H11Protocol, asyncio.BufferedProtocol):
     def _wait_for_turn(self, turns: ReadingTurns) -> None:
         """Pauses after a read of a large body, if such reads have had their share of the time."""
         now = self.loop.time()
-        start = turns.book(now, (now - self._read_started_at) / _LARGE_BODY_TIME_SHARE)
+        seconds = min(now - self._read_started_at, _LONGEST_READ_SECONDS)
+        start = turns.book(now, seconds / _LARGE_BODY_TIME_SHARE)
         if start > now + _EXPENSIVE_READ_SECONDS:  # a shorter pause is not worth a timer
             self._pause_until(start)
 
