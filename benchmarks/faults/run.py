@@ -219,5 +219,6 @@ def _check_services(report: PartReport, log: list[str], ledger: Ledger) -> None:
         report.failures.append(f"the supervisor missed {number} faults of {victim}")
     for (victim, how), number in (seen - ordered).items():
         report.counts[f"restarts that were not ordered ({victim}: {how})"] = number
-        if how not in ("killed", "frozen"):
+        # A rank is meant to exit if it is left waiting for one that was lost.
+        if how not in ("killed", "frozen") and "of an epoch that is over" not in how:
             report.failures.append(f"{victim} failed by itself {number} times: {how}")
