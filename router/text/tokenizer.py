@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import string
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -86,7 +87,8 @@ class Tokenizer:
             self._control_names[token_id] = name.encode()
             if name not in _SHOWN_CONTROL_TOKENS:
                 self._bytes_cache[token_id] = b""
-        self._anchor_ids = self.encode("a", add_special_tokens=False)
+        self._anchor = self._find_anchor()
+        self._anchor_ids = self.encode(self._anchor, add_special_tokens=False)
         # A control token's name with this after it is the one way to write that token for the
         # text-only tokenizer. No caller ever sees it.
         self._alias_suffix = secrets.token_hex(16)
@@ -213,9 +215,17 @@ class Tokenizer:
             if name in joined and not self.token_bytes(token_id)
         }
 
+    def _find_anchor(self) -> str:
+        """Returns a short text that has tokens. A small vocabulary may drop most characters."""
+        for character in string.ascii_letters + string.digits:
+            if self.encode(character, add_special_tokens=False):
+                return character
+        message = "the model's tokenizer has no token for any Latin letter or digit"
+        raise NanoserveError(Reason.UNSUPPORTED_MODEL, message)
+
     def _find_frame(self, is_pair: bool) -> Frame:
         """Encodes a sample, and looks at what is around it."""
-        sample = self._tokenizer.encode("a", "a" if is_pair else None)
+        sample = self._tokenizer.encode(self._anchor, self._anchor if is_pair else None)
         ids = tuple(sample.ids)
         text_length = len(self._anchor_ids)
         is_special = sample.special_tokens_mask

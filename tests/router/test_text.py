@@ -12,7 +12,9 @@ from nanoserve.common.api.chat import Chat
 from nanoserve.common.api.completion import join
 from nanoserve.common.api.request import ChoiceSoFar, Request
 from nanoserve.protos.scheduler_pb2 import Ending, Update
+from nanoserve.protos.worker_pb2 import TextAssets
 from nanoserve.router.text.stop_strings import StopMatcher, StopStrings
+from nanoserve.router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import BOS, END, REAL_MODEL, START, VOCAB_SIZE, edit_json
 from tests.support.local import text_pipeline
 
@@ -149,6 +151,16 @@ def test_chat_ids_equal_those_of_transformers(messages, real, tiny):
         expected = oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         assert list(pipeline.encode(Chat(messages))) == expected
     assert expected.count(BOS) == tiny.encode("plain").count(BOS) == 1
+
+
+def test_a_vocabulary_needs_only_one_letter_or_digit():
+    def tokenizer_of(*tokens):
+        model = tokenizers.models.BPE({token: index for index, token in enumerate(tokens)}, [])
+        return Tokenizer(TextAssets(tokenizer_json=tokenizers.Tokenizer(model).to_str()))
+
+    assert tokenizer_of("G", "T").frame(is_pair=True).num_tokens == 0
+    with pytest.raises(NanoserveError, match="no token for any Latin letter or digit"):
+        tokenizer_of("?")
 
 
 def test_text_is_split_as_tokenizer_json_says(real):
