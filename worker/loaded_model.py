@@ -37,7 +37,7 @@ from nanoserve.worker.models.pooling_head import PoolingHead
 from nanoserve.worker.models.registry import import_named, load_config
 
 # Raise this when a change alters the logits or the tokens that the same files and settings give.
-NUMERICS_VERSION = 4
+NUMERICS_VERSION = 5
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _INT4_BYTES = 0.6  # for each weight, with its share of the scales

@@ -204,6 +204,22 @@ inline float mask_scores(int32_t begin, int32_t end, int64_t num_keys, float* sc
   return reduce_max(lane_max);
 }
 
+// Returns 2^x for x <= 0, as precisely as a weight for a cache of type T needs.
+template <class T>
+Vec weight_of(Vec x) {
+  if constexpr (std::is_same_v<LeftOperand<T>, BFloat16>) return Isa::coarse_exp2(x);
+  return x < -126.f ? Vec{} : exp2_in_range(x);
+}
+
+// Computes the weights of kLanes keys, from `key` on, and adds them to the softmax's sum.
+template <class T>
+void add_weights(const Segment<T>& segment, int64_t key, SegmentRow<T>& row, Softmax& softmax) {
+  const Vec weight = weight_of<T>(load(row.scores + key) - softmax.max_score);
+  // An int8 value's scale is folded into its weight.
+  store(row.weights + key, segment.scale_as_values(weight, key));
+  softmax.weight_sum += weight;
+}
+
 // Turns the scores of `rows` [num_rows] into weights, and merges their softmax into each query's.
 template <class T>
 [[gnu::flatten, gnu::noinline]] void compute_weights(const Segment<T> segment,
@@ -224,12 +240,29 @@ template <class T>
   }
   for (int row = 0; row < num_rows; ++row) {
     Softmax softmax{Vec{}, max_scores[row]};
-    for (int64_t key = first_key; key < segment.num_keys; key += kLanes) {
-      const Vec weight = fast_exp2(load(rows[row].scores + key) - softmax.max_score);
-      // An int8 value's scale is folded into its weight.
-      store(rows[row].weights + key, segment.scale_as_values(weight, key));
-      softmax.weight_sum += weight;
-    }
+    for (int64_t key = first_key; key < segment.num_keys; key += kLanes)
+      add_weights(segment, key, rows[row], softmax);
+    rows[row].merge = merge_softmax(queries[row].softmax, softmax);
+  }
+}
+
+// Does the same as `compute_weights` for a segment of which every query sees every key, as it does
+// in most. The loops have no masks and fixed lengths, and the results have the same bits.
+template <class T, int Rows>
+[[gnu::flatten, gnu::noinline]] void compute_unmasked_weights(const Segment<T> segment,
+                                                              SegmentRow<T>* rows,
+                                                              QueryState<T>* queries) {
+  constexpr int kVectors = kSegmentKeys / kLanes;
+  float max_scores[Rows];
+  unroll<Rows>([&](int row) {
+    const float* scores = rows[row].scores;
+    Vec lane_max = splat(kNoKeys.max_score);
+    unroll<kVectors>([&](int v) { lane_max = maximum(lane_max, load(scores + v * kLanes)); });
+    max_scores[row] = reduce_max(lane_max);
+  });
+  for (int row = 0; row < Rows; ++row) {
+    Softmax softmax{Vec{}, max_scores[row]};
+    unroll<kVectors>([&](int v) { add_weights(segment, v * kLanes, rows[row], softmax); });
     rows[row].merge = merge_softmax(queries[row].softmax, softmax);
   }
 }
@@ -249,7 +282,16 @@ void attend(const Segment<T>& segment, const Scoring& scoring, bool is_first_til
   SegmentRow<T> rows[Rows];
   for (int64_t key = segment.first_key / kStrip * kStrip; key < segment.num_keys; key += kStrip)
     score_tile<T, Rows, kVectors>(segment, key, queries, scale, is_first_tile, rows);
-  compute_weights(segment, scoring, Rows, rows, queries);
+  bool is_unmasked = !scoring.softcap && !scoring.position_bias;
+  unroll<Rows>([&](int row) {
+    is_unmasked &= queries[row].key_begin <= segment.start;
+    is_unmasked &= queries[row].key_end >= segment.start + kSegmentKeys;
+  });
+  if (is_unmasked) {
+    compute_unmasked_weights<T, Rows>(segment, rows, queries);
+  } else {
+    compute_weights(segment, scoring, Rows, rows, queries);
+  }
   int64_t dim = 0;
   for (; dim + kStrip <= head_size; dim += kStrip)
     value_tile<T, Rows, kVectors>(segment, dim, rows, is_last_tile, queries);

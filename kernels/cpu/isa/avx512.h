@@ -6,6 +6,8 @@
 
 #include <immintrin.h>
 
+#include <initializer_list>
+
 #include "portable.h"
 
 // AVX-512 with VNNI: Cascade Lake, Ice Lake.
@@ -77,6 +79,15 @@ struct Avx512Bf16 : Avx512 {
   static Vec dot_bf16(Vec sums, Words a, Words b) {
     asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
+  }
+
+  // The polynomial is a minimax fit on [0, 1), with a relative error under 3e-6.
+  static Vec coarse_exp2(Vec x) {
+    const Vec fraction = _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_FLOOR | _MM_FROUND_NO_EXC);
+    Vec series = splat(0.0134273978f);
+    for (float coefficient : {0.0522410248f, 0.241281116f, 0.693044682f, 1.f})
+      series = multiply_add(series, fraction, splat(coefficient));
+    return _mm512_maskz_scalef_ps(0xffff, series, x);
   }
 
   static Shorts narrow_to_bf16(Vec v) { return Shorts(_mm512_cvtneps_pbh(v)); }

@@ -43,6 +43,10 @@ struct Portable {
   // Adds to each lane of `sums` the dot product of that lane's two bf16 in `a` and in `b`.
   static Vec dot_bf16(Vec sums, Words a, Words b);
 
+  // An instruction set with `dot_bf16` has this too. It returns 2^x, for a result that is rounded
+  // to bf16. It is exactly 1 at 0, and 0 at -infinity.
+  static Vec coarse_exp2(Vec x);
+
   // Returns the value that an integer sum starts from.
   static Ints zero_sums() { return Ints{}; }
 
