@@ -23,6 +23,7 @@ from nanoserve.router.cluster.streams import ModelCall
 from nanoserve.router.fair_budget import FairBudget, buffer_budget
 from nanoserve.router.keys.receipts import Receipt
 from nanoserve.router.keys.tenant import Tenant
+from nanoserve.router.sibling_metrics import SiblingMetrics
 from nanoserve.router.text.call_limits import CallLimits
 from nanoserve.router.text_threads import MAX_SMALL_BYTES, TextThreads
 
@@ -48,6 +49,7 @@ class Core:
     receipt_secret: bytes = field(default_factory=secrets.token_bytes, repr=False, kw_only=True)
     text_threads: TextThreads = field(default_factory=TextThreads)
     buffers: FairBudget = field(default_factory=buffer_budget)
+    siblings: SiblingMetrics | None = None  # if other routers share the ports
 
     @contextmanager
     def authorize(

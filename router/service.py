@@ -5,6 +5,7 @@ import logging
 import time
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from nanoserve.common.cluster.heartbeat import Heartbeat
@@ -26,18 +27,20 @@ from nanoserve.router.file_watch import WatchedFiles
 from nanoserve.router.keys.receipts import receipt_secret
 from nanoserve.router.keys.tenant import matches
 from nanoserve.router.metrics import Metrics
+from nanoserve.router.sibling_metrics import SiblingMetrics
 
 _TICK_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
 
-def run_router(settings: Settings, heartbeat: Heartbeat) -> None:
+def run_router(settings: Settings, heartbeat: Heartbeat, index: int | None = None) -> None:
+    """`index` is given if this is one of several routers that share their ports."""
     logging.getLogger("grpc._cython.cygrpc").addFilter(is_worth_logging)
 
     async def serve(recorder: Recorder) -> None:
         # gRPC's server must be made inside the event loop that runs it.
-        await RouterServer(settings, heartbeat, recorder).run()
+        await RouterServer(settings, heartbeat, recorder, index).run()
 
     tls_log = logging_grpc_tls_failures() if settings.tls_cert else nullcontext()
     with tls_log, open_recorder(settings, "router") as recorder:
@@ -47,14 +50,16 @@ def run_router(settings: Settings, heartbeat: Heartbeat) -> None:
 class RouterServer:
     """One router: its gRPC and HTTP servers, its core, and its links to the schedulers."""
 
-    def __init__(self, settings: Settings, heartbeat: Heartbeat, recorder: Recorder) -> None:
+    def __init__(
+        self, settings: Settings, heartbeat: Heartbeat, recorder: Recorder, index: int | None
+    ) -> None:
         self._settings = settings
         self._heartbeat = heartbeat
 
         # Keys and ports come first, so that a mistake in them stops the start at once.
         access_of(settings)  # raises if other hosts could call without a key
         self._access_control = AccessControl(settings)
-        self._ports = RouterPorts(settings, heartbeat)
+        self._ports = RouterPorts(settings, heartbeat, are_shared=index is not None)
         self._grpc_server = self._ports.grpc_server
 
         keys_file = self._access_control.keyring.file
@@ -67,6 +72,9 @@ class RouterServer:
         self._models = Deployments(settings, metrics, recorder)
         metrics.register(ReplicaGauges(self._models))
         self._reporter = CallReporter(metrics, recorder, settings.log_requests)
+        self._siblings = None
+        if index is not None and heartbeat.private_folder:
+            self._siblings = SiblingMetrics(Path(heartbeat.private_folder), index, metrics.render)
         core = Core(
             self._models,
             self._access_control,
@@ -74,6 +82,7 @@ class RouterServer:
             recorder,
             buffers=buffer_budget(settings.max_buffer_mib),
             receipt_secret=receipt_secret(settings),
+            siblings=self._siblings,
         )
         self._access_control.keyring.on_change = self._take_up_keys
         self._access_control.keyring.log_names()
@@ -97,6 +106,8 @@ class RouterServer:
             *(files.run() for files in self._watched_files),
             *self._ports.jobs(),
         ]
+        if self._siblings:
+            jobs.append(self._siblings.serve())
         try:
             tasks = [asyncio.create_task(job) for job in jobs]
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -6,8 +6,6 @@ from nanoserve.common.cluster.addresses import as_ip_address, is_internal_name
 
 GrpcOptions = list[tuple[str, int]]
 
-# By default a second gRPC server silently shares a port that is in use.
-SERVER_OPTIONS = [("grpc.so_reuseport", 0)]
 # By default gRPC connects through https_proxy, which is usually set only to reach the model hub.
 NO_PROXY = ("grpc.enable_http_proxy", 0)
 # By default the wait between two attempts to connect grows to two minutes.
@@ -15,6 +13,11 @@ RECONNECT_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
 ]
+
+
+def server_options(shares_port: bool = False) -> GrpcOptions:
+    """By default a second gRPC server silently shares a port that is in use."""
+    return [("grpc.so_reuseport", shares_port)]
 
 
 def link_options(heartbeat_timeout: float) -> GrpcOptions:

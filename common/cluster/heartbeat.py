@@ -51,7 +51,7 @@ class Heartbeat:
         self.is_draining = False
         self._socket = socket.socket(fileno=descriptor)
         self._settings = settings
-        self._private_folder = private_folder
+        self.private_folder = private_folder
         self._timeout_factor = LOADING_TIMEOUT_FACTOR
         self.allow(settings.load_timeout, "starting")
         threading.Thread(target=self._run_watchdog, daemon=True).start()
@@ -121,6 +121,6 @@ class Heartbeat:
             if now >= next_heartbeat_at:
                 next_heartbeat_at = now + interval
                 self._send_heartbeat()
-        if self._private_folder:
-            shutil.rmtree(self._private_folder, ignore_errors=True)
+        if self.private_folder:
+            shutil.rmtree(self.private_folder, ignore_errors=True)
         os._exit(1)

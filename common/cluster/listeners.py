@@ -10,14 +10,21 @@ if TYPE_CHECKING:
     import grpc
 
 
-def open_listener(address: str, setting: str | None = None) -> socket.socket:
-    """Returns a listening TCP socket. An error names `setting`, which gave the port."""
+def open_listener(
+    address: str, setting: str | None = None, is_shared: bool = False
+) -> socket.socket:
+    """Returns a listening TCP socket. An error names `setting`, which gave the port.
+
+    If `is_shared`, other processes may listen there too, and the system deals out the connections.
+    """
     host, port = split_address(address)
     try:
         family, *_, socket_address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         # An IPv6 port accepts IPv4 too, as gRPC's ports do.
         is_dual_stack = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
-        listener = socket.create_server(socket_address, family=family, dualstack_ipv6=is_dual_stack)
+        listener = socket.create_server(
+            socket_address, family=family, dualstack_ipv6=is_dual_stack, reuse_port=is_shared
+        )
         # Connections inherit this option. Without it, a reply's second packet waits 40 ms for an
         # acknowledgement of the first.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -31,10 +38,12 @@ def listen(
     address: str,
     tls: "grpc.ServerCredentials | None",
     setting: str,
+    is_shared: bool = False,
 ) -> str:
     """Binds a gRPC server, and returns the address with the port that it got."""
-    if not is_unix(address):
-        # Try the port ourselves first, because gRPC does not say why it cannot bind.
+    # Try the port ourselves first, because gRPC does not say why it cannot bind. On a shared port,
+    # that trial could take a connection from the others.
+    if not (is_unix(address) or is_shared):
         open_listener(address, setting).close()
     try:
         port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)

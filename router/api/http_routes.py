@@ -76,7 +76,8 @@ def _probe_routes(is_ready: Callable[[], bool], core: Core) -> list[Route]:
         if not core.access_control.may_read_metrics(request.headers.get("authorization", "")):
             advice = "the metrics need metrics_key; send 'authorization: Bearer KEY'\n"
             return PlainTextResponse(advice, 401, {"www-authenticate": "Bearer"})
-        return Response(core.reporter.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        text = await core.siblings.render_all() if core.siblings else core.reporter.metrics.render()
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return [
         Route("/health", readiness),

@@ -13,7 +13,7 @@ from functools import partial
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from nanoserve.common.cluster.grpc_options import SERVER_OPTIONS, link_options
+from nanoserve.common.cluster.grpc_options import link_options, server_options
 from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.cluster.link_security import listening_key, tls_identity
 from nanoserve.common.cluster.listeners import listen
@@ -189,7 +189,7 @@ def _start_server(
         tls = grpc.ssl_server_credentials([(key, certificate)], authority, require_client_auth=True)
     server = grpc.server(
         ThreadPoolExecutor(_MAX_ROUTERS),
-        options=SERVER_OPTIONS + link_options(settings.heartbeat_timeout),
+        options=server_options() + link_options(settings.heartbeat_timeout),
         maximum_concurrent_rpcs=_MAX_ROUTERS,
     )
     scheduler_pb2_grpc.add_SchedulerServiceServicer_to_server(service, server)

@@ -3,7 +3,7 @@
 import shlex
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from nanoserve.common.config import adapter_files
@@ -16,6 +16,7 @@ from nanoserve.common.config.several_models import (
 )
 from nanoserve.common.errors import NanoserveError, quote
 from nanoserve.scheduler_svc.policy.guard import GuardedPolicy
+from nanoserve.shared_ports import reserving_ports
 from nanoserve.supervisor import ChildService, Supervisor
 from nanoserve.worker.loading.checkpoint import Checkpoint
 from nanoserve.worker.loading.formats import open_checkpoint, open_served_checkpoint
@@ -80,25 +81,29 @@ def local_workers(settings: Settings) -> Iterator[tuple[Supervisor, Settings]]:
 @contextmanager
 def local_cluster(
     settings: Settings, is_private: bool = False
-) -> Iterator[tuple[Supervisor, ChildService]]:
-    """Starts all the services, and gives the supervisor and the router once every model is ready.
+) -> Iterator[tuple[Supervisor, list[ChildService]]]:
+    """Starts all the services, and gives the supervisor and the routers once all is ready.
 
     A service that fails before then raises an error, and one that fails later is restarted. With
     `is_private`, the router opens no port, and listens on a socket that only this user can open.
     """
     models = _check_and_download_all(settings_of_each_model(settings, "serve"))
-    with _private_supervisor() as supervisor:
+    with _private_supervisor() as supervisor, ExitStack() as reservations:
         models = [_with_sockets(each, supervisor, index) for index, each in enumerate(models)]
         router_settings = replace(settings_for_router(settings, models), wait_for_all_models=True)
+        indices: Sequence[int | None] = [None]
         if is_private:
             host = f"unix:{supervisor.private_folder}/router"
             router_settings = replace(router_settings, host=host)
-        router = supervisor.start("router", router_settings)
+        elif settings.num_routers > 1:
+            router_settings = reservations.enter_context(reserving_ports(router_settings))
+            indices = range(settings.num_routers)
+        routers = [supervisor.start("router", router_settings, router_index=i) for i in indices]
         _start_models(supervisor, models)
-        while not router.addresses:
+        while not all(router.addresses for router in routers):
             supervisor.watch()
         supervisor.restarts_children = True
-        yield supervisor, router
+        yield supervisor, routers
 
 
 def _check_and_download_all(models: Sequence[Settings]) -> list[Settings]:

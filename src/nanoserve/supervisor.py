@@ -33,17 +33,25 @@ class ChildService:
     """One service, across all its restarts. A Heartbeat writes to the other end of its socket."""
 
     def __init__(
-        self, service: Component, settings: Settings, private_folder: str | None, model: str | None
+        self,
+        service: Component,
+        settings: Settings,
+        private_folder: str | None,
+        model: str | None,
+        router_index: int | None,
     ) -> None:
-        """`model` is the name of the model that the service runs, if there are several."""
+        """`model` and `router_index` tell it from its like, if there are several of those."""
         self.service: Component = service
         self.model = model
         self.name = f"worker {settings.rank}" if service == "worker" else f"the {service}"
+        if router_index is not None:
+            self.name = f"router {router_index}"
         self.addresses: dict[str, str] | None = None  # None until it has been ready once
         self.num_failures = 0  # since it was last ready
         self.restart_at: float | None = None  # set while it is down and waits for its restart
         self._settings = settings
         self._private_folder = private_folder
+        self._router_index = router_index
         self.start()
 
     @property
@@ -58,6 +66,8 @@ class ChildService:
             command += ["--private-folder", self._private_folder]
         if self.model:
             command.append(f"--log-model={self.model}")
+        if self._router_index is not None:
+            command.append(f"--router-index={self._router_index}")
         command += ["--heartbeat-fd", str(child_socket.fileno())]
         with child_socket:
             self.process = subprocess.Popen(
@@ -138,9 +148,13 @@ class Supervisor:
         self._children: list[ChildService] = []
 
     def start(
-        self, service: Component, settings: Settings, model: str | None = None
+        self,
+        service: Component,
+        settings: Settings,
+        model: str | None = None,
+        router_index: int | None = None,
     ) -> ChildService:
-        child = ChildService(service, settings, self.private_folder, model)
+        child = ChildService(service, settings, self.private_folder, model, router_index)
         self._children.append(child)
         return child
 

@@ -26,7 +26,7 @@ GENERATE = "/nanoserve.v1.InferenceService/Generate"
 
 def client_of(**settings):
     """The HTTP app in this process. It answers whatever needs no model."""
-    core = Mock(**{"reporter.metrics.render.return_value": b""})
+    core = Mock(siblings=None, **{"reporter.metrics.render.return_value": b""})
     return TestClient(http_app(lambda: True, core, Settings(**settings)), "http://localhost")
 
 

@@ -65,7 +65,7 @@ def forked_cluster(model, crash, **settings):
     forking = SimpleNamespace(Popen=partial(_Fork, crash), DEVNULL=subprocess.DEVNULL)
     with (
         patch.object(supervisor, "subprocess", forking),
-        local_cluster(resolved, is_private=True) as (parent, router),
+        local_cluster(resolved, is_private=True) as (parent, [router]),
         parent.watching(),
         Client(router.addresses["gRPC"]) as client,
     ):

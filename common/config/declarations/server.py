@@ -46,6 +46,15 @@ class ServerSettings:
         minimum=0,
         maximum=65535,
     )
+    num_routers: int = setting(
+        1,
+        int,
+        ("serve",),
+        "The number of router processes, which share the ports. Each counts rate limits and "
+        "max_streams separately. More than one needs Linux.",
+        minimum=1,
+        maximum=64,
+    )
     wait_for_all_models: bool = setting(
         False,
         bool,

@@ -102,6 +102,7 @@ OPTIONS: dict[str, Alias | Fixed] = {
     "speculative_config": Alias(
         "speculative_model", convert=values.speculative_model, short_flag="-sc"
     ),
+    "api_server_count": Alias("num_routers", short_flag="-asc"),
     "spec_model": Alias("speculative_model"),
     "spec_method": Alias(
         "speculative_model",
@@ -163,7 +164,6 @@ OPTIONS: dict[str, Alias | Fixed] = {
     "convert": Fixed(("auto", "none", "embed"), _TASK, note=_TASK),
     "compilation_config": Fixed(None, short_flag="-cc"),
     "optimization_level": Fixed(None, short_flag="-O"),
-    "api_server_count": Fixed(None, short_flag="-asc"),
     "cudagraph_capture_sizes": Fixed(None, takes_several=True),
     "max_cudagraph_capture_size": _HINT,
     "max_seq_len_to_capture": _HINT,

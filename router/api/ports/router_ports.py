@@ -12,7 +12,7 @@ import grpc
 from nanoserve.common.api.request import MAX_REQUEST_BYTES
 from nanoserve.common.cluster.addresses import is_unix, join_address, split_address
 from nanoserve.common.cluster.connection_table import HANDSHAKE_TIMEOUT_SECONDS
-from nanoserve.common.cluster.grpc_options import SERVER_OPTIONS, GrpcOptions
+from nanoserve.common.cluster.grpc_options import GrpcOptions, server_options
 from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.cluster.listeners import listen, open_listener
 from nanoserve.common.config.settings import Settings
@@ -50,15 +50,16 @@ class ConnectionLimits(NamedTuple):
 class RouterPorts:
     """The gRPC, HTTP and probe ports. They are bound at once, and serve once they have a core."""
 
-    def __init__(self, settings: Settings, heartbeat: Heartbeat) -> None:
+    def __init__(self, settings: Settings, heartbeat: Heartbeat, are_shared: bool) -> None:
+        """If `are_shared`, other routers listen on the same ports."""
         self._settings = settings
+        self._are_shared = are_shared
         self._heartbeat = heartbeat
         self.certificates = Certificates.of(settings)
         self._limits = ConnectionLimits.within(_raise_open_file_limit(), settings.max_streams)
         self._grpc_connections = GrpcConnections(self._limits.grpc)
-        self.grpc_server = grpc.aio.server(
-            interceptors=[KeylessCalls()], options=_grpc_options(settings, self._limits.grpc)
-        )
+        options = server_options(are_shared) + _grpc_options(settings, self._limits.grpc)
+        self.grpc_server = grpc.aio.server(interceptors=[KeylessCalls()], options=options)
         self.addresses: dict[str, str] = {}  # by the port's name
         self._listeners: dict[str, socket.socket] = {}
         self._http_servers: list[HttpServer] = []
@@ -108,11 +109,14 @@ class RouterPorts:
             self.addresses["gRPC"] = listen(self.grpc_server, host, credentials, "host")
             return
         grpc_address = join_address(host, self._settings.grpc_port)
-        self.addresses["gRPC"] = listen(self.grpc_server, grpc_address, credentials, "grpc_port")
+        self.addresses["gRPC"] = listen(
+            self.grpc_server, grpc_address, credentials, "grpc_port", self._are_shared
+        )
         for name, setting in ("HTTP", "http_port"), ("probes", "probe_port"):
             port = getattr(self._settings, setting)
             if port is not None:
-                listener = self._listeners[name] = open_listener(join_address(host, port), setting)
+                listener = open_listener(join_address(host, port), setting, self._are_shared)
+                self._listeners[name] = listener
                 self.addresses[name] = join_address(host, listener.getsockname()[1])
 
 
@@ -136,7 +140,6 @@ def _raise_open_file_limit() -> int:
 
 def _grpc_options(settings: Settings, max_connections: int) -> GrpcOptions:
     options = [
-        *SERVER_OPTIONS,
         ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
         # By default gRPC refuses headers of between 8 and 16 KiB at random.
         ("grpc.max_metadata_size", _MAX_GRPC_HEADER_BYTES),

@@ -56,7 +56,7 @@ def _private_server(settings: Settings) -> Iterator[str]:
     """Gives the server's address. With --profile, it prints the server's profile at the end."""
     admin_key = secrets.token_hex()
     settings = replace(settings, admin_key=admin_key)
-    with local_cluster(settings, is_private=True) as (supervisor, router), supervisor.watching():
+    with local_cluster(settings, is_private=True) as (supervisor, [router]), supervisor.watching():
         assert router.addresses is not None
         address = router.addresses["gRPC"]
         yield address

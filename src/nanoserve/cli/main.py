@@ -87,7 +87,7 @@ def _run_service(arguments: argparse.Namespace) -> None:
         # The parent decides what a hang-up means.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         heartbeat = Heartbeat(arguments.heartbeat_fd, settings, arguments.private_folder)
-        status = services.run_as_child(command, settings, heartbeat)
+        status = services.run_as_child(command, settings, heartbeat, arguments.router_index)
         # A normal exit would wait for threads that libraries have left running.
         os._exit(status)
     elif command == "serve":

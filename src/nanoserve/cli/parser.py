@@ -83,6 +83,7 @@ def _add_service_flags(parser: argparse.ArgumentParser, service: Component) -> N
         # A supervisor passes these hidden flags to its children.
         parser.add_argument("--heartbeat-fd", type=int, help=argparse.SUPPRESS)
         parser.add_argument("--private-folder", help=argparse.SUPPRESS)
+        parser.add_argument("--router-index", type=int, help=argparse.SUPPRESS)
         parser.add_argument("--log-model", help=argparse.SUPPRESS)
 
 

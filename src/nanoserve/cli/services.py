@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.config.setting_checks import Component
@@ -40,7 +41,7 @@ def serve(settings: Settings, may_move_grpc: bool) -> None:
     names = [each.model_name for each in settings_of_each_model(settings, "serve")]
     with ExitStack() as stack:
         try:
-            supervisor, router = stack.enter_context(local_cluster(settings))
+            supervisor, routers = stack.enter_context(local_cluster(settings))
         except NanoserveError as error:
             if not (may_move_grpc and error.field == "grpc_port"):
                 raise
@@ -49,8 +50,8 @@ def serve(settings: Settings, may_move_grpc: bool) -> None:
                 "server only with --server, and --grpc-port chooses one that lasts",
                 settings.grpc_port,
             )
-            supervisor, router = stack.enter_context(local_cluster(replace(settings, grpc_port=0)))
-        _watch_until_sigterm(supervisor, [router], f"ready: {', '.join(names)}", settings)
+            supervisor, routers = stack.enter_context(local_cluster(replace(settings, grpc_port=0)))
+        _watch_until_sigterm(supervisor, routers, f"ready: {', '.join(names)}", settings)
 
 
 def supervise(service: Component, settings: Settings) -> None:
@@ -94,12 +95,16 @@ def _settings_for_each_rank(settings: Settings) -> list[Settings]:
     return [replace(settings, rank=rank) for rank in range(first_rank, end_rank)]
 
 
-def run_as_child(service: str, settings: Settings, heartbeat: Heartbeat) -> int:
+def run_as_child(
+    service: str, settings: Settings, heartbeat: Heartbeat, router_index: int | None
+) -> int:
     """Runs the service in this process, and returns the exit status. The parent logs an error."""
     run: Callable[[Settings, Heartbeat], None]
     # Each service imports only its own libraries.
     if service == "router":
-        from nanoserve.router.service import run_router as run
+        from nanoserve.router.service import run_router
+
+        run = partial(run_router, index=router_index)
     elif service == "scheduler":
         from nanoserve.scheduler_svc.server.service import run_scheduler as run
     else:
