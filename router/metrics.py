@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 
 from nanoserve.common.errors import Reason
 from nanoserve.router.file_watch import WatchedFiles
+from nanoserve.router.token_histogram import TokenHistogram
 
 # The reasons with which a request can end: all those that are declared before INVALID_SETTING.
 _REQUEST_REASONS = list(Reason)[: list(Reason).index(Reason.INVALID_SETTING)]
@@ -57,6 +58,12 @@ class Metrics:
         self._open_calls = prometheus.Gauge(
             "nanoserve_key_open_calls", "Calls that are open.", ["key"], registry=self._registry
         )
+        self.inter_token_time = TokenHistogram(
+            "nanoserve_inter_token_seconds",
+            "The time between two tokens of a sequence.",
+            _INTER_TOKEN_BUCKETS,
+        )
+        self.register(self.inter_token_time)
 
     def of(self, model: str) -> "ModelMetrics":
         if model not in self._by_model:
@@ -115,16 +122,14 @@ class Metrics:
             )
         return self._counters[name]
 
-    def histogram(
-        self, name: str, description: str, buckets: Sequence[float]
-    ) -> prometheus.Histogram:
+    def histogram(self, name: str, description: str) -> prometheus.Histogram:
         """Returns the histogram that all models share. Its label is `model`."""
         if name not in self._histograms:
             self._histograms[name] = prometheus.Histogram(
                 f"nanoserve_{name}_seconds",
                 description,
                 ["model"],
-                buckets=buckets,
+                buckets=_LATENCY_BUCKETS,
                 registry=self._registry,
             )
         return self._histograms[name]
@@ -145,17 +150,13 @@ class ModelMetrics:
         def counter(name: str, description: str) -> prometheus.Counter:
             return metrics.counter(name, description).labels(model)
 
-        def histogram(
-            name: str, description: str, buckets: Sequence[float] = _LATENCY_BUCKETS
-        ) -> prometheus.Histogram:
-            return metrics.histogram(name, description, buckets).labels(model)
+        def histogram(name: str, description: str) -> prometheus.Histogram:
+            return metrics.histogram(name, description).labels(model)
 
         self.time_to_first_token = histogram(
             "time_to_first_token", "The time from a call's arrival to its first token."
         )
-        self.inter_token_time = histogram(
-            "inter_token", "The time between two tokens of a sequence.", _INTER_TOKEN_BUCKETS
-        )
+        self.inter_token_time = metrics.inter_token_time.of(model)
         self.queue_time = histogram(
             "queue", "The time from a sequence's acceptance to its first step."
         )

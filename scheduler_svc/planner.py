@@ -74,8 +74,9 @@ class Planner:
         # then nothing is admitted, because it would only be preempted again.
         step = Step(now)
         num_preemptions = self.admission.num_preemptions
-        prefills = self._prefills()
-        decodes, prefills = self._allocate_or_preempt(self._decodes(prefills), prefills)
+        decodes, prefills = self._sequences_behind()
+        decodes = self._decodes_to_run(decodes, prefills)
+        decodes, prefills = self._allocate_or_preempt(decodes, prefills)
         step.add_decodes(decodes)
         may_admit = not suspect and self.admission.num_preemptions == num_preemptions
 
@@ -108,14 +109,20 @@ class Planner:
         for tenant in self.waiting.tenants:
             self.admission.admit_urgent(tenant, now)
 
-    def _decodes(self, prefills: list[Sequence]) -> list[Sequence]:
-        """The running sequences that are exactly one token behind, and sample another now."""
+    def _sequences_behind(self) -> tuple[list[Sequence], list[Sequence]]:
+        """Returns the decodes, and the prefills with the most urgent first."""
         decodes = []
+        prefills = []
         for sequence in self.running:
             length = len(sequence.token_ids) + sequence.num_pending_tokens
-            if sequence.num_scheduled == length - 1 and length < sequence.length_limit:
+            num_behind = length - sequence.num_scheduled
+            if num_behind > 1:
+                prefills.append(sequence)
+            elif num_behind == 1 and length < sequence.length_limit:
                 decodes.append(sequence)
+        return decodes, sorted(prefills, key=by_sort_key)
 
+    def _decodes_to_run(self, decodes: list[Sequence], prefills: list[Sequence]) -> list[Sequence]:
         num_stages = self._limits.pipeline_parallel_size
         if num_stages > 1:
             # A token that a step in flight is sampling is known only to the last stage, and it is
@@ -126,11 +133,6 @@ class Planner:
         batch_size = math.ceil(len(self.running) / num_stages)
         return decodes[: min(batch_size, self._limits.max_num_batched_tokens)]
 
-    def _prefills(self) -> list[Sequence]:
-        """The running sequences that are more than one token behind, the most urgent first."""
-        prefills = [seq for seq in self.running if seq.num_scheduled < len(seq.token_ids) - 1]
-        return sorted(prefills, key=by_sort_key)
-
     def _allocate_or_preempt(
         self, decodes: list[Sequence], prefills: list[Sequence]
     ) -> tuple[list[Sequence], list[Sequence]]:
@@ -139,6 +141,8 @@ class Planner:
         A prefill has its blocks already, unless its sliding window could not get them all.
         """
         full = [seq for seq in decodes + prefills if seq.num_scheduled == seq.capacity]
+        if not full:
+            return decodes, prefills
         for sequence in full:
             self.admission.allocate_or_preempt(sequence)
         # This leaves out those that got no block, and those that were preempted and have none.

@@ -51,7 +51,8 @@ class ToolCall:
     arguments: str  # JSON text
 
 
-@dataclass(frozen=True, kw_only=True)
+# A stream makes one of these for each token, and a frozen class would take four times as long.
+@dataclass(kw_only=True)
 class Completion:
     """A whole answer or, in a stream, a piece: what is new in one of the answer's choices.
 

@@ -150,46 +150,48 @@ class Dispatcher:
         stream = self._assigned.get(update.id)
         if stream is None:
             return  # the attempt was cancelled, and the scheduler has not seen that yet
-        choice = stream.choice
         ending = update.ending
         has_token = update.HasField("token_id")
-
-        if not (has_token or ending):
-            self._metrics.on_progress(stream, update)
-            self._billing.on_computed(stream, update.position, update.num_cached_tokens)
-            return
-        if ending in _CRASH_ENDINGS:
-            self._on_crash(stream, ran_alone=ending == Ending.ENDING_CRASHED_ALONE)
-            return
-        if has_token and update.position != choice.num_tokens:
+        if has_token and update.position != stream.choice.num_tokens:
             # Only the very next token may reach the client, so a new attempt starts from there.
             self._remove(stream, send_cancel=True)
             self._assign(stream)
-            return
-        if ending == Ending.ENDING_QUEUE_FULL and stream.call.has_started:
+        elif has_token:
+            self._advance(stream, update, now, has_token)
+        elif not ending:
+            self._metrics.on_progress(stream, update)
+            self._billing.on_computed(stream, update.position, update.num_cached_tokens)
+        elif ending in _CRASH_ENDINGS:
+            self._on_crash(stream, ran_alone=ending == Ending.ENDING_CRASHED_ALONE)
+        elif ending == Ending.ENDING_QUEUE_FULL and stream.call.has_started:
             # A call that has started must not be refused. The scheduler never sheds a retry.
             self._remove(stream, send_cancel=False)
             self._assign(stream)
-            return
+        else:
+            self._advance(stream, update, now, has_token)
 
-        stream.call.has_started = True
+    def _advance(self, stream: ChoiceStream, update: Update, now: float, has_token: bool) -> None:
+        """Passes a token or an ending on to the stream's choice."""
+        choice = stream.choice
+        call = stream.call
+        call.has_started = True
         if stream.first_capabilities is None:
             assert stream.link
             stream.first_capabilities = stream.link.capabilities
         stream.num_crashes = 0
         stream.num_crashes_alone = 0
-        if stream.last_token_at is None and (has_token or ending in _COMPUTED_ENDINGS):
+        if stream.last_token_at is None and (has_token or update.ending in _COMPUTED_ENDINGS):
             _, resumed = stream.inputs
             self._billing.on_computed(stream, resumed.end, update.num_cached_tokens)
-        if has_token or ending == Ending.ENDING_POOLED:
+        if has_token or update.ending == Ending.ENDING_POOLED:
             self._metrics.on_token(stream, update, now)
         num_tokens = choice.num_tokens
         choice.advance(update)
-        self._billing.num_generated[stream.tenant] += choice.num_tokens - num_tokens
-        stream.call.has_output.set()
+        self._billing.num_generated[call.record.tenant] += choice.num_tokens - num_tokens
+        call.has_output.set()
         if choice.finish_reason:
             # Without an ending, it finished here, as on a stop string, and the sequence still runs.
-            self._remove(stream, send_cancel=not ending)
+            self._remove(stream, send_cancel=not update.ending)
 
     def _on_crash(self, stream: ChoiceStream, ran_alone: bool) -> None:
         """Counts a worker crash. The scheduler closes the link next, which moves the stream."""

@@ -209,7 +209,7 @@ class ChoiceState:
         self.num_tokens += 1
 
         is_last = bool(ending)
-        is_stop_token = ending == Ending.ENDING_STOP_TOKEN
+        is_stop_token = is_last and ending == Ending.ENDING_STOP_TOKEN
         is_left_out = is_stop_token and not self._keeps_stop
         text_token_id = None if is_left_out else token_id
         text = self._detokenizer.push(text_token_id, is_last)

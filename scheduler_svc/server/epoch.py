@@ -15,7 +15,7 @@ from typing import cast
 
 from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.protos.admin_pb2 import Load
-from nanoserve.protos.scheduler_pb2 import LinkRequest, LinkResponse
+from nanoserve.protos.scheduler_pb2 import LinkRequest, LinkResponse, Update
 from nanoserve.protos.worker_pb2 import AdapterPiece, AdapterQuery
 from nanoserve.scheduler_svc.engine import Engine
 from nanoserve.scheduler_svc.scheduler import Updates
@@ -184,8 +184,8 @@ def _without_adapter_pieces(request: LinkRequest) -> LinkRequest:
 
 def _deliver(updates: Updates) -> None:
     """Sends each router one message with all its updates."""
-    responses: defaultdict[Hashable, LinkResponse] = defaultdict(LinkResponse)
+    by_router: defaultdict[Hashable, list[Update]] = defaultdict(list)
     for router, update in updates:
-        responses[router].updates.append(update)
-    for router, response in responses.items():
-        cast(Outbox, router).put(response)
+        by_router[router].append(update)
+    for router, own_updates in by_router.items():
+        cast(Outbox, router).put(LinkResponse(updates=own_updates))

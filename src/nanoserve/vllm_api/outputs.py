@@ -56,7 +56,7 @@ class CompletionOutput:
         return True
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class RequestOutput(Completion):
     """A whole answer, with its prompt, and with its choices in vLLM's form as `outputs`."""
 
