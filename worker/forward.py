@@ -84,7 +84,7 @@ class Forward:
         if batch.residual is not None:
             self._group.receive_from_previous_stage(batch.residual[:num_tokens])
         hidden = replay() if replay else self._run_eagerly(batch)
-        if len(hidden) > num_tokens:
+        if padded_shape and padded_shape.tokens > num_tokens:
             hidden = hidden[:num_tokens]
         self._group.send_to_next_stage(hidden)
         return step_tensors, hidden

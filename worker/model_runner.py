@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.cpu.backend import CpuKernels
-from nanoserve.protos.worker_pb2 import Plan
+from nanoserve.protos.worker_pb2 import Plan, StepResult
 from nanoserve.worker import warmup
 from nanoserve.worker.device import devices, memory
 from nanoserve.worker.device.backends import one_torch_thread
@@ -103,8 +103,10 @@ class ModelRunner:
         plan, draft_token_ids = self._propose_drafts(plan)
         step_tensors, hidden = self._forward(plan)
         output = self._compute_output(plan, step_tensors, hidden, stopwatch)
-        ready_ids = processor.masker.ready_sequence_ids() if processor else ()
-        return PendingResult(output, draft_token_ids, adapter_failures, stopwatch, ready_ids)
+        result = StepResult(draft_token_ids=draft_token_ids, adapter_failures=adapter_failures)
+        if processor:
+            processor.end_step(plan, result)
+        return PendingResult(output, result, stopwatch)
 
     def stop(self) -> None:
         """Ends an epoch. NCCL cannot leave a group while a CUDA graph holds its collectives."""
@@ -123,7 +125,7 @@ class ModelRunner:
     def _answer_poll(self) -> PendingResult:
         ready_ids = self._processor.masker.wait_for_ready() if self._processor else ()
         no_tokens = torch.empty(0, dtype=torch.int32)
-        return PendingResult(StepOutput(no_tokens), ready_sequence_ids=ready_ids)
+        return PendingResult(StepOutput(no_tokens), StepResult(ready_sequence_ids=ready_ids))
 
     def _load_adapters(self, plan: Plan) -> dict[int, str] | None:
         """Loads the LoRA adapters of new sequences, and returns an error for each that failed.
@@ -169,7 +171,7 @@ class ModelRunner:
         output = self._output_stage(plan, step_tensors, hidden, stopwatch)
         # Without a pipeline, every rank keeps the tokens, so that the next step need not wait for
         # the scheduler. In a pipeline, the first stage gets them with a later plan instead.
-        if len(output.token_ids) and self._group.num_stages == 1:
+        if output.token_ids.numel() and self._group.num_stages == 1:
             self._group.broadcast(output.token_ids)
             self._inputs.remember_sampled(step_tensors)
         if stopwatch:

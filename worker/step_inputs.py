@@ -8,8 +8,9 @@ a LoRA adapter, and `slot_mapping` is, as in vLLM, each token's place in the KV 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,9 +27,11 @@ from nanoserve.kernels.interface import (
     StateBatch,
 )
 from nanoserve.protos.worker_pb2 import Admission, Capabilities, Plan, StatePlan
+from nanoserve.worker.batch_layout import BatchLayout, padded
 from nanoserve.worker.cache_tables import CacheTables
 from nanoserve.worker.device.transfers import ArraySpec, InputBuffer
 from nanoserve.worker.encoder_inputs import EncoderInputs
+from nanoserve.worker.sampling_keys import SamplingKeys
 
 _NO_ADAPTER = -1
 
@@ -64,16 +67,13 @@ class StepTensors:
     pooled_spans: tuple[Tensor, Tensor] | None = None
 
 
-class _TokenLayout(NamedTuple):
-    """A plan's sequences, with their tokens laid end to end, as host arrays."""
+class _LoadedBatch(NamedTuple):
+    """What the next step can use again, if it has the same sequences and chunk sizes."""
 
-    slots: NDArray[np.int64]  # [sequences]
-    query_ends: NDArray[np.int64]  # [sequences]: the index after each one's last token
-    seq_lens: NDArray[np.int64]  # [sequences]: each one's length at the end of this step
-    token_counts: NDArray[np.int64]  # [sequences]; this one is never padded
-    token_ids: NDArray[np.int64]  # [tokens]
-    token_slots: NDArray[np.int64]  # [tokens]
-    positions: NDArray[np.int64]  # [tokens]
+    layout: BatchLayout
+    step_tensors: StepTensors
+    rotation_offsets: NDArray[np.int32]  # [tokens]
+    keys: SamplingKeys | None  # None if every sample is greedy
 
 
 class StepInputs:
@@ -123,39 +123,23 @@ class StepInputs:
         if encoder:
             specs |= dict.fromkeys(EncoderBatch._fields, ArraySpec(torch.int32, max_tokens))
         self._buffer = InputBuffer(specs, device)
+        self._loaded: _LoadedBatch | None = None
 
     def load(self, plan: Plan, shape: BatchShape | None = None) -> StepTensors:
         """Uploads a plan. If `shape` is given, the batch is padded to it."""
         for admission in plan.admissions:
             self._admit(admission)
         self._tables.update(plan)
+        if not (self._loaded and self._loaded.layout.fits(plan, shape)):
+            self._loaded = self._load_batch(plan, shape)
+        self._load_tokens(plan, self._loaded)
+        self._buffer.upload()
 
-        layout = _lay_out_tokens(plan)
-        sample_arrays = self._sample_arrays(plan, layout)
-        if self._pools:
-            sample_arrays.update(self._span_arrays(plan, layout))
-        if shape and shape != (len(plan.slots), len(plan.token_ids)):
-            layout = self._pad(layout, shape)
-        arrays = self._batch_arrays(layout)
-        arrays.update(sample_arrays)
-        if self._tables.state_table is not None:
-            arrays.update(_state_arrays(plan.states, layout))
-        if self._encoder:
-            arrays.update(self._encoder_arrays(self._encoder, layout))
-        tensors = self._buffer.upload(arrays)
-        self._fill_in_pending_tokens(tensors["token_ids"], tensors["token_slots"])
-
-        max_query_len = shape.max_query_len if shape else max(plan.token_counts)
-        has_adapters = bool(arrays["adapter_slots"].max() > _NO_ADAPTER)
-        num_samples = len(arrays["sample_rows"])
-        return StepTensors(
-            batch=self._batch(tensors, max_query_len, has_adapters),
-            sampling=_sampling_metadata(tensors),
-            sample_rows=None if num_samples == len(plan.token_ids) else tensors["sample_rows"],
-            sample_slots=tensors["sample_slots"],
-            sampled_token_ids=self._sampled_token_ids[:num_samples],
-            pooled_spans=(tensors["span_starts"], tensors["span_ends"]) if self._pools else None,
-        )
+        step_tensors = self._loaded.step_tensors
+        step_tensors.batch.attention_metadata.clear()
+        if min(plan.token_ids[:]) < 0:
+            self._fill_in_pending_tokens(step_tensors.batch.token_ids)
+        return step_tensors
 
     def remember_sampled(self, step_tensors: StepTensors) -> None:
         """Keeps each slot's sampled token on the device, for a PENDING_TOKEN in a later plan.
@@ -193,97 +177,115 @@ class StepInputs:
             admission.pooling_start,
         )
 
-    def _sample_arrays(self, plan: Plan, layout: _TokenLayout) -> dict[str, NDArray[Any]]:
-        """Returns the arrays that have an element for each sample."""
-        sample_counts = np.add(plan.should_sample, plan.draft_counts or 0, dtype=np.int64)
-        # A sequence with n samples takes them after its last n tokens.
-        first_sample_positions = layout.seq_lens - sample_counts  # [sequences]
-        has_sample = layout.positions >= first_sample_positions.repeat(layout.token_counts)
-        rows = has_sample.nonzero()[0]  # [samples]
-
-        slots = layout.token_slots[rows]
-        records = self._slot_records[slots]
-        output_positions = layout.positions[rows] + 1 - records["num_prompt_tokens"]
-        return {
-            "sample_rows": rows,
-            "sample_slots": slots,
-            "rng_keys": sampling_keys(records["seed"], output_positions),
-            "temperature": records["temperature"],
-            "top_p": records["top_p"],
-            "min_p": records["min_p"],
-            "top_k": records["top_k"],
-            "vocab_size": records["vocab_size"],
-        }
-
-    def _span_arrays(self, plan: Plan, layout: _TokenLayout) -> dict[str, NDArray[Any]]:
-        """Returns the range of this step's tokens to pool, for each prompt that ends in it."""
-        num_pooled = layout.seq_lens - self._slot_records["pooling_start"][layout.slots]
-        starts = layout.query_ends - num_pooled.clip(1, layout.token_counts)
-        is_ending = np.array(plan.should_sample, bool)
-        return {"span_starts": starts[is_ending], "span_ends": layout.query_ends[is_ending]}
-
-    def _pad(self, layout: _TokenLayout, shape: BatchShape) -> _TokenLayout:
-        """Appends sequences that have no tokens, and tokens that belong to no sequence."""
-        return _TokenLayout(
-            slots=_padded(layout.slots, shape.sequences, self._padding_slot),
-            query_ends=_padded(layout.query_ends, shape.sequences, layout.query_ends[-1]),
-            seq_lens=_padded(layout.seq_lens, shape.sequences, 0),
-            token_counts=layout.token_counts,
-            token_ids=_padded(layout.token_ids, shape.tokens, 0),
-            token_slots=_padded(layout.token_slots, shape.tokens, self._padding_slot),
-            positions=_padded(layout.positions, shape.tokens, 0),
-        )
-
-    def _batch_arrays(self, layout: _TokenLayout) -> dict[str, NDArray[Any]]:
-        """Returns the arrays that the model reads. `Batch` describes them."""
+    def _load_batch(self, plan: Plan, shape: BatchShape | None) -> _LoadedBatch:
+        """Writes the arrays that stay the same from one decode step to the next."""
+        layout = BatchLayout(plan, shape, self._padding_slot)
         token_slots = layout.token_slots
-        slot_mappings = self._tables.slot_mappings(token_slots, layout.positions)
-        return {
-            **dict(zip(self._slot_mapping_names, slot_mappings, strict=True)),
-            "token_ids": layout.token_ids,
-            "token_slots": token_slots,
-            "positions": layout.positions,
-            "rope_rows": layout.positions + self._slot_records["rotation_offset"][token_slots],
-            "adapter_slots": self._slot_records["adapter_slot"][token_slots],
-            "query_starts": np.concatenate(([0], layout.query_ends)),
-            "seq_lens": layout.seq_lens,
-            "table_rows": layout.slots,
-        }
+        adapter_slots = self._slot_records["adapter_slot"][token_slots]
+        sample_slots = token_slots[layout.sample_rows]
+        records = self._slot_records[sample_slots]
+        write = self._buffer.write
+        write("token_slots", token_slots)
+        write("adapter_slots", adapter_slots)
+        write("query_starts", layout.query_starts)
+        write("table_rows", layout.slots)
+        write("sample_rows", layout.sample_rows)
+        write("sample_slots", sample_slots)
+        for name in "temperature", "top_p", "min_p", "top_k", "vocab_size":
+            write(name, records[name])
 
-    def _encoder_arrays(
-        self, encoder: EncoderInputs, layout: _TokenLayout
-    ) -> dict[str, NDArray[Any]]:
-        """Returns the arrays of an `EncoderBatch`."""
-        second_segment_starts = self._slot_records["second_segment_start"][layout.token_slots]
-        return {
-            "position_rows": encoder.position_rows(layout.token_ids, layout.positions),
-            "token_types": encoder.token_types(layout.positions, second_segment_starts),
-        }
+        keys = None
+        if records["temperature"].any():
+            keys = SamplingKeys(records["seed"], records["num_prompt_tokens"])
+        max_query_len = shape.max_query_len if shape else max(plan.token_counts)
+        has_adapters = bool(adapter_slots.max() > _NO_ADAPTER)
+        batch = self._batch(layout.shape, max_query_len, has_adapters)
+        step_tensors = self._step_tensors(batch, len(sample_slots), len(plan.token_ids))
+        rotation_offsets = self._slot_records["rotation_offset"][token_slots]
+        return _LoadedBatch(layout, step_tensors, rotation_offsets, keys)
 
-    def _fill_in_pending_tokens(self, token_ids: Tensor, token_slots: Tensor) -> None:
+    def _load_tokens(self, plan: Plan, loaded: _LoadedBatch) -> None:
+        """Writes the arrays that change in every step."""
+        layout = loaded.layout
+        positions, seq_lens = layout.place(plan)
+        token_ids = padded(plan.token_ids, len(positions), 0)
+        write = self._buffer.write
+        write("token_ids", token_ids)
+        write("positions", positions)
+        write("rope_rows", positions + loaded.rotation_offsets)
+        write("seq_lens", seq_lens)
+        slot_mappings = self._tables.slot_mappings(layout.token_slots, positions)
+        for name, slot_mapping in zip(self._slot_mapping_names, slot_mappings, strict=True):
+            write(name, slot_mapping)
+        if loaded.keys:
+            write("rng_keys", loaded.keys.after(positions[layout.sample_rows]))
+
+        if self._tables.state_table is not None:
+            self._write_states(plan.states, layout.shape)
+        if self._pools:
+            self._write_spans(plan, layout, seq_lens)
+        if self._encoder:
+            second_segment_starts = self._slot_records["second_segment_start"][layout.token_slots]
+            write("position_rows", self._encoder.position_rows(token_ids, positions))
+            write("token_types", self._encoder.token_types(positions, second_segment_starts))
+
+    def _write_states(self, states: StatePlan, shape: BatchShape) -> None:
+        """Writes the arrays of a `StateBatch`. Padding and dummy sequences have no state."""
+        # The plan's ZERO_STATE has the value of the kernels' NO_STATE, so sources pass unchanged.
+        self._buffer.write("state_sources", padded(states.sources, shape.sequences, NO_STATE))
+        targets = np.full(shape.tokens, NO_STATE)
+        targets[np.array(states.target_rows, np.int64)] = states.target_ids
+        self._buffer.write("state_targets", targets)
+
+    def _write_spans(self, plan: Plan, layout: BatchLayout, seq_lens: NDArray[np.int64]) -> None:
+        """Writes the range of this step's tokens to pool, for each prompt that ends in it."""
+        [ending] = np.nonzero(plan.should_sample)
+        num_pooled = seq_lens[ending] - self._slot_records["pooling_start"][layout.slots[ending]]
+        ends = layout.query_starts[ending + 1]
+        self._buffer.write("span_starts", ends - num_pooled.clip(1, layout.token_counts[ending]))
+        self._buffer.write("span_ends", ends)
+
+    def _fill_in_pending_tokens(self, token_ids: Tensor) -> None:
         """Replaces each PENDING_TOKEN, on the device, with the token last sampled for its slot."""
+        token_slots = self._buffer.tensor("token_slots", token_ids.shape[0])
         last_sampled = self._last_sampled.index_select(0, token_slots)  # [tokens]
         torch.where(token_ids < 0, last_sampled, token_ids, out=token_ids)
 
-    def _batch(self, tensors: dict[str, Tensor], max_query_len: int, has_adapters: bool) -> Batch:
-        slot_mappings = [tensors[name] for name in self._slot_mapping_names]
+    def _step_tensors(self, batch: Batch, num_samples: int, num_tokens: int) -> StepTensors:
+        by_sample = partial(self._buffer.tensor, length=num_samples)
+        sampling = {field.name: by_sample(field.name) for field in fields(SamplingMetadata)}
+        spans = (by_sample("span_starts"), by_sample("span_ends")) if self._pools else None
+        return StepTensors(
+            batch=batch,
+            sampling=SamplingMetadata(**sampling),
+            sample_rows=None if num_samples == num_tokens else by_sample("sample_rows"),
+            sample_slots=by_sample("sample_slots"),
+            sampled_token_ids=self._sampled_token_ids[:num_samples],
+            pooled_spans=spans,
+        )
+
+    def _batch(self, shape: BatchShape, max_query_len: int, has_adapters: bool) -> Batch:
+        by_token = partial(self._buffer.tensor, length=shape.tokens)
+        by_sequence = partial(self._buffer.tensor, length=shape.sequences)
+        slot_mappings = map(by_token, self._slot_mapping_names)
         tables = list(map(BlockTable, slot_mappings, self._tables.block_tables))
         state_table = self._tables.state_table
         states = None
         if state_table is not None:
-            states = StateBatch(tensors["state_sources"], tensors["state_targets"], state_table)
+            sources = by_sequence("state_sources")
+            states = StateBatch(sources, by_token("state_targets"), state_table)
         encoder = None
         if self._encoder:
-            encoder = EncoderBatch(tensors["position_rows"], tensors["token_types"])
+            encoder = EncoderBatch(by_token("position_rows"), by_token("token_types"))
         return Batch(
-            token_ids=tensors["token_ids"],
-            positions=tensors["positions"],
-            rope_rows=tensors["rope_rows"],
-            adapter_slots=tensors["adapter_slots"],
+            token_ids=by_token("token_ids"),
+            positions=by_token("positions"),
+            rope_rows=by_token("rope_rows"),
+            adapter_slots=by_token("adapter_slots"),
             slot_mapping=tables[0].slot_mapping,
-            query_starts=tensors["query_starts"],
-            seq_lens=tensors["seq_lens"],
-            table_rows=tensors["table_rows"],
+            query_starts=self._buffer.tensor("query_starts", shape.sequences + 1),
+            seq_lens=by_sequence("seq_lens"),
+            table_rows=by_sequence("table_rows"),
             block_tables=tables[0].block_tables,
             block_size=self._block_size,
             max_query_len=max_query_len,
@@ -314,64 +316,3 @@ def _array_specs(max_tokens: int, num_slots: int, max_samples: int) -> dict[str,
         "rng_keys": ArraySpec(torch.int64, max_samples),
         "sample_slots": ArraySpec(torch.int64, max_samples),
     }
-
-
-def _lay_out_tokens(plan: Plan) -> _TokenLayout:
-    per_sequence = np.array([plan.slots, plan.start_positions, plan.token_counts], np.int64)
-    slots, start_positions, token_counts = per_sequence
-    query_ends = token_counts.cumsum()
-    seq_lens = start_positions + token_counts
-    # Within one sequence, a token's position and its index in the batch differ by a constant.
-    position_offsets = seq_lens - query_ends  # [sequences]
-    token_indices = np.arange(query_ends[-1])  # [tokens]
-    return _TokenLayout(
-        slots=slots,
-        query_ends=query_ends,
-        seq_lens=seq_lens,
-        token_counts=token_counts,
-        token_ids=np.array(plan.token_ids),
-        token_slots=slots.repeat(token_counts),
-        positions=token_indices + position_offsets.repeat(token_counts),
-    )
-
-
-def _state_arrays(states: StatePlan, layout: _TokenLayout) -> dict[str, NDArray[Any]]:
-    """Returns the arrays of a `StateBatch`. Padding and dummy sequences have no state."""
-    # The plan's ZERO_STATE has the value of the kernels' NO_STATE, so sources pass unchanged.
-    sources = _padded(np.array(states.sources, np.int64), len(layout.slots), NO_STATE)
-    targets = np.full(len(layout.token_ids), NO_STATE)
-    targets[np.array(states.target_rows, np.int64)] = states.target_ids
-    return {"state_sources": sources, "state_targets": targets}
-
-
-def _padded(values: NDArray[np.int64], size: int, padding: int) -> NDArray[np.int64]:
-    padded = np.full(size, padding, np.int64)
-    padded[: len(values)] = values
-    return padded
-
-
-def _sampling_metadata(tensors: dict[str, Tensor]) -> SamplingMetadata:
-    return SamplingMetadata(
-        temperature=tensors["temperature"],
-        top_p=tensors["top_p"],
-        min_p=tensors["min_p"],
-        top_k=tensors["top_k"],
-        vocab_size=tensors["vocab_size"],
-        rng_keys=tensors["rng_keys"],
-    )
-
-
-def sampling_keys(
-    seeds: NDArray[np.int64], output_positions: NDArray[np.integer]
-) -> NDArray[np.int64]:
-    """Returns each sample's random key, which depends only on its seed and output position."""
-    hashed_seeds = _splitmix64(seeds.astype(np.uint64))
-    keys = _splitmix64(hashed_seeds + output_positions.astype(np.uint64))
-    return keys.view(np.int64)
-
-
-def _splitmix64(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    state = state + np.uint64(0x9E3779B97F4A7C15)
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))

@@ -8,7 +8,7 @@ from unittest.mock import Mock, patch
 import pytest
 import torch
 
-from nanoserve.common.cluster.protocol import DRAFT_TOKEN
+from nanoserve.common.cluster.protocol import DRAFT_TOKEN, PENDING_TOKEN
 from nanoserve.common.config.adapter_files import AdapterFiles
 from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.gpu.backend import TritonKernels
@@ -42,7 +42,8 @@ def plan_of(*token_counts, admission=None, **fields):
         "start_positions": [0] * len(slots),
         "token_counts": token_counts,
         "should_sample": [True] * len(slots),
-        "token_ids": [1] * sum(token_counts),
+        # A token that is still being sampled takes three launches to fill in.
+        "token_ids": [PENDING_TOKEN] + [1] * (sum(token_counts) - 1),
     }
     return Plan(**usual | fields)
 

@@ -18,7 +18,7 @@ from nanoserve.kernels.interface import (
 from nanoserve.kernels.quantized import Factor, QuantizedWeight, dequantize
 from nanoserve.worker.models.rope_config import Rope
 from nanoserve.worker.models.rotary import rotation_table
-from nanoserve.worker.step_inputs import sampling_keys
+from nanoserve.worker.sampling_keys import SamplingKeys
 
 SAMPLING_OPTIONS = [
     {},
@@ -259,7 +259,7 @@ def sample(kernels, logits, seeds=None, positions=None, vocab_size=None, **optio
     row_indices = np.arange(len(logits))
     seeds = row_indices if seeds is None else seeds
     positions = row_indices if positions is None else positions
-    rng_keys = sampling_keys(seeds, positions)
+    rng_keys = SamplingKeys(seeds, np.ones_like(seeds)).after(positions)
     metadata = make_sampling_metadata(rng_keys, vocab_size or logits.shape[1], **options)
     # No kernel writes -7, so a row that was skipped shows.
     out = torch.full((len(logits),), -7, dtype=torch.int32, device=kernels.device)

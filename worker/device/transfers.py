@@ -4,7 +4,7 @@ The copies are asynchronous. Only `PendingResult.wait` blocks.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -51,23 +51,25 @@ class InputBuffer:
             self._host_arrays[name] = self._host_bytes[offset:].view(spec.dtype).numpy()
             device_arrays[name] = self._device_bytes[offset:].view(spec.dtype)
 
-        # Slicing a tensor is slow, and most steps have the same sizes as the step before.
+        # Slicing a tensor is slow, and the same sizes come again and again.
         @lru_cache(_NUM_CACHED_SLICES)
         def device_slice(name: str, length: int) -> Tensor:
             return device_arrays[name][:length]
 
         self._device_slice = device_slice
 
-    def upload(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, Tensor]:
-        """Returns the arrays as device tensors, which the next upload overwrites."""
-        tensors = {}
-        for name, array in arrays.items():
-            self._host_arrays[name][: len(array)] = array
-            tensors[name] = self._device_slice(name, len(array))
+    def write(self, name: str, values: NDArray[Any]) -> None:
+        """Sets the start of an array. The device has it after the next `upload`."""
+        self._host_arrays[name][: len(values)] = values
+
+    def tensor(self, name: str, length: int) -> Tensor:
+        """Returns the start of an array on the device."""
+        return self._device_slice(name, length)
+
+    def upload(self) -> None:
         if self._device_bytes is not self._host_bytes:
             source = _pinned(self._host_bytes, self._device_bytes.device)
             self._device_bytes.copy_(source, non_blocking=True)
-        return tensors
 
 
 def to_device(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -110,16 +112,17 @@ class PendingResult:
     def __init__(
         self,
         output: StepOutput,
-        draft_token_ids: Sequence[int] = (),
-        adapter_failures: Mapping[int, str] | None = None,
+        result: StepResult | None = None,
         stopwatch: Stopwatch | None = None,
-        ready_sequence_ids: Sequence[int] = (),
     ) -> None:
-        self._ready_sequence_ids = ready_sequence_ids
-        self._draft_token_ids = draft_token_ids
-        self._adapter_failures = adapter_failures
+        """`result` has the fields that the host knows already. `wait` adds the others."""
+        self._result = StepResult() if result is None else result
         self._stopwatch = stopwatch
-        self._token_ids = _download(output.token_ids)
+        self._token_ids: Tensor | None = None
+        if output.token_ids.is_cpu:
+            self._result.token_ids[:] = output.token_ids.tolist()
+        else:
+            self._token_ids = _download(output.token_ids)
         self._prompt_logprobs = _download_logprobs(output.prompt_logprobs)
         self._sample_logprobs = _download_logprobs(output.sample_logprobs)
         self._pooled = None
@@ -135,16 +138,18 @@ class PendingResult:
     def wait(self) -> StepResult:
         if self._downloaded is not None:
             self._downloaded.synchronize()
-        return StepResult(
-            token_ids=self._token_ids.tolist(),
-            prompt_logprobs=_logprobs_message(self._prompt_logprobs),
-            sample_logprobs=_logprobs_message(self._sample_logprobs),
-            pooled=_pooled_bytes(self._pooled),
-            adapter_failures=self._adapter_failures,
-            draft_token_ids=self._draft_token_ids,
-            ready_sequence_ids=self._ready_sequence_ids,
-            profile=self._stopwatch.read() if self._stopwatch else None,
-        )
+        result = self._result
+        if self._token_ids is not None:
+            result.token_ids[:] = self._token_ids.tolist()
+        if self._prompt_logprobs:
+            result.prompt_logprobs.CopyFrom(_logprobs_message(self._prompt_logprobs))
+        if self._sample_logprobs:
+            result.sample_logprobs.CopyFrom(_logprobs_message(self._sample_logprobs))
+        if self._pooled is not None:
+            result.pooled = _pooled_bytes(self._pooled)
+        if self._stopwatch:
+            result.profile.CopyFrom(self._stopwatch.read())
+        return result
 
 
 def _download(tensor: Tensor) -> Tensor:
@@ -158,17 +163,13 @@ def _download_logprobs(tensors: LogprobTensors | None) -> LogprobTensors | None:
     return LogprobTensors(*map(_download, tensors))
 
 
-def _pooled_bytes(downloaded: Tensor | None) -> bytes:
-    if downloaded is None:
-        return b""
+def _pooled_bytes(downloaded: Tensor) -> bytes:
     rows = downloaded.numpy()
     rows[~np.isfinite(rows).all(axis=1)] = np.nan
     return rows.astype("<f4", copy=False).tobytes()
 
 
-def _logprobs_message(downloaded: LogprobTensors | None) -> Logprobs | None:
-    if downloaded is None:
-        return None
+def _logprobs_message(downloaded: LogprobTensors) -> Logprobs:
     return Logprobs(
         logprobs=downloaded.logprobs.tolist(),
         top_token_ids=downloaded.top_token_ids.tolist(),

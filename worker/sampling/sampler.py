@@ -48,7 +48,7 @@ class Sampler:
 
     def compute_logits(self, step_tensors: StepTensors, hidden: Tensor) -> Tensor | None:
         """Returns [samples, vocabulary], or None if the step has no samples."""
-        if len(step_tensors.sampled_token_ids) == 0:
+        if step_tensors.sampled_token_ids.numel() == 0:
             return None
         return self._logits_of_rows(step_tensors.batch, hidden, step_tensors.sample_rows)
 
@@ -127,10 +127,11 @@ class Sampler:
 
     def _logits_of_rows(self, batch: Batch, hidden: Tensor, rows: Tensor | None) -> Tensor | None:
         """Without `rows`, it takes all of `hidden`, which lacks the batch's padding."""
-        selection = slice(len(hidden)) if rows is None else rows
+        selected = hidden if rows is None else hidden[rows]
         if batch.has_adapters and self._lm_head_takes_adapters:
-            return self._lm_head(hidden[selection], batch.adapter_slots[selection])
-        return self._lm_head(hidden[selection])  # A plug-in's own `logits` may take nothing more.
+            slots = batch.adapter_slots
+            return self._lm_head(selected, slots[: len(hidden)] if rows is None else slots[rows])
+        return self._lm_head(selected)  # A plug-in's own `logits` may take nothing more.
 
     def _copy_rows(self, logits: Tensor, indices: Tensor) -> Tensor:
         """The copy lasts until the next. On a CPU, new memory for each would triple its time."""
