@@ -763,6 +763,7 @@ class Plan(_message.Message):
     IS_PROFILED_FIELD_NUMBER: _builtins.int
     DRAFT_COUNTS_FIELD_NUMBER: _builtins.int
     DRAFT_PASS_FIELD_NUMBER: _builtins.int
+    WANTS_GRAMMAR_DRAFTS_FIELD_NUMBER: _builtins.int
     NEW_LOGITS_PROCESSING_FIELD_NUMBER: _builtins.int
     DROPPED_LOGITS_PROCESSING_IDS_FIELD_NUMBER: _builtins.int
     ENDED_SEQUENCE_IDS_FIELD_NUMBER: _builtins.int
@@ -771,6 +772,8 @@ class Plan(_message.Message):
     num_top_logprobs: _builtins.int
     """How many of the likeliest tokens go with every logprob."""
     is_profiled: _builtins.bool
+    wants_grammar_drafts: _builtins.bool
+    """Asks for StepResult.grammar_drafts."""
     @_builtins.property
     def admissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Admission]: ...
     @_builtins.property
@@ -858,13 +861,14 @@ class Plan(_message.Message):
         is_profiled: _builtins.bool = ...,
         draft_counts: _abc.Iterable[_builtins.int] | None = ...,
         draft_pass: Global___Plan | None = ...,
+        wants_grammar_drafts: _builtins.bool = ...,
         new_logits_processing: _abc.Iterable[Global___LogitsProcessing] | None = ...,
         dropped_logits_processing_ids: _abc.Iterable[_builtins.bytes] | None = ...,
         ended_sequence_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft_pass", b"draft_pass", "states", b"states"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "blocks_to_zero", b"blocks_to_zero", "draft_counts", b"draft_counts", "draft_pass", b"draft_pass", "dropped_logits_processing_ids", b"dropped_logits_processing_ids", "ended_sequence_ids", b"ended_sequence_ids", "is_profiled", b"is_profiled", "new_logits_processing", b"new_logits_processing", "num_top_logprobs", b"num_top_logprobs", "prompt_logprob_rows", b"prompt_logprob_rows", "prompt_logprob_token_ids", b"prompt_logprob_token_ids", "sample_logprob_indices", b"sample_logprob_indices", "should_sample", b"should_sample", "slots", b"slots", "start_positions", b"start_positions", "states", b"states", "step", b"step", "table_changes", b"table_changes", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "blocks_to_zero", b"blocks_to_zero", "draft_counts", b"draft_counts", "draft_pass", b"draft_pass", "dropped_logits_processing_ids", b"dropped_logits_processing_ids", "ended_sequence_ids", b"ended_sequence_ids", "is_profiled", b"is_profiled", "new_logits_processing", b"new_logits_processing", "num_top_logprobs", b"num_top_logprobs", "prompt_logprob_rows", b"prompt_logprob_rows", "prompt_logprob_token_ids", b"prompt_logprob_token_ids", "sample_logprob_indices", b"sample_logprob_indices", "should_sample", b"should_sample", "slots", b"slots", "start_positions", b"start_positions", "states", b"states", "step", b"step", "table_changes", b"table_changes", "token_counts", b"token_counts", "token_ids", b"token_ids", "wants_grammar_drafts", b"wants_grammar_drafts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1299,6 +1303,7 @@ class StepResult(_message.Message):
     DRAFT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     POOLED_FIELD_NUMBER: _builtins.int
     READY_SEQUENCE_IDS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_DRAFTS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     pooled: _builtins.bytes
     """A model that pools gives this in place of token_ids: [samples, pooled_size] in little-endian
@@ -1332,6 +1337,8 @@ class StepResult(_message.Message):
     def ready_sequence_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The sequences that got GRAMMAR_PENDING, have not been admitted since, and could now sample."""
 
+    @_builtins.property
+    def grammar_drafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___GrammarDraft]: ...
     def __init__(
         self,
         *,
@@ -1344,14 +1351,46 @@ class StepResult(_message.Message):
         draft_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         pooled: _builtins.bytes = ...,
         ready_sequence_ids: _abc.Iterable[_builtins.int] | None = ...,
+        grammar_drafts: _abc.Iterable[Global___GrammarDraft] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile", "prompt_logprobs", b"prompt_logprobs", "sample_logprobs", b"sample_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_failures", b"adapter_failures", "draft_token_ids", b"draft_token_ids", "pooled", b"pooled", "profile", b"profile", "prompt_logprobs", b"prompt_logprobs", "ready_sequence_ids", b"ready_sequence_ids", "sample_logprobs", b"sample_logprobs", "step", b"step", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_failures", b"adapter_failures", "draft_token_ids", b"draft_token_ids", "grammar_drafts", b"grammar_drafts", "pooled", b"pooled", "profile", b"profile", "prompt_logprobs", b"prompt_logprobs", "ready_sequence_ids", b"ready_sequence_ids", "sample_logprobs", b"sample_logprobs", "step", b"step", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StepResult: _TypeAlias = StepResult  # noqa: Y015
+
+@_typing.final
+class GrammarDraft(_message.Message):
+    """The tokens that a sequence's grammar expects after those that the step has sampled."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEQUENCE_ID_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    IS_FORCED_FIELD_NUMBER: _builtins.int
+    sequence_id: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def is_forced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
+        """For each token, whether the grammar allows no other text. The rest are likely layout."""
+
+    def __init__(
+        self,
+        *,
+        sequence_id: _builtins.int = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        is_forced: _abc.Iterable[_builtins.bool] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_forced", b"is_forced", "sequence_id", b"sequence_id", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GrammarDraft: _TypeAlias = GrammarDraft  # noqa: Y015
 
 @_typing.final
 class StepProfile(_message.Message):

@@ -83,8 +83,9 @@ class Engine:
         # Sequences with drafts must wait for their commit. Planning ahead without them would split
         # the batch in two, which only a pipeline gains from.
         latest = self._in_flight[-1]
-        has_drafts = bool(latest.plan.draft_counts)
-        return not has_drafts and not self.scheduler.is_slow(latest)
+        if latest.plan.draft_counts or latest.awaits_drafts:
+            return False
+        return not self.scheduler.is_slow(latest)
 
     def _plan(self) -> Step | None:
         with self._recorder.span("scheduler", "schedule"):

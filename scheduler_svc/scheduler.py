@@ -108,6 +108,7 @@ class Scheduler:
         self.waiting.add(sequence)
         if processing:
             self.processing.add(sequence, processing)
+            sequence.has_grammar = self.processing[sequence].grammar_length > 0
             self.grammar_waits.add(sequence, is_suspect=submission.is_suspect)
         if submission.HasField("timeout_seconds"):
             self._timeouts.add(sequence, now + submission.timeout_seconds)
@@ -211,8 +212,9 @@ class Scheduler:
         updates = self._fail_bad_adapters(step, result) if result.adapter_failures else []
         if self.limits.pooled_size:
             return updates + self._commit_pooled(step, result, now)
-        if self._planner.speculator:
-            self._planner.speculator.verify_drafts(step, result)
+        speculator = self._planner.speculator
+        if speculator:
+            speculator.verify_drafts(step, result)
         step.store_prompt_logprobs(result)
 
         token_ids = list(result.token_ids)
@@ -234,6 +236,8 @@ class Scheduler:
                 updates.append((sequence.owner, sequence.progress()))
             if chunk.num_accepted:
                 self._commit_accepted_drafts(chunk, token_ids, logprobs, now, updates)
+        if speculator and result.grammar_drafts:
+            speculator.keep_grammar_drafts(step, result)
         self.grammar_waits.resume(result.ready_sequence_ids)
         return updates
 

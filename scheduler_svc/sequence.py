@@ -52,6 +52,7 @@ class Sequence:
         self.serial_number = tie_breaker  # unique among all owners; workers know it by this
         self.tenant = tenant_of(submission)
         self.options = SequenceOptions(submission, is_pooled=limits.pooled_size > 0)
+        self.has_grammar = False
         self.place = QueuePlace(submission, tie_breaker, now)
         prompt_logprobs = Logprobs() if submission.HasField("prompt_logprobs") else None
         self.report = SequenceReport(now, prompt_logprobs)

@@ -22,7 +22,7 @@ class Chunk:
 
     drafts: tuple[int, ...] = ()  # the draft tokens for the positions from `end` on
     num_accepted: int = 0  # how many of the drafts proved right
-    match_length: int = 0  # the length of the n-gram match behind the first draft
+    draft_kinds: tuple[int, ...] = ()  # see speculation/acceptance.py
 
     @property
     def is_current(self) -> bool:
@@ -58,6 +58,7 @@ class Step:
         self.num_tokens = 0
         self.num_keys_read = 0
         self.num_prompt_logprobs = 0
+        self.awaits_drafts = False  # its result is likely to have drafts for the next step
         # These record which chunk each row of the result's two kinds of logprobs belongs to.
         self._prompt_logprob_counts: list[tuple[Chunk, int]] = []
         self._num_top_by_sample: dict[int, int] = {}

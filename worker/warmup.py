@@ -5,6 +5,7 @@ memory a step needs. `measure_step_timings` tells the scheduler when draft token
 """
 
 import math
+import random
 import time
 from collections.abc import Callable
 
@@ -140,6 +141,8 @@ class _DummyStepTimer:
         self._inputs = StepInputs(limits, num_blocks=0, device=self._device, long_rotation_offset=0)
         self._forward = Forward(loaded, self._inputs, can_replay)
         self._sampler = Sampler(loaded)
+        self._vocab_size = loaded.config.vocab_size
+        self._random = random.Random(0)
 
     def plain_plan(self) -> Plan:
         """Plans a decode step of one sequence."""
@@ -149,6 +152,8 @@ class _DummyStepTimer:
         """Plans a step in which each sequence has one real token and one draft token."""
         plan = self._inputs.dummy_plan([2] * num_sequences)
         plan.draft_counts.extend([1] * num_sequences)
+        # Equal tokens would all go to the same experts, and make drafts look cheap.
+        plan.token_ids[:] = self._random.choices(range(self._vocab_size), k=2 * num_sequences)
         return plan
 
     def best_seconds(self, plan: Plan, repeats: int, steps_per_sync: int = 1) -> float:

@@ -10,7 +10,7 @@ from itertools import pairwise
 from nanoserve.protos.worker_pb2 import Capabilities, Plan
 
 # Services work only with others of the same version. Raise it when an inner proto changes.
-PROTOCOL_VERSION = 10
+PROTOCOL_VERSION = 11
 
 # Codes that stand in place of a token id. Each has one meaning, wherever it appears.
 # In a StepResult:
@@ -22,6 +22,8 @@ PENDING_TOKEN = -4  # the token last sampled for this slot, which the scheduler 
 DRAFT_TOKEN = -5  # a token that the draft model is to propose
 # In place of a state's id, for a sequence that starts from its first token.
 ZERO_STATE = -1
+
+MAX_DRAFTS_PER_SEQUENCE = 16  # in one step
 
 _FLOAT_BYTES = 4
 

@@ -97,7 +97,8 @@ class Settings(ClusterSettings, ServerSettings, EngineSettings, ModelSettings):
     @property
     def draft_model(self) -> str | None:
         """The speculative model, if it is a real model that workers must load."""
-        return None if self.speculative_model == "ngram" else self.speculative_model
+        is_method = self.speculative_model in ("auto", "ngram", "none")
+        return None if is_method else self.speculative_model
 
 
 SPECS: dict[str, SettingSpec] = {each.name: each.metadata["spec"] for each in fields(Settings)}

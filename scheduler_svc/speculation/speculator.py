@@ -6,31 +6,22 @@ it is accepted. The cost is the time that it adds to the step, times the step's 
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from nanoserve.common.cluster.protocol import DRAFT_TOKEN, PENDING_TOKEN
+from nanoserve.common.cluster.protocol import DRAFT_TOKEN, MAX_DRAFTS_PER_SEQUENCE, PENDING_TOKEN
 from nanoserve.protos.worker_pb2 import Capabilities, StepResult
 from nanoserve.scheduler_svc.block_manager import BlockManager
 from nanoserve.scheduler_svc.policy.cost_model import CostModel
 from nanoserve.scheduler_svc.sequence import Sequence
 from nanoserve.scheduler_svc.speculation.acceptance import MAX_MATCH_LENGTH, AcceptanceRates
-from nanoserve.scheduler_svc.speculation.ngram import NgramProposer
+from nanoserve.scheduler_svc.speculation.sequence_drafts import Drafts, SequenceDrafts
 from nanoserve.scheduler_svc.step import Chunk, Step
 
-_MAX_DRAFTS_PER_SEQUENCE = 16  # in one step
 _MIN_PROBABILITY = 0.15  # a draft that is less likely to be accepted is never added
 _MARGIN = 1.15  # drafts must gain this many times their cost, as some costs are not modelled
 # Under max_token_gap_ms, the draft model computes at most this many tokens in a step.
 _MAX_DRAFT_PASS_WITH_GAP = 32
 _MAX_EXPECTED_TOKENS = 128  # an output is not expected to go on for longer than this
-
-
-class _DraftState(NamedTuple):
-    """What the speculator remembers about one sequence."""
-
-    ngrams: NgramProposer
-    rates: AcceptanceRates
 
 
 @dataclass(eq=False)
@@ -45,7 +36,7 @@ class _Proposal:
 
 
 class Speculator:
-    """Chooses each step's draft tokens, which come from n-gram lookup or from a draft model."""
+    """Chooses each step's draft tokens, which come from lookup, grammars or a draft model."""
 
     def __init__(
         self, limits: Capabilities, blocks: BlockManager, cost_model: CostModel, has_max_gap: bool
@@ -60,13 +51,15 @@ class Speculator:
         if has_max_gap:
             self._max_draft_pass_tokens = min(self._max_draft_pass_tokens, _MAX_DRAFT_PASS_WITH_GAP)
         self._overall_rates = AcceptanceRates()
-        self._states: WeakKeyDictionary[Sequence, _DraftState] = WeakKeyDictionary()
+        self._states: WeakKeyDictionary[Sequence, SequenceDrafts] = WeakKeyDictionary()
 
     def add_drafts(self, step: Step, num_tokens_left: int) -> None:
         """Adds up to `num_tokens_left` draft tokens to the step's decodes."""
         self._overall_rates.count_step()
         if self._is_too_full_for_drafts(step):
             return
+        if not self._has_draft_model:
+            self._ask_for_grammar_drafts(step)
         proposals = [self._propose(chunk) for chunk in step.chunks if chunk.is_decode]
         max_drafts = min(num_tokens_left, self._max_drafts_per_step)
         seconds_saved = self._choose_drafts(step, proposals, max_drafts)
@@ -105,7 +98,26 @@ class Speculator:
             num_tested = min(chunk.num_accepted + 1, len(chunk.drafts))
             rates = self._states[chunk.sequence].rates
             for index in range(num_tested):
-                rates.record(chunk.match_length + index, is_accepted=index < chunk.num_accepted)
+                rates.record(chunk.draft_kinds[index], is_accepted=index < chunk.num_accepted)
+
+    def keep_grammar_drafts(self, step: Step, result: StepResult) -> None:
+        """Call it once the step's tokens have been appended, because the drafts follow those."""
+        sequences = {c.sequence.serial_number: c.sequence for c in step.chunks if c.is_current}
+        for draft in result.grammar_drafts:
+            if sequence := sequences.get(draft.sequence_id):
+                self._state_of(sequence).set_grammar_draft(draft, len(sequence.token_ids))
+
+    def _state_of(self, sequence: Sequence) -> SequenceDrafts:
+        if sequence not in self._states:
+            self._states[sequence] = SequenceDrafts(self._overall_rates, len(sequence.token_ids))
+        return self._states[sequence]
+
+    def _ask_for_grammar_drafts(self, step: Step) -> None:
+        for chunk in step.chunks:
+            sequence = chunk.sequence
+            if chunk.num_samples and sequence.has_grammar:
+                step.plan.wants_grammar_drafts = True
+                step.awaits_drafts |= self._state_of(sequence).expects_grammar_draft(chunk.end)
 
     def _is_too_full_for_drafts(self, step: Step) -> bool:
         """Whether even a draft that is sure to be accepted would not pay.
@@ -120,32 +132,30 @@ class Speculator:
 
     def _propose(self, chunk: Chunk) -> _Proposal:
         sequence = chunk.sequence
-        if sequence not in self._states:
-            rates = AcceptanceRates(self._overall_rates)
-            self._states[sequence] = _DraftState(NgramProposer(), rates)
-        ngrams, rates = self._states[sequence]
-        rates.count_step()
+        state = self._state_of(sequence)
+        state.rates.count_step()
 
-        max_drafts = min(_MAX_DRAFTS_PER_SEQUENCE, sequence.length_limit - chunk.end - 1)
+        max_drafts = min(MAX_DRAFTS_PER_SEQUENCE, sequence.length_limit - chunk.end - 1)
         num_pending = chunk.end - len(sequence.token_ids)  # steps in flight are sampling these
         if self._has_draft_model:
             # The draft model must compute the pending tokens, and a plan can name only the latest.
-            token_ids = [DRAFT_TOKEN] * max_drafts if num_pending <= 1 else []
-            match_length = MAX_MATCH_LENGTH
+            count = max_drafts if num_pending <= 1 else 0
+            token_ids, kinds = Drafts([DRAFT_TOKEN] * count, [MAX_MATCH_LENGTH] * count)
             num_skipped = 0
         else:
-            # The lookup must predict the pending tokens too, and the drafts are those after them.
-            token_ids, match_length = ngrams.propose(sequence.token_ids, num_pending + max_drafts)
+            # The proposal must predict the pending tokens too, and the drafts are those after them.
+            token_ids, kinds = state.propose(sequence.token_ids, num_pending + max_drafts)
             num_skipped = num_pending
 
-        # Each accepted draft makes the match behind the next one longer by a token.
         probabilities = []
         probability = 1.0
-        for index in range(len(token_ids)):
-            probability *= rates.probability(match_length + index)
+        for kind in kinds:
+            probability *= state.rates.probability(kind)
+            if probability <= _MIN_PROBABILITY:
+                break
             probabilities.append(probability)
 
-        chunk.match_length = match_length + num_skipped
+        chunk.draft_kinds = tuple(kinds[num_skipped:])
         work_per_token = self._cost_model.work(chunk.end, 1)
         return _Proposal(
             chunk, token_ids[num_skipped:], probabilities[num_skipped:], work_per_token
@@ -165,7 +175,7 @@ class Speculator:
         overhead_seconds = cost_model.stall_seconds
         seconds = seconds_without_drafts + overhead_seconds
 
-        for depth in range(_MAX_DRAFTS_PER_SEQUENCE):
+        for depth in range(MAX_DRAFTS_PER_SEQUENCE):
             seconds_per_work = cost_model.seconds(work + 1) - cost_model.seconds(work)
             tokens_per_work = _MARGIN * seconds_per_work * expected_tokens / seconds
             proposals = _worth_extending(proposals, depth, tokens_per_work)[:max_drafts]
@@ -236,10 +246,9 @@ def _worth_extending(
     proposals: list[_Proposal], depth: int, tokens_per_work: float
 ) -> list[_Proposal]:
     """The proposals whose draft at `depth` should gain more tokens than its work would."""
-    worthwhile = []
-    for proposal in proposals:
-        if depth < len(proposal.probabilities):
-            threshold = max(tokens_per_work * proposal.work_per_token, _MIN_PROBABILITY)
-            if proposal.probabilities[depth] > threshold:
-                worthwhile.append(proposal)
-    return worthwhile
+    return [
+        each
+        for each in proposals
+        if depth < len(each.probabilities)
+        and each.probabilities[depth] > tokens_per_work * each.work_per_token
+    ]

@@ -1,10 +1,11 @@
 """Starts what runs an LLMEngine's plans: a model in this process, or one worker for each rank."""
 
 from collections import deque
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
+from nanoserve.blocking_call import defer_ctrl_c
 from nanoserve.common.config.settings import Settings
 from nanoserve.local_cluster import local_workers
 from nanoserve.protos.worker_pb2 import Plan, StepResult
@@ -37,8 +38,11 @@ class LocalExecutor:
         """Launches the submitted plans, and returns the result of the oldest."""
         # An entry leaves its queue only after it has been handled, so that Ctrl-C loses no step.
         while self._plans:
-            self._launched.append(self._runner.launch(self._plans[0]))
-            self._plans.popleft()
+            plan = self._plans[0]
+            # A step that drafts from its grammars advances them, and so cannot be launched twice.
+            with defer_ctrl_c() if plan.wants_grammar_drafts else nullcontext():
+                self._launched.append(self._runner.launch(plan))
+                self._plans.popleft()
         result = self._launched[0].wait()
         self._launched.popleft()
         return result

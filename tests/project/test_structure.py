@@ -25,9 +25,10 @@ LAYERS = {
     "speculation policy step running_set waiting_queue block_manager cache sequence bookkeeping "
     "deadlines",
     "router": "service api pooling_call core cluster call_record refusal_log request_ids "
-    "metrics auth keys file_watch fair_budget text_threads model_info text",
+    "sibling_metrics metrics token_histogram auth keys file_watch fair_budget text_threads "
+    "model_info text",
     "worker": "server quantization model_runner protocol warmup drafter forward sampling "
-    "pooler output_stage step_inputs encoder_inputs "
+    "pooler output_stage step_inputs batch_layout sampling_keys encoder_inputs "
     "loaded_model cache_tables models loading distributed device",
     "kernels": "gpu cpu reference interface delta_net_sizes rounding quantized int8 host_memory",
 }

@@ -256,7 +256,7 @@ def test_glm_leaves_its_layer_for_multi_token_prediction_unread(tmp_path):
     "settings",
     [
         {},
-        {"speculative_model": "ngram"},
+        {"speculative_model": "none"},
         {"num_kvcache_blocks": 7, "max_num_batched_tokens": 9},
         pytest.param({"pipeline_parallel_size": 2}, marks=pytest.mark.slow),
     ],
@@ -270,7 +270,7 @@ def test_longrope_changes_factors_where_transformers_does(tmp_path, settings):
         answers = llm.generate(prompts, SamplingParams(temperature=0, ignore_eos=True))
     expected = [oracle_greedy(oracle(model), [each], 100 - len(each))[0] for each in prompts]
     assert [answer.token_ids for answer in answers] == expected
-    assert bool(drafted) == ("speculative_model" in settings)
+    assert bool(drafted) == ("speculative_model" not in settings)
 
 
 def test_longrope_shares_no_block_between_its_short_and_long_sequences(tmp_path):

@@ -127,8 +127,9 @@ def late_masks():
 
     compute_bitmasks = grammar_masker.GrammarMasker._compute_bitmasks
 
-    def with_short_wait(masker, sequences, vocab_size, model_seconds):
-        compute_bitmasks(masker, sequences, vocab_size, 0)
+    def with_short_wait(masker, drafts):
+        masker._model_seconds = 0
+        compute_bitmasks(masker, drafts)
 
     with (
         patch.object(GrammarState, "compute", compute_slowly),
@@ -145,7 +146,7 @@ def content(answers):
 @pytest.mark.parametrize("kind", ["planned ahead", "drafts", "recurrent"])
 def test_late_masks_change_no_token(tiny_model, tmp_path, kind):
     model = save_hybrid(tmp_path, "qwen3.5") if kind == "recurrent" else tiny_model
-    with LLM(model, speculative_model="ngram" if kind == "drafts" else None) as llm:
+    with LLM(model, speculative_model="ngram" if kind == "drafts" else "none") as llm:
         expected = content(llm.generate(LONG_PROMPT, REPEATS))
         llm._engine._executor.max_in_flight = 2
         drafted = make_drafts_free(llm) if kind == "drafts" else None

@@ -2,13 +2,19 @@
 
 import json
 from dataclasses import replace
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from nanoserve import LLM, Client, NanoserveError, SamplingParams
 from nanoserve.common.api.request import Request
 from nanoserve.kernels.cpu.library import usable_instruction_sets
+from nanoserve.scheduler_svc.speculation.acceptance import GRAMMAR_FORCED
 from nanoserve.scheduler_svc.speculation.ngram import NgramProposer
+from nanoserve.worker.sampling.bitmasks import bitmask_of
+from nanoserve.worker.sampling.grammar_drafts import draft_next_token
+from nanoserve.worker.step_inputs import StepInputs
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import copy_checkpoint, edit_weights
 from tests.support.harness import Harness
@@ -53,7 +59,7 @@ def draft_model(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(tiny_model):
-    return content(LLM(tiny_model).generate(PROMPTS, CASES))
+    return content(LLM(tiny_model, speculative_model="none").generate(PROMPTS, CASES))
 
 
 def content(answers):
@@ -95,6 +101,72 @@ def test_every_kind_of_answer_is_unchanged(tiny_model, draft_model, expected, dr
         chunks = [chunk for chunk in drafted if chunk.sequence.options.logits_processing_id in ids]
         num_accepted = sum(chunk.num_accepted for chunk in chunks)
         assert 0 < num_accepted < sum(len(chunk.drafts) for chunk in chunks), field
+
+
+@pytest.mark.parametrize(
+    ("settings", "method"),
+    [
+        ({}, "ngram"),
+        ({"speculative_model": "none"}, ""),
+        ({"cpu_kernels": "reference"}, ""),
+        ({"model_impl": "transformers"}, ""),
+        ({"cpu_kernels": "reference", "speculative_model": "ngram"}, "ngram"),
+    ],
+)
+def test_drafts_are_on_by_default_only_where_they_change_no_token(tiny_model, settings, method):
+    with LLM(tiny_model, **settings) as llm:
+        limits = llm._engine.scheduler.limits
+        assert (limits.speculation, limits.max_drafts > 0) == (method, bool(method))
+
+
+def test_steps_are_timed_on_varied_tokens(tiny_model):
+    """Equal tokens would all go to the same experts."""
+    load = StepInputs.load
+    with patch.object(StepInputs, "load", autospec=True, side_effect=load) as spy:
+        LLM(tiny_model).close()
+    largest = max((call.args[1].token_ids for call in spy.mock_calls), key=len)
+    assert len(set(largest)) > len(largest) / 2
+
+
+@pytest.mark.parametrize("max_in_flight", [1, 2])
+def test_text_that_a_grammar_forces_takes_few_steps(tiny_model, max_in_flight):
+    keys = "quick", "brown", "foxes", "jumped", "over", "lazy", "dogs"
+    schema = {"properties": {key: {"enum": [0, 1]} for key in keys}, "required": list(keys)}
+    schema |= {"type": "object", "additionalProperties": False}
+    params = SamplingParams(json_schema=schema, max_tokens=200, seed=3, logprobs=0)
+    with LLM(tiny_model, speculative_model="none") as llm:
+        expected = content(llm.generate("a", params))
+    with LLM(tiny_model) as llm:
+        executor = llm._engine._executor
+        executor.max_in_flight = max_in_flight
+        drafted = make_drafts_free(llm)
+        with patch.object(executor, "submit", wraps=executor.submit) as submit:
+            [answer] = llm.generate("a", params)
+    assert content([answer]) == expected
+    # The model chooses only each value and the two spaces that may go with it.
+    assert submit.call_count <= 4 * len(keys) < len(answer.token_ids) / 2
+    for chunk in drafted:
+        kinds = chunk.draft_kinds[: len(chunk.drafts)]
+        assert kinds[chunk.num_accepted : chunk.num_accepted + 1] != (GRAMMAR_FORCED,)
+
+
+def test_a_grammar_drafts_the_layout_that_the_answer_has_used():
+    def draft(allowed, answer):
+        bitmask = np.zeros(128, np.uint8)
+        bits = bitmask_of(allowed)
+        bitmask[: len(bits)] = bits
+        texts = {1: b"n", 2: b"name", 3: b"na"}
+        return draft_next_token(bitmask, lambda each: texts.get(each, chr(each).encode()), answer)
+
+    assert draft([7], []) == (7, True)
+    assert draft([1, 2, 3], [5]) == (2, True)  # All three start the same text.
+    assert draft([1, 2, 3], [3, 5]) == (3, True)
+    assert draft([7, 8], []) is None
+    assert draft([7, 8], [1, 7, 2, 8, 1]) == (7, False)  # It followed the same token before.
+    assert draft([7, 8], [1, 7, 2, 8, 3]) == (8, False)  # It was the latest choice.
+    assert draft([7, 8], [1, 7, 1, 8, 1]) is None  # The model has chosen both.
+    assert draft(range(10, 20), [1, 17, 3]) is None  # These could be digits.
+    assert draft(range(1000), [1, 7, 1]) is None  # This is free text.
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(tiny_model):

@@ -60,9 +60,8 @@ def describe_rank(
         keys_per_token_of_work=config.keys_per_token_of_work,
     )
 
-    if settings.speculative_model:
-        method = "a draft model" if settings.draft_model else settings.speculative_model
-        capabilities.speculation = method
+    capabilities.speculation = _speculation_method(settings, capabilities)
+    if capabilities.speculation:
         capabilities.max_drafts = _MAX_DRAFT_TOKENS
         replays = expects_to_replay(loaded, settings, collectives)
         capabilities.step_timings.CopyFrom(warmup.measure_step_timings(loaded, replays))
@@ -82,6 +81,15 @@ def log_implementation(capabilities: Capabilities) -> None:
         capabilities.kernels,
         "batch-invariant" if capabilities.batch_invariant else "not batch-invariant",
     )
+
+
+def _speculation_method(settings: Settings, capabilities: Capabilities) -> str:
+    """Drafts change the batch, so they are on by default only where a batch changes no token."""
+    if settings.speculative_model == "auto":
+        return "ngram" if capabilities.batch_invariant and capabilities.task == "generate" else ""
+    if settings.speculative_model == "none":
+        return ""
+    return "a draft model" if settings.draft_model else "ngram"
 
 
 def _default_token_budget(loaded: LoadedModel) -> int:

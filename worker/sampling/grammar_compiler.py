@@ -123,6 +123,10 @@ class GrammarCompiler:
             own.failed_matcher = LLMatcher(self._tokenizer, "", log_level=0)
         own.executor.consume_token_par([(matcher, token_id), (own.failed_matcher, token_id)])
 
+    def token_bytes(self, token_id: int) -> bytes:
+        assert self._tokenizer is not None
+        return self._tokenizer.decode_bytes([token_id])
+
     def _leave_idle(self, grammar: Grammar) -> None:
         self._idle_bytes -= self._idle.pop(grammar)
 

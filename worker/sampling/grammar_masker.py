@@ -9,6 +9,7 @@ scheduler admits it again when told that it is ready. A pause changes no token.
 import threading
 import time
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from concurrent.futures import wait
 from contextlib import suppress
 from itertools import takewhile
@@ -19,8 +20,10 @@ from torch import Tensor
 
 from nanoserve.common.cluster.protocol import GRAMMAR_PENDING, num_accepted
 from nanoserve.kernels.interface import Kernels
+from nanoserve.protos.worker_pb2 import GrammarDraft
 from nanoserve.worker.device.transfers import PendingResult, StepOutput, to_device
-from nanoserve.worker.sampling.grammar_state import Bitmask, GrammarState
+from nanoserve.worker.sampling.bitmasks import Bitmask
+from nanoserve.worker.sampling.grammar_state import GrammarState
 from nanoserve.worker.sampling.tenant_threads import TenantThreads
 
 # A step waits for a tenant's masks as long as the model took, but at least this long,
@@ -77,6 +80,8 @@ class GrammarMasker:
         self._paused: set[GrammarState] = set()
         self._has_late_mask = threading.Event()
 
+        self._vocab_size = 0
+        self._model_seconds = 0.0  # in the current step
         self._sequences: list[GrammarSamples] = []  # in the current step, unless paused
         self._error_codes: dict[int, int] = {}  # in the current step, by the index of the sample
         # The last step that had grammars, until the grammars have been given its tokens.
@@ -89,7 +94,9 @@ class GrammarMasker:
         if not sequences:
             return
         self.advance_grammars()
-        self._compute_bitmasks(sequences, logits.shape[1], time.monotonic() - step_began_at)
+        self._vocab_size = logits.shape[1]
+        self._model_seconds = time.monotonic() - step_began_at
+        self._compute_bitmasks({each.state: each.draft_token_ids for each in sequences})
 
         indices = []
         bitmasks = []
@@ -132,6 +139,26 @@ class GrammarMasker:
             num_kept = num_accepted(draft_token_ids, sampled) + 1
             state.append_tokens(sampled[:num_kept])
 
+    def draft_for_next_step(self) -> list[GrammarDraft]:
+        """Returns what the grammars expect after the step that has just sampled.
+
+        That computes the next step's bitmasks, which then need not be computed again.
+        """
+        if self._unread_step is None:
+            return []
+        states = [sequence.state for sequence in self._unread_step[1]]
+        self.advance_grammars()
+        self._compute_bitmasks(dict.fromkeys(states))
+        return [
+            GrammarDraft(
+                sequence_id=state.sequence_id,
+                token_ids=state.draft_token_ids,
+                is_forced=[draft.is_forced for draft in state.own_drafts],
+            )
+            for state in states
+            if state.bitmasks and state.own_drafts
+        ]
+
     def end_pause(self, state: GrammarState) -> None:
         """The sequence was admitted again, or has ended."""
         self._paused.discard(state)
@@ -146,15 +173,13 @@ class GrammarMasker:
             self._has_late_mask.wait(_POLL_SECONDS)
         return self.ready_sequence_ids()
 
-    def _compute_bitmasks(
-        self, sequences: list[GrammarSamples], vocab_size: int, model_seconds: float
-    ) -> None:
+    def _compute_bitmasks(self, drafts: Mapping[GrammarState, list[int] | None]) -> None:
         """Starts on each bitmask that is not begun yet, and waits as long as its tenant may."""
         by_tenant = defaultdict(list)
-        for state, _, draft_token_ids in sequences:
-            if state.is_requested:
+        for state, draft_token_ids in drafts.items():
+            if not state.needs_request(draft_token_ids):
                 continue
-            state.request(vocab_size, draft_token_ids)
+            state.request(self._vocab_size, draft_token_ids)
             if _is_compiled_soon(state):
                 by_tenant[state.grammar.tenant].append(state)
             else:
@@ -165,7 +190,7 @@ class GrammarMasker:
         for tenant, batch in batches.items():
             self._step_threads.submit(tenant, batch.run)
         for tenant, batch in batches.items():
-            allowance = max(model_seconds, _MIN_WAIT_SECONDS)
+            allowance = max(self._model_seconds, _MIN_WAIT_SECONDS)
             allowance += _WAIT_SECONDS_PER_SEQUENCE * len(by_tenant[tenant])
             overrun = self._overrun_seconds[tenant]
             deadline = began_at + allowance + _MAX_OVERRUN_SECONDS - overrun

@@ -5,13 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 from llguidance import LLMatcher
-from numpy.typing import NDArray
 
-from nanoserve.common.cluster.protocol import GRAMMAR_FAILED
+from nanoserve.common.cluster.protocol import GRAMMAR_FAILED, MAX_DRAFTS_PER_SEQUENCE
+from nanoserve.worker.sampling.bitmasks import Bitmask, is_allowed
 from nanoserve.worker.sampling.grammar_compiler import Grammar, GrammarCompiler
-
-# A bit for each token of the vocabulary, lowest bit first. A set bit allows the token.
-Bitmask = NDArray[np.uint8]
+from nanoserve.worker.sampling.grammar_drafts import DraftToken, draft_next_token
 
 
 class GrammarState:
@@ -37,7 +35,9 @@ class GrammarState:
         # One for the next sample, and one for the sample after each draft token. GRAMMAR_FAILED
         # stands for one that allows nothing. The list ends at a draft that the grammar forbids.
         self.bitmasks: list[Bitmask | int] | None = None
-        self.draft_token_ids: Sequence[int] = ()
+        self.draft_token_ids: list[int] = []
+        # The drafts that `compute` has chosen by itself. It is None if the request gave the drafts.
+        self.own_drafts: list[DraftToken] | None = None
 
         self._compiler = compiler
         self._stop_bitmask = stop_bitmask
@@ -50,10 +50,22 @@ class GrammarState:
         self.is_requested = False
         self.bitmasks = None
 
-    def request(self, vocab_size: int, draft_token_ids: Sequence[int]) -> None:
+    def request(self, vocab_size: int, draft_token_ids: list[int] | None) -> None:
+        """Without `draft_token_ids`, the grammar chooses the drafts."""
         self.is_requested = True
-        self.draft_token_ids = draft_token_ids
+        self.bitmasks = None
+        self.draft_token_ids = list(draft_token_ids or ())
+        self.own_drafts = [] if draft_token_ids is None else None
         self._vocab_size = vocab_size
+
+    def needs_request(self, draft_token_ids: list[int] | None) -> bool:
+        """Whether the bitmasks for these drafts are neither there nor being computed."""
+        if not self.is_requested:
+            return True
+        if self.bitmasks is None or self.own_drafts is None or not draft_token_ids:
+            return False
+        # The scheduler may have preferred other drafts to the grammar's own.
+        return draft_token_ids != self.draft_token_ids[: len(draft_token_ids)]
 
     def compute(self) -> None:
         """Sets `bitmasks`. The grammar must be compiled."""
@@ -81,18 +93,29 @@ class GrammarState:
 
     def _compute_bitmasks(self, matcher: LLMatcher) -> list[Bitmask | int]:
         bitmasks = [self._compute_bitmask(matcher)]
-        if not self.draft_token_ids:
-            return bitmasks
-
-        # Draft tokens may be rejected, so they advance only a copy of the matcher.
-        lookahead = matcher.deep_copy()
-        for token_id in self.draft_token_ids:
-            bitmask = bitmasks[-1]
-            if isinstance(bitmask, int) or not _is_allowed(bitmask, token_id):
-                break
+        lookahead = matcher
+        while (token_id := self._draft_after(bitmasks, lookahead)) is not None:
+            # Draft tokens may be rejected, so they advance only a copy of the matcher.
+            if lookahead is matcher:
+                lookahead = matcher.deep_copy()
             self._compiler.consume(self.grammar, lookahead, token_id)
             bitmasks.append(self._compute_bitmask(lookahead))
         return bitmasks
+
+    def _draft_after(self, bitmasks: list[Bitmask | int], matcher: LLMatcher) -> int | None:
+        """Returns the draft token for the last bitmask, if there is one that it allows."""
+        index = len(bitmasks) - 1
+        bitmask = bitmasks[index]
+        if isinstance(bitmask, int):
+            return None
+        drafts = self.draft_token_ids
+        may_choose = index < MAX_DRAFTS_PER_SEQUENCE and not matcher.is_accepting()
+        if self.own_drafts is not None and may_choose:
+            draft = draft_next_token(bitmask, self._compiler.token_bytes, self.token_ids, drafts)
+            if draft:
+                self.own_drafts.append(draft)
+                drafts.append(draft.token_id)
+        return drafts[index] if index < len(drafts) and is_allowed(bitmask, drafts[index]) else None
 
     def _compute_bitmask(self, matcher: LLMatcher) -> Bitmask | int:
         vocab_size = self._vocab_size
@@ -105,14 +128,3 @@ class GrammarState:
         bitmask[vocab_size // 8] &= (1 << (vocab_size % 8)) - 1
         bitmask = bitmask[: math.ceil(vocab_size / 8)]
         return bitmask if bitmask.any() else GRAMMAR_FAILED
-
-
-def bitmask_of(token_ids: Sequence[int]) -> Bitmask:
-    """Returns the shortest bitmask that allows these tokens."""
-    is_allowed = np.zeros(max(token_ids, default=0) + 1, bool)
-    is_allowed[list(token_ids)] = True
-    return np.packbits(is_allowed, bitorder="little")
-
-
-def _is_allowed(bitmask: Bitmask, token_id: int) -> bool:
-    return bool(bitmask[token_id // 8] & (1 << (token_id % 8)))

@@ -16,7 +16,7 @@ from torch import Tensor
 from nanoserve.common.cluster.protocol import GRAMMAR_FAILED
 from nanoserve.common.errors import NanoserveError, Reason
 from nanoserve.kernels.interface import Kernels
-from nanoserve.protos.worker_pb2 import Admission, Capabilities, Plan
+from nanoserve.protos.worker_pb2 import Admission, Capabilities, Plan, StepResult
 from nanoserve.worker.device.backends import one_torch_thread
 from nanoserve.worker.device.transfers import to_device
 from nanoserve.worker.sampling.grammar_compiler import GrammarCompiler
@@ -48,6 +48,7 @@ class LogitsProcessor:
 
     In each step, `begin_step` comes before the model runs. The sampler then calls `prepare`. If
     that returns rows, it calls `apply` before it samples, and `record_sampled` afterwards.
+    `end_step` comes last.
     """
 
     def __init__(self, limits: Capabilities, compiler: GrammarCompiler, kernels: Kernels) -> None:
@@ -76,6 +77,12 @@ class LogitsProcessor:
             self._drop_options(message.id)  # After Ctrl-C, a plan is launched again.
             with one_torch_thread():
                 self._options[message.id] = ProcessingOptions(message, self._compiler, self._device)
+
+    def end_step(self, plan: Plan, result: StepResult) -> None:
+        """Adds what the scheduler must know of the grammars to the step's result."""
+        if plan.wants_grammar_drafts:
+            result.grammar_drafts.extend(self.masker.draft_for_next_step())
+        result.ready_sequence_ids.extend(self.masker.ready_sequence_ids())
 
     def clear(self) -> None:
         """Forgets everything at the end of an epoch. That stops the work on its grammars."""

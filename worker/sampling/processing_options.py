@@ -7,8 +7,8 @@ import torch
 
 from nanoserve.protos.worker_pb2 import LogitsProcessing
 from nanoserve.worker.sampling.bans import TokenBans
+from nanoserve.worker.sampling.bitmasks import bitmask_of
 from nanoserve.worker.sampling.grammar_compiler import GrammarCompiler
-from nanoserve.worker.sampling.grammar_state import bitmask_of
 
 
 class Penalties(NamedTuple):

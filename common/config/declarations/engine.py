@@ -56,12 +56,12 @@ class EngineSettings:
         "The number of pipeline stages that the layers are split into. Each stage has its own "
         "workers.",
     )
-    speculative_model: str | None = setting(
-        None,
+    speculative_model: str = setting(
+        "auto",
         str,
         WORKER,
-        "Turn on speculative decoding, with draft tokens from ngram (lookup in the text so far) "
-        "or from the small model that you name.",
+        "Where draft tokens come from: ngram (the text so far, and a request's grammar), a small "
+        "model that you name, or none. auto is ngram wherever that cannot change a token.",
     )
     scheduling_policy: str = setting(
         "priority",
