@@ -16,8 +16,8 @@ GPU_DEVICES := $(wildcard /dev/nvidiactl /dev/dxg)
 OWN_SOURCE = $(shell $(BIN)/pip config list | grep -E 'index-url|find-links')
 TORCH_INDEX ?= $(if $(GPU_DEVICES)$(OWN_SOURCE),,https://download.pytorch.org/whl/cpu)
 KERNEL_SOURCES := $(wildcard $(addprefix kernels/cpu/,*.cpp *.h */*.cpp */*.h))
-BENCHMARKS := architectures chaos compare efficiency embeddings hybrids latency long neighbours \
-	relay replicas scale scheduling soak
+BENCHMARKS := architectures chaos compare efficiency embeddings host hybrids latency long \
+	neighbours relay replicas scale scheduling soak
 # Cases of benchmarks.compare that have a target of their own.
 COMPARISONS := gaps implementations kernels lora margins profiler ranks sharing speculation \
 	structured
@@ -52,8 +52,15 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# With neither MODEL nor ARGS, this runs every race.
+RACE := $(BIN)/python -m benchmarks.throughput --model
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.throughput --model "$(MODEL)" $(ARGS)
+	$(RACE) "$(MODEL)" $(ARGS)
+ifeq ($(origin MODEL)$(ARGS),file)
+	$(RACE) HuggingFaceTB/SmolLM2-1.7B-Instruct --bits 4 --workloads single mixed long
+	$(RACE) ibm-granite/granite-3.1-1b-a400m-instruct --peers llama.cpp --workloads single mixed
+	$(BIN)/python -m benchmarks.embeddings
+endif
 
 $(BENCHMARKS): $(INSTALLED)
 	$(BIN)/python -m benchmarks.$@ $(ARGS)

@@ -7,7 +7,7 @@ from benchmarks.support.cluster import MIB, Cluster, peak_memory
 from benchmarks.support.limits import LimitsProbe, Roofline
 from benchmarks.support.models import MODEL, kv_bytes_per_token, model_config
 from benchmarks.support.summaries import median_and_range
-from benchmarks.support.targets import LoadTarget
+from benchmarks.support.targets import NO_SPECULATION, LoadTarget
 from nanoserve import Client, ModelConfig
 from nanoserve.bench.streams import GrpcStream
 from nanoserve.bench.workloads import Shape
@@ -66,7 +66,7 @@ def main() -> None:
         model, *quantization = serve_arguments(arguments.model, bits)
         bits_per_weight = stored_bits(arguments.model, bits)
         with (
-            Cluster(model, *quantization, *server_flags) as cluster,
+            Cluster(model, *NO_SPECULATION, *quantization, *server_flags) as cluster,
             Client(cluster.address) as client,
         ):
             print(f"{bits} bits: ready in {cluster.seconds_to_ready:.1f} s")

@@ -19,7 +19,7 @@ from benchmarks.support.models import (
     model_config,
     raw_model_config,
 )
-from benchmarks.support.targets import NO_GAP_LIMIT
+from benchmarks.support.targets import NO_GAP_LIMIT, NO_SPECULATION
 from nanoserve import Client, SamplingParams
 
 # The memory runs use only a few layers to save time. Layers share their working memory.
@@ -81,7 +81,10 @@ def run_beside_prompt(client: Client, prompt_tokens: int, has_stream: bool) -> W
 def measure_waits(model: str, prompt_tokens: int, settings: dict[str, list[str]]) -> None:
     """Reports the waits under each setting. The first is the baseline for the prompt's time."""
     with ExitStack() as stack:
-        clusters = [stack.enter_context(Cluster(model, *flags)) for flags in settings.values()]
+        clusters = [
+            stack.enter_context(Cluster(model, *NO_SPECULATION, *flags))
+            for flags in settings.values()
+        ]
         clients = [stack.enter_context(Client(cluster.address)) for cluster in clusters]
         for name, client in zip(settings, clients, strict=True):
             # The machine's speed drifts, so the baseline is measured on both sides of each run.

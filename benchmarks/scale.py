@@ -13,6 +13,7 @@ import psutil
 
 from benchmarks.support.cluster import Cluster
 from benchmarks.support.models import SMALL_MODEL, TINY_MODEL
+from benchmarks.support.targets import NO_SPECULATION
 from nanoserve.protos.inference_pb2 import GenerateRequest, SamplingParams, TokenIds
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceStub
 
@@ -37,7 +38,9 @@ async def measure_cost(name: str, num_requests: int, max_num_seqs: int, max_toke
 
     The model is tiny, so that only the router's and the scheduler's work shows.
     """
-    with Cluster(TINY_MODEL, *_COST_RUN_FLAGS, "--max-num-seqs", max_num_seqs) as cluster:
+    with Cluster(
+        TINY_MODEL, *NO_SPECULATION, *_COST_RUN_FLAGS, "--max-num-seqs", max_num_seqs
+    ) as cluster:
         services = cluster.services()
         async with grpc.aio.insecure_channel(cluster.address) as channel:
             stub = InferenceServiceStub(channel)
@@ -156,7 +159,7 @@ async def main() -> None:
         await measure_cost("waiting", num_requests, max_num_seqs=32, max_tokens=8)
     for num_requests in arguments.streams:
         await measure_cost("streams", num_requests, max_num_seqs=1000, max_tokens=200)
-    with Cluster(arguments.model) as cluster:
+    with Cluster(arguments.model, *NO_SPECULATION) as cluster:
         await measure_neighbours(cluster.address, arguments.rounds)
 
 

@@ -18,6 +18,7 @@ import grpc
 
 from benchmarks.support.cluster import MIB, Cluster
 from benchmarks.support.models import SMALL_MODEL
+from benchmarks.support.targets import NO_SPECULATION
 from nanoserve.protos.inference_pb2 import GenerateRequest, SamplingParams, TokenIds
 from nanoserve.protos.inference_pb2_grpc import InferenceServiceStub
 
@@ -140,7 +141,9 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     queue_sizes = "--max-num-seqs", _MAX_NUM_SEQS, "--max-waiting", 2 * _MAX_NUM_SEQS
-    with Cluster(arguments.model, *queue_sizes, "--num-kvcache-blocks", 256) as cluster:
+    with Cluster(
+        arguments.model, *NO_SPECULATION, *queue_sizes, "--num-kvcache-blocks", 256
+    ) as cluster:
         asyncio.run(soak(cluster, arguments.minutes, arguments.periods, arguments.ramp_seconds))
         print(f"{cluster.leaked_blocks()} blocks leaked; {len(cluster.log)} lines logged")
 

@@ -94,7 +94,7 @@ def main() -> None:
             name: SHAPES[name].make_workload(0).jobs for name in ("single", "mixed", "long")
         }
 
-    with LLM(model, max_num_seqs=MAX_IN_FLIGHT) as llm:
+    with LLM(model, max_num_seqs=MAX_IN_FLIGHT, speculative_model="none") as llm:
         machine = fit([step for jobs in batches for step in time_steps(llm, jobs)])
         print(machine)
         for name, jobs in workloads.items():

@@ -23,8 +23,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         _save_random_adapters(arguments.model, arguments.lora_rank, Path(folder))
-        base = LLM(arguments.model, max_num_seqs=MAX_IN_FLIGHT)
-        adapted = LLM(arguments.model, max_num_seqs=MAX_IN_FLIGHT, lora_dir=folder)
+        base = LLM(arguments.model, max_num_seqs=MAX_IN_FLIGHT, speculative_model="none")
+        adapted = LLM(
+            arguments.model, max_num_seqs=MAX_IN_FLIGHT, speculative_model="none", lora_dir=folder
+        )
         sides = [
             Side("base", partial(run_on_llm, base)),
             Side("adapters", partial(run_on_llm, adapted, adapters=_ADAPTERS), baseline="base"),

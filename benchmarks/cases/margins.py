@@ -49,6 +49,6 @@ def _start_llm_side(model: str) -> Side[Workload]:
 
 
 def _serve_workloads(model: str, pipe: Connection) -> None:
-    llm = LLM(model, max_num_seqs=MAX_IN_FLIGHT)
+    llm = LLM(model, max_num_seqs=MAX_IN_FLIGHT, speculative_model="none")
     while True:
         pipe.send(run_on_llm(llm, pipe.recv()))

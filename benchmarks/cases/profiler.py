@@ -25,8 +25,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    off = LLM(TINY_MODEL, load_format="dummy", profile=False)
-    on = LLM(TINY_MODEL, load_format="dummy", profile=True)
+    off = LLM(TINY_MODEL, load_format="dummy", speculative_model="none", profile=False)
+    on = LLM(TINY_MODEL, load_format="dummy", speculative_model="none", profile=True)
     sides = [Side("off", partial(run_on_llm, off)), Side("on", partial(run_on_llm, on), "off")]
     speeds = compare("tiny model", sides, [_ONE_REQUEST] * arguments.rounds)
     added_seconds = [
@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> None:
     ]
     costs = {"off": _idle_hook_seconds(), "on": statistics.median(added_seconds)}
 
-    with LLM(arguments.model) as llm:
+    with LLM(arguments.model, speculative_model="none") as llm:
         side = Side("off", partial(run_on_llm, llm))
         real_speeds = compare(arguments.model, [side], [_ONE_REQUEST] * 3)
     step_seconds = 1 / statistics.median(real_speeds["off"])

@@ -44,6 +44,20 @@ _PROMPTS = {
     "new code": "Write a Python class for a stack, with push, pop and peek methods.",
     "summary": f"{_NOTICE}\n\nSummarize this letter in your own words.",
     "story": "Write a short story about a lighthouse.",
+    "essay": "Explain how vaccines work, and why some need a second dose.",
+    "schema": "Describe a customer of a bookshop, as JSON.",
+}
+_CUSTOMER_FIELDS = {
+    **dict.fromkeys(["first_name", "last_name", "city", "country"], "string"),
+    **dict.fromkeys(["age", "orders_this_year"], "integer"),
+    **dict.fromkeys(["favourite_author", "favourite_genre"], "string"),
+    **dict.fromkeys(["has_loyalty_card", "wants_newsletter"], "boolean"),
+}
+_CUSTOMER = {
+    "type": "object",
+    "properties": {name: {"type": kind} for name, kind in _CUSTOMER_FIELDS.items()},
+    "required": list(_CUSTOMER_FIELDS),
+    "additionalProperties": False,
 }
 
 
@@ -55,10 +69,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     with ExitStack() as stack:
-        servers = {_BASELINE: stack.enter_context(serve_nanoserve(arguments.model))}
-        for drafter in arguments.drafters:
+        servers = {}
+        for drafter in "none", *arguments.drafters:
             server = serve_nanoserve(arguments.model, "--speculative-model", drafter)
-            servers[drafter] = stack.enter_context(server)
+            servers[_BASELINE if drafter == "none" else drafter] = stack.enter_context(server)
         for name in arguments.cases:
             if name in _PROMPTS:
                 _compare_on_chat(name, servers, arguments.rounds)
@@ -68,7 +82,8 @@ def run(arguments: Namespace) -> None:
 
 def _compare_on_chat(name: str, servers: dict[str, NanoserveTarget], num_rounds: int) -> None:
     messages = [{"role": "user", "content": _PROMPTS[name]}]
-    params = SamplingParams(max_tokens=200, temperature=0)
+    schema = _CUSTOMER if name == "schema" else None
+    params = SamplingParams(max_tokens=200, temperature=0, json_schema=schema)
     distinct_answers = set()
 
     def chat(client: Client, round_number: int) -> int:

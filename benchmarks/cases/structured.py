@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    llm = LLM(arguments.model, max_num_seqs=MAX_IN_FLIGHT)
+    llm = LLM(arguments.model, max_num_seqs=MAX_IN_FLIGHT, speculative_model="none")
     schemas = list(islice(cycle(SCHEMAS), arguments.answers))
     constrained_answers: list[list[RequestOutput]] = []  # by round
 

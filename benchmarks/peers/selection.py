@@ -16,7 +16,7 @@ from nanoserve.bench.workloads import MAX_IN_FLIGHT, SHAPES, Workload
 
 OURS = "nanoserve"
 # The bits of the weights with which each peer is run.
-_PEERS = {"openvino": (16, 8), "llama.cpp": (16, 8, 4), "transformers": (16,)}
+_PEERS = {"openvino": (16, 8, 4), "llama.cpp": (16, 8, 4), "transformers": (16,)}
 
 # One workload's tokens/s in each round, by the bits of the weights and then by the engine's name.
 EngineSpeeds = dict[str, dict[str, list[float]]]

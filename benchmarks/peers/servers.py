@@ -22,7 +22,7 @@ PORT = object()  # `serve_peer` replaces this word of a command with a free port
 
 
 def openvino(model: str, bits: int) -> AbstractContextManager[LoadTarget]:
-    folder = install.openvino_model(model, "fp16" if bits == 16 else "int8")
+    folder = install.openvino_model(model, "fp16" if bits == 16 else f"int{bits}")
     python = install.environment("openvino") / "bin/python"
     settings = "max_num_batched_tokens=512", "KV_CACHE_PRECISION=f16"
     return serve_peer(python, "-m", "benchmarks.peers.serve_openvino", PORT, folder, *settings)

@@ -1,11 +1,13 @@
 """Runs real routers and schedulers around simulated workers, which have no model."""
 
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import psutil
@@ -34,7 +36,7 @@ class RunningRouter(NamedTuple):
 class SimulatedCluster(ExitStack):
     """Add the replicas first and the routers after them. Leaving the block stops them all.
 
-    Each worker is a thread of this process. It gives the routers SMALL_MODEL's tokenizer.
+    A simulated worker is a thread of this process. It gives the routers SMALL_MODEL's tokenizer.
     """
 
     def __init__(self) -> None:
@@ -44,14 +46,16 @@ class SimulatedCluster(ExitStack):
         vocab_size = checkpoint.read_config()["vocab_size"]
         self._text_assets = checkpoint.read_text_assets(vocab_size).SerializeToString()
         self._scheduler_addresses: list[str] = []
+        self._scheduler_parents: list[psutil.Popen] = []
+        self.workers: list[psutil.Process] = []  # those that are processes
+
+    @property
+    def schedulers(self) -> list[psutil.Process]:
+        return [parent.children()[0] for parent in self._scheduler_parents]
 
     def add_replica(self, step_seconds: float, limits: Capabilities) -> None:
         """Starts a scheduler and its worker. `limits` has the sizes of the cache and the batch."""
-        address = f"unix:{self._socket_folder}/{len(self._scheduler_addresses)}"
-        plan_address = f"{address}.plans"
-        self._scheduler_addresses.append(address)
-        self._start("scheduler", "--scheduler-address", address, "--plan-address", plan_address)
-
+        plan_address = self._add_scheduler()
         capabilities = Capabilities(
             protocol_version=PROTOCOL_VERSION,
             text_assets_digest=text_assets_digest(self._text_assets),
@@ -66,12 +70,33 @@ class SimulatedCluster(ExitStack):
             target=_run_worker, args=(plan_address, hello, step_seconds), daemon=True
         ).start()
 
+    def add_null_replica(self, settings: Settings) -> None:
+        """Starts a scheduler, and a real worker process whose kernels do nothing."""
+        settings = replace(settings, plan_address=self._add_scheduler())
+        own_end, workers_end = map(self.enter_context, socket.socketpair())
+        command = [sys.executable, "-m", "benchmarks.support.null_worker"]
+        worker = psutil.Popen(
+            command, stdin=workers_end.fileno(), env=settings.environment("worker")
+        )
+        self.callback(worker.wait)
+        self.callback(own_end.close)
+        self.workers.append(worker)
+
     def add_router(self) -> RunningRouter:
         ports = "--grpc-port", "0", "--http-port", "0"
         schedulers = ",".join(self._scheduler_addresses)
         supervisor = self._start("router", SMALL_MODEL, *ports, "--scheduler-address", schedulers)
         addresses = wait_for_log_line(supervisor, r"gRPC (\S+) and HTTP (\S+)")
         return RunningRouter(supervisor.children()[0], addresses[1], addresses[2])
+
+    def _add_scheduler(self) -> str:
+        """Returns the address for its workers."""
+        address = f"unix:{self._socket_folder}/{len(self._scheduler_addresses)}"
+        plan_address = f"{address}.plans"
+        self._scheduler_addresses.append(address)
+        flags = "--scheduler-address", address, "--plan-address", plan_address
+        self._scheduler_parents.append(self._start("scheduler", *flags))
+        return plan_address
 
     def _start(self, *arguments: str) -> psutil.Popen:
         command = [sys.executable, "-m", "nanoserve", *arguments]

@@ -19,6 +19,8 @@ CPU_WORKLOADS = "single", "mixed", "prefix", "long"
 # Every timeout is this long, because a server may be suspended for most of a round.
 TIMEOUT_SECONDS = 86_400
 NO_GAP_LIMIT = ["--max-token-gap-ms", "3600000"]
+# A greedy answer to random tokens repeats itself, so drafts would gain far more than on real text.
+NO_SPECULATION = ["--speculative-model", "none"]
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def serve_nanoserve(
     """Starts a whole cluster and warms it up. The load reaches it as streaming gRPC calls."""
     timeouts = "--heartbeat-timeout", TIMEOUT_SECONDS, "--step-timeout", TIMEOUT_SECONDS
     with (
-        Cluster(model, *timeouts, *flags, python=python) as cluster,
+        Cluster(model, *timeouts, *NO_SPECULATION, *flags, python=python) as cluster,
         Client(cluster.address) as client,
     ):
         stream = GrpcStream(client, temperature=temperature, top_p=top_p, top_k=top_k)

@@ -64,8 +64,8 @@ BRIEF_RUNS = {
         "embedded texts/s: # (# to #) alone",
     ),
     "compare speculation": (
-        "--model {model} --drafters ngram --cases story prefix --rounds 1",
-        "story: median",
+        "--model {model} --drafters ngram --cases schema prefix --rounds 1",
+        "schema: median",
         "prefix: median",
         "tokens/s; # times no speculation",
     ),
@@ -79,6 +79,11 @@ BRIEF_RUNS = {
         "reads at # (# to #)% of the bandwidth",
         "multiplies at # (# to #)% of the multiply rate",
         "peak memory # MiB",
+    ),
+    "host": (
+        "--model {model} --streams 2 --steps 50 --real-steps 5 --rounds 1",
+        "2 stream(s): # ms a step, # tokens/s; processor ms a step: worker #, scheduler #",
+        "outside its kernels: # (# to #) ms",
     ),
     "hybrids": (
         "--chat-models {model} --chats 1 --turns 2 --requests 2 --length 4096 --cache-gib 4",
@@ -149,6 +154,7 @@ OWN_TESTS = {
     "gpu.wheels": "benchmarks/test_entry_points.py::test_gpu_wheels_are_fetched",
     "faults.server": "e2e/test_recovery.py::test_chaos",
     "latency": LATENCY_TEST,
+    "support.null_worker": "benchmarks/test_entry_points.py::test_it_prints_its_figures",
     "peers.serve_openvino": LATENCY_TEST,
     "peers.serve_transformers": THROUGHPUT_TEST,
     "throughput": THROUGHPUT_TEST,
