@@ -65,7 +65,7 @@ def run_system_prompt(llm: LLM, num_requests: int, is_together: bool) -> list[Re
 
 
 def report_cached_shares(model: str, num_chats: int, num_turns: int, num_requests: int) -> None:
-    with LLM(model, load_format="dummy") as llm:
+    with LLM(model, load_format="dummy", speculative_model="none") as llm:
         shares = {
             "chat": _cached_share(run_chats(llm, num_chats, num_turns, has_reasoning=False)),
             "chat that drops reasoning": _cached_share(run_chats(llm, num_chats, num_turns, True)),
@@ -102,6 +102,7 @@ def report_capacity(model: str, length: int, cache_gib: float) -> None:
         settings = Settings(
             model=folder,
             load_format="dummy",
+            speculative_model="none",
             max_seq_len=2 * length,
             max_num_seqs=256,
             max_num_batched_tokens=8192,

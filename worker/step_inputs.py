@@ -131,6 +131,7 @@ class StepInputs:
             self._admit(admission)
         self._tables.update(plan)
         if not (self._loaded and self._loaded.layout.fits(plan, shape)):
+            self._loaded = None  # Ctrl-C may leave the arrays half written.
             self._loaded = self._load_batch(plan, shape)
         self._load_tokens(plan, self._loaded)
         self._buffer.upload()

@@ -25,6 +25,7 @@ _LARGE_STEP_TOKENS_ON_GPU = 512
 _SMALL_STEP_REPEATS = 5
 _LARGE_STEP_REPEATS = 3
 _OVERLAPPED_GPU_STEPS = 8
+_MIN_LARGE_STEP_RATIO = 1.2
 
 
 @torch.inference_mode()
@@ -114,7 +115,9 @@ def measure_step_timings(loaded: LoadedModel, can_replay: bool) -> StepTimings:
     large_seconds = timer.best_seconds(large_plan, _LARGE_STEP_REPEATS)
     loaded.kernels.drop_captures()
 
-    token_seconds = math.sqrt(max(large_seconds**2 - small_seconds**2, 0)) / large_tokens
+    # Noise can make the large step seem no slower, and drafts would then seem free for good.
+    large_seconds = max(large_seconds, _MIN_LARGE_STEP_RATIO * small_seconds)
+    token_seconds = math.sqrt(large_seconds**2 - small_seconds**2) / large_tokens
     small_seconds_without_stall = math.hypot(plain_seconds, 2 * token_seconds)
     return StepTimings(
         read_seconds=plain_seconds,

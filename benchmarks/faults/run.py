@@ -17,6 +17,7 @@ from benchmarks.faults.ledger import LEDGER_VARIABLE, Ledger, Moment, Order, Str
 from benchmarks.faults.server import COLD_VARIABLE
 from benchmarks.faults.setups import ADAPTERS, REPLACED_ADAPTER, SETUPS
 from benchmarks.faults.streams import GIVE_UP_SECONDS, SeededStreams
+from benchmarks.faults.tripwires import ALWAYS_DRAFTS_VARIABLE
 from benchmarks.support.cluster import Cluster
 
 # A stream that is in four crashes without a new token is taken for their cause, and fails.
@@ -144,6 +145,7 @@ def run_part(part: Part, checkpoints: Path) -> PartReport:
     with tempfile.TemporaryDirectory(prefix="chaos-") as folder:
         ledger = Ledger(Path(folder))
         env = {LEDGER_VARIABLE: folder, COLD_VARIABLE: "1" if part.is_cold else ""}
+        env[ALWAYS_DRAFTS_VARIABLE] = "1" if setup.feature == "draft tokens" else ""
         with Cluster(model, *flags, module="benchmarks.faults.server", env=env) as cluster:
             faults = _Faults(part, ledger, rng)
             streams = SeededStreams(cluster.address, setup, rng, faults.ready_router)

@@ -34,6 +34,7 @@ _MAX_CHANCES_PASSED = {
 }
 # The workers go on meanwhile, so a fault finds them anywhere in their work.
 _MAX_DELAY_SECONDS = 0.002
+ALWAYS_DRAFTS_VARIABLE = "CHAOS_ALWAYS_DRAFTS"
 _DRAFTS_PER_SEQUENCE = 2
 _STEPS_AFTER_PREEMPTION = 4  # these steps count as having a preemption
 
@@ -44,7 +45,8 @@ def install(service: str, ledger: Ledger) -> None:
     _hook_start_up(service, ledger, tripwire)
     if service == "scheduler":
         _SchedulerHooks(ledger, tripwire).install()
-        _always_draft()
+        if os.environ.get(ALWAYS_DRAFTS_VARIABLE):
+            _always_draft()
     elif service != "router":
         _hook_worker(service, tripwire)
 

@@ -1,4 +1,4 @@
-"""The one model of how long a step takes. Deadlines, gaps, shares and speculation all use it.
+"""The model of how long a step takes, for deadlines, gaps and shares.
 
 A step's size is its *work*. Each token counts as one unit, plus a share for the earlier tokens
 that its attention reads, and more if its prompt logprob is wanted. A step reads the weights and
@@ -38,14 +38,12 @@ class CostModel:
         # Limits that leave this unset make attention free.
         self._keys_per_unit = limits.keys_per_token_of_work or math.inf
         self._prompt_logprob_work = limits.prompt_logprob_work
-        self._measured = limits.step_timings  # all zero unless the workers timed their steps
-        self._timings = limits.step_timings
-        self._draft_timings = limits.draft_timings
-        self._slowdown = 1.0  # how many times longer steps take than those timings say
+        self._timings = limits.step_timings  # all zero unless the workers timed their steps
+        self._was_measured = limits.step_timings.read_seconds > 0
 
         # What the committed steps have shown.
         self._num_steps = 0
-        self._shortest_seconds = math.inf
+        self._shortest_seconds = limits.step_timings.read_seconds or math.inf
         max_in_flight = max(limits.pipeline_parallel_size, 2)
         self._recent_seconds: deque[float] = deque(maxlen=max_in_flight)
         self._average_work = 0.0
@@ -76,30 +74,15 @@ class CostModel:
 
     def seconds(self, work: float) -> float:
         """How long a step with this much work takes."""
-        return self._slowdown * _step_seconds(self._timings, work)
+        return step_seconds(self._timings, work)
 
     @property
     def knows_decode_time(self) -> bool:
-        return self._measured.read_seconds > 0 or self._num_steps >= _MIN_TIMED_STEPS
+        return self._was_measured or self._num_steps >= _MIN_TIMED_STEPS
 
     def decode_seconds(self, work: float) -> float:
         """How long a step of decodes takes at best. Slow prefills do not raise its fixed cost."""
-        read_seconds = self._measured.read_seconds or self._shortest_seconds
-        return math.hypot(read_seconds, work * self._slowdown * self._timings.token_seconds)
-
-    def draft_pass_seconds(self, work: float) -> float:
-        """How long one pass of the draft model takes. It is 0 without a draft model."""
-        timings = self._draft_timings
-        return self._slowdown * (_step_seconds(timings, work) + timings.stall_seconds)
-
-    def draft_prefill_seconds(self, work: float) -> float:
-        """How much longer the draft model's passes take if they also compute this much work."""
-        return self._slowdown * work * self._draft_timings.token_seconds
-
-    @property
-    def stall_seconds(self) -> float:
-        """The extra time of a step that has drafts, however many."""
-        return self._slowdown * self._timings.stall_seconds
+        return math.hypot(self._shortest_seconds, work * self._timings.token_seconds)
 
     def optimistic_seconds(self, work: float, now: float) -> float:
         """The time that this work adds to steps that run anyway, or 0 without a recent fit.
@@ -121,7 +104,7 @@ class CostModel:
         read_seconds = self.seconds(0)
         if not 0 < read_seconds < seconds:
             return 0.0
-        token_seconds = self._slowdown * self._timings.token_seconds
+        token_seconds = self._timings.token_seconds
         work = math.inf
         if token_seconds > 0:
             work = math.sqrt(seconds**2 - read_seconds**2) / token_seconds
@@ -169,20 +152,13 @@ class CostModel:
 
     def _fit(self, work: float, seconds: float) -> None:
         """Moves the curve so that a step of `work` takes `seconds`."""
-        if self._measured.read_seconds:
-            # Whether drafts pay depends only on the ratios between the timings. The workers
-            # measured those on steps with drafts, which prefill steps cannot improve on. So all
-            # the timings are scaled alike.
-            self._slowdown = seconds / _step_seconds(self._measured, work)
-        else:
-            # No step can be faster than reading the weights.
-            read_seconds = self._shortest_seconds
-            token_seconds = math.sqrt(max(seconds**2 - read_seconds**2, 0)) / work
-            self._timings = StepTimings(read_seconds=read_seconds, token_seconds=token_seconds)
+        read_seconds = self._shortest_seconds  # No step can be faster than reading the weights.
+        token_seconds = math.sqrt(max(seconds**2 - read_seconds**2, 0)) / work
+        self._timings = StepTimings(read_seconds=read_seconds, token_seconds=token_seconds)
 
     def _is_stale(self, now: float) -> bool:
         return now >= self._fitted_at + _STALE_SECONDS
 
 
-def _step_seconds(timings: StepTimings, work: float) -> float:
+def step_seconds(timings: StepTimings, work: float) -> float:
     return math.hypot(timings.read_seconds, work * timings.token_seconds)

@@ -14,6 +14,7 @@ from nanoserve.scheduler_svc.block_manager import BlockManager
 from nanoserve.scheduler_svc.policy.cost_model import CostModel
 from nanoserve.scheduler_svc.sequence import Sequence
 from nanoserve.scheduler_svc.speculation.acceptance import MAX_MATCH_LENGTH, AcceptanceRates
+from nanoserve.scheduler_svc.speculation.draft_costs import DraftCosts
 from nanoserve.scheduler_svc.speculation.sequence_drafts import Drafts, SequenceDrafts
 from nanoserve.scheduler_svc.step import Chunk, Step
 
@@ -43,6 +44,7 @@ class Speculator:
     ) -> None:
         self._blocks = blocks
         self._cost_model = cost_model
+        self._costs = DraftCosts(limits)
         self._max_drafts_per_step = limits.max_drafts
         if blocks.state_group:
             self._max_drafts_per_step = min(limits.max_drafts, blocks.state_group.max_drafts)
@@ -125,8 +127,8 @@ class Speculator:
         This spares a large batch the search for drafts. It leaves attention out of the work,
         because a draft's attention costs about as much as that of the step's other tokens.
         """
-        seconds = self._cost_model.seconds(step.num_tokens)
-        seconds_with_draft = self._cost_model.seconds(step.num_tokens + 1)
+        seconds = self._costs.seconds(step.num_tokens)
+        seconds_with_draft = self._costs.seconds(step.num_tokens + 1)
         cost_in_tokens = step.num_tokens * (seconds_with_draft / seconds - 1)
         return _MARGIN * cost_in_tokens >= 1
 
@@ -168,15 +170,15 @@ class Speculator:
         rounds go on while they raise the step's expected tokens per second. The stall is paid once
         for all the drafts, so the saving can still come out negative.
         """
-        cost_model = self._cost_model
+        costs = self._costs
         expected_tokens = float(step.num_tokens)
-        work = cost_model.step_work(step)
-        seconds_without_drafts = cost_model.seconds(work)
-        overhead_seconds = cost_model.stall_seconds
+        work = self._cost_model.step_work(step)
+        seconds_without_drafts = costs.seconds(work)
+        overhead_seconds = costs.stall_seconds
         seconds = seconds_without_drafts + overhead_seconds
 
         for depth in range(MAX_DRAFTS_PER_SEQUENCE):
-            seconds_per_work = cost_model.seconds(work + 1) - cost_model.seconds(work)
+            seconds_per_work = costs.seconds(work + 1) - costs.seconds(work)
             tokens_per_work = _MARGIN * seconds_per_work * expected_tokens / seconds
             proposals = _worth_extending(proposals, depth, tokens_per_work)[:max_drafts]
             if not proposals:
@@ -184,8 +186,8 @@ class Speculator:
 
             added_tokens = sum(proposal.probabilities[depth] for proposal in proposals)
             added_work = sum(proposal.work_per_token for proposal in proposals)
-            overhead_seconds += cost_model.draft_pass_seconds(added_work)
-            new_seconds = cost_model.seconds(work + added_work) + overhead_seconds
+            overhead_seconds += costs.draft_pass_seconds(added_work)
+            new_seconds = costs.seconds(work + added_work) + overhead_seconds
             if added_tokens / expected_tokens <= _MARGIN * (new_seconds / seconds - 1):
                 break
 
@@ -214,7 +216,7 @@ class Speculator:
             num_remaining = chunk.sequence.options.max_length - chunk.end
             remaining_tokens += min(num_remaining, _MAX_EXPECTED_TOKENS)
         expected_saving = seconds_saved * remaining_tokens / max(len(proposals), 1)
-        return expected_saving > 2 * self._cost_model.draft_prefill_seconds(missing_work)
+        return expected_saving > 2 * self._costs.draft_prefill_seconds(missing_work)
 
     def _draft_pass_end(self, step: Step, chunk: Chunk) -> int:
         """How far the draft model gets with the chunk's sequence, in what is left of its pass."""

@@ -10,11 +10,6 @@ from nanoserve.scheduler_svc.policy.cost_model import CostModel
 from nanoserve.scheduler_svc.sequence import Sequence
 from nanoserve.scheduler_svc.step import Step
 
-MEASURED = {
-    "step_timings": {"read_seconds": 0.02, "token_seconds": 0.001, "stall_seconds": 0.003},
-    "draft_timings": {"read_seconds": 0.005, "token_seconds": 0.0002},
-}
-
 
 def run_prefill(model, num_tokens, seconds, start_time):
     """Has the model see a step of one prompt. Returns the time at which the step ends."""
@@ -95,21 +90,11 @@ def test_steps_of_one_size_do_not_make_large_steps_seem_free():
     assert model.max_work(0.25) == pytest.approx(32)
 
 
-def test_measured_timings_are_the_start_and_keep_their_ratios():
-    """So a slow prefill cannot change whether drafts pay."""
-    model = CostModel(Capabilities(**MEASURED))
-
-    def predictions():
-        return [
-            model.seconds(1),
-            model.seconds(100),
-            model.stall_seconds,
-            model.draft_pass_seconds(4),
-            model.draft_prefill_seconds(100),
-        ]
-
-    before = predictions()
-    assert model.seconds(100) == pytest.approx(math.hypot(0.02, 0.1))
-    assert model.seconds(model.max_work(0.1)) == pytest.approx(0.1)
-    run_prefill(model, 100, 3 * model.seconds(100), start_time=0)
-    assert predictions() == pytest.approx([3 * seconds for seconds in before])
+def test_measured_timings_are_only_the_start():
+    """The workers may have timed their steps while another model was loading."""
+    model = CostModel(Capabilities(step_timings={"read_seconds": 0.05, "token_seconds": 0}))
+    assert model.knows_decode_time
+    assert model.seconds(100) == model.decode_seconds(1) == 0.05
+    now = run_prefill(model, 1, 0.02, start_time=0)
+    run_prefill(model, 100, math.hypot(0.02, 0.1), now)
+    assert model.seconds(300) == pytest.approx(math.hypot(0.02, 0.3))

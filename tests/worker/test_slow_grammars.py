@@ -127,9 +127,8 @@ def late_masks():
 
     compute_bitmasks = grammar_masker.GrammarMasker._compute_bitmasks
 
-    def with_short_wait(masker, drafts):
-        masker._model_seconds = 0
-        compute_bitmasks(masker, drafts)
+    def with_short_wait(masker, drafts, model_seconds):
+        compute_bitmasks(masker, drafts, 0)
 
     with (
         patch.object(GrammarState, "compute", compute_slowly),

@@ -12,6 +12,7 @@ from nanoserve.common.api.request import Request
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.scheduler_svc.speculation.acceptance import GRAMMAR_FORCED
 from nanoserve.scheduler_svc.speculation.ngram import NgramProposer
+from nanoserve.worker.sampling import grammar_masker, grammar_state
 from nanoserve.worker.sampling.bitmasks import bitmask_of
 from nanoserve.worker.sampling.grammar_drafts import draft_next_token
 from nanoserve.worker.step_inputs import StepInputs
@@ -129,7 +130,10 @@ def test_steps_are_timed_on_varied_tokens(tiny_model):
 
 
 @pytest.mark.parametrize("max_in_flight", [1, 2])
-def test_text_that_a_grammar_forces_takes_few_steps(tiny_model, max_in_flight):
+def test_text_that_a_grammar_forces_takes_few_steps(tiny_model, max_in_flight, monkeypatch):
+    # A busy machine must not cut the drafts short.
+    monkeypatch.setattr(grammar_state, "_MAX_DRAFTING_SECONDS", 60)
+    monkeypatch.setattr(grammar_masker, "_MIN_WAIT_SECONDS", 60)
     keys = "quick", "brown", "foxes", "jumped", "over", "lazy", "dogs"
     schema = {"properties": {key: {"enum": [0, 1]} for key in keys}, "required": list(keys)}
     schema |= {"type": "object", "additionalProperties": False}

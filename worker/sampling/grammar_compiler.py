@@ -54,6 +54,11 @@ class Grammar:
         self.has_failed = False
         self.late_work: set[object] = set()  # what background threads have yet to do with it
 
+    @property
+    def is_fast(self) -> bool:
+        """Whether no mask has been slow, and no other thread can hold the lexer's lock for long."""
+        return self.slowest_mask_seconds < _SLOW_MASK_SECONDS and not self.late_work
+
     def compute_bitmask(self, matcher: LLMatcher) -> bytes:
         started = time.thread_time()
         bitmask = matcher.compute_bitmask()
@@ -111,8 +116,7 @@ class GrammarCompiler:
 
     def consume(self, grammar: Grammar, matcher: LLMatcher, token_id: int) -> None:
         """Advances a matcher by a token. If that may be slow, other threads run meanwhile."""
-        # With late work, another thread may hold the lexer's lock for long.
-        if grammar.slowest_mask_seconds < _SLOW_MASK_SECONDS and not grammar.late_work:
+        if grammar.is_fast:
             matcher.consume_token(token_id)
             return
         # llguidance releases the GIL only for several matchers, so one that does nothing is added.

@@ -81,7 +81,6 @@ class GrammarMasker:
         self._has_late_mask = threading.Event()
 
         self._vocab_size = 0
-        self._model_seconds = 0.0  # in the current step
         self._sequences: list[GrammarSamples] = []  # in the current step, unless paused
         self._error_codes: dict[int, int] = {}  # in the current step, by the index of the sample
         # The last step that had grammars, until the grammars have been given its tokens.
@@ -95,8 +94,8 @@ class GrammarMasker:
             return
         self.advance_grammars()
         self._vocab_size = logits.shape[1]
-        self._model_seconds = time.monotonic() - step_began_at
-        self._compute_bitmasks({each.state: each.draft_token_ids for each in sequences})
+        drafts = {sequence.state: sequence.draft_token_ids for sequence in sequences}
+        self._compute_bitmasks(drafts, time.monotonic() - step_began_at)
 
         indices = []
         bitmasks = []
@@ -146,9 +145,10 @@ class GrammarMasker:
         """
         if self._unread_step is None:
             return []
-        states = [sequence.state for sequence in self._unread_step[1]]
+        states = [each.state for each in self._unread_step[1] if each.state.grammar.is_fast]
         self.advance_grammars()
-        self._compute_bitmasks(dict.fromkeys(states))
+        # Only the least wait applies. A late mask has all of the next forward pass to finish.
+        self._compute_bitmasks(dict.fromkeys(states), model_seconds=0)
         return [
             GrammarDraft(
                 sequence_id=state.sequence_id,
@@ -173,7 +173,9 @@ class GrammarMasker:
             self._has_late_mask.wait(_POLL_SECONDS)
         return self.ready_sequence_ids()
 
-    def _compute_bitmasks(self, drafts: Mapping[GrammarState, list[int] | None]) -> None:
+    def _compute_bitmasks(
+        self, drafts: Mapping[GrammarState, list[int] | None], model_seconds: float
+    ) -> None:
         """Starts on each bitmask that is not begun yet, and waits as long as its tenant may."""
         by_tenant = defaultdict(list)
         for state, draft_token_ids in drafts.items():
@@ -190,7 +192,7 @@ class GrammarMasker:
         for tenant, batch in batches.items():
             self._step_threads.submit(tenant, batch.run)
         for tenant, batch in batches.items():
-            allowance = max(self._model_seconds, _MIN_WAIT_SECONDS)
+            allowance = max(model_seconds, _MIN_WAIT_SECONDS)
             allowance += _WAIT_SECONDS_PER_SEQUENCE * len(by_tenant[tenant])
             overrun = self._overrun_seconds[tenant]
             deadline = began_at + allowance + _MAX_OVERRUN_SECONDS - overrun

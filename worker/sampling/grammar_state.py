@@ -1,6 +1,7 @@
 """Follows one sequence's output through its grammar, and finds the tokens that may come next."""
 
 import math
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,8 @@ from nanoserve.common.cluster.protocol import GRAMMAR_FAILED, MAX_DRAFTS_PER_SEQ
 from nanoserve.worker.sampling.bitmasks import Bitmask, is_allowed
 from nanoserve.worker.sampling.grammar_compiler import Grammar, GrammarCompiler
 from nanoserve.worker.sampling.grammar_drafts import DraftToken, draft_next_token
+
+_MAX_DRAFTING_SECONDS = 0.002  # The mask that is surely needed waits for those of the drafts.
 
 
 class GrammarState:
@@ -44,6 +47,7 @@ class GrammarState:
         self._vocab_size = 0
         self._matcher: LLMatcher | None = None
         self._num_consumed = 0
+        self._drafting_ends_at = 0.0
 
     def append_tokens(self, token_ids: Sequence[int]) -> None:
         self.token_ids += token_ids
@@ -94,6 +98,7 @@ class GrammarState:
     def _compute_bitmasks(self, matcher: LLMatcher) -> list[Bitmask | int]:
         bitmasks = [self._compute_bitmask(matcher)]
         lookahead = matcher
+        self._drafting_ends_at = time.monotonic() + _MAX_DRAFTING_SECONDS
         while (token_id := self._draft_after(bitmasks, lookahead)) is not None:
             # Draft tokens may be rejected, so they advance only a copy of the matcher.
             if lookahead is matcher:
@@ -110,7 +115,7 @@ class GrammarState:
             return None
         drafts = self.draft_token_ids
         may_choose = index < MAX_DRAFTS_PER_SEQUENCE and not matcher.is_accepting()
-        if self.own_drafts is not None and may_choose:
+        if self.own_drafts is not None and may_choose and time.monotonic() < self._drafting_ends_at:
             draft = draft_next_token(bitmask, self._compiler.token_bytes, self.token_ids, drafts)
             if draft:
                 self.own_drafts.append(draft)
