@@ -23,11 +23,12 @@ from nanoserve.common.config.settings import Settings
 from nanoserve.kernels.cpu.library import KernelLibrary
 
 _WARM_UP_STEPS = 200
+_BLOCK_SIZE = 16
 
 
 def measure_cluster(stream_counts: list[int], num_steps: int, num_rounds: int) -> None:
     # The cache is never written, so it takes no memory.
-    num_blocks = max(stream_counts) * (_WARM_UP_STEPS + num_steps + 512) // 16
+    num_blocks = max(stream_counts) * (MAX_TOKENS // _BLOCK_SIZE + 12)
     settings = Settings(
         model=SMALL_MODEL, device="cpu", load_format="dummy", num_kvcache_blocks=num_blocks
     )

@@ -51,6 +51,8 @@ def grpc_messages(address: str, num_streams: int) -> Messages:
                 # A message this small always has one frame to itself.
                 response = GenerateStreamResponse.FromString(payload[_GRPC_PREFIX.size :])
                 yield stream_id, len(response.delta.token_ids)
+            elif frame_type == _HEADERS and flags & _FLAG_END_STREAM:
+                raise SystemExit("a stream has ended before the measurement")
             elif frame_type in (_SETTINGS, _PING) and not flags & _FLAG_ACK:
                 echo = payload if frame_type == _PING else b""
                 connection.sendall(_frame(frame_type, _FLAG_ACK, 0, echo))
