@@ -6,16 +6,19 @@ so the same Python takes longer there.
 """
 
 import argparse
+import json
 import statistics
+import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import closing
+from pathlib import Path
 from unittest.mock import patch
 
 import psutil
 
 from benchmarks.support.light_clients import MAX_TOKENS, Messages, grpc_messages
-from benchmarks.support.models import MODEL, SMALL_MODEL
+from benchmarks.support.models import MODEL, SMALL_MODEL, raw_model_config
 from benchmarks.support.simulated_cluster import SimulatedCluster
 from benchmarks.support.summaries import median_and_range
 from nanoserve import LLMEngine, SamplingParams
@@ -27,12 +30,17 @@ _BLOCK_SIZE = 16
 
 
 def measure_cluster(stream_counts: list[int], num_steps: int, num_rounds: int) -> None:
-    # The cache is never written, so it takes no memory.
-    num_blocks = max(stream_counts) * (MAX_TOKENS // _BLOCK_SIZE + 12)
-    settings = Settings(
-        model=SMALL_MODEL, device="cpu", load_format="dummy", num_kvcache_blocks=num_blocks
-    )
-    with SimulatedCluster() as cluster:
+    with tempfile.TemporaryDirectory() as folder, SimulatedCluster() as cluster:
+        # A replay takes no time however many layers it has, and one layer's cache is small.
+        config = raw_model_config(SMALL_MODEL) | {"num_hidden_layers": 1}
+        Path(folder, "config.json").write_text(json.dumps(config))
+        settings = Settings(
+            model=folder,
+            tokenizer=SMALL_MODEL,
+            device="cpu",
+            load_format="dummy",
+            num_kvcache_blocks=max(stream_counts) * (MAX_TOKENS // _BLOCK_SIZE + 12),
+        )
         cluster.add_null_replica(settings)
         router = cluster.add_router()
         [scheduler] = cluster.schedulers
