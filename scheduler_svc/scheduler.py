@@ -335,7 +335,10 @@ class Scheduler:
 
 
 def _is_runnable(submission: Submission, own_ids: list[int], limits: Capabilities) -> bool:
-    """Checks what the scheduler itself relies on. The router has validated the rest."""
+    """Checks what the scheduler itself relies on. The router has validated the rest.
+
+    `own_ids` are the token ids that are not shared with a sibling, and so are not checked yet.
+    """
     # A sequence within max_seq_len fits in the pool alone, so at least one can always advance.
     num_tokens = len(submission.token_ids)
     if limits.pooled_size:

@@ -24,7 +24,7 @@ class BatchLayout:
         num_tokens = len(plan.token_ids)
         self.shape = shape or BatchShape(num_sequences, num_tokens)
 
-        # A last entry, after even the padded sequences, stands for no sequence.
+        # One extra entry, after the padded sequences, holds the padding tokens.
         slots = padded(plan.slots, self.shape.sequences + 1, padding_slot)
         counts = padded(plan.token_counts, len(slots), 0)
         counts[-1] = self.shape.tokens - num_tokens
@@ -44,6 +44,7 @@ class BatchLayout:
         [self.sample_rows] = (self._offsets[:num_tokens] >= first_sampled).nonzero()  # [samples]
 
     def fits(self, plan: Plan, shape: BatchShape | None) -> bool:
+        """Whether the plan has the same sequences and chunk sizes, and so this layout."""
         return not plan.admissions and _key_of(plan, shape) == self._key
 
     def place(self, plan: Plan) -> tuple[_Array, _Array]:

@@ -50,7 +50,7 @@ class CostModel:
         self._average_seconds = 0.0
         self._latest_work_per_second: float | None = None
         self._fitted_at = -math.inf
-        self._was_outlier = False  # the last prefill
+        self._was_outlier = False  # whether the last prefill was one
 
         self._last_commit_at = 0.0
         self._work_in_flight: dict[Step, float] = {}
@@ -144,7 +144,7 @@ class CostModel:
             self._fit(self._average_work, self._average_seconds)
 
     def _is_lone_outlier(self, work: float, seconds: float) -> bool:
-        """Whether to learn nothing from a prefill. Two such in a row are a real slowdown."""
+        """Whether a prefill was too slow to learn from. A second in a row is a real slowdown."""
         follows_outlier = self._was_outlier
         has_estimate = self._average_work > 0
         self._was_outlier = has_estimate and seconds > max(_OUTLIER_FACTOR * self.seconds(work), 1)

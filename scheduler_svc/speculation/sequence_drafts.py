@@ -29,7 +29,7 @@ class SequenceDrafts:
         self.rates = AcceptanceRates(overall_rates)
         self._ngrams = NgramProposer()
         self._from_grammar = Drafts([], [])
-        self._grammar_start = length  # the position of the first of those
+        self._grammar_start = length  # the position of the grammar's first draft token
 
     def set_grammar_draft(self, draft: GrammarDraft, start: int) -> None:
         kinds = [GRAMMAR_FORCED if is_forced else GRAMMAR_LAYOUT for is_forced in draft.is_forced]

@@ -35,7 +35,7 @@ def reserving_ports(settings: Settings) -> Iterator[Settings]:
 
 
 def _lock(lock: socket.socket, host: str, port: int, setting: str) -> None:
-    """A name in Linux's abstract namespace has a port's scope, and ends with its process."""
+    """Locks a port by binding an abstract Unix socket, which Linux frees when the process ends."""
     address = join_address(host, port)
     try:
         lock.bind(f"\0nanoserve {address}")

@@ -40,7 +40,7 @@ class ChildService:
         model: str | None,
         router_index: int | None,
     ) -> None:
-        """`model` and `router_index` tell it from its like, if there are several of those."""
+        """`model` is given if there are several models, and `router_index` if several routers."""
         self.service: Component = service
         self.model = model
         self.name = f"worker {settings.rank}" if service == "worker" else f"the {service}"

@@ -40,13 +40,13 @@ def check_combination(settings: Settings, config: ModelConfig) -> None:
 
 
 def _check_pooling(settings: Settings, config: ModelConfig) -> None:
-    is_set = {
+    is_set_by_name = {
         "lora_dir": settings.lora_dir,
         "lora_modules": settings.lora_modules,
         "speculative_model": settings.speculative_model not in ("auto", "none"),
     }
-    for name in is_set:
-        if is_set[name]:
+    for name, is_set in is_set_by_name.items():
+        if is_set:
             raise invalid_setting(
                 f"{name} is set, and does not apply to a model that embeds or reranks"
             )
