@@ -34,7 +34,9 @@ def stages_in(timeline):
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_summary_accounts_for_a_run(tiny_model, tmp_path, ranks):
-    with LLM(tiny_model, profile=True, num_kvcache_blocks=10, tensor_parallel_size=ranks) as llm:
+    # Whether a step has drafts depends on timing, and drafts count as computed tokens.
+    settings = {"num_kvcache_blocks": 10, "speculative_model": "none"}
+    with LLM(tiny_model, profile=True, tensor_parallel_size=ranks, **settings) as llm:
         llm.generate([[1] * 20, [2] * 3], PARAMS)
     summary = llm.profiler.summary()
     assert tuple(summary.stage_seconds) == STAGES
