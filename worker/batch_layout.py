@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from nanoserve.kernels.interface import BatchShape
+from nanoserve.kernels.batch import BatchShape
 from nanoserve.protos.worker_pb2 import Plan
 
 _Array = NDArray[np.int64]

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from nanoserve.common.config.settings import Settings
+from nanoserve.kernels.batch import Batch, BatchShape
 from nanoserve.kernels.cpu.backend import CpuKernels
-from nanoserve.kernels.interface import Batch, BatchShape
 from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker.device.backends import one_torch_thread
 from nanoserve.worker.distributed.rank_group import Collectives

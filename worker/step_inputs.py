@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nanoserve.kernels.interface import (
+from nanoserve.kernels.batch import (
     NO_STATE,
     Batch,
     BatchShape,

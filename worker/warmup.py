@@ -11,7 +11,8 @@ from collections.abc import Callable
 
 import torch
 
-from nanoserve.kernels.interface import WARMUP_ROW_COUNTS, BatchShape
+from nanoserve.kernels.batch import BatchShape
+from nanoserve.kernels.interface import WARMUP_ROW_COUNTS
 from nanoserve.protos.worker_pb2 import Capabilities, Plan, StepTimings
 from nanoserve.worker.forward import Forward
 from nanoserve.worker.loaded_model import LoadedModel

@@ -9,7 +9,8 @@ from torch import Tensor
 from benchmarks.gpu.linear import random_weights
 from benchmarks.gpu.timing import FailureCollector, seconds_per_call
 from nanoserve.kernels.gpu.backend import TritonKernels
-from nanoserve.kernels.interface import ExpertWeights, Routing, RoutingParams
+from nanoserve.kernels.layer_types import Routing, RoutingParams
+from nanoserve.kernels.matrices import ExpertWeights
 from nanoserve.kernels.reference.experts import mix_experts
 
 

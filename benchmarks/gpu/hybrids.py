@@ -13,18 +13,11 @@ from benchmarks.gpu.experts import TOKEN_COUNTS, ExpertLayer, ExpertSteps
 from benchmarks.gpu.kernels import KernelCase, KernelCases, report
 from benchmarks.gpu.timing import copy_bandwidth
 from benchmarks.support.models import CONFIGS, model_config
+from nanoserve.kernels.batch import NO_STATE, Batch, StateBatch
 from nanoserve.kernels.delta_net_sizes import delta_net_state_rows
 from nanoserve.kernels.gpu.backend import TritonKernels
-from nanoserve.kernels.interface import (
-    NO_STATE,
-    Batch,
-    DeltaNetParams,
-    ExpertWeights,
-    LayerStates,
-    Matrix,
-    NormParams,
-    StateBatch,
-)
+from nanoserve.kernels.layer_types import DeltaNetParams, LayerStates, NormParams
+from nanoserve.kernels.matrices import ExpertWeights, Matrix
 from nanoserve.kernels.quantized import DOUBLED_FP4, Factor, QuantizedWeight
 
 GPT_OSS_20B = ExpertLayer(experts=32, per_token=4, hidden_size=2880, inner_size=2880)

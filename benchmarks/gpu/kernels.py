@@ -14,15 +14,10 @@ from torch.nn.attention.bias import causal_lower_right
 from benchmarks.gpu.timing import FailureCollector, copy_bandwidth, seconds_per_call, verdict
 from benchmarks.support.models import CONFIGS, model_config
 from nanoserve import ModelConfig
+from nanoserve.kernels.batch import Batch, SamplingMetadata
 from nanoserve.kernels.gpu.backend import TritonKernels
-from nanoserve.kernels.interface import (
-    AttentionHeads,
-    AttentionParams,
-    Batch,
-    LoraWeights,
-    NormParams,
-    SamplingMetadata,
-)
+from nanoserve.kernels.layer_types import AttentionHeads, AttentionParams, NormParams
+from nanoserve.kernels.matrices import LoraWeights
 
 _BLOCK_SIZE = 16
 _DECODE_GOAL = 0.85  # as a share of an H100's copy bandwidth

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks.gpu.timing import FailureCollector, seconds_per_call
 from nanoserve.kernels.gpu.backend import TritonKernels
-from nanoserve.kernels.interface import Matrix
+from nanoserve.kernels.matrices import Matrix
 from nanoserve.kernels.quantized import Factor, QuantizedWeight, Weight
 
 # The outputs and inputs of Qwen2.5-7B's layers. The first two need split-K to fill a GPU.

@@ -14,8 +14,10 @@ from torch import Tensor
 
 from nanoserve.common.cluster.heartbeat import Heartbeat
 from nanoserve.common.config.settings import Settings
+from nanoserve.kernels.batch import BatchShape, SamplingMetadata
 from nanoserve.kernels.gpu.graphs import graph_shape
-from nanoserve.kernels.interface import AttentionHeads, BatchShape, LinearWeight, SamplingMetadata
+from nanoserve.kernels.layer_types import AttentionHeads
+from nanoserve.kernels.matrices import LinearWeight
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from nanoserve.worker import loaded_model
 from nanoserve.worker.server.service import run_worker

@@ -10,7 +10,7 @@
 // partial result, and a second job merges those in the same order.
 #include "attention_tile.h"
 
-// The arguments of `attention`. They mirror AttentionParams and Batch in interface.py.
+// The arguments of `attention`. They mirror AttentionParams (layer_types.py) and Batch (batch.py).
 struct AttentionArguments {
   LayerCache layer;
   Scoring scoring;

@@ -14,7 +14,7 @@ constexpr int64_t kSegmentKeys = 128;
 constexpr int kTileRows = Isa::kAttentionTileRows;
 constexpr int kMaxTileVectors = 4;
 
-// How a product of a query and a key becomes a score. It mirrors AttentionParams in interface.py.
+// How a product of a query and a key becomes a score. It mirrors Python's AttentionParams.
 struct Scoring {
   double scale;
   double softcap;              // 0 means none.

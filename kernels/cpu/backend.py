@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from nanoserve.kernels.batch import Batch, BatchShape, SamplingMetadata
 from nanoserve.kernels.cpu.all_reduce_memory import AllReduceMemory
 from nanoserve.kernels.cpu.arguments import Arguments, check_shape, span_of_blocks
 from nanoserve.kernels.cpu.delta_net import delta_net_fields
@@ -22,31 +23,25 @@ from nanoserve.kernels.cpu.library import KernelLibrary
 from nanoserve.kernels.cpu.matrices import MatrixPacker, PanelMatrix, segments_of
 from nanoserve.kernels.host_memory import ActivationPool, non_owning_view
 from nanoserve.kernels.int8 import cached_head_bytes
-from nanoserve.kernels.interface import (
+from nanoserve.kernels.interface import MIN_L2_NORM
+from nanoserve.kernels.layer_types import (
     MAX_HEAD_SIZE,
-    MIN_L2_NORM,
     Activation,
     AttentionHeads,
     AttentionParams,
-    Batch,
-    BatchShape,
     ClampedSwiGLU,
     DeltaNetParams,
     ExpertActivation,
-    ExpertWeights,
     LayerNormParams,
     LayerStates,
-    LinearWeight,
-    LoraWeights,
-    Matrix,
     NormParams,
     PointwiseActivation,
     PoolingMode,
     Routing,
     RoutingParams,
-    SamplingMetadata,
     SharedExpertOutput,
 )
+from nanoserve.kernels.matrices import ExpertWeights, LinearWeight, LoraWeights, Matrix
 from nanoserve.kernels.quantized import Weight, round_up
 
 _HEAD_PADDING = 16  # It equals kHeadPadding in kv_cache.h.

@@ -7,7 +7,7 @@
 // scan.
 #include "delta_scan.h"
 
-// The arguments of `delta_net`. They mirror DeltaNetParams and StateBatch in interface.py.
+// The arguments of `delta_net`. They mirror Python's DeltaNetParams and StateBatch.
 struct DeltaNetArguments {
   StatePool states;
   int64_t key_heads;

@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
+from nanoserve.kernels.batch import Batch
 from nanoserve.kernels.cpu.arguments import Arguments, check_shape, span_of_blocks
 from nanoserve.kernels.delta_net_sizes import delta_net_state_rows
-from nanoserve.kernels.interface import Batch, DeltaNetParams, LayerStates
+from nanoserve.kernels.layer_types import DeltaNetParams, LayerStates
 
 _MAX_SIZE = 256  # It equals kMaxDeltaHeadSize in delta_scan.h.
 

@@ -10,14 +10,8 @@ from torch import Tensor
 from nanoserve.kernels.cpu.arguments import Arguments, check_shape
 from nanoserve.kernels.cpu.library import KernelLibrary
 from nanoserve.kernels.cpu.matrices import segments_of
-from nanoserve.kernels.interface import (
-    ExpertWeights,
-    LinearWeight,
-    Matrix,
-    Routing,
-    RoutingParams,
-    SharedExpertOutput,
-)
+from nanoserve.kernels.layer_types import Routing, RoutingParams, SharedExpertOutput
+from nanoserve.kernels.matrices import ExpertWeights, LinearWeight, Matrix
 
 _SCORING_CODES = {"softmax": 0, "sigmoid": 1}  # These are the values of RouterScoring in routing.h.
 

@@ -57,7 +57,7 @@ inline Vec soft_capped(Vec x, float cap) {
 // The values match _GATE_CODES in backend.py.
 enum class Gate : int64_t { kNone, kSilu, kGeluTanh, kSigmoid, kClampedSwiGlu };
 
-// How a gate weighs its value. The two numbers are those of ClampedSwiGLU in interface.py.
+// How a gate weighs its value. The two numbers are those of ClampedSwiGLU in layer_types.py.
 struct Activation {
   Gate gate;
   double alpha = 0;
@@ -91,7 +91,7 @@ inline Vec gelu(Vec x) {
   return multiply_add(-magnitude, exp2_in_range(log_tail), relu(x));
 }
 
-// PointwiseActivation in interface.py. The values match _POINTWISE_CODES in backend.py.
+// PointwiseActivation in layer_types.py. The values match _POINTWISE_CODES in backend.py.
 enum class Pointwise : int64_t { kNone, kGelu, kGeluTanh, kRelu, kSilu, kTanh, kSigmoid };
 
 // Calls `body` with the function from Vec to Vec, so that a loop in `body` has no branch for it.

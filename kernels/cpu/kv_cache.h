@@ -7,7 +7,7 @@
 // for every block size.
 constexpr int64_t kPageTokens = 16;
 constexpr int64_t kHeadPadding = 16;   // A cached head is padded to a multiple of this.
-constexpr int64_t kMaxHeadSize = 512;  // This is MAX_HEAD_SIZE in interface.py.
+constexpr int64_t kMaxHeadSize = 512;  // This is MAX_HEAD_SIZE in layer_types.py.
 
 // One layer's cache and the shape of its heads, as the kernels' arguments give them.
 struct LayerCache {

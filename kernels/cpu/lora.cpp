@@ -6,7 +6,7 @@
 // not depend on the batch.
 #include "kernel.h"
 
-// The arguments of `add_lora`. The weights mirror LoraWeights in interface.py.
+// The arguments of `add_lora`. The weights mirror LoraWeights in kernels/matrices.py.
 struct LoraArguments {
   const void* down;  // [num_slots, max_lora_rank, padded inputs]
   const void* up;    // [num_slots, max_lora_rank, padded outputs]
@@ -29,7 +29,7 @@ struct LoraArguments {
 namespace {
 
 // The weights' LoRA ranks, inputs and outputs are padded with zeros to a multiple of this. It is
-// LORA_RANK_PADDING in interface.py.
+// LORA_RANK_PADDING in kernels/matrices.py.
 constexpr int64_t kPadding = 16;
 constexpr int kGroupRows = 4;
 constexpr int kLoraRanksPerPass = Isa::kRegisters / 8;

@@ -11,7 +11,7 @@ from torch.nn import functional
 from nanoserve.kernels.cpu.arguments import DTYPE_CODES, Arguments
 from nanoserve.kernels.cpu.library import KernelLibrary
 from nanoserve.kernels.host_memory import WeightArena
-from nanoserve.kernels.interface import FusedMatrix, LinearWeight, Matrix
+from nanoserve.kernels.matrices import FusedMatrix, LinearWeight, Matrix
 from nanoserve.kernels.quantized import Factor, QuantizedWeight, Weight, round_up
 
 # These equal kPanelOutputs, kChunkInputs and kBlockInputs in matmul/panels.h.

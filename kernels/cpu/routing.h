@@ -1,4 +1,4 @@
-// Chooses one token's experts from its router logits. RoutingParams in interface.py has the rules.
+// Chooses one token's experts from its router logits. Python's RoutingParams has the rules.
 #pragma once
 
 #include "kernel.h"
@@ -6,7 +6,7 @@
 // The values match _SCORING_CODES in experts.py.
 enum class RouterScoring : int64_t { kSoftmax, kSigmoid };
 
-// It mirrors RoutingParams in interface.py.
+// It mirrors RoutingParams in layer_types.py.
 struct RoutingParams {
   int64_t num_experts;
   int64_t per_token;

@@ -6,7 +6,7 @@
 // is inside it.
 #include "kernel.h"
 
-// The arguments of `sample`. The options mirror SamplingMetadata in interface.py.
+// The arguments of `sample`. The options mirror SamplingMetadata in batch.py.
 struct SampleArguments {
   float* logits;  // [rows, width]. The kernel overwrites them.
   int64_t rows;

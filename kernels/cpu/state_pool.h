@@ -3,9 +3,9 @@
 
 #include "kernel.h"
 
-constexpr int32_t kNoState = -1;  // This is NO_STATE in interface.py.
+constexpr int32_t kNoState = -1;  // This is NO_STATE in batch.py.
 
-// It mirrors LayerStates and the tables of StateBatch in interface.py.
+// It mirrors LayerStates (layer_types.py) and the tables of StateBatch (batch.py).
 struct StatePool {
   float* pool;
   int64_t block_stride;  // In floats.

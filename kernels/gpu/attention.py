@@ -6,12 +6,13 @@ import torch
 import triton
 from torch import Tensor
 
+from nanoserve.kernels.batch import Batch
 from nanoserve.kernels.gpu.attention_kernels import LOG2_E, attend_tiles, merge_splits
 from nanoserve.kernels.gpu.attention_work import KeyRange, SplitPlan, WorkList, build_work_list
 from nanoserve.kernels.gpu.chip import MIN_TILE, Chip, pad_to_tile
 from nanoserve.kernels.gpu.eight_bit import as_kernel_argument
 from nanoserve.kernels.int8 import QUANTIZED_CACHE_DTYPES
-from nanoserve.kernels.interface import AttentionHeads, AttentionParams, Batch
+from nanoserve.kernels.layer_types import AttentionHeads, AttentionParams
 
 # A multiprocessor runs three programs with small tiles at once. Twice as many tasks make two waves,
 # so that little of the GPU is idle at the end.

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch
+from nanoserve.kernels.batch import Batch
 
 _BLOCK_TILES = 256  # The kernel that builds the lists handles this many tiles at once.
 _TASK_FIELDS = tl.constexpr(7)

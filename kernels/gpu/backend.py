@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
+from nanoserve.kernels.batch import Batch, BatchShape, SamplingMetadata
 from nanoserve.kernels.gpu import encoder, lora, pointwise, rope, sampling
 from nanoserve.kernels.gpu.attention import paged_attention
 from nanoserve.kernels.gpu.chip import Chip
@@ -20,29 +21,28 @@ from nanoserve.kernels.gpu.quantized.dequantize import dequantize_rows
 from nanoserve.kernels.gpu.quantized.linear import quantized_linear
 from nanoserve.kernels.gpu.quantized.matrix import BlockedMatrix, pack_blocks
 from nanoserve.kernels.int8 import cached_head_bytes
-from nanoserve.kernels.interface import (
+from nanoserve.kernels.layer_types import (
     Activation,
     AttentionHeads,
     AttentionParams,
-    Batch,
-    BatchShape,
     ClampedSwiGLU,
     DeltaNetParams,
     ExpertActivation,
-    ExpertWeights,
-    FusedMatrix,
     LayerNormParams,
     LayerStates,
-    LinearWeight,
-    LoraWeights,
-    Matrix,
     NormParams,
     PointwiseActivation,
     PoolingMode,
     Routing,
     RoutingParams,
-    SamplingMetadata,
     SharedExpertOutput,
+)
+from nanoserve.kernels.matrices import (
+    ExpertWeights,
+    FusedMatrix,
+    LinearWeight,
+    LoraWeights,
+    Matrix,
     pack_row_major,
 )
 from nanoserve.kernels.quantized import Weight

@@ -8,15 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanoserve.kernels.batch import Batch
 from nanoserve.kernels.gpu.attention_kernels import LOG2_E, load_position_bias, online_softmax_step
 from nanoserve.kernels.gpu.chip import MIN_TILE, Chip, pad_to_tile
-from nanoserve.kernels.interface import (
-    MIN_L2_NORM,
-    AttentionHeads,
-    Batch,
-    LayerNormParams,
-    PoolingMode,
-)
+from nanoserve.kernels.interface import MIN_L2_NORM
+from nanoserve.kernels.layer_types import AttentionHeads, LayerNormParams, PoolingMode
 
 _QUERY_TILE_BYTES = 16 << 10  # The queries of one attention program take at most this much.
 _POOLED_TOKENS = 32  # A pooling program loads this many tokens at once,

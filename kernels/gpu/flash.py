@@ -8,9 +8,10 @@ from packaging.version import Version
 from torch import Tensor
 from torch.nn import functional
 
+from nanoserve.kernels.batch import Batch, BatchShape
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.kv_cache import keys_and_values
-from nanoserve.kernels.interface import AttentionHeads, AttentionParams, Batch, BatchShape
+from nanoserve.kernels.layer_types import AttentionHeads, AttentionParams
 
 # Earlier releases of flash-attn 4 fail an assertion when given a paged KV cache on sm_8x or sm_12x.
 _MIN_VERSION_4_FOR_SM8X_AND_SM12X = Version("4.0.0b39")

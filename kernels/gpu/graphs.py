@@ -6,7 +6,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import BatchShape
+from nanoserve.kernels.batch import BatchShape
 
 _TORCH_STREAM_POOL_SIZE = 32
 

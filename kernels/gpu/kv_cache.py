@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nanoserve.kernels.int8 import split_cache_blocks
-from nanoserve.kernels.interface import AttentionHeads
+from nanoserve.kernels.layer_types import AttentionHeads
 
 
 def keys_and_values(cache: Tensor, heads: AttentionHeads, block_size: int) -> tuple[Tensor, Tensor]:

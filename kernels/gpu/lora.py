@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nanoserve.kernels.gpu.chip import Chip
-from nanoserve.kernels.interface import LORA_RANK_PADDING, LoraWeights
+from nanoserve.kernels.matrices import LORA_RANK_PADDING, LoraWeights
 
 _BLOCK_TOKENS = tl.constexpr(32)
 _BLOCK_FEATURES = tl.constexpr(128)  # These are inputs in `_shrink`, and outputs in `_expand`.

@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanoserve.kernels.batch import Batch
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.eight_bit import as_kernel_argument, narrow, row_scales
 from nanoserve.kernels.gpu.kv_cache import locate_keys
-from nanoserve.kernels.interface import AttentionHeads, Batch, NormParams
+from nanoserve.kernels.layer_types import AttentionHeads, NormParams
 
 _QUERY_ELEMENTS_PER_THREAD = 32
 _MAX_THREADS = 512

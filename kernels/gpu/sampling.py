@@ -20,8 +20,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanoserve.kernels.batch import SamplingMetadata
 from nanoserve.kernels.gpu.chip import Chip
-from nanoserve.kernels.interface import SamplingMetadata
 
 _GROUP_SIZE = tl.constexpr(32)  # A group is this many consecutive logits.
 _GROUPS_PER_CHUNK = tl.constexpr(64)  # A program of the first launch takes one chunk.

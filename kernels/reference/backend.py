@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from nanoserve.kernels.batch import Batch, BatchShape, SamplingMetadata
 from nanoserve.kernels.int8 import (
     ACTIVATION_GROUP_SIZE,
     cached_head_bytes,
@@ -18,22 +19,21 @@ from nanoserve.kernels.int8 import (
     quantize_int8,
     split_cache_blocks,
 )
-from nanoserve.kernels.interface import (
+from nanoserve.kernels.interface import linear_by_segments
+from nanoserve.kernels.layer_types import (
     Activation,
     AttentionHeads,
     AttentionParams,
-    Batch,
-    BatchShape,
+    NormParams,
+    PointwiseActivation,
+)
+from nanoserve.kernels.matrices import (
     ExpertWeights,
     FusedMatrix,
     LinearWeight,
     LoraWeights,
     Matrix,
-    NormParams,
-    PointwiseActivation,
     RowMajorQuantized,
-    SamplingMetadata,
-    linear_by_segments,
     pack_row_major,
 )
 from nanoserve.kernels.quantized import QuantizedWeight, Weight, dequantize

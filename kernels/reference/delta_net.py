@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nanoserve.kernels.batch import NO_STATE, Batch
 from nanoserve.kernels.delta_net_sizes import delta_net_state_rows
-from nanoserve.kernels.interface import NO_STATE, Batch, DeltaNetParams, LayerStates
+from nanoserve.kernels.layer_types import DeltaNetParams, LayerStates
 
 
 def delta_net(x: Tensor, params: DeltaNetParams, states: LayerStates, batch: Batch) -> Tensor:

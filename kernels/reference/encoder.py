@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nanoserve.kernels.interface import MIN_L2_NORM, LayerNormParams, PoolingMode
+from nanoserve.kernels.interface import MIN_L2_NORM
+from nanoserve.kernels.layer_types import LayerNormParams, PoolingMode
 
 
 def add_embeddings(x: Tensor, table: Tensor, ids: Tensor) -> None:

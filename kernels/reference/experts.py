@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import (
+from nanoserve.kernels.interface import Kernels
+from nanoserve.kernels.layer_types import (
     ClampedSwiGLU,
     ExpertActivation,
-    ExpertWeights,
-    Kernels,
     Routing,
     RoutingParams,
     SharedExpertOutput,
 )
+from nanoserve.kernels.matrices import ExpertWeights
 
 
 def route(logits: Tensor, params: RoutingParams) -> Routing:

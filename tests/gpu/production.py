@@ -16,8 +16,8 @@ import torch
 
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
-from nanoserve.kernels.interface import (
-    WARMUP_ROW_COUNTS,
+from nanoserve.kernels.interface import WARMUP_ROW_COUNTS
+from nanoserve.kernels.layer_types import (
     AttentionHeads,
     ClampedSwiGLU,
     LayerNormParams,

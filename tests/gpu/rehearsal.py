@@ -12,7 +12,8 @@ import torch
 
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
-from nanoserve.kernels.interface import ClampedSwiGLU, FusedMatrix
+from nanoserve.kernels.layer_types import ClampedSwiGLU
+from nanoserve.kernels.matrices import FusedMatrix
 from nanoserve.kernels.quantized import dequantize
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from nanoserve.kernels.reference.experts import clamped_swiglu, mix_experts

@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nanoserve.kernels.interface import NO_STATE, LayerStates
+from nanoserve.kernels.batch import NO_STATE
+from nanoserve.kernels.layer_types import LayerStates
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from tests.gpu import production
 from tests.gpu.target import (

@@ -11,10 +11,11 @@ import torch
 from nanoserve.common.cluster.protocol import DRAFT_TOKEN, PENDING_TOKEN
 from nanoserve.common.config.adapter_files import AdapterFiles
 from nanoserve.common.config.settings import Settings
+from nanoserve.kernels.batch import BatchShape
 from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.graphs import graph_shape
-from nanoserve.kernels.interface import WARMUP_ROW_COUNTS, BatchShape
+from nanoserve.kernels.interface import WARMUP_ROW_COUNTS
 from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker import warmup
 from nanoserve.worker.device.memory import measure_cache_budget

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nanoserve.kernels.interface import (
+from nanoserve.kernels.layer_types import (
     AttentionHeads,
     LayerNormParams,
     PointwiseActivation,

@@ -10,13 +10,8 @@ from torch.testing import assert_close
 
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.experts.routing import sort_pairs
-from nanoserve.kernels.interface import (
-    ClampedSwiGLU,
-    FusedMatrix,
-    Routing,
-    RoutingParams,
-    SharedExpertOutput,
-)
+from nanoserve.kernels.layer_types import ClampedSwiGLU, Routing, RoutingParams, SharedExpertOutput
+from nanoserve.kernels.matrices import FusedMatrix
 from nanoserve.kernels.quantized import dequantize, round_to_int8
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from nanoserve.kernels.reference.experts import mix_experts, route

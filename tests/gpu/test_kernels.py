@@ -15,7 +15,7 @@ from nanoserve.kernels.gpu.backend import TritonKernels
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.flash import FlashAttnKernels
 from nanoserve.kernels.int8 import QUANTIZED_CACHE_DTYPES
-from nanoserve.kernels.interface import AttentionHeads, NormParams
+from nanoserve.kernels.layer_types import AttentionHeads, NormParams
 from nanoserve.kernels.quantized import round_up
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from nanoserve.worker.loading.formats import open_checkpoint

@@ -13,7 +13,7 @@ from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.eight_bit import as_kernel_argument, narrow, widen
 from nanoserve.kernels.gpu.quantized import linear
 from nanoserve.kernels.gpu.quantized.matrix import BLOCK_COLUMNS
-from nanoserve.kernels.interface import FusedMatrix
+from nanoserve.kernels.matrices import FusedMatrix
 from nanoserve.kernels.quantized import Factor, dequantize, round_to_int8
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from tests.gpu.production import COMMON_FORMS

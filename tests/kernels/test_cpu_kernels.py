@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from nanoserve.kernels.cpu.library import usable_instruction_sets
-from nanoserve.kernels.interface import AttentionHeads, NormParams
+from nanoserve.kernels.layer_types import AttentionHeads, NormParams
 from nanoserve.kernels.quantized import Factor, QuantizedWeight, dequantize, round_to_int8
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from nanoserve.worker.models.rope_config import Rope

@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nanoserve.kernels.interface import NO_STATE, DeltaNetParams, NormParams
+from nanoserve.kernels.batch import NO_STATE
+from nanoserve.kernels.layer_types import DeltaNetParams, NormParams
 from tests.kernels.test_cpu_kernels import REFERENCE
 from tests.support.delta_nets import DeltaNetLayer, Scan, in_chunks, random_delta_net, random_tokens
 

@@ -10,13 +10,13 @@ from torch.testing import assert_close
 
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.library import KernelLibrary, usable_instruction_sets
-from nanoserve.kernels.interface import (
+from nanoserve.kernels.layer_types import (
     AttentionHeads,
-    FusedMatrix,
     LayerNormParams,
     PointwiseActivation,
     PoolingMode,
 )
+from nanoserve.kernels.matrices import FusedMatrix
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from tests.kernels.test_cpu_kernels import random_weight
 from tests.support.batches import ints, whole_sequences

@@ -8,13 +8,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nanoserve.kernels.interface import (
-    ClampedSwiGLU,
-    FusedMatrix,
-    Routing,
-    RoutingParams,
-    SharedExpertOutput,
-)
+from nanoserve.kernels.layer_types import ClampedSwiGLU, Routing, RoutingParams, SharedExpertOutput
+from nanoserve.kernels.matrices import FusedMatrix
 from nanoserve.kernels.quantized import Factor, QuantizedWeight, dequantize
 from nanoserve.kernels.reference.experts import mix_experts
 from tests.kernels.test_cpu_kernels import REFERENCE, random_weight

@@ -8,7 +8,7 @@ import torch
 
 from nanoserve.kernels.cpu.backend import CpuKernels
 from nanoserve.kernels.cpu.library import usable_instruction_sets
-from nanoserve.kernels.interface import AttentionHeads, RoutingParams
+from nanoserve.kernels.layer_types import AttentionHeads, RoutingParams
 from nanoserve.kernels.quantized import round_to_int8
 from tests.support.batches import (
     attention_params,

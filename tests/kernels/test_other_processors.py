@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from benchmarks.inner_loops import read_inner_loops
-from nanoserve.kernels.interface import AttentionHeads
+from nanoserve.kernels.layer_types import AttentionHeads
 from tests.kernels import test_cpu_kernels as checks
 from tests.kernels import test_delta_net as delta_net_checks
 from tests.kernels import test_encoder as encoder_checks

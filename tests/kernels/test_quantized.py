@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nanoserve.kernels.interface import FusedMatrix, linear_by_segments
+from nanoserve.kernels.interface import linear_by_segments
+from nanoserve.kernels.matrices import FusedMatrix
 from nanoserve.kernels.quantized import Factor, concat_outputs, dequantize
 from nanoserve.kernels.reference.backend import ReferenceKernels
 from tests.support.batches import ints, lossless_activations

@@ -30,7 +30,8 @@ LAYERS = {
     "worker": "server quantization model_runner protocol warmup drafter forward sampling "
     "pooler output_stage step_inputs batch_layout sampling_keys encoder_inputs "
     "loaded_model cache_tables models loading distributed device",
-    "kernels": "gpu cpu reference interface delta_net_sizes rounding quantized int8 host_memory",
+    "kernels": "gpu cpu reference interface batch layer_types matrices delta_net_sizes rounding "
+    "quantized int8 host_memory",
 }
 MODEL_LIBRARIES = {"torch", "numpy", "safetensors", "triton", "transformers", "huggingface_hub"}
 NEVER_IMPORTS = {

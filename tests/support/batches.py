@@ -8,13 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from nanoserve.kernels.interface import (
-    NO_STATE,
-    AttentionParams,
-    Batch,
-    LoraWeights,
-    SamplingMetadata,
-)
+from nanoserve.kernels.batch import NO_STATE, Batch, SamplingMetadata
+from nanoserve.kernels.layer_types import AttentionParams
+from nanoserve.kernels.matrices import LoraWeights
 from nanoserve.kernels.quantized import Factor, QuantizedWeight, dequantize
 from nanoserve.worker.models.rope_config import Rope
 from nanoserve.worker.models.rotary import rotation_table

@@ -5,14 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from nanoserve.kernels.batch import NO_STATE, StateBatch
 from nanoserve.kernels.delta_net_sizes import delta_net_state_rows
-from nanoserve.kernels.interface import (
-    NO_STATE,
-    DeltaNetParams,
-    LayerStates,
-    NormParams,
-    StateBatch,
-)
+from nanoserve.kernels.layer_types import DeltaNetParams, LayerStates, NormParams
 from tests.support.batches import (
     ceil_div,
     ints,

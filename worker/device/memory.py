@@ -17,7 +17,8 @@ from nanoserve.common.cluster.cache_groups import (
 )
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.kernels.interface import MAX_HEAD_SIZE, Kernels
+from nanoserve.kernels.interface import Kernels
+from nanoserve.kernels.layer_types import MAX_HEAD_SIZE
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.worker.device import devices
 from nanoserve.worker.device.host import available_memory

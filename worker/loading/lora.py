@@ -10,7 +10,8 @@ import torch
 from nanoserve.common.config.adapter_files import AdapterFiles, adapter_fault
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import NanoserveError, Reason, first_line, quote
-from nanoserve.kernels.interface import LORA_RANK_PADDING, Kernels, LoraWeights
+from nanoserve.kernels.interface import Kernels
+from nanoserve.kernels.matrices import LORA_RANK_PADDING, LoraWeights
 from nanoserve.protos.worker_pb2 import Admission, Variant
 from nanoserve.worker.distributed.rank_group import RankGroup
 from nanoserve.worker.distributed.shards import Shard

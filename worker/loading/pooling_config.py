@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:  # That module imports torch.
-    from nanoserve.kernels.interface import PointwiseActivation, PoolingMode
+    from nanoserve.kernels.layer_types import PointwiseActivation, PoolingMode
 
 
 @dataclass(frozen=True)

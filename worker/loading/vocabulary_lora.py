@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch, Kernels, LoraWeights
+from nanoserve.kernels.batch import Batch
+from nanoserve.kernels.interface import Kernels
+from nanoserve.kernels.matrices import LoraWeights
 from nanoserve.kernels.quantized import ROWS_PER_CHUNK, Weight, dequantized_chunks
 from nanoserve.worker.device.backends import one_torch_thread
 from nanoserve.worker.distributed.shards import Shard

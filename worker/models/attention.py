@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch
+from nanoserve.kernels.batch import Batch
 from nanoserve.worker.distributed.shards import Shard, fused
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.layers import (

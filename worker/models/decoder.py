@@ -6,7 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from nanoserve.common.errors import NanoserveError, Reason
-from nanoserve.kernels.interface import Batch, NormParams
+from nanoserve.kernels.batch import Batch
+from nanoserve.kernels.layer_types import NormParams
 from nanoserve.worker.models.attention import Attention, TokenMixer
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.layers import load_norm

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch, DeltaNetParams, NormParams
+from nanoserve.kernels.batch import Batch
+from nanoserve.kernels.layer_types import DeltaNetParams, NormParams
 from nanoserve.worker.distributed.shards import Shard, fused, shard_heads
 from nanoserve.worker.models.attention import TokenMixer
 from nanoserve.worker.models.families.qwen_hybrid import DeltaNetShape, HybridConfig

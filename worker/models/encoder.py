@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import AttentionHeads, Batch, LayerNormParams
+from nanoserve.kernels.batch import Batch
+from nanoserve.kernels.layer_types import AttentionHeads, LayerNormParams
 from nanoserve.worker.models.families.bert import EncoderConfig
 from nanoserve.worker.models.layers import ActivatedLinear, ColumnParallelLinear, RowParallelLinear
 from nanoserve.worker.models.parts import Parts

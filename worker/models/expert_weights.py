@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from nanoserve.kernels.interface import ExpertWeights, LinearWeight, Matrix
+from nanoserve.kernels.matrices import ExpertWeights, LinearWeight, Matrix
 from nanoserve.kernels.quantized import Weight
 from nanoserve.worker.distributed.shards import Shard
 from nanoserve.worker.models.config import Experts, ModelConfig

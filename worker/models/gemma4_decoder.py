@@ -5,7 +5,8 @@ import re
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch, NormParams
+from nanoserve.kernels.batch import Batch
+from nanoserve.kernels.layer_types import NormParams
 from nanoserve.worker.distributed.shards import Shard
 from nanoserve.worker.models.attention import TokenMixer
 from nanoserve.worker.models.config import Experts

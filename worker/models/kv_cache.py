@@ -7,8 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from nanoserve.kernels.batch import Batch
 from nanoserve.kernels.host_memory import lazy_zeros
-from nanoserve.kernels.interface import AttentionHeads, Batch, Kernels, LayerStates
+from nanoserve.kernels.interface import Kernels
+from nanoserve.kernels.layer_types import AttentionHeads, LayerStates
 from nanoserve.kernels.quantized import round_up
 from nanoserve.protos.worker_pb2 import CacheGroup
 from nanoserve.worker.device.backends import one_torch_thread

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import (
+from nanoserve.kernels.batch import Batch
+from nanoserve.kernels.layer_types import (
     Activation,
     AttentionHeads,
     AttentionParams,
-    Batch,
-    LoraWeights,
     NormParams,
     PointwiseActivation,
 )
+from nanoserve.kernels.matrices import LoraWeights
 from nanoserve.worker.distributed.shards import Shard, shard_heads
 from nanoserve.worker.models.cache_specs import AttentionSpec
 from nanoserve.worker.models.config import ModelConfig

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch
+from nanoserve.kernels.batch import Batch
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.layers import GatedLinear, RowParallelLinear
 from nanoserve.worker.models.naming import MlpNames, gate_and_up

@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
-from nanoserve.kernels.interface import (
-    Batch,
+from nanoserve.kernels.batch import Batch
+from nanoserve.kernels.layer_types import (
     ClampedSwiGLU,
     ExpertActivation,
-    Matrix,
     Routing,
     RoutingParams,
     SharedExpertOutput,
 )
+from nanoserve.kernels.matrices import Matrix
 from nanoserve.worker.distributed.shards import Shard
 from nanoserve.worker.models.config import Experts, ModelConfig
 from nanoserve.worker.models.expert_weights import load_experts

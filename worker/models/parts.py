@@ -5,7 +5,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch, FusedMatrix, Kernels, LinearWeight, Matrix
+from nanoserve.kernels.batch import Batch
+from nanoserve.kernels.interface import Kernels
+from nanoserve.kernels.matrices import FusedMatrix, LinearWeight, Matrix
 from nanoserve.kernels.quantized import Weight, concat_outputs, dequantize, round_to_int8
 from nanoserve.kernels.rounding import round_to_int4
 from nanoserve.worker.distributed.rank_group import RankGroup

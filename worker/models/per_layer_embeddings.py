@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch, NormParams
+from nanoserve.kernels.batch import Batch
+from nanoserve.kernels.layer_types import NormParams
 from nanoserve.worker.distributed.shards import Shard
 from nanoserve.worker.models.families.gemma4 import Gemma4Config
 from nanoserve.worker.models.layers import ColumnParallelLinear, ColumnSelection, load_norm

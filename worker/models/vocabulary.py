@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch
+from nanoserve.kernels.batch import Batch
 from nanoserve.kernels.quantized import ROWS_PER_CHUNK, Weight, dequantized_chunks
 from nanoserve.worker.distributed.shards import Shard
 from nanoserve.worker.loading.vocabulary_lora import BaseTable, EmbeddingLora, LmHeadLora

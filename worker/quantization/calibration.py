@@ -13,7 +13,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch
+from nanoserve.kernels.batch import Batch
 from nanoserve.kernels.quantized import QuantizedWeight, concat_outputs
 from nanoserve.worker.device.backends import one_torch_thread
 from nanoserve.worker.models.attention import Attention, TokenMixer

@@ -11,7 +11,7 @@ from torch import Tensor
 from nanoserve.common.cluster.cache_groups import pool_size
 from nanoserve.common.config.settings import Settings
 from nanoserve.common.errors import Reason
-from nanoserve.kernels.interface import Batch
+from nanoserve.kernels.batch import Batch
 from nanoserve.protos.worker_pb2 import Capabilities
 from nanoserve.worker.cache_tables import plan_lone_prompt
 from nanoserve.worker.device.devices import reporting_out_of_memory

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import WARMUP_ROW_COUNTS, Batch
+from nanoserve.kernels.batch import Batch
+from nanoserve.kernels.interface import WARMUP_ROW_COUNTS
 from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker.device.backends import one_torch_thread
 from nanoserve.worker.device.transfers import LogprobTensors, StepOutput, to_device

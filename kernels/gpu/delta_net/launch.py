@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from nanoserve.kernels.batch import Batch, StateBatch
 from nanoserve.kernels.gpu.chip import Chip, pad_to_tile
 from nanoserve.kernels.gpu.delta_net import chunked, convolution, heads, recurrent, segments
-from nanoserve.kernels.interface import Batch, DeltaNetParams, LayerStates, StateBatch
+from nanoserve.kernels.layer_types import DeltaNetParams, LayerStates
 
 _TAIL_CHANNELS_PER_PROGRAM = 512
 # A sequence's tokens run in order, so its matrices are cut this narrow to fill the GPU.

@@ -7,9 +7,9 @@ are the fields of `LayerStates` and `StateBatch.tables`, with their sizes.
 import triton
 import triton.language as tl
 
-from nanoserve.kernels import interface
+from nanoserve.kernels import batch
 
-NO_STATE = tl.constexpr(interface.NO_STATE)
+NO_STATE = tl.constexpr(batch.NO_STATE)
 # The pool's geometry depends on the model's other layers, and causes no recompile.
 LAYOUT_SIZES = ["table_width", "rows_per_block", "first_row"]
 

@@ -31,7 +31,7 @@ from nanoserve.kernels.gpu.quantized.tiles import (
     quantized_launch_options,
     weight_only_tile,
 )
-from nanoserve.kernels.interface import Matrix
+from nanoserve.kernels.matrices import Matrix
 
 # Experts get unequal shares, and one with a second tile is read twice. So a small tile is used
 # only while it is half full on average. worker/warmup.py needs these to be fourfold apart or more.

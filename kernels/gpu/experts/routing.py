@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nanoserve.kernels.gpu.chip import Chip
-from nanoserve.kernels.interface import Routing, RoutingParams, SharedExpertOutput
+from nanoserve.kernels.layer_types import Routing, RoutingParams, SharedExpertOutput
 
 _NO_ID = tl.constexpr(2**31 - 1)
 _SORTED_PAIRS_PER_PASS = 2048

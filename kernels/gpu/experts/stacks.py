@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.kernels.gpu.quantized.matrix import BlockedMatrix
-from nanoserve.kernels.interface import ExpertWeights, FusedMatrix, LinearWeight, Matrix
+from nanoserve.kernels.matrices import ExpertWeights, FusedMatrix, LinearWeight, Matrix
 from nanoserve.kernels.quantized import UNUSED_COLUMN
 
 

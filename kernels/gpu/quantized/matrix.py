@@ -23,7 +23,7 @@ from triton import cdiv
 
 from nanoserve.kernels.gpu.chip import Chip
 from nanoserve.kernels.gpu.eight_bit import as_kernel_argument
-from nanoserve.kernels.interface import Matrix
+from nanoserve.kernels.matrices import Matrix
 from nanoserve.kernels.quantized import ROWS_PER_CHUNK, Factor, QuantizedWeight, round_up
 
 BLOCK_COLUMNS = 128

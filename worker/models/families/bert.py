@@ -10,7 +10,7 @@ from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.families.reading import check_layers, read_count
 
 if TYPE_CHECKING:  # That module imports torch.
-    from nanoserve.kernels.interface import PointwiseActivation
+    from nanoserve.kernels.layer_types import PointwiseActivation
 
 _ACTIVATIONS: dict[str, Any] = {
     "gelu": "gelu",

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from nanoserve.kernels.interface import AttentionHeads, AttentionParams, Batch
+from nanoserve.kernels.batch import Batch
+from nanoserve.kernels.layer_types import AttentionHeads, AttentionParams
 from nanoserve.worker.device.memory import check_head_size
 from nanoserve.worker.models.cache_specs import AttentionSpec
 from nanoserve.worker.models.parts import Parts

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import AttentionParams
+from nanoserve.kernels.layer_types import AttentionParams
 from nanoserve.worker.models.transformers_model.attention import MaskRule
 from nanoserve.worker.models.transformers_model.skeleton import unsupported
 from nanoserve.worker.models.transformers_model.step import AttentionCall

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch
+from nanoserve.kernels.batch import Batch
 from nanoserve.worker.models.transformers_model.skeleton import unsupported
 from nanoserve.worker.models.transformers_model.step import AttentionCall, running
 

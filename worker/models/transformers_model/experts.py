@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanoserve.kernels.interface import Activation, LinearWeight, Routing
+from nanoserve.kernels.layer_types import Activation, Routing
+from nanoserve.kernels.matrices import LinearWeight
 from nanoserve.kernels.quantized import Weight
 from nanoserve.worker.distributed.shards import Shard, fused
 from nanoserve.worker.models.parts import Parts

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from nanoserve.kernels.interface import Activation, NormParams
+from nanoserve.kernels.layer_types import Activation, NormParams
 from nanoserve.worker.models.layers import GatedLinear, RowParallelLinear
 from nanoserve.worker.models.parts import Parts
 from nanoserve.worker.models.transformers_model.linear import as_rows

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from nanoserve.kernels.interface import Batch
+from nanoserve.kernels.batch import Batch
 from nanoserve.worker.distributed.shards import Shard
 from nanoserve.worker.models.layers import ColumnParallelLinear, RowParallelLinear
 from nanoserve.worker.models.parts import Parts

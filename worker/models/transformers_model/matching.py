@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nanoserve.kernels.interface import Activation
+from nanoserve.kernels.layer_types import Activation
 
 MLP_PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.interface import Batch
+from nanoserve.kernels.batch import Batch
 from nanoserve.worker.models.config import ModelConfig
 from nanoserve.worker.models.parts import Parts
 from nanoserve.worker.models.transformers_model import checks

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from nanoserve.kernels.interface import Batch
+from nanoserve.kernels.batch import Batch
 
 
 class AttentionCall(NamedTuple):
