@@ -162,6 +162,9 @@ class Kernels(Protocol):
         activations' dtype, which may be `residual` itself.
         """
 
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """Returns x[rows], in the dtype of `x`. `rows` is int32."""
+
     def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
         """Returns x[:, columns] in the activations' dtype. `columns` is int32.
 

@@ -6,6 +6,7 @@ decides whether a model's steps may be captured, and the kernels choose the shap
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from nanoserve.protos.worker_pb2 import Plan
 from nanoserve.worker.device.backends import one_torch_thread
 from nanoserve.worker.distributed.rank_group import Collectives
 from nanoserve.worker.loaded_model import LoadedModel
+from nanoserve.worker.models.decoder import Decoder
 from nanoserve.worker.step_inputs import StepInputs, StepTensors
 
 
@@ -71,7 +73,10 @@ class Forward:
             self._lora_columns = self._embedding_lora.new_columns(inputs.largest_shape.tokens)
 
     def __call__(self, plan: Plan) -> tuple[StepTensors, Tensor]:
-        """Returns the plan's tensors, and this stage's hidden states: [tokens, hidden size]."""
+        """Returns the plan's tensors, and this stage's hidden states: [tokens, hidden size].
+
+        It may return only the states that are sampled from. `sample_rows` is then None.
+        """
         num_tokens = len(plan.token_ids)
         padded_shape = self.replay_shape(BatchShape(len(plan.slots), num_tokens))
         step_tensors = self.inputs.load(plan, padded_shape)
@@ -83,7 +88,13 @@ class Forward:
         replay = self._get_or_capture(batch, padded_shape) if padded_shape else None
         if batch.residual is not None:
             self._group.receive_from_previous_stage(batch.residual[:num_tokens])
-        hidden = replay() if replay else self._run_eagerly(batch)
+        if replay:
+            hidden = replay()
+        elif step := self._step_for_sampled_rows(plan, step_tensors, batch):
+            hidden = self._run_eagerly(step)
+            step_tensors = replace(step_tensors, sample_rows=None)
+        else:
+            hidden = self._run_eagerly(partial(self._model, batch))
         if padded_shape and padded_shape.tokens > num_tokens:
             hidden = hidden[:num_tokens]
         self._group.send_to_next_stage(hidden)
@@ -103,13 +114,25 @@ class Forward:
         """Runs a batch of padding eagerly, and exchanges nothing with other pipeline stages."""
         return self._model(self._dummy_batch(shape, self.supports_adapters))
 
-    def _run_eagerly(self, batch: Batch) -> Tensor:
+    def _step_for_sampled_rows(
+        self, plan: Plan, step_tensors: StepTensors, batch: Batch
+    ) -> Callable[[], Tensor] | None:
+        """Returns a shorter step, if nothing but the sampler's rows of its result would be read."""
+        model = self._model
+        rows = step_tensors.sample_rows
+        if rows is None or not isinstance(model, Decoder) or batch.has_adapters:
+            return None
+        if plan.prompt_logprob_rows or step_tensors.pooled_spans or not self._group.is_last_stage:
+            return None
+        return partial(model.hidden_states_of, rows, batch)
+
+    def _run_eagerly(self, step: Callable[[], Tensor]) -> Tensor:
         if self.can_replay:
-            return self._kernels.run_once(lambda: self._model(batch))
+            return self._kernels.run_once(step)
         if self._limits_torch_threads:
             with one_torch_thread():
-                return self._model(batch)
-        return self._model(batch)
+                return step()
+        return step()
 
     def _get_or_capture(self, batch: Batch, shape: BatchShape) -> Callable[[], Tensor]:
         key = shape, batch.has_adapters

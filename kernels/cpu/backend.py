@@ -238,6 +238,12 @@ class CpuKernels:
         )
         return residual
 
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        size = x.shape[1]
+        out = self._new_activation(len(rows), size)
+        self._call("take_rows", x=x, size=size, rows=rows, num_rows=len(rows), out=out)
+        return out
+
     def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
         rows, width = x.shape
         out = self._new_activation(rows, len(columns))

@@ -1,6 +1,6 @@
 // The small kernels that work on each row alone: the fused residual add and RMSNorm, gated
-// activations, the choice of columns, the soft cap of logits, and the token bitmask of structured
-// output. Rows are divided among the threads, and each row is processed a vector at a time.
+// activations, the choice of rows or columns, the soft cap of logits, and the token bitmask of
+// structured output. Rows are divided among the threads, and each is processed a vector at a time.
 #include "kernel.h"
 
 // The arguments of `add_rms_norm`, which adds the scaled update to the residual, and normalizes it.
@@ -36,6 +36,16 @@ struct ApplyGateArguments {
   int64_t size;
   float* out;  // [rows, size]
   FIELDS(x, gate, activation, rows, size, out)
+};
+
+// The arguments of `take_rows`, which computes out = x[rows].
+struct TakeRowsArguments {
+  const float* x;  // [all rows, size]
+  int64_t size;
+  const int32_t* rows;  // [num_rows]
+  int64_t num_rows;
+  float* out;  // [num_rows, size]
+  FIELDS(x, size, rows, num_rows, out)
 };
 
 // The arguments of `take_columns`, which computes out = x[:, columns].
@@ -93,6 +103,12 @@ void apply_gate(ThreadPool& pool, const ApplyGateArguments& args) {
   });
 }
 
+void take_rows(ThreadPool& pool, const TakeRowsArguments& args) {
+  for_each_row(pool, args.num_rows, [&](int64_t index) {
+    std::copy_n(args.x + args.rows[index] * args.size, args.size, args.out + index * args.size);
+  });
+}
+
 // Columns mostly come in runs, such as heads, so a vector of neighbours is copied as one.
 void take_columns(ThreadPool& pool, const TakeColumnsArguments& args) {
   for_each_row(pool, args.rows, [&, count = args.num_columns](int64_t row) {
@@ -143,6 +159,7 @@ void apply_token_bitmask(ThreadPool& pool, const BitmaskArguments& args) {
 EXPORT_KERNEL(add_rms_norm)
 EXPORT_KERNEL(act_and_mul)
 EXPORT_KERNEL(apply_gate)
+EXPORT_KERNEL(take_rows)
 EXPORT_KERNEL(take_columns)
 EXPORT_KERNEL(soft_cap)
 EXPORT_KERNEL(apply_token_bitmask)

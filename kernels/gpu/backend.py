@@ -202,6 +202,9 @@ class TritonKernels:
     ) -> Tensor:
         return encoder.add_layer_norm(self._chip, update, residual, norm, self.activation_dtype)
 
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
     def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
         size = len(columns)
         out = x.new_empty(len(x), size, dtype=self.activation_dtype)

@@ -133,6 +133,9 @@ class ReferenceKernels:
 
     add_layer_norm = staticmethod(encoder.add_layer_norm)
 
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
     def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
         return x.index_select(1, columns).float()
 

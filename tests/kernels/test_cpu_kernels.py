@@ -156,6 +156,13 @@ def test_add_rms_norm(kernels, size, has_update, scales):
     assert torch.equal(residual, expected_residual)
 
 
+def test_take_rows(kernels):
+    x = torch.randn(20, 37)
+    rows = ints([19, 0, 3, 3, 11])
+    for backend in kernels, REFERENCE:
+        assert torch.equal(backend.take_rows(x, rows), x[rows])
+
+
 def test_take_columns(kernels):
     x = torch.randn(9, 200)
     columns = ints([*range(160, 200), *torch.randperm(200)[:37], 5, 5, *range(70)])

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from collections import defaultdict
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch.testing import assert_close
 from nanoserve import LLM, NanoserveError, SamplingParams
 from nanoserve.kernels.cpu.library import usable_instruction_sets
 from nanoserve.worker.distributed.shards import shard_heads
+from nanoserve.worker.models.mlp import FeedForward
+from nanoserve.worker.models.moe import MixtureOfExperts
 from tests.support.checkpoints import (
     VOCAB_SIZE,
     edit_json,
@@ -206,3 +209,28 @@ def test_a_request_that_meets_nan_fails_alone(model_copy, kernels):
     )
     assert neighbour.token_ids == expected.token_ids
     assert llm.generate([1, 2], greedy(20))[0].token_ids == expected.token_ids  # on its blocks
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_the_last_mlp_runs_only_for_sampled_tokens(family, tmp_path, monkeypatch):
+    model = save_checkpoint(tmp_path, family=family)
+    rows_by_layer = defaultdict(list)
+    mlp_class = MixtureOfExperts if family == "qwen3_moe" else FeedForward
+    run_mlp = mlp_class.__call__
+
+    def count_rows(mlp, x, batch):
+        rows_by_layer[mlp.name].append(len(x))
+        return run_mlp(mlp, x, batch)
+
+    def answer(**options):
+        rows_by_layer.clear()
+        params = SamplingParams(max_tokens=1, temperature=0, logprobs=5, **options)
+        return [each.logprobs for each in llm.generate([TOKENS[:150], TOKENS[200:240]], params)]
+
+    with LLM(model, max_num_batched_tokens=100) as llm:
+        monkeypatch.setattr(mlp_class, "__call__", count_rows)
+        shortened = answer()
+        assert list(rows_by_layer.values()) == [[100, 90], [2]]
+        # Prompt logprobs need every row.
+        assert answer(prompt_logprobs=0) == shortened
+        assert list(rows_by_layer.values()) == [[100, 90], [100, 90]]

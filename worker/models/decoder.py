@@ -58,13 +58,26 @@ class Decoder:
 
     def __call__(self, batch: Batch) -> Tensor:
         """Returns the final hidden states, or on an earlier stage the residual for the next."""
-        residual = batch.residual
-        if residual is None:
-            residual = self.vocabulary.embed(batch.token_ids, batch)
+        residual = self._input(batch)
         update = self.run(self.sublayers, residual, None, batch)
         # This also adds the last update to `residual`, so every stage needs the call.
         hidden = self.add_and_norm(update, residual, self.norm)
         return hidden if self._is_last_stage else residual
+
+    def hidden_states_of(self, rows: Tensor, batch: Batch) -> Tensor:
+        """Returns `self(batch)[rows]`, on the last stage and for a batch without adapters.
+
+        No attention follows the last MLP, so that need not run for the other tokens.
+        """
+        residual = self._input(batch)
+        *earlier, last_mlp = self.sublayers
+        update = self.run(earlier, residual, None, batch)
+        assert update is not None
+        if len(rows) == 0:
+            return residual[:0]
+        residual = self.kernels.take_rows(residual, rows)
+        update = self.run([last_mlp], residual, self.kernels.take_rows(update, rows), batch)
+        return self.add_and_norm(update, residual, self.norm)
 
     def run(
         self, sublayers: Sequence[Sublayer], residual: Tensor, update: Tensor | None, batch: Batch
@@ -83,6 +96,12 @@ class Decoder:
     def add_and_norm(self, update: Tensor | None, residual: Tensor, norm: NormParams) -> Tensor:
         """Adds a sublayer's output to `residual` in place, and returns the sum's norm."""
         return self.kernels.add_rms_norm(update, residual, norm, self.update_scale)
+
+    def _input(self, batch: Batch) -> Tensor:
+        """The residual that this stage starts from."""
+        if batch.residual is None:
+            return self.vocabulary.embed(batch.token_ids, batch)
+        return batch.residual
 
     def _build_layer(
         self, parts: Parts, config: ModelConfig, name: str, layer: int
