@@ -170,7 +170,7 @@ class BlockManager:
             self._publish(sequence, filled)
             for group in self._window_groups:
                 group.move_window(sequence, end)
-            self._update_capacity(sequence)
+                self._update_capacity(sequence)
         if self.state_group:
             self.state_group.free_passed_states(sequence, end)
 

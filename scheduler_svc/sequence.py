@@ -195,7 +195,10 @@ class Sequence:
 
         position = len(self.token_ids)
         self.token_ids.append(token_id)
-        update = Update(id=self.id, token_id=token_id, position=position)
+        update = Update()  # Setting the fields takes half as long as passing them as keywords.
+        update.id = self.id
+        update.token_id = token_id
+        update.position = position
         if token_id in self.options.stop_token_ids:
             update.ending = Ending.ENDING_STOP_TOKEN
         elif position + 1 == self.options.max_length:

@@ -188,4 +188,6 @@ def _deliver(updates: Updates) -> None:
     for router, update in updates:
         by_router[router].append(update)
     for router, own_updates in by_router.items():
-        cast(Outbox, router).put(LinkResponse(updates=own_updates))
+        response = LinkResponse()
+        response.updates.extend(own_updates)
+        cast(Outbox, router).put(response)
