@@ -2,13 +2,13 @@
 
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 
 from benchmarks.support.comparison import Side, compare
 from benchmarks.support.models import SMALL_MODEL
 from benchmarks.support.targets import (
     CPU_WORKLOADS,
+    NO_GAP_LIMIT,
     NanoserveTarget,
     serve_nanoserve,
     workload_rounds,
@@ -71,7 +71,9 @@ def run(arguments: Namespace) -> None:
     with ExitStack() as stack:
         servers = {}
         for drafter in "none", *arguments.drafters:
-            server = serve_nanoserve(arguments.model, "--speculative-model", drafter)
+            # The gap limit would take a suspended step for a slow one. The choice of drafts is
+            # safe from that, because it rests on the timings that the workers took as they started.
+            server = serve_nanoserve(arguments.model, *NO_GAP_LIMIT, "--speculative-model", drafter)
             servers[_BASELINE if drafter == "none" else drafter] = stack.enter_context(server)
         for name in arguments.cases:
             if name in _PROMPTS:
@@ -93,7 +95,7 @@ def _compare_on_chat(name: str, servers: dict[str, NanoserveTarget], num_rounds:
         return len(answer.token_ids)
 
     sides = [
-        Side(drafter, partial(chat, server.client), _baseline_of(drafter))
+        Side(drafter, partial(chat, server.client), _baseline_of(drafter), server.process)
         for drafter, server in servers.items()
     ]
     compare(name, sides, range(num_rounds))
@@ -101,12 +103,7 @@ def _compare_on_chat(name: str, servers: dict[str, NanoserveTarget], num_rounds:
 
 
 def _compare_on_workload(name: str, servers: dict[str, NanoserveTarget], num_rounds: int) -> None:
-    # The scheduler decides how many tokens to draft from how long its steps take. Suspending it
-    # would distort those times, so the sides have no process and each runs a whole round at once.
-    sides = [
-        replace(server.as_side(drafter, _baseline_of(drafter)), process=None)
-        for drafter, server in servers.items()
-    ]
+    sides = [server.as_side(drafter, _baseline_of(drafter)) for drafter, server in servers.items()]
     compare(name, sides, workload_rounds(name, num_rounds))
 
 
