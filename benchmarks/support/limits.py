@@ -53,16 +53,19 @@ class Roofline:
     def __init__(self, config: ModelConfig, bits: float, limits: MachineLimits) -> None:
         self._bits = bits
         self._limits = limits
-        # Every token is multiplied by the body's weights, and only sampled ones by the LM head's.
         self._head_weights = config.vocab_size * config.hidden_size
         embedding_weights = 0 if config.tied_embeddings else self._head_weights
         self._body_weights = config.num_parameters - self._head_weights - embedding_weights
         self._routed_weights = 0
+        last_mlp_width = config.intermediate_size
         self._routed_share = 1.0  # the part of those weights that one token is multiplied by
         if experts := config.experts:
             expert_weights = 3 * config.hidden_size * experts.intermediate_size
             self._routed_weights = len(experts.layers) * experts.count * expert_weights
             self._routed_share = experts.per_token / experts.count
+            if config.num_layers - 1 in experts.layers:
+                last_mlp_width = experts.per_token * experts.intermediate_size + experts.shared_size
+        self._last_mlp_weights = 3 * config.hidden_size * last_mlp_width
         self._products_per_key = config.products_per_key
         self._bytes_per_key = kv_bytes_per_token(config)
         self._state_bytes = state_bytes(config)  # each decoded token reads this much
@@ -110,7 +113,9 @@ class Roofline:
 
     def _multiply_seconds(self, num_tokens: int, num_samples: int, num_keys: int) -> float:
         rates = self._limits.multiply_rates
-        weight_products = num_tokens * self._body_weights_used(1) + num_samples * self._head_weights
+        # Only the tokens that are sampled need the last MLP and the LM head.
+        weight_products = num_tokens * (self._body_weights_used(1) - self._last_mlp_weights)
+        weight_products += num_samples * (self._last_mlp_weights + self._head_weights)
         attention_products = num_keys * self._products_per_key
         # Narrower codes are multiplied as int8.
         weight_rate = rates[16 if self._bits == 16 else 8]

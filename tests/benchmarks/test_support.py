@@ -107,12 +107,15 @@ def test_a_ratio_has_its_confidence_interval():
 
 
 def test_the_roofline_is_the_time_of_the_products_and_the_reads():
+    """The LM head has 100 weights and the layers have 1,000, of which the last MLP has 60."""
     sizes = {"products_per_key": 4, "cache_specs": lambda: [AttentionSpec(1, 1), StateSpec(5, 3)]}
     head = {"vocab_size": 10, "hidden_size": 10, "tied_embeddings": True}
-    config = SimpleNamespace(num_parameters=1100, experts=None, **sizes, **head)
+    config = SimpleNamespace(
+        num_parameters=1100, intermediate_size=2, experts=None, **sizes, **head
+    )
     workload = Shape(1, (3, 3), (3, 3)).make_workload(0)
     memory_bound = Roofline(config, 8, MachineLimits(bandwidth=1, multiply_rates={16: 1, 8: 10}))
-    assert memory_bound.prefill_seconds(workload) == (3 * 1000 + 100) / 10 + (1 + 2 + 3) * 4
+    assert memory_bound.prefill_seconds(workload) == (3 * 940 + 60 + 100) / 10 + (1 + 2 + 3) * 4
     assert memory_bound.decode_seconds(workload) == 2 * (1100 + 5 * 3 * 4) + (4 + 5) * 4
     compute_bound = Roofline(config, 16, MachineLimits(bandwidth=1e9, multiply_rates={16: 1}))
     assert compute_bound.decode_seconds(workload) == 2 * 1100 + (4 + 5) * 4
@@ -120,13 +123,16 @@ def test_the_roofline_is_the_time_of_the_products_and_the_reads():
 
 def test_the_roofline_counts_only_the_experts_that_tokens_go_to():
     """The experts have 1,200 weights, the LM head has 100, and the rest of the model has 50."""
-    experts = SimpleNamespace(count=4, per_token=1, intermediate_size=10, layers=(0,))
+    experts = SimpleNamespace(
+        count=4, per_token=1, intermediate_size=10, shared_size=0, layers=(0,)
+    )
     no_attention = {"products_per_key": 0, "cache_specs": list}
     head = {"vocab_size": 10, "hidden_size": 10, "tied_embeddings": True}
-    config = SimpleNamespace(num_parameters=1350, experts=experts, **no_attention, **head)
+    mlp = {"num_layers": 1, "intermediate_size": 7, "experts": experts}
+    config = SimpleNamespace(num_parameters=1350, **mlp, **no_attention, **head)
     roofline = Roofline(config, 8, MachineLimits(bandwidth=1, multiply_rates={16: 10, 8: 10}))
     one, two = (Shape(requests, (3, 3), (2, 2)).make_workload(0) for requests in (1, 2))
-    assert roofline.prefill_seconds(one) == (3 * (50 + 300) + 100) / 10
+    assert roofline.prefill_seconds(one) == (3 * 50 + 300 + 100) / 10
     assert roofline.decode_seconds(one) == 50 + 300 + 100
     # The second token goes to another expert three times in four.
     assert roofline.decode_seconds(two) == 50 + 1.75 * 300 + 100
