@@ -931,8 +931,8 @@ class GenerateStreamResponse(_message.Message):
     """Vouches for the stream up to and including this message. See GenerateRequest.resume_receipt."""
     @_builtins.property
     def delta(self) -> Global___Choice:
-        """What is new in one choice: one token, or several if the client reads more slowly than the model
-        writes.
+        """What is new in one choice: one token, or several if a step made several or the client reads more
+        slowly than the model writes.
         """
 
     @_builtins.property
