@@ -74,6 +74,8 @@ def test_graphs_equal_eager_steps_in_16_bits(model):
     """These steps have no padding tokens, so both paths run the very same kernels."""
     prompts = [PROMPTS[1][:13], PROMPTS[0]]
     num_steps = 50 if FULL_SIZE else 3
+    # Prompt logprobs make an eager prefill run its last MLP for every token, as a graph does.
+    params = greedy(num_steps, logprobs=0, prompt_logprobs=0)
 
     def run(enforce_eager):
         """Returns the answers, and how often the model's Python code ran to produce them."""
@@ -81,7 +83,7 @@ def test_graphs_equal_eager_steps_in_16_bits(model):
             runner = llm._engine._executor._runner
             kernels = runner._loaded.kernels
             with patch.object(kernels, "embed", wraps=kernels.embed) as embed:
-                answers = llm.generate(prompts, greedy(num_steps, logprobs=0))
+                answers = llm.generate(prompts, params)
             assert bool(runner._forward._replays) != enforce_eager
         return [(each.token_ids, each.logprobs) for each in answers], embed.call_count
 

@@ -12,7 +12,7 @@ import pytest
 from nanoserve import LLM, GenerationError, LLMEngine, NanoserveError, SamplingParams
 from nanoserve.router.text.choice_state import ChoiceState
 from tests.support.checkpoints import oracle, oracle_greedy
-from tests.support.local import greedy
+from tests.support.local import ONE_TOKEN_A_STEP, greedy
 from tests.support.servers import is_gone, wait_for
 from tests.support.tools import PICTURE, QUESTION
 
@@ -182,7 +182,7 @@ def test_an_interrupted_call_leaves_the_engine_usable(llm, monkeypatch):
 
 
 def test_stepping_an_engine_by_hand(llm, tiny_model):
-    with LLMEngine(tiny_model) as engine:
+    with LLMEngine(tiny_model, **ONE_TOKEN_A_STEP) as engine:
         kept = engine.add_request("a", greedy(6))
         dropped = engine.add_request("b", greedy(99))
         pieces = engine.step()

@@ -19,6 +19,8 @@ from nanoserve.worker.model_runner import ModelRunner
 from nanoserve.worker.models.registry import load_config
 
 ROOT = Path(__file__).parents[2]
+# Drafts depend on measured times. A test that counts steps or preemptions turns them off.
+ONE_TOKEN_A_STEP = {"speculative_model": "none"}
 
 
 def greedy(max_tokens, **options):

@@ -13,7 +13,7 @@ from nanoserve.worker.loaded_model import LoadedModel
 from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.checkpoints import assert_answers_match, edit_json, oracle, save_checkpoint
 from tests.support.forked import Crash, forked_cluster
-from tests.support.local import greedy, make_drafts_free
+from tests.support.local import ONE_TOKEN_A_STEP, greedy, make_drafts_free
 from tests.worker.test_families import FAMILIES, TOKENS, WITH_EXPERTS, is_longrope
 
 # With their answers, all pass the sliding window. None crosses longrope's limit of 64 tokens, so
@@ -32,7 +32,8 @@ def checkpoints(tmp_path_factory):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_in_chunks_from_the_prefix_cache_and_after_preemption(checkpoints, name):
-    with LLM(checkpoints[name], max_num_batched_tokens=32, num_kvcache_blocks=7) as llm:
+    sizes = {"max_num_batched_tokens": 32, "num_kvcache_blocks": 7}
+    with LLM(checkpoints[name], **sizes, **ONE_TOKEN_A_STEP) as llm:
         [cold] = llm.generate(PROMPTS[0], PARAMS)
         answers = llm.generate(PROMPTS, PARAMS)
         assert llm._engine.scheduler.num_preemptions > 0
@@ -50,8 +51,9 @@ def test_on_ranks_and_stages_through_a_crash(checkpoints, name, ranks, stages, t
     # The families take turns, so that each worker is the lost one in some test.
     crash = Crash(tmp_path, rank=list(FAMILIES).index(name) % (ranks * stages), step=20)
     sizes = {"tensor_parallel_size": ranks, "pipeline_parallel_size": stages}
+    sizes["max_num_batched_tokens"] = 32
     with (
-        forked_cluster(checkpoints[name], crash, max_num_batched_tokens=32, **sizes) as client,
+        forked_cluster(checkpoints[name], crash, **sizes, **ONE_TOKEN_A_STEP) as client,
         ThreadPoolExecutor() as pool,
     ):
         answers = list(pool.map(client.generate, PROMPTS, [PARAMS] * len(PROMPTS)))

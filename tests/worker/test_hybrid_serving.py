@@ -10,7 +10,7 @@ from nanoserve import LLM, NanoserveError, SamplingParams
 from tests.support.checkpoints import assert_answers_match, oracle
 from tests.support.forked import Crash, forked_cluster
 from tests.support.hybrid_families import HYBRIDS, RECURRENT, save_hybrid
-from tests.support.local import greedy, make_drafts_free
+from tests.support.local import ONE_TOKEN_A_STEP, greedy, make_drafts_free
 from tests.worker.test_families import TOKENS
 
 PROMPTS = [TOKENS[:150], TOKENS[200:203], TOKENS[210:250], TOKENS[:100] + TOKENS[7:20]]
@@ -56,7 +56,8 @@ def test_in_chunks_from_the_prefix_cache_and_in_a_small_pool(checkpoints, name):
     assert content(cached) == content(alone)
 
     num_blocks = 24 if name in RECURRENT else 12
-    with LLM(model, max_num_batched_tokens=37, num_kvcache_blocks=num_blocks) as llm:
+    sizes = {"max_num_batched_tokens": 37, "num_kvcache_blocks": num_blocks}
+    with LLM(model, **sizes, **ONE_TOKEN_A_STEP) as llm:
         zeroed = count_zeroed_blocks(llm)
         crowded = llm.generate(PROMPTS * 2, PARAMS)
         assert llm._engine.scheduler.num_preemptions > 0
@@ -153,8 +154,9 @@ def test_on_ranks_and_stages_in_a_small_pool_through_a_crash(checkpoints, name, 
     # The families take turns, so that each worker is the lost one in some test.
     crash = Crash(tmp_path, rank=list(HYBRIDS).index(name) % 4, step=40)
     sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "num_kvcache_blocks": 20}
+    sizes["max_num_batched_tokens"] = 128
     with (
-        forked_cluster(checkpoints[name], crash, max_num_batched_tokens=128, **sizes) as client,
+        forked_cluster(checkpoints[name], crash, **sizes, **ONE_TOKEN_A_STEP) as client,
         ThreadPoolExecutor() as pool,
     ):
         answers = list(pool.map(client.generate, PROMPTS, [PARAMS] * len(PROMPTS)))

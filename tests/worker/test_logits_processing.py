@@ -11,7 +11,7 @@ from transformers import NoBadWordsLogitsProcessor, RepetitionPenaltyLogitsProce
 from nanoserve import LLM, SamplingParams
 from nanoserve.common.api.request import ChoiceSoFar, Request
 from tests.support.checkpoints import END, REAL_MODEL, VOCAB_SIZE, oracle, oracle_logits
-from tests.support.local import answers_despite_failures, greedy
+from tests.support.local import ONE_TOKEN_A_STEP, answers_despite_failures, greedy
 
 PROMPT = [5, 9, 5, 200, 17]
 NESTED = 'root ::= item{12}\nitem ::= "(" item ")" | [a-c] item | "."'
@@ -213,7 +213,7 @@ def test_nothing_changes_with_the_batch_the_cache_chunks_or_preemption(llm, tiny
     prompts, params = mixed_requests()
     alone = [contents(llm.generate(*pair)[0]) for pair in zip(prompts, params, strict=True)]
     assert [contents(each) for each in llm.generate(prompts, params)] == alone
-    tight = LLM(tiny_model, num_kvcache_blocks=9, max_num_batched_tokens=7)
+    tight = LLM(tiny_model, num_kvcache_blocks=9, max_num_batched_tokens=7, **ONE_TOKEN_A_STEP)
     assert [contents(each) for each in tight.generate(prompts, params)] == alone
     assert tight._engine.scheduler.num_preemptions > 3
 

@@ -1,6 +1,6 @@
 """With this folder on PYTHONPATH, a worker crashes or hangs when a prompt holds certain tokens.
 
-An epoch's first steps have one token each, so the prompt must hold more than ten of them.
+An epoch's first steps may have one token each, so the prompt must hold more than ten of them.
 It is also slow while the file that SLOW_WHILE names exists.
 """
 
