@@ -47,7 +47,8 @@ def report(name: str, runs: list[Figures]) -> None:
 
 
 def main() -> None:
-    arguments, server_flags = make_parser(__doc__, default_bits=[16]).parse_known_args()
+    parser = make_parser(__doc__, default_bits=[16], has_gap_limit=True)
+    arguments, server_flags = parser.parse_known_args()
     with ExitStack() as stack:
         engines = start_engines(stack, arguments, server_flags, "mixed")
         for bits in arguments.bits:

@@ -18,7 +18,7 @@ from benchmarks.support.comparison import measure_round
 from benchmarks.support.limits import LIMIT_NAME, LimitsProbe, Roofline
 from benchmarks.support.models import model_config
 from benchmarks.support.summaries import median_and_range, ratio_and_interval
-from benchmarks.support.targets import CPU_WORKLOADS, NO_GAP_LIMIT
+from benchmarks.support.targets import CPU_WORKLOADS
 from nanoserve.bench.workloads import SHAPES
 
 
@@ -65,8 +65,6 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="writes JSON, for benchmarks.chart")
     arguments, server_flags = parser.parse_known_args()
     probe = LimitsProbe(avx2=arguments.avx2 or "avx2" in server_flags)
-    # Steps in which the server was suspended seem slow, and the gap limit would cut them down.
-    server_flags = [*NO_GAP_LIMIT, *server_flags]
     results = {}
     for name in arguments.workloads:
         # The engines restart for each workload, so that a full cache cannot slow the next one.

@@ -8,7 +8,6 @@ from benchmarks.support.comparison import Side, compare
 from benchmarks.support.models import SMALL_MODEL
 from benchmarks.support.targets import (
     CPU_WORKLOADS,
-    NO_GAP_LIMIT,
     NanoserveTarget,
     serve_nanoserve,
     workload_rounds,
@@ -71,9 +70,8 @@ def run(arguments: Namespace) -> None:
     with ExitStack() as stack:
         servers = {}
         for drafter in "none", *arguments.drafters:
-            # The gap limit would take a suspended step for a slow one. The choice of drafts is
-            # safe from that, because it rests on the timings that the workers took as they started.
-            server = serve_nanoserve(arguments.model, *NO_GAP_LIMIT, "--speculative-model", drafter)
+            # Suspension cannot mislead the choice of drafts, which rests on timings from start-up.
+            server = serve_nanoserve(arguments.model, "--speculative-model", drafter)
             servers[_BASELINE if drafter == "none" else drafter] = stack.enter_context(server)
         for name in arguments.cases:
             if name in _PROMPTS:

@@ -38,7 +38,9 @@ class SelectedEngine:
         return self.target.as_side(self.label)
 
 
-def make_parser(description: str | None, default_bits: list[int]) -> ArgumentParser:
+def make_parser(
+    description: str | None, default_bits: list[int], has_gap_limit: bool = False
+) -> ArgumentParser:
     epilog = "Other flags go to `nanoserve serve`. Run it on a machine that is otherwise idle."
     parser = ArgumentParser(description=description, epilog=epilog, allow_abbrev=False)
     parser.add_argument("--model", default=MODEL)
@@ -55,6 +57,7 @@ def make_parser(description: str | None, default_bits: list[int]) -> ArgumentPar
         "turns like the others, and is suspended between them",
     )
     parser.add_argument("--avx2", action="store_true", help="limit nanoserve and llama.cpp to AVX2")
+    parser.set_defaults(has_gap_limit=has_gap_limit)
     return parser
 
 
@@ -102,4 +105,5 @@ def _serve(
         return servers.transformers(arguments.model)
     model, *quantization = serve_arguments(arguments.model, bits)
     kernels = ["--cpu-kernels", "avx2"] if arguments.avx2 else []
-    return serve_nanoserve(model, *quantization, *server_flags, *kernels)
+    flags = *quantization, *server_flags, *kernels
+    return serve_nanoserve(model, *flags, has_gap_limit=arguments.has_gap_limit)

@@ -64,14 +64,20 @@ def serve_nanoserve(
     model: str,
     *flags: object,
     python: str = sys.executable,
+    has_gap_limit: bool = False,
     temperature: float = 0,
     top_p: float = 1,
     top_k: int | None = None,
 ) -> Iterator[NanoserveTarget]:
-    """Starts a whole cluster and warms it up. The load reaches it as streaming gRPC calls."""
+    """Starts a whole cluster and warms it up. The load reaches it as streaming gRPC calls.
+
+    The default limit on gaps is off unless it is asked for. It would take a step in which the
+    cluster was suspended for a slow one, and cut the next steps down.
+    """
     timeouts = "--heartbeat-timeout", TIMEOUT_SECONDS, "--step-timeout", TIMEOUT_SECONDS
+    defaults = NO_SPECULATION if has_gap_limit else NO_SPECULATION + NO_GAP_LIMIT
     with (
-        Cluster(model, *timeouts, *NO_SPECULATION, *flags, python=python) as cluster,
+        Cluster(model, *timeouts, *defaults, *flags, python=python) as cluster,
         Client(cluster.address) as client,
     ):
         stream = GrpcStream(client, temperature=temperature, top_p=top_p, top_k=top_k)
