@@ -3,6 +3,7 @@
 import csv
 import json
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -341,11 +342,24 @@ def test_it_backs_off_and_survives_interrupts_with_nothing_lost_or_doubled(tiny_
         {"custom_id": i, "prompt": "a", "max_tokens": 300, "ignore_eos": True} for i in range(30)
     ]
     source.write_text("\n".join(map(json.dumps, lines)))
-    with serve(tiny_model, "--max-num-seqs", 2, "--max-waiting", 2) as server:
+
+    def count_finished():
+        """A line that is backing off holds the later ones in the journal, so those count too."""
+        texts = []
+        for path in output, tmp_path / "out.journal":
+            with suppress(FileNotFoundError):
+                texts.append(path.read_text())
+        whole_lines = [line for text in texts for line in text.split("\n")[:-1]]
+        return len({json.loads(line)["custom_id"] for line in whole_lines})
+
+    # Drafts would finish these repetitive answers before a run could be interrupted.
+    flags = "--max-num-seqs", 2, "--max-waiting", 2, "--speculative-model", "none"
+    with serve(tiny_model, *flags) as server:
         command = "batch", source, "-o", output, "--server", server.address, "--concurrency", 5
-        for how, count in (signal.SIGINT, 2), (signal.SIGKILL, 6):
+        for how in signal.SIGINT, signal.SIGKILL:
+            count = count_finished() + 3
             with Service(*command) as run:
-                wait_for(lambda n=count: output.exists() and output.read_text().count("\n") >= n)
+                wait_for(lambda n=count: count_finished() >= n)
                 run.process.suspend()
                 assert "another run is writing it" in run_cli(*command).stderr
                 run.process.send_signal(how)

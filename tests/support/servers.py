@@ -90,6 +90,7 @@ class Service:
     def __exit__(self, *exception):
         with suppress(psutil.NoSuchProcess):
             self.process.send_signal(signal.SIGINT)  # SIGTERM would wait for open streams
+            self.process.resume()  # A test that fails may leave it suspended.
         self.process.wait(60)
         self._folder.cleanup()
 
