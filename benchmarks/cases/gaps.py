@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from benchmarks.support.comparison import compare
-from benchmarks.support.targets import serve_nanoserve, workload_rounds
+from benchmarks.support.targets import NO_GAP_LIMIT, serve_nanoserve, workload_rounds
 from nanoserve.bench.workloads import SHAPES
 
 TAKES_SERVER_FLAGS = True
@@ -15,7 +15,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     with (
-        serve_nanoserve(arguments.model, *arguments.server_flags) as unlimited,
+        # NO_GAP_LIMIT comes last, so that a limit among the flags applies only to the other side.
+        serve_nanoserve(arguments.model, *arguments.server_flags, *NO_GAP_LIMIT) as unlimited,
         serve_nanoserve(arguments.model, *arguments.server_flags, has_gap_limit=True) as default,
     ):
         sides = [unlimited.as_side("no limit"), default.as_side("default", baseline="no limit")]
