@@ -70,7 +70,7 @@ def run(arguments: Namespace) -> None:
     with ExitStack() as stack:
         servers = {}
         for drafter in "none", *arguments.drafters:
-            # Suspension cannot mislead the choice of drafts, which rests on timings from start-up.
+            # Drafts are chosen from timings taken at start-up, so suspending a server is harmless.
             server = serve_nanoserve(arguments.model, "--speculative-model", drafter)
             servers[_BASELINE if drafter == "none" else drafter] = stack.enter_context(server)
         for name in arguments.cases:

@@ -57,8 +57,8 @@ class Roofline:
         embedding_weights = 0 if config.tied_embeddings else self._head_weights
         self._body_weights = config.num_parameters - self._head_weights - embedding_weights
         self._routed_weights = 0
-        last_mlp_width = config.intermediate_size
         self._routed_share = 1.0  # the part of those weights that one token is multiplied by
+        last_mlp_width = config.intermediate_size
         if experts := config.experts:
             expert_weights = 3 * config.hidden_size * experts.intermediate_size
             self._routed_weights = len(experts.layers) * experts.count * expert_weights

@@ -71,8 +71,8 @@ def serve_nanoserve(
 ) -> Iterator[NanoserveTarget]:
     """Starts a whole cluster and warms it up. The load reaches it as streaming gRPC calls.
 
-    The default limit on gaps is off unless it is asked for. It would take a step in which the
-    cluster was suspended for a slow one, and cut the next steps down.
+    The limit on gaps is off unless `has_gap_limit` is set. A step seems slow if the cluster is
+    suspended during it, and the limit would then shrink the next steps.
     """
     timeouts = "--heartbeat-timeout", TIMEOUT_SECONDS, "--step-timeout", TIMEOUT_SECONDS
     defaults = NO_SPECULATION if has_gap_limit else NO_SPECULATION + NO_GAP_LIMIT

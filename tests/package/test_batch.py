@@ -344,7 +344,7 @@ def test_it_backs_off_and_survives_interrupts_with_nothing_lost_or_doubled(tiny_
     source.write_text("\n".join(map(json.dumps, lines)))
 
     def count_finished():
-        """A line that is backing off holds the later ones in the journal, so those count too."""
+        """Results wait in the journal while an earlier line is retried, so those count too."""
         texts = []
         for path in output, tmp_path / "out.journal":
             with suppress(FileNotFoundError):

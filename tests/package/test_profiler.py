@@ -14,6 +14,7 @@ from nanoserve.protos import admin_pb2
 from nanoserve.protos.admin_pb2_grpc import AdminServiceStub
 from nanoserve.protos.scheduler_pb2 import RecordResponse
 from nanoserve.router.api.admin_service import _merge_profiles
+from tests.support.local import ONE_TOKEN_A_STEP
 from tests.support.servers import ADMIN_KEY, bearer, reason_of, refusal, request, run_cli
 
 STAGES = "tokenize", "schedule", "transport", "prefill", "decode", "sample", "detokenize"
@@ -35,7 +36,7 @@ def stages_in(timeline):
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_summary_accounts_for_a_run(tiny_model, tmp_path, ranks):
     # Whether a step has drafts depends on timing, and drafts count as computed tokens.
-    settings = {"num_kvcache_blocks": 10, "speculative_model": "none"}
+    settings = {"num_kvcache_blocks": 10, **ONE_TOKEN_A_STEP}
     with LLM(tiny_model, profile=True, tensor_parallel_size=ranks, **settings) as llm:
         llm.generate([[1] * 20, [2] * 3], PARAMS)
     summary = llm.profiler.summary()
